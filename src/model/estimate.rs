@@ -1,0 +1,17 @@
+use schemars::JsonSchema;
+use serde::Serialize;
+
+/// A value with its 95% interval.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
+pub struct Estimate {
+    pub value: f64,
+    pub low: f64,
+    pub high: f64,
+}
+
+impl Estimate {
+    /// Widens the interval where needed, so that it always holds the value.
+    pub fn new(value: f64, low: f64, high: f64) -> Estimate {
+        Estimate { value, low: low.min(value), high: high.max(value) }
+    }
+}

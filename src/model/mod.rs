@@ -1,0 +1,20 @@
+//! Plain data. Imports nothing else in the crate.
+
+mod error;
+mod estimate;
+mod experiment;
+mod histogram;
+mod host;
+mod loss;
+mod recording;
+mod stack;
+pub mod units;
+
+pub use error::{IDLE_PROXY, Unsupported, did_you_mean};
+pub use estimate::Estimate;
+pub use experiment::{Bin, Experiment, Method, Rejection, Round};
+pub use histogram::Histogram;
+pub use host::{CpuId, Host, L3Domain};
+pub use loss::Loss;
+pub use recording::{Batch, Event, EventUse, Meta, Recording, RouteWindow, Sample, Window};
+pub use stack::{Cut, Frame, FrameKind, Interner, Stack};

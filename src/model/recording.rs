@@ -1,0 +1,202 @@
+//! What a recording holds. The field names are the file format: add with `#[serde(default)]`, never rename.
+
+use super::{Experiment, Frame, Histogram, Host, Loss, Round, Stack};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Meta {
+    pub id: String,
+    pub started_unix_ns: u64,
+    pub tool: String,
+    pub host: Host,
+    /// The name of the program recorded.
+    pub program: String,
+    pub proxy: Option<String>,
+    pub labels: BTreeMap<String, String>,
+    /// Samples and windows refer to these by index.
+    pub events: Vec<Event>,
+    /// The calibrated cost of one probe hit.
+    pub probe_hit_ns: Option<f64>,
+    pub experiment: Option<Experiment>,
+    pub notes: Vec<String>,
+}
+
+impl Meta {
+    /// With a new id, starting now.
+    pub fn fresh() -> Meta {
+        let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+        let random = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), now);
+        let tool = concat!("cachelens ", env!("CARGO_PKG_VERSION")).into();
+        Meta { id: format!("{now:016x}{random:016x}"), started_unix_ns: now, tool, ..Meta::default() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum EventUse {
+    Sampled,
+    Counted,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Event {
+    pub name: String,
+    pub usage: EventUse,
+    /// What was really opened, as perf spells it.
+    pub source: Option<String>,
+    /// Why nothing was measured.
+    pub unavailable: Option<String>,
+    pub caveats: Vec<String>,
+    /// How much of a counted event one probe hit causes.
+    pub per_probe_hit: Option<f64>,
+}
+
+impl Event {
+    pub const CPU_TIME: &str = "cpu-clock";
+    pub const CYCLES: &str = "cycles";
+    pub const TSC_SOURCE: &str = "msr/tsc/";
+
+    pub fn new(name: &str, usage: EventUse) -> Event {
+        let (source, unavailable, per_probe_hit) = (None, None, None);
+        Event { name: name.into(), usage, source, unavailable, caveats: Vec::new(), per_probe_hit }
+    }
+}
+
+/// About one second.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Window {
+    /// Since the recording began.
+    pub start_ns: u64,
+    pub duration_ns: u64,
+    pub probed_ns: u64,
+    pub probe_hits: u64,
+    pub probe_ns: u64,
+    /// By the scheduler's count.
+    pub target_cpu_ns: Option<u64>,
+    pub own_cpu_ns: Option<u64>,
+    /// The busy share of all the host's CPUs.
+    pub utilisation: Option<f64>,
+    pub losses: BTreeMap<Loss, u64>,
+    /// By event.
+    pub dropped_samples: BTreeMap<u32, u64>,
+    pub routes: BTreeMap<u32, RouteWindow>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RouteWindow {
+    pub requests: u64,
+    /// The sum over the requests.
+    pub probe_ns: u64,
+    pub wall_ns: Histogram,
+    pub cpu_ns: Histogram,
+    /// By event. A histogram holds only the requests that its counter ran for throughout.
+    pub counters: BTreeMap<u32, Histogram>,
+}
+
+impl RouteWindow {
+    pub fn merge(&mut self, other: &RouteWindow) {
+        self.requests = self.requests.saturating_add(other.requests);
+        self.probe_ns = self.probe_ns.saturating_add(other.probe_ns);
+        self.wall_ns.merge(&other.wall_ns);
+        self.cpu_ns.merge(&other.cpu_ns);
+        for (&event, histogram) in &other.counters {
+            self.counters.entry(event).or_default().merge(histogram);
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Sample {
+    /// Since the recording began.
+    pub time_ns: u64,
+    pub pid: u32,
+    pub tid: u32,
+    /// Index of the thread's name.
+    pub thread: u32,
+    pub cpu: Option<u32>,
+    pub route: Option<u32>,
+    pub event: u32,
+    pub period: u64,
+    pub stack: u32,
+}
+
+/// One chunk of a file. Its tables continue those of the batches before it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Batch {
+    /// Replaces any earlier one.
+    pub meta: Option<Meta>,
+    pub routes: Vec<String>,
+    pub threads: Vec<String>,
+    pub frames: Vec<Frame>,
+    pub stacks: Vec<Stack>,
+    pub windows: Vec<Window>,
+    pub samples: Vec<Sample>,
+    pub rounds: Vec<Round>,
+    pub last: bool,
+}
+
+/// A file's batches, joined. Every index in it is in range.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Recording {
+    pub meta: Meta,
+    pub routes: Vec<String>,
+    pub threads: Vec<String>,
+    pub frames: Vec<Frame>,
+    pub stacks: Vec<Stack>,
+    pub windows: Vec<Window>,
+    pub samples: Vec<Sample>,
+    pub rounds: Vec<Round>,
+    /// Why the end of the file is missing.
+    pub damage: Option<String>,
+}
+
+impl Recording {
+    /// Adds a batch, unless it refers to something that isn't there.
+    pub fn append(&mut self, batch: Batch) -> Result<(), &'static str> {
+        let events = batch.meta.as_ref().unwrap_or(&self.meta).events.len();
+        let routes = self.routes.len() + batch.routes.len();
+        let threads = self.threads.len() + batch.threads.len();
+        let frames = self.frames.len() + batch.frames.len();
+        let stacks = self.stacks.len() + batch.stacks.len();
+        let below = |index: u32, limit: usize| (index as usize) < limit;
+
+        let sample_ok = |s: &Sample| {
+            below(s.stack, stacks)
+                && below(s.event, events)
+                && below(s.thread, threads)
+                && s.route.is_none_or(|route| below(route, routes))
+        };
+        let route_ok = |(&route, costs): (&u32, &RouteWindow)| {
+            below(route, routes) && costs.counters.keys().all(|&event| below(event, events))
+        };
+        let mut bins = batch.rounds.iter().flat_map(|round| round.interrupted.iter().chain(&round.recovery));
+        if events < self.meta.events.len()
+            || !batch.stacks.iter().flat_map(|stack| &stack.frames).all(|&frame| below(frame, frames))
+            || !batch.samples.iter().all(sample_ok)
+            || !batch.windows.iter().flat_map(|window| &window.routes).all(route_ok)
+            || !bins.all(|bin| below(bin.route, routes) && bin.requests > 0)
+        {
+            return Err("it refers to data that the file does not hold");
+        }
+
+        if let Some(meta) = batch.meta {
+            self.meta = meta;
+        }
+        self.routes.extend(batch.routes);
+        self.threads.extend(batch.threads);
+        self.frames.extend(batch.frames);
+        self.stacks.extend(batch.stacks);
+        self.windows.extend(batch.windows);
+        self.samples.extend(batch.samples);
+        self.rounds.extend(batch.rounds);
+        Ok(())
+    }
+
+    /// The sum of a field of the windows, as a float so that no file can overflow it.
+    pub fn total(&self, field: impl Fn(&Window) -> u64) -> f64 {
+        self.windows.iter().fold(0.0, |total, window| total + field(window) as f64)
+    }
+}

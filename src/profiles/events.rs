@@ -1,0 +1,81 @@
+//! What an event's name means on each CPU.
+
+use super::Profile;
+use crate::model::CpuId;
+use anyhow::{Result, ensure};
+use serde::Deserialize;
+use std::collections::BTreeMap;
+
+pub const GENERIC: &str = "generic";
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct EventProfile {
+    #[serde(skip)]
+    pub name: String,
+    pub title: String,
+    #[serde(default)]
+    cpus: Vec<Cpus>,
+    /// General-purpose counters for each hardware thread that any of these events can use.
+    pub counters: usize,
+    /// Whether the NMI watchdog, when on, leaves one fewer.
+    pub watchdog_takes_counter: bool,
+    /// What a plain `record` samples and counts, beside CPU time and cycles.
+    pub sample: Vec<String>,
+    /// In order of priority. Neighbours share a group when the counters must take turns.
+    pub count: Vec<String>,
+    pub events: BTreeMap<String, EventDef>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Cpus {
+    vendor: String,
+    #[serde(default)]
+    family: u32,
+    /// First and last of each range.
+    models: Vec<[u32; 2]>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct EventDef {
+    /// As perf spells them. The first that the host has is used.
+    pub perf: Vec<String>,
+    /// Where the encoding comes from.
+    pub source: String,
+    #[serde(default)]
+    pub caveats: Vec<String>,
+    /// Events between samples, unless `-c` or `-F` says otherwise.
+    pub period: Option<u64>,
+    /// Has a counter of its own.
+    #[serde(default)]
+    pub fixed_counter: bool,
+}
+
+impl EventProfile {
+    pub fn is_generic(&self) -> bool {
+        self.name == GENERIC
+    }
+
+    pub(super) fn matches(&self, cpu: &CpuId) -> bool {
+        self.cpus.iter().any(|cpus| {
+            (cpus.vendor == cpu.vendor && cpus.family == cpu.family)
+                && cpus.models.iter().any(|&[first, last]| (first..=last).contains(&cpu.model))
+        })
+    }
+}
+
+impl Profile for EventProfile {
+    const FOLDER: &str = "events";
+
+    fn finish(&mut self, name: &str) -> Result<()> {
+        self.name = name.into();
+        for (name, event) in &self.events {
+            ensure!(!event.perf.is_empty(), "the event `{name}` needs at least one spelling in `perf`");
+            ensure!(!event.source.is_empty(), "the event `{name}` needs the `source` of its encoding");
+            ensure!(event.period != Some(0), "the event `{name}` needs a period of at least 1");
+        }
+        Ok(())
+    }
+}

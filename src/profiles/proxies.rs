@@ -1,0 +1,105 @@
+//! Where a proxy's requests start, pause and end.
+
+use super::Profile;
+use anyhow::{Result, ensure};
+use serde::Deserialize;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Proxy {
+    #[serde(skip)]
+    pub name: String,
+    pub title: String,
+    /// Text whose presence marks a binary as this proxy even with no symbols, so that we can say so.
+    pub marker: Option<String>,
+    pub probes: Vec<Probe>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Probe {
+    /// Every copy of each is probed, and at least one must exist.
+    pub symbols: Vec<String>,
+    pub actions: Vec<Action>,
+    #[serde(default)]
+    pub key: Key,
+    #[serde(default)]
+    pub route: RouteSource,
+}
+
+/// See `enum action` in `bpf/records.h`.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Action {
+    End,
+    Start,
+    Resume,
+    Suspend,
+    Poll,
+    Backdate,
+    Linger,
+    Tentative,
+}
+
+/// What identifies the request at a probe.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Key {
+    /// Whatever the thread last started or resumed.
+    #[default]
+    Current,
+    Thread,
+    Arg0,
+    /// The pointer at this offset from the first argument.
+    Arg0Field(u32),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum RouteSource {
+    /// The name of the probed symbol.
+    #[default]
+    Symbol,
+    /// The field of the first argument that this NGINX variable reads.
+    NginxVariable(String),
+    /// The second and third arguments are the address and length of an HTTP/1 request.
+    RequestLine,
+}
+
+impl Proxy {
+    /// A request is the time on one thread between two calls.
+    pub fn between(start: &str, end: &str) -> Proxy {
+        let probe = |symbol: &str, actions: &[Action]| Probe {
+            symbols: vec![symbol.into()],
+            actions: actions.into(),
+            key: Key::Thread,
+            route: RouteSource::Symbol,
+        };
+        let probes = if start == end {
+            vec![probe(start, &[Action::End, Action::Start, Action::Tentative])]
+        } else {
+            vec![probe(start, &[Action::Start]), probe(end, &[Action::End])]
+        };
+        Proxy { name: "custom".into(), title: "the program".into(), marker: None, probes }
+    }
+}
+
+impl Profile for Proxy {
+    const FOLDER: &str = "proxies";
+
+    fn finish(&mut self, name: &str) -> Result<()> {
+        self.name = name.into();
+        for (action, word) in [(Action::Start, "start"), (Action::End, "end")] {
+            ensure!(self.probes.iter().any(|p| p.actions.contains(&action)), "no probe has the action `{word}`");
+        }
+        for probe in &self.probes {
+            let has = |action| probe.actions.contains(&action);
+            ensure!(!probe.symbols.is_empty() && !probe.actions.is_empty(), "a probe needs symbols and actions");
+            ensure!(
+                !has(Action::Backdate) || !has(Action::End) && (has(Action::Start) || has(Action::Resume)),
+                "`backdate` goes with `start` or `resume`, and not with `end`"
+            );
+        }
+        Ok(())
+    }
+}

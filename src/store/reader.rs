@@ -1,0 +1,96 @@
+use super::{MAGIC, MAX_CHUNK_BYTES, VERSION, checksum};
+use crate::model::{Batch, Recording};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io::{BufReader, ErrorKind, Read};
+use std::path::{Path, PathBuf};
+
+pub fn is_recording(path: &Path) -> bool {
+    let mut head = [0; MAGIC.len()];
+    path.is_file() && File::open(path).and_then(|mut file| file.read_exact(&mut head)).is_ok() && head == *MAGIC
+}
+
+fn read(path: &Path) -> Result<Recording> {
+    let file = File::open(path).map_err(|error| {
+        let fix = match error.kind() {
+            ErrorKind::PermissionDenied => "a recording is private to whoever made it, so ask them for access",
+            _ => "check the name, or make one with `cachelens record`",
+        };
+        anyhow!("can't open {}: {error}; {fix}", path.display())
+    })?;
+    parse(BufReader::new(file)).with_context(|| format!("can't read {}", path.display()))
+}
+
+/// A folder means its `*.clens` files. A recording that is named twice is read once.
+pub fn read_all(paths: &[PathBuf]) -> Result<Vec<(PathBuf, Recording)>> {
+    let mut files = Vec::new();
+    for path in paths {
+        if !path.is_dir() {
+            files.push(path.clone());
+            continue;
+        }
+        let entries = fs::read_dir(path).with_context(|| format!("can't list {}", path.display()))?;
+        let mut inside: Vec<PathBuf> = entries.flatten().map(|entry| entry.path()).collect();
+        inside.retain(|file| file.extension().is_some_and(|extension| extension == "clens") && !file.is_dir());
+        ensure!(!inside.is_empty(), "{} holds no .clens files; make one with `cachelens record`", path.display());
+        inside.sort();
+        files.extend(inside);
+    }
+    let mut recordings: Vec<_> = files.into_iter().map(|file| Ok((file.clone(), read(&file)?))).collect::<Result<_>>()?;
+    let mut seen = HashSet::new();
+    recordings.retain(|(_, recording)| seen.insert(recording.meta.id.clone()));
+    Ok(recordings)
+}
+
+pub(super) fn parse(mut input: impl Read) -> Result<Recording> {
+    let mut magic = [0; MAGIC.len()];
+    let version = input.read_exact(&mut magic).ok().filter(|()| magic == *MAGIC).and_then(|()| word(&mut input).ok());
+    match version {
+        Some(VERSION) => {}
+        Some(other) => bail!("it has format version {other}, and this cachelens reads {VERSION}; upgrade cachelens"),
+        None => bail!("it is not a cachelens recording; make one with `cachelens record` or `cachelens import`"),
+    }
+    let mut recording = Recording::default();
+    for index in 0.. {
+        let appended = chunk(&mut input, index).and_then(|batch| {
+            let last = batch.last;
+            if index == 0 && batch.meta.is_none() {
+                return Err("its description is missing");
+            }
+            recording.append(batch).map(|()| last)
+        });
+        match appended {
+            Ok(false) => continue,
+            Ok(true) => {}
+            Err(why) if index == 0 => bail!("nothing in it is whole ({why}); copy it again, or record again"),
+            Err(why) => recording.damage = Some(why.into()),
+        }
+        break;
+    }
+    Ok(recording)
+}
+
+const CUT_SHORT: &str = "it is cut short";
+const DAMAGED: &str = "a chunk is damaged";
+
+fn word(input: &mut impl Read) -> Result<u32, &'static str> {
+    let mut bytes = [0; 4];
+    input.read_exact(&mut bytes).map(|()| u32::from_le_bytes(bytes)).map_err(|_| CUT_SHORT)
+}
+
+fn chunk(input: &mut impl Read, index: u32) -> Result<Batch, &'static str> {
+    let (length, raw_length, sum) = (word(input)?, word(input)?, word(input)?);
+    if length.max(raw_length) as usize > MAX_CHUNK_BYTES {
+        return Err("a chunk claims to be over 64 MiB");
+    }
+    let mut compressed = Vec::new();
+    if input.take(length.into()).read_to_end(&mut compressed).ok() != Some(length as usize) {
+        return Err(CUT_SHORT);
+    }
+    if checksum(index, raw_length, &compressed) != sum {
+        return Err(DAMAGED);
+    }
+    let raw = zstd::bulk::decompress(&compressed, raw_length as usize).map_err(|_| DAMAGED)?;
+    rmp_serde::from_slice(&raw).map_err(|_| "a chunk is damaged, or from a later cachelens")
+}
