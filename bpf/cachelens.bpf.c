@@ -1,0 +1,17 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+/* One object, because the sampler and the request probes share each thread's state. */
+#include "sampling.h"
+
+char LICENSE[] SEC("license") = "Dual MIT/GPL";
+
+/* Types reach the generated skeleton only through a variable. */
+#define EXPORT(kind, name) kind name *const volatile export_##name SEC(".rodata.types")
+EXPORT(enum, tally);
+EXPORT(enum, action);
+EXPORT(enum, key_source);
+EXPORT(enum, route_source);
+EXPORT(enum, column);
+EXPORT(enum, record_kind);
+EXPORT(struct, span_record);
+EXPORT(struct, process_record);
+EXPORT(struct, request_record);

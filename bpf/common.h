@@ -1,0 +1,73 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* The ring buffer, the loss counters and process ids. */
+#pragma once
+
+#include "records.h"
+#include <bpf/bpf_helpers.h>
+#include <bpf/bpf_core_read.h>
+
+#define READ_ONCE(x) (*(volatile typeof(x) *)&(x))
+#define MAX_PID_NAMESPACE_DEPTH 8
+
+/* The inode of the profiler's PID namespace, or 0 for the initial one. */
+const volatile u32 pid_namespace;
+
+struct {
+	__uint(type, BPF_MAP_TYPE_RINGBUF);
+	__uint(max_entries, 1 << 22);
+} cl_ring SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
+	__uint(max_entries, TALLY_COUNT);
+	__type(key, u32);
+	__type(value, u64);
+} cl_tallies SEC(".maps");
+
+static __always_inline void tally(u32 which, u64 amount)
+{
+	u64 *total = bpf_map_lookup_elem(&cl_tallies, &which);
+
+	/* Atomic, because a sampling interrupt may land inside a probe on the same CPU. */
+	if (total)
+		__sync_fetch_and_add(total, amount);
+}
+
+/* User space polls. Waking it costs the target more than the record does, so only urgent ones do. */
+static __always_inline bool emit(void *record, u64 size, bool urgent)
+{
+	if (bpf_ringbuf_query(&cl_ring, BPF_RB_AVAIL_DATA) > bpf_ringbuf_query(&cl_ring, BPF_RB_RING_SIZE) / 2)
+		urgent = true;
+	return !bpf_ringbuf_output(&cl_ring, record, size, urgent ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP);
+}
+
+static __always_inline void emit_or_tally(void *record, u64 size, bool urgent)
+{
+	if (!emit(record, size, urgent))
+		tally(TALLY_RING_FULL, 1);
+}
+
+/* The number that the profiler's namespace gives `pid`, or 0 if it has none there. */
+static __noinline u32 visible_id(struct pid *pid)
+{
+	u32 level = BPF_CORE_READ(pid, level);
+	void *numbers = (void *)pid + bpf_core_field_offset(pid->numbers);
+
+	for (u32 i = 0; i < MAX_PID_NAMESPACE_DEPTH && i <= level; i++) {
+		struct upid *upid = numbers + i * bpf_core_type_size(struct upid);
+
+		if (BPF_CORE_READ(upid, ns, ns.inum) == pid_namespace)
+			return BPF_CORE_READ(upid, nr);
+	}
+	return 0;
+}
+
+static __always_inline u32 process_id(struct task_struct *task)
+{
+	return pid_namespace ? visible_id(task->group_leader->thread_pid) : task->tgid;
+}
+
+static __always_inline u32 thread_id(struct task_struct *task)
+{
+	return pid_namespace ? visible_id(task->thread_pid) : task->pid;
+}

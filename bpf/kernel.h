@@ -1,0 +1,112 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* The kernel types in use. CO-RE relocates each field by name, so only the names and widths matter. */
+#pragma once
+
+typedef unsigned char __u8, u8;
+typedef unsigned short __u16, __be16, u16;
+typedef unsigned int __u32, __be32, __wsum, u32;
+typedef unsigned long long __u64, u64;
+typedef signed char s8;
+typedef short s16;
+typedef int __s32, s32;
+typedef long long __s64, s64;
+typedef _Bool bool;
+enum { false, true };
+
+/* The BPF system call's ABI. */
+enum {
+	BPF_MAP_TYPE_HASH = 1,
+	BPF_MAP_TYPE_ARRAY = 2,
+	BPF_MAP_TYPE_PERF_EVENT_ARRAY = 4,
+	BPF_MAP_TYPE_PERCPU_ARRAY = 6,
+	BPF_MAP_TYPE_RINGBUF = 27,
+	BPF_MAP_TYPE_TASK_STORAGE = 29,
+};
+#define BPF_ANY 0
+#define BPF_NOEXIST 1
+#define BPF_F_NO_PREALLOC 1
+#define BPF_F_MMAPABLE (1 << 10)
+#define BPF_F_USER_STACK (1 << 8)
+#define BPF_LOCAL_STORAGE_GET_F_CREATE 1
+#define BPF_RB_NO_WAKEUP 1
+#define BPF_RB_FORCE_WAKEUP 2
+#define BPF_RB_AVAIL_DATA 0
+#define BPF_RB_RING_SIZE 1
+
+struct bpf_perf_event_value {
+	u64 counter, enabled, running;
+};
+
+/* The user-visible head of `struct pt_regs`, which is ABI. */
+#if defined(__TARGET_ARCH_x86)
+struct registers {
+	u64 r15, r14, r13, r12, bp, bx, r11, r10, r9, r8, ax, cx, dx, si, di, orig_ax, ip, cs, flags, sp, ss;
+};
+#define ARG0(r) ((r)->di)
+#define ARG1(r) ((r)->si)
+#define ARG2(r) ((r)->dx)
+#elif defined(__TARGET_ARCH_arm64)
+struct registers {
+	u64 x[29], bp, lr, sp, ip, pstate;
+};
+#define ARG0(r) ((r)->x[0])
+#define ARG1(r) ((r)->x[1])
+#define ARG2(r) ((r)->x[2])
+#else
+#error "cachelens supports x86-64 and arm64"
+#endif
+
+struct bpf_perf_event_data {
+	struct registers regs;
+	u64 sample_period;
+	u64 addr;
+};
+
+#pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
+
+typedef struct {
+	int counter;
+} atomic_t;
+
+struct ns_common {
+	unsigned int inum;
+};
+
+struct pid_namespace {
+	struct ns_common ns;
+};
+
+struct upid {
+	int nr;
+	struct pid_namespace *ns;
+};
+
+struct pid {
+	unsigned int level;
+	struct upid numbers[1];
+};
+
+struct mm_struct {
+	unsigned long exec_vm;
+};
+
+struct signal_struct {
+	atomic_t live;
+	unsigned long long sum_sched_runtime;
+};
+
+struct sched_entity {
+	u64 sum_exec_runtime;
+};
+
+struct task_struct {
+	int pid;
+	int tgid;
+	struct sched_entity se;
+	struct mm_struct *mm;
+	struct task_struct *group_leader;
+	struct pid *thread_pid;
+	struct signal_struct *signal;
+};
+
+#pragma clang attribute pop

@@ -1,0 +1,140 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/*
+ * Turns the clock and the per-CPU perf counters into meters that advance only while one thread runs.
+ *
+ * A uprobe program can be pre-empted, and then the scheduler's program runs in the middle of it. So the two
+ * never write the same field: the scheduler keeps `away`, the probes keep `last`, and a probe that sees
+ * `switches` change while it reads starts again.
+ */
+#pragma once
+
+#include "common.h"
+
+const volatile u32 meter_count = 1;
+const volatile u32 cpu_count = 1;
+/* Some kernels refuse bpf_perf_event_read_value. The older helper gives no running time. */
+const volatile bool reads_running_time = true;
+/* The meters whose groups take turns on the hardware. */
+const volatile u32 rotating_meters;
+
+u32 active_meters;
+u32 rotation; /* changes whenever `active_meters` does */
+
+/* Meter m of CPU c is at (m - 1) * cpu_count + c. */
+struct {
+	__uint(type, BPF_MAP_TYPE_PERF_EVENT_ARRAY);
+	__uint(max_entries, 1);
+	__type(key, u32);
+	__type(value, u32);
+} cl_counters SEC(".maps");
+
+struct reading {
+	u64 value;
+	u64 stopped_ns; /* enabled, but not on the hardware */
+};
+
+struct cost {
+	u64 value[MAX_METERS];
+	u32 unknown; /* a bit for each meter whose value is incomplete */
+	u32 probe_ns;
+};
+
+struct meters {
+	struct reading away[MAX_METERS]; /* what accrued while other tasks ran */
+	struct reading last[MAX_METERS];
+	struct reading now[MAX_METERS];
+	u32 switches;
+	u32 failed_at_switch;
+	u32 failed_at_last;
+	u32 rotation;
+};
+
+static __always_inline bool read_meter(u32 meter, u64 time_ns, struct reading *out)
+{
+	u64 index = (meter - 1) * cpu_count + bpf_get_smp_processor_id();
+	struct bpf_perf_event_value value;
+
+	out->stopped_ns = 0;
+	if (meter == 0) {
+		out->value = time_ns;
+		return true;
+	}
+	if (!reads_running_time) {
+		out->value = bpf_perf_event_read(&cl_counters, index);
+		return out->value < (u64)-4095;
+	}
+	if (bpf_perf_event_read_value(&cl_counters, index, &value, sizeof(value)))
+		return false;
+	out->value = value.counter;
+	out->stopped_ns = value.enabled - value.running;
+	return true;
+}
+
+/*
+ * Leaving subtracts this CPU's readings and arriving adds the next CPU's. Only differences of `away` are
+ * used, and these pair each reading with one from the same CPU.
+ */
+static __always_inline void meters_switch(struct meters *m, u64 time_ns, bool arriving)
+{
+	u32 active = READ_ONCE(active_meters), failed = 0;
+	u64 sign = arriving ? 1 : -1;
+
+	for (u32 i = 0; i < MAX_METERS && i < meter_count; i++) {
+		struct reading r = {};
+		u32 ok = active >> i & 1 && read_meter(i, time_ns, &r);
+
+		failed |= (ok ^ 1) << i;
+		m->away[i].value += sign * r.value;
+		m->away[i].stopped_ns += sign * r.stopped_ns;
+		/* Through memory, so that the verifier need not follow each combination of failures. */
+		m->failed_at_switch |= failed;
+		failed = 0;
+	}
+	m->switches++;
+}
+
+/* Reads every active meter into `now`, and marks the others in `span`. False if the thread was pre-empted. */
+static __always_inline bool meters_read(struct meters *m, u32 active, struct cost *span, u64 *time_ns)
+{
+	u32 switches = READ_ONCE(m->switches);
+
+	barrier();
+	*time_ns = bpf_ktime_get_ns();
+	span->unknown = 0;
+	for (u32 i = 0; i < MAX_METERS && i < meter_count; i++) {
+		struct reading r = {};
+
+		if (!(active >> i & 1) || !read_meter(i, *time_ns, &r))
+			READ_ONCE(span->unknown) |= 1 << i;
+		m->now[i].value = r.value - m->away[i].value;
+		m->now[i].stopped_ns = r.stopped_ns - m->away[i].stopped_ns;
+	}
+	barrier();
+	return switches == READ_ONCE(m->switches);
+}
+
+/* Fills `span` with what the thread spent since the last call, and returns the time. */
+static __noinline u64 meters_advance(struct meters *m, struct cost *span)
+{
+	u32 turn = READ_ONCE(rotation), active = READ_ONCE(active_meters), failed_now;
+	u64 time_ns;
+
+	if (!meters_read(m, active, span, &time_ns) && !meters_read(m, active, span, &time_ns))
+		span->unknown = ~0;
+	failed_now = READ_ONCE(span->unknown);
+	span->unknown |= m->failed_at_last | __sync_lock_test_and_set(&m->failed_at_switch, 0);
+	m->failed_at_last = failed_now;
+
+	for (u32 i = 0; i < MAX_METERS && i < meter_count; i++) {
+		if (m->now[i].stopped_ns != m->last[i].stopped_ns)
+			READ_ONCE(span->unknown) |= 1 << i;
+		span->value[i] = m->now[i].value - m->last[i].value;
+		m->last[i] = m->now[i];
+	}
+	if (m->rotation != turn || turn != READ_ONCE(rotation))
+		span->unknown |= rotating_meters; /* planned, so no loss */
+	else if (span->unknown & active)
+		tally(TALLY_COUNTER_DISCARDED, 1);
+	m->rotation = turn;
+	return time_ns;
+}

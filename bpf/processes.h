@@ -1,0 +1,63 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* Keeps the set of target processes as they fork, exec and exit. */
+#pragma once
+
+#include "common.h"
+
+struct process {
+	u64 code_pages; /* as of its last sample */
+};
+
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(max_entries, 16384);
+	__type(key, u32);
+	__type(value, struct process);
+} cl_targets SEC(".maps");
+
+SEC("tp_btf/sched_process_fork")
+int cl_fork(u64 *ctx)
+{
+	struct task_struct *parent = (void *)ctx[0], *child = (void *)ctx[1];
+	struct process_record record = { .kind = RECORD_FORK };
+	struct process fresh = {};
+
+	if (child->tgid == parent->tgid)
+		return 0;
+	record.parent = process_id(parent);
+	if (!bpf_map_lookup_elem(&cl_targets, &record.parent))
+		return 0;
+	record.pid = process_id(child);
+	if (bpf_map_update_elem(&cl_targets, &record.pid, &fresh, BPF_ANY))
+		tally(TALLY_PROCESS_TABLE_FULL, 1);
+	else
+		emit_or_tally(&record, sizeof(record), true);
+	return 0;
+}
+
+SEC("tp_btf/sched_process_exec")
+int cl_exec(u64 *ctx)
+{
+	struct process_record record = { .kind = RECORD_EXEC, .pid = process_id((void *)ctx[0]) };
+
+	if (bpf_map_lookup_elem(&cl_targets, &record.pid))
+		emit_or_tally(&record, sizeof(record), true);
+	return 0;
+}
+
+SEC("tp_btf/sched_process_exit")
+int cl_exit(u64 *ctx)
+{
+	struct task_struct *task = (void *)ctx[0];
+	struct process_record record = { .kind = RECORD_EXIT };
+
+	/* A process lasts as long as its last thread, which need not be its main one. */
+	if (task->signal->live.counter)
+		return 0;
+	record.pid = process_id(task);
+	if (bpf_map_delete_elem(&cl_targets, &record.pid))
+		return 0;
+	record.cpu_ns = task->signal->sum_sched_runtime + task->se.sum_exec_runtime;
+	emit_or_tally(&record, sizeof(record), true);
+	return 0;
+}

@@ -1,0 +1,99 @@
+//! Measures what a probe costs on this host, by probing ourselves with the real programs.
+//!
+//! The kernel's own statistics leave out the trap, which is most of it.
+
+use super::counters::Counters;
+use super::ledger::Ledger;
+use super::probes::write_site;
+use super::programs::{Programs, types};
+use super::uprobes::{self, Closer};
+use crate::host::clock::now_ns;
+use crate::model::{RouteWindow, Unsupported};
+use crate::target::{AddressSpace, Binaries};
+use anyhow::{Context, Result};
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::SeqCst;
+use types::{action, key_source};
+
+/// The indices that calibration takes in the table of sites.
+pub const SITES: u32 = 5;
+const ROUNDS: usize = 600;
+
+macro_rules! markers {
+    ($($name:ident: $x86:literal, $arm:literal;)*) => {$(
+        #[unsafe(naked)]
+        extern "C" fn $name() {
+            #[cfg(target_arch = "x86_64")]
+            core::arch::naked_asm!($x86, "ret");
+            #[cfg(target_arch = "aarch64")]
+            core::arch::naked_asm!($arm, "ret");
+        }
+    )*};
+}
+
+// Each begins as real functions do, and they differ so that no linker folds them.
+markers! {
+    start: "push rax; pop rax", "stp x29, x30, [sp, -16]!; add sp, sp, 16";
+    pause: "push rcx; pop rcx", "stp x29, x30, [sp, -32]!; add sp, sp, 32";
+    end: "push rdx; pop rdx", "stp x29, x30, [sp, -48]!; add sp, sp, 48";
+    close: "push rsi; pop rsi", "stp x29, x30, [sp, -64]!; add sp, sp, 64";
+    stepped: "test eax, eax", "cmp x0, x0";
+}
+
+#[derive(Clone, Debug)]
+pub struct ProbeCost {
+    pub hit_ns: f64,
+    /// More, at an instruction that the kernel single-steps.
+    pub step_ns: f64,
+    /// By event.
+    pub counted: BTreeMap<u32, f64>,
+}
+
+pub fn measure(programs: &Programs, ledger: &Ledger, counters: &mut Counters, closer: &mut Closer) -> Result<ProbeCost> {
+    let markers: [(extern "C" fn(), u32); SITES as usize] = [
+        (start, action::ACTION_START.0 | action::ACTION_BACKDATE.0),
+        (pause, action::ACTION_SUSPEND.0),
+        (end, action::ACTION_END.0 | action::ACTION_LINGER.0),
+        (close, action::ACTION_SUSPEND.0),
+        (stepped, action::ACTION_SUSPEND.0),
+    ];
+    let space = AddressSpace::read(std::process::id(), &mut Binaries::default()).context("can't read /proc/self/maps")?;
+    let mapping = space.find(start as *const () as u64).context("can't find our own code")?;
+    let mut places = Vec::new();
+    for (&(marker, actions), index) in markers.iter().zip(0..) {
+        write_site(programs, index, &types::site { actions, key_source: key_source::KEY_THREAD.0, ..Default::default() })?;
+        places.push((mapping.file_offset(marker as *const () as u64), index));
+    }
+    let links = uprobes::attach(programs, std::process::id(), "/proc/self/exe".as_ref(), &places)
+        .map_err(|error| Unsupported(format!("can't attach a uprobe: {error:#}; run with sudo, on a kernel with CONFIG_UPROBE_EVENTS")))?;
+
+    // A request of four spans, each of which holds one hit and nothing else.
+    let mut costs = RouteWindow::default();
+    programs.probe_epoch().fetch_add(1, SeqCst);
+    for _ in 0..counters.turns() {
+        close();
+        (0..ROUNDS).for_each(|_| markers[..4].iter().for_each(|(marker, _)| marker()));
+        ledger.take_routes(programs).iter().for_each(|(_, route)| costs.merge(route));
+        counters.rotate(programs);
+    }
+    let step_ns = (median_ns(stepped) - median_ns(close)).max(0.0);
+    programs.probe_epoch().fetch_add(1, SeqCst);
+    closer.close(links);
+
+    let silent = || Unsupported("uprobes attach on this kernel and never fire; boot another kernel".into());
+    Ok(ProbeCost {
+        hit_ns: costs.cpu_ns.quantile(0.5).ok_or_else(silent)? / 4.0,
+        step_ns,
+        counted: costs.counters.iter().filter_map(|(&event, all)| Some((event, all.quantile(0.5)? / 4.0))).collect(),
+    })
+}
+
+fn median_ns(marker: extern "C" fn()) -> f64 {
+    let mut times = [0; 51].map(|_| {
+        let before = now_ns();
+        marker();
+        now_ns() - before
+    });
+    times.sort();
+    times[times.len() / 2] as f64
+}

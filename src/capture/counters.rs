@@ -1,0 +1,127 @@
+//! The per-CPU counters that BPF charges to requests.
+
+use super::perf::{self, Attr, PerfEvent};
+use super::plan::Plan;
+use super::programs::{Programs, Shape};
+use crate::model::{Event, Unsupported};
+use anyhow::Result;
+use libbpf_rs::{MapCore, MapFlags};
+use std::io;
+use std::sync::atomic::Ordering::SeqCst;
+
+struct OpenGroup {
+    /// For each CPU, the leader and then the rest.
+    events: Vec<Vec<PerfEvent>>,
+    /// Indices of the recording's events.
+    names: Vec<u32>,
+    on_core: bool,
+    meters: u32,
+    takes_turns: bool,
+    /// The most CPUs on which it has been found without its counters.
+    displaced_on: usize,
+}
+
+pub struct Counters {
+    groups: Vec<OpenGroup>,
+    turn: usize,
+}
+
+pub fn shape(plan: &Plan, routes: u32) -> Shape {
+    let rotating = plan.counters().zip(1..).filter(|((group, _), _)| group.takes_turns);
+    Shape { meters: 1 + plan.counters().count() as u32, rotating_meters: rotating.map(|(_, meter)| 1 << meter).sum(), routes }
+}
+
+pub fn open_group(attrs: &[Attr], cpu: u32) -> io::Result<Vec<PerfEvent>> {
+    let mut events = Vec::new();
+    for &attr in attrs {
+        events.push(PerfEvent::open(attr, cpu, events.first())?);
+    }
+    Ok(events)
+}
+
+impl Counters {
+    pub fn open(plan: &Plan, programs: &Programs, cpus: &[u32]) -> Result<Counters> {
+        let mut counters = Counters { groups: Vec::new(), turn: 0 };
+        let mut first_meter = 1;
+        for group in &plan.groups {
+            let mut events = Vec::new();
+            for &cpu in cpus {
+                let opened = open_group(&group.attrs(), cpu);
+                let opened = opened.map_err(|e| Unsupported(format!("can't count on CPU {cpu}: {}", perf::explain(&e))))?;
+                for (event, meter) in opened.iter().zip(first_meter..) {
+                    let slot: u32 = (meter - 1) * programs.cpus + cpu;
+                    programs.skeleton.maps.cl_counters.update(&slot.to_ne_bytes(), &event.fd().to_ne_bytes(), MapFlags::ANY)?;
+                }
+                opened[0].set_enabled(!group.takes_turns);
+                events.push(opened);
+            }
+            counters.groups.push(OpenGroup {
+                events,
+                names: group.counters.iter().map(|counter| counter.event).collect(),
+                on_core: group.counters[0].encoding.on_core,
+                meters: ((1 << group.counters.len()) - 1) << first_meter,
+                takes_turns: group.takes_turns,
+                displaced_on: 0,
+            });
+            first_meter += group.counters.len() as u32;
+        }
+        counters.give_turn(programs);
+        Ok(counters)
+    }
+
+    pub fn turns(&self) -> usize {
+        self.groups.iter().filter(|group| group.takes_turns).count().max(1)
+    }
+
+    /// Called between windows.
+    pub fn rotate(&mut self, programs: &Programs) {
+        for group in self.groups.iter_mut().filter(|group| group.on_core) {
+            let displaced: Vec<_> = group.events.iter().filter(|events| events[0].read().is_none()).collect();
+            group.displaced_on = group.displaced_on.max(displaced.len());
+            // A displaced group stays in its error state until it is enabled again.
+            displaced.iter().filter(|_| !group.takes_turns).for_each(|events| events[0].set_enabled(true));
+        }
+        if self.turns() > 1 {
+            self.turn = (self.turn + 1) % self.turns();
+            self.give_turn(programs);
+        }
+    }
+
+    /// No span may use a counter while it stops or starts, so the change is announced on both sides.
+    fn give_turn(&self, programs: &Programs) {
+        let announce = |meters| {
+            programs.active_meters().store(meters, SeqCst);
+            programs.rotation().fetch_add(1, SeqCst);
+        };
+        let switch = |group: &OpenGroup, on| group.events.iter().for_each(|events| events[0].set_enabled(on));
+        let (rotating, resident): (Vec<_>, Vec<_>) = self.groups.iter().partition(|group| group.takes_turns);
+        let always = resident.iter().fold(1, |meters, group| meters | group.meters);
+        announce(always);
+        rotating.iter().for_each(|group| switch(group, false));
+        if let Some(next) = rotating.get(self.turn) {
+            switch(next, true);
+            announce(always | next.meters);
+        }
+    }
+
+    /// Says which hardware counters did not work, so that their zeros are never shown.
+    pub fn review(&self, events: &mut [Event]) {
+        for group in self.groups.iter().filter(|group| group.on_core) {
+            for (member, &name) in group.names.iter().enumerate() {
+                let readings: Vec<_> = group.events.iter().filter_map(|events| events[member].read()).collect();
+                let event = &mut events[name as usize];
+                let counted = readings.iter().any(|reading| reading.value > 0);
+                if group.displaced_on > 0 && !counted {
+                    event.unavailable = Some("the PMU's counters are taken; stop other profilers".into());
+                } else if !counted {
+                    event.unavailable = Some("the PMU accepted it and then counted nothing on any CPU".into());
+                } else if group.displaced_on > 0 {
+                    let cpus = group.displaced_on;
+                    event.caveats.push(format!("its counter was taken for a time on {cpus} CPUs; those spans are left out"));
+                } else if group.takes_turns {
+                    event.caveats.push(format!("multiplexed: counted in one window out of {}", self.turns()));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,21 @@
+//! The only module that loads BPF or opens perf events.
+
+mod calibrate;
+mod counters;
+mod evict;
+mod ledger;
+mod perf;
+mod plan;
+mod probes;
+mod programs;
+mod records;
+mod routes;
+mod samplers;
+mod samples;
+mod session;
+mod targets;
+mod uprobes;
+
+pub use evict::Evictions;
+pub use plan::{Rate, Wanted};
+pub use session::{Options, Session, Trial, check_host, trial};

@@ -1,0 +1,85 @@
+//! `perf_event_open`.
+
+use crate::host::event_spec::Encoding;
+use perf_event_open_sys::bindings as sys;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+
+pub use sys::perf_event_attr as Attr;
+
+pub const OUT_OF_DESCRIPTORS: &str = "this process may not open enough files; raise the limit with `ulimit -n`";
+
+pub fn attr(encoding: &Encoding) -> Attr {
+    let mut attr = Attr { size: size_of::<Attr>() as u32, type_: encoding.pmu_type, ..Attr::default() };
+    [attr.config, attr.config1, attr.config2] = encoding.config;
+    attr.read_format = (sys::PERF_FORMAT_TOTAL_TIME_ENABLED | sys::PERF_FORMAT_TOTAL_TIME_RUNNING).into();
+    // No other exclusion is ever set: IBS, `msr` and the uncore PMUs refuse them all.
+    attr.set_exclude_user(encoding.exclude_user.into());
+    attr.set_exclude_kernel(encoding.exclude_kernel.into());
+    attr
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Reading {
+    pub value: u64,
+    pub enabled_ns: u64,
+    pub running_ns: u64,
+}
+
+/// An event on one CPU, for all tasks.
+pub struct PerfEvent(File);
+
+impl PerfEvent {
+    pub fn open(mut attr: Attr, cpu: u32, leader: Option<&PerfEvent>) -> io::Result<PerfEvent> {
+        let (group, flags) = (leader.map_or(-1, PerfEvent::fd), sys::PERF_FLAG_FD_CLOEXEC.into());
+        // SAFETY: `attr` is whole and states its size. A result of 0 or more is a descriptor that nothing else owns.
+        unsafe {
+            match perf_event_open_sys::perf_event_open(&mut attr, -1, cpu as i32, group, flags) {
+                fd @ 0.. => Ok(PerfEvent(File::from_raw_fd(fd))),
+                _ => Err(io::Error::last_os_error()),
+            }
+        }
+    }
+
+    pub fn fd(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+
+    /// On a leader, this starts or stops its whole group.
+    pub fn set_enabled(&self, enabled: bool) {
+        use perf_event_open_sys::ioctls::{DISABLE, ENABLE};
+        // SAFETY: both take a perf descriptor and no pointer.
+        unsafe { if enabled { ENABLE(self.fd(), 0) } else { DISABLE(self.fd(), 0) } };
+    }
+
+    /// None for a pinned event that could not keep its counter.
+    pub fn read(&self) -> Option<Reading> {
+        let mut words = [0u64; 3];
+        (&self.0).read_exact(bytemuck::cast_slice_mut(&mut words)).ok()?;
+        Some(Reading { value: words[0], enabled_ns: words[1], running_ns: words[2] })
+    }
+}
+
+pub fn explain(error: &io::Error) -> String {
+    match error.raw_os_error().unwrap_or(0) {
+        libc::ENOENT | libc::ENODEV => "this host's PMU does not have the event".into(),
+        libc::EOPNOTSUPP => "this host's PMU can't use the event in this way".into(),
+        libc::EBUSY => "the PMU is taken by another program; stop other profilers".into(),
+        libc::EACCES | libc::EPERM => "opening it needs privileges; run with sudo".into(),
+        libc::EMFILE => OUT_OF_DESCRIPTORS.into(),
+        _ => format!("the kernel refused the event: {error}"),
+    }
+}
+
+/// Each event takes a descriptor on each CPU, which on a large host is far above the usual soft limit.
+pub fn raise_descriptor_limit() {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: `limit` is valid for both calls.
+    unsafe {
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
+            limit.rlim_cur = limit.rlim_max;
+            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
+        }
+    }
+}

@@ -1,0 +1,241 @@
+//! Decides what to open: which encoding serves each name, and which counters share the hardware.
+
+use super::perf::{self, Attr};
+use crate::host::Machine;
+use crate::host::event_spec::{Encoding, SpecError, generic_names};
+use crate::model::{Event, EventUse, did_you_mean};
+use crate::profiles::{EventDef, EventProfile, Profiles};
+use anyhow::{Result, bail, ensure};
+
+pub const MAX_SAMPLERS: usize = 8;
+const MAX_COUNTERS: usize = 15;
+const DEFAULT_HZ: u64 = 99;
+/// The kernel's timer goes no faster.
+const MIN_CLOCK_PERIOD_NS: u64 = 10_000;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Rate {
+    Frequency(u64),
+    Period(u64),
+}
+
+/// What the user asked for, beside the defaults.
+#[derive(Clone, Default)]
+pub struct Wanted {
+    pub sample: Vec<String>,
+    pub count: Vec<String>,
+    pub rate: Option<Rate>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Sampler {
+    pub event: u32,
+    pub encoding: Encoding,
+    pub rate: Rate,
+}
+
+#[derive(Clone, Debug)]
+pub struct Counter {
+    pub event: u32,
+    pub encoding: Encoding,
+}
+
+/// Counters that are on the hardware together or not at all.
+#[derive(Clone, Debug)]
+pub struct Group {
+    pub counters: Vec<Counter>,
+    pub takes_turns: bool,
+}
+
+#[derive(Default)]
+pub struct Plan {
+    pub events: Vec<Event>,
+    pub samplers: Vec<Sampler>,
+    pub groups: Vec<Group>,
+}
+
+impl Sampler {
+    pub fn attr(&self) -> Attr {
+        let mut attr = perf::attr(&self.encoding);
+        attr.set_disabled(1);
+        attr.set_precise_ip(self.encoding.precise.into());
+        // The two share a field.
+        let (Rate::Frequency(rate) | Rate::Period(rate)) = self.rate;
+        attr.sample_period = rate;
+        attr.set_freq(matches!(self.rate, Rate::Frequency(_)).into());
+        attr
+    }
+}
+
+impl Group {
+    /// Only a leader may be pinned, and it pins the rest.
+    pub fn attrs(&self) -> Vec<Attr> {
+        let mut attrs: Vec<Attr> = self.counters.iter().map(|counter| perf::attr(&counter.encoding)).collect();
+        attrs[0].set_pinned(1);
+        attrs[0].set_disabled(1);
+        attrs
+    }
+}
+
+/// Says why a group of events does not open.
+pub type Trial<'t> = &'t dyn Fn(&[Attr]) -> Result<(), String>;
+
+struct Planner<'p> {
+    machine: &'p Machine,
+    profiles: &'p Profiles,
+    profile: EventProfile,
+    trial: Trial<'p>,
+    plan: Plan,
+}
+
+impl Plan {
+    pub fn make(machine: &Machine, profiles: &Profiles, wanted: &Wanted, trial: Trial) -> Result<Plan> {
+        let profile = profiles.events_for(&machine.cpu_id());
+        let named = !wanted.sample.is_empty();
+        let sampled = distinct(Event::CPU_TIME, if named { &wanted.sample } else { &profile.sample }, &[]);
+        let counted = distinct(Event::CYCLES, &profile.count, &wanted.count);
+        ensure!(sampled.len() <= MAX_SAMPLERS, "too many -e events; the most is {}", MAX_SAMPLERS - 1);
+        ensure!(counted.len() <= MAX_COUNTERS, "too many --count events; drop {}", counted.len() - MAX_COUNTERS);
+
+        let mut planner = Planner { machine, profiles, profile, trial, plan: Plan::default() };
+        for name in &sampled {
+            let is_cpu_time = name == Event::CPU_TIME;
+            let rate = wanted.rate.filter(|rate| {
+                wanted.sample.contains(name) || is_cpu_time && (!named || matches!(rate, Rate::Frequency(_)))
+            });
+            planner.add_sampler(name, rate)?;
+        }
+        let counters = counted.iter().map(|name| planner.counter(name)).collect::<Result<Vec<_>>>()?;
+        planner.add_groups(counters.into_iter().flatten().collect());
+        Ok(planner.plan)
+    }
+
+    /// In the order of their meters, which start at 1.
+    pub fn counters(&self) -> impl Iterator<Item = (&Group, &Counter)> {
+        self.groups.iter().flat_map(|group| group.counters.iter().map(move |counter| (group, counter)))
+    }
+}
+
+fn distinct(first: &str, second: &[String], third: &[String]) -> Vec<String> {
+    let mut names = vec![first.to_owned()];
+    for name in second.iter().chain(third) {
+        if !names.contains(name) {
+            names.push(name.clone());
+        }
+    }
+    names
+}
+
+impl Planner<'_> {
+    /// Adds the event, with the first of its spellings that `build` can use or with the reason that none serves.
+    fn resolve<T>(
+        &mut self,
+        name: &str,
+        usage: EventUse,
+        build: impl Fn(&Self, u32, Encoding, &EventDef) -> Result<T, String>,
+    ) -> Result<Option<T>> {
+        let index = self.plan.events.len() as u32;
+        let typed = EventDef { perf: vec![name.into()], ..EventDef::default() };
+        let definition = self.profile.events.get(name).unwrap_or(&typed);
+        let (mut event, mut built) = (Event::new(name, usage), None);
+        for spelling in &definition.perf {
+            let encoding = match self.machine.encode(spelling) {
+                Ok(encoding) => Ok(encoding),
+                Err(SpecError::Absent(why)) => Err(why),
+                Err(SpecError::Malformed(why)) => bail!("bad event `{spelling}`: {why}"),
+                Err(SpecError::UnknownName) => Err(self.undefined(spelling)?),
+            };
+            match encoding.and_then(|encoding| build(self, index, encoding, definition)) {
+                Ok(value) => {
+                    (event.source, event.unavailable, built) = (Some(spelling.clone()), None, Some(value));
+                    event.caveats = definition.caveats.clone();
+                    break;
+                }
+                Err(why) => event.unavailable = event.unavailable.or(Some(why)),
+            }
+        }
+        self.plan.events.push(event);
+        Ok(built)
+    }
+
+    /// Why a name that some CPU has means nothing here.
+    fn undefined(&self, name: &str) -> Result<String> {
+        let known = self.profiles.event_names();
+        if !known.contains(&name) {
+            bail!("unknown event `{name}`; {}", did_you_mean(name, known.into_iter().chain(generic_names().map(|name| name as &str))));
+        }
+        Ok(match self.machine.core_pmu() {
+            None => crate::host::event_spec::NO_PMU.into(),
+            Some(_) => format!("no encoding of it is known for {}; add one with --profiles", self.profile.title),
+        })
+    }
+
+    fn add_sampler(&mut self, name: &str, rate: Option<Rate>) -> Result<()> {
+        let limit = self.machine.read("proc/sys/kernel/perf_event_max_sample_rate").and_then(|hz| hz.parse().ok());
+        let allowed = |rate, encoding: &Encoding| match rate {
+            Rate::Frequency(hz) => Rate::Frequency(hz.min(limit.unwrap_or(hz))),
+            Rate::Period(ns) if encoding.is_clock() => Rate::Period(ns.max(MIN_CLOCK_PERIOD_NS)),
+            Rate::Period(_) => rate,
+        };
+        let sampler = self.resolve(name, EventUse::Sampled, |planner, event, encoding, definition| {
+            let rate = rate.or(definition.period.map(Rate::Period)).unwrap_or(Rate::Frequency(DEFAULT_HZ));
+            let sampler = Sampler { event, rate: allowed(rate, &encoding), encoding };
+            (planner.trial)(&[sampler.attr()]).map(|()| sampler)
+        })?;
+        let Some(sampler) = sampler else { return Ok(()) };
+        if rate.is_some_and(|rate| rate != sampler.rate) {
+            let reached = match sampler.rate {
+                Rate::Frequency(hz) => format!("{hz} Hz"),
+                Rate::Period(period) => format!("a period of {period}"),
+            };
+            self.plan.events[sampler.event as usize].caveats.push(format!("the kernel limits sampling to {reached}"));
+        }
+        self.plan.samplers.push(sampler);
+        Ok(())
+    }
+
+    /// With whether it has a counter of its own.
+    fn counter(&mut self, name: &str) -> Result<Option<(Counter, bool)>> {
+        self.resolve(name, EventUse::Counted, |planner, event, encoding, definition| {
+            (planner.trial)(&[perf::attr(&encoding)])?;
+            Ok((Counter { event, encoding }, definition.fixed_counter))
+        })
+    }
+
+    /// If the hardware is too small for all, the first counter stays on it and the rest take turns.
+    fn add_groups(&mut self, counters: Vec<(Counter, bool)>) {
+        let watchdog = self.machine.read("proc/sys/kernel/nmi_watchdog").as_deref() == Some("1");
+        let samplers = self.plan.samplers.iter().filter(|sampler| sampler.encoding.on_core).count();
+        let taken = samplers + usize::from(watchdog && self.profile.watchdog_takes_counter);
+        let mut free = self.profile.counters.saturating_sub(taken).max(1);
+
+        let (mut resident, mut general) = (Vec::new(), Vec::new());
+        for (counter, fixed) in counters {
+            match (counter.encoding.on_core, fixed) {
+                (false, _) => self.plan.groups.push(Group { counters: vec![counter], takes_turns: false }),
+                (true, true) => resident.push(counter),
+                (true, false) => general.push(counter),
+            }
+        }
+        if general.len() <= free {
+            resident.append(&mut general);
+        } else if resident.is_empty() && free > 1 {
+            resident.push(general.remove(0));
+            free -= 1;
+        }
+        let turns = general.chunks(free).map(|counters| Group { counters: counters.into(), takes_turns: true });
+        for group in [Group { counters: resident, takes_turns: false }].into_iter().chain(turns) {
+            if group.counters.is_empty() {
+                continue;
+            }
+            match (self.trial)(&group.attrs()) {
+                Ok(()) => self.plan.groups.push(group),
+                Err(why) => {
+                    for counter in &group.counters {
+                        self.plan.events[counter.event as usize].unavailable = Some(format!("its group does not fit: {why}"));
+                    }
+                }
+            }
+        }
+    }
+}

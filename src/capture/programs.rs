@@ -1,0 +1,118 @@
+//! Loads the BPF object, and reaches its maps and variables.
+
+use crate::host::kernel;
+use crate::model::Unsupported;
+use anyhow::Result;
+use libbpf_rs::skel::{OpenSkel, SkelBuilder};
+use libbpf_rs::{ErrorKind, Link, MapCore, MapFlags, PrintLevel};
+use std::mem::MaybeUninit;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicU32;
+
+#[allow(clippy::undocumented_unsafe_blocks)]
+mod skeleton {
+    include!(concat!(env!("OUT_DIR"), "/cachelens.skel.rs"));
+}
+pub use skeleton::types;
+
+static LOG: Mutex<String> = Mutex::new(String::new());
+
+/// What is fixed when the programs load.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    /// CPU time, and then the counters.
+    pub meters: u32,
+    /// A bit for each meter that takes turns.
+    pub rotating_meters: u32,
+    pub routes: u32,
+}
+
+pub struct Programs {
+    pub skeleton: skeleton::CachelensSkel<'static>,
+    pub shape: Shape,
+    /// Possible ones, online or not.
+    pub cpus: u32,
+    pub shards: u32,
+    pub multi_attach: bool,
+    globals: *mut types::bss,
+    _tracepoints: Vec<Link>,
+}
+
+/// Each variable that the programs read while they run.
+macro_rules! globals {
+    ($($name:ident),*) => {$(
+        pub fn $name(&self) -> &AtomicU32 {
+            // SAFETY: the skeleton keeps `.bss` mapped, and Rust reaches this field only through this atomic.
+            unsafe { AtomicU32::from_ptr(&raw mut (*self.globals).$name) }
+        }
+    )*};
+}
+
+impl Programs {
+    pub fn load(shape: Shape) -> Result<Programs> {
+        libbpf_rs::set_print(Some((PrintLevel::Warn, |_, text| {
+            LOG.lock().into_iter().for_each(|mut log| log.push_str(&text));
+        })));
+        let multi_attach = super::uprobes::multi_attach_works();
+        Programs::try_load(shape, multi_attach).map_err(explain)
+    }
+
+    fn try_load(shape: Shape, multi_attach: bool) -> libbpf_rs::Result<Programs> {
+        let cpus = libbpf_rs::num_possible_cpus()? as u32;
+        let shards = (cpus / 32).clamp(1, 6);
+        let storage = Box::leak(Box::new(MaybeUninit::uninit()));
+        let mut open = skeleton::CachelensSkelBuilder::default().open(storage)?;
+
+        let constants = open.maps.rodata_data.as_deref_mut().expect("the programs have constants");
+        constants.pid_namespace = kernel::pid_namespace();
+        constants.meter_count = shape.meters;
+        constants.rotating_meters = shape.rotating_meters;
+        constants.route_cap = shape.routes;
+        constants.cpu_count = cpus;
+        constants.shard_count = shards;
+        constants.reads_running_time = kernel::reads_running_time();
+
+        let columns = types::column::COLUMN_METERS.0 + shape.meters;
+        open.maps.cl_histograms.set_max_entries(2 * shards * shape.routes * columns)?;
+        open.maps.cl_counters.set_max_entries(shape.meters * cpus)?;
+        open.maps.cl_routes.set_max_entries(shape.routes)?;
+        open.maps.cl_requests.set_max_entries((cpus * 1024).clamp(1 << 14, 1 << 18))?;
+        open.progs.cl_site_multi.set_autoload(multi_attach);
+        open.progs.cl_site.set_autoload(!multi_attach);
+
+        let mut skeleton = open.load()?;
+        let programs = &skeleton.progs;
+        let tracepoints = [&programs.cl_fork, &programs.cl_exec, &programs.cl_exit, &programs.cl_switch];
+        let _tracepoints = tracepoints.iter().map(|program| program.attach()).collect::<Result<_, _>>()?;
+        let globals = std::ptr::from_mut(skeleton.maps.bss_data.take().expect("the programs have variables"));
+        Ok(Programs { skeleton, shape, cpus, shards, multi_attach, globals, _tracepoints })
+    }
+
+    globals!(active_meters, rotation, routes_used, live_half, probe_epoch, watched_pid, evicting);
+
+    /// The total since loading, over all CPUs.
+    pub fn tally(&self, index: u32) -> u64 {
+        let found = self.skeleton.maps.cl_tallies.lookup_percpu(&index.to_ne_bytes(), MapFlags::ANY);
+        found.into_iter().flatten().flatten().map(|bytes| bytemuck::pod_read_unaligned::<u64>(&bytes)).sum()
+    }
+}
+
+fn explain(error: libbpf_rs::Error) -> anyhow::Error {
+    let log = LOG.lock().map(|log| log.clone()).unwrap_or_default();
+    let features = kernel::check_features();
+    let why = if log.contains("PROG LOAD LOG") && features.is_ok() {
+        let saved = tempfile::Builder::new().prefix("cachelens-verifier-").suffix(".log").tempfile();
+        let saved = saved.and_then(|file| std::fs::write(file.path(), &log).and(Ok(file.keep()?.1)));
+        let place = saved.map_or("not saved".into(), |path| format!("in {}", path.display()));
+        format!("this kernel's verifier refused our programs; please report it, with the log, which is {place}")
+    } else if error.kind() == ErrorKind::PermissionDenied {
+        "the kernel refused to load BPF programs; run with sudo, outside any sandbox that forbids bpf(2)".into()
+    } else if format!("{error:#}").contains("Too many open files") {
+        super::perf::OUT_OF_DESCRIPTORS.into()
+    } else if let Err(missing) = features {
+        missing.0
+    } else {
+        format!("can't load the BPF programs: {error:#}; `cachelens doctor` checks this host")
+    };
+    Unsupported(why).into()
+}

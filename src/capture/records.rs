@@ -1,0 +1,101 @@
+//! Reads the ring buffer. `bpf/records.h` defines what is in it.
+
+use super::programs::{Programs, types};
+use anyhow::Result;
+use libbpf_rs::{RingBuffer, RingBufferBuilder};
+use std::cell::RefCell;
+use std::mem::offset_of;
+use std::rc::Rc;
+use std::time::Duration;
+
+/// A record made of integers alone, with no implicit padding.
+///
+/// # Safety
+/// Every bit pattern must be a valid value.
+pub unsafe trait Plain: Copy {
+    /// Bytes that are missing at the end read as 0.
+    fn from_bytes(bytes: &[u8]) -> Self {
+        let mut value = std::mem::MaybeUninit::<Self>::zeroed();
+        // SAFETY: the copy stays inside both, and any bytes are a valid `Self`.
+        unsafe {
+            bytes.as_ptr().copy_to_nonoverlapping(value.as_mut_ptr().cast(), bytes.len().min(size_of::<Self>()));
+            value.assume_init()
+        }
+    }
+
+    fn as_bytes(&self) -> &[u8] {
+        // SAFETY: there is no padding, so every byte is initialised.
+        unsafe { std::slice::from_raw_parts(std::ptr::from_ref(self).cast(), size_of::<Self>()) }
+    }
+}
+
+macro_rules! plain {
+    ($($name:ident),*) => {$(
+        // SAFETY: `bpf/records.h` has only integers and explicit padding.
+        unsafe impl Plain for types::$name {}
+    )*};
+}
+plain!(sample_head, span_record, process_record, request_record, request_key, site);
+
+pub struct RawSample {
+    pub head: types::sample_head,
+    /// The kernel's, then the user's, each leaf first.
+    pub frames: Vec<u64>,
+}
+
+pub enum Record {
+    Sample(RawSample),
+    Span(types::span_record),
+    Fork { pid: u32, parent: u32 },
+    Exec { pid: u32 },
+    Exit { pid: u32, cpu_ns: u64 },
+    Request(types::request_record),
+    Ran { cpu: u32, time_ns: u64 },
+}
+
+fn parse(bytes: &[u8]) -> Option<Record> {
+    use types::record_kind as Kind;
+    let process = || types::process_record::from_bytes(bytes);
+    let request = || types::request_record::from_bytes(bytes);
+    Some(match Kind(u32::from_ne_bytes(*bytes.first_chunk()?)) {
+        Kind::RECORD_SAMPLE => {
+            let frames = bytes.get(offset_of!(types::sample_record, frames)..)?.chunks_exact(8);
+            Record::Sample(RawSample { head: Plain::from_bytes(bytes), frames: frames.map(bytemuck::pod_read_unaligned).collect() })
+        }
+        Kind::RECORD_SPAN => Record::Span(Plain::from_bytes(bytes)),
+        Kind::RECORD_FORK => Record::Fork { pid: process().pid, parent: process().parent },
+        Kind::RECORD_EXEC => Record::Exec { pid: process().pid },
+        Kind::RECORD_EXIT => Record::Exit { pid: process().pid, cpu_ns: process().cpu_ns },
+        Kind::RECORD_REQUEST => Record::Request(request()),
+        Kind::RECORD_RAN => Record::Ran { cpu: request().cpu, time_ns: request().end_ns },
+        _ => return None,
+    })
+}
+
+pub struct Ring {
+    buffer: RingBuffer<'static>,
+    inbox: Rc<RefCell<Vec<Record>>>,
+}
+
+impl Ring {
+    pub fn new(programs: &Programs) -> Result<Ring> {
+        let inbox = Rc::new(RefCell::new(Vec::new()));
+        let sink = Rc::clone(&inbox);
+        let mut builder = RingBufferBuilder::new();
+        builder.add(&programs.skeleton.maps.cl_ring, move |bytes| {
+            sink.borrow_mut().extend(parse(bytes));
+            0
+        })?;
+        Ok(Ring { buffer: builder.build()?, inbox })
+    }
+
+    /// Sleeps until an urgent record, a signal or the timeout, and returns all that has arrived.
+    pub fn take(&mut self, timeout: Duration) -> Vec<Record> {
+        const MOST_AT_ONCE: usize = 1 << 16;
+        let mut ready = libc::pollfd { fd: self.buffer.epoll_fd(), events: libc::POLLIN, revents: 0 };
+        // SAFETY: `ready` is one valid entry.
+        unsafe { libc::poll(&mut ready, 1, timeout.as_micros().div_ceil(1000) as i32) };
+        self.buffer.consume_raw_n(MOST_AT_ONCE);
+        self.inbox.take()
+    }
+}

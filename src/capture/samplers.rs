@@ -1,0 +1,92 @@
+//! The per-CPU events whose overflows run the sampling program.
+
+use super::counters::open_group;
+use super::perf::{self, PerfEvent, Reading};
+use super::plan::{Plan, Rate, Sampler};
+use super::programs::{Programs, types};
+use crate::model::units::percent;
+use crate::model::{Event, Unsupported};
+use anyhow::Result;
+use libbpf_rs::{Link, PerfEventOpts};
+use std::os::fd::{BorrowedFd, IntoRawFd};
+
+struct OpenSampler {
+    plan: Sampler,
+    /// For each CPU, a group whose last event samples.
+    groups: Vec<Vec<PerfEvent>>,
+    _links: Vec<Link>,
+}
+
+pub struct Samplers(Vec<OpenSampler>);
+
+impl Samplers {
+    /// They start disabled. A sample names its event by the event's index, which is below `MAX_SAMPLERS`.
+    pub fn open(plan: &Plan, programs: &Programs, cpus: &[u32]) -> Result<Samplers> {
+        let open = |sampler: &Sampler| -> Result<OpenSampler> {
+            let name = &plan.events[sampler.event as usize].name;
+            let (mut groups, mut _links) = (Vec::new(), Vec::new());
+            for &cpu in cpus {
+                let refused = |e| Unsupported(format!("can't sample {name} on CPU {cpu}: {}", perf::explain(&e)));
+                let group = open_group(&[sampler.attr()], cpu).map_err(refused)?;
+                // SAFETY: `group` keeps the descriptor open. The link closes the one that it is given, so it gets a copy.
+                let copy = unsafe { BorrowedFd::borrow_raw(group[group.len() - 1].fd()) }.try_clone_to_owned();
+                let options = PerfEventOpts { cookie: sampler.event.into(), ..PerfEventOpts::default() };
+                let program = &programs.skeleton.progs.cl_sample;
+                _links.push(program.attach_perf_event_with_opts(copy.map_err(refused)?.into_raw_fd(), options)?);
+                group[0].set_enabled(false);
+                groups.push(group);
+            }
+            Ok(OpenSampler { plan: sampler.clone(), groups, _links })
+        };
+        Ok(Samplers(plan.samplers.iter().map(open).collect::<Result<_>>()?))
+    }
+
+    pub fn set_enabled(&self, enabled: bool) {
+        self.0.iter().flat_map(|sampler| &sampler.groups).for_each(|group| group[0].set_enabled(enabled));
+    }
+
+    /// Says which hardware events were silent or shared their counter.
+    pub fn review(&self, programs: &Programs, events: &mut [Event]) {
+        for sampler in self.0.iter().filter(|sampler| !sampler.plan.encoding.is_software()) {
+            let readings: Vec<_> = sampler.groups.iter().filter_map(|group| group.last()?.read()).collect();
+            let overflows = programs.tally(types::tally::TALLY_OVERFLOWS.0 + sampler.plan.event);
+            let event = &mut events[sampler.plan.event as usize];
+            match judge(&readings, overflows, sampler.plan.rate) {
+                Ok(caveat) => event.caveats.extend(caveat),
+                Err(why) => event.unavailable = Some(why.into()),
+            }
+        }
+    }
+}
+
+fn judge(readings: &[Reading], overflows: u64, rate: Rate) -> Result<Option<String>, &'static str> {
+    let sum = |field: fn(&Reading) -> u64| readings.iter().map(|reading| field(reading) as f64).sum::<f64>();
+    let share = sum(|reading| reading.running_ns) / sum(|reading| reading.enabled_ns).max(1.0);
+    let period = if let Rate::Period(period) = rate { period } else { 1 };
+    match overflows {
+        0 if share == 0.0 => Err("the PMU's counters are taken; stop other profilers"),
+        0 if sum(|reading| reading.value) == 0.0 => Err("the PMU accepted it and then counted nothing on any CPU"),
+        0 if readings.iter().any(|reading| reading.value / 2 > period) => Err("the PMU counts it and never interrupts"),
+        0 => Err("it was too rare for one sample; lower the period with -c"),
+        _ => Ok((share < 0.99).then(|| format!("multiplexed: it was sampled {} of the time", percent(share)))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sampler_that_did_not_work_says_how() {
+        let verdict = |value, running_ns, overflows| {
+            let found = judge(&[Reading { value, enabled_ns: 100, running_ns }], overflows, Rate::Period(1000));
+            found.map_or_else(String::from, Option::unwrap_or_default)
+        };
+        assert!(verdict(0, 0, 0).contains("taken"));
+        assert!(verdict(0, 100, 0).contains("counted nothing"));
+        assert!(verdict(9000, 100, 0).contains("never interrupts"));
+        assert!(verdict(900, 100, 0).contains("too rare"));
+        assert!(verdict(9000, 40, 9).contains("40.0% of the time"));
+        assert_eq!(verdict(9000, 100, 9), "");
+    }
+}

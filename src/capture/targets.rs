@@ -1,0 +1,95 @@
+//! The target's processes as they come and go: their mappings and their CPU time.
+
+use super::programs::Programs;
+use crate::host::clock::process_cpu_ns;
+use crate::target::{AddressSpace, Binaries, Binary};
+use libbpf_rs::{MapCore, MapFlags};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+#[derive(Default)]
+struct Process {
+    space: AddressSpace,
+    /// As of the sample for which `space` was read.
+    code_pages: u64,
+    counted_cpu_ns: u64,
+}
+
+#[derive(Default)]
+pub struct Targets {
+    processes: BTreeMap<u32, Process>,
+    pub binaries: Binaries,
+    exited_cpu_ns: u64,
+}
+
+impl Targets {
+    pub fn pids(&self) -> Vec<u32> {
+        self.processes.keys().copied().collect()
+    }
+
+    pub fn contains(&self, pid: u32) -> bool {
+        self.processes.contains_key(&pid)
+    }
+
+    /// Takes on a process that is already running. False if the kernel's table is full.
+    pub fn adopt(&mut self, programs: &Programs, pid: u32) -> bool {
+        let table = &programs.skeleton.maps.cl_targets;
+        if table.update(&pid.to_ne_bytes(), &vec![0; table.value_size() as usize], MapFlags::ANY).is_err() {
+            return false;
+        }
+        // Its exit is announced only if that comes after the update.
+        match AddressSpace::read(pid, &mut self.binaries).zip(process_cpu_ns(pid)) {
+            Some((space, counted_cpu_ns)) => drop(self.processes.insert(pid, Process { space, counted_cpu_ns, code_pages: 0 })),
+            None => drop(table.delete(&pid.to_ne_bytes())),
+        }
+        true
+    }
+
+    /// The child may be gone before we look, so it starts with its parent's mappings.
+    pub fn forked(&mut self, pid: u32, parent: u32) {
+        let space = self.processes.get(&parent).map(|parent| parent.space.clone()).unwrap_or_default();
+        self.processes.entry(pid).or_insert(Process { space, ..Process::default() });
+    }
+
+    pub fn executed(&mut self, pid: u32) {
+        let process = self.processes.entry(pid).or_default();
+        process.space = AddressSpace::read(pid, &mut self.binaries).unwrap_or_default();
+        process.code_pages = 0;
+    }
+
+    pub fn exited(&mut self, pid: u32, cpu_ns: u64) {
+        if let Some(process) = self.processes.remove(&pid) {
+            self.exited_cpu_ns += cpu_ns.saturating_sub(process.counted_cpu_ns);
+        }
+    }
+
+    /// Reads the mappings again if the amount of code has changed, and says whether it did.
+    pub fn refresh(&mut self, pid: u32, code_pages: u64) -> bool {
+        let stale = self.processes.get_mut(&pid).filter(|process| process.code_pages != code_pages);
+        let Some(process) = stale else { return false };
+        process.code_pages = code_pages;
+        AddressSpace::read(pid, &mut self.binaries).map(|space| process.space = space).is_some()
+    }
+
+    pub fn space(&self, pid: u32) -> Option<&AddressSpace> {
+        self.processes.get(&pid).map(|process| &process.space)
+    }
+
+    /// The executable and then the libraries, or nothing for a process that has gone.
+    pub fn code(&mut self, pid: u32) -> Vec<Rc<Binary>> {
+        let Some(executable) = self.binaries.executable(pid) else { return Vec::new() };
+        let libraries = self.space(pid).into_iter().flat_map(AddressSpace::binaries);
+        let libraries: Vec<_> = libraries.filter(|library| library.id != executable.id).cloned().collect();
+        [vec![executable], libraries].concat()
+    }
+
+    /// What the scheduler has counted since the last call.
+    pub fn take_cpu_ns(&mut self) -> u64 {
+        let mut total = std::mem::take(&mut self.exited_cpu_ns);
+        for (&pid, process) in &mut self.processes {
+            let now = process_cpu_ns(pid).unwrap_or(0).max(process.counted_cpu_ns);
+            total += now - std::mem::replace(&mut process.counted_cpu_ns, now);
+        }
+        total
+    }
+}

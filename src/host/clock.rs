@@ -1,0 +1,20 @@
+//! The clocks that BPF and the scheduler use.
+
+fn read(clock: libc::clockid_t) -> Option<u64> {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `time` is a valid place for the result.
+    let ok = unsafe { libc::clock_gettime(clock, &mut time) } == 0;
+    ok.then(|| time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
+}
+
+/// The clock of `bpf_ktime_get_ns`.
+pub fn now_ns() -> u64 {
+    read(libc::CLOCK_MONOTONIC).expect("Linux has a monotonic clock")
+}
+
+/// The CPU time of all of a process's threads, while it exists.
+pub fn process_cpu_ns(pid: u32) -> Option<u64> {
+    let mut clock = 0;
+    // SAFETY: `clock` is a valid place for the result.
+    (unsafe { libc::clock_getcpuclockid(pid as i32, &mut clock) } == 0).then(|| read(clock))?
+}

@@ -1,0 +1,20 @@
+//! `/proc/cpuinfo`, on x86 and on Arm.
+
+use crate::model::CpuId;
+
+/// The first CPU's model name, where there is one, and its identity.
+pub fn parse(text: &str) -> (Option<String>, CpuId) {
+    let field = |name: &str| {
+        text.lines().filter_map(|line| line.split_once(':')).find(|(key, _)| key.trim() == name).map(|f| f.1.trim())
+    };
+    let number = |name| match field(name)?.strip_prefix("0x") {
+        Some(hex) => u32::from_str_radix(hex, 16).ok(),
+        None => field(name)?.parse().ok(),
+    };
+    let id = CpuId {
+        vendor: field("vendor_id").or(field("CPU implementer")).unwrap_or_default().into(),
+        family: number("cpu family").unwrap_or(0),
+        model: number("model").or(number("CPU part")).unwrap_or(0),
+    };
+    (field("model name").map(Into::into), id)
+}

@@ -1,0 +1,68 @@
+//! What the kernel offers and allows. Features are tried, never inferred from a version.
+
+use super::Machine;
+use crate::model::Unsupported;
+use aya::maps::MapType;
+use aya::programs::ProgramType;
+use aya::sys::{BpfHelper, is_helper_supported, is_map_supported, is_program_supported};
+use std::os::unix::fs::MetadataExt;
+
+const CAP_SYS_ADMIN: u32 = 21;
+const CAP_PERFMON: u32 = 38;
+const CAP_BPF: u32 = 39;
+/// `PROC_PID_INIT_INO`, which the kernel fixes.
+const INITIAL_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
+
+pub fn check_privilege(machine: &Machine) -> Result<(), Unsupported> {
+    let status = machine.read("proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
+    let has = |capability: u32| mask.unwrap_or(0) >> capability & 1 == 1;
+    if has(CAP_SYS_ADMIN) || has(CAP_BPF) && has(CAP_PERFMON) {
+        return Ok(());
+    }
+    Err(Unsupported("loading BPF programs needs privileges that this process lacks; run it with sudo".into()))
+}
+
+pub fn check_btf(machine: &Machine) -> Result<(), Unsupported> {
+    if machine.path("sys/kernel/btf/vmlinux").exists() {
+        return Ok(());
+    }
+    Err(Unsupported("this kernel has no BTF; boot one built with CONFIG_DEBUG_INFO_BTF=y".into()))
+}
+
+pub fn check_lockdown(machine: &Machine) -> Result<(), Unsupported> {
+    if machine.read("sys/kernel/security/lockdown").is_some_and(|modes| modes.contains("[confidentiality]")) {
+        let why = "kernel lockdown is `confidentiality`, which forbids tracing; boot with lockdown=integrity";
+        return Err(Unsupported(why.into()));
+    }
+    Ok(())
+}
+
+/// The inode of our PID namespace, or 0 for the initial one.
+pub fn pid_namespace() -> u32 {
+    let inode = std::fs::metadata("/proc/self/ns/pid").map_or(INITIAL_PID_NAMESPACE, |file| file.ino());
+    if inode == INITIAL_PID_NAMESPACE { 0 } else { inode as u32 }
+}
+
+/// Needs privileges.
+pub fn check_features() -> Result<(), Unsupported> {
+    let helper = |helper| is_helper_supported(ProgramType::PerfEvent, helper).unwrap_or(false);
+    let features = [
+        ("perf-event programs", is_program_supported(ProgramType::PerfEvent).unwrap_or(false)),
+        ("uprobe programs", is_program_supported(ProgramType::KProbe).unwrap_or(false)),
+        ("ring buffers", is_map_supported(MapType::RingBuf).unwrap_or(false)),
+        ("task storage", is_map_supported(MapType::TaskStorage).unwrap_or(false)),
+        ("attach cookies", helper(BpfHelper::BPF_FUNC_get_attach_cookie)),
+        ("bpf_loop", helper(BpfHelper::BPF_FUNC_loop)),
+    ];
+    let missing: Vec<_> = features.into_iter().filter(|feature| !feature.1).map(|feature| feature.0).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    Err(Unsupported(format!("this kernel lacks {}; use Linux 6.1 or later", missing.join(", "))))
+}
+
+/// Whether BPF can read a counter together with the time that it ran.
+pub fn reads_running_time() -> bool {
+    is_helper_supported(ProgramType::KProbe, BpfHelper::BPF_FUNC_perf_event_read_value).unwrap_or(false)
+}

@@ -1,0 +1,80 @@
+//! What this machine is, and what its kernel offers.
+
+pub mod clock;
+pub mod cpuinfo;
+pub mod event_spec;
+pub mod kernel;
+pub mod scheduling;
+mod topology;
+
+use crate::model::{CpuId, Host, units::parse_ranges};
+use crate::profiles::Profiles;
+use std::path::{Path, PathBuf};
+
+/// The root of `/sys` and `/proc`. Tests point it at a tree shaped like another machine.
+#[derive(Clone)]
+pub struct Machine {
+    root: PathBuf,
+}
+
+impl Machine {
+    pub fn this() -> Machine {
+        Machine::at(Path::new("/"))
+    }
+
+    pub fn at(root: &Path) -> Machine {
+        Machine { root: root.into() }
+    }
+
+    pub fn path(&self, path: &str) -> PathBuf {
+        self.root.join(path)
+    }
+
+    pub fn read(&self, path: &str) -> Option<String> {
+        std::fs::read_to_string(self.path(path)).ok().map(|text| text.trim().to_owned())
+    }
+
+    pub fn cpu_list(&self, path: &str) -> Option<Vec<u32>> {
+        parse_ranges(&self.read(path)?)
+    }
+
+    pub fn online_cpus(&self) -> Vec<u32> {
+        self.cpu_list("sys/devices/system/cpu/online").unwrap_or_default()
+    }
+
+    pub fn cpu_id(&self) -> CpuId {
+        cpuinfo::parse(&self.read("proc/cpuinfo").unwrap_or_default()).1
+    }
+
+    /// The generation is set only if exactly one has this CPU and this many cores.
+    pub fn describe(&self, profiles: &Profiles) -> Host {
+        let (model_name, id) = cpuinfo::parse(&self.read("proc/cpuinfo").unwrap_or_default());
+        let events = profiles.events_for(&id);
+        let microarchitecture = (!events.is_generic()).then_some(events.title);
+        let mut host = Host {
+            name: self.read("proc/sys/kernel/hostname").unwrap_or_default(),
+            kernel: self.read("proc/sys/kernel/osrelease").unwrap_or_default(),
+            cpu: model_name.or(microarchitecture.clone()).unwrap_or_else(|| "unknown".into()),
+            microarchitecture,
+            ..topology::read(self)
+        };
+        if let [only] = candidate_generations(&host, profiles)[..] {
+            host.generation = Some(only.into());
+        }
+        host
+    }
+
+    /// Busy and total ticks of all CPUs since boot.
+    pub fn cpu_ticks(&self) -> Option<(u64, u64)> {
+        let stat = self.read("proc/stat")?;
+        let fields = stat.lines().next()?.split_whitespace().skip(1).take(8);
+        let ticks: Vec<u64> = fields.map(str::parse).collect::<Result<_, _>>().ok()?;
+        let total: u64 = ticks.iter().sum();
+        Some((total - ticks.get(3)? - ticks.get(4)?, total))
+    }
+}
+
+pub fn candidate_generations<'p>(host: &Host, profiles: &'p Profiles) -> Vec<&'p str> {
+    let fitting = profiles.generations.iter().filter(|g| g.matches(&host.cpu) && Some(g.cores.value) == host.cores);
+    fitting.map(|generation| generation.name.as_str()).collect()
+}

@@ -1,0 +1,89 @@
+//! An ELF file, held open so that it outlives its process and any deploy that replaces it.
+
+use memmap2::Mmap;
+use object::read::elf::ElfFile64;
+use object::{Object, ObjectSegment};
+use std::collections::HashMap;
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+pub struct Binary {
+    /// Distinct for each file opened.
+    pub id: u32,
+    pub name: String,
+    file: File,
+    bytes: Mmap,
+    segments: Vec<Segment>,
+}
+
+struct Segment {
+    address: u64,
+    offset: u64,
+    size: u64,
+}
+
+impl Binary {
+    fn new(id: u32, name: &str, file: File) -> Option<Binary> {
+        // SAFETY: the mapping is only read, as untrusted bytes. The kernel refuses writes to a running program.
+        let bytes = unsafe { Mmap::map(&file) }.ok()?;
+        let elf: ElfFile64 = ElfFile64::parse(&*bytes).ok()?;
+        let segments = elf.segments().map(|s| Segment { address: s.address(), offset: s.file_range().0, size: s.file_range().1 });
+        let segments = segments.collect();
+        Some(Binary { id, name: name.into(), file, bytes, segments })
+    }
+
+    /// A path that names this very file, whatever has happened to its own.
+    pub fn path(&self) -> PathBuf {
+        format!("/proc/self/fd/{}", self.file.as_raw_fd()).into()
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    pub fn elf(&self) -> Option<ElfFile64<'_>> {
+        ElfFile64::parse(self.bytes()).ok()
+    }
+
+    pub fn address_of(&self, file_offset: u64) -> Option<u64> {
+        let segment = self.segments.iter().find(|s| file_offset.wrapping_sub(s.offset) < s.size)?;
+        segment.address.checked_add(file_offset.checked_sub(segment.offset)?)
+    }
+
+    pub fn offset_of(&self, elf_address: u64) -> Option<u64> {
+        let segment = self.segments.iter().find(|s| elf_address.wrapping_sub(s.address) < s.size)?;
+        segment.offset.checked_add(elf_address.checked_sub(segment.address)?)
+    }
+
+    /// Up to `length` bytes.
+    pub fn read(&self, elf_address: u64, length: u64) -> Option<&[u8]> {
+        let rest = self.bytes.get(self.offset_of(elf_address)? as usize..)?;
+        Some(&rest[..rest.len().min(length as usize)])
+    }
+}
+
+/// Opens each file once. The key is never a path, which names different files in different containers.
+#[derive(Default)]
+pub struct Binaries {
+    by_inode: HashMap<(u64, u64), Option<Rc<Binary>>>,
+}
+
+impl Binaries {
+    pub fn open(&mut self, path: &Path, name: &str) -> Option<Rc<Binary>> {
+        // Opening a mapped device could have effects.
+        path.metadata().ok().filter(|metadata| metadata.is_file())?;
+        let file = File::open(path).ok()?;
+        let metadata = file.metadata().ok()?;
+        let id = self.by_inode.len() as u32;
+        let entry = self.by_inode.entry((metadata.dev(), metadata.ino()));
+        entry.or_insert_with(|| Binary::new(id, name, file).map(Rc::new)).clone()
+    }
+
+    pub fn executable(&mut self, pid: u32) -> Option<Rc<Binary>> {
+        let path = format!("{}/exe", super::process::live_dir(pid)?);
+        self.open(Path::new(&path), &super::process::executable_name(pid)?)
+    }
+}

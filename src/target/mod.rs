@@ -1,0 +1,18 @@
+//! The processes under study, and the files that they run. Everything read from them is untrusted.
+
+mod binary;
+mod command;
+mod maps;
+mod nginx;
+pub mod process;
+mod prologue;
+mod selection;
+mod sites;
+mod symbols;
+
+pub use binary::{Binaries, Binary};
+pub use command::HeldCommand;
+pub use maps::AddressSpace;
+pub use selection::Selection;
+pub use sites::{Route, Site, find_sites, is_marked};
+pub use symbols::Symbols;

@@ -1,0 +1,92 @@
+//! What `/proc` says of a process.
+
+use std::fs;
+
+const PF_KTHREAD: u64 = 0x20_0000;
+
+/// Fields of `/proc/PID/stat`.
+#[derive(Debug, PartialEq)]
+pub struct Stat {
+    pub name: String,
+    pub parent: u32,
+    pub kernel_thread: bool,
+    /// Has exited, with all its threads, and waits for its parent.
+    pub dead: bool,
+    pub cpu_ticks: u64,
+    pub last_cpu: u32,
+}
+
+pub fn stat(pid: u32) -> Option<Stat> {
+    parse_stat(&read(&format!("/proc/{pid}/stat"))?)
+}
+
+pub fn thread_stat(pid: u32, tid: u32) -> Option<Stat> {
+    parse_stat(&read(&format!("/proc/{pid}/task/{tid}/stat"))?)
+}
+
+/// Names in `/proc` are bytes, not UTF-8.
+pub(super) fn read(path: &str) -> Option<String> {
+    fs::read(path).ok().map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+}
+
+fn parse_stat(text: &str) -> Option<Stat> {
+    let (head, rest) = text.rsplit_once(") ")?;
+    let fields: Vec<&str> = rest.split(' ').collect();
+    // As proc(5) numbers them.
+    let number = |field: usize| fields.get(field - 3)?.parse::<u64>().ok();
+    Some(Stat {
+        name: head.split_once('(')?.1.into(),
+        parent: number(4)? as u32,
+        kernel_thread: number(9)? & PF_KTHREAD != 0,
+        dead: matches!(fields[0], "Z" | "X") && number(20)? <= 1,
+        cpu_ticks: number(14)? + number(15)?,
+        last_cpu: number(39)? as u32,
+    })
+}
+
+fn numbered_entries(dir: &str) -> Vec<u32> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+}
+
+pub fn all() -> Vec<u32> {
+    numbered_entries("/proc")
+}
+
+pub fn threads(pid: u32) -> Vec<u32> {
+    numbered_entries(&format!("/proc/{pid}/task"))
+}
+
+pub fn status_field(id: u32, name: &str) -> Option<String> {
+    let status = read(&format!("/proc/{id}/status"))?;
+    status.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim().into()))
+}
+
+/// A folder of `/proc` that shows the process's memory. The process's own is empty once its main thread exits.
+pub fn live_dir(pid: u32) -> Option<String> {
+    let alive = |id: &u32| fs::read_link(format!("/proc/{id}/exe")).is_ok();
+    let id = Some(pid).filter(alive).or_else(|| threads(pid).into_iter().find(alive))?;
+    Some(format!("/proc/{id}"))
+}
+
+pub fn executable_name(pid: u32) -> Option<String> {
+    let path = fs::read_link(format!("{}/exe", live_dir(pid)?)).ok()?;
+    Some(base_name(&path.to_string_lossy()).into())
+}
+
+pub(super) fn base_name(path: &str) -> &str {
+    path.trim_end_matches(" (deleted)").rsplit('/').next().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_may_hold_brackets_and_spaces() {
+        let own = read("/proc/self/stat").unwrap();
+        let stat = parse_stat(&format!("1 (a) S 9 (b) {}", own.rsplit_once(") ").unwrap().1)).unwrap();
+        assert_eq!((stat.name.as_str(), stat.parent), ("a) S 9 (b", std::os::unix::process::parent_id()));
+        assert!(!stat.dead && !stat.kernel_thread);
+    }
+}

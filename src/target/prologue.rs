@@ -1,0 +1,66 @@
+//! Finds the cheap place to probe a function on x86-64.
+//!
+//! The kernel emulates a few instructions and single-steps the rest, which costs over ten times as much.
+
+use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, OpAccess, Register};
+
+const ARGUMENTS: [Register; 3] = [Register::RDI, Register::RSI, Register::RDX];
+const MAX_INSTRUCTIONS: usize = 24;
+
+/// The offset of an emulated instruction that each call reaches once, with its first `arguments` intact.
+pub fn emulated_site(code: &[u8], arguments: usize) -> Option<u64> {
+    let decode = || Decoder::with_ip(64, code, 0, DecoderOptions::NONE).into_iter();
+    let mut factory = InstructionInfoFactory::new();
+    for instruction in decode().take(MAX_INSTRUCTIONS) {
+        if is_emulated(&instruction) {
+            let site = instruction.ip();
+            let loops_back = decode().any(|other| (1..=site).contains(&other.near_branch_target()));
+            return (!loops_back).then_some(site);
+        }
+        let clobbers = factory.info(&instruction).used_registers().iter().any(|used| {
+            !matches!(used.access(), OpAccess::Read | OpAccess::CondRead)
+                && ARGUMENTS[..arguments].contains(&used.register().full_register())
+        });
+        if clobbers || instruction.flow_control() != FlowControl::Next {
+            break;
+        }
+    }
+    None
+}
+
+/// See `branch_setup_xol_ops` and `push_setup_xol_ops` in the kernel's `arch/x86/kernel/uprobes.c`.
+fn is_emulated(instruction: &Instruction) -> bool {
+    instruction.code() == Code::Push_r64
+        || instruction.code() == Code::Nopd
+        || instruction.is_jmp_short_or_near()
+        || instruction.is_jcc_short_or_near()
+        || instruction.is_call_near()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ENDBR: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
+
+    #[test]
+    fn the_probe_moves_to_the_first_emulated_instruction() {
+        assert_eq!(emulated_site(&[0x55, 0xc3], 3), Some(0));
+        assert_eq!(emulated_site(&[&ENDBR[..], &[0x41, 0x57]].concat(), 3), Some(4));
+        // testb $4, 0x10(%rdi); jne
+        assert_eq!(emulated_site(&[0xf6, 0x47, 0x10, 0x04, 0x75, 0x01, 0x53, 0xc3], 1), Some(4));
+    }
+
+    #[test]
+    fn it_never_passes_the_loss_of_an_argument_that_it_needs() {
+        let clears_esi = [0x31, 0xf6, 0x53];
+        assert_eq!((emulated_site(&clears_esi, 1), emulated_site(&clears_esi, 2)), (Some(2), None));
+    }
+
+    #[test]
+    fn it_never_enters_a_loop_or_leaves_the_function() {
+        // xor %eax, %eax; 1: inc %eax; jne 1b
+        assert_eq!(emulated_site(&[0x31, 0xc0, 0xff, 0xc0, 0x75, 0xfc, 0xc3], 0), None);
+        assert_eq!(emulated_site(&[&ENDBR[..], &[0xc3, 0x90]].concat(), 0), None);
+    }
+}

@@ -1,0 +1,82 @@
+//! Which processes the user means.
+
+use super::process;
+use crate::model::did_you_mean;
+use anyhow::{Context, Result, ensure};
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+#[derive(Clone, Debug)]
+pub enum Selection {
+    Pids(Vec<u32>),
+    Name(String),
+    Cgroup(PathBuf),
+    All,
+    Command(Vec<OsString>),
+}
+
+impl Selection {
+    /// Whether a process can join other than by being forked from a member.
+    pub fn is_open(&self) -> bool {
+        matches!(self, Selection::Name(_) | Selection::Cgroup(_) | Selection::All)
+    }
+
+    /// The processes that match now, with their descendants. A command has none until it starts.
+    pub fn processes(&self) -> Result<BTreeSet<u32>> {
+        let own = std::process::id();
+        let stats = process::all().into_iter().filter_map(|pid| Some((pid, process::stat(pid)?)));
+        let live: BTreeMap<_, _> = stats.filter(|(pid, s)| *pid != own && !s.kernel_thread && !s.dead).collect();
+        let mut found = BTreeSet::new();
+        match self {
+            Selection::Command(_) => {}
+            Selection::All => found.extend(live.keys()),
+            Selection::Pids(ids) => {
+                for id in ids {
+                    let pid = process::status_field(*id, "Tgid").and_then(|pid| pid.parse().ok());
+                    found.insert(pid.filter(|pid| live.contains_key(pid)).with_context(|| {
+                        format!("no such process: {id}; find its PID with `pgrep -a NAME`, or use --name")
+                    })?);
+                }
+            }
+            Selection::Name(name) => {
+                let named = |&(&pid, stat): &(&u32, &process::Stat)| {
+                    stat.name == *name || process::executable_name(pid).as_ref() == Some(name)
+                };
+                found.extend(live.iter().filter(named).map(|(pid, _)| pid));
+                let near = did_you_mean(name, live.values().map(|stat| &stat.name));
+                let hint = if near.ends_with('?') { near.as_str() } else { "`ps -e` lists the names" };
+                ensure!(!found.is_empty(), "no process is named `{name}`; {hint}");
+            }
+            Selection::Cgroup(path) => {
+                let under_mount = Path::new("/sys/fs/cgroup").join(path.strip_prefix("/").unwrap_or(path));
+                let dir = [path, &under_mount].into_iter().find(|dir| dir.join("cgroup.procs").is_file());
+                let dir = dir.with_context(|| {
+                    format!("{} is not a cgroup; give a folder under /sys/fs/cgroup", path.display())
+                })?;
+                cgroup_members(dir, &mut found);
+                found.retain(|pid| live.contains_key(pid));
+                ensure!(!found.is_empty(), "the cgroup {} has no processes; start one in it", dir.display());
+            }
+        }
+        loop {
+            let is_child = |(pid, s): &(&u32, &process::Stat)| found.contains(&s.parent) && !found.contains(pid);
+            let children: Vec<u32> = live.iter().filter(is_child).map(|(&pid, _)| pid).collect();
+            if children.is_empty() {
+                return Ok(found);
+            }
+            found.extend(children);
+        }
+    }
+}
+
+fn cgroup_members(dir: &Path, found: &mut BTreeSet<u32>) {
+    let listed = fs::read_to_string(dir.join("cgroup.procs")).unwrap_or_default();
+    found.extend(listed.lines().filter_map(|line| line.parse::<u32>().ok()));
+    for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            cgroup_members(&entry.path(), found);
+        }
+    }
+}
