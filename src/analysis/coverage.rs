@@ -1,0 +1,134 @@
+//! What a recording measured, what it lost, and where the target's CPU time went.
+
+use super::statistics::ratio;
+use crate::model::{Event, EventUse, Loss, Recording, Window};
+use schemars::JsonSchema;
+use serde::Serialize;
+use std::collections::BTreeMap;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum EventStatus {
+    Measured,
+    Unavailable,
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct EventReport {
+    pub name: String,
+    /// Measured if either its sampling or its counting was.
+    pub status: EventStatus,
+    pub reason: Option<String>,
+    /// What was really opened, as perf spells it.
+    pub source: Option<String>,
+    pub samples: u64,
+    pub lost: u64,
+    /// Those that worked.
+    pub uses: Vec<EventUse>,
+    pub caveats: Vec<String>,
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct Stacks {
+    /// The share that reach their thread's entry. Null with no samples.
+    pub complete: Option<f64>,
+    /// The others, by reason.
+    pub cut: Vec<Lost>,
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct Lost {
+    pub name: &'static str,
+    pub count: u64,
+    pub meaning: &'static str,
+}
+
+/// Nanoseconds of CPU time.
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct CpuAccount {
+    /// The target's, by the scheduler's count.
+    pub target_ns: Option<f64>,
+    /// Charged to measured requests, probes included.
+    pub requests_ns: Option<f64>,
+    /// Spent while the probes were live, and charged to no request.
+    pub unattributed_ns: Option<f64>,
+    pub probe_hits: u64,
+    pub probe_ns: f64,
+    /// The profiler's own process.
+    pub own_ns: Option<f64>,
+}
+
+/// One entry for each name.
+pub fn events(recording: &Recording) -> Vec<EventReport> {
+    let mut reports: Vec<EventReport> = Vec::new();
+    for event in &recording.meta.events {
+        if reports.iter().all(|report| report.name != event.name) {
+            reports.push(event_report(recording, &event.name));
+        }
+    }
+    reports
+}
+
+fn event_report(recording: &Recording, name: &str) -> EventReport {
+    let named = || (0u32..).zip(&recording.meta.events).filter(|(_, event)| event.name == name);
+    let (working, failed): (Vec<&Event>, Vec<_>) = named().map(|e| e.1).partition(|e| e.unavailable.is_none());
+    let mut caveats: Vec<String> = Vec::new();
+    for caveat in working.iter().flat_map(|event| &event.caveats) {
+        if !caveats.contains(caveat) {
+            caveats.push(caveat.clone());
+        }
+    }
+    for event in failed.iter().filter(|_| !working.is_empty()) {
+        let verb = if event.usage == EventUse::Sampled { "sampled" } else { "counted" };
+        caveats.extend(event.unavailable.iter().map(|why| format!("not {verb}: {why}")));
+    }
+    let samples = |index| recording.samples.iter().filter(|sample| sample.event == index).count() as u64;
+    let lost = |index| recording.total(|window| window.dropped_samples.get(&index).copied().unwrap_or(0));
+    EventReport {
+        name: name.into(),
+        status: if working.is_empty() { EventStatus::Unavailable } else { EventStatus::Measured },
+        reason: failed.first().filter(|_| working.is_empty()).and_then(|event| event.unavailable.clone()),
+        source: working.last().and_then(|event| event.source.clone()),
+        samples: named().map(|(index, _)| samples(index)).sum(),
+        lost: named().map(|(index, _)| lost(index)).sum::<f64>() as u64,
+        uses: working.iter().map(|event| event.usage).collect(),
+        caveats,
+    }
+}
+
+pub fn stacks(recording: &Recording) -> Stacks {
+    let mut cuts = BTreeMap::new();
+    for cut in recording.samples.iter().filter_map(|sample| recording.stacks[sample.stack as usize].cut) {
+        *cuts.entry(cut.describe()).or_insert(0) += 1;
+    }
+    let all = recording.samples.len() as f64;
+    Stacks {
+        complete: ratio(all - cuts.values().sum::<u64>() as f64, all),
+        cut: cuts.into_iter().map(|((name, meaning), count)| Lost { name, count, meaning }).collect(),
+    }
+}
+
+pub fn losses(recording: &Recording) -> Vec<Lost> {
+    let mut all: BTreeMap<Loss, u64> = BTreeMap::new();
+    for (&loss, &count) in recording.windows.iter().flat_map(|window| &window.losses) {
+        let total = all.entry(loss).or_default();
+        *total = total.saturating_add(count);
+    }
+    let lost = |(loss, count): (Loss, u64)| Lost { name: loss.describe().0, count, meaning: loss.describe().1 };
+    all.into_iter().map(lost).collect()
+}
+
+pub fn cpu_account(recording: &Recording) -> CpuAccount {
+    let sum = |field: fn(&Window) -> Option<f64>| recording.windows.iter().filter_map(field).reduce(|a, b| a + b);
+    let probed = sum(|w| Some(w.target_cpu_ns? as f64 * ratio(w.probed_ns as f64, w.duration_ns as f64)?));
+    let charged = sum(|w| Some(w.routes.values().fold(0.0, |all, route| all + route.cpu_ns.sum() as f64)));
+    let requests_ns = charged.filter(|_| recording.meta.proxy.is_some());
+    CpuAccount {
+        target_ns: sum(|window| Some(window.target_cpu_ns? as f64)),
+        requests_ns,
+        unattributed_ns: probed.zip(requests_ns).map(|(probed, charged)| (probed - charged).max(0.0)),
+        probe_hits: recording.total(|window| window.probe_hits) as u64,
+        probe_ns: recording.total(|window| window.probe_ns),
+        own_ns: sum(|window| Some(window.own_cpu_ns? as f64)),
+    }
+}

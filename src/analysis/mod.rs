@@ -1,0 +1,15 @@
+//! Pure functions from recordings and profiles to results. The structs here are the JSON of `report`.
+
+mod costs;
+mod coverage;
+mod profile;
+mod recovery;
+mod report;
+mod sensitivity;
+mod statistics;
+
+pub use costs::{Distribution, RouteCost};
+pub use coverage::EventStatus;
+pub use profile::{Filter, Profile};
+pub use report::{Group, RecordingReport, Report};
+pub use sensitivity::{Finding, Sensitivity};

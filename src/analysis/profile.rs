@@ -1,0 +1,92 @@
+//! One event's samples, added up by stack.
+
+use crate::model::{Cut, Event, EventUse, Frame, Recording, Sample, did_you_mean};
+use anyhow::{Result, bail, ensure};
+use std::collections::BTreeMap;
+
+/// Which samples to use.
+#[derive(Clone, Debug, Default)]
+pub struct Filter {
+    /// CPU time, if none is named.
+    pub event: Option<String>,
+    pub route: Option<String>,
+}
+
+/// The samples that share a thread name, a route and a stack.
+#[derive(Debug)]
+pub struct Trace<'r> {
+    pub thread: &'r str,
+    pub route: Option<&'r str>,
+    /// Root first.
+    pub frames: Vec<&'r Frame>,
+    pub cut: Option<Cut>,
+    pub samples: u64,
+    /// The sum of the periods.
+    pub weight: u64,
+}
+
+#[derive(Debug)]
+pub struct Profile<'r> {
+    pub event: &'r Event,
+    pub traces: Vec<Trace<'r>>,
+}
+
+impl<'r> Profile<'r> {
+    /// Fails, with the reason, rather than give an empty profile.
+    pub fn new(recordings: &[&'r Recording], filter: &Filter) -> Result<Profile<'r>> {
+        let event = choose_event(recordings, filter.event.as_deref())?;
+        let mut traces = Vec::new();
+        for recording in recordings {
+            let route = |sample: &Sample| sample.route.map(|route| recording.routes[route as usize].as_str());
+            let wanted = |sample: &&Sample| {
+                recording.meta.events[sample.event as usize].name == event.name
+                    && filter.route.as_deref().is_none_or(|wanted| route(sample) == Some(wanted))
+            };
+            let mut by_stack = BTreeMap::new();
+            for sample in recording.samples.iter().filter(wanted) {
+                let stack = &recording.stacks[sample.stack as usize];
+                let trace = by_stack.entry((sample.stack, sample.thread, sample.route)).or_insert_with(|| Trace {
+                    thread: &recording.threads[sample.thread as usize],
+                    route: route(sample),
+                    frames: stack.frames.iter().map(|&frame| &recording.frames[frame as usize]).collect(),
+                    cut: stack.cut,
+                    samples: 0,
+                    weight: 0,
+                });
+                trace.samples += 1;
+                trace.weight = trace.weight.saturating_add(sample.period);
+            }
+            traces.extend(by_stack.into_values());
+        }
+        if let Some(route) = &filter.route {
+            let known = || recordings.iter().flat_map(|recording| &recording.routes);
+            ensure!(known().any(|name| name == route), "unknown route `{route}`; {}", did_you_mean(route, known()));
+        }
+        ensure!(!traces.is_empty(), "no {} sample matches; record for longer, or at a higher -F", event.name);
+        let profile = Profile { event, traces };
+        ensure!(profile.weight() < i64::MAX as f64, "the samples' periods add up to over 2^63; use fewer files");
+        Ok(profile)
+    }
+
+    pub fn samples(&self) -> u64 {
+        self.traces.iter().map(|trace| trace.samples).sum()
+    }
+
+    pub fn weight(&self) -> f64 {
+        self.traces.iter().map(|trace| trace.weight as f64).sum()
+    }
+}
+
+fn choose_event<'r>(recordings: &[&'r Recording], name: Option<&str>) -> Result<&'r Event> {
+    let name = name.unwrap_or(Event::CPU_TIME);
+    let events = || recordings.iter().flat_map(|recording| &recording.meta.events);
+    let sampled = || events().filter(|event| event.usage == EventUse::Sampled);
+    if let Some(event) = sampled().find(|event| event.name == name && event.unavailable.is_none()) {
+        return Ok(event);
+    }
+    if let Some(why) = events().filter(|event| event.name == name).find_map(|event| event.unavailable.as_ref()) {
+        bail!("{name} is unavailable in this recording: {why}; leave out -e to see CPU time");
+    }
+    let working = sampled().filter(|event| event.unavailable.is_none()).map(|event| &event.name);
+    bail!("{name} was not sampled; record with `-e {name}`, or {}", did_you_mean(name, working))
+}

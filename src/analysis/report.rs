@@ -1,0 +1,134 @@
+//! The whole report: each recording, and then each proxy on each host generation.
+
+use super::costs::{self, RouteCost};
+use super::coverage::{self, CpuAccount, EventReport, Lost, Stacks};
+use super::sensitivity::Sensitivity;
+use super::statistics::ratio;
+use crate::model::{Host, Recording};
+use crate::profiles::Profiles;
+use schemars::JsonSchema;
+use serde::Serialize;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct Report {
+    pub schema: u32,
+    pub recordings: Vec<RecordingReport>,
+    pub groups: Vec<Group>,
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct RecordingReport {
+    pub id: String,
+    pub file: String,
+    pub started_unix_ns: u64,
+    pub duration_ns: f64,
+    pub host: Host,
+    pub program: String,
+    pub proxy: Option<String>,
+    pub labels: BTreeMap<String, String>,
+    /// The share of the time for which requests were probed.
+    pub measured_share: f64,
+    pub events: Vec<EventReport>,
+    pub stacks: Stacks,
+    pub cpu: CpuAccount,
+    pub losses: Vec<Lost>,
+    pub notes: Vec<String>,
+    /// Why the end of the file is missing.
+    pub damage: Option<String>,
+    pub routes: Vec<RouteCost>,
+    pub sensitivity: Option<Sensitivity>,
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct Group {
+    /// For people to read.
+    pub title: String,
+    pub proxy: Option<String>,
+    pub generation: Option<String>,
+    pub hosts: usize,
+    /// Indices in the report's `recordings`.
+    pub recordings: Vec<usize>,
+    /// Those behind `routes`. An experiment's recording is used only where there is no other.
+    pub cost_recordings: Vec<usize>,
+    pub routes: Vec<RouteCost>,
+    pub sensitivity: Option<Sensitivity>,
+}
+
+impl Report {
+    pub fn new(files: &[(PathBuf, Recording)], profiles: &Profiles) -> Report {
+        let mut groups: BTreeMap<_, Vec<usize>> = BTreeMap::new();
+        for (index, (_, recording)) in files.iter().enumerate() {
+            groups.entry(identity(recording, profiles)).or_default().push(index);
+        }
+        let group = |((what, place), members)| Group::new(format!("{what} on {place}"), members, files, profiles);
+        Report {
+            schema: 1,
+            recordings: files.iter().map(|(path, recording)| RecordingReport::new(path, recording, profiles)).collect(),
+            groups: groups.into_iter().map(group).collect(),
+        }
+    }
+}
+
+/// What ran, and where. Unrecognised programs stay apart by name, and unrecognised hosts by CPU.
+fn identity(recording: &Recording, profiles: &Profiles) -> (String, String) {
+    let (meta, host) = (&recording.meta, &recording.meta.host);
+    let what = match meta.proxy.as_deref() {
+        None => meta.program.clone(),
+        Some(name) => match profiles.proxies.iter().find(|proxy| proxy.name == name) {
+            Some(proxy) => proxy.title.clone(),
+            None => format!("{} ({name} probes)", meta.program),
+        },
+    };
+    let place = match (&host.generation, &host.microarchitecture) {
+        (Some(name), _) => profiles.generation(name).map_or(name.clone(), |known| known.title.clone()),
+        (None, Some(core)) => format!("an unrecognised host ({}, {core})", host.cpu),
+        (None, None) => format!("an unrecognised host ({})", host.cpu),
+    };
+    (what, place)
+}
+
+impl RecordingReport {
+    fn new(path: &Path, recording: &Recording, profiles: &Profiles) -> RecordingReport {
+        let (meta, duration_ns) = (recording.meta.clone(), recording.total(|window| window.duration_ns));
+        RecordingReport {
+            id: meta.id,
+            file: path.to_string_lossy().into(),
+            started_unix_ns: meta.started_unix_ns,
+            duration_ns,
+            host: meta.host,
+            program: meta.program,
+            proxy: meta.proxy,
+            labels: meta.labels,
+            measured_share: ratio(recording.total(|window| window.probed_ns), duration_ns).unwrap_or(0.0).min(1.0),
+            events: coverage::events(recording),
+            stacks: coverage::stacks(recording),
+            cpu: coverage::cpu_account(recording),
+            losses: coverage::losses(recording),
+            notes: meta.notes,
+            damage: recording.damage.clone(),
+            routes: costs::by_route(&[recording]),
+            sensitivity: Sensitivity::of(&[recording], profiles),
+        }
+    }
+}
+
+impl Group {
+    fn new(title: String, members: Vec<usize>, files: &[(PathBuf, Recording)], profiles: &Profiles) -> Group {
+        let pick = |indices: &[usize]| indices.iter().map(|&index| &files[index].1).collect::<Vec<_>>();
+        let calm: Vec<usize> = members.iter().copied().filter(|&i| files[i].1.meta.experiment.is_none()).collect();
+        let cost_recordings = if calm.is_empty() { members.clone() } else { calm };
+        let all = pick(&members);
+        Group {
+            title,
+            proxy: all[0].meta.proxy.clone(),
+            generation: all[0].meta.host.generation.clone(),
+            hosts: all.iter().map(|recording| &recording.meta.host.name).collect::<BTreeSet<_>>().len(),
+            routes: costs::by_route(&pick(&cost_recordings)),
+            sensitivity: Sensitivity::of(&all, profiles),
+            recordings: members,
+            cost_recordings,
+        }
+    }
+}

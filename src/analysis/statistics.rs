@@ -1,0 +1,59 @@
+//! Order statistics and resampling.
+
+use crate::model::Estimate;
+
+const RESAMPLES: usize = 200;
+
+/// Interpolates between the nearest ranks. Values that are not finite are left out.
+pub fn quantile(values: impl IntoIterator<Item = f64>, q: f64) -> Option<f64> {
+    let mut sorted: Vec<f64> = values.into_iter().filter(|value| value.is_finite()).collect();
+    sorted.sort_by(f64::total_cmp);
+    let rank = q * sorted.len().checked_sub(1)? as f64;
+    let (below, above) = (sorted[rank.floor() as usize], sorted[rank.ceil() as usize]);
+    Some(below + (above - below) * rank.fract())
+}
+
+pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
+    quantile(values, 0.5)
+}
+
+/// The statistic of each of many bootstrap resamples. Seeded, so that a report is the same each time.
+pub fn resample<T, S>(units: &[T], statistic: impl Fn(&[&T]) -> Option<S>) -> Vec<S> {
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut draw = || units.iter().map(|_| &units[random.usize(..units.len())]).collect::<Vec<_>>();
+    (0..RESAMPLES).filter_map(|_| statistic(&draw())).collect()
+}
+
+/// `value`, with the middle 95% of its resampled values.
+pub fn interval(value: f64, resampled: impl Iterator<Item = f64> + Clone) -> Estimate {
+    let end = |q| quantile(resampled.clone(), q).unwrap_or(value);
+    Estimate::new(value, end(0.025), end(0.975))
+}
+
+/// A quotient that is absent where it would be infinite.
+pub fn ratio(above: f64, below: f64) -> Option<f64> {
+    (below > 0.0).then(|| above / below)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn quantiles_interpolate_and_skip_what_is_not_a_number() {
+        assert_eq!(median([4.0, f64::NAN, 1.0, 2.0, 3.0]), Some(2.5));
+        assert_eq!((quantile([1.0, 3.0], 1.0), median([])), (Some(3.0), None));
+    }
+
+    #[test]
+    fn the_interval_of_a_median_covers_the_truth() {
+        let mut random = fastrand::Rng::with_seed(7);
+        let covers = |_: &u32| {
+            let values: Vec<f64> = (0..41).map(|_| random.f64()).collect();
+            let medians = resample(&values, |values| median(values.iter().map(|value| **value)));
+            let found = interval(median(values).unwrap(), medians.iter().copied());
+            (found.low..=found.high).contains(&0.5)
+        };
+        assert!((180..=198).contains(&(0..200).filter(covers).count()));
+    }
+}

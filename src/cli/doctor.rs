@@ -1,0 +1,136 @@
+use super::output::{print, print_json};
+use crate::capture::{self, Trial};
+use crate::host::event_spec::NO_PMU;
+use crate::host::{Machine, candidate_generations, kernel, scheduling};
+use crate::model::units::{bytes, nanoseconds};
+use crate::model::{Event, EventUse, Host, Unsupported};
+use crate::profiles::Profiles;
+use crate::render::{Table, printable};
+use anyhow::Result;
+use schemars::JsonSchema;
+use serde::Serialize;
+
+/// Say what this host can measure, what it can't, and the fix
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+enum State {
+    Ok,
+    Degraded,
+    Unavailable,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Check {
+    name: String,
+    status: State,
+    /// What was found. Where something is missing, the reason.
+    detail: String,
+    fix: Option<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Diagnosis {
+    schema: u32,
+    host: Host,
+    can_record: bool,
+    checks: Vec<Check>,
+}
+
+impl Check {
+    /// Our messages give the cause, a semicolon, and the fix.
+    fn new(name: &str, status: State, message: &str) -> Check {
+        let parts = message.rsplit_once("; ").filter(|_| status != State::Ok);
+        let (detail, fix) = parts.map_or((message, None), |(cause, fix)| (cause, Some(fix)));
+        let fix = fix.or((message == NO_PMU).then_some("use bare metal, or a virtual machine that is given a PMU"));
+        Check { name: name.into(), status, detail: detail.into(), fix: fix.map(Into::into) }
+    }
+
+    fn of(name: &str, result: Result<(), Unsupported>, good: &str) -> Check {
+        result.map_or_else(|why| Check::new(name, State::Unavailable, &why.0), |()| Check::new(name, State::Ok, good))
+    }
+}
+
+fn generation(host: &Host, profiles: &Profiles) -> Check {
+    let (state, message) = match (&host.generation, &candidate_generations(host, profiles)[..]) {
+        (Some(name), _) => (State::Ok, name.clone()),
+        (None, []) => (State::Degraded, "unrecognised; name it with --generation, or add a host profile".into()),
+        (None, several) => (State::Degraded, format!("could be {}; name it with --generation", several.join(" or "))),
+    };
+    Check::new("generation", state, &message)
+}
+
+fn probes(trial: &Trial) -> Check {
+    let (state, message) = match &trial.probes {
+        Ok((hit_ns, true)) => (State::Ok, format!("{} a hit", nanoseconds(*hit_ns))),
+        Ok((hit_ns, false)) => {
+            let cost = nanoseconds(*hit_ns);
+            (State::Degraded, format!("{cost} a hit, and slow to detach without uprobe_multi; use Linux 6.12 or later"))
+        }
+        Err(error) => (State::Unavailable, format!("{error:#}")),
+    };
+    Check::new("request probes", state, &message)
+}
+
+fn event(event: &Event) -> Check {
+    let usage = if event.usage == EventUse::Sampled { "sampled" } else { "counted" };
+    let (state, message) = match (&event.unavailable, event.source.as_deref().unwrap_or_default()) {
+        (Some(why), _) => (State::Unavailable, why.clone()),
+        (None, Event::TSC_SOURCE) => (State::Degraded, "from the TSC, which ignores the core's clock; use a host with a PMU".into()),
+        (None, source) => (State::Ok, format!("from {source}")),
+    };
+    Check::new(&format!("{} ({usage})", event.name), state, &message)
+}
+
+fn diagnose(profiles: &Profiles) -> Result<Diagnosis> {
+    let machine = Machine::this();
+    let (host, trial) = (machine.describe(profiles), capture::trial(profiles)?);
+    let mut checks = vec![
+        generation(&host, profiles),
+        Check::of("privileges", kernel::check_privilege(&machine), "enough to load BPF programs"),
+        Check::of("kernel types", kernel::check_btf(&machine), "BTF is present"),
+        Check::of("lockdown", kernel::check_lockdown(&machine), "tracing is allowed"),
+    ];
+    if capture::check_host(&machine).is_ok() {
+        checks.push(Check::of("BPF features", kernel::check_features(), "all that capture needs"));
+    }
+    checks.push(probes(&trial));
+    checks.extend(trial.events.iter().map(event));
+    checks.push(Check::of("sensitivity by eviction", scheduling::check_realtime(), "real-time priority is allowed"));
+    Ok(Diagnosis { schema: 1, host, can_record: trial.probes.is_ok(), checks })
+}
+
+fn describe(host: &Host) -> String {
+    let known = |value: Option<String>| value.unwrap_or("unknown".into());
+    let l3 = host.l3_domains.first().map(|first| format!("{} × {}", host.l3_domains.len(), bytes(first.bytes as f64)));
+    printable(&format!(
+        "{} ({}), {} cores, {} threads, L2 {}, L3 {}, Linux {}",
+        host.cpu,
+        host.microarchitecture.as_deref().unwrap_or("no event profile"),
+        known(host.cores.map(|n| n.to_string())),
+        known(host.threads.map(|n| n.to_string())),
+        known(host.l2_bytes.map(|n| bytes(n as f64))),
+        known(l3),
+        host.kernel,
+    ))
+}
+
+pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
+    let diagnosis = diagnose(profiles)?;
+    if args.json {
+        return print_json(&diagnosis);
+    }
+    let mut table = Table::of_words(&["check", "status", "detail"]);
+    for check in &diagnosis.checks {
+        table.push([check.name.clone(), format!("{:?}", check.status).to_lowercase(), check.detail.clone()]);
+        check.fix.iter().for_each(|fix| table.push([String::new(), String::new(), format!("fix: {fix}")]));
+    }
+    let verdict = if diagnosis.can_record { "This host can record." } else { "This process can't record. It can still make reports." };
+    print(&format!("{}\n\n{table}\n{verdict}\n", describe(&diagnosis.host)))
+}

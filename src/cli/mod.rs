@@ -1,0 +1,60 @@
+//! One file for each command: parse, call, print.
+
+mod doctor;
+mod flamegraph;
+mod output;
+mod record;
+mod recorder;
+mod report;
+#[cfg(test)]
+mod schemas;
+mod sensitivity;
+mod target;
+
+use crate::model::Unsupported;
+use crate::profiles::Profiles;
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+const BAD_INPUT: u8 = 2;
+const UNSUPPORTED: u8 = 4;
+
+/// Measures what each request costs in a running proxy, and how much of that depends on cache
+#[derive(Parser)]
+#[command(version, after_help = "Exit status: 0 done; 2 bad usage or input; 4 this host or these privileges can't do it")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// A folder whose hosts/, proxies/ and events/ add to or replace the built-in profiles
+    #[arg(long, global = true, value_name = "DIR")]
+    profiles: Option<PathBuf>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Doctor(doctor::Args),
+    Record(record::Args),
+    Sensitivity(sensitivity::Args),
+    Report(report::Args),
+    Flamegraph(flamegraph::Args),
+}
+
+fn dispatch(cli: Cli) -> Result<()> {
+    let profiles = Profiles::load(cli.profiles.as_deref())?;
+    match cli.command {
+        Command::Doctor(args) => doctor::run(args, &profiles),
+        Command::Record(args) => record::run(args, &profiles),
+        Command::Sensitivity(args) => sensitivity::run(args, &profiles),
+        Command::Report(args) => report::run(args, &profiles),
+        Command::Flamegraph(args) => flamegraph::run(args),
+    }
+}
+
+/// Runs the command line of this process.
+pub fn run() -> ExitCode {
+    let Err(error) = dispatch(Cli::parse()) else { return ExitCode::SUCCESS };
+    output::say(&format!("error: {error:#}"));
+    ExitCode::from(if error.chain().any(|cause| cause.is::<Unsupported>()) { UNSUPPORTED } else { BAD_INPUT })
+}

@@ -1,0 +1,34 @@
+use super::recorder::{Recorder, RecordingArgs, parse_duration};
+use crate::profiles::Profiles;
+use anyhow::Result;
+use std::time::Duration;
+
+const DEFAULT_DURATION: Duration = Duration::from_secs(30);
+const EXAMPLES: &str = "Examples:
+  cachelens record --name nginx -d 30s -o nginx.clens
+  cachelens record -p 1234 --count page-faults --label build=v2 -o v2.clens
+  cachelens record --request-start handle --request-end reply -o app.clens -- ./app
+
+SIGUSR1 detaches the request probes, or attaches them again.";
+
+/// Sample stacks, and charge CPU time and counters to requests
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// How long to record [default: 30s, or until a command exits]
+    #[arg(short, long, value_parser = parse_duration)]
+    duration: Option<Duration>,
+    /// `off` probes every request
+    #[arg(long, value_parser = ["off"], ignore_case = true)]
+    budget: Option<String>,
+    #[command(flatten)]
+    recording: RecordingArgs,
+}
+
+pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
+    let duration = args.duration.or((!args.recording.target.is_command()).then_some(DEFAULT_DURATION));
+    Recorder::prepare(&args.recording, profiles)?.run(duration, |session, left| {
+        session.wait(left);
+        Ok(None)
+    })
+}

@@ -1,0 +1,21 @@
+//! Holds the published JSON Schemas to the structs. `UPDATE_SCHEMAS=1 cargo test` rewrites them.
+
+use schemars::JsonSchema;
+use schemars::generate::SchemaSettings;
+use std::fs;
+
+fn check<T: JsonSchema>(name: &str) {
+    let schema = SchemaSettings::draft2020_12().for_serialize().into_generator().into_root_schema_for::<T>();
+    let text = serde_json::to_string_pretty(&schema).unwrap() + "\n";
+    let path = format!("{}/docs/schemas/{name}.json", env!("CARGO_MANIFEST_DIR"));
+    if std::env::var_os("UPDATE_SCHEMAS").is_some() {
+        fs::write(&path, &text).unwrap();
+    }
+    assert!(fs::read_to_string(&path).unwrap() == text, "{path} is out of date");
+}
+
+#[test]
+fn the_schemas_are_current() {
+    check::<crate::analysis::Report>("report");
+    check::<super::doctor::Diagnosis>("doctor");
+}

@@ -1,0 +1,65 @@
+//! The flags that say what to profile.
+
+use crate::profiles::{Profiles, Proxy};
+use crate::target::Selection;
+use anyhow::Result;
+use clap::ArgGroup;
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Target (with all its threads and children)")]
+#[command(group(ArgGroup::new("target").required(true).args(["pid", "name", "cgroup", "all", "command"])))]
+pub struct TargetArgs {
+    /// These processes
+    #[arg(short, long, value_delimiter = ',', value_name = "PID[,PID]")]
+    pid: Vec<u32>,
+    /// The processes with this name
+    #[arg(long)]
+    name: Option<String>,
+    /// The processes in this cgroup
+    #[arg(long, value_name = "PATH")]
+    cgroup: Option<PathBuf>,
+    /// Every process
+    #[arg(short, long)]
+    all: bool,
+    /// Run this command
+    #[arg(last = true)]
+    command: Vec<OsString>,
+
+    /// A proxy's profile. NGINX and Pingora are recognised without it
+    #[arg(long, value_name = "NAME|FILE", conflicts_with = "request_start", help_heading = "Requests")]
+    proxy: Option<String>,
+    /// In any other program, the function whose call starts a request
+    #[arg(long, value_name = "SYMBOL", requires = "request_end", help_heading = "Requests")]
+    request_start: Option<String>,
+    /// The function whose call, on the same thread, ends it
+    #[arg(long, value_name = "SYMBOL", requires = "request_start", help_heading = "Requests")]
+    request_end: Option<String>,
+    /// Routes beyond this many are counted as (other)
+    #[arg(long, value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..=1024), help_heading = "Requests")]
+    pub max_routes: u32,
+}
+
+impl TargetArgs {
+    pub fn selection(&self) -> Selection {
+        match (&self.name, &self.cgroup) {
+            (Some(name), _) => Selection::Name(name.clone()),
+            (_, Some(path)) => Selection::Cgroup(path.clone()),
+            _ if self.all => Selection::All,
+            _ if self.pid.is_empty() => Selection::Command(self.command.clone()),
+            _ => Selection::Pids(self.pid.clone()),
+        }
+    }
+
+    pub fn is_command(&self) -> bool {
+        !self.command.is_empty()
+    }
+
+    pub fn proxy(&self, profiles: &Profiles) -> Result<Option<Proxy>> {
+        match (&self.request_start, &self.request_end) {
+            (Some(start), Some(end)) => Ok(Some(Proxy::between(start, end))),
+            _ => self.proxy.as_ref().map(|name| profiles.proxy(name)).transpose(),
+        }
+    }
+}

@@ -1,0 +1,15 @@
+//! An eBPF profiler for production proxies. The command line is the interface; see the README.
+
+mod analysis;
+mod capture;
+mod cli;
+mod host;
+mod model;
+mod profiles;
+mod render;
+mod store;
+mod target;
+#[cfg(test)]
+mod testing;
+
+pub use cli::run;

@@ -1,0 +1,41 @@
+//! The report as one page that needs no network.
+
+use super::chart::Axes;
+use super::flamegraph;
+use super::view::View;
+use crate::analysis::{Filter, Group, Profile, Report};
+use crate::model::{EventUse, Recording};
+use anyhow::Result;
+use minijinja::{Environment, context};
+use serde::Serialize;
+
+#[derive(Serialize)]
+struct Flame {
+    title: String,
+    svg: String,
+    height: u32,
+}
+
+/// `recordings` are those of the report, in its order.
+pub fn report(report: &Report, recordings: &[&Recording]) -> Result<String> {
+    let axes = Axes::new(&report.groups.iter().filter_map(|group| group.sensitivity.as_ref()).collect::<Vec<_>>());
+    let charts: Vec<_> = report.groups.iter().map(|group| axes.chart(group.sensitivity.as_ref()?)).collect();
+    let flames = report.groups.iter().map(|group| flames(group, recordings)).collect::<Result<Vec<_>>>()?;
+    // The name's ending turns escaping on.
+    let values = context! { view => View::new(report), charts, flames, version => env!("CARGO_PKG_VERSION") };
+    Ok(Environment::new().render_named_str("report.html", include_str!("report.html"), values)?)
+}
+
+/// One for each event that has samples.
+fn flames(group: &Group, recordings: &[&Recording]) -> Result<Vec<Flame>> {
+    let members: Vec<_> = group.cost_recordings.iter().map(|&index| recordings[index]).collect();
+    let sampled = members[0].meta.events.iter().filter(|event| event.usage == EventUse::Sampled);
+    let filters = sampled.map(|event| Filter { event: Some(event.name.clone()), ..Filter::default() });
+    let flame = |profile: Profile| {
+        let svg = flamegraph::svg(&profile, &group.title)?;
+        let svg = &svg[svg.find("<svg").unwrap_or(0)..];
+        let height = svg.split("height=\"").nth(1).and_then(|rest| rest.split('"').next()?.parse().ok());
+        Ok(Flame { title: flamegraph::describe(&profile), height: height.unwrap_or(600), svg: svg.into() })
+    };
+    filters.filter_map(|filter| Profile::new(&members, &filter).ok()).map(flame).collect()
+}

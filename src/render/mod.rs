@@ -1,0 +1,13 @@
+//! Results as people and other tools read them. Text from a target or a user stays text in each format.
+
+mod chart;
+pub mod flamegraph;
+pub mod html;
+mod sentences;
+mod table;
+pub mod terminal;
+mod text;
+mod view;
+
+pub use table::Table;
+pub use text::{printable, printable_lines};

@@ -1,0 +1,25 @@
+//! The report as plain text.
+
+use super::view::{Block, View};
+use crate::analysis::Report;
+
+pub fn report(report: &Report) -> String {
+    let view = View::new(report);
+    let mut text = view.findings.join("\n") + "\n";
+    text.extend(view.comparison.iter().map(block));
+    for group in &view.groups {
+        text += &format!("\n== {} ==\n", group.title);
+        text.extend(group.costs.iter().chain(&group.sensitivity).chain(&group.gaps).map(block));
+    }
+    text
+}
+
+fn block(block: &Block) -> String {
+    let table = block.table.as_ref().map(ToString::to_string).unwrap_or_default();
+    let notes: String = block.notes.iter().map(|note| format!("  {note}\n")).collect();
+    format!("\n{}\n{table}{notes}", block.title)
+}
+
+pub fn findings(report: &Report) -> String {
+    View::new(report).findings.join("\n") + "\n"
+}
