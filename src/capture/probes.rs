@@ -131,23 +131,23 @@ impl Probes {
     }
 
     fn describe(&self, programs: &Programs, routes: &mut Routes, site: &Site) -> types::site {
-        let (key_source, key_offset) = match site.key {
+        let (key, key_offset) = match site.key {
             Key::Current => (key_source::KEY_CURRENT, 0),
             Key::Thread => (key_source::KEY_THREAD, 0),
             Key::Arg0 => (key_source::KEY_ARG0, 0),
             Key::Arg0Field(offset) => (key_source::KEY_ARG0_FIELD, offset),
         };
-        let (route_source, route_offset) = match &site.route {
+        let (route, route_offset) = match &site.route {
             None => (route_source::ROUTE_FIXED, 0),
             Some(Route::Named(name)) => (route_source::ROUTE_FIXED, routes.fixed(programs, name)),
             Some(Route::CountedString { offset }) => (route_source::ROUTE_COUNTED_STRING, *offset),
             Some(Route::RequestLine) => (route_source::ROUTE_REQUEST_LINE, 0),
         };
         types::site {
-            actions: site.actions.iter().fold(0, |bits, &action| bits | bit(action).0),
-            key_source: key_source.0,
+            actions: site.actions.iter().fold(0, |bits, &wanted| bits | bit(wanted).0),
+            key_source: key.0,
             key_offset,
-            route_source: route_source.0,
+            route_source: route.0,
             route_offset,
             cost_ns: self.cost.hit_ns.round() as u32,
             step_ns: if site.single_stepped { self.cost.step_ns.round() as u32 } else { 0 },

@@ -1,1 +1,43 @@
-fn main(){}
+//! The project's tasks. It builds with a bare Rust toolchain, and installs the rest.
+
+mod demo;
+mod packages;
+mod product;
+mod shell;
+mod test;
+mod validate;
+
+use std::process::ExitCode;
+
+const USAGE: &str = "Usage: cargo xtask TASK
+
+  demo               profile both lab proxies, and leave a report in target/demo
+  lab                run the lab's proxies until Ctrl-C
+  test [FILTER]      run the linters and the tests
+  validate [CHECK]…  check accuracy against planted answers and outside witnesses";
+
+fn main() -> ExitCode {
+    let args: Vec<String> = std::env::args().skip(1).collect();
+    let args: Vec<&str> = args.iter().map(String::as_str).collect();
+    let done = match args[..] {
+        ["demo"] => demo::run(),
+        ["lab"] => demo::leave_lab_up(),
+        ["test", ref filter @ ..] => test::run(filter),
+        ["validate", ref checks @ ..] => validate::run(checks),
+        ["help" | "-h" | "--help"] => {
+            println!("{USAGE}");
+            Ok(())
+        }
+        _ => {
+            eprintln!("{USAGE}");
+            return ExitCode::from(2);
+        }
+    };
+    done.map_or_else(
+        |error| {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}

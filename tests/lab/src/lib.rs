@@ -1,0 +1,28 @@
+//! The lab: two proxies, their origin, load, and workloads with planted answers.
+//!
+//! Everything listens on loopback, is bounded in time, and ends when its value is dropped or its owner dies.
+
+mod data;
+mod http;
+mod load;
+mod process;
+mod recorder;
+mod server;
+mod workload;
+
+pub use http::{Response, get};
+pub use load::{Load, Totals};
+pub use process::{Cpus, Running, is_root, on_path, output};
+pub use recorder::Recorder;
+pub use server::{Kind, Server};
+pub use workload::Workload;
+
+use std::path::{Path, PathBuf};
+
+pub fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("the lab is two folders down")
+}
+
+pub fn target_dir() -> PathBuf {
+    repository().join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
+}

@@ -1,0 +1,44 @@
+//! One wrk for each route, so that each has a count of its own.
+
+use crate::{Cpus, Running, Server, data, repository};
+use anyhow::{Context, Result, ensure};
+use std::collections::BTreeMap;
+use std::io::read_to_string;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+/// The requests that the client saw finish, by route.
+pub type Totals = BTreeMap<String, u64>;
+
+pub struct Load(Vec<(String, Running)>);
+
+impl Load {
+    /// Each route comes with its number of connections.
+    pub fn start(server: &Server, routes: &[(&str, u32)], seconds: u64) -> Result<Load> {
+        let start = |&(route, connections): &(&str, u32)| {
+            let mut wrk = Command::new("wrk");
+            wrk.args(["-t1", &format!("-c{connections}"), &format!("-d{seconds}s"), "--timeout", "30s", "-s"]);
+            wrk.arg(repository().join("tests/lab/load.lua"));
+            wrk.args([format!("http://{}{route}", server.address), data::ZONES.to_string()]);
+            Ok((route.to_owned(), Running::start(wrk.stdout(Stdio::piped()), Cpus::First, libc::SIGKILL)?))
+        };
+        Ok(Load(routes.iter().map(start).collect::<Result<_>>()?))
+    }
+
+    /// Waits for the time to be up. Any failed request is an error.
+    pub fn finish(self) -> Result<Totals> {
+        let finish = |(route, mut wrk): (String, Running)| {
+            let text = read_to_string(wrk.child.stdout.take().context("wrk has no output")?)?;
+            wrk.wait(Duration::from_secs(5))?;
+            let totals = text.lines().find_map(|line| line.strip_prefix("totals ")?.split_once(' '));
+            let (requests, failed) = totals.with_context(|| format!("wrk gave no totals:\n{text}"))?;
+            ensure!(failed == "0", "{failed} requests for {route} failed:\n{text}");
+            Ok((route, requests.parse()?))
+        };
+        self.0.into_iter().map(finish).collect()
+    }
+
+    pub fn run(server: &Server, routes: &[(&str, u32)], seconds: u64) -> Result<Totals> {
+        Load::start(server, routes, seconds)?.finish()
+    }
+}

@@ -1,0 +1,51 @@
+//! Drives a running `cachelens record`, as a script would.
+
+use crate::{Cpus, Running};
+use anyhow::{Context, Result, bail, ensure};
+use std::io::{BufRead, BufReader};
+use std::process::{ChildStderr, Command, Stdio};
+use std::time::Duration;
+
+pub struct Recorder {
+    pub process: Running,
+    errors: BufReader<ChildStderr>,
+    said: String,
+}
+
+impl Recorder {
+    /// Returns once the probes are live.
+    pub fn start(command: &mut Command) -> Result<Recorder> {
+        let mut process = Running::start(command.stderr(Stdio::piped()), Cpus::Any, libc::SIGINT)?;
+        let errors = BufReader::new(process.child.stderr.take().context("no standard error")?);
+        let mut recorder = Recorder { process, errors, said: String::new() };
+        recorder.expect("recording")?;
+        Ok(recorder)
+    }
+
+    /// Waits for a line that starts this way.
+    pub fn expect(&mut self, start: &str) -> Result<()> {
+        loop {
+            let from = self.said.len();
+            if self.errors.read_line(&mut self.said)? == 0 {
+                bail!("cachelens never said `{start}`:\n{}", self.said);
+            }
+            if self.said[from..].starts_with(start) {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Waits for it to succeed, and returns all that it said.
+    pub fn finish(mut self) -> Result<String> {
+        while self.errors.read_line(&mut self.said)? > 0 {}
+        let status = self.process.wait(Duration::from_secs(60))?;
+        ensure!(status.success(), "cachelens ended with {status}:\n{}", self.said);
+        Ok(self.said)
+    }
+
+    /// Presses Ctrl-C.
+    pub fn stop(mut self) -> Result<String> {
+        self.process.signal(libc::SIGINT);
+        self.finish()
+    }
+}

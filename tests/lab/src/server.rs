@@ -1,0 +1,126 @@
+//! The origin and the proxies in front of it.
+
+use crate::{Cpus, Running, data, on_path, target_dir};
+use anyhow::{Context, Result, bail};
+use std::fs;
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+use tempfile::TempDir;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    /// NGINX and LuaJIT.
+    Fl1,
+    /// Pingora.
+    Fl2,
+    /// A Pingora service with no hooks but the one that it must have.
+    Plain,
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Kind::Fl1 => "fl1",
+            Kind::Fl2 => "fl2",
+            Kind::Plain => "plain",
+        }
+    }
+
+    pub fn program(self) -> Option<PathBuf> {
+        match self {
+            Kind::Fl1 => on_path("nginx"),
+            _ => Some(target_dir().join("release").join(self.name())).filter(|path| path.is_file()),
+        }
+    }
+}
+
+/// Fields drop in order: the process, then its origin, then its files.
+pub struct Server {
+    pub process: Running,
+    pub address: SocketAddr,
+    _origin: Option<Box<Server>>,
+    dir: TempDir,
+}
+
+impl Server {
+    /// A proxy with an origin of its own.
+    pub fn start(kind: Kind, workers: usize, cpus: Cpus) -> Result<Server> {
+        let origin = Server::origin()?;
+        let (dir, address) = (folder()?, free_address()?);
+        data::write(dir.path())?;
+        let mut server = if kind == Kind::Fl1 {
+            fs::write(dir.path().join("proxy.lua"), include_str!("../fl1/proxy.lua"))?;
+            fs::write(dir.path().join("planted.lua"), include_str!("../fl1/planted.lua"))?;
+            let http = include_str!("../fl1/http.conf").replace("@ORIGIN@", &origin.address.to_string());
+            Server::nginx(&http, dir, address, workers, cpus)?
+        } else {
+            let mut command = Command::new(kind.program().context("run `cargo build --release -p fl2` first")?);
+            command.args([address.to_string(), origin.address.to_string(), workers.to_string()]);
+            command.args((kind == Kind::Fl2).then_some(dir.path()));
+            Server::listen(&mut command, dir, address, cpus, libc::SIGKILL)?
+        };
+        server._origin = Some(Box::new(origin));
+        Ok(server)
+    }
+
+    fn origin() -> Result<Server> {
+        let dir = folder()?;
+        fs::write(dir.path().join("asset"), "0123456789abcde\n".repeat(640))?;
+        Server::nginx(include_str!("../origin.conf"), dir, free_address()?, 1, Cpus::First)
+    }
+
+    fn nginx(http: &str, dir: TempDir, address: SocketAddr, workers: usize, cpus: Cpus) -> Result<Server> {
+        for (name, text) in [("nginx.conf", include_str!("../nginx.conf")), ("http.conf", http)] {
+            let text = text.replace("@DIR@", &dir.path().to_string_lossy()).replace("@LISTEN@", &address.to_string());
+            fs::write(dir.path().join(name), text.replace("@WORKERS@", &workers.to_string()))?;
+        }
+        let mut command = Command::new(on_path("nginx").context("nginx is not installed")?);
+        command.arg("-p").arg(dir.path()).args(["-e", "stderr", "-c", "nginx.conf"]);
+        let mut server = Server::listen(&mut command, dir, address, cpus, libc::SIGTERM)?;
+        server.wait_until(|server| server.process.family().len() > workers)?;
+        Ok(server)
+    }
+
+    fn listen(command: &mut Command, dir: TempDir, address: SocketAddr, cpus: Cpus, stop: i32) -> Result<Server> {
+        let log = fs::File::options().create(true).append(true).open(dir.path().join("log"))?;
+        let process = Running::start(command.stdout(log.try_clone()?).stderr(log), cpus, stop)?;
+        let mut server = Server { process, address, _origin: None, dir };
+        server.wait_until(|server| TcpStream::connect(server.address).is_ok())?;
+        Ok(server)
+    }
+
+    fn wait_until(&mut self, ready: impl Fn(&Server) -> bool) -> Result<()> {
+        let start = Instant::now();
+        while !ready(self) {
+            if !self.process.is_alive() || start.elapsed() > Duration::from_secs(20) {
+                bail!("a lab server did not start:\n{}", self.log());
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        Ok(())
+    }
+
+    pub fn pid(&self) -> String {
+        self.process.pid().to_string()
+    }
+
+    pub fn dir(&self) -> &Path {
+        self.dir.path()
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.dir().join("log")).unwrap_or_default()
+    }
+}
+
+/// NGINX's workers drop root, and must still read it.
+fn folder() -> Result<TempDir> {
+    Ok(tempfile::Builder::new().prefix("cachelens-lab-").permissions(PermissionsExt::from_mode(0o755)).tempdir()?)
+}
+
+fn free_address() -> Result<SocketAddr> {
+    Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?)
+}

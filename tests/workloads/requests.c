@@ -1,0 +1,116 @@
+/*
+ * Serves requests of a known kind, each between request_start() and request_end().
+ *
+ *   requests chase BYTES LOADS   dependent loads at random over BYTES, LOADS of them a request
+ *   requests scan BYTES          reads BYTES in order
+ *   requests arithmetic MICROS   touches no memory
+ *   requests idle                serves nothing
+ *
+ * It prints "ready", and stops after $REQUESTS requests or ten minutes.
+ */
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+#define NOINLINE __attribute__((noinline))
+
+struct line {
+	struct line *next;
+	char rest[56];
+};
+
+static volatile uint64_t sink;
+
+NOINLINE void request_start(void)
+{
+	__asm__ volatile("nop");
+}
+
+NOINLINE void request_end(void)
+{
+	__asm__ volatile("nop; nop");
+}
+
+/* Sattolo's shuffle, which makes one cycle through every line. */
+static struct line *make_cycle(size_t count)
+{
+	size_t bytes = count * sizeof(struct line);
+	struct line *lines = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	if (lines == MAP_FAILED)
+		exit(1);
+	madvise(lines, bytes, MADV_NOHUGEPAGE);
+	for (size_t i = 0; i < count; i++)
+		lines[i].next = &lines[i];
+	for (size_t i = count - 1; i > 0; i--) {
+		size_t j = random() % i;
+		struct line *held = lines[i].next;
+
+		lines[i].next = lines[j].next;
+		lines[j].next = held;
+	}
+	return lines;
+}
+
+NOINLINE struct line *chase(struct line *at, size_t loads)
+{
+	while (loads--)
+		at = at->next;
+	sink = (uintptr_t)at;
+	return at;
+}
+
+NOINLINE void scan(struct line *lines, size_t count)
+{
+	uint64_t sum = 0;
+
+	for (size_t i = 0; i < count; i++)
+		sum += (uintptr_t)lines[i].next;
+	sink = sum;
+}
+
+NOINLINE void arithmetic(size_t rounds)
+{
+	uint64_t x = sink;
+
+	while (rounds--)
+		x = (x ^ x >> 29) * 0x9e3779b97f4a7c15 + 1;
+	sink = x;
+}
+
+static size_t rounds_for(double micros)
+{
+	clock_t start = clock();
+
+	arithmetic(20000000);
+	return micros * 20000000 / ((clock() - start) * 1e6 / CLOCKS_PER_SEC);
+}
+
+int main(int argc, char **argv)
+{
+	const char *kind = argc > 1 ? argv[1] : "", *limit = getenv("REQUESTS");
+	size_t size = argc > 2 ? strtoull(argv[2], NULL, 0) : 0, loads = argc > 3 ? strtoull(argv[3], NULL, 0) : 0;
+	size_t count = size / sizeof(struct line), rounds = strcmp(kind, "arithmetic") ? 0 : rounds_for(size);
+	struct line *lines = rounds || !count ? NULL : make_cycle(count), *at = lines;
+
+	alarm(600);
+	puts("ready");
+	fflush(stdout);
+	if (!rounds && !lines)
+		return pause();
+	for (uint64_t left = limit ? strtoull(limit, NULL, 0) : UINT64_MAX; left; left--) {
+		request_start();
+		if (rounds)
+			arithmetic(rounds);
+		else if (loads)
+			at = chase(at, loads);
+		else
+			scan(lines, count);
+		request_end();
+	}
+	return 0;
+}

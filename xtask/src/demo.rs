@@ -1,0 +1,61 @@
+//! The lab, profiled from end to end or left up for trying things by hand.
+
+use crate::product::Product;
+use crate::shell::{self, heading};
+use anyhow::Result;
+use lab::{Cpus, Kind, Load, Server};
+use std::time::Duration;
+
+const TRAFFIC: &[(&str, u32)] = &[("/api", 8), ("/static", 2), ("/ping", 1), ("/slow", 8)];
+const LAB_SECONDS: u64 = 3600;
+
+pub fn run() -> Result<()> {
+    let product = Product::build()?;
+    let dir = lab::target_dir().join("demo");
+    std::fs::create_dir_all(&dir)?;
+    let mut files = Vec::new();
+    for (kind, title) in [(Kind::Fl1, "FL1 stand-in (NGINX and LuaJIT)"), (Kind::Fl2, "FL2 stand-in (Pingora)")] {
+        heading(&format!("Profiling the {title}"));
+        let server = Server::start(kind, 1, Cpus::Last)?;
+        Load::run(&server, TRAFFIC, 1)?;
+        let _load = Load::start(&server, TRAFFIC, 90)?;
+        let steps = [("costs", ["record", "-d", "10s", "--budget", "off"]), ("cache", ["sensitivity", "-d", "20s", "--yes", "--method=evict"])];
+        for (name, args) in steps {
+            let file = dir.join(format!("{}-{name}.clens", kind.name()));
+            let label = format!("lab={title}");
+            shell::run(product.capture(&args, &file).args(["-p", &server.pid(), "--count", "page-faults", "--label", &label]))?;
+            files.push(file);
+        }
+    }
+    heading("The stand-ins, compared");
+    shell::run(product.as_user(&["report"]).args(&files))?;
+    shell::run(product.as_user(&["report", "--html"]).arg(dir.join("report.html")).args(&files))
+}
+
+pub fn leave_lab_up() -> Result<()> {
+    let product = Product::build()?;
+    let servers = [Server::start(Kind::Fl1, 2, Cpus::Any)?, Server::start(Kind::Fl2, 2, Cpus::Any)?];
+    heading("The lab is up until Ctrl-C, for an hour at most");
+    for (name, server) in ["FL1 (NGINX)", "FL2 (Pingora)"].iter().zip(&servers) {
+        println!("{name}: http://{}, pid {}", server.address, server.pid());
+    }
+    println!("Routes: /ping /api /static /slow /faults /split. To load FL1 and record it:");
+    println!("  wrk -t1 -c8 -d60s -s tests/lab/load.lua http://{}/api 2000 &", servers[0].address);
+    println!("  sudo {} record -p {} -d 10s -o fl1.clens", product.0.display(), servers[0].pid());
+    wait_for_interrupt(Duration::from_secs(LAB_SECONDS));
+    Ok(())
+}
+
+/// Returns rather than dies, so that the lab's files are removed.
+fn wait_for_interrupt(limit: Duration) {
+    // SAFETY: the set is initialised before use, and this thread is the only one.
+    unsafe {
+        let mut set = std::mem::zeroed();
+        libc::sigemptyset(&mut set);
+        for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
+            libc::sigaddset(&mut set, signal);
+        }
+        libc::sigprocmask(libc::SIG_BLOCK, &set, std::ptr::null_mut());
+        libc::sigtimedwait(&set, std::ptr::null_mut(), &libc::timespec { tv_sec: limit.as_secs() as _, tv_nsec: 0 });
+    }
+}

@@ -1,0 +1,59 @@
+//! Installs the system packages that a task needs, and starts none of their services.
+
+use crate::shell::{as_root, command, run};
+use anyhow::{Result, ensure};
+use std::io::{self, IsTerminal};
+
+pub const BUILD: &[&str] = &["build-essential", "clang", "cmake", "pkg-config", "libelf-dev", "zlib1g-dev"];
+pub const LAB: &[&str] = &["nginx", "libnginx-mod-http-lua", "lua-resty-core", "wrk"];
+pub const TEST: &[&str] = &["bpftool", "chromium", "fonts-dejavu-core", "lua-check", "shellcheck"];
+
+/// Debian starts a daemon as it installs it, unless policy-rc.d forbids that, and enables it for the next boot.
+const INSTALL: &str = r#"
+policy=/usr/sbin/policy-rc.d
+if [ ! -e $policy ]; then
+    trap 'rm -f $policy' EXIT
+    trap 'exit 1' INT TERM HUP
+    printf '#!/bin/sh\nexit 101\n' >$policy
+    chmod +x $policy
+fi
+[ -e /etc/init.d/nginx ] && had_nginx=yes
+apt-get update -qq
+DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null
+if [ -z "$had_nginx" ] && [ -e /etc/init.d/nginx ]; then
+    update-rc.d nginx disable >/dev/null 2>&1 || true
+    rm -f /etc/systemd/system/multi-user.target.wants/nginx.service
+fi
+"#;
+
+fn is_installed(package: &str) -> bool {
+    let status = lab::output(command("dpkg-query").args(["-W", "-f", "${db:Status-Status}", package]));
+    status.is_ok_and(|status| status.starts_with("installed"))
+}
+
+/// Ubuntu has some of Debian's packages only under other names.
+fn exists(package: &str) -> bool {
+    let ubuntu = std::fs::read_to_string("/etc/os-release").is_ok_and(|text| text.contains("ID=ubuntu"));
+    !(ubuntu && ["bpftool", "chromium", "linux-perf"].contains(&package))
+}
+
+pub fn ensure(lists: &[&[&str]]) -> Result<()> {
+    let wanted = lists.concat();
+    if lab::on_path("apt-get").is_none() {
+        eprintln!("This system has no apt-get. If a step fails, install its equivalents of: {}", wanted.join(" "));
+        return Ok(());
+    }
+    let missing: Vec<&str> = wanted.into_iter().filter(|package| exists(package) && !is_installed(package)).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    eprintln!("These packages are missing, and apt-get will install them: {}", missing.join(" "));
+    if io::stdin().is_terminal() {
+        eprint!("Go ahead? [Y/n] ");
+        let mut answer = String::new();
+        let answered = io::stdin().read_line(&mut answer)? > 0;
+        ensure!(answered && ["", "y", "yes"].contains(&answer.trim().to_lowercase().as_str()), "nothing was installed");
+    }
+    run(as_root("sh").args(["-ec", INSTALL, "sh"]).args(&missing))
+        .map_err(|_| anyhow::anyhow!("can't install the packages; as root, run: apt-get install {}", missing.join(" ")))
+}

@@ -1,0 +1,48 @@
+//! Builds cachelens and the lab, and runs the result.
+
+use crate::packages;
+use crate::shell::{self, cargo, heading, run};
+use anyhow::Result;
+use serde_json::Value;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+pub struct Product(pub PathBuf);
+
+pub fn build_lab() -> Result<()> {
+    heading("Building the Pingora proxy");
+    run(&mut cargo(&["build", "--locked", "--release", "-p", "fl2"]))
+}
+
+impl Product {
+    /// `$CACHELENS` names a binary to use in place of a fresh build.
+    pub fn build() -> Result<Product> {
+        packages::ensure(&[packages::BUILD, packages::LAB])?;
+        build_lab()?;
+        if let Some(path) = std::env::var_os("CACHELENS") {
+            return Ok(Product(std::path::absolute(path)?));
+        }
+        heading("Building cachelens");
+        run(&mut cargo(&["build", "--locked", "--release"]))?;
+        Ok(Product(lab::target_dir().join("release/cachelens")))
+    }
+
+    pub fn as_user(&self, args: &[&str]) -> Command {
+        let mut command = shell::command(&self.0);
+        command.args(args);
+        command
+    }
+
+    /// A command that writes a recording.
+    pub fn capture(&self, args: &[&str], file: &Path) -> Command {
+        let mut command = shell::as_root(&self.0);
+        command.args(args).arg("--force").arg("-o").arg(file);
+        command
+    }
+
+    /// The report's entry for one recording.
+    pub fn read(&self, file: &Path) -> Result<Value> {
+        let mut report: Value = serde_json::from_str(&lab::output(self.as_user(&["report", "--json"]).arg(file))?)?;
+        Ok(report["recordings"][0].take())
+    }
+}
