@@ -15,7 +15,11 @@ pub struct Distribution {
 
 impl Distribution {
     pub fn of(histogram: &Histogram) -> Option<Distribution> {
-        Some(Distribution { mean: histogram.mean()?, p50: histogram.quantile(0.5)?, p99: histogram.quantile(0.99)? })
+        Some(Distribution {
+            mean: histogram.mean()?,
+            p50: histogram.quantile(0.5)?,
+            p99: histogram.quantile(0.99)?,
+        })
     }
 }
 
@@ -97,11 +101,14 @@ pub fn by_route(recordings: &[&Recording]) -> Vec<RouteCost> {
         }
         for (route, mut costs) in merged {
             let totals = routes.entry(&recording.routes[route as usize]).or_default();
-            let all_hits = recording.meta.probe_hit_ns.and_then(|hit_ns| ratio(costs.probe_ns as f64, hit_ns));
+            let all_hits =
+                recording.meta.probe_hit_ns.and_then(|hit_ns| ratio(costs.probe_ns as f64, hit_ns));
             let hits = all_hits.and_then(|hits| ratio(hits, costs.requests as f64)).unwrap_or(0.0);
             for (event, histogram) in std::mem::take(&mut costs.counters) {
                 let event = &recording.meta.events[event as usize];
-                if event.unavailable.is_none() && sources.get(event.name.as_str()) == Some(&event.source.as_deref()) {
+                if event.unavailable.is_none()
+                    && sources.get(event.name.as_str()) == Some(&event.source.as_deref())
+                {
                     let (all, caused) = totals.counters.entry(&event.name).or_default();
                     all.merge(&histogram);
                     *caused += event.per_probe_hit.unwrap_or(0.0) * hits * histogram.count() as f64;
@@ -111,7 +118,8 @@ pub fn by_route(recordings: &[&Recording]) -> Vec<RouteCost> {
         }
     }
     let probed_s = recordings.iter().map(|recording| recording.total(|w| w.probed_ns)).sum::<f64>() / 1e9;
-    let mut costs: Vec<_> = routes.iter().filter_map(|(name, totals)| totals.cost(name, &sources, probed_s)).collect();
+    let mut costs: Vec<_> =
+        routes.iter().filter_map(|(name, totals)| totals.cost(name, &sources, probed_s)).collect();
     let total = |cost: &RouteCost| cost.cpu_ns.mean * cost.requests as f64;
     costs.sort_by(|a, b| total(b).total_cmp(&total(a)));
     costs
@@ -124,7 +132,10 @@ impl Totals<'_> {
         let from_tsc = sources.get(Event::CYCLES) == Some(&Some(Event::TSC_SOURCE));
         let source = if from_tsc { CycleSource::Tsc } else { CycleSource::Pmu };
         let others = sources.keys().filter(|name| **name != Event::CYCLES);
-        let caused = self.counters.iter().map(|(name, (all, caused))| Some((name.to_string(), ratio(*caused, all.count() as f64)?)));
+        let caused = self
+            .counters
+            .iter()
+            .map(|(name, (all, caused))| Some((name.to_string(), ratio(*caused, all.count() as f64)?)));
         Some(RouteCost {
             route: route.into(),
             requests,
@@ -147,15 +158,25 @@ mod tests {
 
     fn recording(source: &str, cycles: &[u64]) -> Recording {
         let each: Histogram = cycles.iter().copied().collect();
-        let counted = Event { source: Some(source.into()), per_probe_hit: Some(1.0), ..Event::new("cycles", EventUse::Counted) };
-        let silent = Event { unavailable: Some("silent".into()), ..Event::new("l3-misses", EventUse::Counted) };
+        let counted = Event {
+            source: Some(source.into()),
+            per_probe_hit: Some(1.0),
+            ..Event::new("cycles", EventUse::Counted)
+        };
+        let silent =
+            Event { unavailable: Some("silent".into()), ..Event::new("l3-misses", EventUse::Counted) };
         let requests = cycles.len() as u64;
         let counters = [(0, each.clone()), (1, Histogram::from_iter([0]))].into();
-        let route = RouteWindow { requests, probe_ns: 4 * requests, wall_ns: each.clone(), cpu_ns: each, counters };
+        let route =
+            RouteWindow { requests, probe_ns: 4 * requests, wall_ns: each.clone(), cpu_ns: each, counters };
         Recording {
             meta: Meta { events: vec![counted, silent], probe_hit_ns: Some(2.0), ..Meta::default() },
             routes: vec!["/a".into()],
-            windows: vec![Window { probed_ns: 500_000_000, routes: [(0, route)].into(), ..Window::default() }],
+            windows: vec![Window {
+                probed_ns: 500_000_000,
+                routes: [(0, route)].into(),
+                ..Window::default()
+            }],
             ..Recording::default()
         }
     }
@@ -170,7 +191,10 @@ mod tests {
     #[test]
     fn tsc_cycles_never_join_pmu_cycles_and_a_silent_counter_is_null() {
         let found = &by_route(&[&recording(Event::TSC_SOURCE, &[10]), &recording("cpu-cycles", &[50])])[0];
-        assert_eq!(found.cycles.map(|cycles| (cycles.each.mean, cycles.source)), Some((50.0, CycleSource::Pmu)));
+        assert_eq!(
+            found.cycles.map(|cycles| (cycles.each.mean, cycles.source)),
+            Some((50.0, CycleSource::Pmu))
+        );
         assert_eq!(found.counters["l3-misses"], None);
     }
 }

@@ -71,7 +71,8 @@ pub fn events(recording: &Recording) -> Vec<EventReport> {
 
 fn event_report(recording: &Recording, name: &str) -> EventReport {
     let named = || (0u32..).zip(&recording.meta.events).filter(|(_, event)| event.name == name);
-    let (working, failed): (Vec<&Event>, Vec<_>) = named().map(|e| e.1).partition(|e| e.unavailable.is_none());
+    let (working, failed): (Vec<&Event>, Vec<_>) =
+        named().map(|e| e.1).partition(|e| e.unavailable.is_none());
     let mut caveats: Vec<String> = Vec::new();
     for caveat in working.iter().flat_map(|event| &event.caveats) {
         if !caveats.contains(caveat) {
@@ -114,12 +115,14 @@ pub fn losses(recording: &Recording) -> Vec<Lost> {
         let total = all.entry(loss).or_default();
         *total = total.saturating_add(count);
     }
-    let lost = |(loss, count): (Loss, u64)| Lost { name: loss.describe().0, count, meaning: loss.describe().1 };
+    let lost =
+        |(loss, count): (Loss, u64)| Lost { name: loss.describe().0, count, meaning: loss.describe().1 };
     all.into_iter().map(lost).collect()
 }
 
 pub fn cpu_account(recording: &Recording) -> CpuAccount {
-    let sum = |field: fn(&Window) -> Option<f64>| recording.windows.iter().filter_map(field).reduce(|a, b| a + b);
+    let sum =
+        |field: fn(&Window) -> Option<f64>| recording.windows.iter().filter_map(field).reduce(|a, b| a + b);
     let probed = sum(|w| Some(w.target_cpu_ns? as f64 * ratio(w.probed_ns as f64, w.duration_ns as f64)?));
     let charged = sum(|w| Some(w.routes.values().fold(0.0, |all, route| all + route.cpu_ns.sum() as f64)));
     let requests_ns = charged.filter(|_| recording.meta.proxy.is_some());

@@ -16,7 +16,6 @@ pub struct Filter {
 #[derive(Debug)]
 pub struct Trace<'r> {
     pub thread: &'r str,
-    pub route: Option<&'r str>,
     /// Root first.
     pub frames: Vec<&'r Frame>,
     pub cut: Option<Cut>,
@@ -45,14 +44,14 @@ impl<'r> Profile<'r> {
             let mut by_stack = BTreeMap::new();
             for sample in recording.samples.iter().filter(wanted) {
                 let stack = &recording.stacks[sample.stack as usize];
-                let trace = by_stack.entry((sample.stack, sample.thread, sample.route)).or_insert_with(|| Trace {
-                    thread: &recording.threads[sample.thread as usize],
-                    route: route(sample),
-                    frames: stack.frames.iter().map(|&frame| &recording.frames[frame as usize]).collect(),
-                    cut: stack.cut,
-                    samples: 0,
-                    weight: 0,
-                });
+                let trace =
+                    by_stack.entry((sample.stack, sample.thread, sample.route)).or_insert_with(|| Trace {
+                        thread: &recording.threads[sample.thread as usize],
+                        frames: stack.frames.iter().map(|&frame| &recording.frames[frame as usize]).collect(),
+                        cut: stack.cut,
+                        samples: 0,
+                        weight: 0,
+                    });
                 trace.samples += 1;
                 trace.weight = trace.weight.saturating_add(sample.period);
             }
@@ -60,11 +59,18 @@ impl<'r> Profile<'r> {
         }
         if let Some(route) = &filter.route {
             let known = || recordings.iter().flat_map(|recording| &recording.routes);
-            ensure!(known().any(|name| name == route), "unknown route `{route}`; {}", did_you_mean(route, known()));
+            ensure!(
+                known().any(|name| name == route),
+                "unknown route `{route}`; {}",
+                did_you_mean(route, known())
+            );
         }
         ensure!(!traces.is_empty(), "no {} sample matches; record for longer, or at a higher -F", event.name);
         let profile = Profile { event, traces };
-        ensure!(profile.weight() < i64::MAX as f64, "the samples' periods add up to over 2^63; use fewer files");
+        ensure!(
+            profile.weight() < i64::MAX as f64,
+            "the samples' periods add up to over 2^63; use fewer files"
+        );
         Ok(profile)
     }
 
@@ -84,7 +90,9 @@ fn choose_event<'r>(recordings: &[&'r Recording], name: Option<&str>) -> Result<
     if let Some(event) = sampled().find(|event| event.name == name && event.unavailable.is_none()) {
         return Ok(event);
     }
-    if let Some(why) = events().filter(|event| event.name == name).find_map(|event| event.unavailable.as_ref()) {
+    if let Some(why) =
+        events().filter(|event| event.name == name).find_map(|event| event.unavailable.as_ref())
+    {
         bail!("{name} is unavailable in this recording: {why}; leave out -e to see CPU time");
     }
     let working = sampled().filter(|event| event.unavailable.is_none()).map(|event| &event.name);

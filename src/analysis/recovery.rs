@@ -133,7 +133,10 @@ fn columns(rounds: &[&Recovery]) -> Vec<Column> {
         let mut requests = 0.0;
         for (step, (position, middle, end)) in round.steps.values().zip(round.refetched()) {
             requests += step.requests;
-            cells.entry(position).or_default().extend(ratio(step.cost_ns, step.warm_ns).map(|r| [requests, r, middle, end]));
+            cells
+                .entry(position)
+                .or_default()
+                .extend(ratio(step.cost_ns, step.warm_ns).map(|r| [requests, r, middle, end]));
         }
     }
     let column = |cells: &Vec<[f64; 4]>| {
@@ -149,7 +152,8 @@ impl Curve {
         let (cold_ratio, last) = (columns.first()?.ratio, columns.last()?);
         let level = 1.0 + RECOVERED * (cold_ratio - 1.0).clamp(0.0, 1.0);
         let knee = columns.iter().find(|column| column.ratio <= level).unwrap_or(last).requests;
-        let horizon = columns.iter().position(|column| column.requests >= 2.0 * knee).unwrap_or(columns.len() - 1);
+        let horizon =
+            columns.iter().position(|column| column.requests >= 2.0 * knee).unwrap_or(columns.len() - 1);
         let working_set_bytes = columns[horizon].end_bytes.max(0.0);
 
         let mut points: Vec<(f64, f64)> = vec![(0.0, cold_ratio.max(1.0))];
@@ -215,7 +219,10 @@ pub mod tests {
     #[test]
     fn a_round_whose_canary_stayed_warm_is_refused() {
         let round = simulated_round(1e6, 1e3, &mut fastrand::Rng::with_seed(1));
-        assert_eq!(Recovery::of(&Round { canary_evicted: 40.0, ..round.clone() }).err(), Some(Fault::NotEvicted));
+        assert_eq!(
+            Recovery::of(&Round { canary_evicted: 40.0, ..round.clone() }).err(),
+            Some(Fault::NotEvicted)
+        );
         assert_eq!(Recovery::of(&Round { canary_evicted: f32::NAN, ..round }).err(), Some(Fault::NotEvicted));
     }
 }

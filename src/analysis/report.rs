@@ -62,10 +62,14 @@ impl Report {
         for (index, (_, recording)) in files.iter().enumerate() {
             groups.entry(identity(recording, profiles)).or_default().push(index);
         }
-        let group = |((what, place), members)| Group::new(format!("{what} on {place}"), members, files, profiles);
+        let group =
+            |((what, place), members)| Group::new(format!("{what} on {place}"), members, files, profiles);
         Report {
             schema: 1,
-            recordings: files.iter().map(|(path, recording)| RecordingReport::new(path, recording, profiles)).collect(),
+            recordings: files
+                .iter()
+                .map(|(path, recording)| RecordingReport::new(path, recording, profiles))
+                .collect(),
             groups: groups.into_iter().map(group).collect(),
         }
     }
@@ -101,7 +105,9 @@ impl RecordingReport {
             program: meta.program,
             proxy: meta.proxy,
             labels: meta.labels,
-            measured_share: ratio(recording.total(|window| window.probed_ns), duration_ns).unwrap_or(0.0).min(1.0),
+            measured_share: ratio(recording.total(|window| window.probed_ns), duration_ns)
+                .unwrap_or(0.0)
+                .min(1.0),
             events: coverage::events(recording),
             stacks: coverage::stacks(recording),
             cpu: coverage::cpu_account(recording),
@@ -117,7 +123,8 @@ impl RecordingReport {
 impl Group {
     fn new(title: String, members: Vec<usize>, files: &[(PathBuf, Recording)], profiles: &Profiles) -> Group {
         let pick = |indices: &[usize]| indices.iter().map(|&index| &files[index].1).collect::<Vec<_>>();
-        let calm: Vec<usize> = members.iter().copied().filter(|&i| files[i].1.meta.experiment.is_none()).collect();
+        let calm: Vec<usize> =
+            members.iter().copied().filter(|&i| files[i].1.meta.experiment.is_none()).collect();
         let cost_recordings = if calm.is_empty() { members.clone() } else { calm };
         let all = pick(&members);
         Group {

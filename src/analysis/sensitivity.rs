@@ -98,7 +98,8 @@ impl Sensitivity {
             rounds,
             caveats: Vec::new(),
         };
-        if let Some(curve) = Curve::fit(&good.iter().collect::<Vec<_>>()).filter(|_| result.reason.is_none()) {
+        if let Some(curve) = Curve::fit(&good.iter().collect::<Vec<_>>()).filter(|_| result.reason.is_none())
+        {
             result.measure(&curve, &resample(&good, Curve::fit), profiles);
         }
         Some(result)
@@ -109,7 +110,9 @@ impl Sensitivity {
         let size = interval(curve.working_set_bytes, resampled.iter().map(|curve| curve.working_set_bytes));
         let size = Estimate::new(size.value, size.low * SIZE_BIAS.0, size.high * SIZE_BIAS.1);
         let at = |bytes: f64| {
-            let with = |bias: f64| interval(curve.at(bytes / bias), resampled.iter().map(|curve| curve.at(bytes / bias)));
+            let with = |bias: f64| {
+                interval(curve.at(bytes / bias), resampled.iter().map(|curve| curve.at(bytes / bias)))
+            };
             Estimate::new(curve.at(bytes), with(SIZE_BIAS.0).low, with(SIZE_BIAS.1).high)
         };
         let largest = size.high.max(256.0 * 1024.0);
@@ -121,9 +124,14 @@ impl Sensitivity {
             _ if cold.high < 1.25 => Some(Finding::Insensitive),
             _ => None,
         };
-        self.caveats.push("Sizes are inferred from time, so data that the CPU prefetches reads far too small.".into());
+        self.caveats.push(
+            "Sizes are inferred from time, so data that the CPU prefetches reads far too small.".into(),
+        );
         if !curve.levelled && self.finding == Some(Finding::Sensitive) {
-            self.caveats.push("Requests were still getting cheaper when each round ended, so the working set is larger.".into());
+            self.caveats.push(
+                "Requests were still getting cheaper when each round ended, so the working set is larger."
+                    .into(),
+            );
         }
         for generation in &profiles.generations {
             for sharing in [Sharing::Private, Sharing::Shared] {
@@ -187,7 +195,8 @@ mod tests {
 
     fn analyse(rounds: usize, change: impl Fn(usize, &mut Round)) -> Sensitivity {
         let (mut recording, mut random) = (Recording::default(), fastrand::Rng::with_seed(3));
-        recording.meta.experiment = Some(Experiment { method: Method::Evict, sweep_bytes: 1, canary_bytes: 1 });
+        recording.meta.experiment =
+            Some(Experiment { method: Method::Evict, sweep_bytes: 1, canary_bytes: 1 });
         recording.rounds = (0..rounds).map(|_| simulated_round(1048576.0, 2000.0, &mut random)).collect();
         recording.rounds.iter_mut().enumerate().for_each(|(index, round)| change(index, round));
         Sensitivity::of(&[&recording], &Profiles::load(None).unwrap()).unwrap()

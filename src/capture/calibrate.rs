@@ -49,7 +49,12 @@ pub struct ProbeCost {
     pub counted: BTreeMap<u32, f64>,
 }
 
-pub fn measure(programs: &Programs, ledger: &Ledger, counters: &mut Counters, closer: &mut Closer) -> Result<ProbeCost> {
+pub fn measure(
+    programs: &Programs,
+    ledger: &Ledger,
+    counters: &mut Counters,
+    closer: &mut Closer,
+) -> Result<ProbeCost> {
     let markers: [(extern "C" fn(), u32); SITES as usize] = [
         (start, action::ACTION_START.0 | action::ACTION_BACKDATE.0),
         (pause, action::ACTION_SUSPEND.0),
@@ -57,15 +62,25 @@ pub fn measure(programs: &Programs, ledger: &Ledger, counters: &mut Counters, cl
         (close, action::ACTION_SUSPEND.0),
         (stepped, action::ACTION_SUSPEND.0),
     ];
-    let space = AddressSpace::read(std::process::id(), &mut Binaries::default()).context("can't read /proc/self/maps")?;
+    let space = AddressSpace::read(std::process::id(), &mut Binaries::default())
+        .context("can't read /proc/self/maps")?;
     let mapping = space.find(start as *const () as u64).context("can't find our own code")?;
     let mut places = Vec::new();
     for (&(marker, actions), index) in markers.iter().zip(0..) {
-        write_site(programs, index, &types::site { actions, key_source: key_source::KEY_THREAD.0, ..Default::default() })?;
+        write_site(
+            programs,
+            index,
+            &types::site { actions, key_source: key_source::KEY_THREAD.0, ..Default::default() },
+        )?;
         places.push((mapping.file_offset(marker as *const () as u64), index));
     }
-    let links = uprobes::attach(programs, std::process::id(), "/proc/self/exe".as_ref(), &places)
-        .map_err(|error| Unsupported(format!("can't attach a uprobe: {error:#}; run with sudo, on a kernel with CONFIG_UPROBE_EVENTS")))?;
+    let links = uprobes::attach(programs, std::process::id(), "/proc/self/exe".as_ref(), &places).map_err(
+        |error| {
+            Unsupported(format!(
+                "can't attach a uprobe: {error:#}; run with sudo, on a kernel with CONFIG_UPROBE_EVENTS"
+            ))
+        },
+    )?;
 
     // A request of four spans, each of which holds one hit and nothing else.
     let mut costs = RouteWindow::default();
@@ -84,7 +99,11 @@ pub fn measure(programs: &Programs, ledger: &Ledger, counters: &mut Counters, cl
     Ok(ProbeCost {
         hit_ns: costs.cpu_ns.quantile(0.5).ok_or_else(silent)? / 4.0,
         step_ns,
-        counted: costs.counters.iter().filter_map(|(&event, all)| Some((event, all.quantile(0.5)? / 4.0))).collect(),
+        counted: costs
+            .counters
+            .iter()
+            .filter_map(|(&event, all)| Some((event, all.quantile(0.5)? / 4.0)))
+            .collect(),
     })
 }
 

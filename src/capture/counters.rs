@@ -28,7 +28,11 @@ pub struct Counters {
 
 pub fn shape(plan: &Plan, routes: u32) -> Shape {
     let rotating = plan.counters().zip(1..).filter(|((group, _), _)| group.takes_turns);
-    Shape { meters: 1 + plan.counters().count() as u32, rotating_meters: rotating.map(|(_, meter)| 1 << meter).sum(), routes }
+    Shape {
+        meters: 1 + plan.counters().count() as u32,
+        rotating_meters: rotating.map(|(_, meter)| 1 << meter).sum(),
+        routes,
+    }
 }
 
 pub fn open_group(attrs: &[Attr], cpu: u32) -> io::Result<Vec<PerfEvent>> {
@@ -47,10 +51,15 @@ impl Counters {
             let mut events = Vec::new();
             for &cpu in cpus {
                 let opened = open_group(&group.attrs(), cpu);
-                let opened = opened.map_err(|e| Unsupported(format!("can't count on CPU {cpu}: {}", perf::explain(&e))))?;
+                let opened = opened
+                    .map_err(|e| Unsupported(format!("can't count on CPU {cpu}: {}", perf::explain(&e))))?;
                 for (event, meter) in opened.iter().zip(first_meter..) {
                     let slot: u32 = (meter - 1) * programs.cpus + cpu;
-                    programs.skeleton.maps.cl_counters.update(&slot.to_ne_bytes(), &event.fd().to_ne_bytes(), MapFlags::ANY)?;
+                    programs.skeleton.maps.cl_counters.update(
+                        &slot.to_ne_bytes(),
+                        &event.fd().to_ne_bytes(),
+                        MapFlags::ANY,
+                    )?;
                 }
                 opened[0].set_enabled(!group.takes_turns);
                 events.push(opened);
@@ -108,16 +117,20 @@ impl Counters {
     pub fn review(&self, events: &mut [Event]) {
         for group in self.groups.iter().filter(|group| group.on_core) {
             for (member, &name) in group.names.iter().enumerate() {
-                let readings: Vec<_> = group.events.iter().filter_map(|events| events[member].read()).collect();
+                let readings: Vec<_> =
+                    group.events.iter().filter_map(|events| events[member].read()).collect();
                 let event = &mut events[name as usize];
                 let counted = readings.iter().any(|reading| reading.value > 0);
                 if group.displaced_on > 0 && !counted {
                     event.unavailable = Some("the PMU's counters are taken; stop other profilers".into());
                 } else if !counted {
-                    event.unavailable = Some("the PMU accepted it and then counted nothing on any CPU".into());
+                    event.unavailable =
+                        Some("the PMU accepted it and then counted nothing on any CPU".into());
                 } else if group.displaced_on > 0 {
                     let cpus = group.displaced_on;
-                    event.caveats.push(format!("its counter was taken for a time on {cpus} CPUs; those spans are left out"));
+                    event.caveats.push(format!(
+                        "its counter was taken for a time on {cpus} CPUs; those spans are left out"
+                    ));
                 } else if group.takes_turns {
                     event.caveats.push(format!("multiplexed: counted in one window out of {}", self.turns()));
                 }

@@ -33,7 +33,8 @@ const _: () = assert!(size_of::<SharedHistogram>() == size_of::<types::histogram
 impl SharedHistogram {
     /// By swapping, so that a probe which was pre-empted while it wrote here loses nothing.
     fn take(&self) -> Histogram {
-        let take = |count: &AtomicU32| if count.load(Relaxed) == 0 { 0 } else { count.swap(0, Relaxed).into() };
+        let take =
+            |count: &AtomicU32| if count.load(Relaxed) == 0 { 0 } else { count.swap(0, Relaxed).into() };
         Histogram::from_buckets(self.sum.swap(0, Relaxed), self.buckets.iter().map(take))
     }
 }
@@ -50,19 +51,28 @@ impl Ledger {
         let map = &programs.skeleton.maps.cl_histograms;
         let length = map.max_entries() as usize * size_of::<SharedHistogram>();
         let memory = MmapOptions::new().len(length).map_raw(map.as_fd().as_raw_fd())?;
-        Ok(Ledger { memory, events: plan.counters().map(|(_, counter)| counter.event).collect(), tallies: HashMap::new() })
+        Ok(Ledger {
+            memory,
+            events: plan.counters().map(|(_, counter)| counter.event).collect(),
+            tallies: HashMap::new(),
+        })
     }
 
     /// What the requests that ended since the last call cost, by the kernel's route number.
     pub fn take_routes(&self, programs: &Programs) -> Vec<(u32, RouteWindow)> {
         // SAFETY: the mapping is page-aligned, holds this many histograms, and is reached only through atomics.
-        let all: &[SharedHistogram] =
-            unsafe { std::slice::from_raw_parts(self.memory.as_ptr().cast(), self.memory.len() / size_of::<SharedHistogram>()) };
+        let all: &[SharedHistogram] = unsafe {
+            std::slice::from_raw_parts(
+                self.memory.as_ptr().cast(),
+                self.memory.len() / size_of::<SharedHistogram>(),
+            )
+        };
         let half = programs.live_half().fetch_xor(1, SeqCst) as usize;
         let columns = (column::COLUMN_METERS.0 + programs.shape.meters) as usize;
         let used = programs.routes_used().load(SeqCst);
         let shard_size = columns * programs.shape.routes as usize;
-        let shards = all.chunks(shard_size).skip(half * programs.shards as usize).take(programs.shards as usize);
+        let shards =
+            all.chunks(shard_size).skip(half * programs.shards as usize).take(programs.shards as usize);
         let rows = shards.flat_map(|shard| (0..used).zip(shard.chunks(columns)));
         let filled = rows.filter(|(_, row)| row.iter().any(|histogram| histogram.sum.load(Relaxed) != 0));
         filled.map(|(route, row)| (route, self.take_row(row))).collect()
@@ -71,7 +81,8 @@ impl Ledger {
     fn take_row(&self, row: &[SharedHistogram]) -> RouteWindow {
         let wall_ns = row[column::COLUMN_WALL.0 as usize].take();
         let meters = &row[column::COLUMN_METERS.0 as usize..];
-        let counters = self.events.iter().zip(&meters[1..]).map(|(&event, histogram)| (event, histogram.take()));
+        let counters =
+            self.events.iter().zip(&meters[1..]).map(|(&event, histogram)| (event, histogram.take()));
         RouteWindow {
             requests: wall_ns.count(),
             probe_ns: row[column::COLUMN_PROBE_NS.0 as usize].take().sum(),
@@ -87,10 +98,15 @@ impl Ledger {
             let now = programs.tally(index);
             now.saturating_sub(self.tallies.insert(index, now).unwrap_or(0))
         };
-        let dropped = (0..MAX_SAMPLERS as u32).map(|event| (event, since(tally::TALLY_SAMPLES_DROPPED.0 + event)));
+        let dropped =
+            (0..MAX_SAMPLERS as u32).map(|event| (event, since(tally::TALLY_SAMPLES_DROPPED.0 + event)));
         Window {
             dropped_samples: dropped.filter(|&(_, count)| count > 0).collect(),
-            losses: LOSSES.iter().map(|(index, loss)| (*loss, since(index.0))).filter(|&(_, n)| n > 0).collect(),
+            losses: LOSSES
+                .iter()
+                .map(|(index, loss)| (*loss, since(index.0)))
+                .filter(|&(_, n)| n > 0)
+                .collect(),
             probe_hits: since(tally::TALLY_PROBE_HITS.0),
             probe_ns: since(tally::TALLY_PROBE_NS.0),
             ..Window::default()

@@ -8,7 +8,8 @@ use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 
 pub use sys::perf_event_attr as Attr;
 
-pub const OUT_OF_DESCRIPTORS: &str = "this process may not open enough files; raise the limit with `ulimit -n`";
+pub const OUT_OF_DESCRIPTORS: &str =
+    "this process may not open enough files; raise the limit with `ulimit -n`";
 
 pub fn attr(encoding: &Encoding) -> Attr {
     let mut attr = Attr { size: size_of::<Attr>() as u32, type_: encoding.pmu_type, ..Attr::default() };

@@ -70,7 +70,8 @@ impl Sampler {
 impl Group {
     /// Only a leader may be pinned, and it pins the rest.
     pub fn attrs(&self) -> Vec<Attr> {
-        let mut attrs: Vec<Attr> = self.counters.iter().map(|counter| perf::attr(&counter.encoding)).collect();
+        let mut attrs: Vec<Attr> =
+            self.counters.iter().map(|counter| perf::attr(&counter.encoding)).collect();
         attrs[0].set_pinned(1);
         attrs[0].set_disabled(1);
         attrs
@@ -95,7 +96,11 @@ impl Plan {
         let sampled = distinct(Event::CPU_TIME, if named { &wanted.sample } else { &profile.sample }, &[]);
         let counted = distinct(Event::CYCLES, &profile.count, &wanted.count);
         ensure!(sampled.len() <= MAX_SAMPLERS, "too many -e events; the most is {}", MAX_SAMPLERS - 1);
-        ensure!(counted.len() <= MAX_COUNTERS, "too many --count events; drop {}", counted.len() - MAX_COUNTERS);
+        ensure!(
+            counted.len() <= MAX_COUNTERS,
+            "too many --count events; drop {}",
+            counted.len() - MAX_COUNTERS
+        );
 
         let mut planner = Planner { machine, profiles, profile, trial, plan: Plan::default() };
         for name in &sampled {
@@ -162,16 +167,22 @@ impl Planner<'_> {
     fn undefined(&self, name: &str) -> Result<String> {
         let known = self.profiles.event_names();
         if !known.contains(&name) {
-            bail!("unknown event `{name}`; {}", did_you_mean(name, known.into_iter().chain(generic_names().map(|name| name as &str))));
+            bail!(
+                "unknown event `{name}`; {}",
+                did_you_mean(name, known.into_iter().chain(generic_names().map(|name| name as &str)))
+            );
         }
         Ok(match self.machine.core_pmu() {
             None => crate::host::event_spec::NO_PMU.into(),
-            Some(_) => format!("no encoding of it is known for {}; add one with --profiles", self.profile.title),
+            Some(_) => {
+                format!("no encoding of it is known for {}; add one with --profiles", self.profile.title)
+            }
         })
     }
 
     fn add_sampler(&mut self, name: &str, rate: Option<Rate>) -> Result<()> {
-        let limit = self.machine.read("proc/sys/kernel/perf_event_max_sample_rate").and_then(|hz| hz.parse().ok());
+        let limit =
+            self.machine.read("proc/sys/kernel/perf_event_max_sample_rate").and_then(|hz| hz.parse().ok());
         let allowed = |rate, encoding: &Encoding| match rate {
             Rate::Frequency(hz) => Rate::Frequency(hz.min(limit.unwrap_or(hz))),
             Rate::Period(ns) if encoding.is_clock() => Rate::Period(ns.max(MIN_CLOCK_PERIOD_NS)),
@@ -188,7 +199,9 @@ impl Planner<'_> {
                 Rate::Frequency(hz) => format!("{hz} Hz"),
                 Rate::Period(period) => format!("a period of {period}"),
             };
-            self.plan.events[sampler.event as usize].caveats.push(format!("the kernel limits sampling to {reached}"));
+            self.plan.events[sampler.event as usize]
+                .caveats
+                .push(format!("the kernel limits sampling to {reached}"));
         }
         self.plan.samplers.push(sampler);
         Ok(())
@@ -223,7 +236,8 @@ impl Planner<'_> {
             resident.push(general.remove(0));
             free -= 1;
         }
-        let turns = general.chunks(free).map(|counters| Group { counters: counters.into(), takes_turns: true });
+        let turns =
+            general.chunks(free).map(|counters| Group { counters: counters.into(), takes_turns: true });
         for group in [Group { counters: resident, takes_turns: false }].into_iter().chain(turns) {
             if group.counters.is_empty() {
                 continue;
@@ -232,7 +246,8 @@ impl Planner<'_> {
                 Ok(()) => self.plan.groups.push(group),
                 Err(why) => {
                     for counter in &group.counters {
-                        self.plan.events[counter.event as usize].unavailable = Some(format!("its group does not fit: {why}"));
+                        self.plan.events[counter.event as usize].unavailable =
+                            Some(format!("its group does not fit: {why}"));
                     }
                 }
             }

@@ -52,7 +52,13 @@ impl Probes {
     }
 
     /// `binaries` starts with the process's executable. Probes that are already right are left as they are.
-    pub fn attach(&mut self, programs: &Programs, routes: &mut Routes, pid: u32, binaries: &[Rc<Binary>]) -> Result<Attached> {
+    pub fn attach(
+        &mut self,
+        programs: &Programs,
+        routes: &mut Routes,
+        pid: u32,
+        binaries: &[Rc<Binary>],
+    ) -> Result<Attached> {
         let binaries = if self.is_chosen_by_user() { binaries } else { &binaries[..1] };
         let key: Vec<u32> = binaries.iter().map(|binary| binary.id).collect();
         if !self.layouts.contains_key(&key) {
@@ -77,7 +83,9 @@ impl Probes {
         for sites in layout.chunk_by(|a, b| a.0.binary.id == b.0.binary.id) {
             let places: Vec<_> = sites.iter().map(|(site, index)| (site.file_offset, *index)).collect();
             let attached = uprobes::attach(programs, pid, &sites[0].0.binary.path(), &places);
-            links.extend(attached.map_err(|error| Unsupported(format!("can't probe process {pid}: {error:#}")))?);
+            links.extend(
+                attached.map_err(|error| Unsupported(format!("can't probe process {pid}: {error:#}")))?,
+            );
         }
         self.attached.insert(pid, (layout, links));
         Ok(Attached::Yes)
@@ -94,16 +102,21 @@ impl Probes {
     }
 
     fn find(&mut self, binaries: &[Rc<Binary>]) -> Result<Vec<Site>> {
-        let mut found = self.proxy.as_ref().map_or(Err(anyhow!("no known proxy")), |proxy| find_sites(proxy, binaries));
+        let mut found =
+            self.proxy.as_ref().map_or(Err(anyhow!("no known proxy")), |proxy| find_sites(proxy, binaries));
         for candidate in &self.candidates {
             let (program, title) = (&binaries[0].name, &candidate.title);
             match (find_sites(candidate, binaries), &self.proxy) {
                 (Ok(sites), None) => (found, self.proxy) = (Ok(sites), Some(candidate.clone())),
                 (Ok(_), Some(first)) if first.name != candidate.name => {
-                    self.notes.insert(format!("{program} is {title}, and a recording probes one proxy; record it separately"));
+                    self.notes.insert(format!(
+                        "{program} is {title}, and a recording probes one proxy; record it separately"
+                    ));
                 }
                 (Err(error), _) if is_marked(candidate, &binaries[0]) => {
-                    self.notes.insert(format!("{program} looks like {title}, but has no requests measured: {error}"));
+                    self.notes.insert(format!(
+                        "{program} looks like {title}, but has no requests measured: {error}"
+                    ));
                 }
                 _ => {}
             }
@@ -112,8 +125,11 @@ impl Probes {
     }
 
     fn register(&mut self, programs: &Programs, routes: &mut Routes, sites: Vec<Site>) -> Result<Layout> {
-        let places = |sites: &mut dyn Iterator<Item = &Site>| sites.map(|s| (s.binary.id, s.file_offset)).collect::<Vec<_>>();
-        let same = |layout: &&Layout| places(&mut layout.iter().map(|entry| &entry.0)) == places(&mut sites.iter());
+        let places = |sites: &mut dyn Iterator<Item = &Site>| {
+            sites.map(|s| (s.binary.id, s.file_offset)).collect::<Vec<_>>()
+        };
+        let same =
+            |layout: &&Layout| places(&mut layout.iter().map(|entry| &entry.0)) == places(&mut sites.iter());
         if let Some(known) = self.layouts.values().flatten().find(same) {
             return Ok(known.clone());
         }
@@ -121,7 +137,10 @@ impl Probes {
         for site in sites {
             if site.single_stepped {
                 let cost = crate::model::units::nanoseconds(self.cost.step_ns);
-                self.notes.insert(format!("`{}` has no cheap instruction to probe, so each call costs {cost} more", site.symbol));
+                self.notes.insert(format!(
+                    "`{}` has no cheap instruction to probe, so each call costs {cost} more",
+                    site.symbol
+                ));
             }
             write_site(programs, self.sites_used, &self.describe(programs, routes, &site))?;
             layout.push((site, self.sites_used));
@@ -170,7 +189,10 @@ fn bit(wanted: Action) -> action {
 
 pub fn write_site(programs: &Programs, index: u32, site: &types::site) -> Result<()> {
     let table = &programs.skeleton.maps.cl_sites;
-    anyhow::ensure!(index < table.max_entries(), "the functions to probe have over {index} copies; probe others");
+    anyhow::ensure!(
+        index < table.max_entries(),
+        "the functions to probe have over {index} copies; probe others"
+    );
     Ok(table.update(&index.to_ne_bytes(), site.as_bytes(), MapFlags::ANY)?)
 }
 

@@ -104,9 +104,12 @@ fn explain(error: libbpf_rs::Error) -> anyhow::Error {
         let saved = tempfile::Builder::new().prefix("cachelens-verifier-").suffix(".log").tempfile();
         let saved = saved.and_then(|file| std::fs::write(file.path(), &log).and(Ok(file.keep()?.1)));
         let place = saved.map_or("not saved".into(), |path| format!("in {}", path.display()));
-        format!("this kernel's verifier refused our programs; please report it, with the log, which is {place}")
+        format!(
+            "this kernel's verifier refused our programs; please report it, with the log, which is {place}"
+        )
     } else if error.kind() == ErrorKind::PermissionDenied {
-        "the kernel refused to load BPF programs; run with sudo, outside any sandbox that forbids bpf(2)".into()
+        "the kernel refused to load BPF programs; run with sudo, outside any sandbox that forbids bpf(2)"
+            .into()
     } else if format!("{error:#}").contains("Too many open files") {
         super::perf::OUT_OF_DESCRIPTORS.into()
     } else if let Err(missing) = features {

@@ -18,7 +18,9 @@ pub unsafe trait Plain: Copy {
         let mut value = std::mem::MaybeUninit::<Self>::zeroed();
         // SAFETY: the copy stays inside both, and any bytes are a valid `Self`.
         unsafe {
-            bytes.as_ptr().copy_to_nonoverlapping(value.as_mut_ptr().cast(), bytes.len().min(size_of::<Self>()));
+            bytes
+                .as_ptr()
+                .copy_to_nonoverlapping(value.as_mut_ptr().cast(), bytes.len().min(size_of::<Self>()));
             value.assume_init()
         }
     }
@@ -60,7 +62,10 @@ fn parse(bytes: &[u8]) -> Option<Record> {
     Some(match Kind(u32::from_ne_bytes(*bytes.first_chunk()?)) {
         Kind::RECORD_SAMPLE => {
             let frames = bytes.get(offset_of!(types::sample_record, frames)..)?.chunks_exact(8);
-            Record::Sample(RawSample { head: Plain::from_bytes(bytes), frames: frames.map(bytemuck::pod_read_unaligned).collect() })
+            Record::Sample(RawSample {
+                head: Plain::from_bytes(bytes),
+                frames: frames.map(bytemuck::pod_read_unaligned).collect(),
+            })
         }
         Kind::RECORD_SPAN => Record::Span(Plain::from_bytes(bytes)),
         Kind::RECORD_FORK => Record::Fork { pid: process().pid, parent: process().parent },

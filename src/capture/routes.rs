@@ -38,7 +38,8 @@ impl Routes {
             for key in map.keys() {
                 let Ok(Some(id)) = map.lookup(&key, MapFlags::ANY) else { continue };
                 let text = key.split(|&byte| byte == 0).next().unwrap_or_default();
-                self.by_kernel_id.insert(bytemuck::pod_read_unaligned(&id), String::from_utf8_lossy(text).into());
+                self.by_kernel_id
+                    .insert(bytemuck::pod_read_unaligned(&id), String::from_utf8_lossy(text).into());
             }
         }
         self.names.intern(self.by_kernel_id.get(&kernel_id).unwrap_or(&self.by_kernel_id[&OTHER]).clone())

@@ -26,13 +26,17 @@ impl Samplers {
             let name = &plan.events[sampler.event as usize].name;
             let (mut groups, mut _links) = (Vec::new(), Vec::new());
             for &cpu in cpus {
-                let refused = |e| Unsupported(format!("can't sample {name} on CPU {cpu}: {}", perf::explain(&e)));
+                let refused =
+                    |e| Unsupported(format!("can't sample {name} on CPU {cpu}: {}", perf::explain(&e)));
                 let group = open_group(&[sampler.attr()], cpu).map_err(refused)?;
                 // SAFETY: `group` keeps the descriptor open. The link closes the one that it is given, so it gets a copy.
-                let copy = unsafe { BorrowedFd::borrow_raw(group[group.len() - 1].fd()) }.try_clone_to_owned();
+                let copy =
+                    unsafe { BorrowedFd::borrow_raw(group[group.len() - 1].fd()) }.try_clone_to_owned();
                 let options = PerfEventOpts { cookie: sampler.event.into(), ..PerfEventOpts::default() };
                 let program = &programs.skeleton.progs.cl_sample;
-                _links.push(program.attach_perf_event_with_opts(copy.map_err(refused)?.into_raw_fd(), options)?);
+                _links.push(
+                    program.attach_perf_event_with_opts(copy.map_err(refused)?.into_raw_fd(), options)?,
+                );
                 group[0].set_enabled(false);
                 groups.push(group);
             }
@@ -65,10 +69,16 @@ fn judge(readings: &[Reading], overflows: u64, rate: Rate) -> Result<Option<Stri
     let period = if let Rate::Period(period) = rate { period } else { 1 };
     match overflows {
         0 if share == 0.0 => Err("the PMU's counters are taken; stop other profilers"),
-        0 if sum(|reading| reading.value) == 0.0 => Err("the PMU accepted it and then counted nothing on any CPU"),
-        0 if readings.iter().any(|reading| reading.value / 2 > period) => Err("the PMU counts it and never interrupts"),
+        0 if sum(|reading| reading.value) == 0.0 => {
+            Err("the PMU accepted it and then counted nothing on any CPU")
+        }
+        0 if readings.iter().any(|reading| reading.value / 2 > period) => {
+            Err("the PMU counts it and never interrupts")
+        }
         0 => Err("it was too rare for one sample; lower the period with -c"),
-        _ => Ok((share < 0.99).then(|| format!("multiplexed: it was sampled {} of the time", percent(share)))),
+        _ => {
+            Ok((share < 0.99).then(|| format!("multiplexed: it was sampled {} of the time", percent(share))))
+        }
     }
 }
 
@@ -79,7 +89,8 @@ mod tests {
     #[test]
     fn a_sampler_that_did_not_work_says_how() {
         let verdict = |value, running_ns, overflows| {
-            let found = judge(&[Reading { value, enabled_ns: 100, running_ns }], overflows, Rate::Period(1000));
+            let found =
+                judge(&[Reading { value, enabled_ns: 100, running_ns }], overflows, Rate::Period(1000));
             found.map_or_else(String::from, Option::unwrap_or_default)
         };
         assert!(verdict(0, 0, 0).contains("taken"));

@@ -53,7 +53,8 @@ impl Samples {
     fn stack(&mut self, raw: &RawSample, space: &AddressSpace) -> Stack {
         let (kernel, user) = raw.frames.split_at((raw.head.kernel_frames as usize).min(raw.frames.len()));
         // A chain of frame pointers ends at the first address that is not code.
-        let in_code = user.iter().take_while(|&&address| space.find(address).is_some_and(|m| m.executable)).count();
+        let in_code =
+            user.iter().take_while(|&&address| space.find(address).is_some_and(|m| m.executable)).count();
         // A return address belongs to the instruction after the call, which may be another function's.
         let call_site = |(depth, address): (usize, &u64)| address.wrapping_sub((depth > 0).into());
         let mut frames = Vec::new();

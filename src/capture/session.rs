@@ -84,7 +84,8 @@ pub fn check_host(machine: &Machine) -> Result<(), Unsupported> {
 
 fn plan(machine: &Machine, profiles: &Profiles, wanted: &Wanted) -> Result<Plan> {
     let cpu = machine.online_cpus().first().copied().unwrap_or(0);
-    let opens = |attrs: &[Attr]| counters::open_group(attrs, cpu).map(drop).map_err(|error| perf::explain(&error));
+    let opens =
+        |attrs: &[Attr]| counters::open_group(attrs, cpu).map(drop).map_err(|error| perf::explain(&error));
     Plan::make(machine, profiles, wanted, &opens)
 }
 
@@ -97,7 +98,12 @@ pub struct Trial {
 
 pub fn trial(profiles: &Profiles) -> Result<Trial> {
     let (machine, wanted) = (Machine::this(), Wanted::default());
-    let options = Options { selection: Selection::Pids(Vec::new()), wanted: wanted.clone(), proxy: None, max_routes: 1 };
+    let options = Options {
+        selection: Selection::Pids(Vec::new()),
+        wanted: wanted.clone(),
+        proxy: None,
+        max_routes: 1,
+    };
     let probes = Session::prepare(options, profiles).map(|s| (s.probes.cost.hit_ns, s.programs.multi_attach));
     Ok(Trial { events: plan(&machine, profiles, &wanted)?.events, probes })
 }
@@ -123,7 +129,9 @@ impl Session {
         let mut closer = Closer::default();
         let cost = super::calibrate::measure(&programs, &ledger, &mut counters, &mut closer)?;
         ledger.take_tallies(&programs);
-        cost.counted.iter().for_each(|(&event, &amount)| plan.events[event as usize].per_probe_hit = Some(amount));
+        cost.counted
+            .iter()
+            .for_each(|(&event, &amount)| plan.events[event as usize].per_probe_hit = Some(amount));
         Ok(Session {
             probes: Probes::new(options.proxy, &profiles.proxies, cost, closer),
             samplers: Samplers::open(&plan, &programs, &cpus)?,
@@ -154,7 +162,9 @@ impl Session {
             self.targets.adopt(&self.programs, pid);
             not_found = Some(format!("{} is not an ELF program", self.program));
             if let Some(binary) = self.targets.binaries.open(&path, &self.program) {
-                if let Attached::NotTheProxy(why) = self.probes.attach(&self.programs, &mut self.routes, pid, &[binary])? {
+                if let Attached::NotTheProxy(why) =
+                    self.probes.attach(&self.programs, &mut self.routes, pid, &[binary])?
+                {
                     not_found = Some(why);
                 }
             }
@@ -273,10 +283,15 @@ impl Session {
                     if self.targets.refresh(pid, sample.head.code_pages) {
                         self.attach_or_count(pid);
                     }
-                    self.samples.add(&sample, self.targets.space(pid).unwrap_or(&AddressSpace::default()), self.started_ns);
+                    self.samples.add(
+                        &sample,
+                        self.targets.space(pid).unwrap_or(&AddressSpace::default()),
+                        self.started_ns,
+                    );
                 }
                 Record::Span(span) => {
-                    let route = u32::try_from(span.route).ok().map(|id| self.routes.index(&self.programs, id));
+                    let route =
+                        u32::try_from(span.route).ok().map(|id| self.routes.index(&self.programs, id));
                     self.samples.span_ended(span.tid, span.span, route);
                 }
                 Record::Fork { pid, parent } => {
@@ -350,7 +365,8 @@ impl Session {
         window.probed_ns = if self.probes.proxy.is_some() { open.probed_ns } else { 0 };
         window.own_cpu_ns = self.window.own_cpu_ns.zip(open.own_cpu_ns).map(|(now, then)| now - then);
         let ticks = self.window.ticks.zip(open.ticks).filter(|(now, then)| now.1 > then.1);
-        window.utilisation = ticks.map(|(now, then)| now.0.saturating_sub(then.0) as f64 / (now.1 - then.1) as f64);
+        window.utilisation =
+            ticks.map(|(now, then)| now.0.saturating_sub(then.0) as f64 / (now.1 - then.1) as f64);
 
         self.wait(Duration::ZERO);
         let batch = self.samples.take(if last { u64::MAX } else { self.elapsed_ns() });

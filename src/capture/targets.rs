@@ -39,7 +39,9 @@ impl Targets {
         }
         // Its exit is announced only if that comes after the update.
         match AddressSpace::read(pid, &mut self.binaries).zip(process_cpu_ns(pid)) {
-            Some((space, counted_cpu_ns)) => drop(self.processes.insert(pid, Process { space, counted_cpu_ns, code_pages: 0 })),
+            Some((space, counted_cpu_ns)) => {
+                drop(self.processes.insert(pid, Process { space, counted_cpu_ns, code_pages: 0 }))
+            }
             None => drop(table.delete(&pid.to_ne_bytes())),
         }
         true

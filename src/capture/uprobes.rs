@@ -7,10 +7,16 @@ use std::path::Path;
 use std::thread::{self, JoinHandle};
 
 /// `places` are file offsets, each with its index in the table of sites.
-pub fn attach(programs: &Programs, pid: u32, file: &Path, places: &[(u64, u32)]) -> libbpf_rs::Result<Vec<Link>> {
+pub fn attach(
+    programs: &Programs,
+    pid: u32,
+    file: &Path,
+    places: &[(u64, u32)],
+) -> libbpf_rs::Result<Vec<Link>> {
     let progs = &programs.skeleton.progs;
     if programs.multi_attach {
-        let (offsets, cookies) = places.iter().map(|&(offset, site)| (offset as usize, u64::from(site))).unzip();
+        let (offsets, cookies) =
+            places.iter().map(|&(offset, site)| (offset as usize, u64::from(site))).unzip();
         let options = UprobeMultiOpts { offsets, cookies, ..UprobeMultiOpts::default() };
         return Ok(vec![progs.cl_site_multi.attach_uprobe_multi_with_opts(pid as i32, file, "", options)?]);
     }
@@ -45,18 +51,29 @@ impl Drop for Closer {
 /// made a negative PID an error. Neither call can attach anything, because `/` is no regular file.
 pub fn multi_attach_works() -> bool {
     const RETURN_ZERO: [u64; 2] = [0xb7, 0x95];
-    let mut load = sys::bpf_prog_load_opts { sz: size_of::<sys::bpf_prog_load_opts>() as _, ..Default::default() };
+    let mut load =
+        sys::bpf_prog_load_opts { sz: size_of::<sys::bpf_prog_load_opts>() as _, ..Default::default() };
     load.expected_attach_type = sys::BPF_TRACE_UPROBE_MULTI;
     // SAFETY: each pointer is to a live local of the stated size, and a result of 0 or more is our own descriptor.
     unsafe {
         let code = RETURN_ZERO.as_ptr().cast();
-        let fd = sys::bpf_prog_load(sys::BPF_PROG_TYPE_KPROBE, std::ptr::null(), c"GPL".as_ptr(), code, 2, &mut load);
+        let fd = sys::bpf_prog_load(
+            sys::BPF_PROG_TYPE_KPROBE,
+            std::ptr::null(),
+            c"GPL".as_ptr(),
+            code,
+            2,
+            &mut load,
+        );
         if fd < 0 {
             return false;
         }
         let (program, offset) = (OwnedFd::from_raw_fd(fd), 0);
         let create = |pid| {
-            let mut link = sys::bpf_link_create_opts { sz: size_of::<sys::bpf_link_create_opts>() as _, ..Default::default() };
+            let mut link = sys::bpf_link_create_opts {
+                sz: size_of::<sys::bpf_link_create_opts>() as _,
+                ..Default::default()
+            };
             let multi = &mut link.__bindgen_anon_1.uprobe_multi;
             (multi.path, multi.offsets, multi.cnt, multi.pid) = (c"/".as_ptr(), &raw const offset, 1, pid);
             -sys::bpf_link_create(program.as_raw_fd(), -1, sys::BPF_TRACE_UPROBE_MULTI, &link)

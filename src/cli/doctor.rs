@@ -48,20 +48,28 @@ impl Check {
     fn new(name: &str, status: State, message: &str) -> Check {
         let parts = message.rsplit_once("; ").filter(|_| status != State::Ok);
         let (detail, fix) = parts.map_or((message, None), |(cause, fix)| (cause, Some(fix)));
-        let fix = fix.or((message == NO_PMU).then_some("use bare metal, or a virtual machine that is given a PMU"));
+        let fix =
+            fix.or((message == NO_PMU).then_some("use bare metal, or a virtual machine that is given a PMU"));
         Check { name: name.into(), status, detail: detail.into(), fix: fix.map(Into::into) }
     }
 
     fn of(name: &str, result: Result<(), Unsupported>, good: &str) -> Check {
-        result.map_or_else(|why| Check::new(name, State::Unavailable, &why.0), |()| Check::new(name, State::Ok, good))
+        result.map_or_else(
+            |why| Check::new(name, State::Unavailable, &why.0),
+            |()| Check::new(name, State::Ok, good),
+        )
     }
 }
 
 fn generation(host: &Host, profiles: &Profiles) -> Check {
     let (state, message) = match (&host.generation, &candidate_generations(host, profiles)[..]) {
         (Some(name), _) => (State::Ok, name.clone()),
-        (None, []) => (State::Degraded, "unrecognised; name it with --generation, or add a host profile".into()),
-        (None, several) => (State::Degraded, format!("could be {}; name it with --generation", several.join(" or "))),
+        (None, []) => {
+            (State::Degraded, "unrecognised; name it with --generation, or add a host profile".into())
+        }
+        (None, several) => {
+            (State::Degraded, format!("could be {}; name it with --generation", several.join(" or ")))
+        }
     };
     Check::new("generation", state, &message)
 }
@@ -71,7 +79,10 @@ fn probes(trial: &Trial) -> Check {
         Ok((hit_ns, true)) => (State::Ok, format!("{} a hit", nanoseconds(*hit_ns))),
         Ok((hit_ns, false)) => {
             let cost = nanoseconds(*hit_ns);
-            (State::Degraded, format!("{cost} a hit, and slow to detach without uprobe_multi; use Linux 6.12 or later"))
+            (
+                State::Degraded,
+                format!("{cost} a hit, and slow to detach without uprobe_multi; use Linux 6.12 or later"),
+            )
         }
         Err(error) => (State::Unavailable, format!("{error:#}")),
     };
@@ -82,7 +93,9 @@ fn event(event: &Event) -> Check {
     let usage = if event.usage == EventUse::Sampled { "sampled" } else { "counted" };
     let (state, message) = match (&event.unavailable, event.source.as_deref().unwrap_or_default()) {
         (Some(why), _) => (State::Unavailable, why.clone()),
-        (None, Event::TSC_SOURCE) => (State::Degraded, "from the TSC, which ignores the core's clock; use a host with a PMU".into()),
+        (None, Event::TSC_SOURCE) => {
+            (State::Degraded, "from the TSC, which ignores the core's clock; use a host with a PMU".into())
+        }
         (None, source) => (State::Ok, format!("from {source}")),
     };
     Check::new(&format!("{} ({usage})", event.name), state, &message)
@@ -102,13 +115,20 @@ fn diagnose(profiles: &Profiles) -> Result<Diagnosis> {
     }
     checks.push(probes(&trial));
     checks.extend(trial.events.iter().map(event));
-    checks.push(Check::of("sensitivity by eviction", scheduling::check_realtime(), "real-time priority is allowed"));
+    checks.push(Check::of(
+        "sensitivity by eviction",
+        scheduling::check_realtime(),
+        "real-time priority is allowed",
+    ));
     Ok(Diagnosis { schema: 1, host, can_record: trial.probes.is_ok(), checks })
 }
 
 fn describe(host: &Host) -> String {
     let known = |value: Option<String>| value.unwrap_or("unknown".into());
-    let l3 = host.l3_domains.first().map(|first| format!("{} × {}", host.l3_domains.len(), bytes(first.bytes as f64)));
+    let l3 = host
+        .l3_domains
+        .first()
+        .map(|first| format!("{} × {}", host.l3_domains.len(), bytes(first.bytes as f64)));
     printable(&format!(
         "{} ({}), {} cores, {} threads, L2 {}, L3 {}, Linux {}",
         host.cpu,
@@ -131,6 +151,10 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
         table.push([check.name.clone(), format!("{:?}", check.status).to_lowercase(), check.detail.clone()]);
         check.fix.iter().for_each(|fix| table.push([String::new(), String::new(), format!("fix: {fix}")]));
     }
-    let verdict = if diagnosis.can_record { "This host can record." } else { "This process can't record. It can still make reports." };
+    let verdict = if diagnosis.can_record {
+        "This host can record."
+    } else {
+        "This process can't record. It can still make reports."
+    };
     print(&format!("{}\n\n{table}\n{verdict}\n", describe(&diagnosis.host)))
 }

@@ -29,7 +29,11 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let files = read_recordings(&args.files)?;
     let recordings: Vec<_> = files.iter().map(|file| &file.1).collect();
-    let title = [Some(&recordings[0].meta.program), args.route.as_ref()].into_iter().flatten().cloned().collect::<Vec<_>>();
+    let title = [Some(&recordings[0].meta.program), args.route.as_ref()]
+        .into_iter()
+        .flatten()
+        .cloned()
+        .collect::<Vec<_>>();
     let profile = Profile::new(&recordings, &Filter { event: args.event, route: args.route })?;
     let name = args.output.to_string_lossy().to_lowercase();
     let text = match name.rsplit('.').next() {

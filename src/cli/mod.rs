@@ -23,7 +23,10 @@ const UNSUPPORTED: u8 = 4;
 
 /// Measures what each request costs in a running proxy, and how much of that depends on cache
 #[derive(Parser)]
-#[command(version, after_help = "Exit status: 0 done; 2 bad usage or input; 4 this host or these privileges can't do it")]
+#[command(
+    version,
+    after_help = "Exit status: 0 done; 2 bad usage or input; 4 this host or these privileges can't do it"
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,

@@ -19,7 +19,9 @@ pub fn warn(message: &str) {
 /// A reader that has seen enough, such as `head`, is no error.
 pub fn print(text: &str) -> Result<()> {
     match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error).context("can't write to standard output"),
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(error).context("can't write to standard output")
+        }
         _ => Ok(()),
     }
 }
@@ -44,7 +46,9 @@ pub fn save(path: &Path, bytes: &[u8]) -> Result<()> {
         file.write_all(bytes)?;
         Ok(file.persist(&target).map(drop)?)
     };
-    replace().map_err(|e: io::Error| anyhow!("can't write {shown}: {}; give a path in a folder that you can write to", e.kind()))?;
+    replace().map_err(|e: io::Error| {
+        anyhow!("can't write {shown}: {}; give a path in a folder that you can write to", e.kind())
+    })?;
     say(&format!("wrote {shown}"));
     Ok(())
 }

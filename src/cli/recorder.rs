@@ -129,9 +129,13 @@ impl Recorder {
         self.session.start()?;
         self.write(Batch::default())?;
         let (program, processes) = (&self.meta.program, self.session.processes());
-        let requests = self.meta.proxy.as_ref().map_or("stacks only".into(), |proxy| format!("{proxy} requests"));
-        let until = duration.map_or("until it exits".into(), |time| format!("for {}", humantime::format_duration(time)));
-        say(&format!("recording {program} ({requests}, processes: {processes}) {until}; Ctrl-C ends it early"));
+        let requests =
+            self.meta.proxy.as_ref().map_or("stacks only".into(), |proxy| format!("{proxy} requests"));
+        let until = duration
+            .map_or("until it exits".into(), |time| format!("for {}", humantime::format_duration(time)));
+        say(&format!(
+            "recording {program} ({requests}, processes: {processes}) {until}; Ctrl-C ends it early"
+        ));
         self.warn_of_gaps();
 
         let end_ns = duration.map_or(u64::MAX, |time| time.as_nanos().try_into().unwrap_or(u64::MAX));
@@ -172,7 +176,9 @@ impl Recorder {
 
     fn warn_of_gaps(&mut self) {
         let events = self.meta.events.iter();
-        let absent = events.filter_map(|event| Some(format!("{} is unavailable: {}", event.name, event.unavailable.as_ref()?)));
+        let absent = events.filter_map(|event| {
+            Some(format!("{} is unavailable: {}", event.name, event.unavailable.as_ref()?))
+        });
         for gap in absent.chain(self.meta.notes.iter().cloned()) {
             if self.warned.insert(gap.clone()) {
                 warn(&gap);
@@ -182,12 +188,18 @@ impl Recorder {
 
     fn conclude(mut self, elapsed_ns: f64) -> Result<()> {
         let Totals { requests, samples, cpu_ns } = self.totals;
-        if let Some(status) = self.session.command.as_mut().and_then(|command| command.status()).filter(|s| !s.success()) {
+        if let Some(status) =
+            self.session.command.as_mut().and_then(|command| command.status()).filter(|s| !s.success())
+        {
             warn(&format!("the command ended with {status}"));
         }
         match (requests, &self.meta.proxy) {
-            (0, Some(_)) if samples == 0 || (cpu_ns as f64) < IDLE_CPU_SHARE * elapsed_ns => bail!(IDLE_PROXY),
-            (0, Some(_)) => warn("the target was busy and finished no request; check that it calls the probed functions"),
+            (0, Some(_)) if samples == 0 || (cpu_ns as f64) < IDLE_CPU_SHARE * elapsed_ns => {
+                bail!(IDLE_PROXY)
+            }
+            (0, Some(_)) => {
+                warn("the target was busy and finished no request; check that it calls the probed functions")
+            }
             (0, None) if samples == 0 => bail!(
                 "the target is idle: it used {} of CPU and gave no sample; put it under load, or raise -F",
                 nanoseconds(cpu_ns as f64)
@@ -196,7 +208,11 @@ impl Recorder {
         }
         self.writer.keep()?;
         self.warn_of_gaps();
-        say(&format!("wrote {}: {requests} requests and {samples} samples in {}", self.path.display(), nanoseconds(elapsed_ns)));
+        say(&format!(
+            "wrote {}: {requests} requests and {samples} samples in {}",
+            self.path.display(),
+            nanoseconds(elapsed_ns)
+        ));
         Ok(())
     }
 }
@@ -207,7 +223,10 @@ mod tests {
 
     #[test]
     fn commas_part_events_except_inside_a_pmu() {
-        assert_eq!(split_events(&["cs, cpu/event=1,umask=2/u,faults".into()]), ["cs", "cpu/event=1,umask=2/u", "faults"]);
+        assert_eq!(
+            split_events(&["cs, cpu/event=1,umask=2/u,faults".into()]),
+            ["cs", "cpu/event=1,umask=2/u", "faults"]
+        );
     }
 
     #[test]

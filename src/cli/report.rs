@@ -28,7 +28,10 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     let files = read_recordings(&args.files)?;
     let report = Report::new(&files, profiles);
     match args.html {
-        Some(path) => save(&path, html::report(&report, &files.iter().map(|file| &file.1).collect::<Vec<_>>())?.as_bytes()),
+        Some(path) => save(
+            &path,
+            html::report(&report, &files.iter().map(|file| &file.1).collect::<Vec<_>>())?.as_bytes(),
+        ),
         None if args.json => print_json(&report),
         None => print(&terminal::report(&report)),
     }

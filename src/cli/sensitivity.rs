@@ -69,6 +69,9 @@ pub fn confirm(yes: bool) -> Result<()> {
     say("Go ahead? [y/N]");
     let mut answer = String::new();
     io::stdin().read_line(&mut answer)?;
-    ensure!(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()), "not confirmed, so nothing was done");
+    ensure!(
+        ["y", "yes"].contains(&answer.trim().to_lowercase().as_str()),
+        "not confirmed, so nothing was done"
+    );
     Ok(())
 }

@@ -71,7 +71,8 @@ impl Machine {
 
     fn names_in(&self, dir: &str) -> Vec<String> {
         let entries = std::fs::read_dir(self.path(dir)).into_iter().flatten().flatten();
-        let mut names: Vec<String> = entries.map(|entry| entry.file_name().to_string_lossy().into()).collect();
+        let mut names: Vec<String> =
+            entries.map(|entry| entry.file_name().to_string_lossy().into()).collect();
         names.sort();
         names
     }
@@ -111,9 +112,12 @@ impl Machine {
         let core = self.core_pmu();
         let pmu = if pmu == "cpu" { core.as_deref().ok_or_else(no_pmu)? } else { pmu };
         let pmu_type = self.pmu_file(pmu, "type").and_then(|text| text.parse().ok());
-        let absent = || core.as_ref().map_or_else(no_pmu, |_| SpecError::Absent(format!("this host has no `{pmu}` PMU")));
+        let absent = || {
+            core.as_ref().map_or_else(no_pmu, |_| SpecError::Absent(format!("this host has no `{pmu}` PMU")))
+        };
         let on_core = core.as_deref() == Some(pmu);
-        let mut encoding = Encoding { pmu_type: pmu_type.ok_or_else(absent)?, on_core, ..Encoding::default() };
+        let mut encoding =
+            Encoding { pmu_type: pmu_type.ok_or_else(absent)?, on_core, ..Encoding::default() };
         for term in terms.split(',').map(str::trim).filter(|term| !term.is_empty()) {
             let alias = self.pmu_file(pmu, &format!("events/{term}"));
             for term in alias.as_deref().unwrap_or(term).split(',') {
@@ -136,11 +140,18 @@ impl Machine {
             Some((WORDS.iter().position(|name| *name == word)?, parse_ranges(bits)?))
         });
         let Some((word, bits)) = place else {
-            let known = ["format", "events"].map(|dir| self.names_in(&format!("{DEVICES}/{pmu}/{dir}"))).concat();
-            return Err(SpecError::Absent(format!("the `{pmu}` PMU has no `{key}`; {}", did_you_mean(key, known))));
+            let known =
+                ["format", "events"].map(|dir| self.names_in(&format!("{DEVICES}/{pmu}/{dir}"))).concat();
+            return Err(SpecError::Absent(format!(
+                "the `{pmu}` PMU has no `{key}`; {}",
+                did_you_mean(key, known)
+            )));
         };
         if value.checked_shr(bits.len() as u32).is_some_and(|rest| rest != 0) {
-            return Err(SpecError::Malformed(format!("{text} does not fit the {} bits of `{key}`", bits.len())));
+            return Err(SpecError::Malformed(format!(
+                "{text} does not fit the {} bits of `{key}`",
+                bits.len()
+            )));
         }
         for (from, to) in bits.into_iter().filter(|&to| to < 64).enumerate() {
             config[word] = config[word] & !(1 << to) | (value >> from & 1) << to;

@@ -15,7 +15,8 @@ const INITIAL_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
 pub fn check_privilege(machine: &Machine) -> Result<(), Unsupported> {
     let status = machine.read("proc/self/status").unwrap_or_default();
-    let mask = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
+    let mask =
+        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
     let has = |capability: u32| mask.unwrap_or(0) >> capability & 1 == 1;
     if has(CAP_SYS_ADMIN) || has(CAP_BPF) && has(CAP_PERFMON) {
         return Ok(());
@@ -55,7 +56,8 @@ pub fn check_features() -> Result<(), Unsupported> {
         ("attach cookies", helper(BpfHelper::BPF_FUNC_get_attach_cookie)),
         ("bpf_loop", helper(BpfHelper::BPF_FUNC_loop)),
     ];
-    let missing: Vec<_> = features.into_iter().filter(|feature| !feature.1).map(|feature| feature.0).collect();
+    let missing: Vec<_> =
+        features.into_iter().filter(|feature| !feature.1).map(|feature| feature.0).collect();
     if missing.is_empty() {
         return Ok(());
     }

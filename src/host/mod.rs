@@ -75,6 +75,7 @@ impl Machine {
 }
 
 pub fn candidate_generations<'p>(host: &Host, profiles: &'p Profiles) -> Vec<&'p str> {
-    let fitting = profiles.generations.iter().filter(|g| g.matches(&host.cpu) && Some(g.cores.value) == host.cores);
+    let fitting =
+        profiles.generations.iter().filter(|g| g.matches(&host.cpu) && Some(g.cores.value) == host.cores);
     fitting.map(|generation| generation.name.as_str()).collect()
 }

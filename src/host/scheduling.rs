@@ -17,7 +17,9 @@ pub fn pin_to(cpu: u32) -> io::Result<()> {
 /// The lowest real-time priority, which is above every ordinary task.
 pub fn take_realtime_priority() -> io::Result<()> {
     // SAFETY: the parameter is valid for the call.
-    checked(unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO, &libc::sched_param { sched_priority: 1 }) })
+    checked(unsafe {
+        libc::sched_setscheduler(0, libc::SCHED_FIFO, &libc::sched_param { sched_priority: 1 })
+    })
 }
 
 pub fn refused(error: io::Error) -> Unsupported {

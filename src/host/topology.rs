@@ -17,13 +17,19 @@ pub fn read(machine: &Machine) -> Host {
         for index in 0..8 {
             let path = |name: &str| format!("{dir}/cache/index{index}/{name}");
             let Some(level) = machine.read(&path("level")) else { break };
-            let Some(bytes) = machine.read(&path("size")).and_then(|size| parse_size(&size).ok()) else { continue };
+            let Some(bytes) = machine.read(&path("size")).and_then(|size| parse_size(&size).ok()) else {
+                continue;
+            };
             if level == "2" {
                 host.l2_bytes.get_or_insert(bytes);
             } else if level == "3" && !host.l3_domains.iter().any(|domain| domain.cpus.contains(&cpu)) {
                 let id = machine.read(&path("id")).and_then(|id| id.parse().ok());
                 let cpus = machine.cpu_list(&path("shared_cpu_list")).unwrap_or(vec![cpu]);
-                host.l3_domains.push(L3Domain { id: id.unwrap_or(host.l3_domains.len() as u32), bytes, cpus });
+                host.l3_domains.push(L3Domain {
+                    id: id.unwrap_or(host.l3_domains.len() as u32),
+                    bytes,
+                    cpus,
+                });
             }
         }
     }
@@ -55,9 +61,13 @@ mod tests {
                 ("cache/index1/level", "3".into()),
                 ("cache/index1/size", "32768K".into()),
                 ("cache/index1/id", (core / cores_per_domain * 2).to_string()),
-                ("cache/index1/shared_cpu_list", format!("{first}-{last},{}-{}", first + cores, last + cores)),
+                (
+                    "cache/index1/shared_cpu_list",
+                    format!("{first}-{last},{}-{}", first + cores, last + cores),
+                ),
             ];
-            files.extend(leaves.map(|(leaf, text)| (format!("sys/devices/system/cpu/cpu{cpu}/{leaf}"), text)));
+            files
+                .extend(leaves.map(|(leaf, text)| (format!("sys/devices/system/cpu/cpu{cpu}/{leaf}"), text)));
         }
         let root = tempfile::tempdir().unwrap();
         write_tree(root.path(), files);

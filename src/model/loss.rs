@@ -20,12 +20,20 @@ impl Loss {
     pub fn describe(self) -> (&'static str, &'static str) {
         match self {
             Loss::RingFull => ("ring-full", "records dropped because the ring buffer was full"),
-            Loss::RequestTableFull => ("request-table-full", "requests missed because too many were in flight"),
-            Loss::ProcessTableFull => ("process-table-full", "processes or threads that could not be tracked"),
+            Loss::RequestTableFull => {
+                ("request-table-full", "requests missed because too many were in flight")
+            }
+            Loss::ProcessTableFull => {
+                ("process-table-full", "processes or threads that could not be tracked")
+            }
             Loss::NoStart => ("no-start", "requests that began before the probes were live, or never parsed"),
             Loss::NoEnd => ("no-end", "requests still in flight when their probes or their process stopped"),
-            Loss::RouteUnreadable => ("route-unreadable", "requests in (other) because their path was unreadable"),
-            Loss::RouteTableFull => ("route-table-full", "requests in (other) because --max-routes was reached"),
+            Loss::RouteUnreadable => {
+                ("route-unreadable", "requests in (other) because their path was unreadable")
+            }
+            Loss::RouteTableFull => {
+                ("route-table-full", "requests in (other) because --max-routes was reached")
+            }
             Loss::CounterDiscarded => ("counter-discarded", "spans in which a counter failed or did not run"),
             Loss::ProcessNotProbed => ("process-not-probed", "processes that the probes could not attach to"),
         }

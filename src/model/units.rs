@@ -81,7 +81,8 @@ mod tests {
 
     #[test]
     fn figures_keep_three_digits() {
-        let shown = [nanoseconds(23_456.0), nanoseconds(999_700.0), bytes(1.5 * 1048576.0), count(0.0), count(37.0)];
+        let shown =
+            [nanoseconds(23_456.0), nanoseconds(999_700.0), bytes(1.5 * 1048576.0), count(0.0), count(37.0)];
         assert_eq!(shown, ["23.5 µs", "1 ms", "1.5 MiB", "0", "37"]);
     }
 }

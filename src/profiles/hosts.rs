@@ -70,7 +70,9 @@ impl Generation {
         let l3 = self.l3_per_domain.as_ref()?.value.0;
         let threads_per_core = u64::from(self.threads.value.div_ceil(self.cores.value));
         Some(match sharing {
-            Sharing::Private => (l2 + l3 / u64::from(self.cores_per_domain.as_ref()?.value)) / threads_per_core,
+            Sharing::Private => {
+                (l2 + l3 / u64::from(self.cores_per_domain.as_ref()?.value)) / threads_per_core
+            }
             Sharing::Shared => l2 + l3,
         })
     }

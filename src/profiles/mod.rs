@@ -45,12 +45,19 @@ impl Profiles {
                 folders.join("/, ")
             );
         }
-        Ok(Profiles { generations: load_kind(overrides)?, proxies: load_kind(overrides)?, events: load_kind(overrides)? })
+        Ok(Profiles {
+            generations: load_kind(overrides)?,
+            proxies: load_kind(overrides)?,
+            events: load_kind(overrides)?,
+        })
     }
 
     pub fn generation(&self, name: &str) -> Result<&Generation> {
         self.generations.iter().find(|g| g.name.eq_ignore_ascii_case(name)).ok_or_else(|| {
-            anyhow!("unknown generation `{name}`; {}", did_you_mean(name, self.generations.iter().map(|g| &g.name)))
+            anyhow!(
+                "unknown generation `{name}`; {}",
+                did_you_mean(name, self.generations.iter().map(|g| &g.name))
+            )
         })
     }
 
@@ -59,7 +66,9 @@ impl Profiles {
         match self.proxies.iter().find(|proxy| proxy.name.eq_ignore_ascii_case(name)) {
             Some(proxy) => Ok(proxy.clone()),
             None if name.contains(['/', '.']) => read_file(Path::new(name)),
-            None => bail!("unknown proxy `{name}`; {}", did_you_mean(name, self.proxies.iter().map(|p| &p.name))),
+            None => {
+                bail!("unknown proxy `{name}`; {}", did_you_mean(name, self.proxies.iter().map(|p| &p.name)))
+            }
         }
     }
 
@@ -137,7 +146,8 @@ mod tests {
     #[test]
     fn a_file_replaces_its_namesake_and_keeps_the_rest() {
         let text = include_str!("../../profiles/hosts/gen13.toml").replace("value = 192", "value = 128");
-        let profiles = with_file("hosts/Gen13.toml", &format!("\u{feff}{}", text.replace('\n', "\r\n"))).unwrap();
+        let profiles =
+            with_file("hosts/Gen13.toml", &format!("\u{feff}{}", text.replace('\n', "\r\n"))).unwrap();
         assert_eq!(profiles.generation("GEN13").unwrap().cores.value, 128);
         assert_eq!(profiles.generations.len(), 9);
     }
@@ -146,6 +156,9 @@ mod tests {
     fn an_unknown_key_is_named_with_its_line() {
         let error = with_file("proxies/mine.toml", "title = 'x'\nprobs = []").err().unwrap();
         let error = format!("{error:#}");
-        assert!(error.contains("mine.toml") && error.contains("line 2") && error.contains("probs"), "{error}");
+        assert!(
+            error.contains("mine.toml") && error.contains("line 2") && error.contains("probs"),
+            "{error}"
+        );
     }
 }

@@ -90,11 +90,17 @@ impl Profile for Proxy {
     fn finish(&mut self, name: &str) -> Result<()> {
         self.name = name.into();
         for (action, word) in [(Action::Start, "start"), (Action::End, "end")] {
-            ensure!(self.probes.iter().any(|p| p.actions.contains(&action)), "no probe has the action `{word}`");
+            ensure!(
+                self.probes.iter().any(|p| p.actions.contains(&action)),
+                "no probe has the action `{word}`"
+            );
         }
         for probe in &self.probes {
             let has = |action| probe.actions.contains(&action);
-            ensure!(!probe.symbols.is_empty() && !probe.actions.is_empty(), "a probe needs symbols and actions");
+            ensure!(
+                !probe.symbols.is_empty() && !probe.actions.is_empty(),
+                "a probe needs symbols and actions"
+            );
             ensure!(
                 !has(Action::Backdate) || !has(Action::End) && (has(Action::Start) || has(Action::Resume)),
                 "`backdate` goes with `start` or `resume`, and not with `end`"

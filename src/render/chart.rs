@@ -46,15 +46,22 @@ impl Axes {
     pub fn new(all: &[&Sensitivity]) -> Axes {
         let points = || all.iter().flat_map(|sensitivity| &sensitivity.curve);
         let caches = all.iter().flat_map(|sensitivity| marked_caches(sensitivity).into_keys());
-        let logs: Vec<f64> = points().map(|point| point.cache_bytes).chain(caches).map(|n| (n.max(1) as f64).log2()).collect();
+        let logs: Vec<f64> =
+            points().map(|point| point.cache_bytes).chain(caches).map(|n| (n.max(1) as f64).log2()).collect();
         Axes {
-            log_bytes: (logs.iter().fold(20.0, |a: f64, &b| a.min(b)), logs.iter().fold(20.0, |a: f64, &b| a.max(b)) + 0.3),
+            log_bytes: (
+                logs.iter().fold(20.0, |a: f64, &b| a.min(b)),
+                logs.iter().fold(20.0, |a: f64, &b| a.max(b)) + 0.3,
+            ),
             top_ratio: points().fold(1.2, |top: f64, point| top.max(point.cost_ratio.high)) * 1.05,
         }
     }
 
     fn x(&self, bytes: f64) -> f64 {
-        (LEFT + (RIGHT - LEFT) * (bytes.max(1.0).log2() - self.log_bytes.0) / (self.log_bytes.1 - self.log_bytes.0)).round()
+        (LEFT
+            + (RIGHT - LEFT) * (bytes.max(1.0).log2() - self.log_bytes.0)
+                / (self.log_bytes.1 - self.log_bytes.0))
+            .round()
     }
 
     fn y(&self, ratio: f64) -> f64 {
@@ -68,18 +75,31 @@ impl Axes {
         let at = |bytes: u64, ratio| format!("{},{} ", self.x(bytes as f64), self.y(ratio));
         let upper = curve.iter().map(|point| at(point.cache_bytes, point.cost_ratio.high));
         let lower = curve.iter().rev().map(|point| at(point.cache_bytes, point.cost_ratio.low));
-        let powers = (self.log_bytes.0.ceil() as i32..=self.log_bytes.1 as i32).filter(|power| power % 2 == 0);
+        let powers =
+            (self.log_bytes.0.ceil() as i32..=self.log_bytes.1 as i32).filter(|power| power % 2 == 0);
         let rough = (self.top_ratio - 1.0) / 6.0;
         let decade = 10f64.powf(rough.log10().floor());
-        let step = [1.0, 2.0, 5.0].map(|m| m * decade).into_iter().find(|&step| step >= rough).unwrap_or(10.0 * decade);
+        let step = [1.0, 2.0, 5.0]
+            .map(|m| m * decade)
+            .into_iter()
+            .find(|&step| step >= rough)
+            .unwrap_or(10.0 * decade);
         let ratios = (0..8).map(|n| 1.0 + f64::from(n) * step).filter(|&ratio| ratio <= self.top_ratio);
-        let generation = |(size, titles): (u64, Vec<&str>)| Mark { at: self.x(size as f64), label: super::printable(&titles.join(", ")) };
+        let generation = |(size, titles): (u64, Vec<&str>)| Mark {
+            at: self.x(size as f64),
+            label: super::printable(&titles.join(", ")),
+        };
         Some(Chart {
             frame: [LEFT, RIGHT, TOP, BOTTOM],
             line: curve.iter().map(|point| at(point.cache_bytes, point.cost_ratio.value)).collect(),
             band: upper.chain(lower).collect(),
-            sizes: powers.map(|power| 2f64.powi(power)).map(|size| Mark { at: self.x(size), label: bytes(size) }).collect(),
-            ratios: ratios.map(|ratio| Mark { at: self.y(ratio), label: format!("{}×", figure(ratio)) }).collect(),
+            sizes: powers
+                .map(|power| 2f64.powi(power))
+                .map(|size| Mark { at: self.x(size), label: bytes(size) })
+                .collect(),
+            ratios: ratios
+                .map(|ratio| Mark { at: self.y(ratio), label: format!("{}×", figure(ratio)) })
+                .collect(),
             generations: marked_caches(sensitivity).into_iter().map(generation).collect(),
         })
     }

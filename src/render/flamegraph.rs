@@ -13,7 +13,10 @@ const SEMICOLON: &str = "\u{e000}";
 const HASH: &str = "\u{e001}";
 
 /// Each stack, from its thread's name to its leaf, with its weight. `spell` gets no kind for what is not a frame.
-fn fold(profile: &Profile, mut spell: impl FnMut(String, Option<FrameKind>) -> String) -> BTreeMap<String, u64> {
+fn fold(
+    profile: &Profile,
+    mut spell: impl FnMut(String, Option<FrameKind>) -> String,
+) -> BTreeMap<String, u64> {
     let mut lines = BTreeMap::new();
     for trace in &profile.traces {
         let mut names = vec![spell(printable(trace.thread), None)];
@@ -65,7 +68,8 @@ pub fn svg(profile: &Profile, title: &str) -> Result<String> {
     let mut options = Options::default();
     options.title = printable(title);
     options.subtitle = Some(describe(profile));
-    options.count_name = if profile.event.name == Event::CPU_TIME { "ns".into() } else { printable(&profile.event.name) };
+    options.count_name =
+        if profile.event.name == Event::CPU_TIME { "ns".into() } else { printable(&profile.event.name) };
     options.palette_map = Some(&mut palette);
     options.text_truncate_direction = TextTruncateDirection::Right;
     options.min_width = 0.05;

@@ -18,7 +18,8 @@ struct Flame {
 
 /// `recordings` are those of the report, in its order.
 pub fn report(report: &Report, recordings: &[&Recording]) -> Result<String> {
-    let axes = Axes::new(&report.groups.iter().filter_map(|group| group.sensitivity.as_ref()).collect::<Vec<_>>());
+    let axes =
+        Axes::new(&report.groups.iter().filter_map(|group| group.sensitivity.as_ref()).collect::<Vec<_>>());
     let charts: Vec<_> = report.groups.iter().map(|group| axes.chart(group.sensitivity.as_ref()?)).collect();
     let flames = report.groups.iter().map(|group| flames(group, recordings)).collect::<Result<Vec<_>>>()?;
     // The name's ending turns escaping on.

@@ -25,7 +25,10 @@ pub fn finding(group: &Group) -> String {
         return format!("{cost}. Run `cachelens sensitivity` to learn how much of that depends on cache.");
     };
     let Some((cold, working_set)) = sensitivity.cold_ratio.zip(sensitivity.working_set_bytes) else {
-        return format!("{cost}. Its cache sensitivity is inconclusive: {}.", sensitivity.reason.as_deref().unwrap_or("no curve fits"));
+        return format!(
+            "{cost}. Its cache sensitivity is inconclusive: {}.",
+            sensitivity.reason.as_deref().unwrap_or("no curve fits")
+        );
     };
     let cold = format!("with empty caches a request costs {:.2} times as much", cold.value);
     match sensitivity.finding {
@@ -45,20 +48,29 @@ pub fn experiment(sensitivity: &Sensitivity) -> Vec<String> {
         (rounds.records_lost, "lost records"),
         (rounds.too_few_requests, "had too few requests"),
     ];
-    let refused: String = refused.iter().filter(|(n, _)| *n > 0).map(|(n, why)| format!(", {n} {why}")).collect();
+    let refused: String =
+        refused.iter().filter(|(n, _)| *n > 0).map(|(n, why)| format!(", {n} {why}")).collect();
     let mut lines = Vec::new();
     if let Some((cold, working_set)) = sensitivity.cold_ratio.zip(sensitivity.working_set_bytes) {
-        lines.push(format!("Cold ratio {}. Working set {}. Intervals are 95%.", times(cold), size(working_set)));
+        lines.push(format!(
+            "Cold ratio {}. Working set {}. Intervals are 95%.",
+            times(cold),
+            size(working_set)
+        ));
     }
     let paused = nanoseconds(rounds.paused_ns);
-    lines.push(format!("Evictions: {} used{refused}. They paused the target for {paused} in all.", rounds.used));
+    lines.push(format!(
+        "Evictions: {} used{refused}. They paused the target for {paused} in all.",
+        rounds.used
+    ));
     lines.extend(sensitivity.caveats.iter().cloned());
     lines
 }
 
 /// What was lost or not measured.
 pub fn gaps(report: &RecordingReport) -> Vec<String> {
-    let mut lines: Vec<String> = report.damage.iter().map(|why| format!("The end of the file is missing: {why}.")).collect();
+    let mut lines: Vec<String> =
+        report.damage.iter().map(|why| format!("The end of the file is missing: {why}.")).collect();
     for event in &report.events {
         let name = &event.name;
         if event.status == EventStatus::Unavailable {
@@ -68,12 +80,18 @@ pub fn gaps(report: &RecordingReport) -> Vec<String> {
             lines.push(format!("{name} comes from {source}."));
         }
         if event.lost > 0 {
-            lines.push(format!("{} of {} {name} samples were dropped.", event.lost, event.lost.saturating_add(event.samples)));
+            lines.push(format!(
+                "{} of {} {name} samples were dropped.",
+                event.lost,
+                event.lost.saturating_add(event.samples)
+            ));
         }
         lines.extend(event.caveats.iter().map(|caveat| format!("{name}: {caveat}.")));
     }
     lines.extend(report.stacks.complete.map(|share| format!("{} of stacks are complete.", percent(share))));
-    lines.extend(report.stacks.cut.iter().map(|cut| format!("{} stacks are cut: {}.", cut.count, cut.meaning)));
+    lines.extend(
+        report.stacks.cut.iter().map(|cut| format!("{} stacks are cut: {}.", cut.count, cut.meaning)),
+    );
     let cpu = &report.cpu;
     if let Some((all, unattributed)) = cpu.target_ns.filter(|&all| all > 0.0).zip(cpu.unattributed_ns) {
         lines.push(format!(

@@ -15,8 +15,13 @@ pub struct Table {
 impl Table {
     /// The columns of words come first.
     pub fn new<S: AsRef<str>>(words: &[&str], figures: &[S]) -> Table {
-        let head: Vec<_> = words.iter().copied().chain(figures.iter().map(S::as_ref)).map(printable).collect();
-        Table { numeric: (0..head.len()).map(|column| column >= words.len()).collect(), head, rows: Vec::new() }
+        let head: Vec<_> =
+            words.iter().copied().chain(figures.iter().map(S::as_ref)).map(printable).collect();
+        Table {
+            numeric: (0..head.len()).map(|column| column >= words.len()).collect(),
+            head,
+            rows: Vec::new(),
+        }
     }
 
     /// Adds columns of words after the figures.
@@ -43,8 +48,11 @@ impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         const WIDEST: usize = 200;
         let lines = || std::iter::once(&self.head).chain(&self.rows);
-        let width = |column: usize| lines().filter_map(|line| line.get(column)).map(|cell| cell.chars().count()).max();
-        let widths: Vec<usize> = (0..self.head.len()).map(|column| width(column).unwrap_or(0).min(WIDEST)).collect();
+        let width = |column: usize| {
+            lines().filter_map(|line| line.get(column)).map(|cell| cell.chars().count()).max()
+        };
+        let widths: Vec<usize> =
+            (0..self.head.len()).map(|column| width(column).unwrap_or(0).min(WIDEST)).collect();
         for line in lines() {
             let cells = line.iter().zip(&widths).zip(&self.numeric);
             let padded = cells.map(|((cell, &width), &numeric)| match numeric {

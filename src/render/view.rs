@@ -3,7 +3,7 @@
 use super::{Table, printable, sentences};
 use crate::analysis::{Distribution, Group, RecordingReport, Report, RouteCost, Sensitivity};
 use crate::model::units::{bytes, count, nanoseconds};
-use crate::model::{Event, Estimate};
+use crate::model::{Estimate, Event};
 use crate::profiles::Sharing;
 use serde::Serialize;
 use std::collections::BTreeSet;
@@ -59,15 +59,27 @@ impl View {
 fn comparison(groups: &[Group]) -> Block {
     let place = |group: &Group| group.title.rsplit_once(" on ").map(|parts| parts.1.to_owned());
     let one_place = groups.iter().all(|group| place(group) == place(&groups[0]));
-    let title = |group: &Group| group.title.rsplit_once(" on ").filter(|_| one_place).map_or(&*group.title, |parts| parts.0).to_owned();
+    let title = |group: &Group| {
+        group
+            .title
+            .rsplit_once(" on ")
+            .filter(|_| one_place)
+            .map_or(&*group.title, |parts| parts.0)
+            .to_owned()
+    };
     let mut table = Table::new(&[""], &groups.iter().map(title).collect::<Vec<_>>());
     let mut row = |name: String, cell: &dyn Fn(&Group) -> Option<String>| {
         if groups.iter().any(|group| cell(group).is_some()) {
-            table.push([name].into_iter().chain(groups.iter().map(|group| cell(group).unwrap_or(ABSENT.into()))));
+            table.push(
+                [name].into_iter().chain(groups.iter().map(|group| cell(group).unwrap_or(ABSENT.into()))),
+            );
         }
     };
-    for name in groups.iter().flat_map(|group| &group.routes).map(|route| &route.route).collect::<BTreeSet<_>>() {
-        let cpu = |group: &Group| Some(nanoseconds(group.routes.iter().find(|r| r.route == *name)?.net_cpu_ns()));
+    for name in
+        groups.iter().flat_map(|group| &group.routes).map(|route| &route.route).collect::<BTreeSet<_>>()
+    {
+        let cpu =
+            |group: &Group| Some(nanoseconds(group.routes.iter().find(|r| r.route == *name)?.net_cpu_ns()));
         row(format!("CPU for {name}"), &cpu);
     }
     row("Cold ratio".into(), &|group| group.sensitivity.as_ref()?.cold_ratio.map(sentences::times));
@@ -77,10 +89,15 @@ fn comparison(groups: &[Group]) -> Block {
 
 fn costs(group: &Group, report: &Report) -> Option<Block> {
     let first = group.routes.first()?;
-    let counters: Vec<&str> = [Event::CYCLES].into_iter().chain(first.counters.keys().map(String::as_str)).collect();
-    let mut head = ["requests", "per s", "CPU", "probes", "CPU p50", "CPU p99", "wall p50", "wall p99"].map(String::from).to_vec();
+    let counters: Vec<&str> =
+        [Event::CYCLES].into_iter().chain(first.counters.keys().map(String::as_str)).collect();
+    let mut head = ["requests", "per s", "CPU", "probes", "CPU p50", "CPU p99", "wall p50", "wall p99"]
+        .map(String::from)
+        .to_vec();
     head.extend(counters.iter().map(|&name| match first.cycles {
-        Some(cycles) if name == Event::CYCLES => format!("cycles ({})", format!("{:?}", cycles.source).to_uppercase()),
+        Some(cycles) if name == Event::CYCLES => {
+            format!("cycles ({})", format!("{:?}", cycles.source).to_uppercase())
+        }
         _ => name.into(),
     }));
     let mut table = Table::new(&["route"], &head);
@@ -93,7 +110,9 @@ fn costs(group: &Group, report: &Report) -> Option<Block> {
     }
     let mut notes = vec!["CPU and counters are means without the probes' share. The percentiles include it."];
     if group.cost_recordings.iter().any(|&index| report.recordings[index].sensitivity.is_some()) {
-        notes.push("These costs include the experiment's disturbance. `cachelens record` gives them without it.");
+        notes.push(
+            "These costs include the experiment's disturbance. `cachelens record` gives them without it.",
+        );
     }
     Some(Block::new("Cost of a request", table, &notes))
 }

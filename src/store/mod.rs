@@ -38,7 +38,9 @@ mod tests {
         let mut writer = Writer::create(&path, false).unwrap();
         writer.write(&Batch { meta: Some(Meta::default()), ..Batch::default() }).unwrap();
         for number in 0..3 {
-            writer.write(&Batch { windows: vec![window(number)], last: number == 2, ..Batch::default() }).unwrap();
+            writer
+                .write(&Batch { windows: vec![window(number)], last: number == 2, ..Batch::default() })
+                .unwrap();
         }
         writer.keep().unwrap();
         fs::read(path).unwrap()

@@ -8,13 +8,17 @@ use std::path::{Path, PathBuf};
 
 pub fn is_recording(path: &Path) -> bool {
     let mut head = [0; MAGIC.len()];
-    path.is_file() && File::open(path).and_then(|mut file| file.read_exact(&mut head)).is_ok() && head == *MAGIC
+    path.is_file()
+        && File::open(path).and_then(|mut file| file.read_exact(&mut head)).is_ok()
+        && head == *MAGIC
 }
 
 fn read(path: &Path) -> Result<Recording> {
     let file = File::open(path).map_err(|error| {
         let fix = match error.kind() {
-            ErrorKind::PermissionDenied => "a recording is private to whoever made it, so ask them for access",
+            ErrorKind::PermissionDenied => {
+                "a recording is private to whoever made it, so ask them for access"
+            }
             _ => "check the name, or make one with `cachelens record`",
         };
         anyhow!("can't open {}: {error}; {fix}", path.display())
@@ -32,12 +36,18 @@ pub fn read_all(paths: &[PathBuf]) -> Result<Vec<(PathBuf, Recording)>> {
         }
         let entries = fs::read_dir(path).with_context(|| format!("can't list {}", path.display()))?;
         let mut inside: Vec<PathBuf> = entries.flatten().map(|entry| entry.path()).collect();
-        inside.retain(|file| file.extension().is_some_and(|extension| extension == "clens") && !file.is_dir());
-        ensure!(!inside.is_empty(), "{} holds no .clens files; make one with `cachelens record`", path.display());
+        inside
+            .retain(|file| file.extension().is_some_and(|extension| extension == "clens") && !file.is_dir());
+        ensure!(
+            !inside.is_empty(),
+            "{} holds no .clens files; make one with `cachelens record`",
+            path.display()
+        );
         inside.sort();
         files.extend(inside);
     }
-    let mut recordings: Vec<_> = files.into_iter().map(|file| Ok((file.clone(), read(&file)?))).collect::<Result<_>>()?;
+    let mut recordings: Vec<_> =
+        files.into_iter().map(|file| Ok((file.clone(), read(&file)?))).collect::<Result<_>>()?;
     let mut seen = HashSet::new();
     recordings.retain(|(_, recording)| seen.insert(recording.meta.id.clone()));
     Ok(recordings)
@@ -45,11 +55,16 @@ pub fn read_all(paths: &[PathBuf]) -> Result<Vec<(PathBuf, Recording)>> {
 
 pub(super) fn parse(mut input: impl Read) -> Result<Recording> {
     let mut magic = [0; MAGIC.len()];
-    let version = input.read_exact(&mut magic).ok().filter(|()| magic == *MAGIC).and_then(|()| word(&mut input).ok());
+    let version =
+        input.read_exact(&mut magic).ok().filter(|()| magic == *MAGIC).and_then(|()| word(&mut input).ok());
     match version {
         Some(VERSION) => {}
-        Some(other) => bail!("it has format version {other}, and this cachelens reads {VERSION}; upgrade cachelens"),
-        None => bail!("it is not a cachelens recording; make one with `cachelens record` or `cachelens import`"),
+        Some(other) => {
+            bail!("it has format version {other}, and this cachelens reads {VERSION}; upgrade cachelens")
+        }
+        None => {
+            bail!("it is not a cachelens recording; make one with `cachelens record` or `cachelens import`")
+        }
     }
     let mut recording = Recording::default();
     for index in 0.. {

@@ -30,7 +30,9 @@ impl Writer {
         }
         let opened = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path);
         let file = opened.map_err(|error| match error.kind() {
-            ErrorKind::AlreadyExists => anyhow!("{shown} exists; choose another name, or replace it with --force"),
+            ErrorKind::AlreadyExists => {
+                anyhow!("{shown} exists; choose another name, or replace it with --force")
+            }
             _ => anyhow!("can't write {shown}: {error}; give -o a path in a folder that you can write to"),
         })?;
         give_to_sudo_user(&file);
@@ -41,23 +43,30 @@ impl Writer {
 
     pub fn write(&mut self, batch: &Batch) -> Result<()> {
         let raw = rmp_serde::to_vec_named(batch)?;
-        ensure!(raw.len() <= MAX_CHUNK_BYTES, "one second's data is over 64 MiB; sample less often with -F or -c");
+        ensure!(
+            raw.len() <= MAX_CHUNK_BYTES,
+            "one second's data is over 64 MiB; sample less often with -F or -c"
+        );
         let compressed = zstd::bulk::compress(&raw, COMPRESSION_LEVEL)?;
-        let head = [compressed.len() as u32, raw.len() as u32, checksum(self.chunks, raw.len() as u32, &compressed)];
+        let head =
+            [compressed.len() as u32, raw.len() as u32, checksum(self.chunks, raw.len() as u32, &compressed)];
         self.chunks += 1;
         self.append(&[head.map(u32::to_le_bytes).as_flattened(), &compressed].concat())
     }
 
     fn append(&mut self, bytes: &[u8]) -> Result<()> {
         let written = self.file.write_all(bytes);
-        written.with_context(|| format!("can't write {}; free some space, or use another disk", self.path.display()))
+        written.with_context(|| {
+            format!("can't write {}; free some space, or use another disk", self.path.display())
+        })
     }
 
     /// From now on the file stays, whatever happens.
     pub fn keep(&mut self) -> Result<()> {
         self.kept = true;
         if let Some(old) = self.replaces.take() {
-            fs::rename(&self.path, &old).with_context(|| format!("the recording is in {}", self.path.display()))?;
+            fs::rename(&self.path, &old)
+                .with_context(|| format!("the recording is in {}", self.path.display()))?;
             self.path = old;
         }
         Ok(())

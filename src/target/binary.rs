@@ -30,7 +30,11 @@ impl Binary {
         // SAFETY: the mapping is only read, as untrusted bytes. The kernel refuses writes to a running program.
         let bytes = unsafe { Mmap::map(&file) }.ok()?;
         let elf: ElfFile64 = ElfFile64::parse(&*bytes).ok()?;
-        let segments = elf.segments().map(|s| Segment { address: s.address(), offset: s.file_range().0, size: s.file_range().1 });
+        let segments = elf.segments().map(|s| Segment {
+            address: s.address(),
+            offset: s.file_range().0,
+            size: s.file_range().1,
+        });
         let segments = segments.collect();
         Some(Binary { id, name: name.into(), file, bytes, segments })
     }

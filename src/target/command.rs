@@ -23,7 +23,8 @@ impl HeldCommand {
     pub fn fork(words: &[OsString]) -> Result<HeldCommand> {
         let program = find_program(Path::new(&words[0]))?;
         let path = CString::new(program.as_os_str().as_bytes())?;
-        let words: Vec<CString> = words.iter().map(|w| CString::new(w.as_bytes())).collect::<Result<_, _>>()?;
+        let words: Vec<CString> =
+            words.iter().map(|w| CString::new(w.as_bytes())).collect::<Result<_, _>>()?;
         let argv: Vec<_> = words.iter().map(|word| word.as_ptr()).chain([std::ptr::null()]).collect();
         let ((wait, go), (exec_error, report)) = (io::pipe()?, io::pipe()?);
         // SAFETY: the child calls only async-signal-safe functions, on memory prepared above, and never returns.
@@ -87,9 +88,12 @@ fn find_program(name: &Path) -> Result<PathBuf> {
     let candidates = if name.as_os_str().as_bytes().contains(&b'/') {
         vec![name.to_owned()]
     } else {
-        std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).map(|dir| dir.join(name)).collect()
+        std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
+            .map(|dir| dir.join(name))
+            .collect()
     };
-    let runnable = |path: &PathBuf| path.metadata().is_ok_and(|m| m.is_file() && m.permissions().mode() & 0o111 != 0);
+    let runnable =
+        |path: &PathBuf| path.metadata().is_ok_and(|m| m.is_file() && m.permissions().mode() & 0o111 != 0);
     let found = candidates.into_iter().find(runnable);
     found.with_context(|| format!("can't run `{}`: there is no such program; give its path", name.display()))
 }

@@ -34,7 +34,8 @@ pub struct AddressSpace {
 impl AddressSpace {
     pub fn read(pid: u32, binaries: &mut Binaries) -> Option<AddressSpace> {
         let dir = process::live_dir(pid)?;
-        let mut mappings: Vec<Mapping> = process::read(&format!("{dir}/maps"))?.lines().filter_map(parse).collect();
+        let mut mappings: Vec<Mapping> =
+            process::read(&format!("{dir}/maps"))?.lines().filter_map(parse).collect();
         for mapping in mappings.iter_mut().filter(|m| m.executable && m.path.starts_with('/')) {
             // `map_files` reaches deleted files, and needs more privilege than the path does.
             let mapped = format!("{dir}/map_files/{:x}-{:x}", mapping.start, mapping.end);

@@ -2,7 +2,9 @@
 //!
 //! The kernel emulates a few instructions and single-steps the rest, which costs over ten times as much.
 
-use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, OpAccess, Register};
+use iced_x86::{
+    Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, OpAccess, Register,
+};
 
 const ARGUMENTS: [Register; 3] = [Register::RDI, Register::RSI, Register::RDX];
 const MAX_INSTRUCTIONS: usize = 24;

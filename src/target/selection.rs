@@ -27,7 +27,8 @@ impl Selection {
     pub fn processes(&self) -> Result<BTreeSet<u32>> {
         let own = std::process::id();
         let stats = process::all().into_iter().filter_map(|pid| Some((pid, process::stat(pid)?)));
-        let live: BTreeMap<_, _> = stats.filter(|(pid, s)| *pid != own && !s.kernel_thread && !s.dead).collect();
+        let live: BTreeMap<_, _> =
+            stats.filter(|(pid, s)| *pid != own && !s.kernel_thread && !s.dead).collect();
         let mut found = BTreeSet::new();
         match self {
             Selection::Command(_) => {}
@@ -61,7 +62,8 @@ impl Selection {
             }
         }
         loop {
-            let is_child = |(pid, s): &(&u32, &process::Stat)| found.contains(&s.parent) && !found.contains(pid);
+            let is_child =
+                |(pid, s): &(&u32, &process::Stat)| found.contains(&s.parent) && !found.contains(pid);
             let children: Vec<u32> = live.iter().filter(is_child).map(|(&pid, _)| pid).collect();
             if children.is_empty() {
                 return Ok(found);

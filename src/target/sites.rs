@@ -51,7 +51,11 @@ pub fn find_sites(proxy: &Proxy, binaries: &[Rc<Binary>]) -> Result<Vec<Site>> {
 pub fn is_marked(proxy: &Proxy, binary: &Binary) -> bool {
     use object::ObjectSection;
     let constants = binary.elf().and_then(|elf| elf.section_by_name(".rodata")?.data().ok());
-    proxy.marker.as_ref().zip(constants).is_some_and(|(text, data)| memchr::memmem::find(data, text.as_bytes()).is_some())
+    proxy
+        .marker
+        .as_ref()
+        .zip(constants)
+        .is_some_and(|(text, data)| memchr::memmem::find(data, text.as_bytes()).is_some())
 }
 
 fn site_in(binary: &Rc<Binary>, probe: &Probe, symbol: &str, address: u64, size: u64) -> Result<Site> {
@@ -71,8 +75,10 @@ fn site_in(binary: &Rc<Binary>, probe: &Probe, symbol: &str, address: u64, size:
         _ => 0,
     };
     let x86 = binary.elf().is_some_and(|elf| elf.architecture() == Architecture::X86_64);
-    let emulated = binary.read(address, size).filter(|_| x86).and_then(|code| prologue::emulated_site(code, arguments));
-    let entry = binary.offset_of(address).with_context(|| format!("`{symbol}` lies outside {}", binary.name))?;
+    let emulated =
+        binary.read(address, size).filter(|_| x86).and_then(|code| prologue::emulated_site(code, arguments));
+    let entry =
+        binary.offset_of(address).with_context(|| format!("`{symbol}` lies outside {}", binary.name))?;
     Ok(Site {
         binary: binary.clone(),
         file_offset: entry + emulated.unwrap_or(0),
@@ -86,7 +92,10 @@ fn site_in(binary: &Rc<Binary>, probe: &Probe, symbol: &str, address: u64, size:
 
 fn functions(binary: &Binary) -> Vec<(&str, u64, u64)> {
     let Some(elf) = binary.elf() else { return Vec::new() };
-    let defined = elf.symbols().chain(elf.dynamic_symbols()).filter(|s| s.kind() == SymbolKind::Text && s.is_definition());
+    let defined = elf
+        .symbols()
+        .chain(elf.dynamic_symbols())
+        .filter(|s| s.kind() == SymbolKind::Text && s.is_definition());
     defined.filter_map(|symbol| Some((symbol.name().ok()?, symbol.address(), symbol.size()))).collect()
 }
 
@@ -110,9 +119,9 @@ fn copies_of<'w>(binary: &Binary, wanted: &'w [String]) -> BTreeMap<u64, (&'w st
 /// The same for both of Rust's manglings, for each instance of a generic, and for a C compiler's clones.
 fn plain_name(symbol: &str) -> String {
     let demangled = format!("{:#}", rustc_demangle::demangle(symbol));
-    let whole = [".isra", ".constprop", ".llvm", ".lto_priv"].iter().fold(demangled.as_str(), |name, suffix| {
-        name.split_once(suffix).map_or(name, |(head, _)| head)
-    });
+    let whole = [".isra", ".constprop", ".llvm", ".lto_priv"]
+        .iter()
+        .fold(demangled.as_str(), |name, suffix| name.split_once(suffix).map_or(name, |(head, _)| head));
     let (mut plain, mut depth) = (String::new(), 0);
     for c in whole.strip_prefix('<').unwrap_or(whole).chars() {
         match c {

@@ -28,25 +28,43 @@ impl Default for Symbols {
 impl Symbols {
     pub fn push_kernel(&mut self, address: u64, stack: &mut Vec<u32>) {
         stack.extend(&*self.known.entry(Place::Kernel(address)).or_insert_with(|| {
-            let source = Source::Kernel(Kernel { vmlinux: blazesym::MaybeDefault::None, debug_syms: false, ..Kernel::default() });
+            let source = Source::Kernel(Kernel {
+                vmlinux: blazesym::MaybeDefault::None,
+                debug_syms: false,
+                ..Kernel::default()
+            });
             let found = self.symbolizer.symbolize_single(&source, Input::AbsAddr(address)).ok();
             let name = found.and_then(|found| found.into_sym()).map(|symbol| symbol.name.into_owned());
-            vec![self.frames.intern(Frame { kind: FrameKind::Kernel, name, module: "[kernel]".into(), offset: None })]
+            vec![self.frames.intern(Frame {
+                kind: FrameKind::Kernel,
+                name,
+                module: "[kernel]".into(),
+                offset: None,
+            })]
         }));
     }
 
     /// Pushes the function at `address`, and then those inlined into it there.
     pub fn push_user(&mut self, space: &AddressSpace, address: u64, stack: &mut Vec<u32>) {
-        let native = |name, module: &str, offset| Frame { kind: FrameKind::Native, name, module: module.into(), offset };
+        let native = |name, module: &str, offset| Frame {
+            kind: FrameKind::Native,
+            name,
+            module: module.into(),
+            offset,
+        };
         let mapping = space.find(address).filter(|mapping| mapping.executable);
-        let Some((mapping, binary)) = mapping.and_then(|mapping| Some((mapping, mapping.binary.as_ref()?))) else {
+        let Some((mapping, binary)) = mapping.and_then(|mapping| Some((mapping, mapping.binary.as_ref()?)))
+        else {
             let module = mapping.map_or("[unknown]", |mapping| mapping.module());
             return stack.push(self.frames.intern(native(None, module, None)));
         };
         let offset = mapping.file_offset(address);
         stack.extend(&*self.known.entry(Place::File { binary: binary.id, offset }).or_insert_with(|| {
             match names_at(&self.symbolizer, binary, offset) {
-                Some(names) => names.into_iter().map(|name| self.frames.intern(native(Some(name), &binary.name, None))).collect(),
+                Some(names) => names
+                    .into_iter()
+                    .map(|name| self.frames.intern(native(Some(name), &binary.name, None)))
+                    .collect(),
                 None => vec![self.frames.intern(native(None, &binary.name, Some(offset)))],
             }
         }));

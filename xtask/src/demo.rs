@@ -14,16 +14,28 @@ pub fn run() -> Result<()> {
     let dir = lab::target_dir().join("demo");
     std::fs::create_dir_all(&dir)?;
     let mut files = Vec::new();
-    for (kind, title) in [(Kind::Fl1, "FL1 stand-in (NGINX and LuaJIT)"), (Kind::Fl2, "FL2 stand-in (Pingora)")] {
+    for (kind, title) in
+        [(Kind::Fl1, "FL1 stand-in (NGINX and LuaJIT)"), (Kind::Fl2, "FL2 stand-in (Pingora)")]
+    {
         heading(&format!("Profiling the {title}"));
         let server = Server::start(kind, 1, Cpus::Last)?;
         Load::run(&server, TRAFFIC, 1)?;
         let _load = Load::start(&server, TRAFFIC, 90)?;
-        let steps = [("costs", ["record", "-d", "10s", "--budget", "off"]), ("cache", ["sensitivity", "-d", "20s", "--yes", "--method=evict"])];
+        let steps = [
+            ("costs", ["record", "-d", "10s", "--budget", "off"]),
+            ("cache", ["sensitivity", "-d", "20s", "--yes", "--method=evict"]),
+        ];
         for (name, args) in steps {
             let file = dir.join(format!("{}-{name}.clens", kind.name()));
             let label = format!("lab={title}");
-            shell::run(product.capture(&args, &file).args(["-p", &server.pid(), "--count", "page-faults", "--label", &label]))?;
+            shell::run(product.capture(&args, &file).args([
+                "-p",
+                &server.pid(),
+                "--count",
+                "page-faults",
+                "--label",
+                &label,
+            ]))?;
             files.push(file);
         }
     }
@@ -56,6 +68,10 @@ fn wait_for_interrupt(limit: Duration) {
             libc::sigaddset(&mut set, signal);
         }
         libc::sigprocmask(libc::SIG_BLOCK, &set, std::ptr::null_mut());
-        libc::sigtimedwait(&set, std::ptr::null_mut(), &libc::timespec { tv_sec: limit.as_secs() as _, tv_nsec: 0 });
+        libc::sigtimedwait(
+            &set,
+            std::ptr::null_mut(),
+            &libc::timespec { tv_sec: limit.as_secs() as _, tv_nsec: 0 },
+        );
     }
 }

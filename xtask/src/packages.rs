@@ -40,10 +40,14 @@ fn exists(package: &str) -> bool {
 pub fn ensure(lists: &[&[&str]]) -> Result<()> {
     let wanted = lists.concat();
     if lab::on_path("apt-get").is_none() {
-        eprintln!("This system has no apt-get. If a step fails, install its equivalents of: {}", wanted.join(" "));
+        eprintln!(
+            "This system has no apt-get. If a step fails, install its equivalents of: {}",
+            wanted.join(" ")
+        );
         return Ok(());
     }
-    let missing: Vec<&str> = wanted.into_iter().filter(|package| exists(package) && !is_installed(package)).collect();
+    let missing: Vec<&str> =
+        wanted.into_iter().filter(|package| exists(package) && !is_installed(package)).collect();
     if missing.is_empty() {
         return Ok(());
     }
@@ -52,8 +56,12 @@ pub fn ensure(lists: &[&[&str]]) -> Result<()> {
         eprint!("Go ahead? [Y/n] ");
         let mut answer = String::new();
         let answered = io::stdin().read_line(&mut answer)? > 0;
-        ensure!(answered && ["", "y", "yes"].contains(&answer.trim().to_lowercase().as_str()), "nothing was installed");
+        ensure!(
+            answered && ["", "y", "yes"].contains(&answer.trim().to_lowercase().as_str()),
+            "nothing was installed"
+        );
     }
-    run(as_root("sh").args(["-ec", INSTALL, "sh"]).args(&missing))
-        .map_err(|_| anyhow::anyhow!("can't install the packages; as root, run: apt-get install {}", missing.join(" ")))
+    run(as_root("sh").args(["-ec", INSTALL, "sh"]).args(&missing)).map_err(|_| {
+        anyhow::anyhow!("can't install the packages; as root, run: apt-get install {}", missing.join(" "))
+    })
 }

@@ -42,7 +42,8 @@ impl Product {
 
     /// The report's entry for one recording.
     pub fn read(&self, file: &Path) -> Result<Value> {
-        let mut report: Value = serde_json::from_str(&lab::output(self.as_user(&["report", "--json"]).arg(file))?)?;
+        let mut report: Value =
+            serde_json::from_str(&lab::output(self.as_user(&["report", "--json"]).arg(file))?)?;
         Ok(report["recordings"][0].take())
     }
 }

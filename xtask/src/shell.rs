@@ -24,7 +24,9 @@ pub fn as_root(program: impl AsRef<OsStr>) -> Command {
 pub fn cargo(args: &[&str]) -> Command {
     let mut cargo = command("cargo");
     let names = std::env::vars_os().map(|(name, _)| name);
-    for name in names.filter(|name| ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|p| name.to_string_lossy().starts_with(p))) {
+    for name in names.filter(|name| {
+        ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|p| name.to_string_lossy().starts_with(p))
+    }) {
         cargo.env_remove(name);
     }
     cargo.args(args);
@@ -33,7 +35,10 @@ pub fn cargo(args: &[&str]) -> Command {
 
 pub fn run(command: &mut Command) -> Result<()> {
     let status = command.status().with_context(|| format!("can't run {:?}", command.get_program()))?;
-    let words: Vec<_> = std::iter::once(command.get_program()).chain(command.get_args()).map(OsStr::to_string_lossy).collect();
+    let words: Vec<_> = std::iter::once(command.get_program())
+        .chain(command.get_args())
+        .map(OsStr::to_string_lossy)
+        .collect();
     ensure!(status.success(), "`{}` ended with {status}", words.join(" "));
     Ok(())
 }

@@ -17,7 +17,8 @@ pub fn fill(mut requests: Vec<request_record>, eviction_end_ns: u64) -> (Vec<Bin
     requests.sort_by_key(|request| request.end_ns);
     let (mut interrupted, mut recovery, mut order) = (Vec::new(), BTreeMap::new(), 0);
     for request in requests {
-        let bin = Bin { position: position(order), route: request.route, requests: 0, cpu_ns: 0, probe_ns: 0 };
+        let bin =
+            Bin { position: position(order), route: request.route, requests: 0, cpu_ns: 0, probe_ns: 0 };
         let bin = if request.start_ns < eviction_end_ns {
             interrupted.push(bin);
             interrupted.last_mut().expect("just pushed")

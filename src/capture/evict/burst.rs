@@ -90,8 +90,19 @@ impl Evictor {
             seized.map(|()| Burst { start_ns, sweep_start_ns, end_ns, canary })
         };
         let mut bursts = thread::scope(|scope| {
-            let threads: Vec<_> = cpus.iter().map(|&cpu| scope.spawn({ let work = &work; move || work(cpu) })).collect();
-            threads.into_iter().map(|thread| thread.join().expect("it does not panic")).collect::<io::Result<Vec<_>>>()
+            let threads: Vec<_> = cpus
+                .iter()
+                .map(|&cpu| {
+                    scope.spawn({
+                        let work = &work;
+                        move || work(cpu)
+                    })
+                })
+                .collect();
+            threads
+                .into_iter()
+                .map(|thread| thread.join().expect("it does not panic"))
+                .collect::<io::Result<Vec<_>>>()
         })
         .map_err(refused)?;
         let end_ns = bursts.iter().map(|burst| burst.end_ns).max().unwrap_or(0);

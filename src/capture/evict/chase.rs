@@ -11,7 +11,10 @@ pub const LINE: usize = 64;
 pub fn small_pages(bytes: usize) -> io::Result<MmapMut> {
     let mut memory = MmapMut::map_anon(bytes)?;
     let _ = memory.advise(Advice::NoHugePage);
-    memory.chunks_mut(4096).zip(1u64..).for_each(|(page, number)| page[..8].copy_from_slice(&number.to_ne_bytes()));
+    memory
+        .chunks_mut(4096)
+        .zip(1u64..)
+        .for_each(|(page, number)| page[..8].copy_from_slice(&number.to_ne_bytes()));
     Ok(memory)
 }
 

@@ -44,7 +44,11 @@ impl Evictions {
     }
 
     pub fn describe(&self) -> Experiment {
-        Experiment { method: Method::Evict, sweep_bytes: self.evictor.sweep_bytes(), canary_bytes: burst::CANARY_BYTES as u64 }
+        Experiment {
+            method: Method::Evict,
+            sweep_bytes: self.evictor.sweep_bytes(),
+            canary_bytes: burst::CANARY_BYTES as u64,
+        }
     }
 
     /// Runs one round, or spends a moment looking for a process that serves requests.
@@ -62,13 +66,18 @@ impl Evictions {
         let records = watch(session, self.recovery_ns);
         let burst = burst?;
 
-        let (mut requests, mut rejected) = (Vec::new(), (lost(session) > lost_before).then_some(Rejection::RecordsLost));
+        let (mut requests, mut rejected) =
+            (Vec::new(), (lost(session) > lost_before).then_some(Rejection::RecordsLost));
         for record in records {
             match record {
-                Record::Ran { cpu, time_ns } if cpus.contains(&cpu) && (burst.sweep_start_ns..burst.end_ns).contains(&time_ns) => {
+                Record::Ran { cpu, time_ns }
+                    if cpus.contains(&cpu) && (burst.sweep_start_ns..burst.end_ns).contains(&time_ns) =>
+                {
                     rejected = Some(Rejection::TargetRan);
                 }
-                Record::Request(mut request) if cpus.contains(&request.cpu) && request.end_ns > burst.end_ns => {
+                Record::Request(mut request)
+                    if cpus.contains(&request.cpu) && request.end_ns > burst.end_ns =>
+                {
                     request.route = session.routes.index(&session.programs, request.route);
                     requests.push(request);
                 }
@@ -103,14 +112,21 @@ impl Evictions {
         let cpu_ns = |pid| crate::host::clock::process_cpu_ns(pid).unwrap_or(0);
         let before: Vec<_> = session.probes.processes().map(|pid| (pid, cpu_ns(pid))).collect();
         watch(session, LOOK_NS / 2.0);
-        let busiest = before.into_iter().max_by_key(|&(pid, then)| cpu_ns(pid).saturating_sub(then)).map(|found| found.0);
+        let busiest = before
+            .into_iter()
+            .max_by_key(|&(pid, then)| cpu_ns(pid).saturating_sub(then))
+            .map(|found| found.0);
         session.programs.watched_pid().store(busiest.unwrap_or(0), SeqCst);
         let requests = watch(session, LOOK_NS).len();
         if requests > 0 {
             self.subject = busiest;
             self.pace(requests, LOOK_NS, 0);
-        } else if session.probes.proxy.is_none() && (session.command.is_none() || session.elapsed_ns() > IDLE_LIMIT_NS) {
-            bail!("the target is no known proxy, so it has no requests to time; name them with --request-start and --request-end");
+        } else if session.probes.proxy.is_none()
+            && (session.command.is_none() || session.elapsed_ns() > IDLE_LIMIT_NS)
+        {
+            bail!(
+                "the target is no known proxy, so it has no requests to time; name them with --request-start and --request-end"
+            );
         } else if session.elapsed_ns() > IDLE_LIMIT_NS && !session.has_served() {
             bail!(crate::model::IDLE_PROXY);
         }
@@ -119,7 +135,8 @@ impl Evictions {
 
     /// Where the process may run within the L3 domain of its busiest thread, that thread's CPU first.
     fn cpus_of(&self, pid: u32) -> Option<Vec<u32>> {
-        let threads = process::threads(pid).into_iter().filter_map(|tid| Some((tid, process::thread_stat(pid, tid)?)));
+        let threads =
+            process::threads(pid).into_iter().filter_map(|tid| Some((tid, process::thread_stat(pid, tid)?)));
         let (tid, busiest) = threads.max_by_key(|(_, stat)| stat.cpu_ticks)?;
         let mut cpus = parse_ranges(&process::status_field(tid, "Cpus_allowed_list")?)?;
         let domain = self.domains.iter().find(|domain| domain.contains(&busiest.last_cpu));

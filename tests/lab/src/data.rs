@@ -17,7 +17,12 @@ pub fn write(dir: &Path) -> io::Result<()> {
         let action = ["block", "challenge", "log"][random.usize(..3)];
         let field = random.usize(..3);
         let needle = format!("{}{}", ["item", "lab/", "zone"][field], random.u64(..4096) >> random.u64(..12));
-        let _ = writeln!(rules, "{action}-rule-{id} {field} {needle} {} {}", random.u64(1..10), random.u64(..RULES));
+        let _ = writeln!(
+            rules,
+            "{action}-rule-{id} {field} {needle} {} {}",
+            random.u64(1..10),
+            random.u64(..RULES)
+        );
     }
     std::fs::write(dir.join("zones.txt"), zones)?;
     std::fs::write(dir.join("rules.txt"), rules)

@@ -17,7 +17,14 @@ impl Load {
     pub fn start(server: &Server, routes: &[(&str, u32)], seconds: u64) -> Result<Load> {
         let start = |&(route, connections): &(&str, u32)| {
             let mut wrk = Command::new("wrk");
-            wrk.args(["-t1", &format!("-c{connections}"), &format!("-d{seconds}s"), "--timeout", "30s", "-s"]);
+            wrk.args([
+                "-t1",
+                &format!("-c{connections}"),
+                &format!("-d{seconds}s"),
+                "--timeout",
+                "30s",
+                "-s",
+            ]);
             wrk.arg(repository().join("tests/lab/load.lua"));
             wrk.args([format!("http://{}{route}", server.address), data::ZONES.to_string()]);
             Ok((route.to_owned(), Running::start(wrk.stdout(Stdio::piped()), Cpus::First, libc::SIGKILL)?))

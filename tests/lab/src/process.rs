@@ -120,7 +120,12 @@ impl Drop for Running {
 /// The standard output of a command that must succeed.
 pub fn output(command: &mut Command) -> Result<String> {
     let done = command.output().with_context(|| format!("can't run {:?}", command.get_program()))?;
-    ensure!(done.status.success(), "{command:?} ended with {}:\n{}", done.status, String::from_utf8_lossy(&done.stderr));
+    ensure!(
+        done.status.success(),
+        "{command:?} ended with {}:\n{}",
+        done.status,
+        String::from_utf8_lossy(&done.stderr)
+    );
     Ok(String::from_utf8_lossy(&done.stdout).into())
 }
 
@@ -132,5 +137,8 @@ pub fn is_root() -> bool {
 /// Also looks in `/usr/sbin`, which only root has on its path.
 pub fn on_path(program: &str) -> Option<std::path::PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
-    std::env::split_paths(&path).chain(["/usr/sbin".into()]).map(|dir| dir.join(program)).find(|file| file.is_file())
+    std::env::split_paths(&path)
+        .chain(["/usr/sbin".into()])
+        .map(|dir| dir.join(program))
+        .find(|file| file.is_file())
 }

@@ -57,7 +57,8 @@ impl Server {
             let http = include_str!("../fl1/http.conf").replace("@ORIGIN@", &origin.address.to_string());
             Server::nginx(&http, dir, address, workers, cpus)?
         } else {
-            let mut command = Command::new(kind.program().context("run `cargo build --release -p fl2` first")?);
+            let mut command =
+                Command::new(kind.program().context("run `cargo build --release -p fl2` first")?);
             command.args([address.to_string(), origin.address.to_string(), workers.to_string()]);
             command.args((kind == Kind::Fl2).then_some(dir.path()));
             Server::listen(&mut command, dir, address, cpus, libc::SIGKILL)?
@@ -74,7 +75,9 @@ impl Server {
 
     fn nginx(http: &str, dir: TempDir, address: SocketAddr, workers: usize, cpus: Cpus) -> Result<Server> {
         for (name, text) in [("nginx.conf", include_str!("../nginx.conf")), ("http.conf", http)] {
-            let text = text.replace("@DIR@", &dir.path().to_string_lossy()).replace("@LISTEN@", &address.to_string());
+            let text = text
+                .replace("@DIR@", &dir.path().to_string_lossy())
+                .replace("@LISTEN@", &address.to_string());
             fs::write(dir.path().join(name), text.replace("@WORKERS@", &workers.to_string()))?;
         }
         let mut command = Command::new(on_path("nginx").context("nginx is not installed")?);
@@ -84,7 +87,13 @@ impl Server {
         Ok(server)
     }
 
-    fn listen(command: &mut Command, dir: TempDir, address: SocketAddr, cpus: Cpus, stop: i32) -> Result<Server> {
+    fn listen(
+        command: &mut Command,
+        dir: TempDir,
+        address: SocketAddr,
+        cpus: Cpus,
+        stop: i32,
+    ) -> Result<Server> {
         let log = fs::File::options().create(true).append(true).open(dir.path().join("log"))?;
         let process = Running::start(command.stdout(log.try_clone()?).stderr(log), cpus, stop)?;
         let mut server = Server { process, address, _origin: None, dir };
@@ -118,7 +127,10 @@ impl Server {
 
 /// NGINX's workers drop root, and must still read it.
 fn folder() -> Result<TempDir> {
-    Ok(tempfile::Builder::new().prefix("cachelens-lab-").permissions(PermissionsExt::from_mode(0o755)).tempdir()?)
+    Ok(tempfile::Builder::new()
+        .prefix("cachelens-lab-")
+        .permissions(PermissionsExt::from_mode(0o755))
+        .tempdir()?)
 }
 
 fn free_address() -> Result<SocketAddr> {

@@ -19,14 +19,17 @@ impl Workload {
     pub fn build(name: &str, flags: &[&str]) -> Result<Workload> {
         let dir = tempfile::Builder::new().prefix("cachelens-workload-").tempdir()?;
         let (source, path) = (repository().join(format!("tests/workloads/{name}.c")), dir.path().join(name));
-        output(Command::new("clang").args(["-O2", "-Wall", "-Werror", "-o"]).args([&path, &source]).args(flags))?;
+        output(
+            Command::new("clang").args(["-O2", "-Wall", "-Werror", "-o"]).args([&path, &source]).args(flags),
+        )?;
         Ok(Workload { path, _dir: dir })
     }
 
     /// Returns once it has said that it is ready.
     pub fn start(&self, args: &[&str]) -> Result<Running> {
         let mut command = Command::new(&self.path);
-        let mut running = Running::start(command.args(args).stdout(Stdio::piped()), Cpus::Last, libc::SIGKILL)?;
+        let mut running =
+            Running::start(command.args(args).stdout(Stdio::piped()), Cpus::Last, libc::SIGKILL)?;
         let mut line = String::new();
         BufReader::new(running.child.stdout.as_mut().context("no standard output")?).read_line(&mut line)?;
         ensure!(line == "ready\n", "{} did not start", self.path.display());

@@ -12,7 +12,8 @@ fn experiments(bench: &Bench, args: &[&str]) -> Result<Vec<Value>> {
     let workload = Workload::build("requests", &[])?;
     let once = |_| {
         let target = workload.start(args)?;
-        let flags = ["sensitivity", "--method", "evict", "--yes", "-d", "5s", "-p", &target.pid().to_string()];
+        let flags =
+            ["sensitivity", "--method", "evict", "--yes", "-d", "5s", "-p", &target.pid().to_string()];
         lab::output(bench.product.capture(&flags, &bench.file).args(Workload::MARKERS))?;
         Ok(bench.product.read(&bench.file)?["sensitivity"].take())
     };
@@ -25,7 +26,11 @@ fn each(runs: &[Value], pointer: &str, unit: f64) -> Result<Vec<f64>> {
 
 pub fn working_set(bench: &mut Bench) -> Result<()> {
     let runs = experiments(bench, &["chase", "1048576", "2000"])?;
-    bench.judge("working set of a 1 MiB chase, in MiB", &each(&runs, "/working_set_bytes/value", MIB)?, 0.8..=1.2);
+    bench.judge(
+        "working set of a 1 MiB chase, in MiB",
+        &each(&runs, "/working_set_bytes/value", MIB)?,
+        0.8..=1.2,
+    );
     Ok(())
 }
 

@@ -34,7 +34,11 @@ impl Bench {
         sorted.sort_by(f64::total_cmp);
         let (low, median, high) = (sorted[0], sorted[sorted.len() / 2], sorted[sorted.len() - 1]);
         let verdict = if allowed.contains(&median) { "ok" } else { "MISS" };
-        println!("{verdict:4} {name}: {median:.3} (runs {low:.3} to {high:.3}; allowed {:.2} to {:.2})", allowed.start(), allowed.end());
+        println!(
+            "{verdict:4} {name}: {median:.3} (runs {low:.3} to {high:.3}; allowed {:.2} to {:.2})",
+            allowed.start(),
+            allowed.end()
+        );
         if !allowed.contains(&median) {
             self.missed.push(name.into());
         }
@@ -50,7 +54,8 @@ pub fn run(chosen: &[&str]) -> Result<()> {
     ensure!(chosen.iter().all(|name| names.contains(name)), "the checks are: {}", names.join(" "));
     let product = Product::build()?;
     std::fs::create_dir_all(lab::target_dir().join("validate"))?;
-    let mut bench = Bench { product, file: lab::target_dir().join("validate/last.clens"), missed: Vec::new() };
+    let mut bench =
+        Bench { product, file: lab::target_dir().join("validate/last.clens"), missed: Vec::new() };
     for (name, check) in CHECKS.iter().filter(|check| chosen.is_empty() || chosen.contains(&check.0)) {
         heading(name);
         check(&mut bench)?;

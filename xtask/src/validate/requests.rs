@@ -5,7 +5,8 @@ use anyhow::{Context, Result};
 use lab::{Cpus, Kind, Load, Server};
 
 /// Each route, with its connections and its tolerance.
-const ROUTES: [(&str, u32, f64); 4] = [("/ping", 16, 0.3), ("/api", 16, 0.2), ("/static", 16, 0.2), ("/slow", 128, 0.2)];
+const ROUTES: [(&str, u32, f64); 4] =
+    [("/ping", 16, 0.3), ("/api", 16, 0.2), ("/static", 16, 0.2), ("/slow", 128, 0.2)];
 
 pub fn nginx(bench: &mut Bench) -> Result<()> {
     compare(bench, Kind::Fl1)
@@ -22,12 +23,17 @@ fn compare(bench: &mut Bench, kind: Kind) -> Result<()> {
     let mut ratios = ROUTES.map(|_| Vec::new());
     for _ in 0..RUNS {
         let load = Load::start(&server, &mixed, 30)?;
-        lab::output(&mut bench.product.capture(&["record", "--budget", "off", "-d", "3s", "-p", &server.pid()], &bench.file))?;
+        lab::output(
+            &mut bench
+                .product
+                .capture(&["record", "--budget", "off", "-d", "3s", "-p", &server.pid()], &bench.file),
+        )?;
         drop(load);
         let report = bench.product.read(&bench.file)?;
         for (traffic, ratios) in mixed.iter().zip(&mut ratios) {
             let mut routes = report["routes"].as_array().into_iter().flatten();
-            let measured = routes.find(|route| route["route"] == traffic.0).context("a route was not measured")?;
+            let measured =
+                routes.find(|route| route["route"] == traffic.0).context("a route was not measured")?;
             let net_ns = number(measured, "/cpu_ns/mean")? - number(measured, "/probe_ns")?;
             let before_ns = server.process.cpu_ns();
             let requests = Load::run(&server, &[*traffic], 2)?[traffic.0];
@@ -37,7 +43,11 @@ fn compare(bench: &mut Bench, kind: Kind) -> Result<()> {
         }
     }
     for ((route, _, tolerance), ratios) in ROUTES.iter().zip(&ratios) {
-        bench.judge(&format!("{} {route}, mixed over alone", kind.name()), ratios, 1.0 - tolerance..=1.0 + tolerance);
+        bench.judge(
+            &format!("{} {route}, mixed over alone", kind.name()),
+            ratios,
+            1.0 - tolerance..=1.0 + tolerance,
+        );
     }
     Ok(())
 }

@@ -1,0 +1,48 @@
+//! The shipped binary, run as users run it. A scenario whose needs this machine does not meet is a reported skip.
+
+mod browser;
+mod errors;
+mod needs;
+mod outputs;
+mod requests;
+mod sensitivity;
+mod support;
+
+use libtest_mimic::{Arguments, Completion, Trial};
+use needs::Need;
+use support::Desk;
+
+pub struct Scenario {
+    name: &'static str,
+    needs: &'static [Need],
+    run: fn(&Desk) -> anyhow::Result<()>,
+}
+
+/// Lists a module's scenarios, each with its needs.
+#[macro_export]
+macro_rules! scenarios {
+    ($($name:ident: [$($need:ident),*]),* $(,)?) => {
+        pub const ALL: &[$crate::Scenario] = &[$($crate::Scenario {
+            name: concat!(module_path!(), "::", stringify!($name)),
+            needs: &[$($crate::needs::Need::$need),*],
+            run: $name,
+        }),*];
+    };
+}
+
+fn main() {
+    let mut arguments = Arguments::from_args();
+    // They load the machine, and one's evictions would spoil another's.
+    arguments.test_threads = Some(1);
+    let all = [browser::ALL, errors::ALL, outputs::ALL, requests::ALL, sensitivity::ALL];
+    let trials = all.into_iter().flatten().map(|scenario| {
+        Trial::ignorable_test(scenario.name.trim_start_matches("scenarios::"), || {
+            if let Some(reason) = scenario.needs.iter().find_map(|need| need.unmet()) {
+                return Ok(Completion::ignored_with(reason));
+            }
+            (scenario.run)(&Desk::new()?).map_err(|error| format!("{error:#}"))?;
+            Ok(Completion::Completed)
+        })
+    });
+    libtest_mimic::run(&arguments, trials.collect()).exit();
+}

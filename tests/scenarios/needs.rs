@@ -1,0 +1,44 @@
+//! What a scenario needs from the machine.
+
+use lab::{Kind, on_path};
+use std::path::Path;
+
+#[derive(Clone, Copy)]
+pub enum Need {
+    Root,
+    Nginx,
+    Pingora,
+    Browser,
+    Bpftool,
+    NoPmu,
+    Realtime,
+}
+
+impl Need {
+    /// The reason to skip, if there is one.
+    pub fn unmet(self) -> Option<&'static str> {
+        let has_lab = || on_path("nginx").is_some() && on_path("wrk").is_some();
+        let (met, reason) = match self {
+            Need::Root => (lab::is_root(), "needs root"),
+            Need::Nginx => (has_lab(), "needs nginx and wrk"),
+            Need::Pingora => {
+                (has_lab() && Kind::Fl2.program().is_some(), "needs nginx, wrk and a release build of fl2")
+            }
+            Need::Browser => (on_path("chromium").is_some(), "needs chromium"),
+            Need::Bpftool => (on_path("bpftool").is_some(), "needs bpftool"),
+            Need::NoPmu => (!has_pmu(), "needs a host with no PMU"),
+            Need::Realtime => {
+                let allowed =
+                    lab::output(std::process::Command::new("chrt").args(["-f", "1", "true"])).is_ok();
+                (allowed, "needs real-time priority")
+            }
+        };
+        (!met).then_some(reason)
+    }
+}
+
+fn has_pmu() -> bool {
+    let devices = Path::new("/sys/bus/event_source/devices").read_dir().into_iter().flatten().flatten();
+    let mut names = devices.map(|entry| entry.file_name().to_string_lossy().into_owned());
+    names.any(|name| name.starts_with("cpu") || name.starts_with("armv"))
+}

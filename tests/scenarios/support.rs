@@ -1,0 +1,122 @@
+//! A scratch folder in which to run cachelens, and ways to read what it says.
+
+use anyhow::{Context, Result, ensure};
+use lab::Recorder;
+use serde_json::Value;
+use std::path::PathBuf;
+use std::process::Command;
+use tempfile::TempDir;
+
+pub const CACHELENS: &str = env!("CARGO_BIN_EXE_cachelens");
+
+pub struct Desk(TempDir);
+
+impl Desk {
+    pub fn new() -> std::io::Result<Desk> {
+        tempfile::tempdir().map(Desk)
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn read(&self, name: &str) -> Result<String> {
+        std::fs::read_to_string(self.path(name)).context(name.to_owned())
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> Result<()> {
+        std::fs::create_dir_all(self.path(name).parent().context("no folder")?)?;
+        Ok(std::fs::write(self.path(name), content)?)
+    }
+
+    /// `line` is split at its spaces.
+    pub fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(CACHELENS);
+        command.current_dir(self.0.path()).args(line.split_whitespace());
+        command
+    }
+
+    pub fn run(&self, line: &str) -> Result<String> {
+        lab::output(&mut self.command(line))
+    }
+
+    pub fn start(&self, line: &str) -> Result<Recorder> {
+        Recorder::start(&mut self.command(line))
+    }
+
+    pub fn json(&self, line: &str) -> Result<Value> {
+        Ok(serde_json::from_str(&self.run(line)?)?)
+    }
+
+    /// The report's entry for one recording.
+    pub fn report(&self, file: &str) -> Result<Value> {
+        Ok(self.json(&format!("report --json {file}"))?["recordings"][0].take())
+    }
+
+    pub fn folded(&self, arguments: &str) -> Result<Folded> {
+        self.run(&format!("flamegraph {arguments} -o out.folded"))?;
+        Folded::parse(&self.read("out.folded")?)
+    }
+
+    pub fn fails(&self, line: &str, status: i32, words: &[&str]) -> Result<()> {
+        fails(&mut self.command(line), status, words)
+    }
+}
+
+/// It must end with this status and one error that has all these words.
+pub fn fails(command: &mut Command, status: i32, words: &[&str]) -> Result<()> {
+    let done = command.output()?;
+    let said = String::from_utf8_lossy(&done.stderr);
+    let errors: Vec<_> = said.lines().filter(|line| line.starts_with("error:")).collect();
+    let clear = errors.len() == 1 && words.iter().all(|word| errors[0].contains(word));
+    ensure!(done.status.code() == Some(status) && clear, "{command:?} ended with {}:\n{said}", done.status);
+    Ok(())
+}
+
+/// The element of a JSON array whose `key` is `name`.
+pub fn find<'v>(list: &'v Value, key: &str, name: &str) -> Result<&'v Value> {
+    list.as_array()
+        .into_iter()
+        .flatten()
+        .find(|item| item[key] == name)
+        .with_context(|| format!("no {name} in {list}"))
+}
+
+pub fn route<'v>(report: &'v Value, name: &str) -> Result<&'v Value> {
+    find(&report["routes"], "route", name)
+}
+
+/// Not a number where the value is absent, so that every comparison fails.
+pub fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap_or(f64::NAN)
+}
+
+pub fn fixture(name: &str) -> String {
+    format!("{}/tests/fixtures/{name}", env!("CARGO_MANIFEST_DIR"))
+}
+
+#[derive(Debug)]
+pub struct Folded(pub Vec<(Vec<String>, f64)>);
+
+impl Folded {
+    pub fn parse(text: &str) -> Result<Folded> {
+        let line = |line: &str| {
+            let (stack, weight) = line.rsplit_once(' ').context("a line has no weight")?;
+            Ok((stack.split(';').map(Into::into).collect(), weight.parse()?))
+        };
+        text.lines().map(line).collect::<Result<_>>().map(Folded)
+    }
+
+    pub fn weight_where(&self, wanted: impl Fn(&[String]) -> bool) -> f64 {
+        self.0.iter().filter(|(stack, _)| wanted(stack)).map(|(_, weight)| weight).sum()
+    }
+
+    /// The weight of the stacks with a frame that has this in its name.
+    pub fn weight(&self, part: &str) -> f64 {
+        self.weight_where(|stack| stack.iter().any(|frame| frame.contains(part)))
+    }
+
+    pub fn share(&self, part: &str) -> f64 {
+        self.weight(part) / self.weight("")
+    }
+}
