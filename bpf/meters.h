@@ -43,7 +43,8 @@ struct meters {
 	struct reading away[MAX_METERS]; /* what accrued while other tasks ran */
 	struct reading last[MAX_METERS];
 	struct reading now[MAX_METERS];
-	u32 switches;
+	u32 switches; /* odd while the thread is away */
+	u32 switches_at_last;
 	u32 failed_at_switch;
 	u32 failed_at_last;
 	u32 rotation;
@@ -90,6 +91,11 @@ static __always_inline void meters_switch(struct meters *m, u64 time_ns, bool ar
 		m->failed_at_switch |= failed;
 		failed = 0;
 	}
+	if ((m->switches & 1) != arriving) {
+		/* The tracepoint did not report the switch before this one, so a reading has no partner. */
+		m->failed_at_switch = ~0;
+		m->switches++;
+	}
 	m->switches++;
 }
 
@@ -110,7 +116,13 @@ static __always_inline bool meters_read(struct meters *m, u32 active, struct cos
 		m->now[i].stopped_ns = r.stopped_ns - m->away[i].stopped_ns;
 	}
 	barrier();
-	return switches == READ_ONCE(m->switches);
+	if (switches != READ_ONCE(m->switches))
+		return false;
+	/* It runs, and its arrival went unreported. */
+	if (switches & 1 && switches != m->switches_at_last)
+		span->unknown = ~0;
+	m->switches_at_last = switches;
+	return true;
 }
 
 /* Fills `span` with what the thread spent since the last call, and returns the time. */

@@ -31,7 +31,7 @@ fn no_privilege(desk: &Desk) -> Result<()> {
         }
         command
     };
-    fails(&mut unprivileged("record -o a.clens -- /bin/true"), 4, &["CAP_", "sudo"])?;
+    fails(&mut unprivileged("record -o a.clens -- /bin/true"), 4, &["privileges", "sudo"])?;
     fails(&mut unprivileged("sensitivity --yes -o a.clens -- /bin/true"), 4, &["sudo"])?;
     assert!(!desk.path("a.clens").exists());
     assert!(lab::output(&mut unprivileged("doctor"))?.contains("can't record"));
