@@ -45,6 +45,7 @@ struct registers {
 #define ARG0(r) ((r)->di)
 #define ARG1(r) ((r)->si)
 #define ARG2(r) ((r)->dx)
+#define ARG3(r) ((r)->cx)
 #elif defined(__TARGET_ARCH_arm64)
 struct registers {
 	u64 x[29], bp, lr, sp, ip, pstate;
@@ -52,6 +53,7 @@ struct registers {
 #define ARG0(r) ((r)->x[0])
 #define ARG1(r) ((r)->x[1])
 #define ARG2(r) ((r)->x[2])
+#define ARG3(r) ((r)->x[3])
 #else
 #error "cachelens supports x86-64 and arm64"
 #endif

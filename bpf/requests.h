@@ -142,6 +142,9 @@ static __always_inline s32 route_at(struct thread *t, struct site *site, struct 
 	case ROUTE_COUNTED_STRING:
 		return route_of_counted_string(&t->scratch, ARG0(regs) + site->route_offset);
 	case ROUTE_REQUEST_LINE:
+		/* Rust has no fixed ABI. Where it passes a pointer for the result first, the slice comes one later. */
+		if (ARG2(regs) >> 24)
+			return route_of_request_line(&t->scratch, ARG2(regs), ARG3(regs));
 		return route_of_request_line(&t->scratch, ARG1(regs), ARG2(regs));
 	default:
 		return site->route_offset;

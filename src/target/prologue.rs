@@ -3,21 +3,25 @@
 //! The kernel emulates a few instructions and single-steps the rest, which costs over ten times as much.
 
 use iced_x86::{
-    Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, OpAccess, Register,
+    Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess,
+    Register,
 };
 
-const ARGUMENTS: [Register; 3] = [Register::RDI, Register::RSI, Register::RDX];
+const ARGUMENTS: [Register; 4] = [Register::RDI, Register::RSI, Register::RDX, Register::RCX];
 const MAX_INSTRUCTIONS: usize = 24;
 
 /// The offset of an emulated instruction that each call reaches once, with its first `arguments` intact.
-pub fn emulated_site(code: &[u8], arguments: usize) -> Option<u64> {
+/// A `repeatable` probe may also sit in a compare-and-swap loop, which goes round again only under contention.
+pub fn emulated_site(code: &[u8], arguments: usize, repeatable: bool) -> Option<u64> {
     let decode = || Decoder::with_ip(64, code, 0, DecoderOptions::NONE).into_iter();
     let mut factory = InstructionInfoFactory::new();
     for instruction in decode().take(MAX_INSTRUCTIONS) {
         if is_emulated(&instruction) {
             let site = instruction.ip();
             let loops_back = decode().any(|other| (1..=site).contains(&other.near_branch_target()));
-            return (!loops_back).then_some(site);
+            let swaps =
+                decode().any(|other| other.has_lock_prefix() && other.mnemonic() == Mnemonic::Cmpxchg);
+            return (!loops_back || repeatable && swaps).then_some(site);
         }
         let clobbers = factory.info(&instruction).used_registers().iter().any(|used| {
             !matches!(used.access(), OpAccess::Read | OpAccess::CondRead)
@@ -41,7 +45,16 @@ fn is_emulated(instruction: &Instruction) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    fn emulated_site(code: &[u8], arguments: usize) -> Option<u64> {
+        super::emulated_site(code, arguments, false)
+    }
+
+    #[test]
+    fn only_a_repeatable_probe_enters_a_compare_and_swap_loop() {
+        // mov (%rdi), %rax; 1: lock cmpxchg %rdx, (%rdi); jne 1b
+        let code = [0x48, 0x8b, 0x07, 0xf0, 0x48, 0x0f, 0xb1, 0x17, 0x75, 0xf9, 0xc3];
+        assert_eq!((super::emulated_site(&code, 1, true), emulated_site(&code, 1)), (Some(8), None));
+    }
 
     const ENDBR: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
 

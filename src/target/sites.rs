@@ -70,13 +70,15 @@ fn site_in(binary: &Rc<Binary>, probe: &Probe, symbol: &str, address: u64, size:
         }
     };
     let arguments = match (&route, probe.key) {
-        (Some(Route::RequestLine), _) => 3,
+        (Some(Route::RequestLine), _) => 4,
         (Some(Route::CountedString { .. }), _) | (_, Key::Arg0 | Key::Arg0Field(_)) => 1,
         _ => 0,
     };
     let x86 = binary.elf().is_some_and(|elf| elf.architecture() == Architecture::X86_64);
-    let emulated =
-        binary.read(address, size).filter(|_| x86).and_then(|code| prologue::emulated_site(code, arguments));
+    let emulated = binary
+        .read(address, size)
+        .filter(|_| x86)
+        .and_then(|code| prologue::emulated_site(code, arguments, probe.actions == [Action::Suspend]));
     let entry =
         binary.offset_of(address).with_context(|| format!("`{symbol}` lies outside {}", binary.name))?;
     Ok(Site {

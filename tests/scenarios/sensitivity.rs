@@ -13,7 +13,10 @@ fn experiment(desk: &Desk, duration: &str) -> Result<serde_json::Value> {
     let workload = Workload::build("requests", &[])?;
     let target = workload.start(&["chase", "262144", "2000"])?;
     let line = format!("sensitivity --method evict --yes -d {duration} -p {} -o a.clens", target.pid());
-    let said = lab::Recorder::start(desk.command(&line).args(Workload::MARKERS).stdout(std::process::Stdio::null()))?.finish()?;
+    let said = lab::Recorder::start(
+        desk.command(&line).args(Workload::MARKERS).stdout(std::process::Stdio::null()),
+    )?
+    .finish()?;
     assert!(said.contains("pauses the target"), "{said}");
     Ok(desk.report("a.clens")?["sensitivity"].take())
 }
