@@ -2,6 +2,7 @@
 
 mod costs;
 mod coverage;
+mod penalty;
 mod profile;
 mod recovery;
 mod report;

@@ -1,10 +1,10 @@
 //! Turns rounds of eviction and recovery into a curve of cost against cache. `docs/sensitivity.md` has the method.
 
+use super::penalty::{self, LINE_BYTES};
 use super::statistics::{median, ratio};
-use crate::model::{Bin, Rejection, Round};
+use crate::model::{Bin, Canary, Rejection, Round};
 use std::collections::BTreeMap;
 
-const LINE_BYTES: f64 = 64.0;
 /// An evicted canary must be about as slow as a flushed one, and flushing must make a difference at all.
 const EVICTED_OVER_FLUSHED: f32 = 0.8;
 const FLUSHED_OVER_HOT: f32 = 1.5;
@@ -35,8 +35,7 @@ struct Step {
 /// A round that proved its eviction.
 #[derive(Debug)]
 pub struct Recovery {
-    /// The extra time of one miss.
-    pub penalty_ns: f64,
+    canary: Canary,
     /// What the interrupted requests spent on fetching lines again.
     interrupted_ns: f64,
     steps: BTreeMap<u16, Step>,
@@ -67,10 +66,10 @@ impl Recovery {
             Some(Rejection::RecordsLost) => return Err(Fault::RecordsLost),
             None => {}
         }
-        let proved = round.canary_evicted >= EVICTED_OVER_FLUSHED * round.canary_flushed
-            && round.canary_flushed > FLUSHED_OVER_HOT * round.canary_hot
-            && round.canary_evicted.is_finite()
-            && round.canary_hot > 0.0;
+        let proved = round.canary.evicted >= EVICTED_OVER_FLUSHED * round.canary.flushed
+            && round.canary.flushed > FLUSHED_OVER_HOT * round.canary.hot
+            && round.canary.evicted.is_finite()
+            && round.canary.hot > 0.0;
         if !proved {
             return Err(Fault::NotEvicted);
         }
@@ -89,20 +88,19 @@ impl Recovery {
         let excess = round.interrupted.iter().filter_map(|bin| Some(net_ns(bin) - warm.get(&bin.route)?));
         let (own, next) = (excess.sum::<f64>(), first.cost_ns - first.warm_ns);
         Ok(Recovery {
-            penalty_ns: f64::from(round.canary_evicted - round.canary_hot),
+            canary: round.canary,
             interrupted_ns: own.min(next).max(own - PREEMPTION_NS).max(0.0),
             steps,
         })
     }
 
-    /// The bytes fetched again by the middle of each step, and by its end.
+    /// The extra time by the middle of each step, and by its end.
     fn refetched(&self) -> impl Iterator<Item = (u16, f64, f64)> {
         let mut so_far = self.interrupted_ns;
         self.steps.iter().map(move |(&position, step)| {
             let before = so_far;
             so_far += step.cost_ns - step.warm_ns;
-            let bytes = |ns: f64| ns / self.penalty_ns * LINE_BYTES;
-            (position, bytes((before + so_far) / 2.0), bytes(so_far))
+            (position, (before + so_far) / 2.0, so_far)
         })
     }
 }
@@ -114,6 +112,8 @@ pub struct Curve {
     points: Vec<(f64, f64)>,
     pub cold_ratio: f64,
     pub working_set_bytes: f64,
+    /// The extra time for each line fetched again.
+    pub penalty_ns: f64,
     /// False if requests were still getting cheaper when the rounds ended.
     pub levelled: bool,
 }
@@ -123,8 +123,8 @@ struct Column {
     /// Since the eviction, these included.
     requests: f64,
     ratio: f64,
-    middle_bytes: f64,
-    end_bytes: f64,
+    middle_ns: f64,
+    end_ns: f64,
 }
 
 fn columns(rounds: &[&Recovery]) -> Vec<Column> {
@@ -141,7 +141,7 @@ fn columns(rounds: &[&Recovery]) -> Vec<Column> {
     }
     let column = |cells: &Vec<[f64; 4]>| {
         let at = |field: usize| median(cells.iter().map(|cell| cell[field]));
-        Some(Column { requests: at(0)?, ratio: at(1)?, middle_bytes: at(2)?, end_bytes: at(3)? })
+        Some(Column { requests: at(0)?, ratio: at(1)?, middle_ns: at(2)?, end_ns: at(3)? })
     };
     cells.values().take_while(|cells| 2 * cells.len() > rounds.len()).map_while(column).collect()
 }
@@ -154,17 +154,26 @@ impl Curve {
         let knee = columns.iter().find(|column| column.ratio <= level).unwrap_or(last).requests;
         let horizon =
             columns.iter().position(|column| column.requests >= 2.0 * knee).unwrap_or(columns.len() - 1);
-        let working_set_bytes = columns[horizon].end_bytes.max(0.0);
+        let excess_ns = columns[horizon].end_ns.max(0.0);
+        let penalty_ns = penalty::per_line(rounds.iter().map(|round| round.canary), excess_ns)?;
+        let size = |ns: f64| ns / penalty_ns * LINE_BYTES;
+        let working_set_bytes = size(excess_ns);
 
         let mut points: Vec<(f64, f64)> = vec![(0.0, cold_ratio.max(1.0))];
         for column in columns.iter().take_while(|column| column.requests <= knee) {
             let (bytes, ratio) = points[points.len() - 1];
-            if (bytes..working_set_bytes).contains(&column.middle_bytes) {
-                points.push((column.middle_bytes, column.ratio.clamp(1.0, ratio)));
+            if (bytes..working_set_bytes).contains(&size(column.middle_ns)) {
+                points.push((size(column.middle_ns), column.ratio.clamp(1.0, ratio)));
             }
         }
         points.push((working_set_bytes, 1.0));
-        Some(Curve { points, cold_ratio, working_set_bytes, levelled: 2.0 * knee <= last.requests })
+        Some(Curve {
+            points,
+            cold_ratio,
+            working_set_bytes,
+            penalty_ns,
+            levelled: 2.0 * knee <= last.requests,
+        })
     }
 
     pub fn at(&self, bytes: f64) -> f64 {
@@ -194,9 +203,7 @@ pub mod tests {
         Round {
             burst_ns: 1,
             rejected: None,
-            canary_hot: 5.0,
-            canary_evicted: 105.0,
-            canary_flushed: 100.0,
+            canary: Canary { bytes: 1 << 20, hot: 5.0, evicted: 105.0, flushed: 100.0, refill: 100.0 },
             interrupted: Vec::new(),
             recovery: (0..200).map(&mut request).collect(),
         }
@@ -219,10 +226,9 @@ pub mod tests {
     #[test]
     fn a_round_whose_canary_stayed_warm_is_refused() {
         let round = simulated_round(1e6, 1e3, &mut fastrand::Rng::with_seed(1));
-        assert_eq!(
-            Recovery::of(&Round { canary_evicted: 40.0, ..round.clone() }).err(),
-            Some(Fault::NotEvicted)
-        );
-        assert_eq!(Recovery::of(&Round { canary_evicted: f32::NAN, ..round }).err(), Some(Fault::NotEvicted));
+        for evicted in [40.0, f32::NAN] {
+            let canary = Canary { evicted, ..round.canary };
+            assert_eq!(Recovery::of(&Round { canary, ..round.clone() }).err(), Some(Fault::NotEvicted));
+        }
     }
 }

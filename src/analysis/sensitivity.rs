@@ -1,7 +1,7 @@
 //! How much of a request's cost depends on cache, and what that means for each host generation.
 
 use super::recovery::{Curve, Fault, Recovery};
-use super::statistics::{interval, median, resample};
+use super::statistics::{interval, resample};
 use crate::model::{Estimate, Method, Recording};
 use crate::profiles::{Profiles, Sharing};
 use schemars::JsonSchema;
@@ -94,7 +94,7 @@ impl Sensitivity {
             working_set_bytes: None,
             curve: Vec::new(),
             generations: Vec::new(),
-            miss_penalty_ns: median(good.iter().map(|round| round.penalty_ns)),
+            miss_penalty_ns: None,
             rounds,
             caveats: Vec::new(),
         };
@@ -119,6 +119,7 @@ impl Sensitivity {
         let sizes = (1 - CURVE_POINTS..=0).map(|step| (largest * 2f64.powf(f64::from(step) / 3.0)).round());
         self.curve = sizes.map(|bytes| Point { cache_bytes: bytes as u64, cost_ratio: at(bytes) }).collect();
         (self.status, self.cold_ratio, self.working_set_bytes) = (Status::Measured, Some(cold), Some(size));
+        self.miss_penalty_ns = Some(curve.penalty_ns);
         self.finding = match cold {
             _ if cold.value >= 1.15 && cold.low > 1.05 => Some(Finding::Sensitive),
             _ if cold.high < 1.25 => Some(Finding::Insensitive),
@@ -195,8 +196,7 @@ mod tests {
 
     fn analyse(rounds: usize, change: impl Fn(usize, &mut Round)) -> Sensitivity {
         let (mut recording, mut random) = (Recording::default(), fastrand::Rng::with_seed(3));
-        recording.meta.experiment =
-            Some(Experiment { method: Method::Evict, sweep_bytes: 1, canary_bytes: 1 });
+        recording.meta.experiment = Some(Experiment { method: Method::Evict, sweep_bytes: 1 });
         recording.rounds = (0..rounds).map(|_| simulated_round(1048576.0, 2000.0, &mut random)).collect();
         recording.rounds.iter_mut().enumerate().for_each(|(index, round)| change(index, round));
         Sensitivity::of(&[&recording], &Profiles::load(None).unwrap()).unwrap()
@@ -219,7 +219,7 @@ mod tests {
 
     #[test]
     fn failed_evictions_and_short_runs_are_inconclusive() {
-        let weak = analyse(40, |index, round| round.canary_evicted = if index < 10 { 105.0 } else { 9.0 });
+        let weak = analyse(40, |index, round| round.canary.evicted = if index < 10 { 105.0 } else { 9.0 });
         for (found, why) in [(weak, "canary"), (analyse(3, |_, _| {}), "longer")] {
             assert_eq!((found.status, found.finding, found.cold_ratio), (Status::Inconclusive, None, None));
             assert!(found.reason.unwrap().contains(why));

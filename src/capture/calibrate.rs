@@ -12,6 +12,8 @@ use crate::model::{RouteWindow, Unsupported};
 use crate::target::{AddressSpace, Binaries};
 use anyhow::{Context, Result};
 use std::collections::BTreeMap;
+use std::hint::black_box;
+use std::os::unix::net::UnixDatagram;
 use std::sync::atomic::Ordering::SeqCst;
 use types::{action, key_source};
 
@@ -43,6 +45,8 @@ markers! {
 #[derive(Clone, Debug)]
 pub struct ProbeCost {
     pub hit_ns: f64,
+    /// With nothing between one hit and the next, which is how `counted` is measured.
+    pub bare_hit_ns: f64,
     /// More, at an instruction that the kernel single-steps.
     pub step_ns: f64,
     /// By event.
@@ -91,20 +95,40 @@ pub fn measure(
         ledger.take_routes(programs).iter().for_each(|(_, route)| costs.merge(route));
         counters.rotate(programs);
     }
+    let busy_hit_ns = hit_among_work_ns()?;
     let step_ns = (median_ns(stepped) - median_ns(close)).max(0.0);
     programs.probe_epoch().fetch_add(1, SeqCst);
     closer.close(links);
 
     let silent = || Unsupported("uprobes attach on this kernel and never fire; boot another kernel".into());
-    Ok(ProbeCost {
-        hit_ns: costs.cpu_ns.quantile(0.5).ok_or_else(silent)? / 4.0,
-        step_ns,
-        counted: costs
-            .counters
-            .iter()
-            .filter_map(|(&event, all)| Some((event, all.quantile(0.5)? / 4.0)))
-            .collect(),
-    })
+    let bare_hit_ns = costs.cpu_ns.quantile(0.5).ok_or_else(silent)? / 4.0;
+    let counted = costs.counters.iter().filter_map(|(&event, all)| Some((event, all.quantile(0.5)? / 4.0)));
+    Ok(ProbeCost { hit_ns: busy_hit_ns.max(bare_hit_ns), bare_hit_ns, step_ns, counted: counted.collect() })
+}
+
+/// In a proxy, a hit finds its own code and data cold, and leaves the proxy's cold in turn. That can double its
+/// cost, so this times hits between spells of a proxy's kind of work: parsing, allocating and loopback traffic.
+fn hit_among_work_ns() -> Result<f64> {
+    let (near, far) = UnixDatagram::pair()?;
+    let mut buffer = [0; 8192];
+    let mut request = |probed: bool| {
+        let before = now_ns();
+        for marker in [start, pause, end, close] {
+            black_box(
+                toml::from_str::<toml::Table>(black_box("host = 'a.example'\nrules = [{ id = 1 }]")).is_ok(),
+            );
+            let _ = near.send(&buffer).and_then(|_| far.recv(&mut buffer));
+            if probed {
+                marker();
+            }
+        }
+        (now_ns() - before) as i64
+    };
+    // The first of each kind only settles the caches.
+    let mut settled = |probed| [request(probed), request(probed)][1];
+    let mut extra = [(); 101].map(|()| settled(true) - settled(false));
+    extra.sort();
+    Ok(extra[extra.len() / 2] as f64 / 4.0)
 }
 
 fn median_ns(marker: extern "C" fn()) -> f64 {

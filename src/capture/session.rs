@@ -129,9 +129,11 @@ impl Session {
         let mut closer = Closer::default();
         let cost = super::calibrate::measure(&programs, &ledger, &mut counters, &mut closer)?;
         ledger.take_tallies(&programs);
-        cost.counted
-            .iter()
-            .for_each(|(&event, &amount)| plan.events[event as usize].per_probe_hit = Some(amount));
+        for (&event, &amount) in &cost.counted {
+            let event = &mut plan.events[event as usize];
+            let slower = if event.name == Event::CYCLES { cost.hit_ns / cost.bare_hit_ns } else { 1.0 };
+            event.per_probe_hit = Some(amount * slower);
+        }
         Ok(Session {
             probes: Probes::new(options.proxy, &profiles.proxies, cost, closer),
             samplers: Samplers::open(&plan, &programs, &cpus)?,

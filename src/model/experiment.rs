@@ -12,7 +12,6 @@ pub enum Method {
 pub struct Experiment {
     pub method: Method,
     pub sweep_bytes: u64,
-    pub canary_bytes: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -28,10 +27,7 @@ pub struct Round {
     /// How long the target was kept off its CPUs.
     pub burst_ns: u64,
     pub rejected: Option<Rejection>,
-    /// Nanoseconds for each load of the canary: hot, after the eviction, and after flushing each line.
-    pub canary_hot: f32,
-    pub canary_evicted: f32,
-    pub canary_flushed: f32,
+    pub canary: Canary,
     /// Requests that began before the eviction ended, one to a bin.
     pub interrupted: Vec<Bin>,
     /// The others, in the order that they ended. Later positions hold more requests.
@@ -46,4 +42,17 @@ pub struct Bin {
     pub requests: u32,
     pub cpu_ns: u64,
     pub probe_ns: u64,
+}
+
+/// A chase of our own that goes through the eviction too. Times are nanoseconds for each of its lines.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Canary {
+    pub bytes: u64,
+    pub hot: f32,
+    /// After each line was flushed by address.
+    pub flushed: f32,
+    /// The first lap after the eviction.
+    pub evicted: f32,
+    /// The extra time over all the laps until it was warm again.
+    pub refill: f32,
 }

@@ -3,6 +3,7 @@
 use super::chase::{Chase, LINE, small_pages};
 use crate::host::clock::now_ns;
 use crate::host::scheduling::{check_realtime, pin_to, refused, take_realtime_priority};
+use crate::model::Canary;
 use anyhow::Result;
 use memmap2::MmapMut;
 use std::hint::{black_box, spin_loop};
@@ -11,21 +12,14 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 use std::{io, thread};
 
-pub const CANARY_BYTES: usize = 1 << 20;
+/// They take turns. Data that overflows L2 can miss more than once before it settles, so no one size fits all.
+const CANARY_BYTES: [usize; 4] = [256 << 10, 512 << 10, 1 << 20, 2 << 20];
 /// Larger than any L2. Some L3s protect hot lines from data that is read only once, so each block is read twice.
 const BLOCK_BYTES: usize = 4 << 20;
 /// Enough to make the canary as hot as a proxy's hottest data.
 const WARMING_LAPS: usize = 6;
 /// No real-time thread spins for longer, whatever becomes of the others.
 const LONGEST_WAIT_NS: u64 = 100_000_000;
-
-/// Nanoseconds for a load.
-#[derive(Default)]
-pub struct Canary {
-    pub hot: f32,
-    pub evicted: f32,
-    pub flushed: f32,
-}
 
 pub struct Burst {
     pub start_ns: u64,
@@ -36,7 +30,7 @@ pub struct Burst {
 
 pub struct Evictor {
     sweep: MmapMut,
-    canary: Chase,
+    canaries: Vec<Chase>,
 }
 
 /// Holds threads on their CPUs until all have come.
@@ -55,7 +49,10 @@ impl Gate {
 impl Evictor {
     pub fn new(sweep_bytes: usize) -> Result<Evictor> {
         check_realtime()?;
-        Ok(Evictor { sweep: small_pages(sweep_bytes)?, canary: Chase::new(CANARY_BYTES)? })
+        Ok(Evictor {
+            sweep: small_pages(sweep_bytes)?,
+            canaries: CANARY_BYTES.into_iter().map(Chase::new).collect::<io::Result<_>>()?,
+        })
     }
 
     pub fn sweep_bytes(&self) -> u64 {
@@ -63,7 +60,9 @@ impl Evictor {
     }
 
     /// Evicts on all of `cpus` at once, with the canary on the first. Clears `evicting` as it lets go of them.
-    pub fn burst(&self, cpus: &[u32], evicting: &AtomicU32) -> Result<Burst> {
+    pub fn burst(&mut self, cpus: &[u32], evicting: &AtomicU32) -> Result<Burst> {
+        self.canaries.rotate_left(1);
+        let chase = &self.canaries[0];
         let gates = [(); 3].map(|()| Gate(AtomicUsize::new(cpus.len())));
         let all_started = Barrier::new(cpus.len());
         let work = |cpu: u32| -> io::Result<Burst> {
@@ -71,18 +70,21 @@ impl Evictor {
             // A real-time thread that began to spin now could keep its siblings from being started.
             all_started.wait();
             let seized = pinned.and_then(|()| take_realtime_priority());
-            let (start_ns, first, mut canary) = (now_ns(), cpu == cpus[0], Canary::default());
+            let (start_ns, first, mut canary) =
+                (now_ns(), cpu == cpus[0], Canary { bytes: chase.bytes(), ..Canary::default() });
             gates[0].pass();
             if first {
-                self.canary.flush();
-                canary.flushed = self.canary.lap();
-                canary.hot = (0..WARMING_LAPS).map(|_| self.canary.lap()).fold(f32::MAX, f32::min);
+                chase.flush();
+                canary.flushed = chase.lap();
+                canary.hot = (0..WARMING_LAPS).map(|_| chase.lap()).fold(f32::MAX, f32::min);
             }
             gates[1].pass();
             let sweep_start_ns = now_ns();
             self.sweep();
             if first {
-                canary.evicted = self.canary.lap();
+                let laps = [(); 5].map(|()| chase.lap());
+                canary.evicted = laps[0];
+                canary.refill = laps[..3].iter().sum::<f32>() - 1.5 * (laps[3] + laps[4]);
             }
             let end_ns = now_ns();
             gates[2].pass();

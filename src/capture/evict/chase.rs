@@ -31,6 +31,10 @@ impl Chase {
         Ok(Chase(memory))
     }
 
+    pub fn bytes(&self) -> u64 {
+        self.0.len() as u64
+    }
+
     /// Loads each line once, and returns the nanoseconds for a load.
     pub fn lap(&self) -> f32 {
         let (words, lines) = (bytemuck::cast_slice::<u8, usize>(&self.0), self.0.len() / LINE);

@@ -44,11 +44,7 @@ impl Evictions {
     }
 
     pub fn describe(&self) -> Experiment {
-        Experiment {
-            method: Method::Evict,
-            sweep_bytes: self.evictor.sweep_bytes(),
-            canary_bytes: burst::CANARY_BYTES as u64,
-        }
+        Experiment { method: Method::Evict, sweep_bytes: self.evictor.sweep_bytes() }
     }
 
     /// Runs one round, or spends a moment looking for a process that serves requests.
@@ -92,9 +88,7 @@ impl Evictions {
         Ok(Some(Round {
             burst_ns: burst.end_ns - burst.start_ns,
             rejected,
-            canary_hot: burst.canary.hot,
-            canary_evicted: burst.canary.evicted,
-            canary_flushed: burst.canary.flushed,
+            canary: burst.canary,
             interrupted,
             recovery,
         }))

@@ -8,6 +8,7 @@ mod load;
 mod process;
 mod recorder;
 mod server;
+mod turns;
 mod workload;
 
 pub use http::{Response, get};
@@ -15,6 +16,7 @@ pub use load::{Load, Totals};
 pub use process::{Cpus, Running, is_root, on_path, output};
 pub use recorder::Recorder;
 pub use server::{Kind, Server};
+pub use turns::Turns;
 pub use workload::Workload;
 
 use std::path::{Path, PathBuf};

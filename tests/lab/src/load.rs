@@ -32,6 +32,18 @@ impl Load {
         Ok(Load(routes.iter().map(start).collect::<Result<_>>()?))
     }
 
+    /// Freezes the clients or thaws them, so that two loads can take turns faster than the machine's speed drifts.
+    pub fn set_running(&mut self, running: bool) {
+        self.0.iter_mut().for_each(|(_, wrk)| wrk.signal(if running { libc::SIGCONT } else { libc::SIGSTOP }));
+    }
+
+    /// Ends it early.
+    pub fn stop(mut self) -> Result<Totals> {
+        self.0.iter_mut().for_each(|(_, wrk)| wrk.signal(libc::SIGINT));
+        self.set_running(true);
+        self.finish()
+    }
+
     /// Waits for the time to be up. Any failed request is an error.
     pub fn finish(self) -> Result<Totals> {
         let finish = |(route, mut wrk): (String, Running)| {

@@ -59,10 +59,11 @@ impl Running {
         self.child.id()
     }
 
+    /// To its main thread, which is the one that wrk needs woken.
     pub fn signal(&mut self, signal: libc::c_int) {
         if self.is_alive() {
             // SAFETY: the child has not been reaped, so the id is still its own.
-            unsafe { libc::kill(self.pid() as libc::pid_t, signal) };
+            unsafe { libc::syscall(libc::SYS_tgkill, self.pid(), self.pid(), signal) };
         }
     }
 

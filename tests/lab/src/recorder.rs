@@ -43,6 +43,12 @@ impl Recorder {
         Ok(self.said)
     }
 
+    /// Detaches the request probes, or attaches them again.
+    pub fn toggle_probes(&mut self) -> Result<()> {
+        self.process.signal(libc::SIGUSR1);
+        self.expect("probes")
+    }
+
     /// Presses Ctrl-C.
     pub fn stop(mut self) -> Result<String> {
         self.process.signal(libc::SIGINT);

@@ -52,6 +52,7 @@ fn number(value: &Value, pointer: &str) -> Result<f64> {
 pub fn run(chosen: &[&str]) -> Result<()> {
     let names: Vec<_> = CHECKS.iter().map(|check| check.0).collect();
     ensure!(chosen.iter().all(|name| names.contains(name)), "the checks are: {}", names.join(" "));
+    ensure!(lab::is_root(), "this task signals the profiler, so run it as root");
     let product = Product::build()?;
     std::fs::create_dir_all(lab::target_dir().join("validate"))?;
     let mut bench =

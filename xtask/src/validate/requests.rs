@@ -2,11 +2,15 @@
 
 use super::{Bench, RUNS, number};
 use anyhow::{Context, Result};
-use lab::{Cpus, Kind, Load, Server};
+use lab::{Cpus, Kind, Load, Recorder, Server, Turns};
+use std::time::Duration;
 
 /// Each route, with its connections and its tolerance.
 const ROUTES: [(&str, u32, f64); 4] =
-    [("/ping", 16, 0.3), ("/api", 16, 0.2), ("/static", 16, 0.2), ("/slow", 128, 0.2)];
+    [("/ping", 4, 0.3), ("/api", 4, 0.2), ("/static", 4, 0.2), ("/slow", 64, 0.2)];
+/// A shared host's speed drifts by tens of per cent within a second, so the two sides of a pair take many short turns.
+const TURNS: usize = 20;
+const TURN: Duration = Duration::from_millis(80);
 
 pub fn nginx(bench: &mut Bench) -> Result<()> {
     compare(bench, Kind::Fl1)
@@ -23,30 +27,28 @@ fn compare(bench: &mut Bench, kind: Kind) -> Result<()> {
     let mut ratios = ROUTES.map(|_| Vec::new());
     let (mut mixing, mut totals) = (Vec::new(), Vec::new());
     for _ in 0..RUNS {
-        let load = Load::start(&server, &mixed, 30)?;
-        lab::output(
-            &mut bench
-                .product
-                .capture(&["record", "--budget", "off", "-d", "3s", "-p", &server.pid()], &bench.file),
-        )?;
-        drop(load);
-        let report = bench.product.read(&bench.file)?;
-        let before_ns = server.process.cpu_ns();
-        let counts = Load::run(&server, &mixed, 2)?;
-        let (mixed_ns, mut apart_ns, mut charged_ns) =
-            ((server.process.cpu_ns() - before_ns) as f64, 0.0, 0.0);
-        for (traffic, ratios) in mixed.iter().zip(&mut ratios) {
+        let mut alone = mixed.iter().map(|route| Turns::new(&server, &[*route])).collect::<Result<Vec<_>>>()?;
+        let (mut probed, mut unprobed) = (Turns::new(&server, &mixed)?, Turns::new(&server, &mixed)?);
+        let flags = ["record", "--budget", "off", "-F", "1", "-d", "5m", "-p", &server.pid()];
+        let mut recorder = Recorder::start(&mut bench.product.capture(&flags, &bench.file))?;
+        for _ in 0..TURNS {
+            probed.take(TURN);
+            recorder.toggle_probes()?;
+            alone.iter_mut().chain([&mut unprobed]).for_each(|load| load.take(TURN));
+            recorder.toggle_probes()?;
+        }
+        recorder.stop()?;
+        let (report, (mixed_ns, counts)) = (bench.product.read(&bench.file)?, unprobed.finish()?);
+        let (mut apart_ns, mut charged_ns) = (0.0, 0.0);
+        for (((name, _), alone), ratios) in mixed.into_iter().zip(alone).zip(&mut ratios) {
             let mut routes = report["routes"].as_array().into_iter().flatten();
-            let measured =
-                routes.find(|route| route["route"] == traffic.0).context("a route was not measured")?;
+            let measured = routes.find(|route| route["route"] == name).context("a route was not measured")?;
             let net_ns = number(measured, "/cpu_ns/mean")? - number(measured, "/probe_ns")?;
-            let before_ns = server.process.cpu_ns();
-            let requests = Load::run(&server, &[*traffic], 2)?[traffic.0];
-            let alone_ns = (server.process.cpu_ns() - before_ns) as f64 / requests as f64;
-            eprintln!("{:8} mixed {:6.1} µs, alone {:6.1} µs", traffic.0, net_ns / 1e3, alone_ns / 1e3);
+            let alone_ns = alone.finish().map(|(cpu_ns, totals)| cpu_ns / totals[name] as f64)?;
+            eprintln!("{name:8} mixed {:6.1} µs, alone {:6.1} µs", net_ns / 1e3, alone_ns / 1e3);
             ratios.push(net_ns / alone_ns);
-            apart_ns += alone_ns * counts[traffic.0] as f64;
-            charged_ns += net_ns * counts[traffic.0] as f64;
+            apart_ns += alone_ns * counts[name] as f64;
+            charged_ns += net_ns * counts[name] as f64;
         }
         mixing.push(mixed_ns / apart_ns);
         totals.push(charged_ns / mixed_ns);
