@@ -53,11 +53,13 @@ pub struct ProbeCost {
     pub counted: BTreeMap<u32, f64>,
 }
 
+/// A program that is no proxy may be one tight loop, so it is credited with only the least that a hit can cost.
 pub fn measure(
     programs: &Programs,
     ledger: &Ledger,
     counters: &mut Counters,
     closer: &mut Closer,
+    in_proxy: bool,
 ) -> Result<ProbeCost> {
     let markers: [(extern "C" fn(), u32); SITES as usize] = [
         (start, action::ACTION_START.0 | action::ACTION_BACKDATE.0),
@@ -95,7 +97,7 @@ pub fn measure(
         ledger.take_routes(programs).iter().for_each(|(_, route)| costs.merge(route));
         counters.rotate(programs);
     }
-    let busy_hit_ns = hit_among_work_ns()?;
+    let busy_hit_ns = if in_proxy { hit_among_work_ns()? } else { 0.0 };
     let step_ns = (median_ns(stepped) - median_ns(close)).max(0.0);
     programs.probe_epoch().fetch_add(1, SeqCst);
     closer.close(links);
@@ -107,10 +109,10 @@ pub fn measure(
 }
 
 /// In a proxy, a hit finds its own code and data cold, and leaves the proxy's cold in turn. That can double its
-/// cost, so this times hits between spells of a proxy's kind of work: parsing, allocating and loopback traffic.
+/// cost, so this times hits between spells of a proxy's kind of work: parsing, look-ups and system calls.
 fn hit_among_work_ns() -> Result<f64> {
     let (near, far) = UnixDatagram::pair()?;
-    let mut buffer = [0; 8192];
+    let (mut buffer, heap) = ([0; 8192], vec![1u8; 128 << 10]);
     let mut request = |probed: bool| {
         let before = now_ns();
         for marker in [start, pause, end, close] {
@@ -118,6 +120,8 @@ fn hit_among_work_ns() -> Result<f64> {
                 toml::from_str::<toml::Table>(black_box("host = 'a.example'\nrules = [{ id = 1 }]")).is_ok(),
             );
             let _ = near.send(&buffer).and_then(|_| far.recv(&mut buffer));
+            black_box(black_box(&heap).iter().step_by(64).fold(0, |sum, byte| sum ^ byte));
+            black_box(std::fs::read("/proc/self/stat").is_ok());
             if probed {
                 marker();
             }
@@ -126,7 +130,7 @@ fn hit_among_work_ns() -> Result<f64> {
     };
     // The first of each kind only settles the caches.
     let mut settled = |probed| [request(probed), request(probed)][1];
-    let mut extra = [(); 101].map(|()| settled(true) - settled(false));
+    let mut extra = [(); 61].map(|()| settled(true) - settled(false));
     extra.sort();
     Ok(extra[extra.len() / 2] as f64 / 4.0)
 }

@@ -127,7 +127,8 @@ impl Session {
         let mut counters = Counters::open(&plan, &programs, &cpus)?;
         let (routes, mut ledger) = (Routes::new(&programs), Ledger::new(&programs, &plan)?);
         let mut closer = Closer::default();
-        let cost = super::calibrate::measure(&programs, &ledger, &mut counters, &mut closer)?;
+        let in_proxy = options.proxy.as_ref().is_none_or(|proxy| proxy.name != "custom");
+        let cost = super::calibrate::measure(&programs, &ledger, &mut counters, &mut closer, in_proxy)?;
         ledger.take_tallies(&programs);
         for (&event, &amount) in &cost.counted {
             let event = &mut plan.events[event as usize];

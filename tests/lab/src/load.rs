@@ -34,7 +34,9 @@ impl Load {
 
     /// Freezes the clients or thaws them, so that two loads can take turns faster than the machine's speed drifts.
     pub fn set_running(&mut self, running: bool) {
-        self.0.iter_mut().for_each(|(_, wrk)| wrk.signal(if running { libc::SIGCONT } else { libc::SIGSTOP }));
+        self.0
+            .iter_mut()
+            .for_each(|(_, wrk)| wrk.signal(if running { libc::SIGCONT } else { libc::SIGSTOP }));
     }
 
     /// Ends it early.

@@ -27,7 +27,8 @@ fn compare(bench: &mut Bench, kind: Kind) -> Result<()> {
     let mut ratios = ROUTES.map(|_| Vec::new());
     let (mut mixing, mut totals) = (Vec::new(), Vec::new());
     for _ in 0..RUNS {
-        let mut alone = mixed.iter().map(|route| Turns::new(&server, &[*route])).collect::<Result<Vec<_>>>()?;
+        let mut alone =
+            mixed.iter().map(|route| Turns::new(&server, &[*route])).collect::<Result<Vec<_>>>()?;
         let (mut probed, mut unprobed) = (Turns::new(&server, &mixed)?, Turns::new(&server, &mixed)?);
         let flags = ["record", "--budget", "off", "-F", "1", "-d", "5m", "-p", &server.pid()];
         let mut recorder = Recorder::start(&mut bench.product.capture(&flags, &bench.file))?;
