@@ -6,6 +6,9 @@ use std::path::PathBuf;
 fn main() {
     println!("cargo:rerun-if-changed=bpf");
     println!("cargo:rerun-if-changed=profiles");
+    for marker in ["chase", "loop", "touch", "end"] {
+        println!("cargo:rustc-link-arg-bins=-Wl,--export-dynamic-symbol=cachelens_{marker}");
+    }
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     let built = libbpf_cargo::SkeletonBuilder::new()
         .source("bpf/cachelens.bpf.c")

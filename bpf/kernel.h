@@ -33,6 +33,11 @@ enum {
 #define BPF_RB_AVAIL_DATA 0
 #define BPF_RB_RING_SIZE 1
 
+#define PERF_SAMPLE_ADDR (1 << 3)
+#define PERF_SAMPLE_RAW (1 << 10)
+#define PERF_SAMPLE_WEIGHT_TYPE (1 << 14 | 1 << 24)
+#define PERF_SAMPLE_DATA_SRC (1 << 15)
+
 struct bpf_perf_event_value {
 	u64 counter, enabled, running;
 };
@@ -109,6 +114,36 @@ struct task_struct {
 	struct task_struct *group_leader;
 	struct pid *thread_pid;
 	struct signal_struct *signal;
+};
+
+struct perf_raw_frag {
+	void *data;
+	u32 size;
+};
+
+struct perf_raw_record {
+	struct perf_raw_frag frag;
+};
+
+union perf_sample_weight {
+	u64 full;
+};
+
+union perf_mem_data_src {
+	u64 val;
+};
+
+struct perf_sample_data {
+	u64 sample_flags;
+	u64 addr;
+	union perf_sample_weight weight;
+	union perf_mem_data_src data_src;
+	struct perf_raw_record *raw;
+};
+
+/* What a perf-event program's context really points to. */
+struct bpf_perf_event_data_kern {
+	struct perf_sample_data *data;
 };
 
 #pragma clang attribute pop

@@ -84,6 +84,15 @@ enum record_kind {
 	RECORD_RAN,
 };
 
+/* A field that the kernel left unset is 0. */
+struct memory_fields {
+	u64 address;
+	u64 data_source;
+	u32 weight;
+	u32 ibs_bytes;
+	u8 ibs[56]; /* the capabilities, then the registers up to the linear address */
+};
+
 struct sample_head {
 	u32 kind;
 	u32 event;
@@ -97,6 +106,7 @@ struct sample_head {
 	u8 comm[16];
 	u32 kernel_frames;
 	u32 user_frames;
+	struct memory_fields memory;
 };
 
 /* Only the frames in use are sent: the kernel's, then the user's, each leaf first. */

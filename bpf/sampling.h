@@ -2,6 +2,7 @@
 /* Sends a stack for each perf event that overflows in a target. */
 #pragma once
 
+#include "memory.h"
 #include "processes.h"
 #include "requests.h"
 
@@ -36,7 +37,7 @@ int cl_sample(struct bpf_perf_event_data *ctx)
 	long size;
 
 	tally(TALLY_OVERFLOWS + event, 1);
-	if (!process || !s)
+	if (!process || !s || !read_memory_fields(ctx, &s->head.memory))
 		return 0;
 	s->head.kind = RECORD_SAMPLE;
 	s->head.event = event;

@@ -3,6 +3,7 @@
 mod analysis;
 mod capture;
 mod cli;
+mod decode;
 mod host;
 mod model;
 mod profiles;

@@ -1,7 +1,8 @@
 //! What a request costs, by route.
 
+use super::memory::{Accesses, Loads, Region};
 use super::statistics::ratio;
-use crate::model::{Event, EventUse, Histogram, Recording, RouteWindow};
+use crate::model::{Event, EventUse, Histogram, Recording, RouteWindow, StallFormula};
 use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -54,7 +55,31 @@ pub struct RouteCost {
     /// The part of the mean of `cycles` and of each counter that the probes cause.
     pub probe_counts: BTreeMap<String, f64>,
     /// By where the load was served from, in cycles for each sampled load.
-    pub mem_latency: Option<BTreeMap<String, Distribution>>,
+    pub mem_latency: Option<BTreeMap<String, Loads>>,
+    pub regions: Vec<Region>,
+    #[serde(flatten)]
+    pub ratios: Ratios,
+}
+
+/// Each is null unless the events behind it were measured.
+#[derive(Clone, Copy, Debug, Default, Serialize, JsonSchema)]
+pub struct Ratios {
+    pub ipc: Option<f64>,
+    /// L3 misses for each thousand instructions.
+    pub l3_mpki: Option<f64>,
+    /// The share of cycles stalled on memory.
+    pub memory_stalls: Option<f64>,
+}
+
+impl Ratios {
+    pub fn new(count: impl Fn(&str) -> Option<f64>, stalls: Option<&StallFormula>) -> Ratios {
+        let over = |top, bottom| ratio(count(top)?, count(bottom)?);
+        Ratios {
+            ipc: over(Event::INSTRUCTIONS, Event::CYCLES),
+            l3_mpki: over(Event::L3_MISSES, Event::INSTRUCTIONS).map(|each| 1000.0 * each),
+            memory_stalls: stalls.and_then(|formula| formula.share(&count)),
+        }
+    }
 }
 
 impl RouteCost {
@@ -120,6 +145,14 @@ pub fn by_route(recordings: &[&Recording]) -> Vec<RouteCost> {
     let probed_s = recordings.iter().map(|recording| recording.total(|w| w.probed_ns)).sum::<f64>() / 1e9;
     let mut costs: Vec<_> =
         routes.iter().filter_map(|(name, totals)| totals.cost(name, &sources, probed_s)).collect();
+    for cost in &mut costs {
+        let accesses = Accesses::of(recordings, Some(&cost.route));
+        (cost.mem_latency, cost.regions) = (accesses.latencies.by_source(), accesses.regions.top());
+        // The TSC ignores the core's clock, so it gives no IPC.
+        let from_tsc = cost.cycles.is_some_and(|cycles| cycles.source == CycleSource::Tsc);
+        let count = |event: &str| cost.net(event).filter(|_| !(from_tsc && event == Event::CYCLES));
+        cost.ratios = Ratios::new(count, recordings[0].meta.memory_stalls.as_ref());
+    }
     let total = |cost: &RouteCost| cost.cpu_ns.mean * cost.requests as f64;
     costs.sort_by(|a, b| total(b).total_cmp(&total(a)));
     costs
@@ -147,6 +180,8 @@ impl Totals<'_> {
             counters: others.map(|&name| (name.into(), counted(name))).collect(),
             probe_counts: caused.flatten().collect(),
             mem_latency: None,
+            regions: Vec::new(),
+            ratios: Ratios::default(),
         })
     }
 }

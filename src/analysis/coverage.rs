@@ -104,7 +104,8 @@ pub fn stacks(recording: &Recording) -> Stacks {
     }
     let all = recording.samples.len() as f64;
     Stacks {
-        complete: ratio(all - cuts.values().sum::<u64>() as f64, all),
+        complete: ratio(all - cuts.values().sum::<u64>() as f64, all)
+            .filter(|_| recording.meta.imported.is_none()),
         cut: cuts.into_iter().map(|((name, meaning), count)| Lost { name, count, meaning }).collect(),
     }
 }

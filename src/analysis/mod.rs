@@ -2,6 +2,8 @@
 
 mod costs;
 mod coverage;
+mod functions;
+mod memory;
 mod penalty;
 mod profile;
 mod recovery;
@@ -11,6 +13,8 @@ mod statistics;
 
 pub use costs::{Distribution, RouteCost};
 pub use coverage::EventStatus;
-pub use profile::{Filter, Profile};
+pub use functions::FunctionCost;
+pub use memory::Loads;
+pub use profile::{Filter, Profile, Weight};
 pub use report::{Group, RecordingReport, Report};
 pub use sensitivity::{Finding, Sensitivity};

@@ -10,6 +10,15 @@ pub struct Filter {
     /// CPU time, if none is named.
     pub event: Option<String>,
     pub route: Option<String>,
+    pub weight: Option<Weight>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Weight {
+    /// The events that each sample stands for
+    Period,
+    /// The cycles that each sampled load waited
+    Latency,
 }
 
 /// The samples that share a thread name, a route and a stack.
@@ -20,13 +29,13 @@ pub struct Trace<'r> {
     pub frames: Vec<&'r Frame>,
     pub cut: Option<Cut>,
     pub samples: u64,
-    /// The sum of the periods.
     pub weight: u64,
 }
 
 #[derive(Debug)]
 pub struct Profile<'r> {
     pub event: &'r Event,
+    pub by: Weight,
     pub traces: Vec<Trace<'r>>,
 }
 
@@ -34,12 +43,25 @@ impl<'r> Profile<'r> {
     /// Fails, with the reason, rather than give an empty profile.
     pub fn new(recordings: &[&'r Recording], filter: &Filter) -> Result<Profile<'r>> {
         let event = choose_event(recordings, filter.event.as_deref())?;
+        let mut samples = recordings
+            .iter()
+            .flat_map(|r| r.samples.iter().filter(|s| r.meta.events[s.event as usize].name == event.name));
+        let timed = samples.any(|sample| sample.access.is_some_and(|access| access.latency.is_some()));
+        let by = filter.weight.unwrap_or(if timed && event.name.ends_with("latency") {
+            Weight::Latency
+        } else {
+            Weight::Period
+        });
+        ensure!(
+            timed || by == Weight::Period,
+            "{} samples have no latency; record with `-e mem-latency` on IBS or PEBS",
+            event.name
+        );
         let mut traces = Vec::new();
         for recording in recordings {
-            let route = |sample: &Sample| sample.route.map(|route| recording.routes[route as usize].as_str());
             let wanted = |sample: &&Sample| {
                 recording.meta.events[sample.event as usize].name == event.name
-                    && filter.route.as_deref().is_none_or(|wanted| route(sample) == Some(wanted))
+                    && filter.route.as_deref().is_none_or(|wanted| recording.route_of(sample) == Some(wanted))
             };
             let mut by_stack = BTreeMap::new();
             for sample in recording.samples.iter().filter(wanted) {
@@ -53,7 +75,10 @@ impl<'r> Profile<'r> {
                         weight: 0,
                     });
                 trace.samples += 1;
-                trace.weight = trace.weight.saturating_add(sample.period);
+                trace.weight = trace.weight.saturating_add(match by {
+                    Weight::Period => sample.period,
+                    Weight::Latency => sample.access.and_then(|access| access.latency).unwrap_or(0).into(),
+                });
             }
             traces.extend(by_stack.into_values());
         }
@@ -66,7 +91,7 @@ impl<'r> Profile<'r> {
             );
         }
         ensure!(!traces.is_empty(), "no {} sample matches; record for longer, or at a higher -F", event.name);
-        let profile = Profile { event, traces };
+        let profile = Profile { event, by, traces };
         ensure!(
             profile.weight() < i64::MAX as f64,
             "the samples' periods add up to over 2^63; use fewer files"
@@ -84,9 +109,15 @@ impl<'r> Profile<'r> {
 }
 
 fn choose_event<'r>(recordings: &[&'r Recording], name: Option<&str>) -> Result<&'r Event> {
-    let name = name.unwrap_or(Event::CPU_TIME);
     let events = || recordings.iter().flat_map(|recording| &recording.meta.events);
     let sampled = || events().filter(|event| event.usage == EventUse::Sampled);
+    // An import may have no CPU time.
+    let first = recordings
+        .iter()
+        .find_map(|r| Some(r.meta.events[r.samples.iter().map(|s| s.event).min()? as usize].name.as_str()));
+    let name = name
+        .or(first.filter(|_| sampled().all(|event| event.name != Event::CPU_TIME)))
+        .unwrap_or(Event::CPU_TIME);
     if let Some(event) = sampled().find(|event| event.name == name && event.unavailable.is_none()) {
         return Ok(event);
     }

@@ -2,6 +2,8 @@
 
 use super::costs::{self, RouteCost};
 use super::coverage::{self, CpuAccount, EventReport, Lost, Stacks};
+use super::functions::{self, FunctionCost};
+use super::memory::{self, Accesses, L3Report, Loads, Region};
 use super::sensitivity::Sensitivity;
 use super::statistics::ratio;
 use crate::model::{Host, Recording};
@@ -37,6 +39,9 @@ pub struct RecordingReport {
     pub notes: Vec<String>,
     /// Why the end of the file is missing.
     pub damage: Option<String>,
+    /// The format that it was imported from.
+    pub imported: Option<String>,
+    pub l3_domains: Vec<L3Report>,
     pub routes: Vec<RouteCost>,
     pub sensitivity: Option<Sensitivity>,
 }
@@ -53,6 +58,10 @@ pub struct Group {
     /// Those behind `routes`. An experiment's recording is used only where there is no other.
     pub cost_recordings: Vec<usize>,
     pub routes: Vec<RouteCost>,
+    pub functions: Vec<FunctionCost>,
+    /// Of all sampled loads, whether or not they have a route.
+    pub mem_latency: Option<BTreeMap<String, Loads>>,
+    pub regions: Vec<Region>,
     pub sensitivity: Option<Sensitivity>,
 }
 
@@ -113,6 +122,8 @@ impl RecordingReport {
             cpu: coverage::cpu_account(recording),
             losses: coverage::losses(recording),
             notes: meta.notes,
+            imported: meta.imported,
+            l3_domains: memory::l3_domains(recording),
             damage: recording.damage.clone(),
             routes: costs::by_route(&[recording]),
             sensitivity: Sensitivity::of(&[recording], profiles),
@@ -127,8 +138,12 @@ impl Group {
             members.iter().copied().filter(|&i| files[i].1.meta.experiment.is_none()).collect();
         let cost_recordings = if calm.is_empty() { members.clone() } else { calm };
         let all = pick(&members);
+        let accesses = Accesses::of(&pick(&cost_recordings), None);
         Group {
             title,
+            functions: functions::top(&pick(&cost_recordings)),
+            mem_latency: accesses.latencies.by_source(),
+            regions: accesses.regions.top(),
             proxy: all[0].meta.proxy.clone(),
             generation: all[0].meta.host.generation.clone(),
             hosts: all.iter().map(|recording| &recording.meta.host.name).collect::<BTreeSet<_>>().len(),

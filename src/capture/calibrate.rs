@@ -100,6 +100,7 @@ pub fn measure(
     let busy_hit_ns = if in_proxy { hit_among_work_ns()? } else { 0.0 };
     let step_ns = (median_ns(stepped) - median_ns(close)).max(0.0);
     programs.probe_epoch().fetch_add(1, SeqCst);
+    ledger.take_routes(programs);
     closer.close(links);
 
     let silent = || Unsupported("uprobes attach on this kernel and never fire; boot another kernel".into());
@@ -130,9 +131,10 @@ fn hit_among_work_ns() -> Result<f64> {
     };
     // The first of each kind only settles the caches.
     let mut settled = |probed| [request(probed), request(probed)][1];
-    let mut extra = [(); 61].map(|()| settled(true) - settled(false));
-    extra.sort();
-    Ok(extra[extra.len() / 2] as f64 / 4.0)
+    let pairs = [(); 61].map(|()| [settled(true), settled(false)]);
+    // The lower quartile, which being pre-empted on a busy host does not move.
+    let usual = |side: usize| *pairs.map(|pair| pair[side]).select_nth_unstable(pairs.len() / 4).1;
+    Ok((usual(0) - usual(1)) as f64 / 4.0)
 }
 
 fn median_ns(marker: extern "C" fn()) -> f64 {

@@ -1,6 +1,6 @@
 //! The per-CPU counters that BPF charges to requests.
 
-use super::perf::{self, Attr, PerfEvent};
+use super::perf::{self, Attr, PerfEvent, Reading};
 use super::plan::Plan;
 use super::programs::{Programs, Shape};
 use crate::model::{Event, Unsupported};
@@ -120,21 +120,38 @@ impl Counters {
                 let readings: Vec<_> =
                     group.events.iter().filter_map(|events| events[member].read()).collect();
                 let event = &mut events[name as usize];
-                let counted = readings.iter().any(|reading| reading.value > 0);
-                if group.displaced_on > 0 && !counted {
-                    event.unavailable = Some("the PMU's counters are taken; stop other profilers".into());
-                } else if !counted {
-                    event.unavailable =
-                        Some("the PMU accepted it and then counted nothing on any CPU".into());
-                } else if group.displaced_on > 0 {
-                    let cpus = group.displaced_on;
-                    event.caveats.push(format!(
-                        "its counter was taken for a time on {cpus} CPUs; those spans are left out"
-                    ));
-                } else if group.takes_turns {
-                    event.caveats.push(format!("multiplexed: counted in one window out of {}", self.turns()));
+                let turns = if group.takes_turns { self.turns() } else { 1 };
+                match judge(&readings, group.displaced_on, turns) {
+                    Ok(caveat) => event.caveats.extend(caveat),
+                    Err(why) => event.unavailable = Some(why.into()),
                 }
             }
         }
+    }
+}
+
+fn judge(readings: &[Reading], displaced_on: usize, turns: usize) -> Result<Option<String>, &'static str> {
+    match (readings.iter().any(|reading| reading.value > 0), displaced_on) {
+        (false, 0) => Err("the PMU accepted it and then counted nothing on any CPU"),
+        (false, _) => Err("the PMU's counters are taken; stop other profilers"),
+        (true, 0) => Ok((turns > 1).then(|| format!("multiplexed: counted in one window out of {turns}"))),
+        (true, cpus) => {
+            Ok(Some(format!("its counter was taken for a time on {cpus} CPUs; those spans are left out")))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_counter_that_was_silent_taken_or_multiplexed_says_so() {
+        let reading = |value| [Reading { value, ..Reading::default() }];
+        assert!(judge(&reading(0), 0, 1).unwrap_err().contains("counted nothing"));
+        assert!(judge(&[], 2, 1).unwrap_err().contains("taken"));
+        assert!(judge(&reading(5), 1, 1).unwrap().unwrap().contains("left out"));
+        assert!(judge(&reading(5), 0, 2).unwrap().unwrap().contains("multiplexed"));
+        assert_eq!(judge(&reading(5), 0, 1), Ok(None));
     }
 }

@@ -3,6 +3,7 @@
 mod calibrate;
 mod counters;
 mod evict;
+mod l3_domains;
 mod ledger;
 mod perf;
 mod plan;

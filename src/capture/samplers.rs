@@ -28,7 +28,7 @@ impl Samplers {
             for &cpu in cpus {
                 let refused =
                     |e| Unsupported(format!("can't sample {name} on CPU {cpu}: {}", perf::explain(&e)));
-                let group = open_group(&[sampler.attr()], cpu).map_err(refused)?;
+                let group = open_group(&sampler.attrs(), cpu).map_err(refused)?;
                 // SAFETY: `group` keeps the descriptor open. The link closes the one that it is given, so it gets a copy.
                 let copy =
                     unsafe { BorrowedFd::borrow_raw(group[group.len() - 1].fd()) }.try_clone_to_owned();

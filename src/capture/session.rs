@@ -1,6 +1,7 @@
 //! One recording: sets everything up, follows the target, and hands out a batch for each window.
 
 use super::counters::{self, Counters};
+use super::l3_domains::L3Counters;
 use super::ledger::Ledger;
 use super::perf::{self, Attr};
 use super::plan::{Plan, Wanted};
@@ -38,11 +39,12 @@ pub struct Session {
     pub(super) probes: Probes,
     samplers: Samplers,
     counters: Counters,
+    l3: L3Counters,
     ring: Ring,
     ledger: Ledger,
     pub(super) programs: Programs,
     pub(super) routes: Routes,
-    events: Vec<Event>,
+    plan: Plan,
     targets: Targets,
     samples: Samples,
     selection: Selection,
@@ -135,6 +137,12 @@ impl Session {
             let slower = if event.name == Event::CYCLES { cost.hit_ns / cost.bare_hit_ns } else { 1.0 };
             event.per_probe_hit = Some(amount * slower);
         }
+        let mut l3 = L3Counters::default();
+        if let Some(events) = &plan.l3_domains {
+            let opened = L3Counters::open(&machine, events, &machine.describe(profiles).l3_domains);
+            l3 = opened.0;
+            plan.events.push(opened.1);
+        }
         Ok(Session {
             probes: Probes::new(options.proxy, &profiles.proxies, cost, closer),
             samplers: Samplers::open(&plan, &programs, &cpus)?,
@@ -143,9 +151,10 @@ impl Session {
             ledger,
             programs,
             routes,
-            events: plan.events,
+            plan,
+            l3,
             targets: Targets::default(),
-            samples: Samples::default(),
+            samples: Samples::new(machine.cpu_id()),
             selection: options.selection,
             command,
             program: String::new(),
@@ -184,6 +193,7 @@ impl Session {
         }
 
         self.targets.take_cpu_ns();
+        self.l3.take();
         self.started_ns = now_ns();
         self.window = OpenWindow::new(self.started_ns);
         self.probing_since_ns = Some(self.started_ns);
@@ -286,6 +296,8 @@ impl Session {
                     if self.targets.refresh(pid, sample.head.code_pages) {
                         self.attach_or_count(pid);
                     }
+                    self.targets
+                        .look_for(pid, self.samples.access(&sample).and_then(|access| access.address));
                     self.samples.add(
                         &sample,
                         self.targets.space(pid).unwrap_or(&AddressSpace::default()),
@@ -321,7 +333,9 @@ impl Session {
         meta.program = self.program.clone();
         meta.proxy = self.probes.proxy.as_ref().map(|proxy| proxy.name.clone());
         meta.probe_hit_ns = meta.proxy.is_some().then_some(self.probes.cost.hit_ns);
-        meta.events = self.events.clone();
+        meta.events = self.plan.events.clone();
+        meta.memory_stalls = self.plan.memory_stalls.clone();
+        meta.l3_latency_unit = self.plan.l3_domains.as_ref().map(|events| events.latency_unit.clone());
         meta.notes = self.probes.notes.iter().cloned().collect();
     }
 
@@ -339,14 +353,16 @@ impl Session {
         self.samplers.set_enabled(false);
         self.set_probing(false);
         let batch = self.take_batch(true);
-        self.counters.review(&mut self.events);
-        self.samplers.review(&self.programs, &mut self.events);
+        self.l3.review(&mut self.plan.events);
+        self.counters.review(&mut self.plan.events);
+        self.samplers.review(&self.programs, &mut self.plan.events);
         batch
     }
 
     fn take_batch(&mut self, last: bool) -> Batch {
         let end_ns = now_ns();
         let mut window = self.ledger.take_tallies(&self.programs);
+        window.l3 = self.l3.take();
         window.target_cpu_ns = Some(self.targets.take_cpu_ns());
         for _ in 0..if last { 2 } else { 1 } {
             for (id, costs) in self.ledger.take_routes(&self.programs) {

@@ -1,7 +1,7 @@
 //! The target's processes as they come and go: their mappings and their CPU time.
 
 use super::programs::Programs;
-use crate::host::clock::process_cpu_ns;
+use crate::host::clock::{now_ns, process_cpu_ns};
 use crate::target::{AddressSpace, Binaries, Binary};
 use libbpf_rs::{MapCore, MapFlags};
 use std::collections::BTreeMap;
@@ -13,6 +13,7 @@ struct Process {
     /// As of the sample for which `space` was read.
     code_pages: u64,
     counted_cpu_ns: u64,
+    looked_ns: u64,
 }
 
 #[derive(Default)]
@@ -40,7 +41,7 @@ impl Targets {
         // Its exit is announced only if that comes after the update.
         match AddressSpace::read(pid, &mut self.binaries).zip(process_cpu_ns(pid)) {
             Some((space, counted_cpu_ns)) => {
-                drop(self.processes.insert(pid, Process { space, counted_cpu_ns, code_pages: 0 }))
+                drop(self.processes.insert(pid, Process { space, counted_cpu_ns, ..Process::default() }))
             }
             None => drop(table.delete(&pid.to_ne_bytes())),
         }
@@ -71,6 +72,19 @@ impl Targets {
         let Some(process) = stale else { return false };
         process.code_pages = code_pages;
         AddressSpace::read(pid, &mut self.binaries).map(|space| process.space = space).is_some()
+    }
+
+    /// Reads the mappings again, though not often, if none holds this address of data.
+    pub fn look_for(&mut self, pid: u32, address: Option<u64>) {
+        const PAUSE_NS: u64 = 500_000_000;
+        let Some((process, address)) = self.processes.get_mut(&pid).zip(address) else { return };
+        if address >> 63 == 0
+            && process.space.find(address).is_none()
+            && now_ns() > process.looked_ns + PAUSE_NS
+        {
+            process.looked_ns = now_ns();
+            AddressSpace::read(pid, &mut self.binaries).into_iter().for_each(|space| process.space = space);
+        }
     }
 
     pub fn space(&self, pid: u32) -> Option<&AddressSpace> {

@@ -1,4 +1,5 @@
 use super::output::{print, print_json};
+use super::self_test::{self, Reading, Verdict};
 use crate::capture::{self, Trial};
 use crate::host::event_spec::NO_PMU;
 use crate::host::{Machine, candidate_generations, kernel, scheduling};
@@ -6,9 +7,10 @@ use crate::model::units::{bytes, nanoseconds};
 use crate::model::{Event, EventUse, Host, Unsupported};
 use crate::profiles::Profiles;
 use crate::render::{Table, printable};
-use anyhow::Result;
+use anyhow::{Context, Result};
 use schemars::JsonSchema;
 use serde::Serialize;
+use std::process::ExitCode;
 
 /// Say what this host can measure, what it can't, and the fix
 #[derive(clap::Args)]
@@ -16,6 +18,15 @@ pub struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Only name the event profile that another host would get, from a copy of its /proc/cpuinfo
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["json", "self_test"])]
+    cpuinfo: Option<std::path::PathBuf>,
+    /// Also run planted workloads, and say whether each event reads what it should. Exits with 1 if one does not
+    #[arg(long)]
+    self_test: bool,
+    /// Run them on a busy host without asking
+    #[arg(short, long, requires = "self_test")]
+    yes: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
@@ -41,6 +52,7 @@ pub struct Diagnosis {
     host: Host,
     can_record: bool,
     checks: Vec<Check>,
+    self_test: Option<Vec<Reading>>,
 }
 
 impl Check {
@@ -90,7 +102,6 @@ fn probes(trial: &Trial) -> Check {
 }
 
 fn event(event: &Event) -> Check {
-    let usage = if event.usage == EventUse::Sampled { "sampled" } else { "counted" };
     let (state, message) = match (&event.unavailable, event.source.as_deref().unwrap_or_default()) {
         (Some(why), _) => (State::Unavailable, why.clone()),
         (None, Event::TSC_SOURCE) => {
@@ -98,7 +109,11 @@ fn event(event: &Event) -> Check {
         }
         (None, source) => (State::Ok, format!("from {source}")),
     };
-    Check::new(&format!("{} ({usage})", event.name), state, &message)
+    Check::new(&title(&event.name, event.usage), state, &message)
+}
+
+fn title(event: &str, usage: EventUse) -> String {
+    format!("{event} ({})", if usage == EventUse::Sampled { "sampled" } else { "counted" })
 }
 
 fn diagnose(profiles: &Profiles) -> Result<Diagnosis> {
@@ -120,7 +135,7 @@ fn diagnose(profiles: &Profiles) -> Result<Diagnosis> {
         scheduling::check_realtime(),
         "real-time priority is allowed",
     ));
-    Ok(Diagnosis { schema: 1, host, can_record: trial.probes.is_ok(), checks })
+    Ok(Diagnosis { schema: 1, host, can_record: trial.probes.is_ok(), checks, self_test: None })
 }
 
 fn describe(host: &Host) -> String {
@@ -141,11 +156,22 @@ fn describe(host: &Host) -> String {
     ))
 }
 
-pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
-    let diagnosis = diagnose(profiles)?;
-    if args.json {
-        return print_json(&diagnosis);
+pub fn run(args: Args, profiles: &Profiles) -> Result<ExitCode> {
+    if let Some(path) = &args.cpuinfo {
+        let text = std::fs::read_to_string(path).with_context(|| format!("can't read {}", path.display()))?;
+        let profile = profiles.events_for(&crate::host::cpuinfo::parse(&text).1);
+        return print(&format!("{}: {}\n", printable(&profile.name), printable(&profile.title)))
+            .map(|()| ExitCode::SUCCESS);
     }
+    let mut diagnosis = diagnose(profiles)?;
+    diagnosis.self_test =
+        args.self_test.then(|| self_test::run(&diagnosis.host, args.yes, profiles)).transpose()?;
+    if args.json { print_json(&diagnosis) } else { show(&diagnosis) }?;
+    let failed = diagnosis.self_test.iter().flatten().any(|reading| reading.verdict == Verdict::Fail);
+    Ok(ExitCode::from(u8::from(failed)))
+}
+
+fn show(diagnosis: &Diagnosis) -> Result<()> {
     let mut table = Table::of_words(&["check", "status", "detail"]);
     for check in &diagnosis.checks {
         table.push([check.name.clone(), format!("{:?}", check.status).to_lowercase(), check.detail.clone()]);
@@ -156,5 +182,16 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     } else {
         "This process can't record. It can still make reports."
     };
-    print(&format!("{}\n\n{table}\n{verdict}\n", describe(&diagnosis.host)))
+    print(&format!("{}\n\n{table}\n{verdict}\n", describe(&diagnosis.host)))?;
+    let Some(readings) = &diagnosis.self_test else { return Ok(()) };
+    let mut table = Table::of_words(&["event", "verdict", "reading"]);
+    for reading in readings {
+        let mut head =
+            [title(&reading.event, reading.usage), format!("{:?}", reading.verdict).to_lowercase()];
+        reading
+            .detail
+            .split("; ")
+            .for_each(|line| table.push(std::mem::take(&mut head).into_iter().chain([line.into()])));
+    }
+    print(&format!("\nSelf-test of cachelens {}\n{table}", env!("CARGO_PKG_VERSION")))
 }

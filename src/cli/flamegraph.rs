@@ -1,5 +1,5 @@
 use super::output::{read_recordings, save};
-use crate::analysis::{Filter, Profile};
+use crate::analysis::{Filter, Profile, Weight};
 use crate::render::flamegraph;
 use anyhow::{Result, bail};
 use std::path::PathBuf;
@@ -21,6 +21,9 @@ pub struct Args {
     /// The sampled event to draw [default: CPU time]
     #[arg(short, long)]
     event: Option<String>,
+    /// What a frame's width means [default: latency for mem-latency, else period]
+    #[arg(long, value_enum)]
+    weight: Option<Weight>,
     /// Only this route
     #[arg(long)]
     route: Option<String>,
@@ -34,7 +37,8 @@ pub fn run(args: Args) -> Result<()> {
         .flatten()
         .cloned()
         .collect::<Vec<_>>();
-    let profile = Profile::new(&recordings, &Filter { event: args.event, route: args.route })?;
+    let profile =
+        Profile::new(&recordings, &Filter { event: args.event, route: args.route, weight: args.weight })?;
     let name = args.output.to_string_lossy().to_lowercase();
     let text = match name.rsplit('.').next() {
         Some("svg") => flamegraph::svg(&profile, &title.join(" "))?,

@@ -2,12 +2,14 @@
 
 mod doctor;
 mod flamegraph;
+mod import;
 mod output;
 mod record;
 mod recorder;
 mod report;
 #[cfg(test)]
 mod schemas;
+mod self_test;
 mod sensitivity;
 mod target;
 
@@ -25,7 +27,7 @@ const UNSUPPORTED: u8 = 4;
 #[derive(Parser)]
 #[command(
     version,
-    after_help = "Exit status: 0 done; 2 bad usage or input; 4 this host or these privileges can't do it"
+    after_help = "Exit status: 0 done; 1 a check failed; 2 bad usage or input; 4 this host or these privileges can't do it"
 )]
 struct Cli {
     #[command(subcommand)]
@@ -42,22 +44,31 @@ enum Command {
     Sensitivity(sensitivity::Args),
     Report(report::Args),
     Flamegraph(flamegraph::Args),
+    Import(import::Args),
+    #[command(hide = true)]
+    PlantedWorkload(self_test::WorkloadArgs),
 }
 
-fn dispatch(cli: Cli) -> Result<()> {
+fn dispatch(cli: Cli) -> Result<ExitCode> {
     let profiles = Profiles::load(cli.profiles.as_deref())?;
     match cli.command {
-        Command::Doctor(args) => doctor::run(args, &profiles),
+        Command::Doctor(args) => return doctor::run(args, &profiles),
         Command::Record(args) => record::run(args, &profiles),
         Command::Sensitivity(args) => sensitivity::run(args, &profiles),
         Command::Report(args) => report::run(args, &profiles),
         Command::Flamegraph(args) => flamegraph::run(args),
+        Command::Import(args) => import::run(args, &profiles),
+        Command::PlantedWorkload(args) => self_test::workload(args),
     }
+    .map(|()| ExitCode::SUCCESS)
 }
 
 /// Runs the command line of this process.
 pub fn run() -> ExitCode {
-    let Err(error) = dispatch(Cli::parse()) else { return ExitCode::SUCCESS };
+    let error = match dispatch(Cli::parse()) {
+        Ok(status) => return status,
+        Err(error) => error,
+    };
     output::say(&format!("error: {error:#}"));
     ExitCode::from(if error.chain().any(|cause| cause.is::<Unsupported>()) { UNSUPPORTED } else { BAD_INPUT })
 }

@@ -39,6 +39,7 @@ pub struct Encoding {
     pub precise: u8,
     /// Takes one of the core PMU's counters.
     pub on_core: bool,
+    pub ibs: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -57,6 +58,15 @@ pub fn generic_names() -> impl Iterator<Item = &'static str> {
 impl Encoding {
     pub fn is_clock(&self) -> bool {
         self.pmu_type == sys::PERF_TYPE_SOFTWARE && self.config[0] == u64::from(sys::PERF_COUNT_SW_CPU_CLOCK)
+    }
+
+    /// How the hardware picks among samples, so that their number counts nothing.
+    pub fn bias(&self, spelling: &str) -> Option<String> {
+        let threshold = self.config[1] & 0xffff;
+        if self.ibs && (self.config[0] >> 16 & 1 != 0 || threshold != 0) {
+            return Some("the hardware filters these samples and restarts its period at each one that it drops, so they are no count of misses".into());
+        }
+        spelling.contains("ldlat").then(|| format!("the hardware picks loads at random and keeps those of over {threshold} cycles, so samples are no count of misses"))
     }
 
     pub fn is_software(&self) -> bool {
@@ -116,8 +126,12 @@ impl Machine {
             core.as_ref().map_or_else(no_pmu, |_| SpecError::Absent(format!("this host has no `{pmu}` PMU")))
         };
         let on_core = core.as_deref() == Some(pmu);
-        let mut encoding =
-            Encoding { pmu_type: pmu_type.ok_or_else(absent)?, on_core, ..Encoding::default() };
+        let mut encoding = Encoding {
+            pmu_type: pmu_type.ok_or_else(absent)?,
+            on_core,
+            ibs: pmu == "ibs_op",
+            ..Encoding::default()
+        };
         for term in terms.split(',').map(str::trim).filter(|term| !term.is_empty()) {
             let alias = self.pmu_file(pmu, &format!("events/{term}"));
             for term in alias.as_deref().unwrap_or(term).split(',') {

@@ -68,3 +68,8 @@ pub fn check_features() -> Result<(), Unsupported> {
 pub fn reads_running_time() -> bool {
     is_helper_supported(ProgramType::KProbe, BpfHelper::BPF_FUNC_perf_event_read_value).unwrap_or(false)
 }
+
+pub fn page_bytes() -> usize {
+    // SAFETY: it only reads a constant of the system.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}

@@ -1,9 +1,11 @@
 //! What this machine is, and what its kernel offers.
 
+pub mod chase;
 pub mod clock;
 pub mod cpuinfo;
 pub mod event_spec;
 pub mod kernel;
+pub mod planted;
 pub mod scheduling;
 mod topology;
 

@@ -16,7 +16,6 @@ impl Histogram {
         Histogram { sum, buckets: (0..).zip(counts).filter(|&(_, count)| count > 0).collect() }
     }
 
-    #[cfg(test)]
     pub fn add(&mut self, value: u64) {
         let bucket = match value.checked_ilog2() {
             Some(log @ 6..) => 64 + u64::from(log - 6) * 32 + (value >> (log - 5) & 31),
@@ -68,7 +67,6 @@ fn middle(bucket: u16) -> f64 {
     }
 }
 
-#[cfg(test)]
 impl FromIterator<u64> for Histogram {
     fn from_iter<I: IntoIterator<Item = u64>>(values: I) -> Histogram {
         let mut histogram = Histogram::default();

@@ -1,6 +1,6 @@
 //! What a recording holds. The field names are the file format: add with `#[serde(default)]`, never rename.
 
-use super::{Experiment, Frame, Histogram, Host, Loss, Round, Stack};
+use super::{Access, Experiment, Frame, Histogram, Host, L3Traffic, Loss, Round, Stack, StallFormula};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -20,6 +20,10 @@ pub struct Meta {
     /// The calibrated cost of one probe hit.
     pub probe_hit_ns: Option<f64>,
     pub experiment: Option<Experiment>,
+    pub memory_stalls: Option<StallFormula>,
+    pub l3_latency_unit: Option<String>,
+    /// The format that it was imported from.
+    pub imported: Option<String>,
     pub notes: Vec<String>,
 }
 
@@ -38,6 +42,8 @@ impl Meta {
 pub enum EventUse {
     Sampled,
     Counted,
+    /// Counted for all processes together.
+    HostWide,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -56,6 +62,9 @@ pub struct Event {
 impl Event {
     pub const CPU_TIME: &str = "cpu-clock";
     pub const CYCLES: &str = "cycles";
+    pub const INSTRUCTIONS: &str = "instructions";
+    pub const L3_MISSES: &str = "l3-misses";
+    pub const MEM_LATENCY: &str = "mem-latency";
     pub const TSC_SOURCE: &str = "msr/tsc/";
 
     pub fn new(name: &str, usage: EventUse) -> Event {
@@ -82,6 +91,8 @@ pub struct Window {
     /// By event.
     pub dropped_samples: BTreeMap<u32, u64>,
     pub routes: BTreeMap<u32, RouteWindow>,
+    /// By L3 domain.
+    pub l3: BTreeMap<u32, L3Traffic>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -120,6 +131,8 @@ pub struct Sample {
     pub event: u32,
     pub period: u64,
     pub stack: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub access: Option<Access>,
 }
 
 /// One chunk of a file. Its tables continue those of the batches before it.
@@ -130,6 +143,7 @@ pub struct Batch {
     pub meta: Option<Meta>,
     pub routes: Vec<String>,
     pub threads: Vec<String>,
+    pub regions: Vec<String>,
     pub frames: Vec<Frame>,
     pub stacks: Vec<Stack>,
     pub windows: Vec<Window>,
@@ -144,6 +158,7 @@ pub struct Recording {
     pub meta: Meta,
     pub routes: Vec<String>,
     pub threads: Vec<String>,
+    pub regions: Vec<String>,
     pub frames: Vec<Frame>,
     pub stacks: Vec<Stack>,
     pub windows: Vec<Window>,
@@ -159,6 +174,7 @@ impl Recording {
         let events = batch.meta.as_ref().unwrap_or(&self.meta).events.len();
         let routes = self.routes.len() + batch.routes.len();
         let threads = self.threads.len() + batch.threads.len();
+        let regions = self.regions.len() + batch.regions.len();
         let frames = self.frames.len() + batch.frames.len();
         let stacks = self.stacks.len() + batch.stacks.len();
         let below = |index: u32, limit: usize| (index as usize) < limit;
@@ -167,6 +183,7 @@ impl Recording {
             below(s.stack, stacks)
                 && below(s.event, events)
                 && below(s.thread, threads)
+                && s.access.and_then(|access| access.region).is_none_or(|region| below(region, regions))
                 && s.route.is_none_or(|route| below(route, routes))
         };
         let route_ok = |(&route, costs): (&u32, &RouteWindow)| {
@@ -187,12 +204,17 @@ impl Recording {
         }
         self.routes.extend(batch.routes);
         self.threads.extend(batch.threads);
+        self.regions.extend(batch.regions);
         self.frames.extend(batch.frames);
         self.stacks.extend(batch.stacks);
         self.windows.extend(batch.windows);
         self.samples.extend(batch.samples);
         self.rounds.extend(batch.rounds);
         Ok(())
+    }
+
+    pub fn route_of(&self, sample: &Sample) -> Option<&str> {
+        sample.route.map(|route| self.routes[route as usize].as_str())
     }
 
     /// The sum of a field of the windows, as a float so that no file can overflow it.

@@ -1,7 +1,7 @@
 //! What an event's name means on each CPU.
 
 use super::Profile;
-use crate::model::CpuId;
+use crate::model::{CpuId, StallFormula};
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 use std::collections::BTreeMap;
@@ -24,7 +24,22 @@ pub struct EventProfile {
     pub sample: Vec<String>,
     /// In order of priority. Neighbours share a group when the counters must take turns.
     pub count: Vec<String>,
+    pub memory_stalls: Option<StallFormula>,
+    pub l3_domains: Option<L3Events>,
     pub events: BTreeMap<String, EventDef>,
+}
+
+/// What each L3 domain counts, for every process on it.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct L3Events {
+    pub accesses: String,
+    pub misses: String,
+    /// The mean latency of a miss is this, times `latency_scale`, over `latency_requests`.
+    pub latency_sum: String,
+    pub latency_requests: String,
+    pub latency_scale: u32,
+    pub latency_unit: String,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -48,6 +63,8 @@ pub struct EventDef {
     pub caveats: Vec<String>,
     /// Events between samples, unless `-c` or `-F` says otherwise.
     pub period: Option<u64>,
+    /// An event that must lead its group when it is sampled, on hosts that have that event.
+    pub leader: Option<String>,
     /// Has a counter of its own.
     #[serde(default)]
     pub fixed_counter: bool,
@@ -59,10 +76,12 @@ impl EventProfile {
     }
 
     pub(super) fn matches(&self, cpu: &CpuId) -> bool {
-        self.cpus.iter().any(|cpus| {
-            (cpus.vendor == cpu.vendor && cpus.family == cpu.family)
-                && cpus.models.iter().any(|&[first, last]| (first..=last).contains(&cpu.model))
-        })
+        // A profile that names no CPU is a user's own, for whichever host it is used on.
+        self.cpus.is_empty() && !self.is_generic()
+            || self.cpus.iter().any(|cpus| {
+                (cpus.vendor == cpu.vendor && cpus.family == cpu.family)
+                    && cpus.models.iter().any(|&[first, last]| (first..=last).contains(&cpu.model))
+            })
     }
 }
 

@@ -4,7 +4,7 @@ mod events;
 mod hosts;
 mod proxies;
 
-pub use events::{EventDef, EventProfile};
+pub use events::{EventDef, EventProfile, L3Events};
 pub use hosts::{Generation, Sharing};
 pub use proxies::{Action, Key, Probe, Proxy, RouteSource};
 

@@ -84,6 +84,15 @@ impl Proxy {
     }
 }
 
+impl Proxy {
+    /// Each of `starts` begins a request, which the one `end` ends.
+    pub fn from_any(starts: &[&str], end: &str) -> Proxy {
+        let mut proxy = Proxy::between(starts[0], end);
+        proxy.probes[0].symbols = starts.iter().map(|&start| start.into()).collect();
+        proxy
+    }
+}
+
 impl Profile for Proxy {
     const FOLDER: &str = "proxies";
 

@@ -1,7 +1,7 @@
 //! Folded stacks, and the SVG that inferno draws from them.
 
 use super::printable;
-use crate::analysis::Profile;
+use crate::analysis::{Profile, Weight};
 use crate::model::{Event, FrameKind};
 use anyhow::Result;
 use inferno::flamegraph::color::{Color, PaletteMap};
@@ -40,7 +40,18 @@ pub fn describe(profile: &Profile) -> String {
         Some(source) => format!("{name}, from {source}"),
         None => name.clone(),
     };
-    printable(&format!("{what}: {} samples", profile.samples()))
+    let by = if profile.by == Weight::Latency { ", by cycles waited" } else { "" };
+    let uncounted = profile.event.caveats.iter().any(|caveat| caveat.contains("no count"));
+    let bias = if uncounted { ", filtered by the hardware" } else { "" };
+    printable(&format!("{what}{by}: {} samples{bias}", profile.samples()))
+}
+
+pub fn unit<'p>(profile: &Profile<'p>) -> &'p str {
+    match profile.event.name.as_str() {
+        _ if profile.by == Weight::Latency => "cycles",
+        Event::CPU_TIME => "ns",
+        name => name,
+    }
 }
 
 /// A colour for the kind, in a shade that the name picks.
@@ -68,8 +79,7 @@ pub fn svg(profile: &Profile, title: &str) -> Result<String> {
     let mut options = Options::default();
     options.title = printable(title);
     options.subtitle = Some(describe(profile));
-    options.count_name =
-        if profile.event.name == Event::CPU_TIME { "ns".into() } else { printable(&profile.event.name) };
+    options.count_name = printable(unit(profile));
     options.palette_map = Some(&mut palette);
     options.text_truncate_direction = TextTruncateDirection::Right;
     options.min_width = 0.05;

@@ -3,6 +3,7 @@
 mod chart;
 pub mod flamegraph;
 pub mod html;
+mod samples;
 mod sentences;
 mod table;
 pub mod terminal;

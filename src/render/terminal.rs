@@ -9,7 +9,9 @@ pub fn report(report: &Report) -> String {
     text.extend(view.comparison.iter().map(block));
     for group in &view.groups {
         text += &format!("\n== {} ==\n", group.title);
-        text.extend(group.costs.iter().chain(&group.sensitivity).chain(&group.gaps).map(block));
+        text.extend(
+            group.costs.iter().chain(&group.sensitivity).chain(&group.samples).chain(&group.gaps).map(block),
+        );
     }
     text
 }

@@ -23,6 +23,7 @@ pub struct GroupView {
     pub title: String,
     pub costs: Vec<Block>,
     pub sensitivity: Vec<Block>,
+    pub samples: Vec<Block>,
     pub gaps: Vec<Block>,
 }
 
@@ -45,6 +46,7 @@ impl View {
         let group = |group: &Group| GroupView {
             title: printable(&group.title),
             costs: Vec::from_iter(costs(group, report)),
+            samples: super::samples::blocks(group, report),
             sensitivity: group.sensitivity.iter().map(generations).collect(),
             gaps: group.recordings.iter().map(|&index| gaps(&report.recordings[index])).collect(),
         };

@@ -1,8 +1,10 @@
 //! The recording file. `docs/recording.md` describes the format.
 
+mod import;
 mod reader;
 mod writer;
 
+pub use import::import;
 pub use reader::{is_recording, read_all};
 pub use writer::Writer;
 

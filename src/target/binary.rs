@@ -52,6 +52,10 @@ impl Binary {
         ElfFile64::parse(self.bytes()).ok()
     }
 
+    pub fn build_id(&self) -> Option<&[u8]> {
+        self.elf()?.build_id().ok()?
+    }
+
     pub fn address_of(&self, file_offset: u64) -> Option<u64> {
         let segment = self.segments.iter().find(|s| file_offset.wrapping_sub(s.offset) < s.size)?;
         segment.address.checked_add(file_offset.checked_sub(segment.offset)?)

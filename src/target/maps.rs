@@ -1,6 +1,7 @@
 //! A process's mappings.
 
 use super::{Binaries, Binary, process};
+use crate::model::units::bytes;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -10,6 +11,7 @@ pub struct Mapping {
     pub end: u64,
     pub offset: u64,
     pub executable: bool,
+    pub shared: bool,
     pub path: String,
     /// Opened only for code.
     pub binary: Option<Rc<Binary>>,
@@ -50,6 +52,39 @@ impl AddressSpace {
         self.mappings.get(after).filter(|mapping| mapping.start <= address)
     }
 
+    /// A name for the memory that holds an address of data.
+    pub fn region(&self, address: u64) -> String {
+        let Some(mapping) = self.find(address) else {
+            return if address >> 63 == 1 { "kernel" } else { "unmapped since" }.into();
+        };
+        let (path, size) =
+            (mapping.path.trim_end_matches(" (deleted)"), bytes((mapping.end - mapping.start) as f64));
+        let in_memory = ["/dev/zero", "/dev/shm/", "/SYSV", "/memfd:", "[anon_shmem"]
+            .iter()
+            .any(|start| path.starts_with(start));
+        match path {
+            _ if mapping.shared && in_memory => format!("shared memory {path} ({size})"),
+            "" | "//anon" => format!("anonymous {:#x} ({size})", mapping.start),
+            _ if path.starts_with('[') => path.trim_matches(['[', ']']).into(),
+            _ => format!("file {path}"),
+        }
+    }
+
+    /// Replaces whatever it covers.
+    pub fn insert(&mut self, new: Mapping) {
+        let first = self.mappings.partition_point(|old| old.end <= new.start);
+        let after = self.mappings.partition_point(|old| old.start < new.end).max(first);
+        let covered = &self.mappings[first..after];
+        let before = covered
+            .first()
+            .filter(|old| old.start < new.start)
+            .map(|old| Mapping { end: new.start, ..old.clone() });
+        let rest =
+            |old: &Mapping| Mapping { start: new.end, offset: old.file_offset(new.end), ..old.clone() };
+        let behind = covered.last().filter(|old| old.end > new.end).map(rest);
+        self.mappings.splice(first..after, before.into_iter().chain([new]).chain(behind));
+    }
+
     pub fn binaries(&self) -> impl Iterator<Item = &Rc<Binary>> {
         self.mappings.iter().filter_map(|mapping| mapping.binary.as_ref())
     }
@@ -64,6 +99,7 @@ fn parse(line: &str) -> Option<Mapping> {
         end: hex(end)?,
         offset: hex(fields.get(2)?)?,
         executable: fields[1].contains('x'),
+        shared: fields[1].contains('s'),
         path: fields.get(5).map_or("", |path| path.trim_start()).into(),
         binary: None,
     })

@@ -12,7 +12,7 @@ mod symbols;
 
 pub use binary::{Binaries, Binary};
 pub use command::HeldCommand;
-pub use maps::AddressSpace;
+pub use maps::{AddressSpace, Mapping};
 pub use selection::Selection;
 pub use sites::{Route, Site, find_sites, is_marked};
 pub use symbols::Symbols;

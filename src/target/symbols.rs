@@ -56,7 +56,10 @@ impl Symbols {
         let Some((mapping, binary)) = mapping.and_then(|mapping| Some((mapping, mapping.binary.as_ref()?)))
         else {
             let module = mapping.map_or("[unknown]", |mapping| mapping.module());
-            return stack.push(self.frames.intern(native(None, module, None)));
+            let offset = mapping
+                .filter(|m| m.path.starts_with('/') && m.path != "//anon")
+                .map(|m| m.file_offset(address));
+            return stack.push(self.frames.intern(native(None, module, offset)));
         };
         let offset = mapping.file_offset(address);
         stack.extend(&*self.known.entry(Place::File { binary: binary.id, offset }).or_insert_with(|| {

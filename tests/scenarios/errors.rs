@@ -47,14 +47,14 @@ fn no_such_target(desk: &Desk) -> Result<()> {
 fn an_idle_target(desk: &Desk) -> Result<()> {
     let server = Server::start(Kind::Fl1, 1, Cpus::Any)?;
     desk.fails(&format!("record -d 1s -p {} -o a.clens", server.pid()), 2, &["idle", "traffic"])?;
-    let target = Workload::build("requests", &[])?.start(&["idle"])?;
+    let target = Workload::build("requests")?.start(&["idle"])?;
     desk.fails(&format!("record -d 1s -p {} -o a.clens", target.pid()), 2, &["idle", "load"])?;
     assert!(!desk.path("a.clens").exists());
     Ok(())
 }
 
 fn an_unknown_symbol_or_event(desk: &Desk) -> Result<()> {
-    let workload = Workload::build("requests", &[])?;
+    let workload = Workload::build("requests")?;
     let target = workload.start(&["idle"])?;
     let record = format!("record -p {} -o a.clens", target.pid());
     desk.fails(

@@ -2,6 +2,8 @@
 
 mod browser;
 mod errors;
+mod events;
+mod import;
 mod needs;
 mod outputs;
 mod requests;
@@ -34,7 +36,8 @@ fn main() {
     let mut arguments = Arguments::from_args();
     // They load the machine, and one's evictions would spoil another's.
     arguments.test_threads = Some(1);
-    let all = [browser::ALL, errors::ALL, outputs::ALL, requests::ALL, sensitivity::ALL];
+    let all =
+        [browser::ALL, errors::ALL, events::ALL, import::ALL, outputs::ALL, requests::ALL, sensitivity::ALL];
     let trials = all.into_iter().flatten().map(|scenario| {
         Trial::ignorable_test(scenario.name.trim_start_matches("scenarios::"), || {
             if let Some(reason) = scenario.needs.iter().find_map(|need| need.unmet()) {

@@ -11,6 +11,9 @@ pub enum Need {
     Browser,
     Bpftool,
     NoPmu,
+    Pmu,
+    Captures,
+    Perf,
     Realtime,
 }
 
@@ -27,6 +30,11 @@ impl Need {
             Need::Browser => (on_path("chromium").is_some(), "needs chromium"),
             Need::Bpftool => (on_path("bpftool").is_some(), "needs bpftool"),
             Need::NoPmu => (!has_pmu(), "needs a host with no PMU"),
+            Need::Pmu => (has_pmu(), "needs a PMU; `cargo xtask vm arm64` emulates one"),
+            Need::Captures => (captures().is_dir(), "needs the public captures in ../shared/captures"),
+            Need::Perf => {
+                (lab::output(std::process::Command::new("perf").arg("version")).is_ok(), "needs perf")
+            }
             Need::Realtime => {
                 let allowed =
                     lab::output(std::process::Command::new("chrt").args(["-f", "1", "true"])).is_ok();
@@ -35,6 +43,10 @@ impl Need {
         };
         (!met).then_some(reason)
     }
+}
+
+pub fn captures() -> std::path::PathBuf {
+    lab::repository().join("../shared/captures")
 }
 
 fn has_pmu() -> bool {

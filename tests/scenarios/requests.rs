@@ -167,7 +167,7 @@ fn probes_detach_and_attach_again(desk: &Desk) -> Result<()> {
 }
 
 fn a_command_is_counted_from_its_first_request(desk: &Desk) -> Result<()> {
-    let workload = Workload::build("requests", &[])?;
+    let workload = Workload::build("requests")?;
     let mut record = desk.command("record --budget off -o a.clens");
     lab::output(
         record

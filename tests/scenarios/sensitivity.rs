@@ -10,7 +10,7 @@ crate::scenarios! {
 }
 
 fn experiment(desk: &Desk, duration: &str) -> Result<serde_json::Value> {
-    let workload = Workload::build("requests", &[])?;
+    let workload = Workload::build("requests")?;
     let target = workload.start(&["chase", "262144", "2000"])?;
     let line = format!("sensitivity --method evict --yes -d {duration} -p {} -o a.clens", target.pid());
     let said = lab::Recorder::start(

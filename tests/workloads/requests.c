@@ -4,6 +4,8 @@
  *   requests chase BYTES LOADS   dependent loads at random over BYTES, LOADS of them a request
  *   requests scan BYTES          reads BYTES in order
  *   requests arithmetic MICROS   touches no memory
+ *   requests counted ROUNDS      runs two instructions a round
+ *   requests faults PAGES        touches that many fresh pages of shared memory
  *   requests idle                serves nothing
  *
  * It prints "ready", and stops after $REQUESTS requests or ten minutes.
@@ -82,6 +84,27 @@ NOINLINE void arithmetic(size_t rounds)
 	sink = x;
 }
 
+NOINLINE void counted(size_t rounds)
+{
+#ifdef __aarch64__
+	__asm__ volatile("1: subs %0, %0, 1; b.ne 1b" : "+r"(rounds) : : "cc");
+#else
+	__asm__ volatile("1: dec %0; jnz 1b" : "+r"(rounds) : : "cc");
+#endif
+}
+
+NOINLINE void faults(size_t pages)
+{
+	static volatile char *shared;
+
+	if (!shared)
+		shared = mmap(NULL, pages * 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	for (size_t page = 0; page < pages; page++)
+		shared[page * 4096] = 1;
+	madvise((void *)shared, pages * 4096, MADV_DONTNEED);
+	usleep(1000);
+}
+
 static size_t rounds_for(double micros)
 {
 	clock_t start = clock();
@@ -94,18 +117,21 @@ int main(int argc, char **argv)
 {
 	const char *kind = argc > 1 ? argv[1] : "", *limit = getenv("REQUESTS");
 	size_t size = argc > 2 ? strtoull(argv[2], NULL, 0) : 0, loads = argc > 3 ? strtoull(argv[3], NULL, 0) : 0;
-	size_t count = size / sizeof(struct line), rounds = strcmp(kind, "arithmetic") ? 0 : rounds_for(size);
-	struct line *lines = rounds || !count ? NULL : make_cycle(count), *at = lines;
+	size_t count = size / sizeof(struct line);
+	struct line *lines = strcmp(kind, "chase") && strcmp(kind, "scan") ? NULL : make_cycle(count), *at = lines;
+	void (*work)(size_t) = !strcmp(kind, "counted") ? counted : !strcmp(kind, "faults") ? faults : arithmetic;
 
+	if (!strcmp(kind, "arithmetic"))
+		size = rounds_for(size);
 	alarm(600);
 	puts("ready");
 	fflush(stdout);
-	if (!rounds && !lines)
+	if (!size)
 		return pause();
 	for (uint64_t left = limit ? strtoull(limit, NULL, 0) : UINT64_MAX; left; left--) {
 		request_start();
-		if (rounds)
-			arithmetic(rounds);
+		if (!lines)
+			work(size);
 		else if (loads)
 			at = chase(at, loads);
 		else

@@ -6,6 +6,7 @@ mod product;
 mod shell;
 mod test;
 mod validate;
+mod vm;
 
 use std::process::ExitCode;
 
@@ -14,6 +15,7 @@ const USAGE: &str = "Usage: cargo xtask TASK
   demo               profile both lab proxies, and leave a report in target/demo
   lab                run the lab's proxies until Ctrl-C
   test [FILTER]      run the linters and the tests
+  vm [GUEST]… [-- FILTER]…  run the scenarios in QEMU, on 6.1, 6.12 and arm64
   validate [CHECK]…  check accuracy against planted answers and outside witnesses";
 
 fn main() -> ExitCode {
@@ -23,6 +25,7 @@ fn main() -> ExitCode {
         ["demo"] => demo::run(),
         ["lab"] => demo::leave_lab_up(),
         ["test", ref filter @ ..] => test::run(filter),
+        ["vm", ref words @ ..] => vm::run(words),
         ["validate", ref checks @ ..] => validate::run(checks),
         ["help" | "-h" | "--help"] => {
             println!("{USAGE}");

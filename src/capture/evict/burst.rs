@@ -1,6 +1,6 @@
 //! Takes CPUs from the target for a few milliseconds, and fills their caches with other data.
 
-use super::chase::{Chase, LINE, small_pages};
+use crate::host::chase::{Chase, LINE, small_pages};
 use crate::host::clock::now_ns;
 use crate::host::scheduling::{check_realtime, pin_to, refused, take_realtime_priority};
 use crate::model::Canary;

@@ -3,7 +3,6 @@
 
 mod bins;
 mod burst;
-mod chase;
 
 use super::programs::types;
 use super::records::Record;

@@ -3,7 +3,7 @@
 use crate::{Cpus, Running, output, repository};
 use anyhow::{Context, Result, ensure};
 use std::io::{BufRead, BufReader};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use tempfile::TempDir;
 
@@ -16,13 +16,35 @@ impl Workload {
     /// The flags that make its requests known to cachelens.
     pub const MARKERS: [&str; 4] = ["--request-start", "request_start", "--request-end", "request_end"];
 
-    pub fn build(name: &str, flags: &[&str]) -> Result<Workload> {
+    /// A guest has no compiler, and names the folder of those that were built for it in this variable.
+    pub const PREBUILT: &str = "LAB_WORKLOADS";
+
+    pub fn build(name: &str) -> Result<Workload> {
         let dir = tempfile::Builder::new().prefix("cachelens-workload-").tempdir()?;
-        let (source, path) = (repository().join(format!("tests/workloads/{name}.c")), dir.path().join(name));
-        output(
-            Command::new("clang").args(["-O2", "-Wall", "-Werror", "-o"]).args([&path, &source]).args(flags),
-        )?;
+        let path = dir.path().join(name);
+        match std::env::var_os(Workload::PREBUILT) {
+            Some(folder) => drop(std::fs::copy(Path::new(&folder).join(name), &path)?),
+            None => Workload::compile("clang", name, &path)?,
+        }
         Ok(Workload { path, _dir: dir })
+    }
+
+    pub fn compile(compiler: &str, name: &str, to: &Path) -> Result<()> {
+        let mut command = Command::new(compiler);
+        command
+            .args([
+                "-O2",
+                "-g",
+                "-fomit-frame-pointer",
+                "-pthread",
+                "-Wall",
+                "-Werror",
+                "-Wl,--build-id",
+                "-o",
+            ])
+            .arg(to);
+        command.arg(repository().join(format!("tests/workloads/{name}.c")));
+        output(command.args(if name == "plugin" { &["-shared", "-fPIC"][..] } else { &[] })).map(drop)
     }
 
     /// Returns once it has said that it is ready.

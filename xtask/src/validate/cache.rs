@@ -9,7 +9,7 @@ const MIB: f64 = 1_048_576.0;
 
 /// The `sensitivity` of each run, each in a process of its own.
 fn experiments(bench: &Bench, args: &[&str]) -> Result<Vec<Value>> {
-    let workload = Workload::build("requests", &[])?;
+    let workload = Workload::build("requests")?;
     let once = |_| {
         let target = workload.start(args)?;
         let flags =

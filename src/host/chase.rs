@@ -35,11 +35,16 @@ impl Chase {
         self.0.len() as u64
     }
 
+    /// Returns where it stopped.
+    pub fn follow(&self, from: usize, loads: usize) -> usize {
+        let words = bytemuck::cast_slice::<u8, usize>(&self.0);
+        black_box((0..loads).fold(black_box(from), |at, _| words[at / 8]))
+    }
+
     /// Loads each line once, and returns the nanoseconds for a load.
     pub fn lap(&self) -> f32 {
-        let (words, lines) = (bytemuck::cast_slice::<u8, usize>(&self.0), self.0.len() / LINE);
-        let start = now_ns();
-        black_box((0..lines).fold(black_box(0), |at, _| words[at / 8]));
+        let (start, lines) = (now_ns(), self.0.len() / LINE);
+        self.follow(0, lines);
         (now_ns() - start) as f32 / lines as f32
     }
 

@@ -3,15 +3,17 @@
 use super::perf::{self, Attr};
 use crate::host::Machine;
 use crate::host::event_spec::{Encoding, SpecError, generic_names};
-use crate::model::{Event, EventUse, did_you_mean};
-use crate::profiles::{EventDef, EventProfile, Profiles};
+use crate::model::{Event, EventUse, StallFormula, did_you_mean};
+use crate::profiles::{EventDef, EventProfile, L3Events, Profiles};
 use anyhow::{Result, bail, ensure};
+use perf_event_open_sys::bindings as sys;
 
 pub const MAX_SAMPLERS: usize = 8;
 const MAX_COUNTERS: usize = 15;
 const DEFAULT_HZ: u64 = 99;
 /// The kernel's timer goes no faster.
 const MIN_CLOCK_PERIOD_NS: u64 = 10_000;
+const MIN_IBS_PERIOD: u64 = 0x90;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rate {
@@ -32,6 +34,7 @@ pub struct Sampler {
     pub event: u32,
     pub encoding: Encoding,
     pub rate: Rate,
+    pub leader: Option<Encoding>,
 }
 
 #[derive(Clone, Debug)]
@@ -52,18 +55,31 @@ pub struct Plan {
     pub events: Vec<Event>,
     pub samplers: Vec<Sampler>,
     pub groups: Vec<Group>,
+    pub memory_stalls: Option<StallFormula>,
+    pub l3_domains: Option<L3Events>,
 }
 
 impl Sampler {
-    pub fn attr(&self) -> Attr {
+    /// A group whose last event samples.
+    pub fn attrs(&self) -> Vec<Attr> {
         let mut attr = perf::attr(&self.encoding);
-        attr.set_disabled(1);
         attr.set_precise_ip(self.encoding.precise.into());
         // The two share a field.
         let (Rate::Frequency(rate) | Rate::Period(rate)) = self.rate;
         attr.sample_period = rate;
         attr.set_freq(matches!(self.rate, Rate::Frequency(_)).into());
-        attr
+        // There is no ring buffer, but drivers read only the fields that are asked for.
+        if self.encoding.ibs {
+            attr.sample_type |= u64::from(sys::PERF_SAMPLE_RAW);
+        }
+        if self.encoding.precise > 0 {
+            // Without a call chain the kernel refuses our program, and batches PEBS records past it.
+            let fields = sys::PERF_SAMPLE_ADDR | sys::PERF_SAMPLE_DATA_SRC | sys::PERF_SAMPLE_WEIGHT_STRUCT;
+            attr.sample_type |= u64::from(fields | sys::PERF_SAMPLE_CALLCHAIN);
+        }
+        let mut attrs: Vec<Attr> = self.leader.iter().map(perf::attr).chain([attr]).collect();
+        attrs[0].set_disabled(1);
+        attrs
     }
 }
 
@@ -112,7 +128,8 @@ impl Plan {
         }
         let counters = counted.iter().map(|name| planner.counter(name)).collect::<Result<Vec<_>>>()?;
         planner.add_groups(counters.into_iter().flatten().collect());
-        Ok(planner.plan)
+        let EventProfile { memory_stalls, l3_domains, .. } = planner.profile;
+        Ok(Plan { memory_stalls, l3_domains, ..planner.plan })
     }
 
     /// In the order of their meters, which start at 1.
@@ -154,6 +171,9 @@ impl Planner<'_> {
                 Ok(value) => {
                     (event.source, event.unavailable, built) = (Some(spelling.clone()), None, Some(value));
                     event.caveats = definition.caveats.clone();
+                    if name == "cache-misses" {
+                        event.caveats.push("this generic event is an L2 miss on Zen and an L1 miss on Arm; for L3 use l3-misses".into());
+                    }
                     break;
                 }
                 Err(why) => event.unavailable = event.unavailable.or(Some(why)),
@@ -186,22 +206,27 @@ impl Planner<'_> {
         let allowed = |rate, encoding: &Encoding| match rate {
             Rate::Frequency(hz) => Rate::Frequency(hz.min(limit.unwrap_or(hz))),
             Rate::Period(ns) if encoding.is_clock() => Rate::Period(ns.max(MIN_CLOCK_PERIOD_NS)),
+            Rate::Period(ops) if encoding.ibs => Rate::Period(ops.max(MIN_IBS_PERIOD) & !0xf),
             Rate::Period(_) => rate,
         };
         let sampler = self.resolve(name, EventUse::Sampled, |planner, event, encoding, definition| {
             let rate = rate.or(definition.period.map(Rate::Period)).unwrap_or(Rate::Frequency(DEFAULT_HZ));
-            let sampler = Sampler { event, rate: allowed(rate, &encoding), encoding };
-            (planner.trial)(&[sampler.attr()]).map(|()| sampler)
+            if encoding.ibs && planner.plan.samplers.iter().any(|other| other.encoding.ibs) {
+                return Err("a CPU samples one IBS event at a time; record it separately".into());
+            }
+            let leader = definition.leader.as_ref().and_then(|leader| planner.machine.encode(leader).ok());
+            let sampler = Sampler { event, rate: allowed(rate, &encoding), encoding, leader };
+            (planner.trial)(&sampler.attrs()).map(|()| sampler)
         })?;
         let Some(sampler) = sampler else { return Ok(()) };
+        let event = &mut self.plan.events[sampler.event as usize];
+        event.caveats.extend(sampler.encoding.bias(event.source.as_deref().unwrap_or_default()));
         if rate.is_some_and(|rate| rate != sampler.rate) {
             let reached = match sampler.rate {
                 Rate::Frequency(hz) => format!("{hz} Hz"),
                 Rate::Period(period) => format!("a period of {period}"),
             };
-            self.plan.events[sampler.event as usize]
-                .caveats
-                .push(format!("the kernel limits sampling to {reached}"));
+            event.caveats.push(format!("the kernel limits sampling to {reached}"));
         }
         self.plan.samplers.push(sampler);
         Ok(())
@@ -218,7 +243,8 @@ impl Planner<'_> {
     /// If the hardware is too small for all, the first counter stays on it and the rest take turns.
     fn add_groups(&mut self, counters: Vec<(Counter, bool)>) {
         let watchdog = self.machine.read("proc/sys/kernel/nmi_watchdog").as_deref() == Some("1");
-        let samplers = self.plan.samplers.iter().filter(|sampler| sampler.encoding.on_core).count();
+        let on_core = self.plan.samplers.iter().filter(|sampler| sampler.encoding.on_core);
+        let samplers: usize = on_core.map(|sampler| sampler.attrs().len()).sum();
         let taken = samplers + usize::from(watchdog && self.profile.watchdog_takes_counter);
         let mut free = self.profile.counters.saturating_sub(taken).max(1);
 
@@ -254,3 +280,6 @@ impl Planner<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

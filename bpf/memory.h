@@ -1,0 +1,35 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* Copies a sample's memory fields. `src/decode` interprets them. */
+#pragma once
+
+#include "common.h"
+
+#define IBS_DATA3 36
+#define IBS_LOAD_MISSED_L1 0x81
+
+/* False for an IBS sample of anything but a load that missed L1. Nearly all are, and they need no stack. */
+static __always_inline bool read_memory_fields(struct bpf_perf_event_data *ctx, struct memory_fields *out)
+{
+	struct perf_sample_data *data = BPF_CORE_READ((struct bpf_perf_event_data_kern *)ctx, data);
+	/* Before Linux 6.3 a field whose flag is clear holds whatever was on the stack. */
+	u64 flags = bpf_core_field_exists(data->sample_flags) ? BPF_CORE_READ(data, sample_flags) : 0;
+	struct perf_raw_record *raw = flags & PERF_SAMPLE_RAW ? BPF_CORE_READ(data, raw) : NULL;
+	u64 size;
+
+	out->address = flags & PERF_SAMPLE_ADDR ? BPF_CORE_READ(data, addr) : 0;
+	out->data_source = flags & PERF_SAMPLE_DATA_SRC ? BPF_CORE_READ(data, data_src.val) : 0;
+	/* The low half is the load's latency, and drivers leave some of the rest unwritten. */
+	out->weight = flags & PERF_SAMPLE_WEIGHT_TYPE ? BPF_CORE_READ(data, weight.full) : 0;
+	out->ibs_bytes = 0;
+	if (!raw)
+		return true;
+	/* Only IBS events are opened with a raw record. */
+	size = BPF_CORE_READ(raw, frag.size);
+	barrier_var(size);
+	if (size > sizeof(out->ibs))
+		size = sizeof(out->ibs);
+	if (size <= IBS_DATA3 || bpf_probe_read_kernel(out->ibs, size, BPF_CORE_READ(raw, frag.data)))
+		return false;
+	out->ibs_bytes = size;
+	return (out->ibs[IBS_DATA3] & IBS_LOAD_MISSED_L1) == IBS_LOAD_MISSED_L1;
+}

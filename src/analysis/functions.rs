@@ -1,0 +1,120 @@
+//! The functions that each sampled event falls in.
+
+use super::costs::Ratios;
+use super::memory::{Latencies, Loads, Region, Regions};
+use super::statistics::ratio;
+use crate::model::{Event, FrameKind, Recording};
+use schemars::JsonSchema;
+use serde::Serialize;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+/// For each event.
+const MOST_FUNCTIONS: usize = 15;
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct FunctionCost {
+    pub name: String,
+    pub kind: FrameKind,
+    /// By sampled event.
+    pub events: BTreeMap<String, Share>,
+    /// From its own samples, where the events that they need were sampled.
+    #[serde(flatten)]
+    pub ratios: Ratios,
+    /// Its own, over all requests.
+    pub l3_misses_per_request: Option<f64>,
+    pub mem_latency: Option<BTreeMap<String, Loads>>,
+    pub regions: Vec<Region>,
+}
+
+/// Of an event's whole weight.
+#[derive(Clone, Copy, Debug, Default, Serialize, JsonSchema)]
+pub struct Share {
+    #[serde(rename = "self")]
+    pub own: f64,
+    /// With what it calls.
+    pub total: f64,
+}
+
+#[derive(Default)]
+struct Totals<'r> {
+    weights: BTreeMap<&'r str, Share>,
+    latencies: Latencies,
+    regions: Regions<'r>,
+}
+
+type Functions<'r> = HashMap<(String, FrameKind), Totals<'r>>;
+
+fn add_up<'r>(recording: &'r Recording, functions: &mut Functions<'r>, all: &mut BTreeMap<&'r str, f64>) {
+    let key =
+        |&frame: &u32| (recording.frames[frame as usize].label(), recording.frames[frame as usize].kind);
+    let mut weights: HashMap<(u32, u32), f64> = HashMap::new();
+    for sample in &recording.samples {
+        *weights.entry((sample.event, sample.stack)).or_default() += sample.period as f64;
+        if let Some(leaf) =
+            recording.stacks[sample.stack as usize].frames.last().filter(|_| sample.access.is_some())
+        {
+            let totals = functions.entry(key(leaf)).or_default();
+            totals.latencies.add(sample.access);
+            totals.regions.add(recording, sample);
+        }
+    }
+    for ((event, stack), weight) in weights {
+        let (event, frames) =
+            (recording.meta.events[event as usize].name.as_str(), &recording.stacks[stack as usize].frames);
+        *all.entry(event).or_default() += weight;
+        let leaf = frames.last().map(key);
+        // A recursive function counts once.
+        for function in frames.iter().map(key).collect::<BTreeSet<_>>() {
+            let own = if leaf.as_ref() == Some(&function) { weight } else { 0.0 };
+            let share = functions.entry(function).or_default().weights.entry(event).or_default();
+            *share = Share { own: share.own + own, total: share.total + weight };
+        }
+    }
+}
+
+/// Those with the most weight of their own in any event, ordered by the first event.
+pub fn top(recordings: &[&Recording]) -> Vec<FunctionCost> {
+    let (mut functions, mut all) = (Functions::new(), BTreeMap::new());
+    recordings.iter().for_each(|recording| add_up(recording, &mut functions, &mut all));
+    let events = recordings.iter().flat_map(|recording| &recording.meta.events);
+    let mut chosen = Vec::new();
+    for event in events.filter(|event| all.contains_key(event.name.as_str())) {
+        let own = |totals: &Totals| totals.weights.get(event.name.as_str()).map_or(0.0, |weight| weight.own);
+        let mut ranked: Vec<_> = functions.iter().filter(|(_, totals)| own(totals) > 0.0).collect();
+        ranked.sort_by(|a, b| own(b.1).total_cmp(&own(a.1)).then(a.0.cmp(b.0)));
+        for (key, _) in ranked.into_iter().take(MOST_FUNCTIONS) {
+            if !chosen.contains(&key) {
+                chosen.push(key);
+            }
+        }
+    }
+    let requests = recordings.iter().map(|recording| served(recording)).sum::<Option<f64>>();
+    let cost = |key: &(String, FrameKind)| {
+        let totals = &functions[key];
+        let own =
+            |event: &str| all.get(event).map(|_| totals.weights.get(event).map_or(0.0, |weight| weight.own));
+        let share = |(&event, &all): (&&str, &f64)| {
+            let weight = totals.weights.get(event).copied().unwrap_or_default();
+            Some((event.to_owned(), Share { own: ratio(weight.own, all)?, total: ratio(weight.total, all)? }))
+        };
+        FunctionCost {
+            name: key.0.clone(),
+            kind: key.1,
+            events: all.iter().filter_map(share).collect(),
+            ratios: Ratios::new(own, recordings[0].meta.memory_stalls.as_ref()),
+            l3_misses_per_request: own(Event::L3_MISSES)
+                .zip(requests)
+                .and_then(|(misses, requests)| ratio(misses, requests)),
+            mem_latency: totals.latencies.by_source(),
+            regions: totals.regions.top(),
+        }
+    };
+    chosen.into_iter().map(cost).collect()
+}
+
+/// The requests in the whole recording, judged by those in the part that was probed.
+pub fn served(recording: &Recording) -> Option<f64> {
+    let measured = recording
+        .total(|window| window.routes.values().fold(0, |all: u64, route| all.saturating_add(route.requests)));
+    ratio(measured * recording.total(|window| window.duration_ns), recording.total(|window| window.probed_ns))
+}

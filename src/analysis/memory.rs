@@ -1,0 +1,138 @@
+//! Where loads are served from, which memory is missed, and what each L3 domain sees.
+
+use super::costs::Distribution;
+use super::statistics::ratio;
+use crate::model::{Access, Histogram, Recording, Sample, Source};
+use schemars::JsonSchema;
+use serde::Serialize;
+use std::collections::BTreeMap;
+
+const MOST_REGIONS: usize = 12;
+
+/// The sampled loads that one level served.
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+pub struct Loads {
+    /// In cycles.
+    #[serde(flatten)]
+    pub latency: Distribution,
+    pub samples: u64,
+    /// Of all sampled loads.
+    pub share: f64,
+}
+
+#[derive(Default)]
+pub struct Latencies(BTreeMap<Option<Source>, Vec<u64>>);
+
+impl Latencies {
+    pub fn add(&mut self, access: Option<Access>) {
+        if let Some(Access { latency: Some(cycles), source, .. }) = access {
+            self.0.entry(source).or_default().push(cycles.into());
+        }
+    }
+
+    /// None if no load was sampled.
+    pub fn by_source(&self) -> Option<BTreeMap<String, Loads>> {
+        let all: usize = self.0.values().map(Vec::len).sum();
+        let loads = |(source, cycles): (&Option<Source>, &Vec<u64>)| {
+            let latency = Distribution::of(&cycles.iter().copied().collect::<Histogram>())?;
+            let loads =
+                Loads { latency, samples: cycles.len() as u64, share: cycles.len() as f64 / all as f64 };
+            Some((source.map_or("unknown".into(), Source::name), loads))
+        };
+        (all > 0).then(|| self.0.iter().filter_map(loads).collect())
+    }
+}
+
+/// The samples of one event that fell in one mapping.
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+pub struct Region {
+    pub event: String,
+    pub region: String,
+    pub samples: u64,
+    /// Of the event's samples that have an address.
+    pub share: f64,
+}
+
+/// Samples, by event and region.
+#[derive(Default)]
+pub struct Regions<'r>(BTreeMap<&'r str, BTreeMap<&'r str, u64>>);
+
+impl<'r> Regions<'r> {
+    pub fn add(&mut self, recording: &'r Recording, sample: &Sample) {
+        if let Some(region) = sample.access.and_then(|access| access.region) {
+            let event = self.0.entry(&recording.meta.events[sample.event as usize].name).or_default();
+            *event.entry(&recording.regions[region as usize]).or_default() += 1;
+        }
+    }
+
+    /// The most sampled for each event.
+    pub fn top(&self) -> Vec<Region> {
+        let of_event = |(event, regions): (&&str, &BTreeMap<&str, u64>)| {
+            let all = regions.values().sum::<u64>() as f64;
+            let region = |(name, &samples): (&&str, &u64)| Region {
+                event: event.to_string(),
+                region: name.to_string(),
+                samples,
+                share: samples as f64 / all,
+            };
+            let mut found: Vec<_> = regions.iter().map(region).collect();
+            found.sort_by_key(|region| std::cmp::Reverse(region.samples));
+            found.into_iter().take(MOST_REGIONS)
+        };
+        self.0.iter().flat_map(of_event).collect()
+    }
+}
+
+#[derive(Default)]
+pub struct Accesses<'r> {
+    pub latencies: Latencies,
+    pub regions: Regions<'r>,
+}
+
+impl<'r> Accesses<'r> {
+    /// On one route, or else on all and on none.
+    pub fn of(recordings: &[&'r Recording], route: Option<&str>) -> Accesses<'r> {
+        let mut found = Accesses::default();
+        for recording in recordings {
+            for sample in recording.samples.iter().filter(|sample| sample.access.is_some()) {
+                if route.is_none() || route == recording.route_of(sample) {
+                    found.latencies.add(sample.access);
+                    found.regions.add(recording, sample);
+                }
+            }
+        }
+        found
+    }
+}
+
+/// For every process on the domain, not only the target.
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct L3Report {
+    pub domain: u32,
+    pub miss_rate: Option<f64>,
+    pub misses_per_second: Option<f64>,
+    pub miss_latency: Option<f64>,
+    pub latency_unit: Option<String>,
+}
+
+pub fn l3_domains(recording: &Recording) -> Vec<L3Report> {
+    let mut sums: BTreeMap<u32, [f64; 5]> = BTreeMap::new();
+    for window in &recording.windows {
+        for (&domain, l3) in &window.l3 {
+            let counts = [l3.accesses, l3.misses, l3.latency, l3.timed_misses, window.duration_ns];
+            sums.entry(domain)
+                .or_default()
+                .iter_mut()
+                .zip(counts)
+                .for_each(|(sum, count)| *sum += count as f64);
+        }
+    }
+    let report = |(domain, [accesses, misses, latency, timed, ns]): (u32, [f64; 5])| L3Report {
+        domain,
+        miss_rate: ratio(misses, accesses),
+        misses_per_second: ratio(misses * 1e9, ns),
+        miss_latency: ratio(latency, timed),
+        latency_unit: recording.meta.l3_latency_unit.clone(),
+    };
+    sums.into_iter().map(report).collect()
+}

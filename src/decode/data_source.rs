@@ -1,0 +1,54 @@
+//! `union perf_mem_data_src`, from the kernel's `include/uapi/linux/perf_event.h`.
+
+use crate::model::Source;
+
+pub fn is_load(word: u64) -> bool {
+    word & 0x02 != 0
+}
+
+pub fn source(word: u64) -> Option<Source> {
+    let (levels, number, remote, hops) =
+        (word >> 5 & 0x3fff, word >> 33 & 0xf, word >> 37 & 1 != 0, word >> 43 & 7);
+    let has = |bits| levels & bits != 0;
+    let missed = has(0x04) && !has(0x02);
+    Some(match number {
+        _ if missed => return None,
+        0x1 => Source::L1,
+        0x2 => Source::L2,
+        0x3 | 0x4 | 0xb if remote && hops != 1 => Source::FarCache,
+        // The IBS driver sets both of these bits for the source that Zen 2 and Zen 3 leave open.
+        0x0 | 0xb if has(0x40) && has(0x400) => Source::L3OrCcx,
+        0x3 | 0x4 if !remote => Source::L3,
+        0x3 | 0x4 | 0xb => Source::OtherCcx,
+        0x5 | 0xc => Source::Lfb,
+        0xd if remote => Source::FarDram,
+        0xd => Source::Dram,
+        0x6..=0xa | 0xe => Source::Other,
+        // Older kernels fill in only the level bits.
+        _ if has(0x08) => Source::L1,
+        _ if has(0x10) => Source::Lfb,
+        _ if has(0x20) => Source::L2,
+        _ if has(0x40) => Source::L3,
+        _ if has(0x80) => Source::Dram,
+        _ if has(0x300) => Source::FarDram,
+        _ if has(0xc00) => Source::FarCache,
+        _ if has(0x3000) => Source::Other,
+        _ => return None,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn new_and_old_spellings_of_a_level_agree() {
+        for (word, level) in
+            [(0x2_2908_0142, Source::L1), (0x6_2980_0842, Source::L3), (0x1a_4908_1042, Source::Dram)]
+        {
+            assert_eq!([source(word), source(word & 0xffff_ffff)], [Some(level); 2], "{word:#x}");
+        }
+        assert_eq!(source(0x1e_2908_0024), None);
+        assert!(!is_load(0x2_2908_0144));
+    }
+}

@@ -1,0 +1,126 @@
+//! The parts of a report that come from samples: functions, loads and memory.
+
+use super::Table;
+use super::view::{ABSENT, Block};
+use crate::analysis::{FunctionCost, Group, Loads, Report};
+use crate::model::units::{count, figure, percent};
+use std::collections::BTreeMap;
+
+const LONGEST_NAME: usize = 70;
+
+fn or_absent(value: Option<f64>, show: fn(f64) -> String) -> String {
+    value.map_or(ABSENT.into(), show)
+}
+
+/// Those that have something to show.
+pub fn blocks(group: &Group, report: &Report) -> Vec<Block> {
+    let all = [
+        efficiency(group),
+        loads(group),
+        regions(group),
+        l3_domains(group, report),
+        functions(&group.functions),
+    ];
+    all.into_iter().filter(|block| block.table.is_some()).collect()
+}
+
+fn efficiency(group: &Group) -> Block {
+    let mut table = Table::new(&["route"], &["IPC", "L3 MPKI", "stalled on memory"]);
+    for route in group.routes.iter().filter(|route| route.ratios.ipc.or(route.ratios.l3_mpki).is_some()) {
+        let ratios = route.ratios;
+        table.push([
+            route.route.clone(),
+            or_absent(ratios.ipc, figure),
+            or_absent(ratios.l3_mpki, figure),
+            or_absent(ratios.memory_stalls, percent),
+        ]);
+    }
+    Block::new("Use of the core", table, &["MPKI is misses for each thousand instructions."])
+}
+
+fn loads(group: &Group) -> Block {
+    let mut table = Table::new(&["route", "served from"], &["samples", "share", "mean", "p50", "p99"]);
+    let routes = group.routes.iter().map(|route| (route.route.as_str(), &route.mem_latency));
+    for (name, sources) in [("(all)", &group.mem_latency)].into_iter().chain(routes) {
+        let mut sources: Vec<_> = sources.iter().flatten().collect();
+        sources.sort_by(|a, b| a.1.latency.p50.total_cmp(&b.1.latency.p50));
+        for (source, Loads { latency, samples, share }) in sources {
+            let cycles = [latency.mean, latency.p50, latency.p99].map(count);
+            table.push(
+                [name.into(), source.clone(), samples.to_string(), percent(*share)].into_iter().chain(cycles),
+            );
+        }
+    }
+    Block::new(
+        "Load latency, in cycles",
+        table,
+        &["These are the loads that the hardware sampled, not all loads."],
+    )
+}
+
+fn regions(group: &Group) -> Block {
+    let mut table = Table::new(&["event", "memory"], &["samples", "share"]);
+    for region in &group.regions {
+        table.push([
+            region.event.clone(),
+            region.region.clone(),
+            region.samples.to_string(),
+            percent(region.share),
+        ]);
+    }
+    Block::new("Which memory", table, &[""; 0])
+}
+
+fn l3_domains(group: &Group, report: &Report) -> Block {
+    let mut table = Table::new(&["host", "domain"], &["miss rate", "misses per s", "miss latency"]);
+    for recording in group.cost_recordings.iter().map(|&index| &report.recordings[index]) {
+        for l3 in &recording.l3_domains {
+            let latency = l3.miss_latency.map_or(ABSENT.into(), |mean| {
+                format!("{} {}", count(mean), l3.latency_unit.as_deref().unwrap_or_default())
+            });
+            table.push([
+                recording.host.name.clone(),
+                l3.domain.to_string(),
+                or_absent(l3.miss_rate, percent),
+                or_absent(l3.misses_per_second, count),
+                latency,
+            ]);
+        }
+    }
+    Block::new("L3 domains", table, &["These count every process on the domain."])
+}
+
+fn mean_latency(sources: &BTreeMap<String, Loads>) -> f64 {
+    sources.values().map(|loads| loads.share * loads.latency.mean).sum()
+}
+
+/// Keeps the end, which tells Rust's long paths apart.
+pub fn shorten(name: &str) -> String {
+    let extra = name.chars().count().saturating_sub(LONGEST_NAME);
+    if extra == 0 { name.into() } else { ['…'].into_iter().chain(name.chars().skip(extra + 1)).collect() }
+}
+
+fn functions(functions: &[FunctionCost]) -> Block {
+    type Column = (&'static str, fn(&FunctionCost) -> Option<String>);
+    let derived: [Column; 5] = [
+        ("IPC", |f| f.ratios.ipc.map(figure)),
+        ("L3 misses a request", |f| f.l3_misses_per_request.map(count)),
+        ("L3 MPKI", |f| f.ratios.l3_mpki.map(figure)),
+        ("stalled", |f| f.ratios.memory_stalls.map(percent)),
+        ("load cycles", |f| f.mem_latency.as_ref().map(mean_latency).map(count)),
+    ];
+    let derived: Vec<_> =
+        derived.into_iter().filter(|(_, cell)| functions.iter().any(|f| cell(f).is_some())).collect();
+    let events = functions.iter().take(1).flat_map(|function| function.events.keys());
+    let head = events.flat_map(|event| [format!("{event} self"), "total".into()]);
+    let mut table = Table::new(
+        &["function"],
+        &head.chain(derived.iter().map(|column| column.0.into())).collect::<Vec<_>>(),
+    );
+    for function in functions {
+        let shares = function.events.values().flat_map(|share| [percent(share.own), percent(share.total)]);
+        let rest = derived.iter().map(|(_, cell)| cell(function).unwrap_or(ABSENT.into()));
+        table.push([shorten(&function.name)].into_iter().chain(shares).chain(rest));
+    }
+    Block::new("Top functions", table, &[""; 0])
+}

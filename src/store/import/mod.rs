@@ -1,0 +1,147 @@
+//! Other profilers' files, as recordings.
+
+mod folded;
+mod perf_data;
+mod perf_sample;
+mod perf_script;
+
+use super::Writer;
+use crate::model::{Batch, Event, EventUse, Frame, Interner, Meta, Sample, Stack, Window};
+use crate::profiles::Profiles;
+use crate::target::Symbols;
+use anyhow::{Context, Result, bail, ensure};
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Seek};
+use std::path::Path;
+
+const SAMPLES_PER_CHUNK: usize = 20_000;
+const LONGEST_LINE: u64 = 16 << 20;
+
+/// Collects samples from any format, and writes them a chunk at a time.
+struct Builder<'w> {
+    writer: &'w mut Writer,
+    meta: Meta,
+    symbols: Symbols,
+    stacks: Interner<Stack>,
+    threads: Interner<String>,
+    regions: Interner<String>,
+    samples: Vec<Sample>,
+    window: Window,
+    first_ns: Option<u64>,
+    /// Samples, by thread name.
+    counts: BTreeMap<String, usize>,
+}
+
+impl Builder<'_> {
+    fn event(&mut self, name: &str) -> u32 {
+        let events = &mut self.meta.events;
+        let index = events.iter().position(|event| event.name == name).unwrap_or_else(|| {
+            events.push(Event { source: Some(name.into()), ..Event::new(name, EventUse::Sampled) });
+            events.len() - 1
+        });
+        index as u32
+    }
+
+    fn frame(&mut self, frame: Frame) -> u32 {
+        self.symbols.frames.intern(frame)
+    }
+
+    /// `frames` are root first, and the sample's time is on the input's own clock.
+    fn add(&mut self, thread: &str, frames: Vec<u32>, sample: Sample) -> Result<()> {
+        let time_ns = sample.time_ns.saturating_sub(*self.first_ns.get_or_insert(sample.time_ns));
+        self.window.duration_ns = self.window.duration_ns.max(time_ns);
+        *self.counts.entry(thread.into()).or_default() += 1;
+        let (thread, stack) =
+            (self.threads.intern(thread.into()), self.stacks.intern(Stack { frames, cut: None }));
+        self.samples.push(Sample { time_ns, thread, stack, ..sample });
+        if self.samples.len() >= SAMPLES_PER_CHUNK { self.flush(false) } else { Ok(()) }
+    }
+
+    fn flush(&mut self, last: bool) -> Result<()> {
+        self.meta.program = self
+            .counts
+            .iter()
+            .max_by_key(|thread| thread.1)
+            .map(|thread| thread.0.clone())
+            .unwrap_or_default();
+        self.writer.write(&Batch {
+            meta: Some(self.meta.clone()),
+            threads: self.threads.take_fresh(),
+            regions: self.regions.take_fresh(),
+            frames: self.symbols.frames.take_fresh(),
+            stacks: self.stacks.take_fresh(),
+            samples: std::mem::take(&mut self.samples),
+            windows: last.then(|| self.window.clone()).into_iter().collect(),
+            last,
+            ..Batch::default()
+        })
+    }
+}
+
+/// Numbered from 1, without their endings, blank ones included.
+fn lines(mut input: impl BufRead) -> impl Iterator<Item = Result<(usize, String)>> {
+    (1..).map_while(move |number| {
+        let mut line = Vec::new();
+        match input.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line) {
+            Ok(0) => None,
+            Ok(_) => Some(Ok((
+                number,
+                String::from_utf8_lossy(&line).trim_start_matches('\u{feff}').trim_end().into(),
+            ))),
+            Err(error) => Some(Err(error.into())),
+        }
+    })
+}
+
+/// A pipe is copied to a file first, because `perf.data` keeps its tables at the end.
+fn open(path: &Path) -> io::Result<File> {
+    let mut source = File::open(if path == Path::new("-") { Path::new("/dev/stdin") } else { path })?;
+    if source.metadata()?.is_file() {
+        return Ok(source);
+    }
+    let mut copy = tempfile::tempfile()?;
+    io::copy(&mut source, &mut copy)?;
+    copy.rewind().map(|()| copy)
+}
+
+/// Returns the number of samples. `folded_event` names what folded stacks count, since they do not say.
+pub fn import(
+    path: &Path,
+    meta: Meta,
+    folded_event: &str,
+    profiles: &Profiles,
+    writer: &mut Writer,
+) -> Result<usize> {
+    let file = open(path)
+        .map_err(|error| anyhow::anyhow!("can't open {}: {error}; check the name", path.display()))?;
+    let (symbols, stacks, threads, regions, samples, window, first_ns, counts) = Default::default();
+    let mut builder =
+        Builder { writer, meta, symbols, stacks, threads, regions, samples, window, first_ns, counts };
+    let mut input = BufReader::with_capacity(1 << 20, file);
+    let read = |builder: &mut Builder| {
+        let head = input.fill_buf()?;
+        let text = String::from_utf8_lossy(head);
+        let first = text
+            .lines()
+            .map(|line| line.trim_start_matches('\u{feff}'))
+            .find(|line| !line.trim().is_empty() && !line.starts_with('#'));
+        let first = first.unwrap_or_default().trim_end();
+        if head.starts_with(b"PERFILE2") || head.starts_with(b"2ELIFREP") {
+            perf_data::read(input, profiles, builder).map(|()| "perf.data")
+        } else if head.starts_with(super::MAGIC) {
+            bail!("it is a recording already; give it to `cachelens report`")
+        } else if head.contains(&0) {
+            bail!("it is not perf.data or UTF-8 text; unpack it, or save it as UTF-8")
+        } else if perf_script::is_header(first) {
+            perf_script::read(input, builder).map(|()| "perf script")
+        } else {
+            folded::read(input, folded_event, builder).map(|()| "folded stacks")
+        }
+    };
+    let format = { read }(&mut builder).with_context(|| format!("can't import {}", path.display()))?;
+    let samples = builder.counts.values().sum();
+    ensure!(samples > 0, "{} holds no samples; check that its target was busy", path.display());
+    builder.meta.imported = Some(format.into());
+    builder.flush(true).map(|()| samples)
+}

@@ -1,0 +1,244 @@
+//! `perf.data`, as a file or a pipe, compressed or not.
+
+use super::Builder;
+use super::perf_sample::{self, PerfSample};
+use crate::decode::{self, Fields};
+use crate::host::Machine;
+use crate::model::{Access, CpuId, Frame, FrameKind, Sample};
+use crate::profiles::Profiles;
+use crate::target::{AddressSpace, Binaries, Mapping};
+use anyhow::{Context, Result, anyhow};
+use linux_perf_data::linux_perf_event_reader::{
+    CpuMode, EventRecord, Mmap2FileId, PerfEventType, RawData, RawEventRecord, RecordType, SamplingPolicy,
+};
+use linux_perf_data::{AttributeDescription, PerfFile, PerfFileReader, PerfFileRecord};
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::panic::{self, AssertUnwindSafe};
+
+const CONTEXT_KERNEL: u64 = -128i64 as u64;
+const FIRST_CONTEXT: u64 = -4095i64 as u64;
+const DAMAGED: &str = "it is damaged or cut short; check it with `perf report`, or copy it again";
+
+struct Attribute {
+    event: u32,
+    period: u64,
+    ibs: bool,
+}
+
+/// The recorded machine, as its records describe it.
+#[derive(Default)]
+struct Replay {
+    cpu: CpuId,
+    attributes: Vec<Attribute>,
+    spaces: HashMap<u32, AddressSpace>,
+    names: HashMap<u32, String>,
+    binaries: Binaries,
+    build_ids: HashMap<Vec<u8>, Vec<u8>>,
+    same_host: bool,
+    same_kernel: bool,
+}
+
+fn text(data: &RawData) -> String {
+    String::from_utf8_lossy(&data.as_slice()).into()
+}
+
+/// The reader crate panics on some damaged files.
+pub fn read(input: BufReader<File>, profiles: &Profiles, builder: &mut Builder) -> Result<()> {
+    let hook = panic::take_hook();
+    panic::set_hook(Box::new(|_| {}));
+    let result = panic::catch_unwind(AssertUnwindSafe(|| replay(input, profiles, builder)));
+    panic::set_hook(hook);
+    result.unwrap_or(Err(anyhow!(DAMAGED)))
+}
+
+fn replay(mut input: BufReader<File>, profiles: &Profiles, builder: &mut Builder) -> Result<()> {
+    let piped = input
+        .fill_buf()?
+        .get(8..16)
+        .is_some_and(|size| size == 16u64.to_le_bytes() || size == 16u64.to_be_bytes());
+    let reader = if piped { PerfFileReader::parse_pipe(input) } else { PerfFileReader::parse_file(input) };
+    let PerfFileReader { mut perf_file, mut record_iter } = reader.map_err(|_| anyhow!(DAMAGED))?;
+    let mut replay = Replay::new(&perf_file, profiles, builder);
+    while let Some(record) = record_iter.next_record(&mut perf_file).map_err(|_| anyhow!(DAMAGED))? {
+        if let PerfFileRecord::EventRecord { attr_index, record } = record {
+            replay.record(attr_index, &record, builder)?;
+        }
+    }
+    Ok(())
+}
+
+/// `AuthenticAMD,25,17,1`, or with dashes and a hexadecimal model.
+fn cpu_id(text: &str) -> Option<CpuId> {
+    let mut parts = text.split([',', '-']);
+    let (vendor, family) = (parts.next()?.into(), parts.next()?.parse().ok()?);
+    Some(CpuId {
+        vendor,
+        family,
+        model: u32::from_str_radix(parts.next()?, if text.contains('-') { 16 } else { 10 }).ok()?,
+    })
+}
+
+impl Replay {
+    fn new(file: &PerfFile, profiles: &Profiles, builder: &mut Builder) -> Replay {
+        let field = |found: Result<Option<&str>, _>| found.ok().flatten().map(String::from);
+        let cpu = field(file.cpu_id()).and_then(|text| cpu_id(&text)).unwrap_or_default();
+        let (host, events) = (&mut builder.meta.host, profiles.events_for(&cpu));
+        (host.name, host.kernel) =
+            (field(file.hostname()).unwrap_or_default(), field(file.os_release()).unwrap_or_default());
+        host.cpu = field(file.cpu_desc()).unwrap_or(host.cpu.clone());
+        host.threads = file.nr_cpus().ok().flatten().map(|cpus| cpus.nr_cpus_online);
+        host.microarchitecture = (!events.is_generic()).then_some(events.title);
+        let same_host = Machine::this().read("proc/sys/kernel/hostname").as_ref() == Some(&host.name);
+
+        let pmus = file.pmu_mappings().ok().flatten();
+        let attribute = |(index, described): (usize, &AttributeDescription)| Attribute {
+            event: builder.event(&described.name.clone().unwrap_or(format!("event-{index}"))),
+            period: if let SamplingPolicy::Period(period) = described.attr.sampling_policy {
+                period.get()
+            } else {
+                1
+            },
+            ibs: matches!(described.attr.type_, PerfEventType::DynamicPmu(pmu, ..) if pmus.as_ref().and_then(|pmus| pmus.0.get(&pmu)).is_some_and(|name| name == "ibs_op")),
+        };
+        let attributes = file.event_attributes().iter().enumerate().map(attribute).collect();
+        let build_ids =
+            file.build_ids().unwrap_or_default().into_values().map(|dso| (dso.path, dso.build_id)).collect();
+        Replay { cpu, attributes, build_ids, same_host, ..Replay::default() }
+    }
+
+    fn record(&mut self, attribute: usize, record: &RawEventRecord, builder: &mut Builder) -> Result<()> {
+        if record.record_type == RecordType::SAMPLE {
+            let body = record.data.as_slice();
+            let sample = perf_sample::parse(&body, &record.parse_info).context(DAMAGED)?;
+            return self.sample(
+                attribute,
+                &sample,
+                CpuMode::from_misc(record.misc) == CpuMode::Kernel,
+                builder,
+            );
+        }
+        let mapping = |start: u64, length: u64, offset, executable, shared, path| Mapping {
+            start,
+            end: start.saturating_add(length),
+            offset,
+            executable,
+            shared,
+            path: text(path),
+            binary: None,
+        };
+        match &record.parse() {
+            Ok(EventRecord::Mmap(m)) => self.map(
+                m.pid,
+                mapping(m.address, m.length, m.page_offset, m.is_executable, false, &m.path),
+                None,
+            ),
+            Ok(EventRecord::Mmap2(m)) => {
+                let id = if let Mmap2FileId::BuildId(id) = &m.file_id { Some(id.as_slice()) } else { None };
+                self.map(
+                    m.pid,
+                    mapping(
+                        m.address,
+                        m.length,
+                        m.page_offset,
+                        m.protection & 4 != 0,
+                        m.flags & 1 != 0,
+                        &m.path,
+                    ),
+                    id,
+                );
+            }
+            Ok(EventRecord::Comm(comm)) => {
+                self.names.insert(comm.tid as u32, text(&comm.name));
+                if comm.is_execve {
+                    self.spaces.remove(&(comm.pid as u32));
+                }
+            }
+            Ok(EventRecord::Fork(fork)) => {
+                self.names
+                    .extend(self.names.get(&(fork.ptid as u32)).map(|name| (fork.tid as u32, name.clone())));
+                let parent = self.spaces.get(&(fork.ppid as u32)).filter(|_| fork.pid != fork.ppid);
+                self.spaces.extend(parent.map(|space| (fork.pid as u32, space.clone())));
+            }
+            Ok(EventRecord::Lost(lost)) => {
+                let dropped =
+                    builder.window.dropped_samples.entry(self.attributes[attribute].event).or_default();
+                *dropped = dropped.saturating_add(lost.count);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// A file here lends its names only if it is the one that was recorded.
+    fn map(&mut self, pid: i32, mut mapping: Mapping, build_id: Option<&[u8]>) {
+        if mapping.path == "[kernel.kallsyms]_text" && self.same_host {
+            let ours = format!("{:016x} T _text", mapping.offset);
+            let symbols = File::open("/proc/kallsyms").map(BufReader::new);
+            self.same_kernel =
+                symbols.is_ok_and(|symbols| symbols.lines().map_while(Result::ok).any(|line| line == ours));
+        }
+        if mapping.executable && mapping.path.starts_with('/') {
+            let recorded = build_id.or(self.build_ids.get(mapping.path.as_bytes()).map(Vec::as_slice));
+            let binary = self.binaries.open(mapping.path.as_ref(), mapping.module());
+            mapping.binary = binary.filter(|binary| match recorded.zip(binary.build_id()) {
+                Some((recorded, ours)) => recorded.starts_with(ours),
+                None => self.same_host && recorded.is_none(),
+            });
+        }
+        self.spaces.entry(pid as u32).or_default().insert(mapping);
+    }
+
+    fn sample(
+        &mut self,
+        attribute: usize,
+        sample: &PerfSample,
+        mut in_kernel: bool,
+        builder: &mut Builder,
+    ) -> Result<()> {
+        let (attribute, space) = (&self.attributes[attribute], self.spaces.entry(sample.pid).or_default());
+        let has_chain = sample.chain.iter().any(|&address| address < FIRST_CONTEXT);
+        let (mut places, mut leaf) = (Vec::new(), true);
+        for &address in if has_chain { &sample.chain[..] } else { std::slice::from_ref(&sample.ip) } {
+            if address >= FIRST_CONTEXT {
+                (in_kernel, leaf) = (address == CONTEXT_KERNEL, true);
+            } else {
+                places.push((in_kernel, address.wrapping_sub((!std::mem::take(&mut leaf)).into())));
+            }
+        }
+        let mut frames = Vec::new();
+        for (in_kernel, address) in places.into_iter().rev() {
+            match in_kernel {
+                true if self.same_kernel => builder.symbols.push_kernel(address, &mut frames),
+                true => frames.push(builder.frame(Frame {
+                    kind: FrameKind::Kernel,
+                    name: None,
+                    module: "[kernel]".into(),
+                    offset: None,
+                })),
+                false => builder.symbols.push_user(space, address, &mut frames),
+            }
+        }
+        let &PerfSample { pid, tid, time_ns, cpu, address, weight, data_source, .. } = sample;
+        let access = decode::access(
+            &Fields { address, weight, data_source, ibs: sample.raw.filter(|_| attribute.ibs) },
+            &self.cpu,
+        );
+        let access = access.map(|access| Access {
+            region: access.address.map(|address| builder.regions.intern(space.region(address))),
+            ..access
+        });
+        let name = self
+            .names
+            .get(&tid)
+            .cloned()
+            .unwrap_or_else(|| if pid == 0 { "swapper".into() } else { format!(":{}", tid as i32) });
+        let (event, period) = (attribute.event, sample.period.unwrap_or(attribute.period));
+        builder.add(
+            &name,
+            frames,
+            Sample { time_ns, pid, tid, cpu, event, period, access, ..Sample::default() },
+        )
+    }
+}

@@ -1,0 +1,102 @@
+//! The text that `perf script` prints, with or without call chains.
+
+use super::{Builder, lines};
+use crate::model::{Frame, FrameKind, Sample};
+use anyhow::{Result, bail};
+use std::io::BufRead;
+
+/// `comm pid[/tid] [cpu] time: [period] event: [rest]`. The name may hold spaces and digits.
+struct Header<'l> {
+    comm: &'l str,
+    event: &'l str,
+    sample: Sample,
+    rest: &'l str,
+}
+
+fn header(line: &str) -> Option<Header<'_>> {
+    let words: Vec<&str> = line.split_whitespace().collect();
+    let offset = |word: &str| word.as_ptr() as usize - line.as_ptr() as usize;
+    (2..words.len()).find_map(|at| {
+        let seconds: f64 = words[at].strip_suffix(':').filter(|time| time.contains('.'))?.parse().ok()?;
+        let cpu = words[at - 1].strip_prefix('[').and_then(|cpu| cpu.strip_suffix(']')?.parse().ok());
+        let ids = words[at - 1 - usize::from(cpu.is_some())];
+        let (pid, tid) = ids.split_once('/').unwrap_or((ids, ids));
+        let id = |text: &str| text.parse::<i32>().ok().map(|id| id as u32);
+        let period = words.get(at + 1)?.parse().ok();
+        let event = *words.get(at + 1 + usize::from(period.is_some()))?;
+        let (time_ns, period) = ((seconds * 1e9) as u64, period.unwrap_or(1));
+        Some(Header {
+            comm: line[..offset(ids)].trim(),
+            event: event.strip_suffix(':')?,
+            sample: Sample { time_ns, pid: id(pid)?, tid: id(tid)?, cpu, period, ..Sample::default() },
+            rest: &line[offset(event) + event.len()..],
+        })
+    })
+}
+
+pub fn is_header(line: &str) -> bool {
+    header(line).is_some()
+}
+
+/// `address symbol+0x1f (module)`.
+fn frame(line: &str) -> Option<Frame> {
+    let (address, rest) = line.trim().split_once(' ').unwrap_or((line.trim(), ""));
+    let address = u64::from_str_radix(address, 16).ok()?;
+    let rest = rest.replace(" (deleted))", ")");
+    let (symbol, path) =
+        rest.strip_suffix(')').and_then(|rest| rest.rsplit_once(" (")).unwrap_or((&rest, "[unknown]"));
+    let symbol = symbol.rsplit_once("+0x").map_or(symbol, |parts| parts.0).trim();
+    let file = path.rsplit('/').next().unwrap_or_default();
+    let name =
+        (!["", "[unknown]"].contains(&symbol)).then(|| format!("{:#}", rustc_demangle::demangle(symbol)));
+    let in_kernel =
+        path.starts_with("[kernel") || file.starts_with("vmlinux") || name.is_some() && address >> 63 == 1;
+    Some(Frame {
+        kind: if in_kernel { FrameKind::Kernel } else { FrameKind::Native },
+        module: if name.is_some() || file.starts_with('[') { file.into() } else { format!("[{file}]") },
+        name,
+        offset: None,
+    })
+}
+
+pub fn read(input: impl BufRead, builder: &mut Builder) -> Result<()> {
+    /// A sample, with the frame on its own line and then its call chain.
+    type Open = (String, Sample, Option<Frame>, Vec<u32>);
+    let close = |open: Option<Open>, builder: &mut Builder| {
+        let Some((comm, sample, own, mut frames)) = open else { return Ok(()) };
+        frames.extend(own.filter(|_| frames.is_empty()).map(|own| builder.frame(own)));
+        frames.reverse();
+        builder.add(&comm, frames, sample)
+    };
+    let mut open: Option<Open> = None;
+    for line in lines(input) {
+        let (number, line) = line?;
+        if line.is_empty() || line.starts_with('#') {
+            close(open.take(), builder)?;
+        } else if let Some(header) = header(&line) {
+            close(open.take(), builder)?;
+            let sample = Sample { event: builder.event(header.event), ..header.sample };
+            open = Some((header.comm.into(), sample, frame(header.rest), Vec::new()));
+        } else if let Some((.., frames)) = open.as_mut().filter(|_| line.starts_with([' ', '\t'])) {
+            // Any other indented line is a source position.
+            frames.extend(frame(&line).map(|frame| builder.frame(frame)));
+        } else if !line.contains("PERF_RECORD_") {
+            bail!("line {number} is no sample or frame; run `perf script` with its default fields");
+        }
+    }
+    close(open, builder)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_may_hold_spaces_and_digits() {
+        let found =
+            header("  Pingora HTTP 2 41/42 [003] 10.500000:   250 cycles:u:  ff work+0x1 (/bin/a)").unwrap();
+        assert_eq!((found.comm, found.event), ("Pingora HTTP 2", "cycles:u"));
+        assert_eq!((found.sample.tid, found.sample.cpu, found.sample.period), (42, Some(3), 250));
+        assert_eq!(frame(found.rest).unwrap().label(), "work");
+    }
+}

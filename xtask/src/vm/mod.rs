@@ -1,0 +1,164 @@
+//! Runs the scenarios under QEMU: on other kernels, and on arm64, whose emulated PMU has the kernel's real driver.
+
+mod debian;
+mod image;
+
+use crate::shell::{self, cargo, command, heading};
+use crate::{packages, product};
+use anyhow::{Context, Result, ensure};
+use debian::Archive;
+use image::Image;
+use lab::{Cpus, Kind, Running, Workload};
+use serde_json::Value;
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+const ARM: &str = "aarch64-unknown-linux-gnu";
+const ARM_COMPILER: &str = "aarch64-linux-gnu-gcc";
+/// Each guest's name, architecture and kernel.
+const GUESTS: [(&str, &str, &str); 3] = [
+    ("6.1", "amd64", "linux-image-cloud-amd64"),
+    ("6.12", "amd64", "linux-image-6.12-cloud-amd64"),
+    ("arm64", "arm64", "linux-image-cloud-arm64"),
+];
+const X86_MACHINE: &str = "qemu-system-x86_64 -accel tcg -cpu max -smp 2";
+/// Counting instructions makes the PMU exact, and the guest's clock one nanosecond for each.
+const ARM_MACHINE: &str =
+    "qemu-system-aarch64 -M virt -accel tcg -cpu cortex-a72 -smp 1 -icount shift=0,sleep=off";
+
+pub fn run(words: &[&str]) -> Result<()> {
+    let mut parts = words.splitn(2, |word| *word == "--");
+    let (chosen, filters) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default().join(" "));
+    ensure!(
+        chosen.iter().all(|name| GUESTS.iter().any(|guest| guest.0 == *name)),
+        "the guests are 6.1, 6.12 and arm64"
+    );
+    ensure!(cfg!(target_arch = "x86_64"), "this task needs an x86-64 machine");
+    packages::ensure(&[packages::BUILD, packages::LAB, packages::VM])?;
+    let mut failed = Vec::new();
+    for (name, architecture, kernel) in
+        GUESTS.into_iter().filter(|guest| chosen.is_empty() || chosen.contains(&guest.0))
+    {
+        heading(&format!("Guest {name}"));
+        let (archive, image, arm) = (Archive::new(architecture), Image::new(name)?, architecture == "arm64");
+        image.copy_to(
+            &archive.unpack("busybox", &["busybox-static"])?.join("bin/busybox"),
+            Path::new("/bin/busybox"),
+        )?;
+        let scenarios = if arm { fill_for_arm(&image, &archive) } else { fill_for_x86(&image) }?;
+        for workload in ["requests", "stacks", "plugin"] {
+            Workload::compile(
+                if arm { ARM_COMPILER } else { "clang" },
+                workload,
+                &image.0.join("workloads").join(workload),
+            )?;
+        }
+        image.copy(lab::repository().join("tests"))?;
+        let script = format!(
+            "LAB_GUEST=1 {}=/workloads {} --color never {filters}",
+            Workload::PREBUILT,
+            scenarios.display()
+        );
+        if !boot(arm, &archive.kernel(kernel)?, &image.pack(&script)?)? {
+            failed.push(name);
+        }
+    }
+    ensure!(failed.is_empty(), "the scenarios failed on: {}", failed.join(", "));
+    Ok(())
+}
+
+/// cachelens, and then the scenarios.
+fn build(configure: impl Fn(&mut std::process::Command)) -> Result<[PathBuf; 2]> {
+    let mut build = cargo(&[
+        "test",
+        "--locked",
+        "--no-run",
+        "--test",
+        "scenarios",
+        "--message-format",
+        "json-render-diagnostics",
+    ]);
+    configure(&mut build);
+    let messages: Vec<Value> =
+        lab::output(build.stderr(Stdio::inherit()))?.lines().flat_map(serde_json::from_str).collect();
+    let program = |name: &str| {
+        let mut named = messages.iter().filter(|message| message["target"]["name"] == name);
+        named
+            .find_map(|message| message["executable"].as_str().map(PathBuf::from))
+            .context("cargo built no program")
+    };
+    Ok([program("cachelens")?, program("scenarios")?])
+}
+
+fn fill_for_x86(image: &Image) -> Result<PathBuf> {
+    product::build_lab()?;
+    let [cachelens, scenarios] = build(|_| {})?;
+    let lab = [
+        Kind::Fl1.program(),
+        Kind::Fl2.program(),
+        Kind::Plain.program(),
+        lab::on_path("wrk"),
+        lab::on_path("bpftool"),
+    ];
+    let modules =
+        ["ndk_http", "ngx_http_lua"].map(|name| format!("/usr/lib/nginx/modules/{name}_module.so").into());
+    lab.into_iter()
+        .flatten()
+        .chain(modules)
+        .chain([cachelens, scenarios.clone()])
+        .try_for_each(|path| image.copy_program(path))?;
+    image.copy("/usr/share/lua/5.1")?;
+    Ok(scenarios)
+}
+
+/// The proxies are left out, so their scenarios report a skip.
+fn fill_for_arm(image: &Image, archive: &Archive) -> Result<PathBuf> {
+    shell::run(command("rustup").args(["target", "add", ARM]))?;
+    let libraries = archive.unpack("libraries", &["libelf-dev", "libelf1", "zlib1g-dev", "zlib1g"])?;
+    let folder = libraries.join("usr/lib/aarch64-linux-gnu");
+    // Debian's link to it is absolute.
+    let _ = std::fs::remove_file(folder.join("libz.so"));
+    for name in ["libz.so", "libz.so.1"] {
+        std::fs::copy(libraries.join("lib/aarch64-linux-gnu/libz.so.1"), folder.join(name))?;
+    }
+    let programs = build(|cargo| {
+        cargo.args(["--target", ARM]).env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", ARM_COMPILER);
+        cargo.env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUSTFLAGS", format!("-L {}", folder.display()));
+        cargo.env("CFLAGS_aarch64_unknown_linux_gnu", format!("-I{}/usr/include", libraries.display()));
+    })?;
+    programs.iter().try_for_each(|program| image.copy(program))?;
+    for name in
+        ["ld-linux-aarch64.so.1", "libc.so.6", "libm.so.6", "libgcc_s.so.1", "libelf.so.1", "libz.so.1"]
+    {
+        let from = Some(folder.join(name))
+            .filter(|path| path.exists())
+            .unwrap_or(Path::new("/usr/aarch64-linux-gnu/lib").join(name));
+        image.copy_to(&from, &Path::new("/lib").join(name))?;
+    }
+    Ok(programs[1].clone())
+}
+
+/// Whether the guest's script succeeded.
+fn boot(arm: bool, kernel: &Path, initramfs: &Path) -> Result<bool> {
+    let (machine, console) = if arm { (ARM_MACHINE, "ttyAMA0") } else { (X86_MACHINE, "ttyS0") };
+    let mut qemu = command("timeout");
+    qemu.args(["--foreground", "3600"]).args(machine.split(' ')).args([
+        "-m",
+        "3G",
+        "-nic",
+        "none",
+        "-nographic",
+        "-no-reboot",
+    ]);
+    qemu.arg("-kernel").arg(kernel).arg("-initrd").arg(initramfs);
+    qemu.args(["-append", &format!("console={console} quiet loglevel=1 panic=-1 mitigations=off")]);
+    let mut guest = Running::start(qemu.stdout(Stdio::piped()), Cpus::Any, libc::SIGTERM)?;
+    let mut passed = false;
+    for line in BufReader::new(guest.child.stdout.take().context("QEMU has no output")?).split(b'\n') {
+        let line: String = String::from_utf8_lossy(&line?).chars().filter(|c| !c.is_control()).collect();
+        passed |= line == "guest status 0";
+        println!("{line}");
+    }
+    Ok(passed)
+}
