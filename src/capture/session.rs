@@ -198,10 +198,10 @@ impl Session {
         self.window = OpenWindow::new(self.started_ns);
         self.probing_since_ns = Some(self.started_ns);
         self.programs.probe_epoch().fetch_add(1, SeqCst);
+        self.samplers.set_enabled(true);
         if let Some(command) = &mut self.command {
             command.release()?;
         }
-        self.samplers.set_enabled(true);
         while self.probes.is_chosen_by_user() && self.probes.processes().next().is_none() {
             if self.command.is_none() || self.is_over() || self.elapsed_ns() > SYMBOL_WAIT_NS {
                 bail!(not_found.unwrap_or("the target exited before it could be probed".into()));

@@ -4,7 +4,9 @@ use crate::model::{Host, Meta};
 use crate::profiles::Profiles;
 use crate::store::{self, Writer};
 use anyhow::{Result, ensure};
-use std::path::PathBuf;
+use std::ffi::CString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
 const EXAMPLES: &str = "Examples:
   cachelens import perf.data -o old.clens
@@ -41,8 +43,25 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     let host = Host { cpu: "unknown CPU".into(), generation, ..Host::default() };
     let meta = Meta { host, labels: args.label.into_iter().collect(), ..Meta::fresh() };
     let mut writer = Writer::create(&args.output, args.force)?;
+    fail_cleanly_on_abort(writer.path())?;
     let samples = store::import(&args.input, meta, &args.event, profiles, &mut writer)?;
     writer.keep()?;
     say(&format!("wrote {}: {samples} samples", args.output.display()));
+    Ok(())
+}
+
+/// The `perf.data` reader allocates whatever size a file claims, and a failed allocation aborts.
+fn fail_cleanly_on_abort(partial: &Path) -> Result<()> {
+    const MESSAGE: &str =
+        "error: the input claims more data than fits in memory, so it is damaged; copy it again\n";
+    let partial = CString::new(partial.as_os_str().as_bytes())?;
+    // SAFETY: the handler makes only system calls, on memory that it owns.
+    unsafe {
+        signal_hook::low_level::register(libc::SIGABRT, move || {
+            libc::unlink(partial.as_ptr());
+            libc::write(libc::STDERR_FILENO, MESSAGE.as_ptr().cast(), MESSAGE.len());
+            libc::_exit(super::BAD_INPUT.into());
+        })?;
+    }
     Ok(())
 }

@@ -174,7 +174,14 @@ fn checks(index: u32, recording: &Recording, routes: &[RouteCost]) -> Option<Vec
             let charged = route(CHASE).map(|chase| chase.cpu_ns.mean * chase.requests as f64);
             vec![("share of the chase's CPU time", charged.map(|charged| weight(CHASE) / charged), 0.8..=1.2)]
         }
-        (EventUse::Sampled, Event::L3_MISSES) => vec![("share in the chase", in_chase, 0.9..=1.0)],
+        (EventUse::Sampled, Event::L3_MISSES) => vec![
+            ("share in the chase", in_chase, 0.9..=1.0),
+            (
+                "misses a load of the chase",
+                route(CHASE).map(|chase| weight(CHASE) / loads / chase.requests as f64),
+                0.6..=2.5,
+            ),
+        ],
         (EventUse::Sampled, Event::MEM_LATENCY) => {
             let sources = route(CHASE).and_then(|chase| chase.mem_latency.as_ref());
             let dram = sources.and_then(|sources| sources.get("dram").or(sources.get("far-dram")));

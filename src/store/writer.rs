@@ -61,6 +61,11 @@ impl Writer {
         })
     }
 
+    /// Where the file is until it is kept.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     /// From now on the file stays, whatever happens.
     pub fn keep(&mut self) -> Result<()> {
         self.kept = true;

@@ -34,8 +34,9 @@ fn every_capture_has_perfs_sample_counts(desk: &Desk) -> Result<()> {
             if let Some((event, count)) =
                 pair[0].strip_suffix(" stats:").zip(pair[1].trim().strip_prefix("SAMPLE events:"))
             {
+                // perf adds the host modifier to a name that the file spells without it.
                 assert_eq!(
-                    find(&report["events"], "name", event)?["samples"],
+                    find(&report["events"], "name", event.trim_end_matches('H'))?["samples"],
                     count.trim().parse::<u64>()?,
                     "{path}"
                 );
