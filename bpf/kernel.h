@@ -106,7 +106,13 @@ struct sched_entity {
 	u64 sum_exec_runtime;
 };
 
+struct uprobe_task {
+	unsigned long vaddr;
+	unsigned long xol_vaddr;
+};
+
 struct task_struct {
+	struct uprobe_task *utask;
 	int pid;
 	int tgid;
 	struct sched_entity se;

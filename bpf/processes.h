@@ -4,10 +4,6 @@
 
 #include "common.h"
 
-struct process {
-	u64 code_pages; /* as of its last sample */
-};
-
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
 	__uint(max_entries, 16384);
@@ -20,15 +16,16 @@ int cl_fork(u64 *ctx)
 {
 	struct task_struct *parent = (void *)ctx[0], *child = (void *)ctx[1];
 	struct process_record record = { .kind = RECORD_FORK };
-	struct process fresh = {};
+	struct process *known;
 
 	if (child->tgid == parent->tgid)
 		return 0;
 	record.parent = process_id(parent);
-	if (!bpf_map_lookup_elem(&cl_targets, &record.parent))
+	known = bpf_map_lookup_elem(&cl_targets, &record.parent);
+	if (!known)
 		return 0;
 	record.pid = process_id(child);
-	if (bpf_map_update_elem(&cl_targets, &record.pid, &fresh, BPF_ANY))
+	if (bpf_map_update_elem(&cl_targets, &record.pid, known, BPF_ANY))
 		tally(TALLY_PROCESS_TABLE_FULL, 1);
 	else
 		emit_or_tally(&record, sizeof(record), true);
@@ -39,9 +36,12 @@ SEC("tp_btf/sched_process_exec")
 int cl_exec(u64 *ctx)
 {
 	struct process_record record = { .kind = RECORD_EXEC, .pid = process_id((void *)ctx[0]) };
+	struct process *process = bpf_map_lookup_elem(&cl_targets, &record.pid);
 
-	if (bpf_map_lookup_elem(&cl_targets, &record.pid))
-		emit_or_tally(&record, sizeof(record), true);
+	if (!process)
+		return 0;
+	__builtin_memset(process, 0, sizeof(*process));
+	emit_or_tally(&record, sizeof(record), true);
 	return 0;
 }
 

@@ -8,11 +8,14 @@
 #define MAX_SAMPLERS 8
 #define ROUTE_BYTES 48
 #define BUCKETS 1280
-#define MAX_FRAMES 384
+#define MAX_FRAMES 512
+#define MAX_RANGES 256
+#define MAX_RULES 65536
 
 enum tally {
 	TALLY_PROBE_HITS,
 	TALLY_PROBE_NS,
+	TALLY_SAMPLING_NS,
 	TALLY_RING_FULL,
 	TALLY_REQUEST_TABLE_FULL,
 	TALLY_PROCESS_TABLE_FULL,
@@ -82,6 +85,7 @@ enum record_kind {
 	RECORD_EXIT,
 	RECORD_REQUEST,
 	RECORD_RAN,
+	RECORD_WOKE,
 };
 
 /* A field that the kernel left unset is 0. */
@@ -91,6 +95,87 @@ struct memory_fields {
 	u32 weight;
 	u32 ibs_bytes;
 	u8 ibs[56]; /* the capabilities, then the registers up to the linear address */
+};
+
+/* How to find a frame's caller. The CFA is the stack pointer before the call. */
+enum rule_kind {
+	RULE_MISSING,
+	RULE_UNSUPPORTED,
+	RULE_OUTERMOST,
+	RULE_SP, /* the CFA is at `cfa` from this register */
+	RULE_BP,
+	RULE_SP_DEREF, /* the CFA is `addend` plus the word at `cfa` from this register */
+	RULE_BP_DEREF,
+	RULE_PLT,
+	RULE_SIGNAL,
+	RULE_LUA_VM,
+};
+
+struct rule {
+	u32 kind;
+	s32 cfa;
+	s32 addend;
+	s32 saved_bp; /* from the CFA, or 0 where the register is unchanged */
+	s32 saved_ra; /* from the CFA, or 0 where it is still in the link register */
+	u32 pad;
+};
+
+/* In order of address. A row holds until the next. */
+struct row {
+	u32 address;
+	u32 rule;
+};
+
+struct code_range {
+	u64 start;
+	u64 end;
+	u64 bias; /* the runtime address of a row whose address is 0 */
+	u32 first_row;
+	u32 rows;
+};
+
+/* Offsets from LuaJIT's global state. `dispatch` is 0 where the process has no LuaJIT. */
+struct lua_layout {
+	u32 dispatch;
+	u32 vmstate;
+	u32 cur_l;
+	u32 jit_base;
+};
+
+/* Never changed once it is in use, and shared by processes with the same code. */
+struct code_space {
+	u32 count;
+	u32 pad;
+	struct lua_layout lua;
+	struct code_range ranges[MAX_RANGES];
+};
+
+struct process {
+	u64 code_pages; /* as of its last sample */
+	u64 lua_global; /* the last one seen */
+	u32 space;
+	u32 pad;
+};
+
+enum outcome {
+	OUTCOME_RUNNING,
+	OUTCOME_COMPLETE,
+	OUTCOME_UNKNOWN_CODE,
+	OUTCOME_NO_RULE,
+	OUTCOME_UNSUPPORTED,
+	OUTCOME_UNREADABLE,
+	OUTCOME_TOO_DEEP,
+	OUTCOME_LUA_UNREADABLE,
+};
+
+/* The top byte of a user frame's word. The Lua frames of a call into the VM come before that call's own frame. */
+enum tag {
+	TAG_NATIVE,
+	TAG_LUA_VM,
+	TAG_LUA_TRACE, /* an address in compiled code */
+	TAG_LUA_FUNCTION, /* the address of its bytecode */
+	TAG_LUA_BUILTIN, /* its number */
+	TAG_LUA_CALL, /* the bytecode after the call of the frame before */
 };
 
 struct sample_head {
@@ -106,6 +191,12 @@ struct sample_head {
 	u8 comm[16];
 	u32 kernel_frames;
 	u32 user_frames;
+	u32 outcome;
+	s32 route; /* found on the stack while the probes are detached, or -1 */
+	u64 precise_ip; /* where the hardware names another user instruction than the registers do */
+	u64 lua_global; /* 0 unless the stack passes through the VM */
+	s32 lua_vmstate;
+	u32 pad;
 	struct memory_fields memory;
 };
 
@@ -121,6 +212,13 @@ struct span_record {
 	u32 tid;
 	u32 span;
 	s32 route; /* -1 for none */
+};
+
+/* A thread that was sampled as it left its CPU is back. */
+struct woke_record {
+	u32 kind;
+	u32 tid;
+	u64 time_ns;
 };
 
 struct process_record {

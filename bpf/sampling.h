@@ -3,18 +3,32 @@
 #pragma once
 
 #include "memory.h"
+#include "nginx.h"
 #include "processes.h"
 #include "requests.h"
+#include "unwind.h"
 
 #define MAX_KERNEL_FRAMES 64
+#define BREAKPOINT 0xcc
+
+/* The index of the event that samples threads as they leave their CPU. */
+const volatile u32 off_cpu_event = MAX_SAMPLERS;
 
 /* Perf-event programs never nest on a CPU, so one buffer for each is enough. */
 struct {
 	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
 	__uint(max_entries, 1);
 	__type(key, u32);
-	__type(value, struct sample_record);
+	__type(value, struct walk);
 } cl_scratch SEC(".maps");
+
+/* The threads whose off-CPU samples await their end: the profiler's id for each, by the kernel's. */
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(max_entries, 1);
+	__type(key, u32);
+	__type(value, u32);
+} cl_asleep SEC(".maps");
 
 static __always_inline u32 claim_span(struct task_struct *task)
 {
@@ -25,44 +39,123 @@ static __always_inline u32 claim_span(struct task_struct *task)
 	return t->sampled_span = READ_ONCE(t->span);
 }
 
+static __always_inline void start_walk(struct walk *w, struct registers *user, u64 pc, u64 lua_global)
+{
+	w->pc = pc;
+	w->sp = user->sp;
+	w->bp = user->bp;
+	w->used = w->sample.head.kernel_frames;
+	w->lua.global = lua_global;
+#if defined(__TARGET_ARCH_x86)
+	w->lua.dispatch_register = user->r14;
+	w->lua.base_register = user->dx;
+#else
+	w->lr = user->lr;
+#endif
+}
+
+/* From the registers as they were on entering the kernel, which a precise event's own are not. */
+static __always_inline void walk_user_stack(struct walk *w, struct task_struct *task, struct process *process, u64 ip)
+{
+	struct code_space *space;
+	struct registers user;
+	u64 stepped;
+
+	bpf_probe_read_kernel(&user, sizeof(user), (void *)bpf_task_pt_regs(task));
+	w->sample.head.precise_ip = ip != user.ip && !(ip >> 63) ? ip : 0;
+	/* A uprobe runs some instructions from a copy. */
+	stepped = user.ip - BPF_CORE_READ(task, utask, xol_vaddr);
+	if (stepped < 16)
+		user.ip = BPF_CORE_READ(task, utask, vaddr) + stepped;
+
+	w->space = process->space;
+	space = bpf_map_lookup_elem(&cl_spaces, &w->space);
+	w->lua.layout.dispatch = 0;
+	if (space)
+		w->lua.layout = space->lua;
+	start_walk(w, &user, user.ip, process->lua_global);
+	unwind(w);
+#if defined(__TARGET_ARCH_x86)
+	/* Early in a uprobe's trap, the address is past an instruction that has not run. */
+	if (w->sample.head.outcome != OUTCOME_COMPLETE && ip >> 63 && (u8)word_at(user.ip - 1) == BREAKPOINT) {
+		start_walk(w, &user, user.ip - 1, process->lua_global);
+		unwind(w);
+	}
+#endif
+	if (w->sample.head.lua_global && w->sample.head.lua_global != process->lua_global)
+		process->lua_global = w->sample.head.lua_global;
+}
+
 SEC("perf_event")
 int cl_sample(struct bpf_perf_event_data *ctx)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
-	u32 zero = 0, pid = process_id(task), event = bpf_get_attach_cookie(ctx);
+	u32 zero = 0, pid = process_id(task), event = bpf_get_attach_cookie(ctx), kernel_tid = task->pid;
 	struct process *process = bpf_map_lookup_elem(&cl_targets, &pid);
-	struct sample_record *s = bpf_map_lookup_elem(&cl_scratch, &zero);
-	u64 kernel = 0, user = 0;
+	struct walk *w = bpf_map_lookup_elem(&cl_scratch, &zero);
+	struct sample_head *head;
 	bool remapped;
 	long size;
+	u64 used;
 
 	tally(TALLY_OVERFLOWS + event, 1);
-	if (!process || !s || !read_memory_fields(ctx, &s->head.memory))
+	if (!process || !w)
 		return 0;
-	s->head.kind = RECORD_SAMPLE;
-	s->head.event = event;
-	s->head.time_ns = bpf_ktime_get_ns();
-	s->head.pid = pid;
-	s->head.tid = thread_id(task);
-	s->head.cpu = bpf_get_smp_processor_id();
-	s->head.span = claim_span(task);
-	s->head.period = ctx->sample_period;
-	s->head.code_pages = BPF_CORE_READ(task, mm, exec_vm);
-	bpf_get_current_comm(s->head.comm, sizeof(s->head.comm));
+	head = &w->sample.head;
+	if (!read_memory_fields(ctx, &head->memory))
+		return 0;
+	head->kind = RECORD_SAMPLE;
+	head->event = event;
+	head->time_ns = bpf_ktime_get_ns();
+	head->pid = pid;
+	head->tid = thread_id(task);
+	head->cpu = bpf_get_smp_processor_id();
+	head->span = claim_span(task);
+	head->period = ctx->sample_period;
+	head->code_pages = BPF_CORE_READ(task, mm, exec_vm);
+	bpf_get_current_comm(head->comm, sizeof(head->comm));
 
-	size = bpf_get_stack(ctx, s->frames, MAX_KERNEL_FRAMES * 8, 0);
-	if (size > 0 && size <= MAX_KERNEL_FRAMES * 8)
-		kernel = (u64)size / 8 % (2 * MAX_KERNEL_FRAMES);
-	size = bpf_get_stack(ctx, s->frames + kernel, 127 * 8, BPF_F_USER_STACK);
-	if (size > 0)
-		user = (u64)size / 8 % 128;
-	s->head.kernel_frames = kernel;
-	s->head.user_frames = user;
+	size = bpf_get_stack(ctx, w->sample.frames, MAX_KERNEL_FRAMES * 8, 0);
+	head->kernel_frames = size > 0 ? (u64)size / 8 : 0;
+	w->used = head->kernel_frames;
+	head->outcome = OUTCOME_COMPLETE;
+	head->lua_global = head->precise_ip = 0;
+	head->route = -1;
+	/* A kernel thread, or one that is exiting, has no user stack. */
+	if (head->code_pages) {
+		walk_user_stack(w, task, process, ctx->regs.ip);
+		if (!head->span && READ_ONCE(nginx_uri_offset) && head->outcome == OUTCOME_COMPLETE)
+			head->route = route_on_stack(w);
+	}
+	used = READ_ONCE(w->used);
+	barrier_var(used);
+	if (used > MAX_FRAMES)
+		return 0;
+	head->user_frames = used - head->kernel_frames;
 
 	/* New code must be looked up while the process is still there. */
-	remapped = process->code_pages != s->head.code_pages;
-	process->code_pages = s->head.code_pages;
-	if (!emit(s, __builtin_offsetof(struct sample_record, frames) + (kernel + user) * 8, remapped))
-		tally(TALLY_SAMPLES_DROPPED + s->head.event, 1);
+	remapped = process->code_pages != head->code_pages;
+	if (remapped)
+		process->code_pages = head->code_pages;
+	if ((event == off_cpu_event && bpf_map_update_elem(&cl_asleep, &kernel_tid, &head->tid, BPF_ANY)) ||
+	    !emit(&w->sample, __builtin_offsetof(struct sample_record, frames) + used * 8, remapped))
+		tally(TALLY_SAMPLES_DROPPED + head->event, 1);
+	tally(TALLY_SAMPLING_NS, bpf_ktime_get_ns() - head->time_ns);
+	return 0;
+}
+
+SEC("tp_btf/sched_switch")
+int cl_woke(u64 *ctx)
+{
+	u32 kernel_tid = ((struct task_struct *)ctx[2])->pid, *tid = bpf_map_lookup_elem(&cl_asleep, &kernel_tid);
+	struct woke_record record = { .kind = RECORD_WOKE };
+
+	if (!tid)
+		return 0;
+	record.tid = *tid;
+	record.time_ns = bpf_ktime_get_ns();
+	bpf_map_delete_elem(&cl_asleep, &kernel_tid);
+	if (bpf_ringbuf_output(&cl_ring, &record, sizeof(record), BPF_RB_NO_WAKEUP))
+		tally(TALLY_RING_FULL, 1);
 	return 0;
 }

@@ -1,7 +1,7 @@
 //! What a recording measured, what it lost, and where the target's CPU time went.
 
 use super::statistics::ratio;
-use crate::model::{Event, EventUse, Loss, Recording, Window};
+use crate::model::{Event, EventUse, Loss, LuaMode, Recording, Window};
 use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -54,6 +54,8 @@ pub struct CpuAccount {
     pub unattributed_ns: Option<f64>,
     pub probe_hits: u64,
     pub probe_ns: f64,
+    /// In the sampling program, without the interrupt.
+    pub sampling_ns: Option<f64>,
     /// The profiler's own process.
     pub own_ns: Option<f64>,
 }
@@ -110,6 +112,19 @@ pub fn stacks(recording: &Recording) -> Stacks {
     }
 }
 
+/// The share of all CPU-time samples in each of LuaJIT's modes. None if no sample was in Lua.
+pub fn lua_modes(recording: &Recording) -> Option<BTreeMap<LuaMode, f64>> {
+    let on_cpu = || {
+        recording
+            .samples
+            .iter()
+            .filter(|sample| recording.meta.events[sample.event as usize].name == Event::CPU_TIME)
+    };
+    let (mut shares, all) = (BTreeMap::new(), on_cpu().count() as f64);
+    on_cpu().filter_map(|sample| sample.lua).for_each(|mode| *shares.entry(mode).or_default() += 1.0 / all);
+    Some(shares).filter(|shares| !shares.is_empty())
+}
+
 pub fn losses(recording: &Recording) -> Vec<Lost> {
     let mut all: BTreeMap<Loss, u64> = BTreeMap::new();
     for (&loss, &count) in recording.windows.iter().flat_map(|window| &window.losses) {
@@ -133,6 +148,7 @@ pub fn cpu_account(recording: &Recording) -> CpuAccount {
         unattributed_ns: probed.zip(requests_ns).map(|(probed, charged)| (probed - charged).max(0.0)),
         probe_hits: recording.total(|window| window.probe_hits) as u64,
         probe_ns: recording.total(|window| window.probe_ns),
+        sampling_ns: recording.meta.imported.is_none().then(|| recording.total(|window| window.sampling_ns)),
         own_ns: sum(|window| Some(window.own_cpu_ns? as f64)),
     }
 }

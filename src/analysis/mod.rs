@@ -2,6 +2,7 @@
 
 mod costs;
 mod coverage;
+mod difference;
 mod functions;
 mod memory;
 mod penalty;
@@ -13,6 +14,7 @@ mod statistics;
 
 pub use costs::{Distribution, RouteCost};
 pub use coverage::EventStatus;
+pub use difference::Scale;
 pub use functions::FunctionCost;
 pub use memory::Loads;
 pub use profile::{Filter, Profile, Weight};

@@ -11,6 +11,28 @@ pub struct Filter {
     pub event: Option<String>,
     pub route: Option<String>,
     pub weight: Option<Weight>,
+    /// A name or an id.
+    pub thread: Option<String>,
+    pub pids: Vec<u32>,
+    /// Since each recording began.
+    pub from_ns: u64,
+    pub to_ns: Option<u64>,
+}
+
+impl Filter {
+    pub fn covers(&self, time_ns: u64) -> bool {
+        time_ns >= self.from_ns && self.to_ns.is_none_or(|to_ns| time_ns < to_ns)
+    }
+
+    fn admits(&self, recording: &Recording, sample: &Sample) -> bool {
+        let is_thread = |wanted: &String| {
+            *wanted == recording.threads[sample.thread as usize] || wanted.parse() == Ok(sample.tid)
+        };
+        self.route.as_deref().is_none_or(|wanted| recording.route_of(sample) == Some(wanted))
+            && self.thread.as_ref().is_none_or(is_thread)
+            && (self.pids.is_empty() || self.pids.contains(&sample.pid))
+            && self.covers(sample.time_ns)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
@@ -25,6 +47,7 @@ pub enum Weight {
 #[derive(Debug)]
 pub struct Trace<'r> {
     pub thread: &'r str,
+    pub route: Option<&'r str>,
     /// Root first.
     pub frames: Vec<&'r Frame>,
     pub cut: Option<Cut>,
@@ -61,7 +84,7 @@ impl<'r> Profile<'r> {
         for recording in recordings {
             let wanted = |sample: &&Sample| {
                 recording.meta.events[sample.event as usize].name == event.name
-                    && filter.route.as_deref().is_none_or(|wanted| recording.route_of(sample) == Some(wanted))
+                    && filter.admits(recording, sample)
             };
             let mut by_stack = BTreeMap::new();
             for sample in recording.samples.iter().filter(wanted) {
@@ -69,6 +92,7 @@ impl<'r> Profile<'r> {
                 let trace =
                     by_stack.entry((sample.stack, sample.thread, sample.route)).or_insert_with(|| Trace {
                         thread: &recording.threads[sample.thread as usize],
+                        route: recording.route_of(sample),
                         frames: stack.frames.iter().map(|&frame| &recording.frames[frame as usize]).collect(),
                         cut: stack.cut,
                         samples: 0,
@@ -90,7 +114,19 @@ impl<'r> Profile<'r> {
                 did_you_mean(route, known())
             );
         }
-        ensure!(!traces.is_empty(), "no {} sample matches; record for longer, or at a higher -F", event.name);
+        if let Some(thread) = filter.thread.as_ref().filter(|thread| thread.parse::<u32>().is_err()) {
+            let known = || recordings.iter().flat_map(|recording| &recording.threads);
+            ensure!(
+                known().any(|name| name == thread),
+                "unknown thread `{thread}`; {}",
+                did_you_mean(thread, known())
+            );
+        }
+        ensure!(
+            !traces.is_empty(),
+            "no {} sample matches; filter less, record for longer, or raise -F",
+            event.name
+        );
         let profile = Profile { event, by, traces };
         ensure!(
             profile.weight() < i64::MAX as f64,

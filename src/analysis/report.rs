@@ -6,7 +6,7 @@ use super::functions::{self, FunctionCost};
 use super::memory::{self, Accesses, L3Report, Loads, Region};
 use super::sensitivity::Sensitivity;
 use super::statistics::ratio;
-use crate::model::{Host, Recording};
+use crate::model::{Host, LuaMode, Recording};
 use crate::profiles::Profiles;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -34,6 +34,8 @@ pub struct RecordingReport {
     pub measured_share: f64,
     pub events: Vec<EventReport>,
     pub stacks: Stacks,
+    /// The share of all CPU time in each of LuaJIT's modes.
+    pub lua: Option<BTreeMap<LuaMode, f64>>,
     pub cpu: CpuAccount,
     pub losses: Vec<Lost>,
     pub notes: Vec<String>,
@@ -119,6 +121,7 @@ impl RecordingReport {
                 .min(1.0),
             events: coverage::events(recording),
             stacks: coverage::stacks(recording),
+            lua: coverage::lua_modes(recording),
             cpu: coverage::cpu_account(recording),
             losses: coverage::losses(recording),
             notes: meta.notes,

@@ -26,12 +26,18 @@ pub struct Counters {
     turn: usize,
 }
 
-pub fn shape(plan: &Plan, routes: u32) -> Shape {
+pub fn shape(plan: &Plan, routes: u32, unwind_rows: u32) -> Shape {
     let rotating = plan.counters().zip(1..).filter(|((group, _), _)| group.takes_turns);
     Shape {
         meters: 1 + plan.counters().count() as u32,
         rotating_meters: rotating.map(|(_, meter)| 1 << meter).sum(),
         routes,
+        unwind_rows,
+        off_cpu_event: plan
+            .samplers
+            .iter()
+            .map(|sampler| sampler.event)
+            .find(|&event| plan.events[event as usize].name == Event::OFF_CPU),
     }
 }
 

@@ -107,6 +107,7 @@ impl Ledger {
                 .map(|(index, loss)| (*loss, since(index.0)))
                 .filter(|&(_, n)| n > 0)
                 .collect(),
+            sampling_ns: since(tally::TALLY_SAMPLING_NS.0),
             probe_hits: since(tally::TALLY_PROBE_HITS.0),
             probe_ns: since(tally::TALLY_PROBE_NS.0),
             ..Window::default()

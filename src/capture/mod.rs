@@ -14,6 +14,8 @@ mod routes;
 mod samplers;
 mod samples;
 mod session;
+mod stacks;
+mod tables;
 mod targets;
 mod uprobes;
 

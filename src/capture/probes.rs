@@ -159,7 +159,10 @@ impl Probes {
         let (route, route_offset) = match &site.route {
             None => (route_source::ROUTE_FIXED, 0),
             Some(Route::Named(name)) => (route_source::ROUTE_FIXED, routes.fixed(programs, name)),
-            Some(Route::CountedString { offset }) => (route_source::ROUTE_COUNTED_STRING, *offset),
+            Some(Route::CountedString { offset }) => {
+                programs.nginx_uri_offset().store(*offset, std::sync::atomic::Ordering::SeqCst);
+                (route_source::ROUTE_COUNTED_STRING, *offset)
+            }
             Some(Route::RequestLine) => (route_source::ROUTE_REQUEST_LINE, 0),
         };
         types::site {

@@ -3,9 +3,10 @@
 use crate::host::kernel;
 use crate::model::Unsupported;
 use anyhow::Result;
-use libbpf_rs::skel::{OpenSkel, SkelBuilder};
+use libbpf_rs::skel::{OpenSkel, Skel, SkelBuilder};
 use libbpf_rs::{ErrorKind, Link, MapCore, MapFlags, PrintLevel};
 use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Mutex;
 use std::sync::atomic::AtomicU32;
 
@@ -14,6 +15,9 @@ mod skeleton {
     include!(concat!(env!("OUT_DIR"), "/cachelens.skel.rs"));
 }
 pub use skeleton::types;
+
+/// As in `bpf/unwind.h`.
+const MEMO_BITS: u32 = 12;
 
 static LOG: Mutex<String> = Mutex::new(String::new());
 
@@ -25,6 +29,8 @@ pub struct Shape {
     /// A bit for each meter that takes turns.
     pub rotating_meters: u32,
     pub routes: u32,
+    pub unwind_rows: u32,
+    pub off_cpu_event: Option<u32>,
 }
 
 pub struct Programs {
@@ -67,6 +73,7 @@ impl Programs {
         constants.pid_namespace = kernel::pid_namespace();
         constants.meter_count = shape.meters;
         constants.rotating_meters = shape.rotating_meters;
+        constants.off_cpu_event = shape.off_cpu_event.unwrap_or(u32::MAX);
         constants.route_cap = shape.routes;
         constants.cpu_count = cpus;
         constants.shard_count = shards;
@@ -77,18 +84,45 @@ impl Programs {
         open.maps.cl_counters.set_max_entries(shape.meters * cpus)?;
         open.maps.cl_routes.set_max_entries(shape.routes)?;
         open.maps.cl_requests.set_max_entries((cpus * 1024).clamp(1 << 14, 1 << 18))?;
+        open.maps.cl_rows.set_max_entries(shape.unwind_rows)?;
+        open.maps.cl_memos.set_max_entries(cpus << MEMO_BITS)?;
+        open.maps.cl_asleep.set_max_entries(if shape.off_cpu_event.is_some() { 1 << 16 } else { 1 })?;
+        open.progs.cl_woke.set_autoload(shape.off_cpu_event.is_some());
         open.progs.cl_site_multi.set_autoload(multi_attach);
         open.progs.cl_site.set_autoload(!multi_attach);
 
         let mut skeleton = open.load()?;
         let programs = &skeleton.progs;
         let tracepoints = [&programs.cl_fork, &programs.cl_exec, &programs.cl_exit, &programs.cl_switch];
-        let _tracepoints = tracepoints.iter().map(|program| program.attach()).collect::<Result<_, _>>()?;
+        let _tracepoints = tracepoints
+            .into_iter()
+            .chain(shape.off_cpu_event.map(|_| &programs.cl_woke))
+            .map(|program| program.attach())
+            .collect::<Result<_, _>>()?;
         let globals = std::ptr::from_mut(skeleton.maps.bss_data.take().expect("the programs have variables"));
         Ok(Programs { skeleton, shape, cpus, shards, multi_attach, globals, _tracepoints })
     }
 
-    globals!(active_meters, rotation, routes_used, live_half, probe_epoch, watched_pid, evicting);
+    globals!(
+        active_meters,
+        rotation,
+        routes_used,
+        live_half,
+        probe_epoch,
+        watched_pid,
+        evicting,
+        nginx_uri_offset
+    );
+
+    /// The most instructions that the verifier went through for any one program.
+    pub fn verified_instructions(&self) -> Option<u32> {
+        let of = |fd: i32| {
+            let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{fd}")).ok()?;
+            info.lines().find_map(|line| line.strip_prefix("verified_insns:")?.trim().parse().ok())
+        };
+        let loaded = self.skeleton.object().progs().filter(|program| program.autoload());
+        loaded.filter_map(|program| of(program.as_fd().as_raw_fd())).max()
+    }
 
     /// The total since loading, over all CPUs.
     pub fn tally(&self, index: u32) -> u64 {

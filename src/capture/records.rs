@@ -37,7 +37,18 @@ macro_rules! plain {
         unsafe impl Plain for types::$name {}
     )*};
 }
-plain!(sample_head, span_record, process_record, request_record, request_key, site);
+plain!(
+    sample_head,
+    span_record,
+    process_record,
+    request_record,
+    request_key,
+    site,
+    rule,
+    code_space,
+    process,
+    woke_record
+);
 
 pub struct RawSample {
     pub head: types::sample_head,
@@ -46,7 +57,8 @@ pub struct RawSample {
 }
 
 pub enum Record {
-    Sample(RawSample),
+    Sample(Box<RawSample>),
+    Woke(types::woke_record),
     Span(types::span_record),
     Fork { pid: u32, parent: u32 },
     Exec { pid: u32 },
@@ -62,11 +74,12 @@ fn parse(bytes: &[u8]) -> Option<Record> {
     Some(match Kind(u32::from_ne_bytes(*bytes.first_chunk()?)) {
         Kind::RECORD_SAMPLE => {
             let frames = bytes.get(offset_of!(types::sample_record, frames)..)?.chunks_exact(8);
-            Record::Sample(RawSample {
+            Record::Sample(Box::new(RawSample {
                 head: Plain::from_bytes(bytes),
                 frames: frames.map(bytemuck::pod_read_unaligned).collect(),
-            })
+            }))
         }
+        Kind::RECORD_WOKE => Record::Woke(Plain::from_bytes(bytes)),
         Kind::RECORD_SPAN => Record::Span(Plain::from_bytes(bytes)),
         Kind::RECORD_FORK => Record::Fork { pid: process().pid, parent: process().parent },
         Kind::RECORD_EXEC => Record::Exec { pid: process().pid },

@@ -1,9 +1,10 @@
 //! Turns the kernel's samples into the recording's, and holds each until its route is known.
 
 use super::records::RawSample;
+use super::stacks::{Stacks, lua_mode};
+use super::targets::Process;
 use crate::decode::{self, Fields};
-use crate::model::{Access, Batch, CpuId, Cut, Interner, Sample, Stack};
-use crate::target::{AddressSpace, Symbols};
+use crate::model::{Access, Batch, CpuId, Interner, Sample, Stack};
 use std::collections::HashMap;
 
 /// A thread that reaches no probe for this long is taken to be serving no request.
@@ -13,7 +14,10 @@ const LONGEST_WAIT_NS: u64 = 3_000_000_000;
 pub struct Samples {
     cpu: CpuId,
     regions: Interner<String>,
-    symbols: Symbols,
+    pub names: Stacks,
+    off_cpu_event: Option<u32>,
+    /// By thread: a sample whose thread has not run since, and its span.
+    asleep: HashMap<u32, (Sample, u32)>,
     stacks: Interner<Stack>,
     threads: Interner<String>,
     /// By thread: the span that it was sampled in, and those samples.
@@ -22,8 +26,8 @@ pub struct Samples {
 }
 
 impl Samples {
-    pub fn new(cpu: CpuId) -> Samples {
-        Samples { cpu, ..Samples::default() }
+    pub fn new(cpu: CpuId, off_cpu_event: Option<u32>) -> Samples {
+        Samples { cpu, off_cpu_event, ..Samples::default() }
     }
 
     pub fn access(&self, raw: &RawSample) -> Option<Access> {
@@ -35,17 +39,18 @@ impl Samples {
         )
     }
 
-    pub fn add(&mut self, raw: &RawSample, space: &AddressSpace, started_ns: u64) {
-        let head = &raw.head;
+    pub fn add(&mut self, raw: &RawSample, process: &Process, route: Option<u32>, started_ns: u64) {
+        let (head, space) = (&raw.head, &process.space);
         let name = head.comm.split(|&byte| byte == 0).next().unwrap_or_default();
-        let stack = self.stack(raw, space);
+        let stack = self.names.name(raw, process);
         let sample = Sample {
             time_ns: head.time_ns.saturating_sub(started_ns),
             pid: head.pid,
             tid: head.tid,
             thread: self.threads.intern(String::from_utf8_lossy(name).into()),
             cpu: Some(head.cpu),
-            route: None,
+            route,
+            lua: lua_mode(raw),
             event: head.event,
             period: head.period,
             stack: self.stacks.intern(stack),
@@ -54,38 +59,45 @@ impl Samples {
                 ..access
             }),
         };
-        if head.span == 0 {
+        if Some(head.event) == self.off_cpu_event {
+            self.asleep.insert(head.tid, (sample, head.span));
+        } else {
+            self.hold(sample, head.span);
+        }
+    }
+
+    fn hold(&mut self, sample: Sample, span: u32) {
+        if span == 0 {
             return self.ready.push(sample);
         }
-        let (span, held) = self.waiting.entry(head.tid).or_default();
-        if std::mem::replace(span, head.span) != head.span {
+        let (current, held) = self.waiting.entry(sample.tid).or_default();
+        if std::mem::replace(current, span) != span {
             self.ready.append(held);
         }
         held.push(sample);
+    }
+
+    /// An off-CPU sample stands for its period's worth of sleeps as long as this one.
+    pub fn woke(&mut self, tid: u32, time_ns: u64) {
+        if let Some((sample, span)) = self.asleep.remove(&tid) {
+            let period = time_ns.saturating_sub(sample.time_ns).saturating_mul(sample.period);
+            self.hold(Sample { period, ..sample }, span);
+        }
+    }
+
+    /// Ends every sleep at the end of the recording. A thread that left its CPU for good is not asleep.
+    pub fn wake_all(&mut self, time_ns: u64) {
+        let alive = |(tid, held): (&u32, &(Sample, u32))| {
+            crate::target::process::thread_stat(held.0.pid, *tid).map(|_| *tid)
+        };
+        let threads: Vec<u32> = self.asleep.iter().filter_map(alive).collect();
+        threads.into_iter().for_each(|tid| self.woke(tid, time_ns));
     }
 
     pub fn span_ended(&mut self, tid: u32, span: u32, route: Option<u32>) {
         if let Some((_, held)) = self.waiting.get_mut(&tid).filter(|waiting| waiting.0 == span) {
             self.ready.extend(held.drain(..).map(|sample| Sample { route, ..sample }));
         }
-    }
-
-    fn stack(&mut self, raw: &RawSample, space: &AddressSpace) -> Stack {
-        let (kernel, user) = raw.frames.split_at((raw.head.kernel_frames as usize).min(raw.frames.len()));
-        // A chain of frame pointers ends at the first address that is not code.
-        let in_code =
-            user.iter().take_while(|&&address| space.find(address).is_some_and(|m| m.executable)).count();
-        // A return address belongs to the instruction after the call, which may be another function's.
-        let call_site = |(depth, address): (usize, &u64)| address.wrapping_sub((depth > 0).into());
-        let mut frames = Vec::new();
-        for address in user.iter().take(in_code.max(1)).enumerate().rev().map(call_site) {
-            self.symbols.push_user(space, address, &mut frames);
-        }
-        for address in kernel.iter().enumerate().rev().map(call_site) {
-            self.symbols.push_kernel(address, &mut frames);
-        }
-        // Nothing in such a chain proves that it reached the thread's entry.
-        Stack { frames, cut: Some(Cut::NoFramePointer) }
     }
 
     /// The samples that are settled at `now_ns`, with the tables that they need.
@@ -98,7 +110,7 @@ impl Samples {
         Batch {
             threads: self.threads.take_fresh(),
             regions: self.regions.take_fresh(),
-            frames: self.symbols.frames.take_fresh(),
+            frames: self.names.symbols.frames.take_fresh(),
             stacks: self.stacks.take_fresh(),
             samples: std::mem::take(&mut self.ready),
             ..Batch::default()
@@ -116,7 +128,8 @@ mod tests {
 
     #[test]
     fn ibs_records_reach_the_report_by_route_and_source() {
-        let mut samples = Samples::new(CpuId { vendor: "AuthenticAMD".into(), family: 0x1a, model: 0x11 });
+        let mut samples =
+            Samples::new(CpuId { vendor: "AuthenticAMD".into(), family: 0x1a, model: 0x11 }, None);
         for (span, (route, data2, cycles)) in
             (1..).zip([(0, 3, 400), (0, 3, 600), (0, 1, 50), (1, 0x13, 900)])
         {
@@ -124,7 +137,7 @@ mod tests {
             let raw = decode::ibs::record(0x81bff, data2, cycles << 32 | 0x12_0081, 0xffff_8000_0000_0040);
             head.memory.ibs[..raw.len()].copy_from_slice(&raw);
             head.memory.ibs_bytes = raw.len() as u32;
-            samples.add(&RawSample { head, frames: vec![0x1000] }, &AddressSpace::default(), 0);
+            samples.add(&RawSample { head, frames: vec![0x1000] }, &Process::default(), None, 0);
             samples.span_ended(0, span, Some(route));
         }
         let one = Histogram::from_iter([1]);

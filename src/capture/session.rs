@@ -11,13 +11,13 @@ use super::records::{Record, Ring};
 use super::routes::Routes;
 use super::samplers::Samplers;
 use super::samples::Samples;
-use super::targets::Targets;
+use super::targets::{Process, Targets};
 use super::uprobes::Closer;
 use crate::host::clock::{now_ns, process_cpu_ns};
 use crate::host::{Machine, kernel};
 use crate::model::{Batch, Event, Loss, Meta, Unsupported};
 use crate::profiles::{Profiles, Proxy};
-use crate::target::{AddressSpace, HeldCommand, Selection, process};
+use crate::target::{HeldCommand, Selection, process};
 use anyhow::{Result, bail};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::SeqCst;
@@ -26,12 +26,15 @@ use std::time::Duration;
 /// How long a command may take to load the library, or run the program, that has the symbols.
 const SYMBOL_WAIT_NS: u64 = 2_000_000_000;
 
+const LUA_POLL: Duration = Duration::from_millis(100);
+
 pub struct Options {
     pub selection: Selection,
     pub wanted: Wanted,
     /// None to recognise one.
     pub proxy: Option<Proxy>,
     pub max_routes: u32,
+    pub debug_dirs: Vec<std::path::PathBuf>,
 }
 
 /// Fields drop in order, so the probes come off before anything that they use.
@@ -96,6 +99,7 @@ pub struct Trial {
     pub events: Vec<Event>,
     /// The cost of a hit, and whether `uprobe_multi` is in use.
     pub probes: Result<(f64, bool)>,
+    pub verified_instructions: Option<u32>,
 }
 
 pub fn trial(profiles: &Profiles) -> Result<Trial> {
@@ -105,9 +109,17 @@ pub fn trial(profiles: &Profiles) -> Result<Trial> {
         wanted: wanted.clone(),
         proxy: None,
         max_routes: 1,
+        debug_dirs: Vec::new(),
     };
-    let probes = Session::prepare(options, profiles).map(|s| (s.probes.cost.hit_ns, s.programs.multi_attach));
-    Ok(Trial { events: plan(&machine, profiles, &wanted)?.events, probes })
+    let session = Session::prepare(options, profiles);
+    Ok(Trial {
+        events: plan(&machine, profiles, &wanted)?.events,
+        verified_instructions: session
+            .as_ref()
+            .ok()
+            .and_then(|session| session.programs.verified_instructions()),
+        probes: session.map(|session| (session.probes.cost.hit_ns, session.programs.multi_attach)),
+    })
 }
 
 impl Session {
@@ -124,7 +136,9 @@ impl Session {
         if let Some(why) = &plan.events[0].unavailable {
             bail!(Unsupported(format!("can't sample CPU time: {why}")));
         }
-        let programs = Programs::load(counters::shape(&plan, options.max_routes + 1))?;
+        // Eight bytes each. A large Rust proxy needs about a million.
+        let unwind_rows = if options.selection.is_open() { 8 << 20 } else { 3 << 20 };
+        let programs = Programs::load(counters::shape(&plan, options.max_routes + 1, unwind_rows))?;
         let cpus = machine.online_cpus();
         let mut counters = Counters::open(&plan, &programs, &cpus)?;
         let (routes, mut ledger) = (Routes::new(&programs), Ledger::new(&programs, &plan)?);
@@ -143,7 +157,10 @@ impl Session {
             l3 = opened.0;
             plan.events.push(opened.1);
         }
+        let mut samples = Samples::new(machine.cpu_id(), programs.shape.off_cpu_event);
+        samples.names.symbols.debug_dirs = options.debug_dirs;
         Ok(Session {
+            targets: Targets::new(&programs)?,
             probes: Probes::new(options.proxy, &profiles.proxies, cost, closer),
             samplers: Samplers::open(&plan, &programs, &cpus)?,
             ring: Ring::new(&programs)?,
@@ -153,8 +170,7 @@ impl Session {
             routes,
             plan,
             l3,
-            targets: Targets::default(),
-            samples: Samples::new(machine.cpu_id()),
+            samples,
             selection: options.selection,
             command,
             program: String::new(),
@@ -208,7 +224,7 @@ impl Session {
             }
             self.wait(Duration::from_millis(2));
             for pid in self.targets.pids() {
-                self.targets.executed(pid);
+                self.targets.executed(&self.programs, pid);
                 not_found = self.attach(pid)?.or(not_found);
             }
         }
@@ -283,7 +299,7 @@ impl Session {
     }
 
     pub fn wait(&mut self, timeout: Duration) {
-        self.receive(timeout);
+        self.receive(if self.targets.any_runs_lua() { timeout.min(LUA_POLL) } else { timeout });
     }
 
     /// Deals with what the kernel has sent, and returns the records that belong to an experiment.
@@ -293,16 +309,22 @@ impl Session {
             match record {
                 Record::Sample(sample) => {
                     let pid = sample.head.pid;
-                    if self.targets.refresh(pid, sample.head.code_pages) {
+                    if self.targets.refresh(&self.programs, pid, sample.head.code_pages) {
                         self.attach_or_count(pid);
                     }
                     self.targets
                         .look_for(pid, self.samples.access(&sample).and_then(|access| access.address));
+                    let route =
+                        u32::try_from(sample.head.route).ok().map(|id| self.routes.index(&self.programs, id));
                     self.samples.add(
                         &sample,
-                        self.targets.space(pid).unwrap_or(&AddressSpace::default()),
+                        self.targets.process(pid).unwrap_or(&Process::default()),
+                        route,
                         self.started_ns,
                     );
+                }
+                Record::Woke(woke) => {
+                    self.samples.woke(woke.tid, woke.time_ns.saturating_sub(self.started_ns))
                 }
                 Record::Span(span) => {
                     let route =
@@ -314,10 +336,12 @@ impl Session {
                     self.attach_or_count(pid);
                 }
                 Record::Exec { pid } => {
-                    self.targets.executed(pid);
+                    self.samples.names.forget(pid);
+                    self.targets.executed(&self.programs, pid);
                     self.attach_or_count(pid);
                 }
                 Record::Exit { pid, cpu_ns } => {
+                    self.samples.names.forget(pid);
                     self.targets.exited(pid, cpu_ns);
                     self.probes.detach(pid);
                     self.window.exited.insert(pid);
@@ -336,12 +360,13 @@ impl Session {
         meta.events = self.plan.events.clone();
         meta.memory_stalls = self.plan.memory_stalls.clone();
         meta.l3_latency_unit = self.plan.l3_domains.as_ref().map(|events| events.latency_unit.clone());
-        meta.notes = self.probes.notes.iter().cloned().collect();
+        meta.notes = self.probes.notes.iter().chain(&self.targets.tables.notes).cloned().collect();
     }
 
     pub fn close_window(&mut self) -> Batch {
         let batch = self.take_batch(false);
         self.counters.rotate(&self.programs);
+        self.targets.free_unused_tables(&self.programs);
         if self.selection.is_open() {
             let joined = self.adopt(self.selection.processes().unwrap_or_default());
             joined.into_iter().for_each(|pid| self.attach_or_count(pid));
@@ -388,6 +413,9 @@ impl Session {
             ticks.map(|(now, then)| now.0.saturating_sub(then.0) as f64 / (now.1 - then.1) as f64);
 
         self.wait(Duration::ZERO);
+        if last {
+            self.samples.wake_all(end_ns - self.started_ns);
+        }
         let batch = self.samples.take(if last { u64::MAX } else { self.elapsed_ns() });
         Batch { routes: self.routes.names.take_fresh(), windows: vec![window], last, ..batch }
     }

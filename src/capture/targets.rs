@@ -1,6 +1,7 @@
 //! The target's processes as they come and go: their mappings and their CPU time.
 
 use super::programs::Programs;
+use super::tables::{Code, Tables};
 use crate::host::clock::{now_ns, process_cpu_ns};
 use crate::target::{AddressSpace, Binaries, Binary};
 use libbpf_rs::{MapCore, MapFlags};
@@ -8,22 +9,56 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 #[derive(Default)]
-struct Process {
-    space: AddressSpace,
+pub struct Process {
+    pub space: AddressSpace,
+    pub code: Code,
     /// As of the sample for which `space` was read.
     code_pages: u64,
     counted_cpu_ns: u64,
     looked_ns: u64,
 }
 
-#[derive(Default)]
+#[cfg(test)]
+impl Process {
+    pub fn with(space: AddressSpace) -> Process {
+        Process { space, ..Process::default() }
+    }
+}
+
 pub struct Targets {
+    pub tables: Tables,
     processes: BTreeMap<u32, Process>,
     pub binaries: Binaries,
     exited_cpu_ns: u64,
 }
 
 impl Targets {
+    pub fn new(programs: &Programs) -> anyhow::Result<Targets> {
+        let (processes, binaries) = Default::default();
+        Ok(Targets { tables: Tables::new(programs)?, processes, binaries, exited_cpu_ns: 0 })
+    }
+
+    /// Reads the mappings, and gives the unwinder the tables for them. False for a process that has gone.
+    fn reload(&mut self, programs: &Programs, pid: u32) -> bool {
+        let Some((process, space)) =
+            self.processes.get_mut(&pid).zip(AddressSpace::read(pid, &mut self.binaries))
+        else {
+            return false;
+        };
+        process.code = self.tables.install(programs, pid, &space, process.code_pages);
+        process.space = space;
+        true
+    }
+
+    pub fn free_unused_tables(&mut self, programs: &Programs) {
+        self.tables.retain(programs, &self.processes.values().map(|process| process.code.space).collect());
+    }
+
+    /// Lua frames get their names from the process's memory, so they can't wait long.
+    pub fn any_runs_lua(&self) -> bool {
+        self.processes.values().any(|process| process.code.lua.is_some())
+    }
+
     pub fn pids(&self) -> Vec<u32> {
         self.processes.keys().copied().collect()
     }
@@ -39,25 +74,29 @@ impl Targets {
             return false;
         }
         // Its exit is announced only if that comes after the update.
-        match AddressSpace::read(pid, &mut self.binaries).zip(process_cpu_ns(pid)) {
-            Some((space, counted_cpu_ns)) => {
-                drop(self.processes.insert(pid, Process { space, counted_cpu_ns, ..Process::default() }))
-            }
-            None => drop(table.delete(&pid.to_ne_bytes())),
+        self.processes
+            .insert(pid, Process { counted_cpu_ns: process_cpu_ns(pid).unwrap_or(0), ..Process::default() });
+        if !self.reload(programs, pid) {
+            self.processes.remove(&pid);
+            let _ = table.delete(&pid.to_ne_bytes());
         }
         true
     }
 
     /// The child may be gone before we look, so it starts with its parent's mappings.
     pub fn forked(&mut self, pid: u32, parent: u32) {
-        let space = self.processes.get(&parent).map(|parent| parent.space.clone()).unwrap_or_default();
-        self.processes.entry(pid).or_insert(Process { space, ..Process::default() });
+        let (space, code) = self
+            .processes
+            .get(&parent)
+            .map(|parent| (parent.space.clone(), parent.code.clone()))
+            .unwrap_or_default();
+        self.processes.entry(pid).or_insert(Process { space, code, ..Process::default() });
     }
 
-    pub fn executed(&mut self, pid: u32) {
+    pub fn executed(&mut self, programs: &Programs, pid: u32) {
         let process = self.processes.entry(pid).or_default();
-        process.space = AddressSpace::read(pid, &mut self.binaries).unwrap_or_default();
-        process.code_pages = 0;
+        *process = Process { counted_cpu_ns: process.counted_cpu_ns, ..Process::default() };
+        self.reload(programs, pid);
     }
 
     pub fn exited(&mut self, pid: u32, cpu_ns: u64) {
@@ -67,11 +106,11 @@ impl Targets {
     }
 
     /// Reads the mappings again if the amount of code has changed, and says whether it did.
-    pub fn refresh(&mut self, pid: u32, code_pages: u64) -> bool {
+    pub fn refresh(&mut self, programs: &Programs, pid: u32, code_pages: u64) -> bool {
         let stale = self.processes.get_mut(&pid).filter(|process| process.code_pages != code_pages);
         let Some(process) = stale else { return false };
         process.code_pages = code_pages;
-        AddressSpace::read(pid, &mut self.binaries).map(|space| process.space = space).is_some()
+        self.reload(programs, pid)
     }
 
     /// Reads the mappings again, though not often, if none holds this address of data.
@@ -87,14 +126,14 @@ impl Targets {
         }
     }
 
-    pub fn space(&self, pid: u32) -> Option<&AddressSpace> {
-        self.processes.get(&pid).map(|process| &process.space)
+    pub fn process(&self, pid: u32) -> Option<&Process> {
+        self.processes.get(&pid)
     }
 
     /// The executable and then the libraries, or nothing for a process that has gone.
     pub fn code(&mut self, pid: u32) -> Vec<Rc<Binary>> {
         let Some(executable) = self.binaries.executable(pid) else { return Vec::new() };
-        let libraries = self.space(pid).into_iter().flat_map(AddressSpace::binaries);
+        let libraries = self.process(pid).into_iter().flat_map(|process| process.space.binaries());
         let libraries: Vec<_> = libraries.filter(|library| library.id != executable.id).cloned().collect();
         [vec![executable], libraries].concat()
     }

@@ -51,6 +51,8 @@ pub struct Diagnosis {
     schema: u32,
     host: Host,
     can_record: bool,
+    /// The most for any of our programs. The kernel's limit is a million.
+    verified_instructions: Option<u32>,
     checks: Vec<Check>,
     self_test: Option<Vec<Reading>>,
 }
@@ -135,7 +137,14 @@ fn diagnose(profiles: &Profiles) -> Result<Diagnosis> {
         scheduling::check_realtime(),
         "real-time priority is allowed",
     ));
-    Ok(Diagnosis { schema: 1, host, can_record: trial.probes.is_ok(), checks, self_test: None })
+    Ok(Diagnosis {
+        schema: 1,
+        host,
+        can_record: trial.probes.is_ok(),
+        checks,
+        verified_instructions: trial.verified_instructions,
+        self_test: None,
+    })
 }
 
 fn describe(host: &Host) -> String {

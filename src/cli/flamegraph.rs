@@ -1,12 +1,17 @@
 use super::output::{read_recordings, save};
-use crate::analysis::{Filter, Profile, Weight};
-use crate::render::flamegraph;
-use anyhow::{Result, bail};
+use super::recorder::parse_duration;
+use crate::analysis::{Filter, Profile, Scale, Weight};
+use crate::model::Recording;
+use crate::render::flamegraph::{self, Layout};
+use crate::render::pprof;
+use anyhow::{Context, Result, bail, ensure};
 use std::path::PathBuf;
+use std::time::Duration;
 
 const EXAMPLES: &str = "Examples:
   cachelens flamegraph nginx.clens -o cpu.svg
-  cachelens flamegraph nginx.clens -e l3-misses --route /api -o misses.folded";
+  cachelens flamegraph nginx.clens -e l3-misses --route /api -o misses.folded
+  cachelens flamegraph new.clens --diff old.clens -o change.svg";
 
 /// Draw a flamegraph, or write its stacks for another tool
 #[derive(clap::Args)]
@@ -15,7 +20,7 @@ pub struct Args {
     /// Recordings, or folders of *.clens files
     #[arg(required = true, value_name = "FILE|DIR")]
     files: Vec<PathBuf>,
-    /// Its ending picks the format: .svg or .folded
+    /// Its ending picks the format: .svg, .folded or .pb.gz (pprof)
     #[arg(short, long, value_name = "OUT")]
     output: PathBuf,
     /// The sampled event to draw [default: CPU time]
@@ -24,26 +29,77 @@ pub struct Args {
     /// What a frame's width means [default: latency for mem-latency, else period]
     #[arg(long, value_enum)]
     weight: Option<Weight>,
-    /// Only this route
+    /// Colour each frame by its change from this baseline, per request
+    #[arg(long, value_name = "BASE")]
+    diff: Vec<PathBuf>,
+    /// Start from the leaves, with their callers below
     #[arg(long)]
+    inverted: bool,
+    /// Only this route
+    #[arg(long, help_heading = "Filters")]
     route: Option<String>,
+    /// Only the threads with this name, or the one with this id
+    #[arg(long, value_name = "NAME|TID", help_heading = "Filters")]
+    thread: Option<String>,
+    /// Only these processes
+    #[arg(short, long, value_delimiter = ',', value_name = "PID[,PID]", help_heading = "Filters")]
+    pid: Vec<u32>,
+    /// Only from this long after the recording began
+    #[arg(long, value_name = "TIME", value_parser = parse_offset, help_heading = "Filters")]
+    from: Option<Duration>,
+    /// Only until this long after it began
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, help_heading = "Filters")]
+    to: Option<Duration>,
+}
+
+fn parse_offset(text: &str) -> Result<Duration, &'static str> {
+    if text.trim_end_matches(['m', 's']).parse() == Ok(0.0) {
+        Ok(Duration::ZERO)
+    } else {
+        parse_duration(text)
+    }
+}
+
+fn recordings(files: &[(PathBuf, Recording)]) -> Vec<&Recording> {
+    files.iter().map(|file| &file.1).collect()
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let files = read_recordings(&args.files)?;
-    let recordings: Vec<_> = files.iter().map(|file| &file.1).collect();
-    let title = [Some(&recordings[0].meta.program), args.route.as_ref()]
-        .into_iter()
-        .flatten()
-        .cloned()
-        .collect::<Vec<_>>();
-    let profile =
-        Profile::new(&recordings, &Filter { event: args.event, route: args.route, weight: args.weight })?;
-    let name = args.output.to_string_lossy().to_lowercase();
-    let text = match name.rsplit('.').next() {
-        Some("svg") => flamegraph::svg(&profile, &title.join(" "))?,
-        Some("folded") => flamegraph::folded(&profile),
-        _ => bail!("can't tell the format of {}; end its name in .svg or .folded", args.output.display()),
+    let nanoseconds = |time: Duration| time.as_nanos().try_into().unwrap_or(u64::MAX);
+    let (from_ns, to_ns) = (args.from.map_or(0, nanoseconds), args.to.map(nanoseconds));
+    ensure!(to_ns.is_none_or(|to_ns| from_ns < to_ns), "--from is not before --to; swap them");
+    let filter = Filter {
+        event: args.event,
+        route: args.route,
+        weight: args.weight,
+        thread: args.thread,
+        pids: args.pid,
+        from_ns,
+        to_ns,
     };
-    save(&args.output, text.as_bytes())
+    let (files, base_files) = (read_recordings(&args.files)?, read_recordings(&args.diff)?);
+    let (new, old) = (recordings(&files), recordings(&base_files));
+    let profile = Profile::new(&new, &filter)?;
+    let same = Filter { event: Some(profile.event.name.clone()), weight: Some(profile.by), ..filter.clone() };
+    let base = (!old.is_empty()).then(|| Profile::new(&old, &same)).transpose().context("in the baseline")?;
+    let baseline = base.as_ref().map(|base| (base, Scale::new((&old, base), (&new, &profile), &filter)));
+    let layout = Layout { inverted: args.inverted, baseline };
+
+    let title = [Some(&new[0].meta.program), filter.route.as_ref(), filter.thread.as_ref()];
+    let title = title.into_iter().flatten().cloned().collect::<Vec<_>>().join(" ");
+    let name = args.output.to_string_lossy().to_lowercase();
+    let bytes = if name.ends_with(".svg") {
+        flamegraph::svg(&profile, &title, &layout)?.into()
+    } else if name.ends_with(".folded") {
+        flamegraph::folded(&profile, &layout).into()
+    } else if name.ends_with(".pb.gz") || name.ends_with(".pprof") {
+        ensure!(
+            base.is_none() && !args.inverted,
+            "pprof holds one plain profile; export each, and use `go tool pprof -diff_base`"
+        );
+        pprof::export(&profile)?
+    } else {
+        bail!("can't tell the format of {}; end its name in .svg, .folded or .pb.gz", args.output.display());
+    };
+    save(&args.output, &bytes)
 }

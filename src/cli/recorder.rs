@@ -35,7 +35,7 @@ pub struct RecordingArgs {
     /// Events between samples
     #[arg(short = 'c', long, conflicts_with = "frequency", value_parser = value_parser!(u64).range(1..1 << 62))]
     period: Option<u64>,
-    /// Sample stacks on this event as well as on CPU time, in place of the CPU's default events
+    /// Sample stacks on this event as well as on CPU time, in place of the CPU's default events. `off-cpu` samples waits
     #[arg(short, long)]
     event: Vec<String>,
     /// Charge this counter to requests, beside the CPU's default counters
@@ -47,6 +47,9 @@ pub struct RecordingArgs {
     /// This host's generation, where its CPU does not tell
     #[arg(long, value_name = "NAME")]
     generation: Option<String>,
+    /// A folder with .build-id/ in it, for debug files that are not in /usr/lib/debug
+    #[arg(long, value_name = "DIR")]
+    debug_dir: Vec<PathBuf>,
     #[command(flatten)]
     pub target: TargetArgs,
 }
@@ -107,6 +110,7 @@ impl Recorder {
             wanted: Wanted { sample: split_events(&args.event), count: split_events(&args.count), rate },
             proxy: args.target.proxy(profiles)?,
             max_routes: args.target.max_routes,
+            debug_dirs: args.debug_dir.clone(),
         };
         options.selection.processes()?;
         let (stop, toggle) = (Arc::default(), Arc::default());

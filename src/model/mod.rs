@@ -19,4 +19,4 @@ pub use host::{CpuId, Host, L3Domain};
 pub use loss::Loss;
 pub use memory::{Access, L3Traffic, Source, StallFormula};
 pub use recording::{Batch, Event, EventUse, Meta, Recording, RouteWindow, Sample, Window};
-pub use stack::{Cut, Frame, FrameKind, Interner, Stack};
+pub use stack::{Cut, Frame, FrameKind, Interner, LuaMode, Stack};

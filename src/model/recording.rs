@@ -1,6 +1,8 @@
 //! What a recording holds. The field names are the file format: add with `#[serde(default)]`, never rename.
 
-use super::{Access, Experiment, Frame, Histogram, Host, L3Traffic, Loss, Round, Stack, StallFormula};
+use super::{
+    Access, Experiment, Frame, Histogram, Host, L3Traffic, Loss, LuaMode, Round, Stack, StallFormula,
+};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -61,6 +63,7 @@ pub struct Event {
 
 impl Event {
     pub const CPU_TIME: &str = "cpu-clock";
+    pub const OFF_CPU: &str = "off-cpu";
     pub const CYCLES: &str = "cycles";
     pub const INSTRUCTIONS: &str = "instructions";
     pub const L3_MISSES: &str = "l3-misses";
@@ -82,6 +85,8 @@ pub struct Window {
     pub probed_ns: u64,
     pub probe_hits: u64,
     pub probe_ns: u64,
+    /// In the sampling program, without the interrupt.
+    pub sampling_ns: u64,
     /// By the scheduler's count.
     pub target_cpu_ns: Option<u64>,
     pub own_cpu_ns: Option<u64>,
@@ -133,6 +138,8 @@ pub struct Sample {
     pub stack: u32,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub access: Option<Access>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lua: Option<LuaMode>,
 }
 
 /// One chunk of a file. Its tables continue those of the batches before it.

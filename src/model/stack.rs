@@ -9,6 +9,21 @@ use std::hash::Hash;
 pub enum FrameKind {
     Native,
     Kernel,
+    Lua,
+}
+
+/// What LuaJIT was doing.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, schemars::JsonSchema,
+)]
+#[serde(rename_all = "kebab-case")]
+pub enum LuaMode {
+    Trace,
+    Interpreter,
+    C,
+    Gc,
+    /// Leaving a trace, or making one.
+    Compiler,
 }
 
 /// A function, or a place in a module that has no name.
@@ -35,14 +50,24 @@ impl Frame {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Cut {
-    NoFramePointer,
+    UnknownCode,
+    NoRule,
+    UnsupportedRule,
+    Unreadable,
+    TooDeep,
+    LuaUnreadable,
 }
 
 impl Cut {
     /// The JSON key, and the reason in words.
     pub fn describe(self) -> (&'static str, &'static str) {
         match self {
-            Cut::NoFramePointer => ("no-frame-pointer", "the code keeps no frame pointer"),
+            Cut::UnknownCode => ("unknown-code", "the code is generated, or was loaded moments before"),
+            Cut::NoRule => ("no-rule", "the code has no .eh_frame entry and keeps no frame pointer"),
+            Cut::UnsupportedRule => ("unsupported-rule", "the code's .eh_frame entry is of a rare kind"),
+            Cut::Unreadable => ("unreadable", "the stack could not be read where the table pointed"),
+            Cut::TooDeep => ("too-deep", "they have over 384 native or 128 Lua frames"),
+            Cut::LuaUnreadable => ("lua-unreadable", "LuaJIT was in the middle of changing its stack"),
         }
     }
 }

@@ -1,42 +1,59 @@
 //! Folded stacks, and the SVG that inferno draws from them.
 
 use super::printable;
-use crate::analysis::{Profile, Weight};
+use crate::analysis::{Profile, Scale, Weight};
 use crate::model::{Event, FrameKind};
 use anyhow::Result;
 use inferno::flamegraph::color::{Color, PaletteMap};
-use inferno::flamegraph::{Options, TextTruncateDirection, from_lines};
+use inferno::flamegraph::{Direction, Options, TextTruncateDirection, from_lines};
 use std::collections::BTreeMap;
 
 /// Private-use characters that carry `;` and `#` through inferno, for which they are syntax.
 const SEMICOLON: &str = "\u{e000}";
 const HASH: &str = "\u{e001}";
 
-/// Each stack, from its thread's name to its leaf, with its weight. `spell` gets no kind for what is not a frame.
+/// How to lay a profile out.
+#[derive(Default)]
+pub struct Layout<'p> {
+    /// Leaves first, so that a function's callers hang below it.
+    pub inverted: bool,
+    pub baseline: Option<(&'p Profile<'p>, Scale)>,
+}
+
+/// Each stack with its weight, after the baseline's if there is one. `spell` gets no kind for what is not a frame.
 fn fold(
     profile: &Profile,
+    layout: &Layout,
     mut spell: impl FnMut(String, Option<FrameKind>) -> String,
-) -> BTreeMap<String, u64> {
-    let mut lines = BTreeMap::new();
-    for trace in &profile.traces {
+) -> Vec<String> {
+    let mut lines: BTreeMap<String, [u64; 2]> = BTreeMap::new();
+    let baseline = layout.baseline.iter().flat_map(|base| &base.0.traces).map(|trace| (0, trace));
+    for (side, trace) in baseline.chain(profile.traces.iter().map(|trace| (1, trace))) {
         let mut names = vec![spell(printable(trace.thread), None)];
         names.extend(trace.cut.map(|cut| spell(format!("[cut: {}]", cut.describe().0), None)));
         names.extend(trace.frames.iter().map(|frame| spell(printable(&frame.label()), Some(frame.kind))));
-        *lines.entry(names.join(";")).or_default() += trace.weight;
+        if layout.inverted {
+            names.reverse();
+        }
+        lines.entry(names.join(";")).or_default()[side] += trace.weight;
     }
-    lines
+    let line = |(stack, [before, weight]): (String, [u64; 2])| match &layout.baseline {
+        Some((_, scale)) => format!("{stack} {:.0} {weight}", before as f64 * scale.factor),
+        None => format!("{stack} {weight}"),
+    };
+    lines.into_iter().map(line).collect()
 }
 
 /// The format has no way to quote its separator, so a `;` in a name becomes `:`.
-pub fn folded(profile: &Profile) -> String {
-    let lines = fold(profile, |name, _| name.replace(';', ":"));
-    lines.iter().map(|(stack, weight)| format!("{stack} {weight}\n")).collect()
+pub fn folded(profile: &Profile, layout: &Layout) -> String {
+    fold(profile, layout, |name, _| name.replace(';', ":")).join("\n") + "\n"
 }
 
 pub fn describe(profile: &Profile) -> String {
     let Event { name, source, .. } = profile.event;
     let what = match source.as_ref().filter(|source| *source != name) {
         _ if name == Event::CPU_TIME => "CPU time".into(),
+        _ if name == Event::OFF_CPU => "Time off the CPU".into(),
         Some(source) => format!("{name}, from {source}"),
         None => name.clone(),
     };
@@ -49,7 +66,7 @@ pub fn describe(profile: &Profile) -> String {
 pub fn unit<'p>(profile: &Profile<'p>) -> &'p str {
     match profile.event.name.as_str() {
         _ if profile.by == Weight::Latency => "cycles",
-        Event::CPU_TIME => "ns",
+        Event::CPU_TIME | Event::OFF_CPU => "ns",
         name => name,
     }
 }
@@ -60,25 +77,34 @@ fn colour(name: &str, kind: Option<FrameKind>) -> Color {
     let (r, g, b) = match kind {
         None => (200, 200, 200),
         Some(FrameKind::Native) => (245, 140 + shade, 70 + shade),
+        Some(FrameKind::Lua) => (110 + shade, 200 + shade / 2, 120 + shade),
         Some(FrameKind::Kernel) => (120 + shade, 165 + shade, 240),
     };
     Color { r, g, b }
 }
 
-pub fn svg(profile: &Profile, title: &str) -> Result<String> {
+pub fn svg(profile: &Profile, title: &str, layout: &Layout) -> Result<String> {
     let mut palette = PaletteMap::default();
-    let lines = fold(profile, |name, kind| {
+    let lines = fold(profile, layout, |name, kind| {
         // inferno hides these endings. They part equal names of different kinds, and keep a last word from being read as a count.
-        let ending = if kind == Some(FrameKind::Kernel) { "_[k]" } else { "_[w]" };
+        let ending = match kind {
+            Some(FrameKind::Kernel) => "_[k]",
+            Some(FrameKind::Lua) => "_[j]",
+            _ => "_[w]",
+        };
         let spelt = name.replace(';', SEMICOLON).replace('#', HASH) + ending;
         palette.insert(&spelt, colour(&name, kind));
         spelt
     });
     palette.insert("", colour("", None));
-    let lines: Vec<String> = lines.iter().map(|(stack, weight)| format!("{stack} {weight}")).collect();
     let mut options = Options::default();
     options.title = printable(title);
-    options.subtitle = Some(describe(profile));
+    let key = match &layout.baseline {
+        Some((_, scale)) => format!("Red grew and blue shrank, {}", scale.per),
+        None => "Lua is green, native code orange, the kernel blue".into(),
+    };
+    options.subtitle = Some(format!("{}. {key}.", describe(profile)));
+    options.direction = if layout.inverted { Direction::Inverted } else { Direction::Straight };
     options.count_name = printable(unit(profile));
     options.palette_map = Some(&mut palette);
     options.text_truncate_direction = TextTruncateDirection::Right;

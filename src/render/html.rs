@@ -33,7 +33,7 @@ fn flames(group: &Group, recordings: &[&Recording]) -> Result<Vec<Flame>> {
     let sampled = members[0].meta.events.iter().filter(|event| event.usage == EventUse::Sampled);
     let filters = sampled.map(|event| Filter { event: Some(event.name.clone()), ..Filter::default() });
     let flame = |profile: Profile| {
-        let svg = flamegraph::svg(&profile, &group.title)?;
+        let svg = flamegraph::svg(&profile, &group.title, &flamegraph::Layout::default())?;
         let svg = &svg[svg.find("<svg").unwrap_or(0)..];
         let height = svg.split("height=\"").nth(1).and_then(|rest| rest.split('"').next()?.parse().ok());
         Ok(Flame { title: flamegraph::describe(&profile), height: height.unwrap_or(600), svg: svg.into() })

@@ -3,6 +3,7 @@
 mod chart;
 pub mod flamegraph;
 pub mod html;
+pub mod pprof;
 mod samples;
 mod sentences;
 mod table;

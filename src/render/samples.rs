@@ -3,6 +3,7 @@
 use super::Table;
 use super::view::{ABSENT, Block};
 use crate::analysis::{FunctionCost, Group, Loads, Report};
+use crate::model::LuaMode;
 use crate::model::units::{count, figure, percent};
 use std::collections::BTreeMap;
 
@@ -20,6 +21,7 @@ pub fn blocks(group: &Group, report: &Report) -> Vec<Block> {
         regions(group),
         l3_domains(group, report),
         functions(&group.functions),
+        lua(group, report),
     ];
     all.into_iter().filter(|block| block.table.is_some()).collect()
 }
@@ -88,6 +90,23 @@ fn l3_domains(group: &Group, report: &Report) -> Block {
         }
     }
     Block::new("L3 domains", table, &["These count every process on the domain."])
+}
+
+fn lua(group: &Group, report: &Report) -> Block {
+    let mut table = Table::new(&["recording"], &["traces", "interpreter", "C", "collector", "compiler"]);
+    for recording in group.cost_recordings.iter().map(|&index| &report.recordings[index]) {
+        let Some(shares) = &recording.lua else { continue };
+        let modes = [LuaMode::Trace, LuaMode::Interpreter, LuaMode::C, LuaMode::Gc, LuaMode::Compiler];
+        let name = recording.file.rsplit('/').next().unwrap_or_default();
+        table.push(
+            [name.into()].into_iter().chain(modes.map(|mode| percent(*shares.get(&mode).unwrap_or(&0.0)))),
+        );
+    }
+    Block::new(
+        "Time in LuaJIT",
+        table,
+        &["Shares of all CPU time. A helper counts with the trace or the interpreter that called it."],
+    )
 }
 
 fn mean_latency(sources: &BTreeMap<String, Loads>) -> f64 {

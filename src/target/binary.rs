@@ -1,11 +1,16 @@
 //! An ELF file, held open so that it outlives its process and any deploy that replaces it.
 
+use super::unwind::UnwindTable;
 use memmap2::Mmap;
 use object::read::elf::ElfFile64;
 use object::{Object, ObjectSegment};
+use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::fs::File;
+use std::io::Write;
 use std::os::fd::AsRawFd;
+use std::os::fd::FromRawFd;
+use std::os::unix::fs::FileExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -17,12 +22,14 @@ pub struct Binary {
     file: File,
     bytes: Mmap,
     segments: Vec<Segment>,
+    unwind: OnceCell<UnwindTable>,
 }
 
 struct Segment {
     address: u64,
     offset: u64,
     size: u64,
+    executable: bool,
 }
 
 impl Binary {
@@ -34,9 +41,10 @@ impl Binary {
             address: s.address(),
             offset: s.file_range().0,
             size: s.file_range().1,
+ executable: matches!(s.flags(), object::SegmentFlags::Elf { p_flags } if p_flags & object::elf::PF_X != 0),
         });
         let segments = segments.collect();
-        Some(Binary { id, name: name.into(), file, bytes, segments })
+        Some(Binary { id, name: name.into(), file, bytes, segments, unwind: OnceCell::new() })
     }
 
     /// A path that names this very file, whatever has happened to its own.
@@ -52,6 +60,10 @@ impl Binary {
         ElfFile64::parse(self.bytes()).ok()
     }
 
+    pub fn unwind_table(&self) -> &UnwindTable {
+        self.unwind.get_or_init(|| UnwindTable::build(self))
+    }
+
     pub fn build_id(&self) -> Option<&[u8]> {
         self.elf()?.build_id().ok()?
     }
@@ -59,6 +71,19 @@ impl Binary {
     pub fn address_of(&self, file_offset: u64) -> Option<u64> {
         let segment = self.segments.iter().find(|s| file_offset.wrapping_sub(s.offset) < s.size)?;
         segment.address.checked_add(file_offset.checked_sub(segment.offset)?)
+    }
+
+    /// The ELF address of the start of a mapping of code, which may begin in the page before its segment.
+    pub fn address_near(&self, file_offset: u64, length: u64) -> Option<u64> {
+        let overlaps = |s: &&Segment| {
+            s.executable
+                && s.offset < file_offset.saturating_add(length)
+                && file_offset < s.offset.saturating_add(s.size)
+        };
+        self.segments
+            .iter()
+            .find(overlaps)
+            .map(|s| s.address.wrapping_add(file_offset).wrapping_sub(s.offset))
     }
 
     pub fn offset_of(&self, elf_address: u64) -> Option<u64> {
@@ -88,6 +113,26 @@ impl Binaries {
         let id = self.by_inode.len() as u32;
         let entry = self.by_inode.entry((metadata.dev(), metadata.ino()));
         entry.or_insert_with(|| Binary::new(id, name, file).map(Rc::new)).clone()
+    }
+
+    /// Every 64-bit process has the same one, so it is copied from ours.
+    pub fn vdso(&mut self) -> Option<Rc<Binary>> {
+        let copy = || {
+            let maps = super::process::read("/proc/self/maps")?;
+            let mapping =
+                maps.lines().filter(|line| line.ends_with("[vdso]")).find_map(super::maps::parse)?;
+            let mut image = vec![0; (mapping.end - mapping.start) as usize];
+            File::open("/proc/self/mem").ok()?.read_exact_at(&mut image, mapping.start).ok()?;
+            // SAFETY: the name is a C string, and a result of 0 or more is a descriptor that nothing else owns.
+            let mut file = unsafe {
+                Some(libc::memfd_create(c"vdso".as_ptr(), libc::MFD_CLOEXEC))
+                    .filter(|&fd| fd >= 0)
+                    .map(|fd| File::from_raw_fd(fd))
+            }?;
+            file.write_all(&image).ok().map(|()| file)
+        };
+        let id = self.by_inode.len() as u32;
+        self.by_inode.entry((0, 0)).or_insert_with(|| Binary::new(id, "[vdso]", copy()?).map(Rc::new)).clone()
     }
 
     pub fn executable(&mut self, pid: u32) -> Option<Rc<Binary>> {

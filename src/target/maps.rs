@@ -31,6 +31,8 @@ impl Mapping {
 #[derive(Clone, Default)]
 pub struct AddressSpace {
     pub mappings: Vec<Mapping>,
+    /// The process's root directory, as we reach it.
+    pub root: String,
 }
 
 impl AddressSpace {
@@ -44,7 +46,8 @@ impl AddressSpace {
             let paths = [mapped, format!("{dir}/root{}", mapping.path)];
             mapping.binary = paths.iter().find_map(|path| binaries.open(Path::new(path), mapping.module()));
         }
-        (!mappings.is_empty()).then_some(AddressSpace { mappings })
+        mappings.iter_mut().filter(|m| m.path == "[vdso]").for_each(|m| m.binary = binaries.vdso());
+        (!mappings.is_empty()).then_some(AddressSpace { mappings, root: format!("{dir}/root") })
     }
 
     pub fn find(&self, address: u64) -> Option<&Mapping> {
@@ -90,7 +93,7 @@ impl AddressSpace {
     }
 }
 
-fn parse(line: &str) -> Option<Mapping> {
+pub(super) fn parse(line: &str) -> Option<Mapping> {
     let fields: Vec<&str> = line.splitn(6, ' ').collect();
     let hex = |text| u64::from_str_radix(text, 16).ok();
     let (start, end) = fields.first()?.split_once('-')?;

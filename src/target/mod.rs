@@ -2,6 +2,7 @@
 
 mod binary;
 mod command;
+pub mod luajit;
 mod maps;
 mod nginx;
 pub mod process;
@@ -9,6 +10,7 @@ mod prologue;
 mod selection;
 mod sites;
 mod symbols;
+pub mod unwind;
 
 pub use binary::{Binaries, Binary};
 pub use command::HeldCommand;

@@ -1,10 +1,12 @@
 //! Names for addresses, through blazesym.
 
-use super::{AddressSpace, Binary};
+use super::{AddressSpace, Binaries, Binary};
 use crate::model::{Frame, FrameKind, Interner};
 use blazesym::symbolize::source::{Elf, Kernel, Source};
 use blazesym::symbolize::{Input, Symbolizer};
 use std::collections::HashMap;
+use std::path::PathBuf;
+use std::rc::Rc;
 
 #[derive(PartialEq, Eq, Hash)]
 enum Place {
@@ -16,12 +18,22 @@ pub struct Symbols {
     symbolizer: Symbolizer,
     known: HashMap<Place, Vec<u32>>,
     pub frames: Interner<Frame>,
+    /// Searched for `.build-id/`, before the target's and the host's `/usr/lib/debug`.
+    pub debug_dirs: Vec<PathBuf>,
+    /// By binary: the file that has its names.
+    named_by: HashMap<u32, Rc<Binary>>,
 }
 
 impl Default for Symbols {
     fn default() -> Symbols {
         let symbolizer = Symbolizer::builder().enable_auto_reload(false).build();
-        Symbols { symbolizer, known: HashMap::new(), frames: Interner::default() }
+        Symbols {
+            symbolizer,
+            known: HashMap::new(),
+            frames: Interner::default(),
+            debug_dirs: Vec::new(),
+            named_by: HashMap::new(),
+        }
     }
 }
 
@@ -63,23 +75,73 @@ impl Symbols {
         };
         let offset = mapping.file_offset(address);
         stack.extend(&*self.known.entry(Place::File { binary: binary.id, offset }).or_insert_with(|| {
-            match names_at(&self.symbolizer, binary, offset) {
+            let named = self.named_by.entry(binary.id).or_insert_with(|| {
+                debug_file(binary, &self.debug_dirs, &space.root).unwrap_or(binary.clone())
+            });
+            match binary.address_of(offset).and_then(|address| names_at(&self.symbolizer, named, address)) {
                 Some(names) => names
                     .into_iter()
                     .map(|name| self.frames.intern(native(Some(name), &binary.name, None)))
                     .collect(),
-                None => vec![self.frames.intern(native(None, &binary.name, Some(offset)))],
+                None => vec![self.frames.intern(native(
+                    None,
+                    &binary.name,
+                    Some(function_start(binary, offset).unwrap_or(offset)),
+                ))],
             }
         }));
     }
 }
 
-fn names_at(symbolizer: &Symbolizer, binary: &Binary, file_offset: u64) -> Option<Vec<String>> {
-    let source = Source::Elf(Elf::new(binary.path()));
-    let input = Input::VirtOffset(binary.address_of(file_offset)?);
+/// So that the samples in one nameless function stay together.
+fn function_start(binary: &Binary, file_offset: u64) -> Option<u64> {
+    binary.offset_of(binary.unwind_table().function_at(binary.address_of(file_offset)?)?.start)
+}
+
+fn debug_file(binary: &Binary, dirs: &[PathBuf], root: &str) -> Option<Rc<Binary>> {
+    let id = binary.build_id()?;
+    let hex: String = id.iter().map(|byte| format!("{byte:02x}")).collect();
+    let (head, tail) = hex.split_at_checked(2)?;
+    let usual = [root, ""].map(|root| PathBuf::from(format!("{root}/usr/lib/debug")));
+    let open = |dir: &PathBuf| {
+        Binaries::default().open(&dir.join(format!(".build-id/{head}/{tail}.debug")), &binary.name)
+    };
+    dirs.iter().chain(&usual).filter_map(open).find(|file| file.build_id() == Some(id))
+}
+
+/// The body of an async function is a closure inside it, and reads best as the function itself.
+fn readable(name: &str) -> String {
+    let mut name = name;
+    let is_body = |last: &str| {
+        last == "{{closure}}"
+            || ["{closure#", "{async_fn#", "{async_block#"]
+                .iter()
+                .any(|start| last.starts_with(start) && last.ends_with('}'))
+    };
+    while let Some((outer, _)) = name.rsplit_once("::").filter(|parts| is_body(parts.1)) {
+        name = outer;
+    }
+    name.into()
+}
+
+fn names_at(symbolizer: &Symbolizer, binary: &Binary, address: u64) -> Option<Vec<String>> {
+    let (source, input) = (Source::Elf(Elf::new(binary.path())), Input::VirtOffset(address));
     let symbol = symbolizer.symbolize_single(&source, input).ok()?.into_sym()?;
     // A symbol with no size would lend its name to all the stripped code after it.
     symbol.size.filter(|&size| symbol.offset < size.max(1))?;
-    let inlined = symbol.inlined.iter().map(|function| function.name.to_string());
-    Some([symbol.name.to_string()].into_iter().chain(inlined).collect())
+    let inlined = symbol.inlined.iter().map(|function| readable(&function.name));
+    Some([readable(&symbol.name)].into_iter().chain(inlined).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn an_async_body_is_named_for_its_function_in_both_manglings() {
+        for name in
+            ["<P as T>::serve::{{closure}}::{{closure}}", "<P as T>::serve::{closure#0}", "<P as T>::serve"]
+        {
+            assert_eq!(super::readable(name), "<P as T>::serve");
+        }
+        assert_eq!(super::readable("poll::<f::{closure#0}>"), "poll::<f::{closure#0}>");
+    }
 }

@@ -3,11 +3,14 @@
 mod browser;
 mod errors;
 mod events;
+mod flamegraphs;
 mod import;
+mod lua;
 mod needs;
 mod outputs;
 mod requests;
 mod sensitivity;
+mod stacks;
 mod support;
 
 use libtest_mimic::{Arguments, Completion, Trial};
@@ -36,8 +39,18 @@ fn main() {
     let mut arguments = Arguments::from_args();
     // They load the machine, and one's evictions would spoil another's.
     arguments.test_threads = Some(1);
-    let all =
-        [browser::ALL, errors::ALL, events::ALL, import::ALL, outputs::ALL, requests::ALL, sensitivity::ALL];
+    let all = [
+        browser::ALL,
+        errors::ALL,
+        events::ALL,
+        flamegraphs::ALL,
+        import::ALL,
+        lua::ALL,
+        stacks::ALL,
+        outputs::ALL,
+        requests::ALL,
+        sensitivity::ALL,
+    ];
     let trials = all.into_iter().flatten().map(|scenario| {
         Trial::ignorable_test(scenario.name.trim_start_matches("scenarios::"), || {
             if let Some(reason) = scenario.needs.iter().find_map(|need| need.unmet()) {

@@ -14,6 +14,10 @@ pub enum Need {
     Pmu,
     Captures,
     Perf,
+    Luajit,
+    LuaProfiler,
+    Go,
+    Binutils,
     Realtime,
 }
 
@@ -35,6 +39,15 @@ impl Need {
             Need::Perf => {
                 (lab::output(std::process::Command::new("perf").arg("version")).is_ok(), "needs perf")
             }
+            Need::Luajit => {
+                (cfg!(target_arch = "x86_64") && on_path("luajit").is_some(), "needs luajit on x86-64")
+            }
+            Need::LuaProfiler => (
+                lab::output(std::process::Command::new("luajit").args(["-e", "require('jit.p')"])).is_ok(),
+                "needs LuaJIT's jit.p",
+            ),
+            Need::Go => (on_path("go").is_some(), "needs go, for pprof"),
+            Need::Binutils => (on_path("objcopy").is_some(), "needs objcopy"),
             Need::Realtime => {
                 let allowed =
                     lab::output(std::process::Command::new("chrt").args(["-f", "1", "true"])).is_ok();

@@ -50,7 +50,7 @@ fn text_from_a_target_stays_text(desk: &Desk) -> Result<()> {
     let mut record = desk.command(&format!("record --budget off -p {} -o a.clens --label", server.pid()));
     let recorder = lab::Recorder::start(record.arg("note=<img src=x>\x1b[2J"))?;
     for _ in 0..3 {
-        lab::get(server.address, "zone1.example", "/%3Cblink%3E%1b%5b2J")?;
+        lab::get(server.address, "zone1.example", "/%3Cblink%3E%0a%ff%1b%5b2J")?;
     }
     recorder.stop()?;
     desk.run("report a.clens --html a.html")?;

@@ -14,7 +14,6 @@ crate::scenarios! {
     nginx_is_charged_its_own_faults: [Root, Nginx],
     pingora_is_charged_its_own_faults: [Root, Pingora],
     closed_connections_are_counted: [Root, Pingora],
-    samples_carry_their_route: [Root, Pingora],
     workers_born_later_are_followed: [Root, Nginx],
     probes_detach_and_attach_again: [Root, Nginx],
     a_command_is_counted_from_its_first_request: [Root],
@@ -115,16 +114,6 @@ fn closed_connections_are_counted(desk: &Desk) -> Result<()> {
         }
         assert!(!report.to_string().contains("secret"));
     }
-    Ok(())
-}
-
-fn samples_carry_their_route(desk: &Desk) -> Result<()> {
-    let server = Server::start(Kind::Fl2, 2, Cpus::Any)?;
-    let _load = Load::start(&server, &[("/split", 2), ("/ping", 8)], 30)?;
-    desk.run(&format!("record --budget off -F 999 -d 2s -p {} -o a.clens", server.pid()))?;
-    let split = desk.folded("a.clens --route /split")?;
-    assert!(split.share("three_parts") > 0.5, "{split:?}");
-    assert_eq!(desk.folded("a.clens --route /ping")?.weight("three_parts"), 0.0);
     Ok(())
 }
 

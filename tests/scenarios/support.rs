@@ -116,6 +116,20 @@ impl Folded {
         self.weight_where(|stack| stack.iter().any(|frame| frame.contains(part)))
     }
 
+    /// The share of the weight whose stack has frames with these in their names, in this order.
+    pub fn share_under(&self, parts: &[&str]) -> f64 {
+        let holds = |stack: &[String]| {
+            let mut frames = stack.iter();
+            parts.iter().all(|part| frames.any(|frame| frame.contains(part)))
+        };
+        self.weight_where(holds) / self.weight("")
+    }
+
+    /// The planted function's share of the two, which is 0.75.
+    pub fn split(&self) -> f64 {
+        self.weight("three_parts") / (self.weight("three_parts") + self.weight("one_part"))
+    }
+
     pub fn share(&self, part: &str) -> f64 {
         self.weight(part) / self.weight("")
     }

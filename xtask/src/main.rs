@@ -1,11 +1,13 @@
 //! The project's tasks. It builds with a bare Rust toolchain, and installs the rest.
 
+mod bench;
 mod demo;
 mod packages;
 mod product;
 mod shell;
 mod test;
 mod validate;
+mod verdicts;
 mod vm;
 
 use std::process::ExitCode;
@@ -15,6 +17,7 @@ const USAGE: &str = "Usage: cargo xtask TASK
   demo               profile both lab proxies, and leave a report in target/demo
   lab                run the lab's proxies until Ctrl-C
   test [FILTER]      run the linters and the tests
+  bench              compare stack sampling with perf's DWARF mode
   vm [GUEST]… [-- FILTER]…  run the scenarios in QEMU, on 6.1, 6.12 and arm64
   validate [CHECK]…  check accuracy against planted answers and outside witnesses";
 
@@ -22,6 +25,7 @@ fn main() -> ExitCode {
     let args: Vec<String> = std::env::args().skip(1).collect();
     let args: Vec<&str> = args.iter().map(String::as_str).collect();
     let done = match args[..] {
+        ["bench"] => bench::run(),
         ["demo"] => demo::run(),
         ["lab"] => demo::leave_lab_up(),
         ["test", ref filter @ ..] => test::run(filter),

@@ -6,6 +6,9 @@ use anyhow::Result;
 
 pub fn run(filter: &[&str]) -> Result<()> {
     packages::ensure(&[packages::BUILD, packages::LAB, packages::TEST])?;
+    if lab::on_path("go").is_none() {
+        packages::ensure(&[&["golang-go"]])?;
+    }
     if filter.is_empty() {
         lint()?;
     }

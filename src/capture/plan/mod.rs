@@ -122,7 +122,10 @@ impl Plan {
         for name in &sampled {
             let is_cpu_time = name == Event::CPU_TIME;
             let rate = wanted.rate.filter(|rate| {
-                wanted.sample.contains(name) || is_cpu_time && (!named || matches!(rate, Rate::Frequency(_)))
+                // A frequency would pick switches by time, and the weights would be wrong.
+                let fits = name != Event::OFF_CPU || matches!(rate, Rate::Period(_));
+                fits && wanted.sample.contains(name)
+                    || is_cpu_time && (!named || matches!(rate, Rate::Frequency(_)))
             });
             planner.add_sampler(name, rate)?;
         }

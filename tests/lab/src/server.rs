@@ -14,6 +14,8 @@ use tempfile::TempDir;
 pub enum Kind {
     /// NGINX and LuaJIT.
     Fl1,
+    /// The same, with LuaJIT's compiler off.
+    Fl1Interpreted,
     /// Pingora.
     Fl2,
     /// A Pingora service with no hooks but the one that it must have.
@@ -24,6 +26,7 @@ impl Kind {
     pub fn name(self) -> &'static str {
         match self {
             Kind::Fl1 => "fl1",
+            Kind::Fl1Interpreted => "fl1-interpreted",
             Kind::Fl2 => "fl2",
             Kind::Plain => "plain",
         }
@@ -31,7 +34,7 @@ impl Kind {
 
     pub fn program(self) -> Option<PathBuf> {
         match self {
-            Kind::Fl1 => on_path("nginx"),
+            Kind::Fl1 | Kind::Fl1Interpreted => on_path("nginx"),
             _ => Some(target_dir().join("release").join(self.name())).filter(|path| path.is_file()),
         }
     }
@@ -51,10 +54,11 @@ impl Server {
         let origin = Server::origin()?;
         let (dir, address) = (folder()?, free_address()?);
         data::write(dir.path())?;
-        let mut server = if kind == Kind::Fl1 {
+        let mut server = if matches!(kind, Kind::Fl1 | Kind::Fl1Interpreted) {
             fs::write(dir.path().join("proxy.lua"), include_str!("../fl1/proxy.lua"))?;
             fs::write(dir.path().join("planted.lua"), include_str!("../fl1/planted.lua"))?;
             let http = include_str!("../fl1/http.conf").replace("@ORIGIN@", &origin.address.to_string());
+            let http = http.replace("@JIT@", if kind == Kind::Fl1 { "on" } else { "off" });
             Server::nginx(&http, dir, address, workers, cpus)?
         } else {
             let mut command =

@@ -26,7 +26,7 @@ fn each(runs: &[Value], pointer: &str, unit: f64) -> Result<Vec<f64>> {
 
 pub fn working_set(bench: &mut Bench) -> Result<()> {
     let runs = experiments(bench, &["chase", "1048576", "2000"])?;
-    bench.judge(
+    bench.verdicts.median(
         "working set of a 1 MiB chase, in MiB",
         &each(&runs, "/working_set_bytes/value", MIB)?,
         0.8..=1.2,
@@ -36,6 +36,10 @@ pub fn working_set(bench: &mut Bench) -> Result<()> {
 
 pub fn arithmetic(bench: &mut Bench) -> Result<()> {
     let runs = experiments(bench, &["arithmetic", "100"])?;
-    bench.judge("cold ratio of 100 µs of arithmetic", &each(&runs, "/cold_ratio/value", 1.0)?, 0.9..=1.1);
+    bench.verdicts.median(
+        "cold ratio of 100 µs of arithmetic",
+        &each(&runs, "/cold_ratio/value", 1.0)?,
+        0.9..=1.1,
+    );
     Ok(())
 }

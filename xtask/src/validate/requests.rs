@@ -55,13 +55,13 @@ fn compare(bench: &mut Bench, kind: Kind) -> Result<()> {
         totals.push(charged_ns / mixed_ns);
     }
     for ((route, _, tolerance), ratios) in ROUTES.iter().zip(&ratios) {
-        bench.judge(
+        bench.verdicts.median(
             &format!("{} {route}, mixed over alone", kind.name()),
             ratios,
             1.0 - tolerance..=1.0 + tolerance,
         );
     }
-    bench.judge(
+    bench.verdicts.median(
         &format!("{} charged over the scheduler's count for the same mix, unprobed", kind.name()),
         &totals,
         0.8..=1.2,

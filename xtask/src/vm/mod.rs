@@ -55,11 +55,8 @@ pub fn run(words: &[&str]) -> Result<()> {
             )?;
         }
         image.copy(lab::repository().join("tests"))?;
-        let script = format!(
-            "LAB_GUEST=1 {}=/workloads {} --color never {filters}",
-            Workload::PREBUILT,
-            scenarios.display()
-        );
+        let script =
+            format!("{}=/workloads {} --color never {filters}", Workload::PREBUILT, scenarios.display());
         if !boot(arm, &archive.kernel(kernel)?, &image.pack(&script)?)? {
             failed.push(name);
         }
@@ -99,6 +96,7 @@ fn fill_for_x86(image: &Image) -> Result<PathBuf> {
         Kind::Fl2.program(),
         Kind::Plain.program(),
         lab::on_path("wrk"),
+        lab::on_path("luajit"),
         lab::on_path("bpftool"),
     ];
     let modules =

@@ -1,0 +1,53 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* Finds the request that an NGINX stack is serving, with no probe. */
+#pragma once
+
+#include "walk.h"
+
+#define REQUEST_SIGNATURE 0x50545448 /* "HTTP" */
+#define SAVED_REGISTERS 6
+
+/* Of the path in a request, or 0 if the target is not NGINX. */
+u32 nginx_uri_offset;
+
+/* A live request is what its connection's `data` points to, or the parent of that. */
+__noinline int route_of_request(struct walk *w, u64 request)
+{
+	u64 head[2], active;
+
+	if (!w || request & 15 || request < 1 << 16 || request >> 47 || request - w->sp + (1 << 20) < 2 << 20)
+		return -1;
+	if (bpf_probe_read_user(head, sizeof(head), (void *)request) || (u32)head[0] != REQUEST_SIGNATURE)
+		return -1;
+	active = word_at(head[1]);
+	if (active != request && (u32)word_at(active) != REQUEST_SIGNATURE)
+		return -1;
+	return word_at(request + nginx_uri_offset) ? route_of_counted_string(&w->route, request + nginx_uri_offset) : -1;
+}
+
+/* Looks at the registers that the frame below `sp` saved for its caller. */
+__noinline int route_of_frame(struct walk *w, u64 sp)
+{
+	if (!w || bpf_probe_read_user(w->words, SAVED_REGISTERS * 8, (void *)sp - 8 - SAVED_REGISTERS * 8))
+		return -1;
+	for (int i = SAVED_REGISTERS - 1; i >= 0; i--) {
+		int route = route_of_request(w, w->words[i]);
+
+		if (route >= 0)
+			return route;
+	}
+	return -1;
+}
+
+/* From the outermost frame in, because inner frames hold leftovers from other requests. */
+__noinline int route_on_stack(struct walk *w)
+{
+	/* The outermost are the C library's, main's and the process cycle's. */
+	for (u32 i = 5; w && i <= OUTER_FRAMES && i < READ_ONCE(w->depth); i++) {
+		int route = route_of_frame(w, w->outer_sp[(READ_ONCE(w->depth) - i) % OUTER_FRAMES]);
+
+		if (route >= 0)
+			return route;
+	}
+	return -1;
+}

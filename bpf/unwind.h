@@ -1,0 +1,237 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* Unwinds a user stack with the tables that `src/target/unwind.rs` builds from .eh_frame. */
+#pragma once
+
+#include "luajit.h"
+
+#define MAX_NATIVE_FRAMES 384
+#define MEMO_BITS 12
+#define MOST_FRAME_BYTES (1 << 20)
+
+#if defined(__TARGET_ARCH_x86)
+/* From the stack pointer at the signal trampoline to the saved registers. */
+enum { SIGNAL_BP = 120, SIGNAL_SP = 160, SIGNAL_PC = 168, SIGNAL_LR = 0 };
+#define CODE_POINTER (~0ULL)
+#else
+enum { SIGNAL_BP = 544, SIGNAL_LR = 552, SIGNAL_SP = 560, SIGNAL_PC = 568 };
+/* Pointer authentication signs the rest. */
+#define CODE_POINTER ((1ULL << 48) - 1)
+#endif
+
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(map_flags, BPF_F_MMAPABLE);
+	__uint(max_entries, 1);
+	__type(key, u32);
+	__type(value, struct row);
+} cl_rows SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, MAX_RULES);
+	__type(key, u32);
+	__type(value, struct rule);
+} cl_rules SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, 16384);
+	__type(key, u32);
+	__type(value, struct code_space);
+} cl_spaces SEC(".maps");
+
+/* Recent searches. Return addresses repeat, and a search costs twenty cache misses. */
+struct memo {
+	u64 pc;
+	u32 space;
+	u32 rule;
+};
+
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, 1);
+	__type(key, u32);
+	__type(value, struct memo);
+} cl_memos SEC(".maps");
+
+#define NOT_CODE (-1)
+
+/* Halves the rows from `low` to `high`, keeping at `low` the last one that starts at or before `address`. */
+__noinline int narrow_rows(struct walk *w, u32 address)
+{
+	struct row *row;
+	u32 middle;
+
+	if (!w || w->high - w->low < 2)
+		return false;
+	middle = (w->low + w->high) / 2;
+	row = bpf_map_lookup_elem(&cl_rows, &middle);
+	if (row && row->address <= address)
+		w->low = middle;
+	else
+		w->high = middle;
+	return true;
+}
+
+__noinline int search_rule(struct walk *w, u64 pc)
+{
+	struct code_space *space = w ? bpf_map_lookup_elem(&cl_spaces, &w->space) : NULL;
+	struct code_range *range;
+	struct row *row;
+
+	if (!space)
+		return NOT_CODE;
+	w->low = 0;
+	for (u32 step = MAX_RANGES / 2; step; step /= 2) {
+		u64 next = (READ_ONCE(w->low) + step) % MAX_RANGES;
+
+		if (next < space->count && space->ranges[next].start <= pc)
+			w->low = next;
+	}
+	range = &space->ranges[READ_ONCE(w->low) % MAX_RANGES];
+	if (pc < range->start || pc >= range->end)
+		return NOT_CODE;
+	w->low = range->first_row;
+	w->high = range->first_row + range->rows;
+	for (u32 i = 0; i < 24 && narrow_rows(w, pc - range->bias); i++)
+		;
+	row = bpf_map_lookup_elem(&cl_rows, &w->low);
+	return row && range->rows && row->address <= pc - range->bias ? row->rule : 0;
+}
+
+static __always_inline s32 find_rule(struct walk *w, u64 pc)
+{
+	u32 slot = bpf_get_smp_processor_id() << MEMO_BITS | pc * 0x9e3779b97f4a7c15 >> (64 - MEMO_BITS);
+	struct memo *memo = bpf_map_lookup_elem(&cl_memos, &slot);
+
+	if (!memo)
+		return NOT_CODE;
+	if (memo->pc != pc || memo->space != w->space) {
+		memo->rule = search_rule(w, pc);
+		memo->pc = pc;
+		memo->space = w->space;
+	}
+	return memo->rule;
+}
+
+static __always_inline int leave_signal_frame(struct walk *w)
+{
+	w->bp_at = w->sp + SIGNAL_BP;
+	w->lr = word_at(w->sp + SIGNAL_LR);
+	w->exact = true;
+	return read_word(&w->pc, w->sp + SIGNAL_PC) && read_word(&w->sp, w->sp + SIGNAL_SP) ? OUTCOME_RUNNING : OUTCOME_UNREADABLE;
+}
+
+/* Moves to the caller by `w->rule`. */
+__noinline int leave_frame(struct walk *w)
+{
+	u64 cfa;
+
+	if (!w)
+		return OUTCOME_UNSUPPORTED;
+	switch (w->rule.kind) {
+	case RULE_OUTERMOST:
+		return OUTCOME_COMPLETE;
+	case RULE_SIGNAL:
+		return leave_signal_frame(w);
+	case RULE_SP:
+	case RULE_LUA_VM:
+		cfa = w->sp + w->rule.cfa;
+		break;
+	case RULE_BP:
+		cfa = frame_pointer(w) + w->rule.cfa;
+		break;
+	case RULE_SP_DEREF:
+		cfa = word_at(w->sp + w->rule.cfa) + w->rule.addend;
+		break;
+	case RULE_BP_DEREF:
+		cfa = word_at(frame_pointer(w) + w->rule.cfa) + w->rule.addend;
+		break;
+	case RULE_PLT:
+		/* Each entry pushes one word, at its eleventh byte. */
+		cfa = w->sp + ((w->pc & 15) >= 11 ? 16 : 8);
+		break;
+	default:
+		return OUTCOME_UNSUPPORTED;
+	}
+	if (cfa - w->sp > MOST_FRAME_BYTES)
+		return OUTCOME_UNREADABLE;
+	if (w->rule.kind == RULE_BP_DEREF)
+		w->bp_at = w->bp; /* a realigned frame saves it where it points */
+	else if (w->rule.saved_bp)
+		w->bp_at = cfa + w->rule.saved_bp;
+	if (w->rule.saved_ra ? !read_word(&w->lr, cfa + w->rule.saved_ra) : !w->exact)
+		return OUTCOME_UNREADABLE;
+	w->pc = w->lr & CODE_POINTER;
+	w->sp = cfa;
+	w->exact = false;
+	return OUTCOME_RUNNING;
+}
+
+static __always_inline void use_rule(struct walk *w, u32 kind, s32 cfa)
+{
+	w->rule.kind = kind;
+	w->rule.cfa = cfa;
+	w->rule.saved_bp = -16;
+	w->rule.saved_ra = -8;
+}
+
+/* Sends one native frame, after any Lua frames that it holds. */
+__noinline int unwind_step(struct walk *w)
+{
+	int lua = OUTCOME_UNKNOWN_CODE, outcome;
+	struct rule *rule;
+	s32 index;
+	u64 pc;
+
+	if (!w)
+		return OUTCOME_UNSUPPORTED;
+	/* A return address belongs to the instruction after the call, which may be another function's. */
+	pc = w->pc - !w->exact;
+	index = find_rule(w, pc);
+	rule = bpf_map_lookup_elem(&cl_rules, &index);
+	if (w->lua.layout.dispatch && (!rule || rule->kind == RULE_LUA_VM))
+		lua = lua_unwind(w, !rule);
+	if (!push_frame(w, lua == OUTCOME_UNKNOWN_CODE ? TAG_NATIVE : TAG_LUA_VM, pc))
+		return OUTCOME_TOO_DEEP;
+	w->outer_sp[w->depth++ % OUTER_FRAMES] = w->sp;
+
+	if (lua != OUTCOME_UNKNOWN_CODE) {
+		if (lua != OUTCOME_COMPLETE)
+			w->sample.head.outcome = lua;
+		use_rule(w, RULE_LUA_VM, CFRAME_BYTES);
+		return leave_frame(w);
+	}
+	if (rule && rule->kind != RULE_MISSING) {
+		w->rule = *rule;
+		return leave_frame(w);
+	}
+	/* Go and most JIT compilers have no tables, and keep a frame pointer. */
+	use_rule(w, RULE_BP, 16);
+	outcome = w->space ? leave_frame(w) : OUTCOME_UNREADABLE;
+	return outcome == OUTCOME_RUNNING ? outcome : rule ? OUTCOME_NO_RULE : OUTCOME_UNKNOWN_CODE;
+}
+
+/* Fills in the frames from `used` on, and the outcome. */
+__noinline int unwind(struct walk *w)
+{
+	int outcome = OUTCOME_TOO_DEEP;
+
+	if (!w)
+		return 0;
+	w->bp_at = w->depth = w->lua.calls = w->sample.head.lua_global = 0;
+	w->sample.head.outcome = OUTCOME_COMPLETE;
+	w->exact = true;
+	for (u32 i = 0; i < MAX_NATIVE_FRAMES; i++) {
+		int step = unwind_step(w);
+
+		if (step != OUTCOME_RUNNING) {
+			outcome = step;
+			break;
+		}
+	}
+	if (outcome != OUTCOME_COMPLETE)
+		w->sample.head.outcome = outcome;
+	return 0;
+}

@@ -1,0 +1,166 @@
+//! Turns the words that BPF sends into named frames.
+
+use super::programs::types::{outcome, tag};
+use super::records::RawSample;
+use super::targets::Process;
+use crate::model::{Cut, Frame, FrameKind, LuaMode, Stack};
+use crate::target::Symbols;
+use crate::target::luajit::{Call, Callee, LuaNames};
+use std::collections::HashMap;
+
+const TAG_SHIFT: u32 = 56;
+const LUA_NAMES_LIFE_NS: u64 = 10_000_000_000;
+
+#[derive(Default)]
+pub struct Stacks {
+    pub symbols: Symbols,
+    /// By process, with when it was made.
+    lua: HashMap<u32, (u64, LuaNames)>,
+}
+
+fn cut(raw: &RawSample) -> Option<Cut> {
+    Some(match outcome(raw.head.outcome) {
+        outcome::OUTCOME_COMPLETE => return None,
+        outcome::OUTCOME_UNKNOWN_CODE => Cut::UnknownCode,
+        outcome::OUTCOME_NO_RULE => Cut::NoRule,
+        outcome::OUTCOME_UNSUPPORTED => Cut::UnsupportedRule,
+        outcome::OUTCOME_TOO_DEEP => Cut::TooDeep,
+        outcome::OUTCOME_LUA_UNREADABLE => Cut::LuaUnreadable,
+        _ => Cut::Unreadable,
+    })
+}
+
+/// None outside the VM.
+pub fn lua_mode(raw: &RawSample) -> Option<LuaMode> {
+    (raw.head.lua_global != 0).then_some(match raw.head.lua_vmstate {
+        0.. => LuaMode::Trace,
+        -1 => LuaMode::Interpreter,
+        -2 => LuaMode::C,
+        -3 => LuaMode::Gc,
+        _ => LuaMode::Compiler,
+    })
+}
+
+impl Stacks {
+    /// The process has exited, or runs another program.
+    pub fn forget(&mut self, pid: u32) {
+        self.lua.remove(&pid);
+    }
+
+    pub fn name(&mut self, raw: &RawSample, process: &Process) -> Stack {
+        let (kernel, user) = raw.frames.split_at((raw.head.kernel_frames as usize).min(raw.frames.len()));
+        let mut frames = self.user_frames(raw, user, process);
+        if raw.head.precise_ip != 0 && kernel.is_empty() {
+            self.place_leaf(raw.head.precise_ip, process, &mut frames);
+        }
+        for (depth, address) in kernel.iter().enumerate().rev() {
+            self.symbols.push_kernel(address.wrapping_sub((depth > 0).into()), &mut frames);
+        }
+        Stack { frames, cut: cut(raw) }
+    }
+
+    /// IBS and PEBS name an instruction that ran some time before the interrupt. If its function is on the stack,
+    /// the frames above came later. If not, it has returned since.
+    fn place_leaf(&mut self, address: u64, process: &Process, frames: &mut Vec<u32>) {
+        let Some(mapping) = process.space.find(address).filter(|mapping| mapping.binary.is_some()) else {
+            return;
+        };
+        let in_vm =
+            |elf_address| process.code.lua.as_ref().is_some_and(|lua| lua.interpreter.contains(&elf_address));
+        if mapping
+            .binary
+            .as_ref()
+            .and_then(|binary| binary.address_of(mapping.file_offset(address)))
+            .is_some_and(in_vm)
+        {
+            return;
+        }
+        let mut leaf = Vec::new();
+        self.symbols.push_user(&process.space, address, &mut leaf);
+        frames.truncate(frames.iter().rposition(|frame| Some(frame) == leaf.first()).unwrap_or(frames.len()));
+        frames.extend(leaf);
+    }
+
+    /// Root first.
+    fn user_frames(&mut self, raw: &RawSample, words: &[u64], process: &Process) -> Vec<u32> {
+        let (mut frames, mut calls, mut compiled) = (Vec::new(), Vec::<Call>::new(), None);
+        for (depth, &word) in words.iter().enumerate() {
+            let value = word & ((1 << TAG_SHIFT) - 1);
+            match tag((word >> TAG_SHIFT) as u32) {
+                tag::TAG_LUA_TRACE => compiled = Some(value),
+                tag::TAG_LUA_FUNCTION => calls.push((Callee::Function(value), None)),
+                tag::TAG_LUA_BUILTIN => calls.push((Callee::Builtin(value), None)),
+                tag::TAG_LUA_CALL => calls.last_mut().into_iter().for_each(|call| call.1 = Some(value)),
+                tag::TAG_LUA_VM => {
+                    self.push_lua(raw, process, std::mem::take(&mut calls), compiled.take(), &mut frames)
+                }
+                // A wrong guess at a frame pointer leads to addresses that are not code.
+                _ if depth > 0 && !process.space.find(value).is_some_and(|mapping| mapping.executable) => {
+                    break;
+                }
+                _ => {
+                    let first = frames.len();
+                    self.symbols.push_user(&process.space, value, &mut frames);
+                    frames[first..].reverse();
+                }
+            }
+        }
+        frames.reverse();
+        frames
+    }
+
+    /// Leaf first. They stand in for the VM's own frame.
+    fn push_lua(
+        &mut self,
+        raw: &RawSample,
+        process: &Process,
+        mut calls: Vec<Call>,
+        compiled: Option<u64>,
+        frames: &mut Vec<u32>,
+    ) {
+        let (head, interner) = (&raw.head, &mut self.symbols.frames);
+        let fresh = || (head.time_ns, LuaNames::new(head.pid));
+        let known = self.lua.entry(head.pid).or_insert_with(fresh);
+        if head.time_ns > known.0 + LUA_NAMES_LIFE_NS {
+            *known = fresh();
+        }
+        if let Some((address, traces)) = compiled.zip(process.code.lua.as_ref().and_then(|lua| lua.traces)) {
+            known.1.expand(
+                &mut calls,
+                head.lua_global.wrapping_add(traces.into()),
+                head.lua_vmstate,
+                address,
+            );
+        }
+        if calls.is_empty() {
+            frames.push(interner.intern(Frame {
+                kind: FrameKind::Native,
+                name: None,
+                module: "[LuaJIT VM]".into(),
+                offset: None,
+            }));
+        }
+        frames.extend(calls.into_iter().map(|call| known.1.frame(call, interner)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::programs::types;
+    use super::*;
+    use crate::target::{AddressSpace, Binaries};
+
+    #[test]
+    fn a_precise_leaf_replaces_the_frames_that_came_after_it() {
+        let space = AddressSpace::read(std::process::id(), &mut Binaries::default()).unwrap();
+        let (process, mut stacks) = (Process::with(space), Stacks::default());
+        let [outer, inner, returned] =
+            [libc::fork as *const (), libc::getpid as _, libc::getppid as _].map(|f| f as u64);
+        let mut name = |frames: &[u64], precise_ip| {
+            let head = types::sample_head { precise_ip, ..Default::default() };
+            stacks.name(&RawSample { head, frames: frames.into() }, &process).frames
+        };
+        assert_eq!(name(&[inner, outer], outer), name(&[outer], 0));
+        assert_eq!(name(&[inner, outer], returned), name(&[returned, inner, outer], 0));
+    }
+}

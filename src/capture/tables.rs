@@ -1,0 +1,181 @@
+//! Gives the unwinder in BPF each process's code ranges and each binary's rules.
+
+use super::programs::{Programs, types};
+use super::records::Plain;
+use crate::target::luajit::layout::{self, Layout};
+use crate::target::unwind::{Cfa, Rule};
+use crate::target::{AddressSpace, Binary};
+use anyhow::Result;
+use libbpf_rs::{MapCore, MapFlags};
+use memmap2::{MmapMut, MmapOptions};
+use std::collections::{BTreeSet, HashMap};
+use std::os::fd::{AsFd, AsRawFd};
+use types::rule_kind as Kind;
+
+#[derive(Clone, Default)]
+struct Loaded {
+    first_row: u32,
+    rows: u32,
+    /// The ELF address that rows count from.
+    base: u64,
+    lua: Option<Layout>,
+}
+
+/// A process's code, as the kernel knows it.
+#[derive(Clone, Default)]
+pub struct Code {
+    pub space: u32,
+    pub lua: Option<Layout>,
+}
+
+pub struct Tables {
+    rows: MmapMut,
+    rows_used: usize,
+    rules: HashMap<Rule, u32>,
+    /// By build id, or else by the binary's own id.
+    binaries: HashMap<Vec<u8>, Loaded>,
+    /// By content.
+    spaces: HashMap<Vec<u8>, u32>,
+    /// Never reused, because BPF remembers searches by it.
+    last_space: u32,
+    pub notes: BTreeSet<String>,
+}
+
+fn encode(rule: Rule) -> types::rule {
+    let (kind, cfa, addend) = match rule.cfa {
+        Cfa::Missing => (Kind::RULE_MISSING, 0, 0),
+        Cfa::Unsupported => (Kind::RULE_UNSUPPORTED, 0, 0),
+        Cfa::Outermost => (Kind::RULE_OUTERMOST, 0, 0),
+        Cfa::Offset { from_bp, offset } => (if from_bp { Kind::RULE_BP } else { Kind::RULE_SP }, offset, 0),
+        Cfa::Loaded { from_bp, offset, addend } => {
+            (if from_bp { Kind::RULE_BP_DEREF } else { Kind::RULE_SP_DEREF }, offset, addend)
+        }
+        Cfa::Plt => (Kind::RULE_PLT, 0, 0),
+        Cfa::Signal => (Kind::RULE_SIGNAL, 0, 0),
+        Cfa::LuaVm => (Kind::RULE_LUA_VM, 80, 0),
+    };
+    types::rule { kind: kind.0, cfa, addend, saved_bp: rule.saved_bp, saved_ra: rule.saved_ra, pad: 0 }
+}
+
+impl Tables {
+    pub fn new(programs: &Programs) -> Result<Tables> {
+        let map = &programs.skeleton.maps.cl_rows;
+        // SAFETY: only this value writes to the map, and only to rows that BPF has not been told of.
+        let rows = unsafe {
+            MmapOptions::new()
+                .len(map.max_entries() as usize * size_of::<types::row>())
+                .map_mut(map.as_fd().as_raw_fd())
+        }?;
+        let (binaries, spaces, notes) = Default::default();
+        Ok(Tables {
+            rows,
+            rows_used: 0,
+            rules: [(Rule::default(), 0)].into(),
+            binaries,
+            spaces,
+            last_space: 0,
+            notes,
+        })
+    }
+
+    fn rule(&mut self, programs: &Programs, rule: Rule) -> u32 {
+        let next = self.rules.len() as u32;
+        *self.rules.entry(rule).or_insert_with(|| {
+            let stored = programs.skeleton.maps.cl_rules.update(
+                &next.to_ne_bytes(),
+                encode(rule).as_bytes(),
+                MapFlags::ANY,
+            );
+            stored.map_or(0, |()| next)
+        })
+    }
+
+    fn binary(&mut self, programs: &Programs, binary: &Binary) -> Loaded {
+        let key = binary.build_id().map_or(binary.id.to_ne_bytes().into(), Vec::from);
+        if let Some(known) = self.binaries.get(&key) {
+            return known.clone();
+        }
+        let table = binary.unwind_table();
+        let lua = layout::find(binary, table).and_then(|found| {
+            found
+                .map_err(|why| {
+                    self.notes
+                        .insert(format!("{} has native stacks only, with no Lua frames: {why}", binary.name))
+                })
+                .ok()
+        });
+        let (first, base) = (self.rows_used, table.rows.first().map_or(0, |row| row.0));
+        let mut rows = Vec::new();
+        for &(address, rule) in table.rows.iter().take_while(|row| row.0 - base <= u32::MAX.into()) {
+            let in_vm = lua.as_ref().is_some_and(|lua| lua.interpreter.contains(&address));
+            rows.push([
+                (address - base) as u32,
+                self.rule(programs, if in_vm { Rule { cfa: Cfa::LuaVm, ..rule } } else { rule }),
+            ]);
+        }
+        match bytemuck::cast_slice_mut::<u8, [u32; 2]>(&mut self.rows).get_mut(first..first + rows.len()) {
+            Some(room) => room.copy_from_slice(&rows),
+            None => {
+                self.notes.insert(format!(
+                    "the unwind tables are full, so stacks stop at {}; record fewer programs at once",
+                    binary.name
+                ));
+                rows.clear();
+            }
+        }
+        self.rows_used += rows.len();
+        self.binaries
+            .entry(key)
+            .or_insert(Loaded { first_row: first as u32, rows: rows.len() as u32, base, lua })
+            .clone()
+    }
+
+    /// Points a target process at tables for these mappings.
+    pub fn install(&mut self, programs: &Programs, pid: u32, space: &AddressSpace, code_pages: u64) -> Code {
+        let (mut value, mut lua) = (types::code_space::default(), None);
+        for mapping in &space.mappings {
+            let Some((binary, address)) = mapping.binary.as_ref().and_then(|binary| {
+                Some((binary, binary.address_near(mapping.offset, mapping.end - mapping.start)?))
+            }) else {
+                continue;
+            };
+            let Some(range) = value.ranges.get_mut(value.count as usize) else {
+                self.notes.insert("a process has over 256 libraries, so stacks stop at the rest".into());
+                break;
+            };
+            let loaded = self.binary(programs, binary);
+            let bias = mapping.start.wrapping_sub(address).wrapping_add(loaded.base);
+            *range = types::code_range {
+                start: mapping.start,
+                end: mapping.end,
+                bias,
+                first_row: loaded.first_row,
+                rows: loaded.rows,
+            };
+            value.count += 1;
+            lua = lua.or(loaded.lua);
+        }
+        if let Some(&Layout { dispatch, vmstate, cur_l, jit_base, .. }) = lua.as_ref() {
+            value.lua = types::lua_layout { dispatch, vmstate, cur_l, jit_base };
+        }
+        let maps = &programs.skeleton.maps;
+        let space = *self.spaces.entry(value.as_bytes().into()).or_insert_with(|| {
+            self.last_space += 1;
+            maps.cl_spaces
+                .update(&self.last_space.to_ne_bytes(), value.as_bytes(), MapFlags::ANY)
+                .map_or(0, |()| self.last_space)
+        });
+        // It fails only for a process that has exited.
+        let process = types::process { space, code_pages, ..Default::default() };
+        let _ = maps.cl_targets.update(&pid.to_ne_bytes(), process.as_bytes(), MapFlags::EXIST);
+        Code { space, lua }
+    }
+
+    /// Frees the ranges that no process uses any more.
+    pub fn retain(&mut self, programs: &Programs, used: &BTreeSet<u32>) {
+        self.spaces.retain(|_, id| {
+            used.contains(id)
+                || programs.skeleton.maps.cl_spaces.delete(&id.to_ne_bytes()).is_err() && *id != 0
+        });
+    }
+}

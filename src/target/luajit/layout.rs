@@ -1,0 +1,105 @@
+//! Reads LuaJIT's layout from its interpreter's own instructions, since forks move fields and ship no debug data.
+
+use crate::target::Binary;
+use crate::target::unwind::{Cfa, UnwindTable};
+use memchr::memmem;
+use object::{Object, ObjectSymbol};
+use std::ops::Range;
+
+/// Offsets from the global state.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Layout {
+    /// ELF addresses.
+    pub interpreter: Range<u64>,
+    pub dispatch: u32,
+    pub vmstate: u32,
+    pub cur_l: u32,
+    pub jit_base: u32,
+    /// None in a build with no compiler.
+    pub traces: Option<u32>,
+}
+
+/// None for a binary with no LuaJIT in it, and the reason for one whose stacks can't be walked.
+pub fn find(binary: &Binary, table: &UnwindTable) -> Option<Result<Layout, &'static str>> {
+    // The interpreter is one long function with one rule.
+    let whole = |pair: &&[(u64, _)]| pair[1].0 - pair[0].0 > 8192;
+    let candidates = table
+        .rows
+        .windows(2)
+        .filter(whole)
+        .filter(|pair| pair[0].1.cfa == Cfa::Offset { from_bp: false, offset: 80 });
+    let derived = candidates
+        .map(|pair| pair[0].0..pair[1].0)
+        .find_map(|range| derive(binary.read(range.start, range.end - range.start)?, range));
+    derived.or_else(|| {
+        let elf = binary.elf()?;
+        let has_luajit = elf
+            .dynamic_symbols()
+            .chain(elf.symbols())
+            .any(|symbol| symbol.is_definition() && symbol.name() == Ok("luaJIT_setmode"));
+        has_luajit.then_some(Err("it is not an x86-64 GC64 build with .eh_frame for its interpreter"))
+    })
+}
+
+/// The 32-bit operand between two byte patterns.
+fn operand(code: &[u8], before: &[u8], after: &[u8]) -> Option<i32> {
+    memmem::find_iter(code, before).find_map(|at| {
+        let (value, rest) = code[at + before.len()..].split_first_chunk()?;
+        rest.starts_with(after).then_some(i32::from_le_bytes(*value))
+    })
+}
+
+/// The interpreter keeps DISPATCH in r14, and the state in rbp.
+fn derive(code: &[u8], interpreter: Range<u64>) -> Option<Result<Layout, &'static str>> {
+    // mov 0x10(%rbp), %r14; add $dispatch, %r14
+    let dispatch = operand(code, b"\x4c\x8b\x75\x10\x49\x81\xc6", b"")?;
+    let field = |before: &[u8], after: &[u8]| {
+        u32::try_from(dispatch.checked_add(operand(code, before, after)?)?).ok()
+    };
+    // What `bpf/luajit.h` takes as fixed: L->cframe, L->base, L->maxstack, and the state's slot in the native frame.
+    let fixed: [&[u8]; 4] =
+        [b"\x48\x89\x65\x50", b"\x48\x8b\x55\x20", b"\x48\x3b\x45\x30", b"\x48\x89\x7c\x24\x10"];
+    let layout = || {
+        Some(Layout {
+            interpreter,
+            dispatch: dispatch.try_into().ok()?,
+            // movl $-1, vmstate(%r14)
+            vmstate: field(b"\x41\xc7\x86", b"\xff\xff\xff\xff")?,
+            // mov %rbp, cur_l(%r14); and then the store above
+            cur_l: field(b"\x49\x89\xae", b"\x41\xc7\x86")?,
+            // movq $0, jit_base(%r14)
+            jit_base: field(b"\x49\xc7\x86", b"\0\0\0\0")?,
+            // mov traces(%r14), %rcx; mov (%rcx,%rax,8), %rax; mov 0x58(%rax), %rax
+            traces: field(b"\x49\x8b\x8e", b"\x48\x8b\x04\xc1\x48\x8b\x40\x58"),
+        })
+    };
+    let fits = fixed.iter().all(|pattern| memmem::find(code, pattern).is_some());
+    Some(layout().filter(|_| fits).ok_or("its lua_State or its interpreter differs from LuaJIT 2.1's"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn moved_globals_are_followed_and_a_moved_state_is_refused() {
+        let code = |cframe: u8| {
+            let mut code = b"\x4c\x8b\x75\x10\x49\x81\xc6\x00\x10\0\0\x49\x89\xae\x00\xf2\xff\xff\x41\xc7\x86\x00\xf1\xff\xff\xff\xff\xff\xff".to_vec();
+            code.extend(b"\x49\xc7\x86\x08\xf2\xff\xff\0\0\0\0\x48\x8b\x55\x20\x48\x3b\x45\x30\x48\x89\x7c\x24\x10\x48\x89\x65");
+            code.push(cframe);
+            derive(&code, 0..1).unwrap()
+        };
+        assert_eq!(
+            code(0x50),
+            Ok(Layout {
+                interpreter: 0..1,
+                dispatch: 4096,
+                vmstate: 256,
+                cur_l: 512,
+                jit_base: 520,
+                traces: None
+            })
+        );
+        assert!(code(0x58).is_err());
+    }
+}

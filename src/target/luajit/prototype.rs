@@ -1,0 +1,148 @@
+//! A Lua function's prototype, copied from the target, and the names that its bytecode gives its callees.
+
+use super::Memory;
+
+const HEADER_BYTES: u64 = 104;
+const TYPE_PROTOTYPE: u8 = 7;
+const MOST_BYTES: u64 = 1 << 20;
+
+const OP_MOV: u8 = 18;
+const OP_UGET: u8 = 45;
+const OP_GGET: u8 = 54;
+const OP_TGETS: u8 = 57;
+const OP_ITERC: u8 = 69;
+const OP_FUNCTION_HEADERS: std::ops::RangeInclusive<u8> = 89..=94;
+
+/// LuaJIT keeps the header, the bytecode, the constants and the debug data in one block.
+pub struct Prototype {
+    address: u64,
+    bytes: Vec<u8>,
+}
+
+impl Prototype {
+    /// By the address of its first instruction.
+    pub fn at(memory: &Memory, bytecode: u64) -> Option<Prototype> {
+        let address = bytecode.checked_sub(HEADER_BYTES)?;
+        let header = Prototype { address, bytes: memory.read(address, HEADER_BYTES)? };
+        let size = header
+            .number(56, 4)
+            .filter(|size| header.bytes[9] == TYPE_PROTOTYPE && (HEADER_BYTES..MOST_BYTES).contains(size))?;
+        Some(Prototype { address, bytes: memory.read(address, size)? })
+    }
+
+    /// The one that holds an instruction, found by looking back for a function's header.
+    pub fn around(memory: &Memory, instruction: u64) -> Option<Prototype> {
+        let mut end = instruction.checked_add(4)?;
+        for _ in 0..64 {
+            let start = end.checked_sub(1)? & !0xfff;
+            let page = memory.read(start, end - start)?;
+            let headers = page
+                .chunks_exact(4)
+                .enumerate()
+                .rev()
+                .filter(|(_, code)| OP_FUNCTION_HEADERS.contains(&code[0]));
+            if let Some(found) =
+                headers.take(1).find_map(|(index, _)| Prototype::at(memory, start + 4 * index as u64))
+            {
+                return found.position(instruction).map(|_| found);
+            }
+            end = start;
+        }
+        None
+    }
+
+    fn number(&self, offset: u64, size: usize) -> Option<u64> {
+        let bytes = self.bytes.get(usize::try_from(offset).ok()?..)?.get(..size)?;
+        Some(bytes.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte)))
+    }
+
+    /// From where one of its own pointers points, to its end.
+    fn behind(&self, field: u64) -> Option<&[u8]> {
+        self.bytes.get(usize::try_from(self.number(field, 8)?.checked_sub(self.address)?).ok()?..)
+    }
+
+    pub fn bytecode(&self) -> u64 {
+        self.address + HEADER_BYTES
+    }
+
+    pub fn first_line(&self) -> u64 {
+        self.number(72, 4).unwrap_or(0)
+    }
+
+    pub fn chunk(&self, memory: &Memory) -> Option<String> {
+        memory.string(self.number(64, 8)?)
+    }
+
+    fn position(&self, instruction: u64) -> Option<u64> {
+        Some(instruction.checked_sub(self.bytecode())? / 4)
+            .filter(|&position| Some(position) < self.number(12, 4))
+    }
+
+    fn instruction(&self, position: u64) -> Option<[u8; 4]> {
+        Some((self.number(HEADER_BYTES + 4 * position, 4)? as u32).to_le_bytes())
+    }
+
+    fn constant(&self, memory: &Memory, index: u64) -> Option<String> {
+        memory.string(
+            self.number(self.number(32, 8)?.checked_sub(self.address)?.checked_sub(8 * (index + 1))?, 8)?,
+        )
+    }
+
+    /// The local variable in a slot. Each has a name, or a number below 7, and then its start and its length.
+    fn local(&self, position: u64, mut slot: u8) -> Option<String> {
+        let (mut rest, mut start) = (self.behind(96)?, 0u64);
+        loop {
+            let length = match *rest.first()? {
+                0 => return None,
+                1..7 => 0,
+                _ => memchr::memchr(0, rest)?,
+            };
+            let name = &rest[..length];
+            let mut numbers = gimli::EndianSlice::new(&rest[length + 1..], gimli::LittleEndian);
+            start = start
+                .checked_add(gimli::Reader::read_uleb128(&mut numbers).ok()?)
+                .filter(|&start| start <= position)?;
+            let end = start.saturating_add(gimli::Reader::read_uleb128(&mut numbers).ok()?);
+            rest = numbers.slice();
+            if position < end {
+                let Some(later) = slot.checked_sub(1) else {
+                    return (length > 0).then(|| String::from_utf8_lossy(name).into());
+                };
+                slot = later;
+            }
+        }
+    }
+
+    /// What the call instruction at this address calls its callee, as a Lua traceback would.
+    pub fn callee(&self, memory: &Memory, call: u64) -> Option<String> {
+        let mut position = self.position(call)?;
+        let [op, mut slot, ..] = self.instruction(position)?;
+        slot = slot.checked_sub(if op == OP_ITERC { 3 } else { 0 })?;
+        loop {
+            if let Some(name) = self.local(position, slot) {
+                return Some(name);
+            }
+            // Below 18 are comparisons, and from 46 to 50 and from 60 on, A is not a result.
+            let writes = |&at: &u64| {
+                self.instruction(at).is_some_and(|[op, a, ..]| {
+                    a == slot && matches!(op, 18..=45 | 51..=54 | 56..=59 | 65 | 66)
+                })
+            };
+            position = (1..position).rev().find(writes)?;
+            let [op, _, c, b] = self.instruction(position)?;
+            let d = u64::from(u16::from_le_bytes([c, b]));
+            match op {
+                OP_MOV => slot = c,
+                OP_GGET => return self.constant(memory, d),
+                OP_TGETS => return self.constant(memory, c.into()),
+                OP_UGET => {
+                    return Some(
+                        String::from_utf8_lossy(self.behind(88)?.split(|&byte| byte == 0).nth(d as usize)?)
+                            .into(),
+                    );
+                }
+                _ => return None,
+            }
+        }
+    }
+}

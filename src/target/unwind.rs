@@ -1,0 +1,195 @@
+//! Reduces a binary's `.eh_frame` to one small rule for each stretch of code.
+
+use super::Binary;
+use gimli::{
+    BaseAddresses, CfaRule, CieOrFde, EhFrame, EndianSlice, FrameDescriptionEntry, LittleEndian, Operation,
+    Register, RegisterRule, UnwindContext, UnwindSection, UnwindTableRow,
+};
+use object::{Object, ObjectSection, ObjectSymbol};
+use std::ops::Range;
+
+type Bytes<'b> = EndianSlice<'b, LittleEndian>;
+
+const ARM: bool = cfg!(target_arch = "aarch64");
+const SP: Register = if ARM { gimli::AArch64::SP } else { gimli::X86_64::RSP };
+const BP: Register = if ARM { gimli::AArch64::X29 } else { gimli::X86_64::RBP };
+
+/// Where the stack pointer was before the call.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Cfa {
+    #[default]
+    Missing,
+    Unsupported,
+    Outermost,
+    Offset {
+        from_bp: bool,
+        offset: i32,
+    },
+    Loaded {
+        from_bp: bool,
+        offset: i32,
+        addend: i32,
+    },
+    Plt,
+    Signal,
+    LuaVm,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Rule {
+    pub cfa: Cfa,
+    /// From the CFA, or 0 for a register that is not saved.
+    pub saved_bp: i32,
+    pub saved_ra: i32,
+}
+
+#[derive(Default)]
+pub struct UnwindTable {
+    /// By ELF address. Each holds until the next.
+    pub rows: Vec<(u64, Rule)>,
+    /// In order.
+    pub functions: Vec<Range<u64>>,
+}
+
+impl Rule {
+    fn only(cfa: Cfa) -> Rule {
+        Rule { cfa, ..Rule::default() }
+    }
+
+    /// At a function's first instruction.
+    fn entry() -> Rule {
+        let (offset, saved_ra) = if ARM { (0, 0) } else { (8, -8) };
+        Rule { cfa: Cfa::Offset { from_bp: false, offset }, saved_bp: 0, saved_ra }
+    }
+}
+
+impl UnwindTable {
+    /// Entries that do not parse are left out.
+    pub fn build(binary: &Binary) -> UnwindTable {
+        let (mut spans, mut functions) = (Vec::new(), Vec::new());
+        let Some(elf) = binary.elf() else { return UnwindTable::default() };
+        if let Some(section) = elf.section_by_name(".eh_frame") {
+            let mut frames = EhFrame::new(section.data().unwrap_or_default(), LittleEndian);
+            frames.set_vendor(if ARM { gimli::Vendor::AArch64 } else { gimli::Vendor::Default });
+            let (bases, mut context) =
+                (BaseAddresses::default().set_eh_frame(section.address()), UnwindContext::new());
+            let mut entries = frames.entries(&bases);
+            while let Ok(Some(entry)) = entries.next() {
+                let CieOrFde::Fde(partial) = entry else { continue };
+                let Ok(fde) = partial.parse(EhFrame::cie_from_offset) else { continue };
+                functions.push(fde.initial_address()..fde.end_address());
+                let Ok(mut rows) = fde.rows(&frames, &bases, &mut context) else { continue };
+                while let Ok(Some(row)) = rows.next_row() {
+                    spans.push((
+                        row.start_address()..row.end_address(),
+                        rule(row, &fde, &frames).unwrap_or(Rule::only(Cfa::Unsupported)),
+                    ));
+                }
+            }
+        }
+        // lld describes no PLT, and arm64's vDSO does not describe its signal trampoline.
+        let stubs = [".plt", ".plt.got", ".plt.sec", ".iplt"]
+            .into_iter()
+            .filter_map(|name| elf.section_by_name(name));
+        let stubs = stubs.map(|section| {
+            (section.address()..section.address().saturating_add(section.size()), Rule::entry())
+        });
+        let trampoline =
+            elf.dynamic_symbols().find(|symbol| symbol.name() == Ok("__kernel_rt_sigreturn")).filter(|_| ARM);
+        let trampoline = trampoline.map(|symbol| {
+            (symbol.address().saturating_sub(4)..symbol.address().saturating_add(8), Rule::only(Cfa::Signal))
+        });
+        for (range, rule) in stubs.chain(trampoline) {
+            if !functions.iter().any(|function| function.start < range.end && range.start < function.end) {
+                spans.push((range, rule));
+            }
+        }
+        functions.sort_by_key(|function| function.start);
+        UnwindTable { rows: rows(spans), functions }
+    }
+
+    pub fn function_at(&self, address: u64) -> Option<&Range<u64>> {
+        let after = self.functions.partition_point(|function| function.start <= address);
+        self.functions[..after].last().filter(|function| function.contains(&address))
+    }
+}
+
+fn rows(mut spans: Vec<(Range<u64>, Rule)>) -> Vec<(u64, Rule)> {
+    spans.retain(|span| !span.0.is_empty());
+    spans.sort_by_key(|span| span.0.start);
+    let mut rows: Vec<(u64, Rule)> = Vec::new();
+    for (range, rule) in spans {
+        while rows.pop_if(|last| last.0 >= range.start).is_some() {}
+        rows.extend([(range.start, rule), (range.end, Rule::default())]);
+    }
+    rows.dedup_by_key(|row| row.1);
+    rows
+}
+
+fn rule(
+    row: &UnwindTableRow<usize>,
+    fde: &FrameDescriptionEntry<Bytes>,
+    frames: &EhFrame<Bytes>,
+) -> Option<Rule> {
+    let saved_ra = match row.register(fde.cie().return_address_register()) {
+        _ if fde.is_signal_trampoline() => return Some(Rule::only(Cfa::Signal)),
+        Some(RegisterRule::Undefined) => return Some(Rule::only(Cfa::Outermost)),
+        Some(RegisterRule::Offset(offset)) => offset.try_into().ok()?,
+        None | Some(RegisterRule::SameValue) if ARM => 0,
+        _ => return None,
+    };
+    let saved_bp =
+        if let Some(RegisterRule::Offset(offset)) = row.register(BP) { offset.try_into().ok()? } else { 0 };
+    let from_bp = |register| [SP, BP].contains(&register).then_some(register == BP);
+    let cfa = match row.cfa() {
+        &CfaRule::RegisterAndOffset { register, offset } => {
+            Cfa::Offset { from_bp: from_bp(register)?, offset: offset.try_into().ok()? }
+        }
+        CfaRule::Expression(expression) => {
+            let mut operations = expression.get(frames).ok()?.operations(fde.cie().encoding());
+            let operations: Vec<_> = std::iter::from_fn(|| operations.next().ok()?).collect();
+            let (&Operation::RegisterOffset { register, offset, .. }, rest) = operations.split_first()?
+            else {
+                return None;
+            };
+            let loaded = |addend: u64| {
+                Some(Cfa::Loaded {
+                    from_bp: from_bp(register)?,
+                    offset: offset.try_into().ok()?,
+                    addend: addend.try_into().ok()?,
+                })
+            };
+            match rest {
+                [Operation::Deref { .. }] => loaded(0)?,
+                [Operation::Deref { .. }, Operation::PlusConstant { value }] => loaded(*value)?,
+                [
+                    Operation::RegisterOffset { register: gimli::X86_64::RA, .. },
+                    ..,
+                    Operation::Shl,
+                    Operation::Plus,
+                ] => Cfa::Plt,
+                _ => return None,
+            }
+        }
+    };
+    Some(Rule { cfa, saved_bp, saved_ra })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        /// The search in BPF relies on it, whatever a file's entries claim.
+        #[test]
+        fn rows_rise_and_end_with_no_rule(spans in prop::collection::vec((0..200u64, 0..40u64, 1..4i32), 0..20)) {
+            let rule = |offset| Rule::only(Cfa::Offset { from_bp: false, offset });
+            let rows = rows(spans.iter().map(|&(start, length, offset)| (start..start + length, rule(offset))).collect());
+            prop_assert!(rows.is_sorted_by(|a, b| a.0 < b.0));
+            prop_assert!(rows.last().is_none_or(|last| last.1 == Rule::default()));
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! Filters, differences, waits and exports.
+
+use crate::support::{Desk, fixture};
+use anyhow::Result;
+use lab::{Cpus, Kind, Load, Server, Workload};
+use std::process::Command;
+
+crate::scenarios! {
+    off_cpu_time_shows_a_planted_split: [Root],
+    a_difference_is_per_request: [Root, Nginx],
+    filters_pick_threads_processes_and_times: [Root],
+    pprof_reads_the_export_with_the_same_total: [Go],
+    hostile_names_stay_text_in_every_format: [Go, Browser],
+}
+
+fn off_cpu_time_shows_a_planted_split(desk: &Desk) -> Result<()> {
+    let target = Workload::build("stacks")?.start(&["naps"])?;
+    desk.run(&format!("record -e off-cpu -d 2s -p {} -o a.clens", target.pid()))?;
+    let waits = desk.folded("a.clens -e off-cpu")?;
+    let long = waits.share_under(&["main", "long_nap", "nanosleep"]);
+    assert!((long - 0.75).abs() < 0.08 && waits.share("_nap") > 0.95, "{waits:?}");
+    Ok(())
+}
+
+/// The same route under a quarter of the traffic must not read as four times cheaper.
+fn a_difference_is_per_request(desk: &Desk) -> Result<()> {
+    let server = Server::start(Kind::Fl1, 1, Cpus::Last)?;
+    for (file, connections) in [("old", 4), ("new", 1)] {
+        let _load = Load::start(&server, &[("/faults", connections)], 120)?;
+        desk.run(&format!("record --budget off -e page-faults -d 2s -p {} -o {file}.clens", server.pid()))?;
+    }
+    desk.run("flamegraph new.clens --diff old.clens -e page-faults --route /faults -o a.folded")?;
+    let text = desk.read("a.folded")?;
+    let column =
+        |index| text.lines().filter_map(|line| line.rsplit(' ').nth(index)?.parse::<f64>().ok()).sum::<f64>();
+    assert!((column(0) / column(1) - 1.0).abs() < 0.1, "{} against {}", column(0), column(1));
+
+    desk.write("old.txt", "app;kept 10\napp;grew 10\n")?;
+    desk.write("new.txt", "app;kept 10\napp;grew 30\n")?;
+    desk.run("import old.txt --force -o old.clens").and(desk.run("import new.txt --force -o new.clens"))?;
+    desk.run("flamegraph new.clens --diff old.clens -o a.svg")?;
+    let svg = desk.read("a.svg")?;
+    assert!(
+        svg.contains("grew (30 samples, 75.00%; +25.00%)")
+            && svg.contains("kept (10 samples, 25.00%; -25.00%)")
+    );
+    Ok(())
+}
+
+fn filters_pick_threads_processes_and_times(desk: &Desk) -> Result<()> {
+    let workload = Workload::build("stacks")?;
+    let (first, second) = (workload.start(&["split"])?, workload.start(&["thread"])?);
+    desk.run(&format!("record -F 499 -d 1s -p {},{} -o a.clens", first.pid(), second.pid()))?;
+    let weight = |flags: &str| desk.folded(&format!("a.clens {flags}")).map(|stacks| stacks.weight(""));
+    assert_eq!(desk.folded(&format!("a.clens -p {}", second.pid()))?.weight("three_parts"), 0.0);
+    assert_eq!(weight(&format!("--thread {}", first.pid()))?, weight(&format!("-p {}", first.pid()))?);
+    assert_eq!(weight("--from 0 --to 400ms")? + weight("--from 400ms")?, weight("--thread stacks")?);
+    let inverted = desk.folded("a.clens --inverted")?;
+    assert!(inverted.share_under(&["spin", "three_parts", "main"]) > 0.1);
+    desk.fails("flamegraph a.clens --thread stack -o a.svg", 2, &["did you mean `stacks`"])
+}
+
+fn pprof(desk: &Desk, flags: &[&str]) -> Result<String> {
+    lab::output(Command::new("go").args(["tool", "pprof"]).args(flags).arg(desk.path("a.pb.gz")))
+}
+
+fn pprof_reads_the_export_with_the_same_total(desk: &Desk) -> Result<()> {
+    let file = fixture("v1-nginx.clens");
+    desk.run(&format!("flamegraph {file} -o a.pb.gz"))?;
+    for (focus, filter) in [("-tagfocus=", ""), ("-tagfocus=route=/api", "--route /api")] {
+        let top = pprof(desk, &["-top", "-unit=ns", "-nodefraction=0", focus])?;
+        let total = desk.folded(&format!("{file} {filter}"))?.weight("");
+        assert!(
+            top.contains(&format!("accounting for {total}ns")) && top.contains("score_request"),
+            "{total}: {top}"
+        );
+    }
+    Ok(())
+}
+
+fn hostile_names_stay_text_in_every_format(desk: &Desk) -> Result<()> {
+    let name = b"a;b</script><img src=x onerror=planted()>\"'&\xff\x1b[2J";
+    desk.write("in.txt", [&b"app 1 1.0: 5 cycles:\n\t10 "[..], name, b" (/bin/app)\n"].concat())?;
+    desk.run("import in.txt -o a.clens")?;
+    for line in
+        ["flamegraph a.clens -o a.svg", "flamegraph a.clens -o a.pb.gz", "report a.clens --html a.html"]
+    {
+        desk.run(line)?;
+    }
+    for file in ["a.svg", "a.html"] {
+        let (document, errors) = crate::browser::open(desk, file)?;
+        assert!(
+            errors.is_empty() && !document.contains("parsererror") && document.contains("a;b&lt;/script&gt;"),
+            "{file}: {errors:?}"
+        );
+    }
+    assert_eq!(desk.folded("a.clens")?.0.iter().map(|line| line.0.len()).collect::<Vec<_>>(), [2]);
+    let top = pprof(desk, &["-top"])?;
+    assert!(top.contains("a;b</script>") && !top.contains('\x1b'), "{top}");
+    Ok(())
+}

@@ -1,0 +1,116 @@
+//! Lua frames, against planted answers and LuaJIT's own profiler.
+
+use crate::support::{Desk, Folded, number};
+use anyhow::Result;
+use lab::{Cpus, Kind, Load, Server};
+use std::process::Command;
+
+crate::scenarios! {
+    a_planted_split_shows_compiled_and_interpreted: [Root, Luajit],
+    shares_agree_with_luajits_own_profiler: [Root, Luajit, LuaProfiler],
+    a_coroutine_hangs_under_its_resumer: [Root, Luajit],
+    nginx_samples_carry_their_route_with_and_without_probes: [Root, Nginx],
+    a_page_fault_graph_names_the_lua_function: [Root, Nginx],
+}
+
+fn script() -> std::path::PathBuf {
+    lab::repository().join("tests/workloads/split.lua")
+}
+
+fn profile(desk: &Desk, flag: &str, work: &str) -> Result<Folded> {
+    lab::output(
+        desk.command(&format!("record -F 1499 --force -o a.clens -- luajit {flag}"))
+            .arg(script())
+            .args([work, "3"]),
+    )?;
+    desk.folded("a.clens --from 0.5s")
+}
+
+fn a_planted_split_shows_compiled_and_interpreted(desk: &Desk) -> Result<()> {
+    for flag in ["-jon", "-joff"] {
+        let stacks = profile(desk, flag, "split")?;
+        assert!((stacks.split() - 0.75).abs() < 0.03, "{flag}: {}", stacks.split());
+        assert!(
+            stacks.share_under(&[
+                "lua_pcall",
+                "main (split.lua:0)",
+                "split (split.lua:",
+                "three_parts (split.lua:3)"
+            ]) > 0.65,
+            "{stacks:?}"
+        );
+    }
+    Ok(())
+}
+
+fn shares_agree_with_luajits_own_profiler(desk: &Desk) -> Result<()> {
+    let ours = profile(desk, "-jon", "mixed")?;
+    let innermost = |stack: &[String], name: &str| {
+        stack.iter().rfind(|frame| frame.contains(".lua:")).is_some_and(|frame| frame.starts_with(name))
+    };
+    // One line for each function, such as `46%  three_parts`.
+    let theirs = lab::output(Command::new("luajit").arg("-jp=fi1m0").arg(script()).args(["mixed", "3"]))?;
+    for name in ["three_parts", "one_part", "make_garbage"] {
+        let percent = theirs
+            .lines()
+            .find_map(|line| line.trim().strip_suffix(name)?.trim().strip_suffix('%')?.parse::<f64>().ok());
+        let found = 100.0 * ours.weight_where(|stack| innermost(stack, name)) / ours.weight("");
+        eprint!("({name} {found:.1} against {percent:?}) ");
+        assert!(percent.is_some_and(|percent| (percent - found).abs() <= 5.0), "{theirs}");
+    }
+    assert!(
+        ours.share_under(&["sort_numbers", "sort (builtin)", "lua_call", "compare (split.lua:"]) > 0.0,
+        "{ours:?}"
+    );
+    assert!(number(&desk.report("a.clens")?["lua"]["gc"]) > 0.0);
+    Ok(())
+}
+
+fn a_coroutine_hangs_under_its_resumer(desk: &Desk) -> Result<()> {
+    let stacks = profile(desk, "-jon", "coroutine")?;
+    assert!(
+        stacks.share_under(&[
+            "main (split.lua:0)",
+            "coroutine (split.lua:",
+            "? (split.lua:",
+            "pcall",
+            "one_part (split.lua:"
+        ]) > 0.9,
+        "{stacks:?}"
+    );
+    Ok(())
+}
+
+fn nginx_samples_carry_their_route_with_and_without_probes(desk: &Desk) -> Result<()> {
+    let server = Server::start(Kind::Fl1, 1, Cpus::Last)?;
+    let _load = Load::start(&server, &[("/split", 2), ("/api", 4), ("/ping", 4)], 120)?;
+    let mut recorder =
+        desk.start(&format!("record --budget off -F 999 -d 5s -p {} -o a.clens", server.pid()))?;
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    recorder.toggle_probes()?;
+    recorder.finish()?;
+    for period in ["--to 2s", "--from 3s"] {
+        let all = desk.folded(&format!("a.clens {period}"))?;
+        for (route, function) in
+            [("/split", "three_parts"), ("/split", "one_part"), ("/api", "score_request")]
+        {
+            let share = desk.folded(&format!("a.clens {period} --route {route}"))?.weight(function)
+                / all.weight(function);
+            assert!(share >= 0.95, "{period} {function}: {share}");
+        }
+        assert_eq!(desk.folded(&format!("a.clens {period} --route /api"))?.weight("three_parts"), 0.0);
+    }
+    Ok(())
+}
+
+fn a_page_fault_graph_names_the_lua_function(desk: &Desk) -> Result<()> {
+    let server = Server::start(Kind::Fl1, 1, Cpus::Last)?;
+    let _load = Load::start(&server, &[("/faults", 1), ("/ping", 1)], 120)?;
+    desk.run(&format!("record --budget off -e page-faults -d 2s -p {} -o a.clens", server.pid()))?;
+    let faults = desk.folded("a.clens -e page-faults --route /faults --from 1s")?;
+    assert!(
+        faults.share_under(&["fault_around_a_wait (planted.lua:", "touch (planted.lua:"]) > 0.9,
+        "{faults:?}"
+    );
+    Ok(())
+}

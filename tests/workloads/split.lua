@@ -1,0 +1,61 @@
+-- Spends its time in known Lua functions. Arguments: the kind of work, and the CPU seconds to run for.
+
+local function three_parts(x)
+    for _ = 1, 150000 do
+        x = (x * 75 + 74) % 65537
+    end
+    return x
+end
+
+local function one_part(x)
+    for _ = 1, 50000 do
+        x = (x * 75 + 74) % 65537
+    end
+    return x
+end
+
+local function make_garbage()
+    local kept = {}
+    for i = 1, 5000 do
+        kept[i % 100 + 1] = { i, tostring(i) }
+    end
+    return #kept
+end
+
+local function compare(a, b)
+    return a % 1000 < b % 1000
+end
+
+local function sort_numbers(...)
+    local numbers = { ... }
+    for i = 1, 2000 do
+        numbers[i] = i * 7919
+    end
+    table.sort(numbers, compare)
+    return numbers[1]
+end
+
+local work = {}
+
+function work.split()
+    return three_parts(1) + one_part(1)
+end
+
+function work.mixed()
+    return three_parts(1) + one_part(1) + make_garbage() + sort_numbers(1, 2)
+end
+
+local in_coroutine = coroutine.wrap(function()
+    while true do
+        coroutine.yield(select(2, pcall(one_part, 1)))
+    end
+end)
+
+function work.coroutine()
+    return in_coroutine() + 1
+end
+
+local step, seconds = work[arg[1]], tonumber(arg[2])
+while os.clock() < seconds do
+    step()
+end

@@ -1,0 +1,41 @@
+//! Holds measurements to their limits, and says how each fared.
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use std::ops::RangeInclusive;
+
+#[derive(Default)]
+pub struct Verdicts {
+    missed: Vec<String>,
+}
+
+impl Verdicts {
+    /// Judges the median of `runs`.
+    pub fn median(&mut self, name: &str, runs: &[f64], allowed: RangeInclusive<f64>) {
+        let mut sorted = runs.to_vec();
+        sorted.sort_by(f64::total_cmp);
+        let (low, median, high) = (sorted[0], sorted[sorted.len() / 2], sorted[sorted.len() - 1]);
+        let limits = format!("{:.2} to {:.2}", allowed.start(), allowed.end());
+        self.note(
+            name,
+            allowed.contains(&median),
+            &format!("{median:.3} (runs {low:.3} to {high:.3}; allowed {limits})"),
+        );
+    }
+
+    fn note(&mut self, name: &str, passed: bool, detail: &str) {
+        println!("{:4} {name}: {detail}", if passed { "ok" } else { "MISS" });
+        if !passed {
+            self.missed.push(name.into());
+        }
+    }
+
+    pub fn conclude(self) -> Result<()> {
+        ensure!(self.missed.is_empty(), "outside their limits: {}", self.missed.join("; "));
+        Ok(())
+    }
+}
+
+pub fn number(value: &Value, pointer: &str) -> Result<f64> {
+    value.pointer(pointer).and_then(Value::as_f64).with_context(|| format!("no {pointer} in {value}"))
+}
