@@ -67,7 +67,7 @@ struct request_key {
 
 struct route_name {
 	u8 text[ROUTE_BYTES];
-};
+} __attribute__((aligned(8)));
 
 struct histogram {
 	u64 sum;

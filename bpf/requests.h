@@ -277,8 +277,12 @@ int cl_switch(u64 *ctx)
 	struct thread *arriving = bpf_task_storage_get(&cl_threads, (struct task_struct *)ctx[2], NULL, 0);
 	u64 time_ns;
 
-	if (!leaving && !arriving)
-		return 0;
+	if (!leaving) {
+		/* Keeps clang from merging the two tests into arithmetic on pointers, which Linux 6.1 refuses. */
+		barrier_var(arriving);
+		if (!arriving)
+			return 0;
+	}
 	time_ns = bpf_ktime_get_ns();
 	if (leaving)
 		meters_switch(&leaving->meters, time_ns, false);

@@ -24,8 +24,10 @@ struct route_scratch {
 	u32 at; /* kept in memory, where the verifier does not track its every value */
 };
 
-static __always_inline u32 intern_route(struct route_name *name)
+static __always_inline u32 intern_route(struct route_name *found)
 {
+	/* Linux 6.1 takes no map key from a global function's argument. */
+	struct route_name copy = *found, *name = &copy;
 	u32 *known = bpf_map_lookup_elem(&cl_routes, name), id;
 
 	if (known)

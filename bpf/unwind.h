@@ -76,10 +76,15 @@ __noinline int narrow_rows(struct walk *w, u32 address)
 
 __noinline int search_rule(struct walk *w, u64 pc)
 {
-	struct code_space *space = w ? bpf_map_lookup_elem(&cl_spaces, &w->space) : NULL;
+	/* Linux 6.1 takes no map key from a global function's argument. */
+	u32 key = w ? w->space : 0;
+	struct code_space *space = bpf_map_lookup_elem(&cl_spaces, &key);
 	struct code_range *range;
 	struct row *row;
 
+	if (!w)
+		return NOT_CODE;
+	barrier_var(space);
 	if (!space)
 		return NOT_CODE;
 	w->low = 0;
@@ -96,7 +101,8 @@ __noinline int search_rule(struct walk *w, u64 pc)
 	w->high = range->first_row + range->rows;
 	for (u32 i = 0; i < 24 && narrow_rows(w, pc - range->bias); i++)
 		;
-	row = bpf_map_lookup_elem(&cl_rows, &w->low);
+	key = w->low;
+	row = bpf_map_lookup_elem(&cl_rows, &key);
 	return row && range->rows && row->address <= pc - range->bias ? row->rule : 0;
 }
 

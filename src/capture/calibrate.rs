@@ -7,7 +7,7 @@ use super::ledger::Ledger;
 use super::probes::write_site;
 use super::programs::{Programs, types};
 use super::uprobes::{self, Closer};
-use crate::host::clock::now_ns;
+use crate::host::clock::{now_ns, thread_cpu_ns};
 use crate::model::{RouteWindow, Unsupported};
 use crate::target::{AddressSpace, Binaries};
 use anyhow::{Context, Result};
@@ -20,6 +20,8 @@ use types::{action, key_source};
 /// The indices that calibration takes in the table of sites.
 pub const SITES: u32 = 5;
 const ROUNDS: usize = 600;
+/// The most that a proxy's work was seen to multiply a hit's cost by. More than this is a disturbed measurement.
+const MOST_SLOWDOWN: f64 = 2.3;
 
 macro_rules! markers {
     ($($name:ident: $x86:literal, $arm:literal;)*) => {$(
@@ -106,7 +108,12 @@ pub fn measure(
     let silent = || Unsupported("uprobes attach on this kernel and never fire; boot another kernel".into());
     let bare_hit_ns = costs.cpu_ns.quantile(0.5).ok_or_else(silent)? / 4.0;
     let counted = costs.counters.iter().filter_map(|(&event, all)| Some((event, all.quantile(0.5)? / 4.0)));
-    Ok(ProbeCost { hit_ns: busy_hit_ns.max(bare_hit_ns), bare_hit_ns, step_ns, counted: counted.collect() })
+    Ok(ProbeCost {
+        hit_ns: busy_hit_ns.clamp(bare_hit_ns, MOST_SLOWDOWN * bare_hit_ns),
+        bare_hit_ns,
+        step_ns,
+        counted: counted.collect(),
+    })
 }
 
 /// In a proxy, a hit finds its own code and data cold, and leaves the proxy's cold in turn. That can double its
@@ -115,7 +122,7 @@ fn hit_among_work_ns() -> Result<f64> {
     let (near, far) = UnixDatagram::pair()?;
     let (mut buffer, heap) = ([0; 8192], vec![1u8; 128 << 10]);
     let mut request = |probed: bool| {
-        let before = now_ns();
+        let before = thread_cpu_ns();
         for marker in [start, pause, end, close] {
             black_box(
                 toml::from_str::<toml::Table>(black_box("host = 'a.example'\nrules = [{ id = 1 }]")).is_ok(),
@@ -127,7 +134,7 @@ fn hit_among_work_ns() -> Result<f64> {
                 marker();
             }
         }
-        (now_ns() - before) as i64
+        (thread_cpu_ns() - before) as i64
     };
     // The first of each kind only settles the caches.
     let mut settled = |probed| [request(probed), request(probed)][1];

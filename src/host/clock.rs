@@ -18,3 +18,7 @@ pub fn process_cpu_ns(pid: u32) -> Option<u64> {
     // SAFETY: `clock` is a valid place for the result.
     (unsafe { libc::clock_getcpuclockid(pid as i32, &mut clock) } == 0).then(|| read(clock))?
 }
+
+pub fn thread_cpu_ns() -> u64 {
+    read(libc::CLOCK_THREAD_CPUTIME_ID).unwrap_or(0)
+}

@@ -3,7 +3,6 @@
 use crate::support::{Desk, Folded, number};
 use anyhow::Result;
 use lab::{Cpus, Kind, Load, Server};
-use std::process::Command;
 
 crate::scenarios! {
     a_planted_split_shows_compiled_and_interpreted: [Root, Luajit],
@@ -44,12 +43,13 @@ fn a_planted_split_shows_compiled_and_interpreted(desk: &Desk) -> Result<()> {
 }
 
 fn shares_agree_with_luajits_own_profiler(desk: &Desk) -> Result<()> {
-    let ours = profile(desk, "-jon", "mixed")?;
+    // Both watch the same run, because its profiler changes the code that LuaJIT compiles.
+    let ours = profile(desk, "-jp=fi1m0,theirs.txt", "mixed")?;
     let innermost = |stack: &[String], name: &str| {
         stack.iter().rfind(|frame| frame.contains(".lua:")).is_some_and(|frame| frame.starts_with(name))
     };
     // One line for each function, such as `46%  three_parts`.
-    let theirs = lab::output(Command::new("luajit").arg("-jp=fi1m0").arg(script()).args(["mixed", "3"]))?;
+    let theirs = desk.read("theirs.txt")?;
     for name in ["three_parts", "one_part", "make_garbage"] {
         let percent = theirs
             .lines()
@@ -58,10 +58,7 @@ fn shares_agree_with_luajits_own_profiler(desk: &Desk) -> Result<()> {
         eprint!("({name} {found:.1} against {percent:?}) ");
         assert!(percent.is_some_and(|percent| (percent - found).abs() <= 5.0), "{theirs}");
     }
-    assert!(
-        ours.share_under(&["sort_numbers", "sort (builtin)", "lua_call", "compare (split.lua:"]) > 0.0,
-        "{ours:?}"
-    );
+    assert!(ours.share_under(&["sort_numbers", "sort (builtin)", "compare (split.lua:"]) > 0.0, "{ours:?}");
     assert!(number(&desk.report("a.clens")?["lua"]["gc"]) > 0.0);
     Ok(())
 }

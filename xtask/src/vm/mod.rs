@@ -154,7 +154,13 @@ fn boot(arm: bool, kernel: &Path, initramfs: &Path) -> Result<bool> {
     let mut guest = Running::start(qemu.stdout(Stdio::piped()), Cpus::Any, libc::SIGTERM)?;
     let mut passed = false;
     for line in BufReader::new(guest.child.stdout.take().context("QEMU has no output")?).split(b'\n') {
-        let line: String = String::from_utf8_lossy(&line?).chars().filter(|c| !c.is_control()).collect();
+        let line: String = String::from_utf8_lossy(&line?)
+            .rsplit("\x1b[2J")
+            .next()
+            .unwrap_or_default()
+            .chars()
+            .filter(|c| !c.is_control())
+            .collect();
         passed |= line == "guest status 0";
         println!("{line}");
     }
