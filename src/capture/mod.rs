@@ -17,8 +17,11 @@ mod session;
 mod stacks;
 mod tables;
 mod targets;
+mod trial;
 mod uprobes;
+mod window;
 
 pub use evict::Evictions;
 pub use plan::{Rate, Wanted};
-pub use session::{Options, Session, Trial, check_host, trial};
+pub use session::{Options, Session};
+pub use trial::{Trial, check_host, trial};

@@ -3,7 +3,7 @@
 use super::counters::{self, Counters};
 use super::l3_domains::L3Counters;
 use super::ledger::Ledger;
-use super::perf::{self, Attr};
+use super::perf;
 use super::plan::{Plan, Wanted};
 use super::probes::{Attached, Probes, abandon_requests};
 use super::programs::Programs;
@@ -12,14 +12,16 @@ use super::routes::Routes;
 use super::samplers::Samplers;
 use super::samples::Samples;
 use super::targets::{Process, Targets};
+use super::trial::{check_host, plan};
 use super::uprobes::Closer;
-use crate::host::clock::{now_ns, process_cpu_ns};
-use crate::host::{Machine, kernel};
+use super::window::OpenWindow;
+use crate::host::Machine;
+use crate::host::clock::now_ns;
 use crate::model::{Batch, Event, Loss, Meta, Unsupported};
 use crate::profiles::{Profiles, Proxy};
 use crate::target::{HeldCommand, Selection, process};
 use anyhow::{Result, bail};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
@@ -60,68 +62,6 @@ pub struct Session {
     probing_since_ns: Option<u64>,
 }
 
-#[derive(Default)]
-struct OpenWindow {
-    start_ns: u64,
-    own_cpu_ns: Option<u64>,
-    ticks: Option<(u64, u64)>,
-    probed_ns: u64,
-    losses: BTreeMap<Loss, u64>,
-    exited: BTreeSet<u32>,
-}
-
-impl OpenWindow {
-    fn new(start_ns: u64) -> OpenWindow {
-        let (own_cpu_ns, ticks) = (process_cpu_ns(std::process::id()), Machine::this().cpu_ticks());
-        OpenWindow { start_ns, own_cpu_ns, ticks, ..OpenWindow::default() }
-    }
-
-    fn lose(&mut self, loss: Loss, count: u64) {
-        if count > 0 {
-            *self.losses.entry(loss).or_default() += count;
-        }
-    }
-}
-
-pub fn check_host(machine: &Machine) -> Result<(), Unsupported> {
-    kernel::check_privilege(machine).and(kernel::check_btf(machine)).and(kernel::check_lockdown(machine))
-}
-
-fn plan(machine: &Machine, profiles: &Profiles, wanted: &Wanted) -> Result<Plan> {
-    let cpu = machine.online_cpus().first().copied().unwrap_or(0);
-    let opens =
-        |attrs: &[Attr]| counters::open_group(attrs, cpu).map(drop).map_err(|error| perf::explain(&error));
-    Plan::make(machine, profiles, wanted, &opens)
-}
-
-/// What a plain recording would get on this host, found without profiling any other process.
-pub struct Trial {
-    pub events: Vec<Event>,
-    /// The cost of a hit, and whether `uprobe_multi` is in use.
-    pub probes: Result<(f64, bool)>,
-    pub verified_instructions: Option<u32>,
-}
-
-pub fn trial(profiles: &Profiles) -> Result<Trial> {
-    let (machine, wanted) = (Machine::this(), Wanted::default());
-    let options = Options {
-        selection: Selection::Pids(Vec::new()),
-        wanted: wanted.clone(),
-        proxy: None,
-        max_routes: 1,
-        debug_dirs: Vec::new(),
-    };
-    let session = Session::prepare(options, profiles);
-    Ok(Trial {
-        events: plan(&machine, profiles, &wanted)?.events,
-        verified_instructions: session
-            .as_ref()
-            .ok()
-            .and_then(|session| session.programs.verified_instructions()),
-        probes: session.map(|session| (session.probes.cost.hit_ns, session.programs.multi_attach)),
-    })
-}
-
 impl Session {
     /// Loads and calibrates, and touches no target yet.
     pub fn prepare(options: Options, profiles: &Profiles) -> Result<Session> {
@@ -159,6 +99,7 @@ impl Session {
         }
         let mut samples = Samples::new(machine.cpu_id(), programs.shape.off_cpu_event);
         samples.names.symbols.debug_dirs = options.debug_dirs;
+        samples.names.symbols.load_kernel();
         Ok(Session {
             targets: Targets::new(&programs)?,
             probes: Probes::new(options.proxy, &profiles.proxies, cost, closer),

@@ -38,15 +38,14 @@ impl Default for Symbols {
 }
 
 impl Symbols {
+    /// Reading the kernel's symbols is slow, and would hold up the tables of a process that is just starting.
+    pub fn load_kernel(&self) {
+        kernel_name(&self.symbolizer, u64::MAX);
+    }
+
     pub fn push_kernel(&mut self, address: u64, stack: &mut Vec<u32>) {
         stack.extend(&*self.known.entry(Place::Kernel(address)).or_insert_with(|| {
-            let source = Source::Kernel(Kernel {
-                vmlinux: blazesym::MaybeDefault::None,
-                debug_syms: false,
-                ..Kernel::default()
-            });
-            let found = self.symbolizer.symbolize_single(&source, Input::AbsAddr(address)).ok();
-            let name = found.and_then(|found| found.into_sym()).map(|symbol| symbol.name.into_owned());
+            let name = kernel_name(&self.symbolizer, address);
             vec![self.frames.intern(Frame {
                 kind: FrameKind::Kernel,
                 name,
@@ -91,6 +90,15 @@ impl Symbols {
             }
         }));
     }
+}
+
+fn kernel_name(symbolizer: &Symbolizer, address: u64) -> Option<String> {
+    let source = Source::Kernel(Kernel {
+        vmlinux: blazesym::MaybeDefault::None,
+        debug_syms: false,
+        ..Kernel::default()
+    });
+    Some(symbolizer.symbolize_single(&source, Input::AbsAddr(address)).ok()?.into_sym()?.name.into_owned())
 }
 
 /// So that the samples in one nameless function stay together.

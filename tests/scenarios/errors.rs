@@ -87,7 +87,8 @@ fn a_recording_is_never_overwritten_by_accident(desk: &Desk) -> Result<()> {
     let bytes = std::fs::read(fixture("v1-nginx.clens"))?;
     desk.write("a.clens", &bytes)?;
     desk.fails("record -o a.clens -- /bin/true", 2, &["--force"])?;
-    desk.fails("record --force -o a.clens -- /bin/sleep 0.1", 2, &["idle"])?;
+    let idle = Workload::build("requests")?.start(&["idle"])?;
+    desk.fails(&format!("record --force -d 100ms -o a.clens -p {}", idle.pid()), 2, &["idle"])?;
     desk.fails("report a.clens --html a.clens", 2, &["would be lost"])?;
     assert!(std::fs::read(desk.path("a.clens"))? == bytes);
     Ok(())

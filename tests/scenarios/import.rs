@@ -139,6 +139,7 @@ fn a_damaged_capture_never_panics(desk: &Desk) -> Result<()> {
 fn foreign_input_is_refused_and_leaves_no_file(desk: &Desk) -> Result<()> {
     for (content, words) in [
         ("a;b 1\nsome prose\n", "line 2"),
+        ("a 1\rb 2\r", "carriage return"),
         ("", "no samples"),
         ("\x1f\0\0", "not perf.data"),
         ("PERFILE2abc", "damaged"),

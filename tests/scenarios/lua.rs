@@ -17,12 +17,14 @@ fn script() -> std::path::PathBuf {
 }
 
 fn profile(desk: &Desk, flag: &str, work: &str) -> Result<Folded> {
-    lab::output(
-        desk.command(&format!("record -F 1499 --force -o a.clens -- luajit {flag}"))
-            .arg(script())
-            .args([work, "3"]),
-    )?;
-    desk.folded("a.clens --from 0.5s")
+    let mut luajit = std::process::Command::new("luajit");
+    luajit.current_dir(desk.path("")).arg(flag).arg(script()).args([work, "go"]);
+    desk.write("go", "")?;
+    let mut target = lab::Running::start(&mut luajit, Cpus::Last, libc::SIGKILL)?;
+    desk.run(&format!("record -F 1499 -d 3s --force -o a.clens -p {}", target.pid()))?;
+    std::fs::remove_file(desk.path("go"))?;
+    target.wait(std::time::Duration::from_secs(30))?;
+    desk.folded("a.clens")
 }
 
 fn a_planted_split_shows_compiled_and_interpreted(desk: &Desk) -> Result<()> {

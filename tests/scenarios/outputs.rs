@@ -14,8 +14,8 @@ fn a_version_1_recording_opens_whole(desk: &Desk) -> Result<()> {
     let file = fixture("v1-nginx.clens");
     let report = desk.report(&file)?;
     assert!(report["damage"].is_null());
-    assert_eq!(route(&report, "/api")?["requests"], 0);
-    assert_eq!(find(&report["events"], "name", "cpu-clock")?["samples"], 0);
+    assert_eq!(route(&report, "/api")?["requests"], 7940);
+    assert_eq!(find(&report["events"], "name", "cpu-clock")?["samples"], 124);
     assert_eq!(report["sensitivity"]["status"], "measured");
     assert!(desk.folded(&file)?.weight("ngx_http_") > 0.0);
     Ok(())

@@ -158,11 +158,7 @@ fn nginx_stacks_are_whole_with_the_compiler_off(desk: &Desk) -> Result<()> {
 
 fn pingora_stacks_are_whole(desk: &Desk) -> Result<()> {
     let stacks = proxy_stacks(desk, Kind::Fl2, MIXED)?;
-    assert_mostly(
-        &stacks,
-        &["thread_start", "__rust_begin_short_backtrace", "tokio::runtime::blocking"],
-        0.99,
-    );
+    assert_mostly(&stacks, &["thread_start", "__rust_begin_short_backtrace"], 0.99);
     Ok(())
 }
 

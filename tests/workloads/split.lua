@@ -1,4 +1,4 @@
--- Spends its time in known Lua functions. Arguments: the kind of work, and the CPU seconds to run for.
+-- Spends its time in known Lua functions. Arguments: the kind of work, and a file whose removal stops it.
 
 local function three_parts(x)
     for _ = 1, 150000 do
@@ -55,7 +55,7 @@ function work.coroutine()
     return in_coroutine() + 1
 end
 
-local step, seconds = work[arg[1]], tonumber(arg[2])
-while os.clock() < seconds do
+local step = work[arg[1]]
+while os.rename(arg[2], arg[2]) and os.clock() < 600 do
     step()
 end

@@ -85,6 +85,9 @@ fn lines(mut input: impl BufRead) -> impl Iterator<Item = Result<(usize, String)
         let mut line = Vec::new();
         match input.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line) {
             Ok(0) => None,
+            Ok(_) if line.trim_ascii_end().contains(&b'\r') => Some(Err(anyhow::anyhow!(
+                "line {number} has a carriage return inside it; save the file with LF or CRLF endings"
+            ))),
             Ok(_) => Some(Ok((
                 number,
                 String::from_utf8_lossy(&line).trim_start_matches('\u{feff}').trim_end().into(),

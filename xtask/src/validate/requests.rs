@@ -7,7 +7,7 @@ use std::time::Duration;
 
 /// Each route, with its connections and its tolerance.
 const ROUTES: [(&str, u32, f64); 4] =
-    [("/ping", 4, 0.3), ("/api", 4, 0.2), ("/static", 4, 0.2), ("/slow", 64, 0.2)];
+    [("/ping", 16, 0.3), ("/api", 4, 0.2), ("/static", 4, 0.2), ("/slow", 64, 0.2)];
 /// A shared host's speed drifts by tens of per cent within a second, so the two sides of a pair take many short turns.
 const TURNS: usize = 20;
 const TURN: Duration = Duration::from_millis(80);

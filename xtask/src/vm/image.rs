@@ -47,8 +47,8 @@ impl Image {
              mount -t cgroup2 cgroup /sys/fs/cgroup\nip link set lo up\nuname -rm\n{script}\necho guest status $?\nls /tmp/*verifier* 2>/dev/null | head -1 | xargs -r tail -n 30\npoweroff -f\n"
         );
         fs::write(self.0.join("init"), init)?;
-        let pack = "chmod 755 . init && find . | cpio --quiet -o -H newc -R 0:0 >../initramfs.cpio";
+        let pack = "chmod 755 . init && find . | cpio --quiet -o -H newc -R 0:0 >\"$PWD.cpio\"";
         lab::output(command("sh").args(["-ec", pack]).current_dir(&self.0))?;
-        Ok(self.0.with_file_name("initramfs.cpio"))
+        Ok(format!("{}.cpio", self.0.display()).into())
     }
 }
