@@ -58,27 +58,27 @@ static __always_inline void start_walk(struct walk *w, struct registers *user, u
 static __always_inline void walk_user_stack(struct walk *w, struct task_struct *task, struct process *process, u64 ip)
 {
 	struct code_space *space;
-	struct registers user;
+	struct registers *user = &w->user;
 	u64 stepped;
 
-	bpf_probe_read_kernel(&user, sizeof(user), (void *)bpf_task_pt_regs(task));
-	w->sample.head.precise_ip = ip != user.ip && !(ip >> 63) ? ip : 0;
+	bpf_probe_read_kernel(user, sizeof(*user), (void *)bpf_task_pt_regs(task));
+	w->sample.head.precise_ip = ip != user->ip && !(ip >> 63) ? ip : 0;
 	/* A uprobe runs some instructions from a copy. */
-	stepped = user.ip - BPF_CORE_READ(task, utask, xol_vaddr);
+	stepped = user->ip - BPF_CORE_READ(task, utask, xol_vaddr);
 	if (stepped < 16)
-		user.ip = BPF_CORE_READ(task, utask, vaddr) + stepped;
+		user->ip = BPF_CORE_READ(task, utask, vaddr) + stepped;
 
 	w->space = process->space;
 	space = bpf_map_lookup_elem(&cl_spaces, &w->space);
 	w->lua.layout.dispatch = 0;
 	if (space)
 		w->lua.layout = space->lua;
-	start_walk(w, &user, user.ip, process->lua_global);
+	start_walk(w, user, user->ip, process->lua_global);
 	unwind(w);
 #if defined(__TARGET_ARCH_x86)
 	/* Early in a uprobe's trap, the address is past an instruction that has not run. */
-	if (w->sample.head.outcome != OUTCOME_COMPLETE && ip >> 63 && (u8)word_at(user.ip - 1) == BREAKPOINT) {
-		start_walk(w, &user, user.ip - 1, process->lua_global);
+	if (w->sample.head.outcome != OUTCOME_COMPLETE && ip >> 63 && (u8)word_at(user->ip - 1) == BREAKPOINT) {
+		start_walk(w, user, user->ip - 1, process->lua_global);
 		unwind(w);
 	}
 #endif

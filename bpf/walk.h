@@ -28,6 +28,7 @@ struct lua_walk {
 
 struct walk {
 	struct sample_record sample;
+	struct registers user; /* too large for the BPF stack on arm64 */
 	u64 pc;
 	u64 sp;
 	u64 bp;

@@ -130,12 +130,11 @@ impl Session {
             self.program = path.file_name().unwrap_or_default().to_string_lossy().into();
             self.targets.adopt(&self.programs, pid);
             not_found = Some(format!("{} is not an ELF program", self.program));
-            if let Some(binary) = self.targets.binaries.open(&path, &self.program) {
-                if let Attached::NotTheProxy(why) =
+            if let Some(binary) = self.targets.binaries.open(&path, &self.program)
+                && let Attached::NotTheProxy(why) =
                     self.probes.attach(&self.programs, &mut self.routes, pid, &[binary])?
-                {
-                    not_found = Some(why);
-                }
+            {
+                not_found = Some(why);
             }
         } else {
             // Twice, because a child forked during the first pass is in neither the list nor the kernel's table.

@@ -50,6 +50,7 @@ fn the_programs_use_under_half_of_the_verifiers_limit(desk: &Desk) -> Result<()>
 fn c_shows_a_planted_split(desk: &Desk) -> Result<()> {
     let stacks = profile(desk, &Workload::build("stacks")?, &["split"], "-d 3s")?;
     assert_mostly(&stacks, &["_start", "__libc_start_main", "main"], 0.99);
+    assert_mostly(&stacks, &["spin", "inlined_mix"], 0.1);
     assert!((stacks.split() - 0.75).abs() < 0.03, "{}", stacks.split());
     Ok(())
 }

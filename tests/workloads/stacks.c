@@ -33,7 +33,12 @@
 static volatile uint64_t sink;
 static const char *argument;
 
-FUNCTION(spin, uint64_t x = sink; while (arg--) x = (x ^ x >> 29) * 0x9e3779b97f4a7c15 + 1; sink = x)
+static inline __attribute__((always_inline)) uint64_t inlined_mix(uint64_t x)
+{
+	return (x ^ x >> 29) * 0x9e3779b97f4a7c15 + 1;
+}
+
+FUNCTION(spin, uint64_t x = sink; while (arg--) x = inlined_mix(x); sink = x)
 FUNCTION(three_parts, spin(3 * arg))
 FUNCTION(one_part, spin(arg))
 FUNCTION(descend, arg > 1 ? descend(arg - 1) : spin(1000000))
