@@ -192,7 +192,7 @@ struct sample_head {
 	u32 kernel_frames;
 	u32 user_frames;
 	u32 outcome;
-	s32 route; /* found on the stack while the probes are detached, or -1 */
+	s32 route; /* found on the stack, or -1 */
 	u64 precise_ip; /* where the hardware names another user instruction than the registers do */
 	u64 lua_global; /* 0 unless the stack passes through the VM */
 	s32 lua_vmstate;

@@ -124,7 +124,8 @@ int cl_sample(struct bpf_perf_event_data *ctx)
 	/* A kernel thread, or one that is exiting, has no user stack. */
 	if (head->code_pages) {
 		walk_user_stack(w, task, process, ctx->regs.ip);
-		if (!head->span && READ_ONCE(nginx_uri_offset) && head->outcome == OUTCOME_COMPLETE)
+		/* The span decides, if it has a request. It has none for one that began before the probes did. */
+		if (READ_ONCE(nginx_uri_offset) && head->outcome == OUTCOME_COMPLETE)
 			head->route = route_on_stack(w);
 	}
 	used = READ_ONCE(w->used);

@@ -55,12 +55,25 @@ impl Samplers {
             let readings: Vec<_> = sampler.groups.iter().filter_map(|group| group.last()?.read()).collect();
             let overflows = programs.tally(types::tally::TALLY_OVERFLOWS.0 + sampler.plan.event);
             let event = &mut events[sampler.plan.event as usize];
+            // IBS and the load-latency event do not interrupt once for each period of their count.
+            if !sampler.plan.encoding.ibs && sampler.plan.encoding.config[1] == 0 {
+                event.caveats.extend(shortfall(&readings, overflows, sampler.plan.rate));
+            }
             match judge(&readings, overflows, sampler.plan.rate) {
                 Ok(caveat) => event.caveats.extend(caveat),
                 Err(why) => event.unavailable = Some(why.into()),
             }
         }
     }
+}
+
+/// The kernel throttles an event that interrupts too often, and then the weights add up to too little.
+fn shortfall(readings: &[Reading], overflows: u64, rate: Rate) -> Option<String> {
+    let Rate::Period(period) = rate else { return None };
+    let due: u64 = readings.iter().map(|reading| reading.value / period).sum();
+    let share = overflows as f64 / due as f64;
+    (due >= 100 && share < 0.9)
+        .then(|| format!("only {} of its samples arrived, so totals are low; raise -c", percent(share)))
 }
 
 fn judge(readings: &[Reading], overflows: u64, rate: Rate) -> Result<Option<String>, &'static str> {
@@ -85,6 +98,14 @@ fn judge(readings: &[Reading], overflows: u64, rate: Rate) -> Result<Option<Stri
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn samples_that_never_arrived_are_reported() {
+        let missing = |overflows| {
+            shortfall(&[Reading { value: 200_000, ..Reading::default() }], overflows, Rate::Period(1000))
+        };
+        assert!(missing(50).unwrap().contains("25.0%") && missing(199).is_none());
+    }
 
     #[test]
     fn a_sampler_that_did_not_work_says_how() {

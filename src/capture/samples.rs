@@ -96,7 +96,8 @@ impl Samples {
 
     pub fn span_ended(&mut self, tid: u32, span: u32, route: Option<u32>) {
         if let Some((_, held)) = self.waiting.get_mut(&tid).filter(|waiting| waiting.0 == span) {
-            self.ready.extend(held.drain(..).map(|sample| Sample { route, ..sample }));
+            self.ready
+                .extend(held.drain(..).map(|sample| Sample { route: route.or(sample.route), ..sample }));
         }
     }
 

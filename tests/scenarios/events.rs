@@ -100,13 +100,14 @@ fn the_self_test_fails_an_event_that_reads_wrongly(desk: &Desk) -> Result<()> {
     Ok(())
 }
 
+/// Each part lasts for many periods, so chance plays little part even where few interrupts arrive.
 fn pmu_cycle_samples_show_a_planted_split(desk: &Desk) -> Result<()> {
     let workload = Workload::build("stacks")?;
     lab::output(
-        desk.command("record -e cycles -c 50021 -o a.clens --")
+        desk.command("record -e cycles -c 1000003 -o a.clens --")
             .arg(&workload.path)
-            .arg("split")
-            .env("ROUNDS", "1000"),
+            .args(["split", "3000000"])
+            .env("ROUNDS", "30"),
     )?;
     let cycles = desk.folded("a.clens -e cycles")?;
     let ratio = cycles.weight("three_parts") / cycles.weight("one_part");

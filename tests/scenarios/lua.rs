@@ -88,8 +88,7 @@ fn nginx_samples_carry_their_route_with_and_without_probes(desk: &Desk) -> Resul
     std::thread::sleep(std::time::Duration::from_secs(2));
     recorder.toggle_probes()?;
     recorder.finish()?;
-    // Away from the edges, where requests that were already in flight have no start.
-    for period in ["--from 700ms --to 1900ms", "--from 3s"] {
+    for period in ["--to 2s", "--from 3s"] {
         let all = desk.folded(&format!("a.clens {period}"))?;
         for (route, function) in
             [("/split", "three_parts"), ("/split", "one_part"), ("/api", "score_request")]

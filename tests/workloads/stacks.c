@@ -1,7 +1,7 @@
 /*
  * Spends its time under known stacks, with no frame pointers.
  *
- *   stacks split            three_parts and one_part, 3:1
+ *   stacks split [LENGTH]   three_parts and one_part, 3:1
  *   stacks deep FRAMES      under that many calls of descend
  *   stacks signal           in a handler that interrupts wait_for_signal
  *   stacks clock            through the PLT into the vDSO
@@ -74,7 +74,7 @@ int main(int argc, char **argv)
 	for (uint64_t left = limit ? strtoull(limit, NULL, 0) : UINT64_MAX; left; left--) {
 		if (!strcmp(kind, "split")) {
 			/* Uneven, so that a sampler's period can't keep step with it. */
-			long rounds = 20000 + random() % 20000;
+			long length = atol(argument) ?: 20000, rounds = length + random() % length;
 
 			three_parts(rounds);
 			one_part(rounds);
