@@ -23,7 +23,7 @@ fn a_version_1_recording_opens_whole(desk: &Desk) -> Result<()> {
 
 fn without_a_pmu_misses_are_unavailable_everywhere(desk: &Desk) -> Result<()> {
     let server = Server::start(Kind::Fl1, 1, Cpus::Any)?;
-    let _load = Load::start(&server, &[("/api", 2)], 30)?;
+    let _load = Load::start(&server, &[("/api", 2)], 120)?;
     let said = desk
         .start(&format!("record -d 1s -e l3-misses --count l3-misses -p {} -o a.clens", server.pid()))?
         .finish()?;

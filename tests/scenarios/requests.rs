@@ -44,9 +44,10 @@ fn both_proxies_answer_alike(_: &Desk) -> Result<()> {
 }
 
 fn counts_equal_the_clients(desk: &Desk, kind: Kind, proxy: &str) -> Result<()> {
+    let emulated = std::env::var_os(Workload::PREBUILT).is_some();
     let server = Server::start(kind, 2, Cpus::Any)?;
     let recorder = desk.start(&format!("record --budget off -p {} -o a.clens", server.pid()))?;
-    let client = Load::run(&server, MIXED, 3)?;
+    let client = Load::run(&server, MIXED, if emulated { 15 } else { 3 })?;
     recorder.stop()?;
     let report = desk.report("a.clens")?;
     assert_eq!((report["proxy"].as_str(), report["damage"].as_str()), (Some(proxy), None));
@@ -82,7 +83,7 @@ fn any_pingora_service_is_counted(desk: &Desk) -> Result<()> {
 
 fn charged_its_own_faults(desk: &Desk, kind: Kind) -> Result<()> {
     let (server, traffic) = (Server::start(kind, 2, Cpus::Any)?, [("/faults", 8), ("/ping", 8)]);
-    let _load = Load::start(&server, &traffic, 30)?;
+    let _load = Load::start(&server, &traffic, 120)?;
     desk.run(&format!("record --budget off --count page-faults -d 3s -p {} -o a.clens", server.pid()))?;
     let report = desk.report("a.clens")?;
     assert_eq!(route(&report, "/faults")?["counters"]["page-faults"]["p50"], 37.0);
