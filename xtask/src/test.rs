@@ -33,5 +33,11 @@ fn lint() -> Result<()> {
     shell::run(command("shellcheck").arg(".ci/run"))?;
     // The build compiles bpf/ with the same flags.
     shell::run(command("sh").args(["-c", "clang -fsyntax-only -Wall -Werror tests/workloads/*.c"]))?;
-    shell::run(&mut cargo(&["clippy", "--locked", "--workspace", "--all-targets", "--", "-D", "warnings"]))
+    // Pingora is checked in the profile that it is built in, so that its C libraries are compiled once.
+    for packages in [&["--workspace", "--exclude", "fl2"], &["--release", "-p", "fl2"]] {
+        shell::run(
+            cargo(&["clippy", "--locked", "--all-targets"]).args(packages).args(["--", "-D", "warnings"]),
+        )?;
+    }
+    Ok(())
 }
