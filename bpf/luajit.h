@@ -23,6 +23,7 @@ enum { FUNCTION_HEAD = 1, FUNCTION_BYTECODE = 4 };
 
 /* The low bits of a frame's link. A call from Lua has the caller's bytecode address, whose low two are clear. */
 #define LINK_FROM_C 1
+#define LINK_CONTINUATION 2 /* a metamethod, or a call between two traces; the caller's address is below the frame */
 #define LINK_VARARG 3
 
 /* Loads a state's stack, if that is what `state` is. */
@@ -82,6 +83,8 @@ __noinline int lua_step(struct walk *w)
 			push_frame(w, kind ? TAG_LUA_BUILTIN : TAG_LUA_FUNCTION, kind ?: w->words[FUNCTION_BYTECODE]);
 			if (!(link & 3))
 				push_frame(w, TAG_LUA_CALL, link);
+			else if ((link & 7) == LINK_CONTINUATION)
+				push_frame(w, TAG_LUA_CALL, word_at(w->lua.base - 24));
 		}
 	}
 	size = link & ~7ULL;

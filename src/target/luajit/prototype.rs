@@ -10,6 +10,7 @@ const OP_MOV: u8 = 18;
 const OP_UGET: u8 = 45;
 const OP_GGET: u8 = 54;
 const OP_TGETS: u8 = 57;
+const OP_CALLS: std::ops::RangeInclusive<u8> = 65..=OP_ITERC;
 const OP_ITERC: u8 = 69;
 const OP_FUNCTION_HEADERS: std::ops::RangeInclusive<u8> = 89..=94;
 
@@ -116,7 +117,7 @@ impl Prototype {
     /// What the call instruction at this address calls its callee, as a Lua traceback would.
     pub fn callee(&self, memory: &Memory, call: u64) -> Option<String> {
         let mut position = self.position(call)?;
-        let [op, mut slot, ..] = self.instruction(position)?;
+        let [op, mut slot, ..] = self.instruction(position).filter(|code| OP_CALLS.contains(&code[0]))?;
         slot = slot.checked_sub(if op == OP_ITERC { 3 } else { 0 })?;
         loop {
             if let Some(name) = self.local(position, slot) {
