@@ -14,6 +14,9 @@
 /* The index of the event that samples threads as they leave their CPU. */
 const volatile u32 off_cpu_event = MAX_SAMPLERS;
 
+/* The probes have been live for long enough to have seen nearly every request start. */
+u32 probes_settled;
+
 /* Perf-event programs never nest on a CPU, so one buffer for each is enough. */
 struct {
 	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
@@ -124,8 +127,9 @@ int cl_sample(struct bpf_perf_event_data *ctx)
 	/* A kernel thread, or one that is exiting, has no user stack. */
 	if (head->code_pages) {
 		walk_user_stack(w, task, process, ctx->regs.ip);
-		/* The span decides, if it has a request. It has none for one that began before the probes did. */
-		if (READ_ONCE(nginx_uri_offset) && head->outcome == OUTCOME_COMPLETE)
+		/* The search adds half to a sample's cost, so it runs only where a span may not know its request. */
+		if ((!head->span || !READ_ONCE(probes_settled)) && READ_ONCE(nginx_uri_offset) &&
+		    head->outcome == OUTCOME_COMPLETE)
 			head->route = route_on_stack(w);
 	}
 	used = READ_ONCE(w->used);

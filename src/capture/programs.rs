@@ -111,7 +111,8 @@ impl Programs {
         probe_epoch,
         watched_pid,
         evicting,
-        nginx_uri_offset
+        nginx_uri_offset,
+        probes_settled
     );
 
     /// The most instructions that the verifier went through for any one program.

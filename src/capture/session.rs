@@ -212,6 +212,7 @@ impl Session {
                 self.window.lose(Loss::NoEnd, abandon_requests(&self.programs, |_| true));
             }
             (None, true) => {
+                self.programs.probes_settled().store(0, SeqCst);
                 self.probing_since_ns = Some(0);
                 self.targets.pids().into_iter().for_each(|pid| self.attach_or_count(pid));
                 self.programs.probe_epoch().fetch_add(1, SeqCst);
@@ -305,6 +306,8 @@ impl Session {
 
     pub fn close_window(&mut self) -> Batch {
         let batch = self.take_batch(false);
+        let settled = batch.windows.iter().all(|window| window.probed_ns >= window.duration_ns);
+        self.programs.probes_settled().store(settled.into(), SeqCst);
         self.counters.rotate(&self.programs);
         self.targets.free_unused_tables(&self.programs);
         if self.selection.is_open() {
