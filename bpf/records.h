@@ -11,6 +11,9 @@
 #define MAX_FRAMES 512
 #define MAX_RANGES 256
 #define MAX_RULES 65536
+#define SURVEY_BATCHES 8
+#define SURVEY_LINES 256
+#define SURVEY_CPUS 4096
 
 enum tally {
 	TALLY_PROBE_HITS,
@@ -229,7 +232,7 @@ struct process_record {
 	u64 cpu_ns; /* at exit */
 };
 
-/* Sent only during a recovery round. RECORD_RAN uses `cpu` and `end_ns` alone. */
+/* Sent only during an experiment. RECORD_RAN uses `cpu` and `end_ns` alone. */
 struct request_record {
 	u32 kind;
 	u32 route;
@@ -238,4 +241,20 @@ struct request_record {
 	u64 start_ns;
 	u64 end_ns;
 	u64 cpu_ns;
+	u64 moment; /* each span's nanoseconds, times the request's age in units of 1024 ns */
+	u32 tid;
+	s32 fills; /* lines fetched from beyond L3, or -1 */
+};
+
+struct survey_batch {
+	u64 time_ns; /* 0 until it has run */
+	u64 addresses[SURVEY_LINES]; /* 0 where unused */
+	s32 wait_ns[SURVEY_LINES]; /* over that of a hit in L1 */
+};
+
+/* Batch b runs as request 3^b after the eviction ends. */
+struct survey {
+	u64 requests;
+	u8 cpus[SURVEY_CPUS / 8]; /* a bit for each that was evicted */
+	struct survey_batch batches[SURVEY_BATCHES];
 };

@@ -9,18 +9,23 @@
 #pragma once
 
 #include "histograms.h"
+#include "survey.h"
 
 #define MAX_SITES 4096
 #define MAX_DEEPER_POLLS 1000
 
 /* Odd while the probes count. A change makes every thread's earlier state stale. */
 u32 probe_epoch;
-/* The process whose requests are sent one by one, during a recovery round. */
+/* The process whose requests are sent one by one, during an experiment. */
 u32 watched_pid;
 u32 evicting;
+u32 surveying;
+/* The meter that counts lines fetched from beyond L3, or 0. */
+u32 fill_meter;
 
 struct request {
 	u64 start_ns;
+	u64 moment;
 	u32 route;
 	u32 pad;
 	struct cost cost;
@@ -29,6 +34,7 @@ struct request {
 struct thread {
 	struct meters meters;
 	struct cost span_cost;
+	u64 span_middle_ns;
 	u64 current; /* the key that the running span belongs to, where that is known in advance */
 	u64 closing_key; /* of `request`, once it has ended and until its slice does */
 	u64 closing_ns;
@@ -84,6 +90,8 @@ __noinline int charge(struct thread *t, u64 id)
 	if (request) {
 		for (u32 i = 0; i < MAX_METERS && i < meter_count; i++)
 			request->cost.value[i] += t->span_cost.value[i];
+		if (t->span_middle_ns > request->start_ns)
+			request->moment += t->span_cost.value[0] * ((t->span_middle_ns - request->start_ns) >> 10);
 		request->cost.unknown |= t->span_cost.unknown;
 		request->cost.probe_ns += t->span_cost.probe_ns;
 		record.route = request->route;
@@ -97,6 +105,29 @@ __noinline int charge(struct thread *t, u64 id)
 	return 0;
 }
 
+__noinline int send_request(struct thread *t)
+{
+	struct request_record record = { .kind = RECORD_REQUEST, .fills = -1 };
+	u32 meter = READ_ONCE(fill_meter) % MAX_METERS;
+
+	if (!t || t->request.cost.unknown & 1)
+		return 0;
+	record.route = t->request.route;
+	record.cpu = bpf_get_smp_processor_id();
+	record.tid = t->tid;
+	record.probe_ns = t->request.cost.probe_ns;
+	record.start_ns = t->request.start_ns;
+	record.end_ns = t->closing_ns;
+	record.cpu_ns = t->request.cost.value[0];
+	record.moment = t->request.moment;
+	if (meter && !(t->request.cost.unknown >> meter & 1))
+		record.fills = t->request.cost.value[meter];
+	emit_or_tally(&record, sizeof(record), false);
+	if (READ_ONCE(surveying) && !READ_ONCE(evicting))
+		survey_request_ended();
+	return 0;
+}
+
 /* Counts the request that ended on this thread, if one is waiting. */
 __noinline int commit(struct thread *t)
 {
@@ -104,19 +135,8 @@ __noinline int commit(struct thread *t)
 		return 0;
 	t->closing_key = 0;
 	histograms_add(t->request.route, t->closing_ns - t->request.start_ns, &t->request.cost);
-	if (READ_ONCE(watched_pid) == t->pid && !(t->request.cost.unknown & 1)) {
-		struct request_record record = {
-			.kind = RECORD_REQUEST,
-			.route = t->request.route,
-			.cpu = bpf_get_smp_processor_id(),
-			.probe_ns = t->request.cost.probe_ns,
-			.start_ns = t->request.start_ns,
-			.end_ns = t->closing_ns,
-			.cpu_ns = t->request.cost.value[0],
-		};
-
-		emit_or_tally(&record, sizeof(record), false);
-	}
+	if (READ_ONCE(watched_pid) == t->pid)
+		send_request(t);
 	return 0;
 }
 
@@ -228,6 +248,7 @@ static __always_inline int reach_site(struct registers *regs)
 	time_ns = meters_advance(&t->meters, &t->span_cost);
 	t->span_cost.probe_ns = site->cost_ns + t->step_ns;
 	t->step_ns = site->step_ns;
+	t->span_middle_ns = time_ns - t->span_cost.value[0] / 2;
 	if (t->epoch != epoch) {
 		/* Nothing is known of the time before a thread's first site. */
 		__builtin_memset(&t->span_cost, 0, sizeof(t->span_cost));

@@ -145,8 +145,9 @@ pub fn by_route(recordings: &[&Recording]) -> Vec<RouteCost> {
     let probed_s = recordings.iter().map(|recording| recording.total(|w| w.probed_ns)).sum::<f64>() / 1e9;
     let mut costs: Vec<_> =
         routes.iter().filter_map(|(name, totals)| totals.cost(name, &sources, probed_s)).collect();
+    let mut by_route = Accesses::by(recordings, Recording::route_of);
     for cost in &mut costs {
-        let accesses = Accesses::of(recordings, Some(&cost.route));
+        let accesses = by_route.remove(cost.route.as_str()).unwrap_or_default();
         (cost.mem_latency, cost.regions) = (accesses.latencies.by_source(), accesses.regions.top());
         // The TSC ignores the core's clock, so it gives no IPC.
         let from_tsc = cost.cycles.is_some_and(|cycles| cycles.source == CycleSource::Tsc);

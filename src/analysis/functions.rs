@@ -3,7 +3,7 @@
 use super::costs::Ratios;
 use super::memory::{Latencies, Loads, Region, Regions};
 use super::statistics::ratio;
-use crate::model::{Event, FrameKind, Recording};
+use crate::model::{Event, EventUse, FrameKind, Recording, Sample};
 use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -48,7 +48,8 @@ fn add_up<'r>(recording: &'r Recording, functions: &mut Functions<'r>, all: &mut
     let key =
         |&frame: &u32| (recording.frames[frame as usize].label(), recording.frames[frame as usize].kind);
     let mut weights: HashMap<(u32, u32), f64> = HashMap::new();
-    for sample in &recording.samples {
+    let steady = |sample: &&Sample| recording.meta.events[sample.event as usize].usage == EventUse::Sampled;
+    for sample in recording.samples.iter().filter(steady) {
         *weights.entry((sample.event, sample.stack)).or_default() += sample.period as f64;
         if let Some(leaf) =
             recording.stacks[sample.stack as usize].frames.last().filter(|_| sample.access.is_some())

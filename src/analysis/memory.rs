@@ -90,18 +90,24 @@ pub struct Accesses<'r> {
 }
 
 impl<'r> Accesses<'r> {
-    /// On one route, or else on all and on none.
-    pub fn of(recordings: &[&'r Recording], route: Option<&str>) -> Accesses<'r> {
-        let mut found = Accesses::default();
+    pub fn of(recordings: &[&'r Recording]) -> Accesses<'r> {
+        Accesses::by(recordings, |_, _| Some("")).remove("").unwrap_or_default()
+    }
+
+    pub fn by(
+        recordings: &[&'r Recording],
+        key: impl Fn(&'r Recording, &Sample) -> Option<&'r str>,
+    ) -> BTreeMap<&'r str, Accesses<'r>> {
+        let mut all = BTreeMap::<_, Accesses>::new();
         for recording in recordings {
             for sample in recording.samples.iter().filter(|sample| sample.access.is_some()) {
-                if route.is_none() || route == recording.route_of(sample) {
+                if let Some(found) = key(recording, sample).map(|key| all.entry(key).or_default()) {
                     found.latencies.add(sample.access);
                     found.regions.add(recording, sample);
                 }
             }
         }
-        found
+        all
     }
 }
 

@@ -1,5 +1,6 @@
 //! One event's samples, added up by stack.
 
+use super::cache::gains::{Gains, leaf};
 use crate::model::{Cut, Event, EventUse, Frame, Recording, Sample, did_you_mean};
 use anyhow::{Result, bail, ensure};
 use std::collections::BTreeMap;
@@ -81,30 +82,34 @@ impl<'r> Profile<'r> {
             event.name
         );
         let mut traces = Vec::new();
-        for recording in recordings {
+        let gains = (event.usage == EventUse::Experiment)
+            .then(|| Gains::of(recordings, |r, sample| filter.admits(r, sample)));
+        for &recording in recordings {
             let wanted = |sample: &&Sample| {
                 recording.meta.events[sample.event as usize].name == event.name
                     && filter.admits(recording, sample)
             };
-            let mut by_stack = BTreeMap::new();
-            for sample in recording.samples.iter().filter(wanted) {
-                let stack = &recording.stacks[sample.stack as usize];
-                let trace =
-                    by_stack.entry((sample.stack, sample.thread, sample.route)).or_insert_with(|| Trace {
-                        thread: &recording.threads[sample.thread as usize],
-                        route: recording.route_of(sample),
-                        frames: stack.frames.iter().map(|&frame| &recording.frames[frame as usize]).collect(),
-                        cut: stack.cut,
-                        samples: 0,
-                        weight: 0,
-                    });
-                trace.samples += 1;
-                trace.weight = trace.weight.saturating_add(match by {
-                    Weight::Period => sample.period,
-                    Weight::Latency => sample.access.and_then(|access| access.latency).unwrap_or(0).into(),
-                });
-            }
-            traces.extend(by_stack.into_values());
+            let weight = |sample: &Sample| match by {
+                Weight::Period => sample.period,
+                Weight::Latency => sample.access.and_then(|access| access.latency).unwrap_or(0).into(),
+            };
+            traces.extend(match &gains {
+                None => by_stack(
+                    recording,
+                    recording.samples.iter().filter(wanted).map(|sample| (sample, weight(sample))),
+                ),
+                Some(gains) => {
+                    let own = gains.starved.iter().filter(|(owner, _)| std::ptr::eq(*owner, recording));
+                    let gained = |sample: &Sample| {
+                        leaf(recording, sample).map_or(0.0, |leaf| gains.gained_share(leaf))
+                            * sample.period as f64
+                    };
+                    by_stack(
+                        recording,
+                        own.map(|&(_, sample)| (sample, gained(sample) as u64)).filter(|entry| entry.1 > 0),
+                    )
+                }
+            });
         }
         if let Some(route) = &filter.route {
             let known = || recordings.iter().flat_map(|recording| &recording.routes);
@@ -122,6 +127,10 @@ impl<'r> Profile<'r> {
                 did_you_mean(thread, known())
             );
         }
+        ensure!(
+            gains.is_none() || !traces.is_empty(),
+            "no function clearly gained time; run the experiment for longer, or filter less"
+        );
         ensure!(
             !traces.is_empty(),
             "no {} sample matches; filter less, record for longer, or raise -F",
@@ -144,9 +153,30 @@ impl<'r> Profile<'r> {
     }
 }
 
+fn by_stack<'r>(
+    recording: &'r Recording,
+    weighted: impl Iterator<Item = (&'r Sample, u64)>,
+) -> Vec<Trace<'r>> {
+    let mut traces = BTreeMap::new();
+    for (sample, weight) in weighted {
+        let stack = &recording.stacks[sample.stack as usize];
+        let trace = traces.entry((sample.stack, sample.thread, sample.route)).or_insert_with(|| Trace {
+            thread: &recording.threads[sample.thread as usize],
+            route: recording.route_of(sample),
+            frames: stack.frames.iter().map(|&frame| &recording.frames[frame as usize]).collect(),
+            cut: stack.cut,
+            samples: 0,
+            weight: 0,
+        });
+        trace.samples += 1;
+        trace.weight = trace.weight.saturating_add(weight);
+    }
+    traces.into_values().collect()
+}
+
 fn choose_event<'r>(recordings: &[&'r Recording], name: Option<&str>) -> Result<&'r Event> {
     let events = || recordings.iter().flat_map(|recording| &recording.meta.events);
-    let sampled = || events().filter(|event| event.usage == EventUse::Sampled);
+    let sampled = || events().filter(|event| matches!(event.usage, EventUse::Sampled | EventUse::Experiment));
     // An import may have no CPU time.
     let first = recordings
         .iter()
@@ -162,6 +192,10 @@ fn choose_event<'r>(recordings: &[&'r Recording], name: Option<&str>) -> Result<
     {
         bail!("{name} is unavailable in this recording: {why}; leave out -e to see CPU time");
     }
+    ensure!(
+        name != Event::CACHE_SENSITIVITY,
+        "this is not the recording of an experiment; make one with `cachelens sensitivity`"
+    );
     let working = sampled().filter(|event| event.unavailable.is_none()).map(|event| &event.name);
     bail!("{name} was not sampled; record with `-e {name}`, or {}", did_you_mean(name, working))
 }

@@ -1,13 +1,13 @@
 //! The whole report: each recording, and then each proxy on each host generation.
 
+use super::cache::Sensitivity;
 use super::costs::{self, RouteCost};
 use super::coverage::{self, CpuAccount, EventReport, Lost, Stacks};
 use super::functions::{self, FunctionCost};
 use super::memory::{self, Accesses, L3Report, Loads, Region};
-use super::sensitivity::Sensitivity;
 use super::statistics::ratio;
 use crate::model::{Host, LuaMode, Recording};
-use crate::profiles::Profiles;
+use crate::profiles::{Profiles, Published};
 use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,6 +18,8 @@ pub struct Report {
     pub schema: u32,
     pub recordings: Vec<RecordingReport>,
     pub groups: Vec<Group>,
+    /// What others measured on the generations, where there is a projection to set beside it.
+    pub published: Vec<Published>,
 }
 
 #[derive(Debug, Serialize, JsonSchema)]
@@ -75,13 +77,66 @@ impl Report {
         }
         let group =
             |((what, place), members)| Group::new(format!("{what} on {place}"), members, files, profiles);
+        let mut groups: Vec<Group> = groups.into_iter().map(group).collect();
+        set_measured_beside_projected(&mut groups, files);
+        let projects = groups
+            .iter()
+            .filter_map(|group| group.sensitivity.as_ref())
+            .any(|found| !found.generations.is_empty());
         Report {
             schema: 1,
             recordings: files
                 .iter()
                 .map(|(path, recording)| RecordingReport::new(path, recording, profiles))
                 .collect(),
-            groups: groups.into_iter().map(group).collect(),
+            groups,
+            published: profiles
+                .generations
+                .iter()
+                .filter(|_| projects)
+                .flat_map(|generation| generation.published())
+                .collect(),
+        }
+    }
+}
+
+fn set_measured_beside_projected(groups: &mut [Group], files: &[(PathBuf, Recording)]) {
+    let what = |group: &Group| {
+        let meta = &files[group.recordings[0]].1.meta;
+        (meta.proxy.clone(), meta.program.clone())
+    };
+    // Each route's share of the requests and its CPU time, with nothing taken away.
+    let calm_costs = |group: &Group| -> BTreeMap<String, (f64, f64)> {
+        match group
+            .sensitivity
+            .as_ref()
+            .filter(|_| files[group.cost_recordings[0]].1.meta.experiment.is_some())
+        {
+            Some(found) => found.routes.iter().map(|r| (r.route.clone(), (r.share, r.warm_cpu_ns))).collect(),
+            None => {
+                group.routes.iter().map(|r| (r.route.clone(), (r.requests as f64, r.net_cpu_ns()))).collect()
+            }
+        }
+    };
+    let known: Vec<_> =
+        groups.iter().map(|group| (what(group), group.generation.clone(), calm_costs(group))).collect();
+    for (group, (own, _, base)) in groups.iter_mut().zip(&known) {
+        let Some(Sensitivity { generations, routes, .. }) = &mut group.sensitivity else { continue };
+        let by_route = routes.iter_mut().map(|route| (Some(&route.route), &mut route.generations));
+        for (route, costs) in by_route.chain([(None, generations)]) {
+            for cost in costs {
+                let Some(other) =
+                    known.iter().find(|other| other.0 == *own && other.1.as_ref() == Some(&cost.name))
+                else {
+                    continue;
+                };
+                let picked = base.iter().filter(|entry| route.is_none_or(|route| route == entry.0));
+                let pairs = picked.filter_map(|(name, &(weight, here))| {
+                    Some((weight * other.2.get(name)?.1, weight * here))
+                });
+                let (there, here) = pairs.fold((0.0, 0.0), |sums, pair| (sums.0 + pair.0, sums.1 + pair.1));
+                cost.measured_ratio = ratio(there, here);
+            }
         }
     }
 }
@@ -141,7 +196,7 @@ impl Group {
             members.iter().copied().filter(|&i| files[i].1.meta.experiment.is_none()).collect();
         let cost_recordings = if calm.is_empty() { members.clone() } else { calm };
         let all = pick(&members);
-        let accesses = Accesses::of(&pick(&cost_recordings), None);
+        let accesses = Accesses::of(&pick(&cost_recordings));
         Group {
             title,
             functions: functions::top(&pick(&cost_recordings)),

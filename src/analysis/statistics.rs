@@ -17,8 +17,15 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     quantile(values, 0.5)
 }
 
+/// With its standard error, so it needs two values.
+pub fn mean_and_error(values: impl Iterator<Item = f64> + Clone) -> Option<(f64, f64)> {
+    let count = values.clone().count() as f64;
+    let mean = ratio(values.clone().sum(), count)?;
+    Some((mean, ratio(values.map(|value| (value - mean).powi(2)).sum(), count * (count - 1.0))?.sqrt()))
+}
+
 /// The statistic of each of many bootstrap resamples. Seeded, so that a report is the same each time.
-pub fn resample<T, S>(units: &[T], statistic: impl Fn(&[&T]) -> Option<S>) -> Vec<S> {
+pub fn resample<'u, T, S>(units: &'u [T], statistic: impl Fn(&[&'u T]) -> Option<S>) -> Vec<S> {
     let mut random = fastrand::Rng::with_seed(1);
     let mut draw = || units.iter().map(|_| &units[random.usize(..units.len())]).collect::<Vec<_>>();
     (0..RESAMPLES).filter_map(|_| statistic(&draw())).collect()

@@ -2,7 +2,7 @@
 
 mod calibrate;
 mod counters;
-mod evict;
+mod experiment;
 mod l3_domains;
 mod ledger;
 mod perf;
@@ -21,7 +21,7 @@ mod trial;
 mod uprobes;
 mod window;
 
-pub use evict::Evictions;
+pub use experiment::{Allocations, Evictions, Experimenter, Resctrl, journal};
 pub use plan::{Rate, Wanted};
 pub use session::{Options, Session};
 pub use trial::{Trial, check_host, trial};

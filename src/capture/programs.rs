@@ -111,6 +111,8 @@ impl Programs {
         probe_epoch,
         watched_pid,
         evicting,
+        surveying,
+        fill_meter,
         nginx_uri_offset,
         probes_settled
     );

@@ -44,6 +44,7 @@ plain!(
     request_record,
     request_key,
     site,
+    survey,
     rule,
     code_space,
     process,

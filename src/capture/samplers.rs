@@ -12,12 +12,16 @@ use std::os::fd::{BorrowedFd, IntoRawFd};
 
 struct OpenSampler {
     plan: Sampler,
+    for_experiment: bool,
     /// For each CPU, a group whose last event samples.
     groups: Vec<Vec<PerfEvent>>,
     _links: Vec<Link>,
 }
 
-pub struct Samplers(Vec<OpenSampler>);
+pub struct Samplers {
+    all: Vec<OpenSampler>,
+    cpus: Vec<u32>,
+}
 
 impl Samplers {
     /// They start disabled. A sample names its event by the event's index, which is below `MAX_SAMPLERS`.
@@ -40,18 +44,30 @@ impl Samplers {
                 group[0].set_enabled(false);
                 groups.push(group);
             }
-            Ok(OpenSampler { plan: sampler.clone(), groups, _links })
+            Ok(OpenSampler {
+                plan: sampler.clone(),
+                for_experiment: name == Event::CACHE_SENSITIVITY,
+                groups,
+                _links,
+            })
         };
-        Ok(Samplers(plan.samplers.iter().map(open).collect::<Result<_>>()?))
+        Ok(Samplers { all: plan.samplers.iter().map(open).collect::<Result<_>>()?, cpus: cpus.into() })
     }
 
     pub fn set_enabled(&self, enabled: bool) {
-        self.0.iter().flat_map(|sampler| &sampler.groups).for_each(|group| group[0].set_enabled(enabled));
+        let steady = self.all.iter().filter(|sampler| !sampler.for_experiment);
+        steady.flat_map(|sampler| &sampler.groups).for_each(|group| group[0].set_enabled(enabled));
+    }
+
+    /// The experiment's fast timer on one CPU.
+    pub fn fast_timer(&self, cpu: u32) -> Option<&PerfEvent> {
+        let sampler = self.all.iter().find(|sampler| sampler.for_experiment)?;
+        Some(&sampler.groups[self.cpus.iter().position(|&open| open == cpu)?][0])
     }
 
     /// Says which hardware events were silent or shared their counter.
     pub fn review(&self, programs: &Programs, events: &mut [Event]) {
-        for sampler in self.0.iter().filter(|sampler| !sampler.plan.encoding.is_software()) {
+        for sampler in self.all.iter().filter(|sampler| !sampler.plan.encoding.is_software()) {
             let readings: Vec<_> = sampler.groups.iter().filter_map(|group| group.last()?.read()).collect();
             let overflows = programs.tally(types::tally::TALLY_OVERFLOWS.0 + sampler.plan.event);
             let event = &mut events[sampler.plan.event as usize];

@@ -39,7 +39,14 @@ impl Samples {
         )
     }
 
-    pub fn add(&mut self, raw: &RawSample, process: &Process, route: Option<u32>, started_ns: u64) {
+    pub fn add(
+        &mut self,
+        raw: &RawSample,
+        access: Option<Access>,
+        process: &Process,
+        route: Option<u32>,
+        started_ns: u64,
+    ) {
         let (head, space) = (&raw.head, &process.space);
         let name = head.comm.split(|&byte| byte == 0).next().unwrap_or_default();
         let stack = self.names.name(raw, process);
@@ -54,7 +61,7 @@ impl Samples {
             event: head.event,
             period: head.period,
             stack: self.stacks.intern(stack),
-            access: self.access(raw).map(|access| Access {
+            access: access.map(|access| Access {
                 region: access.address.map(|address| self.regions.intern(space.region(address))),
                 ..access
             }),
@@ -138,7 +145,8 @@ mod tests {
             let raw = decode::ibs::record(0x81bff, data2, cycles << 32 | 0x12_0081, 0xffff_8000_0000_0040);
             head.memory.ibs[..raw.len()].copy_from_slice(&raw);
             head.memory.ibs_bytes = raw.len() as u32;
-            samples.add(&RawSample { head, frames: vec![0x1000] }, &Process::default(), None, 0);
+            let raw = RawSample { head, frames: vec![0x1000] };
+            samples.add(&raw, samples.access(&raw), &Process::default(), None, 0);
             samples.span_ended(0, span, Some(route));
         }
         let one = Histogram::from_iter([1]);

@@ -17,7 +17,7 @@ use super::uprobes::Closer;
 use super::window::OpenWindow;
 use crate::host::Machine;
 use crate::host::clock::now_ns;
-use crate::model::{Batch, Event, Loss, Meta, Unsupported};
+use crate::model::{Batch, Event, Host, Loss, Meta, Unsupported};
 use crate::profiles::{Profiles, Proxy};
 use crate::target::{HeldCommand, Selection, process};
 use anyhow::{Result, bail};
@@ -42,7 +42,7 @@ pub struct Options {
 /// Fields drop in order, so the probes come off before anything that they use.
 pub struct Session {
     pub(super) probes: Probes,
-    samplers: Samplers,
+    pub(super) samplers: Samplers,
     counters: Counters,
     l3: L3Counters,
     ring: Ring,
@@ -56,7 +56,7 @@ pub struct Session {
     pub command: Option<HeldCommand>,
     program: String,
     served: bool,
-    started_ns: u64,
+    pub(super) started_ns: u64,
     window: OpenWindow,
     /// None while the probes are detached.
     probing_since_ns: Option<u64>,
@@ -64,7 +64,7 @@ pub struct Session {
 
 impl Session {
     /// Loads and calibrates, and touches no target yet.
-    pub fn prepare(options: Options, profiles: &Profiles) -> Result<Session> {
+    pub fn prepare(options: Options, host: &Host, profiles: &Profiles) -> Result<Session> {
         let machine = Machine::this();
         let command = match &options.selection {
             Selection::Command(words) => Some(HeldCommand::fork(words)?),
@@ -79,11 +79,12 @@ impl Session {
         // Eight bytes each. A large Rust proxy needs about a million.
         let unwind_rows = if options.selection.is_open() { 8 << 20 } else { 3 << 20 };
         let programs = Programs::load(counters::shape(&plan, options.max_routes + 1, unwind_rows))?;
+        programs.fill_meter().store(plan.fill_meter().unwrap_or(0), SeqCst);
         let cpus = machine.online_cpus();
         let mut counters = Counters::open(&plan, &programs, &cpus)?;
         let (routes, mut ledger) = (Routes::new(&programs), Ledger::new(&programs, &plan)?);
         let mut closer = Closer::default();
-        let in_proxy = options.proxy.as_ref().is_none_or(|proxy| proxy.name != "custom");
+        let in_proxy = !options.proxy.as_ref().is_some_and(Proxy::is_custom);
         let cost = super::calibrate::measure(&programs, &ledger, &mut counters, &mut closer, in_proxy)?;
         ledger.take_tallies(&programs);
         for (&event, &amount) in &cost.counted {
@@ -93,7 +94,7 @@ impl Session {
         }
         let mut l3 = L3Counters::default();
         if let Some(events) = &plan.l3_domains {
-            let opened = L3Counters::open(&machine, events, &machine.describe(profiles).l3_domains);
+            let opened = L3Counters::open(&machine, events, &host.l3_domains);
             l3 = opened.0;
             plan.events.push(opened.1);
         }
@@ -253,12 +254,13 @@ impl Session {
                     if self.targets.refresh(&self.programs, pid, sample.head.code_pages) {
                         self.attach_or_count(pid);
                     }
-                    self.targets
-                        .look_for(pid, self.samples.access(&sample).and_then(|access| access.address));
+                    let access = self.samples.access(&sample);
+                    self.targets.look_for(pid, access.and_then(|access| access.address));
                     let route =
                         u32::try_from(sample.head.route).ok().map(|id| self.routes.index(&self.programs, id));
                     self.samples.add(
                         &sample,
+                        access,
                         self.targets.process(pid).unwrap_or(&Process::default()),
                         route,
                         self.started_ns,

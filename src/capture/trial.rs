@@ -5,7 +5,7 @@ use super::perf::{self, Attr};
 use super::plan::{Plan, Wanted};
 use super::session::{Options, Session};
 use crate::host::{Machine, kernel};
-use crate::model::{Event, Unsupported};
+use crate::model::{Event, Host, Unsupported};
 use crate::profiles::Profiles;
 use crate::target::Selection;
 use anyhow::Result;
@@ -29,7 +29,7 @@ pub struct Trial {
     pub verified_instructions: Option<u32>,
 }
 
-pub fn trial(profiles: &Profiles) -> Result<Trial> {
+pub fn trial(host: &Host, profiles: &Profiles) -> Result<Trial> {
     let (machine, wanted) = (Machine::this(), Wanted::default());
     let options = Options {
         selection: Selection::Pids(Vec::new()),
@@ -38,7 +38,7 @@ pub fn trial(profiles: &Profiles) -> Result<Trial> {
         max_routes: 1,
         debug_dirs: Vec::new(),
     };
-    let session = Session::prepare(options, profiles);
+    let session = Session::prepare(options, host, profiles);
     Ok(Trial {
         events: plan(&machine, profiles, &wanted)?.events,
         verified_instructions: session

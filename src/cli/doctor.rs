@@ -1,5 +1,6 @@
 use super::output::{print, print_json};
 use super::self_test::{self, Reading, Verdict};
+use crate::capture::Resctrl;
 use crate::capture::{self, Trial};
 use crate::host::event_spec::NO_PMU;
 use crate::host::{Machine, candidate_generations, kernel, scheduling};
@@ -120,7 +121,8 @@ fn title(event: &str, usage: EventUse) -> String {
 
 fn diagnose(profiles: &Profiles) -> Result<Diagnosis> {
     let machine = Machine::this();
-    let (host, trial) = (machine.describe(profiles), capture::trial(profiles)?);
+    let host = machine.describe(profiles);
+    let trial = capture::trial(&host, profiles)?;
     let mut checks = vec![
         generation(&host, profiles),
         Check::of("privileges", kernel::check_privilege(&machine), "enough to load BPF programs"),
@@ -136,6 +138,11 @@ fn diagnose(profiles: &Profiles) -> Result<Diagnosis> {
         "sensitivity by eviction",
         scheduling::check_realtime(),
         "real-time priority is allowed",
+    ));
+    checks.push(Check::of(
+        "sensitivity by resctrl",
+        Resctrl::open(Resctrl::USUAL_ROOT.as_ref()).map(drop),
+        "L3 can be allocated",
     ));
     Ok(Diagnosis {
         schema: 1,

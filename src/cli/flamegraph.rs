@@ -11,6 +11,7 @@ use std::time::Duration;
 const EXAMPLES: &str = "Examples:
   cachelens flamegraph nginx.clens -o cpu.svg
   cachelens flamegraph nginx.clens -e l3-misses --route /api -o misses.folded
+  cachelens flamegraph cache.clens -e cache-sensitivity -o gained.svg
   cachelens flamegraph new.clens --diff old.clens -o change.svg";
 
 /// Draw a flamegraph, or write its stacks for another tool

@@ -7,6 +7,7 @@ mod output;
 mod record;
 mod recorder;
 mod report;
+mod restore;
 #[cfg(test)]
 mod schemas;
 mod self_test;
@@ -45,6 +46,7 @@ enum Command {
     Report(report::Args),
     Flamegraph(flamegraph::Args),
     Import(import::Args),
+    Restore(restore::Args),
     #[command(hide = true)]
     PlantedWorkload(self_test::WorkloadArgs),
 }
@@ -55,9 +57,10 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
         Command::Doctor(args) => return doctor::run(args, &profiles),
         Command::Record(args) => record::run(args, &profiles),
         Command::Sensitivity(args) => sensitivity::run(args, &profiles),
-        Command::Report(args) => report::run(args, &profiles),
+        Command::Report(args) => report::run(args, profiles),
         Command::Flamegraph(args) => flamegraph::run(args),
         Command::Import(args) => import::run(args, &profiles),
+        Command::Restore(args) => restore::run(args),
         Command::PlantedWorkload(args) => self_test::workload(args),
     }
     .map(|()| ExitCode::SUCCESS)

@@ -1,4 +1,5 @@
 use super::recorder::{Recorder, RecordingArgs, parse_duration};
+use crate::host::Machine;
 use crate::profiles::Profiles;
 use anyhow::Result;
 use std::time::Duration;
@@ -27,8 +28,5 @@ pub struct Args {
 
 pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     let duration = args.duration.or((!args.recording.target.is_command()).then_some(DEFAULT_DURATION));
-    Recorder::prepare(&args.recording, profiles)?.run(duration, |session, left| {
-        session.wait(left);
-        Ok(None)
-    })
+    Recorder::prepare(&args.recording, Machine::this().describe(profiles), None, profiles)?.run(duration)
 }

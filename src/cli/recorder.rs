@@ -2,10 +2,9 @@
 
 use super::output::{say, warn};
 use super::target::TargetArgs;
-use crate::capture::{Options, Rate, Session, Wanted};
-use crate::host::Machine;
+use crate::capture::{Experimenter, Options, Rate, Session, Wanted};
 use crate::model::units::nanoseconds;
-use crate::model::{Batch, IDLE_PROXY, Meta, Round};
+use crate::model::{Batch, Host, IDLE_PROXY, Meta};
 use crate::profiles::Profiles;
 use crate::store::Writer;
 use anyhow::{Result, bail};
@@ -87,8 +86,9 @@ struct Totals {
 }
 
 pub struct Recorder {
-    pub session: Session,
-    pub meta: Meta,
+    session: Session,
+    experimenter: Option<Box<dyn Experimenter>>,
+    meta: Meta,
     writer: Writer,
     path: PathBuf,
     totals: Totals,
@@ -99,15 +99,24 @@ pub struct Recorder {
 
 impl Recorder {
     /// Checks everything that can be checked before the target is touched.
-    pub fn prepare(args: &RecordingArgs, profiles: &Profiles) -> Result<Recorder> {
-        let mut host = Machine::this().describe(profiles);
+    pub fn prepare(
+        args: &RecordingArgs,
+        mut host: Host,
+        experimenter: Option<Box<dyn Experimenter>>,
+        profiles: &Profiles,
+    ) -> Result<Recorder> {
         if let Some(name) = &args.generation {
             host.generation = Some(profiles.generation(name)?.name.clone());
         }
         let rate = args.frequency.map(Rate::Frequency).or(args.period.map(Rate::Period));
         let options = Options {
             selection: args.target.selection(),
-            wanted: Wanted { sample: split_events(&args.event), count: split_events(&args.count), rate },
+            wanted: Wanted {
+                sample: split_events(&args.event),
+                count: split_events(&args.count),
+                rate,
+                experiment: experimenter.is_some(),
+            },
             proxy: args.target.proxy(profiles)?,
             max_routes: args.target.max_routes,
             debug_dirs: args.debug_dir.clone(),
@@ -117,19 +126,25 @@ impl Recorder {
         for (signal, flag) in [(SIGINT, &stop), (SIGTERM, &stop), (SIGHUP, &stop), (SIGUSR1, &toggle)] {
             signal_hook::flag::register(signal, Arc::clone(flag))?;
         }
-        let session = Session::prepare(options, profiles)?;
+        let session = Session::prepare(options, &host, profiles)?;
         let writer = Writer::create(&args.output, args.force)?;
         let meta = Meta { host, labels: args.label.iter().cloned().collect(), ..Meta::fresh() };
         let (totals, warned) = Default::default();
-        Ok(Recorder { session, meta, writer, path: args.output.clone(), totals, warned, stop, toggle })
+        Ok(Recorder {
+            session,
+            experimenter,
+            meta,
+            writer,
+            path: args.output.clone(),
+            totals,
+            warned,
+            stop,
+            toggle,
+        })
     }
 
-    /// Records until the time is up, the target has gone or a signal arrives. `step` passes up to the time that it is given.
-    pub fn run(
-        mut self,
-        duration: Option<Duration>,
-        mut step: impl FnMut(&mut Session, Duration) -> Result<Option<Round>>,
-    ) -> Result<()> {
+    /// Records until the time is up, the target has gone or a signal arrives.
+    pub fn run(mut self, duration: Option<Duration>) -> Result<()> {
         self.session.start()?;
         self.write(Batch::default())?;
         let (program, processes) = (&self.meta.program, self.session.processes());
@@ -143,7 +158,7 @@ impl Recorder {
         self.warn_of_gaps();
 
         let end_ns = duration.map_or(u64::MAX, |time| time.as_nanos().try_into().unwrap_or(u64::MAX));
-        let (mut window_end_ns, mut rounds) = (WINDOW_NS, Vec::new());
+        let (mut window_end_ns, mut found) = (WINDOW_NS, Batch::default());
         while !self.stop.load(SeqCst) && !self.session.is_over() && self.session.elapsed_ns() < end_ns {
             if self.toggle.swap(false, SeqCst) {
                 self.session.set_probing(!self.session.is_probing());
@@ -151,20 +166,32 @@ impl Recorder {
             }
             if self.session.elapsed_ns() >= window_end_ns {
                 let batch = self.session.close_window();
-                self.write(Batch { rounds: std::mem::take(&mut rounds), ..batch })?;
+                let Batch { rounds, observations, .. } = std::mem::take(&mut found);
+                self.write(Batch { rounds, observations, ..batch })?;
                 window_end_ns = (self.session.elapsed_ns() / WINDOW_NS + 1) * WINDOW_NS;
             }
             let left = window_end_ns.min(end_ns).saturating_sub(self.session.elapsed_ns());
-            rounds.extend(step(&mut self.session, Duration::from_nanos(left))?);
+            let Some(experimenter) = &mut self.experimenter else {
+                self.session.wait(Duration::from_nanos(left));
+                continue;
+            };
+            experimenter.step(&mut self.session, &mut found)?;
+            if experimenter.describe().latency.passed_limit() {
+                warn("latency passed --max-latency, so the experiment stops here");
+                break;
+            }
         }
+        let put_back = self.experimenter.as_mut().map_or(Ok(()), |experimenter| experimenter.finish());
         let (elapsed_ns, batch) = (self.session.elapsed_ns() as f64, self.session.finish());
-        self.write(Batch { rounds, ..batch })?;
+        self.write(Batch { rounds: found.rounds, observations: found.observations, ..batch })?;
+        put_back?;
         self.conclude(elapsed_ns)
     }
 
     fn write(&mut self, mut batch: Batch) -> Result<()> {
         let before = self.meta.clone();
         self.session.describe(&mut self.meta);
+        self.meta.experiment = self.experimenter.as_ref().map(|experimenter| experimenter.describe());
         batch.meta = (self.meta != before).then(|| self.meta.clone());
         self.writer.write(&batch)?;
         self.totals.samples += batch.samples.len();

@@ -1,13 +1,14 @@
 use super::output::{print, print_json, read_recordings, save};
 use crate::analysis::Report;
-use crate::profiles::Profiles;
+use crate::profiles::{Generation, Profiles};
 use crate::render::{html, terminal};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use std::path::PathBuf;
 
 const EXAMPLES: &str = "Examples:
   cachelens report nginx.clens
-  cachelens report recordings/ --html report.html";
+  cachelens report recordings/ --html report.html
+  cachelens report cache.clens --what-if name=gen14,cores=256,l2=1MB,l3=512MB,l3-domains=16";
 
 /// Show request costs and cache sensitivity, by proxy and host generation
 #[derive(clap::Args)]
@@ -22,11 +23,27 @@ pub struct Args {
     /// Write one page that needs no network
     #[arg(long, value_name = "OUT", conflicts_with = "json")]
     html: Option<PathBuf>,
+    /// Project onto a host that has no profile: cores, l2 for each core and l3 in all, and perhaps threads, l3-domains and name
+    #[arg(long, value_name = "KEY=VALUE,…", value_parser = Generation::what_if)]
+    what_if: Vec<Generation>,
 }
 
-pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
+pub fn run(args: Args, mut profiles: Profiles) -> Result<()> {
     let files = read_recordings(&args.files)?;
-    let report = Report::new(&files, profiles);
+    for host in args.what_if {
+        let has_curve = files.iter().any(|(_, recording)| recording.meta.experiment.is_some());
+        ensure!(
+            has_curve,
+            "--what-if needs the recording of an experiment; make one with `cachelens sensitivity`"
+        );
+        ensure!(
+            profiles.generation(&host.name).is_err(),
+            "there is already a host named `{}`; give this one another name=",
+            host.name
+        );
+        profiles.generations.push(host);
+    }
+    let report = Report::new(&files, &profiles);
     match args.html {
         Some(path) => save(
             &path,

@@ -94,7 +94,7 @@ fn record(size: u64, profiles: &Profiles) -> Result<Recording> {
         max_routes: 4,
         debug_dirs: Vec::new(),
     };
-    let mut session = Session::prepare(options, profiles)?;
+    let mut session = Session::prepare(options, &Machine::this().describe(profiles), profiles)?;
     session.start()?;
     let (mut recording, mut meta) = (Recording::default(), Meta::fresh());
     loop {

@@ -18,39 +18,70 @@ pub fn small_pages(bytes: usize) -> io::Result<MmapMut> {
     Ok(memory)
 }
 
-pub struct Chase(MmapMut);
+/// Loads any line of `memory` at random, each after the last, and returns the nanoseconds for a load.
+pub fn random_loads(memory: &[u8], loads: u32) -> f32 {
+    let (lines, mut state, start) = ((memory.len() / LINE) as u64, fastrand::u64(..), now_ns());
+    for _ in 0..loads {
+        let line = ((state >> 32) * lines) >> 32;
+        state = state
+            .wrapping_mul(0x5851_f42d_4c95_7f2d)
+            .wrapping_add(1 + 2 * u64::from(memory[line as usize * LINE]));
+    }
+    black_box(state);
+    (now_ns() - start) as f32 / loads as f32
+}
+
+/// Loads one byte in every `step`, in order.
+pub fn read_through(memory: &[u8], step: usize) {
+    black_box(black_box(memory).iter().step_by(step).fold(0, |sum: u8, &byte| sum ^ byte));
+}
+
+pub struct Chase {
+    memory: MmapMut,
+    /// In bytes, from each line to the next.
+    stride: usize,
+}
 
 impl Chase {
     pub fn new(bytes: usize) -> io::Result<Chase> {
-        let mut memory = small_pages(bytes)?;
-        let mut order: Vec<usize> = (0..bytes).step_by(LINE).collect();
+        Chase::spread(bytes, 1)
+    }
+
+    /// `bytes` of lines, each of which is the first of `spacing`.
+    pub fn spread(bytes: usize, spacing: usize) -> io::Result<Chase> {
+        let (mut memory, stride) = (small_pages(bytes * spacing)?, spacing * LINE);
+        let mut order: Vec<usize> = (0..memory.len()).step_by(stride).collect();
         fastrand::Rng::with_seed(1).shuffle(&mut order);
         for (&from, to) in order.iter().zip(order.iter().cycle().skip(1)) {
             memory[from..from + 8].copy_from_slice(&to.to_ne_bytes());
         }
-        Ok(Chase(memory))
+        Ok(Chase { memory, stride })
     }
 
     pub fn bytes(&self) -> u64 {
-        self.0.len() as u64
+        (self.memory.len() / self.stride * LINE) as u64
+    }
+
+    pub fn is_sparse(&self) -> bool {
+        self.stride > LINE
     }
 
     /// Returns where it stopped.
     pub fn follow(&self, from: usize, loads: usize) -> usize {
-        let words = bytemuck::cast_slice::<u8, usize>(&self.0);
+        let words = bytemuck::cast_slice::<u8, usize>(&self.memory);
         black_box((0..loads).fold(black_box(from), |at, _| words[at / 8]))
     }
 
     /// Loads each line once, and returns the nanoseconds for a load.
     pub fn lap(&self) -> f32 {
-        let (start, lines) = (now_ns(), self.0.len() / LINE);
+        let (start, lines) = (now_ns(), self.memory.len() / self.stride);
         self.follow(0, lines);
         (now_ns() - start) as f32 / lines as f32
     }
 
     /// Takes every line out of every cache.
     pub fn flush(&self) {
-        for line in self.0.chunks(LINE) {
+        for line in self.memory.chunks(self.stride) {
             // SAFETY: the address is mapped, and flushing changes no data.
             unsafe {
                 #[cfg(target_arch = "x86_64")]

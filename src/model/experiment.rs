@@ -1,17 +1,38 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Method {
     Evict,
+    Resctrl,
 }
 
 /// How cache was taken away during a recording.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Experiment {
     pub method: Method,
+    /// 0 unless the method is eviction.
     pub sweep_bytes: u64,
+    #[serde(default)]
+    pub latency: Latency,
+}
+
+/// The 99th percentile of the disturbed process's requests, from start to end.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Latency {
+    pub before_ns: Option<u64>,
+    /// In the worst round, or the longest pause if that was longer.
+    pub worst_ns: Option<u64>,
+    /// The experiment stops if `worst_ns` passes this.
+    pub limit_ns: Option<u64>,
+}
+
+impl Latency {
+    pub fn passed_limit(&self) -> bool {
+        self.worst_ns.zip(self.limit_ns).is_some_and(|(worst, limit)| worst > limit)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -19,6 +40,8 @@ pub struct Experiment {
 pub enum Rejection {
     TargetRan,
     RecordsLost,
+    /// The target served its requests on other CPUs.
+    Moved,
 }
 
 /// One eviction, and the requests that followed it.
@@ -30,8 +53,75 @@ pub struct Round {
     pub canary: Canary,
     /// Requests that began before the eviction ended, one to a bin.
     pub interrupted: Vec<Bin>,
-    /// The others, in the order that they ended. Later positions hold more requests.
+    /// The others, in the order that their work was done. Later positions hold more requests.
     pub recovery: Vec<Bin>,
+    /// It was surveyed or sampled, which spoils its times, so it has no bins.
+    #[serde(default)]
+    pub untimed: bool,
+    /// Those that served its requests, or 0 if that is not known.
+    #[serde(default)]
+    pub threads: u32,
+    #[serde(default)]
+    pub rung: Option<Rung>,
+}
+
+/// One size on a ladder that finds how much cache the host really gives.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rung {
+    pub bytes: u64,
+    /// Of dependent loads over that much data, just after reading it all.
+    pub load_ns: f32,
+}
+
+impl Rung {
+    /// A load that takes this share of a miss's time or more has mostly missed.
+    pub const MISSING: f32 = 0.7;
+}
+
+/// What an experiment learns, other than the times after an eviction.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Observation {
+    /// The process's own memory found in cache, at points after an eviction.
+    Survey(Vec<Footprint>),
+    /// The pages that it referenced, at points after their marks were cleared.
+    Pages {
+        pause_ns: u64,
+        counts: Vec<Footprint>,
+    },
+    /// A spell in which stacks were sampled quickly, with or without cache. Times are since the recording began.
+    Sampled {
+        pid: u32,
+        starved: bool,
+        start_ns: u64,
+        end_ns: u64,
+        /// By route.
+        requests: BTreeMap<u32, u32>,
+    },
+    Step(Step),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Footprint {
+    /// Those served so far.
+    pub requests: u32,
+    pub bytes: u64,
+}
+
+/// The requests under one allocation of L3.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Step {
+    /// Each cycle has every allocation once, in random order.
+    pub cycle: u32,
+    pub allowed_bytes: u64,
+    /// What the process has when it is left alone.
+    pub full_bytes: u64,
+    pub occupied_bytes: Option<u64>,
+    /// Whether its occupancy had stopped changing.
+    pub settled: bool,
+    pub threads: u32,
+    /// One for each route.
+    pub bins: Vec<Bin>,
 }
 
 /// One route's requests at one position in a round.
@@ -42,6 +132,16 @@ pub struct Bin {
     pub requests: u32,
     pub cpu_ns: u64,
     pub probe_ns: u64,
+    /// Lines fetched from beyond L3, where a counter had them all.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fills: Option<u64>,
+}
+
+impl Bin {
+    /// Without the probes' share.
+    pub fn net_ns(&self) -> f64 {
+        self.cpu_ns.saturating_sub(self.probe_ns).max(1) as f64
+    }
 }
 
 /// A chase of our own that goes through the eviction too. Times are nanoseconds for each of its lines.
@@ -55,4 +155,17 @@ pub struct Canary {
     pub evicted: f32,
     /// The extra time over all the laps until it was warm again.
     pub refill: f32,
+    /// Its lines lie apart, so that no miss brings in another's data.
+    #[serde(default)]
+    pub sparse: bool,
+}
+
+impl Canary {
+    /// It must end about as slow as when it was flushed, and flushing must make a difference at all.
+    pub fn proves_eviction(&self) -> bool {
+        self.evicted >= 0.8 * self.flushed
+            && self.flushed > 1.5 * self.hot
+            && self.evicted.is_finite()
+            && self.hot > 0.0
+    }
 }

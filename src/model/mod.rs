@@ -13,7 +13,9 @@ pub mod units;
 
 pub use error::{IDLE_PROXY, Unsupported, did_you_mean};
 pub use estimate::Estimate;
-pub use experiment::{Bin, Canary, Experiment, Method, Rejection, Round};
+pub use experiment::{
+    Bin, Canary, Experiment, Footprint, Latency, Method, Observation, Rejection, Round, Rung, Step,
+};
 pub use histogram::Histogram;
 pub use host::{CpuId, Host, L3Domain};
 pub use loss::Loss;

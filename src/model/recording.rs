@@ -1,7 +1,8 @@
 //! What a recording holds. The field names are the file format: add with `#[serde(default)]`, never rename.
 
 use super::{
-    Access, Experiment, Frame, Histogram, Host, L3Traffic, Loss, LuaMode, Round, Stack, StallFormula,
+    Access, Experiment, Frame, Histogram, Host, L3Traffic, Loss, LuaMode, Observation, Round, Stack,
+    StallFormula,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -46,6 +47,8 @@ pub enum EventUse {
     Counted,
     /// Counted for all processes together.
     HostWide,
+    /// Sampled only in short spells of an experiment.
+    Experiment,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -67,6 +70,8 @@ impl Event {
     pub const CYCLES: &str = "cycles";
     pub const INSTRUCTIONS: &str = "instructions";
     pub const L3_MISSES: &str = "l3-misses";
+    pub const L3_FILLS: &str = "l3-fills";
+    pub const CACHE_SENSITIVITY: &str = "cache-sensitivity";
     pub const MEM_LATENCY: &str = "mem-latency";
     pub const TSC_SOURCE: &str = "msr/tsc/";
 
@@ -156,6 +161,7 @@ pub struct Batch {
     pub windows: Vec<Window>,
     pub samples: Vec<Sample>,
     pub rounds: Vec<Round>,
+    pub observations: Vec<Observation>,
     pub last: bool,
 }
 
@@ -171,6 +177,7 @@ pub struct Recording {
     pub windows: Vec<Window>,
     pub samples: Vec<Sample>,
     pub rounds: Vec<Round>,
+    pub observations: Vec<Observation>,
     /// Why the end of the file is missing.
     pub damage: Option<String>,
 }
@@ -196,7 +203,12 @@ impl Recording {
         let route_ok = |(&route, costs): (&u32, &RouteWindow)| {
             below(route, routes) && costs.counters.keys().all(|&event| below(event, events))
         };
-        let mut bins = batch.rounds.iter().flat_map(|round| round.interrupted.iter().chain(&round.recovery));
+        let stepped = batch.observations.iter().flat_map(|observation| match observation {
+            Observation::Step(step) => &step.bins[..],
+            _ => &[],
+        });
+        let evicted = batch.rounds.iter().flat_map(|round| round.interrupted.iter().chain(&round.recovery));
+        let mut bins = evicted.chain(stepped);
         if events < self.meta.events.len()
             || !batch.stacks.iter().flat_map(|stack| &stack.frames).all(|&frame| below(frame, frames))
             || !batch.samples.iter().all(sample_ok)
@@ -217,6 +229,7 @@ impl Recording {
         self.windows.extend(batch.windows);
         self.samples.extend(batch.samples);
         self.rounds.extend(batch.rounds);
+        self.observations.extend(batch.observations);
         Ok(())
     }
 

@@ -1,6 +1,7 @@
 //! Host generations.
 
 use super::Profile;
+use crate::model::did_you_mean;
 use crate::model::units::parse_size;
 use anyhow::{Result, ensure};
 use schemars::JsonSchema;
@@ -46,7 +47,20 @@ pub struct Generation {
     base_ghz: Option<Figure<f64>>,
     boost_ghz: Option<Figure<f64>>,
     tdp_watts: Option<Figure<f64>>,
+    /// By what was measured.
+    #[serde(default)]
+    published: BTreeMap<String, Figure<String>>,
     sources: BTreeMap<String, String>,
+}
+
+/// A figure as its source gave it. Nothing is fitted to it.
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct Published {
+    pub generation: String,
+    pub title: String,
+    pub figure: String,
+    pub value: String,
+    pub source: String,
 }
 
 /// Whether each thread has hot data of its own, or all threads read the same.
@@ -77,6 +91,72 @@ impl Generation {
         })
     }
 
+    pub fn published(&self) -> impl Iterator<Item = Published> {
+        self.published.iter().map(|(figure, found)| Published {
+            generation: self.name.clone(),
+            title: self.title.clone(),
+            figure: figure.clone(),
+            value: found.value.clone(),
+            source: self.sources[&found.source].clone(),
+        })
+    }
+
+    /// A host with no profile, as `cores=256,l2=1MB,l3=512MB` with perhaps `threads`, `l3-domains` and `name`.
+    pub fn what_if(text: &str) -> Result<Generation, String> {
+        const KEYS: [&str; 6] = ["name", "cores", "threads", "l2", "l3", "l3-domains"];
+        const EXAMPLE: &str = "like cores=256,l2=1MB,l3=512MB";
+        let mut given = BTreeMap::new();
+        for pair in text.split(',').filter(|pair| !pair.trim().is_empty()) {
+            let (key, value) =
+                pair.split_once('=').ok_or(format!("write `{pair}` as KEY=VALUE, {EXAMPLE}"))?;
+            let key = key.trim().to_lowercase().replace('_', "-");
+            if !KEYS.contains(&key.as_str()) {
+                return Err(format!("unknown key `{key}`; {}", did_you_mean(&key, KEYS)));
+            } else if given.insert(key.clone(), value.trim()).is_some() {
+                return Err(format!("`{key}` is given twice; keep one"));
+            }
+        }
+        let needed =
+            |key: &str| given.get(key).copied().ok_or(format!("`{key}` is missing; write it {EXAMPLE}"));
+        let count = |key: &str, usual: Option<u32>| match (needed(key), usual) {
+            (Err(_), Some(usual)) => Ok(usual),
+            (text, _) => text?
+                .parse()
+                .ok()
+                .filter(|count| (1..1 << 16).contains(count))
+                .ok_or(format!("`{key}` must be a whole number above 0")),
+        };
+        let size = |key: &str| match parse_size(needed(key)?)? {
+            1..1024 => Err(format!("`{key}` is under 1 KiB; give its unit, {EXAMPLE}")),
+            bytes => Ok(bytes.min(1 << 50)),
+        };
+        let (cores, domains) = (count("cores", None)?, count("l3-domains", Some(1))?);
+        let (threads, l2, l3) = (count("threads", Some(2 * cores))?, size("l2")?, size("l3")?);
+        if threads < cores || cores % domains != 0 {
+            return Err("each core needs a thread, and each L3 domain as many cores as the next".into());
+        }
+        fn figure<T>(value: T) -> Figure<T> {
+            Figure { value, source: String::new(), unconfirmed: false }
+        }
+        let name = given.get("name").filter(|name| !name.is_empty()).unwrap_or(&"what-if").to_string();
+        Ok(Generation {
+            title: name.clone(),
+            name,
+            cpu: figure(String::new()),
+            cores: figure(cores),
+            threads: figure(threads),
+            l2_per_core: Some(figure(Size(l2))),
+            l3_total: Some(figure(Size(l3))),
+            l3_per_domain: Some(figure(Size(l3 / u64::from(domains)))),
+            cores_per_domain: Some(figure(cores / domains)),
+            base_ghz: None,
+            boost_ghz: None,
+            tdp_watts: None,
+            published: BTreeMap::new(),
+            sources: BTreeMap::new(),
+        })
+    }
+
     /// Whether a figure behind `cache_bytes` is not confirmed.
     pub fn cache_unconfirmed(&self) -> bool {
         [&self.l2_per_core, &self.l3_per_domain].into_iter().flatten().any(|figure| figure.unconfirmed)
@@ -97,6 +177,7 @@ impl Profile for Generation {
         let cited = (counts.into_iter().flatten().map(|figure| &figure.source))
             .chain(sizes.into_iter().flatten().map(|figure| &figure.source))
             .chain(rates.into_iter().flatten().map(|figure| &figure.source))
+            .chain(self.published.values().map(|figure| &figure.source))
             .chain([&self.cpu.source]);
         for source in cited {
             ensure!(self.sources.contains_key(source), "the source `{source}` is missing from [sources]");
@@ -109,6 +190,23 @@ impl Profile for Generation {
 mod tests {
     use super::*;
     use crate::profiles::Profiles;
+
+    #[test]
+    fn a_what_if_host_is_typed_loosely_and_checked() {
+        let host = Generation::what_if("Cores=192, l2=1 mb,L3=384MiB,l3_domains=12,").unwrap();
+        assert_eq!(
+            [Sharing::Private, Sharing::Shared].map(|sharing| host.cache_bytes(sharing)),
+            [Some(3 << 19), Some(33 << 20)]
+        );
+        for (text, why) in [
+            ("cors=1", "`cores`?"),
+            ("cores=2,l2=1MB", "`l3` is missing"),
+            ("cores=0", "above 0"),
+            ("cores=2,l2=1,l3=1MB", "unit"),
+        ] {
+            assert!(Generation::what_if(text).unwrap_err().contains(why), "{text}");
+        }
+    }
 
     #[test]
     fn a_threads_share_counts_smt() {

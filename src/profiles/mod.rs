@@ -5,7 +5,7 @@ mod hosts;
 mod proxies;
 
 pub use events::{EventDef, EventProfile, L3Events};
-pub use hosts::{Generation, Sharing};
+pub use hosts::{Generation, Published, Sharing};
 pub use proxies::{Action, Key, Probe, Proxy, RouteSource};
 
 use crate::model::{CpuId, did_you_mean};

@@ -66,7 +66,14 @@ pub enum RouteSource {
     RequestLine,
 }
 
+const CUSTOM: &str = "custom";
+
 impl Proxy {
+    /// Whether it is a pair of functions that the user named, in what may be any kind of program.
+    pub fn is_custom(&self) -> bool {
+        self.name == CUSTOM
+    }
+
     /// A request is the time on one thread between two calls.
     pub fn between(start: &str, end: &str) -> Proxy {
         let probe = |symbol: &str, actions: &[Action]| Probe {
@@ -80,7 +87,7 @@ impl Proxy {
         } else {
             vec![probe(start, &[Action::Start]), probe(end, &[Action::End])]
         };
-        Proxy { name: "custom".into(), title: "the program".into(), marker: None, probes }
+        Proxy { name: CUSTOM.into(), title: "the program".into(), marker: None, probes }
     }
 }
 

@@ -54,6 +54,7 @@ pub fn describe(profile: &Profile) -> String {
     let what = match source.as_ref().filter(|source| *source != name) {
         _ if name == Event::CPU_TIME => "CPU time".into(),
         _ if name == Event::OFF_CPU => "Time off the CPU".into(),
+        _ if name == Event::CACHE_SENSITIVITY => "CPU time gained without cache".into(),
         Some(source) => format!("{name}, from {source}"),
         None => name.clone(),
     };
@@ -66,7 +67,7 @@ pub fn describe(profile: &Profile) -> String {
 pub fn unit<'p>(profile: &Profile<'p>) -> &'p str {
     match profile.event.name.as_str() {
         _ if profile.by == Weight::Latency => "cycles",
-        Event::CPU_TIME | Event::OFF_CPU => "ns",
+        Event::CPU_TIME | Event::OFF_CPU | Event::CACHE_SENSITIVITY => "ns",
         name => name,
     }
 }

@@ -4,7 +4,7 @@ use super::chart::Axes;
 use super::flamegraph;
 use super::view::View;
 use crate::analysis::{Filter, Group, Profile, Report};
-use crate::model::{EventUse, Recording};
+use crate::model::{Event, EventUse, Recording};
 use anyhow::Result;
 use minijinja::{Environment, context};
 use serde::Serialize;
@@ -38,5 +38,11 @@ fn flames(group: &Group, recordings: &[&Recording]) -> Result<Vec<Flame>> {
         let height = svg.split("height=\"").nth(1).and_then(|rest| rest.split('"').next()?.parse().ok());
         Ok(Flame { title: flamegraph::describe(&profile), height: height.unwrap_or(600), svg: svg.into() })
     };
-    filters.filter_map(|filter| Profile::new(&members, &filter).ok()).map(flame).collect()
+    let all: Vec<_> = group.recordings.iter().map(|&index| recordings[index]).collect();
+    let gained =
+        Profile::new(&all, &Filter { event: Some(Event::CACHE_SENSITIVITY.into()), ..Filter::default() })
+            .ok();
+    let gained =
+        gained.filter(|_| group.sensitivity.as_ref().is_some_and(|found| !found.functions.is_empty()));
+    filters.filter_map(|filter| Profile::new(&members, &filter).ok()).chain(gained).map(flame).collect()
 }

@@ -1,5 +1,6 @@
 //! Results as people and other tools read them. Text from a target or a user stays text in each format.
 
+mod cache;
 mod chart;
 pub mod flamegraph;
 pub mod html;

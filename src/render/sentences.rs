@@ -1,6 +1,6 @@
 //! Results in plain words.
 
-use crate::analysis::{EventStatus, Finding, Group, RecordingReport, Sensitivity};
+use crate::analysis::{EventStatus, Group, RecordingReport};
 use crate::model::Estimate;
 use crate::model::units::{bytes, count, nanoseconds, percent};
 
@@ -24,47 +24,7 @@ pub fn finding(group: &Group) -> String {
     let Some(sensitivity) = &group.sensitivity else {
         return format!("{cost}. Run `cachelens sensitivity` to learn how much of that depends on cache.");
     };
-    let Some((cold, working_set)) = sensitivity.cold_ratio.zip(sensitivity.working_set_bytes) else {
-        return format!(
-            "{cost}. Its cache sensitivity is inconclusive: {}.",
-            sensitivity.reason.as_deref().unwrap_or("no curve fits")
-        );
-    };
-    let cold = format!("with empty caches a request costs {:.2} times as much", cold.value);
-    match sensitivity.finding {
-        Some(Finding::Sensitive) => {
-            format!("{cost}, and depends on cache: {cold}, and it reuses about {}.", bytes(working_set.value))
-        }
-        Some(Finding::Insensitive) => format!("{cost}, and hardly depends on cache: {cold}."),
-        None => format!("{cost}. The experiment was too noisy for a finding: {cold}. Run it for longer."),
-    }
-}
-
-pub fn experiment(sensitivity: &Sensitivity) -> Vec<String> {
-    let rounds = &sensitivity.rounds;
-    let refused = [
-        (rounds.not_evicted, "failed to evict"),
-        (rounds.target_ran, "let the target run"),
-        (rounds.records_lost, "lost records"),
-        (rounds.too_few_requests, "had too few requests"),
-    ];
-    let refused: String =
-        refused.iter().filter(|(n, _)| *n > 0).map(|(n, why)| format!(", {n} {why}")).collect();
-    let mut lines = Vec::new();
-    if let Some((cold, working_set)) = sensitivity.cold_ratio.zip(sensitivity.working_set_bytes) {
-        lines.push(format!(
-            "Cold ratio {}. Working set {}. Intervals are 95%.",
-            times(cold),
-            size(working_set)
-        ));
-    }
-    let paused = nanoseconds(rounds.paused_ns);
-    lines.push(format!(
-        "Evictions: {} used{refused}. They paused the target for {paused} in all.",
-        rounds.used
-    ));
-    lines.extend(sensitivity.caveats.iter().cloned());
-    lines
+    cost + &super::cache::finding(sensitivity)
 }
 
 /// What was lost or not measured.

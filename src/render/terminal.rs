@@ -13,6 +13,7 @@ pub fn report(report: &Report) -> String {
             group.costs.iter().chain(&group.sensitivity).chain(&group.samples).chain(&group.gaps).map(block),
         );
     }
+    text.extend(view.published.iter().map(block));
     text
 }
 
@@ -22,6 +23,9 @@ fn block(block: &Block) -> String {
     format!("\n{}\n{table}{notes}", block.title)
 }
 
+/// What an experiment found, and what it did to its target.
 pub fn findings(report: &Report) -> String {
-    View::new(report).findings.join("\n") + "\n"
+    let disturbances =
+        report.groups.iter().filter_map(|group| super::cache::disturbance(group.sensitivity.as_ref()?));
+    View::new(report).findings.into_iter().chain(disturbances).map(|line| line + "\n").collect()
 }

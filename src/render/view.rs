@@ -1,10 +1,9 @@
 //! What a report shows, in order. The terminal and the HTML page lay out the same view.
 
-use super::{Table, printable, sentences};
-use crate::analysis::{Distribution, Group, RecordingReport, Report, RouteCost, Sensitivity};
-use crate::model::units::{bytes, count, nanoseconds};
-use crate::model::{Estimate, Event};
-use crate::profiles::Sharing;
+use super::{Table, cache, printable, sentences};
+use crate::analysis::{Distribution, Group, RecordingReport, Report, RouteCost};
+use crate::model::Event;
+use crate::model::units::{count, nanoseconds};
 use serde::Serialize;
 use std::collections::BTreeSet;
 
@@ -16,6 +15,7 @@ pub struct View {
     /// Only with more than one group.
     pub comparison: Option<Block>,
     pub groups: Vec<GroupView>,
+    pub published: Option<Block>,
 }
 
 #[derive(Serialize)]
@@ -47,13 +47,14 @@ impl View {
             title: printable(&group.title),
             costs: Vec::from_iter(costs(group, report)),
             samples: super::samples::blocks(group, report),
-            sensitivity: group.sensitivity.iter().map(generations).collect(),
+            sensitivity: group.sensitivity.iter().flat_map(cache::blocks).collect(),
             gaps: group.recordings.iter().map(|&index| gaps(&report.recordings[index])).collect(),
         };
         View {
             findings: report.groups.iter().map(|group| printable(&sentences::finding(group))).collect(),
             comparison: (report.groups.len() > 1).then(|| comparison(&report.groups)),
             groups: report.groups.iter().map(group).collect(),
+            published: cache::published(&report.published),
         }
     }
 }
@@ -117,25 +118,6 @@ fn costs(group: &Group, report: &Report) -> Option<Block> {
         );
     }
     Some(Block::new("Cost of a request", table, &notes))
-}
-
-fn generations(sensitivity: &Sensitivity) -> Block {
-    let mut table = Table::new(&["generation"], &["private cache", "cost", "shared cache", "cost"]);
-    for pair in sensitivity.generations.chunk_by(|a, b| a.name == b.name) {
-        let mut cells = vec![format!("{}{}", pair[0].title, if pair[0].unconfirmed { " *" } else { "" })];
-        for sharing in [Sharing::Private, Sharing::Shared] {
-            let found = pair.iter().find(|cost| cost.sharing == sharing);
-            let bound = |ratio: Estimate| format!("at most {:.2}×", ratio.high);
-            cells.push(found.map_or(ABSENT.into(), |cost| bytes(cost.cache_bytes as f64)));
-            cells.push(found.and_then(|cost| cost.cost_ratio).map_or(ABSENT.into(), bound));
-        }
-        table.push(cells);
-    }
-    let mut notes = sentences::experiment(sensitivity);
-    if !table.is_empty() {
-        notes.push("Cache is one thread's L2 and L3, if its hot data is its own or shared by all. * rests on an unconfirmed figure.".into());
-    }
-    Block::new("Cache sensitivity", table, &notes)
 }
 
 fn gaps(report: &RecordingReport) -> Block {

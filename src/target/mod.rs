@@ -7,6 +7,7 @@ mod maps;
 mod nginx;
 pub mod process;
 mod prologue;
+pub mod referenced;
 mod selection;
 mod sites;
 mod symbols;

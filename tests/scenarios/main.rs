@@ -9,6 +9,7 @@ mod lua;
 mod needs;
 mod outputs;
 mod requests;
+mod resctrl;
 mod sensitivity;
 mod stacks;
 mod support;
@@ -49,6 +50,7 @@ fn main() {
         stacks::ALL,
         outputs::ALL,
         requests::ALL,
+        resctrl::ALL,
         sensitivity::ALL,
     ];
     let trials = all.into_iter().flatten().map(|scenario| {

@@ -19,6 +19,7 @@ pub enum Need {
     Go,
     Binutils,
     Realtime,
+    Fuse,
 }
 
 impl Need {
@@ -46,6 +47,10 @@ impl Need {
                 lab::output(std::process::Command::new("luajit").args(["-e", "require('jit.p')"])).is_ok(),
                 "needs LuaJIT's jit.p",
             ),
+            Need::Fuse => {
+                let has_l3 = Path::new("/sys/devices/system/cpu/cpu0/cache/index3").is_dir();
+                (has_l3 && std::fs::File::open("/dev/fuse").is_ok(), "needs FUSE, and a CPU with L3")
+            }
             Need::Go => (on_path("go").is_some(), "needs go, for pprof"),
             Need::Binutils => (on_path("objcopy").is_some(), "needs objcopy"),
             Need::Realtime => {

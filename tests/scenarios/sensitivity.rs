@@ -1,18 +1,27 @@
 //! The eviction experiment runs and gives a whole answer. `cargo xtask validate` checks its accuracy.
 
-use crate::support::{Desk, find, number};
+use crate::support::{Desk, find, fixture, number};
 use anyhow::Result;
-use lab::Workload;
+use lab::{Cpus, Running, Workload};
 
 crate::scenarios! {
     a_chase_gives_a_curve_that_falls_with_cache: [Root, Realtime],
-    too_short_a_run_is_inconclusive: [Root, Realtime],
+    too_short_a_run_or_too_weak_an_evictor_is_inconclusive: [Root, Realtime],
+    passing_the_latency_limit_stops_the_experiment: [Root, Realtime],
+    a_target_that_is_not_pinned_is_followed: [Root, Realtime],
+    a_fill_counter_reaches_the_sizes: [Root, Realtime],
+    a_recording_from_another_generation_is_shown_beside_the_projection: [Root, Realtime],
 }
 
-fn experiment(desk: &Desk, duration: &str) -> Result<serde_json::Value> {
-    let workload = Workload::build("requests")?;
-    let target = workload.start(&["chase", "262144", "2000"])?;
-    let line = format!("sensitivity --method evict --yes -d {duration} -p {} -o a.clens", target.pid());
+fn chase() -> Result<Running> {
+    Workload::build("requests")?.start(&["chase", "262144", "2000"])
+}
+
+fn experiment(desk: &Desk, target: &Running, flags: &str) -> Result<serde_json::Value> {
+    // An emulated guest's pauses are long.
+    let limit = if flags.contains("--max-latency") { "" } else { "--max-latency 1m" };
+    let line =
+        format!("sensitivity --method evict --yes {flags} {limit} -p {} --force -o a.clens", target.pid());
     let said = lab::Recorder::start(
         desk.command(&line).args(Workload::MARKERS).stdout(std::process::Stdio::null()),
     )?
@@ -22,7 +31,7 @@ fn experiment(desk: &Desk, duration: &str) -> Result<serde_json::Value> {
 }
 
 fn a_chase_gives_a_curve_that_falls_with_cache(desk: &Desk) -> Result<()> {
-    let found = experiment(desk, "6s")?;
+    let found = experiment(desk, &chase()?, "-d 6s")?;
     assert!(found["status"] == "measured" && found["finding"] == "sensitive", "{found}");
     for estimate in [&found["cold_ratio"], &found["working_set_bytes"]] {
         assert!(["low", "value", "high"].map(|key| number(&estimate[key])).is_sorted(), "{estimate}");
@@ -38,14 +47,92 @@ fn a_chase_gives_a_curve_that_falls_with_cache(desk: &Desk) -> Result<()> {
         "{curve:?}"
     );
     assert_eq!(find(&found["generations"], "name", "gen13")?["cache_bytes"], 1_572_864);
+    assert!(
+        ["by_time", "by_survey", "by_pages"].iter().all(|by| number(&found["sizes"][by]) > 0.0),
+        "{found}"
+    );
+    assert_eq!(found["functions"][0]["name"], "chase");
+    assert!(desk.folded("a.clens -e cache-sensitivity")?.share_under(&["main", "chase"]) > 0.5);
+
+    let report = desk.json("report a.clens --json --what-if name=tiny,cores=8,l2=128KiB,l3=1MiB")?;
+    let tiny = find(&report["groups"][0]["sensitivity"]["generations"], "name", "tiny")?;
+    assert!(tiny["cache_bytes"] == 128 << 10 && tiny["threads"] == 16, "{tiny}");
+    desk.fails("report a.clens --what-if name=gen13,cores=8,l2=1MB,l3=1MB", 2, &["already", "name="])
+}
+
+fn too_short_a_run_or_too_weak_an_evictor_is_inconclusive(desk: &Desk) -> Result<()> {
+    for (flags, why) in [("-d 200ms", "longer"), ("-d 2s --sweep 4KiB", "canary")] {
+        let found = experiment(desk, &chase()?, flags)?;
+        assert!(
+            found["status"] == "inconclusive" && found["cold_ratio"].is_null() && found["finding"].is_null(),
+            "{found}"
+        );
+        assert!(found["reason"].to_string().contains(why), "{found}");
+    }
     Ok(())
 }
 
-fn too_short_a_run_is_inconclusive(desk: &Desk) -> Result<()> {
-    let found = experiment(desk, "200ms")?;
+fn passing_the_latency_limit_stops_the_experiment(desk: &Desk) -> Result<()> {
+    let target = chase()?;
+    // No sweep of this size is as quick as the limit.
+    let found = experiment(desk, &target, "-d 60s --sweep 1GiB --max-latency 10ms")?;
     assert!(
-        found["status"] == "inconclusive" && found["cold_ratio"].is_null() && found["reason"].is_string(),
+        found["reason"].to_string().contains("--max-latency") && number(&found["latency"]["worst_ns"]) > 1e7,
         "{found}"
     );
+    assert!(
+        number(&found["rounds"]["paused_ns"]) < 2.0 * number(&found["rounds"]["longest_pause_ns"]),
+        "{found}"
+    );
+    let line = format!(
+        "sensitivity --method evict -y --max-latency 1ns -p {} -o b.clens {}",
+        target.pid(),
+        Workload::MARKERS.join(" ")
+    );
+    desk.fails(&line, 2, &["nothing was disturbed", "raise --max-latency"])
+}
+
+fn a_target_that_is_not_pinned_is_followed(desk: &Desk) -> Result<()> {
+    let workload = Workload::build("requests")?;
+    let mut command = std::process::Command::new(&workload.path);
+    command.args(["chase", "262144", "2000"]).stdout(std::process::Stdio::null());
+    let found =
+        experiment(desk, &Running::start(&mut command, Cpus::Any, libc::SIGKILL)?, "-d 6s --all-domains")?;
+    assert!(found["finding"] == "sensitive" && found["rounds"]["moved"] == 0, "{found}");
+    Ok(())
+}
+
+/// The stand-in PMU counts page faults as misses, and each request takes 37.
+fn a_fill_counter_reaches_the_sizes(desk: &Desk) -> Result<()> {
+    let target = Workload::build("requests")?.start(&["faults", "37"])?;
+    let found =
+        experiment(desk, &target, &format!("-d 12s -e cpu-clock --profiles {}", fixture("profiles")))?;
+    let requests = number(&found["sizes"]["by_fills"]) / 64.0 / 37.0;
+    assert!(requests >= 1.0 && (2.0 * requests).fract() == 0.0, "{found}");
+    Ok(())
+}
+
+fn a_recording_from_another_generation_is_shown_beside_the_projection(desk: &Desk) -> Result<()> {
+    let workload = Workload::build("requests")?;
+    experiment(desk, &workload.start(&["chase", "262144", "2000"])?, "-d 4s --generation gen12")?;
+    let slower = workload.start(&["chase", "262144", "20000"])?;
+    desk.run(&format!(
+        "record --budget off -d 1s --generation gen13 -p {} -o b.clens {}",
+        slower.pid(),
+        Workload::MARKERS.join(" ")
+    ))?;
+    let report = desk.json("report --json a.clens b.clens")?;
+    let (here, there) =
+        (find(&report["groups"], "generation", "gen12")?, find(&report["groups"], "generation", "gen13")?);
+    let there_ns = number(&there["routes"][0]["cpu_ns"]["mean"]) - number(&there["routes"][0]["probe_ns"]);
+    let expected = there_ns / number(&here["sensitivity"]["routes"][0]["warm_cpu_ns"]);
+    let measured = |name| {
+        Ok::<_, anyhow::Error>(number(
+            &find(&here["sensitivity"]["generations"], "name", name)?["measured_ratio"],
+        ))
+    };
+    assert!((measured("gen13")? / expected - 1.0).abs() < 1e-9 && measured("gen11")?.is_nan(), "{here}");
+    let text = desk.run("report a.clens b.clens")?;
+    assert!(text.contains("A measured cost includes") && text.contains("+62%"), "{text}");
     Ok(())
 }

@@ -1,15 +1,20 @@
 /*
  * Serves requests of a known kind, each between request_start() and request_end().
  *
- *   requests chase BYTES LOADS   dependent loads at random over BYTES, LOADS of them a request
+ *   requests chase BYTES LOADS   follows one cycle through BYTES, LOADS dependent loads a request
+ *   requests random BYTES LOADS  the same, but each load picks any line with equal chance
+ *   requests sparse BYTES LOADS  the same as random, with four unused lines after each line
+ *   requests mixed BYTES LOADS   the same as random, and then as long again of arithmetic
  *   requests scan BYTES          reads BYTES in order
  *   requests arithmetic MICROS   touches no memory
+ *   requests dialled MICROS FILE the same, times the first byte of FILE
  *   requests counted ROUNDS      runs two instructions a round
  *   requests faults PAGES        touches that many fresh pages of shared memory
  *   requests idle                serves nothing
  *
  * It prints "ready", and stops after $REQUESTS requests or ten minutes.
  */
+#include <fcntl.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -26,6 +31,7 @@ struct line {
 };
 
 static volatile uint64_t sink;
+static volatile uint8_t *dial;
 
 NOINLINE void request_start(void)
 {
@@ -64,6 +70,17 @@ NOINLINE struct line *chase(struct line *at, size_t loads)
 		at = at->next;
 	sink = (uintptr_t)at;
 	return at;
+}
+
+/* Each address depends on the load before it. */
+NOINLINE void random_chase(struct line *lines, size_t count, size_t stride, size_t loads)
+{
+	static uint64_t state = 1;
+	uint64_t x = state;
+
+	while (loads--)
+		x = x * 0x5851f42d4c957f2d + 1 + ((uintptr_t)lines[((x >> 32) * count >> 32) * stride].next & 1);
+	state = x;
 }
 
 NOINLINE void scan(struct line *lines, size_t count)
@@ -105,6 +122,11 @@ NOINLINE void faults(size_t pages)
 	usleep(1000);
 }
 
+NOINLINE void dialled(size_t rounds)
+{
+	arithmetic(rounds * *dial);
+}
+
 static size_t rounds_for(double micros)
 {
 	clock_t start = clock();
@@ -113,16 +135,33 @@ static size_t rounds_for(double micros)
 	return micros * 20000000 / ((clock() - start) * 1e6 / CLOCKS_PER_SEC);
 }
 
+static double micros_of_chase(struct line *lines, size_t count, size_t loads)
+{
+	clock_t start;
+
+	random_chase(lines, count, 1, 20 * count);
+	start = clock();
+	random_chase(lines, count, 1, 1000 * loads);
+	return (clock() - start) * 1e3 / CLOCKS_PER_SEC;
+}
+
 int main(int argc, char **argv)
 {
 	const char *kind = argc > 1 ? argv[1] : "", *limit = getenv("REQUESTS");
 	size_t size = argc > 2 ? strtoull(argv[2], NULL, 0) : 0, loads = argc > 3 ? strtoull(argv[3], NULL, 0) : 0;
-	size_t count = size / sizeof(struct line);
-	struct line *lines = strcmp(kind, "chase") && strcmp(kind, "scan") ? NULL : make_cycle(count), *at = lines;
+	size_t count = size / sizeof(struct line), stride = strcmp(kind, "sparse") ? 1 : 5, rounds = 0;
+	struct line *lines = loads || !strcmp(kind, "scan") ? make_cycle(count * stride) : NULL;
+	struct line *at = strcmp(kind, "chase") ? NULL : lines;
 	void (*work)(size_t) = !strcmp(kind, "counted") ? counted : !strcmp(kind, "faults") ? faults : arithmetic;
 
-	if (!strcmp(kind, "arithmetic"))
+	if (!strcmp(kind, "dialled")) {
+		work = dialled;
+		dial = mmap(NULL, 1, PROT_READ, MAP_SHARED, open(argv[3], O_RDONLY), 0);
+	}
+	if (!strcmp(kind, "arithmetic") || work == dialled)
 		size = rounds_for(size);
+	if (!strcmp(kind, "mixed"))
+		rounds = rounds_for(micros_of_chase(lines, count, loads));
 	alarm(600);
 	puts("ready");
 	fflush(stdout);
@@ -132,10 +171,14 @@ int main(int argc, char **argv)
 		request_start();
 		if (!lines)
 			work(size);
-		else if (loads)
+		else if (at)
 			at = chase(at, loads);
+		else if (loads)
+			random_chase(lines, count, stride, loads);
 		else
 			scan(lines, count);
+		if (rounds)
+			arithmetic(rounds);
 		request_end();
 	}
 	return 0;

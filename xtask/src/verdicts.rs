@@ -23,6 +23,28 @@ impl Verdicts {
         );
     }
 
+    /// At least nine runs in ten must have a value, and have it within the limits.
+    pub fn nine_in_ten(
+        &mut self,
+        name: &str,
+        runs: impl IntoIterator<Item = Option<f64>>,
+        allowed: RangeInclusive<f64>,
+    ) {
+        let runs: Vec<f64> = runs.into_iter().map(|run| run.unwrap_or(f64::NAN)).collect();
+        let inside = runs.iter().filter(|run| allowed.contains(run)).count();
+        let (low, high) =
+            runs.iter().fold((f64::NAN, f64::NAN), |ends, &run| (ends.0.min(run), ends.1.max(run)));
+        let limits = format!("{:.2} to {:.2}", allowed.start(), allowed.end());
+        let detail = format!("{inside} of {} (runs {low:.2} to {high:.2}; allowed {limits})", runs.len());
+        self.note(name, 10 * inside >= 9 * runs.len(), &detail);
+    }
+
+    pub fn mostly(&mut self, name: &str, runs: impl IntoIterator<Item = bool>) {
+        let runs: Vec<bool> = runs.into_iter().collect();
+        let held = runs.iter().filter(|&&run| run).count();
+        self.note(name, 10 * held >= 9 * runs.len(), &format!("{held} of {}", runs.len()));
+    }
+
     fn note(&mut self, name: &str, passed: bool, detail: &str) {
         println!("{:4} {name}: {detail}", if passed { "ok" } else { "MISS" });
         if !passed {

@@ -13,6 +13,8 @@ const MAX_COUNTERS: usize = 15;
 const DEFAULT_HZ: u64 = 99;
 /// The kernel's timer goes no faster.
 const MIN_CLOCK_PERIOD_NS: u64 = 10_000;
+/// Several samples must land in a recovery that lasts a millisecond.
+const EXPERIMENT_PERIOD_NS: u64 = 100_000;
 const MIN_IBS_PERIOD: u64 = 0x90;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,6 +29,8 @@ pub struct Wanted {
     pub sample: Vec<String>,
     pub count: Vec<String>,
     pub rate: Option<Rate>,
+    /// Adds what a cache experiment uses.
+    pub experiment: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -110,8 +114,11 @@ impl Plan {
         let profile = profiles.events_for(&machine.cpu_id());
         let named = !wanted.sample.is_empty();
         let sampled = distinct(Event::CPU_TIME, if named { &wanted.sample } else { &profile.sample }, &[]);
-        let counted = distinct(Event::CYCLES, &profile.count, &wanted.count);
-        ensure!(sampled.len() <= MAX_SAMPLERS, "too many -e events; the most is {}", MAX_SAMPLERS - 1);
+        let fills = (wanted.experiment && profile.events.contains_key(Event::L3_FILLS))
+            .then(|| Event::L3_FILLS.to_owned());
+        let counted = distinct(Event::CYCLES, &[fills.as_slice(), &profile.count].concat(), &wanted.count);
+        let most = MAX_SAMPLERS - usize::from(wanted.experiment);
+        ensure!(sampled.len() <= most, "too many -e events; the most is {}", most - 1);
         ensure!(
             counted.len() <= MAX_COUNTERS,
             "too many --count events; drop {}",
@@ -129,10 +136,20 @@ impl Plan {
             });
             planner.add_sampler(name, rate)?;
         }
+        if wanted.experiment {
+            planner.add_experiment_sampler();
+        }
         let counters = counted.iter().map(|name| planner.counter(name)).collect::<Result<Vec<_>>>()?;
         planner.add_groups(counters.into_iter().flatten().collect());
         let EventProfile { memory_stalls, l3_domains, .. } = planner.profile;
         Ok(Plan { memory_stalls, l3_domains, ..planner.plan })
+    }
+
+    /// The meter that best counts the lines fetched from beyond L3.
+    pub fn fill_meter(&self) -> Option<u32> {
+        let meter =
+            |name| self.counters().position(|(_, counter)| self.events[counter.event as usize].name == name);
+        meter(Event::L3_FILLS).or(meter(Event::L3_MISSES)).map(|index| index as u32 + 1)
     }
 
     /// In the order of their meters, which start at 1.
@@ -233,6 +250,17 @@ impl Planner<'_> {
         }
         self.plan.samplers.push(sampler);
         Ok(())
+    }
+
+    /// The timer of the first sampler again, much faster.
+    fn add_experiment_sampler(&mut self) {
+        let Some(timer) = self.plan.samplers.first().filter(|first| first.event == 0).cloned() else {
+            return;
+        };
+        let event = self.plan.events.len() as u32;
+        let source = self.plan.events[0].source.clone();
+        self.plan.events.push(Event { source, ..Event::new(Event::CACHE_SENSITIVITY, EventUse::Experiment) });
+        self.plan.samplers.push(Sampler { event, rate: Rate::Period(EXPERIMENT_PERIOD_NS), ..timer });
     }
 
     /// With whether it has a counter of its own.

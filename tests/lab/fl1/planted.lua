@@ -48,4 +48,47 @@ function planted.split()
     return x
 end
 
+local SLOTS, LOADS = 16384, 1500
+local slots, position, rounds = nil, 0, nil
+
+local function pointer_chase(at)
+    for _ = 1, LOADS do
+        at = slots[at * 16]
+    end
+    return at
+end
+
+local function arithmetic(x, count)
+    for _ = 1, count do
+        x = (x * 75 + 74) % 65537
+    end
+    return x
+end
+
+local function seconds_for(work, ...)
+    local start = os.clock()
+    for _ = 1, 2000 do
+        position = work(position, ...) % SLOTS
+    end
+    return os.clock() - start
+end
+
+-- Spends as long on arithmetic as on following one cycle through 1 MiB.
+function planted.halves()
+    if not slots then
+        slots = ffi.new("int32_t[?]", SLOTS * 16)
+        for i = 0, SLOTS - 1 do
+            slots[i * 16] = i
+        end
+        for i = SLOTS - 1, 1, -1 do
+            local j = math.random(0, i - 1)
+            slots[i * 16], slots[j * 16] = slots[j * 16], slots[i * 16]
+        end
+        rounds = math.ceil(2000 * seconds_for(pointer_chase) / seconds_for(arithmetic, 2000))
+    end
+    position = pointer_chase(position)
+    local x = arithmetic(position, rounds)
+    return x
+end
+
 return planted

@@ -1,6 +1,7 @@
 //! Accuracy, against planted answers and outside witnesses. It needs a quiet machine, so CI does not run it.
 
 mod cache;
+mod cachegrind;
 mod requests;
 
 use crate::product::Product;
@@ -16,7 +17,12 @@ const CHECKS: &[(&str, Check)] = &[
     ("nginx-cpu", requests::nginx),
     ("pingora-cpu", requests::pingora),
     ("working-set", cache::working_set),
+    ("layouts", cache::layouts),
     ("arithmetic", cache::arithmetic),
+    ("already-missing", cache::already_missing),
+    ("functions", cache::functions),
+    ("weak-evictor", cache::weak_evictor),
+    ("cachegrind", cachegrind::compare),
 ];
 
 pub struct Bench {

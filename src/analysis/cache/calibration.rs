@@ -1,0 +1,67 @@
+//! What our own data showed of the host: the cost of a miss, and the cache that it really gives.
+
+use super::curve::Line;
+use crate::analysis::statistics::median;
+use crate::model::{Estimate, Round, Rung};
+use std::collections::BTreeMap;
+
+pub const LINE_BYTES: f64 = 64.0;
+/// For a recording with no sparse canary: the most that sparse data was seen to multiply a line's cost by.
+const USUAL_SPARSE_COST: f64 = 1.8;
+
+pub struct Penalty {
+    /// For each size of dense canary: its extra time in all, and for each line.
+    dense: Vec<(f64, f64)>,
+    sparse_ns: Option<f64>,
+}
+
+impl Penalty {
+    /// `rounds` have proved their evictions.
+    pub fn of(rounds: &[&Round]) -> Option<Penalty> {
+        let (mut dense, mut sparse) = (BTreeMap::<u64, Vec<f64>>::new(), Vec::new());
+        for canary in rounds.iter().map(|round| round.canary) {
+            if canary.sparse { &mut sparse } else { dense.entry(canary.bytes).or_default() }
+                .push(canary.refill.into());
+        }
+        let point = |(bytes, refills): (u64, Vec<f64>)| {
+            median(refills).filter(|&each| each > 0.0).map(|each| (each * bytes as f64 / LINE_BYTES, each))
+        };
+        let mut dense: Vec<_> = dense.into_iter().filter_map(point).collect();
+        dense.sort_by(|a, b| a.0.total_cmp(&b.0));
+        (!dense.is_empty()).then(|| Penalty { dense, sparse_ns: median(sparse) })
+    }
+
+    /// The extra nanoseconds for a line, from the canaries whose extra time in all is nearest to `excess_ns`.
+    pub fn per_line(&self, excess_ns: f64) -> f64 {
+        let last = self.dense[self.dense.len() - 1];
+        if excess_ns < last.0 { Line(self.dense.clone()).at(excess_ns) } else { last.1 }
+    }
+
+    /// The most that a line costs.
+    pub fn per_sparse_line(&self, excess_ns: f64) -> f64 {
+        let dense_ns = self.per_line(excess_ns);
+        self.sparse_ns.map_or(USUAL_SPARSE_COST * dense_ns, |sparse_ns| sparse_ns.max(dense_ns))
+    }
+}
+
+/// The size at which our own loads began to miss, between the two rungs on either side of it.
+pub fn host_cache(rounds: &[&Round]) -> Option<Estimate> {
+    let missing_ns =
+        f64::from(Rung::MISSING) * median(rounds.iter().map(|round| round.canary.flushed.into()))?;
+    let mut rungs = BTreeMap::<u64, Vec<f64>>::new();
+    for rung in rounds.iter().filter_map(|round| round.rung) {
+        rungs.entry(rung.bytes).or_default().push(rung.load_ns.into());
+    }
+    let rungs: Vec<_> =
+        rungs.into_iter().filter_map(|(bytes, times)| Some((bytes as f64, median(times)?))).collect();
+    let hits = rungs.iter().take_while(|rung| rung.1 < missing_ns).count();
+    let (low, low_ns) = *rungs.get(hits.checked_sub(1)?)?;
+    Some(rungs.get(hits).map_or(Estimate::new(low, low, low), |&(high, high_ns)| {
+        Estimate::new(low * (high / low).powf((missing_ns - low_ns) / (high_ns - low_ns)), low, high)
+    }))
+}
+
+/// The time of a hit over that of a miss. No amount of cache can bring a cost below this share of itself.
+pub fn best_case(rounds: &[&Round]) -> Option<f64> {
+    median(rounds.iter().map(|round| (round.canary.hot / round.canary.evicted).into()))
+}

@@ -1,0 +1,108 @@
+//! Cost against cache, as either method finds it.
+
+use crate::analysis::statistics::{interval, quantile};
+use crate::model::Estimate;
+use std::collections::BTreeMap;
+
+/// Bytes and cost ratio. Sizes rise and ratios fall. Beyond the last point the ratio is 1.
+#[derive(Clone, Debug, Default)]
+pub struct Line(pub Vec<(f64, f64)>);
+
+impl Line {
+    pub fn at(&self, bytes: f64) -> f64 {
+        match self.0.iter().position(|point| bytes < point.0) {
+            None => 1.0,
+            Some(0) => self.0[0].1,
+            Some(next) => {
+                let ((x0, y0), (x1, y1)) = (self.0[next - 1], self.0[next]);
+                y0 + (y1 - y0) * (bytes - x0) / (x1 - x0)
+            }
+        }
+    }
+}
+
+/// The least, the likeliest and the most that the method's own uncertainty allows.
+pub type Bracket<T> = [T; 3];
+
+/// The falling series, never below 1, that is nearest to these ratios, each with its weight.
+pub fn falling(ratios: impl IntoIterator<Item = (f64, f64)>) -> Vec<f64> {
+    let mut pools: Vec<(f64, f64, usize)> = Vec::new();
+    for (mut mean, mut weight) in ratios {
+        let mut count = 1;
+        while let Some((before, its_weight, its_count)) = pools.pop_if(|last| last.0 < mean) {
+            mean = (mean * weight + before * its_weight) / (weight + its_weight);
+            (weight, count) = (weight + its_weight, count + its_count);
+        }
+        pools.push((mean, weight, count));
+    }
+    pools.into_iter().flat_map(|(mean, _, count)| std::iter::repeat_n(mean.max(1.0), count)).collect()
+}
+
+/// The response of one route, or of all together.
+#[derive(Clone, Debug)]
+pub struct Response {
+    pub lines: Bracket<Line>,
+    pub cold_ratio: f64,
+    /// CPU time for a request with the cache that it had.
+    pub warm_ns: f64,
+    /// Of all requests.
+    pub share: f64,
+}
+
+#[derive(Debug)]
+pub struct Fit<'r> {
+    pub all: Response,
+    pub routes: BTreeMap<&'r str, Response>,
+    pub working_set: Bracket<f64>,
+    /// Nothing was measured with less cache than this.
+    pub least_bytes: f64,
+    /// The share of its time that a request spends on misses anyway, at least.
+    pub missing_share: Option<f64>,
+    /// The extra time for each line fetched again.
+    pub penalty_ns: Option<f64>,
+    /// False if cost was still falling at the most cache that was measured.
+    pub levelled: bool,
+}
+
+/// A fit to all the data, and fits to resamples of it.
+pub struct Fits<'r> {
+    pub best: Fit<'r>,
+    pub resampled: Vec<Fit<'r>>,
+}
+
+impl<'r> Fits<'r> {
+    /// From the low end's resampled low to the high end's resampled high, so that both kinds of doubt are in it.
+    pub fn estimate(&self, of: impl Fn(&Fit<'r>, usize) -> Option<f64>) -> Option<Estimate> {
+        let end = |side, q| {
+            quantile(self.resampled.iter().filter_map(|fit| of(fit, side)), q).or(of(&self.best, side))
+        };
+        Some(Estimate::new(of(&self.best, 1)?, end(0, 0.025)?, end(2, 0.975)?))
+    }
+
+    pub fn cold_ratio(&self, route: Option<&str>) -> Option<Estimate> {
+        let resampled = self.resampled.iter().filter_map(|fit| Some(fit.response(route)?.cold_ratio));
+        Some(interval(self.best.response(route)?.cold_ratio, resampled))
+    }
+
+    pub fn at(&self, route: Option<&str>, bytes: f64) -> Option<Estimate> {
+        self.estimate(|fit, side| Some(fit.response(route)?.lines[side].at(bytes)))
+    }
+}
+
+impl Fit<'_> {
+    pub fn response(&self, route: Option<&str>) -> Option<&Response> {
+        route.map_or(Some(&self.all), |route| self.routes.get(route))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn noise_is_averaged_rather_than_clipped() {
+        assert_eq!(falling([(3.0, 1.0), (1.0, 3.0), (2.0, 1.0), (0.9, 1.0)]), [3.0, 1.25, 1.25, 1.0]);
+        let line = Line(vec![(10.0, 3.0), (20.0, 2.0), (20.0, 1.5)]);
+        assert_eq!([0.0, 15.0, 20.0].map(|bytes| line.at(bytes)), [3.0, 2.5, 1.0]);
+    }
+}

@@ -1,0 +1,178 @@
+//! Turns rounds of eviction and recovery into a curve of cost against cache. `docs/sensitivity.md` has the method.
+
+use super::calibration::{self, LINE_BYTES, Penalty};
+use super::curve::{Bracket, Fit, Fits, Line, Response, falling};
+use super::footprint::Footprints;
+use super::recovery::{Column, Progress, Recovery, Tally, columns};
+use super::rounds::Rounds;
+use super::{Measured, Sizes};
+use crate::analysis::statistics::{median, resample};
+use crate::model::{Recording, Rejection, Round};
+use std::collections::BTreeSet;
+
+/// The excess cost at which the cache counts as refilled.
+const RECOVERED: f64 = 0.05;
+/// Time has been seen to give sizes this much too large, after allowing for sparse data.
+const LEAST_SHARE: f64 = 0.85;
+/// A route has a curve only if it was seen this early after the evictions.
+const FIRST_POSITIONS: usize = 8;
+
+struct Scales {
+    penalty: Penalty,
+    footprints: Footprints,
+    host_cache: Option<f64>,
+}
+
+fn recovered(cold_ratio: f64) -> f64 {
+    1.0 + RECOVERED * (cold_ratio - 1.0).clamp(0.0, 1.0)
+}
+
+/// The first column that has recovered, and the one at twice as many requests.
+fn knee_and_horizon(columns: &[Column]) -> Option<(usize, usize)> {
+    let (level, last) = (recovered(columns.first()?.ratio), columns.len() - 1);
+    let knee = columns.iter().position(|column| column.ratio <= level).unwrap_or(last);
+    let horizon = columns.iter().position(|column| column.end.requests >= 2.0 * columns[knee].end.requests);
+    Some((knee, horizon.unwrap_or(last)))
+}
+
+fn fit<'r>(rounds: &[&Recovery<'r>], scales: &Scales) -> Option<Fit<'r>> {
+    let columns = columns(rounds);
+    let (knee, horizon) = knee_and_horizon(&columns)?;
+    let (end, knee_requests) = (columns[horizon].end, columns[knee].end.requests);
+    let (penalty_ns, sparse_ns) =
+        (scales.penalty.per_line(end.excess_ns), scales.penalty.per_sparse_line(end.excess_ns));
+    let bracket = |at: Progress| {
+        let (lines, fewest) =
+            at.fills.map_or((at.excess_ns / penalty_ns, at.excess_ns / sparse_ns), |fills| (fills, fills));
+        scales.footprints.bracket(at.requests, lines * LINE_BYTES, LEAST_SHARE * fewest * LINE_BYTES)
+    };
+    let (working_set, mut sizes) = (bracket(end), Vec::<Bracket<f64>>::new());
+    for column in &columns[..=horizon] {
+        let (own, before) = (bracket(column.middle), sizes.last().copied().unwrap_or_default());
+        sizes.push([0, 1, 2].map(|side| own[side].max(before[side]).min(working_set[side])));
+    }
+
+    let warm = |route: Option<&str>, field: &dyn Fn(&Tally) -> Option<f64>| {
+        let of_round = |round: &&Recovery| {
+            let picked = || {
+                round
+                    .warm
+                    .iter()
+                    .filter(|entry| route.is_none_or(|route| route == *entry.0))
+                    .map(|entry| entry.1)
+            };
+            Some(
+                picked().map(field).sum::<Option<f64>>()? / picked().map(|tally| tally.requests).sum::<f64>(),
+            )
+        };
+        median(rounds.iter().filter_map(of_round))
+    };
+    let requests = |route: Option<&str>| -> f64 {
+        let all = rounds.iter().flat_map(|round| &round.warm);
+        all.filter(|entry| route.is_none_or(|route| route == *entry.0)).map(|entry| entry.1.requests).sum()
+    };
+    let response = |route: Option<&str>| {
+        let ratio = |column: &Column| {
+            route.map_or(Some((column.ratio, 1.0)), |route| column.routes.get(route).copied())
+        };
+        let (seen, ratios): (Vec<&Bracket<f64>>, Vec<_>) =
+            sizes.iter().zip(&columns).filter_map(|(size, column)| Some((size, ratio(column)?))).unzip();
+        let cold_ratio = columns.iter().take(FIRST_POSITIONS).find_map(ratio)?.0;
+        let ratios = falling(ratios);
+        let line = |side: usize| {
+            // An excess too small to see may last until every page fits.
+            let unseen = if side == 2 { recovered(cold_ratio) } else { 1.0 };
+            let all_pages = scales.footprints.pages_at(f64::MAX).filter(|_| side == 2).unwrap_or(0.0);
+            let ends = [(working_set[side], unseen), (all_pages.max(working_set[side]), 1.0)];
+            Line(
+                seen.iter()
+                    .zip(&ratios)
+                    .map(|(size, &ratio)| (size[side], ratio.max(unseen)))
+                    .chain(ends)
+                    .collect(),
+            )
+        };
+        let warm_ns = warm(route, &|tally| Some(tally.cost_ns))?;
+        Some(Response {
+            lines: [0, 1, 2].map(line),
+            cold_ratio,
+            warm_ns,
+            share: requests(route) / requests(None),
+        })
+    };
+    let (all, names) = (
+        response(None)?,
+        rounds.iter().flat_map(|round| round.warm.keys().copied()).collect::<BTreeSet<_>>(),
+    );
+
+    let inferred = |cache| scales.footprints.steady_misses(knee_requests, end.excess_ns / penalty_ns, cache);
+    let misses = warm(None, &|tally| tally.fills)
+        .filter(|_| end.fills.is_some())
+        .or_else(|| inferred(scales.host_cache?));
+    Some(Fit {
+        routes: names.into_iter().filter_map(|route| Some((route, response(Some(route))?))).collect(),
+        working_set,
+        least_bytes: sizes[0][1],
+        missing_share: misses.map(|misses| (misses * penalty_ns / all.warm_ns).min(1.0)),
+        penalty_ns: Some(penalty_ns),
+        levelled: 2.0 * knee_requests <= columns[columns.len() - 1].end.requests,
+        all,
+    })
+}
+
+/// Fills in `tally` whether or not a curve fits.
+pub fn measure<'r>(
+    recordings: &[&'r Recording],
+    kernel_share: Option<f64>,
+    tally: &mut Rounds,
+) -> Option<Measured<'r>> {
+    let (mut proved, mut timed): (Vec<&Round>, Vec<Recovery>) = Default::default();
+    for (recording, round) in recordings.iter().flat_map(|&r| r.rounds.iter().map(move |round| (r, round))) {
+        tally.add_pause(round.burst_ns);
+        *match round.rejected {
+            Some(Rejection::TargetRan) => &mut tally.target_ran,
+            Some(Rejection::RecordsLost) => &mut tally.records_lost,
+            Some(Rejection::Moved) => &mut tally.moved,
+            None if !round.canary.proves_eviction() => &mut tally.not_evicted,
+            None => {
+                proved.push(round);
+                match Recovery::of(round, &recording.routes) {
+                    Some(recovery) => {
+                        timed.push(recovery);
+                        &mut tally.used
+                    }
+                    None if round.untimed => &mut tally.untimed,
+                    None => &mut tally.too_few_requests,
+                }
+            }
+        } += 1;
+    }
+    let observations: Vec<_> = recordings.iter().flat_map(|recording| &recording.observations).collect();
+    let host_cache = calibration::host_cache(&proved);
+    let scales = Scales {
+        penalty: Penalty::of(&proved)?,
+        footprints: Footprints::of(&observations, kernel_share),
+        host_cache: host_cache.map(|cache| cache.value),
+    };
+    let all: Vec<_> = timed.iter().collect();
+    let (best, columns) = (fit(&all, &scales)?, columns(&all));
+    let end = columns[knee_and_horizon(&columns)?.1].end;
+    Some(Measured {
+        sizes: Sizes {
+            by_time: best.penalty_ns.map(|each_ns| end.excess_ns / each_ns * LINE_BYTES),
+            by_fills: end.fills.map(|fills| fills * LINE_BYTES),
+            by_survey: scales.footprints.surveyed_at(end.requests),
+            by_pages: scales.footprints.pages_at(end.requests),
+        },
+        bounded: scales.footprints.is_bounded(),
+        fits_host: scales
+            .footprints
+            .pages_at(f64::MAX)
+            .zip(host_cache)
+            .is_some_and(|(pages, cache)| pages < cache.low),
+        best_case: calibration::best_case(&proved),
+        threads: median(proved.iter().map(|round| round.threads.max(1).into()))?.round(),
+        host_cache,
+        fits: Fits { best, resampled: resample(&timed, |rounds| fit(rounds, &scales)) },
+    })
+}

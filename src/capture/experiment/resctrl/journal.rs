@@ -1,0 +1,155 @@
+//! Puts the host's allocation back, whatever ends an experiment.
+//!
+//! The experiment changes no existing group. It makes one of its own and moves threads into it, after writing down
+//! where each came from. Undoing that is idempotent, so the owner, its watchdog and a later run may all try.
+
+use super::tree::Resctrl;
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+/// An owner that is silent for this long is stopped or stuck. A step takes under half of it.
+const SILENCE_MS: i32 = 10_000;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Journal {
+    pub(super) tree: Resctrl,
+    pub(super) group: PathBuf,
+    /// The control group that the threads came from.
+    pub(super) home: PathBuf,
+    /// For those that were in one.
+    pub(super) monitor_groups: BTreeMap<u32, PathBuf>,
+}
+
+/// Emptied at boot, as resctrl is. systemd names a unit's own in the variable.
+fn folder() -> PathBuf {
+    std::env::var_os("RUNTIME_DIRECTORY").map_or("/run/cachelens".into(), PathBuf::from)
+}
+
+pub(super) fn lock(file: &File, how: i32) -> bool {
+    // SAFETY: the descriptor is open.
+    unsafe { libc::flock(file.as_raw_fd(), how) == 0 }
+}
+
+impl Journal {
+    /// Only threads that are still in our group move, so one that has gone or was moved by hand is left alone.
+    fn undo(&self) -> Result<()> {
+        // The thread or its old group may have gone. Removing our group then frees it all the same.
+        let send = |tid: u32, group: &Path| drop(self.tree.write(group, "tasks", &format!("{tid}\n")));
+        // Threads that start meanwhile inherit the group, and go home with the rest.
+        for _ in 0..3 {
+            self.tree.tasks(&self.group).into_iter().for_each(|tid| send(tid, &self.home));
+        }
+        // For all, since an earlier attempt may have got no further. The kernel refuses one that is not at home.
+        self.monitor_groups.iter().for_each(|(&tid, group)| send(tid, group));
+        let path = self.tree.root.join(&self.group);
+        match fs::remove_dir(&path) {
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(error)
+                .with_context(|| format!("can't remove {}; run `cachelens restore` as root", path.display())),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Undoes the journal in a file and removes it. False if another process already has.
+fn replay(path: &Path) -> Result<bool> {
+    let text = match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
+        other => other.with_context(|| format!("can't read {}; run with sudo", path.display()))?,
+    };
+    let journal: Journal = serde_json::from_slice(&text).with_context(|| {
+        format!("{} is damaged; remove it, and any cachelens-* group in resctrl", path.display())
+    })?;
+    journal.undo()?;
+    let _ = fs::remove_file(path);
+    Ok(true)
+}
+
+/// Undoes each experiment whose owner has died, and counts them.
+pub fn replay_abandoned() -> Result<usize> {
+    let entries = match fs::read_dir(folder()) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(0),
+        other => other.with_context(|| format!("can't list {}; run with sudo", folder().display()))?,
+    };
+    let mut count = 0;
+    for path in entries.flatten().map(|entry| entry.path()) {
+        let is_free = || File::open(&path).is_ok_and(|file| lock(&file, libc::LOCK_EX | libc::LOCK_NB));
+        if path.extension().is_some_and(|ending| ending == "journal") && is_free() {
+            count += usize::from(replay(&path)?);
+        }
+    }
+    Ok(count)
+}
+
+/// The watchdog's whole life: waits for its owner to close standard input or fall silent.
+pub fn keep_watch(path: &Path) -> Result<()> {
+    for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
+        // SAFETY: ignoring a signal runs no code.
+        unsafe { libc::signal(signal, libc::SIG_IGN) };
+    }
+    let mut input = libc::pollfd { fd: 0, events: libc::POLLIN, revents: 0 };
+    // SAFETY: `input` is one valid entry.
+    while unsafe { libc::poll(&mut input, 1, SILENCE_MS) } > 0
+        && io::stdin().read(&mut [0; 8192]).is_ok_and(|bytes| bytes > 0)
+    {}
+    replay(path).map(drop)
+}
+
+/// A journal on disk with its watchdog. Dropping it undoes the journal.
+pub struct Guard {
+    pub(super) journal: Journal,
+    path: PathBuf,
+    watchdog: Child,
+    /// Locked for as long as its owner lives.
+    _file: File,
+}
+
+impl Guard {
+    pub(super) fn new(journal: Journal) -> Result<Guard> {
+        let path = folder().join(&journal.group).with_extension("journal");
+        let save = || -> Result<File> {
+            DirBuilder::new().recursive(true).mode(0o700).create(folder())?;
+            let mut file = tempfile::NamedTempFile::new_in(folder())?;
+            lock(file.as_file(), libc::LOCK_EX);
+            file.write_all(&serde_json::to_vec(&journal)?)?;
+            Ok(file.persist(&path)?)
+        };
+        let _file = save().with_context(|| format!("can't write the journal {}", path.display()))?;
+        let mut command = Command::new("/proc/self/exe");
+        // In a process group of its own, so that a signal to the terminal's job misses it.
+        command.arg0("cachelens").args(["restore", "--watch"]).arg(&path).process_group(0);
+        let watchdog = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .spawn()
+            .context("can't start the watchdog")?;
+        Ok(Guard { journal, path, watchdog, _file })
+    }
+
+    pub(super) fn beat(&mut self) -> Result<()> {
+        let beaten = self.watchdog.stdin.as_mut().is_some_and(|pipe| pipe.write_all(b".").is_ok());
+        anyhow::ensure!(beaten, "the watchdog has ended, so the experiment can't go on safely; run it again");
+        Ok(())
+    }
+
+    pub(super) fn undo(&mut self) -> Result<()> {
+        self.journal.undo()?;
+        let _ = fs::remove_file(&self.path);
+        Ok(())
+    }
+}
+
+impl Drop for Guard {
+    /// If the undoing fails, the watchdog tries again and says why.
+    fn drop(&mut self) {
+        let _ = self.undo();
+        let _ = self.watchdog.wait();
+    }
+}

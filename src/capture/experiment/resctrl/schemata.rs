@@ -1,0 +1,87 @@
+//! A resctrl group's allocation, in the kernel's text form.
+
+use std::collections::BTreeMap;
+
+/// By resource and then by domain. With CDP, L3 is the two resources `L3CODE` and `L3DATA`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Schemata(BTreeMap<String, BTreeMap<u32, String>>);
+
+fn is_l3(resource: &str) -> bool {
+    ["L3", "L3CODE", "L3DATA"].contains(&resource)
+}
+
+/// The lowest `ways` of the longest run of ones. A run suits Intel, which refuses gaps, as well as AMD.
+fn narrow(mask: u64, ways: u32) -> u64 {
+    if ways >= mask.count_ones() {
+        return mask;
+    }
+    let (start, length) = (0..64)
+        .rev()
+        .map(|bit| (bit, (mask >> bit).trailing_ones()))
+        .max_by_key(|run| run.1)
+        .unwrap_or_default();
+    if ways <= length {
+        return ((1 << ways) - 1) << start;
+    }
+    // The mask has gaps already, so this host allows them.
+    (0..64).map(|bit| mask & 1 << bit).filter(|&bit| bit != 0).take(ways as usize).sum()
+}
+
+impl Schemata {
+    /// A `size` file has the same form.
+    pub fn parse(text: &str) -> Option<Schemata> {
+        let domain = |pair: &str| {
+            pair.split_once('=').and_then(|(id, value)| Some((id.trim().parse().ok()?, value.trim().into())))
+        };
+        let resource = |line: &str| {
+            let (name, domains) = line.split_once(':')?;
+            Some((name.trim().into(), domains.split(';').map(domain).collect::<Option<_>>()?))
+        };
+        text.lines().filter(|line| !line.trim().is_empty()).map(resource).collect::<Option<_>>().map(Schemata)
+    }
+
+    /// L3's value in a domain, or with CDP that of its data.
+    pub fn l3(&self, domain: u32, radix: u32) -> Option<u64> {
+        u64::from_str_radix(self.0.get("L3").or(self.0.get("L3DATA"))?.get(&domain)?, radix).ok()
+    }
+
+    /// With at most this many of its L3 ways in each domain, and all else as it is.
+    pub fn with_ways(&self, ways: u32) -> String {
+        let line = |(resource, domains): (&String, &BTreeMap<u32, String>)| {
+            let pair = |(id, value): (&u32, &String)| match u64::from_str_radix(value, 16) {
+                Ok(mask) if is_l3(resource) => format!("{id}={:x}", narrow(mask, ways)),
+                _ => format!("{id}={value}"),
+            };
+            format!("{resource}:{}\n", domains.iter().map(pair).collect::<Vec<_>>().join(";"))
+        };
+        self.0.iter().map(line).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    #[test]
+    fn cdp_padding_and_gaps_in_ids_survive() {
+        let found =
+            Schemata::parse("    MB:0=2048;4=  64\nL3CODE:0=ffff;4=0ff0\nL3DATA:0=ffff;4=00f0\n").unwrap();
+        assert_eq!(found.with_ways(2), "L3CODE:0=3;4=30\nL3DATA:0=3;4=30\nMB:0=2048;4=64\n");
+        assert_eq!((found.l3(4, 16), found.l3(1, 16)), (Some(0xf0), None));
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn a_narrower_mask_stays_inside_and_adds_no_gap(mask in 0u64..1 << 20, ways in 0u32..21) {
+            let has_gap = |mask: u64| mask != 0 && (mask >> mask.trailing_zeros()).trailing_ones() != mask.count_ones();
+            for mask in [mask, (mask.next_power_of_two() - 1) << 3] {
+                let found = narrow(mask, ways);
+                prop_assert_eq!((found & !mask, found.count_ones()), (0, ways.min(mask.count_ones())));
+                prop_assert!(has_gap(mask) || !has_gap(found));
+            }
+        }
+    }
+}

@@ -1,0 +1,23 @@
+use super::output::say;
+use crate::capture::journal;
+use anyhow::Result;
+use std::path::PathBuf;
+
+/// Undo the cache limits of a `sensitivity` run that was killed together with its watchdog
+#[derive(clap::Args)]
+pub struct Args {
+    /// Be the watchdog of this journal
+    #[arg(long, hide = true)]
+    watch: Option<PathBuf>,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    if let Some(path) = args.watch {
+        return journal::keep_watch(&path);
+    }
+    say(&match journal::replay_abandoned()? {
+        0 => "there is nothing to restore".into(),
+        count => format!("restored the allocation; abandoned runs: {count}"),
+    });
+    Ok(())
+}
