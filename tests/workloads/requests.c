@@ -10,6 +10,7 @@
  *   requests dialled MICROS FILE the same, times the first byte of FILE
  *   requests counted ROUNDS      runs two instructions a round
  *   requests faults PAGES        touches that many fresh pages of shared memory
+ *   requests penalty BYTES LOADS prints what a miss adds to a load of `random`, in nanoseconds, and exits
  *   requests idle                serves nothing
  *
  * It prints "ready", and stops after $REQUESTS requests or ten minutes.
@@ -135,14 +136,40 @@ static size_t rounds_for(double micros)
 	return micros * 20000000 / ((clock() - start) * 1e6 / CLOCKS_PER_SEC);
 }
 
-static double micros_of_chase(struct line *lines, size_t count, size_t loads)
+static double nanos_of_chase(struct line *lines, size_t count, size_t loads)
 {
-	clock_t start;
+	struct timespec start, end;
 
-	random_chase(lines, count, 1, 20 * count);
-	start = clock();
-	random_chase(lines, count, 1, 1000 * loads);
-	return (clock() - start) * 1e3 / CLOCKS_PER_SEC;
+	clock_gettime(CLOCK_MONOTONIC, &start);
+	random_chase(lines, count, 1, loads);
+	clock_gettime(CLOCK_MONOTONIC, &end);
+	return (end.tv_sec - start.tv_sec) * 1e9 + (end.tv_nsec - start.tv_nsec);
+}
+
+static int ascending(const void *a, const void *b)
+{
+	return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b);
+}
+
+/* By flushing each line by its address, which is not how cachelens evicts. */
+static double miss_penalty(struct line *lines, size_t count, size_t loads)
+{
+	double extra[101];
+
+	for (size_t turn = 0; turn < 101; turn++) {
+		random_chase(lines, count, 1, 8 * count);
+		extra[turn] = -nanos_of_chase(lines, count, loads);
+		for (size_t i = 0; i < count; i++)
+#ifdef __aarch64__
+			__asm__ volatile("dc civac, %0" : : "r"(&lines[i]) : "memory");
+#else
+			__builtin_ia32_clflush(&lines[i]);
+#endif
+		__sync_synchronize();
+		extra[turn] += nanos_of_chase(lines, count, loads);
+	}
+	qsort(extra, 101, sizeof(*extra), ascending);
+	return extra[50] / loads;
 }
 
 int main(int argc, char **argv)
@@ -161,7 +188,9 @@ int main(int argc, char **argv)
 	if (!strcmp(kind, "arithmetic") || work == dialled)
 		size = rounds_for(size);
 	if (!strcmp(kind, "mixed"))
-		rounds = rounds_for(micros_of_chase(lines, count, loads));
+		rounds = rounds_for(nanos_of_chase(lines, count, 4000 * loads) / 4e6);
+	if (!strcmp(kind, "penalty"))
+		return printf("%f\n", miss_penalty(lines, count, loads)) < 0;
 	alarm(600);
 	puts("ready");
 	fflush(stdout);

@@ -1,6 +1,7 @@
 //! The eviction experiment, on workloads whose answer is planted.
 
 use super::{Bench, number};
+use crate::shell::command;
 use anyhow::Result;
 use lab::{Cpus, Kind, Load, Server, Workload};
 use serde_json::Value;
@@ -20,7 +21,13 @@ fn experiments(bench: &Bench, planted: &str, flags: &[&str]) -> Result<Vec<Value
     let workload = Workload::build("requests")?;
     let once = |_| {
         let target = workload.start(&planted.split(' ').collect::<Vec<_>>())?;
-        experiment(bench, target.pid(), &[&Workload::MARKERS, flags].concat())
+        let mut found = experiment(bench, target.pid(), &[&Workload::MARKERS, flags].concat())?;
+        drop(target);
+        if let Some(shape) = planted.strip_prefix("random ").filter(|_| found["finding"] == "sensitive") {
+            let said = lab::output(command(&workload.path).arg("penalty").args(shape.split(' ')))?;
+            found["own_penalty_ns"] = said.trim().parse::<f64>()?.into();
+        }
+        Ok(found)
     };
     (0..RUNS).map(once).collect()
 }
@@ -41,10 +48,10 @@ pub fn working_set(bench: &mut Bench) -> Result<()> {
     for kib in [256, 1024, 2048] {
         let (runs, bytes) =
             (experiments(bench, &format!("random {} {LOADS}", kib * KIB), &[])?, f64::from(kib * KIB));
-        // Half of the loads miss, and each then costs what our own canary's did.
+        // Half of the loads miss, and each then costs what the workload found by flushing its own lines.
         let over_closed_form = |run: &Value| {
             let (miss_ns, warm_ns) =
-                (run["miss_penalty_ns"].as_f64()?, run["routes"][0]["warm_cpu_ns"].as_f64()?);
+                (run["own_penalty_ns"].as_f64()?, run["routes"][0]["warm_cpu_ns"].as_f64()?);
             Some(ratio_at(run, bytes / 2.0)? / (1.0 + 0.5 * LOADS * miss_ns / warm_ns))
         };
         let mut check = |what: &str, of: &dyn Fn(&Value) -> Option<f64>, allowed| {

@@ -11,7 +11,7 @@ use std::path::Path;
 use std::process::Stdio;
 
 /// cachegrind wants a power of two of sets, so the sizes between come from more ways.
-const SIZES_KIB: [u32; 14] = [64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 16384];
+const SIZES_KIB: [u32; 12] = [64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 8192];
 /// The knee is where this share of the misses that cache can remove is left.
 const LEFT: f64 = 0.05;
 
@@ -20,7 +20,7 @@ struct Program {
     line: &'static [&'static str],
     start: &'static str,
     end: &'static str,
-    /// Input for about this many times a tenth of a second.
+    /// Input for about this many times 60 ms.
     input: fn(u32) -> String,
 }
 
@@ -41,7 +41,7 @@ fn look_ups(length: u32) -> String {
         with recursive n(i) as (select 0 union all select i + 1 from n where i < 9999) \
         insert into t select i, hex(randomblob(48)) from n;\n"
         .to_owned();
-    for _ in 0..length * 4000 {
+    for _ in 0..length * 1500 {
         let ids = [(); 8].map(|()| random.u32(..10_000).to_string()).join(",");
         let _ = writeln!(sql, "select max(text) < '' from t where id in ({ids});");
     }
@@ -66,7 +66,10 @@ fn misses(program: &Program, input: &Path, kib: u32) -> Result<f64> {
 }
 
 fn knee_bytes(program: &Program, input: &Path) -> Result<f64> {
-    let counts = SIZES_KIB.iter().map(|&kib| misses(program, input, kib)).collect::<Result<Vec<_>>>()?;
+    let counts = std::thread::scope(|scope| {
+        let runs = SIZES_KIB.map(|kib| scope.spawn(move || misses(program, input, kib)));
+        runs.into_iter().map(|run| run.join().expect("it does not panic")).collect::<Result<Vec<_>>>()
+    })?;
     let floor = counts[counts.len() - 1];
     let left: Vec<f64> = counts.iter().map(|count| (count - floor) / (counts[0] - floor)).collect();
     println!("     misses left at {SIZES_KIB:?} KiB: {left:.3?}");
@@ -79,9 +82,9 @@ pub fn compare(bench: &mut Bench) -> Result<()> {
     packages::ensure(&[&["valgrind", "sqlite3", "xz-utils"]])?;
     let input = bench.file.with_file_name("input");
     for program in &PROGRAMS {
-        fs::write(&input, (program.input)(2))?;
+        fs::write(&input, (program.input)(1))?;
         let knee = knee_bytes(program, &input)?;
-        fs::write(&input, (program.input)(150))?;
+        fs::write(&input, (program.input)(200))?;
         let once = |_| {
             let mut run = command(program.line[0]);
             let target = Running::start(
