@@ -9,6 +9,8 @@ const PAGE_BYTES: f64 = 4096.0;
 const FEWEST_SURVEYS: usize = 3;
 /// A survey misses lines that were fetched and have already been lost again.
 const SURVEY_BIAS: f64 = 1.15;
+/// It also counts lines that were prefetched and never used, such as each line's neighbour.
+const SURVEY_WASTE: f64 = 2.0;
 /// Time has been seen to give sizes this much too small, even for data that no prefetcher can follow.
 const TIME_BIAS: f64 = 1.25;
 /// The kernel's data is known only from time, which misses what is prefetched.
@@ -115,6 +117,8 @@ impl Footprints {
         let own_most =
             survey.map_or(pages, |survey| pages.min(SURVEY_BIAS * (survey.bytes + 2.0 * survey.error)));
         let most = (own_most + kernel_most).max((TIME_BIAS * fetched).min(pages + kernel_most));
+        let least =
+            survey.map_or(least, |survey| least.max((survey.bytes - 2.0 * survey.error) / SURVEY_WASTE));
         [least.min(0.9 * likeliest), likeliest, most.max(likeliest)]
     }
 

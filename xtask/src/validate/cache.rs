@@ -10,8 +10,8 @@ const RUNS: usize = 10;
 const KIB: u32 = 1024;
 
 /// The report's `sensitivity`.
-pub fn experiment(bench: &Bench, pid: u32, flags: &[&str]) -> Result<Value> {
-    let usual = ["sensitivity", "--method", "evict", "--yes", "-d", "5s", "-p", &pid.to_string()];
+pub fn experiment(bench: &Bench, pid: u32, time: &str, flags: &[&str]) -> Result<Value> {
+    let usual = ["sensitivity", "--method", "evict", "--yes", "-d", time, "-p", &pid.to_string()];
     lab::output(bench.product.capture(&usual, &bench.file).args(flags))?;
     Ok(bench.product.read(&bench.file)?["sensitivity"].take())
 }
@@ -21,7 +21,7 @@ fn experiments(bench: &Bench, planted: &str, flags: &[&str]) -> Result<Vec<Value
     let workload = Workload::build("requests")?;
     let once = |_| {
         let target = workload.start(&planted.split(' ').collect::<Vec<_>>())?;
-        let mut found = experiment(bench, target.pid(), &[&Workload::MARKERS, flags].concat())?;
+        let mut found = experiment(bench, target.pid(), "5s", &[&Workload::MARKERS, flags].concat())?;
         drop(target);
         if let Some(shape) = planted.strip_prefix("random ").filter(|_| found["finding"] == "sensitive") {
             let said = lab::output(command(&workload.path).arg("penalty").args(shape.split(' ')))?;
@@ -118,7 +118,7 @@ pub fn functions(bench: &mut Bench) -> Result<()> {
         let server = Server::start(Kind::Fl1, 1, Cpus::Last)?;
         lab::get(server.address, "zone1.example", "/halves")?;
         let _load = Load::start(&server, &[("/halves", 4)], 60)?;
-        Ok(leads(&experiment(bench, server.process.pid(), &[])?, "pointer_chase"))
+        Ok(leads(&experiment(bench, server.process.pid(), "5s", &[])?, "pointer_chase"))
     };
     let runs = (0..RUNS).map(in_lua).collect::<Result<Vec<_>>>()?;
     bench.verdicts.mostly("the chase ranks first in Lua under NGINX", runs);

@@ -95,6 +95,7 @@ pub fn compare(bench: &mut Bench) -> Result<()> {
             let found = cache::experiment(
                 bench,
                 target.pid(),
+                "8s",
                 &["--request-start", program.start, "--request-end", program.end],
             )?;
             println!(

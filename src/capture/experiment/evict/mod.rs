@@ -22,7 +22,9 @@ use survey::Survey;
 const MIN_SWEEP_BYTES: u64 = 64 << 20;
 /// A round lasts for about this many requests, within these times.
 const REQUESTS_PER_ROUND: u64 = 400;
-const ROUND_NS: (u64, u64) = (50_000_000, 1_000_000_000);
+const ROUND_NS: (u64, u64) = (50_000_000, 200_000_000);
+/// A slow target gets longer, for up to this many requests or this time.
+const SLOW_ROUND: (u64, u64) = (40, 1_000_000_000);
 const SAMPLED_REQUESTS: u64 = 12;
 const SAMPLED_NS: (u64, u64) = (1_500_000, 20_000_000);
 
@@ -72,7 +74,9 @@ impl Evictions {
 
     /// The target always keeps at least three quarters of its CPUs' time.
     fn recovery_ns(&self, pause_ns: u64) -> u64 {
-        (self.subject.gap_ns * REQUESTS_PER_ROUND).clamp(ROUND_NS.0, ROUND_NS.1).max(3 * pause_ns)
+        let (gap_ns, least_ns) =
+            (self.subject.gap_ns, (self.subject.gap_ns * SLOW_ROUND.0).min(SLOW_ROUND.1));
+        (gap_ns * REQUESTS_PER_ROUND).clamp(ROUND_NS.0, ROUND_NS.1).max(least_ns).max(3 * pause_ns)
     }
 
     fn count_pages(&mut self, session: &mut Session, pid: u32, cpus: &[u32]) -> Result<Option<Observation>> {
