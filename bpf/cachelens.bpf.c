@@ -11,6 +11,8 @@ EXPORT(enum, action);
 EXPORT(enum, key_source);
 EXPORT(enum, route_source);
 EXPORT(enum, column);
+EXPORT(enum, admission);
+EXPORT(struct, slow_record);
 EXPORT(enum, record_kind);
 EXPORT(enum, rule_kind);
 EXPORT(enum, outcome);

@@ -51,14 +51,23 @@ __noinline int histogram_add(u32 index, u64 value)
 	return 0;
 }
 
-static __always_inline void histograms_add(u32 route, u64 wall_ns, struct cost *cost)
+static __always_inline void sum_add(u32 index, u64 value)
+{
+	struct histogram *histogram = bpf_map_lookup_elem(&cl_histograms, &index);
+
+	if (histogram && value)
+		__sync_fetch_and_add(&histogram->sum, value);
+}
+
+static __always_inline void histograms_add(u32 route, u64 wall_ns, u64 waiting_ns, struct cost *cost)
 {
 	u32 shard = bpf_get_smp_processor_id() * shard_count / cpu_count;
 	u32 row = (READ_ONCE(live_half) * shard_count + shard) * route_cap + route;
 	u32 first = row * (COLUMN_METERS + meter_count);
 
 	histogram_add(first + COLUMN_WALL, wall_ns);
-	histogram_add(first + COLUMN_PROBE_NS, cost->probe_ns);
+	sum_add(first + COLUMN_PROBE_NS, cost->probe_ns);
+	sum_add(first + COLUMN_WAITING_NS, waiting_ns);
 	for (u32 i = 0; i < MAX_METERS && i < meter_count; i++)
 		if (!(READ_ONCE(cost->unknown) >> i & 1))
 			histogram_add(first + COLUMN_METERS + i, cost->value[i]);

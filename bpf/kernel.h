@@ -111,7 +111,12 @@ struct uprobe_task {
 	unsigned long xol_vaddr;
 };
 
+struct sched_info {
+	u64 run_delay;
+};
+
 struct task_struct {
+	struct sched_info sched_info;
 	struct uprobe_task *utask;
 	int pid;
 	int tgid;

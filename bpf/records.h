@@ -13,15 +13,21 @@
 #define MAX_RULES 65536
 #define SURVEY_BATCHES 8
 #define SURVEY_LINES 256
-#define SURVEY_CPUS 4096
+#define MAX_CPUS 4096
+#define MAX_ROUTES 1025
+#define SLOWEST_KEPT 3
 
 enum tally {
 	TALLY_PROBE_HITS,
 	TALLY_PROBE_NS,
 	TALLY_SAMPLING_NS,
+	TALLY_INTERRUPTS, /* of any task but the idle one */
+	TALLY_OTHER_SWITCHES,
+	TALLY_TARGET_SWITCHES,
 	TALLY_RING_FULL,
 	TALLY_REQUEST_TABLE_FULL,
 	TALLY_PROCESS_TABLE_FULL,
+	TALLY_WORKER_TABLE_FULL,
 	TALLY_NO_START,
 	TALLY_NO_END,
 	TALLY_ROUTE_UNREADABLE,
@@ -58,6 +64,7 @@ struct site {
 	u32 key_offset;
 	u32 route_source;
 	u32 route_offset; /* the route itself for ROUTE_FIXED */
+	u32 status_offset; /* from the first argument of an end, or 0 */
 	u32 cost_ns;
 	u32 step_ns; /* single-stepping, which follows the program */
 };
@@ -77,8 +84,25 @@ struct histogram {
 	u32 buckets[BUCKETS];
 };
 
-/* A route has one histogram for each of these, and then one for each meter. */
-enum column { COLUMN_WALL, COLUMN_PROBE_NS, COLUMN_METERS };
+/* A route has one histogram for each of these, and then one for each meter. Two use only their sums. */
+enum column { COLUMN_WALL, COLUMN_PROBE_NS, COLUMN_WAITING_NS, COLUMN_METERS };
+
+/* The part of a burst in which a request started. */
+enum admission { ADMIT_NONE, ADMIT_EARLY, ADMIT_LATE, ADMIT_ALWAYS };
+
+struct worker_key {
+	u32 tid;
+	u32 domain;
+};
+
+/* Totals, for the requests that ended on one thread in one L3 domain. */
+struct worker {
+	u64 pid;
+	u64 requests;
+	u64 cpu_ns; /* without the probes' share */
+	u64 running_ns; /* the thread's own, in requests or not */
+	u64 runnable_ns; /* the thread's own, waiting for a CPU */
+};
 
 enum record_kind {
 	RECORD_SAMPLE,
@@ -89,6 +113,8 @@ enum record_kind {
 	RECORD_REQUEST,
 	RECORD_RAN,
 	RECORD_WOKE,
+	RECORD_SLOW,
+	RECORD_DRAINED, /* only a kind: the last request of one admission has ended */
 };
 
 /* A field that the kernel left unset is 0. */
@@ -246,6 +272,21 @@ struct request_record {
 	s32 fills; /* lines fetched from beyond L3, or -1 */
 };
 
+struct slow_record {
+	u32 kind;
+	u32 route;
+	u32 pid;
+	u32 tid;
+	u32 status; /* 0 where it is not known */
+	u32 probe_ns;
+	u32 unknown; /* a bit for each meter whose value is incomplete */
+	u32 pad;
+	u64 start_ns;
+	u64 wall_ns;
+	u64 waiting_ns;
+	u64 values[MAX_METERS];
+};
+
 struct survey_batch {
 	u64 time_ns; /* 0 until it has run */
 	u64 addresses[SURVEY_LINES]; /* 0 where unused */
@@ -255,6 +296,6 @@ struct survey_batch {
 /* Batch b runs as request 3^b after the eviction ends. */
 struct survey {
 	u64 requests;
-	u8 cpus[SURVEY_CPUS / 8]; /* a bit for each that was evicted */
+	u8 cpus[MAX_CPUS / 8]; /* a bit for each that was evicted */
 	struct survey_batch batches[SURVEY_BATCHES];
 };

@@ -8,54 +8,10 @@
  */
 #pragma once
 
-#include "histograms.h"
-#include "survey.h"
+#include "commit.h"
 
 #define MAX_SITES 4096
 #define MAX_DEEPER_POLLS 1000
-
-/* Odd while the probes count. A change makes every thread's earlier state stale. */
-u32 probe_epoch;
-/* The process whose requests are sent one by one, during an experiment. */
-u32 watched_pid;
-u32 evicting;
-u32 surveying;
-/* The meter that counts lines fetched from beyond L3, or 0. */
-u32 fill_meter;
-
-struct request {
-	u64 start_ns;
-	u64 moment;
-	u32 route;
-	u32 pad;
-	struct cost cost;
-};
-
-struct thread {
-	struct meters meters;
-	struct cost span_cost;
-	u64 span_middle_ns;
-	u64 current; /* the key that the running span belongs to, where that is known in advance */
-	u64 closing_key; /* of `request`, once it has ended and until its slice does */
-	u64 closing_ns;
-	struct request request;
-	u64 poll_sp;
-	u32 deeper_polls;
-	u32 step_ns; /* of the last site */
-	u32 epoch;
-	u32 pid;
-	u32 tid;
-	u32 span;
-	u32 sampled_span; /* written by the sampler */
-	struct route_scratch scratch;
-};
-
-struct {
-	__uint(type, BPF_MAP_TYPE_TASK_STORAGE);
-	__uint(map_flags, BPF_F_NO_PREALLOC);
-	__type(key, int);
-	__type(value, struct thread);
-} cl_threads SEC(".maps");
 
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
@@ -88,10 +44,14 @@ __noinline int charge(struct thread *t, u64 id)
 		return 0;
 	request = id && id == t->closing_key ? &t->request : open_request(t, id);
 	if (request) {
+		u64 middle_ns = t->waits.span_end_ns - t->span_cost.value[0] / 2;
+
 		for (u32 i = 0; i < MAX_METERS && i < meter_count; i++)
 			request->cost.value[i] += t->span_cost.value[i];
-		if (t->span_middle_ns > request->start_ns)
-			request->moment += t->span_cost.value[0] * ((t->span_middle_ns - request->start_ns) >> 10);
+		if (middle_ns > request->start_ns)
+			request->moment += t->span_cost.value[0] * ((middle_ns - request->start_ns) >> 10);
+		request->waiting_ns += waited_ns(&t->waits, request->last_ns);
+		request->last_ns = t->waits.span_end_ns;
 		request->cost.unknown |= t->span_cost.unknown;
 		request->cost.probe_ns += t->span_cost.probe_ns;
 		record.route = request->route;
@@ -105,42 +65,8 @@ __noinline int charge(struct thread *t, u64 id)
 	return 0;
 }
 
-__noinline int send_request(struct thread *t)
-{
-	struct request_record record = { .kind = RECORD_REQUEST, .fills = -1 };
-	u32 meter = READ_ONCE(fill_meter) % MAX_METERS;
-
-	if (!t || t->request.cost.unknown & 1)
-		return 0;
-	record.route = t->request.route;
-	record.cpu = bpf_get_smp_processor_id();
-	record.tid = t->tid;
-	record.probe_ns = t->request.cost.probe_ns;
-	record.start_ns = t->request.start_ns;
-	record.end_ns = t->closing_ns;
-	record.cpu_ns = t->request.cost.value[0];
-	record.moment = t->request.moment;
-	if (meter && !(t->request.cost.unknown >> meter & 1))
-		record.fills = t->request.cost.value[meter];
-	emit_or_tally(&record, sizeof(record), false);
-	if (READ_ONCE(surveying) && !READ_ONCE(evicting))
-		survey_request_ended();
-	return 0;
-}
-
-/* Counts the request that ended on this thread, if one is waiting. */
-__noinline int commit(struct thread *t)
-{
-	if (!t || !t->closing_key)
-		return 0;
-	t->closing_key = 0;
-	histograms_add(t->request.route, t->closing_ns - t->request.start_ns, &t->request.cost);
-	if (READ_ONCE(watched_pid) == t->pid)
-		send_request(t);
-	return 0;
-}
-
-static __always_inline void end_request(struct thread *t, u32 actions, u64 id, u64 time_ns)
+static __always_inline void end_request(struct thread *t, struct site *site, struct registers *regs, u64 id,
+					u64 time_ns)
 {
 	struct request_key key = { .id = id, .pid = t->pid };
 	struct request *request = open_request(t, id);
@@ -148,10 +74,12 @@ static __always_inline void end_request(struct thread *t, u32 actions, u64 id, u
 	if (request) {
 		commit(t);
 		t->request = *request;
+		if (site->status_offset)
+			bpf_probe_read_user(&t->request.status, sizeof(u16), (void *)ARG0(regs) + site->status_offset);
 		t->closing_key = id;
 		t->closing_ns = time_ns;
 		bpf_map_delete_elem(&cl_requests, &key);
-	} else if (!(actions & ACTION_TENTATIVE)) {
+	} else if (!(site->actions & ACTION_TENTATIVE) && READ_ONCE(admitting) == ADMIT_ALWAYS) {
 		tally(TALLY_NO_START, 1);
 	}
 }
@@ -175,24 +103,34 @@ static __always_inline void start_request(struct thread *t, struct site *site, s
 					  u64 time_ns)
 {
 	struct request_key key = { .id = id, .pid = t->pid };
+	u32 admission = READ_ONCE(admitting);
+	struct request *stale;
 	s32 route;
 
 	commit(t);
 	if (!id)
 		return; /* the probes went live in the middle of this slice */
-	if (open_request(t, id)) {
+	stale = open_request(t, id);
+	if (stale) {
 		if (site->actions & ACTION_TENTATIVE)
 			return;
 		tally(TALLY_NO_END, 1);
+		release(stale->admission);
+		bpf_map_delete_elem(&cl_requests, &key);
 	}
+	if (admission == ADMIT_NONE)
+		return;
 	route = route_at(t, site, regs);
 	if (route == ROUTE_INCOMPLETE)
 		return;
 	__builtin_memset(&t->request, 0, sizeof(t->request));
-	t->request.start_ns = time_ns;
+	t->request.start_ns = t->request.last_ns = time_ns;
 	t->request.route = route;
+	t->request.admission = admission;
 	if (bpf_map_update_elem(&cl_requests, &key, &t->request, BPF_ANY))
 		tally(TALLY_REQUEST_TABLE_FULL, 1);
+	else if (admission != ADMIT_ALWAYS)
+		__sync_fetch_and_add(admission == ADMIT_EARLY ? &in_flight[ADMIT_EARLY] : &in_flight[ADMIT_LATE], 1);
 }
 
 static __always_inline u64 key_at(struct thread *t, struct site *site, struct registers *regs)
@@ -245,13 +183,19 @@ static __always_inline int reach_site(struct registers *regs)
 	if (actions & ACTION_POLL && !from_event_loop(t, regs->sp))
 		return 0;
 
+	/* Between bursts the scheduler's program is detached too, so the thread may still seem to be away. */
+	if (t->epoch != epoch) {
+		t->meters.switches += t->meters.switches & 1;
+		t->meters.failed_at_switch = t->meters.failed_at_last = 0;
+	}
 	time_ns = meters_advance(&t->meters, &t->span_cost);
 	t->span_cost.probe_ns = site->cost_ns + t->step_ns;
 	t->step_ns = site->step_ns;
-	t->span_middle_ns = time_ns - t->span_cost.value[0] / 2;
+	waits_advance(&t->waits, task, time_ns, t->span_cost.unknown & 1 ? 0 : t->span_cost.value[0], actions & ACTION_POLL);
 	if (t->epoch != epoch) {
 		/* Nothing is known of the time before a thread's first site. */
 		__builtin_memset(&t->span_cost, 0, sizeof(t->span_cost));
+		waits_reset(&t->waits, task, time_ns);
 		t->current = t->closing_key = 0;
 		t->pid = process_id(task);
 		t->tid = thread_id(task);
@@ -261,7 +205,7 @@ static __always_inline int reach_site(struct registers *regs)
 
 	id = key_at(t, site, regs);
 	if (actions & ACTION_END) {
-		end_request(t, actions, id, time_ns);
+		end_request(t, site, regs, id, time_ns);
 		charge(t, id);
 		if (!(actions & ACTION_LINGER))
 			commit(t);
@@ -289,34 +233,4 @@ SEC("uprobe")
 int cl_site(struct registers *regs)
 {
 	return reach_site(regs);
-}
-
-SEC("tp_btf/sched_switch")
-int cl_switch(u64 *ctx)
-{
-	struct thread *leaving = bpf_task_storage_get(&cl_threads, (struct task_struct *)ctx[1], NULL, 0);
-	struct thread *arriving = bpf_task_storage_get(&cl_threads, (struct task_struct *)ctx[2], NULL, 0);
-	u64 time_ns;
-
-	if (!leaving) {
-		/* Keeps clang from merging the two tests into arithmetic on pointers, which Linux 6.1 refuses. */
-		barrier_var(arriving);
-		if (!arriving)
-			return 0;
-	}
-	time_ns = bpf_ktime_get_ns();
-	if (leaving)
-		meters_switch(&leaving->meters, time_ns, false);
-	if (!arriving)
-		return 0;
-	meters_switch(&arriving->meters, time_ns, true);
-	if (READ_ONCE(evicting) && arriving->pid == READ_ONCE(watched_pid)) {
-		struct request_record record = { .kind = RECORD_RAN, .end_ns = time_ns };
-
-		record.cpu = bpf_get_smp_processor_id();
-		/* Never wake a reader from inside the scheduler. */
-		if (bpf_ringbuf_output(&cl_ring, &record, sizeof(record), BPF_RB_NO_WAKEUP))
-			tally(TALLY_RING_FULL, 1);
-	}
-	return 0;
 }

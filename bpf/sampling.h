@@ -102,6 +102,8 @@ int cl_sample(struct bpf_perf_event_data *ctx)
 	u64 used;
 
 	tally(TALLY_OVERFLOWS + event, 1);
+	if (kernel_tid)
+		tally(TALLY_INTERRUPTS, 1);
 	if (!process || !w)
 		return 0;
 	head = &w->sample.head;

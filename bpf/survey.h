@@ -48,7 +48,7 @@ __noinline int survey_batch(u32 index)
 /* Called as each request ends, on the target's own thread. */
 __noinline int survey_request_ended(void)
 {
-	u32 zero = 0, cpu = bpf_get_smp_processor_id() % SURVEY_CPUS;
+	u32 zero = 0, cpu = bpf_get_smp_processor_id() % MAX_CPUS;
 	struct survey *survey = bpf_map_lookup_elem(&cl_survey, &zero);
 	u64 seen, due = 1;
 

@@ -1,6 +1,9 @@
 //! An eBPF profiler for production proxies. The command line is the interface; see the README.
 
 mod analysis;
+#[cfg(feature = "bench")]
+#[doc(hidden)]
+pub mod bench;
 mod capture;
 mod cli;
 mod decode;

@@ -1,5 +1,7 @@
 //! What a request costs, by route.
 
+use super::functions::{self, Hot};
+use super::latency::{self, Bottleneck, Split};
 use super::memory::{Accesses, Loads, Region};
 use super::statistics::ratio;
 use crate::model::{Event, EventUse, Histogram, Recording, RouteWindow, StallFormula};
@@ -43,10 +45,17 @@ pub struct RouteCost {
     pub route: String,
     /// Those that were measured.
     pub requests: u64,
-    /// Per second of probed time, on one host.
+    /// Per second of probed time, on one host. It counts those that outlasted their burst too.
     pub request_rate: f64,
     pub cpu_ns: Distribution,
     pub wall_ns: Distribution,
+    /// Of `wall_ns`, from p50 to p99.99. Each is null unless ten requests lie beyond it.
+    pub wall_percentiles: BTreeMap<&'static str, Option<f64>>,
+    /// Of the mean of `wall_ns`.
+    pub split: Option<Split>,
+    pub bottleneck: Option<Bottleneck>,
+    /// Those with the most CPU time of their own.
+    pub functions: Vec<Hot>,
     /// The part of the mean of `cpu_ns` that the probes cost.
     pub probe_ns: f64,
     pub cycles: Option<Cycles>,
@@ -142,17 +151,24 @@ pub fn by_route(recordings: &[&Recording]) -> Vec<RouteCost> {
             totals.times.merge(&costs);
         }
     }
-    let probed_s = recordings.iter().map(|recording| recording.total(|w| w.probed_ns)).sum::<f64>() / 1e9;
+    let probed_s = recordings.iter().map(|recording| recording.measured_ns()).sum::<f64>() / 1e9;
     let mut costs: Vec<_> =
         routes.iter().filter_map(|(name, totals)| totals.cost(name, &sources, probed_s)).collect();
     let mut by_route = Accesses::by(recordings, Recording::route_of);
+    let mut hottest = functions::hottest(recordings, Recording::route_of);
+    let (runnable_share, outlasted) =
+        (super::workers::runnable_share(recordings), latency::outlasted(recordings));
     for cost in &mut costs {
+        cost.functions = hottest.remove(cost.route.as_str()).unwrap_or_default();
+        let more = outlasted.iter().find(|more| more.route == cost.route);
+        cost.request_rate += more.map_or(0.0, |more| more.requests as f64 / probed_s);
         let accesses = by_route.remove(cost.route.as_str()).unwrap_or_default();
         (cost.mem_latency, cost.regions) = (accesses.latencies.by_source(), accesses.regions.top());
         // The TSC ignores the core's clock, so it gives no IPC.
         let from_tsc = cost.cycles.is_some_and(|cycles| cycles.source == CycleSource::Tsc);
         let count = |event: &str| cost.net(event).filter(|_| !(from_tsc && event == Event::CYCLES));
         cost.ratios = Ratios::new(count, recordings[0].meta.memory_stalls.as_ref());
+        cost.bottleneck = cost.split.map(|split| Bottleneck::of(split, cost.ratios, runnable_share));
     }
     let total = |cost: &RouteCost| cost.cpu_ns.mean * cost.requests as f64;
     costs.sort_by(|a, b| total(b).total_cmp(&total(a)));
@@ -180,6 +196,10 @@ impl Totals<'_> {
             cycles: counted(Event::CYCLES).map(|each| Cycles { each, source }),
             counters: others.map(|&name| (name.into(), counted(name))).collect(),
             probe_counts: caused.flatten().collect(),
+            wall_percentiles: latency::percentiles(&self.times.wall_ns),
+            split: Split::of(&self.times),
+            bottleneck: None,
+            functions: Vec::new(),
             mem_latency: None,
             regions: Vec::new(),
             ratios: Ratios::default(),
@@ -203,8 +223,14 @@ mod tests {
             Event { unavailable: Some("silent".into()), ..Event::new("l3-misses", EventUse::Counted) };
         let requests = cycles.len() as u64;
         let counters = [(0, each.clone()), (1, Histogram::from_iter([0]))].into();
-        let route =
-            RouteWindow { requests, probe_ns: 4 * requests, wall_ns: each.clone(), cpu_ns: each, counters };
+        let route = RouteWindow {
+            requests,
+            probe_ns: 4 * requests,
+            wall_ns: each.clone(),
+            cpu_ns: each,
+            counters,
+            waiting_ns: None,
+        };
         Recording {
             meta: Meta { events: vec![counted, silent], probe_hit_ns: Some(2.0), ..Meta::default() },
             routes: vec!["/a".into()],

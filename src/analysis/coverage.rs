@@ -1,7 +1,7 @@
 //! What a recording measured, what it lost, and where the target's CPU time went.
 
 use super::statistics::ratio;
-use crate::model::{Event, EventUse, Loss, LuaMode, Recording, Window};
+use crate::model::{Budget, Event, EventUse, Loss, LuaMode, Recording, Window};
 use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -58,6 +58,18 @@ pub struct CpuAccount {
     pub sampling_ns: Option<f64>,
     /// The profiler's own process.
     pub own_ns: Option<f64>,
+    /// Sampling interrupts, on every CPU that was not idle.
+    pub interrupts_ns: Option<f64>,
+    /// Our program on every context switch of the host.
+    pub switches_ns: Option<f64>,
+    /// What attaching and detaching took from the target.
+    pub attaching_ns: Option<f64>,
+    /// All that the profiler cost, over what the target would have used without it.
+    pub overhead: Option<f64>,
+    /// The profiler's own, before the recording began. `overhead` leaves it out.
+    pub startup_ns: Option<u64>,
+    /// Null if every request was probed.
+    pub budget: Option<Budget>,
 }
 
 /// One entry for each name.
@@ -142,7 +154,20 @@ pub fn cpu_account(recording: &Recording) -> CpuAccount {
     let probed = sum(|w| Some(w.target_cpu_ns? as f64 * ratio(w.probed_ns as f64, w.duration_ns as f64)?));
     let charged = sum(|w| Some(w.routes.values().fold(0.0, |all, route| all + route.cpu_ns.sum() as f64)));
     let requests_ns = charged.filter(|_| recording.meta.proxy.is_some());
+    let ours = sum(|w| {
+        let parts = w.indirect.map(|more| {
+            [more.interrupts_ns, more.switches_ns, more.attaching_ns, w.probe_ns, w.sampling_ns]
+        })?;
+        Some(parts.iter().map(|&ns| ns as f64).sum::<f64>() + w.own_cpu_ns? as f64)
+    });
+    let alone = sum(|w| Some(w.target_cpu_ns? as f64 - w.probe_ns as f64 - w.sampling_ns as f64));
     CpuAccount {
+        interrupts_ns: sum(|window| Some(window.indirect?.interrupts_ns as f64)),
+        switches_ns: sum(|window| Some(window.indirect?.switches_ns as f64)),
+        attaching_ns: sum(|window| Some(window.indirect?.attaching_ns as f64)),
+        overhead: ours.zip(alone).and_then(|(ours, alone)| ratio(ours, alone)),
+        startup_ns: recording.meta.startup_cpu_ns,
+        budget: recording.meta.budget,
         target_ns: sum(|window| Some(window.target_cpu_ns? as f64)),
         requests_ns,
         unattributed_ns: probed.zip(requests_ns).map(|(probed, charged)| (probed - charged).max(0.0)),

@@ -12,7 +12,7 @@ pub struct Scale {
 
 /// The requests and the nanoseconds that a filter covers. Requests are scaled up from the time that was probed.
 fn extent(recordings: &[&Recording], filter: &Filter) -> (Option<f64>, Option<f64>) {
-    let (mut requests, mut probed_ns, mut all_ns) = (0.0, 0.0, 0.0);
+    let (mut requests, mut probed_ns, mut all_ns, mut idle_ns) = (0.0, 0.0, 0.0, 0.0);
     for recording in recordings {
         for window in &recording.windows {
             let end_ns =
@@ -30,10 +30,15 @@ fn extent(recordings: &[&Recording], filter: &Filter) -> (Option<f64>, Option<f6
                 .sum::<f64>();
             probed_ns += share * window.probed_ns as f64;
             all_ns += inside_ns;
+            idle_ns += share * window.idle_ns as f64;
         }
     }
+    // Where only measured requests give their samples a route, a route's samples stand for those alone.
+    let only_measured =
+        filter.route.is_some() && recordings.iter().all(|recording| recording.meta.routes_need_probes);
     (
-        ratio(requests * all_ns, probed_ns).filter(|&requests| requests > 0.0),
+        if only_measured { Some(requests) } else { ratio(requests * (all_ns - idle_ns), probed_ns) }
+            .filter(|&requests| requests > 0.0),
         Some(all_ns).filter(|&ns| ns > 0.0),
     )
 }

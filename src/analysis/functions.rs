@@ -1,9 +1,10 @@
 //! The functions that each sampled event falls in.
 
+use super::cache::gains::leaf;
 use super::costs::Ratios;
 use super::memory::{Latencies, Loads, Region, Regions};
 use super::statistics::ratio;
-use crate::model::{Event, EventUse, FrameKind, Recording, Sample};
+use crate::model::{Event, EventUse, Frame, FrameKind, Recording, Sample};
 use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -113,9 +114,52 @@ pub fn top(recordings: &[&Recording]) -> Vec<FunctionCost> {
     chosen.into_iter().map(cost).collect()
 }
 
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+pub struct Hot {
+    pub name: String,
+    /// Its own, of the CPU time that was sampled.
+    pub share: f64,
+    pub samples: u64,
+}
+
+/// For each key, the functions with the most CPU time of their own. Time in our probes is left out.
+pub fn hottest<'r>(
+    recordings: &[&'r Recording],
+    key: impl Fn(&'r Recording, &Sample) -> Option<&'r str>,
+) -> BTreeMap<&'r str, Vec<Hot>> {
+    const MOST: usize = 8;
+    let mut weights = BTreeMap::<&str, HashMap<&Frame, (f64, u64)>>::new();
+    for &recording in recordings {
+        let mut leaves = HashMap::new();
+        for sample in recording
+            .samples
+            .iter()
+            .filter(|s| recording.meta.events[s.event as usize].name == Event::CPU_TIME)
+        {
+            let leaf = *leaves.entry(sample.stack).or_insert_with(|| leaf(recording, sample));
+            if let Some((key, leaf)) = key(recording, sample).zip(leaf) {
+                let weight = weights.entry(key).or_default().entry(leaf).or_default();
+                *weight = (weight.0 + sample.period as f64, weight.1 + 1);
+            }
+        }
+    }
+    let rank = |weights: HashMap<&Frame, (f64, u64)>| {
+        let all: f64 = weights.values().map(|weight| weight.0).sum();
+        let mut ranked: Vec<_> = weights.into_iter().collect();
+        ranked.sort_by(|a, b| {
+            b.1.0.total_cmp(&a.1.0).then_with(|| (&a.0.name, a.0.offset).cmp(&(&b.0.name, b.0.offset)))
+        });
+        let hot = |(frame, (ns, samples)): (&Frame, (f64, u64))| {
+            Some(Hot { name: frame.label(), share: ratio(ns, all)?, samples })
+        };
+        ranked.into_iter().take(MOST).filter_map(hot).collect()
+    };
+    weights.into_iter().map(|(key, weights)| (key, rank(weights))).collect()
+}
+
 /// The requests in the whole recording, judged by those in the part that was probed.
 pub fn served(recording: &Recording) -> Option<f64> {
     let measured = recording
         .total(|window| window.routes.values().fold(0, |all: u64, route| all.saturating_add(route.requests)));
-    ratio(measured * recording.total(|window| window.duration_ns), recording.total(|window| window.probed_ns))
+    ratio(measured * recording.total(|window| window.duration_ns), recording.measured_ns())
 }

@@ -4,8 +4,10 @@ use super::cache::Sensitivity;
 use super::costs::{self, RouteCost};
 use super::coverage::{self, CpuAccount, EventReport, Lost, Stacks};
 use super::functions::{self, FunctionCost};
+use super::latency::{self, Heatmap, Outlasted, Slow};
 use super::memory::{self, Accesses, L3Report, Loads, Region};
 use super::statistics::ratio;
+use super::workers::{self, Domain, Worker};
 use crate::model::{Host, LuaMode, Recording};
 use crate::profiles::{Profiles, Published};
 use schemars::JsonSchema;
@@ -47,6 +49,11 @@ pub struct RecordingReport {
     pub imported: Option<String>,
     pub l3_domains: Vec<L3Report>,
     pub routes: Vec<RouteCost>,
+    pub outlasted: Vec<Outlasted>,
+    pub slowest: Vec<Slow>,
+    pub heatmap: Option<Heatmap>,
+    pub workers: Vec<Worker>,
+    pub domains: Vec<Domain>,
     pub sensitivity: Option<Sensitivity>,
 }
 
@@ -162,7 +169,13 @@ fn identity(recording: &Recording, profiles: &Profiles) -> (String, String) {
 impl RecordingReport {
     fn new(path: &Path, recording: &Recording, profiles: &Profiles) -> RecordingReport {
         let (meta, duration_ns) = (recording.meta.clone(), recording.total(|window| window.duration_ns));
+        let (workers, domains) = workers::of(recording);
         RecordingReport {
+            workers,
+            domains,
+            outlasted: latency::outlasted(&[recording]),
+            slowest: latency::slowest(recording),
+            heatmap: latency::heatmap(recording),
             id: meta.id,
             file: path.to_string_lossy().into(),
             started_unix_ns: meta.started_unix_ns,
@@ -171,9 +184,7 @@ impl RecordingReport {
             program: meta.program,
             proxy: meta.proxy,
             labels: meta.labels,
-            measured_share: ratio(recording.total(|window| window.probed_ns), duration_ns)
-                .unwrap_or(0.0)
-                .min(1.0),
+            measured_share: ratio(recording.measured_ns(), duration_ns).unwrap_or(0.0).min(1.0),
             events: coverage::events(recording),
             stacks: coverage::stacks(recording),
             lua: coverage::lua_modes(recording),

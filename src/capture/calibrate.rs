@@ -4,6 +4,7 @@
 
 use super::counters::Counters;
 use super::ledger::Ledger;
+use super::perf::{self, PerfEvent};
 use super::probes::write_site;
 use super::programs::{Programs, types};
 use super::uprobes::{self, Closer};
@@ -51,8 +52,17 @@ pub struct ProbeCost {
     pub bare_hit_ns: f64,
     /// More, at an instruction that the kernel single-steps.
     pub step_ns: f64,
+    /// Of a sampling interrupt, without our program.
+    pub interrupt_ns: f64,
     /// By event.
     pub counted: BTreeMap<u32, f64>,
+}
+
+impl ProbeCost {
+    /// Too small to time on a live host, so it is scaled from a hit, whose program does much the same.
+    pub fn switches_ns(&self, of_others: u64, of_target: u64) -> f64 {
+        self.bare_hit_ns * (of_others as f64 / 7.0 + of_target as f64 / 3.0)
+    }
 }
 
 /// A program that is no proxy may be one tight loop, so it is credited with only the least that a hit can cost.
@@ -92,6 +102,7 @@ pub fn measure(
 
     // A request of four spans, each of which holds one hit and nothing else.
     let mut costs = RouteWindow::default();
+    programs.admit(types::admission::ADMIT_ALWAYS);
     programs.probe_epoch().fetch_add(1, SeqCst);
     for _ in 0..counters.turns() {
         close();
@@ -112,6 +123,7 @@ pub fn measure(
         hit_ns: busy_hit_ns.clamp(bare_hit_ns, MOST_SLOWDOWN * bare_hit_ns),
         bare_hit_ns,
         step_ns,
+        interrupt_ns: interrupt_ns()?,
         counted: counted.collect(),
     })
 }
@@ -142,6 +154,26 @@ fn hit_among_work_ns() -> Result<f64> {
     // The lower quartile, which being pre-empted on a busy host does not move.
     let usual = |side: usize| *pairs.map(|pair| pair[side]).select_nth_unstable(pairs.len() / 4).1;
     Ok((usual(0) - usual(1)) as f64 / 4.0)
+}
+
+/// Does the same arithmetic with and without a fast timer of our own.
+fn interrupt_ns() -> Result<f64> {
+    const PERIOD_NS: u64 = 100_000;
+    /// At an ordinary rate, an interrupt finds its code cold and leaves the target's cold.
+    const COLD: f64 = 2.0;
+    let timer = PerfEvent::own_timer(PERIOD_NS)
+        .map_err(|error| Unsupported(format!("can't sample CPU time: {}", perf::explain(&error))))?;
+    let spin = |timed: bool| {
+        timer.set_enabled(timed);
+        let before = thread_cpu_ns();
+        black_box(
+            (0..200_000).fold(black_box(1u64), |x, _| (x ^ x >> 29).wrapping_mul(0x9e37_79b9_7f4a_7c15)),
+        );
+        (thread_cpu_ns() - before) as f64
+    };
+    let mut shares = [(); 21].map(|()| 1.0 - spin(false) / spin(true));
+    shares.sort_by(f64::total_cmp);
+    Ok(COLD * PERIOD_NS as f64 * shares[shares.len() / 2].max(0.0))
 }
 
 fn median_ns(marker: extern "C" fn()) -> f64 {

@@ -1,8 +1,9 @@
 //! Empties the kernel's histograms and loss counters.
 
+use super::calibrate::ProbeCost;
 use super::plan::{MAX_SAMPLERS, Plan};
 use super::programs::{Programs, types};
-use crate::model::{Histogram, Loss, RouteWindow, Window};
+use crate::model::{Histogram, Indirect, Loss, RouteWindow, Window};
 use anyhow::Result;
 use libbpf_rs::MapCore;
 use memmap2::{MmapOptions, MmapRaw};
@@ -12,7 +13,8 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use types::{column, tally};
 
-const LOSSES: [(tally, Loss); 8] = [
+const LOSSES: [(tally, Loss); 9] = [
+    (tally::TALLY_WORKER_TABLE_FULL, Loss::WorkerTableFull),
     (tally::TALLY_RING_FULL, Loss::RingFull),
     (tally::TALLY_REQUEST_TABLE_FULL, Loss::RequestTableFull),
     (tally::TALLY_PROCESS_TABLE_FULL, Loss::ProcessTableFull),
@@ -24,9 +26,9 @@ const LOSSES: [(tally, Loss); 8] = [
 ];
 
 #[repr(C)]
-struct SharedHistogram {
-    sum: AtomicU64,
-    buckets: [AtomicU32; Histogram::BUCKETS],
+pub(super) struct SharedHistogram {
+    pub sum: AtomicU64,
+    pub buckets: [AtomicU32; Histogram::BUCKETS],
 }
 const _: () = assert!(size_of::<SharedHistogram>() == size_of::<types::histogram>());
 
@@ -35,14 +37,34 @@ impl SharedHistogram {
     fn take(&self) -> Histogram {
         let take =
             |count: &AtomicU32| if count.load(Relaxed) == 0 { 0 } else { count.swap(0, Relaxed).into() };
-        Histogram::from_buckets(self.sum.swap(0, Relaxed), self.buckets.iter().map(take))
+        Histogram::from_buckets(self.take_sum(), self.buckets.iter().map(take))
+    }
+
+    fn take_sum(&self) -> u64 {
+        self.sum.swap(0, Relaxed)
+    }
+}
+
+/// One route's histograms. `events` has the event of each meter after CPU time.
+pub(super) fn take_row(row: &[SharedHistogram], events: &[u32], knows_waiting: bool) -> RouteWindow {
+    let wall_ns = row[column::COLUMN_WALL.0 as usize].take();
+    let meters = &row[column::COLUMN_METERS.0 as usize..];
+    let counters = events.iter().zip(&meters[1..]).map(|(&event, histogram)| (event, histogram.take()));
+    RouteWindow {
+        requests: wall_ns.count(),
+        probe_ns: row[column::COLUMN_PROBE_NS.0 as usize].take_sum(),
+        waiting_ns: Some(row[column::COLUMN_WAITING_NS.0 as usize].take_sum()).filter(|_| knows_waiting),
+        wall_ns,
+        cpu_ns: meters[0].take(),
+        counters: counters.filter(|(_, histogram)| histogram.count() > 0).collect(),
     }
 }
 
 pub struct Ledger {
     memory: MmapRaw,
     /// The event of each meter after CPU time.
-    events: Vec<u32>,
+    pub events: Vec<u32>,
+    pub knows_waiting: bool,
     tallies: HashMap<u32, u64>,
 }
 
@@ -54,6 +76,7 @@ impl Ledger {
         Ok(Ledger {
             memory,
             events: plan.counters().map(|(_, counter)| counter.event).collect(),
+            knows_waiting: crate::host::kernel::counts_run_delay(),
             tallies: HashMap::new(),
         })
     }
@@ -75,25 +98,11 @@ impl Ledger {
             all.chunks(shard_size).skip(half * programs.shards as usize).take(programs.shards as usize);
         let rows = shards.flat_map(|shard| (0..used).zip(shard.chunks(columns)));
         let filled = rows.filter(|(_, row)| row.iter().any(|histogram| histogram.sum.load(Relaxed) != 0));
-        filled.map(|(route, row)| (route, self.take_row(row))).collect()
-    }
-
-    fn take_row(&self, row: &[SharedHistogram]) -> RouteWindow {
-        let wall_ns = row[column::COLUMN_WALL.0 as usize].take();
-        let meters = &row[column::COLUMN_METERS.0 as usize..];
-        let counters =
-            self.events.iter().zip(&meters[1..]).map(|(&event, histogram)| (event, histogram.take()));
-        RouteWindow {
-            requests: wall_ns.count(),
-            probe_ns: row[column::COLUMN_PROBE_NS.0 as usize].take().sum(),
-            wall_ns,
-            cpu_ns: meters[0].take(),
-            counters: counters.filter(|(_, histogram)| histogram.count() > 0).collect(),
-        }
+        filled.map(|(route, row)| (route, take_row(row, &self.events, self.knows_waiting))).collect()
     }
 
     /// A window with only its counts filled in.
-    pub fn take_tallies(&mut self, programs: &Programs) -> Window {
+    pub fn take_tallies(&mut self, programs: &Programs, cost: &ProbeCost) -> Window {
         let mut since = |index| {
             let now = programs.tally(index);
             now.saturating_sub(self.tallies.insert(index, now).unwrap_or(0))
@@ -110,6 +119,13 @@ impl Ledger {
             sampling_ns: since(tally::TALLY_SAMPLING_NS.0),
             probe_hits: since(tally::TALLY_PROBE_HITS.0),
             probe_ns: since(tally::TALLY_PROBE_NS.0),
+            indirect: Some(Indirect {
+                interrupts_ns: (since(tally::TALLY_INTERRUPTS.0) as f64 * cost.interrupt_ns) as u64,
+                switches_ns: cost
+                    .switches_ns(since(tally::TALLY_OTHER_SWITCHES.0), since(tally::TALLY_TARGET_SWITCHES.0))
+                    as u64,
+                attaching_ns: 0,
+            }),
             ..Window::default()
         }
     }

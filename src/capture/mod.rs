@@ -3,6 +3,7 @@
 mod calibrate;
 mod counters;
 mod experiment;
+mod governor;
 mod l3_domains;
 mod ledger;
 mod perf;
@@ -10,16 +11,19 @@ mod plan;
 mod probes;
 mod programs;
 mod records;
+#[cfg(feature = "bench")]
+pub mod replay;
 mod routes;
 mod samplers;
 mod samples;
 mod session;
+mod slowest;
 mod stacks;
 mod tables;
 mod targets;
 mod trial;
 mod uprobes;
-mod window;
+mod workers;
 
 pub use experiment::{Allocations, Evictions, Experimenter, Resctrl, journal};
 pub use plan::{Rate, Wanted};

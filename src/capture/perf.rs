@@ -32,11 +32,23 @@ pub struct Reading {
 pub struct PerfEvent(File);
 
 impl PerfEvent {
-    pub fn open(mut attr: Attr, cpu: u32, leader: Option<&PerfEvent>) -> io::Result<PerfEvent> {
+    pub fn open(attr: Attr, cpu: u32, leader: Option<&PerfEvent>) -> io::Result<PerfEvent> {
+        PerfEvent::open_for(attr, -1, cpu as i32, leader)
+    }
+
+    /// Interrupts the calling thread, and does nothing else.
+    pub fn own_timer(period_ns: u64) -> io::Result<PerfEvent> {
+        let mut attr =
+            Attr { size: size_of::<Attr>() as u32, type_: sys::PERF_TYPE_SOFTWARE, ..Attr::default() };
+        (attr.config, attr.sample_period) = (sys::PERF_COUNT_SW_CPU_CLOCK.into(), period_ns);
+        PerfEvent::open_for(attr, 0, -1, None)
+    }
+
+    fn open_for(mut attr: Attr, thread: i32, cpu: i32, leader: Option<&PerfEvent>) -> io::Result<PerfEvent> {
         let (group, flags) = (leader.map_or(-1, PerfEvent::fd), sys::PERF_FLAG_FD_CLOEXEC.into());
         // SAFETY: `attr` is whole and states its size. A result of 0 or more is a descriptor that nothing else owns.
         unsafe {
-            match perf_event_open_sys::perf_event_open(&mut attr, -1, cpu as i32, group, flags) {
+            match perf_event_open_sys::perf_event_open(&mut attr, thread, cpu, group, flags) {
                 fd @ 0.. => Ok(PerfEvent(File::from_raw_fd(fd))),
                 _ => Err(io::Error::last_os_error()),
             }
@@ -52,6 +64,12 @@ impl PerfEvent {
         use perf_event_open_sys::ioctls::{DISABLE, ENABLE};
         // SAFETY: both take a perf descriptor and no pointer.
         unsafe { if enabled { ENABLE(self.fd(), 0) } else { DISABLE(self.fd(), 0) } };
+    }
+
+    /// For a hardware event that was opened with a frequency, this is the new frequency.
+    pub fn set_period(&self, period: u64) {
+        // SAFETY: the kernel reads one 64-bit value from the pointer.
+        unsafe { libc::ioctl(self.fd(), sys::PERIOD as _, &period) };
     }
 
     /// None for a pinned event that could not keep its counter.

@@ -25,22 +25,26 @@ pub struct Probes {
     /// By the ids of the binaries searched.
     layouts: HashMap<Vec<u32>, Result<Layout, String>>,
     sites_used: u32,
-    attached: HashMap<u32, (Layout, Vec<Link>)>,
+    /// The processes that run the proxy, with their links while they are probed.
+    known: HashMap<u32, (Layout, Vec<Link>)>,
     closer: Closer,
     pub notes: BTreeSet<String>,
-}
-
-pub enum Attached {
-    Yes,
-    /// With the reason.
-    NotTheProxy(String),
 }
 
 impl Probes {
     pub fn new(proxy: Option<Proxy>, known: &[Proxy], cost: ProbeCost, closer: Closer) -> Probes {
         let candidates = if proxy.is_some() { Vec::new() } else { known.into() };
-        let (layouts, attached, notes) = Default::default();
-        Probes { proxy, candidates, cost, layouts, sites_used: calibrate::SITES, attached, closer, notes }
+        let (layouts, known_processes, notes) = Default::default();
+        Probes {
+            proxy,
+            candidates,
+            cost,
+            layouts,
+            sites_used: calibrate::SITES,
+            known: known_processes,
+            closer,
+            notes,
+        }
     }
 
     pub fn is_chosen_by_user(&self) -> bool {
@@ -48,17 +52,17 @@ impl Probes {
     }
 
     pub fn processes(&self) -> impl Iterator<Item = u32> {
-        self.attached.keys().copied()
+        self.known.keys().copied()
     }
 
-    /// `binaries` starts with the process's executable. Probes that are already right are left as they are.
-    pub fn attach(
+    /// Says why the process is not the proxy, if it isn't. `binaries` starts with its executable.
+    pub fn identify(
         &mut self,
         programs: &Programs,
         routes: &mut Routes,
         pid: u32,
         binaries: &[Rc<Binary>],
-    ) -> Result<Attached> {
+    ) -> Result<Option<String>> {
         let binaries = if self.is_chosen_by_user() { binaries } else { &binaries[..1] };
         let key: Vec<u32> = binaries.iter().map(|binary| binary.id).collect();
         if !self.layouts.contains_key(&key) {
@@ -68,37 +72,44 @@ impl Probes {
             };
             self.layouts.insert(key.clone(), layout);
         }
-        let layout = match self.layouts[&key].clone() {
-            Ok(layout) => layout,
-            Err(why) => {
-                self.detach(pid);
-                return Ok(Attached::NotTheProxy(why));
-            }
-        };
-        if self.attached.get(&pid).is_some_and(|(current, _)| Rc::ptr_eq(current, &layout)) {
-            return Ok(Attached::Yes);
+        let found = self.layouts[&key].clone();
+        let unchanged =
+            |layout: &Layout| self.known.get(&pid).is_some_and(|(current, _)| Rc::ptr_eq(current, layout));
+        if !found.as_ref().is_ok_and(unchanged) {
+            self.forget(pid);
+            self.known.extend(found.iter().map(|layout| (pid, (layout.clone(), Vec::new()))));
         }
-        self.detach(pid);
-        let mut links = Vec::new();
-        for sites in layout.chunk_by(|a, b| a.0.binary.id == b.0.binary.id) {
-            let places: Vec<_> = sites.iter().map(|(site, index)| (site.file_offset, *index)).collect();
-            let attached = uprobes::attach(programs, pid, &sites[0].0.binary.path(), &places);
-            links.extend(
-                attached.map_err(|error| Unsupported(format!("can't probe process {pid}: {error:#}")))?,
-            );
-        }
-        self.attached.insert(pid, (layout, links));
-        Ok(Attached::Yes)
+        Ok(found.err())
     }
 
-    pub fn detach(&mut self, pid: u32) {
-        if let Some((_, links)) = self.attached.remove(&pid) {
+    /// Does nothing to a process that is not the proxy, or is probed already.
+    pub fn attach(&mut self, programs: &Programs, pid: u32) -> Result<()> {
+        let Some((layout, links)) = self.known.get_mut(&pid).filter(|known| known.1.is_empty()) else {
+            return Ok(());
+        };
+        let attach = |sites: &[(Site, u32)]| {
+            let places: Vec<_> = sites.iter().map(|(site, index)| (site.file_offset, *index)).collect();
+            uprobes::attach(programs, pid, &sites[0].0.binary.path(), &places)
+        };
+        let attached: Result<Vec<_>, _> =
+            layout.chunk_by(|a, b| a.0.binary.id == b.0.binary.id).map(attach).collect();
+        links.extend(
+            attached
+                .map_err(|error| Unsupported(format!("can't probe process {pid}: {error:#}")))?
+                .into_iter()
+                .flatten(),
+        );
+        Ok(())
+    }
+
+    pub fn forget(&mut self, pid: u32) {
+        if let Some((_, links)) = self.known.remove(&pid) {
             self.closer.close(links);
         }
     }
 
     pub fn detach_all(&mut self) {
-        self.attached.drain().for_each(|(_, (_, links))| self.closer.close(links));
+        self.known.values_mut().for_each(|(_, links)| self.closer.close(std::mem::take(links)));
     }
 
     fn find(&mut self, binaries: &[Rc<Binary>]) -> Result<Vec<Site>> {
@@ -171,6 +182,7 @@ impl Probes {
             key_offset,
             route_source: route.0,
             route_offset,
+            status_offset: site.status_offset.unwrap_or(0),
             cost_ns: self.cost.hit_ns.round() as u32,
             step_ns: if site.single_stepped { self.cost.step_ns.round() as u32 } else { 0 },
         }
@@ -199,10 +211,10 @@ pub fn write_site(programs: &Programs, index: u32, site: &types::site) -> Result
     Ok(table.update(&index.to_ne_bytes(), site.as_bytes(), MapFlags::ANY)?)
 }
 
-/// Drops the open requests of the processes that `gone` picks, and counts them.
-pub fn abandon_requests(programs: &Programs, gone: impl Fn(u32) -> bool) -> u64 {
+/// Takes the open requests of the processes that `gone` picks out of the kernel's table.
+pub fn abandon_requests(programs: &Programs, gone: impl Fn(u32) -> bool) -> Vec<types::request> {
     let table = &programs.skeleton.maps.cl_requests;
     let keys = table.keys().take(table.max_entries() as usize);
     let keys: Vec<_> = keys.filter(|key| gone(types::request_key::from_bytes(key).pid)).collect();
-    keys.iter().filter(|key| table.delete(key).is_ok()).count() as u64
+    keys.iter().filter_map(|key| Some(Plain::from_bytes(&table.lookup_and_delete(key).ok()??))).collect()
 }

@@ -8,7 +8,7 @@ use libbpf_rs::{ErrorKind, Link, MapCore, MapFlags, PrintLevel};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Mutex;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
 #[allow(clippy::undocumented_unsafe_blocks)]
 mod skeleton {
@@ -42,6 +42,8 @@ pub struct Programs {
     pub multi_attach: bool,
     globals: *mut types::bss,
     _tracepoints: Vec<Link>,
+    /// It runs on every context switch of the host, so it is attached only while the probes are.
+    switch: Option<Link>,
 }
 
 /// Each variable that the programs read while they run.
@@ -50,6 +52,15 @@ macro_rules! globals {
         pub fn $name(&self) -> &AtomicU32 {
             // SAFETY: the skeleton keeps `.bss` mapped, and Rust reaches this field only through this atomic.
             unsafe { AtomicU32::from_ptr(&raw mut (*self.globals).$name) }
+        }
+    )*};
+}
+
+macro_rules! arrays {
+    ($($name:ident: $atomic:ty),*) => {$(
+        pub fn $name(&self) -> &[$atomic] {
+            // SAFETY: as for a single variable, and an atomic is laid out as its integer is.
+            unsafe { &*(&raw const (*self.globals).$name as *const [_] as *const [$atomic]) }
         }
     )*};
 }
@@ -84,6 +95,7 @@ impl Programs {
         open.maps.cl_counters.set_max_entries(shape.meters * cpus)?;
         open.maps.cl_routes.set_max_entries(shape.routes)?;
         open.maps.cl_requests.set_max_entries((cpus * 1024).clamp(1 << 14, 1 << 18))?;
+        open.maps.cl_workers.set_max_entries((cpus * 32).clamp(1 << 10, 1 << 14))?;
         open.maps.cl_rows.set_max_entries(shape.unwind_rows)?;
         open.maps.cl_memos.set_max_entries(cpus << MEMO_BITS)?;
         open.maps.cl_asleep.set_max_entries(if shape.off_cpu_event.is_some() { 1 << 16 } else { 1 })?;
@@ -93,14 +105,14 @@ impl Programs {
 
         let mut skeleton = open.load()?;
         let programs = &skeleton.progs;
-        let tracepoints = [&programs.cl_fork, &programs.cl_exec, &programs.cl_exit, &programs.cl_switch];
+        let tracepoints = [&programs.cl_fork, &programs.cl_exec, &programs.cl_exit];
         let _tracepoints = tracepoints
             .into_iter()
             .chain(shape.off_cpu_event.map(|_| &programs.cl_woke))
             .map(|program| program.attach())
             .collect::<Result<_, _>>()?;
         let globals = std::ptr::from_mut(skeleton.maps.bss_data.take().expect("the programs have variables"));
-        Ok(Programs { skeleton, shape, cpus, shards, multi_attach, globals, _tracepoints })
+        Ok(Programs { skeleton, shape, cpus, shards, multi_attach, globals, _tracepoints, switch: None })
     }
 
     globals!(
@@ -111,11 +123,25 @@ impl Programs {
         probe_epoch,
         watched_pid,
         evicting,
+        admitting,
         surveying,
         fill_meter,
         nginx_uri_offset,
         probes_settled
     );
+
+    arrays!(in_flight: AtomicU32, cpu_domains: AtomicU32, slowest: AtomicU64);
+
+    pub fn follow_switches(&mut self, on: bool) -> Result<()> {
+        if on != self.switch.is_some() {
+            self.switch = on.then(|| self.skeleton.progs.cl_switch.attach()).transpose().map_err(explain)?;
+        }
+        Ok(())
+    }
+
+    pub fn admit(&self, admission: types::admission) {
+        self.admitting().store(admission.0, SeqCst);
+    }
 
     /// The most instructions that the verifier went through for any one program.
     pub fn verified_instructions(&self) -> Option<u32> {

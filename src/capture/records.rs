@@ -45,6 +45,10 @@ plain!(
     request_key,
     site,
     survey,
+    slow_record,
+    request,
+    worker,
+    worker_key,
     rule,
     code_space,
     process,
@@ -65,10 +69,11 @@ pub enum Record {
     Exec { pid: u32 },
     Exit { pid: u32, cpu_ns: u64 },
     Request(types::request_record),
+    Slow(Box<types::slow_record>),
     Ran { cpu: u32, time_ns: u64 },
 }
 
-fn parse(bytes: &[u8]) -> Option<Record> {
+pub(super) fn parse(bytes: &[u8]) -> Option<Record> {
     use types::record_kind as Kind;
     let process = || types::process_record::from_bytes(bytes);
     let request = || types::request_record::from_bytes(bytes);
@@ -86,6 +91,7 @@ fn parse(bytes: &[u8]) -> Option<Record> {
         Kind::RECORD_EXEC => Record::Exec { pid: process().pid },
         Kind::RECORD_EXIT => Record::Exit { pid: process().pid, cpu_ns: process().cpu_ns },
         Kind::RECORD_REQUEST => Record::Request(request()),
+        Kind::RECORD_SLOW => Record::Slow(Box::new(Plain::from_bytes(bytes))),
         Kind::RECORD_RAN => Record::Ran { cpu: request().cpu, time_ns: request().end_ns },
         _ => return None,
     })
@@ -94,6 +100,8 @@ fn parse(bytes: &[u8]) -> Option<Record> {
 pub struct Ring {
     buffer: RingBuffer<'static>,
     inbox: Rc<RefCell<Vec<Record>>>,
+    /// Input on standard input ends a sleep too.
+    pub wakes_on_input: bool,
 }
 
 impl Ring {
@@ -105,15 +113,21 @@ impl Ring {
             sink.borrow_mut().extend(parse(bytes));
             0
         })?;
-        Ok(Ring { buffer: builder.build()?, inbox })
+        Ok(Ring { buffer: builder.build()?, inbox, wakes_on_input: false })
     }
 
     /// Sleeps until an urgent record, a signal or the timeout, and returns all that has arrived.
     pub fn take(&mut self, timeout: Duration) -> Vec<Record> {
         const MOST_AT_ONCE: usize = 1 << 16;
-        let mut ready = libc::pollfd { fd: self.buffer.epoll_fd(), events: libc::POLLIN, revents: 0 };
-        // SAFETY: `ready` is one valid entry.
-        unsafe { libc::poll(&mut ready, 1, timeout.as_micros().div_ceil(1000) as i32) };
+        let mut ready =
+            [self.buffer.epoll_fd(), 0].map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 });
+        let time = libc::timespec { tv_sec: timeout.as_secs() as _, tv_nsec: timeout.subsec_nanos().into() };
+        if !timeout.is_zero() {
+            // SAFETY: `ready` has at least that many valid entries.
+            unsafe {
+                libc::ppoll(ready.as_mut_ptr(), 1 + u64::from(self.wakes_on_input), &time, std::ptr::null())
+            };
+        }
         self.buffer.consume_raw_n(MOST_AT_ONCE);
         self.inbox.take()
     }

@@ -5,14 +5,25 @@ use super::perf::{self, PerfEvent, Reading};
 use super::plan::{Plan, Rate, Sampler};
 use super::programs::{Programs, types};
 use crate::model::units::percent;
-use crate::model::{Event, Unsupported};
+use crate::model::{Event, EventUse, Unsupported};
 use anyhow::Result;
 use libbpf_rs::{Link, PerfEventOpts};
 use std::os::fd::{BorrowedFd, IntoRawFd};
 
+/// Where only measured requests give their samples a route, a burst must bring enough of them.
+const BURST_PERIOD_NS: u64 = 2_000_000;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Steady,
+    /// Stands in for the steady timer during a burst.
+    Burst,
+    Experiment,
+}
+
 struct OpenSampler {
     plan: Sampler,
-    for_experiment: bool,
+    role: Role,
     /// For each CPU, a group whose last event samples.
     groups: Vec<Vec<PerfEvent>>,
     _links: Vec<Link>,
@@ -21,12 +32,14 @@ struct OpenSampler {
 pub struct Samplers {
     all: Vec<OpenSampler>,
     cpus: Vec<u32>,
+    slowdown: u64,
+    was_slowed: bool,
 }
 
 impl Samplers {
     /// They start disabled. A sample names its event by the event's index, which is below `MAX_SAMPLERS`.
-    pub fn open(plan: &Plan, programs: &Programs, cpus: &[u32]) -> Result<Samplers> {
-        let open = |sampler: &Sampler| -> Result<OpenSampler> {
+    pub fn open(plan: &Plan, programs: &Programs, cpus: &[u32], bursts: bool) -> Result<Samplers> {
+        let open = |sampler: &Sampler, role: Role| -> Result<OpenSampler> {
             let name = &plan.events[sampler.event as usize].name;
             let (mut groups, mut _links) = (Vec::new(), Vec::new());
             for &cpu in cpus {
@@ -44,24 +57,80 @@ impl Samplers {
                 group[0].set_enabled(false);
                 groups.push(group);
             }
-            Ok(OpenSampler {
-                plan: sampler.clone(),
-                for_experiment: name == Event::CACHE_SENSITIVITY,
-                groups,
-                _links,
-            })
+            Ok(OpenSampler { plan: sampler.clone(), role, groups, _links })
         };
-        Ok(Samplers { all: plan.samplers.iter().map(open).collect::<Result<_>>()?, cpus: cpus.into() })
+        let role = |sampler: &Sampler| match plan.events[sampler.event as usize].usage {
+            EventUse::Experiment => Role::Experiment,
+            _ => Role::Steady,
+        };
+        let mut all =
+            plan.samplers.iter().map(|sampler| open(sampler, role(sampler))).collect::<Result<Vec<_>>>()?;
+        if bursts {
+            all.push(open(
+                &Sampler { rate: Rate::Period(BURST_PERIOD_NS), ..plan.samplers[0].clone() },
+                Role::Burst,
+            )?);
+        }
+        Ok(Samplers { all, cpus: cpus.into(), slowdown: 1, was_slowed: false })
+    }
+
+    fn switch(&self, wanted: impl Fn(&OpenSampler) -> bool, on: bool) {
+        self.all
+            .iter()
+            .filter(|sampler| wanted(sampler))
+            .flat_map(|sampler| &sampler.groups)
+            .for_each(|group| group[0].set_enabled(on));
     }
 
     pub fn set_enabled(&self, enabled: bool) {
-        let steady = self.all.iter().filter(|sampler| !sampler.for_experiment);
-        steady.flat_map(|sampler| &sampler.groups).for_each(|group| group[0].set_enabled(enabled));
+        self.switch(|sampler| sampler.role == Role::Steady || !enabled, enabled);
+    }
+
+    /// A timer that is switched off keeps the rest of its period, so no time is lost between the two.
+    pub fn set_bursting(&self, on: bool) {
+        if self.all.iter().any(|sampler| sampler.role == Role::Burst) {
+            self.switch(|sampler| sampler.role == Role::Steady && sampler.plan.event == 0, !on);
+            self.switch(|sampler| sampler.role == Role::Burst, on);
+        }
+    }
+
+    /// Makes the timer and the hardware's events sample this many times less often than was planned.
+    pub fn slow_down(&mut self, slowdown: u64) {
+        if std::mem::replace(&mut self.slowdown, slowdown) == slowdown {
+            return;
+        }
+        self.was_slowed = true;
+        for sampler in self.all.iter().filter(|sampler| sampler.role == Role::Steady) {
+            let period = match sampler.plan.rate {
+                _ if sampler.plan.encoding.is_clock() => self.timer_period_ns(),
+                _ if sampler.plan.encoding.is_software() => continue,
+                Rate::Frequency(hz) => (hz / slowdown).max(1),
+                Rate::Period(period) => period * slowdown,
+            };
+            sampler.groups.iter().filter_map(|group| group.last()).for_each(|event| event.set_period(period));
+        }
+    }
+
+    fn timer_period_ns(&self) -> u64 {
+        self.slowdown
+            * match self.all[0].plan.rate {
+                Rate::Frequency(hz) => 1_000_000_000 / hz,
+                Rate::Period(ns) => ns,
+            }
+    }
+
+    /// The kernel's timer goes on reporting the period that it was opened with.
+    pub fn true_period(&self, event: u32, reported: u64) -> u64 {
+        if event == 0 && self.slowdown > 1 && reported != BURST_PERIOD_NS {
+            self.timer_period_ns()
+        } else {
+            reported
+        }
     }
 
     /// The experiment's fast timer on one CPU.
     pub fn fast_timer(&self, cpu: u32) -> Option<&PerfEvent> {
-        let sampler = self.all.iter().find(|sampler| sampler.for_experiment)?;
+        let sampler = self.all.iter().find(|sampler| sampler.role == Role::Experiment)?;
         Some(&sampler.groups[self.cpus.iter().position(|&open| open == cpu)?][0])
     }
 
@@ -72,7 +141,7 @@ impl Samplers {
             let overflows = programs.tally(types::tally::TALLY_OVERFLOWS.0 + sampler.plan.event);
             let event = &mut events[sampler.plan.event as usize];
             // IBS and the load-latency event do not interrupt once for each period of their count.
-            if !sampler.plan.encoding.ibs && sampler.plan.encoding.config[1] == 0 {
+            if !self.was_slowed && !sampler.plan.encoding.ibs && sampler.plan.encoding.config[1] == 0 {
                 event.caveats.extend(shortfall(&readings, overflows, sampler.plan.rate));
             }
             match judge(&readings, overflows, sampler.plan.rate) {

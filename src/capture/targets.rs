@@ -15,6 +15,8 @@ pub struct Process {
     /// As of the sample for which `space` was read.
     code_pages: u64,
     counted_cpu_ns: u64,
+    /// In the last window.
+    pub recent_cpu_ns: u64,
     looked_ns: u64,
 }
 
@@ -138,12 +140,21 @@ impl Targets {
         [vec![executable], libraries].concat()
     }
 
+    /// Since the last window.
+    pub fn untaken_cpu_ns(&self) -> u64 {
+        self.processes
+            .iter()
+            .filter_map(|(&pid, process)| process_cpu_ns(pid)?.checked_sub(process.counted_cpu_ns))
+            .sum()
+    }
+
     /// What the scheduler has counted since the last call.
     pub fn take_cpu_ns(&mut self) -> u64 {
         let mut total = std::mem::take(&mut self.exited_cpu_ns);
         for (&pid, process) in &mut self.processes {
             let now = process_cpu_ns(pid).unwrap_or(0).max(process.counted_cpu_ns);
-            total += now - std::mem::replace(&mut process.counted_cpu_ns, now);
+            process.recent_cpu_ns = now - std::mem::replace(&mut process.counted_cpu_ns, now);
+            total += process.recent_cpu_ns;
         }
         total
     }

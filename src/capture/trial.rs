@@ -7,7 +7,6 @@ use super::session::{Options, Session};
 use crate::host::{Machine, kernel};
 use crate::model::{Event, Host, Unsupported};
 use crate::profiles::Profiles;
-use crate::target::Selection;
 use anyhow::Result;
 
 pub fn check_host(machine: &Machine) -> Result<(), Unsupported> {
@@ -31,13 +30,7 @@ pub struct Trial {
 
 pub fn trial(host: &Host, profiles: &Profiles) -> Result<Trial> {
     let (machine, wanted) = (Machine::this(), Wanted::default());
-    let options = Options {
-        selection: Selection::Pids(Vec::new()),
-        wanted: wanted.clone(),
-        proxy: None,
-        max_routes: 1,
-        debug_dirs: Vec::new(),
-    };
+    let options = Options { max_routes: 1, ..Options::default() };
     let session = Session::prepare(options, host, profiles);
     Ok(Trial {
         events: plan(&machine, profiles, &wanted)?.events,

@@ -15,6 +15,7 @@ use std::process::ExitCode;
 
 /// Say what this host can measure, what it can't, and the fix
 #[derive(clap::Args)]
+#[command(after_help = "Examples:\n  sudo cachelens doctor\n  sudo cachelens doctor --self-test")]
 pub struct Args {
     /// Print JSON
     #[arg(long)]

@@ -1,5 +1,5 @@
+use super::capture::parse_duration;
 use super::output::{read_recordings, save};
-use super::recorder::parse_duration;
 use crate::analysis::{Filter, Profile, Scale, Weight};
 use crate::model::Recording;
 use crate::render::flamegraph::{self, Layout};

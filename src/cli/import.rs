@@ -1,5 +1,5 @@
-use super::output::say;
-use super::recorder::parse_label;
+use super::capture::parse_label;
+use super::output::{progress, say};
 use crate::model::{Host, Meta};
 use crate::profiles::Profiles;
 use crate::store::{self, Writer};
@@ -44,6 +44,7 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     let meta = Meta { host, labels: args.label.into_iter().collect(), ..Meta::fresh() };
     let mut writer = Writer::create(&args.output, args.force)?;
     fail_cleanly_on_abort(writer.path())?;
+    progress("importing");
     let samples = store::import(&args.input, meta, &args.event, profiles, &mut writer)?;
     writer.keep()?;
     say(&format!("wrote {}: {samples} samples", args.output.display()));

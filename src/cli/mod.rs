@@ -1,8 +1,10 @@
 //! One file for each command: parse, call, print.
 
+mod capture;
 mod doctor;
 mod flamegraph;
 mod import;
+mod manual;
 mod output;
 mod record;
 mod recorder;
@@ -13,6 +15,7 @@ mod schemas;
 mod self_test;
 mod sensitivity;
 mod target;
+mod top;
 
 use crate::model::Unsupported;
 use crate::profiles::Profiles;
@@ -41,12 +44,15 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Doctor(doctor::Args),
+    Top(top::Args),
     Record(record::Args),
     Sensitivity(sensitivity::Args),
     Report(report::Args),
     Flamegraph(flamegraph::Args),
     Import(import::Args),
     Restore(restore::Args),
+    Completions(manual::CompletionsArgs),
+    Man(manual::ManArgs),
     #[command(hide = true)]
     PlantedWorkload(self_test::WorkloadArgs),
 }
@@ -60,6 +66,9 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
         Command::Report(args) => report::run(args, profiles),
         Command::Flamegraph(args) => flamegraph::run(args),
         Command::Import(args) => import::run(args, &profiles),
+        Command::Top(args) => top::run(args, &profiles),
+        Command::Completions(args) => manual::completions(args),
+        Command::Man(_) => manual::man(),
         Command::Restore(args) => restore::run(args),
         Command::PlantedWorkload(args) => self_test::workload(args),
     }

@@ -1,14 +1,32 @@
 //! Results go to standard output or a file, and everything else to standard error.
 
 use crate::model::Recording;
-use crate::render::printable_lines;
+use crate::render::{printable, printable_lines};
 use crate::store;
 use anyhow::{Context, Result, anyhow, ensure};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+static SHOWS_PROGRESS: AtomicBool = AtomicBool::new(false);
+
+/// A line on a terminal, which lasts until anything else is said.
+pub fn progress(message: &str) {
+    if io::stderr().is_terminal() && std::env::var_os("TERM").is_none_or(|name| name != "dumb") {
+        SHOWS_PROGRESS.store(true, Relaxed);
+        let _ = write!(io::stderr(), "\r{}\x1b[K", printable(message));
+    }
+}
+
+fn clear_progress() {
+    if SHOWS_PROGRESS.swap(false, Relaxed) {
+        let _ = write!(io::stderr(), "\r\x1b[K");
+    }
+}
 
 pub fn say(message: &str) {
+    clear_progress();
     let _ = writeln!(io::stderr(), "{}", printable_lines(message));
 }
 
@@ -16,14 +34,17 @@ pub fn warn(message: &str) {
     say(&format!("warning: {message}"));
 }
 
-/// A reader that has seen enough, such as `head`, is no error.
-pub fn print(text: &str) -> Result<()> {
+/// False once the reader has seen enough, as `head` does, which is no error.
+pub fn try_print(text: &str) -> Result<bool> {
+    clear_progress();
     match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            Err(error).context("can't write to standard output")
-        }
-        _ => Ok(()),
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
+        other => other.map(|()| true).context("can't write to standard output"),
     }
+}
+
+pub fn print(text: &str) -> Result<()> {
+    try_print(text).map(drop)
 }
 
 pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
@@ -55,7 +76,9 @@ pub fn save(path: &Path, bytes: &[u8]) -> Result<()> {
 
 /// Warns of each file that is not whole.
 pub fn read_recordings(paths: &[PathBuf]) -> Result<Vec<(PathBuf, Recording)>> {
+    progress("reading the recordings");
     let files = store::read_all(paths)?;
+    progress("analysing");
     for (path, recording) in &files {
         if let Some(why) = &recording.damage {
             warn(&format!("{}: {why}; using its first {} windows", path.display(), recording.windows.len()));

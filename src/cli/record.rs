@@ -1,4 +1,5 @@
-use super::recorder::{Recorder, RecordingArgs, parse_duration};
+use super::capture::{BudgetArgs, Purpose, parse_duration};
+use super::recorder::{Recorder, RecordingArgs};
 use crate::host::Machine;
 use crate::profiles::Profiles;
 use anyhow::Result;
@@ -7,7 +8,7 @@ use std::time::Duration;
 const DEFAULT_DURATION: Duration = Duration::from_secs(30);
 const EXAMPLES: &str = "Examples:
   cachelens record --name nginx -d 30s -o nginx.clens
-  cachelens record -p 1234 --count page-faults --label build=v2 -o v2.clens
+  cachelens record -p 1234 --budget off --count page-faults --label build=v2 -o v2.clens
   cachelens record --request-start handle --request-end reply -o app.clens -- ./app
 
 SIGUSR1 detaches the request probes, or attaches them again.";
@@ -19,14 +20,15 @@ pub struct Args {
     /// How long to record [default: 30s, or until a command exits]
     #[arg(short, long, value_parser = parse_duration)]
     duration: Option<Duration>,
-    /// `off` probes every request
-    #[arg(long, value_parser = ["off"], ignore_case = true)]
-    budget: Option<String>,
+    #[command(flatten)]
+    budget: BudgetArgs,
     #[command(flatten)]
     recording: RecordingArgs,
 }
 
 pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
-    let duration = args.duration.or((!args.recording.target.is_command()).then_some(DEFAULT_DURATION));
-    Recorder::prepare(&args.recording, Machine::this().describe(profiles), None, profiles)?.run(duration)
+    let duration =
+        args.duration.or((!args.recording.capture.target.is_command()).then_some(DEFAULT_DURATION));
+    let purpose = Purpose { budget: Some(&args.budget), duration, experiment: false };
+    Recorder::prepare(&args.recording, Machine::this().describe(profiles), purpose, None, profiles)?.run()
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 /// Undo the cache limits of a `sensitivity` run that was killed together with its watchdog
 #[derive(clap::Args)]
+#[command(after_help = "Examples:\n  sudo cachelens restore")]
 pub struct Args {
     /// Be the watchdog of this journal
     #[arg(long, hide = true)]

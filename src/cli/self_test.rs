@@ -92,7 +92,7 @@ fn record(size: u64, profiles: &Profiles) -> Result<Recording> {
         wanted: Wanted { count: vec!["page-faults".into()], ..Wanted::default() },
         proxy: Some(Proxy::from_any(&[CHASE, LOOP, TOUCH], END)),
         max_routes: 4,
-        debug_dirs: Vec::new(),
+        ..Options::default()
     };
     let mut session = Session::prepare(options, &Machine::this().describe(profiles), profiles)?;
     session.start()?;

@@ -1,5 +1,6 @@
+use super::capture::{Purpose, parse_duration};
 use super::output::{print, say, warn};
-use super::recorder::{Recorder, RecordingArgs, parse_duration};
+use super::recorder::{Recorder, RecordingArgs};
 use crate::analysis::Report;
 use crate::capture::{Allocations, Evictions, Experimenter, Resctrl, journal};
 use crate::host::Machine;
@@ -101,7 +102,7 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
         !asks_to_evict || args.method != Method::Resctrl,
         "--sweep and --all-domains are for evicting; leave them out, or use --method evict"
     );
-    args.recording.target.selection().processes()?;
+    args.recording.capture.target.selection().processes()?;
     crate::capture::check_host(&Machine::this())?;
     let host = Machine::this().describe(profiles);
     let experimenter = match (args.method, Resctrl::open(&args.resctrl)) {
@@ -109,7 +110,8 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
         (Method::Auto | Method::Resctrl, Ok(tree)) if !asks_to_evict => by_allocation(&args, &host, tree)?,
         _ => by_eviction(&args, &host)?,
     };
-    Recorder::prepare(&args.recording, host, Some(experimenter), profiles)?.run(Some(args.duration))?;
+    let purpose = Purpose { budget: None, duration: Some(args.duration), experiment: true };
+    Recorder::prepare(&args.recording, host, purpose, Some(experimenter), profiles)?.run()?;
     let files = store::read_all(std::slice::from_ref(&args.recording.output))?;
     print(&render::terminal::findings(&Report::new(&files, profiles)))
 }

@@ -69,6 +69,11 @@ pub fn reads_running_time() -> bool {
     is_helper_supported(ProgramType::KProbe, BpfHelper::BPF_FUNC_perf_event_read_value).unwrap_or(false)
 }
 
+/// Whether the scheduler counts each thread's time on a run queue.
+pub fn counts_run_delay() -> bool {
+    std::path::Path::new("/proc/self/schedstat").exists()
+}
+
 pub fn page_bytes() -> usize {
     // SAFETY: it only reads a constant of the system.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }

@@ -37,6 +37,11 @@ impl Histogram {
         self.buckets.values().fold(0, |total, &count| total.saturating_add(count))
     }
 
+    /// The middle of each bucket in use, with its count.
+    pub fn buckets(&self) -> impl Iterator<Item = (f64, u64)> {
+        self.buckets.iter().map(|(&bucket, &count)| (middle(bucket), count))
+    }
+
     pub fn sum(&self) -> u64 {
         self.sum
     }

@@ -13,6 +13,7 @@ pub enum Loss {
     RouteTableFull,
     CounterDiscarded,
     ProcessNotProbed,
+    WorkerTableFull,
 }
 
 impl Loss {
@@ -34,6 +35,7 @@ impl Loss {
             Loss::RouteTableFull => {
                 ("route-table-full", "requests in (other) because --max-routes was reached")
             }
+            Loss::WorkerTableFull => ("worker-table-full", "requests left out of the view by worker"),
             Loss::CounterDiscarded => ("counter-discarded", "spans in which a counter failed or did not run"),
             Loss::ProcessNotProbed => ("process-not-probed", "processes that the probes could not attach to"),
         }

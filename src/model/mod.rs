@@ -5,6 +5,7 @@ mod estimate;
 mod experiment;
 mod histogram;
 mod host;
+mod latency;
 mod loss;
 mod memory;
 mod recording;
@@ -18,7 +19,8 @@ pub use experiment::{
 };
 pub use histogram::Histogram;
 pub use host::{CpuId, Host, L3Domain};
+pub use latency::{SlowRequest, Unfinished, WorkerWindow};
 pub use loss::Loss;
 pub use memory::{Access, L3Traffic, Source, StallFormula};
-pub use recording::{Batch, Event, EventUse, Meta, Recording, RouteWindow, Sample, Window};
+pub use recording::{Batch, Budget, Event, EventUse, Indirect, Meta, Recording, RouteWindow, Sample, Window};
 pub use stack::{Cut, Frame, FrameKind, Interner, LuaMode, Stack};

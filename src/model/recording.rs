@@ -1,8 +1,8 @@
 //! What a recording holds. The field names are the file format: add with `#[serde(default)]`, never rename.
 
 use super::{
-    Access, Experiment, Frame, Histogram, Host, L3Traffic, Loss, LuaMode, Observation, Round, Stack,
-    StallFormula,
+    Access, Experiment, Frame, Histogram, Host, L3Traffic, Loss, LuaMode, Observation, Round, SlowRequest,
+    Stack, StallFormula, Unfinished, WorkerWindow,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -28,6 +28,32 @@ pub struct Meta {
     /// The format that it was imported from.
     pub imported: Option<String>,
     pub notes: Vec<String>,
+    #[serde(default)]
+    pub budget: Option<Budget>,
+    /// Our own CPU time before the first window: loading, calibrating, and reading the target's binaries.
+    #[serde(default)]
+    pub startup_cpu_ns: Option<u64>,
+    /// A sample has a route only if its request was measured.
+    #[serde(default)]
+    pub routes_need_probes: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Budget {
+    /// Of the target's CPU time.
+    pub share: f64,
+    /// False where the user chose the sampling and left the budget as it was.
+    pub covers_sampling: bool,
+}
+
+/// Costs that no clock of ours sees: counts, times what one was found to cost.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Indirect {
+    pub interrupts_ns: u64,
+    /// Our program on every context switch of the host.
+    pub switches_ns: u64,
+    /// What attaching and detaching take from the target.
+    pub attaching_ns: u64,
 }
 
 impl Meta {
@@ -87,7 +113,11 @@ pub struct Window {
     /// Since the recording began.
     pub start_ns: u64,
     pub duration_ns: u64,
+    /// The time for which requests were admitted, times the share of the workers that were probed.
     pub probed_ns: u64,
+    /// Spent waiting for the first traffic, and left out of `probed_ns`.
+    #[serde(default)]
+    pub idle_ns: u64,
     pub probe_hits: u64,
     pub probe_ns: u64,
     /// In the sampling program, without the interrupt.
@@ -103,6 +133,15 @@ pub struct Window {
     pub routes: BTreeMap<u32, RouteWindow>,
     /// By L3 domain.
     pub l3: BTreeMap<u32, L3Traffic>,
+    #[serde(default)]
+    pub indirect: Option<Indirect>,
+    #[serde(default)]
+    pub slowest: Vec<SlowRequest>,
+    /// By route.
+    #[serde(default)]
+    pub unfinished: BTreeMap<u32, Unfinished>,
+    #[serde(default)]
+    pub workers: Vec<WorkerWindow>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -110,6 +149,9 @@ pub struct RouteWindow {
     pub requests: u64,
     /// The sum over the requests.
     pub probe_ns: u64,
+    /// The sum over the requests, of the time for which they were ready and did not run.
+    #[serde(default)]
+    pub waiting_ns: Option<u64>,
     pub wall_ns: Histogram,
     pub cpu_ns: Histogram,
     /// By event. A histogram holds only the requests that its counter ran for throughout.
@@ -118,6 +160,8 @@ pub struct RouteWindow {
 
 impl RouteWindow {
     pub fn merge(&mut self, other: &RouteWindow) {
+        let before = if self.requests == 0 { Some(0) } else { self.waiting_ns };
+        self.waiting_ns = before.zip(other.waiting_ns).map(|(all, more)| all.saturating_add(more));
         self.requests = self.requests.saturating_add(other.requests);
         self.probe_ns = self.probe_ns.saturating_add(other.probe_ns);
         self.wall_ns.merge(&other.wall_ns);
@@ -203,6 +247,14 @@ impl Recording {
         let route_ok = |(&route, costs): (&u32, &RouteWindow)| {
             below(route, routes) && costs.counters.keys().all(|&event| below(event, events))
         };
+        let window_ok = |window: &Window| {
+            let slow_ok = |slow: &SlowRequest| {
+                below(slow.route, routes) && slow.counters.keys().all(|&event| below(event, events))
+            };
+            window.routes.iter().all(route_ok)
+                && window.slowest.iter().all(slow_ok)
+                && window.unfinished.keys().all(|&route| below(route, routes))
+        };
         let stepped = batch.observations.iter().flat_map(|observation| match observation {
             Observation::Step(step) => &step.bins[..],
             _ => &[],
@@ -212,7 +264,7 @@ impl Recording {
         if events < self.meta.events.len()
             || !batch.stacks.iter().flat_map(|stack| &stack.frames).all(|&frame| below(frame, frames))
             || !batch.samples.iter().all(sample_ok)
-            || !batch.windows.iter().flat_map(|window| &window.routes).all(route_ok)
+            || !batch.windows.iter().all(window_ok)
             || !bins.all(|bin| below(bin.route, routes) && bin.requests > 0)
         {
             return Err("it refers to data that the file does not hold");
@@ -231,6 +283,42 @@ impl Recording {
         self.rounds.extend(batch.rounds);
         self.observations.extend(batch.observations);
         Ok(())
+    }
+
+    /// All of it, as the one chunk of a new file.
+    pub fn into_batch(self) -> Batch {
+        let Recording {
+            meta,
+            routes,
+            threads,
+            regions,
+            frames,
+            stacks,
+            windows,
+            samples,
+            rounds,
+            observations,
+            ..
+        } = self;
+        Batch {
+            meta: Some(meta),
+            routes,
+            threads,
+            regions,
+            frames,
+            stacks,
+            windows,
+            samples,
+            rounds,
+            observations,
+            last: true,
+        }
+    }
+
+    /// The time that the measured requests stand for: the probed time, with its share of any wait for traffic.
+    pub fn measured_ns(&self) -> f64 {
+        let (all, idle) = (self.total(|window| window.duration_ns), self.total(|window| window.idle_ns));
+        self.total(|window| window.probed_ns) * if all > idle { all / (all - idle) } else { 1.0 }
     }
 
     pub fn route_of(&self, sample: &Sample) -> Option<&str> {

@@ -6,7 +6,7 @@ mod proxies;
 
 pub use events::{EventDef, EventProfile, L3Events};
 pub use hosts::{Generation, Published, Sharing};
-pub use proxies::{Action, Key, Probe, Proxy, RouteSource};
+pub use proxies::{Action, Key, Probe, Proxy, RouteSource, StatusSource};
 
 use crate::model::{CpuId, did_you_mean};
 use anyhow::{Context, Result, anyhow, bail, ensure};

@@ -25,6 +25,20 @@ pub struct Probe {
     pub key: Key,
     #[serde(default)]
     pub route: RouteSource,
+    /// Where an end finds the response's status.
+    pub status: Option<StatusSource>,
+    /// A build may lack the function.
+    #[serde(default)]
+    pub optional: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum StatusSource {
+    /// The field of the first argument that `$status` reads.
+    Nginx,
+    /// At this offset from the first argument.
+    Arg0Field(u32),
 }
 
 /// See `enum action` in `bpf/records.h`.
@@ -81,6 +95,8 @@ impl Proxy {
             actions: actions.into(),
             key: Key::Thread,
             route: RouteSource::Symbol,
+            status: None,
+            optional: false,
         };
         let probes = if start == end {
             vec![probe(start, &[Action::End, Action::Start, Action::Tentative])]

@@ -4,12 +4,14 @@ mod cache;
 mod chart;
 pub mod flamegraph;
 pub mod html;
+mod latency;
 pub mod pprof;
 mod samples;
 mod sentences;
 mod table;
 pub mod terminal;
 mod text;
+pub mod top;
 mod view;
 
 pub use table::Table;

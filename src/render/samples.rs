@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 const LONGEST_NAME: usize = 70;
 
-fn or_absent(value: Option<f64>, show: fn(f64) -> String) -> String {
+pub fn or_absent(value: Option<f64>, show: fn(f64) -> String) -> String {
     value.map_or(ABSENT.into(), show)
 }
 

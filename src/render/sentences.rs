@@ -1,8 +1,8 @@
 //! Results in plain words.
 
-use crate::analysis::{EventStatus, Group, RecordingReport};
+use crate::analysis::{CpuAccount, EventStatus, Group, RecordingReport};
 use crate::model::Estimate;
-use crate::model::units::{bytes, count, nanoseconds, percent};
+use crate::model::units::{bytes, count, figure, nanoseconds, percent};
 
 pub fn times(ratio: Estimate) -> String {
     format!("{:.2}× ({:.2} to {:.2})", ratio.value, ratio.low, ratio.high)
@@ -22,9 +22,36 @@ pub fn finding(group: &Group) -> String {
     }
     let cost = format!("{title} spends {} of CPU on the average request", nanoseconds(cpu_ns / requests));
     let Some(sensitivity) = &group.sensitivity else {
-        return format!("{cost}. Run `cachelens sensitivity` to learn how much of that depends on cache.");
+        let slowest = group.routes.iter().max_by(|a, b| a.wall_ns.mean.total_cmp(&b.wall_ns.mean));
+        let why = slowest.and_then(super::latency::diagnosis).map_or(String::new(), |why| format!(" {why}"));
+        return format!(
+            "{cost}.{why} Run `cachelens sensitivity` to learn how much of its CPU time depends on cache."
+        );
     };
     cost + &super::cache::finding(sensitivity)
+}
+
+fn overhead(cpu: &CpuAccount) -> Option<String> {
+    let Some(share) = cpu.overhead else {
+        return Some(format!("cachelens itself used {} of CPU.", nanoseconds(cpu.own_ns?)));
+    };
+    let limit = cpu.budget.map_or("with no budget".into(), |budget| {
+        let left_out = if budget.covers_sampling { "" } else { " that leaves out sampling" };
+        format!("against a budget of {}%{left_out}", figure(100.0 * budget.share))
+    });
+    let parts = [
+        cpu.probe_ns,
+        cpu.switches_ns?,
+        cpu.attaching_ns?,
+        cpu.interrupts_ns? + cpu.sampling_ns?,
+        cpu.own_ns?,
+        cpu.startup_ns? as f64,
+    ];
+    let [hits, switches, attaching, sampling, own, startup] = parts.map(nanoseconds);
+    Some(format!(
+        "cachelens cost {:.2}% of the target's CPU time, {limit}: hits {hits}, context switches {switches}, attaching {attaching}, sampling {sampling}, its own process {own}. Starting took {startup} more.",
+        100.0 * share
+    ))
 }
 
 /// What was lost or not measured.
@@ -63,7 +90,11 @@ pub fn gaps(report: &RecordingReport) -> Vec<String> {
             percent(cpu.probe_ns / all),
         ));
     }
-    lines.extend(cpu.own_ns.map(|own| format!("cachelens itself used {} of CPU.", nanoseconds(own))));
+    lines.extend(overhead(cpu));
+    lines.extend(report.outlasted.iter().map(|late| {
+        let (route, wall) = (&late.route, nanoseconds(late.wall_ns));
+        format!("{} requests for {route} outlasted their burst, at {wall} on average, so its times are low; raise --budget.", late.requests)
+    }));
     lines.extend(report.losses.iter().map(|lost| format!("{} {}.", lost.count, lost.meaning)));
     lines.extend(report.notes.iter().map(|note| format!("{note}.")));
     lines

@@ -6,10 +6,10 @@ use std::fmt;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Table {
-    head: Vec<String>,
+    pub(super) head: Vec<String>,
     /// For each column, whether it holds figures, which are set to the right.
-    numeric: Vec<bool>,
-    rows: Vec<Vec<String>>,
+    pub(super) numeric: Vec<bool>,
+    pub(super) rows: Vec<Vec<String>>,
 }
 
 impl Table {

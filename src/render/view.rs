@@ -1,6 +1,6 @@
 //! What a report shows, in order. The terminal and the HTML page lay out the same view.
 
-use super::{Table, cache, printable, sentences};
+use super::{Table, cache, latency, printable, sentences};
 use crate::analysis::{Distribution, Group, RecordingReport, Report, RouteCost};
 use crate::model::Event;
 use crate::model::units::{count, nanoseconds};
@@ -22,6 +22,8 @@ pub struct View {
 pub struct GroupView {
     pub title: String,
     pub costs: Vec<Block>,
+    pub latency: Vec<Block>,
+    pub heatmaps: Vec<latency::Heat>,
     pub sensitivity: Vec<Block>,
     pub samples: Vec<Block>,
     pub gaps: Vec<Block>,
@@ -46,6 +48,12 @@ impl View {
         let group = |group: &Group| GroupView {
             title: printable(&group.title),
             costs: Vec::from_iter(costs(group, report)),
+            latency: latency::blocks(group, report),
+            heatmaps: group
+                .cost_recordings
+                .iter()
+                .filter_map(|&index| latency::heat(&report.recordings[index]))
+                .collect(),
             samples: super::samples::blocks(group, report),
             sensitivity: group.sensitivity.iter().flat_map(cache::blocks).collect(),
             gaps: group.recordings.iter().map(|&index| gaps(&report.recordings[index])).collect(),

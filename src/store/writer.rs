@@ -14,6 +14,8 @@ pub struct Writer {
     path: PathBuf,
     /// The file that this one replaces once it is kept.
     replaces: Option<PathBuf>,
+    /// Kept, because making one costs more than compressing a quiet second.
+    compressor: zstd::bulk::Compressor<'static>,
     chunks: u32,
     kept: bool,
 }
@@ -36,7 +38,8 @@ impl Writer {
             _ => anyhow!("can't write {shown}: {error}; give -o a path in a folder that you can write to"),
         })?;
         give_to_sudo_user(&file);
-        let mut writer = Writer { file, path: path.into(), replaces, chunks: 0, kept: false };
+        let compressor = zstd::bulk::Compressor::new(COMPRESSION_LEVEL)?;
+        let mut writer = Writer { compressor, file, path: path.into(), replaces, chunks: 0, kept: false };
         writer.append(&[&MAGIC[..], &VERSION.to_le_bytes()].concat())?;
         Ok(writer)
     }
@@ -47,7 +50,7 @@ impl Writer {
             raw.len() <= MAX_CHUNK_BYTES,
             "one second's data is over 64 MiB; sample less often with -F or -c"
         );
-        let compressed = zstd::bulk::compress(&raw, COMPRESSION_LEVEL)?;
+        let compressed = self.compressor.compress(&raw)?;
         let head =
             [compressed.len() as u32, raw.len() as u32, checksum(self.chunks, raw.len() as u32, &compressed)];
         self.chunks += 1;

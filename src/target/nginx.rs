@@ -1,16 +1,39 @@
 //! Where NGINX keeps a request's fields, which changes with its version and its configure flags.
 
 use super::Binary;
-use object::{Object, ObjectSection};
+use iced_x86::{Decoder, DecoderOptions, Register};
+use object::{Architecture, Object, ObjectSection};
 use std::collections::HashMap;
 
 const MAX_REQUEST_BYTES: u64 = 4096;
 
 /// The offset in `ngx_http_request_t` of the field behind a variable such as `$uri`.
-///
-/// NGINX's table of variables survives stripping. An entry is the name's length and address, a setter, a getter,
-/// and the getter's argument, which for these variables is the offset.
 pub fn variable_offset(binary: &Binary, name: &str) -> Option<u32> {
+    variable(binary, name, |_, offset| (1..MAX_REQUEST_BYTES).contains(&offset).then_some(offset as u32))
+}
+
+/// The offset of `headers_out.status`, on x86-64.
+///
+/// `$status` has a getter of its own. Past the pool, it reads `err_status` and then the status, which lies before that.
+pub fn status_offset(binary: &Binary) -> Option<u32> {
+    const FIRST_FIELDS_BYTES: u64 = 256;
+    binary.elf().filter(|elf| elf.architecture() == Architecture::X86_64)?;
+    variable(binary, "status", |getter, _| {
+        let code = Decoder::new(64, binary.read(getter, 160)?, DecoderOptions::NONE).into_iter();
+        let fields = code.filter(|at| {
+            at.memory_size().size() == 8 && at.memory_base().is_gpr64() && at.memory_base() != Register::RSP
+        });
+        let mut offsets = fields
+            .map(|at| at.memory_displacement64())
+            .filter(|offset| (FIRST_FIELDS_BYTES..MAX_REQUEST_BYTES).contains(offset));
+        let error_status = offsets.next()?;
+        offsets.find(|&offset| offset < error_status).map(|offset| offset as u32)
+    })
+}
+
+/// NGINX's table of variables survives stripping. An entry is the name's length and address, a setter, a getter,
+/// and the getter's argument. `read` gets the last two.
+fn variable(binary: &Binary, name: &str, read: impl Fn(u64, u64) -> Option<u32>) -> Option<u32> {
     let elf = binary.elf()?;
     let data = elf.section_by_name(".data")?;
     let relocations = elf.dynamic_relocations().into_iter().flatten();
@@ -23,8 +46,8 @@ pub fn variable_offset(binary: &Binary, name: &str) -> Option<u32> {
     let offset_in = |entry: u64| {
         let field = |index: u64| word(entry.checked_add(index * 8)?);
         let named = field(0)? == name.len() as u64 && binary.read(field(1)?, text.len() as u64)? == text;
-        field(4).filter(|offset| named && field(3) != Some(0) && (1..MAX_REQUEST_BYTES).contains(offset))
+        read(field(3).filter(|&getter| named && getter != 0)?, field(4)?)
     };
     let size = data.data().ok()?.len() as u64;
-    (data.address()..data.address().checked_add(size)?).step_by(8).find_map(offset_in).map(|at| at as u32)
+    (data.address()..data.address().checked_add(size)?).step_by(8).find_map(offset_in)
 }

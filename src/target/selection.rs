@@ -17,6 +17,12 @@ pub enum Selection {
     Command(Vec<OsString>),
 }
 
+impl Default for Selection {
+    fn default() -> Selection {
+        Selection::Pids(Vec::new())
+    }
+}
+
 impl Selection {
     /// Whether a process can join other than by being forked from a member.
     pub fn is_open(&self) -> bool {

@@ -2,7 +2,7 @@
 
 use super::{Binary, nginx, prologue};
 use crate::model::did_you_mean;
-use crate::profiles::{Action, Key, Probe, Proxy, RouteSource};
+use crate::profiles::{Action, Key, Probe, Proxy, RouteSource, StatusSource};
 use anyhow::{Context, Result, bail};
 use object::{Architecture, Object, ObjectSymbol, SymbolKind};
 use std::collections::BTreeMap;
@@ -25,6 +25,7 @@ pub struct Site {
     pub key: Key,
     /// Only where a request starts.
     pub route: Option<Route>,
+    pub status_offset: Option<u32>,
 }
 
 /// Each probe goes in the first of `binaries` that has its function. The first of all is the executable.
@@ -33,6 +34,9 @@ pub fn find_sites(proxy: &Proxy, binaries: &[Rc<Binary>]) -> Result<Vec<Site>> {
     for probe in &proxy.probes {
         let mut copies = binaries.iter().map(|binary| (binary, copies_of(binary, &probe.symbols)));
         let Some((binary, copies)) = copies.find(|(_, copies)| !copies.is_empty()) else {
+            if probe.optional {
+                continue;
+            }
             bail!(missing(&probe.symbols[0], &binaries[0]));
         };
         for (address, (symbol, size)) in copies {
@@ -69,10 +73,14 @@ fn site_in(binary: &Rc<Binary>, probe: &Probe, symbol: &str, address: u64, size:
             Some(Route::CountedString { offset })
         }
     };
+    let status_offset = probe.status.and_then(|source| match source {
+        StatusSource::Nginx => nginx::status_offset(binary),
+        StatusSource::Arg0Field(offset) => Some(offset),
+    });
     let arguments = match (&route, probe.key) {
         (Some(Route::RequestLine), _) => 4,
         (Some(Route::CountedString { .. }), _) | (_, Key::Arg0 | Key::Arg0Field(_)) => 1,
-        _ => 0,
+        _ => status_offset.is_some().into(),
     };
     let x86 = binary.elf().is_some_and(|elf| elf.architecture() == Architecture::X86_64);
     let emulated = binary
@@ -89,6 +97,7 @@ fn site_in(binary: &Rc<Binary>, probe: &Probe, symbol: &str, address: u64, size:
         actions: probe.actions.clone(),
         key: probe.key,
         route,
+        status_offset,
     })
 }
 

@@ -43,6 +43,17 @@ impl Symbols {
         kernel_name(&self.symbolizer, u64::MAX);
     }
 
+    /// Reads each binary's symbols now, so that the first samples do not have to pay for it.
+    pub fn load(&mut self, space: &AddressSpace) {
+        for binary in space.binaries().filter(|binary| binary.name != "[vdso]") {
+            self.named_by.entry(binary.id).or_insert_with(|| {
+                let named = debug_file(binary, &self.debug_dirs, &space.root).unwrap_or(binary.clone());
+                names_at(&self.symbolizer, &named, binary.unwind_table().rows.first().map_or(0, |row| row.0));
+                named
+            });
+        }
+    }
+
     pub fn push_kernel(&mut self, address: u64, stack: &mut Vec<u32>) {
         stack.extend(&*self.known.entry(Place::Kernel(address)).or_insert_with(|| {
             let name = kernel_name(&self.symbolizer, address);

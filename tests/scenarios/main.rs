@@ -1,10 +1,12 @@
 //! The shipped binary, run as users run it. A scenario whose needs this machine does not meet is a reported skip.
 
 mod browser;
+mod budget;
 mod errors;
 mod events;
 mod flamegraphs;
 mod import;
+mod incidents;
 mod lua;
 mod needs;
 mod outputs;
@@ -13,6 +15,7 @@ mod resctrl;
 mod sensitivity;
 mod stacks;
 mod support;
+mod top;
 
 use libtest_mimic::{Arguments, Completion, Trial};
 use needs::Need;
@@ -42,6 +45,9 @@ fn main() {
     arguments.test_threads = Some(1);
     let all = [
         browser::ALL,
+        budget::ALL,
+        incidents::ALL,
+        top::ALL,
         errors::ALL,
         events::ALL,
         flamegraphs::ALL,

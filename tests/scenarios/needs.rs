@@ -20,6 +20,9 @@ pub enum Need {
     Binutils,
     Realtime,
     Fuse,
+    Tmux,
+    Man,
+    TwoCpus,
 }
 
 impl Need {
@@ -50,6 +53,11 @@ impl Need {
             Need::Fuse => {
                 let has_l3 = Path::new("/sys/devices/system/cpu/cpu0/cache/index3").is_dir();
                 (has_l3 && std::fs::File::open("/dev/fuse").is_ok(), "needs FUSE, and a CPU with L3")
+            }
+            Need::Tmux => (on_path("tmux").is_some(), "needs tmux"),
+            Need::Man => (on_path("man").is_some() && on_path("groff").is_some(), "needs man"),
+            Need::TwoCpus => {
+                (std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() > 1), "needs two CPUs")
             }
             Need::Go => (on_path("go").is_some(), "needs go, for pprof"),
             Need::Binutils => (on_path("objcopy").is_some(), "needs objcopy"),

@@ -5,6 +5,7 @@ use lab::Recorder;
 use serde_json::Value;
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::{Duration, Instant};
 use tempfile::TempDir;
 
 pub const CACHELENS: &str = env!("CARGO_BIN_EXE_cachelens");
@@ -89,6 +90,15 @@ pub fn route<'v>(report: &'v Value, name: &str) -> Result<&'v Value> {
 /// Not a number where the value is absent, so that every comparison fails.
 pub fn number(value: &Value) -> f64 {
     value.as_f64().unwrap_or(f64::NAN)
+}
+
+pub fn until(what: &str, done: impl Fn() -> bool) -> Result<()> {
+    let start = Instant::now();
+    while !done() {
+        ensure!(start.elapsed() < Duration::from_secs(30), "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    Ok(())
 }
 
 pub fn fixture(name: &str) -> String {

@@ -51,7 +51,9 @@ pub fn leave_lab_up() -> Result<()> {
     for (name, server) in ["FL1 (NGINX)", "FL2 (Pingora)"].iter().zip(&servers) {
         println!("{name}: http://{}, pid {}", server.address, server.pid());
     }
-    println!("Routes: /ping /api /static /slow /faults /split. To load FL1 and record it:");
+    println!(
+        "Routes: /ping /api /static /slow /wait /stuck /faults /split, and on FL1 /loop and /halves. To load FL1 and record it:"
+    );
     println!("  wrk -t1 -c8 -d60s -s tests/lab/load.lua http://{}/api 2000 &", servers[0].address);
     println!("  sudo {} record -p {} -d 10s -o fl1.clens", product.0.display(), servers[0].pid());
     wait_for_interrupt(Duration::from_secs(LAB_SECONDS));

@@ -1,6 +1,7 @@
 //! The project's tasks. It builds with a bare Rust toolchain, and installs the rest.
 
 mod bench;
+mod checks;
 mod demo;
 mod packages;
 mod product;
@@ -17,7 +18,7 @@ const USAGE: &str = "Usage: cargo xtask TASK
   demo               profile both lab proxies, and leave a report in target/demo
   lab                run the lab's proxies until Ctrl-C
   test [FILTER]      run the linters and the tests
-  bench              compare stack sampling with perf's DWARF mode
+  bench [CHECK]…     measure overhead, speed and memory, beside perf and bpftrace
   vm [GUEST]… [-- FILTER]…  run the scenarios in QEMU, on 6.1, 6.12 and arm64
   validate [CHECK]…  check accuracy against planted answers and outside witnesses";
 
@@ -25,12 +26,12 @@ fn main() -> ExitCode {
     let args: Vec<String> = std::env::args().skip(1).collect();
     let args: Vec<&str> = args.iter().map(String::as_str).collect();
     let done = match args[..] {
-        ["bench"] => bench::run(),
+        ["bench", ref chosen @ ..] => checks::run("bench", bench::CHECKS, chosen),
         ["demo"] => demo::run(),
         ["lab"] => demo::leave_lab_up(),
         ["test", ref filter @ ..] => test::run(filter),
         ["vm", ref words @ ..] => vm::run(words),
-        ["validate", ref checks @ ..] => validate::run(checks),
+        ["validate", ref chosen @ ..] => checks::run("validate", validate::CHECKS, chosen),
         ["help" | "-h" | "--help"] => {
             println!("{USAGE}");
             Ok(())

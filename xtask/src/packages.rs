@@ -6,8 +6,17 @@ use std::io::{self, IsTerminal};
 
 pub const BUILD: &[&str] = &["build-essential", "clang", "cmake", "pkg-config", "libelf-dev", "zlib1g-dev"];
 pub const LAB: &[&str] = &["nginx", "libnginx-mod-http-lua", "lua-resty-core", "wrk"];
-pub const TEST: &[&str] =
-    &["bpftool", "chromium", "fonts-dejavu-core", "linux-perf", "lua-check", "luajit2", "shellcheck"];
+pub const TEST: &[&str] = &[
+    "bpftool",
+    "chromium",
+    "fonts-dejavu-core",
+    "linux-perf",
+    "lua-check",
+    "luajit2",
+    "man-db",
+    "shellcheck",
+    "tmux",
+];
 
 pub const VM: &[&str] =
     &["cpio", "qemu-system-x86", "qemu-system-arm", "gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"];

@@ -34,7 +34,8 @@ fn lint() -> Result<()> {
     // The build compiles bpf/ with the same flags.
     shell::run(command("sh").args(["-c", "clang -fsyntax-only -Wall -Werror tests/workloads/*.c"]))?;
     // Pingora is checked in the profile that it is built in, so that its C libraries are compiled once.
-    for packages in [&["--workspace", "--exclude", "fl2"], &["--release", "-p", "fl2"]] {
+    for packages in [&["--workspace", "--exclude", "fl2", "--all-features"][..], &["--release", "-p", "fl2"]]
+    {
         shell::run(
             cargo(&["clippy", "--locked", "--all-targets"]).args(packages).args(["--", "-D", "warnings"]),
         )?;

@@ -39,6 +39,21 @@ impl Verdicts {
         self.note(name, 10 * inside >= 9 * runs.len(), &detail);
     }
 
+    /// The mean of up to a dozen runs with its 95% interval, all of which must lie under any limit.
+    pub fn interval(&mut self, name: &str, runs: &[f64], limit: Option<f64>) {
+        /// Student's t, from two runs on.
+        const T: [f64; 11] = [12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20];
+        let (count, mean) = (runs.len() as f64, runs.iter().sum::<f64>() / runs.len() as f64);
+        let error = (runs.iter().map(|run| (run - mean).powi(2)).sum::<f64>() / count / (count - 1.0)).sqrt();
+        let (low, high) = (mean - T[runs.len() - 2] * error, mean + T[runs.len() - 2] * error);
+        let allowed = limit.map_or(String::new(), |limit| format!("; allowed under {limit}"));
+        self.note(
+            name,
+            limit.is_none_or(|limit| high < limit),
+            &format!("{mean:.3} ({low:.3} to {high:.3}, {count} pairs{allowed})"),
+        );
+    }
+
     pub fn mostly(&mut self, name: &str, runs: impl IntoIterator<Item = bool>) {
         let runs: Vec<bool> = runs.into_iter().collect();
         let held = runs.iter().filter(|&&run| run).count();

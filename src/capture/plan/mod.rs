@@ -33,6 +33,12 @@ pub struct Wanted {
     pub experiment: bool,
 }
 
+impl Wanted {
+    pub fn chooses_sampling(&self) -> bool {
+        self.rate.is_some() || !self.sample.is_empty()
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Sampler {
     pub event: u32,

@@ -48,6 +48,15 @@ function planted.split()
     return x
 end
 
+-- Keeps its worker for some milliseconds.
+function planted.hot_loop()
+    local x = 1
+    for _ = 1, 500000 do
+        x = (x * 75 + 74) % 65537
+    end
+    return x
+end
+
 local SLOTS, LOADS = 16384, 1500
 local slots, position, rounds = nil, 0, nil
 

@@ -3,7 +3,7 @@
 mod mount;
 mod rules;
 
-use crate::support::{Desk, fails, number};
+use crate::support::{Desk, fails, number, until};
 use anyhow::{Result, ensure};
 use lab::{Cpus, Recorder, Running, Workload};
 use mount::Mounted;
@@ -11,7 +11,7 @@ use rules::Resctrl;
 use std::os::unix::fs::FileExt;
 use std::process::{Command, Stdio};
 use std::sync::mpsc::channel;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 crate::scenarios! {
     fewer_ways_give_the_planted_slowdown_on_amd_and_on_intel_with_cdp: [Root, Fuse],
@@ -40,15 +40,6 @@ fn experiment(desk: &Desk, target: &Running, flags: &str) -> Command {
         .command(&format!("sensitivity -y --resctrl tree -p {} --force -o a.clens {flags}", target.pid()));
     command.args(Workload::MARKERS).env("RUNTIME_DIRECTORY", desk.path("run")).stdout(Stdio::null());
     command
-}
-
-fn until(what: &str, done: impl Fn() -> bool) -> Result<()> {
-    let start = Instant::now();
-    while !done() {
-        ensure!(start.elapsed() < Duration::from_secs(30), "gave up waiting for {what}");
-        std::thread::sleep(Duration::from_millis(5));
-    }
-    Ok(())
 }
 
 fn journals(desk: &Desk) -> usize {

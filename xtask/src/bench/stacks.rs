@@ -1,14 +1,13 @@
 //! Stack sampling beside `perf record --call-graph dwarf`, at the same rate, in interleaved runs.
 
+use crate::checks::Bench;
 use crate::packages;
-use crate::product::Product;
 use crate::shell::{command, heading};
-use crate::verdicts::{Verdicts, number};
-use anyhow::{Result, ensure};
+use crate::verdicts::number;
+use anyhow::Result;
 use lab::{Cpus, Kind, Load, Server, output};
 use std::time::Instant;
 
-const TRAFFIC: &[(&str, u32)] = &[("/api", 8), ("/static", 2), ("/ping", 1), ("/slow", 8)];
 const RUNS: usize = 3;
 const SECONDS: &str = "10";
 const HZ: &str = "999";
@@ -18,22 +17,19 @@ fn seconds(work: impl FnOnce() -> Result<String>) -> Result<f64> {
     work().map(|_| start.elapsed().as_secs_f64())
 }
 
-pub fn run() -> Result<()> {
-    ensure!(lab::is_root(), "this task runs perf, so run it as root");
+pub fn compare(Bench { product, file: ours, verdicts }: &mut Bench) -> Result<()> {
     packages::ensure(&[&["linux-perf"]])?;
-    let (product, dir) = (Product::build()?, lab::target_dir().join("bench"));
-    std::fs::create_dir_all(&dir)?;
-    let (ours, theirs, mut verdicts) = (dir.join("a.clens"), dir.join("perf.data"), Verdicts::default());
+    let (ours, theirs) = (&*ours, ours.with_file_name("perf.data"));
     for kind in [Kind::Fl1, Kind::Fl2] {
         heading(kind.name());
         let server = Server::start(kind, 1, Cpus::Last)?;
         let pids = server.process.family().iter().map(u32::to_string).collect::<Vec<_>>().join(",");
         let (mut smaller, mut sooner, mut micros) = (Vec::new(), Vec::new(), Vec::new());
         for _ in 0..RUNS {
-            let load = Load::start(&server, TRAFFIC, 60)?;
+            let load = Load::start(&server, super::MIXED, 60)?;
             output(
                 &mut product
-                    .capture(&["record", "--budget", "off", "-F", HZ, "-d", SECONDS, "-p", &pids], &ours),
+                    .capture(&["record", "--budget", "off", "-F", HZ, "-d", SECONDS, "-p", &pids], ours),
             )?;
             let perf = [
                 "record",
@@ -52,8 +48,9 @@ pub fn run() -> Result<()> {
             output(command("perf").args(perf).arg(&theirs).args(["sleep", SECONDS]))?;
             drop(load);
 
-            let our_time =
-                seconds(|| output(product.as_user(&["flamegraph", "-o"]).arg(dir.join("a.svg")).arg(&ours)))?;
+            let our_time = seconds(|| {
+                output(product.as_user(&["flamegraph", "-o"]).arg(ours.with_extension("svg")).arg(ours))
+            })?;
             // Only the first of perf's three steps to a picture, so this flatters it.
             let their_time = seconds(|| {
                 output(command("sh").args(["-c", "perf script -i \"$0\" >/dev/null"]).arg(&theirs))
@@ -64,7 +61,7 @@ pub fn run() -> Result<()> {
                 our_bytes / 1e3,
                 their_bytes / 1e3
             );
-            let report = product.read(&ours)?;
+            let report = product.read(ours)?;
             smaller.push(their_bytes / our_bytes);
             sooner.push(their_time / our_time);
             micros.push(number(&report, "/cpu/sampling_ns")? / number(&report, "/events/0/samples")? / 1e3);
@@ -73,5 +70,5 @@ pub fn run() -> Result<()> {
         verdicts.median(&format!("{} picture, times sooner", kind.name()), &sooner, 5.0..=f64::INFINITY);
         verdicts.median(&format!("{} µs in BPF for a sample", kind.name()), &micros, 0.0..=15.0);
     }
-    verdicts.conclude()
+    Ok(())
 }

@@ -1,0 +1,239 @@
+//! Where requests spend their time, and the slowest of them.
+
+use super::costs::Ratios;
+use super::statistics::ratio;
+use crate::model::{Histogram, Recording, RouteWindow, SlowRequest, Window};
+use schemars::JsonSchema;
+use serde::Serialize;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
+
+/// A percentile is given only with this many requests beyond it.
+const FEWEST_BEYOND: f64 = 10.0;
+const MOST_SLOW_OF_A_ROUTE: usize = 5;
+const MOST_COLUMNS: usize = 60;
+/// Beyond these, running time is mostly spent on misses.
+const STALLED: f64 = 0.4;
+const MISSES_PER_THOUSAND: f64 = 10.0;
+/// Workers that spend this share of their runnable time without a CPU are short of one.
+const STARVED: f64 = 0.25;
+
+/// Nanoseconds, which add up to the time from start to end.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
+pub struct Split {
+    pub running_ns: f64,
+    /// Ready to run, while its thread had no CPU or served other requests.
+    pub waiting_ns: f64,
+    /// On the origin, the client, a timer or a lock.
+    pub blocked_ns: f64,
+}
+
+impl Split {
+    fn new(wall_ns: f64, cpu_ns: f64, waiting_ns: f64) -> Split {
+        let running_ns = cpu_ns.min(wall_ns);
+        let waiting_ns = waiting_ns.min(wall_ns - running_ns);
+        Split { running_ns, waiting_ns, blocked_ns: wall_ns - running_ns - waiting_ns }
+    }
+
+    pub fn of(route: &RouteWindow) -> Option<Split> {
+        let waiting_ns = ratio(route.waiting_ns? as f64, route.requests as f64)?;
+        Some(Split::new(route.wall_ns.mean()?, route.cpu_ns.mean()?, waiting_ns))
+    }
+
+    pub fn shares(&self) -> [f64; 3] {
+        let parts = [self.running_ns, self.waiting_ns, self.blocked_ns];
+        parts.map(|part| ratio(part, parts.iter().sum()).unwrap_or(0.0))
+    }
+}
+
+/// What a route spends most of its time on.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Bottleneck {
+    /// Without a PMU this includes cache misses.
+    Computing,
+    MissingCache,
+    /// Other threads have its worker's CPU.
+    WaitingForCpu,
+    /// Its worker is busy with other requests.
+    Queued,
+    Blocked,
+}
+
+impl Bottleneck {
+    pub fn of(split: Split, ratios: Ratios, runnable_share: Option<f64>) -> Bottleneck {
+        let misses = ratios
+            .memory_stalls
+            .map(|share| share >= STALLED)
+            .or(ratios.l3_mpki.map(|each| each >= MISSES_PER_THOUSAND));
+        if split.blocked_ns >= split.running_ns.max(split.waiting_ns) {
+            Bottleneck::Blocked
+        } else if runnable_share >= Some(STARVED) && 2.0 * split.waiting_ns >= split.running_ns {
+            Bottleneck::WaitingForCpu
+        } else if split.waiting_ns > split.running_ns {
+            Bottleneck::Queued
+        } else if misses == Some(true) {
+            Bottleneck::MissingCache
+        } else {
+            Bottleneck::Computing
+        }
+    }
+}
+
+pub fn percentiles(times: &Histogram) -> BTreeMap<&'static str, Option<f64>> {
+    let at =
+        |beyond: f64| times.quantile(1.0 - beyond).filter(|_| times.count() as f64 * beyond >= FEWEST_BEYOND);
+    [("p50", 0.5), ("p90", 0.1), ("p99", 0.01), ("p99.9", 1e-3), ("p99.99", 1e-4)]
+        .map(|(name, beyond)| (name, at(beyond)))
+        .into()
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct Slow {
+    pub route: String,
+    /// Since the recording began.
+    pub start_ns: u64,
+    pub pid: u32,
+    pub tid: u32,
+    pub status: Option<u16>,
+    pub wall_ns: u64,
+    /// Probes included.
+    pub cpu_ns: Option<u64>,
+    pub split: Option<Split>,
+    pub counters: BTreeMap<String, u64>,
+}
+
+/// The slowest come first.
+pub fn slowest(recording: &Recording) -> Vec<Slow> {
+    let mut all: Vec<&SlowRequest> = recording.windows.iter().flat_map(|window| &window.slowest).collect();
+    all.sort_by_key(|request| Reverse(request.wall_ns));
+    let mut counts = HashMap::new();
+    all.retain(|request| {
+        *counts.entry(request.route).and_modify(|count| *count += 1).or_insert(1) <= MOST_SLOW_OF_A_ROUTE
+    });
+    let counter = |(&event, &count): (&u32, &u64)| {
+        let event = &recording.meta.events[event as usize];
+        event.unavailable.is_none().then(|| (event.name.clone(), count))
+    };
+    let slow = |request: &SlowRequest| Slow {
+        route: recording.routes[request.route as usize].clone(),
+        start_ns: request.start_ns,
+        pid: request.pid,
+        tid: request.tid,
+        status: request.status,
+        wall_ns: request.wall_ns,
+        cpu_ns: request.cpu_ns,
+        split: request
+            .cpu_ns
+            .zip(request.waiting_ns)
+            .map(|(cpu, waiting)| Split::new(request.wall_ns as f64, cpu as f64, waiting as f64)),
+        counters: request.counters.iter().filter_map(counter).collect(),
+    };
+    all.into_iter().map(slow).collect()
+}
+
+/// Requests that outlasted their burst. They count in their route's rate, and not in its times.
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct Outlasted {
+    pub route: String,
+    pub requests: u64,
+    /// Means, up to the end of the burst.
+    pub wall_ns: f64,
+    pub cpu_ns: f64,
+}
+
+pub fn outlasted(recordings: &[&Recording]) -> Vec<Outlasted> {
+    let mut sums = BTreeMap::<&str, [f64; 3]>::new();
+    for recording in recordings {
+        for (&route, more) in recording.windows.iter().flat_map(|window| &window.unfinished) {
+            let sum = sums.entry(&recording.routes[route as usize]).or_default();
+            *sum = [sum[0] + more.requests as f64, sum[1] + more.wall_ns as f64, sum[2] + more.cpu_ns as f64];
+        }
+    }
+    let route = |(route, [requests, wall, cpu]): (&str, [f64; 3])| {
+        Some(Outlasted {
+            route: route.into(),
+            requests: requests as u64,
+            wall_ns: ratio(wall, requests)?,
+            cpu_ns: ratio(cpu, requests)?,
+        })
+    };
+    sums.into_iter().filter_map(route).collect()
+}
+
+/// Measured requests, by when they ended and how long they took.
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct Heatmap {
+    /// The start of each column, since the recording began.
+    pub start_ns: Vec<u64>,
+    /// The least time of each row, which ends at twice that.
+    pub wall_ns: Vec<u64>,
+    /// By column and then by row. A column in which nothing was measured is null.
+    pub requests: Vec<Option<Vec<u64>>>,
+}
+
+pub fn heatmap(recording: &Recording) -> Option<Heatmap> {
+    let column = |windows: &[Window]| {
+        let mut rows = [0u64; 64];
+        let times = windows
+            .iter()
+            .flat_map(|window| window.routes.values())
+            .flat_map(|route| route.wall_ns.buckets());
+        for (ns, count) in times {
+            let row = &mut rows[(ns as u64).max(1).ilog2() as usize];
+            *row = row.saturating_add(count);
+        }
+        (
+            windows[0].start_ns,
+            windows.iter().any(|window| window.probed_ns > 0 || !window.routes.is_empty()).then_some(rows),
+        )
+    };
+    let columns: Vec<_> =
+        recording.windows.chunks(recording.windows.len().div_ceil(MOST_COLUMNS).max(1)).map(column).collect();
+    let used =
+        || (0..64).filter(|&row| columns.iter().any(|column| column.1.is_some_and(|rows| rows[row] > 0)));
+    let rows = used().next()?..=used().next_back()?;
+    Some(Heatmap {
+        start_ns: columns.iter().map(|column| column.0).collect(),
+        requests: columns.iter().map(|column| Some(column.1?[rows.clone()].to_vec())).collect(),
+        wall_ns: rows.map(|row| 1 << row).collect(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_percentile_needs_ten_requests_beyond_it() {
+        let found = percentiles(&(0..10_000).map(|n| n % 50).collect());
+        assert_eq!([found["p50"], found["p99.9"], found["p99.99"]], [Some(24.0), Some(49.0), None]);
+    }
+
+    #[test]
+    fn each_cause_of_slowness_has_its_own_name() {
+        let stalled = Ratios { memory_stalls: Some(0.6), ..Ratios::default() };
+        let name = |cpu, waiting, ratios, runnable| {
+            Bottleneck::of(Split::new(100.0, cpu, waiting), ratios, Some(runnable))
+        };
+        assert_eq!(name(5.0, 30.0, stalled, 0.5), Bottleneck::Blocked);
+        assert_eq!(name(50.0, 45.0, stalled, 0.5), Bottleneck::WaitingForCpu);
+        assert_eq!(name(20.0, 70.0, stalled, 0.0), Bottleneck::Queued);
+        assert_eq!(name(120.0, 0.0, stalled, 0.0), Bottleneck::MissingCache);
+        assert_eq!(name(90.0, 0.0, Ratios::default(), 0.0), Bottleneck::Computing);
+    }
+
+    #[test]
+    fn a_heatmap_tells_no_requests_from_not_measured() {
+        let route =
+            RouteWindow { wall_ns: [1100, 1200, 5000].into_iter().collect(), ..RouteWindow::default() };
+        let probed = Window { probed_ns: 1, ..Window::default() };
+        let windows =
+            vec![Window { routes: [(0, route)].into(), ..probed.clone() }, Window::default(), probed];
+        let found = heatmap(&Recording { windows, ..Recording::default() }).unwrap();
+        assert_eq!(
+            (found.wall_ns, found.requests),
+            (vec![1024, 2048, 4096], vec![Some(vec![2, 0, 1]), None, Some(vec![0; 3])])
+        );
+    }
+}

@@ -1,0 +1,61 @@
+//! The last few seconds of a recording that is still going.
+
+use super::costs::{self, RouteCost};
+use super::coverage::{self, CpuAccount};
+use super::functions::{self, Hot};
+use super::latency::{self, Outlasted, Slow};
+use super::memory::{self, L3Report};
+use super::workers::{self, Domain, Worker};
+use crate::model::{Meta, Recording};
+
+const SHOWN_WINDOWS: usize = 10;
+/// Where bursts are rare, the view reaches back for the last one, but no further than this.
+const MOST_WINDOWS: usize = 60;
+
+pub struct Live {
+    pub meta: Meta,
+    pub duration_ns: f64,
+    pub measured_ns: f64,
+    pub routes: Vec<RouteCost>,
+    pub outlasted: Vec<Outlasted>,
+    /// Of all samples, with a route or not.
+    pub functions: Vec<Hot>,
+    pub slowest: Vec<Slow>,
+    pub workers: Vec<Worker>,
+    pub domains: Vec<Domain>,
+    pub l3: Vec<L3Report>,
+    pub cpu: CpuAccount,
+}
+
+impl Live {
+    /// Drops what is too old to show.
+    pub fn trim(recording: &mut Recording) {
+        let windows = &recording.windows;
+        let last_burst = windows.iter().rposition(|window| window.probed_ns > 0).unwrap_or(usize::MAX);
+        let first = windows
+            .len()
+            .saturating_sub(SHOWN_WINDOWS)
+            .min(last_burst)
+            .max(windows.len().saturating_sub(MOST_WINDOWS));
+        recording.windows.drain(..first);
+        let start_ns = recording.windows.first().map_or(0, |window| window.start_ns);
+        recording.samples.retain(|sample| sample.time_ns >= start_ns);
+    }
+
+    pub fn of(recording: &Recording) -> Live {
+        let (workers, domains) = workers::of(recording);
+        Live {
+            meta: recording.meta.clone(),
+            duration_ns: recording.total(|window| window.duration_ns),
+            measured_ns: recording.measured_ns(),
+            routes: costs::by_route(&[recording]),
+            outlasted: latency::outlasted(&[recording]),
+            functions: functions::hottest(&[recording], |_, _| Some("")).remove("").unwrap_or_default(),
+            slowest: latency::slowest(recording),
+            workers,
+            domains,
+            l3: memory::l3_domains(recording),
+            cpu: coverage::cpu_account(recording),
+        }
+    }
+}

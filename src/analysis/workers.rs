@@ -1,0 +1,118 @@
+//! The target's work, by thread and by L3 domain.
+
+use super::statistics::ratio;
+use crate::model::{Event, Recording};
+use schemars::JsonSchema;
+use serde::Serialize;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct Work {
+    /// CPUs in use, from the samples.
+    pub cpus: Option<f64>,
+    /// Those that were measured.
+    pub requests: u64,
+    /// For a request, without the probes' share.
+    pub cpu_ns: Option<f64>,
+    /// Of the time for which it could run, the share for which it had no CPU.
+    pub runnable_share: Option<f64>,
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct Worker {
+    pub pid: u32,
+    pub tid: u32,
+    pub name: Option<String>,
+    pub domains: BTreeSet<u32>,
+    #[serde(flatten)]
+    pub work: Work,
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct Domain {
+    pub domain: u32,
+    pub workers: usize,
+    #[serde(flatten)]
+    pub work: Work,
+}
+
+#[derive(Default)]
+struct Sums<'r> {
+    name: Option<&'r str>,
+    sampled_ns: f64,
+    requests: f64,
+    cpu_ns: f64,
+    running_ns: f64,
+    runnable_ns: Option<f64>,
+}
+
+/// By process, thread and domain.
+type Cells<'r> = BTreeMap<(u32, u32, Option<u32>), Sums<'r>>;
+
+fn cells(recording: &Recording) -> Cells<'_> {
+    let mut cells = Cells::new();
+    for worker in recording.windows.iter().flat_map(|window| &window.workers) {
+        let sums = cells.entry((worker.pid, worker.tid, worker.domain)).or_default();
+        sums.requests += worker.requests as f64;
+        sums.cpu_ns += worker.cpu_ns as f64;
+        sums.running_ns += worker.running_ns as f64;
+        sums.runnable_ns = worker.runnable_ns.map(|ns| ns as f64 + sums.runnable_ns.unwrap_or(0.0));
+    }
+    let domains = recording.meta.host.l3_domains.iter();
+    let domain_of: HashMap<u32, u32> =
+        domains.flat_map(|domain| domain.cpus.iter().map(|&cpu| (cpu, domain.id))).collect();
+    for sample in
+        recording.samples.iter().filter(|s| recording.meta.events[s.event as usize].name == Event::CPU_TIME)
+    {
+        let sums = cells
+            .entry((sample.pid, sample.tid, sample.cpu.and_then(|cpu| domain_of.get(&cpu).copied())))
+            .or_default();
+        sums.sampled_ns += sample.period as f64;
+        sums.name = Some(&recording.threads[sample.thread as usize]);
+    }
+    cells
+}
+
+fn work(parts: &[&Sums], duration_ns: f64) -> Work {
+    let sum = |field: fn(&Sums) -> f64| parts.iter().map(|part| field(part)).sum::<f64>();
+    let runnable_ns = parts.iter().filter_map(|part| part.runnable_ns).reduce(|a, b| a + b);
+    Work {
+        cpus: ratio(sum(|part| part.sampled_ns), duration_ns).filter(|&cpus| cpus > 0.0),
+        requests: sum(|part| part.requests) as u64,
+        cpu_ns: ratio(sum(|part| part.cpu_ns), sum(|part| part.requests)),
+        runnable_share: runnable_ns.and_then(|ns| ratio(ns, ns + sum(|part| part.running_ns))),
+    }
+}
+
+/// The busiest workers come first.
+pub fn of(recording: &Recording) -> (Vec<Worker>, Vec<Domain>) {
+    let (cells, duration_ns) = (cells(recording), recording.total(|window| window.duration_ns));
+    let (mut threads, mut domains) =
+        (BTreeMap::<_, (BTreeSet<u32>, Vec<&Sums>)>::new(), BTreeMap::<u32, Vec<&Sums>>::new());
+    for (&(pid, tid, domain), sums) in &cells {
+        let thread = threads.entry((pid, tid)).or_default();
+        thread.0.extend(domain);
+        thread.1.push(sums);
+        domain.into_iter().for_each(|domain| domains.entry(domain).or_default().push(sums));
+    }
+    let worker = |((pid, tid), (domains, parts)): (_, (_, Vec<&Sums>))| {
+        let name = parts.iter().find_map(|part| part.name).map(String::from);
+        Worker { pid, tid, name, domains, work: work(&parts, duration_ns) }
+    };
+    let mut workers: Vec<_> = threads.into_iter().map(worker).collect();
+    workers.sort_by(|a, b| b.work.cpus.unwrap_or(0.0).total_cmp(&a.work.cpus.unwrap_or(0.0)));
+    let domain = |(domain, parts): (u32, Vec<&Sums>)| Domain {
+        domain,
+        workers: parts.len(),
+        work: work(&parts, duration_ns),
+    };
+    (workers, domains.into_iter().map(domain).collect())
+}
+
+/// Over all workers.
+pub fn runnable_share(recordings: &[&Recording]) -> Option<f64> {
+    let all = recordings.iter().flat_map(|recording| &recording.windows).flat_map(|window| &window.workers);
+    let pairs = all.filter_map(|worker| Some((worker.runnable_ns? as f64, worker.running_ns as f64)));
+    let (runnable, running) = pairs.fold((0.0, 0.0), |sums, pair| (sums.0 + pair.0, sums.1 + pair.1));
+    ratio(runnable, runnable + running)
+}

@@ -1,0 +1,58 @@
+//! What `benches/` measures, on a simulated host of 384 threads at a million requests a second.
+
+use crate::analysis::{Filter, Profile, Report};
+use crate::capture::replay::Replay;
+use crate::host::clock::thread_cpu_ns;
+use crate::model::{Batch, Window};
+use crate::profiles::Profiles;
+use crate::render::{flamegraph, html, terminal};
+use crate::store::{Writer, read_all};
+use anyhow::Result;
+use criterion::{BatchSize, Criterion};
+use std::cell::RefCell;
+use std::path::Path;
+
+/// Writes that many seconds, and returns the share of a core that user space took.
+pub fn replay(seconds: u32, file: &Path) -> Result<f64> {
+    let (mut replay, mut writer, mut spent_ns) = (Replay::default(), Writer::create(file, true)?, 0);
+    for second in 1..=seconds {
+        replay.fill();
+        let before_ns = thread_cpu_ns();
+        writer.write(&Batch { last: second == seconds, ..replay.batch() })?;
+        spent_ns += thread_cpu_ns() - before_ns;
+    }
+    writer.keep().map(|()| spent_ns as f64 / 1e9 / f64::from(seconds))
+}
+
+/// The seconds of CPU time from a file to its report.
+pub fn report(file: &Path) -> Result<f64> {
+    let before_ns = thread_cpu_ns();
+    std::hint::black_box(terminal::report(&Report::new(&read_all(&[file.into()])?, &Profiles::load(None)?)));
+    Ok((thread_cpu_ns() - before_ns) as f64 / 1e9)
+}
+
+/// Each takes one second's data.
+pub fn hot_paths(file: &Path) -> Result<()> {
+    let (mut criterion, live) =
+        (Criterion::default().sample_size(10).configure_from_args(), RefCell::new(Replay::default()));
+    let fill = || live.borrow_mut().fill();
+    fill();
+    criterion.bench_function("decode the ring", |bench| bench.iter(|| live.borrow().decode()));
+    criterion.bench_function("symbolise", |bench| bench.iter(|| live.borrow_mut().receive()));
+    criterion.bench_function("merge histograms", |bench| {
+        bench.iter_batched(fill, |()| live.borrow().merge(&mut Window::default()), BatchSize::PerIteration)
+    });
+
+    replay(1, file)?;
+    let (files, profiles) = (read_all(&[file.into()])?, Profiles::load(None)?);
+    let (report, profile) =
+        (Report::new(&files, &profiles), Profile::new(&[&files[0].1], &Filter::default())?);
+    criterion.bench_function("decode a file", |bench| bench.iter(|| read_all(&[file.into()])));
+    criterion.bench_function("analyse", |bench| bench.iter(|| Report::new(&files, &profiles)));
+    criterion.bench_function("render a flamegraph", |bench| {
+        bench.iter(|| flamegraph::svg(&profile, "", &Default::default()))
+    });
+    criterion.bench_function("render a page", |bench| bench.iter(|| html::report(&report, &[&files[0].1])));
+    criterion.final_summary();
+    Ok(())
+}

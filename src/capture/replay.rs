@@ -1,0 +1,166 @@
+//! Makes what the kernel would send in one second on a large host, and takes it through the code that a session uses.
+
+use super::ledger::{SharedHistogram, take_row};
+use super::programs::types;
+use super::records::{Plain, Record, parse};
+use super::samples::Samples;
+use super::slowest;
+use super::targets::Process;
+use crate::model::{Batch, Event, EventUse, Histogram, Meta, Window, WorkerWindow};
+use crate::target::{AddressSpace, Binaries};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+const THREADS: u32 = 384;
+const REQUESTS: u32 = 1_000_000;
+const SAMPLES_PER_THREAD: u32 = 99;
+const ROUTES: u32 = 64;
+const SHARDS: u32 = 6;
+const COUNTERS: [u32; 6] = [1, 2, 3, 4, 5, 6];
+const COLUMNS: usize = types::column::COLUMN_METERS.0 as usize + 1 + COUNTERS.len();
+/// Each has this many callers, and a leaf that is anywhere in a function.
+const CALL_PATHS: usize = 4000;
+const DEPTH: usize = 30;
+
+pub struct Replay {
+    samples: Samples,
+    process: Process,
+    /// Places in our own code, which stands in for the proxy's.
+    paths: Vec<Vec<u64>>,
+    ring: Vec<Vec<u8>>,
+    histograms: Vec<SharedHistogram>,
+    second: u64,
+    random: fastrand::Rng,
+}
+
+impl Default for Replay {
+    fn default() -> Replay {
+        let space = AddressSpace::read(std::process::id(), &mut Binaries::default())
+            .expect("we can read our own maps");
+        let (code, mut random) =
+            (space.find(parse as *const () as u64).expect("this is code"), fastrand::Rng::with_seed(1));
+        let places: Vec<u64> = (0..3000).map(|_| random.u64(code.start..code.end - 256)).collect();
+        let paths = (0..CALL_PATHS)
+            .map(|_| (0..DEPTH).map(|_| places[random.usize(..places.len())]).collect())
+            .collect();
+        let empty = |_| SharedHistogram {
+            sum: AtomicU64::new(0),
+            buckets: [const { AtomicU32::new(0) }; Histogram::BUCKETS],
+        };
+        let histograms = (0..(SHARDS * ROUTES) as usize * COLUMNS).map(empty).collect();
+        let mut process = Process::default();
+        process.space = space;
+        Replay {
+            samples: Samples::default(),
+            process,
+            paths,
+            ring: Vec::new(),
+            histograms,
+            second: 0,
+            random,
+        }
+    }
+}
+
+impl Replay {
+    /// The kernel's part, with every request probed.
+    pub fn fill(&mut self) {
+        use types::record_kind as Kind;
+        let random = &mut self.random;
+        for histogram in &self.histograms {
+            histogram.sum.store(u64::from(REQUESTS / SHARDS / ROUTES) * 50_000, Relaxed);
+            for _ in 0..REQUESTS / SHARDS / ROUTES {
+                histogram.buckets[300 + random.usize(..100) + random.usize(..100)].fetch_add(1, Relaxed);
+            }
+        }
+        self.ring.clear();
+        for (span, tid) in (1..=SAMPLES_PER_THREAD).flat_map(|span| (1..=THREADS).map(move |tid| (span, tid)))
+        {
+            let time_ns = self.second * 1_000_000_000 + u64::from(span) * 10_000_000;
+            let head = types::sample_head {
+                kind: Kind::RECORD_SAMPLE.0,
+                outcome: types::outcome::OUTCOME_COMPLETE.0,
+                time_ns,
+                tid,
+                cpu: tid - 1,
+                span,
+                period: 10_101_010,
+                route: -1,
+                ..Default::default()
+            };
+            let mut frames = self.paths[random.usize(..CALL_PATHS) >> random.usize(..6)].clone();
+            frames[0] += 8 * random.u64(..8);
+            self.ring.push([head.as_bytes(), bytemuck::cast_slice(&frames)].concat());
+            let ended = types::span_record {
+                kind: Kind::RECORD_SPAN.0,
+                tid,
+                span,
+                route: random.i32(0..ROUTES as i32),
+            };
+            self.ring.push(ended.as_bytes().into());
+        }
+        for route in (0..ROUTES).flat_map(|route| [route; 30]) {
+            let slow = types::slow_record {
+                kind: Kind::RECORD_SLOW.0,
+                route,
+                wall_ns: random.u64(..1 << 30),
+                ..Default::default()
+            };
+            self.ring.push(slow.as_bytes().into());
+        }
+    }
+
+    pub fn decode(&self) -> usize {
+        self.ring.iter().filter_map(|bytes| std::hint::black_box(parse(bytes))).count()
+    }
+
+    /// Names the samples, and keeps the slowest requests.
+    pub fn receive(&mut self) -> (Batch, Window) {
+        let mut slow = Vec::new();
+        for record in self.ring.iter().filter_map(|bytes| parse(bytes)) {
+            match record {
+                Record::Sample(raw) => {
+                    self.samples.add(&raw, self.samples.access(&raw), &self.process, None, 0)
+                }
+                Record::Span(span) => self.samples.span_ended(span.tid, span.span, Some(span.route as u32)),
+                Record::Slow(raw) => slow.push(slowest::decode(&raw, raw.route, 0, &COUNTERS, true)),
+                _ => {}
+            }
+        }
+        (self.samples.take(u64::MAX), Window { slowest: slowest::choose(slow), ..Window::default() })
+    }
+
+    /// Empties the histograms.
+    pub fn merge(&self, window: &mut Window) {
+        for (route, row) in (0..ROUTES).cycle().zip(self.histograms.chunks(COLUMNS)) {
+            window.routes.entry(route).or_default().merge(&take_row(row, &COUNTERS, true));
+        }
+    }
+
+    /// User space's whole part, up to the writing.
+    pub fn batch(&mut self) -> Batch {
+        let (mut batch, mut window) = self.receive();
+        self.merge(&mut window);
+        (window.start_ns, window.duration_ns, window.probed_ns) =
+            (self.second * 1_000_000_000, 1_000_000_000, 1_000_000_000);
+        let worker = |tid| WorkerWindow {
+            pid: 0,
+            tid,
+            domain: Some(tid / 32),
+            requests: 2600,
+            cpu_ns: 1,
+            running_ns: 1,
+            runnable_ns: Some(0),
+        };
+        window.workers = (1..=THREADS).map(worker).collect();
+        if self.second == 0 {
+            let counted = COUNTERS.map(|number| Event::new(&format!("counter-{number}"), EventUse::Counted));
+            let events =
+                [Event::new(Event::CPU_TIME, EventUse::Sampled)].into_iter().chain(counted).collect();
+            batch.meta = Some(Meta { events, proxy: Some("simulated".into()), ..Meta::fresh() });
+            batch.routes = (0..ROUTES).map(|route| format!("/route{route}")).collect();
+        }
+        self.second += 1;
+        Batch { windows: vec![window], ..batch }
+    }
+}

@@ -1,0 +1,233 @@
+//! Puts the request probes in and takes them out: for good, at the user's word, or in the governor's bursts.
+
+use super::Session;
+use crate::capture::governor::{Order, Reading};
+use crate::capture::probes::abandon_requests;
+use crate::capture::programs::types::{admission, tally};
+use crate::host::clock::{now_ns, thread_cpu_ns};
+use crate::model::Loss;
+use crate::target::process;
+use anyhow::Result;
+use std::collections::BTreeSet;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+/// What a process loses while its code is patched and restored, over the CPU time that the attaching takes us.
+const TARGET_LOSS: f64 = 1.0;
+/// The same without `uprobe_multi`, where detaching stalls it.
+const SLOW_DETACH_NS: u64 = 60_000_000;
+
+#[derive(Default)]
+pub struct Probing {
+    pub attached: bool,
+    /// Which processes, and their share of the work. None for all, present and future.
+    chosen: Option<(BTreeSet<u32>, f64)>,
+    admitting_since_ns: Option<u64>,
+    paused: bool,
+    /// Since the recording began, ours and the target's.
+    attaching_ns: u64,
+    has_traffic: bool,
+}
+
+impl Session {
+    /// Says why the process is not the proxy, if it isn't.
+    pub(super) fn examine(&mut self, pid: u32) -> Result<Option<String>> {
+        let code = self.targets.code(pid);
+        if code.is_empty() {
+            return Ok(None);
+        }
+        let why = self.probes.identify(&self.programs, &mut self.routes, pid, &code)?;
+        self.attach(pid).map(|()| why)
+    }
+
+    pub(super) fn examine_or_count(&mut self, pid: u32) {
+        if self.examine(pid).is_err() {
+            self.window.lose(Loss::ProcessNotProbed, 1);
+        }
+    }
+
+    pub(super) fn attach(&mut self, pid: u32) -> Result<()> {
+        let is_chosen = self.probing.chosen.as_ref().is_none_or(|chosen| chosen.0.contains(&pid));
+        if !self.probing.attached || !is_chosen || !self.probes.processes().any(|known| known == pid) {
+            return Ok(());
+        }
+        self.programs.follow_switches(true)?;
+        self.probes
+            .attach(&self.programs, pid)
+            .or_else(|error| process::live_dir(pid).map_or(Ok(()), |_| Err(error)))
+    }
+
+    /// Workers at random, until they do `wanted` of the work.
+    fn choose(&self, wanted: f64) -> Option<(BTreeSet<u32>, f64)> {
+        let load = |pid| (pid, self.targets.process(pid).map_or(0, |process| process.recent_cpu_ns) as f64);
+        let mut workers: Vec<_> = self.probes.processes().map(load).collect();
+        let all: f64 = workers.iter().map(|worker| worker.1).sum();
+        fastrand::shuffle(&mut workers);
+        let (mut chosen, mut sum) = (BTreeSet::new(), 0.0);
+        for (pid, load) in workers.into_iter().filter(|worker| worker.1 > 0.0) {
+            if sum < wanted * all {
+                chosen.insert(pid);
+                sum += load;
+            }
+        }
+        (sum > 0.0).then_some((chosen, sum / all))
+    }
+
+    /// The share of the work that is probed.
+    fn share(&self) -> f64 {
+        self.probing.chosen.as_ref().map_or(1.0, |chosen| chosen.1)
+    }
+
+    /// Counts the time admitted so far, and goes on admitting or not.
+    pub(super) fn count_admitted(&mut self, goes_on: bool) {
+        let (now, waits) = (now_ns(), self.governor.is_some() && !self.probing.has_traffic);
+        if let Some(since_ns) = self.probing.admitting_since_ns {
+            let share = self.share();
+            *if waits { &mut self.window.idle_ns } else { &mut self.window.probed_ns } +=
+                ((now - since_ns) as f64 * share) as u64;
+            self.probing.admitting_since_ns = goes_on.then_some(now);
+        }
+    }
+
+    /// With the probes in place. A new epoch makes each thread forget what it knew.
+    pub(super) fn begin_admitting(&mut self) {
+        self.programs.in_flight().iter().for_each(|count| count.store(0, SeqCst));
+        self.programs.probes_settled().store(0, SeqCst);
+        self.programs.admit(if self.governor.is_some() {
+            admission::ADMIT_EARLY
+        } else {
+            admission::ADMIT_ALWAYS
+        });
+        self.programs.probe_epoch().fetch_add(1, SeqCst);
+        self.probing.admitting_since_ns = Some(now_ns());
+    }
+
+    fn attach_all(&mut self, chosen: Option<(BTreeSet<u32>, f64)>) {
+        let (before, before_ns) = (self.reading(), thread_cpu_ns());
+        (self.probing.attached, self.probing.chosen) = (true, chosen);
+        let mut pids: Vec<u32> = self.probes.processes().collect();
+        pids.retain(|pid| self.probing.chosen.as_ref().is_none_or(|chosen| chosen.0.contains(pid)));
+        let failed = pids.iter().filter(|&&pid| self.attach(pid).is_err()).count();
+        self.window.lose(Loss::ProcessNotProbed, failed as u64);
+        if self.governor.is_some() && self.routes_need_probes() && self.share() > 0.5 {
+            self.samplers.set_bursting(true);
+        }
+        let own_ns = thread_cpu_ns() - before_ns;
+        let stalls_ns = if self.programs.multi_attach { 0 } else { SLOW_DETACH_NS * pids.len() as u64 };
+        self.charge_attaching(own_ns, (own_ns as f64 * TARGET_LOSS) as u64 + stalls_ns);
+        self.begin_admitting();
+        self.tell_governor_attached(before);
+    }
+
+    pub(super) fn tell_governor_attached(&mut self, before: Reading) {
+        let (now, share) = (self.reading(), self.share());
+        self.governor.iter_mut().for_each(|governor| governor.attached(before, now, share));
+    }
+
+    fn charge_attaching(&mut self, own_ns: u64, targets_ns: u64) {
+        self.probing.attaching_ns += own_ns + targets_ns;
+        self.window.own_attaching_ns += own_ns;
+        self.window.attaching_ns += targets_ns;
+    }
+
+    pub(super) fn detach_all(&mut self) {
+        if !std::mem::take(&mut self.probing.attached) {
+            return;
+        }
+        let before_ns = thread_cpu_ns();
+        self.count_admitted(false);
+        self.programs.probe_epoch().fetch_add(1, SeqCst);
+        self.probes.detach_all();
+        let _ = self.programs.follow_switches(false);
+        self.samplers.set_bursting(false);
+        let (left, now) = (abandon_requests(&self.programs, |_| true), now_ns());
+        if self.governor.is_none() {
+            self.window.lose(Loss::NoEnd, left.len() as u64);
+        }
+        for request in left.iter().filter(|_| self.governor.is_some()) {
+            let unfinished =
+                self.window.unfinished.entry(self.routes.index(&self.programs, request.route)).or_default();
+            unfinished.requests += 1;
+            unfinished.wall_ns += now - request.start_ns;
+            unfinished.cpu_ns += if request.cost.unknown & 1 == 0 { request.cost.value[0] } else { 0 };
+        }
+        self.charge_attaching(thread_cpu_ns() - before_ns, 0);
+        let now = self.reading();
+        self.governor.iter_mut().for_each(|governor| governor.detached(now));
+    }
+
+    pub fn is_probing(&self) -> bool {
+        !self.probing.paused
+    }
+
+    /// Takes the request probes out of the target's code, or lets them back. Sampling goes on.
+    pub fn set_probing(&mut self, on: bool) {
+        self.probing.paused = !on;
+        if !on {
+            self.detach_all();
+        } else if !self.probing.attached && self.governor.is_none() {
+            self.attach_all(None);
+        }
+    }
+
+    pub(super) fn is_in_burst(&self) -> bool {
+        self.probing.has_traffic
+            && self
+                .governor
+                .as_ref()
+                .is_some_and(|governor| governor.is_in_short_burst(self.elapsed_ns() as f64))
+    }
+
+    pub(super) fn reading(&self) -> Reading {
+        let count = |which: tally| self.programs.tally(which.0);
+        let switches_ns = self
+            .probes
+            .cost
+            .switches_ns(count(tally::TALLY_OTHER_SWITCHES), count(tally::TALLY_TARGET_SWITCHES));
+        // It can pass below zero for a moment, if a request ends on one CPU as it is counted on another.
+        let in_flight =
+            |part: admission| (self.programs.in_flight()[part.0 as usize].load(SeqCst) as i32).max(0) as u32;
+        Reading {
+            now_ns: self.elapsed_ns() as f64,
+            probing_ns: (count(tally::TALLY_PROBE_NS) + self.probing.attaching_ns) as f64 + switches_ns,
+            early_in_flight: in_flight(admission::ADMIT_EARLY),
+            late_in_flight: in_flight(admission::ADMIT_LATE),
+            has_traffic: self.probing.has_traffic,
+        }
+    }
+
+    /// Does what the governor says, and returns how long it can be left alone.
+    pub(super) fn govern(&mut self) -> Duration {
+        while self.governor.is_some() && self.probes.proxy.is_some() && !self.probing.paused {
+            let mut now = self.reading();
+            if !now.has_traffic {
+                now.has_traffic = now.early_in_flight > 0 || self.served || !self.window.slowest.is_empty();
+                self.probing.has_traffic = now.has_traffic;
+                self.count_admitted(true);
+                self.window.traffic_since =
+                    now.has_traffic.then(|| (now_ns(), self.targets.untaken_cpu_ns()));
+            }
+            let early_load = self.window.traffic_since.filter(|since| now_ns() > since.0 + 5_000_000);
+            let early_load = early_load.map(|(since_ns, cpu_ns)| {
+                self.targets.untaken_cpu_ns().saturating_sub(cpu_ns) as f64 / (now_ns() - since_ns) as f64
+            });
+            let Some(governor) = &mut self.governor else { break };
+            early_load.into_iter().for_each(|load| governor.guess_load(load));
+            match governor.decide(now) {
+                Order::Wait(ns) => return Duration::from_nanos(ns as u64),
+                Order::Attach(share) => self.attach_all(self.choose(share)),
+                Order::AdmitLate => self.programs.admit(admission::ADMIT_LATE),
+                Order::Drain => {
+                    self.programs.admit(admission::ADMIT_NONE);
+                    self.count_admitted(false);
+                }
+                Order::Detach => {
+                    self.detach_all();
+                    self.window.traffic_since = None;
+                    return Duration::ZERO;
+                }
+            }
+        }
+        Duration::MAX
+    }
+}

@@ -1,0 +1,169 @@
+//! Closes a window: gathers what the kernel and user space counted, and hands the governor its bill.
+
+use super::Session;
+use crate::capture::governor::Bill;
+use crate::capture::probes::abandon_requests;
+use crate::capture::slowest;
+use crate::host::Machine;
+use crate::host::clock::{now_ns, process_cpu_ns};
+use crate::model::{Batch, Loss, SlowRequest, Unfinished, Window};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
+
+const WINDOW_NS: u64 = 1_000_000_000;
+/// The parts of the budget that sampling may use, beside probes and alone.
+const SAMPLING_PARTS: (f64, f64) = (0.3, 0.7);
+
+/// What user space counts for the window in progress.
+#[derive(Default)]
+pub struct OpenWindow {
+    start_ns: u64,
+    own_cpu_ns: Option<u64>,
+    ticks: Option<(u64, u64)>,
+    pub probed_ns: u64,
+    pub idle_ns: u64,
+    /// When the first traffic came, and the target's CPU time in this window by then.
+    pub traffic_since: Option<(u64, u64)>,
+    /// What attaching and detaching took from the target.
+    pub attaching_ns: u64,
+    /// Two parts of our own CPU time.
+    pub own_attaching_ns: u64,
+    pub own_sampling_ns: u64,
+    losses: BTreeMap<Loss, u64>,
+    pub exited: BTreeSet<u32>,
+    pub slowest: Vec<SlowRequest>,
+    pub unfinished: BTreeMap<u32, Unfinished>,
+}
+
+impl OpenWindow {
+    pub fn new(start_ns: u64) -> OpenWindow {
+        let (own_cpu_ns, ticks) = (process_cpu_ns(std::process::id()), Machine::this().cpu_ticks());
+        OpenWindow { start_ns, own_cpu_ns, ticks, ..OpenWindow::default() }
+    }
+
+    pub fn lose(&mut self, loss: Loss, count: u64) {
+        if count > 0 {
+            *self.losses.entry(loss).or_default() += count;
+        }
+    }
+
+    fn bill(&self, window: &Window) -> Bill {
+        let indirect = window.indirect.unwrap_or_default();
+        let in_target = window.probe_ns + window.sampling_ns;
+        Bill {
+            duration_ns: window.duration_ns as f64,
+            target_ns: window.target_cpu_ns.unwrap_or(0).saturating_sub(in_target) as f64,
+            probing_ns: (window.probe_ns
+                + indirect.switches_ns
+                + indirect.attaching_ns
+                + self.own_attaching_ns) as f64,
+            sampling_ns: (window.sampling_ns + indirect.interrupts_ns + self.own_sampling_ns) as f64,
+            other_ns: window
+                .own_cpu_ns
+                .unwrap_or(0)
+                .saturating_sub(self.own_attaching_ns + self.own_sampling_ns) as f64,
+        }
+    }
+}
+
+impl Session {
+    /// Until the window should close. That is put off by a short burst, whose few requests it would disturb.
+    pub fn window_left(&self) -> Duration {
+        let due_ns = (self.window.start_ns - self.started_ns) / WINDOW_NS * WINDOW_NS
+            + WINDOW_NS * (1 + u64::from(self.is_in_burst()));
+        Duration::from_nanos(due_ns.saturating_sub(self.elapsed_ns()))
+    }
+
+    pub fn close_window(&mut self) -> Batch {
+        let (batch, bill) = self.take_batch(false);
+        let settled = batch.windows.iter().all(|window| window.probed_ns + 1_000_000 >= window.duration_ns);
+        self.programs.probes_settled().store(settled.into(), SeqCst);
+        let now = self.reading();
+        if let Some(governor) = &mut self.governor {
+            let part = if self.probes.proxy.is_some() { SAMPLING_PARTS.0 } else { SAMPLING_PARTS.1 };
+            governor.settle(bill, now, self.may_slow_sampling.then_some(part));
+            self.samplers.slow_down(governor.slowdown);
+            self.needed_share = self.needed_share.or(governor.needed_share().filter(|_| self.served));
+        }
+        self.counters.rotate(&self.programs);
+        self.targets.free_unused_tables(&self.programs);
+        // Children are followed as they fork. Finding strangers means reading all of /proc.
+        self.windows_closed += 1;
+        if self.selection.is_open()
+            && (self.governor.is_none() || self.windows_closed % 10 == 0 || self.processes() == 0)
+        {
+            let joined = self.adopt(self.selection.processes().unwrap_or_default());
+            joined.into_iter().for_each(|pid| self.examine_or_count(pid));
+        }
+        batch
+    }
+
+    pub fn finish(&mut self) -> Batch {
+        self.govern();
+        self.set_probing(false);
+        self.samplers.set_enabled(false);
+        let (batch, _) = self.take_batch(true);
+        self.l3.review(&mut self.plan.events);
+        self.counters.review(&mut self.plan.events);
+        self.samplers.review(&self.programs, &mut self.plan.events);
+        batch
+    }
+
+    fn take_batch(&mut self, last: bool) -> (Batch, Bill) {
+        self.count_admitted(true);
+        let end_ns = now_ns();
+        let mut window = self.ledger.take_tallies(&self.programs, &self.probes.cost);
+        window.l3 = self.l3.take();
+        window.target_cpu_ns = Some(self.targets.take_cpu_ns());
+        for _ in 0..if last { 2 } else { 1 } {
+            for (id, costs) in self.ledger.take_routes(&self.programs) {
+                window.routes.entry(self.routes.index(&self.programs, id)).or_default().merge(&costs);
+            }
+        }
+        if !window.routes.is_empty() {
+            self.served = true;
+            window.workers = self.workers.take(&self.programs, self.ledger.knows_waiting);
+            self.forget_slowest();
+        }
+        self.receive(Duration::ZERO);
+
+        let mut open = std::mem::replace(&mut self.window, OpenWindow::new(end_ns));
+        if !open.exited.is_empty() {
+            let abandoned = abandon_requests(&self.programs, |pid| open.exited.contains(&pid));
+            for count in abandoned
+                .iter()
+                .filter_map(|request| self.programs.in_flight().get(usize::from(request.admission)))
+            {
+                count.fetch_sub(1, SeqCst);
+            }
+            open.lose(Loss::NoEnd, abandoned.len() as u64);
+        }
+        open.losses.iter().for_each(|(&loss, count)| *window.losses.entry(loss).or_default() += count);
+        window.start_ns = open.start_ns - self.started_ns;
+        window.duration_ns = end_ns - open.start_ns;
+        if self.probes.proxy.is_some() {
+            (window.probed_ns, window.idle_ns) = (open.probed_ns, open.idle_ns);
+        }
+        window.indirect.iter_mut().for_each(|indirect| indirect.attaching_ns = open.attaching_ns);
+        window.own_cpu_ns = self.window.own_cpu_ns.zip(open.own_cpu_ns).map(|(now, then)| now - then);
+        let ticks = self.window.ticks.zip(open.ticks).filter(|(now, then)| now.1 > then.1);
+        window.utilisation =
+            ticks.map(|(now, then)| now.0.saturating_sub(then.0) as f64 / (now.1 - then.1) as f64);
+        let bill = open.bill(&window);
+        (window.slowest, window.unfinished) = (slowest::choose(open.slowest), open.unfinished);
+
+        if last {
+            self.samples.wake_all(end_ns - self.started_ns);
+        }
+        // Between bursts no span will end, so no sample need wait for its route.
+        let batch =
+            self.samples.take(if last || !self.probing.attached { u64::MAX } else { self.elapsed_ns() });
+        (Batch { routes: self.routes.names.take_fresh(), windows: vec![window], last, ..batch }, bill)
+    }
+
+    pub(super) fn forget_slowest(&self) {
+        let used = self.programs.routes_used().load(SeqCst) as usize * slowest::FOR_EACH_ROUTE;
+        self.programs.slowest().iter().take(used).for_each(|time| time.store(0, Relaxed));
+    }
+}

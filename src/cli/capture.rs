@@ -1,0 +1,160 @@
+//! The flags that say what to measure, which `record`, `sensitivity` and `top` share.
+
+use super::target::TargetArgs;
+use crate::capture::{Options, Rate, Session, Wanted};
+use crate::model::{Budget, Host, Meta};
+use crate::profiles::Profiles;
+use anyhow::Result;
+use clap::value_parser;
+use std::path::PathBuf;
+use std::time::Duration;
+
+const USUAL_BUDGET: f64 = 0.01;
+
+#[derive(clap::Args)]
+pub struct CaptureArgs {
+    /// Samples a second, on each CPU [default: 99, or fewer to keep within the budget]
+    #[arg(short = 'F', long, value_name = "HZ", value_parser = value_parser!(u64).range(1..1 << 31))]
+    frequency: Option<u64>,
+    /// Events between samples
+    #[arg(short = 'c', long, conflicts_with = "frequency", value_parser = value_parser!(u64).range(1..1 << 62))]
+    period: Option<u64>,
+    /// Sample stacks on this event as well as on CPU time, in place of the CPU's default events. `off-cpu` samples waits
+    #[arg(short, long)]
+    event: Vec<String>,
+    /// Charge this counter to requests, beside the CPU's default counters
+    #[arg(long, value_name = "EVENT")]
+    count: Vec<String>,
+    /// A label to keep with the recording
+    #[arg(long, value_name = "K=V", value_parser = parse_label)]
+    label: Vec<(String, String)>,
+    /// This host's generation, where its CPU does not tell
+    #[arg(long, value_name = "NAME")]
+    generation: Option<String>,
+    /// A folder with .build-id/ in it, for debug files that are not in /usr/lib/debug
+    #[arg(long, value_name = "DIR")]
+    debug_dir: Vec<PathBuf>,
+    #[command(flatten)]
+    pub target: TargetArgs,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Limit {
+    Off,
+    Share(f64),
+}
+
+#[derive(clap::Args)]
+pub struct BudgetArgs {
+    /// The most that cachelens may cost, as a share of the target's CPU time. `off` probes every request [default: 1%]
+    #[arg(long, value_name = "PERCENT|off", value_parser = parse_limit)]
+    budget: Option<Limit>,
+}
+
+/// What a command adds to the flags.
+#[derive(Default)]
+pub struct Purpose<'a> {
+    pub budget: Option<&'a BudgetArgs>,
+    pub duration: Option<Duration>,
+    pub experiment: bool,
+}
+
+impl CaptureArgs {
+    /// Checks everything that can be checked before the target is touched.
+    pub fn prepare(&self, mut host: Host, purpose: Purpose, profiles: &Profiles) -> Result<(Session, Meta)> {
+        if let Some(name) = &self.generation {
+            host.generation = Some(profiles.generation(name)?.name.clone());
+        }
+        let rate = self.frequency.map(Rate::Frequency).or(self.period.map(Rate::Period));
+        let wanted = Wanted {
+            sample: split_events(&self.event),
+            count: split_events(&self.count),
+            rate,
+            experiment: purpose.experiment,
+        };
+        let budget = purpose.budget.and_then(|args| match args.budget {
+            None => Some(Budget { share: USUAL_BUDGET, covers_sampling: !wanted.chooses_sampling() }),
+            Some(Limit::Share(share)) => Some(Budget { share, covers_sampling: true }),
+            Some(Limit::Off) => None,
+        });
+        let options = Options {
+            selection: self.target.selection(),
+            wanted,
+            proxy: self.target.proxy(profiles)?,
+            max_routes: self.target.max_routes,
+            debug_dirs: self.debug_dir.clone(),
+            budget,
+            duration: purpose.duration,
+        };
+        options.selection.processes()?;
+        let session = Session::prepare(options, &host, profiles)?;
+        Ok((session, Meta { host, labels: self.label.iter().cloned().collect(), ..Meta::fresh() }))
+    }
+}
+
+/// A bare number could be a share or a percentage, so it is refused.
+fn parse_limit(text: &str) -> Result<Limit, &'static str> {
+    if text.trim().eq_ignore_ascii_case("off") {
+        return Ok(Limit::Off);
+    }
+    let percent = text.trim().strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok());
+    let percent = percent.filter(|&percent| percent > 0.0 && percent <= 100.0);
+    percent
+        .map(|percent| Limit::Share(percent / 100.0))
+        .ok_or("write a percentage above 0 and up to 100, like 1% or 0.5%, or `off`")
+}
+
+pub fn parse_label(text: &str) -> Result<(String, String), &'static str> {
+    let pair = text.split_once('=').filter(|(key, _)| !key.is_empty());
+    pair.map(|(key, value)| (key.into(), value.into())).ok_or("write it as KEY=VALUE, like build=v2")
+}
+
+/// A bare number is seconds.
+pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let found = seconds.or_else(|| humantime::parse_duration(text).ok());
+    found.filter(|time| !time.is_zero()).ok_or("write a time above zero, like 30s, 500ms or 2m")
+}
+
+/// `a,b` is two events, and the commas inside `pmu/…/` are not.
+fn split_events(lists: &[String]) -> Vec<String> {
+    let split = |list: &String| {
+        let mut inside = false;
+        let parts = list.split(|c| {
+            inside ^= c == '/';
+            c == ',' && !inside
+        });
+        parts.map(|name| name.trim().to_owned()).collect::<Vec<_>>()
+    };
+    lists.iter().flat_map(split).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn commas_part_events_except_inside_a_pmu() {
+        assert_eq!(
+            split_events(&["cs, cpu/event=1,umask=2/u,faults".into()]),
+            ["cs", "cpu/event=1,umask=2/u", "faults"]
+        );
+    }
+
+    #[test]
+    fn durations_parse_as_typed() {
+        for text in ["90", "90s", "1.5m", "1m 30s", "90000ms"] {
+            assert_eq!(parse_duration(text), Ok(Duration::from_secs(90)), "{text}");
+        }
+        assert!(["0", "-1", "soon", "", "nan"].iter().all(|text| parse_duration(text).is_err()));
+    }
+
+    #[test]
+    fn a_budget_needs_its_percent_sign() {
+        assert_eq!(
+            ["2%", " 0.5 % ", "OFF"].map(parse_limit),
+            [Ok(Limit::Share(0.02)), Ok(Limit::Share(0.005)), Ok(Limit::Off)]
+        );
+        assert!(["1", "0.01", "0%", "-1%", "101%", "nan%", ""].iter().all(|text| parse_limit(text).is_err()));
+    }
+}

@@ -1,0 +1,67 @@
+//! The shell completions and the man page, both made from the command line's own definition.
+
+use super::Cli;
+use super::output::print;
+use anyhow::Result;
+use clap::CommandFactory;
+use clap_mangen::Man;
+
+/// Print the completions for a shell
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  cachelens completions bash > /etc/bash_completion.d/cachelens")]
+pub struct CompletionsArgs {
+    #[arg(ignore_case = true)]
+    shell: clap_complete::Shell,
+}
+
+/// Print the man page
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  cachelens man | man -l -\n  cachelens man > /usr/local/share/man/man1/cachelens.1"
+)]
+pub struct ManArgs;
+
+pub fn completions(args: CompletionsArgs) -> Result<()> {
+    let mut text = Vec::new();
+    clap_complete::generate(args.shell, &mut Cli::command(), "cachelens", &mut text);
+    print(str::from_utf8(&text)?)
+}
+
+/// One page, with a section for each command.
+pub fn man() -> Result<()> {
+    let (mut root, mut page) = (Cli::command().disable_help_subcommand(true), Vec::new());
+    root.build();
+    let whole = Man::new(root.clone());
+    for section in [
+        Man::render_title,
+        Man::render_name_section,
+        Man::render_synopsis_section,
+        Man::render_description_section,
+        Man::render_options_section,
+    ] {
+        section(&whole, &mut page)?;
+    }
+    let mut text = String::from_utf8(page)?;
+    let verbatim = |help: String| {
+        format!(
+            ".PP\n.nf\n\\&{}\n.fi\n",
+            help.replace('\\', "\\e").replace('-', "\\-").replace('\n', "\n\\&")
+        )
+    };
+    text.extend(root.get_after_help().map(|help| verbatim(help.to_string())));
+    for command in root.get_subcommands().filter(|command| !command.is_hide_set()) {
+        let (man, mut part) = (Man::new(command.clone()), Vec::new());
+        for section in
+            [Man::render_description_section, Man::render_synopsis_section, Man::render_options_section]
+        {
+            section(&man, &mut part)?;
+        }
+        text += &format!(
+            ".SH \"CACHELENS {}\"\n{}",
+            command.get_name().to_uppercase(),
+            String::from_utf8(part)?.replace("\n.SH ", "\n.SS ")
+        );
+        text.extend(command.get_after_help().map(|help| verbatim(help.to_string())));
+    }
+    print(&text)
+}

@@ -1,0 +1,203 @@
+mod keys;
+mod terminal;
+
+use super::capture::{BudgetArgs, CaptureArgs, Purpose, parse_duration};
+use super::output::{progress, try_print, warn};
+use crate::analysis::Live;
+use crate::capture::Session;
+use crate::host::Machine;
+use crate::model::{Batch, Meta, Recording};
+use crate::profiles::Profiles;
+use crate::render::top::{self, Choices, Page, Sort};
+use crate::store::Writer;
+use anyhow::{Result, anyhow};
+use keys::Request;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use std::collections::BTreeSet;
+use std::io::{self, IsTerminal};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
+use terminal::Terminal;
+
+const EXAMPLES: &str = "Examples:
+  cachelens top --name nginx
+  cachelens top -p 1234 --budget 5% --sort cpu
+  cachelens top --name nginx -d 10s > incident.txt
+
+Keys: up and down pick a route, tab changes the view, s sorts, / filters, space pauses,
+w saves the view as a recording, + and - change the budget, q quits.";
+
+/// Show which routes are slow, and why, as it happens
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// Stop after this long
+    #[arg(short, long, value_parser = parse_duration)]
+    duration: Option<Duration>,
+    #[command(flatten)]
+    budget: BudgetArgs,
+    /// The view to start in
+    #[arg(long, value_enum, default_value = "routes", ignore_case = true)]
+    view: Page,
+    /// The order of the routes
+    #[arg(long, value_enum, default_value = "p99", ignore_case = true)]
+    sort: Sort,
+    /// Only the routes or workers with this text in their names
+    #[arg(long, value_name = "TEXT")]
+    filter: Option<String>,
+    #[command(flatten)]
+    capture: CaptureArgs,
+}
+
+/// A session, and the last seconds of what it has recorded.
+struct Feed {
+    session: Session,
+    recent: Recording,
+    end: Duration,
+    stop: Arc<AtomicBool>,
+}
+
+impl Feed {
+    fn left(&self) -> Duration {
+        let is_over = self.stop.load(SeqCst) || self.session.is_over();
+        if is_over {
+            Duration::ZERO
+        } else {
+            self.end.saturating_sub(Duration::from_nanos(self.session.elapsed_ns()))
+        }
+    }
+
+    /// Waits for something to happen, and says whether that was the end of a window.
+    fn advance(&mut self) -> Result<bool> {
+        self.session.wait(self.left().min(self.session.window_left()));
+        if !self.session.window_left().is_zero() {
+            return Ok(false);
+        }
+        let batch = self.session.close_window();
+        self.add(batch).map(|()| true)
+    }
+
+    fn add(&mut self, batch: Batch) -> Result<()> {
+        self.session.describe(&mut self.recent.meta);
+        self.recent.append(batch).map_err(|why| anyhow!(why))?;
+        Live::trim(&mut self.recent);
+        Ok(())
+    }
+}
+
+fn print_lines(feed: &mut Feed, choices: &Choices) -> Result<()> {
+    let mut warned = BTreeSet::new();
+    loop {
+        let is_last = feed.left().is_zero();
+        if is_last && feed.recent.windows.is_empty() {
+            let batch = feed.session.finish();
+            feed.add(batch)?;
+        } else if is_last {
+            return Ok(());
+        } else if !feed.advance()? {
+            continue;
+        }
+        feed.recent.meta.notes.iter().filter(|&note| warned.insert(note.clone())).for_each(|note| warn(note));
+        if !try_print(&top::plain(&Live::of(&feed.recent), choices))? {
+            return Ok(());
+        }
+    }
+}
+
+/// In the current folder, under a name that no file has. Its times start from its first window.
+fn save(mut recording: Recording) -> Result<String> {
+    let from_ns = recording.windows.first().ok_or(anyhow!("there is nothing to save yet"))?.start_ns;
+    recording.samples.iter_mut().for_each(|sample| sample.time_ns -= from_ns);
+    for window in &mut recording.windows {
+        window.start_ns -= from_ns;
+        window.slowest.iter_mut().for_each(|slow| slow.start_ns = slow.start_ns.saturating_sub(from_ns));
+    }
+    (recording.meta.id, recording.meta.started_unix_ns) =
+        (Meta::fresh().id, recording.meta.started_unix_ns + from_ns);
+    let free = (1..)
+        .map(|number| format!("top-{number}.clens"))
+        .find(|name| std::fs::symlink_metadata(name).is_err());
+    let name = free.expect("the numbers do not end");
+    let mut writer = Writer::create(name.as_ref(), false)?;
+    writer.write(&recording.into_batch())?;
+    writer.keep().map(|()| name)
+}
+
+fn show(feed: &mut Feed, choices: &mut Choices) -> Result<()> {
+    let mut terminal = Terminal::enter()?;
+    feed.session.wake_on_input();
+    let (mut live, mut frozen, mut is_stale) = (Live::of(&feed.recent), None, true);
+    while !feed.left().is_zero() {
+        if std::mem::take(&mut is_stale) {
+            terminal.draw(&live, choices)?;
+        }
+        if feed.advance()? && frozen.is_none() {
+            (live, is_stale) = (Live::of(&feed.recent), true);
+        }
+        while let Some(event) = terminal.next_event()? {
+            is_stale = true;
+            match keys::apply(event, choices, &live) {
+                Some(Request::Quit) => return Ok(()),
+                Some(Request::Suspend) => {
+                    // Nothing could end a burst while we are stopped.
+                    feed.session.set_probing(false);
+                    terminal.suspend()?;
+                    feed.session.set_probing(true);
+                }
+                Some(Request::TogglePause) => frozen = choices.paused.then(|| feed.recent.clone()),
+                Some(Request::ScaleBudget(factor)) => {
+                    feed.session.scale_budget(factor);
+                    feed.session.describe(&mut live.meta);
+                }
+                Some(Request::Save) => {
+                    let saved = save(frozen.as_ref().unwrap_or(&feed.recent).clone());
+                    choices.message =
+                        Some(saved.map_or_else(|error| format!("{error:#}"), |name| format!("saved {name}")));
+                }
+                None => {}
+            }
+        }
+    }
+    Ok(())
+}
+
+pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
+    let stop = Arc::default();
+    for signal in [SIGINT, SIGTERM, SIGHUP, SIGQUIT] {
+        signal_hook::flag::register(signal, Arc::clone(&stop))?;
+    }
+    progress("attaching");
+    let purpose = Purpose { budget: Some(&args.budget), duration: args.duration, experiment: false };
+    let (mut session, mut meta) =
+        args.capture.prepare(Machine::this().describe(profiles), purpose, profiles)?;
+    session.start()?;
+    session.describe(&mut meta);
+    try_print("")?;
+    let mut feed = Feed {
+        session,
+        recent: Recording { meta, ..Recording::default() },
+        end: args.duration.unwrap_or(Duration::MAX),
+        stop,
+    };
+    let colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    let mut choices = Choices {
+        page: args.view,
+        sort: args.sort,
+        filter: args.filter.unwrap_or_default(),
+        colour,
+        ..Choices::default()
+    };
+    // A command would fight for the terminal.
+    let has_terminal =
+        io::stdout().is_terminal() && io::stdin().is_terminal() && !args.capture.target.is_command();
+    if has_terminal && std::env::var_os("TERM").is_none_or(|name| name != "dumb") {
+        show(&mut feed, &mut choices)?;
+    } else {
+        print_lines(&mut feed, &choices)?;
+    }
+    if feed.session.is_over() {
+        super::output::say("the target has exited");
+    }
+    Ok(())
+}

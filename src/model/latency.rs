@@ -1,0 +1,43 @@
+//! Single requests and single workers, which a route's histograms do not show.
+
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SlowRequest {
+    /// Since the recording began.
+    pub start_ns: u64,
+    pub route: u32,
+    pub pid: u32,
+    pub tid: u32,
+    pub status: Option<u16>,
+    pub wall_ns: u64,
+    pub cpu_ns: Option<u64>,
+    pub probe_ns: u64,
+    /// Ready to run, and not running.
+    pub waiting_ns: Option<u64>,
+    /// By event.
+    pub counters: BTreeMap<u32, u64>,
+}
+
+/// Requests that a burst admitted and could not afford to wait for. The times are sums, up to that moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Unfinished {
+    pub requests: u64,
+    pub wall_ns: u64,
+    pub cpu_ns: u64,
+}
+
+/// The requests that ended on one thread in one L3 domain.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct WorkerWindow {
+    pub pid: u32,
+    pub tid: u32,
+    pub domain: Option<u32>,
+    pub requests: u64,
+    /// Without the probes' share.
+    pub cpu_ns: u64,
+    /// The thread's own time while it was probed, on a CPU and waiting for one.
+    pub running_ns: u64,
+    pub runnable_ns: Option<u64>,
+}

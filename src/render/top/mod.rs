@@ -1,0 +1,210 @@
+//! The live view: what it shows, for a terminal to draw or a pipe to print.
+
+mod screen;
+
+pub use screen::draw;
+
+use super::latency::{cause, diagnosis, slow_table, worker_table};
+use super::samples::{or_absent, shorten};
+use super::view::ABSENT;
+use super::{Table, printable};
+use crate::analysis::{Hot, Live, Outlasted, RouteCost};
+use crate::model::Event;
+use crate::model::units::{count, figure, nanoseconds, percent};
+
+#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
+pub enum Page {
+    #[default]
+    Routes,
+    Workers,
+    Domains,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
+pub enum Sort {
+    #[default]
+    P99,
+    Rate,
+    Cpu,
+    Misses,
+    Name,
+}
+
+/// What the user has chosen.
+#[derive(Default)]
+pub struct Choices {
+    pub page: Page,
+    pub sort: Sort,
+    pub filter: String,
+    pub is_typing: bool,
+    /// A route, by name, so that the selection stays on it when the order changes.
+    pub route: Option<String>,
+    /// On the other pages.
+    pub scroll: usize,
+    pub paused: bool,
+    pub message: Option<String>,
+    pub colour: bool,
+}
+
+/// A route that has only outlasted its bursts has no cost yet.
+pub struct Row<'l> {
+    pub name: &'l str,
+    cost: Option<&'l RouteCost>,
+    outlasted: Option<&'l Outlasted>,
+}
+
+impl Row<'_> {
+    fn rate(&self, live: &Live) -> Option<f64> {
+        let alone = self
+            .outlasted
+            .filter(|_| live.measured_ns > 0.0)
+            .map(|late| late.requests as f64 * 1e9 / live.measured_ns);
+        self.cost.map(|cost| cost.request_rate).or(alone)
+    }
+
+    /// How long its outlasting requests had taken, if they are enough to hide its p99.
+    fn at_least_ns(&self) -> Option<f64> {
+        let hides = |late: &&Outlasted| {
+            self.cost
+                .is_none_or(|cost| 100 * late.requests > cost.requests && late.wall_ns > cost.wall_ns.p99)
+        };
+        self.outlasted.filter(hides).map(|late| late.wall_ns)
+    }
+
+    fn cells(&self, live: &Live) -> [String; 8] {
+        let waits = self.outlasted.filter(|late| 2.0 * late.cpu_ns < late.wall_ns).map(|_| "not running");
+        [
+            self.name.into(),
+            or_absent(self.rate(live), count),
+            or_absent(self.cost.map(RouteCost::net_cpu_ns), nanoseconds),
+            or_absent(self.cost.and_then(|cost| cost.net(Event::CYCLES)), count),
+            or_absent(self.cost.and_then(|cost| cost.net(Event::L3_MISSES)), count),
+            or_absent(self.cost.map(|cost| cost.wall_ns.p50), nanoseconds),
+            self.at_least_ns().map_or(or_absent(self.cost.map(|cost| cost.wall_ns.p99), nanoseconds), |ns| {
+                format!(">{}", nanoseconds(ns))
+            }),
+            self.cost.and_then(|cost| cost.bottleneck).map(cause).or(waits).unwrap_or(ABSENT).into(),
+        ]
+    }
+
+    fn diagnosis(&self) -> Option<String> {
+        let cut = self.outlasted.zip(self.at_least_ns()).map(|(late, ns)| {
+            let (cpu, wall) = (nanoseconds(late.cpu_ns), nanoseconds(ns));
+            format!("{} requests for {} outlasted a burst, having run for {cpu} of {wall}. A larger budget waits longer.", late.requests, self.name)
+        });
+        cut.or_else(|| diagnosis(self.cost?)).map(|text| printable(&text))
+    }
+}
+
+impl Choices {
+    fn admits(&self, text: &str) -> bool {
+        text.to_lowercase().contains(&self.filter.to_lowercase())
+    }
+
+    pub fn routes<'l>(&self, live: &'l Live) -> Vec<Row<'l>> {
+        let late = |name: &str| live.outlasted.iter().find(|late| late.route == name);
+        let mut rows: Vec<_> = live
+            .routes
+            .iter()
+            .map(|cost| Row { name: &cost.route, cost: Some(cost), outlasted: late(&cost.route) })
+            .collect();
+        let only_late =
+            live.outlasted.iter().filter(|late| live.routes.iter().all(|cost| cost.route != late.route));
+        rows.extend(only_late.map(|late| Row { name: &late.route, cost: None, outlasted: Some(late) }));
+        rows.retain(|row| self.admits(row.name));
+        let key = |row: &Row| match self.sort {
+            Sort::P99 => row.at_least_ns().or(row.cost.map(|cost| cost.wall_ns.p99)),
+            Sort::Rate => row.rate(live),
+            Sort::Cpu => row.cost.map(RouteCost::net_cpu_ns),
+            Sort::Misses => row.cost.and_then(|cost| cost.net(Event::L3_MISSES)),
+            Sort::Name => None,
+        };
+        rows.sort_by(|a, b| key(b).unwrap_or(0.0).total_cmp(&key(a).unwrap_or(0.0)).then(a.name.cmp(b.name)));
+        rows
+    }
+
+    pub fn selected(&self, rows: &[Row]) -> usize {
+        rows.iter().position(|row| Some(row.name) == self.route.as_deref()).unwrap_or(0)
+    }
+
+    fn table(&self, live: &Live) -> Table {
+        match self.page {
+            Page::Routes => {
+                let mut table = Table::new(&["route"], &["per s", "CPU", "cycles", "misses", "p50", "p99"])
+                    .and(&["mostly"]);
+                self.routes(live).iter().for_each(|row| table.push(row.cells(live)));
+                table
+            }
+            Page::Workers => {
+                let text = |worker: &&crate::analysis::Worker| {
+                    format!("{} {} {}", worker.name.as_deref().unwrap_or(""), worker.pid, worker.tid)
+                };
+                worker_table(live.workers.iter().filter(|worker| self.admits(&text(worker))))
+            }
+            Page::Domains => domain_table(live),
+        }
+    }
+}
+
+fn domain_table(live: &Live) -> Table {
+    let mut table =
+        Table::new(&["L3 domain"], &["workers", "CPUs", "measured", "CPU each", "no CPU", "miss rate"]);
+    for domain in &live.domains {
+        let (work, l3) = (&domain.work, live.l3.iter().find(|l3| l3.domain == domain.domain));
+        table.push([
+            domain.domain.to_string(),
+            domain.workers.to_string(),
+            or_absent(work.cpus, figure),
+            work.requests.to_string(),
+            or_absent(work.cpu_ns, nanoseconds),
+            or_absent(work.runnable_share, percent),
+            or_absent(l3.and_then(|l3| l3.miss_rate), percent),
+        ]);
+    }
+    table
+}
+
+fn function_table(functions: &[Hot]) -> Table {
+    let mut table = Table::new(&["function"], &["CPU", "samples"]);
+    functions
+        .iter()
+        .for_each(|hot| table.push([shorten(&hot.name), percent(hot.share), hot.samples.to_string()]));
+    table
+}
+
+/// The hot functions and the slowest requests of a route, or the functions of the whole target.
+fn details(live: &Live, row: Option<&Row>) -> [Table; 2] {
+    let functions = row.map_or(&live.functions[..], |row| row.cost.map_or(&[], |cost| &cost.functions));
+    let slow = live.slowest.iter().filter(|slow| row.is_some_and(|row| row.name == slow.route));
+    [function_table(functions), slow_table(slow.take(3), false)]
+}
+
+fn heading(live: &Live) -> String {
+    let share = |part: f64| if live.duration_ns > 0.0 { part / live.duration_ns } else { 0.0 };
+    let budget =
+        live.meta.budget.map_or("no budget".into(), |budget| format!("of {}%", figure(100.0 * budget.share)));
+    let cost = live.cpu.overhead.map_or(ABSENT.into(), |share| format!("{:.2}%", 100.0 * share));
+    printable(&format!(
+        "{}: {} CPUs over {:.0} s, {} probed, cost {cost} {budget}",
+        live.meta.program,
+        or_absent(live.cpu.target_ns.map(share), |cpus| format!("{cpus:.2}")),
+        live.duration_ns / 1e9,
+        percent(share(live.measured_ns).min(1.0)),
+    ))
+}
+
+/// One refresh, for output that is not a terminal.
+pub fn plain(live: &Live, choices: &Choices) -> String {
+    let (rows, table) = (choices.routes(live), choices.table(live));
+    let mut text = heading(live) + "\n";
+    if !table.is_empty() {
+        text += &table.to_string();
+    }
+    if choices.page == Page::Routes {
+        text.extend(rows.first().and_then(Row::diagnosis).map(|line| format!("  {line}\n")));
+        text.extend(
+            details(live, rows.first()).iter().filter(|table| !table.is_empty()).map(Table::to_string),
+        );
+    }
+    text + "\n"
+}

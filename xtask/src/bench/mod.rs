@@ -1,0 +1,38 @@
+//! Overhead, speed and memory.
+
+mod footprint;
+mod overhead;
+mod stacks;
+
+use crate::checks::{Bench, Check};
+use crate::shell::{self, cargo};
+use anyhow::Result;
+
+const MIXED: &[(&str, u32)] = &[("/api", 8), ("/static", 2), ("/ping", 1), ("/slow", 8)];
+
+pub const CHECKS: &[Check] = &[
+    ("stacks", stacks::compare),
+    ("account", overhead::by_account),
+    ("overhead", overhead::by_twins),
+    ("rivals", overhead::beside_rivals),
+    ("startup", footprint::startup),
+    ("memory", footprint::memory),
+    ("scale", scale),
+    ("hot-paths", |_| {
+        shell::run(&mut cargo(&["bench", "--locked", "--features", "bench", "--bench", "hot_paths"]))
+    }),
+];
+
+fn scale(bench: &mut Bench) -> Result<()> {
+    let said = lab::output(&mut cargo(&["bench", "--locked", "--features", "bench", "--bench", "scale"]))?;
+    let figures = |name: &str| {
+        said.lines().filter_map(|line| line.strip_prefix(name)?.trim().parse().ok()).collect::<Vec<f64>>()
+    };
+    bench.verdicts.median(
+        "cores to record 384 threads at a million requests a second",
+        &figures("cores"),
+        0.0..=0.5,
+    );
+    bench.verdicts.median("time to report ten times as much", &figures("growth"), 0.0..=12.0);
+    Ok(())
+}

@@ -1,0 +1,148 @@
+//! What each tool costs a saturated proxy on its cheapest route.
+//!
+//! A shared host's speed drifts by far more than 1%. So two copies of the proxy share one CPU, where the scheduler
+//! interleaves them every few milliseconds. One is watched in the first half of a pair, and the other in the second.
+
+use crate::checks::Bench;
+use crate::packages;
+use crate::shell::command;
+use crate::verdicts::number;
+use anyhow::{Context, Result};
+use lab::{Cpus, Kind, Load, Recorder, Running, Server};
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+
+const CHEAPEST: &[(&str, u32)] = &[("/ping", 16)];
+const PROXIES: [Kind; 2] = [Kind::Fl1, Kind::Fl2];
+
+#[derive(Clone, Copy, Debug)]
+enum Tool {
+    Default,
+    EveryRequest,
+    Perf,
+    Bpftrace,
+}
+
+/// Hits, interrupts and switches, each times its calibrated cost, and our own CPU time.
+pub fn by_account(bench: &mut Bench) -> Result<()> {
+    for kind in PROXIES {
+        let server = Server::start(kind, 1, Cpus::Last)?;
+        let _load = Load::start(&server, CHEAPEST, 60)?;
+        lab::output(&mut bench.product.capture(&["record", "-d", "30s", "-p", &server.pid()], &bench.file))?;
+        let report = bench.product.read(&bench.file)?;
+        println!("     {:.1}% probed; {}", 100.0 * number(&report, "/measured_share")?, report["cpu"]);
+        bench.verdicts.median(
+            &format!("{}, per cent by our own account", kind.name()),
+            &[100.0 * number(&report, "/cpu/overhead")?],
+            0.0..=1.0,
+        );
+    }
+    Ok(())
+}
+
+/// Two probes that only count, where a request starts and where it ends.
+fn bare_probes(kind: Kind) -> Result<String> {
+    let program = kind.program().context("the proxy is not built")?;
+    let symbols = match kind {
+        Kind::Fl2 => ["*httparse*Request*5parse17h*", "*v1*server*HttpSession*3new17h*"],
+        _ => ["ngx_http_process_request", "ngx_http_free_request"],
+    };
+    Ok(symbols
+        .map(|symbol| format!("uprobe:{}:{symbol} {{ @hits = count(); }}", program.display()))
+        .join(" "))
+}
+
+/// Returns once the tool is at work.
+fn watch(
+    bench: &Bench,
+    tool: Tool,
+    kind: Kind,
+    server: &Server,
+    seconds: u64,
+) -> Result<Box<dyn Fn() -> u64>> {
+    let worker = server.process.family().last().context("no worker")?.to_string();
+    let mut rival = match tool {
+        Tool::Default | Tool::EveryRequest => {
+            let budget = if matches!(tool, Tool::Default) { "1%" } else { "off" };
+            let flags = [
+                "record",
+                "--budget",
+                budget,
+                "-d",
+                &format!("{}ms", seconds * 1000 + 300),
+                "-p",
+                &server.pid(),
+            ];
+            let recorder = Recorder::start(&mut bench.product.capture(&flags, &bench.file))?;
+            return Ok(Box::new(move || recorder.process.cpu_ns()));
+        }
+        Tool::Perf => command("perf"),
+        Tool::Bpftrace => command("bpftrace"),
+    };
+    if matches!(tool, Tool::Perf) {
+        rival.args([
+            "record",
+            "-q",
+            "-N",
+            "-e",
+            "cpu-clock",
+            "-F",
+            "99",
+            "--call-graph",
+            "dwarf",
+            "-p",
+            &worker,
+            "-o",
+        ]);
+        rival.arg(bench.file.with_file_name("perf.data")).args(["sh", "-c", "echo live; exec sleep 60"]);
+    } else {
+        rival.args([
+            "-q",
+            "-p",
+            &worker,
+            "-e",
+            &format!("interval:ms:500 {{ print(\"live\"); }} {}", bare_probes(kind)?),
+        ]);
+    }
+    let mut running =
+        Running::start(rival.stdout(Stdio::piped()).stderr(Stdio::null()), Cpus::Any, libc::SIGKILL)?;
+    let first = BufReader::new(running.child.stdout.as_mut().context("no output")?).lines().next();
+    first.with_context(|| format!("{rival:?} did not start"))??;
+    Ok(Box::new(move || running.cpu_ns()))
+}
+
+/// CPU time for a request with the tool, its own included, over that without. One figure for each pair.
+fn ratios(bench: &Bench, tool: Tool, kind: Kind, pairs: usize, seconds: u64) -> Result<Vec<f64>> {
+    let twins = [Server::start(kind, 1, Cpus::Last)?, Server::start(kind, 1, Cpus::Last)?];
+    twins.iter().try_for_each(|twin| Load::run(twin, CHEAPEST, 1).map(drop))?;
+    let half = |watched: &Server, other: &Server| -> Result<f64> {
+        let tool_ns = watch(bench, tool, kind, watched, seconds)?;
+        let clocks = || [watched.process.cpu_ns() + tool_ns(), other.process.cpu_ns()];
+        let before = clocks();
+        let (ours, theirs) =
+            (Load::start(watched, CHEAPEST, seconds)?, Load::start(other, CHEAPEST, seconds)?);
+        let (requests, after) = ([ours.finish()?["/ping"], theirs.finish()?["/ping"]], clocks());
+        let each = |side: usize| (after[side] - before[side]) as f64 / requests[side] as f64;
+        Ok(each(0) / each(1))
+    };
+    (0..pairs).map(|_| Ok((half(&twins[0], &twins[1])? * half(&twins[1], &twins[0])?).sqrt())).collect()
+}
+
+pub fn by_twins(bench: &mut Bench) -> Result<()> {
+    for kind in PROXIES {
+        let found = ratios(bench, Tool::Default, kind, 10, 5)?;
+        bench.verdicts.interval(&format!("{}, the default mode", kind.name()), &found, Some(1.02));
+    }
+    Ok(())
+}
+
+pub fn beside_rivals(bench: &mut Bench) -> Result<()> {
+    packages::ensure(&[&["linux-perf", "bpftrace"]])?;
+    for kind in PROXIES {
+        for (tool, limit) in [(Tool::EveryRequest, Some(1.25)), (Tool::Bpftrace, None), (Tool::Perf, None)] {
+            let found = ratios(bench, tool, kind, 4, 2)?;
+            bench.verdicts.interval(&format!("{}, {tool:?}", kind.name()), &found, limit);
+        }
+    }
+    Ok(())
+}
