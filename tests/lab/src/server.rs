@@ -51,6 +51,12 @@ pub struct Server {
 impl Server {
     /// A proxy with an origin of its own.
     pub fn start(kind: Kind, workers: usize, cpus: Cpus) -> Result<Server> {
+        let program = kind.program().context("install nginx, and run `cargo build --release -p fl2`")?;
+        Server::start_from(&program, kind, workers, cpus)
+    }
+
+    /// From this copy of its program.
+    pub fn start_from(program: &Path, kind: Kind, workers: usize, cpus: Cpus) -> Result<Server> {
         let origin = Server::origin()?;
         let (dir, address) = (folder()?, free_address()?);
         data::write(dir.path())?;
@@ -59,10 +65,9 @@ impl Server {
             fs::write(dir.path().join("planted.lua"), include_str!("../fl1/planted.lua"))?;
             let http = include_str!("../fl1/http.conf").replace("@ORIGIN@", &origin.address.to_string());
             let http = http.replace("@JIT@", if kind == Kind::Fl1 { "on" } else { "off" });
-            Server::nginx(&http, dir, address, workers, cpus)?
+            Server::nginx(program, &http, dir, address, workers, cpus)?
         } else {
-            let mut command =
-                Command::new(kind.program().context("run `cargo build --release -p fl2` first")?);
+            let mut command = Command::new(program);
             command.args([address.to_string(), origin.address.to_string(), workers.to_string()]);
             command.args((kind == Kind::Fl2).then_some(dir.path()));
             Server::listen(&mut command, dir, address, cpus, libc::SIGKILL)?
@@ -74,17 +79,25 @@ impl Server {
     fn origin() -> Result<Server> {
         let dir = folder()?;
         fs::write(dir.path().join("asset"), "0123456789abcde\n".repeat(640))?;
-        Server::nginx(include_str!("../origin.conf"), dir, free_address()?, 1, Cpus::First)
+        let program = on_path("nginx").context("nginx is not installed")?;
+        Server::nginx(&program, include_str!("../origin.conf"), dir, free_address()?, 1, Cpus::First)
     }
 
-    fn nginx(http: &str, dir: TempDir, address: SocketAddr, workers: usize, cpus: Cpus) -> Result<Server> {
+    fn nginx(
+        program: &Path,
+        http: &str,
+        dir: TempDir,
+        address: SocketAddr,
+        workers: usize,
+        cpus: Cpus,
+    ) -> Result<Server> {
         for (name, text) in [("nginx.conf", include_str!("../nginx.conf")), ("http.conf", http)] {
             let text = text
                 .replace("@DIR@", &dir.path().to_string_lossy())
                 .replace("@LISTEN@", &address.to_string());
             fs::write(dir.path().join(name), text.replace("@WORKERS@", &workers.to_string()))?;
         }
-        let mut command = Command::new(on_path("nginx").context("nginx is not installed")?);
+        let mut command = Command::new(program);
         command.arg("-p").arg(dir.path()).args(["-e", "stderr", "-c", "nginx.conf"]);
         let mut server = Server::listen(&mut command, dir, address, cpus, libc::SIGTERM)?;
         server.wait_until(|server| server.process.family().len() > workers)?;

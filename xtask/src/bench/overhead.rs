@@ -41,8 +41,8 @@ pub fn by_account(bench: &mut Bench) -> Result<()> {
 }
 
 /// Two probes that only count, where a request starts and where it ends.
-fn bare_probes(kind: Kind) -> Result<String> {
-    let program = kind.program().context("the proxy is not built")?;
+fn bare_probes(kind: Kind, server: &Server) -> Result<String> {
+    let program = std::fs::read_link(format!("/proc/{}/exe", server.pid()))?;
     let symbols = match kind {
         Kind::Fl2 => ["*httparse*Request*5parse17h*", "*v1*server*HttpSession*3new17h*"],
         _ => ["ngx_http_process_request", "ngx_http_free_request"],
@@ -101,7 +101,7 @@ fn watch(
             "-p",
             &worker,
             "-e",
-            &format!("interval:ms:500 {{ print(\"live\"); }} {}", bare_probes(kind)?),
+            &format!("interval:ms:500 {{ print(\"live\"); }} {}", bare_probes(kind, server)?),
         ]);
     }
     let mut running =
@@ -113,7 +113,13 @@ fn watch(
 
 /// CPU time for a request with the tool, its own included, over that without. One figure for each pair.
 fn ratios(bench: &Bench, tool: Tool, kind: Kind, pairs: usize, seconds: u64) -> Result<Vec<f64>> {
-    let twins = [Server::start(kind, 1, Cpus::Last)?, Server::start(kind, 1, Cpus::Last)?];
+    // bpftrace probes every process of a program, so each twin has a copy of its own.
+    let twin = |name: &str| {
+        let copy = bench.file.with_file_name(name);
+        std::fs::copy(kind.program().context("the proxy is not built")?, &copy)?;
+        Server::start_from(&copy, kind, 1, Cpus::Last)
+    };
+    let twins = [twin("first")?, twin("second")?];
     twins.iter().try_for_each(|twin| Load::run(twin, CHEAPEST, 1).map(drop))?;
     let half = |watched: &Server, other: &Server| -> Result<f64> {
         let tool_ns = watch(bench, tool, kind, watched, seconds)?;
