@@ -59,11 +59,17 @@ static __always_inline void sum_add(u32 index, u64 value)
 		__sync_fetch_and_add(&histogram->sum, value);
 }
 
-static __always_inline void histograms_add(u32 route, u64 wall_ns, u64 waiting_ns, struct cost *cost)
+static __always_inline u32 first_column(u32 route)
 {
 	u32 shard = bpf_get_smp_processor_id() * shard_count / cpu_count;
 	u32 row = (READ_ONCE(live_half) * shard_count + shard) * route_cap + route;
-	u32 first = row * (COLUMN_METERS + meter_count);
+
+	return row * (COLUMN_METERS + meter_count);
+}
+
+static __always_inline void histograms_add(u32 route, u64 wall_ns, u64 waiting_ns, struct cost *cost)
+{
+	u32 first = first_column(route);
 
 	histogram_add(first + COLUMN_WALL, wall_ns);
 	sum_add(first + COLUMN_PROBE_NS, cost->probe_ns);

@@ -84,8 +84,8 @@ struct histogram {
 	u32 buckets[BUCKETS];
 };
 
-/* A route has one histogram for each of these, and then one for each meter. Two use only their sums. */
-enum column { COLUMN_WALL, COLUMN_PROBE_NS, COLUMN_WAITING_NS, COLUMN_METERS };
+/* A route has one histogram for each of these, and then one for each meter. Three use only their sums. */
+enum column { COLUMN_WALL, COLUMN_PROBE_NS, COLUMN_WAITING_NS, COLUMN_UNTIMED, COLUMN_METERS };
 
 /* The part of a burst in which a request started. */
 enum admission { ADMIT_NONE, ADMIT_EARLY, ADMIT_LATE, ADMIT_ALWAYS };

@@ -13,6 +13,9 @@
 #define MAX_SITES 4096
 #define MAX_DEEPER_POLLS 1000
 
+/* By route: this burst is too short for its requests, so it only counts them. */
+u32 untimed_routes[MAX_ROUTES];
+
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
 	__uint(max_entries, 1);
@@ -99,6 +102,17 @@ static __always_inline s32 route_at(struct thread *t, struct site *site, struct 
 	}
 }
 
+__noinline int only_counted(u32 route)
+{
+	u64 index = route;
+
+	barrier_var(index);
+	if (index >= MAX_ROUTES || !untimed_routes[index])
+		return false;
+	sum_add(first_column(route) + COLUMN_UNTIMED, 1);
+	return true;
+}
+
 static __always_inline void start_request(struct thread *t, struct site *site, struct registers *regs, u64 id,
 					  u64 time_ns)
 {
@@ -121,7 +135,7 @@ static __always_inline void start_request(struct thread *t, struct site *site, s
 	if (admission == ADMIT_NONE)
 		return;
 	route = route_at(t, site, regs);
-	if (route == ROUTE_INCOMPLETE)
+	if (route == ROUTE_INCOMPLETE || only_counted(route))
 		return;
 	__builtin_memset(&t->request, 0, sizeof(t->request));
 	t->request.start_ns = t->request.last_ns = time_ns;

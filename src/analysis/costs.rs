@@ -45,7 +45,7 @@ pub struct RouteCost {
     pub route: String,
     /// Those that were measured.
     pub requests: u64,
-    /// Per second of probed time, on one host. It counts those that outlasted their burst too.
+    /// Per second of probed time, on one host. It includes those that a burst counted and did not time.
     pub request_rate: f64,
     pub cpu_ns: Distribution,
     pub wall_ns: Distribution,
@@ -170,7 +170,7 @@ pub fn by_route(recordings: &[&Recording]) -> Vec<RouteCost> {
         cost.ratios = Ratios::new(count, recordings[0].meta.memory_stalls.as_ref());
         cost.bottleneck = cost.split.map(|split| Bottleneck::of(split, cost.ratios, runnable_share));
     }
-    let total = |cost: &RouteCost| cost.cpu_ns.mean * cost.requests as f64;
+    let total = |cost: &RouteCost| cost.cpu_ns.mean * cost.request_rate;
     costs.sort_by(|a, b| total(b).total_cmp(&total(a)));
     costs
 }
@@ -189,7 +189,7 @@ impl Totals<'_> {
         Some(RouteCost {
             route: route.into(),
             requests,
-            request_rate: ratio(requests as f64, probed_s)?,
+            request_rate: ratio(self.times.counted(), probed_s)?,
             cpu_ns: Distribution::of(&self.times.cpu_ns)?,
             wall_ns: Distribution::of(&self.times.wall_ns)?,
             probe_ns: ratio(self.times.probe_ns as f64, requests as f64)?,
@@ -230,6 +230,7 @@ mod tests {
             cpu_ns: each,
             counters,
             waiting_ns: None,
+            untimed: 0,
         };
         Recording {
             meta: Meta { events: vec![counted, silent], probe_hit_ns: Some(2.0), ..Meta::default() },

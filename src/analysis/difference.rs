@@ -13,6 +13,9 @@ pub struct Scale {
 /// The requests and the nanoseconds that a filter covers. Requests are scaled up from the time that was probed.
 fn extent(recordings: &[&Recording], filter: &Filter) -> (Option<f64>, Option<f64>) {
     let (mut requests, mut probed_ns, mut all_ns, mut idle_ns) = (0.0, 0.0, 0.0, 0.0);
+    // Where only measured requests give their samples a route, a route's samples stand for those alone.
+    let only_measured =
+        filter.route.is_some() && recordings.iter().all(|recording| recording.meta.routes_need_probes);
     for recording in recordings {
         for window in &recording.windows {
             let end_ns =
@@ -26,16 +29,13 @@ fn extent(recordings: &[&Recording], filter: &Filter) -> (Option<f64>, Option<f6
                 .routes
                 .iter()
                 .filter(|route| wanted(*route.0))
-                .map(|route| share * route.1.requests as f64)
+                .map(|route| share * if only_measured { route.1.requests as f64 } else { route.1.counted() })
                 .sum::<f64>();
             probed_ns += share * window.probed_ns as f64;
             all_ns += inside_ns;
             idle_ns += share * window.idle_ns as f64;
         }
     }
-    // Where only measured requests give their samples a route, a route's samples stand for those alone.
-    let only_measured =
-        filter.route.is_some() && recordings.iter().all(|recording| recording.meta.routes_need_probes);
     (
         if only_measured { Some(requests) } else { ratio(requests * (all_ns - idle_ns), probed_ns) }
             .filter(|&requests| requests > 0.0),

@@ -159,7 +159,7 @@ pub fn hottest<'r>(
 
 /// The requests in the whole recording, judged by those in the part that was probed.
 pub fn served(recording: &Recording) -> Option<f64> {
-    let measured = recording
-        .total(|window| window.routes.values().fold(0, |all: u64, route| all.saturating_add(route.requests)));
+    let measured: f64 =
+        recording.windows.iter().flat_map(|window| window.routes.values()).map(|route| route.counted()).sum();
     ratio(measured * recording.total(|window| window.duration_ns), recording.measured_ns())
 }

@@ -9,7 +9,7 @@ use super::workers::{self, Domain, Worker};
 use crate::model::{Meta, Recording};
 
 const SHOWN_WINDOWS: usize = 10;
-/// Where bursts are rare, the view reaches back for the last one, but no further than this.
+/// The view reaches back for the last burst that timed every route, but no further than this.
 const MOST_WINDOWS: usize = 60;
 
 pub struct Live {
@@ -31,7 +31,12 @@ impl Live {
     /// Drops what is too old to show.
     pub fn trim(recording: &mut Recording) {
         let windows = &recording.windows;
-        let last_burst = windows.iter().rposition(|window| window.probed_ns > 0).unwrap_or(usize::MAX);
+        let last_burst = windows
+            .iter()
+            .rposition(|window| {
+                window.probed_ns > 0 && window.routes.values().all(|route| route.requests > 0)
+            })
+            .unwrap_or(usize::MAX);
         let first = windows
             .len()
             .saturating_sub(SHOWN_WINDOWS)

@@ -121,7 +121,7 @@ fn set_measured_beside_projected(groups: &mut [Group], files: &[(PathBuf, Record
         {
             Some(found) => found.routes.iter().map(|r| (r.route.clone(), (r.share, r.warm_cpu_ns))).collect(),
             None => {
-                group.routes.iter().map(|r| (r.route.clone(), (r.requests as f64, r.net_cpu_ns()))).collect()
+                group.routes.iter().map(|r| (r.route.clone(), (r.request_rate, r.net_cpu_ns()))).collect()
             }
         }
     };

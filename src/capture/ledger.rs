@@ -54,6 +54,7 @@ pub(super) fn take_row(row: &[SharedHistogram], events: &[u32], knows_waiting: b
         requests: wall_ns.count(),
         probe_ns: row[column::COLUMN_PROBE_NS.0 as usize].take_sum(),
         waiting_ns: Some(row[column::COLUMN_WAITING_NS.0 as usize].take_sum()).filter(|_| knows_waiting),
+        untimed: row[column::COLUMN_UNTIMED.0 as usize].take_sum(),
         wall_ns,
         cpu_ns: meters[0].take(),
         counters: counters.filter(|(_, histogram)| histogram.count() > 0).collect(),

@@ -130,7 +130,7 @@ impl Programs {
         probes_settled
     );
 
-    arrays!(in_flight: AtomicU32, cpu_domains: AtomicU32, slowest: AtomicU64);
+    arrays!(untimed_routes: AtomicU32, in_flight: AtomicU32, cpu_domains: AtomicU32, slowest: AtomicU64);
 
     pub fn follow_switches(&mut self, on: bool) -> Result<()> {
         if on != self.switch.is_some() {

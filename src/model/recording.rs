@@ -147,6 +147,9 @@ pub struct Window {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RouteWindow {
     pub requests: u64,
+    /// More that started in a burst too short for this route, and were only counted.
+    #[serde(default)]
+    pub untimed: u64,
     /// The sum over the requests.
     pub probe_ns: u64,
     /// The sum over the requests, of the time for which they were ready and did not run.
@@ -159,10 +162,15 @@ pub struct RouteWindow {
 }
 
 impl RouteWindow {
+    pub fn counted(&self) -> f64 {
+        self.requests as f64 + self.untimed as f64
+    }
+
     pub fn merge(&mut self, other: &RouteWindow) {
         let before = if self.requests == 0 { Some(0) } else { self.waiting_ns };
         self.waiting_ns = before.zip(other.waiting_ns).map(|(all, more)| all.saturating_add(more));
         self.requests = self.requests.saturating_add(other.requests);
+        self.untimed = self.untimed.saturating_add(other.untimed);
         self.probe_ns = self.probe_ns.saturating_add(other.probe_ns);
         self.wall_ns.merge(&other.wall_ns);
         self.cpu_ns.merge(&other.cpu_ns);

@@ -15,8 +15,8 @@ pub fn size(estimate: Estimate) -> String {
 /// What a report opens with.
 pub fn finding(group: &Group) -> String {
     let title = &group.title;
-    let requests: f64 = group.routes.iter().map(|route| route.requests as f64).sum();
-    let cpu_ns: f64 = group.routes.iter().map(|route| route.net_cpu_ns() * route.requests as f64).sum();
+    let requests: f64 = group.routes.iter().map(|route| route.request_rate).sum();
+    let cpu_ns: f64 = group.routes.iter().map(|route| route.net_cpu_ns() * route.request_rate).sum();
     if requests == 0.0 {
         return format!("{title} has stacks only: no request was measured.");
     }

@@ -32,7 +32,7 @@ fn bursts_measure_a_share_and_wait_for_slow_requests(desk: &Desk) -> Result<()> 
         let per_second = number(&api["requests"]) * 1e9
             / number(&report["duration_ns"])
             / number(&report["measured_share"]);
-        assert!((1.0..1.1).contains(&(1.001 * number(&api["request_rate"]) / per_second)), "{api}");
+        assert!(1.001 * number(&api["request_rate"]) >= per_second && per_second > 0.0, "{api}");
         assert!(
             report["cpu"]["budget"]["share"] == 0.04 && number(&report["cpu"]["overhead"]) > 0.0,
             "{}",

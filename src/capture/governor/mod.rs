@@ -2,6 +2,9 @@
 //!
 //! It keeps an account. The target's CPU time pays in, and everything that we do draws on it. It only decides, and is
 //! told the time, so a simulation can test it. Times are nanoseconds, and rates are nanoseconds for each nanosecond.
+//!
+//! A burst that waits for slow routes is dear, and so rare. It is paid off over time, and meanwhile quick bursts time
+//! the other routes and only count the slow ones.
 
 use crate::model::Budget;
 use std::collections::VecDeque;
@@ -14,7 +17,8 @@ const HORIZON_NS: f64 = 15e9;
 const CYCLE_NS: f64 = 1e9;
 /// Requests that start this early in a burst show how long it must last.
 const EARLY_NS: f64 = 5e6;
-const SHORTEST_ADMISSION_NS: f64 = 15e6;
+/// A route with a request that takes longer than this is slow.
+pub const SHORTEST_ADMISSION_NS: f64 = 15e6;
 /// A burst's hits must cost at least this, and several times its attaching, or it would measure too little for its price.
 const LEAST_SPEND_NS: f64 = 3e6;
 const SPEND_OVER_ATTACHING: f64 = 3.0;
@@ -47,6 +51,8 @@ pub struct Reading {
     pub early_in_flight: u32,
     pub late_in_flight: u32,
     pub has_traffic: bool,
+    /// Some routes are slow, and some are not.
+    pub has_both_kinds: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -54,7 +60,10 @@ pub enum Order {
     /// Nothing to do for this long, unless a burst's last request ends.
     Wait(f64),
     /// With about this share of the workers.
-    Attach(f64),
+    Attach {
+        share: f64,
+        is_quick: bool,
+    },
     AdmitLate,
     Drain,
     Detach,
@@ -72,6 +81,7 @@ struct Burst {
     phase: Phase,
     began: Reading,
     share: f64,
+    is_quick: bool,
     attaching_ns: f64,
 }
 
@@ -88,8 +98,10 @@ pub struct Governor {
     pub slowdown: u64,
     burst: Option<Burst>,
     rested_ns: f64,
-    /// What the last burst cost, and what it would have with every worker.
-    last_ns: (f64, f64),
+    /// For the last full burst and the last quick one: what it cost, and what it would have with every worker.
+    last_ns: [(f64, f64); 2],
+    /// When the last full burst ended.
+    borrowed_ns: f64,
     /// The balance at which the next burst begins. It is random, so that bursts keep step with nothing.
     threshold_ns: f64,
     random: fastrand::Rng,
@@ -97,7 +109,8 @@ pub struct Governor {
 
 impl Governor {
     pub fn new(budget: Budget, end_ns: f64, random: fastrand::Rng) -> Governor {
-        let (balance_ns, settled, bills, load, burst, rested_ns, last_ns, threshold_ns) = Default::default();
+        let (balance_ns, settled, bills, load, burst, rested_ns, last_ns, borrowed_ns, threshold_ns) =
+            Default::default();
         Governor {
             budget,
             end_ns,
@@ -109,6 +122,7 @@ impl Governor {
             burst,
             rested_ns,
             last_ns,
+            borrowed_ns,
             threshold_ns,
             random,
         }
@@ -188,12 +202,13 @@ impl Governor {
     }
 
     /// `began` is from before the attaching, so that a burst pays for it.
-    pub fn attached(&mut self, began: Reading, now: Reading, share: f64) {
+    pub fn attached(&mut self, began: Reading, now: Reading, share: f64, is_quick: bool) {
         let attaching_ns = now.probing_ns - began.probing_ns;
         self.burst = Some(Burst {
             phase: Phase::Early,
             began: Reading { now_ns: now.now_ns, ..began },
             share,
+            is_quick,
             attaching_ns,
         });
     }
@@ -201,8 +216,11 @@ impl Governor {
     pub fn detached(&mut self, now: Reading) {
         if let Some(burst) = self.burst.take() {
             let spent_ns = now.probing_ns - burst.began.probing_ns;
-            self.last_ns = (spent_ns, spent_ns / burst.share);
-            self.threshold_ns = spent_ns * (self.random.f64() - 0.5) * 0.6;
+            self.last_ns[usize::from(burst.is_quick)] = (spent_ns, spent_ns / burst.share);
+            if !burst.is_quick {
+                self.borrowed_ns = now.now_ns;
+            }
+            self.threshold_ns = spent_ns.min(self.spare().max(0.0) * CYCLE_NS) * (self.random.f64() - 0.5);
             self.rested_ns = now.now_ns + SHORTEST_GAP_NS * (1.0 + self.random.f64());
         }
     }
@@ -230,7 +248,7 @@ impl Governor {
             Phase::Late => {
                 // Draining costs as much as admitting, so a burst admits for as long as its slowest requests take.
                 let worth_more = spent_ns < least_ns || now.early_in_flight > 0 && spent_ns < most_ns / 3.0;
-                if worth_more || self.balance(&now) > 0.0 {
+                if worth_more || !burst.is_quick && self.balance(&now) > 0.0 {
                     return Order::Wait((age_ns / 4.0).clamp(LOOK_AGAIN_NS / 3.0, LONGEST_SLEEP_NS / 4.0));
                 }
                 (Phase::Draining, Order::Drain)
@@ -244,18 +262,29 @@ impl Governor {
         order
     }
 
+    /// What is still owed for the last full burst, if half of what comes in goes to that. It is all paid by the end.
+    fn loan(&self, now: &Reading) -> f64 {
+        let left_ns = self.last_ns[0].0 - self.spare() / 2.0 * (now.now_ns - self.borrowed_ns);
+        if now.has_both_kinds { left_ns.min(self.spare() * (self.end_ns - now.now_ns)).max(0.0) } else { 0.0 }
+    }
+
     fn between_bursts(&self, now: &Reading) -> Order {
-        let spare = self.spare();
-        if spare <= 0.0 || self.credit(now) < self.last_ns.0.min(spare * HORIZON_NS / 2.0).max(LEAST_SPEND_NS)
-        {
+        let (spare, loan_ns) = (self.spare(), self.loan(now));
+        let affords = |kind: usize| {
+            self.credit(now) >= self.last_ns[kind].0.min(spare * HORIZON_NS / 2.0).max(LEAST_SPEND_NS)
+        };
+        let is_quick = now.has_both_kinds && (loan_ns > 0.0 || !affords(0));
+        if spare <= 0.0 || !affords(is_quick.into()) {
             return Order::Wait(LONGEST_SLEEP_NS);
         }
-        let wait_ns = ((self.threshold_ns - self.balance(now)) / spare).max(self.rested_ns - now.now_ns);
+        let wait_ns =
+            ((self.threshold_ns - self.balance(now) - loan_ns) / spare).max(self.rested_ns - now.now_ns);
         if wait_ns > 0.0 {
-            Order::Wait(wait_ns.max(1e6))
-        } else {
-            Order::Attach((spare * CYCLE_NS / self.last_ns.1).min(1.0))
+            return Order::Wait(wait_ns.max(LOOK_AGAIN_NS));
         }
+        let with_all_ns =
+            if is_quick && self.last_ns[1].1 > 0.0 { self.last_ns[1].1 } else { self.last_ns[0].1 };
+        Order::Attach { share: (spare * CYCLE_NS / with_all_ns).min(1.0), is_quick }
     }
 }
 

@@ -14,9 +14,11 @@ struct Proxy {
     overhead: f64,
     slowest_ms: f64,
     idle_ms: f64,
+    has_quick_routes: bool,
 }
 
-const BUSY: Proxy = Proxy { workers: 1.0, load: 1.0, overhead: 0.2, slowest_ms: 1.0, idle_ms: 0.0 };
+const BUSY: Proxy =
+    Proxy { workers: 1.0, load: 1.0, overhead: 0.2, slowest_ms: 1.0, idle_ms: 0.0, has_quick_routes: false };
 
 #[derive(Debug, Default)]
 struct Outcome {
@@ -33,7 +35,8 @@ fn simulate(proxy: Proxy, share: f64, seed: u64) -> Outcome {
     let mut governor = Governor::new(budget, f64::from(END_MS) * MS, fastrand::Rng::with_seed(seed));
     let (mut now, mut bill, mut outcome) = (Reading::default(), Bill::default(), Outcome::default());
     let (mut probed, mut closed_ms, mut wake_ns, mut totals) = (Some(1.0), None, 0.0, (0.0, 0.0));
-    governor.attached(now, now, 1.0);
+    governor.attached(now, now, 1.0, false);
+    let mut slowest_ms = proxy.slowest_ms;
     outcome.bursts.push((proxy.idle_ms, 0.0, 1.0));
     for ms in (1..=END_MS).map(f64::from) {
         let load = if ms > proxy.idle_ms { proxy.load * proxy.workers } else { 0.0 };
@@ -42,19 +45,21 @@ fn simulate(proxy: Proxy, share: f64, seed: u64) -> Outcome {
         now = Reading {
             now_ns: ms * MS,
             probing_ns: now.probing_ns + probing_ns,
-            early_in_flight: (ms < began_ms + 5.0 + proxy.slowest_ms).into(),
-            late_in_flight: closed_ms.is_none_or(|closed| ms < closed + proxy.slowest_ms).into(),
+            early_in_flight: (ms < began_ms + 5.0 + slowest_ms).into(),
+            late_in_flight: closed_ms.is_none_or(|closed| ms < closed + slowest_ms).into(),
             has_traffic: load > 0.0,
+            has_both_kinds: proxy.has_quick_routes,
         };
         governor.guess_load(load);
         let drained = probed.is_some() && now.late_in_flight == 0;
         match if now.now_ns >= wake_ns || drained { governor.decide(now) } else { Order::AdmitLate } {
             Order::Wait(ns) => wake_ns = now.now_ns + ns.min(1e9),
-            Order::Attach(wanted) => {
+            Order::Attach { share: wanted, is_quick } => {
+                slowest_ms = if is_quick { 1.0 } else { proxy.slowest_ms };
                 let (before, workers) = (now, (wanted * proxy.workers).ceil());
                 (now.probing_ns, probing_ns) = (now.probing_ns + workers * MS / 2.0, workers * MS / 2.0);
                 (probed, closed_ms) = (Some(workers / proxy.workers), None);
-                governor.attached(before, now, workers / proxy.workers);
+                governor.attached(before, now, workers / proxy.workers, is_quick);
                 outcome.bursts.push((ms, 0.0, workers / proxy.workers));
             }
             Order::AdmitLate => {}
@@ -88,7 +93,7 @@ proptest! {
     fn the_cost_stays_under_the_budget_and_most_of_it_is_used(
         workers in 1u32..200, load in 0.5..1.0, overhead in 0.05..0.5, slowest_ms in 1.0..3000.0, percent in 1.0..4.0, seed: u64,
     ) {
-        let proxy = Proxy { workers: f64::from(workers >> (seed % 8)).max(1.0), load, overhead, slowest_ms, idle_ms: 0.0 };
+        let proxy = Proxy { workers: f64::from(workers >> (seed % 8)).max(1.0), load, overhead, slowest_ms, idle_ms: 0.0, has_quick_routes: seed & 8 == 0 };
         let outcome = simulate(proxy, percent / 100.0, seed);
         prop_assert!((0.5..=1.0).contains(&(100.0 * outcome.cost_share / percent)), "{proxy:?} {outcome:?}");
     }
@@ -102,6 +107,16 @@ fn bursts_outlast_slow_requests_and_keep_no_rhythm() {
     let gaps: std::collections::HashSet<_> =
         quick.bursts.windows(2).map(|pair| (pair[1].0 - pair[0].0) as u64).collect();
     assert!(2 * gaps.len() > quick.bursts.len(), "{quick:?}");
+}
+
+#[test]
+fn quick_bursts_go_on_while_a_full_one_is_paid_off() {
+    let outcome = simulate(Proxy { slowest_ms: 100.0, has_quick_routes: true, ..BUSY }, 0.01, 1);
+    assert!(outcome.bursts.windows(2).all(|pair| pair[1].0 - pair[0].0 < 4000.0), "{outcome:?}");
+    assert!(
+        outcome.bursts.iter().filter(|burst| burst.1 >= 60.0).count() >= 2 && outcome.cut_short == 0,
+        "{outcome:?}"
+    );
 }
 
 #[test]

@@ -198,7 +198,7 @@ impl Session {
             governor.open_account(now, self.may_slow_sampling && self.probes.proxy.is_some());
             self.samplers.slow_down(governor.slowdown);
         }
-        self.tell_governor_attached(now);
+        self.tell_governor_attached(now, false);
         self.samplers.set_enabled(true);
         self.samplers.set_bursting(self.routes_need_probes());
         if let Some(command) = &mut self.command {
@@ -283,6 +283,7 @@ impl Session {
                 self.samples.span_ended(span.tid, span.span, route);
             }
             Record::Slow(raw) => {
+                self.probing.note_time(raw.route, raw.wall_ns);
                 let (route, ledger) = (self.routes.index(&self.programs, raw.route), &self.ledger);
                 self.window.slowest.push(slowest::decode(
                     &raw,

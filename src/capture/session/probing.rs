@@ -1,14 +1,14 @@
 //! Puts the request probes in and takes them out: for good, at the user's word, or in the governor's bursts.
 
 use super::Session;
-use crate::capture::governor::{Order, Reading};
+use crate::capture::governor::{Order, Reading, SHORTEST_ADMISSION_NS};
 use crate::capture::probes::abandon_requests;
 use crate::capture::programs::types::{admission, tally};
 use crate::host::clock::{now_ns, thread_cpu_ns};
 use crate::model::Loss;
 use crate::target::process;
 use anyhow::Result;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
@@ -27,6 +27,14 @@ pub struct Probing {
     /// Since the recording began, ours and the target's.
     attaching_ns: u64,
     has_traffic: bool,
+    /// By the kernel's number for each route seen since the last full burst began: whether it is slow.
+    slow_routes: BTreeMap<u32, bool>,
+}
+
+impl Probing {
+    pub fn note_time(&mut self, route: u32, wall_ns: u64) {
+        *self.slow_routes.entry(route).or_default() |= wall_ns as f64 > SHORTEST_ADMISSION_NS;
+    }
 }
 
 impl Session {
@@ -102,7 +110,18 @@ impl Session {
         self.probing.admitting_since_ns = Some(now_ns());
     }
 
-    fn attach_all(&mut self, chosen: Option<(BTreeSet<u32>, f64)>) {
+    fn attach_all(&mut self, chosen: Option<(BTreeSet<u32>, f64)>, is_quick: bool) {
+        for (&route, &is_slow) in &self.probing.slow_routes {
+            self.programs
+                .untimed_routes()
+                .get(route as usize)
+                .into_iter()
+                .for_each(|flag| flag.store((is_quick && is_slow).into(), SeqCst));
+        }
+        if !is_quick {
+            self.probing.slow_routes.clear();
+            self.forget_slowest();
+        }
         let (before, before_ns) = (self.reading(), thread_cpu_ns());
         (self.probing.attached, self.probing.chosen) = (true, chosen);
         let mut pids: Vec<u32> = self.probes.processes().collect();
@@ -116,12 +135,12 @@ impl Session {
         let stalls_ns = if self.programs.multi_attach { 0 } else { SLOW_DETACH_NS * pids.len() as u64 };
         self.charge_attaching(own_ns, (own_ns as f64 * TARGET_LOSS) as u64 + stalls_ns);
         self.begin_admitting();
-        self.tell_governor_attached(before);
+        self.tell_governor_attached(before, is_quick);
     }
 
-    pub(super) fn tell_governor_attached(&mut self, before: Reading) {
+    pub(super) fn tell_governor_attached(&mut self, before: Reading, is_quick: bool) {
         let (now, share) = (self.reading(), self.share());
-        self.governor.iter_mut().for_each(|governor| governor.attached(before, now, share));
+        self.governor.iter_mut().for_each(|governor| governor.attached(before, now, share, is_quick));
     }
 
     fn charge_attaching(&mut self, own_ns: u64, targets_ns: u64) {
@@ -147,6 +166,7 @@ impl Session {
         for request in left.iter().filter(|_| self.governor.is_some()) {
             let unfinished =
                 self.window.unfinished.entry(self.routes.index(&self.programs, request.route)).or_default();
+            self.probing.note_time(request.route, now - request.start_ns);
             unfinished.requests += 1;
             unfinished.wall_ns += now - request.start_ns;
             unfinished.cpu_ns += if request.cost.unknown & 1 == 0 { request.cost.value[0] } else { 0 };
@@ -166,7 +186,7 @@ impl Session {
         if !on {
             self.detach_all();
         } else if !self.probing.attached && self.governor.is_none() {
-            self.attach_all(None);
+            self.attach_all(None, false);
         }
     }
 
@@ -193,6 +213,9 @@ impl Session {
             early_in_flight: in_flight(admission::ADMIT_EARLY),
             late_in_flight: in_flight(admission::ADMIT_LATE),
             has_traffic: self.probing.has_traffic,
+            has_both_kinds: [true, false]
+                .iter()
+                .all(|kind| self.probing.slow_routes.values().any(|is_slow| is_slow == kind)),
         }
     }
 
@@ -215,7 +238,7 @@ impl Session {
             early_load.into_iter().for_each(|load| governor.guess_load(load));
             match governor.decide(now) {
                 Order::Wait(ns) => return Duration::from_nanos(ns as u64),
-                Order::Attach(share) => self.attach_all(self.choose(share)),
+                Order::Attach { share, is_quick } => self.attach_all(self.choose(share), is_quick),
                 Order::AdmitLate => self.programs.admit(admission::ADMIT_LATE),
                 Order::Drain => {
                     self.programs.admit(admission::ADMIT_NONE);
