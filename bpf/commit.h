@@ -115,6 +115,7 @@ __noinline int send_request(struct thread *t)
 	record.start_ns = t->request.start_ns;
 	record.end_ns = t->closing_ns;
 	record.cpu_ns = t->request.cost.value[0];
+	record.waiting_ns = t->request.waiting_ns;
 	record.moment = t->request.moment;
 	if (meter && !(t->request.cost.unknown >> meter & 1))
 		record.fills = t->request.cost.value[meter];

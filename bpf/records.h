@@ -267,6 +267,7 @@ struct request_record {
 	u64 start_ns;
 	u64 end_ns;
 	u64 cpu_ns;
+	u64 waiting_ns;
 	u64 moment; /* each span's nanoseconds, times the request's age in units of 1024 ns */
 	u32 tid;
 	s32 fills; /* lines fetched from beyond L3, or -1 */

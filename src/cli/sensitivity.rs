@@ -37,7 +37,7 @@ pub struct Args {
     /// How to take cache away
     #[arg(long, value_enum, default_value = "auto", ignore_case = true)]
     method: Method,
-    /// Stop if a pause, or the p99 of the disturbed process's requests, is longer than this
+    /// Stop if a pause, or the p99 time that requests spend running or waiting to run, is longer than this
     #[arg(long, value_name = "TIME", default_value = "500ms", value_parser = parse_duration)]
     max_latency: Duration,
     /// What each eviction reads [default: twice L3, and at least 64 MiB]

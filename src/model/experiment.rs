@@ -19,7 +19,7 @@ pub struct Experiment {
     pub latency: Latency,
 }
 
-/// The 99th percentile of the disturbed process's requests, from start to end.
+/// The 99th percentile of the disturbed process's requests, running or waiting to run.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Latency {
     pub before_ns: Option<u64>,

@@ -225,7 +225,7 @@ pub fn disturbance(found: &Sensitivity) -> Option<String> {
     });
     let slowed = latency.before_ns.zip(latency.worst_ns).map(|(before, worst)| {
         format!(
-            "Its p99 latency was {} before, and reached {}.",
+            "Its p99 latency, apart from time blocked, was {} before, and reached {}.",
             nanoseconds(before as f64),
             nanoseconds(worst as f64)
         )

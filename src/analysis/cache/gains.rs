@@ -8,7 +8,7 @@ use std::collections::HashMap;
 
 const MOST_FUNCTIONS: usize = 10;
 /// Parts of the names of the kernel's functions that run our probes.
-const PROBE_FRAMES: [&str; 5] = ["uprobe", "int3", "bpf_", "brk_handler", "_debug"];
+const PROBE_FRAMES: [&str; 5] = ["uprobe", "int3", "_cl_switch", "brk_handler", "_debug"];
 
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct FunctionGain {

@@ -48,7 +48,7 @@ impl Planted {
                 evicted: 105.0,
                 flushed: 100.0,
                 refill: 100.0,
-                sparse: index % 5 == 0,
+                sparse: index.is_multiple_of(5),
             },
             interrupted: Vec::new(),
             recovery: (0..120).map(&mut request).collect(),

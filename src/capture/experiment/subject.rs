@@ -27,6 +27,7 @@ pub struct Request {
     /// The mean time of its work. Requests overlap, so neither their starts nor their ends put their work in order.
     pub centre_ns: u64,
     pub cpu_ns: u64,
+    waiting_ns: u64,
     pub probe_ns: u64,
     pub fills: Option<u64>,
 }
@@ -69,9 +70,10 @@ impl Seen {
         }
     }
 
+    /// Time blocked is left out: an experiment adds none, and a long poll is no reason to stop.
     fn p99_ns(&self) -> Option<u64> {
         let times: Histogram =
-            self.requests.iter().map(|request| request.end_ns - request.start_ns).collect();
+            self.requests.iter().map(|request| request.cpu_ns + request.waiting_ns).collect();
         times.quantile(0.99).map(|ns| ns as u64)
     }
 }
@@ -119,6 +121,7 @@ impl Watch {
                     end_ns: raw.end_ns,
                     centre_ns: raw.start_ns + ((raw.moment / raw.cpu_ns.max(1)) << 10),
                     cpu_ns: raw.cpu_ns,
+                    waiting_ns: raw.waiting_ns,
                     probe_ns: raw.probe_ns.into(),
                     fills: raw.fills.try_into().ok(),
                 }),

@@ -91,7 +91,7 @@ impl Session {
         // Children are followed as they fork. Finding strangers means reading all of /proc.
         self.windows_closed += 1;
         if self.selection.is_open()
-            && (self.governor.is_none() || self.windows_closed % 10 == 0 || self.processes() == 0)
+            && (self.governor.is_none() || self.windows_closed.is_multiple_of(10) || self.processes() == 0)
         {
             let joined = self.adopt(self.selection.processes().unwrap_or_default());
             joined.into_iter().for_each(|pid| self.examine_or_count(pid));
