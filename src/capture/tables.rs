@@ -4,10 +4,11 @@ use super::programs::{Programs, types};
 use super::records::Plain;
 use crate::target::luajit::layout::{self, Layout};
 use crate::target::unwind::{Cfa, Rule};
-use crate::target::{AddressSpace, Binary};
+use crate::target::{AddressSpace, Binaries, Binary, Selection};
 use anyhow::Result;
 use libbpf_rs::{MapCore, MapFlags};
 use memmap2::{MmapMut, MmapOptions};
+use object::{Object, ObjectSection};
 use std::collections::{BTreeSet, HashMap};
 use std::os::fd::{AsFd, AsRawFd};
 use types::rule_kind as Kind;
@@ -39,6 +40,28 @@ pub struct Tables {
     /// Never reused, because BPF remembers searches by it.
     last_space: u32,
     pub notes: BTreeSet<String>,
+}
+
+/// Room for the unwind rows, which is fixed when the programs load. A row is eight bytes.
+pub fn rows_for(selection: &Selection) -> u32 {
+    const SPARE: u64 = 1 << 20;
+    const MOST: u64 = 8 << 20;
+    /// Half of what a row takes in `.eh_frame`, which leaves room for an upgrade to a second build.
+    const BYTES_PER_ROW: u64 = 3;
+    let pids = match selection {
+        Selection::Command(_) => return 3 * SPARE as u32,
+        Selection::All | Selection::Cgroup(_) => return MOST as u32,
+        Selection::Pids(_) | Selection::Name(_) => selection.processes().unwrap_or_default(),
+    };
+    let (mut binaries, mut sizes) = (Binaries::default(), HashMap::new());
+    for space in pids.into_iter().filter_map(|pid| AddressSpace::read(pid, &mut binaries)) {
+        for binary in space.binaries() {
+            sizes.entry(binary.id).or_insert_with(|| {
+                Some(binary.elf()?.section_by_name(".eh_frame")?.size().min(u32::MAX.into()))
+            });
+        }
+    }
+    (SPARE + sizes.into_values().flatten().sum::<u64>() / BYTES_PER_ROW).min(MOST) as u32
 }
 
 fn encode(rule: Rule) -> types::rule {

@@ -18,7 +18,7 @@ use super::targets::{Process, Targets};
 use super::trial::{check_host, plan};
 use super::uprobes::Closer;
 use super::workers::Workers;
-use super::{perf, slowest};
+use super::{perf, slowest, tables};
 use crate::host::Machine;
 use crate::host::clock::{now_ns, process_cpu_ns, thread_cpu_ns};
 use crate::model::units::figure;
@@ -95,9 +95,7 @@ impl Session {
         if let Some(why) = &plan.events[0].unavailable {
             bail!(Unsupported(format!("can't sample CPU time: {why}")));
         }
-        // Eight bytes each. A large Rust proxy needs about a million.
-        let many_programs = matches!(options.selection, Selection::All | Selection::Cgroup(_));
-        let unwind_rows = if many_programs { 8 << 20 } else { 3 << 20 };
+        let unwind_rows = tables::rows_for(&options.selection);
         let programs = Programs::load(counters::shape(&plan, options.max_routes + 1, unwind_rows))?;
         programs.fill_meter().store(plan.fill_meter().unwrap_or(0), SeqCst);
         let cpus = machine.online_cpus();
