@@ -147,7 +147,13 @@ fn routes(found: &Sensitivity) -> Block {
                 .chain(hosts.iter().map(on)),
         );
     }
-    Block::new("Projected cost of each route", table, &["For private data, under this mix of routes."])
+    Block::new(
+        "Projected cost of each route",
+        table,
+        &[
+            "For private data, under this mix of routes. A route that was too rare in the experiment is left out.",
+        ],
+    )
 }
 
 fn functions(found: &Sensitivity) -> Block {

@@ -248,7 +248,9 @@ impl Governor {
             Phase::Late => {
                 // Draining costs as much as admitting, so a burst admits for as long as its slowest requests take.
                 let worth_more = spent_ns < least_ns || now.early_in_flight > 0 && spent_ns < most_ns / 3.0;
-                if worth_more || !burst.is_quick && self.balance(&now) > 0.0 {
+                // A burst that has only some workers ends even so, to give the others their turn.
+                let can_go_on = !burst.is_quick && burst.share >= 1.0 && self.balance(&now) > 0.0;
+                if worth_more || can_go_on {
                     return Order::Wait((age_ns / 4.0).clamp(LOOK_AGAIN_NS / 3.0, LONGEST_SLEEP_NS / 4.0));
                 }
                 (Phase::Draining, Order::Drain)
@@ -284,7 +286,8 @@ impl Governor {
         }
         let with_all_ns =
             if is_quick && self.last_ns[1].1 > 0.0 { self.last_ns[1].1 } else { self.last_ns[0].1 };
-        Order::Attach { share: (spare * CYCLE_NS / with_all_ns).min(1.0), is_quick }
+        let purse_ns = spare * CYCLE_NS + self.balance(now).max(0.0) / 2.0;
+        Order::Attach { share: (purse_ns / with_all_ns).min(1.0), is_quick }
     }
 }
 

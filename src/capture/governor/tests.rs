@@ -123,6 +123,7 @@ fn quick_bursts_go_on_while_a_full_one_is_paid_off() {
 fn many_workers_take_turns_and_so_can_wait_for_slower_requests() {
     let outcome = simulate(Proxy { workers: 384.0, slowest_ms: 1000.0, ..BUSY }, 0.01, 1);
     let last = outcome.bursts[outcome.bursts.len() - 2];
+    assert!(outcome.bursts.len() > 6, "{outcome:?}");
     assert!(last.2 < 0.05 && last.1 >= 1000.0 && outcome.cut_short <= 2, "{outcome:?}");
 }
 
