@@ -16,3 +16,8 @@ pub fn write_tree<P: AsRef<Path>, T: AsRef<str>>(root: &Path, files: impl IntoIt
         std::fs::write(path, format!("{}\n", text.as_ref())).unwrap();
     }
 }
+
+/// From the standard normal distribution.
+pub fn normal(random: &mut fastrand::Rng) -> f64 {
+    (-2.0 * (1.0 - random.f64()).ln()).sqrt() * (std::f64::consts::TAU * random.f64()).cos()
+}

@@ -9,7 +9,10 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
 /// A percentile is given only with this many requests beyond it.
-const FEWEST_BEYOND: f64 = 10.0;
+pub const FEWEST_BEYOND: f64 = 10.0;
+/// Each with the share of requests beyond it.
+pub const PERCENTILES: [(&str, f64); 5] =
+    [("p50", 0.5), ("p90", 0.1), ("p99", 0.01), ("p99.9", 1e-3), ("p99.99", 1e-4)];
 const MOST_SLOW_OF_A_ROUTE: usize = 5;
 const MOST_COLUMNS: usize = 60;
 /// Beyond these, running time is mostly spent on misses.
@@ -83,9 +86,7 @@ impl Bottleneck {
 pub fn percentiles(times: &Histogram) -> BTreeMap<&'static str, Option<f64>> {
     let at =
         |beyond: f64| times.quantile(1.0 - beyond).filter(|_| times.count() as f64 * beyond >= FEWEST_BEYOND);
-    [("p50", 0.5), ("p90", 0.1), ("p99", 0.01), ("p99.9", 1e-3), ("p99.99", 1e-4)]
-        .map(|(name, beyond)| (name, at(beyond)))
-        .into()
+    PERCENTILES.map(|(name, beyond)| (name, at(beyond))).into()
 }
 
 #[derive(Debug, Serialize, JsonSchema)]

@@ -1,10 +1,12 @@
 //! Pure functions from recordings and profiles to results. The structs here are the JSON of `report`.
 
 mod cache;
+pub mod compare;
 mod costs;
 mod coverage;
 mod difference;
 mod functions;
+mod host;
 mod latency;
 mod live;
 mod memory;
@@ -19,6 +21,7 @@ pub use coverage::CpuAccount;
 pub use coverage::EventStatus;
 pub use difference::Scale;
 pub use functions::{FunctionCost, Hot};
+pub use host::{Departure, HostReport, Memory};
 pub use latency::{Bottleneck, Heatmap, Outlasted, Slow};
 pub use live::Live;
 pub use memory::Loads;

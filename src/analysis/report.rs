@@ -4,9 +4,10 @@ use super::cache::Sensitivity;
 use super::costs::{self, RouteCost};
 use super::coverage::{self, CpuAccount, EventReport, Lost, Stacks};
 use super::functions::{self, FunctionCost};
+use super::host::{self, Departure, Memory, Reading};
 use super::latency::{self, Heatmap, Outlasted, Slow};
 use super::memory::{self, Accesses, L3Report, Loads, Region};
-use super::statistics::ratio;
+use super::statistics::{ratio, ratio_at_one_mix};
 use super::workers::{self, Domain, Worker};
 use crate::model::{Host, LuaMode, Recording};
 use crate::profiles::{Profiles, Published};
@@ -31,6 +32,11 @@ pub struct RecordingReport {
     pub started_unix_ns: u64,
     pub duration_ns: f64,
     pub host: Host,
+    pub departures: Vec<Departure>,
+    /// Empty where the host has no sensors.
+    pub conditions: Vec<Reading>,
+    /// From `host --measure`.
+    pub memory: Option<Memory>,
     pub program: String,
     pub proxy: Option<String>,
     pub labels: BTreeMap<String, String>,
@@ -138,11 +144,9 @@ fn set_measured_beside_projected(groups: &mut [Group], files: &[(PathBuf, Record
                     continue;
                 };
                 let picked = base.iter().filter(|entry| route.is_none_or(|route| route == entry.0));
-                let pairs = picked.filter_map(|(name, &(weight, here))| {
-                    Some((weight * other.2.get(name)?.1, weight * here))
-                });
-                let (there, here) = pairs.fold((0.0, 0.0), |sums, pair| (sums.0 + pair.0, sums.1 + pair.1));
-                cost.measured_ratio = ratio(there, here);
+                cost.measured_ratio = ratio_at_one_mix(
+                    picked.filter_map(|(name, &(weight, here))| Some((weight, other.2.get(name)?.1, here))),
+                );
             }
         }
     }
@@ -180,6 +184,9 @@ impl RecordingReport {
             file: path.to_string_lossy().into(),
             started_unix_ns: meta.started_unix_ns,
             duration_ns,
+            departures: host::departures(&meta.host, profiles),
+            conditions: host::readings(recording),
+            memory: meta.memory.as_ref().map(|bench| Memory::of(bench, &meta.host)),
             host: meta.host,
             program: meta.program,
             proxy: meta.proxy,

@@ -1,6 +1,7 @@
 //! Order statistics and resampling.
 
 use crate::model::Estimate;
+use statrs::distribution::{ContinuousCDF, StudentsT};
 
 const RESAMPLES: usize = 200;
 
@@ -22,6 +23,33 @@ pub fn mean_and_error(values: impl Iterator<Item = f64> + Clone) -> Option<(f64,
     let count = values.clone().count() as f64;
     let mean = ratio(values.clone().sum(), count)?;
     Some((mean, ratio(values.map(|value| (value - mean).powi(2)).sum(), count * (count - 1.0))?.sqrt()))
+}
+
+/// What a standard error is multiplied by for a 95% interval.
+pub fn student(degrees: f64) -> f64 {
+    StudentsT::new(0.0, 1.0, degrees.clamp(1.0, 1e4)).map_or(f64::NAN, |t| t.inverse_cdf(0.975))
+}
+
+#[allow(dead_code)]
+/// The chance of a value this many standard errors above its mean.
+pub fn chance_above(errors: f64, degrees: f64) -> f64 {
+    StudentsT::new(0.0, 1.0, degrees.clamp(1.0, 1e4))
+        .ok()
+        .filter(|_| !errors.is_nan())
+        .map_or(1.0, |t| t.sf(errors))
+}
+
+pub fn mean_interval(values: &[f64]) -> Option<Estimate> {
+    let (mean, error) = mean_and_error(values.iter().copied())?;
+    let half = student(values.len() as f64 - 1.0) * error;
+    Some(Estimate::new(mean, mean - half, mean + half))
+}
+
+/// The ratio of two costs at one mix of routes. Each item is a route's weight, and its cost above and below.
+pub fn ratio_at_one_mix(routes: impl Iterator<Item = (f64, f64, f64)>) -> Option<f64> {
+    let (above, below) = routes
+        .fold((0.0, 0.0), |sums, (weight, above, below)| (sums.0 + weight * above, sums.1 + weight * below));
+    ratio(above, below)
 }
 
 /// The statistic of each of many bootstrap resamples. Seeded, so that a report is the same each time.

@@ -2,7 +2,8 @@
 
 use super::target::TargetArgs;
 use crate::capture::{Options, Rate, Session, Wanted};
-use crate::model::{Budget, Host, Meta};
+use crate::model::units::key;
+use crate::model::{Budget, Host, Meta, Setting, did_you_mean};
 use crate::profiles::Profiles;
 use anyhow::Result;
 use clap::value_parser;
@@ -25,17 +26,52 @@ pub struct CaptureArgs {
     /// Charge this counter to requests, beside the CPU's default counters
     #[arg(long, value_name = "EVENT")]
     count: Vec<String>,
-    /// A label to keep with the recording
-    #[arg(long, value_name = "K=V", value_parser = parse_label)]
-    label: Vec<(String, String)>,
-    /// This host's generation, where its CPU does not tell
-    #[arg(long, value_name = "NAME")]
-    generation: Option<String>,
+    #[command(flatten)]
+    description: DescriptionArgs,
     /// A folder with .build-id/ in it, for debug files that are not in /usr/lib/debug
     #[arg(long, value_name = "DIR")]
     debug_dir: Vec<PathBuf>,
     #[command(flatten)]
     pub target: TargetArgs,
+}
+
+/// What the user knows about the host and the run, and cachelens can't read.
+#[derive(clap::Args)]
+pub struct DescriptionArgs {
+    /// A label to keep with the recording
+    #[arg(long, value_name = "K=V", value_parser = parse_label)]
+    label: Vec<(String, String)>,
+    /// The host's generation, where its CPU does not tell
+    #[arg(long, value_name = "NAME")]
+    generation: Option<String>,
+    /// A setting of the host that another tool showed, like fabric_mhz=1333
+    #[arg(long, value_name = "NAME=VALUE", value_parser = parse_setting)]
+    setting: Vec<(String, Setting)>,
+}
+
+impl DescriptionArgs {
+    /// For a recording that starts now.
+    pub fn meta(&self, mut host: Host, profiles: &Profiles) -> Result<Meta> {
+        if let Some(name) = &self.generation {
+            host.generation = Some(profiles.generation(name)?.name.clone());
+        }
+        host.settings.extend(self.setting.iter().cloned());
+        Ok(Meta { host, labels: self.label.iter().cloned().collect(), ..Meta::fresh() })
+    }
+}
+
+fn parse_setting(text: &str) -> Result<(String, Setting), String> {
+    let pair = text.split_once('=').filter(|(_, value)| !value.trim().is_empty());
+    let (name, value) = pair
+        .map(|(name, value)| (key(name), value.trim()))
+        .ok_or("write it as NAME=VALUE, like fabric_mhz=1333")?;
+    if !Setting::NAMES.contains(&name.as_str()) {
+        return Err(format!("unknown setting `{name}`; {}", did_you_mean(&name, Setting::NAMES)));
+    }
+    if (name.ends_with("_mhz") || name.ends_with("_watts")) && value.parse::<f64>().is_err() {
+        return Err(format!("`{name}` is a bare number, without its unit"));
+    }
+    Ok((name, Setting::given(value)))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -61,10 +97,8 @@ pub struct Purpose<'a> {
 
 impl CaptureArgs {
     /// Checks everything that can be checked before the target is touched.
-    pub fn prepare(&self, mut host: Host, purpose: Purpose, profiles: &Profiles) -> Result<(Session, Meta)> {
-        if let Some(name) = &self.generation {
-            host.generation = Some(profiles.generation(name)?.name.clone());
-        }
+    pub fn prepare(&self, host: Host, purpose: Purpose, profiles: &Profiles) -> Result<(Session, Meta)> {
+        let meta = self.description.meta(host, profiles)?;
         let rate = self.frequency.map(Rate::Frequency).or(self.period.map(Rate::Period));
         let wanted = Wanted {
             sample: split_events(&self.event),
@@ -87,8 +121,7 @@ impl CaptureArgs {
             duration: purpose.duration,
         };
         options.selection.processes()?;
-        let session = Session::prepare(options, &host, profiles)?;
-        Ok((session, Meta { host, labels: self.label.iter().cloned().collect(), ..Meta::fresh() }))
+        Ok((Session::prepare(options, &meta.host, profiles)?, meta))
     }
 }
 

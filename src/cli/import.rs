@@ -1,6 +1,6 @@
-use super::capture::parse_label;
+use super::capture::DescriptionArgs;
 use super::output::{progress, say};
-use crate::model::{Host, Meta};
+use crate::model::Host;
 use crate::profiles::Profiles;
 use crate::store::{self, Writer};
 use anyhow::{Result, ensure};
@@ -27,21 +27,14 @@ pub struct Args {
     /// What folded stacks count, since they do not say
     #[arg(short, long, default_value = "samples")]
     event: String,
-    /// A label to keep with the recording
-    #[arg(long, value_name = "K=V", value_parser = parse_label)]
-    label: Vec<(String, String)>,
-    /// The generation of the host that was recorded
-    #[arg(long, value_name = "NAME")]
-    generation: Option<String>,
+    #[command(flatten)]
+    description: DescriptionArgs,
 }
 
 pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     let same = args.input.canonicalize().is_ok_and(|input| args.output.canonicalize().ok() == Some(input));
     ensure!(!same, "{} is the input, and would be lost; choose another name", args.output.display());
-    let generation =
-        args.generation.map(|name| profiles.generation(&name).map(|known| known.name.clone())).transpose()?;
-    let host = Host { cpu: "unknown CPU".into(), generation, ..Host::default() };
-    let meta = Meta { host, labels: args.label.into_iter().collect(), ..Meta::fresh() };
+    let meta = args.description.meta(Host { cpu: "unknown CPU".into(), ..Host::default() }, profiles)?;
     let mut writer = Writer::create(&args.output, args.force)?;
     fail_cleanly_on_abort(writer.path())?;
     progress("importing");

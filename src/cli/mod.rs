@@ -1,8 +1,10 @@
 //! One file for each command: parse, call, print.
 
 mod capture;
+mod compare;
 mod doctor;
 mod flamegraph;
+mod host;
 mod import;
 mod manual;
 mod output;
@@ -24,19 +26,21 @@ use clap::{Parser, Subcommand};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+const FAILED: u8 = 1;
 const BAD_INPUT: u8 = 2;
+const INCONCLUSIVE: u8 = 3;
 const UNSUPPORTED: u8 = 4;
 
 /// Measures what each request costs in a running proxy, and how much of that depends on cache
 #[derive(Parser)]
 #[command(
     version,
-    after_help = "Exit status: 0 done; 1 a check failed; 2 bad usage or input; 4 this host or these privileges can't do it"
+    after_help = "Exit status: 0 done, or the gate passed; 1 the gate or a check failed; 2 bad usage or input; 3 the gate is inconclusive; 4 this host or these privileges can't do it"
 )]
 struct Cli {
     #[command(subcommand)]
     command: Command,
-    /// A folder whose hosts/, proxies/ and events/ add to or replace the built-in profiles
+    /// A folder whose hosts/, proxies/, events/ and policies/ add to or replace the built-in profiles
     #[arg(long, global = true, value_name = "DIR")]
     profiles: Option<PathBuf>,
 }
@@ -49,6 +53,8 @@ enum Command {
     Sensitivity(sensitivity::Args),
     Report(report::Args),
     Flamegraph(flamegraph::Args),
+    Compare(compare::Args),
+    Host(host::Args),
     Import(import::Args),
     Restore(restore::Args),
     Completions(manual::CompletionsArgs),
@@ -61,6 +67,8 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
     let profiles = Profiles::load(cli.profiles.as_deref())?;
     match cli.command {
         Command::Doctor(args) => return doctor::run(args, &profiles),
+        Command::Compare(args) => return compare::run(args, &profiles),
+        Command::Host(args) => host::run(args, &profiles),
         Command::Record(args) => record::run(args, &profiles),
         Command::Sensitivity(args) => sensitivity::run(args, &profiles),
         Command::Report(args) => report::run(args, profiles),

@@ -17,5 +17,7 @@ fn check<T: JsonSchema>(name: &str) {
 #[test]
 fn the_schemas_are_current() {
     check::<crate::analysis::Report>("report");
+    check::<crate::analysis::compare::Comparison>("compare");
+    check::<crate::analysis::HostReport>("host");
     check::<super::doctor::Diagnosis>("doctor");
 }

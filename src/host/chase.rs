@@ -18,6 +18,13 @@ pub fn small_pages(bytes: usize) -> io::Result<MmapMut> {
     Ok(memory)
 }
 
+/// Untouched, and in huge pages where the kernel allows, so that few loads wait for a page walk.
+pub fn huge_pages(bytes: usize) -> io::Result<MmapMut> {
+    let memory = MmapMut::map_anon(bytes)?;
+    let _ = memory.advise(Advice::HugePage);
+    Ok(memory)
+}
+
 /// Loads any line of `memory` at random, each after the last, and returns the nanoseconds for a load.
 pub fn random_loads(memory: &[u8], loads: u32) -> f32 {
     let (lines, mut state, start) = ((memory.len() / LINE) as u64, fastrand::u64(..), now_ns());
@@ -49,13 +56,17 @@ impl Chase {
 
     /// `bytes` of lines, each of which is the first of `spacing`.
     pub fn spread(bytes: usize, spacing: usize) -> io::Result<Chase> {
-        let (mut memory, stride) = (small_pages(bytes * spacing)?, spacing * LINE);
+        Ok(Chase::over(small_pages(bytes * spacing)?, spacing))
+    }
+
+    pub fn over(mut memory: MmapMut, spacing: usize) -> Chase {
+        let stride = spacing * LINE;
         let mut order: Vec<usize> = (0..memory.len()).step_by(stride).collect();
         fastrand::Rng::with_seed(1).shuffle(&mut order);
         for (&from, to) in order.iter().zip(order.iter().cycle().skip(1)) {
             memory[from..from + 8].copy_from_slice(&to.to_ne_bytes());
         }
-        Ok(Chase { memory, stride })
+        Chase { memory, stride }
     }
 
     pub fn bytes(&self) -> u64 {

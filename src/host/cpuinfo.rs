@@ -2,14 +2,17 @@
 
 use crate::model::CpuId;
 
+/// Of the first CPU.
+pub fn field<'t>(text: &'t str, name: &str) -> Option<&'t str> {
+    text.lines()
+        .filter_map(|line| line.split_once(':'))
+        .find(|(key, _)| key.trim() == name)
+        .map(|f| f.1.trim())
+}
+
 /// The first CPU's model name, where there is one, and its identity.
 pub fn parse(text: &str) -> (Option<String>, CpuId) {
-    let field = |name: &str| {
-        text.lines()
-            .filter_map(|line| line.split_once(':'))
-            .find(|(key, _)| key.trim() == name)
-            .map(|f| f.1.trim())
-    };
+    let field = |name: &str| field(text, name);
     let number = |name| match field(name)?.strip_prefix("0x") {
         Some(hex) => u32::from_str_radix(hex, 16).ok(),
         None => field(name)?.parse().ok(),

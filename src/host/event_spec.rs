@@ -79,14 +79,6 @@ impl Machine {
         self.names_in(DEVICES)
     }
 
-    fn names_in(&self, dir: &str) -> Vec<String> {
-        let entries = std::fs::read_dir(self.path(dir)).into_iter().flatten().flatten();
-        let mut names: Vec<String> =
-            entries.map(|entry| entry.file_name().to_string_lossy().into()).collect();
-        names.sort();
-        names
-    }
-
     pub fn pmu_file(&self, pmu: &str, file: &str) -> Option<String> {
         self.read(&format!("{DEVICES}/{pmu}/{file}"))
     }

@@ -1,12 +1,17 @@
 //! What this machine is, and what its kernel offers.
 
+mod bandwidth;
 pub mod chase;
 pub mod clock;
 pub mod cpuinfo;
 pub mod event_spec;
+mod hsmp;
 pub mod kernel;
+pub mod measure;
 pub mod planted;
 pub mod scheduling;
+pub mod sensors;
+mod settings;
 mod topology;
 
 use crate::model::{CpuId, Host, units::parse_ranges};
@@ -36,6 +41,15 @@ impl Machine {
         std::fs::read_to_string(self.path(path)).ok().map(|text| text.trim().to_owned())
     }
 
+    /// Sorted. Empty if the folder is absent.
+    pub fn names_in(&self, dir: &str) -> Vec<String> {
+        let entries = std::fs::read_dir(self.path(dir)).into_iter().flatten().flatten();
+        let mut names: Vec<String> =
+            entries.map(|entry| entry.file_name().to_string_lossy().into()).collect();
+        names.sort();
+        names
+    }
+
     pub fn cpu_list(&self, path: &str) -> Option<Vec<u32>> {
         parse_ranges(&self.read(path)?)
     }
@@ -60,6 +74,7 @@ impl Machine {
             microarchitecture,
             ..topology::read(self)
         };
+        host.settings = settings::read(self, &host, &hsmp::Hsmp::open(self));
         if let [only] = candidate_generations(&host, profiles)[..] {
             host.generation = Some(only.into());
         }

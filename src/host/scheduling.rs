@@ -14,6 +14,32 @@ pub fn pin_to(cpu: u32) -> io::Result<()> {
     checked(unsafe { libc::sched_setaffinity(0, mask.len() * 8, mask.as_ptr().cast()) })
 }
 
+/// The CPUs that the calling thread may use.
+pub fn allowed_cpus() -> io::Result<Vec<u32>> {
+    let mut mask = [0u64; 128];
+    // SAFETY: the mask has the stated size.
+    checked(unsafe { libc::sched_getaffinity(0, size_of_val(&mask), mask.as_mut_ptr().cast()) })?;
+    Ok((0..64 * mask.len() as u32).filter(|cpu| mask[*cpu as usize / 64] >> (cpu % 64) & 1 == 1).collect())
+}
+
+/// Puts the pages on one NUMA node as they are first touched.
+pub fn bind_to_node(memory: &mut [u8], node: u32) -> io::Result<()> {
+    let mut mask = vec![0u64; node as usize / 64 + 2];
+    mask[node as usize / 64] = 1 << (node % 64);
+    // SAFETY: the range is ours, and the mask has the stated number of bits.
+    checked(unsafe {
+        libc::syscall(
+            libc::SYS_mbind,
+            memory.as_mut_ptr(),
+            memory.len(),
+            libc::MPOL_BIND,
+            mask.as_ptr(),
+            64 * mask.len(),
+            0,
+        ) as i32
+    })
+}
+
 /// The lowest real-time priority, which is above every ordinary task.
 pub fn take_realtime_priority() -> io::Result<()> {
     // SAFETY: the parameter is valid for the call.

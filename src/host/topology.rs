@@ -1,7 +1,7 @@
 //! Cores and caches, from sysfs.
 
 use super::Machine;
-use crate::model::{Host, L3Domain, units::parse_size};
+use crate::model::{Host, L3Domain, NumaNode, units::parse_size};
 use std::collections::BTreeSet;
 
 /// A host with only its topology filled in.
@@ -33,8 +33,22 @@ pub fn read(machine: &Machine) -> Host {
             }
         }
     }
+    for name in machine.names_in("sys/devices/system/node") {
+        let id = name.strip_prefix("node").and_then(|id| id.parse().ok());
+        let cpus = machine.cpu_list(&format!("sys/devices/system/node/{name}/cpulist"));
+        host.numa_nodes.extend(id.zip(cpus).map(|(id, cpus)| NumaNode { id, cpus }));
+    }
+    host.numa_nodes.sort_by_key(|node| node.id);
     let known = |count: usize| (count > 0).then_some(count as u32);
     Host { sockets: known(sockets.len()), cores: known(cores.len()), threads: known(cpus.len()), ..host }
+}
+
+pub fn l1_data_bytes(machine: &Machine, cpu: u32) -> Option<u64> {
+    let read = |index: u32, name| {
+        machine.read(&format!("sys/devices/system/cpu/cpu{cpu}/cache/index{index}/{name}"))
+    };
+    let index = (0..8).find(|&index| read(index, "type").as_deref() == Some("Data"))?;
+    parse_size(&read(index, "size")?).ok()
 }
 
 #[cfg(test)]

@@ -42,6 +42,11 @@ impl Histogram {
         self.buckets.iter().map(|(&bucket, &count)| (middle(bucket), count))
     }
 
+    /// Of the bucket that holds this value.
+    pub fn width_at(value: u64) -> f64 {
+        (1u64 << value.max(1).ilog2().saturating_sub(5)) as f64
+    }
+
     pub fn sum(&self) -> u64 {
         self.sum
     }

@@ -1,5 +1,6 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 
 /// The machine that a recording was made on.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -16,6 +17,105 @@ pub struct Host {
     pub l2_bytes: Option<u64>,
     /// As advertised. A guest often gets much less.
     pub l3_domains: Vec<L3Domain>,
+    #[serde(default)]
+    pub numa_nodes: Vec<NumaNode>,
+    #[serde(default)]
+    pub settings: BTreeMap<String, Setting>,
+}
+
+impl Host {
+    /// All that is known and could set this host apart from another, by name.
+    pub fn facts(&self) -> BTreeMap<String, String> {
+        let text = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
+        let count = |count: Option<u32>| count.map(|count| count.to_string());
+        let size = |size: Option<u64>| size.map(|size| super::units::bytes(size as f64));
+        let shape = [
+            ("cpu", text(&self.cpu)),
+            ("generation", self.generation.clone()),
+            ("kernel", text(&self.kernel)),
+            ("sockets", count(self.sockets)),
+            ("cores", count(self.cores)),
+            ("threads", count(self.threads)),
+            ("l2", size(self.l2_bytes)),
+            ("l3", size(self.l3_bytes())),
+        ];
+        let settings = self.settings.iter().map(|(name, setting)| (name.as_str(), setting.value.clone()));
+        shape
+            .into_iter()
+            .chain(settings)
+            .filter_map(|(name, value)| Some((name.to_owned(), value?)))
+            .collect()
+    }
+
+    pub fn l3_bytes(&self) -> Option<u64> {
+        self.l3_domains.iter().map(|domain| domain.bytes).reduce(u64::saturating_add)
+    }
+}
+
+/// A choice of the firmware or the kernel that bears on speed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Setting {
+    pub value: Option<String>,
+    /// Why it is unknown.
+    pub reason: Option<String>,
+    /// The user gave it, and cachelens did not read it.
+    pub given: bool,
+}
+
+impl Setting {
+    pub const NAMES: [&str; 16] = [
+        "bios",
+        "boost",
+        "c_states",
+        "determinism",
+        "fabric_mhz",
+        "governor",
+        "huge_pages",
+        "memory_encryption",
+        "memory_mhz",
+        "microcode",
+        "numa_per_socket",
+        "power_limit_watts",
+        "product",
+        "smt",
+        "transparent_huge_pages",
+        "vendor",
+    ];
+
+    pub fn given(value: &str) -> Setting {
+        Setting { value: Some(value.into()), reason: None, given: true }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct NumaNode {
+    pub id: u32,
+    pub cpus: Vec<u32>,
+}
+
+/// What the host's sensors said over one window. Each is null where there is no sensor.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Conditions {
+    /// The mean clock of some CPUs.
+    pub mhz: Option<f64>,
+    /// Of all sockets.
+    pub watts: Option<f64>,
+    /// Of the hottest socket.
+    pub celsius: Option<f64>,
+}
+
+/// What `host --measure` found. Each list holds repeats of one measurement.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct MemoryBench {
+    /// The nanoseconds for a load that waits for the one before it, by the bytes that it roams over.
+    pub ladder: BTreeMap<u64, Vec<f64>>,
+    pub l1_bytes: Option<u64>,
+    /// The same, by the node of the CPU and then of the memory.
+    pub numa: BTreeMap<u32, BTreeMap<u32, Vec<f64>>>,
+    /// Bytes a second, by kernel.
+    pub bandwidth: BTreeMap<String, Vec<f64>>,
+    pub threads: u32,
+    pub array_bytes: u64,
 }
 
 /// CPUs that share one L3 cache.

@@ -1,5 +1,6 @@
 //! Plain data. Imports nothing else in the crate.
 
+mod band;
 mod error;
 mod estimate;
 mod experiment;
@@ -8,19 +9,22 @@ mod host;
 mod latency;
 mod loss;
 mod memory;
+mod outside;
 mod recording;
 mod stack;
 pub mod units;
 
+pub use band::Band;
 pub use error::{IDLE_PROXY, Unsupported, did_you_mean};
 pub use estimate::Estimate;
 pub use experiment::{
     Bin, Canary, Experiment, Footprint, Latency, Method, Observation, Rejection, Round, Rung, Step,
 };
 pub use histogram::Histogram;
-pub use host::{CpuId, Host, L3Domain};
+pub use host::{Conditions, CpuId, Host, L3Domain, MemoryBench, NumaNode, Setting};
 pub use latency::{SlowRequest, Unfinished, WorkerWindow};
 pub use loss::Loss;
 pub use memory::{Access, L3Traffic, Source, StallFormula};
+pub use outside::{Amount, OutsideFigure};
 pub use recording::{Batch, Budget, Event, EventUse, Indirect, Meta, Recording, RouteWindow, Sample, Window};
 pub use stack::{Cut, Frame, FrameKind, Interner, LuaMode, Stack};

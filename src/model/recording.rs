@@ -1,8 +1,8 @@
 //! What a recording holds. The field names are the file format: add with `#[serde(default)]`, never rename.
 
 use super::{
-    Access, Experiment, Frame, Histogram, Host, L3Traffic, Loss, LuaMode, Observation, Round, SlowRequest,
-    Stack, StallFormula, Unfinished, WorkerWindow,
+    Access, Conditions, Experiment, Frame, Histogram, Host, L3Traffic, Loss, LuaMode, MemoryBench,
+    Observation, Round, SlowRequest, Stack, StallFormula, Unfinished, WorkerWindow,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -36,6 +36,8 @@ pub struct Meta {
     /// A sample has a route only if its request was measured.
     #[serde(default)]
     pub routes_need_probes: bool,
+    #[serde(default)]
+    pub memory: Option<MemoryBench>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -142,6 +144,19 @@ pub struct Window {
     pub unfinished: BTreeMap<u32, Unfinished>,
     #[serde(default)]
     pub workers: Vec<WorkerWindow>,
+    #[serde(default)]
+    pub conditions: Conditions,
+}
+
+impl Window {
+    /// The time that the measured requests stand for: the probed time, with its share of any wait for traffic.
+    pub fn measured_ns<'w>(windows: impl Iterator<Item = &'w Window> + Clone) -> f64 {
+        let total = |field: fn(&Window) -> u64| {
+            windows.clone().fold(0.0, |total, window| total + field(window) as f64)
+        };
+        let (all, idle) = (total(|window| window.duration_ns), total(|window| window.idle_ns));
+        total(|window| window.probed_ns) * if all > idle { all / (all - idle) } else { 1.0 }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -323,10 +338,8 @@ impl Recording {
         }
     }
 
-    /// The time that the measured requests stand for: the probed time, with its share of any wait for traffic.
     pub fn measured_ns(&self) -> f64 {
-        let (all, idle) = (self.total(|window| window.duration_ns), self.total(|window| window.idle_ns));
-        self.total(|window| window.probed_ns) * if all > idle { all / (all - idle) } else { 1.0 }
+        Window::measured_ns(self.windows.iter())
     }
 
     pub fn route_of(&self, sample: &Sample) -> Option<&str> {

@@ -17,6 +17,13 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
     }
 }
 
+/// The name of a metric, a setting or a column, however its case and its gaps were typed.
+pub fn key(text: &str) -> String {
+    let words =
+        text.split(|c: char| c.is_whitespace() || c == '-' || c == '_').filter(|word| !word.is_empty());
+    words.collect::<Vec<_>>().join("_").to_lowercase()
+}
+
 /// A list such as `0-11,16-27`.
 pub fn parse_ranges(text: &str) -> Option<Vec<u32>> {
     let mut all = Vec::new();

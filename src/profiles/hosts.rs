@@ -1,8 +1,8 @@
 //! Host generations.
 
 use super::Profile;
-use crate::model::did_you_mean;
-use crate::model::units::parse_size;
+use crate::model::units::{bytes, parse_size};
+use crate::model::{Setting, did_you_mean};
 use anyhow::{Result, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -47,6 +47,9 @@ pub struct Generation {
     base_ghz: Option<Figure<f64>>,
     boost_ghz: Option<Figure<f64>>,
     tdp_watts: Option<Figure<f64>>,
+    /// By setting: its value, or `same as` and another setting.
+    #[serde(default)]
+    expected: BTreeMap<String, Figure<String>>,
     /// By what was measured.
     #[serde(default)]
     published: BTreeMap<String, Figure<String>>,
@@ -101,6 +104,30 @@ impl Generation {
         })
     }
 
+    /// What a host of this generation should have, by the names of `Host::facts`, each with its source.
+    pub fn expectations(&self) -> BTreeMap<&str, (String, &str)> {
+        fn entry<'g, T>(
+            of: &'g Generation,
+            figure: Option<&Figure<T>>,
+            spell: fn(&T) -> String,
+        ) -> Option<(String, &'g str)> {
+            let figure = figure.filter(|figure| !figure.unconfirmed)?;
+            Some((spell(&figure.value), of.sources.get(&figure.source)?))
+        }
+        let size = |size: &Size| bytes(size.0 as f64);
+        let built = [
+            ("cores", entry(self, Some(&self.cores), u32::to_string)),
+            ("threads", entry(self, Some(&self.threads), u32::to_string)),
+            ("l2", entry(self, self.l2_per_core.as_ref(), size)),
+            ("l3", entry(self, self.l3_total.as_ref(), size)),
+        ];
+        let set = self
+            .expected
+            .iter()
+            .map(|(name, figure)| (name.as_str(), entry(self, Some(figure), String::clone)));
+        built.into_iter().chain(set).filter_map(|(name, found)| Some((name, found?))).collect()
+    }
+
     /// A host with no profile, as `cores=256,l2=1MB,l3=512MB` with perhaps `threads`, `l3-domains` and `name`.
     pub fn what_if(text: &str) -> Result<Generation, String> {
         const KEYS: [&str; 6] = ["name", "cores", "threads", "l2", "l3", "l3-domains"];
@@ -152,6 +179,7 @@ impl Generation {
             base_ghz: None,
             boost_ghz: None,
             tdp_watts: None,
+            expected: BTreeMap::new(),
             published: BTreeMap::new(),
             sources: BTreeMap::new(),
         })
@@ -177,8 +205,16 @@ impl Profile for Generation {
         let cited = (counts.into_iter().flatten().map(|figure| &figure.source))
             .chain(sizes.into_iter().flatten().map(|figure| &figure.source))
             .chain(rates.into_iter().flatten().map(|figure| &figure.source))
-            .chain(self.published.values().map(|figure| &figure.source))
+            .chain(self.published.values().chain(self.expected.values()).map(|figure| &figure.source))
             .chain([&self.cpu.source]);
+        let compared = self.expected.values().filter_map(|figure| figure.value.strip_prefix("same as "));
+        for name in self.expected.keys().map(String::as_str).chain(compared) {
+            ensure!(
+                Setting::NAMES.contains(&name),
+                "unknown setting `{name}` in [expected]; {}",
+                did_you_mean(name, Setting::NAMES)
+            );
+        }
         for source in cited {
             ensure!(self.sources.contains_key(source), "the source `{source}` is missing from [sources]");
         }

@@ -2,10 +2,13 @@
 
 mod events;
 mod hosts;
+mod policies;
 mod proxies;
+mod syntax;
 
 pub use events::{EventDef, EventProfile, L3Events};
 pub use hosts::{Generation, Published, Sharing};
+pub use policies::{Policy, Rule, Within};
 pub use proxies::{Action, Key, Probe, Proxy, RouteSource, StatusSource};
 
 use crate::model::{CpuId, did_you_mean};
@@ -32,12 +35,13 @@ pub struct Profiles {
     pub generations: Vec<Generation>,
     pub proxies: Vec<Proxy>,
     events: Vec<EventProfile>,
+    policies: Vec<Policy>,
 }
 
 impl Profiles {
     pub fn load(overrides: Option<&Path>) -> Result<Profiles> {
         if let Some(dir) = overrides {
-            let folders = [Generation::FOLDER, Proxy::FOLDER, EventProfile::FOLDER];
+            let folders = [Generation::FOLDER, Proxy::FOLDER, EventProfile::FOLDER, Policy::FOLDER];
             ensure!(
                 folders.iter().any(|folder| dir.join(folder).is_dir()),
                 "{} holds no profiles; --profiles takes a folder with one of these in it: {}/",
@@ -49,6 +53,7 @@ impl Profiles {
             generations: load_kind(overrides)?,
             proxies: load_kind(overrides)?,
             events: load_kind(overrides)?,
+            policies: load_kind(overrides)?,
         })
     }
 
@@ -63,13 +68,12 @@ impl Profiles {
 
     /// A proxy by its name, or from a file.
     pub fn proxy(&self, name: &str) -> Result<Proxy> {
-        match self.proxies.iter().find(|proxy| proxy.name.eq_ignore_ascii_case(name)) {
-            Some(proxy) => Ok(proxy.clone()),
-            None if name.contains(['/', '.']) => read_file(Path::new(name)),
-            None => {
-                bail!("unknown proxy `{name}`; {}", did_you_mean(name, self.proxies.iter().map(|p| &p.name)))
-            }
-        }
+        named_or_read(name, "proxy", &self.proxies, |proxy| &proxy.name)
+    }
+
+    /// A policy by its name, or from a file.
+    pub fn policy(&self, name: &str) -> Result<Policy> {
+        named_or_read(name, "policy", &self.policies, |policy| &policy.name)
     }
 
     /// This CPU's events, on top of those that are safe everywhere.
@@ -87,6 +91,19 @@ impl Profiles {
     pub fn event_names(&self) -> Vec<&str> {
         let names = self.events.iter().flat_map(|p| p.events.keys().chain(&p.sample).chain(&p.count));
         names.map(String::as_str).collect()
+    }
+}
+
+fn named_or_read<P: Profile + Clone>(
+    name: &str,
+    kind: &str,
+    known: &[P],
+    name_of: fn(&P) -> &String,
+) -> Result<P> {
+    match known.iter().find(|profile| name_of(profile).eq_ignore_ascii_case(name)) {
+        Some(profile) => Ok(profile.clone()),
+        None if name.contains(['/', '.']) || Path::new(name).is_file() => read_file(Path::new(name)),
+        None => bail!("unknown {kind} `{name}`; {}", did_you_mean(name, known.iter().map(name_of))),
     }
 }
 
@@ -124,8 +141,7 @@ fn read_file<P: Profile>(path: &Path) -> Result<P> {
 
 fn parse<P: Profile>(path: &Path, bytes: &[u8]) -> Result<P> {
     let parsed = || -> Result<P> {
-        let text = str::from_utf8(bytes).map_err(|_| anyhow!("it is not UTF-8 text; save it as UTF-8"))?;
-        let mut profile: P = toml::from_str(text.trim_start_matches('\u{feff}'))?;
+        let mut profile: P = syntax::parse(bytes)?;
         profile.finish(&stem(path))?;
         Ok(profile)
     };
@@ -157,7 +173,9 @@ mod tests {
         let error = with_file("proxies/mine.toml", "title = 'x'\nprobs = []").err().unwrap();
         let error = format!("{error:#}");
         assert!(
-            error.contains("mine.toml") && error.contains("line 2") && error.contains("probs"),
+            error.contains("mine.toml")
+                && error.contains("line 2")
+                && error.contains("`probs`; did you mean `probes`?"),
             "{error}"
         );
     }

@@ -1,4 +1,4 @@
-//! The geometry of a sensitivity curve. `report.html` draws it.
+//! The geometry of a sensitivity curve. `templates/report.html` draws it.
 
 use crate::analysis::Sensitivity;
 use crate::model::units::{bytes, figure};

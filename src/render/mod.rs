@@ -2,9 +2,13 @@
 
 mod cache;
 mod chart;
+pub mod compare;
 pub mod flamegraph;
+pub mod host;
 pub mod html;
+pub mod junit;
 mod latency;
+mod page;
 pub mod pprof;
 mod samples;
 mod sentences;

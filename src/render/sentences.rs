@@ -17,7 +17,9 @@ pub fn finding(group: &Group) -> String {
     let title = &group.title;
     let requests: f64 = group.routes.iter().map(|route| route.request_rate).sum();
     let cpu_ns: f64 = group.routes.iter().map(|route| route.net_cpu_ns() * route.request_rate).sum();
-    if requests == 0.0 {
+    if group.routes.is_empty() && group.functions.is_empty() {
+        return format!("{title} has no requests and no stacks.");
+    } else if requests == 0.0 {
         return format!("{title} has stacks only: no request was measured.");
     }
     let cost = format!("{title} spends {} of CPU on the average request", nanoseconds(cpu_ns / requests));

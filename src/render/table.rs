@@ -47,7 +47,8 @@ impl Table {
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         const WIDEST: usize = 200;
-        let lines = || std::iter::once(&self.head).chain(&self.rows);
+        let head = Some(&self.head).filter(|head| head.iter().any(|name| !name.is_empty()));
+        let lines = || head.into_iter().chain(&self.rows);
         let width = |column: usize| {
             lines().filter_map(|line| line.get(column)).map(|cell| cell.chars().count()).max()
         };

@@ -31,7 +31,7 @@ fn heatmap(heat: &Heat) -> String {
     )
 }
 
-fn block(block: &Block) -> String {
+pub(super) fn block(block: &Block) -> String {
     let table = block.table.as_ref().map(ToString::to_string).unwrap_or_default();
     let notes: String = block.notes.iter().map(|note| format!("  {note}\n")).collect();
     format!("\n{}\n{table}{notes}", block.title)

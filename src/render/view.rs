@@ -54,7 +54,14 @@ impl View {
                 .iter()
                 .filter_map(|&index| latency::heat(&report.recordings[index]))
                 .collect(),
-            samples: super::samples::blocks(group, report),
+            samples: (super::samples::blocks(group, report).into_iter())
+                .chain(
+                    group
+                        .recordings
+                        .iter()
+                        .flat_map(|&index| super::host::of_recording(&report.recordings[index])),
+                )
+                .collect(),
             sensitivity: group.sensitivity.iter().flat_map(cache::blocks).collect(),
             gaps: group.recordings.iter().map(|&index| gaps(&report.recordings[index])).collect(),
         };

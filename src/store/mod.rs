@@ -1,6 +1,7 @@
 //! The recording file. `docs/recording.md` describes the format.
 
 mod import;
+pub mod outside;
 mod reader;
 mod writer;
 

@@ -2,9 +2,11 @@
 
 mod browser;
 mod budget;
+mod compare;
 mod errors;
 mod events;
 mod flamegraphs;
+mod host;
 mod import;
 mod incidents;
 mod lua;
@@ -48,6 +50,8 @@ fn main() {
         budget::ALL,
         incidents::ALL,
         top::ALL,
+        compare::ALL,
+        host::ALL,
         errors::ALL,
         events::ALL,
         flamegraphs::ALL,

@@ -105,6 +105,10 @@ pub fn fixture(name: &str) -> String {
     format!("{}/tests/fixtures/{name}", env!("CARGO_MANIFEST_DIR"))
 }
 
+pub fn example(name: &str) -> String {
+    format!("{}/examples/{name}", env!("CARGO_MANIFEST_DIR"))
+}
+
 #[derive(Debug)]
 pub struct Folded(pub Vec<(Vec<String>, f64)>);
 

@@ -2,8 +2,10 @@
 
 use crate::product::Product;
 use crate::shell::{self, heading};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use lab::{Cpus, Kind, Load, Server};
+use std::path::Path;
+use std::process::Stdio;
 use std::time::Duration;
 
 const TRAFFIC: &[(&str, u32)] = &[("/api", 8), ("/static", 2), ("/ping", 1), ("/slow", 8)];
@@ -41,7 +43,30 @@ pub fn run() -> Result<()> {
     }
     heading("The stand-ins, compared");
     shell::run(product.as_user(&["report"]).args(&files))?;
-    shell::run(product.as_user(&["report", "--html"]).arg(dir.join("report.html")).args(&files))
+    shell::run(product.as_user(&["report", "--html"]).arg(dir.join("report.html")).args(&files))?;
+    gate(&product, &dir.join("gate"))
+}
+
+/// Any verdict is a result: the stand-ins are not tuned to pass.
+fn gate(product: &Product, dir: &Path) -> Result<()> {
+    heading("Recording the stand-ins in turns");
+    std::fs::create_dir_all(dir)?;
+    for (turn, kind) in [Kind::Fl1, Kind::Fl2, Kind::Fl2, Kind::Fl1].repeat(3).into_iter().enumerate() {
+        let server = Server::start(kind, 1, Cpus::Last)?;
+        let _load = Load::start(&server, TRAFFIC, 30)?;
+        let label = format!("lab=the {} stand-in", kind.name().to_uppercase());
+        let flags = ["record", "-d", "2s", "--budget", "off", "--label", &label, "-p", &server.pid()];
+        lab::output(&mut product.capture(&flags, &dir.join(format!("{turn:02}.clens"))))?;
+    }
+    heading("The gate");
+    let mut compare =
+        product.as_user(&["compare", "--by", "lab", "--policy", "examples/lab-policy.toml", "--html"]);
+    let done = compare.arg(dir.with_file_name("compare.html")).arg(dir).stderr(Stdio::inherit()).output()?;
+    ensure!(matches!(done.status.code(), Some(0 | 1 | 3)), "compare ended with {}", done.status);
+    let said = String::from_utf8_lossy(&done.stdout);
+    let (verdict, evidence) = said.split_once('\n').unwrap_or_default();
+    println!("{evidence}\n{verdict}");
+    Ok(())
 }
 
 pub fn leave_lab_up() -> Result<()> {

@@ -4,7 +4,8 @@ use crate::shell::{as_root, command, run};
 use anyhow::{Result, ensure};
 use std::io::{self, IsTerminal};
 
-pub const BUILD: &[&str] = &["build-essential", "clang", "cmake", "pkg-config", "libelf-dev", "zlib1g-dev"];
+pub const BUILD: &[&str] =
+    &["build-essential", "clang", "cmake", "pkg-config", "libelf-dev", "libssl-dev", "zlib1g-dev"];
 pub const LAB: &[&str] = &["nginx", "libnginx-mod-http-lua", "lua-resty-core", "wrk"];
 pub const TEST: &[&str] = &[
     "bpftool",

@@ -60,6 +60,14 @@ impl Verdicts {
         self.note(name, 10 * held >= 9 * runs.len(), &format!("{held} of {}", runs.len()));
     }
 
+    pub fn count(&mut self, name: &str, count: usize, of: usize, allowed: RangeInclusive<usize>) {
+        self.note(
+            name,
+            allowed.contains(&count),
+            &format!("{count} of {of} (allowed {} to {})", allowed.start(), allowed.end()),
+        );
+    }
+
     fn note(&mut self, name: &str, passed: bool, detail: &str) {
         println!("{:4} {name}: {detail}", if passed { "ok" } else { "MISS" });
         if !passed {

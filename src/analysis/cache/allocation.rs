@@ -4,7 +4,7 @@ use super::curve::{Fit, Fits, Line, Response, falling};
 use super::recovery::Tally;
 use super::rounds::Rounds;
 use super::{Measured, Sizes};
-use crate::analysis::statistics::{median, ratio, resample};
+use crate::analysis::statistics::{median, ratio, ratio_at_one_mix, resample};
 use crate::model::{Estimate, Observation, Recording, Step};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -31,11 +31,9 @@ impl Level<'_> {
     /// At the mix of routes that `full` had.
     fn over(&self, full: &Level, route: Option<&str>) -> Option<f64> {
         let picked = full.routes.iter().filter(|entry| route.is_none_or(|route| route == *entry.0));
-        let pairs = picked.filter_map(|(name, base)| {
-            Some((self.routes.get(name)?.each_ns() * base.requests, base.cost_ns))
-        });
-        let (now, base) = pairs.fold((0.0, 0.0), |sums, pair| (sums.0 + pair.0, sums.1 + pair.1));
-        ratio(now, base)
+        ratio_at_one_mix(picked.filter_map(|(name, base)| {
+            Some((base.requests, self.routes.get(name)?.each_ns(), base.each_ns()))
+        }))
     }
 
     fn sum(&self, route: Option<&str>, field: fn(&Tally) -> Option<f64>) -> Option<f64> {

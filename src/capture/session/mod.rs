@@ -21,6 +21,7 @@ use super::workers::Workers;
 use super::{perf, slowest, tables};
 use crate::host::Machine;
 use crate::host::clock::{now_ns, process_cpu_ns, thread_cpu_ns};
+use crate::host::sensors::Sensors;
 use crate::model::units::figure;
 use crate::model::{Budget, Event, Host, Loss, Meta, Unsupported};
 use crate::profiles::{Profiles, Proxy};
@@ -73,6 +74,7 @@ pub struct Session {
     window: OpenWindow,
     windows_closed: u64,
     workers: Workers,
+    sensors: Sensors,
     probing: Probing,
     governor: Option<Governor>,
     may_slow_sampling: bool,
@@ -123,6 +125,7 @@ impl Session {
         let may_slow_sampling = options.budget.is_some() && !options.wanted.chooses_sampling();
         Ok(Session {
             workers: Workers::new(&programs, host),
+            sensors: Sensors::open(&machine, host.sockets),
             targets: Targets::new(&programs)?,
             probes: Probes::new(options.proxy, &profiles.proxies, cost, closer),
             samplers: Samplers::open(&plan, &programs, &cpus, may_slow_sampling)?,
@@ -187,6 +190,7 @@ impl Session {
         self.probes.processes().collect::<Vec<_>>().into_iter().try_for_each(|pid| self.attach(pid))?;
         self.targets.take_cpu_ns();
         self.l3.take();
+        self.sensors.take(0);
         self.startup_cpu_ns = process_cpu_ns(std::process::id());
         self.started_ns = now_ns();
         self.window = OpenWindow::new(self.started_ns);

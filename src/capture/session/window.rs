@@ -142,6 +142,7 @@ impl Session {
         open.losses.iter().for_each(|(&loss, count)| *window.losses.entry(loss).or_default() += count);
         window.start_ns = open.start_ns - self.started_ns;
         window.duration_ns = end_ns - open.start_ns;
+        window.conditions = self.sensors.take(window.duration_ns);
         if self.probes.proxy.is_some() {
             (window.probed_ns, window.idle_ns) = (open.probed_ns, open.idle_ns);
         }

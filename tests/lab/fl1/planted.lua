@@ -57,6 +57,24 @@ function planted.hot_loop()
     return x
 end
 
+local function planted_regression(x, count)
+    for _ = 1, count do
+        x = (x * 75 + 74) % 65537
+    end
+    return x
+end
+
+-- Makes each proxied request dearer, as a bad release would.
+function planted.regress(proxy, count)
+    local access, x = proxy.access, 1
+    if count > 0 then
+        proxy.access = function()
+            x = planted_regression(x, count)
+            return access()
+        end
+    end
+end
+
 local SLOTS, LOADS = 16384, 1500
 local slots, position, rounds = nil, 0, nil
 

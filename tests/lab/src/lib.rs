@@ -15,7 +15,7 @@ pub use http::{Response, get};
 pub use load::{Load, Totals};
 pub use process::{Cpus, Running, is_root, on_path, output};
 pub use recorder::Recorder;
-pub use server::{Kind, Server};
+pub use server::{Kind, Server, Setup};
 pub use turns::Turns;
 pub use workload::Workload;
 

@@ -40,6 +40,63 @@ impl Kind {
     }
 }
 
+/// How to start a proxy.
+#[derive(Clone)]
+pub struct Setup {
+    pub kind: Kind,
+    /// Another copy or build of its program.
+    pub program: Option<PathBuf>,
+    pub workers: usize,
+    pub cpus: Cpus,
+    /// Rounds of arithmetic that FL1 adds to each request that it proxies.
+    pub regression: u32,
+}
+
+impl Setup {
+    pub fn new(kind: Kind, workers: usize, cpus: Cpus) -> Setup {
+        Setup { kind, program: None, workers, cpus, regression: 0 }
+    }
+
+    /// With an origin of its own.
+    pub fn start(&self) -> Result<Server> {
+        let program = self.program.clone().or(self.kind.program());
+        let program = program.context("install nginx, and run `cargo build --release -p fl2`")?;
+        let origin = Server::origin()?;
+        let (dir, address) = (folder()?, free_address()?);
+        data::write(dir.path())?;
+        let mut server = if matches!(self.kind, Kind::Fl1 | Kind::Fl1Interpreted) {
+            fs::write(dir.path().join("proxy.lua"), include_str!("../fl1/proxy.lua"))?;
+            fs::write(dir.path().join("planted.lua"), include_str!("../fl1/planted.lua"))?;
+            let http = include_str!("../fl1/http.conf")
+                .replace("@ORIGIN@", &origin.address.to_string())
+                .replace("@REGRESSION@", &self.regression.to_string())
+                .replace("@JIT@", if self.kind == Kind::Fl1 { "on" } else { "off" });
+            self.nginx(&program, &http, dir, address)?
+        } else {
+            let mut command = Command::new(program);
+            command.args([address.to_string(), origin.address.to_string(), self.workers.to_string()]);
+            command.args((self.kind == Kind::Fl2).then_some(dir.path()));
+            Server::listen(&mut command, dir, address, self.cpus, libc::SIGKILL)?
+        };
+        server._origin = Some(Box::new(origin));
+        Ok(server)
+    }
+
+    fn nginx(&self, program: &Path, http: &str, dir: TempDir, address: SocketAddr) -> Result<Server> {
+        for (name, text) in [("nginx.conf", include_str!("../nginx.conf")), ("http.conf", http)] {
+            let text = text
+                .replace("@DIR@", &dir.path().to_string_lossy())
+                .replace("@LISTEN@", &address.to_string());
+            fs::write(dir.path().join(name), text.replace("@WORKERS@", &self.workers.to_string()))?;
+        }
+        let mut command = Command::new(program);
+        command.arg("-p").arg(dir.path()).args(["-e", "stderr", "-c", "nginx.conf"]);
+        let mut server = Server::listen(&mut command, dir, address, self.cpus, libc::SIGTERM)?;
+        server.wait_until(|server| server.process.family().len() > self.workers)?;
+        Ok(server)
+    }
+}
+
 /// Fields drop in order: the process, then its origin, then its files.
 pub struct Server {
     pub process: Running,
@@ -49,59 +106,20 @@ pub struct Server {
 }
 
 impl Server {
-    /// A proxy with an origin of its own.
     pub fn start(kind: Kind, workers: usize, cpus: Cpus) -> Result<Server> {
-        let program = kind.program().context("install nginx, and run `cargo build --release -p fl2`")?;
-        Server::start_from(&program, kind, workers, cpus)
-    }
-
-    /// From this copy of its program.
-    pub fn start_from(program: &Path, kind: Kind, workers: usize, cpus: Cpus) -> Result<Server> {
-        let origin = Server::origin()?;
-        let (dir, address) = (folder()?, free_address()?);
-        data::write(dir.path())?;
-        let mut server = if matches!(kind, Kind::Fl1 | Kind::Fl1Interpreted) {
-            fs::write(dir.path().join("proxy.lua"), include_str!("../fl1/proxy.lua"))?;
-            fs::write(dir.path().join("planted.lua"), include_str!("../fl1/planted.lua"))?;
-            let http = include_str!("../fl1/http.conf").replace("@ORIGIN@", &origin.address.to_string());
-            let http = http.replace("@JIT@", if kind == Kind::Fl1 { "on" } else { "off" });
-            Server::nginx(program, &http, dir, address, workers, cpus)?
-        } else {
-            let mut command = Command::new(program);
-            command.args([address.to_string(), origin.address.to_string(), workers.to_string()]);
-            command.args((kind == Kind::Fl2).then_some(dir.path()));
-            Server::listen(&mut command, dir, address, cpus, libc::SIGKILL)?
-        };
-        server._origin = Some(Box::new(origin));
-        Ok(server)
+        Setup::new(kind, workers, cpus).start()
     }
 
     fn origin() -> Result<Server> {
         let dir = folder()?;
         fs::write(dir.path().join("asset"), "0123456789abcde\n".repeat(640))?;
         let program = on_path("nginx").context("nginx is not installed")?;
-        Server::nginx(&program, include_str!("../origin.conf"), dir, free_address()?, 1, Cpus::First)
-    }
-
-    fn nginx(
-        program: &Path,
-        http: &str,
-        dir: TempDir,
-        address: SocketAddr,
-        workers: usize,
-        cpus: Cpus,
-    ) -> Result<Server> {
-        for (name, text) in [("nginx.conf", include_str!("../nginx.conf")), ("http.conf", http)] {
-            let text = text
-                .replace("@DIR@", &dir.path().to_string_lossy())
-                .replace("@LISTEN@", &address.to_string());
-            fs::write(dir.path().join(name), text.replace("@WORKERS@", &workers.to_string()))?;
-        }
-        let mut command = Command::new(program);
-        command.arg("-p").arg(dir.path()).args(["-e", "stderr", "-c", "nginx.conf"]);
-        let mut server = Server::listen(&mut command, dir, address, cpus, libc::SIGTERM)?;
-        server.wait_until(|server| server.process.family().len() > workers)?;
-        Ok(server)
+        Setup::new(Kind::Fl1, 1, Cpus::First).nginx(
+            &program,
+            include_str!("../origin.conf"),
+            dir,
+            free_address()?,
+        )
     }
 
     fn listen(

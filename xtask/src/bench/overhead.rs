@@ -8,7 +8,7 @@ use crate::packages;
 use crate::shell::command;
 use crate::verdicts::number;
 use anyhow::{Context, Result};
-use lab::{Cpus, Kind, Load, Recorder, Running, Server};
+use lab::{Cpus, Kind, Load, Recorder, Running, Server, Setup};
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
@@ -117,7 +117,7 @@ fn ratios(bench: &Bench, tool: Tool, kind: Kind, pairs: usize, seconds: u64) -> 
     let twin = |name: &str| {
         let copy = bench.file.with_file_name(name);
         std::fs::copy(kind.program().context("the proxy is not built")?, &copy)?;
-        Server::start_from(&copy, kind, 1, Cpus::Last)
+        Setup { program: Some(copy), ..Setup::new(kind, 1, Cpus::Last) }.start()
     };
     let twins = [twin("first")?, twin("second")?];
     twins.iter().try_for_each(|twin| Load::run(twin, CHEAPEST, 1).map(drop))?;

@@ -1,8 +1,10 @@
 //! Accuracy, against planted answers and outside witnesses.
 
+mod bandwidth;
 mod budget;
 mod cache;
 mod cachegrind;
+mod gate;
 mod requests;
 
 use crate::checks::{Bench, Check};
@@ -22,4 +24,6 @@ pub const CHECKS: &[Check] = &[
     ("cachegrind", cachegrind::compare),
     ("nginx-budget", budget::nginx),
     ("pingora-budget", budget::pingora),
+    ("gate", gate::trials),
+    ("bandwidth", bandwidth::compare),
 ];

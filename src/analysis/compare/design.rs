@@ -1,0 +1,189 @@
+//! From one value for each run to a difference with its interval.
+//!
+//! Requests in a run share its memory layout, its compiled traces and its neighbours, and runs on a host share the host.
+//! So the unit is the host where a side has several, and otherwise the run.
+
+use crate::analysis::statistics::{mean_and_error, student};
+use schemars::JsonSchema;
+use serde::Serialize;
+use std::collections::{BTreeMap, BTreeSet};
+
+/// A lone run is cut into this many parts, to see how much it varies within itself.
+pub const PARTS: usize = 5;
+const MOST_UNITS_ASKED: usize = 1000;
+
+/// Where a value was measured.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Origin {
+    pub host: String,
+    pub pair: Option<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Observation {
+    pub origin: Origin,
+    pub value: f64,
+    /// The standard error from within the run.
+    pub error: Option<f64>,
+}
+
+/// What an interval rests on.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Basis {
+    /// Each host ran both sides.
+    PairedHosts,
+    Hosts,
+    /// The sides took turns, or ran at the same time.
+    PairedRuns,
+    Runs,
+    /// One run a side. The interval leaves out how runs differ.
+    WithinRun,
+    /// One figure a side, and no interval.
+    Single,
+}
+
+impl Basis {
+    pub fn units(self) -> &'static str {
+        match self {
+            Basis::PairedHosts => "hosts",
+            Basis::Hosts => "hosts a side",
+            Basis::PairedRuns => "pairs of runs",
+            Basis::Runs | Basis::WithinRun | Basis::Single => "runs a side",
+        }
+    }
+}
+
+/// The candidate less the baseline.
+#[derive(Clone, Copy, Debug)]
+pub struct Difference {
+    pub mean: f64,
+    /// The standard error, and its degrees of freedom.
+    pub spread: Option<(f64, f64)>,
+    pub basis: Basis,
+    /// On the side that has fewer.
+    pub units: usize,
+}
+
+fn mean(values: &[f64]) -> f64 {
+    values.iter().sum::<f64>() / values.len() as f64
+}
+
+fn means_by<'o>(side: &'o [Observation], key: fn(&'o Origin) -> Option<&'o str>) -> BTreeMap<&'o str, f64> {
+    let mut all = BTreeMap::<_, Vec<f64>>::new();
+    for (key, value) in side.iter().filter_map(|run| Some((key(&run.origin)?, run.value))) {
+        all.entry(key).or_default().push(value);
+    }
+    all.into_iter().map(|(key, values)| (key, mean(&values))).collect()
+}
+
+impl Difference {
+    pub fn between(baseline: &[Observation], candidate: &[Observation]) -> Option<Difference> {
+        let sides = [baseline, candidate];
+        let hosts = sides.map(|side| means_by(side, |origin| Some(&origin.host)));
+        if hosts.iter().any(|hosts| hosts.len() > 1) {
+            let apart = || {
+                Difference::unpaired(
+                    hosts.each_ref().map(|hosts| hosts.values().copied().collect()),
+                    Basis::Hosts,
+                )
+            };
+            return Difference::paired(&hosts, Basis::PairedHosts).or_else(apart);
+        }
+        if let ([base], [new]) = (baseline, candidate) {
+            let spread = base.error.zip(new.error).map(|(a, b)| (a.hypot(b), PARTS as f64 - 1.0));
+            let basis = if spread.is_some() { Basis::WithinRun } else { Basis::Single };
+            return Some(Difference { mean: new.value - base.value, spread, basis, units: 1 });
+        }
+        Difference::paired(
+            &sides.map(|side| means_by(side, |origin| origin.pair.as_deref())),
+            Basis::PairedRuns,
+        )
+        .or_else(|| {
+            Difference::unpaired(sides.map(|side| side.iter().map(|run| run.value).collect()), Basis::Runs)
+        })
+    }
+
+    /// Only if at least three units in four have a partner.
+    fn paired([base, new]: &[BTreeMap<&str, f64>; 2], basis: Basis) -> Option<Difference> {
+        let differences: Vec<f64> =
+            base.iter().filter_map(|(key, value)| Some(new.get(key)? - value)).collect();
+        let units = Some(differences.len()).filter(|units| 4 * units >= 3 * base.len().max(new.len()))?;
+        let (mean, error) = mean_and_error(differences.iter().copied())?;
+        Some(Difference { mean, spread: Some((error, units as f64 - 1.0)), basis, units })
+    }
+
+    /// Welch's interval. A side with one unit is taken to vary as the other does.
+    fn unpaired(sides: [Vec<f64>; 2], basis: Basis) -> Option<Difference> {
+        let units = Some(sides[0].len().min(sides[1].len())).filter(|&units| units > 0)?;
+        let spread = match sides
+            .each_ref()
+            .map(|side| Some((mean_and_error(side.iter().copied())?.1, side.len() as f64)))
+        {
+            [Some((a, m)), Some((b, n))] => {
+                let degrees = (a * a + b * b).powi(2) / (a.powi(4) / (m - 1.0) + b.powi(4) / (n - 1.0));
+                (a.hypot(b), if degrees.is_finite() { degrees } else { m + n - 2.0 })
+            }
+            [Some((error, count)), None] | [None, Some((error, count))] => {
+                (error * (count + 1.0).sqrt(), count - 1.0)
+            }
+            [None, None] => return None,
+        };
+        Some(Difference { mean: mean(&sides[1]) - mean(&sides[0]), spread: Some(spread), basis, units })
+    }
+
+    /// Of the logarithms, so that it is a ratio. None where a side is all zeros.
+    pub fn of_logarithms(baseline: &[Observation], candidate: &[Observation]) -> Option<Difference> {
+        let has_zero = baseline.iter().chain(candidate).any(|run| run.value <= 0.0);
+        let [base, new] = [baseline, candidate].map(|side| {
+            let middle = Some(mean(&side.iter().map(|run| run.value).collect::<Vec<_>>()))
+                .filter(|&middle| middle > 0.0)?;
+            // Zero has no logarithm, so the tangent at the side's mean stands in.
+            let log = |value: f64| if has_zero { middle.ln() + value / middle - 1.0 } else { value.ln() };
+            let convert = |run: &Observation| Observation {
+                origin: run.origin.clone(),
+                value: log(run.value),
+                error: run.error.map(|error| error / middle),
+            };
+            Some(side.iter().map(convert).collect::<Vec<_>>())
+        });
+        Difference::between(&base?, &new?).filter(|found| found.mean.exp().is_normal())
+    }
+
+    pub fn interval(&self) -> Option<(f64, f64)> {
+        self.spread
+            .map(|(error, degrees)| student(degrees) * error)
+            .map(|half| (self.mean - half, self.mean + half))
+    }
+
+    /// The units with which the interval would clear `limit`, if the mean and the scatter stayed as they are.
+    pub fn units_to_clear(&self, limit: f64) -> Option<usize> {
+        let ((error, degrees), units) = (self.spread?, self.units as f64);
+        let clears = |count: &usize| {
+            let more = *count as f64 / units;
+            student((degrees + 1.0) * more - 1.0) * error / more.sqrt() < (self.mean - limit).abs()
+        };
+        let counts: Vec<usize> = (self.units + 1..=MOST_UNITS_ASKED.max(10 * self.units)).collect();
+        counts.get(counts.partition_point(|count| !clears(count))).copied()
+    }
+}
+
+/// Numbers the pairs, where the sides took turns. Each item is a start time, and the result is in the same order.
+pub fn pair_by_time(starts: [&[u64]; 2]) -> Option<[Vec<Option<usize>>; 2]> {
+    let order: BTreeSet<_> = (0..2)
+        .flat_map(|side| starts[side].iter().enumerate().map(move |(at, &ns)| (ns, side, at)))
+        .collect();
+    let (mut pairs, mut count, mut waiting) =
+        (starts.map(|side| vec![None; side.len()]), 0, None::<(usize, usize)>);
+    for (_, side, at) in order {
+        waiting = match waiting {
+            Some((other, its)) if other != side => {
+                (pairs[side][at], pairs[other][its]) = (Some(count), Some(count));
+                count += 1;
+                None
+            }
+            _ => Some((side, at)),
+        };
+    }
+    (count > 1 && 4 * count > 3 * starts[0].len().max(starts[1].len())).then_some(pairs)
+}

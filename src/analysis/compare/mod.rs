@@ -1,0 +1,172 @@
+//! Candidates against a baseline: ratios with intervals, what else differs, and a policy's verdict.
+
+mod cautions;
+mod changes;
+mod design;
+mod outside;
+mod recorded;
+mod side;
+mod slice;
+#[cfg(test)]
+mod tests;
+mod verdict;
+
+pub use design::Basis;
+pub use side::Side;
+pub use slice::LATENCY;
+pub use verdict::{Ruling, Verdict};
+
+use crate::model::{Band, Event};
+use crate::profiles::{Policy, Profiles};
+use anyhow::{Result, ensure};
+use cautions::HostDeparture;
+use changes::{FunctionChange, SettingChange};
+use design::{Difference, Observation};
+use recorded::Runs;
+use schemars::JsonSchema;
+use serde::Serialize;
+use std::collections::{BTreeMap, BTreeSet};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
+pub struct Key {
+    /// Null for all routes together, at the baseline's mix.
+    pub route: Option<String>,
+    pub name: String,
+    /// Null for the whole run.
+    pub band: Option<Band>,
+    /// From a CSV file. Outside and recorded figures are never compared with each other.
+    pub outside: bool,
+}
+
+/// The baseline's and the candidate's.
+type Observations = BTreeMap<Key, [Vec<Observation>; 2]>;
+
+/// A value with its 95% interval, whose ends are null where nothing was repeated.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
+pub struct Uncertain {
+    pub value: f64,
+    pub low: Option<f64>,
+    pub high: Option<f64>,
+}
+
+impl Uncertain {
+    fn of(difference: &Difference, convert: fn(f64) -> f64) -> Uncertain {
+        let (low, high) =
+            difference.interval().map(|(low, high)| (convert(low), convert(high).min(f64::MAX))).unzip();
+        Uncertain { value: convert(difference.mean), low, high }
+    }
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct Metric {
+    #[serde(flatten)]
+    pub key: Key,
+    /// The name of the candidate.
+    pub candidate: String,
+    /// Candidate over baseline.
+    pub ratio: Uncertain,
+    /// The means over the runs.
+    pub baseline_value: f64,
+    pub candidate_value: f64,
+    pub basis: Basis,
+    /// The runs, pairs or hosts behind it, on the side that has fewer.
+    pub units: usize,
+    #[serde(skip)]
+    difference: Difference,
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct Candidate {
+    pub name: String,
+    pub verdict: Option<Verdict>,
+    pub rules: Vec<Ruling>,
+    pub warnings: Vec<String>,
+    /// Metrics that one side lacks, or that are zero throughout a side.
+    pub not_compared: BTreeSet<String>,
+    pub functions: Vec<FunctionChange>,
+    pub settings: Vec<SettingChange>,
+    pub departures: Vec<HostDeparture>,
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct Comparison {
+    pub schema: u32,
+    /// The worst of the candidates'. Null without a policy.
+    pub verdict: Option<Verdict>,
+    pub policy: Option<String>,
+    pub baseline: String,
+    pub metrics: Vec<Metric>,
+    pub candidates: Vec<Candidate>,
+}
+
+impl Comparison {
+    pub fn new(
+        baseline: &Side,
+        candidates: &[Side],
+        policy: Option<&Policy>,
+        profiles: &Profiles,
+    ) -> Result<Comparison> {
+        let results = candidates.iter().map(|side| Candidate::new([baseline, side], policy, profiles));
+        let (candidates, metrics): (Vec<_>, Vec<_>) = results.collect::<Result<_>>()?;
+        Ok(Comparison {
+            schema: 1,
+            verdict: candidates.iter().filter_map(|candidate| candidate.verdict).max(),
+            policy: policy.map(|policy| policy.title.clone().unwrap_or(policy.name.clone())),
+            baseline: baseline.name.clone(),
+            metrics: metrics.into_iter().flatten().collect(),
+            candidates,
+        })
+    }
+}
+
+impl Candidate {
+    fn new(
+        sides: [&Side; 2],
+        policy: Option<&Policy>,
+        profiles: &Profiles,
+    ) -> Result<(Candidate, Vec<Metric>)> {
+        let ids: BTreeSet<_> = sides[0].recordings.iter().map(|recording| &recording.meta.id).collect();
+        ensure!(
+            sides[1].recordings.iter().all(|recording| !ids.contains(&recording.meta.id)),
+            "one recording is on both sides, which would hide a difference; give each side its own"
+        );
+        let (mut runs, mut observations) = (Runs::of(sides), Observations::new());
+        runs.observe(&mut observations);
+        recorded::observe_experiments(sides, profiles, &mut observations);
+        outside::observe(sides, &mut observations)?;
+        if cautions::mixes_tsc_and_pmu(&runs) {
+            observations.retain(|key, _| key.outside || key.name != Event::CYCLES);
+        }
+        let (name, mut metrics, mut not_compared) = (sides[1].name.clone(), Vec::new(), BTreeSet::new());
+        let mean = |side: &[Observation]| side.iter().map(|run| run.value).sum::<f64>() / side.len() as f64;
+        for (key, [base, new]) in observations {
+            let Some(difference) = Difference::of_logarithms(&base, &new) else {
+                not_compared.insert(key.name);
+                continue;
+            };
+            metrics.push(Metric {
+                key,
+                candidate: name.clone(),
+                ratio: Uncertain::of(&difference, f64::exp),
+                baseline_value: mean(&base),
+                candidate_value: mean(&new),
+                basis: difference.basis,
+                units: difference.units,
+                difference,
+            });
+        }
+        not_compared.retain(|name| metrics.iter().all(|metric| metric.key.name != *name));
+        let (verdict, rules) = policy.map(|policy| verdict::judge(policy, &metrics)).unzip();
+        let candidate = Candidate {
+            name,
+            verdict,
+            rules: rules.unwrap_or_default(),
+            warnings: cautions::all(sides, &runs, &metrics),
+            not_compared,
+            functions: changes::functions(&runs),
+            settings: changes::settings(sides),
+            departures: cautions::departing(sides, profiles),
+        };
+        Ok((candidate, metrics))
+    }
+}

@@ -1,0 +1,89 @@
+//! Outside figures as observations. Each row is a run.
+
+use super::design::{Observation, Origin};
+use super::slice::{EFFICIENCIES, THROUGHPUT, UTILISATION};
+use super::{Key, Observations, Side};
+use crate::analysis::statistics::ratio;
+use crate::model::OutsideFigure;
+use anyhow::{Result, ensure};
+use std::collections::BTreeMap;
+
+/// A spreadsheet drops the sign of +62%, but leaves the baseline at 0%.
+fn is_change(figure: &OutsideFigure) -> bool {
+    figure.amount.unit == "%" && (figure.amount.signed || figure.amount.value == 0.0)
+}
+
+/// `first` is the first figure of its metric on either side, and `change` any that is written as a change.
+fn value(figure: &OutsideFigure, first: &OutsideFigure, change: Option<&OutsideFigure>) -> Result<f64> {
+    let (OutsideFigure { place, metric, amount, .. }, unit) = (figure, figure.amount.unit.as_str());
+    let value = match change {
+        Some(_) if unit == "%" => 1.0 + amount.value / 100.0,
+        Some(change) => {
+            ensure!(
+                unit.is_empty() && [0.0, 1.0].contains(&amount.value),
+                "{place}: `{metric}` is an amount here and a change at {}; give all as one or the other",
+                change.place
+            );
+            1.0
+        }
+        None => {
+            ensure!(
+                unit == first.amount.unit,
+                "{place}: `{metric}` is in `{unit}` here and in `{}` at {}; use one unit",
+                first.amount.unit,
+                first.place
+            );
+            amount.value / if unit == "%" && metric == UTILISATION { 100.0 } else { 1.0 }
+        }
+    };
+    ensure!(
+        value >= 0.0,
+        "{place}: `{metric}` is below zero, so it has no ratio; write a change with its % sign"
+    );
+    Ok(value)
+}
+
+pub fn observe(sides: [&Side; 2], into: &mut Observations) -> Result<()> {
+    let (mut first, mut changes) = (BTreeMap::new(), BTreeMap::new());
+    for &figure in sides.iter().flat_map(|side| &side.figures) {
+        first.entry(&figure.metric).or_insert(figure);
+        changes.extend(is_change(figure).then_some((&figure.metric, figure)));
+    }
+    for (side, figures) in sides.iter().map(|side| &side.figures).enumerate() {
+        // Rows with equal labels are repeats, whose metrics go together in the order given.
+        let mut rows = BTreeMap::<_, BTreeMap<&str, Vec<f64>>>::new();
+        for figure in figures {
+            let value = value(figure, first[&figure.metric], changes.get(&figure.metric).copied())?;
+            rows.entry((&figure.labels, &figure.route, figure.band))
+                .or_default()
+                .entry(&figure.metric)
+                .or_default()
+                .push(value);
+        }
+        for ((labels, route, band), mut metrics) in rows {
+            for (name, below) in EFFICIENCIES {
+                let pairs = metrics
+                    .get(THROUGHPUT)
+                    .zip(metrics.get(below))
+                    .filter(|(rates, used)| rates.len() == used.len());
+                let derived = pairs.map(|(rates, used)| {
+                    rates.iter().zip(used).filter_map(|(&rate, &used)| ratio(rate, used)).collect()
+                });
+                derived.into_iter().for_each(|values| _ = metrics.entry(name).or_insert(values));
+            }
+            let origin = Origin {
+                host: labels.get("host").cloned().unwrap_or_default(),
+                pair: labels.get("pair").cloned(),
+            };
+            for (name, values) in metrics {
+                let key = Key { route: route.clone(), name: name.into(), band, outside: true };
+                into.entry(key).or_default()[side].extend(values.into_iter().map(|value| Observation {
+                    origin: origin.clone(),
+                    value,
+                    error: None,
+                }));
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,88 @@
+//! What one side of a comparison is made of.
+
+use crate::model::units::key;
+use crate::model::{Host, OutsideFigure, Recording, Setting, did_you_mean};
+use anyhow::{Result, bail};
+use std::collections::BTreeMap;
+
+#[derive(Clone, Default)]
+pub struct Side<'r> {
+    pub name: String,
+    pub recordings: Vec<&'r Recording>,
+    pub figures: Vec<&'r OutsideFigure>,
+}
+
+/// All that a recording can be grouped by. Its own labels win.
+pub fn labels(recording: &Recording) -> BTreeMap<String, String> {
+    let meta = &recording.meta;
+    let known =
+        [("host", Some(&meta.host.name)), ("proxy", meta.proxy.as_ref()), ("program", Some(&meta.program))];
+    let mut all = meta.host.facts();
+    all.extend(known.into_iter().filter_map(|(name, value)| Some((name.into(), value?.clone()))));
+    all.extend(meta.labels.iter().map(|(name, value)| (key(name), value.clone())));
+    all
+}
+
+impl<'r> Side<'r> {
+    /// One side for each value of the label, in the order first seen.
+    pub fn split(self, label: &str) -> Result<Vec<Side<'r>>> {
+        fn place<'s, 'r>(
+            sides: &'s mut Vec<Side<'r>>,
+            label: &str,
+            labels: &BTreeMap<String, String>,
+            what: &str,
+        ) -> Result<&'s mut Side<'r>> {
+            let Some(value) = labels.get(&key(label)) else {
+                bail!("{what} has no `{label}`; {}", did_you_mean(label, labels.keys()));
+            };
+            let at = sides.iter().position(|side| side.is_named(value)).unwrap_or(sides.len());
+            sides.extend((at == sides.len()).then(|| Side { name: value.clone(), ..Side::default() }));
+            Ok(&mut sides[at])
+        }
+        let mut sides = Vec::new();
+        for recording in self.recordings {
+            let what = format!("a recording of {} on {}", recording.meta.program, recording.meta.host.name);
+            place(&mut sides, label, &labels(recording), &what)?.recordings.push(recording);
+        }
+        for figure in self.figures {
+            place(&mut sides, label, &figure.labels, &figure.place)?.figures.push(figure);
+        }
+        Ok(sides)
+    }
+
+    pub fn is_named(&self, name: &str) -> bool {
+        self.name.to_lowercase() == name.trim().to_lowercase()
+    }
+
+    /// Those with requests that no experiment disturbed.
+    pub fn calm(&self) -> Vec<&'r Recording> {
+        let has_requests =
+            |recording: &Recording| recording.windows.iter().any(|window| !window.routes.is_empty());
+        self.recordings
+            .iter()
+            .copied()
+            .filter(|recording| recording.meta.experiment.is_none() && has_requests(recording))
+            .collect()
+    }
+
+    /// An outside row describes a host with its columns that are named after settings.
+    pub fn hosts(&self) -> Vec<Host> {
+        let described = |figure: &&OutsideFigure| {
+            let settings = figure.labels.iter().filter(|(name, _)| Setting::NAMES.contains(&name.as_str()));
+            Host {
+                name: figure.labels.get("host").unwrap_or(&self.name).clone(),
+                generation: figure.labels.get("generation").map(|name| name.to_lowercase().replace(' ', "")),
+                settings: settings.map(|(name, value)| (name.clone(), Setting::given(value))).collect(),
+                ..Host::default()
+            }
+        };
+        let mut hosts: Vec<Host> = self
+            .recordings
+            .iter()
+            .map(|recording| recording.meta.host.clone())
+            .chain(self.figures.iter().map(described))
+            .collect();
+        hosts.dedup();
+        hosts
+    }
+}

@@ -1,0 +1,174 @@
+use super::*;
+use crate::model::{EventUse, Histogram, Meta, Recording, RouteWindow, Window};
+use crate::testing::normal;
+
+/// One second, with each route's requests and what each of them takes.
+fn window(utilisation: f64, routes: &[(u64, f64)]) -> Window {
+    let route = |&(requests, ns): &(u64, f64)| {
+        let each: Histogram = (0..requests).map(|_| ns as u64).collect();
+        RouteWindow { requests, cpu_ns: each.clone(), wall_ns: each, ..RouteWindow::default() }
+    };
+    let (duration_ns, routes) = (1_000_000_000, (0..).zip(routes.iter().map(route)).collect());
+    Window {
+        duration_ns,
+        probed_ns: duration_ns,
+        utilisation: Some(utilisation),
+        routes,
+        ..Window::default()
+    }
+}
+
+fn run(host: usize, second: usize, windows: Vec<Window>) -> Recording {
+    let mut meta = Meta {
+        id: format!("{host} {second}"),
+        started_unix_ns: second as u64 * 1_000_000_000,
+        ..Meta::default()
+    };
+    meta.host.name = host.to_string();
+    Recording { meta, routes: vec!["/a".into(), "/b".into()], windows, ..Recording::default() }
+}
+
+fn compare(sides: &[Vec<Recording>; 2], policy: Option<&str>, profiles: &Profiles) -> Comparison {
+    let [base, new] =
+        sides.each_ref().map(|runs| Side { recordings: runs.iter().collect(), ..Side::default() });
+    Comparison::new(&base, &[new], policy.map(|text| Policy::from_text(text).unwrap()).as_ref(), profiles)
+        .unwrap()
+}
+
+fn overall<'c>(found: &'c Comparison, name: &str, band: Option<Band>) -> Option<&'c Metric> {
+    found
+        .metrics
+        .iter()
+        .find(|metric| metric.key == Key { route: None, name: name.into(), band, outside: false })
+}
+
+/// A host whose speed wanders, trends, and is correlated from second to second. Each run has an offset of its own.
+fn simulate(
+    random: &mut fastrand::Rng,
+    host: usize,
+    order: &[usize],
+    truth: f64,
+    into: &mut [Vec<Recording>; 2],
+) {
+    let (mut drift, trend, mut noise) = (0.1 * normal(random), 0.001 * normal(random), 0.0);
+    for (turn, &side) in order.iter().enumerate() {
+        let offset = 0.02 * normal(random);
+        let mut second = |_| {
+            drift += trend + 0.01 * normal(random);
+            noise = 0.8 * noise + 0.03 * normal(random);
+            window(0.5, &[(1, 1e5 * truth.powi(side as i32) * (drift + offset + noise).exp())])
+        };
+        into[side].push(run(host, 5 * turn, (0..5).map(&mut second).collect()));
+    }
+}
+
+#[test]
+fn intervals_cover_the_truth_under_drifting_autocorrelated_noise() {
+    const TRIALS: usize = 5000;
+    let (mut random, profiles) = (fastrand::Rng::with_seed(7), Profiles::load(None).unwrap());
+    let in_turns = [0, 1, 1, 0].repeat(3);
+    let designs: [(Basis, Vec<&[usize]>); 4] = [
+        (Basis::PairedRuns, vec![&in_turns]),
+        (Basis::PairedHosts, [&[0, 1][..], &[1, 0]].repeat(3)),
+        (Basis::Hosts, [&[0, 0][..], &[1, 1]].repeat(6)),
+        (Basis::Hosts, [vec![&[0][..]; 8], vec![&[1]]].concat()),
+    ];
+    for (basis, hosts) in designs {
+        let covers = |_: &usize| {
+            let mut sides = Default::default();
+            hosts
+                .iter()
+                .enumerate()
+                .for_each(|(host, order)| simulate(&mut random, host, order, 1.1, &mut sides));
+            let found = compare(&sides, None, &profiles);
+            let cpu = overall(&found, "cpu_ns", None).unwrap();
+            assert_eq!(cpu.basis, basis);
+            cpu.ratio.low <= Some(1.1) && Some(1.1) <= cpu.ratio.high
+        };
+        let share = (0..TRIALS).filter(covers).count() as f64 / TRIALS as f64;
+        println!("{basis:?} on {} hosts: {share:.3}", hosts.len());
+        assert!((0.93..=0.97).contains(&share), "{basis:?}: {share}");
+    }
+}
+
+/// Runs in the order A B B A, each of one window.
+fn in_turns(pairs: usize, window: impl Fn(usize, usize) -> Window) -> [Vec<Recording>; 2] {
+    [0, 1].map(|side| {
+        (0..pairs).map(|pair| run(0, 2 * pair + (side + pair) % 2, vec![window(side, pair)])).collect()
+    })
+}
+
+#[test]
+fn another_mix_of_routes_is_no_change() {
+    let sides = in_turns(3, |side, _| window(0.5, &[([900, 100][side], 1e4), ([100, 180][side], 1e5)]));
+    let found = compare(&sides, None, &Profiles::load(None).unwrap());
+    for name in ["cpu_ns", "latency_p50", "throughput", "requests_per_cpu"] {
+        assert!((overall(&found, name, None).unwrap().ratio.value - 1.0).abs() < 1e-6, "{name}");
+    }
+    assert!(found.candidates[0].warnings.iter().any(|line| line.contains("mix of routes differs")));
+}
+
+#[test]
+fn latency_is_judged_only_within_a_band() {
+    let (profiles, policy) =
+        (Profiles::load(None).unwrap(), "[[rule]]\nmetric = 'latency_p50'\nmax = '+10%'");
+    let (calm, busy) = (window(0.2, &[(100, 1e4)]), window(0.8, &[(100, 9e4)]));
+    let mut sides = in_turns(3, |side, _| [&calm, &busy][side].clone());
+    let found = compare(&sides, Some(policy), &profiles);
+    assert_eq!(found.verdict, Some(Verdict::Inconclusive));
+    assert!(found.candidates[0].warnings.iter().any(|line| line.contains("different loads")));
+
+    sides[1].iter_mut().for_each(|run| run.windows.extend([calm.clone(), busy.clone()]));
+    let found = compare(&sides, Some(policy), &profiles);
+    assert!(overall(&found, "latency_p50", None).unwrap().ratio.value > 8.0);
+    assert_eq!(
+        (found.verdict, found.candidates[0].rules[0].key.band),
+        (Some(Verdict::Pass), Some(Band::Low))
+    );
+}
+
+#[test]
+fn a_rule_is_decided_only_by_its_whole_interval() {
+    let profiles = Profiles::load(None).unwrap();
+    let runs =
+        |pairs| in_turns(pairs, |side, pair| window(0.5, &[(20, 1e4 * [1.0, [1.05, 1.15][pair % 2]][side])]));
+    let judge = |pairs, rule: &str| {
+        let found = compare(&runs(pairs), Some(&format!("[[rule]]\n{rule}")), &profiles);
+        (found.verdict.unwrap(), found.candidates[0].rules[0].units_needed)
+    };
+    let cpu = |limit: &str| format!("metric = 'CPU-ns'\nroute = '*'\n{limit}");
+    assert_eq!(judge(4, &cpu("max = '+30%'")).0, Verdict::Pass);
+    assert_eq!(judge(4, &cpu("max = '0%'")).0, Verdict::Fail);
+    assert_eq!(judge(4, &cpu("min = '+30%'")).0, Verdict::Fail);
+    assert_eq!(judge(1, &cpu("max = '+30%'")), (Verdict::Inconclusive, Some(2)));
+    let (verdict, needed) = judge(4, &cpu("max = '+13%'"));
+    assert_eq!(
+        (verdict, judge(needed.unwrap(), &cpu("max = '+13%'")).0),
+        (Verdict::Inconclusive, Verdict::Pass)
+    );
+
+    let unmeasured = format!("{}\n[[rule]]\nmetric = 'l3-misses'\nmax = '+5%'", cpu("max = '+30%'"));
+    assert_eq!(judge(4, &unmeasured).0, Verdict::Inconclusive);
+    assert_eq!(judge(4, &format!("{unmeasured}\nrequired = false")).0, Verdict::Pass);
+}
+
+#[test]
+fn tsc_cycles_are_never_compared_with_pmu_cycles() {
+    let mut sides = in_turns(2, |_, _| window(0.5, &[(20, 1e4)]));
+    let mut compared = |sources: [&str; 2]| {
+        for (run, source) in sides
+            .iter_mut()
+            .zip(sources)
+            .flat_map(|(runs, source)| runs.iter_mut().map(move |run| (run, source)))
+        {
+            run.meta.events =
+                vec![Event { source: Some(source.into()), ..Event::new(Event::CYCLES, EventUse::Counted) }];
+            run.windows[0]
+                .routes
+                .values_mut()
+                .for_each(|route| route.counters = [(0, route.cpu_ns.clone())].into());
+        }
+        overall(&compare(&sides, None, &Profiles::load(None).unwrap()), Event::CYCLES, None).is_some()
+    };
+    assert!(compared([Event::TSC_SOURCE; 2]) && !compared([Event::TSC_SOURCE, "cpu-cycles"]));
+}

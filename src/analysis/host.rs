@@ -1,0 +1,198 @@
+//! A host against its generation's profile, and what measuring its memory found.
+
+use super::statistics::{mean_interval, median};
+use crate::model::{Conditions, Estimate, Host, MemoryBench, Recording};
+use crate::profiles::Profiles;
+use schemars::JsonSchema;
+use serde::Serialize;
+use std::collections::BTreeMap;
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct HostReport {
+    pub schema: u32,
+    #[serde(flatten)]
+    pub host: Host,
+    pub departures: Vec<Departure>,
+    /// Null without `--measure`.
+    pub memory: Option<Memory>,
+}
+
+impl HostReport {
+    pub fn new(host: Host, bench: Option<&MemoryBench>, profiles: &Profiles) -> HostReport {
+        HostReport {
+            schema: 1,
+            departures: departures(&host, profiles),
+            memory: bench.map(|bench| Memory::of(bench, &host)),
+            host,
+        }
+    }
+}
+
+/// Where a host differs from its generation's profile.
+#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
+pub struct Departure {
+    pub setting: String,
+    pub found: String,
+    pub expected: String,
+    pub source: String,
+}
+
+/// What is unknown departs from nothing.
+pub fn departures(host: &Host, profiles: &Profiles) -> Vec<Departure> {
+    let Some(generation) = host.generation.as_ref().and_then(|name| profiles.generation(name).ok()) else {
+        return Vec::new();
+    };
+    let facts = host.facts();
+    let check = |(name, (wanted, source)): (&str, (String, &str))| {
+        let (value, expected) = match wanted.strip_prefix("same as ") {
+            Some(other) => (facts.get(other)?, format!("{}, the {wanted}", facts.get(other)?)),
+            None => (&wanted, wanted.clone()),
+        };
+        let found = facts.get(name).filter(|found| !agree(found, value))?.clone();
+        Some(Departure { setting: name.into(), found, expected, source: source.into() })
+    };
+    generation.expectations().into_iter().filter_map(check).collect()
+}
+
+/// Tools round a clock of 1466.67 MHz either way.
+fn agree(found: &str, wanted: &str) -> bool {
+    match (found.parse::<f64>(), wanted.parse::<f64>()) {
+        (Ok(found), Ok(wanted)) => (found - wanted).abs() <= 0.001 * wanted,
+        _ => found.eq_ignore_ascii_case(wanted),
+    }
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct Memory {
+    pub ladder: Vec<LadderStep>,
+    /// Nanoseconds for a load, by `l1`, `l2`, `l3` and `dram`. A level that the ladder does not show is left out.
+    pub latency_ns: BTreeMap<&'static str, Estimate>,
+    /// The size at which latency is halfway to DRAM's: the cache that one thread really gets.
+    pub cache_bytes: Option<Estimate>,
+    /// Nanoseconds for a load, by the node of the CPU and then of the memory.
+    pub numa_latency_ns: BTreeMap<u32, BTreeMap<u32, Estimate>>,
+    /// Bytes a second on all `threads`, by STREAM's kernel.
+    pub bandwidth: BTreeMap<String, Estimate>,
+    pub threads: u32,
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct LadderStep {
+    pub bytes: u64,
+    pub latency_ns: Estimate,
+}
+
+/// One repeat in several is disturbed by something else on the host, so the value is the median.
+fn summary(repeats: &[f64]) -> Option<Estimate> {
+    let spread = mean_interval(repeats)?;
+    let value = median(repeats.iter().copied())?;
+    let half = (spread.high - spread.low) / 2.0;
+    Some(Estimate::new(
+        value,
+        (value - half).max(repeats.iter().copied().fold(value, f64::min)),
+        value + half,
+    ))
+}
+
+impl Memory {
+    pub fn of(bench: &MemoryBench, host: &Host) -> Memory {
+        let ladder: Vec<_> = (bench.ladder.iter())
+            .filter_map(|(&bytes, repeats)| Some(LadderStep { bytes, latency_ns: summary(repeats)? }))
+            .collect();
+        let cache_bytes = cache(&ladder);
+        let within = |least: u64, most: Option<u64>| {
+            let steps: Vec<_> =
+                ladder.iter().filter(|step| step.bytes >= least && Some(step.bytes) <= most).collect();
+            steps.get(steps.len() / 2).map(|step| step.latency_ns)
+        };
+        let past = |bytes: Option<u64>| bytes.map_or(u64::MAX, |bytes| bytes.saturating_mul(2));
+        let levels = [
+            ("l1", within(0, bench.l1_bytes.map(|bytes| bytes / 2))),
+            ("l2", within(past(bench.l1_bytes), host.l2_bytes.map(|bytes| bytes / 2))),
+            ("l3", within(past(host.l2_bytes), cache_bytes.map(|bytes| bytes.low as u64))),
+            ("dram", ladder.last().map(|step| step.latency_ns)),
+        ];
+        fn summaries<K: Ord + Clone>(all: &BTreeMap<K, Vec<f64>>) -> BTreeMap<K, Estimate> {
+            all.iter().filter_map(|(key, repeats)| Some((key.clone(), summary(repeats)?))).collect()
+        }
+        Memory {
+            latency_ns: levels.into_iter().filter_map(|(name, found)| Some((name, found?))).collect(),
+            numa_latency_ns: bench.numa.iter().map(|(&from, row)| (from, summaries(row))).collect(),
+            bandwidth: summaries(&bench.bandwidth),
+            threads: bench.threads,
+            cache_bytes,
+            ladder,
+        }
+    }
+
+    /// By the names that a comparison gives them.
+    pub fn figures(&self) -> Vec<(String, Estimate)> {
+        let rows = || {
+            self.numa_latency_ns
+                .iter()
+                .flat_map(|(from, row)| row.iter().map(move |(to, &found)| (from == to, found)))
+        };
+        let slowest = |local| {
+            rows().filter(|row| row.0 == local).map(|row| row.1).max_by(|a, b| a.value.total_cmp(&b.value))
+        };
+        let others = [
+            ("cache_bytes", self.cache_bytes),
+            ("local_latency_ns", slowest(true)),
+            ("remote_latency_ns", slowest(false)),
+        ];
+        (self.latency_ns.iter().map(|(level, &found)| (format!("{level}_latency_ns"), found)))
+            .chain(self.bandwidth.iter().map(|(kernel, &found)| (format!("{kernel}_bandwidth"), found)))
+            .chain(others.into_iter().filter_map(|(name, found)| Some((name.into(), found?))))
+            .collect()
+    }
+}
+
+/// Its interval is the two steps on either side.
+fn cache(ladder: &[LadderStep]) -> Option<Estimate> {
+    let halfway = (ladder.first()?.latency_ns.value + ladder.last()?.latency_ns.value) / 2.0;
+    let below = ladder.iter().rposition(|step| step.latency_ns.value < halfway)?;
+    let (low, high) = (&ladder[below], ladder.get(below + 1)?);
+    let part = (halfway - low.latency_ns.value) / (high.latency_ns.value - low.latency_ns.value);
+    let (low, high) = (low.bytes as f64, high.bytes as f64);
+    Some(Estimate::new(low + part * (high - low), low, high))
+}
+
+/// The sensors' readings in one window.
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct Reading {
+    /// Since the recording began.
+    pub start_ns: u64,
+    #[serde(flatten)]
+    pub conditions: Conditions,
+}
+
+pub fn readings(recording: &Recording) -> Vec<Reading> {
+    let read = recording.windows.iter().filter(|window| window.conditions != Conditions::default());
+    read.map(|window| Reading { start_ns: window.start_ns, conditions: window.conditions }).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_planted_ladder_gives_its_levels_and_its_cache() {
+        let latency = |kib: u64| {
+            [(32, 1.0), (1024, 4.0), (8192, 20.0)]
+                .iter()
+                .find(|level| kib <= level.0)
+                .map_or(100.0, |level| level.1)
+        };
+        let ladder = (3..=18).map(|power| (1024 << power, vec![latency(1 << power); 3])).collect();
+        let bench = MemoryBench { ladder, l1_bytes: Some(32 << 10), ..MemoryBench::default() };
+        let found = Memory::of(&bench, &Host { l2_bytes: Some(1 << 20), ..Host::default() });
+        assert_eq!(
+            ["l1", "l2", "l3", "dram"].map(|level| found.latency_ns[level].value),
+            [1.0, 4.0, 20.0, 100.0]
+        );
+        assert_eq!(
+            found.cache_bytes.map(|bytes| (bytes.low as u64 >> 20, bytes.high as u64 >> 20)),
+            Some((8, 16))
+        );
+    }
+}

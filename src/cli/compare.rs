@@ -1,0 +1,154 @@
+use super::output::{print, print_json, read_recordings, save};
+use super::{FAILED, INCONCLUSIVE};
+use crate::analysis::compare::{Comparison, Side, Verdict};
+use crate::model::{OutsideFigure, Recording, did_you_mean};
+use crate::profiles::{Policy, Profiles};
+use crate::render::{self, junit};
+use crate::store::outside;
+use anyhow::{Context, Result, ensure};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+const MOST_CANDIDATES: usize = 64;
+const EXAMPLES: &str = "Examples:
+  cachelens compare --baseline old/ --candidate new/
+  cachelens compare --baseline gen12/ --candidate gen13/ --policy fl2-on-gen13 --junit gate.xml
+  cachelens compare runs/ power.csv --by config --against neither --html table.html
+
+Exit status with a policy: 0 pass; 1 fail; 3 inconclusive.";
+
+/// Compare builds, hosts or settings, with intervals. With a policy, give a verdict
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// Recordings, folders of them, or CSV files, which --by divides into sides
+    #[arg(value_name = "FILE|DIR", requires = "by", conflicts_with_all = ["baseline", "candidate"])]
+    files: Vec<PathBuf>,
+    /// What to compare against: recordings, folders of them, or CSV files
+    #[arg(long, num_args = 1.., value_name = "FILE|DIR", required_unless_present = "files")]
+    baseline: Vec<PathBuf>,
+    /// What to judge
+    #[arg(long, num_args = 1.., value_name = "FILE|DIR", required_unless_present = "files")]
+    candidate: Vec<PathBuf>,
+    /// Make a side of each value of this label, CSV column or host setting
+    #[arg(long, value_name = "LABEL")]
+    by: Option<String>,
+    /// The value of --by that is the baseline [default: the first]
+    #[arg(long, value_name = "VALUE", requires = "by", conflicts_with = "baseline")]
+    against: Option<String>,
+    #[command(flatten)]
+    gate: GateArgs,
+}
+
+#[derive(clap::Args)]
+pub struct GateArgs {
+    /// The limits to hold the candidate to
+    #[arg(long, value_name = "NAME|FILE")]
+    policy: Option<String>,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+    /// Write one page that needs no network
+    #[arg(long, value_name = "OUT")]
+    pub html: Option<PathBuf>,
+    /// Write Markdown, for a review or a job's summary
+    #[arg(long, value_name = "OUT")]
+    markdown: Option<PathBuf>,
+    /// Write each rule as a JUnit test case
+    #[arg(long, value_name = "OUT", requires = "policy")]
+    junit: Option<PathBuf>,
+}
+
+struct Inputs {
+    recordings: Vec<(PathBuf, Recording)>,
+    figures: Vec<OutsideFigure>,
+}
+
+impl Inputs {
+    fn read(paths: &[PathBuf], label: Option<&str>) -> Result<Inputs> {
+        let (tables, others): (Vec<_>, Vec<_>) =
+            paths.iter().cloned().partition(|path| outside::is_csv(path));
+        let figures =
+            tables.iter().map(|path| outside::read(path, label)).collect::<Result<Vec<_>>>()?.concat();
+        Ok(Inputs { recordings: read_recordings(&others)?, figures })
+    }
+
+    fn side(&self, name: &str) -> Side<'_> {
+        Side {
+            name: name.into(),
+            recordings: self.recordings.iter().map(|file| &file.1).collect(),
+            figures: self.figures.iter().collect(),
+        }
+    }
+}
+
+pub fn run(args: Args, profiles: &Profiles) -> Result<ExitCode> {
+    let (policy, label) = (args.gate.policy(profiles)?, args.by.as_deref());
+    let (old, new) =
+        (Inputs::read(&args.baseline, label)?, Inputs::read(&[args.files, args.candidate].concat(), label)?);
+    let mut candidates = match label {
+        Some(label) => new.side("").split(label)?,
+        None => vec![new.side("the candidate")],
+    };
+    let baseline = if args.baseline.is_empty() {
+        take_baseline(&mut candidates, args.against.as_deref())?
+    } else {
+        old.side("the baseline")
+    };
+    args.gate.conclude(&baseline, &candidates, policy.as_ref(), profiles)
+}
+
+pub fn take_baseline<'r>(sides: &mut Vec<Side<'r>>, name: Option<&str>) -> Result<Side<'r>> {
+    ensure!(
+        sides.len() > 1,
+        "everything has the same value of --by, so there is nothing to compare; choose another label"
+    );
+    let Some(name) = name else { return Ok(sides.remove(0)) };
+    let at = sides.iter().position(|side| side.is_named(name));
+    let at = at.with_context(|| {
+        format!("no side is named `{name}`; {}", did_you_mean(name, sides.iter().map(|side| &side.name)))
+    })?;
+    Ok(sides.remove(at))
+}
+
+impl GateArgs {
+    pub fn policy(&self, profiles: &Profiles) -> Result<Option<Policy>> {
+        self.policy.as_deref().map(|name| profiles.policy(name)).transpose()
+    }
+
+    pub fn conclude(
+        &self,
+        baseline: &Side,
+        candidates: &[Side],
+        policy: Option<&Policy>,
+        profiles: &Profiles,
+    ) -> Result<ExitCode> {
+        ensure!(
+            candidates.len() <= MOST_CANDIDATES,
+            "--by makes {} sides, and the most is {MOST_CANDIDATES}; choose a label with fewer values",
+            candidates.len()
+        );
+        let comparison = Comparison::new(baseline, candidates, policy, profiles)?;
+        ensure!(
+            policy.is_some() || !comparison.metrics.is_empty(),
+            "the sides have no metric in common; give both recordings of the same routes, or both CSV with the same columns"
+        );
+        let mut page = render::compare::page(&comparison);
+        if self.json { print_json(&comparison) } else { print(&page.terminal()) }?;
+        if let Some(path) = &self.junit {
+            save(path, junit::xml(&comparison).as_bytes())?;
+        }
+        if let Some(path) = &self.markdown {
+            save(path, page.markdown().as_bytes())?;
+        }
+        if let Some(path) = &self.html {
+            page.flames.extend(candidates.iter().filter_map(|side| render::compare::flame(baseline, side)));
+            save(path, page.html()?.as_bytes())?;
+        }
+        Ok(ExitCode::from(match comparison.verdict {
+            Some(Verdict::Fail) => FAILED,
+            Some(Verdict::Inconclusive) => INCONCLUSIVE,
+            Some(Verdict::Pass) | None => 0,
+        }))
+    }
+}

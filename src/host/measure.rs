@@ -1,0 +1,78 @@
+//! Times this host's memory: latency by size, latency by NUMA node, and bandwidth.
+
+use super::chase::{Chase, LINE, huge_pages};
+use super::clock::now_ns;
+use super::scheduling::{allowed_cpus, bind_to_node, pin_to};
+use super::{Machine, bandwidth, cpuinfo, topology};
+use crate::model::units::bytes;
+use crate::model::{Host, MemoryBench, Unsupported};
+use anyhow::{Context, Result, ensure};
+
+const REPEATS: usize = 7;
+const LOADS: usize = 100_000;
+const SMALLEST: u64 = 8 << 10;
+/// A guest's L3 may be advertised as less than it is, or not at all.
+const LEAST_BEYOND_CACHE: u64 = 256 << 20;
+
+fn beyond(cache_bytes: Option<u64>) -> u64 {
+    cache_bytes.unwrap_or(0).saturating_mul(4).max(LEAST_BEYOND_CACHE)
+}
+
+/// The most memory that a measurement takes at once.
+pub fn bytes_needed(host: &Host) -> u64 {
+    3 * beyond(host.l3_bytes())
+}
+
+/// In a thread of its own, so that the caller's affinity stays as it is.
+fn latencies(cpu: u32, node: Option<u32>, size: u64) -> Result<Vec<f64>> {
+    let run = move || {
+        pin_to(cpu)?;
+        let mut memory = huge_pages(size as usize)?;
+        node.map(|node| bind_to_node(&mut memory, node)).transpose()?;
+        let chase = Chase::over(memory, 1);
+        let mut at = chase.follow(0, (2 * size as usize / LINE).min(10 * LOADS));
+        let mut time = || {
+            let start = now_ns();
+            at = chase.follow(at, LOADS);
+            (now_ns() - start) as f64 / LOADS as f64
+        };
+        Ok((0..REPEATS).map(|_| time()).collect())
+    };
+    std::thread::spawn(run).join().expect("it does not panic")
+}
+
+pub fn run(machine: &Machine, host: &Host, progress: impl Fn(&str)) -> Result<MemoryBench> {
+    let info = machine.read("proc/meminfo").unwrap_or_default();
+    let free = cpuinfo::field(&info, "MemAvailable")
+        .and_then(|text| text.trim_end_matches(" kB").parse::<u64>().ok());
+    ensure!(
+        free.is_none_or(|kib| kib * 1024 / 2 > bytes_needed(host)),
+        Unsupported(format!(
+            "measuring takes {}, which is over half of the free memory; free some",
+            bytes(bytes_needed(host) as f64)
+        ))
+    );
+    let cpus = allowed_cpus()?;
+    let cpu = *cpus.last().context("this process may use no CPU")?;
+    let largest = beyond(host.l3_domains.iter().map(|domain| domain.bytes).max());
+    let mut bench = MemoryBench { l1_bytes: topology::l1_data_bytes(machine, cpu), ..MemoryBench::default() };
+    let steps = (0..32).flat_map(|power| [SMALLEST << power, (SMALLEST * 3 / 2) << power]);
+    for size in steps.take_while(|&size| size < largest).chain([largest]) {
+        progress(&format!("latency over {}", bytes(size as f64)));
+        bench.ladder.insert(size, latencies(cpu, None, size)?);
+    }
+    for from in &host.numa_nodes {
+        let Some(&cpu) = from.cpus.iter().rfind(|cpu| cpus.contains(cpu)) else { continue };
+        for to in &host.numa_nodes {
+            progress(&format!("latency from node {} to node {}", from.id, to.id));
+            // A node with no memory, or none that this cgroup may use, stays absent.
+            if let Ok(found) = latencies(cpu, Some(to.id), largest) {
+                bench.numa.entry(from.id).or_default().insert(to.id, found);
+            }
+        }
+    }
+    progress("bandwidth");
+    (bench.threads, bench.array_bytes) = (cpus.len() as u32, beyond(host.l3_bytes()));
+    bench.bandwidth = bandwidth::measure(&cpus, bench.array_bytes as usize, REPEATS)?;
+    Ok(bench)
+}

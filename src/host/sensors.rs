@@ -1,0 +1,121 @@
+//! Clock, power and temperature, read once a window.
+
+use super::Machine;
+use super::hsmp::{Hsmp, Port, Question};
+use crate::model::Conditions;
+
+/// Reading every CPU of a large host each second would show in the budget, so they take turns.
+const CPUS_AT_ONCE: usize = 8;
+
+struct Package {
+    file: String,
+    wraps_at: u64,
+    last: u64,
+}
+
+pub struct Sensors {
+    machine: Machine,
+    clocks: Vec<String>,
+    packages: Vec<Package>,
+    /// With the number of sockets. It stands in where there is no energy counter.
+    hsmp: Option<(Hsmp, u16)>,
+    thermometers: Vec<String>,
+}
+
+impl Sensors {
+    pub fn open(machine: &Machine, sockets: Option<u32>) -> Sensors {
+        let number = |path: &str| machine.read(path)?.parse::<u64>().ok();
+        let named = |class: &str, wanted: fn(&str) -> bool| {
+            let dirs = machine.names_in(&format!("sys/class/{class}")).into_iter();
+            let dirs = dirs.map(|dir| format!("sys/class/{class}/{dir}"));
+            dirs.filter(|dir| machine.read(&format!("{dir}/name")).is_some_and(|name| wanted(&name)))
+                .collect::<Vec<_>>()
+        };
+        let package = |dir: &String| {
+            let file = format!("{dir}/energy_uj");
+            Some(Package {
+                last: number(&file)?,
+                wraps_at: number(&format!("{dir}/max_energy_range_uj"))?,
+                file,
+            })
+        };
+        let clock = |cpu| format!("sys/devices/system/cpu/cpu{cpu}/cpufreq/scaling_cur_freq");
+        let mut clocks: Vec<_> = machine.online_cpus().into_iter().map(clock).collect();
+        clocks.retain(|file| machine.path(file).exists());
+        fastrand::shuffle(&mut clocks);
+        // Intel's `intel-rapl-mmio` shows the same package a second time.
+        let zones = named("powercap", |name| name.starts_with("package"));
+        let chips = named("hwmon", |name| ["k10temp", "coretemp"].contains(&name));
+        let hsmp = Hsmp::open(machine);
+        Sensors {
+            machine: machine.clone(),
+            clocks,
+            packages: zones.iter().filter(|dir| !dir.contains("mmio")).filter_map(package).collect(),
+            hsmp: hsmp.ask(0, Question::Power).ok().map(|_| (hsmp, sockets.unwrap_or(1) as u16)),
+            thermometers: chips.iter().map(|dir| format!("{dir}/temp1_input")).collect(),
+        }
+    }
+
+    /// Over the time since the last call.
+    pub fn take(&mut self, duration_ns: u64) -> Conditions {
+        let number = |path: &String| self.machine.read(path)?.parse::<u64>().ok();
+        let turn = self.clocks.len().min(CPUS_AT_ONCE);
+        self.clocks.rotate_left(turn);
+        let khz: Vec<u64> = self.clocks[..turn].iter().filter_map(number).collect();
+        let used = |package: &mut Package| {
+            let (now, before) = (number(&package.file)?, package.last);
+            package.last = now;
+            now.checked_sub(before).or_else(|| Some(package.wraps_at.checked_sub(before)? + now))
+        };
+        let microjoules = self.packages.iter_mut().map(used).reduce(|all, more| Some(all? + more?)).flatten();
+        let by_hsmp = || {
+            let (hsmp, sockets) = self.hsmp.as_ref()?;
+            (0..*sockets)
+                .map(|socket| Some(f64::from(hsmp.ask(socket, Question::Power).ok()?[0]) / 1e3))
+                .sum()
+        };
+        Conditions {
+            mhz: (!khz.is_empty()).then(|| khz.iter().sum::<u64>() as f64 / khz.len() as f64 / 1e3),
+            watts: microjoules
+                .filter(|_| duration_ns > 0)
+                .map(|used| used as f64 * 1e3 / duration_ns as f64)
+                .or_else(by_hsmp),
+            celsius: self.thermometers.iter().filter_map(number).max().map(|milli| milli as f64 / 1e3),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::write_tree;
+
+    #[test]
+    fn energy_wraps_and_an_absent_sensor_is_not_zero() {
+        let root = tempfile::tempdir().unwrap();
+        let machine = Machine::at(root.path());
+        assert_eq!(Sensors::open(&machine, None).take(1), Conditions::default());
+
+        write_tree(
+            &root.path().join("sys"),
+            [
+                ("devices/system/cpu/online", "0-1"),
+                ("devices/system/cpu/cpu0/cpufreq/scaling_cur_freq", "2000000"),
+                ("devices/system/cpu/cpu1/cpufreq/scaling_cur_freq", "3000000"),
+                ("class/powercap/intel-rapl:0/name", "package-0"),
+                ("class/powercap/intel-rapl:0/energy_uj", "900000000"),
+                ("class/powercap/intel-rapl:0/max_energy_range_uj", "1000000000"),
+                ("class/hwmon/hwmon0/name", "nvme"),
+                ("class/hwmon/hwmon0/temp1_input", "99000"),
+                ("class/hwmon/hwmon1/name", "k10temp"),
+                ("class/hwmon/hwmon1/temp1_input", "61500"),
+            ],
+        );
+        let mut sensors = Sensors::open(&machine, Some(1));
+        write_tree(root.path(), [("sys/class/powercap/intel-rapl:0/energy_uj", "380000000")]);
+        assert_eq!(
+            sensors.take(2_000_000_000),
+            Conditions { mhz: Some(2500.0), watts: Some(240.0), celsius: Some(61.5) }
+        );
+    }
+}

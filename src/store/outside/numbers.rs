@@ -1,0 +1,78 @@
+//! Numbers as spreadsheets write them, in either convention for the decimal mark.
+
+use crate::model::Amount;
+use anyhow::{Result, bail};
+
+const GROUPING: [char; 5] = [' ', '\u{a0}', '\u{202f}', '\'', '’'];
+
+/// A number whose decimal mark is not yet known.
+#[derive(Debug)]
+pub struct Written<'t> {
+    text: &'t str,
+    sign: Option<char>,
+    digits: String,
+    exponent: &'t str,
+    unit: &'t str,
+}
+
+impl<'t> Written<'t> {
+    pub fn split(text: &'t str) -> Option<Written<'t>> {
+        let sign = text.chars().next().filter(|c| ['+', '-', '−'].contains(c));
+        let rest = text[sign.map_or(0, char::len_utf8)..].trim_start();
+        let end =
+            rest.find(|c: char| !c.is_ascii_digit() && !['.', ','].contains(&c) && !GROUPING.contains(&c));
+        let (digits, rest) = rest.split_at(end.unwrap_or(rest.len()));
+        let has_exponent = rest.strip_prefix(['e', 'E']).is_some_and(|power| power.parse::<i32>().is_ok());
+        let (exponent, unit) = if has_exponent { (rest, "") } else { ("", rest.trim()) };
+        let is_unit = unit.chars().all(|c| c.is_alphabetic() || "%/°×".contains(c));
+        let grouped_well = digits
+            .trim_end()
+            .split(GROUPING)
+            .skip(1)
+            .all(|group| group.split(['.', ',']).next().is_some_and(|whole| whole.len() == 3));
+        let written = Written { text, sign, digits: digits.replace(GROUPING, ""), exponent, unit };
+        (is_unit && grouped_well && ['.', ','].iter().any(|&mark| written.with_mark(mark).is_some()))
+            .then_some(written)
+    }
+
+    /// None unless the other mark parts the digits in threes.
+    fn with_mark(&self, mark: char) -> Option<f64> {
+        let (whole, fraction) = self.digits.split_once(mark).unwrap_or((&self.digits, ""));
+        let groups: Vec<&str> = whole.split(if mark == '.' { ',' } else { '.' }).collect();
+        let leads = (1..=3).contains(&groups[0].len()) && !groups[0].starts_with('0');
+        let in_threes = groups.len() == 1 || leads && groups[1..].iter().all(|group| group.len() == 3);
+        let value: f64 = format!("{}.{fraction}{}", groups.concat(), self.exponent).parse().ok()?;
+        (in_threes && value.is_finite()).then_some(if self.sign.is_some_and(|sign| sign != '+') {
+            -value
+        } else {
+            value
+        })
+    }
+
+    pub fn amount(&self, mark: Option<char>) -> Result<Amount> {
+        let value = match (mark, self.with_mark('.'), self.with_mark(',')) {
+            (Some('.'), Some(value), _) | (Some(','), _, Some(value)) => value,
+            (None, Some(a), Some(b)) if a == b => a,
+            (None, Some(a), Some(b)) => bail!(
+                "`{}` is ambiguous: it could be {a} or {b}; leave out thousands separators, or give it another decimal",
+                self.text
+            ),
+            _ => bail!("`{}` has another decimal mark than the numbers before it; use one mark", self.text),
+        };
+        Ok(Amount { value, unit: self.unit.to_lowercase(), signed: self.sign.is_some() })
+    }
+}
+
+/// By the first number that can be read in only one way.
+pub fn decimal_mark<'w>(
+    mut numbers: impl Iterator<Item = &'w Written<'w>> + Clone,
+    delimiter: u8,
+) -> Option<char> {
+    let sure = numbers.clone().find_map(|number| match (number.with_mark('.'), number.with_mark(',')) {
+        (Some(_), None) => Some('.'),
+        (None, Some(_)) => Some(','),
+        _ => None,
+    });
+    // Those who part cells with commas write decimal points.
+    sure.or((delimiter == b',' && numbers.all(|number| !number.digits.contains(','))).then_some('.'))
+}
