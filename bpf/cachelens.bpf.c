@@ -10,6 +10,8 @@ EXPORT(enum, tally);
 EXPORT(enum, action);
 EXPORT(enum, key_source);
 EXPORT(enum, route_source);
+EXPORT(enum, status_source);
+EXPORT(enum, operand_kind);
 EXPORT(enum, column);
 EXPORT(enum, admission);
 EXPORT(struct, slow_record);

@@ -138,6 +138,8 @@ __noinline int commit(struct thread *t)
 	off_cpu_ns = wall_ns > t->request.cost.value[0] ? wall_ns - t->request.cost.value[0] : 0;
 	if (t->request.waiting_ns > off_cpu_ns)
 		t->request.waiting_ns = off_cpu_ns;
+	if (READ_ONCE(by_status))
+		t->request.route = route_with_status(&t->scratch, t->request.route, t->request.status);
 	histograms_add(t->request.route, wall_ns, t->request.waiting_ns, &t->request.cost);
 	add_to_worker(t);
 	send_if_slow(t, wall_ns);

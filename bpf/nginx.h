@@ -7,12 +7,14 @@
 #define REQUEST_SIGNATURE 0x50545448 /* "HTTP" */
 #define SAVED_REGISTERS 6
 
-/* Of the path in a request, or 0 if the target is not NGINX. */
-u32 nginx_uri_offset;
+/* The site at which a request starts, or 0 if the target is not NGINX. */
+u32 nginx_site;
 
 /* A live request is what its connection's `data` points to, or the parent of that. */
 __noinline int route_of_request(struct walk *w, u64 request)
 {
+	u32 index = READ_ONCE(nginx_site);
+	struct site *site;
 	u64 head[2], active;
 
 	if (!w || request & 15 || request < 1 << 16 || request >> 47 || request - w->sp + (1 << 20) < 2 << 20)
@@ -22,7 +24,8 @@ __noinline int route_of_request(struct walk *w, u64 request)
 	active = word_at(head[1]);
 	if (active != request && (u32)word_at(active) != REQUEST_SIGNATURE)
 		return -1;
-	return word_at(request + nginx_uri_offset) ? route_of_counted_string(&w->route, request + nginx_uri_offset) : -1;
+	site = bpf_map_lookup_elem(&cl_sites, &index);
+	return site && word_at(request + site->route_offset) ? route_of_fields(&w->route, site, request) : -1;
 }
 
 /* Looks at the registers that the frame below `sp` saved for its caller. */

@@ -16,6 +16,9 @@
 #define MAX_CPUS 4096
 #define MAX_ROUTES 1025
 #define SLOWEST_KEPT 3
+#define MAX_ROUTE_RULES 32
+#define PATTERN_BYTES 64
+#define MARK_ARGUMENTS 3
 
 enum tally {
 	TALLY_PROBE_HITS,
@@ -32,6 +35,7 @@ enum tally {
 	TALLY_NO_END,
 	TALLY_ROUTE_UNREADABLE,
 	TALLY_ROUTE_TABLE_FULL,
+	TALLY_RULE_UNDECIDED,
 	TALLY_COUNTER_DISCARDED,
 	/* One of each for every sampled event. */
 	TALLY_SAMPLES_DROPPED,
@@ -52,21 +56,56 @@ enum action {
 	ACTION_LINGER = 64,
 	/* With START or END: the site is also reached when there is nothing to start or end. */
 	ACTION_TENTATIVE = 128,
+	/* These four stand alone. The work between the first two is no request's, and the span around it goes on. */
+	ACTION_ENTER_SHARED = 256,
+	ACTION_LEAVE_SHARED = 512,
+	/* The thread has accepted a request, which starts in the next task that it spawns. */
+	ACTION_ACCEPT = 1024,
+	ACTION_SPAWN = 2048,
 };
 
-enum key_source { KEY_CURRENT, KEY_THREAD, KEY_ARG0, KEY_ARG0_FIELD };
+enum key_source { KEY_CURRENT, KEY_THREAD, KEY_ARG0, KEY_ARG0_FIELD, KEY_ARG1 };
 
-enum route_source { ROUTE_FIXED, ROUTE_COUNTED_STRING, ROUTE_REQUEST_LINE };
+enum route_source { ROUTE_FIXED, ROUTE_COUNTED_STRING, ROUTE_REQUEST_LINE, ROUTE_URI_SLICES, ROUTE_ARGUMENTS };
 
+enum status_source { STATUS_NONE, STATUS_ARG0_FIELD, STATUS_ARG1 };
+
+/* Where a USDT mark keeps an argument. */
+enum operand_kind { OPERAND_CONSTANT, OPERAND_REGISTER, OPERAND_MEMORY };
+
+struct operand {
+	u32 kind;
+	u16 register_offset; /* in struct registers */
+	u16 unused_bits;
+	s64 value; /* the constant, or the displacement */
+};
+
+/* Offsets are from the first argument, and 0 where the field is not known. */
 struct site {
 	u32 actions;
 	u32 key_source;
 	u32 key_offset;
 	u32 route_source;
 	u32 route_offset; /* the route itself for ROUTE_FIXED */
-	u32 status_offset; /* from the first argument of an end, or 0 */
+	u32 host_offset;
+	u32 method_offset;
+	u32 protocol_offset;
+	u32 status_source;
+	u32 status_offset;
 	u32 cost_ns;
 	u32 step_ns; /* single-stepping, which follows the program */
+	u32 is_mark; /* its arguments are in `operands`, and not where a call puts them */
+	u32 pad;
+	struct operand operands[MARK_ARGUMENTS];
+};
+
+/* Each text ends with a 0, and an empty one matches anything. */
+struct route_rule {
+	u32 route;
+	u32 pad;
+	u64 method;
+	u8 host[PATTERN_BYTES];
+	u8 path[PATTERN_BYTES];
 };
 
 struct request_key {
@@ -75,6 +114,7 @@ struct request_key {
 	u32 pad;
 };
 
+/* Or, after a 0, a status class at index 1 and the number of the route that it divides at index 4. */
 struct route_name {
 	u8 text[ROUTE_BYTES];
 } __attribute__((aligned(8)));
@@ -223,6 +263,7 @@ struct sample_head {
 	u32 outcome;
 	s32 route; /* found on the stack, or -1 */
 	u64 precise_ip; /* where the hardware names another user instruction than the registers do */
+	u64 leaf_inode; /* of the library that the user stack ends in, or 0 */
 	u64 lua_global; /* 0 unless the stack passes through the VM */
 	s32 lua_vmstate;
 	u32 pad;

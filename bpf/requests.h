@@ -10,7 +10,6 @@
 
 #include "commit.h"
 
-#define MAX_SITES 4096
 #define MAX_DEEPER_POLLS 1000
 
 /* By route: this burst is too short for its requests, so it only counts them. */
@@ -23,12 +22,13 @@ struct {
 	__type(value, struct request);
 } cl_requests SEC(".maps");
 
-struct {
-	__uint(type, BPF_MAP_TYPE_ARRAY);
-	__uint(max_entries, MAX_SITES);
-	__type(key, u32);
-	__type(value, struct site);
-} cl_sites SEC(".maps");
+static __always_inline void add_cost(struct cost *to, struct cost *more)
+{
+	for (u32 i = 0; i < MAX_METERS && i < meter_count; i++)
+		to->value[i] += more->value[i];
+	to->unknown |= more->unknown;
+	to->probe_ns += more->probe_ns;
+}
 
 static __always_inline struct request *open_request(struct thread *t, u64 id)
 {
@@ -49,14 +49,11 @@ __noinline int charge(struct thread *t, u64 id)
 	if (request) {
 		u64 middle_ns = t->waits.span_end_ns - t->span_cost.value[0] / 2;
 
-		for (u32 i = 0; i < MAX_METERS && i < meter_count; i++)
-			request->cost.value[i] += t->span_cost.value[i];
+		add_cost(&request->cost, &t->span_cost);
 		if (middle_ns > request->start_ns)
 			request->moment += t->span_cost.value[0] * ((middle_ns - request->start_ns) >> 10);
 		request->waiting_ns += waited_ns(&t->waits, request->last_ns);
 		request->last_ns = t->waits.span_end_ns;
-		request->cost.unknown |= t->span_cost.unknown;
-		request->cost.probe_ns += t->span_cost.probe_ns;
 		record.route = request->route;
 	}
 	record.tid = t->tid;
@@ -68,8 +65,7 @@ __noinline int charge(struct thread *t, u64 id)
 	return 0;
 }
 
-static __always_inline void end_request(struct thread *t, struct site *site, struct registers *regs, u64 id,
-					u64 time_ns)
+static __always_inline void end_request(struct thread *t, struct site *site, u64 id, u64 time_ns)
 {
 	struct request_key key = { .id = id, .pid = t->pid };
 	struct request *request = open_request(t, id);
@@ -77,8 +73,10 @@ static __always_inline void end_request(struct thread *t, struct site *site, str
 	if (request) {
 		commit(t);
 		t->request = *request;
-		if (site->status_offset)
-			bpf_probe_read_user(&t->request.status, sizeof(u16), (void *)ARG0(regs) + site->status_offset);
+		if (site->status_source == STATUS_ARG1)
+			t->request.status = t->arguments[1];
+		else if (site->status_source == STATUS_ARG0_FIELD)
+			bpf_probe_read_user(&t->request.status, sizeof(u16), (void *)t->arguments[0] + site->status_offset);
 		t->closing_key = id;
 		t->closing_ns = time_ns;
 		bpf_map_delete_elem(&cl_requests, &key);
@@ -87,16 +85,22 @@ static __always_inline void end_request(struct thread *t, struct site *site, str
 	}
 }
 
-static __always_inline s32 route_at(struct thread *t, struct site *site, struct registers *regs)
+static __always_inline s32 route_at(struct thread *t, struct site *site)
 {
+	u64 *arguments = t->arguments;
+
 	switch (site->route_source) {
 	case ROUTE_COUNTED_STRING:
-		return route_of_counted_string(&t->scratch, ARG0(regs) + site->route_offset);
+		return route_of_fields(&t->scratch, site, arguments[0]);
+	case ROUTE_URI_SLICES:
+		return route_of_slices(&t->scratch, site, arguments[0]);
+	case ROUTE_ARGUMENTS:
+		return route_of_text(&t->scratch, arguments[1], arguments[2]);
 	case ROUTE_REQUEST_LINE:
 		/* Rust has no fixed ABI. Where it passes a pointer for the result first, the slice comes one later. */
-		if (ARG2(regs) >> 24)
-			return route_of_request_line(&t->scratch, ARG2(regs), ARG3(regs));
-		return route_of_request_line(&t->scratch, ARG1(regs), ARG2(regs));
+		if (arguments[2] >> 24)
+			return route_of_request_line(&t->scratch, arguments[2], arguments[3]);
+		return route_of_request_line(&t->scratch, arguments[1], arguments[2]);
 	default:
 		return site->route_offset;
 	}
@@ -113,30 +117,32 @@ __noinline int only_counted(u32 route)
 	return true;
 }
 
-static __always_inline void start_request(struct thread *t, struct site *site, struct registers *regs, u64 id,
-					  u64 time_ns)
+__noinline int start_request(struct thread *t, struct site *site, u64 id, u64 time_ns)
 {
-	struct request_key key = { .id = id, .pid = t->pid };
+	struct request_key key = { .id = id };
 	u32 admission = READ_ONCE(admitting);
 	struct request *stale;
 	s32 route;
 
+	if (!t || !site)
+		return 0;
+	key.pid = t->pid;
 	commit(t);
 	if (!id)
-		return; /* the probes went live in the middle of this slice */
+		return 0; /* the probes went live in the middle of this slice */
 	stale = open_request(t, id);
 	if (stale) {
 		if (site->actions & ACTION_TENTATIVE)
-			return;
+			return 0;
 		tally(TALLY_NO_END, 1);
 		release(stale->admission);
 		bpf_map_delete_elem(&cl_requests, &key);
 	}
 	if (admission == ADMIT_NONE)
-		return;
-	route = route_at(t, site, regs);
+		return 0;
+	route = site->actions & ACTION_SPAWN ? t->accepted - 1 : route_at(t, site);
 	if (route == ROUTE_INCOMPLETE || only_counted(route))
-		return;
+		return 0;
 	__builtin_memset(&t->request, 0, sizeof(t->request));
 	t->request.start_ns = t->request.last_ns = time_ns;
 	t->request.route = route;
@@ -145,9 +151,31 @@ static __always_inline void start_request(struct thread *t, struct site *site, s
 		tally(TALLY_REQUEST_TABLE_FULL, 1);
 	else if (admission != ADMIT_ALWAYS)
 		__sync_fetch_and_add(admission == ADMIT_EARLY ? &in_flight[ADMIT_EARLY] : &in_flight[ADMIT_LATE], 1);
+	return 0;
 }
 
-static __always_inline u64 key_at(struct thread *t, struct site *site, struct registers *regs)
+static __always_inline void read_arguments(struct thread *t, struct site *site, struct registers *regs)
+{
+	t->arguments[0] = ARG0(regs);
+	t->arguments[1] = ARG1(regs);
+	t->arguments[2] = ARG2(regs);
+	t->arguments[3] = ARG3(regs);
+	if (!site->is_mark)
+		return;
+	for (u32 i = 0; i < MARK_ARGUMENTS; i++) {
+		struct operand *operand = &site->operands[i];
+		u64 *value = &t->arguments[i];
+
+		*value = operand->value;
+		if (operand->kind != OPERAND_CONSTANT)
+			bpf_probe_read_kernel(value, sizeof(*value), (void *)regs + operand->register_offset);
+		if (operand->kind == OPERAND_MEMORY)
+			bpf_probe_read_user(value, sizeof(*value), (void *)*value + operand->value);
+		*value &= ~0ULL >> (operand->unused_bits & 63);
+	}
+}
+
+static __always_inline u64 key_at(struct thread *t, struct site *site)
 {
 	u64 id = 0;
 
@@ -155,13 +183,56 @@ static __always_inline u64 key_at(struct thread *t, struct site *site, struct re
 	case KEY_THREAD:
 		return t->tid;
 	case KEY_ARG0:
-		return ARG0(regs);
+		return t->arguments[0];
+	case KEY_ARG1:
+		return t->arguments[1];
 	case KEY_ARG0_FIELD:
-		bpf_probe_read_user(&id, sizeof(id), (void *)ARG0(regs) + site->key_offset);
+		bpf_probe_read_user(&id, sizeof(id), (void *)t->arguments[0] + site->key_offset);
 		return id;
 	default:
 		return t->current;
 	}
+}
+
+/* Neither action ends a span, so the hit's cost is left for the next site to charge. */
+static __always_inline int hand_over(struct thread *t, struct site *site)
+{
+	t->step_ns += site->cost_ns + site->step_ns;
+	if (site->actions & ACTION_SPAWN && t->accepted)
+		start_request(t, site, key_at(t, site), bpf_ktime_get_ns());
+	t->accepted = site->actions & ACTION_ACCEPT && READ_ONCE(admitting) != ADMIT_NONE ? route_at(t, site) + 1 : 0;
+	return 0;
+}
+
+/* Keeps shared work out of the span around it, whose request is not known until that ends. True if it is dealt with. */
+__noinline int hold_around_shared_work(struct thread *t, u32 actions)
+{
+	u32 holding;
+
+	if (!t)
+		return true;
+	holding = t->holding;
+	if (holding == HOLDING_INSIDE) {
+		if (actions & ACTION_LEAVE_SHARED) {
+			charge(t, 0);
+			__builtin_memset(&t->span_cost, 0, sizeof(t->span_cost));
+		}
+		t->span = t->held_span;
+		t->sampled_span = t->held_sampled_span;
+	}
+	if (holding != HOLDING_NOTHING)
+		add_cost(&t->span_cost, &t->held);
+	t->holding = HOLDING_NOTHING;
+	if (!(actions & (ACTION_ENTER_SHARED | ACTION_LEAVE_SHARED)))
+		return false;
+	t->held = t->span_cost;
+	t->holding = actions & ACTION_ENTER_SHARED ? HOLDING_INSIDE : HOLDING_AFTER;
+	if (actions & ACTION_ENTER_SHARED) {
+		t->held_span = t->span;
+		t->span = ~t->span ?: 1;
+		t->held_sampled_span = t->sampled_span;
+	}
+	return true;
 }
 
 /* Request code may call the function that marks a poll. The event loop's call is the shallowest one. */
@@ -197,6 +268,11 @@ static __always_inline int reach_site(struct registers *regs)
 	if (actions & ACTION_POLL && !from_event_loop(t, regs->sp))
 		return 0;
 
+	read_arguments(t, site, regs);
+	if (actions & (ACTION_ACCEPT | ACTION_SPAWN))
+		return t->epoch == epoch ? hand_over(t, site) : 0;
+	t->accepted = 0;
+
 	/* Between bursts the scheduler's program is detached too, so the thread may still seem to be away. */
 	if (t->epoch != epoch) {
 		t->meters.switches += t->meters.switches & 1;
@@ -210,16 +286,22 @@ static __always_inline int reach_site(struct registers *regs)
 		/* Nothing is known of the time before a thread's first site. */
 		__builtin_memset(&t->span_cost, 0, sizeof(t->span_cost));
 		waits_reset(&t->waits, task, time_ns);
-		t->current = t->closing_key = 0;
+		t->current = t->closing_key = t->holding = 0;
 		t->pid = process_id(task);
 		t->tid = thread_id(task);
 		t->span++;
 		t->epoch = epoch;
 	}
 
-	id = key_at(t, site, regs);
+	if ((t->holding || actions & (ACTION_ENTER_SHARED | ACTION_LEAVE_SHARED)) && hold_around_shared_work(t, actions))
+		return 0;
+	/* What came before was reading and decoding frames for all of the connection's streams. */
+	if (actions & ACTION_BACKDATE && is_multiplexed(site, t->arguments[0]))
+		actions &= ~ACTION_BACKDATE;
+
+	id = key_at(t, site);
 	if (actions & ACTION_END) {
-		end_request(t, site, regs, id, time_ns);
+		end_request(t, site, id, time_ns);
 		charge(t, id);
 		if (!(actions & ACTION_LINGER))
 			commit(t);
@@ -227,7 +309,7 @@ static __always_inline int reach_site(struct registers *regs)
 		charge(t, actions & ACTION_SUSPEND ? id : t->current);
 	}
 	if (actions & ACTION_START)
-		start_request(t, site, regs, id, time_ns);
+		start_request(t, site, id, time_ns);
 	if (actions & ACTION_BACKDATE)
 		charge(t, id);
 	if (actions & (ACTION_RESUME | ACTION_SUSPEND | ACTION_POLL))

@@ -2,14 +2,24 @@
 /* Reads a request's route from the target, and gives each distinct one a small number. */
 #pragma once
 
-#include "common.h"
+#include "patterns.h"
 
 #define ROUTE_OTHER 0
 #define ROUTE_INCOMPLETE (-1)
-#define LINE_BYTES 128
+#define MAX_SITES 4096
+#define LONGEST_PATH (1 << 20)
 
 const volatile u32 route_cap = 1;
 u32 routes_used;
+u32 rules_need_host;
+u32 by_status;
+
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, MAX_SITES);
+	__type(key, u32);
+	__type(value, struct site);
+} cl_sites SEC(".maps");
 
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
@@ -17,12 +27,6 @@ struct {
 	__type(key, struct route_name);
 	__type(value, u32);
 } cl_routes SEC(".maps");
-
-struct route_scratch {
-	u8 line[LINE_BYTES];
-	struct route_name name;
-	u32 at; /* kept in memory, where the verifier does not track its every value */
-};
 
 static __always_inline u32 intern_route(struct route_name *found)
 {
@@ -45,15 +49,44 @@ static __always_inline u32 intern_route(struct route_name *found)
 	return ROUTE_OTHER;
 }
 
-static __always_inline bool read_line(struct route_scratch *s, u64 address, u64 *length)
+/* Of `route`'s requests with this class of status. One with no status stays where it is. */
+__noinline int route_with_status(struct route_scratch *s, u32 route, u32 status)
 {
-	u64 wanted = *length;
+	if (!s || route == ROUTE_OTHER || status < 100 || status > 599)
+		return route;
+	__builtin_memset(&s->name, 0, sizeof(s->name));
+	s->name.text[1] = status / 100;
+	*(u32 *)&s->name.text[4] = route;
+	return intern_route(&s->name);
+}
 
-	barrier_var(wanted);
-	if (wanted > LINE_BYTES)
-		wanted = LINE_BYTES;
-	*length = wanted;
-	return !bpf_probe_read_user(s->line, wanted, (void *)address);
+static __always_inline bool read_text(u8 *to, u64 address, u64 length, u64 most)
+{
+	barrier_var(length);
+	if (length > most)
+		length = most;
+	return !bpf_probe_read_user(to, length, (void *)address);
+}
+
+static __always_inline bool read_line(struct route_scratch *s, u64 address, u64 length, bool raw)
+{
+	s->length = length < LINE_BYTES ? length : LINE_BYTES;
+	s->raw = raw;
+	s->method = s->host[0] = s->at = 0;
+	return length && length < LONGEST_PATH && read_text(s->line, address, length, LINE_BYTES);
+}
+
+__noinline int read_host(struct route_scratch *s, u64 address, u64 length)
+{
+	if (s && length < LINE_BYTES && read_text(s->host, address, length, LINE_BYTES - 1))
+		s->host[length % LINE_BYTES] = 0;
+	return 0;
+}
+
+/* Only its first eight letters. */
+static __always_inline void set_method(struct route_scratch *s, u64 letters, u64 length)
+{
+	s->method = length >= 8 ? letters : letters & ((1ULL << 8 * length) - 1);
 }
 
 /* Moves `at` to the next `wanted` byte. A global function, so that it is verified once. */
@@ -92,33 +125,129 @@ __noinline int copy_segment(struct route_scratch *s, u32 length, bool raw)
 	return true;
 }
 
-/* From a length and a pointer, as in NGINX's `r->uri`. */
-static __always_inline s32 route_of_counted_string(struct route_scratch *s, u64 address)
+static __always_inline s32 unreadable(void)
 {
-	u64 string[2];
+	tally(TALLY_ROUTE_UNREADABLE, 1);
+	return ROUTE_OTHER;
+}
 
-	if (bpf_probe_read_user(string, sizeof(string), (void *)address) || !string[0] ||
-	    !read_line(s, string[1], &string[0]) || s->line[0] != '/') {
-		tally(TALLY_ROUTE_UNREADABLE, 1);
+/* For a path that is whole in `line`, or longer than it. */
+__noinline int route_of_path(struct route_scratch *s)
+{
+	int route;
+
+	if (!s)
 		return ROUTE_OTHER;
-	}
-	s->at = 0;
-	copy_segment(s, string[0], false);
+	route = READ_ONCE(route_rule_count) ? route_by_rules(s) : -1;
+	if (route >= 0)
+		return route;
+	copy_segment(s, s->length, s->raw);
 	return intern_route(&s->name);
 }
 
-/* From the bytes of an HTTP/1 request, which may have arrived only in part. */
-static __always_inline s32 route_of_request_line(struct route_scratch *s, u64 address, u64 length)
+/* From fields that are each a length and a pointer, as in NGINX's request. */
+__noinline int route_of_fields(struct route_scratch *s, struct site *site, u64 request)
 {
+	u64 string[2], letters;
+
+	if (!s || !site || bpf_probe_read_user(string, sizeof(string), (void *)request + site->route_offset) ||
+	    !read_line(s, string[1], string[0], false) || s->line[0] != '/')
+		return unreadable();
+	if (READ_ONCE(route_rule_count)) {
+		if (site->host_offset && !bpf_probe_read_user(string, sizeof(string), (void *)request + site->host_offset))
+			read_host(s, string[1], string[0]);
+		if (site->method_offset && !bpf_probe_read_user(string, sizeof(string), (void *)request + site->method_offset) &&
+		    !bpf_probe_read_user(&letters, sizeof(letters), (void *)string[1]))
+			set_method(s, letters, string[0]);
+	}
+	return route_of_path(s);
+}
+
+/* Whether NGINX's request shares its connection with others: the 2 of "HTTP/2.0". */
+static __always_inline bool is_multiplexed(struct site *site, u64 request)
+{
+	u64 text = 0;
+	u8 major = 0;
+
+	if (site->protocol_offset && !bpf_probe_read_user(&text, sizeof(text), (void *)request + site->protocol_offset + 8))
+		bpf_probe_read_user(&major, 1, (void *)text + 5);
+	return major == '2' || major == '3';
+}
+
+/* From a Rust URI's path and authority, each a pointer and a length. The compiler chooses which comes first. */
+__noinline int route_of_slices(struct route_scratch *s, struct site *site, u64 header)
+{
+	u64 a[2], b[2];
+
+	if (!s || !site || bpf_probe_read_user(a, sizeof(a), (void *)header + site->route_offset) ||
+	    bpf_probe_read_user(b, sizeof(b), (void *)header + site->host_offset))
+		return unreadable();
+	if (read_line(s, a[0], a[1], false) && s->line[0] == '/')
+		read_host(s, b[0], b[1]);
+	else if (read_line(s, b[0], b[1], false) && s->line[0] == '/')
+		read_host(s, a[0], a[1]);
+	else
+		return unreadable();
+	return route_of_path(s);
+}
+
+/* A mark gives a path, or a name of its own choosing. */
+__noinline int route_of_text(struct route_scratch *s, u64 address, u64 length)
+{
+	if (!s || !read_line(s, address, length, false) || !s->line[0])
+		return unreadable();
+	if (s->line[0] == '/')
+		return route_of_path(s);
+	__builtin_memset(&s->name, 0, sizeof(s->name));
+	read_text(s->name.text, address, length, ROUTE_BYTES);
+	return intern_route(&s->name);
+}
+
+/* Looks through one piece of an HTTP/1 header, and returns where the Host field's value starts in it, or 0. */
+__noinline int find_host(struct route_scratch *s, u64 address, u64 length)
+{
+	const u64 wanted = 0x0a686f73743a, lower_case = 0x2020202000; /* "\nhost:" */
+	u64 last = 0;
+
+	if (!s || !read_text(s->host, address, length, LINE_BYTES))
+		return 0;
+	for (u32 i = 0; i < LINE_BYTES && i < length; i++) {
+		last = last << 8 | s->host[i];
+		if (((last & 0xffffffffffff) | lower_case) == wanted)
+			return i + 1;
+	}
+	return 0;
+}
+
+__noinline int read_host_field(struct route_scratch *s, u64 address, u64 length)
+{
+	/* The pieces overlap, so that none splits the field's name. */
+	for (u64 piece = 0; s && piece < HEADER_BYTES && piece < length; piece += LINE_BYTES - 8) {
+		u64 at = find_host(s, address + piece, length - piece);
+		u8 first = 0;
+
+		s->host[0] = 0;
+		if (!at)
+			continue;
+		at += piece;
+		bpf_probe_read_user(&first, 1, (void *)address + at);
+		at += first == ' ';
+		return at < length ? read_host(s, address + at, length - at < LINE_BYTES ? length - at : LINE_BYTES - 1) : 0;
+	}
+	return 0;
+}
+
+/* From the bytes of an HTTP/1 request, which may have arrived only in part. */
+__noinline int route_of_request_line(struct route_scratch *s, u64 address, u64 whole)
+{
+	u32 length;
 	bool found;
 
-	if (!read_line(s, address, &length)) {
-		tally(TALLY_ROUTE_UNREADABLE, 1);
-		return ROUTE_OTHER;
-	}
-	s->at = 0;
+	if (!s || !read_line(s, address, whole, true))
+		return whole ? unreadable() : ROUTE_INCOMPLETE;
+	length = READ_ONCE(s->length);
 	found = seek(s, length, ' ');
-	s->at++;
+	set_method(s, *(u64 *)s->line, s->at++);
 	if (found && s->at < length && s->line[s->at % LINE_BYTES] != '/') {
 		if ((s->line[s->at % LINE_BYTES] | 0x20) != 'h')
 			return ROUTE_OTHER; /* `OPTIONS *`, CONNECT */
@@ -127,7 +256,13 @@ static __always_inline s32 route_of_request_line(struct route_scratch *s, u64 ad
 		s->at += 2;
 		found = seek(s, length, '/');
 	}
-	if (found && copy_segment(s, length, true))
+	if (!found || !copy_segment(s, length, true))
+		return length < LINE_BYTES && s->line[(length - 1) % LINE_BYTES] != '\n' ? ROUTE_INCOMPLETE : ROUTE_OTHER;
+	if (!READ_ONCE(route_rule_count))
 		return intern_route(&s->name);
-	return length < LINE_BYTES && s->line[(length - 1) % LINE_BYTES] != '\n' ? ROUTE_INCOMPLETE : ROUTE_OTHER;
+	if (length < LINE_BYTES && s->line[(length - 1) % LINE_BYTES] != '\n')
+		return ROUTE_INCOMPLETE;
+	if (READ_ONCE(rules_need_host))
+		read_host_field(s, address, whole);
+	return route_of_path(s);
 }

@@ -89,6 +89,22 @@ static __always_inline void walk_user_stack(struct walk *w, struct task_struct *
 		process->lua_global = w->sample.head.lua_global;
 }
 
+static long read_inode(struct task_struct *task, struct vm_area_struct *mapping, u64 *inode)
+{
+	*inode = BPF_CORE_READ(mapping, vm_file, f_inode, i_ino);
+	return 0;
+}
+
+/* A library can give way to another of the same size, at the same address, between two samples. */
+static __always_inline u64 library_at(struct task_struct *task, u64 ip)
+{
+	u64 inode = 0;
+
+	if (ip < BPF_CORE_READ(task, mm, start_code) || ip >= BPF_CORE_READ(task, mm, end_code))
+		bpf_find_vma(task, ip, read_inode, &inode, 0);
+	return inode;
+}
+
 SEC("perf_event")
 int cl_sample(struct bpf_perf_event_data *ctx)
 {
@@ -124,13 +140,14 @@ int cl_sample(struct bpf_perf_event_data *ctx)
 	head->kernel_frames = size > 0 ? (u64)size / 8 : 0;
 	w->used = head->kernel_frames;
 	head->outcome = OUTCOME_COMPLETE;
-	head->lua_global = head->precise_ip = 0;
+	head->lua_global = head->precise_ip = head->leaf_inode = 0;
 	head->route = -1;
 	/* A kernel thread, or one that is exiting, has no user stack. */
 	if (head->code_pages) {
 		walk_user_stack(w, task, process, ctx->regs.ip);
+		head->leaf_inode = library_at(task, w->user.ip);
 		/* The search adds half to a sample's cost, so it runs only where a span may not know its request. */
-		if ((!head->span || !READ_ONCE(probes_settled)) && READ_ONCE(nginx_uri_offset) &&
+		if ((!head->span || !READ_ONCE(probes_settled)) && READ_ONCE(nginx_site) &&
 		    head->outcome == OUTCOME_COMPLETE)
 			head->route = route_on_stack(w);
 	}

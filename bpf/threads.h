@@ -23,9 +23,17 @@ struct request {
 	struct cost cost;
 };
 
+enum holding { HOLDING_NOTHING, HOLDING_INSIDE, HOLDING_AFTER };
+
 struct thread {
 	struct meters meters;
 	struct cost span_cost;
+	struct cost held; /* of the span around shared work */
+	u32 held_span;
+	u32 held_sampled_span;
+	u32 holding; /* enum holding */
+	u32 accepted; /* one more than the route of a request that awaits its task, or 0 */
+	u64 arguments[4];
 	struct waits waits;
 	u64 current; /* the key that the running span belongs to, where that is known in advance */
 	u64 closing_key; /* of `request`, once it has ended and until its slice does */

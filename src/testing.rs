@@ -1,11 +1,19 @@
 //! Helpers for the unit tests.
 
+use proptest::prelude::*;
+use proptest::sample::Index;
 use proptest::test_runner::{Config, RngSeed};
 use std::path::Path;
 
-/// Property tests that take the same quick course on every run.
+/// Property tests that take the same quick course on every run. `FUZZ_CASES` makes it longer.
 pub fn seeded() -> Config {
-    Config { cases: 128, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+    let cases = std::env::var("FUZZ_CASES").ok().and_then(|cases| cases.parse().ok());
+    Config {
+        cases: cases.unwrap_or(128),
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    }
 }
 
 /// Writes each text to its path under `root`, as a stand-in for `/sys` or `/proc`.
@@ -20,4 +28,25 @@ pub fn write_tree<P: AsRef<Path>, T: AsRef<str>>(root: &Path, files: impl IntoIt
 /// From the standard normal distribution.
 pub fn normal(random: &mut fastrand::Rng) -> f64 {
     (-2.0 * (1.0 - random.f64()).ln()).sqrt() * (std::f64::consts::TAU * random.f64()).cos()
+}
+
+/// `seed` with a few bytes changed, cut out, or copied from elsewhere in it.
+pub fn mutated(seed: Vec<u8>) -> impl Strategy<Value = Vec<u8>> {
+    prop::collection::vec((any::<Index>(), any::<Index>(), any::<u8>(), 0..8u8), 1..6).prop_map(
+        move |edits| {
+            let mut bytes = seed.clone();
+            for (at, from, byte, kind) in edits {
+                let (at, from) = (at.index(bytes.len()), from.index(bytes.len()));
+                let piece = bytes[from..bytes.len().min(from + usize::from(byte % 32))].to_vec();
+                match kind {
+                    0 => drop(bytes.splice(at..at, piece)),
+                    1 if bytes.len() > 1 => drop(bytes.remove(at)),
+                    2 => bytes[at] = [0, 0x7f, 0xff][usize::from(byte % 3)],
+                    3 | 4 => bytes[at] = bytes[from],
+                    _ => bytes[at] = byte,
+                }
+            }
+            bytes
+        },
+    )
 }

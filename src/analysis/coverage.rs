@@ -52,6 +52,8 @@ pub struct CpuAccount {
     pub requests_ns: Option<f64>,
     /// Spent while the probes were live, and charged to no request.
     pub unattributed_ns: Option<f64>,
+    /// The share of the target's sampled CPU time that went on TLS handshakes. It is part of what no request is charged.
+    pub handshake_share: Option<f64>,
     pub probe_hits: u64,
     pub probe_ns: f64,
     /// In the sampling program, without the interrupt.
@@ -137,6 +139,30 @@ pub fn lua_modes(recording: &Recording) -> Option<BTreeMap<LuaMode, f64>> {
     Some(shares).filter(|shares| !shares.is_empty())
 }
 
+/// TLS libraries, and their callers in both proxies, have the word in their functions' names.
+fn handshake_share(recording: &Recording) -> Option<f64> {
+    let named: Vec<bool> = recording
+        .frames
+        .iter()
+        .map(|frame| frame.name.as_ref().is_some_and(|name| name.contains("handshake")))
+        .collect();
+    let inside: Vec<bool> = recording
+        .stacks
+        .iter()
+        .map(|stack| stack.frames.iter().any(|&frame| named[frame as usize]))
+        .collect();
+    let on_cpu = recording
+        .samples
+        .iter()
+        .filter(|sample| recording.meta.events[sample.event as usize].name == Event::CPU_TIME);
+    // NGINX serves a request that is already waiting from inside the handshake's handler.
+    let shaking = on_cpu.clone().filter(|sample| inside[sample.stack as usize] && sample.route.is_none());
+    ratio(
+        shaking.fold(0.0, |ns, sample| ns + sample.period as f64),
+        on_cpu.map(|sample| sample.period as f64).sum(),
+    )
+}
+
 pub fn losses(recording: &Recording) -> Vec<Lost> {
     let mut all: BTreeMap<Loss, u64> = BTreeMap::new();
     for (&loss, &count) in recording.windows.iter().flat_map(|window| &window.losses) {
@@ -171,6 +197,7 @@ pub fn cpu_account(recording: &Recording) -> CpuAccount {
         target_ns: sum(|window| Some(window.target_cpu_ns? as f64)),
         requests_ns,
         unattributed_ns: probed.zip(requests_ns).map(|(probed, charged)| (probed - charged).max(0.0)),
+        handshake_share: handshake_share(recording),
         probe_hits: recording.total(|window| window.probe_hits) as u64,
         probe_ns: recording.total(|window| window.probe_ns),
         sampling_ns: recording.meta.imported.is_none().then(|| recording.total(|window| window.sampling_ns)),

@@ -13,7 +13,8 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use types::{column, tally};
 
-const LOSSES: [(tally, Loss); 9] = [
+const LOSSES: [(tally, Loss); 10] = [
+    (tally::TALLY_RULE_UNDECIDED, Loss::RuleUndecided),
     (tally::TALLY_WORKER_TABLE_FULL, Loss::WorkerTableFull),
     (tally::TALLY_RING_FULL, Loss::RingFull),
     (tally::TALLY_REQUEST_TABLE_FULL, Loss::RequestTableFull),

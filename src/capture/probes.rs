@@ -6,13 +6,14 @@ use super::records::Plain;
 use super::routes::Routes;
 use super::uprobes::{self, Closer};
 use crate::model::Unsupported;
-use crate::profiles::{Action, Key, Proxy};
+use crate::profiles::{Action, Key, Proxy, StatusSource};
+use crate::target::marks::{Operand, Place};
 use crate::target::{Binary, Route, Site, find_sites, is_marked};
 use anyhow::{Result, anyhow};
 use libbpf_rs::{Link, MapCore, MapFlags};
 use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
-use types::{action, key_source, route_source};
+use types::{action, key_source, operand_kind, route_source, status_source};
 
 /// One build of the proxy: each site, with its index in the kernel's table.
 type Layout = Rc<Vec<(Site, u32)>>;
@@ -63,7 +64,13 @@ impl Probes {
         pid: u32,
         binaries: &[Rc<Binary>],
     ) -> Result<Option<String>> {
-        let binaries = if self.is_chosen_by_user() { binaries } else { &binaries[..1] };
+        let is_named =
+            |binary: &Binary| self.candidates.iter().any(|proxy| proxy.libraries.contains(&binary.name));
+        let searched = binaries
+            .iter()
+            .enumerate()
+            .filter(|(at, binary)| self.is_chosen_by_user() || *at == 0 || is_named(binary));
+        let binaries = &searched.map(|(_, binary)| binary.clone()).collect::<Vec<_>>();
         let key: Vec<u32> = binaries.iter().map(|binary| binary.id).collect();
         if !self.layouts.contains_key(&key) {
             let layout = match self.find(binaries) {
@@ -115,24 +122,27 @@ impl Probes {
     fn find(&mut self, binaries: &[Rc<Binary>]) -> Result<Vec<Site>> {
         let mut found =
             self.proxy.as_ref().map_or(Err(anyhow!("no known proxy")), |proxy| find_sites(proxy, binaries));
+        let mut doubts = Vec::new();
         for candidate in &self.candidates {
             let (program, title) = (&binaries[0].name, &candidate.title);
+            if found.is_ok() {
+                break;
+            }
             match (find_sites(candidate, binaries), &self.proxy) {
                 (Ok(sites), None) => (found, self.proxy) = (Ok(sites), Some(candidate.clone())),
-                (Ok(_), Some(first)) if first.name != candidate.name => {
-                    self.notes.insert(format!(
-                        "{program} is {title}, and a recording probes one proxy; record it separately"
-                    ));
-                }
+                (Ok(_), Some(_)) => doubts.push(format!("{program} is {title}, and a recording probes one proxy; record it separately")),
                 (Err(error), _) if is_marked(candidate, &binaries[0]) => {
-                    self.notes.insert(format!(
-                        "{program} looks like {title}, but has no requests measured: {error}"
-                    ));
+                    doubts.push(format!("{program} looks like {title}, but has no requests measured: {error}. USDT marks would survive any build"))
                 }
                 _ => {}
             }
         }
-        found
+        self.notes.extend(found.as_ref().map_or(doubts, |found| found.1.clone()));
+        found.map(|found| found.0)
+    }
+
+    pub fn reads_status(&self) -> bool {
+        self.known.values().flat_map(|known| known.0.iter()).any(|(site, _)| site.status.is_some())
     }
 
     fn register(&mut self, programs: &Programs, routes: &mut Routes, sites: Vec<Site>) -> Result<Layout> {
@@ -146,6 +156,9 @@ impl Probes {
         }
         let mut layout = Vec::new();
         for site in sites {
+            if matches!(site.route, Some(Route::CountedString { .. })) {
+                programs.nginx_site().store(self.sites_used, std::sync::atomic::Ordering::SeqCst);
+            }
             if site.single_stepped {
                 let cost = crate::model::units::nanoseconds(self.cost.step_ns);
                 self.notes.insert(format!(
@@ -165,16 +178,24 @@ impl Probes {
             Key::Current => (key_source::KEY_CURRENT, 0),
             Key::Thread => (key_source::KEY_THREAD, 0),
             Key::Arg0 => (key_source::KEY_ARG0, 0),
+            Key::Arg1 => (key_source::KEY_ARG1, 0),
             Key::Arg0Field(offset) => (key_source::KEY_ARG0_FIELD, offset),
         };
-        let (route, route_offset) = match &site.route {
-            None => (route_source::ROUTE_FIXED, 0),
-            Some(Route::Named(name)) => (route_source::ROUTE_FIXED, routes.fixed(programs, name)),
-            Some(Route::CountedString { offset }) => {
-                programs.nginx_uri_offset().store(*offset, std::sync::atomic::Ordering::SeqCst);
-                (route_source::ROUTE_COUNTED_STRING, *offset)
-            }
-            Some(Route::RequestLine) => (route_source::ROUTE_REQUEST_LINE, 0),
+        let (status, status_offset) = match site.status {
+            Some(StatusSource::Arg0Field(offset)) => (status_source::STATUS_ARG0_FIELD, offset),
+            Some(StatusSource::Arg1) => (status_source::STATUS_ARG1, 0),
+            _ => (status_source::STATUS_NONE, 0),
+        };
+        let (route, [route_offset, host_offset, method_offset, protocol_offset]) = match &site.route {
+            None => (route_source::ROUTE_FIXED, [0; 4]),
+            Some(Route::Named(name)) => (route_source::ROUTE_FIXED, [routes.fixed(programs, name), 0, 0, 0]),
+            Some(Route::CountedString { offset, others }) => (
+                route_source::ROUTE_COUNTED_STRING,
+                [Some(*offset), others.host, others.method, others.protocol].map(Option::unwrap_or_default),
+            ),
+            Some(Route::UriSlices([a, b])) => (route_source::ROUTE_URI_SLICES, [*a, *b, 0, 0]),
+            Some(Route::RequestLine) => (route_source::ROUTE_REQUEST_LINE, [0; 4]),
+            Some(Route::Arguments) => (route_source::ROUTE_ARGUMENTS, [0; 4]),
         };
         types::site {
             actions: site.actions.iter().fold(0, |bits, &wanted| bits | bit(wanted).0),
@@ -182,10 +203,33 @@ impl Probes {
             key_offset,
             route_source: route.0,
             route_offset,
-            status_offset: site.status_offset.unwrap_or(0),
+            host_offset,
+            method_offset,
+            protocol_offset,
+            status_source: status.0,
+            status_offset,
+            is_mark: site.operands.is_some().into(),
+            pad: 0,
+            operands: std::array::from_fn(|at| {
+                site.operands.iter().flatten().nth(at).map(operand).unwrap_or_default()
+            }),
             cost_ns: self.cost.hit_ns.round() as u32,
             step_ns: if site.single_stepped { self.cost.step_ns.round() as u32 } else { 0 },
         }
+    }
+}
+
+fn operand(found: &Operand) -> types::operand {
+    let (kind, register, value) = match found.place {
+        Place::Constant(value) => (operand_kind::OPERAND_CONSTANT, 0, value),
+        Place::Register(register) => (operand_kind::OPERAND_REGISTER, register, 0),
+        Place::Memory(register, offset) => (operand_kind::OPERAND_MEMORY, register, offset),
+    };
+    types::operand {
+        kind: kind.0,
+        register_offset: 8 * register,
+        unused_bits: 64 - 8 * u16::from(found.bytes),
+        value,
     }
 }
 
@@ -199,6 +243,10 @@ fn bit(wanted: Action) -> action {
         Action::Backdate => action::ACTION_BACKDATE,
         Action::Linger => action::ACTION_LINGER,
         Action::Tentative => action::ACTION_TENTATIVE,
+        Action::EnterShared => action::ACTION_ENTER_SHARED,
+        Action::LeaveShared => action::ACTION_LEAVE_SHARED,
+        Action::Accept => action::ACTION_ACCEPT,
+        Action::Spawn => action::ACTION_SPAWN,
     }
 }
 

@@ -126,11 +126,22 @@ impl Programs {
         admitting,
         surveying,
         fill_meter,
-        nginx_uri_offset,
+        nginx_site,
+        by_status,
+        rules_need_host,
+        route_rule_count,
         probes_settled
     );
 
     arrays!(untimed_routes: AtomicU32, in_flight: AtomicU32, cpu_domains: AtomicU32, slowest: AtomicU64);
+
+    /// Before any probe is attached.
+    pub fn set_route_rules(&mut self, rules: &[types::route_rule]) {
+        // SAFETY: the skeleton keeps `.bss` mapped, and no program reads a rule beyond the count, which is still 0.
+        let table = unsafe { &mut (*self.globals).route_rules };
+        let count = table.iter_mut().zip(rules).map(|(place, rule)| *place = *rule).count();
+        self.route_rule_count().store(count as u32, SeqCst);
+    }
 
     pub fn follow_switches(&mut self, on: bool) -> Result<()> {
         if on != self.switch.is_some() {

@@ -61,6 +61,16 @@ pub struct RawSample {
     pub frames: Vec<u64>,
 }
 
+impl RawSample {
+    /// For a stack that was walked with the tables of code that has gone since.
+    pub fn forget_user_stack(&mut self) {
+        self.frames.truncate(self.head.kernel_frames as usize);
+        self.frames.push(0);
+        (self.head.outcome, self.head.precise_ip, self.head.lua_global) =
+            (types::outcome::OUTCOME_UNKNOWN_CODE.0, 0, 0);
+    }
+}
+
 pub enum Record {
     Sample(Box<RawSample>),
     Woke(types::woke_record),

@@ -1,9 +1,9 @@
 //! The kernel numbers routes as it meets them. A recording numbers those that it uses.
 
-use super::programs::Programs;
-use crate::model::Interner;
+use super::programs::{Programs, types};
+use crate::model::{Interner, RouteRule};
 use libbpf_rs::{MapCore, MapFlags};
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::Ordering::SeqCst;
 
 const OTHER: u32 = 0;
@@ -14,9 +14,25 @@ pub struct Routes {
 }
 
 impl Routes {
-    pub fn new(programs: &Programs) -> Routes {
+    pub fn new(programs: &mut Programs, rules: &[RouteRule], by_status: bool) -> Routes {
+        fn padded<const N: usize>(text: &str) -> [u8; N] {
+            std::array::from_fn(|at| text.as_bytes().get(at).copied().unwrap_or(0))
+        }
         programs.routes_used().store(OTHER + 1, SeqCst);
-        Routes { by_kernel_id: HashMap::from([(OTHER, "(other)".into())]), names: Interner::default() }
+        programs.by_status().store(by_status.into(), SeqCst);
+        programs.rules_need_host().store(rules.iter().any(|rule| !rule.host.is_empty()).into(), SeqCst);
+        let mut routes =
+            Routes { by_kernel_id: HashMap::from([(OTHER, "(other)".into())]), names: Interner::default() };
+        let encode = |rule: &RouteRule| types::route_rule {
+            route: routes.fixed(programs, &rule.name),
+            pad: 0,
+            method: u64::from_le_bytes(padded(&rule.method)),
+            host: padded(&rule.host),
+            path: padded(&rule.path),
+        };
+        let encoded: Vec<_> = rules.iter().map(encode).collect();
+        programs.set_route_rules(&encoded);
+        routes
     }
 
     /// The kernel's number for a route that a site always has.
@@ -35,11 +51,20 @@ impl Routes {
     pub fn index(&mut self, programs: &Programs, kernel_id: u32) -> u32 {
         if !self.by_kernel_id.contains_key(&kernel_id) {
             let map = &programs.skeleton.maps.cl_routes;
-            for key in map.keys() {
-                let Ok(Some(id)) = map.lookup(&key, MapFlags::ANY) else { continue };
-                let text = key.split(|&byte| byte == 0).next().unwrap_or_default();
-                self.by_kernel_id
-                    .insert(bytemuck::pod_read_unaligned(&id), String::from_utf8_lossy(text).into());
+            let entry = |key: Vec<u8>| {
+                Some((bytemuck::pod_read_unaligned::<u32>(&map.lookup(&key, MapFlags::ANY).ok()??), key))
+            };
+            // A route is numbered before the status classes that divide it.
+            for (id, key) in map.keys().filter_map(entry).collect::<BTreeMap<_, _>>() {
+                let name = match key[..] {
+                    [0, class, ..] => {
+                        let whole = self.by_kernel_id.get(&bytemuck::pod_read_unaligned(&key[4..8]));
+                        format!("{} {class}xx", whole.unwrap_or(&self.by_kernel_id[&OTHER]))
+                    }
+                    _ => String::from_utf8_lossy(key.split(|&byte| byte == 0).next().unwrap_or_default())
+                        .into(),
+                };
+                self.by_kernel_id.insert(id, name);
             }
         }
         self.names.intern(self.by_kernel_id.get(&kernel_id).unwrap_or(&self.by_kernel_id[&OTHER]).clone())

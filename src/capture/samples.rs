@@ -20,8 +20,8 @@ pub struct Samples {
     asleep: HashMap<u32, (Sample, u32)>,
     stacks: Interner<Stack>,
     threads: Interner<String>,
-    /// By thread: the span that it was sampled in, and those samples.
-    waiting: HashMap<u32, (u32, Vec<Sample>)>,
+    /// By thread and span.
+    waiting: HashMap<(u32, u32), Vec<Sample>>,
     ready: Vec<Sample>,
 }
 
@@ -77,11 +77,7 @@ impl Samples {
         if span == 0 {
             return self.ready.push(sample);
         }
-        let (current, held) = self.waiting.entry(sample.tid).or_default();
-        if std::mem::replace(current, span) != span {
-            self.ready.append(held);
-        }
-        held.push(sample);
+        self.waiting.entry((sample.tid, span)).or_default().push(sample);
     }
 
     /// An off-CPU sample stands for its period's worth of sleeps as long as this one.
@@ -102,19 +98,17 @@ impl Samples {
     }
 
     pub fn span_ended(&mut self, tid: u32, span: u32, route: Option<u32>) {
-        if let Some((_, held)) = self.waiting.get_mut(&tid).filter(|waiting| waiting.0 == span) {
-            self.ready
-                .extend(held.drain(..).map(|sample| Sample { route: route.or(sample.route), ..sample }));
-        }
+        let held = self.waiting.remove(&(tid, span)).unwrap_or_default();
+        self.ready.extend(held.into_iter().map(|sample| Sample { route: route.or(sample.route), ..sample }));
     }
 
     /// The samples that are settled at `now_ns`, with the tables that they need.
     pub fn take(&mut self, now_ns: u64) -> Batch {
-        for (_, held) in self.waiting.values_mut() {
+        for held in self.waiting.values_mut() {
             let old = held.partition_point(|sample| sample.time_ns + LONGEST_WAIT_NS < now_ns);
             self.ready.extend(held.drain(..old));
         }
-        self.waiting.retain(|_, (_, held)| !held.is_empty());
+        self.waiting.retain(|_, held| !held.is_empty());
         Batch {
             threads: self.threads.take_fresh(),
             regions: self.regions.take_fresh(),

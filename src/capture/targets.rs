@@ -18,6 +18,8 @@ pub struct Process {
     /// In the last window.
     pub recent_cpu_ns: u64,
     looked_ns: u64,
+    /// The library last looked for in vain.
+    missed_inode: u64,
 }
 
 #[cfg(test)]
@@ -113,6 +115,22 @@ impl Targets {
         let Some(process) = stale else { return false };
         process.code_pages = code_pages;
         self.reload(programs, pid)
+    }
+
+    /// Whether the mappings name the file that the kernel saw at this address. They are read again if that may help.
+    pub fn agrees(&mut self, programs: &Programs, pid: u32, address: u64, inode: u64) -> bool {
+        let agrees = |process: &Process| {
+            process.space.find(address).and_then(|mapping| mapping.inode).is_none_or(|known| known == inode)
+        };
+        let Some(process) = self.processes.get_mut(&pid).filter(|process| inode != 0 && !agrees(process))
+        else {
+            return true;
+        };
+        if std::mem::replace(&mut process.missed_inode, inode) != inode {
+            self.reload(programs, pid);
+        }
+        let process = self.processes.get_mut(&pid).filter(|process| agrees(process));
+        process.map(|process| process.missed_inode = 0).is_some()
     }
 
     /// Reads the mappings again, though not often, if none holds this address of data.

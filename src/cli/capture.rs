@@ -1,7 +1,9 @@
 //! The flags that say what to measure, which `record`, `sensitivity` and `top` share.
 
+use super::output::warn;
 use super::target::TargetArgs;
 use crate::capture::{Options, Rate, Session, Wanted};
+use crate::host::{Machine, kernel};
 use crate::model::units::key;
 use crate::model::{Budget, Host, Meta, Setting, did_you_mean};
 use crate::profiles::Profiles;
@@ -31,6 +33,9 @@ pub struct CaptureArgs {
     /// A folder with .build-id/ in it, for debug files that are not in /usr/lib/debug
     #[arg(long, value_name = "DIR")]
     debug_dir: Vec<PathBuf>,
+    /// Leave DWARF unread. This saves memory on a large debug build, and inlined functions go unnamed
+    #[arg(long)]
+    names_only: bool,
     #[command(flatten)]
     pub target: TargetArgs,
 }
@@ -116,11 +121,15 @@ impl CaptureArgs {
             wanted,
             proxy: self.target.proxy(profiles)?,
             max_routes: self.target.max_routes,
+            route_rules: self.target.rules()?,
+            by_status: self.target.by_status,
+            names_only: self.names_only,
             debug_dirs: self.debug_dir.clone(),
             budget,
             duration: purpose.duration,
         };
         options.selection.processes()?;
+        kernel::usercopy_risk(&Machine::this()).iter().for_each(|risk| warn(risk));
         Ok((Session::prepare(options, &meta.host, profiles)?, meta))
     }
 }

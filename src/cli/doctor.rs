@@ -133,6 +133,9 @@ fn diagnose(profiles: &Profiles) -> Result<Diagnosis> {
     if capture::check_host(&machine).is_ok() {
         checks.push(Check::of("BPF features", kernel::check_features(), "all that capture needs"));
     }
+    checks.extend(
+        kernel::usercopy_risk(&machine).map(|risk| Check::new("reading user memory", State::Degraded, &risk)),
+    );
     checks.push(probes(&trial));
     checks.extend(trial.events.iter().map(event));
     checks.push(Check::of(

@@ -3,14 +3,16 @@
 use super::capture::{CaptureArgs, Purpose};
 use super::output::{progress, say, warn};
 use crate::capture::{Experimenter, Session};
+use crate::host::privilege::Capability;
 use crate::model::units::{figure, nanoseconds};
-use crate::model::{Batch, Host, IDLE_PROXY, Meta};
+use crate::model::{Batch, Host, IDLE_PROXY, Meta, UNREADABLE_ROUTES, Window};
 use crate::profiles::Profiles;
 use crate::store::Writer;
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
@@ -28,6 +30,14 @@ pub struct RecordingArgs {
     force: bool,
     #[command(flatten)]
     pub capture: CaptureArgs,
+}
+
+/// Root renames and removes files in another user's folder only by this capability.
+pub fn needs_to_write_in(folder: Option<&Path>) -> &'static [Capability] {
+    let folder = folder.filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
+    // SAFETY: it has no arguments and can't fail.
+    let is_ours = folder.metadata().is_ok_and(|found| found.uid() == unsafe { libc::geteuid() });
+    if is_ours { &[] } else { &[Capability::CAP_DAC_OVERRIDE] }
 }
 
 #[derive(Default)]
@@ -83,6 +93,10 @@ impl Recorder {
     pub fn run(mut self) -> Result<()> {
         let duration = self.duration;
         self.session.start()?;
+        // An experiment goes on changing the target's scheduling and allocation.
+        if self.experimenter.is_none() {
+            self.session.drop_privileges(needs_to_write_in(self.path.parent()))?;
+        }
         self.write(Batch::default())?;
         let (program, processes) = (&self.meta.program, self.session.processes());
         let requests =
@@ -144,6 +158,10 @@ impl Recorder {
     }
 
     fn write(&mut self, mut batch: Batch) -> Result<()> {
+        ensure!(
+            self.totals.requests > 0 || !batch.windows.iter().any(Window::has_unreadable_routes),
+            UNREADABLE_ROUTES
+        );
         let before = self.meta.clone();
         self.session.describe(&mut self.meta);
         self.meta.experiment = self.experimenter.as_ref().map(|experimenter| experimenter.describe());

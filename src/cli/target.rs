@@ -1,8 +1,9 @@
 //! The flags that say what to profile.
 
+use crate::model::RouteRule;
 use crate::profiles::{Profiles, Proxy};
 use crate::target::Selection;
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::ArgGroup;
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -39,6 +40,12 @@ pub struct TargetArgs {
     /// Routes beyond this many are counted as (other)
     #[arg(long, value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..=1024), help_heading = "Requests")]
     pub max_routes: u32,
+    /// Make a route of the requests that match [NAME=][METHOD ][HOST][/PATH]. `*` is any text in a segment, and the first match wins
+    #[arg(long, value_name = "RULE", value_parser = RouteRule::parse, conflicts_with = "request_start", help_heading = "Requests")]
+    route: Vec<RouteRule>,
+    /// Divide each route by the class of its responses' status
+    #[arg(long, help_heading = "Requests")]
+    pub by_status: bool,
 }
 
 impl TargetArgs {
@@ -50,6 +57,16 @@ impl TargetArgs {
             _ if self.pid.is_empty() => Selection::Command(self.command.clone()),
             _ => Selection::Pids(self.pid.clone()),
         }
+    }
+
+    pub fn rules(&self) -> Result<Vec<RouteRule>> {
+        ensure!(
+            self.route.len() <= RouteRule::MOST,
+            "there are {} --route rules, and the most is {}; join some with `*`",
+            self.route.len(),
+            RouteRule::MOST
+        );
+        Ok(self.route.clone())
     }
 
     pub fn is_command(&self) -> bool {

@@ -21,7 +21,7 @@ pub fn check_privilege(machine: &Machine) -> Result<(), Unsupported> {
     if has(CAP_SYS_ADMIN) || has(CAP_BPF) && has(CAP_PERFMON) {
         return Ok(());
     }
-    Err(Unsupported("loading BPF programs needs privileges that this process lacks; run it with sudo".into()))
+    Err(Unsupported("loading BPF programs needs privileges that this process lacks; run it with sudo, or with CAP_BPF and CAP_PERFMON".into()))
 }
 
 pub fn check_btf(machine: &Machine) -> Result<(), Unsupported> {
@@ -37,6 +37,19 @@ pub fn check_lockdown(machine: &Machine) -> Result<(), Unsupported> {
         return Err(Unsupported(why.into()));
     }
     Ok(())
+}
+
+/// No trial can show this, since it hangs the host. Upstream fixed `copy_from_user_nofault` in 6.1.36, 6.3.10 and 6.4.
+pub fn usercopy_risk(machine: &Machine) -> Option<String> {
+    let release = machine.read("proc/sys/kernel/osrelease")?;
+    // Debian's release stays at 6.1.0, and its version has the real one.
+    let version = machine.read("proc/sys/kernel/version").unwrap_or_default();
+    let real = version.split_once("Debian ").map_or(&*release, |parts| parts.1);
+    let numbers: Vec<u32> =
+        real.split(|c: char| !c.is_ascii_digit()).take(3).map_while(|part| part.parse().ok()).collect();
+    matches!(numbers[..], [6, 1, ..36] | [6, 2, _] | [6, 3, ..10]).then(|| {
+        format!("Linux {release} can hang when a sampler reads user memory, if it has CONFIG_HARDENED_USERCOPY and lacks the fix; use 6.1.36 or later, or 6.4 or later")
+    })
 }
 
 /// The inode of our PID namespace, or 0 for the initial one.
@@ -77,4 +90,33 @@ pub fn counts_run_delay() -> bool {
 pub fn page_bytes() -> usize {
     // SAFETY: it only reads a constant of the system.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn early_kernels_are_named_as_a_risk() {
+        let at_risk = |release, version| {
+            let root = tempfile::tempdir().unwrap();
+            crate::testing::write_tree(
+                &root.path().join("proc/sys/kernel"),
+                [("osrelease", release), ("version", version)],
+            );
+            usercopy_risk(&Machine::at(root.path())).is_some()
+        };
+        assert!(at_risk("6.1.25-37.47.amzn2023", "#1") && at_risk("6.1.0-9-amd64", "#1 SMP Debian 6.1.27-1"));
+        assert!(!at_risk("6.1.0-30-amd64", "#1 SMP Debian 6.1.124-1") && !at_risk("6.12.3", "#1"));
+    }
+
+    #[test]
+    fn lockdown_is_named_as_the_cause() {
+        let root = tempfile::tempdir().unwrap();
+        crate::testing::write_tree(
+            root.path(),
+            [("sys/kernel/security/lockdown", "none integrity [confidentiality]")],
+        );
+        assert!(check_lockdown(&Machine::at(root.path())).unwrap_err().0.contains("lockdown=integrity"));
+    }
 }

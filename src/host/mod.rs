@@ -9,6 +9,7 @@ mod hsmp;
 pub mod kernel;
 pub mod measure;
 pub mod planted;
+pub mod privilege;
 pub mod scheduling;
 pub mod sensors;
 mod settings;

@@ -4,6 +4,8 @@ use std::fmt;
 
 pub const IDLE_PROXY: &str = "the target is idle: it finished no request; send it traffic while recording";
 
+pub const UNREADABLE_ROUTES: &str = "the requests have no path where the proxy's profile says, so its offsets are wrong for this build; correct them in a copy of the profile, and pass that as --proxy";
+
 /// This host or these privileges can't do what was asked. Any other error is bad usage or input.
 #[derive(Debug)]
 pub struct Unsupported(pub String);

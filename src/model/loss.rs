@@ -14,6 +14,8 @@ pub enum Loss {
     CounterDiscarded,
     ProcessNotProbed,
     WorkerTableFull,
+    RuleUndecided,
+    UnprobedMicroseconds,
 }
 
 impl Loss {
@@ -34,6 +36,13 @@ impl Loss {
             }
             Loss::RouteTableFull => {
                 ("route-table-full", "requests in (other) because --max-routes was reached")
+            }
+            Loss::RuleUndecided => (
+                "rule-undecided",
+                "times that a --route rule was passed over, because the method or the host was unreadable",
+            ),
+            Loss::UnprobedMicroseconds => {
+                ("unprobed-microseconds", "µs of CPU time that new workers used before their probes were in")
             }
             Loss::WorkerTableFull => ("worker-table-full", "requests left out of the view by worker"),
             Loss::CounterDiscarded => ("counter-discarded", "spans in which a counter failed or did not run"),

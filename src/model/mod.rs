@@ -11,11 +11,12 @@ mod loss;
 mod memory;
 mod outside;
 mod recording;
+mod route_rule;
 mod stack;
 pub mod units;
 
 pub use band::Band;
-pub use error::{IDLE_PROXY, Unsupported, did_you_mean};
+pub use error::{IDLE_PROXY, UNREADABLE_ROUTES, Unsupported, did_you_mean};
 pub use estimate::Estimate;
 pub use experiment::{
     Bin, Canary, Experiment, Footprint, Latency, Method, Observation, Rejection, Round, Rung, Step,
@@ -27,4 +28,5 @@ pub use loss::Loss;
 pub use memory::{Access, L3Traffic, Source, StallFormula};
 pub use outside::{Amount, OutsideFigure};
 pub use recording::{Batch, Budget, Event, EventUse, Indirect, Meta, Recording, RouteWindow, Sample, Window};
+pub use route_rule::RouteRule;
 pub use stack::{Cut, Frame, FrameKind, Interner, LuaMode, Stack};

@@ -149,6 +149,13 @@ pub struct Window {
 }
 
 impl Window {
+    /// Whether most paths were unreadable, as they are when an offset is wrong. The rest may then be wrong too.
+    pub fn has_unreadable_routes(&self) -> bool {
+        let unreadable = self.losses.get(&Loss::RouteUnreadable).copied().unwrap_or(0);
+        unreadable >= 4
+            && unreadable as f64 > 0.75 * self.routes.values().map(RouteWindow::counted).sum::<f64>()
+    }
+
     /// The time that the measured requests stand for: the probed time, with its share of any wait for traffic.
     pub fn measured_ns<'w>(windows: impl Iterator<Item = &'w Window> + Clone) -> f64 {
         let total = |field: fn(&Window) -> u64| {

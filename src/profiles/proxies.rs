@@ -12,14 +12,22 @@ pub struct Proxy {
     pub title: String,
     /// Text whose presence marks a binary as this proxy even with no symbols, so that we can say so.
     pub marker: Option<String>,
+    /// The file names of libraries that may hold its functions.
+    #[serde(default)]
+    pub libraries: Vec<String>,
     pub probes: Vec<Probe>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Probe {
     /// Every copy of each is probed, and at least one must exist.
+    #[serde(default)]
     pub symbols: Vec<String>,
+    /// Probe their calls to this function, and not their entries.
+    pub at_call: Option<String>,
+    /// A USDT mark, as `provider:name`, in place of symbols.
+    pub mark: Option<String>,
     pub actions: Vec<Action>,
     #[serde(default)]
     pub key: Key,
@@ -30,6 +38,8 @@ pub struct Probe {
     /// A build may lack the function.
     #[serde(default)]
     pub optional: bool,
+    /// Leave it out of a build that lacks this function.
+    pub only_with: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -39,6 +49,7 @@ pub enum StatusSource {
     Nginx,
     /// At this offset from the first argument.
     Arg0Field(u32),
+    Arg1,
 }
 
 /// See `enum action` in `bpf/records.h`.
@@ -53,6 +64,10 @@ pub enum Action {
     Backdate,
     Linger,
     Tentative,
+    EnterShared,
+    LeaveShared,
+    Accept,
+    Spawn,
 }
 
 /// What identifies the request at a probe.
@@ -64,6 +79,7 @@ pub enum Key {
     Current,
     Thread,
     Arg0,
+    Arg1,
     /// The pointer at this offset from the first argument.
     Arg0Field(u32),
 }
@@ -78,6 +94,12 @@ pub enum RouteSource {
     NginxVariable(String),
     /// The second and third arguments are the address and length of an HTTP/1 request.
     RequestLine,
+    /// A length and then a pointer, at this offset from the first argument.
+    Arg0String(u32),
+    /// The first argument is Pingora's `RequestHeader`.
+    PingoraHeader,
+    /// The second and third arguments are the address and length of a path, or of a name.
+    Arguments,
 }
 
 const CUSTOM: &str = "custom";
@@ -94,20 +116,22 @@ impl Proxy {
             symbols: vec![symbol.into()],
             actions: actions.into(),
             key: Key::Thread,
-            route: RouteSource::Symbol,
-            status: None,
-            optional: false,
+            ..Probe::default()
         };
         let probes = if start == end {
             vec![probe(start, &[Action::End, Action::Start, Action::Tentative])]
         } else {
             vec![probe(start, &[Action::Start]), probe(end, &[Action::End])]
         };
-        Proxy { name: CUSTOM.into(), title: "the program".into(), marker: None, probes }
+        Proxy {
+            name: CUSTOM.into(),
+            title: "the program".into(),
+            marker: None,
+            libraries: Vec::new(),
+            probes,
+        }
     }
-}
 
-impl Proxy {
     /// Each of `starts` begins a request, which the one `end` ends.
     pub fn from_any(starts: &[&str], end: &str) -> Proxy {
         let mut proxy = Proxy::between(starts[0], end);
@@ -130,8 +154,15 @@ impl Profile for Proxy {
         for probe in &self.probes {
             let has = |action| probe.actions.contains(&action);
             ensure!(
-                !probe.symbols.is_empty() && !probe.actions.is_empty(),
-                "a probe needs symbols and actions"
+                probe.symbols.is_empty() == probe.mark.is_some() && !probe.actions.is_empty(),
+                "a probe needs actions, and either symbols or a mark"
+            );
+            ensure!(
+                probe.actions.len() == 1
+                    || ![Action::EnterShared, Action::LeaveShared, Action::Accept, Action::Spawn]
+                        .into_iter()
+                        .any(has),
+                "`enter-shared`, `leave-shared`, `accept` and `spawn` each need a probe of their own"
             );
             ensure!(
                 !has(Action::Backdate) || !has(Action::End) && (has(Action::Start) || has(Action::Resume)),

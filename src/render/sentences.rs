@@ -92,6 +92,12 @@ pub fn gaps(report: &RecordingReport) -> Vec<String> {
             percent(cpu.probe_ns / all),
         ));
     }
+    lines.extend(cpu.handshake_share.filter(|&share| share > 0.0).map(|share| {
+        format!(
+            "{} of the CPU time is connection work in TLS handshakes, which no request is charged for.",
+            percent(share)
+        )
+    }));
     lines.extend(overhead(cpu));
     lines.extend(report.outlasted.iter().map(|late| {
         let (route, wall) = (&late.route, nanoseconds(late.wall_ns));

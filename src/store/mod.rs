@@ -1,5 +1,8 @@
 //! The recording file. `docs/recording.md` describes the format.
 
+mod bulk;
+#[cfg(test)]
+mod fuzz;
 mod import;
 pub mod outside;
 mod reader;
@@ -28,7 +31,6 @@ fn checksum(index: u32, raw_length: u32, compressed: &[u8]) -> u32 {
 mod tests {
     use super::*;
     use crate::model::{Batch, Meta, Window};
-    use proptest::prelude::*;
     use std::fs;
 
     fn window(number: u64) -> Window {
@@ -65,13 +67,12 @@ mod tests {
         (0..bytes.len()).for_each(|length| assert_prefix_or_error(&bytes[..length]));
     }
 
-    proptest! {
-        #![proptest_config(crate::testing::seeded())]
-
-        #[test]
-        fn a_changed_byte_never_gives_a_wrong_number(at: prop::sample::Index, flip in 1..=255u8) {
-            let mut bytes = three_windows();
-            *at.get_mut(&mut bytes) ^= flip;
+    #[test]
+    fn no_changed_byte_gives_a_wrong_number() {
+        let whole = three_windows();
+        for (at, flip) in (0..whole.len()).flat_map(|at| [(at, 1), (at, 0x80), (at, 0xff)]) {
+            let mut bytes = whole.clone();
+            bytes[at] ^= flip;
             assert_prefix_or_error(&bytes);
         }
     }

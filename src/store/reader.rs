@@ -1,3 +1,4 @@
+use super::bulk::{Budget, OVERRIDE};
 use super::{MAGIC, MAX_CHUNK_BYTES, VERSION, checksum};
 use crate::model::{Batch, Recording};
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -66,9 +67,9 @@ pub(super) fn parse(mut input: impl Read) -> Result<Recording> {
             bail!("it is not a cachelens recording; make one with `cachelens record` or `cachelens import`")
         }
     }
-    let mut recording = Recording::default();
+    let (mut recording, mut budget) = (Recording::default(), Budget::new());
     for index in 0.. {
-        let appended = chunk(&mut input, index).and_then(|batch| {
+        let appended = chunk(&mut input, index, &mut budget).and_then(|batch| {
             let last = batch.last;
             if index == 0 && batch.meta.is_none() {
                 return Err("its description is missing");
@@ -78,6 +79,7 @@ pub(super) fn parse(mut input: impl Read) -> Result<Recording> {
         match appended {
             Ok(false) => continue,
             Ok(true) => {}
+            Err(TOO_BULKY) => bail!("{TOO_BULKY}; if you trust it, set {OVERRIDE}=1"),
             Err(why) if index == 0 => bail!("nothing in it is whole ({why}); copy it again, or record again"),
             Err(why) => recording.damage = Some(why.into()),
         }
@@ -87,6 +89,7 @@ pub(super) fn parse(mut input: impl Read) -> Result<Recording> {
 }
 
 const CUT_SHORT: &str = "it is cut short";
+const TOO_BULKY: &str = "it would fill over a thousand times its size in memory";
 const DAMAGED: &str = "a chunk is damaged";
 
 fn word(input: &mut impl Read) -> Result<u32, &'static str> {
@@ -94,7 +97,7 @@ fn word(input: &mut impl Read) -> Result<u32, &'static str> {
     input.read_exact(&mut bytes).map(|()| u32::from_le_bytes(bytes)).map_err(|_| CUT_SHORT)
 }
 
-fn chunk(input: &mut impl Read, index: u32) -> Result<Batch, &'static str> {
+fn chunk(input: &mut impl Read, index: u32, budget: &mut Budget) -> Result<Batch, &'static str> {
     let (length, raw_length, sum) = (word(input)?, word(input)?, word(input)?);
     if length.max(raw_length) as usize > MAX_CHUNK_BYTES {
         return Err("a chunk claims to be over 64 MiB");
@@ -107,5 +110,8 @@ fn chunk(input: &mut impl Read, index: u32) -> Result<Batch, &'static str> {
         return Err(DAMAGED);
     }
     let raw = zstd::bulk::decompress(&compressed, raw_length as usize).map_err(|_| DAMAGED)?;
+    if !budget.admits(length.into(), &raw) {
+        return Err(TOO_BULKY);
+    }
     rmp_serde::from_slice(&raw).map_err(|_| "a chunk is damaged, or from a later cachelens")
 }

@@ -60,7 +60,8 @@ impl Writer {
     fn append(&mut self, bytes: &[u8]) -> Result<()> {
         let written = self.file.write_all(bytes);
         written.with_context(|| {
-            format!("can't write {}; free some space, or use another disk", self.path.display())
+            let kept = if self.kept { ", which keeps what was written" } else { "" };
+            format!("can't write {}{kept}; free some space, or use another disk", self.path.display())
         })
     }
 

@@ -13,6 +13,8 @@ pub struct Mapping {
     pub executable: bool,
     pub shared: bool,
     pub path: String,
+    /// Only on a disk's own file system. An overlay may show other numbers than the kernel maps.
+    pub inode: Option<u64>,
     /// Opened only for code.
     pub binary: Option<Rc<Binary>>,
 }
@@ -104,6 +106,7 @@ pub(super) fn parse(line: &str) -> Option<Mapping> {
         executable: fields[1].contains('x'),
         shared: fields[1].contains('s'),
         path: fields.get(5).map_or("", |path| path.trim_start()).into(),
+        inode: fields.get(4).and_then(|inode| inode.parse().ok()).filter(|_| !fields[3].starts_with("00:")),
         binary: None,
     })
 }

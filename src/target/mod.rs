@@ -2,9 +2,12 @@
 
 mod binary;
 mod command;
+mod functions;
 pub mod luajit;
 mod maps;
+pub mod marks;
 mod nginx;
+mod pingora;
 pub mod process;
 mod prologue;
 pub mod referenced;

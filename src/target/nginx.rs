@@ -12,20 +12,46 @@ pub fn variable_offset(binary: &Binary, name: &str) -> Option<u32> {
     variable(binary, name, |_, offset| (1..MAX_REQUEST_BYTES).contains(&offset).then_some(offset as u32))
 }
 
+/// Where the fields that only `--route` rules and HTTP/2 need are.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Fields {
+    pub host: Option<u32>,
+    pub method: Option<u32>,
+    pub protocol: Option<u32>,
+}
+
+impl Fields {
+    pub fn of(binary: &Binary) -> Fields {
+        let protocol = variable_offset(binary, "server_protocol");
+        // `$host` has a getter, which starts with `headers_in.server`. The method's name is the field before the protocol.
+        let host = variable(binary, "host", |getter, _| {
+            request_fields_read_by(binary, getter)?.next().map(|offset| offset as u32)
+        });
+        Fields { host, method: protocol.and_then(|offset| offset.checked_sub(16)), protocol }
+    }
+}
+
+/// The offsets of the words that a function reads first, on x86-64.
+fn request_fields_read_by(binary: &Binary, function: u64) -> Option<impl Iterator<Item = u64>> {
+    const FIRST_FIELDS_BYTES: u64 = 256;
+    binary.elf().filter(|elf| elf.architecture() == Architecture::X86_64)?;
+    let code = Decoder::new(64, binary.read(function, 160)?, DecoderOptions::NONE).into_iter();
+    let fields = code.filter(|at| {
+        at.memory_size().size() == 8 && at.memory_base().is_gpr64() && at.memory_base() != Register::RSP
+    });
+    Some(
+        fields
+            .map(|at| at.memory_displacement64())
+            .filter(|offset| (FIRST_FIELDS_BYTES..MAX_REQUEST_BYTES).contains(offset)),
+    )
+}
+
 /// The offset of `headers_out.status`, on x86-64.
 ///
 /// `$status` has a getter of its own. Past the pool, it reads `err_status` and then the status, which lies before that.
 pub fn status_offset(binary: &Binary) -> Option<u32> {
-    const FIRST_FIELDS_BYTES: u64 = 256;
-    binary.elf().filter(|elf| elf.architecture() == Architecture::X86_64)?;
     variable(binary, "status", |getter, _| {
-        let code = Decoder::new(64, binary.read(getter, 160)?, DecoderOptions::NONE).into_iter();
-        let fields = code.filter(|at| {
-            at.memory_size().size() == 8 && at.memory_base().is_gpr64() && at.memory_base() != Register::RSP
-        });
-        let mut offsets = fields
-            .map(|at| at.memory_displacement64())
-            .filter(|offset| (FIRST_FIELDS_BYTES..MAX_REQUEST_BYTES).contains(offset));
+        let mut offsets = request_fields_read_by(binary, getter)?;
         let error_status = offsets.next()?;
         offsets.find(|&offset| offset < error_status).map(|offset| offset as u32)
     })

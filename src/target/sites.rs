@@ -1,18 +1,20 @@
 //! Turns a proxy's profile into places in its binaries.
 
-use super::{Binary, nginx, prologue};
-use crate::model::did_you_mean;
+use super::functions::{calls_in, copies_of, missing};
+use super::marks::{self, Operand};
+use super::{Binary, nginx, pingora, prologue};
 use crate::profiles::{Action, Key, Probe, Proxy, RouteSource, StatusSource};
-use anyhow::{Context, Result, bail};
-use object::{Architecture, Object, ObjectSymbol, SymbolKind};
-use std::collections::BTreeMap;
+use anyhow::{Context, Result, bail, ensure};
+use object::{Architecture, Object, ObjectSection};
 use std::rc::Rc;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Route {
     Named(String),
-    CountedString { offset: u32 },
+    CountedString { offset: u32, others: nginx::Fields },
     RequestLine,
+    UriSlices([u32; 2]),
+    Arguments,
 }
 
 #[derive(Clone)]
@@ -25,35 +27,59 @@ pub struct Site {
     pub key: Key,
     /// Only where a request starts.
     pub route: Option<Route>,
-    pub status_offset: Option<u32>,
+    /// Never `Nginx`, which has become an offset.
+    pub status: Option<StatusSource>,
+    /// Only for a mark.
+    pub operands: Option<Vec<Operand>>,
 }
 
 /// Each probe goes in the first of `binaries` that has its function. The first of all is the executable.
-pub fn find_sites(proxy: &Proxy, binaries: &[Rc<Binary>]) -> Result<Vec<Site>> {
-    let mut sites: Vec<Site> = Vec::new();
+///
+/// An optional probe that is there and can't be used gives a note.
+pub fn find_sites(proxy: &Proxy, binaries: &[Rc<Binary>]) -> Result<(Vec<Site>, Vec<String>)> {
+    let (mut sites, mut notes) = (Vec::<Site>::new(), Vec::new());
     for probe in &proxy.probes {
-        let mut copies = binaries.iter().map(|binary| (binary, copies_of(binary, &probe.symbols)));
-        let Some((binary, copies)) = copies.find(|(_, copies)| !copies.is_empty()) else {
-            if probe.optional {
+        if probe.only_with.is_some()
+            && binaries.iter().all(|binary| copies_of(binary, probe.only_with.as_slice()).is_empty())
+        {
+            continue;
+        }
+        let found = binaries
+            .iter()
+            .map(|binary| sites_in(binary, probe))
+            .find(|found| !found.as_ref().is_ok_and(Vec::is_empty));
+        let found = match (found, &probe.mark) {
+            (Some(Err(error)), _) if probe.optional => {
+                notes.push(format!("{error:#}"));
                 continue;
             }
-            bail!(missing(&probe.symbols[0], &binaries[0]));
+            (Some(found), _) => found?,
+            (None, _) if probe.optional => continue,
+            (None, Some(mark)) => bail!(
+                "{} has no USDT mark {mark}; add the marks, or choose another --proxy",
+                binaries[0].name
+            ),
+            (None, None) => bail!(missing(&probe.symbols[0], &binaries[0])),
         };
-        for (address, (symbol, size)) in copies {
-            let site = site_in(binary, probe, symbol, address, size)?;
-            let same = |other: &&Site| other.binary.id == binary.id && other.file_offset == site.file_offset;
+        for site in found {
+            let same =
+                |other: &&Site| other.binary.id == site.binary.id && other.file_offset == site.file_offset;
             if let Some(other) = sites.iter().find(same) {
-                bail!("the linker folded `{}` and `{symbol}` into one function; probe others", other.symbol);
+                bail!(
+                    "the linker folded `{}` and `{}` into one function; probe others",
+                    other.symbol,
+                    site.symbol
+                );
             }
             sites.push(site);
         }
     }
-    Ok(sites)
+    sites.sort_by_key(|site| site.binary.id);
+    Ok((sites, notes))
 }
 
 /// Whether the binary is this proxy, whatever symbols it has kept.
 pub fn is_marked(proxy: &Proxy, binary: &Binary) -> bool {
-    use object::ObjectSection;
     let constants = binary.elf().and_then(|elf| elf.section_by_name(".rodata")?.data().ok());
     proxy
         .marker
@@ -62,115 +88,98 @@ pub fn is_marked(proxy: &Proxy, binary: &Binary) -> bool {
         .is_some_and(|(text, data)| memchr::memmem::find(data, text.as_bytes()).is_some())
 }
 
-fn site_in(binary: &Rc<Binary>, probe: &Probe, symbol: &str, address: u64, size: u64) -> Result<Site> {
-    let route = match &probe.route {
-        _ if !probe.actions.contains(&Action::Start) => None,
-        RouteSource::Symbol => Some(Route::Named(symbol.into())),
-        RouteSource::RequestLine => Some(Route::RequestLine),
-        RouteSource::NginxVariable(name) => {
-            let offset = nginx::variable_offset(binary, name);
-            let offset = offset.with_context(|| format!("can't find where {} keeps ${name}", binary.name))?;
-            Some(Route::CountedString { offset })
+fn route_in(binary: &Binary, probe: &Probe, symbol: &str) -> Result<Option<Route>> {
+    let name = &binary.name;
+    Ok(Some(match &probe.route {
+        _ if !probe.actions.contains(&Action::Start) && probe.actions != [Action::Accept] => return Ok(None),
+        RouteSource::Symbol => Route::Named(symbol.into()),
+        RouteSource::RequestLine => Route::RequestLine,
+        RouteSource::Arguments => Route::Arguments,
+        RouteSource::PingoraHeader => Route::UriSlices(pingora::uri_slices(binary).with_context(|| {
+            format!("HTTP/2 requests are not measured, because {name} does not show where it keeps their paths; add the USDT marks")
+        })?),
+        RouteSource::NginxVariable(variable) => {
+            let offset = nginx::variable_offset(binary, variable).with_context(|| {
+                format!("can't find where {name} keeps ${variable}; give its offset in a proxy profile, as route = {{ arg0-string = OFFSET }}")
+            })?;
+            Route::CountedString { offset, others: nginx::Fields::of(binary) }
         }
-    };
-    let status_offset = probe.status.and_then(|source| match source {
-        StatusSource::Nginx => nginx::status_offset(binary),
-        StatusSource::Arg0Field(offset) => Some(offset),
-    });
-    let arguments = match (&route, probe.key) {
-        (Some(Route::RequestLine), _) => 4,
-        (Some(Route::CountedString { .. }), _) | (_, Key::Arg0 | Key::Arg0Field(_)) => 1,
-        _ => status_offset.is_some().into(),
-    };
-    let x86 = binary.elf().is_some_and(|elf| elf.architecture() == Architecture::X86_64);
-    let emulated = binary
-        .read(address, size)
-        .filter(|_| x86)
-        .and_then(|code| prologue::emulated_site(code, arguments, probe.actions == [Action::Suspend]));
-    let entry =
-        binary.offset_of(address).with_context(|| format!("`{symbol}` lies outside {}", binary.name))?;
-    Ok(Site {
-        binary: binary.clone(),
-        file_offset: entry + emulated.unwrap_or(0),
-        symbol: symbol.into(),
-        single_stepped: x86 && emulated.is_none(),
-        actions: probe.actions.clone(),
-        key: probe.key,
-        route,
-        status_offset,
-    })
+        &RouteSource::Arg0String(offset) => {
+            let known: Vec<u32> = ["uri", "request_uri"].iter().filter_map(|variable| nginx::variable_offset(binary, variable)).collect();
+            ensure!(known.is_empty() || known.contains(&offset), "the profile puts the path at offset {offset}, and {name}'s own code puts it at {}; correct the profile", known[0]);
+            Route::CountedString { offset, others: nginx::Fields::of(binary) }
+        }
+    }))
 }
 
-fn functions(binary: &Binary) -> Vec<(&str, u64, u64)> {
-    let Some(elf) = binary.elf() else { return Vec::new() };
-    let defined = elf
-        .symbols()
-        .chain(elf.dynamic_symbols())
-        .filter(|s| s.kind() == SymbolKind::Text && s.is_definition());
-    defined.filter_map(|symbol| Some((symbol.name().ok()?, symbol.address(), symbol.size()))).collect()
-}
-
-/// The name as wanted and the size, by address.
-fn copies_of<'w>(binary: &Binary, wanted: &'w [String]) -> BTreeMap<u64, (&'w str, u64)> {
-    let mut copies = BTreeMap::new();
-    let functions = functions(binary);
-    for name in wanted {
-        let plain = plain_name(name);
-        // Demangling every symbol of a large binary is slow, and each mangling keeps the words as they are.
-        let last_word = plain.rsplit("::").find(|word| !word.starts_with('{')).unwrap_or(name);
-        for &(symbol, address, size) in &functions {
-            if symbol == name || symbol.contains(last_word) && plain_name(symbol) == plain {
-                copies.insert(address, (name.as_str(), size));
-            }
+fn sites_in(binary: &Rc<Binary>, probe: &Probe) -> Result<Vec<Site>> {
+    let site = |symbol: &str, address: u64| -> Result<Site> {
+        Ok(Site {
+            binary: binary.clone(),
+            file_offset: binary
+                .offset_of(address)
+                .with_context(|| format!("`{symbol}` lies outside {}", binary.name))?,
+            symbol: symbol.into(),
+            single_stepped: false,
+            actions: probe.actions.clone(),
+            key: probe.key,
+            route: route_in(binary, probe, symbol)?,
+            status: match probe.status {
+                Some(StatusSource::Nginx) => nginx::status_offset(binary).map(StatusSource::Arg0Field),
+                other => other,
+            },
+            operands: None,
+        })
+    };
+    let mut sites = Vec::new();
+    if let Some(mark) = &probe.mark {
+        for (address, operands) in marks::find(binary, mark)? {
+            let site = site(mark, address)?;
+            ensure!(
+                site.arguments() <= operands.len(),
+                "the mark {mark} has {} arguments, and needs {}",
+                operands.len(),
+                site.arguments()
+            );
+            sites.push(Site { operands: Some(operands), ..site });
         }
     }
-    copies
-}
-
-/// The same for both of Rust's manglings, for each instance of a generic, and for a C compiler's clones.
-fn plain_name(symbol: &str) -> String {
-    let demangled = format!("{:#}", rustc_demangle::demangle(symbol));
-    let whole = [".isra", ".constprop", ".llvm", ".lto_priv"]
-        .iter()
-        .fold(demangled.as_str(), |name, suffix| name.split_once(suffix).map_or(name, |(head, _)| head));
-    let (mut plain, mut depth) = (String::new(), 0);
-    for c in whole.strip_prefix('<').unwrap_or(whole).chars() {
-        match c {
-            '<' => depth += 1,
-            '>' => depth = (depth - 1).max(0),
-            _ if depth == 0 => plain.push(c),
-            _ => {}
+    for (address, (symbol, size)) in copies_of(binary, &probe.symbols) {
+        match &probe.at_call {
+            Some(callee) => sites.extend(
+                calls_in(binary, address, size, callee)
+                    .into_iter()
+                    .map(|call| site(symbol, call))
+                    .collect::<Result<Vec<_>>>()?,
+            ),
+            None => sites.push(site(symbol, address)?.moved_to_cheap_instruction(address, size)),
         }
     }
-    plain.trim_end_matches("::").into()
+    Ok(sites)
 }
 
-fn missing(symbol: &str, binary: &Binary) -> String {
-    let similar = functions(binary).into_iter().map(|function| plain_name(function.0));
-    let near = did_you_mean(symbol, similar.filter(|name| name.len().abs_diff(symbol.len()) <= 3));
-    let hint = if near.ends_with('?') {
-        near
-    } else {
-        "it may be inlined or stripped, so choose a function that `nm -C` lists".into()
-    };
-    format!("unknown symbol: {} has no function `{symbol}`; {hint}", binary.name)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_spelling_of_a_function_has_one_plain_name() {
-        for symbol in [
-            "_ZN8httparse7Request5parse17h0123456789abcdefE",
-            "_RNvMCs1234_8httparseNtB2_7Request5parse",
-            "<httparse::Request<'h>>::parse",
-            "httparse::Request::parse::<Vec<u8>>",
-        ] {
-            assert_eq!(plain_name(symbol), "httparse::Request::parse", "{symbol}");
+impl Site {
+    /// How many of the first arguments it reads.
+    fn arguments(&self) -> usize {
+        match (&self.route, self.key, self.status) {
+            (Some(Route::RequestLine), ..) => 4,
+            (Some(Route::Arguments), ..) => 3,
+            (_, Key::Arg1, _) | (.., Some(StatusSource::Arg1)) => 2,
+            (None | Some(Route::Named(_)), Key::Current | Key::Thread, None) => 0,
+            _ => 1,
         }
-        assert_eq!(plain_name("handle.constprop.0.isra.0"), "handle");
-        assert_ne!(plain_name("handle.cold"), "handle");
+    }
+
+    fn moved_to_cheap_instruction(self, address: u64, size: u64) -> Site {
+        let x86 = self.binary.elf().is_some_and(|elf| elf.architecture() == Architecture::X86_64);
+        let code = self.binary.read(address, size).filter(|_| x86);
+        let emulated = code.and_then(|code| {
+            prologue::emulated_site(code, self.arguments(), self.actions == [Action::Suspend])
+        });
+        Site {
+            file_offset: self.file_offset + emulated.unwrap_or(0),
+            single_stepped: x86 && emulated.is_none(),
+            ..self
+        }
     }
 }

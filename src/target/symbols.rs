@@ -20,6 +20,8 @@ pub struct Symbols {
     pub frames: Interner<Frame>,
     /// Searched for `.build-id/`, before the target's and the host's `/usr/lib/debug`.
     pub debug_dirs: Vec<PathBuf>,
+    /// Leaves DWARF unread, and so inlined functions unnamed.
+    pub names_only: bool,
     /// By binary: the file that has its names.
     named_by: HashMap<u32, Rc<Binary>>,
 }
@@ -29,6 +31,7 @@ impl Default for Symbols {
         let symbolizer = Symbolizer::builder().enable_auto_reload(false).build();
         Symbols {
             symbolizer,
+            names_only: false,
             known: HashMap::new(),
             frames: Interner::default(),
             debug_dirs: Vec::new(),
@@ -48,7 +51,12 @@ impl Symbols {
         for binary in space.binaries().filter(|binary| binary.name != "[vdso]") {
             self.named_by.entry(binary.id).or_insert_with(|| {
                 let named = debug_file(binary, &self.debug_dirs, &space.root).unwrap_or(binary.clone());
-                names_at(&self.symbolizer, &named, binary.unwind_table().rows.first().map_or(0, |row| row.0));
+                names_at(
+                    &self.symbolizer,
+                    &named,
+                    self.names_only,
+                    binary.unwind_table().rows.first().map_or(0, |row| row.0),
+                );
                 named
             });
         }
@@ -88,7 +96,10 @@ impl Symbols {
             let named = self.named_by.entry(binary.id).or_insert_with(|| {
                 debug_file(binary, &self.debug_dirs, &space.root).unwrap_or(binary.clone())
             });
-            match binary.address_of(offset).and_then(|address| names_at(&self.symbolizer, named, address)) {
+            match binary
+                .address_of(offset)
+                .and_then(|address| names_at(&self.symbolizer, named, self.names_only, address))
+            {
                 Some(names) => names
                     .into_iter()
                     .map(|name| self.frames.intern(native(Some(name), &binary.name, None)))
@@ -143,8 +154,9 @@ fn readable(name: &str) -> String {
     name.into()
 }
 
-fn names_at(symbolizer: &Symbolizer, binary: &Binary, address: u64) -> Option<Vec<String>> {
-    let (source, input) = (Source::Elf(Elf::new(binary.path())), Input::VirtOffset(address));
+fn names_at(symbolizer: &Symbolizer, binary: &Binary, names_only: bool, address: u64) -> Option<Vec<String>> {
+    let (source, input) =
+        (Source::Elf(Elf { debug_syms: !names_only, ..Elf::new(binary.path()) }), Input::VirtOffset(address));
     let symbol = symbolizer.symbolize_single(&source, input).ok()?.into_sym()?;
     // A symbol with no size would lend its name to all the stripped code after it.
     symbol.size.filter(|&size| symbol.offset < size.max(1))?;

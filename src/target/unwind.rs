@@ -183,6 +183,24 @@ mod tests {
     proptest! {
         #![proptest_config(crate::testing::seeded())]
 
+        /// A target's binary is untrusted. Any small one will do as the seed.
+        #[test]
+        fn a_damaged_binary_gives_rows_that_rise(section in prop::sample::select(vec![".eh_frame", ""]), seed: u64) {
+            let mut bytes = std::fs::read("/bin/true").unwrap();
+            let found = object::File::parse(&*bytes).unwrap().section_by_name(section).and_then(|section| section.file_range());
+            // Without a section it is the headers, which are at both ends.
+            let (start, length) = found.filter(|range| range.1 > 0).map_or((bytes.len() - 2048, 3072), |range| (range.0 as usize, range.1 as usize));
+            let (mut random, size) = (fastrand::Rng::with_seed(seed), bytes.len());
+            (0..12).for_each(|_| bytes[(start + random.usize(..length)) % size] = [0, 0xff, random.u8(..)][random.usize(..3)]);
+            let file = tempfile::NamedTempFile::new().unwrap();
+            std::fs::write(&file, bytes).unwrap();
+            if let Some(binary) = crate::target::Binaries::default().open(file.path(), "damaged") {
+                prop_assert!(binary.unwind_table().rows.is_sorted_by(|a, b| a.0 < b.0));
+                crate::target::luajit::layout::find(&binary, binary.unwind_table());
+                prop_assert!(crate::target::nginx::variable_offset(&binary, "uri").is_none());
+            }
+        }
+
         /// The search in BPF relies on it, whatever a file's entries claim.
         #[test]
         fn rows_rise_and_end_with_no_rule(spans in prop::collection::vec((0..200u64, 0..40u64, 1..4i32), 0..20)) {

@@ -2,10 +2,14 @@
 
 mod browser;
 mod budget;
+mod builds;
 mod compare;
+mod containers;
 mod errors;
 mod events;
+mod faults;
 mod flamegraphs;
+mod hazards;
 mod host;
 mod import;
 mod incidents;
@@ -14,10 +18,12 @@ mod needs;
 mod outputs;
 mod requests;
 mod resctrl;
+mod routes;
 mod sensitivity;
 mod stacks;
 mod support;
 mod top;
+mod traffic;
 
 use libtest_mimic::{Arguments, Completion, Trial};
 use needs::Need;
@@ -60,6 +66,12 @@ fn main() {
         stacks::ALL,
         outputs::ALL,
         requests::ALL,
+        traffic::ALL,
+        routes::ALL,
+        builds::ALL,
+        containers::ALL,
+        faults::ALL,
+        hazards::ALL,
         resctrl::ALL,
         sensitivity::ALL,
     ];

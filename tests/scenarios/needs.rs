@@ -23,6 +23,13 @@ pub enum Need {
     Tmux,
     Man,
     TwoCpus,
+    H2load,
+    MultiAttach,
+    OtherBuilds,
+    Lto,
+    Compiler,
+    Lld,
+    Namespaces,
 }
 
 impl Need {
@@ -59,6 +66,29 @@ impl Need {
             Need::TwoCpus => {
                 (std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() > 1), "needs two CPUs")
             }
+            Need::H2load => {
+                (on_path("h2load").is_some() && on_path("openssl").is_some(), "needs h2load and openssl")
+            }
+            Need::OtherBuilds => (
+                other_build("sbin/nginx").exists(),
+                "needs other builds of NGINX and LuaJIT; run `cargo xtask builds`",
+            ),
+            Need::Lto => (
+                lab::target_dir().join("lto/fl2").exists(),
+                "needs Pingora built with LTO; run `cargo xtask builds`",
+            ),
+            Need::Compiler => (on_path("clang").is_some(), "needs clang"),
+            Need::Lld => (on_path("clang").is_some() && on_path("ld.lld").is_some(), "needs clang and lld"),
+            Need::Namespaces => {
+                let allowed =
+                    lab::output(std::process::Command::new("unshare").args(["-pf", "--mount-proc", "true"]))
+                        .is_ok();
+                (allowed, "needs new PID and mount namespaces")
+            }
+            Need::MultiAttach => {
+                let said = lab::output(std::process::Command::new(crate::support::CACHELENS).arg("doctor"));
+                (said.is_ok_and(|said| !said.contains("without uprobe_multi")), "needs uprobe_multi")
+            }
             Need::Go => (on_path("go").is_some(), "needs go, for pprof"),
             Need::Binutils => (on_path("objcopy").is_some(), "needs objcopy"),
             Need::Realtime => {
@@ -69,6 +99,10 @@ impl Need {
         };
         (!met).then_some(reason)
     }
+}
+
+pub fn other_build(path: &str) -> std::path::PathBuf {
+    lab::target_dir().join("builds").join(path)
 }
 
 pub fn captures() -> std::path::PathBuf {

@@ -54,6 +54,25 @@ impl Desk {
         Ok(self.json(&format!("report --json {file}"))?["recordings"][0].take())
     }
 
+    /// The report on every request that `traffic` sends.
+    pub fn watch(&self, pid: &str, flags: &str, traffic: impl FnOnce() -> Result<()>) -> Result<Value> {
+        let recorder = self
+            .start(&format!("record --budget off --count page-faults --force -o a.clens -p {pid} {flags}"))?;
+        traffic()?;
+        // A proxy ends a request a little after its client has the response.
+        std::thread::sleep(Duration::from_millis(200));
+        recorder.stop()?;
+        self.report("a.clens")
+    }
+
+    /// The command, run by `sh` after `before`, in place of that shell.
+    pub fn after(&self, wrapper: &str, before: &str, line: &str) -> Command {
+        let mut command = Command::new("env");
+        command.current_dir(self.0.path()).args(wrapper.split_whitespace());
+        command.args(["sh", "-ec", &format!("{before}\nexec {CACHELENS} {line}")]);
+        command
+    }
+
     pub fn folded(&self, arguments: &str) -> Result<Folded> {
         self.run(&format!("flamegraph {arguments} -o out.folded"))?;
         Folded::parse(&self.read("out.folded")?)
@@ -85,6 +104,25 @@ pub fn find<'v>(list: &'v Value, key: &str, name: &str) -> Result<&'v Value> {
 
 pub fn route<'v>(report: &'v Value, name: &str) -> Result<&'v Value> {
     find(&report["routes"], "route", name)
+}
+
+/// Each route with its requests, in order of name.
+pub fn counts(report: &Value) -> Vec<(&str, u64)> {
+    let routes = report["routes"].as_array().into_iter().flatten();
+    let mut all: Vec<_> =
+        routes.filter_map(|route| route["route"].as_str().zip(route["requests"].as_u64())).collect();
+    all.sort();
+    all
+}
+
+/// The allocator adds a fault now and then, so the mean may be a little over.
+pub fn assert_faults(report: &Value, name: &str, planted: f64) -> Result<()> {
+    let faults = &route(report, name)?["counters"]["page-faults"];
+    ensure!(
+        faults["p50"] == planted && (planted..planted + 0.5).contains(&number(&faults["mean"])),
+        "{name}: {faults}"
+    );
+    Ok(())
 }
 
 /// Not a number where the value is absent, so that every comparison fails.

@@ -1,7 +1,11 @@
-/* A library for `stacks plugin`. */
+/* A library for `stacks plugin` and `hazards swap`. */
+#ifndef WORK
+#define WORK plugin_work
+#endif
+
 static volatile long sink;
 
-void plugin_work(long rounds)
+void WORK(long rounds)
 {
 	while (rounds--)
 		sink += rounds;

@@ -1,6 +1,7 @@
 //! The project's tasks. It builds with a bare Rust toolchain, and installs the rest.
 
 mod bench;
+mod builds;
 mod checks;
 mod demo;
 mod packages;
@@ -18,6 +19,7 @@ const USAGE: &str = "Usage: cargo xtask TASK
   demo               profile both lab proxies, and leave a report in target/demo
   lab                run the lab's proxies until Ctrl-C
   test [FILTER]      run the linters and the tests
+  builds             make the other builds of the proxies that some tests need
   bench [CHECK]…     measure overhead, speed and memory, beside perf and bpftrace
   vm [GUEST]… [-- FILTER]…  run the scenarios in QEMU, on 6.1, 6.12 and arm64
   validate [CHECK]…  check accuracy against planted answers and outside witnesses";
@@ -27,6 +29,7 @@ fn main() -> ExitCode {
     let args: Vec<&str> = args.iter().map(String::as_str).collect();
     let done = match args[..] {
         ["bench", ref chosen @ ..] => checks::run("bench", bench::CHECKS, chosen),
+        ["builds"] => builds::run(),
         ["demo"] => demo::run(),
         ["lab"] => demo::leave_lab_up(),
         ["test", ref filter @ ..] => test::run(filter),

@@ -12,10 +12,14 @@ pub const TEST: &[&str] = &[
     "chromium",
     "fonts-dejavu-core",
     "linux-perf",
+    "lld",
     "lua-check",
     "luajit2",
     "man-db",
+    "nghttp2-client",
+    "openssl",
     "shellcheck",
+    "systemtap-sdt-dev",
     "tmux",
 ];
 

@@ -21,12 +21,13 @@ use super::workers::Workers;
 use super::{perf, slowest, tables};
 use crate::host::Machine;
 use crate::host::clock::{now_ns, process_cpu_ns, thread_cpu_ns};
+use crate::host::privilege::{self, Capability};
 use crate::host::sensors::Sensors;
 use crate::model::units::figure;
-use crate::model::{Budget, Event, Host, Loss, Meta, Unsupported};
+use crate::model::{Budget, Event, Host, Loss, Meta, RouteRule, Unsupported};
 use crate::profiles::{Profiles, Proxy};
 use crate::target::{HeldCommand, Selection, process};
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use probing::Probing;
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::SeqCst;
@@ -35,6 +36,9 @@ use window::OpenWindow;
 
 /// How long a command may take to load the library, or run the program, that has the symbols.
 const SYMBOL_WAIT_NS: u64 = 2_000_000_000;
+
+/// As in `bpf/records.h`, without `(other)`.
+const MOST_ROUTES: u32 = 1024;
 
 /// Without a budget and with one, since each waking costs.
 const LUA_POLL: [Duration; 2] = [Duration::from_millis(100), Duration::from_millis(500)];
@@ -46,6 +50,9 @@ pub struct Options {
     /// None to recognise one.
     pub proxy: Option<Proxy>,
     pub max_routes: u32,
+    pub route_rules: Vec<RouteRule>,
+    pub by_status: bool,
+    pub names_only: bool,
     pub debug_dirs: Vec<std::path::PathBuf>,
     /// None to probe every request.
     pub budget: Option<Budget>,
@@ -98,11 +105,15 @@ impl Session {
             bail!(Unsupported(format!("can't sample CPU time: {why}")));
         }
         let unwind_rows = tables::rows_for(&options.selection);
-        let programs = Programs::load(counters::shape(&plan, options.max_routes + 1, unwind_rows))?;
+        let routes = (options.max_routes + options.route_rules.len() as u32).min(MOST_ROUTES) + 1;
+        let mut programs = Programs::load(counters::shape(&plan, routes, unwind_rows))?;
         programs.fill_meter().store(plan.fill_meter().unwrap_or(0), SeqCst);
         let cpus = machine.online_cpus();
         let mut counters = Counters::open(&plan, &programs, &cpus)?;
-        let (routes, mut ledger) = (Routes::new(&programs), Ledger::new(&programs, &plan)?);
+        let (routes, mut ledger) = (
+            Routes::new(&mut programs, &options.route_rules, options.by_status),
+            Ledger::new(&programs, &plan)?,
+        );
         let mut closer = Closer::default();
         let in_proxy = !options.proxy.as_ref().is_some_and(Proxy::is_custom);
         let cost = super::calibrate::measure(&programs, &ledger, &mut counters, &mut closer, in_proxy)?;
@@ -120,6 +131,7 @@ impl Session {
         }
         let mut samples = Samples::new(machine.cpu_id(), programs.shape.off_cpu_event);
         samples.names.symbols.debug_dirs = options.debug_dirs;
+        samples.names.symbols.names_only = options.names_only;
         samples.names.symbols.load_kernel();
         let end_ns = options.duration.map_or(f64::INFINITY, |time| time.as_nanos() as f64);
         let may_slow_sampling = options.budget.is_some() && !options.wanted.chooses_sampling();
@@ -216,7 +228,27 @@ impl Session {
                 not_found = self.examine(pid)?.or(not_found);
             }
         }
+        ensure!(
+            !self.splits_by_status() || self.probes.proxy.is_none() || self.probes.reads_status(),
+            "{} does not show its statuses; leave out --by-status, or add the USDT marks and use --proxy usdt",
+            self.program
+        );
         Ok(())
+    }
+
+    fn splits_by_status(&self) -> bool {
+        self.programs.by_status().load(SeqCst) != 0
+    }
+
+    /// Gives up every capability that the rest of a recording can do without, and that `more` does not name.
+    pub fn drop_privileges(&self, more: &[Capability]) -> Result<()> {
+        let others = [
+            (self.command.is_some(), Capability::CAP_KILL),
+            (!self.programs.multi_attach, Capability::CAP_SYS_ADMIN),
+        ];
+        privilege::keep_only(
+            others.into_iter().filter(|other| other.0).map(|other| other.1).chain(more.iter().copied()),
+        )
     }
 
     fn adopt(&mut self, pids: BTreeSet<u32>) -> Vec<u32> {
@@ -228,7 +260,7 @@ impl Session {
 
     /// Only NGINX's stacks show which request they serve.
     fn routes_need_probes(&self) -> bool {
-        self.probes.proxy.is_some() && self.programs.nginx_uri_offset().load(SeqCst) == 0
+        self.probes.proxy.is_some() && self.programs.nginx_site().load(SeqCst) == 0
     }
 
     /// Makes input on standard input end a wait.
@@ -297,7 +329,7 @@ impl Session {
             }
             Record::Fork { pid, parent } => {
                 self.targets.forked(pid, parent);
-                self.examine_or_count(pid);
+                self.examine_newborn(pid);
             }
             Record::Exec { pid } => {
                 self.samples.names.forget(pid);
@@ -319,6 +351,10 @@ impl Session {
         let pid = sample.head.pid;
         if self.targets.refresh(&self.programs, pid, sample.head.code_pages) {
             self.examine_or_count(pid);
+        }
+        let leaf = sample.frames.get(sample.head.kernel_frames as usize).copied().unwrap_or(0);
+        if !self.targets.agrees(&self.programs, pid, leaf, sample.head.leaf_inode) {
+            sample.forget_user_stack();
         }
         sample.head.period = self.samplers.true_period(sample.head.event, sample.head.period);
         let access = self.samples.access(&sample);

@@ -4,7 +4,7 @@ use super::Session;
 use crate::capture::governor::{Order, Reading, SHORTEST_ADMISSION_NS};
 use crate::capture::probes::abandon_requests;
 use crate::capture::programs::types::{admission, tally};
-use crate::host::clock::{now_ns, thread_cpu_ns};
+use crate::host::clock::{now_ns, process_cpu_ns, thread_cpu_ns};
 use crate::model::Loss;
 use crate::target::process;
 use anyhow::Result;
@@ -51,6 +51,17 @@ impl Session {
     pub(super) fn examine_or_count(&mut self, pid: u32) {
         if self.examine(pid).is_err() {
             self.window.lose(Loss::ProcessNotProbed, 1);
+        }
+    }
+
+    /// What a new worker does before its probes are in is a gap.
+    pub(super) fn examine_newborn(&mut self, pid: u32) {
+        self.examine_or_count(pid);
+        if self.probing.attached
+            && self.probing.chosen.is_none()
+            && self.probes.processes().any(|known| known == pid)
+        {
+            self.window.lose(Loss::UnprobedMicroseconds, process_cpu_ns(pid).unwrap_or(0).div_ceil(1000));
         }
     }
 
@@ -213,9 +224,11 @@ impl Session {
             early_in_flight: in_flight(admission::ADMIT_EARLY),
             late_in_flight: in_flight(admission::ADMIT_LATE),
             has_traffic: self.probing.has_traffic,
-            has_both_kinds: [true, false]
-                .iter()
-                .all(|kind| self.probing.slow_routes.values().any(|is_slow| is_slow == kind)),
+            // A quick burst counts a slow request as it starts, when it has no status yet.
+            has_both_kinds: !self.splits_by_status()
+                && [true, false]
+                    .iter()
+                    .all(|kind| self.probing.slow_routes.values().any(|is_slow| is_slow == kind)),
         }
     }
 

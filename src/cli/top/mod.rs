@@ -172,6 +172,7 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     let (mut session, mut meta) =
         args.capture.prepare(Machine::this().describe(profiles), purpose, profiles)?;
     session.start()?;
+    session.drop_privileges(&[])?;
     session.describe(&mut meta);
     try_print("")?;
     let mut feed = Feed {

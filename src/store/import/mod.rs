@@ -16,6 +16,8 @@ use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::path::Path;
 
 const SAMPLES_PER_CHUNK: usize = 20_000;
+const MOST_FRAMES: usize = 1 << 16;
+const MOST_EVENTS: usize = 4096;
 const LONGEST_LINE: u64 = 16 << 20;
 
 /// Collects samples from any format, and writes them a chunk at a time.
@@ -49,6 +51,14 @@ impl Builder<'_> {
 
     /// `frames` are root first, and the sample's time is on the input's own clock.
     fn add(&mut self, thread: &str, frames: Vec<u32>, sample: Sample) -> Result<()> {
+        ensure!(
+            frames.len() <= MOST_FRAMES,
+            "a stack has over {MOST_FRAMES} frames; check that it is a profile"
+        );
+        ensure!(
+            self.meta.events.len() <= MOST_EVENTS,
+            "it has over {MOST_EVENTS} events; keep those to draw"
+        );
         let time_ns = sample.time_ns.saturating_sub(*self.first_ns.get_or_insert(sample.time_ns));
         self.window.duration_ns = self.window.duration_ns.max(time_ns);
         *self.counts.entry(thread.into()).or_default() += 1;
@@ -85,6 +95,9 @@ fn lines(mut input: impl BufRead) -> impl Iterator<Item = Result<(usize, String)
         let mut line = Vec::new();
         match input.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line) {
             Ok(0) => None,
+            Ok(length) if length as u64 == LONGEST_LINE => Some(Err(anyhow::anyhow!(
+                "line {number} is over 16 MiB, which no stack needs; check that it is a profile"
+            ))),
             Ok(_) if line.trim_ascii_end().contains(&b'\r') => Some(Err(anyhow::anyhow!(
                 "line {number} has a carriage return inside it; save the file with LF or CRLF endings"
             ))),

@@ -120,6 +120,7 @@ impl Replay {
             );
         }
         let mapping = |start: u64, length: u64, offset, executable, shared, path| Mapping {
+            inode: None,
             start,
             end: start.saturating_add(length),
             offset,

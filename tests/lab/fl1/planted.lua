@@ -18,12 +18,28 @@ local function touch(pages, first, last)
 end
 
 -- Takes exactly 37 page faults: 20 before a wait and 17 after it.
-function planted.fault_around_a_wait()
+local function fault_around(wait, argument)
     local pages = ffi.C.mmap(nil, 37 * PAGE, READ_WRITE, PRIVATE_ANONYMOUS, -1, 0)
     touch(pages, 0, 19)
-    ngx.sleep(0.002)
+    wait(argument)
     touch(pages, 20, 36)
     ffi.C.munmap(pages, 37 * PAGE)
+end
+
+function planted.fault_around_a_wait()
+    fault_around(ngx.sleep, 0.002)
+end
+
+local function fetch(address)
+    local socket, host, port = ngx.socket.tcp(), address:match("(.+):(%d+)")
+    assert(socket:connect(host, tonumber(port)))
+    assert(socket:send("HEAD / HTTP/1.0\r\n\r\n"))
+    assert(socket:receive("*a"))
+    socket:close()
+end
+
+function planted.fault_around_a_fetch(address)
+    fault_around(fetch, address)
 end
 
 local function three_parts(x)

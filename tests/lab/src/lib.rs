@@ -11,11 +11,11 @@ mod server;
 mod turns;
 mod workload;
 
-pub use http::{Response, get};
+pub use http::{Response, exchange, get, h2load};
 pub use load::{Load, Totals};
 pub use process::{Cpus, Running, is_root, on_path, output};
 pub use recorder::Recorder;
-pub use server::{Kind, Server, Setup};
+pub use server::{Kind, Server, Setup, free_address};
 pub use turns::Turns;
 pub use workload::Workload;
 

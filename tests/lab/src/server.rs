@@ -16,6 +16,8 @@ pub enum Kind {
     Fl1,
     /// The same, with LuaJIT's compiler off.
     Fl1Interpreted,
+    /// Any build of NGINX, with no Lua.
+    BareNginx,
     /// Pingora.
     Fl2,
     /// A Pingora service with no hooks but the one that it must have.
@@ -27,6 +29,7 @@ impl Kind {
         match self {
             Kind::Fl1 => "fl1",
             Kind::Fl1Interpreted => "fl1-interpreted",
+            Kind::BareNginx => "bare-nginx",
             Kind::Fl2 => "fl2",
             Kind::Plain => "plain",
         }
@@ -34,7 +37,7 @@ impl Kind {
 
     pub fn program(self) -> Option<PathBuf> {
         match self {
-            Kind::Fl1 | Kind::Fl1Interpreted => on_path("nginx"),
+            Kind::Fl1 | Kind::Fl1Interpreted | Kind::BareNginx => on_path("nginx"),
             _ => Some(target_dir().join("release").join(self.name())).filter(|path| path.is_file()),
         }
     }
@@ -50,11 +53,15 @@ pub struct Setup {
     pub cpus: Cpus,
     /// Rounds of arithmetic that FL1 adds to each request that it proxies.
     pub regression: u32,
+    /// Also listen for TLS, with HTTP/2.
+    pub tls: bool,
+    /// A command that runs the program, such as `env` or `unshare` with their arguments.
+    pub wrapper: Vec<String>,
 }
 
 impl Setup {
     pub fn new(kind: Kind, workers: usize, cpus: Cpus) -> Setup {
-        Setup { kind, program: None, workers, cpus, regression: 0 }
+        Setup { kind, program: None, workers, cpus, regression: 0, tls: false, wrapper: Vec::new() }
     }
 
     /// With an origin of its own.
@@ -64,32 +71,64 @@ impl Setup {
         let origin = Server::origin()?;
         let (dir, address) = (folder()?, free_address()?);
         data::write(dir.path())?;
-        let mut server = if matches!(self.kind, Kind::Fl1 | Kind::Fl1Interpreted) {
-            fs::write(dir.path().join("proxy.lua"), include_str!("../fl1/proxy.lua"))?;
-            fs::write(dir.path().join("planted.lua"), include_str!("../fl1/planted.lua"))?;
-            let http = include_str!("../fl1/http.conf")
-                .replace("@ORIGIN@", &origin.address.to_string())
-                .replace("@REGRESSION@", &self.regression.to_string())
-                .replace("@JIT@", if self.kind == Kind::Fl1 { "on" } else { "off" });
-            self.nginx(&program, &http, dir, address)?
-        } else {
-            let mut command = Command::new(program);
-            command.args([address.to_string(), origin.address.to_string(), self.workers.to_string()]);
-            command.args((self.kind == Kind::Fl2).then_some(dir.path()));
-            Server::listen(&mut command, dir, address, self.cpus, libc::SIGKILL)?
+        let secure = self.tls.then(|| certify(dir.path())).transpose()?;
+        let listen_tls = secure.map(|address| {
+            format!("listen {address} ssl http2; ssl_certificate cert.pem; ssl_certificate_key key.pem;")
+        });
+        let fill = |http: &str| {
+            http.replace("@ORIGIN@", &origin.address.to_string())
+                .replace("@TLS@", listen_tls.as_deref().unwrap_or_default())
         };
-        server._origin = Some(Box::new(origin));
+        let mut server = match self.kind {
+            Kind::Fl1 | Kind::Fl1Interpreted => {
+                fs::write(dir.path().join("proxy.lua"), include_str!("../fl1/proxy.lua"))?;
+                fs::write(dir.path().join("planted.lua"), include_str!("../fl1/planted.lua"))?;
+                let http = fill(include_str!("../fl1/http.conf"))
+                    .replace("@REGRESSION@", &self.regression.to_string());
+                self.nginx(
+                    &program,
+                    &http.replace("@JIT@", if self.kind == Kind::Fl1 { "on" } else { "off" }),
+                    dir,
+                    address,
+                )?
+            }
+            Kind::BareNginx => {
+                fs::write(dir.path().join("faults"), "37\n")?;
+                self.nginx(&program, &fill(include_str!("../bare.conf")), dir, address)?
+            }
+            Kind::Fl2 | Kind::Plain => {
+                let mut command = self.command(&program);
+                command.args([address.to_string(), origin.address.to_string(), self.workers.to_string()]);
+                command
+                    .args((self.kind == Kind::Fl2).then_some(dir.path()))
+                    .args(secure.map(|address| address.to_string()));
+                Server::listen(&mut command, dir, address, self.cpus, libc::SIGKILL)?
+            }
+        };
+        (server._origin, server.secure) = (Some(Box::new(origin)), secure);
+        server
+            .wait_until(|server| server.secure.is_none_or(|address| TcpStream::connect(address).is_ok()))?;
         Ok(server)
     }
 
+    fn command(&self, program: &Path) -> Command {
+        let Some((first, rest)) = self.wrapper.split_first() else { return Command::new(program) };
+        let mut command = Command::new(first);
+        command.args(rest).arg(program);
+        command
+    }
+
     fn nginx(&self, program: &Path, http: &str, dir: TempDir, address: SocketAddr) -> Result<Server> {
-        for (name, text) in [("nginx.conf", include_str!("../nginx.conf")), ("http.conf", http)] {
+        let frame = include_str!("../nginx.conf")
+            .lines()
+            .filter(|line| self.kind != Kind::BareNginx || !line.contains("module") && !line.contains("lua"));
+        for (name, text) in [("nginx.conf", &*frame.collect::<Vec<_>>().join("\n")), ("http.conf", http)] {
             let text = text
                 .replace("@DIR@", &dir.path().to_string_lossy())
                 .replace("@LISTEN@", &address.to_string());
             fs::write(dir.path().join(name), text.replace("@WORKERS@", &self.workers.to_string()))?;
         }
-        let mut command = Command::new(program);
+        let mut command = self.command(program);
         command.arg("-p").arg(dir.path()).args(["-e", "stderr", "-c", "nginx.conf"]);
         let mut server = Server::listen(&mut command, dir, address, self.cpus, libc::SIGTERM)?;
         server.wait_until(|server| server.process.family().len() > self.workers)?;
@@ -101,6 +140,8 @@ impl Setup {
 pub struct Server {
     pub process: Running,
     pub address: SocketAddr,
+    /// For TLS.
+    pub secure: Option<SocketAddr>,
     _origin: Option<Box<Server>>,
     dir: TempDir,
 }
@@ -131,7 +172,7 @@ impl Server {
     ) -> Result<Server> {
         let log = fs::File::options().create(true).append(true).open(dir.path().join("log"))?;
         let process = Running::start(command.stdout(log.try_clone()?).stderr(log), cpus, stop)?;
-        let mut server = Server { process, address, _origin: None, dir };
+        let mut server = Server { process, address, secure: None, _origin: None, dir };
         server.wait_until(|server| TcpStream::connect(server.address).is_ok())?;
         Ok(server)
     }
@@ -168,6 +209,13 @@ fn folder() -> Result<TempDir> {
         .tempdir()?)
 }
 
-fn free_address() -> Result<SocketAddr> {
+/// Makes a certificate, and returns an address to serve it on.
+fn certify(dir: &Path) -> Result<SocketAddr> {
+    let flags = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=localhost -keyout key.pem -out cert.pem";
+    crate::output(Command::new("openssl").current_dir(dir).args(flags.split(' ')))?;
+    free_address()
+}
+
+pub fn free_address() -> Result<SocketAddr> {
     Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?)
 }

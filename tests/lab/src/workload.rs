@@ -20,16 +20,20 @@ impl Workload {
     pub const PREBUILT: &str = "LAB_WORKLOADS";
 
     pub fn build(name: &str) -> Result<Workload> {
+        Workload::build_with(name, &[])
+    }
+
+    pub fn build_with(name: &str, flags: &[&str]) -> Result<Workload> {
         let dir = tempfile::Builder::new().prefix("cachelens-workload-").tempdir()?;
         let path = dir.path().join(name);
-        match std::env::var_os(Workload::PREBUILT) {
+        match std::env::var_os(Workload::PREBUILT).filter(|_| flags.is_empty()) {
             Some(folder) => drop(std::fs::copy(Path::new(&folder).join(name), &path)?),
-            None => Workload::compile("clang", name, &path)?,
+            None => Workload::compile("clang", name, flags, &path)?,
         }
         Ok(Workload { path, _dir: dir })
     }
 
-    pub fn compile(compiler: &str, name: &str, to: &Path) -> Result<()> {
+    pub fn compile(compiler: &str, name: &str, flags: &[&str], to: &Path) -> Result<()> {
         let mut command = Command::new(compiler);
         command
             .args([
@@ -44,7 +48,12 @@ impl Workload {
             ])
             .arg(to);
         command.arg(repository().join(format!("tests/workloads/{name}.c")));
-        output(command.args(if name == "plugin" { &["-shared", "-fPIC"][..] } else { &[] })).map(drop)
+        output(command.args(flags).args(if ["plugin", "preload"].contains(&name) {
+            &["-shared", "-fPIC"][..]
+        } else {
+            &[]
+        }))
+        .map(drop)
     }
 
     /// Returns once it has said that it is ready.

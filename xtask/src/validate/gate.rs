@@ -28,18 +28,20 @@ fn witnessed_ratio(regression: u32) -> Result<f64> {
     let servers = start(&[0, 0, regression])?;
     load(&servers, 1)?.into_iter().try_for_each(|load| load.finish().map(drop))?;
     let before: Vec<u64> = servers.iter().map(|server| server.process.cpu_ns()).collect();
-    let totals = load(&servers, 3)?.into_iter().map(Load::finish).collect::<Result<Vec<_>>>()?;
+    let totals = load(&servers, 2)?.into_iter().map(Load::finish).collect::<Result<Vec<_>>>()?;
     let each = |at: usize| (servers[at].process.cpu_ns() - before[at]) as f64 / totals[at]["/api"] as f64;
     Ok(2.0 * each(2) / (each(0) + each(1)))
 }
 
 pub fn trials(bench: &mut Bench) -> Result<()> {
     let mut regression = 4000;
-    for _ in 0..3 {
-        regression =
-            (f64::from(regression) * (PLANTED - 1.0) / (witnessed_ratio(regression)? - 1.0).max(0.05)) as u32;
+    let witness =
+        |regression, runs| (0..runs).map(|_| witnessed_ratio(regression)).collect::<Result<Vec<_>>>();
+    for runs in [3, 12] {
+        let mean = witness(regression, runs)?.iter().sum::<f64>() / f64::from(runs);
+        regression = (f64::from(regression) * (PLANTED - 1.0) / (mean - 1.0).max(0.05)) as u32;
     }
-    let witnessed = (0..3).map(|_| witnessed_ratio(regression)).collect::<Result<Vec<_>>>()?;
+    let witnessed = witness(regression, 9)?;
     bench.verdicts.median("the planted regression, by the scheduler", &witnessed, 1.3..=1.4);
     let dir = bench.file.with_file_name("gate");
     std::fs::create_dir_all(&dir)?;

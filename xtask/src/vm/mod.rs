@@ -48,10 +48,11 @@ pub fn run(words: &[&str]) -> Result<()> {
             Path::new("/bin/busybox"),
         )?;
         let scenarios = if arm { fill_for_arm(&image, &archive) } else { fill_for_x86(&image) }?;
-        for workload in ["requests", "stacks", "plugin"] {
+        for workload in ["requests", "stacks", "plugin", "hazards"] {
             Workload::compile(
                 if arm { ARM_COMPILER } else { "clang" },
                 workload,
+                &[],
                 &image.0.join("workloads").join(workload),
             )?;
         }

@@ -1,15 +1,19 @@
 //! The FL2 stand-in: the same work as `../fl1/proxy.lua`, on Pingora.
 //!
-//! Usage: `fl2 LISTEN ORIGIN THREADS DATA_DIR`
+//! Usage: `fl2 LISTEN ORIGIN THREADS DATA_DIR [TLS_LISTEN]`
 
+mod marks;
 mod planted;
 mod rules;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use pingora::http::ResponseHeader;
+use pingora::listeners::tls::TlsSettings;
 use pingora::prelude::*;
+use pingora::proxy::http_proxy;
 use pingora::server::configuration::ServerConf;
+use pingora::services::listening::Service;
 use rules::Config;
 use std::net::SocketAddr;
 
@@ -42,6 +46,7 @@ impl ProxyHttp for Proxy {
     }
 
     async fn request_filter(&self, session: &mut Session, verdict: &mut Verdict) -> Result<bool> {
+        marks::begin(session);
         let request = session.req_header();
         let path = request.uri.path();
         let header = |name| request.headers.get(name).and_then(|v| v.to_str().ok()).unwrap_or("");
@@ -51,15 +56,18 @@ impl ProxyHttp for Proxy {
                 planted::fault_around_a_wait().await;
                 return reply(session, 200, Bytes::from_static(b"37\n")).await;
             }
+            // Its task unwinds through any probed frame, without the message that `panic!` would print.
+            "/throws" => std::panic::resume_unwind(Box::new(())),
             "/split" => return reply(session, 200, format!("{}\n", planted::split().await).into()).await,
             _ => {}
         }
-        let Some(zone) = self.config.zones.get(header("host")) else {
+        let host = request.uri.host().unwrap_or(header("host"));
+        let Some(zone) = self.config.zones.get(host) else {
             return reply(session, 421, Bytes::from_static(b"unknown zone\n")).await;
         };
         verdict.zone = Some(zone.id);
         if path.starts_with("/api") {
-            verdict.score = Some(self.config.score(zone, [path, header("user-agent"), header("host")]));
+            verdict.score = Some(self.config.score(zone, [path, header("user-agent"), host]));
         }
         Ok(false)
     }
@@ -85,6 +93,7 @@ impl ProxyHttp for Proxy {
     }
 
     async fn logging(&self, session: &mut Session, error: Option<&Error>, _: &mut Verdict) {
+        marks::end(session);
         if let Some(error) = error.filter(|e| e.esource() == &ErrorSource::Upstream) {
             eprintln!("{}: {error}", session.request_summary());
         }
@@ -93,15 +102,21 @@ impl ProxyHttp for Proxy {
 
 fn main() -> std::result::Result<(), Box<dyn std::error::Error>> {
     let args: Vec<String> = std::env::args().skip(1).collect();
-    let [listen, origin, threads, data] = &args[..] else {
-        return Err("usage: fl2 LISTEN ORIGIN THREADS DATA_DIR".into());
+    let [listen, origin, threads, data, secure @ ..] = &args[..] else {
+        return Err("usage: fl2 LISTEN ORIGIN THREADS DATA_DIR [TLS_LISTEN]".into());
     };
     let conf = ServerConf { threads: threads.parse()?, ..Default::default() };
     let mut server = Server::new_with_opt_and_conf(None, conf);
     server.bootstrap();
     let proxy = Proxy { origin: origin.parse()?, config: Config::load(data.as_ref())? };
-    let mut service = http_proxy_service(&server.configuration, proxy);
+    let mut service =
+        Service::new("fl2".into(), marks::Marked(http_proxy(&server.configuration, proxy).into()));
     service.add_tcp(listen);
+    for address in secure {
+        let mut tls = TlsSettings::intermediate(&format!("{data}/cert.pem"), &format!("{data}/key.pem"))?;
+        tls.enable_h2();
+        service.add_tls_with_settings(address, None, tls);
+    }
     server.add_service(service);
     server.run_forever()
 }

@@ -1,0 +1,114 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* Matches what was read of a request against the user's --route rules. */
+#pragma once
+
+#include "common.h"
+
+#define LINE_BYTES 128
+#define HEADER_BYTES 1024
+#define MATCH_STEPS 256
+#define NO_STAR 0xffff
+
+u32 route_rule_count;
+struct route_rule route_rules[MAX_ROUTE_RULES];
+
+/* Positions are kept in memory, where the verifier does not track their every value. */
+struct route_scratch {
+	u8 line[LINE_BYTES];
+	u8 host[LINE_BYTES]; /* empty where it is not known */
+	u64 method; /* 0 where it is not known */
+	struct route_name name;
+	u32 at; /* of the path in `line` */
+	u32 length;
+	u32 raw; /* a space ends the path */
+	u32 text_at;
+	u32 pattern_at;
+	u32 star_text_at;
+	u32 star_pattern_at;
+	u32 pad;
+};
+
+enum match { MATCH_NO, MATCH_YES, MATCH_GOES_ON };
+
+/* 0 at the end of the path, or of the host without its port. */
+static __always_inline u8 text_byte(struct route_scratch *s, u32 at, bool in_host)
+{
+	u8 c = in_host ? s->host[at % LINE_BYTES] : s->line[at % LINE_BYTES];
+
+	if (in_host)
+		return c <= ' ' || c == ':' ? 0 : c | (c >= 'A' && c <= 'Z' ? 0x20 : 0);
+	return at >= s->length || c == '?' || c == '#' || c == ';' || (s->raw && c <= ' ') ? 0 : c;
+}
+
+/* A star stands for any text within one segment. A path matches a pattern that covers its first segments. */
+__noinline int match_step(struct route_scratch *s, u32 index, bool in_host)
+{
+	struct route_rule *rule = &route_rules[index % MAX_ROUTE_RULES];
+	u8 *pattern = in_host ? rule->host : rule->path, wanted, c;
+	u32 at;
+
+	if (!s || READ_ONCE(s->text_at) >= LINE_BYTES)
+		return MATCH_NO;
+	at = READ_ONCE(s->pattern_at);
+	wanted = pattern[at % PATTERN_BYTES];
+	c = text_byte(s, READ_ONCE(s->text_at), in_host);
+	if (wanted == '*') {
+		s->pattern_at = s->star_pattern_at = at + 1;
+		s->star_text_at = s->text_at;
+	} else if (!wanted && (!c || c == '/' || pattern[(at - 1) % PATTERN_BYTES] == '/')) {
+		return MATCH_YES;
+	} else if (wanted == c) {
+		s->pattern_at++;
+		s->text_at++;
+	} else {
+		c = text_byte(s, READ_ONCE(s->star_text_at), in_host);
+		if (s->star_pattern_at == NO_STAR || !c || c == '/')
+			return MATCH_NO;
+		s->text_at = ++s->star_text_at;
+		s->pattern_at = s->star_pattern_at;
+	}
+	return MATCH_GOES_ON;
+}
+
+__noinline int matches(struct route_scratch *s, u32 index, bool in_host)
+{
+	if (!s)
+		return false;
+	s->text_at = in_host ? 0 : s->at;
+	s->pattern_at = 0;
+	s->star_pattern_at = NO_STAR;
+	for (u32 i = 0; i < MATCH_STEPS; i++) {
+		int found = match_step(s, index, in_host);
+
+		if (found != MATCH_GOES_ON)
+			return found == MATCH_YES;
+	}
+	return false;
+}
+
+/* The rule's route, or -1 if it does not apply. */
+__noinline int try_rule(struct route_scratch *s, u32 index)
+{
+	struct route_rule *rule = &route_rules[index % MAX_ROUTE_RULES];
+
+	if (!s || (rule->method && s->method && rule->method != s->method) || (rule->path[0] && !matches(s, index, false)) ||
+	    (rule->host[0] && s->host[0] && !matches(s, index, true)))
+		return -1;
+	if ((rule->method && !s->method) || (rule->host[0] && !s->host[0])) {
+		tally(TALLY_RULE_UNDECIDED, 1);
+		return -1;
+	}
+	return rule->route;
+}
+
+/* The first that applies wins. */
+__noinline int route_by_rules(struct route_scratch *s)
+{
+	for (u32 i = 0; s && i < MAX_ROUTE_RULES && i < READ_ONCE(route_rule_count); i++) {
+		int route = try_rule(s, i);
+
+		if (route >= 0)
+			return route;
+	}
+	return -1;
+}

@@ -1,0 +1,105 @@
+//! Finds a binary's functions by name.
+
+use super::Binary;
+use crate::model::did_you_mean;
+use iced_x86::{Decoder, DecoderOptions};
+use object::{Architecture, Object, ObjectSymbol, SymbolKind};
+use std::collections::BTreeMap;
+
+fn functions(binary: &Binary) -> Vec<(&str, u64, u64)> {
+    let Some(elf) = binary.elf() else { return Vec::new() };
+    let defined = elf
+        .symbols()
+        .chain(elf.dynamic_symbols())
+        .filter(|s| s.kind() == SymbolKind::Text && s.is_definition());
+    defined.filter_map(|symbol| Some((symbol.name().ok()?, symbol.address(), symbol.size()))).collect()
+}
+
+/// The name as wanted and the size, by address.
+pub fn copies_of<'w>(binary: &Binary, wanted: &'w [String]) -> BTreeMap<u64, (&'w str, u64)> {
+    let mut copies = BTreeMap::new();
+    let functions = functions(binary);
+    for name in wanted {
+        let plain = plain_name(name);
+        // Demangling every symbol of a large binary is slow, and each mangling keeps the words as they are.
+        let last_word = plain.rsplit("::").find(|word| !word.starts_with('{')).unwrap_or(name);
+        for &(symbol, address, size) in &functions {
+            if symbol == name || symbol.contains(last_word) && plain_name(symbol) == plain {
+                copies.insert(address, (name.as_str(), size));
+            }
+        }
+    }
+    copies
+}
+
+/// The same for both of Rust's manglings, for each instance of a generic, and for a C compiler's clones.
+fn plain_name(symbol: &str) -> String {
+    let demangled = format!("{:#}", rustc_demangle::demangle(symbol));
+    let whole = [".isra", ".constprop", ".llvm", ".lto_priv"]
+        .iter()
+        .fold(demangled.as_str(), |name, suffix| name.split_once(suffix).map_or(name, |(head, _)| head));
+    let (mut plain, mut depth) = (String::new(), 0);
+    for c in whole.strip_prefix('<').unwrap_or(whole).chars() {
+        match c {
+            '<' => depth += 1,
+            '>' => depth = (depth - 1).max(0),
+            _ if depth == 0 => plain.push(c),
+            _ => {}
+        }
+    }
+    plain.trim_end_matches("::").into()
+}
+
+/// The addresses at which a function calls `callee` directly.
+pub fn calls_in(binary: &Binary, address: u64, size: u64, callee: &str) -> Vec<u64> {
+    let (names, code) = ([callee.to_owned()], binary.read(address, size).unwrap_or_default());
+    let targets = copies_of(binary, &names);
+    let calls: Vec<(u64, u64)> = if binary.elf().is_some_and(|elf| elf.architecture() == Architecture::X86_64)
+    {
+        let calls = Decoder::with_ip(64, code, address, DecoderOptions::NONE)
+            .into_iter()
+            .filter(|at| at.is_call_near());
+        calls.map(|at| (at.ip(), at.near_branch_target())).collect()
+    } else {
+        // `bl` has these six bits on top, and then a signed distance in words.
+        let words = code
+            .chunks_exact(4)
+            .map(bytemuck::pod_read_unaligned::<i32>)
+            .zip((0..).map(|index: u64| address.wrapping_add(4 * index)));
+        words
+            .filter(|(word, _)| *word as u32 >> 26 == 0b100101)
+            .map(|(word, at)| (at, at.wrapping_add_signed((word << 6 >> 4).into())))
+            .collect()
+    };
+    calls.into_iter().filter(|call| targets.contains_key(&call.1)).map(|call| call.0).collect()
+}
+
+pub fn missing(symbol: &str, binary: &Binary) -> String {
+    let similar = functions(binary).into_iter().map(|function| plain_name(function.0));
+    let near = did_you_mean(symbol, similar.filter(|name| name.len().abs_diff(symbol.len()) <= 3));
+    let hint = if near.ends_with('?') {
+        near
+    } else {
+        "it may be inlined or stripped, so choose a function that `nm -C` lists".into()
+    };
+    format!("unknown symbol: {} has no function `{symbol}`; {hint}", binary.name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_spelling_of_a_function_has_one_plain_name() {
+        for symbol in [
+            "_ZN8httparse7Request5parse17h0123456789abcdefE",
+            "_RNvMCs1234_8httparseNtB2_7Request5parse",
+            "<httparse::Request<'h>>::parse",
+            "httparse::Request::parse::<Vec<u8>>",
+        ] {
+            assert_eq!(plain_name(symbol), "httparse::Request::parse", "{symbol}");
+        }
+        assert_eq!(plain_name("handle.constprop.0.isra.0"), "handle");
+        assert_ne!(plain_name("handle.cold"), "handle");
+    }
+}

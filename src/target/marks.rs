@@ -1,0 +1,137 @@
+//! USDT marks, from a binary's `.note.stapsdt`.
+
+use super::Binary;
+use anyhow::{Context, Result, ensure};
+use object::elf::SectionHeader64;
+use object::read::elf::SectionHeader;
+use object::{Architecture, Endianness, Object, ObjectSection};
+
+/// In the order of the kernel's saved registers. Each row has the names of one, widest first.
+const X86_REGISTERS: [&str; 20] = [
+    "r15 r15d r15w r15b",
+    "r14 r14d r14w r14b",
+    "r13 r13d r13w r13b",
+    "r12 r12d r12w r12b",
+    "rbp ebp bp bpl",
+    "rbx ebx bx bl",
+    "r11 r11d r11w r11b",
+    "r10 r10d r10w r10b",
+    "r9 r9d r9w r9b",
+    "r8 r8d r8w r8b",
+    "rax eax ax al",
+    "rcx ecx cx cl",
+    "rdx edx dx dl",
+    "rsi esi si sil",
+    "rdi edi di dil",
+    "",
+    "",
+    "",
+    "",
+    "rsp esp sp spl",
+];
+
+/// Registers go by their index among the saved ones.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Place {
+    Constant(i64),
+    Register(u16),
+    Memory(u16, i64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Operand {
+    pub bytes: u8,
+    pub place: Place,
+}
+
+/// The address and the arguments of each copy of the mark `provider:name`.
+pub fn find(binary: &Binary, wanted: &str) -> Result<Vec<(u64, Vec<Operand>)>> {
+    let Some(elf) = binary.elf() else { return Ok(Vec::new()) };
+    let Some(section) = elf.section_by_name(".note.stapsdt") else { return Ok(Vec::new()) };
+    let header: &SectionHeader64<Endianness> = section.elf_section_header();
+    let mut copies = Vec::new();
+    for note in
+        header.notes(elf.endian(), elf.data()).ok().flatten().into_iter().flatten().map_while(Result::ok)
+    {
+        let Some((words, text)) = note.desc().split_at_checked(24) else { continue };
+        let [address, base, semaphore]: [u64; 3] = bytemuck::pod_read_unaligned(words);
+        let text = String::from_utf8_lossy(text);
+        let [provider, name, arguments, ..] = text.split('\0').collect::<Vec<_>>()[..] else { continue };
+        if wanted.split_once(':') == Some((provider, name)) {
+            ensure!(
+                semaphore == 0,
+                "the mark {wanted} has a semaphore, and cachelens writes nothing to a target; build it without one"
+            );
+            let operands = operands(arguments, elf.architecture() == Architecture::Aarch64);
+            let operands = operands.with_context(|| {
+                format!(
+                    "can't read `{arguments}`, the arguments of the mark {wanted}; pass it local variables"
+                )
+            })?;
+            // Prelinking moves the code and this section together, and leaves the note as it was.
+            let moved = elf
+                .section_by_name(".stapsdt.base")
+                .map_or(0, |section| section.address().wrapping_sub(base));
+            copies.push((address.wrapping_add(moved), operands));
+        }
+    }
+    Ok(copies)
+}
+
+/// `8@%rdi -4@16(%rsp) 4@$200` on x86-64, and `8@x0 -4@[sp, 16] 4@200` on arm64.
+fn operands(text: &str, arm: bool) -> Option<Vec<Operand>> {
+    let register = |name: &str| match arm {
+        true if name == "sp" => Some(31),
+        true => name.strip_prefix(['x', 'w'])?.parse().ok().filter(|&number| number < 31),
+        false => X86_REGISTERS
+            .iter()
+            .position(|names| names.split_whitespace().any(|known| name.strip_prefix('%') == Some(known)))
+            .map(|at| at as u16),
+    };
+    let number =
+        |text: &str| if text.is_empty() { Some(0) } else { text.trim_start_matches(['$', '#']).parse().ok() };
+    let operand = |text: &str| {
+        let (size, place) = text.split_once('@').unwrap_or(("8", text));
+        let in_brackets = place
+            .strip_prefix('[')
+            .and_then(|rest| rest.strip_suffix(']'))
+            .map(|inside| inside.split_once(',').unwrap_or((inside, "")));
+        let in_memory = in_brackets.or(place
+            .strip_suffix(')')
+            .and_then(|rest| rest.split_once('('))
+            .map(|(offset, base)| (base, offset)));
+        let place = match in_memory {
+            Some((base, offset)) => Place::Memory(register(base)?, number(offset)?),
+            None => register(place).map(Place::Register).or(number(place).map(Place::Constant))?,
+        };
+        Some(Operand {
+            bytes: size.trim_start_matches('-').parse().ok().filter(|bytes| [1, 2, 4, 8].contains(bytes))?,
+            place,
+        })
+    };
+    text.replace(", ", ",").split_whitespace().map(operand).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_architectures_spellings_are_read_and_others_refused() {
+        let places = |text, arm| {
+            Some(operands(text, arm)?.iter().map(|found| (found.bytes, found.place)).collect::<Vec<_>>())
+        };
+        assert_eq!(
+            places("8@%rdi -4@-16(%rsp) 2@$200", false),
+            Some(vec![(8, Place::Register(14)), (4, Place::Memory(19, -16)), (2, Place::Constant(200))])
+        );
+        assert_eq!(
+            places("8@x3 -4@[sp, 16] 4@200", true),
+            Some(vec![(8, Place::Register(3)), (4, Place::Memory(31, 16)), (4, Place::Constant(200))])
+        );
+        assert_eq!(
+            [places("8@name(%rip)", false), places("8@(%rax,%rbx,8)", false), places("3@%rax", false)],
+            [None, None, None]
+        );
+    }
+}

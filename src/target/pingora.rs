@@ -1,0 +1,23 @@
+//! Where Pingora keeps a request's path, which the Rust compiler decides afresh for each build.
+
+use super::Binary;
+use super::functions::copies_of;
+use iced_x86::{Decoder, DecoderOptions, Mnemonic, Register};
+use object::{Architecture, Object};
+
+/// The offsets in `RequestHeader` of the URI's path and of its authority, in either order, on x86-64.
+///
+/// `raw_path` reads three slices from `self`: first a copy that is kept only for odd paths, and then these two.
+pub fn uri_slices(binary: &Binary) -> Option<[u32; 2]> {
+    binary.elf().filter(|elf| elf.architecture() == Architecture::X86_64)?;
+    let names = ["pingora_http::RequestHeader::raw_path".into()];
+    let (address, (_, size)) = copies_of(binary, &names).pop_first()?;
+    let code = Decoder::new(64, binary.read(address, size)?, DecoderOptions::NONE).into_iter();
+    let loads = code.filter(|at| {
+        at.mnemonic() == Mnemonic::Mov && at.memory_base() == Register::RDI && at.memory_size().size() == 8
+    });
+    let offsets: Vec<u32> = loads.map(|at| at.memory_displacement32()).take(16).collect();
+    let pointers: Vec<u32> =
+        offsets.iter().copied().filter(|offset| offsets.contains(&offset.wrapping_add(8))).collect();
+    pointers.get(1..)?.try_into().ok()
+}

@@ -1,0 +1,134 @@
+//! Traffic as it really comes, against the client's counts and planted page faults.
+
+use crate::support::{Desk, assert_faults, counts, number, route};
+use anyhow::{Context, Result};
+use lab::{Cpus, Kind, Server, Setup, h2load};
+use std::io::Write;
+
+crate::scenarios! {
+    nginx_is_exact_over_tls_and_http2: [Root, Nginx, H2load],
+    pingora_is_exact_over_tls_and_http2: [Root, Pingora, H2load],
+    handshakes_are_connection_work: [Root, Pingora, H2load],
+    lua_detours_are_charged_to_their_request_and_timers_to_none: [Root, Nginx, H2load],
+    pipelined_large_and_aborted_requests_count_once: [Root, Pingora, H2load],
+    unwinding_through_the_probes_harms_no_worker: [Root, Pingora],
+}
+
+pub fn secure(kind: Kind) -> Setup {
+    Setup { tls: true, ..Setup::new(kind, 2, Cpus::Any) }
+}
+
+pub fn exact_over_tls_and_http2(desk: &Desk, setup: Setup, flags: &str, proxy: &str) -> Result<()> {
+    let server = setup.start()?;
+    let address = server.secure.context("no TLS")?;
+    for protocol in ["--h1 -c 20", "-c 2 -m 100"] {
+        let load = || h2load(address, protocol, &["/faults", "/ping", "/api/v1/item1?key=secret"], 1000);
+        load()?;
+        let report = desk.watch(&server.pid(), flags, load)?;
+        assert_eq!(
+            (report["proxy"].as_str(), counts(&report)),
+            (Some(proxy), vec![("/api", 1000), ("/faults", 1000), ("/ping", 1000)]),
+            "{protocol}"
+        );
+        assert_faults(&report, "/faults", 37.0)
+            .and(assert_faults(&report, "/ping", 0.0))
+            .context(protocol)?;
+        assert!(number(&report["cpu"]["unattributed_ns"]) > 0.0 && !report.to_string().contains("secret"));
+    }
+    Ok(())
+}
+
+fn nginx_is_exact_over_tls_and_http2(desk: &Desk) -> Result<()> {
+    exact_over_tls_and_http2(desk, secure(Kind::Fl1), "", "nginx")
+}
+
+fn pingora_is_exact_over_tls_and_http2(desk: &Desk) -> Result<()> {
+    exact_over_tls_and_http2(desk, secure(Kind::Fl2), "", "pingora")
+}
+
+fn handshakes_are_connection_work(desk: &Desk) -> Result<()> {
+    for kind in [Kind::Fl1, Kind::Fl2] {
+        let server = secure(kind).start()?;
+        let one_each = || {
+            (0..4).try_for_each(|_| h2load(server.secure.context("no TLS")?, "--h1 -c 100", &["/ping"], 100))
+        };
+        let report = desk.watch(&server.pid(), "-F 1999", one_each)?;
+        let cpu = &report["cpu"];
+        assert_eq!(counts(&report), [("/ping", 400)]);
+        assert!(
+            number(&cpu["handshake_share"]) > 0.3
+                && number(&cpu["requests_ns"]) < 0.3 * number(&cpu["target_ns"]),
+            "{kind:?}: {cpu}"
+        );
+        assert!(desk.run("report a.clens")?.contains("connection work"));
+    }
+    Ok(())
+}
+
+fn lua_detours_are_charged_to_their_request_and_timers_to_none(desk: &Desk) -> Result<()> {
+    let server = secure(Kind::Fl1).start()?;
+    let planted =
+        [("/faults", 37.0), ("/redirect", 37.0), ("/socket", 37.0), ("/sub", 37.0), ("/timer", 0.0)];
+    let load = || h2load(server.secure.context("no TLS")?, "--h1 -c 10", &planted.map(|route| route.0), 500);
+    (0..2).try_for_each(|_| load())?;
+    let report = desk.watch(&server.pid(), "", load)?;
+    assert_eq!(counts(&report), planted.map(|route| (route.0, 500)));
+    planted.into_iter().try_for_each(|(name, faults)| assert_faults(&report, name, faults))
+}
+
+fn pipelined_large_and_aborted_requests_count_once(desk: &Desk) -> Result<()> {
+    desk.write("body", vec![b'x'; 2 << 20])?;
+    for kind in [Kind::Fl1, Kind::Fl2] {
+        let (server, mut answered) = (secure(kind).start()?, 0);
+        let request =
+            |path: &str, more: &str| format!("GET {path} HTTP/1.1\r\nHost: zone1.example\r\n{more}\r\n");
+        let report = desk.watch(&server.pid(), "", || {
+            for protocol in ["--h1", "-m 2"] {
+                h2load(
+                    server.secure.context("no TLS")?,
+                    &format!("{protocol} -d {}", desk.path("body").display()),
+                    &["/large"],
+                    3,
+                )?;
+            }
+            // Pingora answers only the first of a pipeline, unless it is told otherwise.
+            answered = lab::exchange(
+                server.address,
+                &(request("/ping", "").repeat(9) + &request("/ping", "Connection: close\r\n")),
+            )?
+            .matches("pong")
+            .count();
+            for _ in 0..5 {
+                let mut stream = std::net::TcpStream::connect(server.address)?;
+                stream.write_all(request("/stuck", "").as_bytes())?;
+                std::thread::sleep(std::time::Duration::from_millis(50));
+            }
+            Ok(())
+        })?;
+        assert_eq!(counts(&report), [("/large", 6), ("/ping", answered as u64), ("/stuck", 5)], "{kind:?}");
+        assert!(kind == Kind::Fl2 || answered == 10);
+        assert!(
+            number(&route(&report, "/large")?["cpu_ns"]["p50"])
+                > 5.0 * number(&route(&report, "/ping")?["cpu_ns"]["p50"])
+        );
+    }
+    Ok(())
+}
+
+fn unwinding_through_the_probes_harms_no_worker(desk: &Desk) -> Result<()> {
+    for kind in [Kind::Fl1, Kind::Fl2] {
+        let server = Server::start(kind, 2, Cpus::Any)?;
+        let before = server.process.family();
+        let report = desk.watch(&server.pid(), "", || {
+            // A panic closes the connection with no response.
+            (0..20).for_each(|_| drop(lab::get(server.address, "zone1.example", "/throws")));
+            lab::get(server.address, "zone1.example", "/ping").map(drop)
+        })?;
+        assert_eq!(
+            (counts(&report), server.process.family()),
+            (vec![("/ping", 1), ("/throws", 20)], before),
+            "{kind:?}"
+        );
+    }
+    Ok(())
+}
