@@ -3,10 +3,10 @@
 use crate::analysis::{Filter, Profile, Report};
 use crate::capture::replay::Replay;
 use crate::host::clock::thread_cpu_ns;
-use crate::model::{Batch, Window};
+use crate::model::{Batch, Sample, Window};
 use crate::profiles::Profiles;
 use crate::render::{flamegraph, html, terminal};
-use crate::store::{Writer, read_all};
+use crate::store::{Writer, read, read_all};
 use anyhow::Result;
 use criterion::{BatchSize, Criterion};
 use std::cell::RefCell;
@@ -54,5 +54,21 @@ pub fn hot_paths(file: &Path) -> Result<()> {
     });
     criterion.bench_function("render a page", |bench| bench.iter(|| html::report(&report, &[&files[0].1])));
     criterion.final_summary();
+    Ok(())
+}
+
+/// Writes a simulated fleet with one slow vendor, one file a host. Each gets the stacks of a real recording.
+pub fn simulate_fleet(hosts: usize, real: &Path, dir: &Path) -> Result<()> {
+    let real = read(real)?;
+    for (number, mut host) in crate::simulation::fleet(hosts, 1, 1.07).into_iter().enumerate() {
+        let routes = host.routes.len() as u32;
+        let moved =
+            |sample: &Sample| Sample { route: sample.route.map(|route| route % routes), ..sample.clone() };
+        host.meta.events = real.meta.events.clone();
+        (host.frames, host.stacks, host.threads, host.regions) =
+            (real.frames.clone(), real.stacks.clone(), real.threads.clone(), real.regions.clone());
+        host.samples = real.samples.iter().map(moved).collect();
+        std::fs::write(dir.join(format!("{number}.clens")), Writer::whole(host)?)?;
+    }
     Ok(())
 }

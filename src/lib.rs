@@ -11,6 +11,8 @@ mod host;
 mod model;
 mod profiles;
 mod render;
+#[cfg(any(test, feature = "bench"))]
+mod simulation;
 mod store;
 mod target;
 #[cfg(test)]

@@ -25,11 +25,6 @@ pub fn write_tree<P: AsRef<Path>, T: AsRef<str>>(root: &Path, files: impl IntoIt
     }
 }
 
-/// From the standard normal distribution.
-pub fn normal(random: &mut fastrand::Rng) -> f64 {
-    (-2.0 * (1.0 - random.f64()).ln()).sqrt() * (std::f64::consts::TAU * random.f64()).cos()
-}
-
 /// `seed` with a few bytes changed, cut out, or copied from elsewhere in it.
 pub fn mutated(seed: Vec<u8>) -> impl Strategy<Value = Vec<u8>> {
     prop::collection::vec((any::<Index>(), any::<Index>(), any::<u8>(), 0..8u8), 1..6).prop_map(

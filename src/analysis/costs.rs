@@ -124,12 +124,6 @@ fn sources<'r>(recordings: &[&'r Recording]) -> BTreeMap<&'r str, Option<&'r str
     chosen
 }
 
-/// The probe hits in a mean request.
-pub fn hits_each(recording: &Recording, costs: &RouteWindow) -> f64 {
-    let all = recording.meta.probe_hit_ns.and_then(|hit_ns| ratio(costs.probe_ns as f64, hit_ns));
-    all.and_then(|hits| ratio(hits, costs.requests as f64)).unwrap_or(0.0)
-}
-
 /// The routes that use the most CPU come first.
 pub fn by_route(recordings: &[&Recording]) -> Vec<RouteCost> {
     let sources = sources(recordings);
@@ -141,7 +135,7 @@ pub fn by_route(recordings: &[&Recording]) -> Vec<RouteCost> {
         }
         for (route, mut costs) in merged {
             let totals = routes.entry(&recording.routes[route as usize]).or_default();
-            let hits = hits_each(recording, &costs);
+            let hits = recording.meta.hits_each(&costs);
             for (event, histogram) in std::mem::take(&mut costs.counters) {
                 let event = &recording.meta.events[event as usize];
                 if event.unavailable.is_none()

@@ -1,7 +1,7 @@
 //! What a recording measured, what it lost, and where the target's CPU time went.
 
 use super::statistics::ratio;
-use crate::model::{Budget, Event, EventUse, Loss, LuaMode, Recording, Window};
+use crate::model::{Budget, Event, EventUse, Loss, LuaMode, Recording, Sample, Stack, Window};
 use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -99,7 +99,9 @@ fn event_report(recording: &Recording, name: &str) -> EventReport {
         let verb = if event.usage == EventUse::Sampled { "sampled" } else { "counted" };
         caveats.extend(event.unavailable.iter().map(|why| format!("not {verb}: {why}")));
     }
-    let samples = |index| recording.samples.iter().filter(|sample| sample.event == index).count() as u64;
+    let samples = |index| {
+        recording.samples.iter().filter(|sample| sample.event == index).map(Sample::count).sum::<u64>()
+    };
     let lost = |index| recording.total(|window| window.dropped_samples.get(&index).copied().unwrap_or(0));
     EventReport {
         name: name.into(),
@@ -108,17 +110,26 @@ fn event_report(recording: &Recording, name: &str) -> EventReport {
         source: working.last().and_then(|event| event.source.clone()),
         samples: named().map(|(index, _)| samples(index)).sum(),
         lost: named().map(|(index, _)| lost(index)).sum::<f64>() as u64,
-        uses: working.iter().map(|event| event.usage).collect(),
+        uses: working
+            .iter()
+            .enumerate()
+            .filter(|(at, event)| working[..*at].iter().all(|other| other.usage != event.usage))
+            .map(|(_, event)| event.usage)
+            .collect(),
         caveats,
     }
 }
 
 pub fn stacks(recording: &Recording) -> Stacks {
     let mut cuts = BTreeMap::new();
-    for cut in recording.samples.iter().filter_map(|sample| recording.stacks[sample.stack as usize].cut) {
-        *cuts.entry(cut.describe()).or_insert(0) += 1;
+    for (cut, sample) in recording
+        .samples
+        .iter()
+        .filter_map(|sample| Some((recording.stacks[sample.stack as usize].cut?, sample)))
+    {
+        *cuts.entry(cut.describe()).or_insert(0) += sample.count();
     }
-    let all = recording.samples.len() as f64;
+    let all = recording.samples.iter().map(Sample::count).sum::<u64>() as f64;
     Stacks {
         complete: ratio(all - cuts.values().sum::<u64>() as f64, all)
             .filter(|_| recording.meta.imported.is_none()),
@@ -134,23 +145,28 @@ pub fn lua_modes(recording: &Recording) -> Option<BTreeMap<LuaMode, f64>> {
             .iter()
             .filter(|sample| recording.meta.events[sample.event as usize].name == Event::CPU_TIME)
     };
-    let (mut shares, all) = (BTreeMap::new(), on_cpu().count() as f64);
-    on_cpu().filter_map(|sample| sample.lua).for_each(|mode| *shares.entry(mode).or_default() += 1.0 / all);
+    let (mut shares, all) = (BTreeMap::new(), on_cpu().map(Sample::count).sum::<u64>() as f64);
+    for (mode, sample) in on_cpu().filter_map(|sample| Some((sample.lua?, sample))) {
+        *shares.entry(mode).or_default() += sample.count() as f64 / all;
+    }
     Some(shares).filter(|shares| !shares.is_empty())
 }
 
-/// TLS libraries, and their callers in both proxies, have the word in their functions' names.
+/// TLS libraries are stripped and end their entry points in jumps, so a handshake is known by its callers.
+/// Pingora's is inlined into the listener, and comes before the service has the connection.
 fn handshake_share(recording: &Recording) -> Option<f64> {
-    let named: Vec<bool> = recording
+    let words = ["handshake", "run_endpoint", "Ssl", "process_new"];
+    let named: Vec<_> = recording
         .frames
         .iter()
-        .map(|frame| frame.name.as_ref().is_some_and(|name| name.contains("handshake")))
+        .map(|frame| words.map(|word| frame.name.as_ref().is_some_and(|name| name.contains(word))))
         .collect();
-    let inside: Vec<bool> = recording
-        .stacks
-        .iter()
-        .map(|stack| stack.frames.iter().any(|&frame| named[frame as usize]))
-        .collect();
+    let is_inside = |stack: &Stack| {
+        let [handshake, listener, tls, service] =
+            std::array::from_fn(|word| stack.frames.iter().any(|&frame| named[frame as usize][word]));
+        handshake || listener && tls && !service
+    };
+    let inside: Vec<bool> = recording.stacks.iter().map(is_inside).collect();
     let on_cpu = recording
         .samples
         .iter()

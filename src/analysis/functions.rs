@@ -56,7 +56,7 @@ fn add_up<'r>(recording: &'r Recording, functions: &mut Functions<'r>, all: &mut
             recording.stacks[sample.stack as usize].frames.last().filter(|_| sample.access.is_some())
         {
             let totals = functions.entry(key(leaf)).or_default();
-            totals.latencies.add(sample.access);
+            totals.latencies.add(sample);
             totals.regions.add(recording, sample);
         }
     }
@@ -90,7 +90,7 @@ pub fn top(recordings: &[&Recording]) -> Vec<FunctionCost> {
             }
         }
     }
-    let requests = recordings.iter().map(|recording| served(recording)).sum::<Option<f64>>();
+    let requests = recordings.iter().map(|recording| recording.served()).sum::<Option<f64>>();
     let cost = |key: &(String, FrameKind)| {
         let totals = &functions[key];
         let own =
@@ -139,7 +139,7 @@ pub fn hottest<'r>(
             let leaf = *leaves.entry(sample.stack).or_insert_with(|| leaf(recording, sample));
             if let Some((key, leaf)) = key(recording, sample).zip(leaf) {
                 let weight = weights.entry(key).or_default().entry(leaf).or_default();
-                *weight = (weight.0 + sample.period as f64, weight.1 + 1);
+                *weight = (weight.0 + sample.period as f64, weight.1 + sample.count());
             }
         }
     }
@@ -155,11 +155,4 @@ pub fn hottest<'r>(
         ranked.into_iter().take(MOST).filter_map(hot).collect()
     };
     weights.into_iter().map(|(key, weights)| (key, rank(weights))).collect()
-}
-
-/// The requests in the whole recording, judged by those in the part that was probed.
-pub fn served(recording: &Recording) -> Option<f64> {
-    let measured: f64 =
-        recording.windows.iter().flat_map(|window| window.routes.values()).map(|route| route.counted()).sum();
-    ratio(measured * recording.total(|window| window.duration_ns), recording.measured_ns())
 }

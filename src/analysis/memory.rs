@@ -21,22 +21,24 @@ pub struct Loads {
 }
 
 #[derive(Default)]
-pub struct Latencies(BTreeMap<Option<Source>, Vec<u64>>);
+pub struct Latencies(BTreeMap<Option<Source>, Histogram>);
 
 impl Latencies {
-    pub fn add(&mut self, access: Option<Access>) {
-        if let Some(Access { latency: Some(cycles), source, .. }) = access {
-            self.0.entry(source).or_default().push(cycles.into());
+    pub fn add(&mut self, sample: &Sample) {
+        if let Some(Access { latency: Some(cycles), source, .. }) = sample.access {
+            self.0.entry(source).or_default().add_many(cycles.into(), sample.count());
         }
     }
 
     /// None if no load was sampled.
     pub fn by_source(&self) -> Option<BTreeMap<String, Loads>> {
-        let all: usize = self.0.values().map(Vec::len).sum();
-        let loads = |(source, cycles): (&Option<Source>, &Vec<u64>)| {
-            let latency = Distribution::of(&cycles.iter().copied().collect::<Histogram>())?;
-            let loads =
-                Loads { latency, samples: cycles.len() as u64, share: cycles.len() as f64 / all as f64 };
+        let all: u64 = self.0.values().map(Histogram::count).sum();
+        let loads = |(source, cycles): (&Option<Source>, &Histogram)| {
+            let loads = Loads {
+                latency: Distribution::of(cycles)?,
+                samples: cycles.count(),
+                share: cycles.count() as f64 / all as f64,
+            };
             Some((source.map_or("unknown".into(), Source::name), loads))
         };
         (all > 0).then(|| self.0.iter().filter_map(loads).collect())
@@ -61,7 +63,7 @@ impl<'r> Regions<'r> {
     pub fn add(&mut self, recording: &'r Recording, sample: &Sample) {
         if let Some(region) = sample.access.and_then(|access| access.region) {
             let event = self.0.entry(&recording.meta.events[sample.event as usize].name).or_default();
-            *event.entry(&recording.regions[region as usize]).or_default() += 1;
+            *event.entry(&recording.regions[region as usize]).or_default() += sample.count();
         }
     }
 
@@ -102,7 +104,7 @@ impl<'r> Accesses<'r> {
         for recording in recordings {
             for sample in recording.samples.iter().filter(|sample| sample.access.is_some()) {
                 if let Some(found) = key(recording, sample).map(|key| all.entry(key).or_default()) {
-                    found.latencies.add(sample.access);
+                    found.latencies.add(sample);
                     found.regions.add(recording, sample);
                 }
             }

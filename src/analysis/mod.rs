@@ -10,6 +10,7 @@ mod host;
 mod latency;
 mod live;
 mod memory;
+pub mod outliers;
 mod profile;
 mod report;
 mod statistics;

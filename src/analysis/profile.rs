@@ -91,7 +91,10 @@ impl<'r> Profile<'r> {
             };
             let weight = |sample: &Sample| match by {
                 Weight::Period => sample.period,
-                Weight::Latency => sample.access.and_then(|access| access.latency).unwrap_or(0).into(),
+                Weight::Latency => sample
+                    .access
+                    .and_then(|access| access.latency)
+                    .map_or(0, |cycles| sample.count().saturating_mul(cycles.into())),
             };
             traces.extend(match &gains {
                 None => by_stack(
@@ -168,7 +171,7 @@ fn by_stack<'r>(
             samples: 0,
             weight: 0,
         });
-        trace.samples += 1;
+        trace.samples += sample.count();
         trace.weight = trace.weight.saturating_add(weight);
     }
     traces.into_values().collect()

@@ -9,7 +9,8 @@ use super::latency::{self, Heatmap, Outlasted, Slow};
 use super::memory::{self, Accesses, L3Report, Loads, Region};
 use super::statistics::{ratio, ratio_at_one_mix};
 use super::workers::{self, Domain, Worker};
-use crate::model::{Host, LuaMode, Recording};
+use crate::model::units::key;
+use crate::model::{Host, LuaMode, Merged, Recording};
 use crate::profiles::{Profiles, Published};
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -29,6 +30,8 @@ pub struct Report {
 pub struct RecordingReport {
     pub id: String,
     pub file: String,
+    /// Set in a fleet's report, where one entry is the sum of a group's recordings.
+    pub merged: Option<Merged>,
     pub started_unix_ns: u64,
     pub duration_ns: f64,
     pub host: Host,
@@ -69,6 +72,8 @@ pub struct Group {
     pub title: String,
     pub proxy: Option<String>,
     pub generation: Option<String>,
+    /// Its value of the label that `--by` names.
+    pub label: Option<String>,
     pub hosts: usize,
     /// Indices in the report's `recordings`.
     pub recordings: Vec<usize>,
@@ -84,12 +89,28 @@ pub struct Group {
 
 impl Report {
     pub fn new(files: &[(PathBuf, Recording)], profiles: &Profiles) -> Report {
+        Report::by(files, None, profiles)
+    }
+
+    /// Each value of the label makes groups of its own.
+    pub fn by(files: &[(PathBuf, Recording)], label: Option<&str>, profiles: &Profiles) -> Report {
         let mut groups: BTreeMap<_, Vec<usize>> = BTreeMap::new();
         for (index, (_, recording)) in files.iter().enumerate() {
-            groups.entry(identity(recording, profiles)).or_default().push(index);
+            let value = label.and_then(|label| recording.meta.all_labels().remove(&key(label)));
+            groups.entry((identity(recording, profiles), value)).or_default().push(index);
         }
-        let group =
-            |((what, place), members)| Group::new(format!("{what} on {place}"), members, files, profiles);
+        let group = |(((what, place), value), members): ((_, Option<String>), _)| {
+            let more = label.map(|label| format!(", {label}={}", value.as_deref().unwrap_or("(none)")));
+            Group {
+                label: value,
+                ..Group::new(
+                    format!("{what} on {place}{}", more.unwrap_or_default()),
+                    members,
+                    files,
+                    profiles,
+                )
+            }
+        };
         let mut groups: Vec<Group> = groups.into_iter().map(group).collect();
         set_measured_beside_projected(&mut groups, files);
         let projects = groups
@@ -173,19 +194,21 @@ fn identity(recording: &Recording, profiles: &Profiles) -> (String, String) {
 impl RecordingReport {
     fn new(path: &Path, recording: &Recording, profiles: &Profiles) -> RecordingReport {
         let (meta, duration_ns) = (recording.meta.clone(), recording.total(|window| window.duration_ns));
-        let (workers, domains) = workers::of(recording);
+        let is_single = meta.merged.is_none();
+        let (workers, domains) = if is_single { workers::of(recording) } else { Default::default() };
         RecordingReport {
             workers,
             domains,
             outlasted: latency::outlasted(&[recording]),
             slowest: latency::slowest(recording),
-            heatmap: latency::heatmap(recording),
+            heatmap: latency::heatmap(recording).filter(|_| is_single),
+            merged: meta.merged,
             id: meta.id,
             file: path.to_string_lossy().into(),
             started_unix_ns: meta.started_unix_ns,
             duration_ns,
             departures: host::departures(&meta.host, profiles),
-            conditions: host::readings(recording),
+            conditions: if is_single { host::readings(recording) } else { Vec::new() },
             memory: meta.memory.as_ref().map(|bench| Memory::of(bench, &meta.host)),
             host: meta.host,
             program: meta.program,
@@ -222,7 +245,11 @@ impl Group {
             regions: accesses.regions.top(),
             proxy: all[0].meta.proxy.clone(),
             generation: all[0].meta.host.generation.clone(),
-            hosts: all.iter().map(|recording| &recording.meta.host.name).collect::<BTreeSet<_>>().len(),
+            label: None,
+            hosts: all.iter().find_map(|recording| recording.meta.merged).map_or_else(
+                || all.iter().map(|recording| &recording.meta.host.name).collect::<BTreeSet<_>>().len(),
+                |merged| merged.hosts,
+            ),
             routes: costs::by_route(&pick(&cost_recordings)),
             sensitivity: Sensitivity::of(&all, profiles),
             recordings: members,

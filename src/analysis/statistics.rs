@@ -30,7 +30,6 @@ pub fn student(degrees: f64) -> f64 {
     StudentsT::new(0.0, 1.0, degrees.clamp(1.0, 1e4)).map_or(f64::NAN, |t| t.inverse_cdf(0.975))
 }
 
-#[allow(dead_code)]
 /// The chance of a value this many standard errors above its mean.
 pub fn chance_above(errors: f64, degrees: f64) -> f64 {
     StudentsT::new(0.0, 1.0, degrees.clamp(1.0, 1e4))

@@ -58,6 +58,7 @@ impl Samples {
             cpu: Some(head.cpu),
             route,
             lua: lua_mode(raw),
+            others: 0,
             event: head.event,
             period: head.period,
             stack: self.stacks.intern(stack),

@@ -101,6 +101,15 @@ pub struct Purpose<'a> {
 }
 
 impl CaptureArgs {
+    /// What can be checked while there is no target.
+    pub fn check(&self, profiles: &Profiles) -> Result<()> {
+        self.description
+            .meta(Host::default(), profiles)
+            .and(self.target.proxy(profiles))
+            .and(self.target.rules())
+            .map(drop)
+    }
+
     /// Checks everything that can be checked before the target is touched.
     pub fn prepare(&self, host: Host, purpose: Purpose, profiles: &Profiles) -> Result<(Session, Meta)> {
         let meta = self.description.meta(host, profiles)?;

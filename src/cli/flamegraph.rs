@@ -21,27 +21,11 @@ pub struct Args {
     /// Recordings, or folders of *.clens files
     #[arg(required = true, value_name = "FILE|DIR")]
     files: Vec<PathBuf>,
-    /// Its ending picks the format: .svg, .folded or .pb.gz (pprof)
-    #[arg(short, long, value_name = "OUT")]
-    output: PathBuf,
-    /// The sampled event to draw [default: CPU time]
-    #[arg(short, long)]
-    event: Option<String>,
-    /// What a frame's width means [default: latency for mem-latency, else period]
-    #[arg(long, value_enum)]
-    weight: Option<Weight>,
     /// Colour each frame by its change from this baseline, per request
     #[arg(long, value_name = "BASE")]
     diff: Vec<PathBuf>,
-    /// Start from the leaves, with their callers below
-    #[arg(long)]
-    inverted: bool,
-    /// Only this route
-    #[arg(long, help_heading = "Filters")]
-    route: Option<String>,
-    /// Only the threads with this name, or the one with this id
-    #[arg(long, value_name = "NAME|TID", help_heading = "Filters")]
-    thread: Option<String>,
+    #[command(flatten)]
+    drawn: DrawnArgs,
     /// Only these processes
     #[arg(short, long, value_delimiter = ',', value_name = "PID[,PID]", help_heading = "Filters")]
     pid: Vec<u32>,
@@ -51,6 +35,28 @@ pub struct Args {
     /// Only until this long after it began
     #[arg(long, value_name = "TIME", value_parser = parse_duration, help_heading = "Filters")]
     to: Option<Duration>,
+}
+
+#[derive(clap::Args)]
+pub struct DrawnArgs {
+    /// Its ending picks the format: .svg, .folded or .pb.gz (pprof)
+    #[arg(short, long, value_name = "OUT")]
+    output: PathBuf,
+    /// The sampled event to draw [default: CPU time]
+    #[arg(short, long)]
+    event: Option<String>,
+    /// What a frame's width means [default: latency for mem-latency, else period]
+    #[arg(long, value_enum)]
+    weight: Option<Weight>,
+    /// Start from the leaves, with their callers below
+    #[arg(long)]
+    inverted: bool,
+    /// Only this route
+    #[arg(long, help_heading = "Filters")]
+    route: Option<String>,
+    /// Only the threads with this name, or the one with this id
+    #[arg(long, value_name = "NAME|TID", help_heading = "Filters")]
+    thread: Option<String>,
 }
 
 fn parse_offset(text: &str) -> Result<Duration, &'static str> {
@@ -69,38 +75,46 @@ pub fn run(args: Args) -> Result<()> {
     let nanoseconds = |time: Duration| time.as_nanos().try_into().unwrap_or(u64::MAX);
     let (from_ns, to_ns) = (args.from.map_or(0, nanoseconds), args.to.map(nanoseconds));
     ensure!(to_ns.is_none_or(|to_ns| from_ns < to_ns), "--from is not before --to; swap them");
-    let filter = Filter {
-        event: args.event,
-        route: args.route,
-        weight: args.weight,
-        thread: args.thread,
-        pids: args.pid,
-        from_ns,
-        to_ns,
-    };
     let (files, base_files) = (read_recordings(&args.files)?, read_recordings(&args.diff)?);
-    let (new, old) = (recordings(&files), recordings(&base_files));
-    let profile = Profile::new(&new, &filter)?;
-    let same = Filter { event: Some(profile.event.name.clone()), weight: Some(profile.by), ..filter.clone() };
-    let base = (!old.is_empty()).then(|| Profile::new(&old, &same)).transpose().context("in the baseline")?;
-    let baseline = base.as_ref().map(|base| (base, Scale::new((&old, base), (&new, &profile), &filter)));
-    let layout = Layout { inverted: args.inverted, baseline };
+    args.drawn.draw(
+        &recordings(&files),
+        &recordings(&base_files),
+        Filter { pids: args.pid, from_ns, to_ns, ..Filter::default() },
+    )
+}
 
-    let title = [Some(&new[0].meta.program), filter.route.as_ref(), filter.thread.as_ref()];
-    let title = title.into_iter().flatten().cloned().collect::<Vec<_>>().join(" ");
-    let name = args.output.to_string_lossy().to_lowercase();
-    let bytes = if name.ends_with(".svg") {
-        flamegraph::svg(&profile, &title, &layout)?.into()
-    } else if name.ends_with(".folded") {
-        flamegraph::folded(&profile, &layout).into()
-    } else if name.ends_with(".pb.gz") || name.ends_with(".pprof") {
-        ensure!(
-            base.is_none() && !args.inverted,
-            "pprof holds one plain profile; export each, and use `go tool pprof -diff_base`"
-        );
-        pprof::export(&profile)?
-    } else {
-        bail!("can't tell the format of {}; end its name in .svg, .folded or .pb.gz", args.output.display());
-    };
-    save(&args.output, &bytes)
+impl DrawnArgs {
+    /// `old` is empty unless it is a difference.
+    pub fn draw(self, new: &[&Recording], old: &[&Recording], more: Filter) -> Result<()> {
+        let filter =
+            Filter { event: self.event, route: self.route, weight: self.weight, thread: self.thread, ..more };
+        let profile = Profile::new(new, &filter)?;
+        let same =
+            Filter { event: Some(profile.event.name.clone()), weight: Some(profile.by), ..filter.clone() };
+        let base =
+            (!old.is_empty()).then(|| Profile::new(old, &same)).transpose().context("in the baseline")?;
+        let baseline = base.as_ref().map(|base| (base, Scale::new((old, base), (new, &profile), &filter)));
+        let layout = Layout { inverted: self.inverted, baseline };
+
+        let title = [Some(&new[0].meta.program), filter.route.as_ref(), filter.thread.as_ref()];
+        let title = title.into_iter().flatten().cloned().collect::<Vec<_>>().join(" ");
+        let name = self.output.to_string_lossy().to_lowercase();
+        let bytes = if name.ends_with(".svg") {
+            flamegraph::svg(&profile, &title, &layout)?.into()
+        } else if name.ends_with(".folded") {
+            flamegraph::folded(&profile, &layout).into()
+        } else if name.ends_with(".pb.gz") || name.ends_with(".pprof") {
+            ensure!(
+                base.is_none() && !self.inverted,
+                "pprof holds one plain profile; export each, and use `go tool pprof -diff_base`"
+            );
+            pprof::export(&profile)?
+        } else {
+            bail!(
+                "can't tell the format of {}; end its name in .svg, .folded or .pb.gz",
+                self.output.display()
+            );
+        };
+        save(&self.output, &bytes)
+    }
 }

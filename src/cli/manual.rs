@@ -49,7 +49,9 @@ pub fn man() -> Result<()> {
         )
     };
     text.extend(root.get_after_help().map(|help| verbatim(help.to_string())));
-    for command in root.get_subcommands().filter(|command| !command.is_hide_set()) {
+    let nested =
+        root.get_subcommands().flat_map(|command| std::iter::once(command).chain(command.get_subcommands()));
+    for command in nested.filter(|command| !command.is_hide_set() && command.get_name() != "help") {
         let (man, mut part) = (Man::new(command.clone()), Vec::new());
         for section in
             [Man::render_description_section, Man::render_synopsis_section, Man::render_options_section]
@@ -57,8 +59,8 @@ pub fn man() -> Result<()> {
             section(&man, &mut part)?;
         }
         text += &format!(
-            ".SH \"CACHELENS {}\"\n{}",
-            command.get_name().to_uppercase(),
+            ".SH \"{}\"\n{}",
+            command.get_bin_name().unwrap_or_default().to_uppercase(),
             String::from_utf8(part)?.replace("\n.SH ", "\n.SS ")
         );
         text.extend(command.get_after_help().map(|help| verbatim(help.to_string())));

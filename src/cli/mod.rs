@@ -1,9 +1,11 @@
 //! One file for each command: parse, call, print.
 
+mod agent;
 mod capture;
 mod compare;
 mod doctor;
 mod flamegraph;
+mod fleet;
 mod host;
 mod import;
 mod manual;
@@ -55,6 +57,8 @@ enum Command {
     Flamegraph(flamegraph::Args),
     Compare(compare::Args),
     Host(host::Args),
+    Agent(agent::Args),
+    Fleet(fleet::Args),
     Import(import::Args),
     Restore(restore::Args),
     Completions(manual::CompletionsArgs),
@@ -68,6 +72,8 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
     match cli.command {
         Command::Doctor(args) => return doctor::run(args, &profiles),
         Command::Compare(args) => return compare::run(args, &profiles),
+        Command::Fleet(args) => return fleet::run(args, profiles),
+        Command::Agent(args) => agent::run(args, &profiles),
         Command::Host(args) => host::run(args, &profiles),
         Command::Record(args) => record::run(args, &profiles),
         Command::Sensitivity(args) => sensitivity::run(args, &profiles),

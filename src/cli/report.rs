@@ -1,5 +1,7 @@
 use super::output::{print, print_json, read_recordings, save};
 use crate::analysis::Report;
+use crate::model::units::key;
+use crate::model::{Recording, did_you_mean};
 use crate::profiles::{Generation, Profiles};
 use crate::render::{html, terminal};
 use anyhow::{Result, ensure};
@@ -17,6 +19,15 @@ pub struct Args {
     /// Recordings, or folders of *.clens files
     #[arg(required = true, value_name = "FILE|DIR")]
     files: Vec<PathBuf>,
+    #[command(flatten)]
+    shown: ShownArgs,
+}
+
+#[derive(clap::Args)]
+pub struct ShownArgs {
+    /// Also divide the groups by this label or host setting
+    #[arg(long, value_name = "LABEL")]
+    pub by: Option<String>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -28,28 +39,41 @@ pub struct Args {
     what_if: Vec<Generation>,
 }
 
-pub fn run(args: Args, mut profiles: Profiles) -> Result<()> {
-    let files = read_recordings(&args.files)?;
-    for host in args.what_if {
-        let has_curve = files.iter().any(|(_, recording)| recording.meta.experiment.is_some());
-        ensure!(
-            has_curve,
-            "--what-if needs the recording of an experiment; make one with `cachelens sensitivity`"
-        );
-        ensure!(
-            profiles.generation(&host.name).is_err(),
-            "there is already a host named `{}`; give this one another name=",
-            host.name
-        );
-        profiles.generations.push(host);
-    }
-    let report = Report::new(&files, &profiles);
-    match args.html {
-        Some(path) => save(
-            &path,
-            html::report(&report, &files.iter().map(|file| &file.1).collect::<Vec<_>>())?.as_bytes(),
-        ),
-        None if args.json => print_json(&report),
-        None => print(&terminal::report(&report)),
+pub fn run(args: Args, profiles: Profiles) -> Result<()> {
+    args.shown.show(&read_recordings(&args.files)?, profiles)
+}
+
+impl ShownArgs {
+    pub fn show(self, files: &[(PathBuf, Recording)], mut profiles: Profiles) -> Result<()> {
+        for host in self.what_if {
+            let has_curve = files.iter().any(|(_, recording)| recording.meta.experiment.is_some());
+            ensure!(
+                has_curve,
+                "--what-if needs the recording of an experiment; make one with `cachelens sensitivity`"
+            );
+            ensure!(
+                profiles.generation(&host.name).is_err(),
+                "there is already a host named `{}`; give this one another name=",
+                host.name
+            );
+            profiles.generations.push(host);
+        }
+        if let Some(label) = &self.by {
+            let known: Vec<_> = files.iter().flat_map(|file| file.1.meta.all_labels().into_keys()).collect();
+            ensure!(
+                known.contains(&key(label)),
+                "no recording has `{label}`; {}",
+                did_you_mean(label, known)
+            );
+        }
+        let report = Report::by(files, self.by.as_deref(), &profiles);
+        match self.html {
+            Some(path) => save(
+                &path,
+                html::report(&report, &files.iter().map(|file| &file.1).collect::<Vec<_>>())?.as_bytes(),
+            ),
+            None if self.json => print_json(&report),
+            None => print(&terminal::report(&report)),
+        }
     }
 }

@@ -19,5 +19,6 @@ fn the_schemas_are_current() {
     check::<crate::analysis::Report>("report");
     check::<crate::analysis::compare::Comparison>("compare");
     check::<crate::analysis::HostReport>("host");
+    check::<crate::analysis::outliers::Outliers>("outliers");
     check::<super::doctor::Diagnosis>("doctor");
 }

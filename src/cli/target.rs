@@ -69,6 +69,10 @@ impl TargetArgs {
         Ok(self.route.clone())
     }
 
+    pub fn most_routes(&self) -> usize {
+        self.max_routes as usize + self.route.len()
+    }
+
     pub fn is_command(&self) -> bool {
         !self.command.is_empty()
     }

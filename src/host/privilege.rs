@@ -13,15 +13,18 @@ const NEEDED: [Capability; 5] = [
     Capability::CAP_CHECKPOINT_RESTORE,
 ];
 
-/// For good, in this thread and those that it starts. A target's files and memory are parsed all through a recording.
+/// A target's files and memory are parsed all through a recording, so capture keeps only these and `more`.
 pub fn keep_only(more: impl Iterator<Item = Capability>) -> Result<()> {
+    let lacks = |needed: &Capability| !caps::has_cap(None, CapSet::Effective, *needed).unwrap_or(false);
+    // It covers the first two, where a container has left those out.
+    let stand_in = NEEDED[..2].iter().any(lacks).then_some(Capability::CAP_SYS_ADMIN);
+    keep_exactly(NEEDED.into_iter().chain(more).chain(stand_in))
+}
+
+/// For good, in this thread and those that it starts.
+pub fn keep_exactly(wanted: impl Iterator<Item = Capability>) -> Result<()> {
     let change = || {
-        let held = caps::read(None, CapSet::Effective)?;
-        // It covers the narrower ones, where a container has left those out.
-        let stand_in =
-            (!NEEDED[..2].iter().all(|needed| held.contains(needed))).then_some(Capability::CAP_SYS_ADMIN);
-        let kept: CapsHashSet =
-            NEEDED.into_iter().chain(more).chain(stand_in).filter(|wanted| held.contains(wanted)).collect();
+        let kept = &caps::read(None, CapSet::Effective)? & &wanted.collect::<CapsHashSet>();
         caps::clear(None, CapSet::Inheritable)?;
         caps::set(None, CapSet::Effective, &kept)?;
         caps::set(None, CapSet::Permitted, &kept)

@@ -16,13 +16,26 @@ impl Histogram {
         Histogram { sum, buckets: (0..).zip(counts).filter(|&(_, count)| count > 0).collect() }
     }
 
+    /// Each item is a bucket's number and its count.
+    pub fn from_sparse(sum: u64, counts: impl IntoIterator<Item = (u16, u64)>) -> Histogram {
+        Histogram { sum, buckets: counts.into_iter().collect() }
+    }
+
+    pub fn sparse(&self) -> impl Iterator<Item = (u16, u64)> {
+        self.buckets.iter().map(|(&bucket, &count)| (bucket, count))
+    }
+
     pub fn add(&mut self, value: u64) {
+        self.add_many(value, 1);
+    }
+
+    pub fn add_many(&mut self, value: u64, count: u64) {
         let bucket = match value.checked_ilog2() {
             Some(log @ 6..) => 64 + u64::from(log - 6) * 32 + (value >> (log - 5) & 31),
             _ => value,
         };
-        self.sum = self.sum.saturating_add(value);
-        *self.buckets.entry(bucket.min(Self::BUCKETS as u64 - 1) as u16).or_default() += 1;
+        self.sum = self.sum.saturating_add(value.saturating_mul(count));
+        *self.buckets.entry(bucket.min(Self::BUCKETS as u64 - 1) as u16).or_default() += count;
     }
 
     pub fn merge(&mut self, other: &Histogram) {

@@ -29,7 +29,7 @@ pub struct Unfinished {
 }
 
 /// The requests that ended on one thread in one L3 domain.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct WorkerWindow {
     pub pid: u32,
     pub tid: u32,

@@ -27,6 +27,8 @@ pub use latency::{SlowRequest, Unfinished, WorkerWindow};
 pub use loss::Loss;
 pub use memory::{Access, L3Traffic, Source, StallFormula};
 pub use outside::{Amount, OutsideFigure};
-pub use recording::{Batch, Budget, Event, EventUse, Indirect, Meta, Recording, RouteWindow, Sample, Window};
+pub use recording::{
+    Batch, Budget, Event, EventUse, Indirect, Merged, Meta, Recording, RouteWindow, Sample, Window,
+};
 pub use route_rule::RouteRule;
 pub use stack::{Cut, Frame, FrameKind, Interner, LuaMode, Stack};

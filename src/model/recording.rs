@@ -38,6 +38,18 @@ pub struct Meta {
     pub routes_need_probes: bool,
     #[serde(default)]
     pub memory: Option<MemoryBench>,
+    /// Never in a file.
+    #[serde(skip)]
+    pub merged: Option<Merged>,
+}
+
+/// What a recording stands for, when it is the sum of many.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, JsonSchema)]
+pub struct Merged {
+    pub recordings: u64,
+    pub hosts: usize,
+    /// Requests, judged in each recording by the part that was probed.
+    pub served: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -59,6 +71,25 @@ pub struct Indirect {
 }
 
 impl Meta {
+    /// All that a recording can be grouped by. Its own labels win.
+    pub fn all_labels(&self) -> BTreeMap<String, String> {
+        let known = [
+            ("host", Some(&self.host.name)),
+            ("proxy", self.proxy.as_ref()),
+            ("program", Some(&self.program)),
+        ];
+        let mut all = self.host.facts();
+        all.extend(known.into_iter().filter_map(|(name, value)| Some((name.into(), value?.clone()))));
+        all.extend(self.labels.iter().map(|(name, value)| (super::units::key(name), value.clone())));
+        all
+    }
+
+    /// The probe hits in a mean request.
+    pub fn hits_each(&self, costs: &RouteWindow) -> f64 {
+        let hit_ns = self.probe_hit_ns.filter(|&ns| ns > 0.0 && costs.requests > 0);
+        hit_ns.map_or(0.0, |hit_ns| costs.probe_ns as f64 / hit_ns / costs.requests as f64)
+    }
+
     /// With a new id, starting now.
     pub fn fresh() -> Meta {
         let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
@@ -149,6 +180,11 @@ pub struct Window {
 }
 
 impl Window {
+    /// Its utilisation in steps of 5%, from 0 to 19. No level straddles two bands.
+    pub fn load_level(&self) -> Option<u8> {
+        self.utilisation.map(|share| (share * 20.0).clamp(0.0, 19.0) as u8)
+    }
+
     /// Whether most paths were unreadable, as they are when an offset is wrong. The rest may then be wrong too.
     pub fn has_unreadable_routes(&self) -> bool {
         let unreadable = self.losses.get(&Loss::RouteUnreadable).copied().unwrap_or(0);
@@ -219,6 +255,15 @@ pub struct Sample {
     pub access: Option<Access>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lua: Option<LuaMode>,
+    /// The other samples that were merged into this one, whose periods it includes. Never in a file.
+    #[serde(skip)]
+    pub others: u64,
+}
+
+impl Sample {
+    pub fn count(&self) -> u64 {
+        self.others.saturating_add(1)
+    }
 }
 
 /// One chunk of a file. Its tables continue those of the batches before it.
@@ -347,6 +392,16 @@ impl Recording {
 
     pub fn measured_ns(&self) -> f64 {
         Window::measured_ns(self.windows.iter())
+    }
+
+    /// The requests in the whole recording, judged by those in the part that was probed.
+    pub fn served(&self) -> Option<f64> {
+        let measured: f64 =
+            self.windows.iter().flat_map(|window| window.routes.values()).map(RouteWindow::counted).sum();
+        let own = Some(self.measured_ns())
+            .filter(|&ns| ns > 0.0)
+            .map(|ns| measured * self.total(|window| window.duration_ns) / ns);
+        self.meta.merged.map_or(own, |merged| merged.served)
     }
 
     pub fn route_of(&self, sample: &Sample) -> Option<&str> {

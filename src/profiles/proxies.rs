@@ -102,7 +102,7 @@ pub enum RouteSource {
     Arguments,
 }
 
-const CUSTOM: &str = "custom";
+pub const CUSTOM: &str = "custom";
 
 impl Proxy {
     /// Whether it is a pair of functions that the user named, in what may be any kind of program.

@@ -236,7 +236,9 @@ pub fn page(all: &Comparison) -> Page {
 
 /// None where a side has no stacks.
 pub fn flame(baseline: &Side, candidate: &Side) -> Option<Flame> {
-    let (old, new, filter) = (baseline.calm(), candidate.calm(), Filter::default());
+    let [old, new] = [baseline, candidate]
+        .map(|side| side.calm().into_iter().filter(|run| !run.samples.is_empty()).collect::<Vec<_>>());
+    let filter = Filter::default();
     let (base, profile) = (Profile::new(&old, &filter).ok()?, Profile::new(&new, &filter).ok()?);
     let layout = Layout {
         inverted: false,

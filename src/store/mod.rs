@@ -1,15 +1,19 @@
 //! The recording file. `docs/recording.md` describes the format.
 
+mod archive;
 mod bulk;
+pub mod fleet;
 #[cfg(test)]
 mod fuzz;
 mod import;
 pub mod outside;
 mod reader;
+pub mod spool;
 mod writer;
 
+pub use archive::Archive;
 pub use import::import;
-pub use reader::{is_recording, read_all};
+pub use reader::{is_recording, list, read, read_all};
 pub use writer::Writer;
 
 const MAGIC: &[u8; 8] = b"CLENS\r\n\x1a";

@@ -14,7 +14,7 @@ pub fn is_recording(path: &Path) -> bool {
         && head == *MAGIC
 }
 
-fn read(path: &Path) -> Result<Recording> {
+pub fn read(path: &Path) -> Result<Recording> {
     let file = File::open(path).map_err(|error| {
         let fix = match error.kind() {
             ErrorKind::PermissionDenied => {
@@ -27,8 +27,8 @@ fn read(path: &Path) -> Result<Recording> {
     parse(BufReader::new(file)).with_context(|| format!("can't read {}", path.display()))
 }
 
-/// A folder means its `*.clens` files. A recording that is named twice is read once.
-pub fn read_all(paths: &[PathBuf]) -> Result<Vec<(PathBuf, Recording)>> {
+/// A folder means its `*.clens` files.
+pub fn list(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for path in paths {
         if !path.is_dir() {
@@ -47,8 +47,13 @@ pub fn read_all(paths: &[PathBuf]) -> Result<Vec<(PathBuf, Recording)>> {
         inside.sort();
         files.extend(inside);
     }
+    Ok(files)
+}
+
+/// A recording that is named twice is read once.
+pub fn read_all(paths: &[PathBuf]) -> Result<Vec<(PathBuf, Recording)>> {
     let mut recordings: Vec<_> =
-        files.into_iter().map(|file| Ok((file.clone(), read(&file)?))).collect::<Result<_>>()?;
+        list(paths)?.into_iter().map(|file| Ok((file.clone(), read(&file)?))).collect::<Result<_>>()?;
     let mut seen = HashSet::new();
     recordings.retain(|(_, recording)| seen.insert(recording.meta.id.clone()));
     Ok(recordings)

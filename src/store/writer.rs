@@ -1,10 +1,11 @@
 use super::{MAGIC, MAX_CHUNK_BYTES, VERSION, checksum};
-use crate::model::Batch;
+use crate::model::{Batch, Recording};
 use anyhow::{Context, Result, anyhow, ensure};
 use std::fs::{self, File, OpenOptions};
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use zstd::bulk::Compressor;
 
 const COMPRESSION_LEVEL: i32 = 6;
 
@@ -15,7 +16,7 @@ pub struct Writer {
     /// The file that this one replaces once it is kept.
     replaces: Option<PathBuf>,
     /// Kept, because making one costs more than compressing a quiet second.
-    compressor: zstd::bulk::Compressor<'static>,
+    compressor: Compressor<'static>,
     chunks: u32,
     kept: bool,
 }
@@ -38,23 +39,22 @@ impl Writer {
             _ => anyhow!("can't write {shown}: {error}; give -o a path in a folder that you can write to"),
         })?;
         give_to_sudo_user(&file);
-        let compressor = zstd::bulk::Compressor::new(COMPRESSION_LEVEL)?;
+        let compressor = Compressor::new(COMPRESSION_LEVEL)?;
         let mut writer = Writer { compressor, file, path: path.into(), replaces, chunks: 0, kept: false };
         writer.append(&[&MAGIC[..], &VERSION.to_le_bytes()].concat())?;
         Ok(writer)
     }
 
     pub fn write(&mut self, batch: &Batch) -> Result<()> {
-        let raw = rmp_serde::to_vec_named(batch)?;
-        ensure!(
-            raw.len() <= MAX_CHUNK_BYTES,
-            "one second's data is over 64 MiB; sample less often with -F or -c"
-        );
-        let compressed = self.compressor.compress(&raw)?;
-        let head =
-            [compressed.len() as u32, raw.len() as u32, checksum(self.chunks, raw.len() as u32, &compressed)];
+        let chunk = chunk(&mut self.compressor, self.chunks, batch)?;
         self.chunks += 1;
-        self.append(&[head.map(u32::to_le_bytes).as_flattened(), &compressed].concat())
+        self.append(&chunk)
+    }
+
+    /// The bytes of a file with one chunk.
+    pub fn whole(recording: Recording) -> Result<Vec<u8>> {
+        let chunk = chunk(&mut Compressor::new(COMPRESSION_LEVEL)?, 0, &recording.into_batch())?;
+        Ok([&MAGIC[..], &VERSION.to_le_bytes(), &chunk].concat())
     }
 
     fn append(&mut self, bytes: &[u8]) -> Result<()> {
@@ -80,6 +80,17 @@ impl Writer {
         }
         Ok(())
     }
+}
+
+fn chunk(compressor: &mut Compressor, index: u32, batch: &Batch) -> Result<Vec<u8>> {
+    let raw = rmp_serde::to_vec_named(batch)?;
+    ensure!(
+        raw.len() <= MAX_CHUNK_BYTES,
+        "one second's data is over 64 MiB; sample less often with -F or -c"
+    );
+    let compressed = compressor.compress(&raw)?;
+    let head = [compressed.len() as u32, raw.len() as u32, checksum(index, raw.len() as u32, &compressed)];
+    Ok([head.map(u32::to_le_bytes).as_flattened(), &compressed].concat())
 }
 
 impl Drop for Writer {

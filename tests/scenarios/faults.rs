@@ -221,8 +221,9 @@ fn descriptor_limits_are_met_or_named(desk: &Desk) -> Result<()> {
     let _load = Load::start(&server, &[("/api", 2)], 60)?;
     let line = format!("record --names-only --budget off -d 500ms -p {} -o a.clens", server.pid());
     fails(&mut desk.after("", "ulimit -n 16", &line), 4, &["ulimit -n"])?;
+    lab::output(&mut desk.after("", "ulimit -Sn 64", &line.replace("a.clens", "b.clens")))?;
     let cpus = std::thread::available_parallelism()?.get();
-    lab::output(&mut desk.after("", &format!("ulimit -n {}", 64.max(48 + 8 * cpus)), &line))?;
+    lab::output(&mut desk.after("", &format!("ulimit -n {}", 96 + 16 * cpus), &line))?;
     assert!(desk.folded("a.clens")?.share("tokio") > 0.9 && counts(&desk.report("a.clens")?)[0].1 > 0);
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! The shipped binary, run as users run it. A scenario whose needs this machine does not meet is a reported skip.
 
+mod agent;
 mod browser;
 mod budget;
 mod builds;
@@ -9,11 +10,13 @@ mod errors;
 mod events;
 mod faults;
 mod flamegraphs;
+mod fleet;
 mod hazards;
 mod host;
 mod import;
 mod incidents;
 mod lua;
+mod manual;
 mod needs;
 mod outputs;
 mod requests;
@@ -66,6 +69,9 @@ fn main() {
         stacks::ALL,
         outputs::ALL,
         requests::ALL,
+        agent::ALL,
+        fleet::ALL,
+        manual::ALL,
         traffic::ALL,
         routes::ALL,
         builds::ALL,

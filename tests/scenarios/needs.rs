@@ -24,6 +24,9 @@ pub enum Need {
     Man,
     TwoCpus,
     H2load,
+    ClickHouse,
+    CurrentClickHouse,
+    Prometheus,
     MultiAttach,
     OtherBuilds,
     Lto,
@@ -89,6 +92,16 @@ impl Need {
                 let said = lab::output(std::process::Command::new(crate::support::CACHELENS).arg("doctor"));
                 (said.is_ok_and(|said| !said.contains("without uprobe_multi")), "needs uprobe_multi")
             }
+            Need::ClickHouse => {
+                (lab::Shard::program().is_some(), "needs ClickHouse, which `cargo xtask test` unpacks")
+            }
+            Need::CurrentClickHouse => {
+                (lab::has_embedded_clickhouse(), "needs a current ClickHouse; run `cargo xtask builds`")
+            }
+            Need::Prometheus => (
+                lab::unpacked("usr/bin/promtool").is_some(),
+                "needs Prometheus, which `cargo xtask test` unpacks",
+            ),
             Need::Go => (on_path("go").is_some(), "needs go, for pprof"),
             Need::Binutils => (on_path("objcopy").is_some(), "needs objcopy"),
             Need::Realtime => {

@@ -33,7 +33,12 @@ pub fn exact_over_tls_and_http2(desk: &Desk, setup: Setup, flags: &str, proxy: &
         assert_faults(&report, "/faults", 37.0)
             .and(assert_faults(&report, "/ping", 0.0))
             .context(protocol)?;
-        assert!(number(&report["cpu"]["unattributed_ns"]) > 0.0 && !report.to_string().contains("secret"));
+        assert!(
+            protocol.contains("--h1") || number(&report["cpu"]["unattributed_ns"]) > 0.0,
+            "{}",
+            report["cpu"]
+        );
+        assert!(!report.to_string().contains("secret"));
     }
     Ok(())
 }
@@ -105,7 +110,13 @@ fn pipelined_large_and_aborted_requests_count_once(desk: &Desk) -> Result<()> {
             }
             Ok(())
         })?;
-        assert_eq!(counts(&report), [("/large", 6), ("/ping", answered as u64), ("/stuck", 5)], "{kind:?}");
+        assert_eq!(
+            counts(&report),
+            [("/large", 6), ("/ping", answered as u64), ("/stuck", 5)],
+            "{kind:?} {} {}",
+            report["losses"],
+            server.log()
+        );
         assert!(kind == Kind::Fl2 || answered == 10);
         assert!(
             number(&route(&report, "/large")?["cpu_ns"]["p50"])

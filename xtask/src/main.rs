@@ -4,6 +4,7 @@ mod bench;
 mod builds;
 mod checks;
 mod demo;
+mod dist;
 mod packages;
 mod product;
 mod shell;
@@ -17,6 +18,7 @@ use std::process::ExitCode;
 const USAGE: &str = "Usage: cargo xtask TASK
 
   demo               profile both lab proxies, and leave a report in target/demo
+  dist               make a static binary and a .deb in target/dist
   lab                run the lab's proxies until Ctrl-C
   test [FILTER]      run the linters and the tests
   builds             make the other builds of the proxies that some tests need
@@ -31,6 +33,7 @@ fn main() -> ExitCode {
         ["bench", ref chosen @ ..] => checks::run("bench", bench::CHECKS, chosen),
         ["builds"] => builds::run(),
         ["demo"] => demo::run(),
+        ["dist"] => dist::run().map(drop),
         ["lab"] => demo::leave_lab_up(),
         ["test", ref filter @ ..] => test::run(filter),
         ["vm", ref words @ ..] => vm::run(words),

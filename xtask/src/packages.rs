@@ -83,3 +83,17 @@ pub fn ensure(lists: &[&[&str]]) -> Result<()> {
         anyhow::anyhow!("can't install the packages; as root, run: apt-get install {}", missing.join(" "))
     })
 }
+
+/// Unpacks ClickHouse and Prometheus under `target/servers`. Installing them would enable services that listen on every address.
+pub fn unpack_servers() -> Result<()> {
+    const SCRIPT: &str = r#"mkdir -p "$0.partial"; cd "$0.partial"
+apt-get download -qq clickhouse-server prometheus || { apt-get update -qq; apt-get download -qq clickhouse-server prometheus; }
+for file in *.deb; do dpkg-deb -x "$file" . && rm "$file"; done
+mv "$0.partial" "$0""#;
+    let dir = lab::target_dir().join("servers");
+    if dir.exists() || lab::on_path("apt-get").is_none() {
+        return Ok(());
+    }
+    ensure(&[&["clickhouse-common", "libjemalloc2", "libpocoutil80"]])?;
+    lab::output(command("sh").args(["-ec", SCRIPT]).arg(dir)).map(drop)
+}

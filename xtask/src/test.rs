@@ -9,6 +9,9 @@ pub fn run(filter: &[&str]) -> Result<()> {
     if lab::on_path("go").is_none() {
         packages::ensure(&[&["golang-go"]])?;
     }
+    if let Err(error) = packages::unpack_servers() {
+        eprintln!("The fleet's scenarios will be skipped: {error:#}");
+    }
     if filter.is_empty() {
         lint()?;
     }
@@ -34,8 +37,10 @@ fn lint() -> Result<()> {
     // The build compiles bpf/ with the same flags.
     shell::run(command("sh").args(["-c", "clang -fsyntax-only -Wall -Werror tests/workloads/*.c"]))?;
     // Pingora is checked in the profile that it is built in, so that its C libraries are compiled once.
-    for packages in [&["--workspace", "--exclude", "fl2", "--all-features"][..], &["--release", "-p", "fl2"]]
-    {
+    for packages in [
+        &["--workspace", "--exclude", "fl2", "--features", "cachelens/bench"][..],
+        &["--release", "-p", "fl2"],
+    ] {
         shell::run(
             cargo(&["clippy", "--locked", "--all-targets"]).args(packages).args(["--", "-D", "warnings"]),
         )?;

@@ -68,7 +68,13 @@ fn of_design(runs: &Runs, metrics: &[Metric]) -> Vec<String> {
         (gap.abs() > run.recording.total(|window| window.duration_ns) / 2.0).then_some(gap > 0.0)
     });
     let workers = |run: &Run| {
-        run.recording.windows.iter().flat_map(|window| &window.workers).map(|worker| worker.pid).min()
+        run.recording
+            .windows
+            .iter()
+            .flat_map(|window| &window.workers)
+            .map(|worker| worker.pid)
+            .filter(|&pid| pid != 0)
+            .min()
     };
     let one_process = |side: &Vec<Run>| {
         side.len() > 1

@@ -4,7 +4,6 @@ use super::Side;
 use super::design::{Difference, Observation};
 use super::recorded::{Run, Runs};
 use crate::analysis::cache::gains::leaf;
-use crate::analysis::functions::served;
 use crate::analysis::statistics::ratio;
 use crate::model::Event;
 use schemars::JsonSchema;
@@ -37,7 +36,7 @@ fn own_time(run: &Run, runs: &Runs) -> Option<BTreeMap<String, f64>> {
             sample.period as f64 * reweighed.unwrap_or(1.0);
     }
     let (mut times, requests) =
-        (BTreeMap::new(), served(recording).filter(|&requests| requests > 0.0 && !stacks.is_empty())?);
+        (BTreeMap::new(), recording.served().filter(|&requests| requests > 0.0 && !stacks.is_empty())?);
     for (frame, ns) in stacks.into_values().filter_map(|(sample, ns)| Some((leaf(recording, sample)?, ns))) {
         // Offsets differ from build to build, so code with no name goes by its module.
         *times.entry(frame.name.clone().unwrap_or_else(|| format!("[{}]", frame.module))).or_default() +=

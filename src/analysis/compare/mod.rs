@@ -6,7 +6,7 @@ mod design;
 mod outside;
 mod recorded;
 mod side;
-mod slice;
+pub(super) mod slice;
 #[cfg(test)]
 mod tests;
 mod verdict;

@@ -12,17 +12,6 @@ pub struct Side<'r> {
     pub figures: Vec<&'r OutsideFigure>,
 }
 
-/// All that a recording can be grouped by. Its own labels win.
-pub fn labels(recording: &Recording) -> BTreeMap<String, String> {
-    let meta = &recording.meta;
-    let known =
-        [("host", Some(&meta.host.name)), ("proxy", meta.proxy.as_ref()), ("program", Some(&meta.program))];
-    let mut all = meta.host.facts();
-    all.extend(known.into_iter().filter_map(|(name, value)| Some((name.into(), value?.clone()))));
-    all.extend(meta.labels.iter().map(|(name, value)| (key(name), value.clone())));
-    all
-}
-
 impl<'r> Side<'r> {
     /// One side for each value of the label, in the order first seen.
     pub fn split(self, label: &str) -> Result<Vec<Side<'r>>> {
@@ -42,7 +31,7 @@ impl<'r> Side<'r> {
         let mut sides = Vec::new();
         for recording in self.recordings {
             let what = format!("a recording of {} on {}", recording.meta.program, recording.meta.host.name);
-            place(&mut sides, label, &labels(recording), &what)?.recordings.push(recording);
+            place(&mut sides, label, &recording.meta.all_labels(), &what)?.recordings.push(recording);
         }
         for figure in self.figures {
             place(&mut sides, label, &figure.labels, &figure.place)?.figures.push(figure);

@@ -1,6 +1,5 @@
 //! Some windows of a recording, added up, and their figures at a given mix of routes.
 
-use crate::analysis::costs::hits_each;
 use crate::analysis::latency::{FEWEST_BEYOND, PERCENTILES};
 use crate::analysis::statistics::ratio;
 use crate::model::{Histogram, Recording, RouteWindow, Window};
@@ -69,7 +68,7 @@ impl<'r> Slice<'r> {
         for (route, costs) in merged {
             let (own, hits) = (
                 slice.routes.entry(&recording.routes[route as usize]).or_default(),
-                hits_each(recording, &costs),
+                recording.meta.hits_each(&costs),
             );
             own.requests += costs.counted();
             own.wall_ns.merge(&costs.wall_ns);

@@ -1,6 +1,6 @@
 use super::*;
 use crate::model::{EventUse, Histogram, Meta, Recording, RouteWindow, Window};
-use crate::testing::normal;
+use crate::simulation::normal;
 
 /// One second, with each route's requests and what each of them takes.
 fn window(utilisation: f64, routes: &[(u64, f64)]) -> Window {

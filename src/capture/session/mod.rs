@@ -88,12 +88,14 @@ pub struct Session {
     /// Set once the budget has proved too small.
     needed_share: Option<f64>,
     startup_cpu_ns: Option<u64>,
+    prepared_at_cpu_ns: u64,
 }
 
 impl Session {
     /// Loads and calibrates, and touches no target yet.
     pub fn prepare(options: Options, host: &Host, profiles: &Profiles) -> Result<Session> {
-        let machine = Machine::this();
+        let (machine, prepared_at_cpu_ns) =
+            (Machine::this(), process_cpu_ns(std::process::id()).unwrap_or(0));
         let command = match &options.selection {
             Selection::Command(words) => Some(HeldCommand::fork(words)?),
             _ => None,
@@ -161,6 +163,7 @@ impl Session {
             may_slow_sampling,
             needed_share: None,
             startup_cpu_ns: None,
+            prepared_at_cpu_ns,
         })
     }
 
@@ -203,7 +206,7 @@ impl Session {
         self.targets.take_cpu_ns();
         self.l3.take();
         self.sensors.take(0);
-        self.startup_cpu_ns = process_cpu_ns(std::process::id());
+        self.startup_cpu_ns = process_cpu_ns(std::process::id()).map(|ns| ns - self.prepared_at_cpu_ns);
         self.started_ns = now_ns();
         self.window = OpenWindow::new(self.started_ns);
         self.begin_admitting();

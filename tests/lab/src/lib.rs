@@ -2,7 +2,9 @@
 //!
 //! Everything listens on loopback, is bounded in time, and ends when its value is dropped or its owner dies.
 
+mod clickhouse;
 mod data;
+mod embedded;
 mod http;
 mod load;
 mod process;
@@ -11,6 +13,8 @@ mod server;
 mod turns;
 mod workload;
 
+pub use clickhouse::Shard;
+pub use embedded::{embedded_clickhouse, has_embedded_clickhouse};
 pub use http::{Response, exchange, get, h2load};
 pub use load::{Load, Totals};
 pub use process::{Cpus, Running, is_root, on_path, output};
@@ -27,4 +31,9 @@ pub fn repository() -> &'static Path {
 
 pub fn target_dir() -> PathBuf {
     repository().join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
+}
+
+/// A file of a server's package, which the tests unpack so that no service is installed.
+pub fn unpacked(path: &str) -> Option<PathBuf> {
+    Some(target_dir().join("servers").join(path)).filter(|file| file.is_file())
 }

@@ -210,9 +210,14 @@ fn folder() -> Result<TempDir> {
 }
 
 /// Makes a certificate, and returns an address to serve it on.
-fn certify(dir: &Path) -> Result<SocketAddr> {
+pub(crate) fn certify(dir: &Path) -> Result<SocketAddr> {
     let flags = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=localhost -keyout key.pem -out cert.pem";
-    crate::output(Command::new("openssl").current_dir(dir).args(flags.split(' ')))?;
+    crate::output(Command::new("openssl").current_dir(dir).args(flags.split(' ')).args([
+        "-addext",
+        "subjectAltName=IP:127.0.0.1",
+        "-addext",
+        "basicConstraints=CA:FALSE",
+    ]))?;
     free_address()
 }
 

@@ -1,5 +1,6 @@
 //! Overhead, speed and memory.
 
+mod fleet;
 mod footprint;
 mod overhead;
 mod stacks;
@@ -18,6 +19,7 @@ pub const CHECKS: &[Check] = &[
     ("startup", footprint::startup),
     ("memory", footprint::memory),
     ("scale", scale),
+    ("fleet", fleet::measure),
     ("hot-paths", |_| {
         shell::run(&mut cargo(&["bench", "--locked", "--features", "bench", "--bench", "hot_paths"]))
     }),

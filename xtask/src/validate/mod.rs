@@ -5,6 +5,7 @@ mod budget;
 mod cache;
 mod cachegrind;
 mod gate;
+mod installs;
 mod requests;
 
 use crate::checks::{Bench, Check};
@@ -25,5 +26,6 @@ pub const CHECKS: &[Check] = &[
     ("nginx-budget", budget::nginx),
     ("pingora-budget", budget::pingora),
     ("gate", gate::trials),
+    ("installs", installs::check),
     ("bandwidth", bandwidth::compare),
 ];

@@ -1,4 +1,4 @@
-//! The USDT marks of `docs/requests.md`, for builds that keep no symbols. It would serve any Pingora proxy.
+//! The USDT marks of `docs/proxies.md`, for builds that keep no symbols. It would serve any Pingora proxy.
 
 use async_trait::async_trait;
 use pingora::apps::{HttpServerApp, ReusedHttpStream};

@@ -1,0 +1,59 @@
+# Alerts on `cachelens agent`, scraped as the job "cachelens". The thresholds are starting points of our own.
+groups:
+  - name: cachelens
+    rules:
+      - record: route:cachelens_request_cpu_seconds:mean30m
+        expr: |
+          sum by (job, route) (rate(cachelens_request_cpu_seconds_sum[30m]) - rate(cachelens_request_probe_seconds_total[30m]))
+            / sum by (job, route) (rate(cachelens_request_cpu_seconds_count[30m]))
+
+      - alert: CachelensRequestCostRose
+        expr: route:cachelens_request_cpu_seconds:mean30m > 1.25 * route:cachelens_request_cpu_seconds:mean30m offset 1d
+        for: 1h
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.route }} takes over 25% more CPU time than a day ago. Run `cachelens fleet compare --by build`."
+
+      - alert: CachelensAgentDown
+        expr: up{job="cachelens"} == 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "The agent on {{ $labels.instance }} does not answer. Read `journalctl -u cachelens`."
+
+      - alert: CachelensNoTarget
+        expr: cachelens_target_processes == 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "The agent on {{ $labels.instance }} finds no proxy. Check its --name."
+
+      # An idle proxy uses so little that any cost is a large share of it.
+      - alert: CachelensOverBudget
+        expr: |
+          rate(cachelens_overhead_seconds_total[15m]) / rate(cachelens_target_cpu_seconds_total[15m]) > 2 * cachelens_budget_ratio
+            and rate(cachelens_target_cpu_seconds_total[15m]) > 0.5
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "The agent on {{ $labels.instance }} costs over twice its budget. Take out any -F, -c or -e."
+
+      - alert: CachelensLosingData
+        expr: rate(cachelens_losses_total{kind=~"ring-full|request-table-full|process-table-full|process-not-probed|route-unreadable"}[15m]) > 0
+        for: 30m
+        labels: { severity: info }
+        annotations:
+          summary: "The agent on {{ $labels.instance }} keeps losing data: {{ $labels.kind }}."
+
+      - alert: CachelensNotSending
+        expr: increase(cachelens_push_failures_total[15m]) > 0 and cachelens_unsent_recordings > 3
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: "Recordings on {{ $labels.instance }} are waiting for ClickHouse. Its log has the reason."
+
+      - alert: CachelensDroppedRecordings
+        expr: increase(cachelens_dropped_recordings_total[1h]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "The agent on {{ $labels.instance }} removed recordings that it had not sent. Raise --max-disk."

@@ -1,0 +1,211 @@
+//! Records without end. Each recording has a session of its own, so tables, routes and calibration never grow stale.
+
+mod sender;
+mod serve;
+
+use super::capture::{BudgetArgs, CaptureArgs, Purpose, parse_duration};
+use super::fleet::server::AccessArgs;
+use super::output::{say, warn};
+use super::recorder::needs_to_write_in;
+use crate::capture::check_host;
+use crate::host::Machine;
+use crate::host::privilege::{self, Capability};
+use crate::model::units::parse_size;
+use crate::model::{Batch, UNREADABLE_ROUTES, Window};
+use crate::profiles::Profiles;
+use crate::render::prometheus::Metrics;
+use crate::store::{Archive, Writer};
+use anyhow::{Context, Result, ensure};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use std::collections::BTreeSet;
+use std::net::{SocketAddr, TcpListener};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::time::Duration;
+
+const EXAMPLES: &str = "Examples:
+  cachelens agent --name nginx --dir /var/lib/cachelens
+  cachelens agent --name nginx --dir /var/lib/cachelens --label site=ams --url https://clickhouse.example:8443";
+
+/// Record without end and within the budget, serve Prometheus metrics, and send recordings to ClickHouse
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// Where to keep recordings
+    #[arg(long, value_name = "DIR")]
+    dir: PathBuf,
+    /// The length of each recording
+    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = parse_duration)]
+    rotate: Duration,
+    /// Remove the oldest recordings to stay under this
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = parse_cap)]
+    max_disk: u64,
+    /// Where to serve /metrics
+    #[arg(long, value_name = "ADDRESS:PORT", default_value = "127.0.0.1:9464")]
+    listen: SocketAddr,
+    #[command(flatten)]
+    budget: BudgetArgs,
+    #[command(flatten)]
+    capture: CaptureArgs,
+    /// Send each recording to this ClickHouse server
+    #[arg(long, help_heading = "ClickHouse")]
+    url: Option<String>,
+    #[command(flatten)]
+    access: AccessArgs,
+}
+
+fn parse_cap(text: &str) -> Result<u64, String> {
+    Some(parse_size(text)?).filter(|&bytes| bytes >= 64 << 10).ok_or("give 64 KiB or more, like 500MB".into())
+}
+
+#[derive(Clone)]
+pub struct Shared(Arc<Mutex<Metrics>>);
+
+impl Shared {
+    fn update<T>(&self, change: impl FnOnce(&mut Metrics) -> T) -> T {
+        change(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+struct Agent<'a> {
+    args: &'a Args,
+    profiles: &'a Profiles,
+    archive: Archive,
+    shared: Shared,
+    stop: Arc<AtomicBool>,
+    warned: BTreeSet<String>,
+}
+
+impl Agent<'_> {
+    fn warn_once(&mut self, message: String) {
+        if self.warned.len() < 1000 && self.warned.insert(message.clone()) {
+            warn(&message);
+        }
+    }
+
+    fn publish(&mut self, processes: usize, partial: Option<&Path>) {
+        let (bytes, dropped) = (self.archive.trim(partial), self.archive.dropped_unsent);
+        self.shared.update(|metrics| {
+            (metrics.status.processes, metrics.status.disk_bytes, metrics.status.dropped_unsent) =
+                (processes, bytes, dropped)
+        });
+    }
+
+    /// One recording. It ends early if the target goes, so that what comes back is described afresh.
+    fn record(&mut self, path: &Path) -> Result<()> {
+        let purpose =
+            Purpose { budget: Some(&self.args.budget), duration: Some(self.args.rotate), experiment: false };
+        let (mut session, mut meta) =
+            self.args.capture.prepare(Machine::this().describe(self.profiles), purpose, self.profiles)?;
+        let (mut writer, mut routes, mut described) = (Writer::create(path, false)?, Vec::new(), None);
+        session.start()?;
+        // The next session reads the kernel's symbols again.
+        session.drop_privileges(
+            &[needs_to_write_in(Some(&self.args.dir)), &[Capability::CAP_SYSLOG]].concat(),
+        )?;
+        session.describe(&mut meta);
+        say(&format!("recording {} into {}", meta.program, path.with_extension("").display()));
+        loop {
+            let left = self.args.rotate.saturating_sub(Duration::from_nanos(session.elapsed_ns()));
+            let is_last = left.is_zero()
+                || self.stop.load(SeqCst)
+                || session.processes() == 0
+                || self.archive.is_too_large(path);
+            if !is_last && !session.window_left().is_zero() {
+                session.wait(left.min(session.window_left()));
+                continue;
+            }
+            let batch = if is_last { session.finish() } else { session.close_window() };
+            ensure!(
+                !routes.is_empty() || !batch.windows.iter().any(Window::has_unreadable_routes),
+                UNREADABLE_ROUTES
+            );
+            session.describe(&mut meta);
+            routes.extend(batch.routes.iter().cloned());
+            self.shared.update(|metrics| {
+                metrics.describe(&meta);
+                batch.windows.iter().for_each(|window| metrics.add(window, &routes));
+            });
+            let changed = described.replace(meta.clone()).as_ref() != Some(&meta);
+            writer.write(&Batch { meta: changed.then(|| meta.clone()), ..batch })?;
+            writer.keep()?;
+            self.publish(session.processes(), Some(path));
+            meta.notes.iter().for_each(|note| self.warn_once(note.clone()));
+            if is_last {
+                return Ok(());
+            }
+        }
+    }
+
+    fn rest(&self, seconds: u32) {
+        (0..10 * seconds)
+            .take_while(|_| !self.stop.load(SeqCst))
+            .for_each(|_| std::thread::sleep(Duration::from_millis(100)));
+    }
+}
+
+pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
+    ensure!(
+        !args.capture.target.is_command(),
+        "the agent follows a proxy that something else starts; choose it with --name or --cgroup"
+    );
+    let selection = args.capture.target.selection();
+    args.capture.check(profiles)?;
+    check_host(&Machine::this())?;
+    let client = args.url.as_deref().map(|url| args.access.client(url)).transpose()?;
+    let listener = TcpListener::bind(args.listen)
+        .with_context(|| format!("can't listen on {}; choose another --listen", args.listen))?;
+    let archive = Archive::open(&args.dir, args.max_disk, client.is_some())?;
+    let (shared, stop) = (
+        Shared(Arc::new(Metrics::new(args.capture.target.most_routes()).into())),
+        Arc::<AtomicBool>::default(),
+    );
+    [SIGINT, SIGTERM, SIGHUP]
+        .into_iter()
+        .try_for_each(|signal| signal_hook::flag::register(signal, stop.clone()).map(drop))?;
+    say(&format!("serving http://{}/metrics", listener.local_addr()?));
+
+    let (finished, news) = mpsc::sync_channel(1);
+    let kept = needs_to_write_in(Some(&args.dir));
+    let served = shared.clone();
+    spawn(&[], move || serve::forever(listener, || served.update(|metrics| metrics.text())));
+    if let Some((client, spool)) = client.zip(archive.spool.clone()) {
+        let (database, shared) = (args.access.database.clone(), shared.clone());
+        spawn(kept, move || sender::forever(client, database, spool, news, shared));
+    }
+    let (mut agent, mut has_recorded) =
+        (Agent { args: &args, profiles, archive, shared, stop, warned: BTreeSet::new() }, false);
+    while !agent.stop.load(SeqCst) {
+        agent.publish(0, None);
+        if let Err(absent) = selection.processes() {
+            if !selection.is_open() {
+                return if has_recorded { Ok(()) } else { Err(absent) };
+            }
+            agent.warn_once(format!("waiting for the target: {absent:#}"));
+            agent.rest(1);
+            continue;
+        }
+        let path = agent.archive.next_path();
+        match agent.record(&path).and_then(|()| agent.archive.finish(&path)) {
+            Ok(()) => has_recorded = true,
+            Err(error) if !has_recorded && selection.processes().is_ok() => return Err(error),
+            // A full disk or a restart may pass, and starting a session costs too much to do in a tight loop.
+            Err(error) => {
+                warn(&format!("{error:#}"));
+                agent.archive.recover(&path).unwrap_or_else(|error| warn(&format!("{error:#}")));
+                agent.rest(if selection.processes().is_ok() { 30 } else { 0 });
+            }
+        }
+        let _ = finished.try_send(());
+    }
+    Ok(())
+}
+
+/// A thread that talks to the network, and so keeps none of capture's capabilities.
+fn spawn(kept: &'static [Capability], work: impl FnOnce() + Send + 'static) {
+    std::thread::spawn(move || match privilege::keep_exactly(kept.iter().copied()) {
+        Ok(()) => work(),
+        Err(error) => warn(&format!("{error:#}")),
+    });
+}

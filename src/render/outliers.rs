@@ -1,0 +1,75 @@
+//! A fleet's outliers.
+
+use super::Table;
+use super::page::Page;
+use super::sentences::times;
+use super::view::Block;
+use crate::analysis::outliers::{Outlier, Outliers};
+
+const MOST_HOSTS: usize = 25;
+
+fn apart(found: &Outlier) -> String {
+    let each = found.set_apart_by.iter().map(|by| {
+        format!("{}={} (others: {})", by.label, by.value, by.others.as_deref().unwrap_or("unknown"))
+    });
+    each.collect::<Vec<_>>().join(", ")
+}
+
+pub fn page(outliers: &Outliers) -> Page {
+    let mut page = Page { title: "cachelens fleet outliers".into(), ..Page::default() };
+    for peers in &outliers.fleets {
+        let title = format!(
+            "{} on {}, {}{} hosts",
+            peers.proxy,
+            peers.generation,
+            peers.hosts,
+            if peers.simulated { " simulated" } else { "" }
+        );
+        page.findings.push(match peers.groups.first().or(peers.single_hosts.first()) {
+            Some(worst) => {
+                let why = if worst.set_apart_by.is_empty() {
+                    "No setting sets it apart".into()
+                } else {
+                    format!("Set apart by {}", apart(worst))
+                };
+                format!(
+                    "{title}: {}={} takes {} the CPU time of its peers. {why}.",
+                    worst.label,
+                    worst.value,
+                    times(worst.ratio)
+                )
+            }
+            None if peers.hosts_left_out == peers.hosts => {
+                format!("{title}: too few at one load to compare. It takes five.")
+            }
+            None => format!("{title}: nothing stands out."),
+        });
+        let mut table = Table::new(&["who"], &["hosts", "CPU for a request", "p"]).and(&["set apart by"]);
+        for found in peers.groups.iter().chain(peers.single_hosts.iter().take(MOST_HOSTS)) {
+            let p = if found.p < 1e-6 { "under 1e-6".into() } else { format!("{:.0e}", found.p) };
+            table.push([
+                format!("{}={}", found.label, found.value),
+                found.hosts.len().to_string(),
+                times(found.ratio),
+                p,
+                apart(found),
+            ]);
+        }
+        let mut notes = vec![format!(
+            "Each host is compared with its peers at the same utilisation and on the same routes. p allows for {} tests.",
+            outliers.tests
+        )];
+        notes.extend((peers.hosts_left_out > 0).then(|| {
+            format!(
+                "{} hosts have too few requests, or too few peers at their load, and are left out.",
+                peers.hosts_left_out
+            )
+        }));
+        notes.extend(
+            (peers.single_hosts.len() > MOST_HOSTS)
+                .then(|| format!("--json has all {} single hosts.", peers.single_hosts.len())),
+        );
+        page.blocks.push(Block::new(&title, table, &notes));
+    }
+    page
+}

@@ -1,0 +1,45 @@
+//! Many hosts' recordings in ClickHouse. `docs/fleet.md` describes the tables.
+//!
+//! A push adds up each recording's windows. A query has the server add up the recordings, and turns each sum back
+//! into a recording, so that the reports are those of files. The SQL keeps to what ClickHouse 18.16 has.
+
+mod client;
+mod push;
+mod query;
+mod samples;
+mod schema;
+mod sums;
+
+pub use client::{Client, Credentials, is_transient};
+pub use push::Pushed;
+pub use query::{Grain, Selection};
+pub use schema::{Fleet, expire, init};
+
+/// A string as SQL. In hexadecimal, so that nothing in it can be syntax.
+fn literal(text: &str) -> String {
+    format!("unhex('{}')", text.bytes().map(|byte| format!("{byte:02x}")).collect::<String>())
+}
+
+/// The first columns of every row.
+#[derive(Clone, serde::Serialize)]
+struct Stamp {
+    day: String,
+    /// From the recording's id, so that all its rows meet on one server.
+    shard: u32,
+    /// New for each try. Rows count only once `recordings` has a row with theirs, and only one such row counts.
+    attempt: u64,
+}
+
+fn stable_hash(text: &str) -> u64 {
+    siphasher::sip::SipHasher13::new().hash(text.as_bytes())
+}
+
+fn day(unix_s: u64) -> String {
+    /// The last second of ClickHouse's `DateTime`.
+    const LAST: u64 = u32::MAX as u64;
+    humantime::format_rfc3339_seconds(
+        std::time::UNIX_EPOCH + std::time::Duration::from_secs(unix_s.min(LAST)),
+    )
+    .to_string()[..10]
+        .into()
+}

@@ -1,0 +1,124 @@
+//! Sends recordings, so that each counts once however often it is sent and wherever a push breaks off.
+
+use super::{Fleet, Stamp, day, literal, samples, stable_hash, sums};
+use crate::model::Recording;
+use crate::store::{Writer, reader};
+use anyhow::{Context, Result};
+use base64::prelude::*;
+use serde::{Deserialize, Serialize};
+use std::collections::{HashMap, HashSet};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Pushed {
+    pub new: usize,
+    pub known: usize,
+}
+
+#[derive(Serialize)]
+struct Stamped<'s, T> {
+    #[serde(flatten)]
+    stamp: &'s Stamp,
+    #[serde(flatten)]
+    row: T,
+}
+
+#[derive(Serialize)]
+struct Description<'r> {
+    id: &'r str,
+    started: u32,
+    windows: usize,
+    host: &'r str,
+    /// What the report groups it by.
+    kind: String,
+    label_names: Vec<String>,
+    label_values: Vec<String>,
+    meta: String,
+    /// The file of an experiment or of `host --measure`, whose results do not add up.
+    whole: String,
+}
+
+fn append<T: Serialize>(to: &mut Vec<u8>, stamp: &Stamp, rows: impl IntoIterator<Item = T>) -> Result<()> {
+    rows.into_iter().try_for_each(|row| {
+        serde_json::to_writer(&mut *to, &Stamped { stamp, row }).map(|()| to.push(b'\n'))
+    })?;
+    Ok(())
+}
+
+fn pack(recording: &Recording) -> Result<String> {
+    Ok(BASE64_STANDARD.encode(Writer::whole(recording.clone())?))
+}
+
+pub(super) fn unpack(text: &str) -> Result<Recording> {
+    reader::parse(&BASE64_STANDARD.decode(text)?[..]).context("can't read a recording in the tables")
+}
+
+fn describe(recording: &Recording, is_whole: bool) -> Result<Description<'_>> {
+    let (meta, host) = (&recording.meta, &recording.meta.host);
+    let program = Some(&meta.program)
+        .filter(|_| meta.proxy.as_deref().is_none_or(|proxy| proxy == crate::profiles::CUSTOM_PROXY));
+    let hardware = host.generation.is_none().then_some((&host.cpu, &host.microarchitecture));
+    let (label_names, label_values) = meta.all_labels().into_iter().unzip();
+    Ok(Description {
+        id: &meta.id,
+        started: (meta.started_unix_ns / 1_000_000_000).try_into().unwrap_or(u32::MAX),
+        windows: recording.windows.len(),
+        host: &host.name,
+        kind: serde_json::to_string(&(&meta.proxy, program, &host.generation, hardware))?,
+        label_names,
+        label_values,
+        meta: serde_json::to_string(meta)?,
+        whole: if is_whole { pack(recording)? } else { String::new() },
+    })
+}
+
+impl Fleet {
+    /// One try. A recording that has grown since it was last sent takes the place of its shorter self.
+    pub fn push(&self, recordings: &[Recording]) -> Result<Pushed> {
+        #[derive(Deserialize)]
+        struct Known {
+            id: String,
+            most: usize,
+        }
+        let list = |items: HashSet<String>| Vec::from_iter(items).join(", ");
+        let days = list(
+            recordings
+                .iter()
+                .map(|recording| format!("'{}'", day(recording.meta.started_unix_ns / 1_000_000_000)))
+                .collect(),
+        );
+        let ids = list(recordings.iter().map(|recording| literal(&recording.meta.id)).collect());
+        let sql = format!(
+            "SELECT id, max(windows) AS most FROM {} WHERE day IN ({days}) AND id IN ({ids}) GROUP BY id",
+            self.table("recordings")
+        );
+        let known: HashMap<_, _> =
+            self.client.select(&sql)?.into_iter().map(|known: Known| (known.id, known.most)).collect();
+
+        let (mut tables, mut sent) =
+            (["stacks", "samples", "sums", "recordings"].map(|name| (name, Vec::new())), 0);
+        for recording in recordings
+            .iter()
+            .filter(|recording| known.get(&recording.meta.id) < Some(&recording.windows.len()))
+        {
+            let meta = &recording.meta;
+            let stamp = Stamp {
+                day: day(meta.started_unix_ns / 1_000_000_000),
+                shard: stable_hash(&meta.id) as u32,
+                attempt: stable_hash(&crate::model::Meta::fresh().id),
+            };
+            let is_whole = meta.experiment.is_some() || meta.memory.is_some();
+            if !is_whole {
+                let (samples, stacks) = samples::of(recording);
+                append(&mut tables[0].1, &stamp, stacks)?;
+                append(&mut tables[1].1, &stamp, samples)?;
+                append(&mut tables[2].1, &stamp, sums::of(recording))?;
+            }
+            append(&mut tables[3].1, &stamp, [describe(recording, is_whole)?])?;
+            sent += 1;
+        }
+        for (table, rows) in tables.iter().filter(|table| !table.1.is_empty()) {
+            self.client.insert(&format!("INSERT INTO {} FORMAT JSONEachRow", self.table(table)), rows)?;
+        }
+        Ok(Pushed { new: sent, known: recordings.len() - sent })
+    }
+}

@@ -1,0 +1,260 @@
+//! Has the server add recordings up, and returns each sum as a recording.
+
+use super::samples::{self, Kind, Samples, StackText};
+use super::sums::{self, Sum};
+use super::{Fleet, day, literal, push};
+use crate::model::units::key;
+use crate::model::{Merged, Meta, Recording};
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use std::collections::{BTreeMap, HashMap};
+
+/// The newest this many recordings of experiments are fetched.
+const MOST_WHOLE: usize = 100;
+/// A comparison of up to this many recordings keeps them apart, and one of more adds up each host's.
+const MOST_RUNS: u64 = 200;
+/// On each side of a comparison, this many runs or hosts give their stacks.
+const MOST_WITH_STACKS: usize = 32;
+
+#[derive(Clone, Default)]
+pub struct Selection {
+    /// By the time at which a recording began, in seconds since 1970.
+    pub since: Option<u64>,
+    pub until: Option<u64>,
+    /// A label that is named twice may have either value.
+    pub labels: Vec<(String, String)>,
+    pub by: Option<String>,
+}
+
+/// What stays apart, beside the proxy, the generation and the label `by`.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Grain {
+    Groups,
+    /// Runs or hosts.
+    Units,
+    /// Hosts, with only their requests' CPU time.
+    HostCosts,
+}
+
+#[derive(Deserialize)]
+struct Unit {
+    unit: u64,
+    summed: u64,
+    hosts: usize,
+    newest: String,
+}
+
+#[derive(Deserialize)]
+struct InUnit<T> {
+    unit: u64,
+    #[serde(flatten)]
+    row: T,
+}
+
+fn label(name: &str) -> String {
+    format!("label_values[indexOf(label_names, {})]", literal(&key(name)))
+}
+
+/// One selection, whose recordings are each given a unit.
+struct Query<'f> {
+    fleet: &'f Fleet,
+    days: String,
+    /// The attempt that counts for each recording, and its unit. It runs on each shard, beside that shard's rows.
+    chosen: String,
+}
+
+impl<'f> Query<'f> {
+    fn new(fleet: &'f Fleet, selection: &Selection, apart: &str) -> Query<'f> {
+        let (since, until) =
+            (selection.since.unwrap_or(0), selection.until.unwrap_or(u64::MAX).min(u32::MAX.into()));
+        let days =
+            format!("day >= '{}' AND day <= '{}'", day(since.max(86_400)), day(until.min(4_000_000_000)));
+        let mut values = BTreeMap::<_, Vec<_>>::new();
+        selection
+            .labels
+            .iter()
+            .for_each(|(name, value)| values.entry(label(name)).or_default().push(literal(value)));
+        let labels: String =
+            values.iter().map(|(label, values)| format!(" AND {label} IN ({})", values.join(", "))).collect();
+        let by = selection.by.as_deref().map_or("''".into(), label);
+        let chosen = format!(
+            "ALL INNER JOIN (SELECT best AS attempt, unit FROM (SELECT argMax(attempt, (windows, attempt)) AS best, any(cityHash64(kind, {by}, {apart})) AS unit \
+             FROM {} WHERE {days} AND toUInt32(started) >= {since} AND toUInt32(started) < {until}{labels} GROUP BY id)) AS chosen USING attempt",
+            fleet.local("recordings")
+        );
+        Query { fleet, days, chosen }
+    }
+
+    fn select<T: DeserializeOwned>(&self, columns: &str, table: &str, rest: &str) -> Result<Vec<T>> {
+        self.fleet.client.select(&format!(
+            "SELECT {columns} FROM {} {} WHERE {} {rest}",
+            self.fleet.table(table),
+            self.chosen,
+            self.days
+        ))
+    }
+
+    fn units(&self) -> Result<Vec<Unit>> {
+        let columns = "unit, countIf(whole = '') AS summed, uniqExact(host) AS hosts, argMax(meta, (whole = '', started, id)) AS newest";
+        self.select(columns, "recordings", "GROUP BY unit")
+    }
+
+    fn sums(&self, grain: Grain) -> Result<HashMap<u64, Vec<Sum>>> {
+        #[derive(Deserialize)]
+        struct Row {
+            unit: u64,
+            level: i8,
+            route: String,
+            name: String,
+            detail: String,
+            total: f64,
+            over: f64,
+            #[serde(default)]
+            histogram: (Vec<u16>, Vec<u64>),
+        }
+        let (histogram, only) = match grain {
+            Grain::HostCosts => ("", format!("AND name IN ({})", sums::COST_NAMES)),
+            _ => (", sumMap(buckets, counts) AS histogram", String::new()),
+        };
+        let keys = "unit, level, route, name, detail";
+        let mut all = HashMap::<_, Vec<_>>::new();
+        for row in self.select(
+            &format!("{keys}, sum(value) AS total, sum(weight) AS `over`{histogram}"),
+            "sums",
+            &format!("{only} GROUP BY {keys}"),
+        )? {
+            let Row { unit, level, route, name, detail, total, over, histogram: (buckets, counts) } = row;
+            all.entry(unit).or_default().push(Sum {
+                level,
+                route,
+                name,
+                detail,
+                value: total,
+                weight: over,
+                buckets,
+                counts,
+            });
+        }
+        Ok(all)
+    }
+
+    fn add_samples(&self, recordings: &mut [(u64, &mut Recording)]) -> Result<()> {
+        let units: Vec<_> = recordings.iter().map(|recording| recording.0.to_string()).collect();
+        let (only, keys) =
+            (format!("AND unit IN ({})", units.join(", ")), format!("unit, {}", Kind::COLUMNS));
+        let mut rows = HashMap::<_, Vec<Samples>>::new();
+        for InUnit { unit, row } in self.select(
+            &format!("{keys}, sum(samples) AS all_samples, sum(period) AS all_periods"),
+            "samples",
+            &format!("{only} GROUP BY {keys}"),
+        )? {
+            rows.entry(unit).or_default().push(row);
+        }
+        let used = format!(
+            "SELECT stack FROM {} {} WHERE {} {only}",
+            self.fleet.local("samples"),
+            self.chosen,
+            self.days
+        );
+        let sql = format!(
+            "SELECT stack, any(frames) AS text FROM {} WHERE {} AND stack IN ({used}) GROUP BY stack",
+            self.fleet.table("stacks"),
+            self.days
+        );
+        let texts = self
+            .fleet
+            .client
+            .select(&sql)?
+            .into_iter()
+            .map(|text: StackText| (text.stack, text.frames))
+            .collect();
+        recordings.iter_mut().try_for_each(|(unit, recording)| {
+            samples::restore(rows.remove(unit).unwrap_or_default(), &texts, recording)
+        })
+    }
+
+    fn whole(&self) -> Result<Vec<Recording>> {
+        #[derive(Deserialize)]
+        struct Row {
+            whole: String,
+        }
+        let rows: Vec<Row> = self.select(
+            "whole",
+            "recordings",
+            &format!("AND whole != '' ORDER BY started DESC, id DESC LIMIT {}", MOST_WHOLE + 1),
+        )?;
+        let mut recordings = rows
+            .iter()
+            .take(MOST_WHOLE)
+            .rev()
+            .map(|row| push::unpack(&row.whole))
+            .collect::<Result<Vec<_>>>()?;
+        if let Some(first) = recordings.first_mut().filter(|_| rows.len() > MOST_WHOLE) {
+            first.meta.notes.push(format!(
+                "only the newest {MOST_WHOLE} experiments are used; choose a shorter time for the others"
+            ));
+        }
+        Ok(recordings)
+    }
+}
+
+/// The newest recording's description, without what need not hold for the others.
+fn merged(unit: &Unit, by: Option<&str>) -> Result<Recording> {
+    let mut meta: Meta = serde_json::from_str(&unit.newest)
+        .context("a recording in the tables is from a later cachelens; upgrade")?;
+    if unit.hosts > 1 {
+        meta.labels = meta
+            .all_labels()
+            .into_iter()
+            .filter(|(name, _)| name == "simulated" || by.is_some_and(|by| key(by) == *name))
+            .collect();
+        (meta.host.name, meta.host.settings) = (format!("{} hosts", unit.hosts), BTreeMap::new());
+    }
+    meta.merged = Some(Merged { recordings: unit.summed, hosts: unit.hosts, served: None });
+    Ok(Recording { meta, ..Recording::default() })
+}
+
+impl Fleet {
+    pub fn fetch(&self, selection: &Selection, grain: Grain) -> Result<Vec<Recording>> {
+        let mut query = Query::new(self, selection, if grain == Grain::HostCosts { "host" } else { "''" });
+        let mut units = query.units()?;
+        ensure!(
+            !units.is_empty(),
+            "no recording matches; check --since, --until and --where, or send some with `cachelens fleet push`"
+        );
+        if grain == Grain::Units {
+            query = Query::new(
+                self,
+                selection,
+                if units.iter().map(|unit| unit.summed).sum::<u64>() <= MOST_RUNS { "id" } else { "host" },
+            );
+            units = query.units()?;
+        }
+        let (mut sums, by) = (query.sums(grain)?, selection.by.as_deref());
+        let restore = |unit: &Unit| {
+            let mut recording = merged(unit, by)?;
+            sums::restore(sums.remove(&unit.unit).unwrap_or_default(), &mut recording)?;
+            Ok((unit.unit, recording))
+        };
+        let mut recordings =
+            units.iter().filter(|unit| unit.summed > 0).map(restore).collect::<Result<Vec<_>>>()?;
+        // In the order of their hashes, the first of each side are a fair choice.
+        recordings.sort_by_key(|recording| recording.0);
+        let mut seen = HashMap::new();
+        let mut wanted: Vec<_> = recordings.iter_mut().map(|(unit, recording)| (*unit, recording)).collect();
+        wanted.retain(|(_, recording)| {
+            let count =
+                seen.entry(by.and_then(|by| recording.meta.all_labels().remove(&key(by)))).or_insert(0);
+            *count += 1;
+            grain == Grain::Groups || grain == Grain::Units && *count <= MOST_WITH_STACKS
+        });
+        if !wanted.is_empty() {
+            query.add_samples(&mut wanted)?;
+        }
+        let mut all: Vec<_> = recordings.into_iter().map(|recording| recording.1).collect();
+        all.extend(if grain == Grain::HostCosts { Vec::new() } else { query.whole()? });
+        all.sort_by_key(|recording| recording.meta.started_unix_ns);
+        Ok(all)
+    }
+}

@@ -1,0 +1,134 @@
+//! A recording's samples as rows that add up, and such sums as samples again.
+
+use super::stable_hash;
+use super::sums::index_of;
+use crate::model::{Access, Cut, EventUse, Frame, FrameKind, Interner, Recording, Sample, Stack};
+use anyhow::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap};
+
+/// A text is empty, and the latency is -1, where a sample has none.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Kind {
+    event: String,
+    route: String,
+    thread: String,
+    stack: u64,
+    lua: String,
+    source: String,
+    latency: i64,
+    region: String,
+}
+
+impl Kind {
+    pub const COLUMNS: &str = "event, route, thread, stack, lua, source, latency, region";
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Samples {
+    #[serde(flatten)]
+    kind: Kind,
+    #[serde(alias = "all_samples")]
+    samples: u64,
+    #[serde(alias = "all_periods")]
+    period: f64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct StackText {
+    pub stack: u64,
+    /// `Frames`, as JSON.
+    #[serde(alias = "text")]
+    pub frames: String,
+}
+
+type Frames = (Option<Cut>, Vec<(FrameKind, Option<String>, String, Option<u64>)>);
+
+fn word(value: Option<impl Serialize>) -> String {
+    serde_json::to_value(value).ok().and_then(|word| Some(word.as_str()?.into())).unwrap_or_default()
+}
+
+fn from_word<T: DeserializeOwned>(word: String) -> Option<T> {
+    serde_json::from_value(word.into()).ok()
+}
+
+pub fn of(recording: &Recording) -> (Vec<Samples>, Vec<StackText>) {
+    let text = |stack: &Stack| {
+        let frames = stack.frames.iter().map(|&frame| recording.frames[frame as usize].clone());
+        let frames: Frames =
+            (stack.cut, frames.map(|frame| (frame.kind, frame.name, frame.module, frame.offset)).collect());
+        let frames = serde_json::to_string(&frames).unwrap_or_default();
+        StackText { stack: stable_hash(&frames), frames }
+    };
+    let (stacks, mut sums) =
+        (recording.stacks.iter().map(text).collect::<Vec<_>>(), BTreeMap::<_, (u64, f64)>::new());
+    for sample in &recording.samples {
+        let access = sample.access.unwrap_or_default();
+        let kind = Kind {
+            event: recording.meta.events[sample.event as usize].name.clone(),
+            route: recording.route_of(sample).unwrap_or_default().into(),
+            thread: recording.threads[sample.thread as usize].clone(),
+            stack: stacks[sample.stack as usize].stack,
+            lua: word(sample.lua),
+            source: word(access.source),
+            latency: access.latency.map_or(-1, Into::into),
+            region: access.region.map_or(String::new(), |region| recording.regions[region as usize].clone()),
+        };
+        let sum = sums.entry(kind).or_default();
+        *sum = (sum.0 + sample.count(), sum.1 + sample.period as f64);
+    }
+    (sums.into_iter().map(|(kind, (samples, period))| Samples { kind, samples, period }).collect(), stacks)
+}
+
+/// `into` already has its events.
+pub fn restore(mut rows: Vec<Samples>, texts: &HashMap<u64, String>, into: &mut Recording) -> Result<()> {
+    let (mut frames, mut threads, mut regions, mut stacks) =
+        (Interner::default(), Interner::default(), Interner::default(), HashMap::new());
+    rows.sort_by(|a, b| a.kind.cmp(&b.kind));
+    for Samples { kind, samples, period } in rows {
+        ensure!(
+            period < i64::MAX as f64,
+            "the samples add up to over 250 years; choose a shorter time, or fewer hosts with --where"
+        );
+        let event = into
+            .meta
+            .events
+            .iter()
+            .position(|event| event.name == kind.event && event.usage == EventUse::Sampled);
+        let (Some(event), Some(text)) = (event, texts.get(&kind.stack)) else {
+            anyhow::bail!("the tables changed during the query; run it again");
+        };
+        if let Entry::Vacant(entry) = stacks.entry(kind.stack) {
+            let (cut, named): Frames =
+                serde_json::from_str(text).context("a stack in the tables is damaged")?;
+            let named = named
+                .into_iter()
+                .map(|(kind, name, module, offset)| frames.intern(Frame { kind, name, module, offset }));
+            entry.insert(into.stacks.len() as u32);
+            into.stacks.push(Stack { frames: named.collect(), cut });
+        }
+        let region = Some(kind.region).filter(|name| !name.is_empty()).map(|name| regions.intern(name));
+        let access = Access {
+            address: None,
+            latency: kind.latency.try_into().ok(),
+            source: from_word(kind.source),
+            region,
+        };
+        into.samples.push(Sample {
+            thread: threads.intern(kind.thread),
+            route: (!kind.route.is_empty()).then(|| index_of(&mut into.routes, &kind.route)),
+            event: event as u32,
+            period: period as u64,
+            stack: stacks[&kind.stack],
+            access: Some(access).filter(|access| *access != Access::default()),
+            lua: from_word(kind.lua),
+            others: samples.saturating_sub(1),
+            ..Sample::default()
+        });
+    }
+    (into.frames, into.threads, into.regions) =
+        (frames.take_fresh(), threads.take_fresh(), regions.take_fresh());
+    Ok(())
+}

@@ -1,0 +1,148 @@
+//! The tables, and their version.
+
+use super::{Client, day, literal};
+use anyhow::{Result, bail, ensure};
+use serde::Deserialize;
+
+const VERSION: u32 = 1;
+const STAMP: &str = "day Date, shard UInt32, attempt UInt64";
+
+/// Each with its other columns, its engine and its order. A push fills them from last to first.
+const TABLES: [(&str, &str, &str, &str); 4] = [
+    (
+        "recordings",
+        "id String, started DateTime, windows UInt32, host String, kind String, label_names Array(String), label_values Array(String), meta String, whole String",
+        "MergeTree",
+        "id",
+    ),
+    (
+        "sums",
+        "level Int8, route String, name String, detail String, value Float64, weight Float64, buckets Array(UInt16), counts Array(UInt64)",
+        "MergeTree",
+        "(name, route, level, attempt)",
+    ),
+    (
+        "samples",
+        "event String, route String, thread String, stack UInt64, lua String, source String, latency Int64, region String, samples UInt64, period Float64",
+        "MergeTree",
+        "(event, route, stack, attempt)",
+    ),
+    ("stacks", "stack UInt64, frames String", "ReplacingMergeTree", "stack"),
+];
+
+/// A database whose tables are of our version.
+#[derive(Clone)]
+pub struct Fleet {
+    pub(super) client: Client,
+    database: String,
+    is_sharded: bool,
+}
+
+#[derive(Deserialize)]
+struct Installed {
+    version: u32,
+    cluster: String,
+}
+
+fn identifier<'n>(what: &str, name: &'n str) -> Result<&'n str> {
+    let is_plain = !name.is_empty()
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_' || byte == b'-');
+    ensure!(is_plain, "`{name}` can't be the name of the {what}; use letters, digits, `_` and `-`");
+    Ok(name)
+}
+
+fn installed(client: &Client, database: &str) -> Result<Option<Installed>> {
+    let found: Option<Installed> = client
+        .select(&format!(
+            "SELECT version, cluster FROM `{database}`.schema_version ORDER BY version DESC LIMIT 1"
+        ))?
+        .pop();
+    if let Some(Installed { version, .. }) = found.as_ref().filter(|found| found.version != VERSION) {
+        bail!(
+            "the tables in `{database}` have version {version}, and this cachelens uses {VERSION}; upgrade cachelens"
+        );
+    }
+    Ok(found)
+}
+
+/// On one server. It can be run again, and changes nothing that is there.
+pub fn init(client: &Client, database: &str, cluster: Option<&str>) -> Result<()> {
+    let (database, cluster) =
+        (identifier("database", database)?, cluster.map(|name| identifier("cluster", name)).transpose()?);
+    if let Some(name) = cluster {
+        let members: Vec<serde_json::Value> = client
+            .select(&format!("SELECT shard_num FROM system.clusters WHERE cluster = {}", literal(name)))?;
+        ensure!(
+            !members.is_empty(),
+            "{} knows no cluster `{name}`; define it under <remote_servers>",
+            client.url
+        );
+    }
+    client.execute(&format!("CREATE DATABASE IF NOT EXISTS `{database}`"))?;
+    client.execute(&format!("CREATE TABLE IF NOT EXISTS `{database}`.schema_version (version UInt32, cluster String) ENGINE = MergeTree ORDER BY version"))?;
+    let (before, name) = (installed(client, database)?, cluster.unwrap_or_default());
+    if let Some(before) = before.as_ref().filter(|before| before.cluster != name) {
+        bail!(
+            "`{database}` was made {}; use the same, or another --database",
+            if before.cluster.is_empty() {
+                "with no --cluster".into()
+            } else {
+                format!("with --cluster {}", before.cluster)
+            }
+        );
+    }
+    for (table, columns, engine, order) in TABLES {
+        let create = |suffix| {
+            format!("CREATE TABLE IF NOT EXISTS `{database}`.{table}{suffix} ({STAMP}, {columns}) ENGINE =")
+        };
+        client.execute(&format!("{} {engine} PARTITION BY day ORDER BY {order}", create("_local")))?;
+        if cluster.is_some() {
+            client.execute(&format!(
+                "{} Distributed('{name}', '{database}', '{table}_local', shard)",
+                create("")
+            ))?;
+        }
+    }
+    before.map_or_else(
+        || client.execute(&format!("INSERT INTO `{database}`.schema_version VALUES ({VERSION}, '{name}')")),
+        |_| Ok(()),
+    )
+}
+
+/// Drops the days before that of `unix_s` from one server, and returns how many it had.
+pub fn expire(fleet: &Fleet, unix_s: u64) -> Result<usize> {
+    #[derive(Deserialize)]
+    struct Day {
+        day: String,
+    }
+    let mut dropped = std::collections::BTreeSet::new();
+    for table in TABLES.map(|table| fleet.local(table.0)) {
+        for Day { day } in
+            fleet.client.select(&format!("SELECT DISTINCT day FROM {table} WHERE day < '{}'", day(unix_s)))?
+        {
+            fleet
+                .client
+                .execute(&format!("ALTER TABLE {table} DROP PARTITION '{}'", identifier("day", &day)?))?;
+            dropped.insert(day);
+        }
+    }
+    Ok(dropped.len())
+}
+
+impl Fleet {
+    pub fn open(client: Client, database: &str) -> Result<Fleet> {
+        let Some(found) = installed(&client, identifier("database", database)?)? else {
+            bail!("the tables in `{database}` are not all there; run `cachelens fleet init`");
+        };
+        Ok(Fleet { client, database: database.into(), is_sharded: !found.cluster.is_empty() })
+    }
+
+    /// The part of a table on whichever server runs the query.
+    pub(super) fn local(&self, table: &str) -> String {
+        format!("`{}`.{table}_local", self.database)
+    }
+
+    pub(super) fn table(&self, table: &str) -> String {
+        if self.is_sharded { format!("`{}`.{table}", self.database) } else { self.local(table) }
+    }
+}

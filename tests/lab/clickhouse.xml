@@ -1,0 +1,27 @@
+<!-- One shard of the lab's cluster. The lab fills in each @NAME@. -->
+<yandex>
+    <listen_host>127.0.0.1</listen_host>
+    <http_port>@HTTP@</http_port>
+    <https_port>@HTTPS@</https_port>
+    <tcp_port>@TCP@</tcp_port>
+    <path>@DIR@/data/</path>
+    <tmp_path>@DIR@/tmp/</tmp_path>
+    <logger><level>warning</level><console>1</console></logger>
+    <mark_cache_size>268435456</mark_cache_size>
+    <timezone>UTC</timezone>
+    <openSSL>
+        <server>
+            <certificateFile>@DIR@/cert.pem</certificateFile>
+            <privateKeyFile>@DIR@/key.pem</privateKeyFile>
+            <verificationMode>none</verificationMode>
+        </server>
+    </openSSL>
+    <remote_servers><lab>@SHARDS@</lab></remote_servers>
+    <users_config>config.xml</users_config>
+    <profiles><default/></profiles>
+    <quotas><default/></quotas>
+    <users>
+        <default><password/><networks><ip>127.0.0.1</ip></networks><profile>default</profile><quota>default</quota></default>
+        <pusher><password>@PASSWORD@</password><networks><ip>127.0.0.1</ip></networks><profile>default</profile><quota>default</quota></pusher>
+    </users>
+</yandex>

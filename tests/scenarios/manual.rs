@@ -1,0 +1,90 @@
+//! Runs the commands that the manual shows, in the order of its pages, on the lab.
+
+use crate::support::{CACHELENS, Desk};
+use anyhow::{Result, ensure};
+use lab::{Cpus, Kind, Load, Server, Shard, repository};
+use std::process::Command;
+
+crate::scenarios! {
+    its_commands_run: [Root, Nginx, Realtime, ClickHouse],
+    its_links_lead_somewhere: [],
+}
+
+/// These build or install, which `cargo xtask validate installs` checks.
+const NOT_RUN: [&str; 4] = ["cargo ", "sudo dpkg ", "sudo systemctl ", "sudoedit "];
+/// What a host with no PMU, or an experiment of a few seconds, may rightly answer.
+const EXCUSES: [&str; 2] = ["no hardware PMU", "no function clearly gained"];
+
+fn pages() -> Result<Vec<std::path::PathBuf>> {
+    let mut pages: Vec<_> =
+        repository().join("docs").read_dir()?.flatten().map(|entry| entry.path()).collect();
+    pages.retain(|page| page.extension().is_some_and(|ending| ending == "md"));
+    pages.sort();
+    Ok([vec![repository().join("README.md")], pages].concat())
+}
+
+fn its_commands_run(desk: &Desk) -> Result<()> {
+    let (server, shards) = (Server::start(Kind::Fl1, 1, Cpus::Last)?, Shard::cluster(2)?);
+    let _load = Load::start(&server, &[("/api", 4), ("/static", 1)], 600)?;
+    std::os::unix::fs::symlink(repository().join("examples"), desk.path("examples"))?;
+    // Shorter, and aimed only at the lab. Each line may use the files that the lines before it made.
+    let prelude = format!(
+        r#"sudo() {{ "$@"; }}
+        cachelens() {{
+            case "$1 $2" in
+            agent*) timeout --preserve-status -s INT 3 {CACHELENS} "$@" --listen 127.0.0.1:0;;
+            top*|record*) {CACHELENS} "$@" -d 1s;;
+            sensitivity*) {CACHELENS} "$@" -d 3s --yes --method evict;;
+            "host --measure"|"doctor --self-test") {CACHELENS} "$@" --yes;;
+            *) {CACHELENS} "$@";;
+            esac
+        }}"#
+    );
+    let mut ran = 0;
+    for page in pages()? {
+        let text = std::fs::read_to_string(&page)?.replace("\\\n", "");
+        let blocks = text.split("```sh\n").skip(1).filter_map(|rest| rest.split("```").next());
+        for line in
+            blocks.flat_map(str::lines).filter(|line| NOT_RUN.iter().all(|start| !line.starts_with(start)))
+        {
+            let line = (line
+                .replace("--name nginx", &format!("-p {}", server.pid()))
+                .replace(" -d 30s", "")
+                .replace("/var/lib/cachelens", "kept"))
+            .replace("https://ch1.example:8443", &shards[0].url())
+            .replace("https://ch2.example:8443", &shards[1].url())
+            .replace("--cluster edge", "--cluster lab");
+            ensure!(
+                !line.contains("://") || !line.contains(".example"),
+                "{line} names a server that is not the lab's"
+            );
+            let done = Command::new("bash")
+                .current_dir(desk.path(""))
+                .args(["-ec", &format!("{prelude}\n{line}")])
+                .output()?;
+            let said = String::from_utf8_lossy(&done.stderr);
+            let has_verdict = line.contains("--policy") && matches!(done.status.code(), Some(1 | 3));
+            let is_excused = said
+                .lines()
+                .any(|line| line.starts_with("error:") && EXCUSES.iter().any(|excuse| line.contains(excuse)));
+            ensure!(done.status.success() || has_verdict || is_excused, "{}: {line}\n{said}", page.display());
+            ran += 1;
+        }
+    }
+    eprint!("({ran} commands) ");
+    ensure!(ran > 30);
+    Ok(())
+}
+
+fn its_links_lead_somewhere(_: &Desk) -> Result<()> {
+    for page in pages()? {
+        for link in std::fs::read_to_string(&page)?
+            .split("](")
+            .skip(1)
+            .filter_map(|rest| rest.split([')', '#']).next())
+        {
+            ensure!(link.is_empty() || page.with_file_name(link).exists(), "{}: {link}", page.display());
+        }
+    }
+    Ok(())
+}
