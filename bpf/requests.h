@@ -186,6 +186,8 @@ static __always_inline u64 key_at(struct thread *t, struct site *site)
 		return t->arguments[0];
 	case KEY_ARG1:
 		return t->arguments[1];
+	case KEY_SUSPENDED:
+		return t->suspended;
 	case KEY_ARG0_FIELD:
 		bpf_probe_read_user(&id, sizeof(id), (void *)t->arguments[0] + site->key_offset);
 		return id;
@@ -286,7 +288,7 @@ static __always_inline int reach_site(struct registers *regs)
 		/* Nothing is known of the time before a thread's first site. */
 		__builtin_memset(&t->span_cost, 0, sizeof(t->span_cost));
 		waits_reset(&t->waits, task, time_ns);
-		t->current = t->closing_key = t->holding = 0;
+		t->current = t->suspended = t->closing_key = t->holding = 0;
 		t->pid = process_id(task);
 		t->tid = thread_id(task);
 		t->span++;
@@ -314,6 +316,8 @@ static __always_inline int reach_site(struct registers *regs)
 		charge(t, id);
 	if (actions & (ACTION_RESUME | ACTION_SUSPEND | ACTION_POLL))
 		commit(t);
+	if (actions & ACTION_SUSPEND)
+		t->suspended = id;
 	t->current = actions & (ACTION_SUSPEND | ACTION_POLL) ? 0 : id;
 	return 0;
 }

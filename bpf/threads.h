@@ -36,6 +36,7 @@ struct thread {
 	u64 arguments[4];
 	struct waits waits;
 	u64 current; /* the key that the running span belongs to, where that is known in advance */
+	u64 suspended; /* the key of the last suspend */
 	u64 closing_key; /* of `request`, once it has ended and until its slice does */
 	u64 closing_ns;
 	struct request request;

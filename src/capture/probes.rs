@@ -178,6 +178,7 @@ impl Probes {
             Key::Current => (key_source::KEY_CURRENT, 0),
             Key::Thread => (key_source::KEY_THREAD, 0),
             Key::Arg0 => (key_source::KEY_ARG0, 0),
+            Key::Suspended => (key_source::KEY_SUSPENDED, 0),
             Key::Arg1 => (key_source::KEY_ARG1, 0),
             Key::Arg0Field(offset) => (key_source::KEY_ARG0_FIELD, offset),
         };

@@ -26,6 +26,9 @@ pub struct Probe {
     pub symbols: Vec<String>,
     /// Probe their calls to this function, and not their entries.
     pub at_call: Option<String>,
+    /// Probe where their calls through a pointer return, and not their entries.
+    #[serde(default)]
+    pub after_callbacks: bool,
     /// A USDT mark, as `provider:name`, in place of symbols.
     pub mark: Option<String>,
     pub actions: Vec<Action>,
@@ -77,6 +80,8 @@ pub enum Key {
     /// Whatever the thread last started or resumed.
     #[default]
     Current,
+    /// Whatever it last suspended.
+    Suspended,
     Thread,
     Arg0,
     Arg1,

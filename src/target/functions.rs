@@ -50,28 +50,40 @@ fn plain_name(symbol: &str) -> String {
     plain.trim_end_matches("::").into()
 }
 
-/// The addresses at which a function calls `callee` directly.
-pub fn calls_in(binary: &Binary, address: u64, size: u64, callee: &str) -> Vec<u64> {
-    let (names, code) = ([callee.to_owned()], binary.read(address, size).unwrap_or_default());
-    let targets = copies_of(binary, &names);
-    let calls: Vec<(u64, u64)> = if binary.elf().is_some_and(|elf| elf.architecture() == Architecture::X86_64)
-    {
-        let calls = Decoder::with_ip(64, code, address, DecoderOptions::NONE)
+pub struct Call {
+    pub address: u64,
+    /// Where it returns to.
+    pub next: u64,
+    /// None for a call through a pointer.
+    pub target: Option<u64>,
+}
+
+pub fn calls_in(binary: &Binary, function: u64, size: u64) -> Vec<Call> {
+    let code = binary.read(function, size).unwrap_or_default();
+    if binary.elf().is_some_and(|elf| elf.architecture() == Architecture::X86_64) {
+        let calls = Decoder::with_ip(64, code, function, DecoderOptions::NONE)
             .into_iter()
-            .filter(|at| at.is_call_near());
-        calls.map(|at| (at.ip(), at.near_branch_target())).collect()
-    } else {
-        // `bl` has these six bits on top, and then a signed distance in words.
-        let words = code
-            .chunks_exact(4)
-            .map(bytemuck::pod_read_unaligned::<i32>)
-            .zip((0..).map(|index: u64| address.wrapping_add(4 * index)));
-        words
-            .filter(|(word, _)| *word as u32 >> 26 == 0b100101)
-            .map(|(word, at)| (at, at.wrapping_add_signed((word << 6 >> 4).into())))
-            .collect()
+            .filter(|at| at.is_call_near() || at.is_call_near_indirect());
+        return calls
+            .map(|at| Call {
+                address: at.ip(),
+                next: at.next_ip(),
+                target: at.is_call_near().then(|| at.near_branch_target()),
+            })
+            .collect();
+    }
+    // `bl` has six fixed bits and then a signed distance in words. `blr` is fixed but for its register.
+    let call = |(word, index): (u32, u64)| {
+        let address = function.wrapping_add(4 * index);
+        let target =
+            (word >> 26 == 0b100101).then(|| address.wrapping_add_signed(((word as i32) << 6 >> 4).into()));
+        (target.is_some() || word & !0x3e0 == 0xd63f_0000).then_some(Call {
+            address,
+            next: address.wrapping_add(4),
+            target,
+        })
     };
-    calls.into_iter().filter(|call| targets.contains_key(&call.1)).map(|call| call.0).collect()
+    code.chunks_exact(4).map(bytemuck::pod_read_unaligned).zip(0..).filter_map(call).collect()
 }
 
 pub fn missing(symbol: &str, binary: &Binary) -> String {

@@ -1,6 +1,6 @@
 //! Turns a proxy's profile into places in its binaries.
 
-use super::functions::{calls_in, copies_of, missing};
+use super::functions::{Call, calls_in, copies_of, missing};
 use super::marks::{self, Operand};
 use super::{Binary, nginx, pingora, prologue};
 use crate::profiles::{Action, Key, Probe, Proxy, RouteSource, StatusSource};
@@ -145,14 +145,24 @@ fn sites_in(binary: &Rc<Binary>, probe: &Probe) -> Result<Vec<Site>> {
         }
     }
     for (address, (symbol, size)) in copies_of(binary, &probe.symbols) {
-        match &probe.at_call {
-            Some(callee) => sites.extend(
-                calls_in(binary, address, size, callee)
-                    .into_iter()
-                    .map(|call| site(symbol, call))
-                    .collect::<Result<Vec<_>>>()?,
-            ),
-            None => sites.push(site(symbol, address)?.moved_to_cheap_instruction(address, size)),
+        let calls = || calls_in(binary, address, size);
+        if let Some(callee) = &probe.at_call {
+            let targets = copies_of(binary, std::slice::from_ref(callee));
+            for call in calls()
+                .into_iter()
+                .filter(|call| call.target.is_some_and(|target| targets.contains_key(&target)))
+            {
+                sites.push(site(symbol, call.address)?);
+            }
+        } else if probe.after_callbacks {
+            for Call { next, .. } in calls().into_iter().filter(|call| call.target.is_none()) {
+                sites.push(
+                    site(symbol, next)?
+                        .moved_to_cheap_instruction(next, size.saturating_sub(next.wrapping_sub(address))),
+                );
+            }
+        } else {
+            sites.push(site(symbol, address)?.moved_to_cheap_instruction(address, size));
         }
     }
     Ok(sites)
@@ -165,7 +175,7 @@ impl Site {
             (Some(Route::RequestLine), ..) => 4,
             (Some(Route::Arguments), ..) => 3,
             (_, Key::Arg1, _) | (.., Some(StatusSource::Arg1)) => 2,
-            (None | Some(Route::Named(_)), Key::Current | Key::Thread, None) => 0,
+            (None | Some(Route::Named(_)), Key::Current | Key::Suspended | Key::Thread, None) => 0,
             _ => 1,
         }
     }

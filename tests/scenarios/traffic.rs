@@ -78,7 +78,17 @@ fn lua_detours_are_charged_to_their_request_and_timers_to_none(desk: &Desk) -> R
     (0..2).try_for_each(|_| load())?;
     let report = desk.watch(&server.pid(), "", load)?;
     assert_eq!(counts(&report), planted.map(|route| (route.0, 500)));
-    planted.into_iter().try_for_each(|(name, faults)| assert_faults(&report, name, faults))
+    for (name, planted) in planted {
+        // Lua's heap adds a few faults. A slice that went to the wrong request would move 17 or 20.
+        let faults = &route(&report, name)?["counters"]["page-faults"];
+        assert!(
+            faults["p50"] == planted
+                && number(&faults["mean"]) >= planted
+                && number(&faults["p99"]) < planted + 17.0,
+            "{name}: {faults}"
+        );
+    }
+    Ok(())
 }
 
 fn pipelined_large_and_aborted_requests_count_once(desk: &Desk) -> Result<()> {

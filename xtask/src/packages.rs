@@ -10,7 +10,9 @@ pub const LAB: &[&str] = &["nginx", "libnginx-mod-http-lua", "lua-resty-core", "
 pub const TEST: &[&str] = &[
     "bpftool",
     "chromium",
+    "clickhouse-common",
     "fonts-dejavu-core",
+    "libjemalloc2",
     "linux-perf",
     "lld",
     "lua-check",
@@ -52,7 +54,7 @@ fn is_installed(package: &str) -> bool {
 /// Ubuntu has some of Debian's packages only under other names.
 fn exists(package: &str) -> bool {
     let ubuntu = std::fs::read_to_string("/etc/os-release").is_ok_and(|text| text.contains("ID=ubuntu"));
-    !(ubuntu && ["bpftool", "chromium", "linux-perf"].contains(&package))
+    !(ubuntu && ["bpftool", "chromium", "clickhouse-common", "linux-perf"].contains(&package))
 }
 
 pub fn ensure(lists: &[&[&str]]) -> Result<()> {
@@ -94,6 +96,6 @@ mv "$0.partial" "$0""#;
     if dir.exists() || lab::on_path("apt-get").is_none() {
         return Ok(());
     }
-    ensure(&[&["clickhouse-common", "libjemalloc2", "libpocoutil80"]])?;
+    ensure(&[&["clickhouse-common", "libjemalloc2"]])?;
     lab::output(command("sh").args(["-ec", SCRIPT]).arg(dir)).map(drop)
 }

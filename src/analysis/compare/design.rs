@@ -3,7 +3,7 @@
 //! Requests in a run share its memory layout, its compiled traces and its neighbours, and runs on a host share the host.
 //! So the unit is the host where a side has several, and otherwise the run.
 
-use crate::analysis::statistics::{mean_and_error, student};
+use crate::analysis::statistics::{mean_and_error, ratio, student};
 use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
@@ -69,6 +69,16 @@ fn mean(values: &[f64]) -> f64 {
     values.iter().sum::<f64>() / values.len() as f64
 }
 
+/// Drift carries over from one pair of runs into the next, which the plain standard error leaves out.
+fn serial_factor(values: &[f64], mean: f64) -> f64 {
+    let (count, neighbours) =
+        (values.len() as f64, values.windows(2).map(|pair| (pair[0] - mean) * (pair[1] - mean)));
+    let correlation = ratio(neighbours.sum(), values.iter().map(|value| (value - mean).powi(2)).sum());
+    // Independent values give about -1/n.
+    (1.0 + 2.0 * correlation.map_or(0.0, |found| (found + 1.0 / count).max(0.0)) * (count - 1.0) / count)
+        .sqrt()
+}
+
 fn means_by<'o>(side: &'o [Observation], key: fn(&'o Origin) -> Option<&'o str>) -> BTreeMap<&'o str, f64> {
     let mut all = BTreeMap::<_, Vec<f64>>::new();
     for (key, value) in side.iter().filter_map(|run| Some((key(&run.origin)?, run.value))) {
@@ -110,6 +120,8 @@ impl Difference {
             base.iter().filter_map(|(key, value)| Some(new.get(key)? - value)).collect();
         let units = Some(differences.len()).filter(|units| 4 * units >= 3 * base.len().max(new.len()))?;
         let (mean, error) = mean_and_error(differences.iter().copied())?;
+        let error =
+            if basis == Basis::PairedRuns { error * serial_factor(&differences, mean) } else { error };
         Some(Difference { mean, spread: Some((error, units as f64 - 1.0)), basis, units })
     }
 

@@ -39,7 +39,7 @@ fn origins(sides: [&[&Recording]; 2]) -> [Vec<Origin>; 2] {
             host: recording.meta.host.name.clone(),
             pair: match labelled {
                 true => recording.meta.labels.get("pair").cloned(),
-                false => timed.as_ref().and_then(|pairs| Some(pairs[side][at]?.to_string())),
+                false => timed.as_ref().and_then(|pairs| Some(format!("{:09}", pairs[side][at]?))),
             },
         };
         sides[side].iter().enumerate().map(origin).collect()

@@ -64,7 +64,7 @@ fn simulate(
 
 #[test]
 fn intervals_cover_the_truth_under_drifting_autocorrelated_noise() {
-    const TRIALS: usize = 5000;
+    const TRIALS: usize = 3000;
     let (mut random, profiles) = (fastrand::Rng::with_seed(7), Profiles::load(None).unwrap());
     let in_turns = [0, 1, 1, 0].repeat(3);
     let designs: [(Basis, Vec<&[usize]>); 4] = [

@@ -232,17 +232,22 @@ impl Session {
         }
     }
 
+    /// The first burst waits for it.
+    pub(super) fn look_for_traffic(&mut self) {
+        if self.governor.is_some() && self.probes.proxy.is_some() && !self.probing.has_traffic {
+            self.probing.has_traffic =
+                self.reading().early_in_flight > 0 || self.served || !self.window.slowest.is_empty();
+            self.count_admitted(true);
+            self.window.traffic_since =
+                self.probing.has_traffic.then(|| (now_ns(), self.targets.untaken_cpu_ns()));
+        }
+    }
+
     /// Does what the governor says, and returns how long it can be left alone.
     pub(super) fn govern(&mut self) -> Duration {
         while self.governor.is_some() && self.probes.proxy.is_some() && !self.probing.paused {
-            let mut now = self.reading();
-            if !now.has_traffic {
-                now.has_traffic = now.early_in_flight > 0 || self.served || !self.window.slowest.is_empty();
-                self.probing.has_traffic = now.has_traffic;
-                self.count_admitted(true);
-                self.window.traffic_since =
-                    now.has_traffic.then(|| (now_ns(), self.targets.untaken_cpu_ns()));
-            }
+            self.look_for_traffic();
+            let now = self.reading();
             let early_load = self.window.traffic_since.filter(|since| now_ns() > since.0 + 5_000_000);
             let early_load = early_load.map(|(since_ns, cpu_ns)| {
                 self.targets.untaken_cpu_ns().saturating_sub(cpu_ns) as f64 / (now_ns() - since_ns) as f64

@@ -100,7 +100,7 @@ impl Session {
     }
 
     pub fn finish(&mut self) -> Batch {
-        self.govern();
+        self.look_for_traffic();
         self.set_probing(false);
         self.samplers.set_enabled(false);
         let (batch, _) = self.take_batch(true);

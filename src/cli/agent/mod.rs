@@ -180,7 +180,8 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
         agent.publish(0, None);
         if let Err(absent) = selection.processes() {
             if !selection.is_open() {
-                return if has_recorded { Ok(()) } else { Err(absent) };
+                ensure!(has_recorded, absent);
+                break;
             }
             agent.warn_once(format!("waiting for the target: {absent:#}"));
             agent.rest(1);
@@ -199,6 +200,9 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
         }
         let _ = finished.try_send(());
     }
+    // What is still unsent after this waits for the next start.
+    let is_sending = || agent.archive.spool.as_ref().is_some_and(|spool| !spool.files().is_empty());
+    (0..50).take_while(|_| is_sending()).for_each(|_| std::thread::sleep(Duration::from_millis(100)));
     Ok(())
 }
 

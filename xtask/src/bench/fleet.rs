@@ -45,6 +45,8 @@ pub fn measure(bench: &mut Bench) -> Result<()> {
                 "bench",
                 "-q",
                 "--locked",
+                "--profile",
+                "dev",
                 "--features",
                 "bench",
                 "--bench",
