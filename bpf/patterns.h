@@ -87,7 +87,7 @@ __noinline int matches(struct route_scratch *s, u32 index, bool in_host)
 }
 
 /* The rule's route, or -1 if it does not apply. */
-__noinline int try_rule(struct route_scratch *s, u32 index)
+static __always_inline int try_rule(struct route_scratch *s, u32 index)
 {
 	struct route_rule *rule = &route_rules[index % MAX_ROUTE_RULES];
 
@@ -101,8 +101,8 @@ __noinline int try_rule(struct route_scratch *s, u32 index)
 	return rule->route;
 }
 
-/* The first that applies wins. */
-__noinline int route_by_rules(struct route_scratch *s)
+/* The first that applies wins. Inlined, because Linux 6.1 allows only eight frames. */
+static __always_inline int route_by_rules(struct route_scratch *s)
 {
 	for (u32 i = 0; s && i < MAX_ROUTE_RULES && i < READ_ONCE(route_rule_count); i++) {
 		int route = try_rule(s, i);

@@ -117,32 +117,30 @@ __noinline int only_counted(u32 route)
 	return true;
 }
 
-__noinline int start_request(struct thread *t, struct site *site, u64 id, u64 time_ns)
+/* Inlined, because Linux 6.1 takes no map value from a global function's argument. */
+static __always_inline void start_request(struct thread *t, struct site *site, u64 id, u64 time_ns)
 {
-	struct request_key key = { .id = id };
+	struct request_key key = { .id = id, .pid = t->pid };
 	u32 admission = READ_ONCE(admitting);
 	struct request *stale;
 	s32 route;
 
-	if (!t || !site)
-		return 0;
-	key.pid = t->pid;
 	commit(t);
 	if (!id)
-		return 0; /* the probes went live in the middle of this slice */
+		return; /* the probes went live in the middle of this slice */
 	stale = open_request(t, id);
 	if (stale) {
 		if (site->actions & ACTION_TENTATIVE)
-			return 0;
+			return;
 		tally(TALLY_NO_END, 1);
 		release(stale->admission);
 		bpf_map_delete_elem(&cl_requests, &key);
 	}
 	if (admission == ADMIT_NONE)
-		return 0;
+		return;
 	route = site->actions & ACTION_SPAWN ? t->accepted - 1 : route_at(t, site);
 	if (route == ROUTE_INCOMPLETE || only_counted(route))
-		return 0;
+		return;
 	__builtin_memset(&t->request, 0, sizeof(t->request));
 	t->request.start_ns = t->request.last_ns = time_ns;
 	t->request.route = route;
@@ -151,7 +149,6 @@ __noinline int start_request(struct thread *t, struct site *site, u64 id, u64 ti
 		tally(TALLY_REQUEST_TABLE_FULL, 1);
 	else if (admission != ADMIT_ALWAYS)
 		__sync_fetch_and_add(admission == ADMIT_EARLY ? &in_flight[ADMIT_EARLY] : &in_flight[ADMIT_LATE], 1);
-	return 0;
 }
 
 static __always_inline void read_arguments(struct thread *t, struct site *site, struct registers *regs)

@@ -150,7 +150,7 @@ impl Memory {
 /// Its interval is the two steps on either side.
 fn cache(ladder: &[LadderStep]) -> Option<Estimate> {
     let halfway = (ladder.first()?.latency_ns.value + ladder.last()?.latency_ns.value) / 2.0;
-    let below = ladder.iter().rposition(|step| step.latency_ns.value < halfway)?;
+    let below = ladder.iter().position(|step| step.latency_ns.value > halfway)?.checked_sub(1)?;
     let (low, high) = (&ladder[below], ladder.get(below + 1)?);
     let part = (halfway - low.latency_ns.value) / (high.latency_ns.value - low.latency_ns.value);
     let (low, high) = (low.bytes as f64, high.bytes as f64);

@@ -1,7 +1,7 @@
 //! Times this host's memory: latency by size, latency by NUMA node, and bandwidth.
 
 use super::chase::{Chase, LINE, huge_pages};
-use super::clock::now_ns;
+use super::clock::thread_cpu_ns;
 use super::scheduling::{allowed_cpus, bind_to_node, pin_to};
 use super::{Machine, bandwidth, cpuinfo, topology};
 use crate::model::units::bytes;
@@ -32,9 +32,9 @@ fn latencies(cpu: u32, node: Option<u32>, size: u64) -> Result<Vec<f64>> {
         let chase = Chase::over(memory, 1);
         let mut at = chase.follow(0, (2 * size as usize / LINE).min(10 * LOADS));
         let mut time = || {
-            let start = now_ns();
+            let start = thread_cpu_ns();
             at = chase.follow(at, LOADS);
-            (now_ns() - start) as f64 / LOADS as f64
+            (thread_cpu_ns() - start) as f64 / LOADS as f64
         };
         Ok((0..REPEATS).map(|_| time()).collect())
     };

@@ -9,11 +9,13 @@ mod host;
 mod latency;
 mod loss;
 mod memory;
+mod meta;
 mod outside;
 mod recording;
 mod route_rule;
 mod stack;
 pub mod units;
+mod window;
 
 pub use band::Band;
 pub use error::{IDLE_PROXY, UNREADABLE_ROUTES, Unsupported, did_you_mean};
@@ -26,9 +28,9 @@ pub use host::{Conditions, CpuId, Host, L3Domain, MemoryBench, NumaNode, Setting
 pub use latency::{SlowRequest, Unfinished, WorkerWindow};
 pub use loss::Loss;
 pub use memory::{Access, L3Traffic, Source, StallFormula};
+pub use meta::{Budget, Event, EventUse, Merged, Meta};
 pub use outside::{Amount, OutsideFigure};
-pub use recording::{
-    Batch, Budget, Event, EventUse, Indirect, Merged, Meta, Recording, RouteWindow, Sample, Window,
-};
+pub use recording::{Batch, Recording, Sample};
 pub use route_rule::RouteRule;
 pub use stack::{Cut, Frame, FrameKind, Interner, LuaMode, Stack};
+pub use window::{Indirect, RouteWindow, Window};

@@ -99,6 +99,14 @@ impl Ruling {
         let band = if let Some(Within::Band(band)) = rule.band { Some(band) } else { None };
         let named = || metrics.iter().filter(|metric| key(&metric.key.name) == key(&rule.metric));
         let why = match &rule.route {
+            _ if named().next().is_none()
+                && key(&rule.metric).starts_with(LATENCY)
+                && metrics
+                    .iter()
+                    .any(|metric| !metric.key.outside && metric.key.name.starts_with(LATENCY)) =>
+            {
+                "it was not measured on both sides; a run needs ten requests beyond a percentile".into()
+            }
             _ if named().next().is_none() => {
                 let hint = did_you_mean(&rule.metric, metrics.iter().map(|metric| &metric.key.name));
                 let is_typo = hint.starts_with("did") && !rule.metric.starts_with(LATENCY);

@@ -100,9 +100,14 @@ impl Agent<'_> {
             self.args.capture.prepare(Machine::this().describe(self.profiles), purpose, self.profiles)?;
         let (mut writer, mut routes, mut described) = (Writer::create(path, false)?, Vec::new(), None);
         session.start()?;
-        // The next session reads the kernel's symbols again.
+        // The next session reads the kernel's symbols again, and opens its events, for which Debian's kernels ask more.
+        let paranoid = Machine::this()
+            .read("proc/sys/kernel/perf_event_paranoid")
+            .and_then(|level| level.parse::<i32>().ok());
+        let for_next = [Capability::CAP_SYSLOG, Capability::CAP_SYS_ADMIN];
         session.drop_privileges(
-            &[needs_to_write_in(Some(&self.args.dir)), &[Capability::CAP_SYSLOG]].concat(),
+            &[needs_to_write_in(Some(&self.args.dir)), &for_next[..1 + usize::from(paranoid > Some(2))]]
+                .concat(),
         )?;
         session.describe(&mut meta);
         say(&format!("recording {} into {}", meta.program, path.with_extension("").display()));

@@ -6,11 +6,11 @@ use super::output::{progress, try_print, warn};
 use crate::analysis::Live;
 use crate::capture::Session;
 use crate::host::Machine;
-use crate::model::{Batch, Meta, Recording};
+use crate::model::{Batch, Meta, Recording, UNREADABLE_ROUTES, Window};
 use crate::profiles::Profiles;
 use crate::render::top::{self, Choices, Page, Sort};
 use crate::store::Writer;
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use keys::Request;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use std::collections::BTreeSet;
@@ -79,6 +79,10 @@ impl Feed {
     }
 
     fn add(&mut self, batch: Batch) -> Result<()> {
+        ensure!(
+            !self.recent.routes.is_empty() || !batch.windows.iter().any(Window::has_unreadable_routes),
+            UNREADABLE_ROUTES
+        );
         self.session.describe(&mut self.recent.meta);
         self.recent.append(batch).map_err(|why| anyhow!(why))?;
         Live::trim(&mut self.recent);

@@ -93,6 +93,14 @@ pub(super) fn parse(bytes: &[u8], file: &str, label: Option<&str>) -> Result<Vec
         rows.len() * figures.len() <= MOST_FIGURES,
         "it has over {MOST_FIGURES} figures; keep those to compare"
     );
+    let is_summary = |cell: &&String| ["total", "sum", "average", "mean"].contains(&key(cell).as_str());
+    if let Some((row, word)) = rows
+        .last()
+        .filter(|_| long.is_none_or(|long| long.0 != 0))
+        .and_then(|row| Some((row, row.cells.first().filter(is_summary)?)))
+    {
+        bail!("line {} is the `{word}` of the rows above, and would count as a run; remove it", row.line);
+    }
     let mut cells = Vec::new();
     for (row, &at) in rows.iter().flat_map(|row| figures.iter().map(move |at| (row, at))) {
         let cell = &row.cells[at];
@@ -180,6 +188,7 @@ mod tests {
             ("config,iops\nold,1\nnew,1,5\n", "line 3 has more cells"),
             ("config,iops\nold,1\nnew,over 2\n", "line 3: `over 2` under `iops`"),
             ("config,iops,IOPS\nold,1,2\n", "two columns"),
+            ("config,iops\nold,1\nnew,2\nTotal,3\n", "line 4 is the `Total`"),
             ("1,2\n3,4\n", "no header"),
         ] {
             assert!(values(text).is_err_and(|error| error.contains(why)), "{text}: {:?}", values(text));

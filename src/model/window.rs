@@ -1,0 +1,113 @@
+//! What a second of a recording holds. The field names are the file format: add with `#[serde(default)]`, never rename.
+
+use super::{Conditions, Histogram, L3Traffic, Loss, SlowRequest, Unfinished, WorkerWindow};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+
+/// About one second.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Window {
+    /// Since the recording began.
+    pub start_ns: u64,
+    pub duration_ns: u64,
+    /// The time for which requests were admitted, times the share of the workers that were probed.
+    pub probed_ns: u64,
+    /// Spent waiting for the first traffic, and left out of `probed_ns`.
+    #[serde(default)]
+    pub idle_ns: u64,
+    pub probe_hits: u64,
+    pub probe_ns: u64,
+    /// In the sampling program, without the interrupt.
+    pub sampling_ns: u64,
+    /// By the scheduler's count.
+    pub target_cpu_ns: Option<u64>,
+    pub own_cpu_ns: Option<u64>,
+    /// The busy share of all the host's CPUs.
+    pub utilisation: Option<f64>,
+    pub losses: BTreeMap<Loss, u64>,
+    /// By event.
+    pub dropped_samples: BTreeMap<u32, u64>,
+    pub routes: BTreeMap<u32, RouteWindow>,
+    /// By L3 domain.
+    pub l3: BTreeMap<u32, L3Traffic>,
+    #[serde(default)]
+    pub indirect: Option<Indirect>,
+    #[serde(default)]
+    pub slowest: Vec<SlowRequest>,
+    /// By route.
+    #[serde(default)]
+    pub unfinished: BTreeMap<u32, Unfinished>,
+    #[serde(default)]
+    pub workers: Vec<WorkerWindow>,
+    #[serde(default)]
+    pub conditions: Conditions,
+}
+
+impl Window {
+    /// Its utilisation in steps of 5%, from 0 to 19. No level straddles two bands.
+    pub fn load_level(&self) -> Option<u8> {
+        self.utilisation.map(|share| (share * 20.0).clamp(0.0, 19.0) as u8)
+    }
+
+    /// Whether most paths were unreadable, as they are when an offset is wrong. The rest may then be wrong too.
+    pub fn has_unreadable_routes(&self) -> bool {
+        let unreadable = self.losses.get(&Loss::RouteUnreadable).copied().unwrap_or(0);
+        unreadable >= 4
+            && unreadable as f64 > 0.75 * self.routes.values().map(RouteWindow::counted).sum::<f64>()
+    }
+
+    /// The time that the measured requests stand for: the probed time, with its share of any wait for traffic.
+    pub fn measured_ns<'w>(windows: impl Iterator<Item = &'w Window> + Clone) -> f64 {
+        let total = |field: fn(&Window) -> u64| {
+            windows.clone().fold(0.0, |total, window| total + field(window) as f64)
+        };
+        let (all, idle) = (total(|window| window.duration_ns), total(|window| window.idle_ns));
+        total(|window| window.probed_ns) * if all > idle { all / (all - idle) } else { 1.0 }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RouteWindow {
+    pub requests: u64,
+    /// More that started in a burst too short for this route, and were only counted.
+    #[serde(default)]
+    pub untimed: u64,
+    /// The sum over the requests.
+    pub probe_ns: u64,
+    /// The sum over the requests, of the time for which they were ready and did not run.
+    #[serde(default)]
+    pub waiting_ns: Option<u64>,
+    pub wall_ns: Histogram,
+    pub cpu_ns: Histogram,
+    /// By event. A histogram holds only the requests that its counter ran for throughout.
+    pub counters: BTreeMap<u32, Histogram>,
+}
+
+impl RouteWindow {
+    pub fn counted(&self) -> f64 {
+        self.requests as f64 + self.untimed as f64
+    }
+
+    pub fn merge(&mut self, other: &RouteWindow) {
+        let before = if self.requests == 0 { Some(0) } else { self.waiting_ns };
+        self.waiting_ns = before.zip(other.waiting_ns).map(|(all, more)| all.saturating_add(more));
+        self.requests = self.requests.saturating_add(other.requests);
+        self.untimed = self.untimed.saturating_add(other.untimed);
+        self.probe_ns = self.probe_ns.saturating_add(other.probe_ns);
+        self.wall_ns.merge(&other.wall_ns);
+        self.cpu_ns.merge(&other.cpu_ns);
+        for (&event, histogram) in &other.counters {
+            self.counters.entry(event).or_default().merge(histogram);
+        }
+    }
+}
+
+/// Costs that no clock of ours sees: counts, times what one was found to cost.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Indirect {
+    pub interrupts_ns: u64,
+    /// Our program on every context switch of the host.
+    pub switches_ns: u64,
+    /// What attaching and detaching take from the target.
+    pub attaching_ns: u64,
+}
