@@ -32,12 +32,12 @@ pub struct RecordingArgs {
     pub capture: CaptureArgs,
 }
 
-/// Root renames and removes files in another user's folder only by this capability.
+/// Root renames and removes files in another user's folder only by these capabilities.
 pub fn needs_to_write_in(folder: Option<&Path>) -> &'static [Capability] {
     let folder = folder.filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
     // SAFETY: it has no arguments and can't fail.
     let is_ours = folder.metadata().is_ok_and(|found| found.uid() == unsafe { libc::geteuid() });
-    if is_ours { &[] } else { &[Capability::CAP_DAC_OVERRIDE] }
+    if is_ours { &[] } else { &[Capability::CAP_DAC_OVERRIDE, Capability::CAP_FOWNER] }
 }
 
 #[derive(Default)]

@@ -23,6 +23,11 @@ pub struct Writer {
 
 impl Writer {
     pub fn create(path: &Path, force: bool) -> Result<Writer> {
+        Writer::create_own(path, force).inspect(|writer| give_to_sudo_user(&writer.file))
+    }
+
+    /// For a file that this process will link and read again, once it has given up its capabilities.
+    pub fn create_own(path: &Path, force: bool) -> Result<Writer> {
         let shown = path.display();
         let exists = path.symlink_metadata().is_ok();
         ensure!(!exists || path.is_file(), "{shown} is not a regular file; give -o the name of a file");
@@ -38,7 +43,6 @@ impl Writer {
             }
             _ => anyhow!("can't write {shown}: {error}; give -o a path in a folder that you can write to"),
         })?;
-        give_to_sudo_user(&file);
         let compressor = Compressor::new(COMPRESSION_LEVEL)?;
         let mut writer = Writer { compressor, file, path: path.into(), replaces, chunks: 0, kept: false };
         writer.append(&[&MAGIC[..], &VERSION.to_le_bytes()].concat())?;

@@ -74,6 +74,8 @@ fn first_route(screen: &str) -> &str {
 }
 
 fn it_sorts_filters_pauses_saves_and_resizes(desk: &Desk) -> Result<()> {
+    // As under sudo, the folder is not root's.
+    std::os::unix::fs::chown(desk.path(""), Some(54_321), None)?;
     let server = Server::start(Kind::Fl1, 1, Cpus::Any)?;
     let _load = Load::start(&server, &[("/api", 4), ("/ping", 4), ("/wait", 8)], 200)?;
     let terminal = Terminal::open(desk)?;

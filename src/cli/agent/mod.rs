@@ -98,7 +98,7 @@ impl Agent<'_> {
             Purpose { budget: Some(&self.args.budget), duration: Some(self.args.rotate), experiment: false };
         let (mut session, mut meta) =
             self.args.capture.prepare(Machine::this().describe(self.profiles), purpose, self.profiles)?;
-        let (mut writer, mut routes, mut described) = (Writer::create(path, false)?, Vec::new(), None);
+        let (mut writer, mut routes, mut described) = (Writer::create_own(path, false)?, Vec::new(), None);
         session.start()?;
         // The next session reads the kernel's symbols again, and opens its events, for which Debian's kernels ask more.
         let paranoid = Machine::this()

@@ -3,9 +3,11 @@ mod terminal;
 
 use super::capture::{BudgetArgs, CaptureArgs, Purpose, parse_duration};
 use super::output::{progress, try_print, warn};
+use super::recorder::needs_to_write_in;
 use crate::analysis::Live;
 use crate::capture::Session;
 use crate::host::Machine;
+use crate::host::privilege::Capability;
 use crate::model::{Batch, Meta, Recording, UNREADABLE_ROUTES, Window};
 use crate::profiles::Profiles;
 use crate::render::top::{self, Choices, Page, Sort};
@@ -176,7 +178,8 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     let (mut session, mut meta) =
         args.capture.prepare(Machine::this().describe(profiles), purpose, profiles)?;
     session.start()?;
-    session.drop_privileges(&[])?;
+    // `w` saves in the current folder, for whoever typed `sudo`.
+    session.drop_privileges(&[needs_to_write_in(None), &[Capability::CAP_CHOWN]].concat())?;
     session.describe(&mut meta);
     try_print("")?;
     let mut feed = Feed {
