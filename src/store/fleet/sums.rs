@@ -87,9 +87,11 @@ fn spell(event: &Event) -> String {
 /// A row's level, route, name and detail.
 type Key<'r> = (i8, &'r str, &'static str, &'r str);
 
-/// The sum, the weight and the histogram of each row.
+/// Its sum, its weight and its histogram.
+type Row = (f64, f64, Histogram);
+
 #[derive(Default)]
-struct Rows<'r>(BTreeMap<Key<'r>, (f64, f64, Histogram)>);
+struct Rows<'r>(BTreeMap<Key<'r>, Row>);
 
 impl<'r> Rows<'r> {
     fn add(&mut self, key: Key<'r>, value: f64, weight: f64) -> &mut Histogram {
@@ -180,10 +182,7 @@ pub fn of(recording: &Recording) -> Vec<Sum> {
         recording.served().unwrap_or(0.0),
         recording.served().map_or(0.0, |_| 1.0),
     );
-    let row = |((level, route, name, detail), (value, weight, histogram)): (
-        (i8, &str, &str, &str),
-        (f64, f64, Histogram),
-    )| {
+    let row = |((level, route, name, detail), (value, weight, histogram)): (Key, Row)| {
         let (buckets, counts) = histogram.sparse().unzip();
         Sum {
             level,
