@@ -4,7 +4,7 @@ use super::Binary;
 use anyhow::{Context, Result, ensure};
 use object::elf::SectionHeader64;
 use object::read::elf::SectionHeader;
-use object::{Architecture, Endianness, Object, ObjectSection};
+use object::{Architecture, Endianness, Object, ObjectSection, SectionKind};
 
 /// In the order of the kernel's saved registers. Each row has the names of one, widest first.
 const X86_REGISTERS: [&str; 20] = [
@@ -72,7 +72,12 @@ pub fn find(binary: &Binary, wanted: &str) -> Result<Vec<(u64, Vec<Operand>)>> {
             let moved = elf
                 .section_by_name(".stapsdt.base")
                 .map_or(0, |section| section.address().wrapping_sub(base));
-            copies.push((address.wrapping_add(moved), operands));
+            let address = address.wrapping_add(moved);
+            // The note of a function that the linker dropped stays, with an address near 0.
+            let is_code = elf.sections().any(|code| {
+                code.kind() == SectionKind::Text && address.wrapping_sub(code.address()) < code.size()
+            });
+            copies.extend(is_code.then_some((address, operands)));
         }
     }
     Ok(copies)
