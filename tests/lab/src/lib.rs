@@ -4,7 +4,9 @@
 
 mod clickhouse;
 mod data;
+mod debugger;
 mod embedded;
+mod hot;
 mod http;
 mod load;
 mod process;
@@ -14,7 +16,9 @@ mod turns;
 mod workload;
 
 pub use clickhouse::Shard;
+pub use debugger::DebugRegisters;
 pub use embedded::{embedded_clickhouse, has_embedded_clickhouse};
+pub use hot::{Hot, Shape};
 pub use http::{Response, exchange, get, h2load};
 pub use load::{Load, Totals};
 pub use process::{Cpus, Running, is_root, on_path, output};

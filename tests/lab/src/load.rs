@@ -15,6 +15,16 @@ pub struct Load(Vec<(String, Running)>);
 impl Load {
     /// Each route comes with its number of connections.
     pub fn start(server: &Server, routes: &[(&str, u32)], seconds: u64) -> Result<Load> {
+        Load::with_pause(server, routes, seconds, None)
+    }
+
+    /// With a pause, in milliseconds, each connection waits that long before its next request.
+    pub fn with_pause(
+        server: &Server,
+        routes: &[(&str, u32)],
+        seconds: u64,
+        pause: Option<u32>,
+    ) -> Result<Load> {
         let start = |&(route, connections): &(&str, u32)| {
             let mut wrk = Command::new("wrk");
             wrk.args([
@@ -27,6 +37,7 @@ impl Load {
             ]);
             wrk.arg(repository().join("tests/lab/load.lua"));
             wrk.args([format!("http://{}{route}", server.address), data::ZONES.to_string()]);
+            wrk.args(pause.map(|ms| ms.to_string()));
             Ok((route.to_owned(), Running::start(wrk.stdout(Stdio::piped()), Cpus::First, libc::SIGKILL)?))
         };
         Ok(Load(routes.iter().map(start).collect::<Result<_>>()?))

@@ -92,6 +92,16 @@ impl Running {
         std::iter::once(pid).chain(pids.filter(is_child)).collect()
     }
 
+    /// Those of the whole family.
+    pub fn threads(&self) -> Vec<u32> {
+        let tasks = |pid| std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+        self.family()
+            .into_iter()
+            .flat_map(tasks)
+            .filter_map(|task| task.file_name().to_str()?.parse().ok())
+            .collect()
+    }
+
     /// The scheduler's account of the family's CPU time.
     pub fn cpu_ns(&self) -> u64 {
         let of = |pid: u32| {

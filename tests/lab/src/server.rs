@@ -83,6 +83,7 @@ impl Setup {
             Kind::Fl1 | Kind::Fl1Interpreted => {
                 fs::write(dir.path().join("proxy.lua"), include_str!("../fl1/proxy.lua"))?;
                 fs::write(dir.path().join("planted.lua"), include_str!("../fl1/planted.lua"))?;
+                fs::write(dir.path().join("hot.lua"), include_str!("../fl1/hot.lua"))?;
                 let http = fill(include_str!("../fl1/http.conf"))
                     .replace("@REGRESSION@", &self.regression.to_string());
                 self.nginx(

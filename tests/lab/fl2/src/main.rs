@@ -2,6 +2,7 @@
 //!
 //! Usage: `fl2 LISTEN ORIGIN THREADS DATA_DIR [TLS_LISTEN]`
 
+mod hot;
 mod marks;
 mod planted;
 mod rules;
@@ -59,7 +60,14 @@ impl ProxyHttp for Proxy {
             // Its task unwinds through any probed frame, without the message that `panic!` would print.
             "/throws" => std::panic::resume_unwind(Box::new(())),
             "/split" => return reply(session, 200, format!("{}\n", planted::split().await).into()).await,
+            "/hot" | "/tenants" => {
+                hot::serve(path == "/tenants");
+                return reply(session, 200, Bytes::from_static(b"hot\n")).await;
+            }
             _ => {}
+        }
+        if let Some(bytes) = path.strip_prefix("/plant/").and_then(hot::plant) {
+            return reply(session, 200, format!("{bytes}\n").into()).await;
         }
         let host = request.uri.host().unwrap_or(header("host"));
         let Some(zone) = self.config.zones.get(host) else {
