@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 /* One object, because the sampler and the request probes share each thread's state. */
 #include "sampling.h"
+#include "watch.h"
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";
 
@@ -23,3 +24,4 @@ EXPORT(struct, woke_record);
 EXPORT(struct, span_record);
 EXPORT(struct, process_record);
 EXPORT(struct, request_record);
+EXPORT(struct, touch_record);

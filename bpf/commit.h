@@ -3,12 +3,10 @@
 #pragma once
 
 #include "histograms.h"
-#include "survey.h"
 #include "threads.h"
 
 u32 admitting; /* enum admission */
 u32 in_flight[ADMIT_ALWAYS];
-u32 surveying;
 /* The meter that counts lines fetched from beyond L3, or 0. */
 u32 fill_meter;
 /* The longest times of each route in this window. User space empties it. */
@@ -120,8 +118,6 @@ __noinline int send_request(struct thread *t)
 	if (meter && !(t->request.cost.unknown >> meter & 1))
 		record.fills = t->request.cost.value[meter];
 	emit_or_tally(&record, sizeof(record), false);
-	if (READ_ONCE(surveying) && !READ_ONCE(evicting))
-		survey_request_ended();
 	return 0;
 }
 

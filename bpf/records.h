@@ -11,8 +11,8 @@
 #define MAX_FRAMES 512
 #define MAX_RANGES 256
 #define MAX_RULES 65536
-#define SURVEY_BATCHES 8
-#define SURVEY_LINES 256
+#define SURVEY_PASSES 5
+#define SURVEY_LINES 2048
 #define MAX_CPUS 4096
 #define MAX_ROUTES 1025
 #define SLOWEST_KEPT 3
@@ -154,6 +154,7 @@ enum record_kind {
 	RECORD_RAN,
 	RECORD_WOKE,
 	RECORD_SLOW,
+	RECORD_TOUCH,
 	RECORD_DRAINED, /* only a kind: the last request of one admission has ended */
 };
 
@@ -329,15 +330,26 @@ struct slow_record {
 	u64 values[MAX_METERS];
 };
 
-struct survey_batch {
-	u64 time_ns; /* 0 until it has run */
-	u64 addresses[SURVEY_LINES]; /* 0 where unused */
-	s32 wait_ns[SURVEY_LINES]; /* over that of a hit in L1 */
+/* A watchpoint has fired. */
+struct touch_record {
+	u32 kind;
+	u32 tid;
+	u64 address;
+	u64 running_ns; /* the thread's CPU time since the watchpoint was set */
+	u64 handler_ns; /* what our own program then added to that */
+	u64 sample_ns; /* the time of the sample that has its stack, or 0 */
 };
 
-/* Batch b runs as request 3^b after the eviction ends. */
+/* Some lines of one process, each of which is read once in every pass. */
 struct survey {
-	u64 requests;
-	u8 cpus[MAX_CPUS / 8]; /* a bit for each that was evicted */
-	struct survey_batch batches[SURVEY_BATCHES];
+	u64 reads; /* so far */
+	u64 addresses[SURVEY_LINES];
+	u8 cached[SURVEY_LINES]; /* a bit for each pass that found the line in cache */
+};
+
+/* Lines of code, by the number of timer ticks that have landed in each. */
+struct code_lines {
+	u32 at_least_once;
+	u32 at_least_twice;
+	u32 at_least_thrice;
 };

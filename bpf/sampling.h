@@ -105,11 +105,11 @@ static __always_inline u64 library_at(struct task_struct *task, u64 ip)
 	return inode;
 }
 
-SEC("perf_event")
-int cl_sample(struct bpf_perf_event_data *ctx)
+/* Returns the sample's time, or 0 if the current task gave none. */
+static __always_inline u64 send_sample(struct bpf_perf_event_data *ctx, u32 event, bool with_memory_fields)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
-	u32 zero = 0, pid = process_id(task), event = bpf_get_attach_cookie(ctx), kernel_tid = task->pid;
+	u32 zero = 0, pid = process_id(task), kernel_tid = task->pid;
 	struct process *process = bpf_map_lookup_elem(&cl_targets, &pid);
 	struct walk *w = bpf_map_lookup_elem(&cl_scratch, &zero);
 	struct sample_head *head;
@@ -123,7 +123,9 @@ int cl_sample(struct bpf_perf_event_data *ctx)
 	if (!process || !w)
 		return 0;
 	head = &w->sample.head;
-	if (!read_memory_fields(ctx, &head->memory))
+	if (!with_memory_fields)
+		__builtin_memset(&head->memory, 0, sizeof(head->memory));
+	else if (!read_memory_fields(ctx, &head->memory))
 		return 0;
 	head->kind = RECORD_SAMPLE;
 	head->event = event;
@@ -165,6 +167,13 @@ int cl_sample(struct bpf_perf_event_data *ctx)
 	    !emit(&w->sample, __builtin_offsetof(struct sample_record, frames) + used * 8, remapped))
 		tally(TALLY_SAMPLES_DROPPED + head->event, 1);
 	tally(TALLY_SAMPLING_NS, bpf_ktime_get_ns() - head->time_ns);
+	return head->time_ns;
+}
+
+SEC("perf_event")
+int cl_sample(struct bpf_perf_event_data *ctx)
+{
+	send_sample(ctx, bpf_get_attach_cookie(ctx), true);
 	return 0;
 }
 

@@ -1,62 +1,115 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* Finds how much of the target's memory is back in cache after an eviction, by timing reads of a few of its lines. */
+/*
+ * Guesses which of a target's lines are in use, so that few watchpoints are wasted on cold memory.
+ *
+ * A timer tick that lands in the target times reads of a few of its lines, on its own CPU. A quick read came from a
+ * cache. The same tick notes the line of code that it interrupted, because a watchpoint sees no instruction fetch.
+ */
 #pragma once
 
 #include "common.h"
 
-#define UNREADABLE_NS 1000000
 #define HALF_PAGE 2048
+#define LINE_SHIFT 6
+#define READS_PER_TICK 16
+
+/* A read that waits for less than this came from a cache. */
+u32 cache_hit_ns;
+/* The one process whose lines of code are counted. Others may have the same code at other addresses. */
+u32 code_pid;
+/* For user code and then for the kernel's. */
+struct code_lines code_lines[2];
 
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
 	__uint(max_entries, 1);
 	__type(key, u32);
 	__type(value, struct survey);
-} cl_survey SEC(".maps");
+} cl_surveys SEC(".maps");
+
+/* The index in `cl_surveys` of each process that has a survey under way. */
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(max_entries, 1);
+	__type(key, u32);
+	__type(value, u32);
+} cl_surveyed SEC(".maps");
+
+/* The ticks that have landed in each line of code. */
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(max_entries, 1);
+	__type(key, u64);
+	__type(value, u32);
+} cl_code SEC(".maps");
 
 /* The byte that is read is thrown away. */
-__noinline int time_line(u64 address)
+__noinline int is_cached(u64 address)
 {
 	u64 before, between;
+	s64 wait_ns;
 	u8 byte;
 
-	/* Loads the page's translation, from too far away for a prefetcher to bring the line too. */
+	/* This loads the page's translation, from too far away for a prefetcher to bring the line too. */
 	if (bpf_probe_read_user(&byte, 1, (void *)(address ^ HALF_PAGE)))
-		return UNREADABLE_NS;
+		return false;
+	bpf_ktime_get_ns();
 	before = bpf_ktime_get_ns();
 	bpf_probe_read_user(&byte, 1, (void *)address);
 	between = bpf_ktime_get_ns();
 	bpf_probe_read_user(&byte, 1, (void *)address);
-	return (between - before) - (bpf_ktime_get_ns() - between);
+	wait_ns = (between - before) - (bpf_ktime_get_ns() - between);
+	return wait_ns < (s64)READ_ONCE(cache_hit_ns);
 }
 
-__noinline int survey_batch(u32 index)
+__noinline int survey_next_line(u32 slot)
 {
-	u32 zero = 0;
-	struct survey *survey = bpf_map_lookup_elem(&cl_survey, &zero);
-	struct survey_batch *batch;
+	struct survey *survey = bpf_map_lookup_elem(&cl_surveys, &slot);
+	u64 read, line;
 
-	if (!survey || index >= SURVEY_BATCHES)
+	if (!survey || READ_ONCE(survey->reads) >= SURVEY_PASSES * SURVEY_LINES)
 		return 0;
-	batch = &survey->batches[index];
-	batch->time_ns = bpf_ktime_get_ns();
-	for (u32 i = 0; i < SURVEY_LINES && batch->addresses[i]; i++)
-		batch->wait_ns[i] = time_line(batch->addresses[i]);
+	read = __sync_fetch_and_add(&survey->reads, 1);
+	line = read % SURVEY_LINES;
+	if (read < SURVEY_PASSES * SURVEY_LINES && is_cached(survey->addresses[line]))
+		survey->cached[line] |= 1 << read / SURVEY_LINES;
 	return 0;
 }
 
-/* Called as each request ends, on the target's own thread. */
-__noinline int survey_request_ended(void)
+static __always_inline void count_code_line(u64 ip)
 {
-	u32 zero = 0, cpu = bpf_get_smp_processor_id() % MAX_CPUS;
-	struct survey *survey = bpf_map_lookup_elem(&cl_survey, &zero);
-	u64 seen, due = 1;
+	struct code_lines *lines = ip >> 63 ? &code_lines[1] : &code_lines[0];
+	u64 line = ip >> LINE_SHIFT;
+	u32 one = 1, *ticks = bpf_map_lookup_elem(&cl_code, &line), before;
 
-	if (!survey || !(survey->cpus[cpu / 8] >> cpu % 8 & 1))
+	if (!ticks) {
+		if (!bpf_map_update_elem(&cl_code, &line, &one, BPF_NOEXIST))
+			__sync_fetch_and_add(&lines->at_least_once, 1);
+		return;
+	}
+	before = __sync_fetch_and_add(ticks, 1);
+	if (before == 1)
+		__sync_fetch_and_add(&lines->at_least_twice, 1);
+	else if (before == 2)
+		__sync_fetch_and_add(&lines->at_least_thrice, 1);
+}
+
+SEC("perf_event")
+int cl_survey(struct bpf_perf_event_data *ctx)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	u32 pid = process_id(task), *slot = bpf_map_lookup_elem(&cl_surveyed, &pid);
+	u64 start_ns;
+
+	if (task->pid)
+		tally(TALLY_INTERRUPTS, 1);
+	if (!slot)
 		return 0;
-	seen = __sync_fetch_and_add(&survey->requests, 1) + 1;
-	for (u32 i = 0; i < SURVEY_BATCHES; i++, due *= 3)
-		if (seen == due)
-			return survey_batch(i);
+	start_ns = bpf_ktime_get_ns();
+	if (pid == READ_ONCE(code_pid))
+		count_code_line(ctx->regs.ip);
+	for (u32 i = 0; i < READS_PER_TICK; i++)
+		survey_next_line(*slot);
+	tally(TALLY_SAMPLING_NS, bpf_ktime_get_ns() - start_ns);
 	return 0;
 }

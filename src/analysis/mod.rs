@@ -16,7 +16,7 @@ mod report;
 mod statistics;
 mod workers;
 
-pub use cache::{Basis, Finding, GenerationCost, Sensitivity};
+pub use cache::{Basis, Finding, GenerationCost, MissCostSource, Sensitivity, WatchProgress, WatchSummary};
 pub use costs::{Distribution, RouteCost};
 pub use coverage::CpuAccount;
 pub use coverage::EventStatus;

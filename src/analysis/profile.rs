@@ -1,6 +1,6 @@
 //! One event's samples, added up by stack.
 
-use super::cache::gains::{Gains, leaf};
+use super::cache::dependent_samples;
 use crate::model::{Cut, Event, EventUse, Frame, Recording, Sample, did_you_mean};
 use anyhow::{Result, bail, ensure};
 use std::collections::BTreeMap;
@@ -83,7 +83,7 @@ impl<'r> Profile<'r> {
         );
         let mut traces = Vec::new();
         let gains = (event.usage == EventUse::Experiment)
-            .then(|| Gains::of(recordings, |r, sample| filter.admits(r, sample)));
+            .then(|| dependent_samples(recordings, |r, sample| filter.admits(r, sample)));
         for &recording in recordings {
             let wanted = |sample: &&Sample| {
                 recording.meta.events[sample.event as usize].name == event.name
@@ -102,14 +102,10 @@ impl<'r> Profile<'r> {
                     recording.samples.iter().filter(wanted).map(|sample| (sample, weight(sample))),
                 ),
                 Some(gains) => {
-                    let own = gains.starved.iter().filter(|(owner, _)| std::ptr::eq(*owner, recording));
-                    let gained = |sample: &Sample| {
-                        leaf(recording, sample).map_or(0.0, |leaf| gains.gained_share(leaf))
-                            * sample.period as f64
-                    };
+                    let own = gains.iter().filter(|gain| std::ptr::eq(gain.recording, recording));
                     by_stack(
                         recording,
-                        own.map(|&(_, sample)| (sample, gained(sample) as u64)).filter(|entry| entry.1 > 0),
+                        own.map(|gain| (gain.sample, gain.ns as u64)).filter(|entry| entry.1 > 0),
                     )
                 }
             });

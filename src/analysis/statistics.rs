@@ -64,6 +64,25 @@ pub fn interval(value: f64, resampled: impl Iterator<Item = f64> + Clone) -> Est
     Estimate::new(value, end(0.025), end(0.975))
 }
 
+/// Weighted isotonic regression by pooling adjacent violators. Each item is a value and its weight.
+pub fn isotonic_decreasing(values: impl IntoIterator<Item = (f64, f64)>) -> Vec<f64> {
+    let mut pools: Vec<(f64, f64, usize)> = Vec::new();
+    for (mut mean, mut weight) in values {
+        let mut count = 1;
+        while let Some((before, its_weight, its_count)) = pools.pop_if(|last| last.0 < mean) {
+            mean = (mean * weight + before * its_weight) / (weight + its_weight);
+            (weight, count) = (weight + its_weight, count + its_count);
+        }
+        pools.push((mean, weight, count));
+    }
+    pools.into_iter().flat_map(|(mean, _, count)| std::iter::repeat_n(mean, count)).collect()
+}
+
+/// By the Box-Muller transform.
+pub fn standard_normal(random: &mut fastrand::Rng) -> f64 {
+    (-2.0 * (1.0 - random.f64()).ln()).sqrt() * (std::f64::consts::TAU * random.f64()).cos()
+}
+
 /// A quotient that is absent where it would be infinite.
 pub fn ratio(above: f64, below: f64) -> Option<f64> {
     (below > 0.0).then(|| above / below)

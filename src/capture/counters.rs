@@ -3,7 +3,7 @@
 use super::perf::{self, Attr, PerfEvent, Reading};
 use super::plan::Plan;
 use super::programs::{Programs, Shape};
-use crate::model::{Event, Unsupported};
+use crate::model::{Event, EventUse, Unsupported};
 use anyhow::Result;
 use libbpf_rs::{MapCore, MapFlags};
 use std::io;
@@ -38,6 +38,9 @@ pub fn shape(plan: &Plan, routes: u32, unwind_rows: u32) -> Shape {
             .iter()
             .map(|sampler| sampler.event)
             .find(|&event| plan.events[event as usize].name == Event::OFF_CPU),
+        experiment_event: (0..)
+            .zip(&plan.events)
+            .find_map(|(index, event)| (event.usage == EventUse::Experiment).then_some(index)),
     }
 }
 

@@ -25,7 +25,9 @@ mod trial;
 mod uprobes;
 mod workers;
 
-pub use experiment::{Allocations, Evictions, Experimenter, Resctrl, journal};
+pub use experiment::{
+    Allocations, Disturbance, Evictions, Experimenter, Resctrl, Watcher, check_watchpoints, journal,
+};
 pub use plan::{Rate, Wanted};
 pub use session::{Options, Session};
 pub use trial::{Trial, check_host, trial};

@@ -4,7 +4,7 @@ use crate::host::event_spec::Encoding;
 use perf_event_open_sys::bindings as sys;
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, RawFd};
 
 pub use sys::perf_event_attr as Attr;
 
@@ -44,6 +44,11 @@ impl PerfEvent {
         PerfEvent::open_for(attr, 0, -1, None)
     }
 
+    /// An event that follows one thread from CPU to CPU. Thread 0 is the caller.
+    pub fn on_thread(attr: Attr, tid: u32, leader: Option<&PerfEvent>) -> io::Result<PerfEvent> {
+        PerfEvent::open_for(attr, tid as i32, -1, leader)
+    }
+
     fn open_for(mut attr: Attr, thread: i32, cpu: i32, leader: Option<&PerfEvent>) -> io::Result<PerfEvent> {
         let (group, flags) = (leader.map_or(-1, PerfEvent::fd), sys::PERF_FLAG_FD_CLOEXEC.into());
         // SAFETY: `attr` is whole and states its size. A result of 0 or more is a descriptor that nothing else owns.
@@ -66,6 +71,18 @@ impl PerfEvent {
         unsafe { if enabled { ENABLE(self.fd(), 0) } else { DISABLE(self.fd(), 0) } };
     }
 
+    /// Runs a BPF program at each overflow, for as long as the event is open.
+    pub fn set_program(&self, program: BorrowedFd) -> io::Result<()> {
+        // SAFETY: the request takes a descriptor and no pointer.
+        checked(unsafe { perf_event_open_sys::ioctls::SET_BPF(self.fd(), program.as_raw_fd() as u32) })
+    }
+
+    /// Enables the event until its next overflow, at which the kernel disables it.
+    pub fn enable_once(&self) -> io::Result<()> {
+        // SAFETY: the request takes a count and no pointer.
+        checked(unsafe { perf_event_open_sys::ioctls::REFRESH(self.fd(), 1) })
+    }
+
     /// For a hardware event that was opened with a frequency, this is the new frequency.
     pub fn set_period(&self, period: u64) {
         // SAFETY: the kernel reads one 64-bit value from the pointer.
@@ -78,6 +95,10 @@ impl PerfEvent {
         (&self.0).read_exact(bytemuck::cast_slice_mut(&mut words)).ok()?;
         Some(Reading { value: words[0], enabled_ns: words[1], running_ns: words[2] })
     }
+}
+
+fn checked(result: i32) -> io::Result<()> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
 pub fn explain(error: &io::Error) -> String {

@@ -19,6 +19,11 @@ pub use skeleton::types;
 /// As in `bpf/unwind.h`.
 const MEMO_BITS: u32 = 12;
 
+/// The most threads that an experiment watches at once, which is more than Gen 13 runs.
+pub const MOST_WATCHED_THREADS: u32 = 512;
+/// 4 MiB of code, which is many times what a proxy runs for a request.
+const MOST_CODE_LINES: u32 = 1 << 16;
+
 static LOG: Mutex<String> = Mutex::new(String::new());
 
 /// What is fixed when the programs load.
@@ -31,6 +36,8 @@ pub struct Shape {
     pub routes: u32,
     pub unwind_rows: u32,
     pub off_cpu_event: Option<u32>,
+    /// The watchpoints' programs are loaded only with this.
+    pub experiment_event: Option<u32>,
 }
 
 pub struct Programs {
@@ -85,6 +92,7 @@ impl Programs {
         constants.meter_count = shape.meters;
         constants.rotating_meters = shape.rotating_meters;
         constants.off_cpu_event = shape.off_cpu_event.unwrap_or(u32::MAX);
+        constants.experiment_event = shape.experiment_event.unwrap_or(0);
         constants.route_cap = shape.routes;
         constants.cpu_count = cpus;
         constants.shard_count = shards;
@@ -100,6 +108,14 @@ impl Programs {
         open.maps.cl_memos.set_max_entries(cpus << MEMO_BITS)?;
         open.maps.cl_asleep.set_max_entries(if shape.off_cpu_event.is_some() { 1 << 16 } else { 1 })?;
         open.progs.cl_woke.set_autoload(shape.off_cpu_event.is_some());
+        let watches = shape.experiment_event.is_some();
+        let if_watching = |entries| if watches { entries } else { 1 };
+        open.maps.cl_surveys.set_max_entries(if_watching(MOST_WATCHED_THREADS))?;
+        open.maps.cl_surveyed.set_max_entries(if_watching(MOST_WATCHED_THREADS))?;
+        open.maps.cl_touched.set_max_entries(if_watching(8 * MOST_WATCHED_THREADS))?;
+        open.maps.cl_code.set_max_entries(if_watching(MOST_CODE_LINES))?;
+        open.progs.cl_survey.set_autoload(watches);
+        open.progs.cl_touch.set_autoload(watches);
         open.progs.cl_site_multi.set_autoload(multi_attach);
         open.progs.cl_site.set_autoload(!multi_attach);
 
@@ -124,7 +140,8 @@ impl Programs {
         watched_pid,
         evicting,
         admitting,
-        surveying,
+        cache_hit_ns,
+        code_pid,
         fill_meter,
         nginx_site,
         by_status,
@@ -134,6 +151,12 @@ impl Programs {
     );
 
     arrays!(untimed_routes: AtomicU32, in_flight: AtomicU32, cpu_domains: AtomicU32, slowest: AtomicU64);
+
+    /// For user code, and then for the kernel's.
+    pub fn code_lines(&self) -> [types::code_lines; 2] {
+        // SAFETY: the skeleton keeps `.bss` mapped, and any bits are valid counts.
+        unsafe { (&raw const (*self.globals).code_lines).read_volatile() }
+    }
 
     /// Before any probe is attached.
     pub fn set_route_rules(&mut self, rules: &[types::route_rule]) {

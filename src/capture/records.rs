@@ -45,6 +45,7 @@ plain!(
     request_key,
     site,
     survey,
+    touch_record,
     slow_record,
     request,
     worker,
@@ -81,6 +82,7 @@ pub enum Record {
     Request(types::request_record),
     Slow(Box<types::slow_record>),
     Ran { cpu: u32, time_ns: u64 },
+    Touch(types::touch_record),
 }
 
 pub(super) fn parse(bytes: &[u8]) -> Option<Record> {
@@ -103,6 +105,7 @@ pub(super) fn parse(bytes: &[u8]) -> Option<Record> {
         Kind::RECORD_REQUEST => Record::Request(request()),
         Kind::RECORD_SLOW => Record::Slow(Box::new(Plain::from_bytes(bytes))),
         Kind::RECORD_RAN => Record::Ran { cpu: request().cpu, time_ns: request().end_ns },
+        Kind::RECORD_TOUCH => Record::Touch(Plain::from_bytes(bytes)),
         _ => return None,
     })
 }

@@ -92,6 +92,11 @@ pub struct BudgetArgs {
     budget: Option<Limit>,
 }
 
+impl BudgetArgs {
+    /// For a watch: the usual budget, all of it for the request probes.
+    pub const FOR_PROBES: BudgetArgs = BudgetArgs { budget: None };
+}
+
 /// What a command adds to the flags.
 #[derive(Default)]
 pub struct Purpose<'a> {
@@ -121,7 +126,10 @@ impl CaptureArgs {
             experiment: purpose.experiment,
         };
         let budget = purpose.budget.and_then(|args| match args.budget {
-            None => Some(Budget { share: USUAL_BUDGET, covers_sampling: !wanted.chooses_sampling() }),
+            None => {
+                let covers_sampling = !wanted.chooses_sampling() && !purpose.experiment;
+                Some(Budget { share: USUAL_BUDGET, covers_sampling })
+            }
             Some(Limit::Share(share)) => Some(Budget { share, covers_sampling: true }),
             Some(Limit::Off) => None,
         });

@@ -139,6 +139,11 @@ fn diagnose(profiles: &Profiles) -> Result<Diagnosis> {
     checks.push(probes(&trial));
     checks.extend(trial.events.iter().map(event));
     checks.push(Check::of(
+        "sensitivity by watchpoints",
+        capture::check_watchpoints([]),
+        "four debug registers are free, and fire",
+    ));
+    checks.push(Check::of(
         "sensitivity by eviction",
         scheduling::check_realtime(),
         "real-time priority is allowed",

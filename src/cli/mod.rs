@@ -18,6 +18,7 @@ mod restore;
 mod schemas;
 mod self_test;
 mod sensitivity;
+mod steersman;
 mod target;
 mod top;
 

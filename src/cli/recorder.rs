@@ -2,7 +2,8 @@
 
 use super::capture::{CaptureArgs, Purpose};
 use super::output::{progress, say, warn};
-use crate::capture::{Experimenter, Session};
+use super::steersman::Steersman;
+use crate::capture::Session;
 use crate::host::privilege::Capability;
 use crate::model::units::{figure, nanoseconds};
 use crate::model::{Batch, Host, IDLE_PROXY, Meta, UNREADABLE_ROUTES, Window};
@@ -47,9 +48,9 @@ struct Totals {
     cpu_ns: u64,
 }
 
-pub struct Recorder {
+pub struct Recorder<'p> {
     session: Session,
-    experimenter: Option<Box<dyn Experimenter>>,
+    experiment: Option<Steersman<'p>>,
     meta: Meta,
     writer: Writer,
     path: PathBuf,
@@ -60,14 +61,14 @@ pub struct Recorder {
     toggle: Arc<AtomicBool>,
 }
 
-impl Recorder {
+impl<'p> Recorder<'p> {
     pub fn prepare(
         args: &RecordingArgs,
         host: Host,
         purpose: Purpose,
-        experimenter: Option<Box<dyn Experimenter>>,
+        experiment: Option<Steersman<'p>>,
         profiles: &Profiles,
-    ) -> Result<Recorder> {
+    ) -> Result<Recorder<'p>> {
         let (stop, toggle, duration) = (Arc::default(), Arc::default(), purpose.duration);
         for (signal, flag) in [(SIGINT, &stop), (SIGTERM, &stop), (SIGHUP, &stop), (SIGUSR1, &toggle)] {
             signal_hook::flag::register(signal, Arc::clone(flag))?;
@@ -77,7 +78,7 @@ impl Recorder {
         let (totals, warned) = Default::default();
         Ok(Recorder {
             session,
-            experimenter,
+            experiment,
             meta,
             writer,
             path: args.output.clone(),
@@ -94,7 +95,7 @@ impl Recorder {
         let duration = self.duration;
         self.session.start()?;
         // An experiment goes on changing the target's scheduling and allocation.
-        if self.experimenter.is_none() {
+        if self.experiment.is_none() {
             self.session.drop_privileges(needs_to_write_in(self.path.parent()))?;
         }
         self.write(Batch::default())?;
@@ -124,35 +125,39 @@ impl Recorder {
             }
             if self.session.window_left().is_zero() {
                 let batch = self.session.close_window();
-                let Batch { rounds, observations, .. } = std::mem::take(&mut found);
-                self.write(Batch { rounds, observations, ..batch })?;
+                self.write(batch.with_findings(std::mem::take(&mut found)))?;
                 self.warn_of_gaps();
                 // A command shares the terminal.
                 if self.session.command.is_none() {
                     let Totals { requests, samples, .. } = self.totals;
                     let of = duration.map_or(String::new(), |time| format!(" of {}", time.as_secs()));
-                    progress(&format!(
-                        "{}{of} s: {requests} requests and {samples} samples",
-                        self.session.elapsed_ns() / 1_000_000_000
-                    ));
+                    let so_far = self.experiment.as_ref().and_then(Steersman::progress);
+                    let so_far = so_far.unwrap_or(format!("{requests} requests and {samples} samples"));
+                    progress(&format!("{}{of} s: {so_far}", self.session.elapsed_ns() / 1_000_000_000));
                 }
             }
-            let Some(experimenter) = &mut self.experimenter else {
+            let Some(experiment) = &mut self.experiment else {
                 self.session.wait(
                     Duration::from_nanos(end_ns.saturating_sub(self.session.elapsed_ns()))
                         .min(self.session.window_left()),
                 );
                 continue;
             };
-            experimenter.step(&mut self.session, &mut found)?;
-            if experimenter.describe().latency.passed_limit() {
+            if experiment.experimenter.has_enough() {
+                break;
+            }
+            experiment.experimenter.step(&mut self.session, &mut found)?;
+            if experiment.experimenter.describe().latency.passed_limit() {
                 warn("latency passed --max-latency, so the experiment stops here");
                 break;
             }
         }
-        let put_back = self.experimenter.as_mut().map_or(Ok(()), |experimenter| experimenter.finish());
+        let put_back = self
+            .experiment
+            .as_mut()
+            .map_or(Ok(()), |experiment| experiment.experimenter.finish(&mut self.session, &mut found));
         let (elapsed_ns, batch) = (self.session.elapsed_ns() as f64, self.session.finish());
-        self.write(Batch { rounds: found.rounds, observations: found.observations, ..batch })?;
+        self.write(batch.with_findings(found))?;
         put_back?;
         self.conclude(elapsed_ns)
     }
@@ -164,9 +169,10 @@ impl Recorder {
         );
         let before = self.meta.clone();
         self.session.describe(&mut self.meta);
-        self.meta.experiment = self.experimenter.as_ref().map(|experimenter| experimenter.describe());
+        self.meta.experiment = self.experiment.as_ref().map(|experiment| experiment.experimenter.describe());
         batch.meta = (self.meta != before).then(|| self.meta.clone());
         self.writer.write(&batch)?;
+        self.experiment.iter_mut().for_each(|experiment| experiment.review(&batch));
         self.totals.samples += batch.samples.len();
         for window in &batch.windows {
             self.totals.requests += window.routes.values().map(|route| route.requests).sum::<u64>();

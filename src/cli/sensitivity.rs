@@ -1,11 +1,14 @@
-use super::capture::{Purpose, parse_duration};
+use super::capture::{BudgetArgs, Purpose, parse_duration};
 use super::output::{print, say, warn};
 use super::recorder::{Recorder, RecordingArgs};
+use super::steersman::Steersman;
 use crate::analysis::Report;
-use crate::capture::{Allocations, Evictions, Experimenter, Resctrl, journal};
+use crate::capture::{
+    Allocations, Disturbance, Evictions, Experimenter, Resctrl, Watcher, check_watchpoints, journal,
+};
 use crate::host::Machine;
-use crate::model::units::{bytes, parse_size};
-use crate::model::{Host, Unsupported};
+use crate::model::units::{bytes, parse_size, percent};
+use crate::model::{self, Host, Unsupported};
 use crate::profiles::Profiles;
 use crate::{render, store};
 use anyhow::{Result, ensure};
@@ -15,26 +18,32 @@ use std::time::Duration;
 
 const EXAMPLES: &str = "Examples:
   cachelens sensitivity --name nginx -o nginx-cache.clens
+  cachelens sensitivity --name nginx --method watch -d 60s -o nginx-cache.clens
   cachelens sensitivity -p 1234 -d 10s --max-latency 100ms --yes -o proxy-cache.clens";
+
+/// The most of a run for which `auto` pauses the target.
+const AUTO_PAUSE_SHARE: f64 = 0.01;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Method {
-    /// resctrl where it is mounted, or else evict
+    /// Watch, and time a miss in the gentlest way: by stall counts, by resctrl, or by a few evictions
     Auto,
-    /// Limit the target's ways of L3
+    /// Watch sampled lines with the debug registers. It pauses nothing, and its costs have wider intervals
+    Watch,
+    /// Watch, and time a miss by limiting the target's ways of L3
     Resctrl,
-    /// Empty the caches from the target's own CPUs, and watch it recover
+    /// Watch, and time a miss by emptying the caches from the target's own CPUs many times
     Evict,
 }
 
-/// Record while taking cache away, to learn how much of a request's cost depends on it. This disturbs the target
+/// Measure the target's miss curve, and project its cost onto each host generation. Only `--method watch` disturbs nothing
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// How long to run
+    /// The longest to run. It ends sooner once the answer is precise
     #[arg(short, long, default_value = "20s", value_parser = parse_duration)]
     duration: Duration,
-    /// How to take cache away
+    /// How to measure
     #[arg(long, value_enum, default_value = "auto", ignore_case = true)]
     method: Method,
     /// Stop if a pause, or the p99 time that requests spend running or waiting to run, is longer than this
@@ -64,14 +73,18 @@ fn parse_sweep(text: &str) -> Result<u64, String> {
         .ok_or("give a size from 4 KiB to 4 GiB, like 128MiB".into())
 }
 
-fn by_eviction(args: &Args, host: &Host) -> Result<Box<dyn Experimenter>> {
+/// `pause_share` limits it to a few evictions.
+fn by_eviction(args: &Args, host: &Host, pause_share: Option<f64>) -> Result<Box<dyn Disturbance>> {
     let sweep_bytes = args.sweep.unwrap_or(Evictions::sweep_bytes(host));
     say(&format!(
-        "For {}, this pauses the target's busiest process for some milliseconds up to 20 times a second, and\n\
+        "For up to {}, this pauses the target's busiest process for some milliseconds {}, and\n\
          empties its caches by reading {} at real-time priority on its CPUs in {}. Requests there wait\n\
-         for each pause and then run slower, as does everything else on those CPUs. It also clears the marks on the\n\
-         process's pages, so under memory pressure they are reclaimed sooner.",
+         for each pause and then run slower, as does everything else on those CPUs.",
         humantime::format_duration(args.duration),
+        pause_share.map_or("up to 20 times a second".into(), |share| format!(
+            "at a time, {} of the run at most",
+            percent(share)
+        )),
         bytes(sweep_bytes as f64),
         if args.all_domains { "every L3 domain" } else { "one L3 domain" },
     ));
@@ -80,12 +93,16 @@ fn by_eviction(args: &Args, host: &Host) -> Result<Box<dyn Experimenter>> {
         true => vec![Machine::this().online_cpus()],
         false => host.l3_domains.iter().map(|domain| domain.cpus.clone()).collect(),
     };
-    Ok(Box::new(Evictions::new(domains, sweep_bytes, args.max_latency)?))
+    let evictions = Evictions::new(domains, sweep_bytes, args.max_latency)?;
+    Ok(Box::new(match pause_share {
+        Some(share) => evictions.pausing_at_most(share),
+        None => evictions,
+    }))
 }
 
-fn by_allocation(args: &Args, host: &Host, tree: Resctrl) -> Result<Box<dyn Experimenter>> {
+fn by_allocation(args: &Args, host: &Host, tree: Resctrl) -> Result<Box<dyn Disturbance>> {
     say(&format!(
-        "For {}, this limits the target's busiest process to parts of its L3, down to the least that the CPU allows.\n\
+        "For up to {}, this limits the target's busiest process to parts of its L3, down to the least that the CPU allows.\n\
          Its requests run slower. Its allocation is put back however this ends.",
         humantime::format_duration(args.duration),
     ));
@@ -96,22 +113,59 @@ fn by_allocation(args: &Args, host: &Host, tree: Resctrl) -> Result<Box<dyn Expe
     Ok(Box::new(Allocations::new(tree, host, args.max_latency)))
 }
 
+/// The method that will really run, and its disturbance if it has one.
+fn choose(args: &Args, host: &Host, watches: bool) -> Result<(model::Method, Option<Box<dyn Disturbance>>)> {
+    let asks_to_evict = args.method == Method::Evict || args.sweep.is_some() || args.all_domains;
+    let is_auto = args.method == Method::Auto && watches;
+    let named = |method| if is_auto { model::Method::Watch } else { method };
+    Ok(match (args.method, Resctrl::open(&args.resctrl)) {
+        (Method::Watch, _) if watches => (model::Method::Watch, None),
+        (Method::Resctrl, Err(why)) => Err(Unsupported(format!("{why}; --method evict needs none")))?,
+        (_, Ok(tree)) if !asks_to_evict => {
+            (named(model::Method::Resctrl), Some(by_allocation(args, host, tree)?))
+        }
+        _ => {
+            (named(model::Method::Evict), Some(by_eviction(args, host, is_auto.then_some(AUTO_PAUSE_SHARE))?))
+        }
+    })
+}
+
 pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
-    let asks_to_evict = args.sweep.is_some() || args.all_domains;
     ensure!(
-        !asks_to_evict || args.method != Method::Resctrl,
+        args.sweep.is_none() && !args.all_domains || matches!(args.method, Method::Auto | Method::Evict),
         "--sweep and --all-domains are for evicting; leave them out, or use --method evict"
     );
-    args.recording.capture.target.selection().processes()?;
+    let pids = args.recording.capture.target.selection().processes()?;
     crate::capture::check_host(&Machine::this())?;
     let host = Machine::this().describe(profiles);
-    let experimenter = match (args.method, Resctrl::open(&args.resctrl)) {
-        (Method::Resctrl, Err(why)) => Err(Unsupported(format!("{why}; --method evict needs none")))?,
-        (Method::Auto | Method::Resctrl, Ok(tree)) if !asks_to_evict => by_allocation(&args, &host, tree)?,
-        _ => by_eviction(&args, &host)?,
+    let watcher = match check_watchpoints(pids) {
+        Ok(()) => Ok(Watcher::new()?),
+        Err(why) => {
+            // Whoever chose `watch` has not agreed to any pause.
+            ensure!(
+                args.method != Method::Watch || args.yes || io::stdin().is_terminal(),
+                Unsupported(format!(
+                    "{why}; pass --yes to fall back on taking cache away, which disturbs the target"
+                ))
+            );
+            warn(&format!(
+                "{why}, so this falls back on taking cache away, whose sizes can be far too small"
+            ));
+            Err(why)
+        }
     };
-    let purpose = Purpose { budget: None, duration: Some(args.duration), experiment: true };
-    Recorder::prepare(&args.recording, host, purpose, Some(experimenter), profiles)?.run()?;
+    let (method, disturbance) = choose(&args, &host, watcher.is_ok())?;
+    let experimenter = Experimenter::new(method, watcher, disturbance);
+    let budget = experimenter.watches().then_some(&BudgetArgs::FOR_PROBES);
+    let purpose = Purpose { budget, duration: Some(args.duration), experiment: true };
+    Recorder::prepare(
+        &args.recording,
+        host,
+        purpose,
+        Some(Steersman::new(experimenter, profiles)),
+        profiles,
+    )?
+    .run()?;
     let files = store::read_all(std::slice::from_ref(&args.recording.output))?;
     print(&render::terminal::findings(&Report::new(&files, profiles)))
 }

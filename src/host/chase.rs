@@ -1,6 +1,7 @@
 //! Memory whose lines form one random cycle, so that each load waits for the one before it.
 
 use crate::host::clock::now_ns;
+use crate::model::MissTimes;
 use memmap2::{Advice, MmapMut};
 use std::hint::black_box;
 use std::io;
@@ -41,6 +42,24 @@ pub fn random_loads(memory: &[u8], loads: u32) -> f32 {
 /// Loads one byte in every `step`, in order.
 pub fn read_through(memory: &[u8], step: usize) {
     black_box(black_box(memory).iter().step_by(step).fold(0, |sum: u8, &byte| sum ^ byte));
+}
+
+/// What a miss to memory adds to a load, found by flushing lines of our own. It disturbs no other process.
+pub fn miss_times() -> io::Result<MissTimes> {
+    /// It fits in any L2 and any TLB, so the flush is all that differs between the two laps.
+    const BYTES: usize = 128 << 10;
+    const TRIES: usize = 15;
+    let added_ns = |chase: &Chase, lap: fn(&Chase) -> f32| {
+        let mut tries = [0.0; TRIES].map(|_: f32| {
+            chase.flush();
+            lap(chase) - lap(chase)
+        });
+        tries.sort_by(f32::total_cmp);
+        tries[TRIES / 2].max(0.0)
+    };
+    // Lines that lie apart are not brought in by each other's misses.
+    let dependent_ns = added_ns(&Chase::spread(BYTES / 2, 5)?, Chase::lap);
+    Ok(MissTimes { dependent_ns, streamed_ns: added_ns(&Chase::new(BYTES)?, Chase::scan).min(dependent_ns) })
 }
 
 pub struct Chase {
@@ -88,6 +107,13 @@ impl Chase {
         let (start, lines) = (now_ns(), self.memory.len() / self.stride);
         self.follow(0, lines);
         (now_ns() - start) as f32 / lines as f32
+    }
+
+    /// Loads each line once in order of address, and returns the nanoseconds for a load.
+    fn scan(&self) -> f32 {
+        let start = now_ns();
+        read_through(&self.memory, self.stride);
+        (now_ns() - start) as f32 / (self.memory.len() / self.stride) as f32
     }
 
     /// Takes every line out of every cache.

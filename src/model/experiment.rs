@@ -1,3 +1,4 @@
+use super::Watching;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -7,16 +8,30 @@ use std::collections::BTreeMap;
 pub enum Method {
     Evict,
     Resctrl,
+    Watch,
 }
 
-/// How cache was taken away during a recording.
+/// How a recording measured cache sensitivity.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Experiment {
     pub method: Method,
-    /// 0 unless the method is eviction.
+    /// 0 unless there were evictions.
     pub sweep_bytes: u64,
     #[serde(default)]
     pub latency: Latency,
+    /// Absent where no watchpoints were used.
+    #[serde(default)]
+    pub watching: Option<Watching>,
+    /// Why no watchpoints could be used. A recording from before they were has neither field.
+    #[serde(default)]
+    pub watch_refused: Option<String>,
+}
+
+impl Experiment {
+    pub fn new(method: Method) -> Experiment {
+        let latency = Latency::default();
+        Experiment { method, sweep_bytes: 0, latency, watching: None, watch_refused: None }
+    }
 }
 
 /// The 99th percentile of the disturbed process's requests, running or waiting to run.
@@ -55,7 +70,7 @@ pub struct Round {
     pub interrupted: Vec<Bin>,
     /// The others, in the order that their work was done. Later positions hold more requests.
     pub recovery: Vec<Bin>,
-    /// It was surveyed or sampled, which spoils its times, so it has no bins.
+    /// Its stacks were sampled, or it was surveyed, which spoils its times, so it has no bins.
     #[serde(default)]
     pub untimed: bool,
     /// Those that served its requests, or 0 if that is not known.
@@ -82,9 +97,9 @@ impl Rung {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Observation {
-    /// The process's own memory found in cache, at points after an eviction.
+    /// The process's own memory found in cache, at points after an eviction. Only older recordings have it.
     Survey(Vec<Footprint>),
-    /// The pages that it referenced, at points after their marks were cleared.
+    /// The pages that it referenced, at points after their marks were cleared. Only older recordings have it.
     Pages {
         pause_ns: u64,
         counts: Vec<Footprint>,

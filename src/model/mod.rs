@@ -15,6 +15,7 @@ mod recording;
 mod route_rule;
 mod stack;
 pub mod units;
+mod watch;
 mod window;
 
 pub use band::Band;
@@ -33,4 +34,7 @@ pub use outside::{Amount, OutsideFigure};
 pub use recording::{Batch, Recording, Sample};
 pub use route_rule::RouteRule;
 pub use stack::{Cut, Frame, FrameKind, Interner, LuaMode, Stack};
+pub use watch::{
+    CodeLines, LINE_BYTES, MissTimes, Steering, Stratum, WATCHED_WORDS, WORDS_IN_LINE, WatchedLine, Watching,
+};
 pub use window::{Indirect, RouteWindow, Window};

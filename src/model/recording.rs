@@ -1,6 +1,8 @@
 //! What a recording holds. The field names are the file format: add with `#[serde(default)]`, never rename.
 
-use super::{Access, Frame, LuaMode, Meta, Observation, Round, RouteWindow, SlowRequest, Stack, Window};
+use super::{
+    Access, Frame, LuaMode, Meta, Observation, Round, RouteWindow, SlowRequest, Stack, WatchedLine, Window,
+};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -46,7 +48,16 @@ pub struct Batch {
     pub samples: Vec<Sample>,
     pub rounds: Vec<Round>,
     pub observations: Vec<Observation>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub watched: Vec<WatchedLine>,
     pub last: bool,
+}
+
+impl Batch {
+    /// With what an experiment has put in `found`.
+    pub fn with_findings(self, found: Batch) -> Batch {
+        Batch { rounds: found.rounds, observations: found.observations, watched: found.watched, ..self }
+    }
 }
 
 /// A file's batches, joined. Every index in it is in range.
@@ -62,6 +73,7 @@ pub struct Recording {
     pub samples: Vec<Sample>,
     pub rounds: Vec<Round>,
     pub observations: Vec<Observation>,
+    pub watched: Vec<WatchedLine>,
     /// Why the end of the file is missing.
     pub damage: Option<String>,
 }
@@ -105,6 +117,7 @@ impl Recording {
             || !batch.stacks.iter().flat_map(|stack| &stack.frames).all(|&frame| below(frame, frames))
             || !batch.samples.iter().all(sample_ok)
             || !batch.windows.iter().all(window_ok)
+            || !batch.watched.iter().all(WatchedLine::is_sound)
             || !bins.all(|bin| below(bin.route, routes) && bin.requests > 0)
         {
             return Err("it refers to data that the file does not hold");
@@ -122,6 +135,7 @@ impl Recording {
         self.samples.extend(batch.samples);
         self.rounds.extend(batch.rounds);
         self.observations.extend(batch.observations);
+        self.watched.extend(batch.watched);
         Ok(())
     }
 
@@ -138,6 +152,7 @@ impl Recording {
             samples,
             rounds,
             observations,
+            watched,
             ..
         } = self;
         Batch {
@@ -151,6 +166,7 @@ impl Recording {
             samples,
             rounds,
             observations,
+            watched,
             last: true,
         }
     }

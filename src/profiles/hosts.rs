@@ -36,6 +36,8 @@ pub struct Generation {
     #[serde(skip)]
     pub name: String,
     pub title: String,
+    /// The name of the generation before it, which its cost is also given against.
+    pub(super) predecessor: Option<String>,
     /// Words that the CPU's model name holds, in this order.
     pub cpu: Figure<String>,
     pub cores: Figure<u32>,
@@ -79,6 +81,10 @@ impl Generation {
         let model_name = model_name.to_lowercase().replace("(r)", "");
         let mut words = model_name.split_whitespace();
         self.cpu.value.to_lowercase().split_whitespace().all(|wanted| words.any(|word| word == wanted))
+    }
+
+    pub fn replaces(&self, other: &Generation) -> bool {
+        self.predecessor.as_ref().is_some_and(|name| name.trim().eq_ignore_ascii_case(&other.name))
     }
 
     /// L2 plus L3 for one running thread, on a busy host.
@@ -169,6 +175,7 @@ impl Generation {
         Ok(Generation {
             title: name.clone(),
             name,
+            predecessor: None,
             cpu: figure(String::new()),
             cores: figure(cores),
             threads: figure(threads),

@@ -49,12 +49,19 @@ impl Profiles {
                 folders.join("/, ")
             );
         }
-        Ok(Profiles {
+        let profiles = Profiles {
             generations: load_kind(overrides)?,
             proxies: load_kind(overrides)?,
             events: load_kind(overrides)?,
             policies: load_kind(overrides)?,
-        })
+        };
+        for generation in &profiles.generations {
+            let named = generation.predecessor.as_ref().map(|name| profiles.generation(name.trim()));
+            named
+                .transpose()
+                .with_context(|| format!("bad `predecessor` in the profile of {}", generation.name))?;
+        }
+        Ok(profiles)
     }
 
     pub fn generation(&self, name: &str) -> Result<&Generation> {

@@ -4,22 +4,15 @@ use super::Table;
 use super::samples::shorten;
 use super::sentences::{size, times};
 use super::view::{ABSENT, Block};
-use crate::analysis::{Basis, Finding, GenerationCost, Sensitivity};
-use crate::model::Method;
+use crate::analysis::{Basis, GenerationCost, MissCostSource, Sensitivity, WatchSummary};
 use crate::model::units::{bytes, count, nanoseconds, percent};
+use crate::model::{Estimate, Method};
 use crate::profiles::{Published, Sharing};
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-const NAMED_FUNCTIONS: usize = 3;
-
-fn private(generations: &[GenerationCost]) -> impl Iterator<Item = &GenerationCost> {
+pub(super) fn private(generations: &[GenerationCost]) -> impl Iterator<Item = &GenerationCost> {
     generations.iter().filter(|cost| cost.sharing == Sharing::Private)
-}
-
-/// The host with the most threads, which is where a fleet is heading.
-fn densest(generations: &[GenerationCost]) -> Option<&GenerationCost> {
-    private(generations).max_by_key(|cost| cost.threads)
 }
 
 fn cost_cell(cost: &GenerationCost) -> String {
@@ -28,56 +21,6 @@ fn cost_cell(cost: &GenerationCost) -> String {
         (Basis::Bound, Some(ratio)) => format!("at most {:.2}×", ratio.high),
         (_, None) => "below the curve".into(),
     }
-}
-
-/// What follows the cost of a request, in the report's opening.
-pub fn finding(found: &Sensitivity) -> String {
-    let Some((cold, working_set)) = found.cold_ratio.zip(found.working_set_bytes) else {
-        return format!(
-            ". Its cache sensitivity is inconclusive: {}.",
-            found.reason.as_deref().unwrap_or_default()
-        );
-    };
-    let starved = if found.method == Method::Evict { "with empty caches" } else { "with the least L3" };
-    let cold = format!("{starved} a request costs {:.2} times as much", cold.value);
-    match found.finding {
-        Some(Finding::Sensitive) => {
-            format!(
-                ", and depends on cache: {cold}, and it reuses about {}.{}",
-                bytes(working_set.value),
-                forecast(found).unwrap_or_default()
-            )
-        }
-        Some(Finding::Insensitive) if found.cold_ratio.is_some_and(|cold| cold.high >= 1.25) => {
-            format!(", and hardly depends on cache: it reuses at most {}.", bytes(working_set.high))
-        }
-        Some(Finding::Insensitive) => format!(", and hardly depends on cache: {cold}."),
-        Some(Finding::AlreadyMissing) => format!(
-            ", and is already missing cache: at least {} of that time goes on misses. Touching less data would make it faster.",
-            percent(found.missing_share.unwrap_or_default())
-        ),
-        None if found.method == Method::Resctrl && found.cold_ratio.is_some_and(|cold| cold.high < 1.25) => {
-            format!(". It needs no L3, or has already lost it: {cold}. `--method evict` tells which.")
-        }
-        None => format!(". The experiment was too noisy for a finding: {cold}. Run it for longer."),
-    }
-}
-
-fn forecast(found: &Sensitivity) -> Option<String> {
-    let route = found.routes.first()?;
-    let host = densest(&route.generations).filter(|cost| cost.basis == Basis::Projected)?;
-    let ratio = host.cost_ratio?;
-    let names: Vec<_> =
-        found.functions.iter().take(NAMED_FUNCTIONS).map(|function| shorten(&function.name)).collect();
-    let blame = if names.is_empty() {
-        String::new()
-    } else {
-        format!(" Without cache, the most time is gained in {}.", names.join(", "))
-    };
-    Some(format!(
-        " On {}'s share of cache, {} is projected to cost {:.2} to {:.2} times as much.{blame}",
-        host.title, route.route, ratio.low, ratio.high
-    ))
 }
 
 pub fn blocks(found: &Sensitivity) -> Vec<Block> {
@@ -89,34 +32,47 @@ pub fn blocks(found: &Sensitivity) -> Vec<Block> {
         .collect()
 }
 
+/// Misses for a request, with their interval.
+fn misses_cell(misses: Estimate) -> String {
+    let [value, low, high] = [misses.value, misses.low, misses.high].map(|each| count(each.round()));
+    format!("{value} ({low} to {high})")
+}
+
+fn rate_cell(cost: &GenerationCost) -> Option<String> {
+    let rate = cost.requests_per_second?;
+    Some(match cost.basis {
+        Basis::Projected if count(rate.low) == count(rate.high) => count(rate.value),
+        Basis::Projected => format!("{} to {}", count(rate.low), count(rate.high)),
+        Basis::Bound => format!("at least {}", count(rate.low)),
+    })
+}
+
 fn generations(found: &Sensitivity) -> Block {
-    let measured = found.generations.iter().any(|cost| cost.measured_ratio.is_some());
-    let head =
-        ["private cache", "cost", "requests per s", "shared cache", "cost", "requests per s", "measured"];
-    let mut table = Table::new(&["generation"], &head[..6 + usize::from(measured)]);
-    let mut pairs: Vec<_> = found.generations.chunk_by(|a, b| a.name == b.name).collect();
-    pairs.sort_by_key(|pair| Reverse(pair[0].threads));
-    for pair in pairs {
-        let mut cells = vec![format!("{}{}", pair[0].title, if pair[0].unconfirmed { " *" } else { "" })];
-        for sharing in [Sharing::Private, Sharing::Shared] {
-            let cost = pair.iter().find(|cost| cost.sharing == sharing);
-            let rate =
-                cost.and_then(|cost| Some((cost.basis, cost.requests_per_second?))).map(|(basis, rate)| {
-                    match basis {
-                        Basis::Projected if count(rate.low) == count(rate.high) => count(rate.value),
-                        Basis::Projected => format!("{} to {}", count(rate.low), count(rate.high)),
-                        Basis::Bound => format!("at least {}", count(rate.low)),
-                    }
-                });
-            let own = [cost.map(|cost| bytes(cost.cache_bytes as f64)), cost.map(cost_cell), rate];
-            cells.extend(own.map(|cell| cell.unwrap_or(ABSENT.into())));
-        }
-        cells.extend(
-            measured.then(|| pair[0].measured_ratio.map_or(ABSENT.into(), |ratio| format!("{ratio:.2}×"))),
-        );
-        table.push(cells);
+    type Cell = fn(&GenerationCost) -> Option<String>;
+    let all_columns: [(&str, Cell); 6] = [
+        ("cache", |cost| Some(bytes(cost.cache_bytes as f64))),
+        ("cost", |cost| Some(cost_cell(cost))),
+        ("modelled misses", |cost| cost.misses_per_request.map(misses_cell)),
+        ("over its predecessor", |cost| cost.over_predecessor.as_ref().map(|over| times(over.cost_ratio))),
+        ("requests per s", rate_cell),
+        ("measured", |cost| cost.measured_ratio.map(|ratio| format!("{ratio:.2}×"))),
+    ];
+    let has_values = |(_, cell): &(&str, Cell)| found.generations.iter().any(|cost| cell(cost).is_some());
+    let (head, cells): (Vec<&str>, Vec<Cell>) = all_columns.into_iter().filter(has_values).unzip();
+    let mut table = Table::new(&["generation", "hot data"], &head);
+    let mut costs: Vec<_> = found.generations.iter().collect();
+    costs.sort_by_key(|cost| (cost.sharing != Sharing::Private, Reverse(cost.threads)));
+    for cost in costs {
+        let title = format!("{}{}", cost.title, if cost.unconfirmed { " *" } else { "" });
+        let sharing = if cost.sharing == Sharing::Private { "private" } else { "shared" };
+        let figures = cells.iter().map(|cell| cell(cost).unwrap_or(ABSENT.into()));
+        table.push([title, sharing.into()].into_iter().chain(figures));
     }
+    let measured = found.generations.iter().any(|cost| cost.measured_ratio.is_some());
     let mut notes = vec!["Cache is one thread's L2 and L3, if its hot data is its own or shared by all. * rests on an unconfirmed figure.".into()];
+    notes.extend(found.watch.as_ref().map(|_| {
+        "Cost is a request's CPU time over that on this host. Misses are for a request, and come from the miss curve: none was counted.".into()
+    }));
     let reasons: BTreeSet<_> = found.generations.iter().filter_map(|cost| cost.reason.as_ref()).collect();
     notes.extend(reasons.into_iter().map(|why| format!("Where there is only a bound, {why}.")));
     notes.extend(measured.then(|| {
@@ -134,16 +90,18 @@ fn routes(found: &Sensitivity) -> Block {
     hosts.sort_by_key(|cost| Reverse(cost.threads));
     let mut sizes = BTreeSet::new();
     hosts.retain(|cost| sizes.insert(cost.cache_bytes) && sizes.len() <= MOST_HOSTS);
+    let cold_head = found.cold_ratio.map(|_| "cold");
     let head: Vec<&str> =
-        ["CPU", "cold"].into_iter().chain(hosts.iter().map(|host| host.title.as_str())).collect();
+        ["CPU"].into_iter().chain(cold_head).chain(hosts.iter().map(|host| host.title.as_str())).collect();
     let mut table = Table::new(&["route"], &head);
     for route in &found.routes {
         let on = |host: &&GenerationCost| {
             private(&route.generations).find(|cost| cost.name == host.name).map_or(ABSENT.into(), cost_cell)
         };
         table.push(
-            [route.route.clone(), nanoseconds(route.warm_cpu_ns), times(route.cold_ratio)]
+            [route.route.clone(), nanoseconds(route.warm_cpu_ns)]
                 .into_iter()
+                .chain(cold_head.map(|_| route.cold_ratio.map_or(ABSENT.into(), times)))
                 .chain(hosts.iter().map(on)),
         );
     }
@@ -163,21 +121,41 @@ fn functions(found: &Sensitivity) -> Block {
         table.push([shorten(&function.name), percent(share.value), percent(share.low), percent(share.high)]);
     }
     Block::new(
-        "Time gained without cache",
+        "Code whose time depends on cache",
         table,
         &["`cachelens flamegraph -e cache-sensitivity` draws these with their callers."],
     )
 }
 
+fn watch(watch: &WatchSummary) -> [String; 2] {
+    let source = match watch.miss_cost_source {
+        MissCostSource::Evictions => "by the time that evictions added",
+        MissCostSource::Resctrl => "by the time that fewer ways of L3 added",
+        MissCostSource::Stalls => "by the cycles stalled on memory",
+        MissCostSource::Latency => "judged by this host's memory latency alone",
+    };
+    let miss = watch.miss_cost_ns;
+    let [value, low, high] = [miss.value, miss.low, miss.high].map(nanoseconds);
+    [
+        format!(
+            "{} lines of {} resident were watched, and {} were touched. Threads watched: {}. Sizes are for one thread, with about {} of code.",
+            watch.lines,
+            bytes(watch.resident_bytes),
+            watch.touched_lines,
+            watch.threads,
+            bytes(watch.code_bytes.value)
+        ),
+        format!("A miss costs {value} ({low} to {high}), {source}."),
+    ]
+}
+
 fn experiment(found: &Sensitivity) -> Vec<String> {
     let (rounds, latency, mut lines) = (&found.rounds, &found.latency, Vec::new());
-    if let Some((cold, working_set)) = found.cold_ratio.zip(found.working_set_bytes) {
-        lines.push(format!(
-            "Cold ratio {}. Working set {}. Intervals are 95%.",
-            times(cold),
-            size(working_set)
-        ));
+    if let Some(working_set) = found.working_set_bytes {
+        let cold = found.cold_ratio.map_or(String::new(), |cold| format!("Cold ratio {}. ", times(cold)));
+        lines.push(format!("{cold}Working set {}. Intervals are 95%.", size(working_set)));
     }
+    lines.extend(found.watch.iter().flat_map(watch));
     let sizes = [
         (found.sizes.by_time, "time"),
         (found.sizes.by_fills, "fill counts"),
@@ -193,13 +171,12 @@ fn experiment(found: &Sensitivity) -> Vec<String> {
             .filter(|&threads| threads > 1)
             .map(|threads| format!("Sizes are for {threads} threads together.")),
     );
-    lines.extend(
-        found
-            .host_cache_bytes
-            .map(|cache| format!("This host gave the target up to {} of cache.", bytes(cache.value))),
-    );
+    lines.extend(found.host_cache_bytes.map(|cache| match found.watch {
+        Some(_) => format!("This host kept about {} of it in cache.", bytes(cache.value)),
+        None => format!("This host gave the target up to {} of cache.", bytes(cache.value)),
+    }));
     let others = [
-        (rounds.untimed, "surveyed or sampled"),
+        (rounds.untimed, "sampled instead"),
         (rounds.not_evicted, "failed to evict"),
         (rounds.target_ran, "let the target run"),
         (rounds.moved, "lost the target to another domain"),
@@ -209,10 +186,11 @@ fn experiment(found: &Sensitivity) -> Vec<String> {
     ];
     let others: String =
         others.iter().filter(|(n, _)| *n > 0).map(|(n, why)| format!(", {n} {why}")).collect();
-    lines.push(match found.method {
-        Method::Evict => format!("Evictions: {} used{others}.", rounds.used),
-        Method::Resctrl => format!("Cycles through the allocations: {} used{others}.", rounds.used),
-    });
+    if rounds.paused_ns > 0.0 || found.method == Method::Evict {
+        lines.push(format!("Evictions: {} used{others}.", rounds.used));
+    } else if rounds.used > 0 || !others.is_empty() || found.method == Method::Resctrl {
+        lines.push(format!("Cycles through the allocations: {} used{others}.", rounds.used));
+    }
     lines.extend(disturbance(found));
     lines.extend(
         latency.passed_limit().then(|| "That passed --max-latency, so the experiment stopped early.".into()),

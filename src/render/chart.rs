@@ -31,6 +31,8 @@ pub struct Chart {
 /// The axes, which all of a report's charts share so that they can be compared by eye.
 pub struct Axes {
     log_bytes: (f64, f64),
+    /// It is below 1 where some amount of cache is more than the host gave.
+    bottom_ratio: f64,
     top_ratio: f64,
 }
 
@@ -53,6 +55,7 @@ impl Axes {
                 logs.iter().fold(20.0, |a: f64, &b| a.min(b)),
                 logs.iter().fold(20.0, |a: f64, &b| a.max(b)) + 0.3,
             ),
+            bottom_ratio: points().fold(1.0, |bottom: f64, point| bottom.min(point.cost_ratio.low)),
             top_ratio: points().fold(1.2, |top: f64, point| top.max(point.cost_ratio.high)) * 1.05,
         }
     }
@@ -65,7 +68,7 @@ impl Axes {
     }
 
     fn y(&self, ratio: f64) -> f64 {
-        let floor = 1.0 - (self.top_ratio - 1.0) * 0.04;
+        let floor = self.bottom_ratio - (self.top_ratio - self.bottom_ratio) * 0.04;
         (BOTTOM - (BOTTOM - TOP) * (ratio - floor) / (self.top_ratio - floor)).round()
     }
 
@@ -77,14 +80,16 @@ impl Axes {
         let lower = curve.iter().rev().map(|point| at(point.cache_bytes, point.cost_ratio.low));
         let powers =
             (self.log_bytes.0.ceil() as i32..=self.log_bytes.1 as i32).filter(|power| power % 2 == 0);
-        let rough = (self.top_ratio - 1.0) / 6.0;
+        let rough = (self.top_ratio - self.bottom_ratio) / 6.0;
         let decade = 10f64.powf(rough.log10().floor());
         let step = [1.0, 2.0, 5.0]
             .map(|m| m * decade)
             .into_iter()
             .find(|&step| step >= rough)
             .unwrap_or(10.0 * decade);
-        let ratios = (0..8).map(|n| 1.0 + f64::from(n) * step).filter(|&ratio| ratio <= self.top_ratio);
+        let ratios = (-8..8)
+            .map(|n| 1.0 + f64::from(n) * step)
+            .filter(|ratio| (self.bottom_ratio..=self.top_ratio).contains(ratio));
         let generation = |(size, titles): (u64, Vec<&str>)| Mark {
             at: self.x(size as f64),
             label: super::printable(&titles.join(", ")),

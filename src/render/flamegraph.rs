@@ -54,7 +54,7 @@ pub fn describe(profile: &Profile) -> String {
     let what = match source.as_ref().filter(|source| *source != name) {
         _ if name == Event::CPU_TIME => "CPU time".into(),
         _ if name == Event::OFF_CPU => "Time off the CPU".into(),
-        _ if name == Event::CACHE_SENSITIVITY => "CPU time gained without cache".into(),
+        _ if name == Event::CACHE_SENSITIVITY => "CPU time that depends on cache".into(),
         Some(source) => format!("{name}, from {source}"),
         None => name.clone(),
     };

@@ -3,6 +3,7 @@
 mod cache;
 mod chart;
 pub mod compare;
+mod finding;
 pub mod flamegraph;
 pub mod host;
 pub mod html;

@@ -20,7 +20,9 @@ pub fn finding(group: &Group) -> String {
     if group.routes.is_empty() && group.functions.is_empty() {
         return format!("{title} has no requests and no stacks.");
     } else if requests == 0.0 {
-        return format!("{title} has stacks only: no request was measured.");
+        let cache = group.sensitivity.as_ref().filter(|found| found.watch.is_some());
+        let cache = cache.map_or(".".into(), super::finding::sentences);
+        return format!("{title} has stacks only: no request was measured{cache}");
     }
     let cost = format!("{title} spends {} of CPU on the average request", nanoseconds(cpu_ns / requests));
     let Some(sensitivity) = &group.sensitivity else {
@@ -30,7 +32,7 @@ pub fn finding(group: &Group) -> String {
             "{cost}.{why} Run `cachelens sensitivity` to learn how much of its CPU time depends on cache."
         );
     };
-    cost + &super::cache::finding(sensitivity)
+    cost + &super::finding::sentences(sensitivity)
 }
 
 fn overhead(cpu: &CpuAccount) -> Option<String> {

@@ -10,7 +10,7 @@ mod nginx;
 mod pingora;
 pub mod process;
 mod prologue;
-pub mod referenced;
+pub mod resident;
 mod selection;
 mod sites;
 mod symbols;

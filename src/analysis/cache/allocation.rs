@@ -1,9 +1,10 @@
 //! Turns the steps of a resctrl experiment into a curve of cost against cache.
 
+use super::Sizes;
 use super::curve::{Fit, Fits, Line, Response, falling};
 use super::recovery::Tally;
 use super::rounds::Rounds;
-use super::{Measured, Sizes};
+use super::unwatched::Measured;
 use crate::analysis::statistics::{median, ratio, ratio_at_one_mix, resample};
 use crate::model::{Estimate, Observation, Recording, Step};
 use std::collections::{BTreeMap, BTreeSet};

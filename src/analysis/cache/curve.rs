@@ -1,6 +1,6 @@
-//! Cost against cache, as either method finds it.
+//! Cost against cache, as timing alone finds it: from allocations, or from the recoveries of an unwatched recording.
 
-use crate::analysis::statistics::{interval, quantile};
+use crate::analysis::statistics::{interval, isotonic_decreasing, quantile};
 use crate::model::Estimate;
 use std::collections::BTreeMap;
 
@@ -24,18 +24,9 @@ impl Line {
 /// The least, the likeliest and the most that the method's own uncertainty allows.
 pub type Bracket<T> = [T; 3];
 
-/// The falling series, never below 1, that is nearest to these ratios, each with its weight.
+/// The cost ratios nearest to these, each with its weight, that never rise with cache and never fall below 1.
 pub fn falling(ratios: impl IntoIterator<Item = (f64, f64)>) -> Vec<f64> {
-    let mut pools: Vec<(f64, f64, usize)> = Vec::new();
-    for (mut mean, mut weight) in ratios {
-        let mut count = 1;
-        while let Some((before, its_weight, its_count)) = pools.pop_if(|last| last.0 < mean) {
-            mean = (mean * weight + before * its_weight) / (weight + its_weight);
-            (weight, count) = (weight + its_weight, count + its_count);
-        }
-        pools.push((mean, weight, count));
-    }
-    pools.into_iter().flat_map(|(mean, _, count)| std::iter::repeat_n(mean.max(1.0), count)).collect()
+    isotonic_decreasing(ratios).into_iter().map(|ratio| ratio.max(1.0)).collect()
 }
 
 /// The response of one route, or of all together.

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::HashMap;
 
-const MOST_FUNCTIONS: usize = 10;
+pub const MOST_FUNCTIONS: usize = 10;
 /// Parts of the names of the kernel's functions that run our probes.
 const PROBE_FRAMES: [&str; 5] = ["uprobe", "int3", "_cl_switch", "brk_handler", "_debug"];
 
@@ -14,7 +14,7 @@ const PROBE_FRAMES: [&str; 5] = ["uprobe", "int3", "_cl_switch", "brk_handler", 
 pub struct FunctionGain {
     pub name: String,
     pub kind: FrameKind,
-    /// Its own part of the time that all functions gained.
+    /// Its own part of the time that depends on cache.
     pub share: Estimate,
 }
 

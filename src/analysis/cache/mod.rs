@@ -1,32 +1,33 @@
 //! How much of a request's cost depends on cache, and what that means for each host generation.
 
 mod allocation;
-mod calibration;
 mod curve;
-mod eviction;
-mod footprint;
 pub(super) mod gains;
 mod projection;
 mod recovery;
 mod rounds;
-#[cfg(test)]
-mod tests;
+mod unwatched;
+mod watched;
 
 pub use projection::{Basis, GenerationCost};
+pub use watched::{MissCostSource, WatchProgress};
 
-use crate::model::{Estimate, Latency, Method, Observation, Recording};
+use crate::model::{Estimate, Experiment, Latency, Method, Recording, Sample};
 use crate::profiles::Profiles;
-use curve::Fits;
 use gains::{FunctionGain, Gains};
 use rounds::Rounds;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-const CURVE_POINTS: i32 = 16;
 /// Data this small stays in L1 on any host, and our own probes bring about as much with them.
 const TRIVIAL_BYTES: f64 = 64.0 * 1024.0;
 /// The least share of a request's time on misses at which it has already lost its cache.
 const MISSING_SHARE: f64 = 0.2;
+/// A program is sensitive if it costs this many times as much with no cache, and the interval is clear of the next.
+const SENSITIVE_RATIO: f64 = 1.15;
+const CLEARLY_DEARER: f64 = 1.05;
+/// It is insensitive if the whole interval is below this.
+const INSENSITIVE_RATIO: f64 = 1.25;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
@@ -43,13 +44,74 @@ pub enum Finding {
     AlreadyMissing,
 }
 
+impl Finding {
+    /// From the cost with no cache, or with the least.
+    fn from_ratio(starved: Estimate) -> Option<Finding> {
+        if starved.value >= SENSITIVE_RATIO && starved.low > CLEARLY_DEARER {
+            Some(Finding::Sensitive)
+        } else {
+            (starved.high < INSENSITIVE_RATIO).then_some(Finding::Insensitive)
+        }
+    }
+
+    /// A program that misses already is still sensitive if less cache would make it dearer yet.
+    fn from_curve(found: &Sensitivity, missing_share: f64) -> Option<Finding> {
+        let (least, most) = (found.curve.first()?.cost_ratio, found.curve.last()?.cost_ratio);
+        let by_curve = Finding::from_ratio(least);
+        if missing_share >= MISSING_SHARE && by_curve != Some(Finding::Sensitive) {
+            Some(Finding::AlreadyMissing)
+        } else if by_curve == Some(Finding::Insensitive) && found.working_set_bytes?.high <= TRIVIAL_BYTES {
+            by_curve
+        } else if [by_curve, found.cold_ratio.and_then(Finding::from_ratio)]
+            .contains(&Some(Finding::Sensitive))
+        {
+            Some(Finding::Sensitive)
+        } else {
+            // With a wide interval on the cost of a miss, it may be flat only because it misses everything here.
+            by_curve.filter(|_| most.low > 1.0 - MISSING_SHARE)
+        }
+    }
+}
+
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Point {
     pub cache_bytes: u64,
     pub cost_ratio: Estimate,
+    /// Modelled, never counted.
+    pub misses_per_request: Option<Estimate>,
 }
 
-/// The working set in bytes, by each measure that there was.
+/// What one thread touches in some of its CPU time, on average.
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct FootprintPoint {
+    pub cpu_ns: f64,
+    /// Those that it serves in that time.
+    pub requests: Option<f64>,
+    pub bytes: Estimate,
+}
+
+/// What the watchpoints found.
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct WatchSummary {
+    pub lines: usize,
+    pub touched_lines: usize,
+    /// The most that were watched at once.
+    pub threads: u32,
+    /// The memory of one process that the lines were drawn from.
+    pub resident_bytes: f64,
+    /// The part of the working set that is code. Its interval also covers the kernel's data.
+    pub code_bytes: Estimate,
+    pub footprint: Vec<FootprintPoint>,
+    /// Always `modelled`: every count of misses under `sensitivity` comes from the footprint, and none from a PMU.
+    pub misses_are: &'static str,
+    /// With the cache that this host gave.
+    pub host_misses_per_request: Option<Estimate>,
+    /// The CPU time that one miss adds.
+    pub miss_cost_ns: Estimate,
+    pub miss_cost_source: MissCostSource,
+}
+
+/// The working set in bytes, by each measure that a recording with no watched lines had.
 #[derive(Debug, Default, Serialize, JsonSchema)]
 pub struct Sizes {
     /// Too small for prefetched data.
@@ -68,7 +130,10 @@ pub struct RouteSensitivity {
     pub share: f64,
     /// With the cache that it had, and without the probes' share.
     pub warm_cpu_ns: f64,
-    pub cold_ratio: Estimate,
+    /// Null unless cache was taken away, and the route was seen soon after.
+    pub cold_ratio: Option<Estimate>,
+    /// Empty unless lines were watched.
+    pub curve: Vec<Point>,
     pub generations: Vec<GenerationCost>,
 }
 
@@ -79,11 +144,13 @@ pub struct Sensitivity {
     pub reason: Option<String>,
     pub method: Method,
     pub finding: Option<Finding>,
-    /// With resctrl, the cost with the fewest ways.
+    /// Null unless cache was taken away. With resctrl, the cost with the fewest ways.
     pub cold_ratio: Option<Estimate>,
     pub working_set_bytes: Option<Estimate>,
+    /// Null unless lines were watched.
+    pub watch: Option<WatchSummary>,
     pub sizes: Sizes,
-    /// What this host really gave, however much it advertises.
+    /// What this host really gave, however much it advertises. Of a watched program, the part that it kept in cache.
     pub host_cache_bytes: Option<Estimate>,
     /// Those whose data the sizes add together.
     pub threads: Option<u32>,
@@ -103,54 +170,57 @@ pub struct Sensitivity {
     pub caveats: Vec<String>,
 }
 
-/// What either method finds.
-struct Measured<'r> {
-    fits: Fits<'r>,
-    sizes: Sizes,
-    /// Whether anything but time limits its sizes from above.
-    bounded: bool,
-    host_cache: Option<Estimate>,
-    /// Whether all that it touches fits in that, so that more would not help.
-    fits_host: bool,
-    best_case: Option<f64>,
-    threads: f64,
+/// A sample, with the CPU time that it stands for and that depends on cache.
+pub(super) struct DependentSample<'r> {
+    pub recording: &'r Recording,
+    pub sample: &'r Sample,
+    pub ns: f64,
+}
+
+/// By the time that stacks gained while cache was taken away, where that was sampled, or else by modelled misses.
+pub(super) fn dependent_samples<'r>(
+    recordings: &[&'r Recording],
+    admits: impl Fn(&Recording, &Sample) -> bool,
+) -> Vec<DependentSample<'r>> {
+    let gains = Gains::of(recordings, &admits);
+    if gains.top().is_empty() && recordings.iter().any(|recording| !recording.watched.is_empty()) {
+        let mut missed = watched::missed_samples(recordings);
+        missed.retain(|missed| admits(missed.recording, missed.sample));
+        return missed;
+    }
+    let gained = |&(recording, sample): &(&'r Recording, &'r Sample)| {
+        let share = gains::leaf(recording, sample).map_or(0.0, |leaf| gains.gained_share(leaf));
+        DependentSample { recording, sample, ns: share * sample.period as f64 }
+    };
+    gains.starved.iter().map(gained).collect()
+}
+
+fn experiments<'r>(recordings: &[&'r Recording]) -> impl Iterator<Item = &'r Experiment> {
+    recordings.iter().filter_map(|recording| recording.meta.experiment.as_ref())
 }
 
 impl Sensitivity {
-    /// Pools the experiments, or only those by resctrl if there are any. None if there was no experiment.
+    /// Pools the best kind of experiment that there is: watched ones, or else those by resctrl, or else those by
+    /// eviction. None if there was no experiment.
     pub fn of(recordings: &[&Recording], profiles: &Profiles) -> Option<Sensitivity> {
-        let by = |method| {
-            let made = |recording: &&Recording| {
-                recording.meta.experiment.as_ref().is_some_and(|e| e.method == method)
-            };
-            Some((method, recordings.iter().copied().filter(made).collect::<Vec<_>>()))
-                .filter(|found| !found.1.is_empty())
+        let rank = |recording: &Recording| {
+            let experiment = recording.meta.experiment.as_ref()?;
+            let is_watched = experiment.watching.is_some();
+            Some((is_watched, !is_watched && experiment.method == Method::Resctrl))
         };
-        let (method, recordings) = by(Method::Resctrl).or_else(|| by(Method::Evict))?;
-        let (gains, mut rounds) = (Gains::of(&recordings, |_, _| true), Rounds::default());
-        for observation in recordings.iter().flat_map(|recording| &recording.observations) {
-            if let Observation::Pages { pause_ns, .. } = observation {
-                rounds.add_pause(*pause_ns);
-            }
-        }
-        let measured = match method {
-            Method::Evict => eviction::measure(&recordings, gains.kernel_share(), &mut rounds),
-            Method::Resctrl => allocation::measure(&recordings, &mut rounds),
-        };
-        let latencies =
-            recordings.iter().filter_map(|recording| Some(&recording.meta.experiment.as_ref()?.latency));
-        let latency = latencies.max_by_key(|latency| latency.worst_ns)?.clone();
-        let stopped =
-            |_| "it stopped early at --max-latency; raise that, or take load off the host".to_owned();
-        let doubt =
-            rounds.doubt(method).or_else(|| measured.is_none().then(|| "no curve fits the rounds".into()));
+        let best = recordings.iter().filter_map(|recording| rank(recording)).max()?;
+        let recordings: Vec<_> = recordings.iter().copied().filter(|r| rank(r) == Some(best)).collect();
+        let first = experiments(&recordings).next()?;
+        let is_one_method = experiments(&recordings).all(|experiment| experiment.method == first.method);
+        let gains = Gains::of(&recordings, |_, _| true);
         let mut result = Sensitivity {
             status: Status::Inconclusive,
-            reason: if latency.passed_limit() { doubt.map(stopped) } else { doubt },
-            method,
+            reason: None,
+            method: if is_one_method { first.method } else { Method::Watch },
             finding: None,
             cold_ratio: None,
             working_set_bytes: None,
+            watch: None,
             sizes: Sizes::default(),
             host_cache_bytes: None,
             threads: None,
@@ -159,71 +229,30 @@ impl Sensitivity {
             generations: Vec::new(),
             assumptions: Vec::new(),
             routes: Vec::new(),
-            functions: Vec::new(),
+            functions: gains.top(),
             miss_penalty_ns: None,
-            rounds,
-            latency,
+            rounds: Rounds::default(),
+            latency: experiments(&recordings)
+                .map(|found| &found.latency)
+                .max_by_key(|found| found.worst_ns)?
+                .clone(),
             caveats: Vec::new(),
         };
-        if let Some(measured) = measured.filter(|_| result.reason.is_none()) {
-            result.functions = gains.top();
-            result.describe(measured, profiles);
+        match first.watching {
+            Some(_) => watched::describe(&mut result, &recordings, profiles),
+            None => unwatched::describe(&mut result, &recordings, gains.kernel_share(), profiles),
+        }
+        if result.status == Status::Inconclusive {
+            result.functions.clear();
         }
         Some(result)
     }
 
-    fn describe(&mut self, measured: Measured, profiles: &Profiles) -> Option<()> {
-        let (fits, best) = (&measured.fits, &measured.fits.best);
-        let (cold, size) = (fits.cold_ratio(None)?, fits.estimate(|fit, side| Some(fit.working_set[side]))?);
-        let largest = size.high.max(256.0 * 1024.0);
-        let sizes = (1 - CURVE_POINTS..=0).map(|step| (largest * 2f64.powf(f64::from(step) / 3.0)).ceil());
-        // Below its smallest step, resctrl measured nothing.
-        let sizes = sizes.filter(|&bytes| self.method == Method::Evict || bytes >= best.least_bytes);
-        self.curve = sizes
-            .filter_map(|bytes| Some(Point { cache_bytes: bytes as u64, cost_ratio: fits.at(None, bytes)? }))
-            .collect();
-        self.generations = projection::project(&measured, None, &profiles.generations);
-        self.assumptions = projection::ASSUMPTIONS.into();
-        for (&route, response) in &best.routes {
-            self.routes.push(RouteSensitivity {
-                route: route.into(),
-                share: response.share,
-                warm_cpu_ns: response.warm_ns,
-                cold_ratio: fits.cold_ratio(Some(route))?,
-                generations: projection::project(&measured, Some(route), &profiles.generations),
-            });
-        }
-        self.routes.sort_by(|a, b| (b.share * b.warm_cpu_ns).total_cmp(&(a.share * a.warm_cpu_ns)));
-        self.finding = self.find(&measured, cold, size);
-        if !measured.bounded {
-            self.caveats.push(
-                "Sizes are inferred from time, so data that the CPU prefetches reads far too small.".into(),
-            );
-        }
-        if !best.levelled && self.finding == Some(Finding::Sensitive) {
-            self.caveats.push(
-                "Cost was still falling where the experiment ended, so the working set is larger.".into(),
-            );
-        }
-        (self.status, self.cold_ratio, self.working_set_bytes) = (Status::Measured, Some(cold), Some(size));
-        (self.miss_penalty_ns, self.missing_share) = (best.penalty_ns, best.missing_share);
-        (self.host_cache_bytes, self.threads) = (measured.host_cache, Some(measured.threads as u32));
-        self.sizes = measured.sizes;
-        Some(())
-    }
-
-    fn find(&self, measured: &Measured, cold: Estimate, size: Estimate) -> Option<Finding> {
-        let missing = measured.fits.best.missing_share;
-        // A flat curve from resctrl is the same for a process that needs no L3 and for one that overflows it.
-        let may_overflow = self.method == Method::Resctrl && missing.is_none() && !measured.fits_host;
-        if missing >= Some(MISSING_SHARE) {
-            Some(Finding::AlreadyMissing)
-        } else if self.method == Method::Evict && measured.bounded && size.high <= TRIVIAL_BYTES {
-            Some(Finding::Insensitive)
-        } else if cold.value >= 1.15 && cold.low > 1.05 {
-            Some(Finding::Sensitive)
-        } else {
-            (cold.high < 1.25 && !may_overflow).then_some(Finding::Insensitive)
-        }
+    /// Why the rounds of this method prove nothing.
+    fn rounds_doubt(&self, method: Method) -> Option<String> {
+        let stopped =
+            |_| "it stopped early at --max-latency; raise that, or take load off the host".to_owned();
+        let doubt = self.rounds.doubt(method);
+        if self.latency.passed_limit() { doubt.map(stopped) } else { doubt }
     }
 }

@@ -1,14 +1,9 @@
-//! Reads each host generation's cost off the curve, where the curve reaches it.
+//! Reads each host generation's cost off a curve.
 
-use super::Measured;
 use crate::model::Estimate;
-use crate::model::units::bytes;
 use crate::profiles::{Generation, Sharing};
 use schemars::JsonSchema;
 use serde::Serialize;
-
-/// The time of an L3 hit over that of a miss, for a method that has no canary.
-const USUAL_BEST_CASE: f64 = 50.0 / 350.0;
 
 pub const ASSUMPTIONS: [&str; 4] = [
     "Only the amount of cache changes: each thread keeps the clock, IPC and memory latency that it had here",
@@ -35,6 +30,10 @@ pub struct GenerationCost {
     pub threads: u32,
     pub basis: Basis,
     pub cost_ratio: Option<Estimate>,
+    /// Modelled, never counted.
+    pub misses_per_request: Option<Estimate>,
+    /// Against the generation that this one replaces, with the same sharing.
+    pub over_predecessor: Option<RelativeCost>,
     /// Why it is only a bound.
     pub reason: Option<String>,
     /// For the whole host, at equal clock and IPC.
@@ -43,43 +42,44 @@ pub struct GenerationCost {
     pub measured_ratio: Option<f64>,
 }
 
-/// The cost ratio, and why it is only a bound.
-fn cost(measured: &Measured, route: Option<&str>, cache_bytes: f64) -> (Option<Estimate>, Option<String>) {
-    let fits = &measured.fits;
-    let (at, cold) = (fits.at(route, cache_bytes), fits.cold_ratio(route));
-    let Some(host) = measured.host_cache.filter(|_| measured.bounded) else {
-        let loose = at.zip(cold).map(|(at, cold)| Estimate::new(at.value, 1.0, cold.high));
-        return (loose, Some("time alone does not bound the working set from above".into()));
-    };
-    if cache_bytes > host.value {
-        let best = if measured.fits_host { 1.0 } else { measured.best_case.unwrap_or(USUAL_BEST_CASE) };
-        let why =
-            format!("this host gave only {}, so the gain from more was not measured", bytes(host.value));
-        (Some(Estimate::new(1.0, best, 1.0)), Some(why))
-    } else if let Some(cold) = cold.filter(|_| cache_bytes < fits.best.least_bytes) {
-        let least = bytes(fits.best.least_bytes);
-        (
-            None,
-            Some(format!(
-                "nothing was measured below {least}, where the cost was at least {:.2} times",
-                cold.low
-            )),
-        )
-    } else {
-        (at, None)
-    }
+/// A cost over that on another generation. Its interval leaves out the errors that the two have in common.
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct RelativeCost {
+    pub name: String,
+    pub title: String,
+    pub cost_ratio: Estimate,
 }
 
-pub fn project(measured: &Measured, route: Option<&str>, generations: &[Generation]) -> Vec<GenerationCost> {
-    let warm_ns = measured.fits.best.response(route).map(|response| response.warm_ns);
+/// What a curve says of one amount of cache.
+pub struct Projected {
+    pub cost_ratio: Option<Estimate>,
+    pub misses_per_request: Option<Estimate>,
+    /// Why the cost is only a bound.
+    pub reason: Option<String>,
+}
+
+/// A curve of cost against one thread's cache, for all requests or for one route's.
+pub trait Projector {
+    fn at(&self, sharing: Sharing, cache_bytes: f64) -> Projected;
+
+    /// The cost with one amount of cache over the cost with another, where the curve can give that.
+    fn relative_cost(&self, cache_bytes: f64, base_bytes: f64) -> Option<Estimate>;
+
+    /// The CPU time of a request as recorded.
+    fn warm_ns(&self) -> Option<f64>;
+}
+
+pub fn project(curve: &impl Projector, generations: &[Generation]) -> Vec<GenerationCost> {
     let one = |generation: &Generation, sharing| {
         let (cache_bytes, threads) = (generation.cache_bytes(sharing)?, generation.threads.value);
-        // The curve is of all the threads that were disturbed together.
-        let together = if sharing == Sharing::Private { measured.threads } else { 1.0 };
-        let (cost_ratio, reason) = cost(measured, route, together * cache_bytes as f64);
+        let Projected { cost_ratio, misses_per_request, reason } = curve.at(sharing, cache_bytes as f64);
         let rate = |(ratio, warm_ns): (Estimate, f64)| {
             let at = |ratio: f64| f64::from(threads) * 1e9 / (warm_ns * ratio);
             Estimate::new(at(ratio.value), at(ratio.high), at(ratio.low))
+        };
+        let over = |base: &Generation| {
+            let cost_ratio = curve.relative_cost(cache_bytes as f64, base.cache_bytes(sharing)? as f64)?;
+            Some(RelativeCost { name: base.name.clone(), title: base.title.clone(), cost_ratio })
         };
         Some(GenerationCost {
             name: generation.name.clone(),
@@ -90,8 +90,10 @@ pub fn project(measured: &Measured, route: Option<&str>, generations: &[Generati
             threads,
             basis: if reason.is_some() { Basis::Bound } else { Basis::Projected },
             cost_ratio,
+            misses_per_request,
+            over_predecessor: generations.iter().find(|base| generation.replaces(base)).and_then(over),
             reason,
-            requests_per_second: cost_ratio.zip(warm_ns).map(rate),
+            requests_per_second: cost_ratio.zip(curve.warm_ns()).map(rate),
             measured_ratio: None,
         })
     };

@@ -1,7 +1,8 @@
 //! Lines up the rounds of an eviction experiment: what the first request cost, the second, and so on.
 
+use super::rounds::Rounds;
 use crate::analysis::statistics::{median, ratio};
-use crate::model::{Bin, Round};
+use crate::model::{Bin, Recording, Rejection, Round};
 use std::collections::BTreeMap;
 
 /// A round needs a tail to be compared with.
@@ -10,6 +11,8 @@ const FEWEST_REQUESTS: u64 = 8;
 const PREEMPTION_NS: f64 = 100e3;
 /// A route has a ratio at a position only if this many rounds had it there.
 const FEWEST_SIGHTINGS: usize = 4;
+/// A route has a cold ratio only if it was seen this early after the evictions.
+const FIRST_POSITIONS: usize = 8;
 
 /// Requests, with what they cost.
 #[derive(Clone, Copy, Debug, Default)]
@@ -86,6 +89,38 @@ impl<'r> Recovery<'r> {
     }
 }
 
+pub struct SortedRounds<'r> {
+    /// Those whose canary shows that the caches were emptied.
+    pub proved: Vec<&'r Round>,
+    pub timed: Vec<Recovery<'r>>,
+}
+
+/// Counts in `tally` what became of each round.
+pub fn sort_rounds<'r>(recordings: &[&'r Recording], tally: &mut Rounds) -> SortedRounds<'r> {
+    let (mut proved, mut timed): (Vec<&Round>, Vec<Recovery>) = Default::default();
+    for (recording, round) in recordings.iter().flat_map(|&r| r.rounds.iter().map(move |round| (r, round))) {
+        tally.add_pause(round.burst_ns);
+        *match round.rejected {
+            Some(Rejection::TargetRan) => &mut tally.target_ran,
+            Some(Rejection::RecordsLost) => &mut tally.records_lost,
+            Some(Rejection::Moved) => &mut tally.moved,
+            None if !round.canary.proves_eviction() => &mut tally.not_evicted,
+            None => {
+                proved.push(round);
+                match Recovery::of(round, &recording.routes) {
+                    Some(recovery) => {
+                        timed.push(recovery);
+                        &mut tally.used
+                    }
+                    None if round.untimed => &mut tally.untimed,
+                    None => &mut tally.too_few_requests,
+                }
+            }
+        } += 1;
+    }
+    SortedRounds { proved, timed }
+}
+
 /// What has happened since the eviction.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Progress {
@@ -153,4 +188,10 @@ pub fn columns<'r>(rounds: &[&Recovery<'r>]) -> Vec<Column<'r>> {
         })
     };
     table.into_values().take_while(|cells| 2 * cells.ratios.len() > rounds.len()).map_while(column).collect()
+}
+
+/// The cost of the first whole request after an eviction over its recovered cost, for one route or for all.
+pub fn cold_ratio(columns: &[Column], route: Option<&str>) -> Option<f64> {
+    let ratio = |column: &Column| route.map_or(Some(column.ratio), |route| Some(column.routes.get(route)?.0));
+    columns.iter().take(FIRST_POSITIONS).find_map(ratio)
 }

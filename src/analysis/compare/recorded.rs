@@ -152,7 +152,7 @@ pub fn observe_experiments(sides: [&Side; 2], profiles: &Profiles, into: &mut Ob
                 found
                     .routes
                     .into_iter()
-                    .map(|route| (Some(route.route), "cold_ratio".into(), route.cold_ratio)),
+                    .filter_map(|route| Some((Some(route.route), "cold_ratio".into(), route.cold_ratio?))),
             );
         }
         all

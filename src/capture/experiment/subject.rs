@@ -44,10 +44,6 @@ pub struct Seen {
 }
 
 impl Seen {
-    pub fn requests_in(&self, time_ns: Range<u64>) -> u32 {
-        self.requests.iter().filter(|request| time_ns.contains(&request.centre_ns)).count() as u32
-    }
-
     /// The threads that did a real part of the work.
     pub fn threads(&self) -> u32 {
         let mut counts = BTreeMap::<u32, usize>::new();

@@ -67,6 +67,8 @@ pub struct Session {
     counters: Counters,
     l3: L3Counters,
     ring: Ring,
+    /// The experiment's records that arrived as a window was closing.
+    unclaimed: Vec<Record>,
     ledger: Ledger,
     pub(super) programs: Programs,
     pub(super) routes: Routes,
@@ -77,6 +79,8 @@ pub struct Session {
     pub command: Option<HeldCommand>,
     program: String,
     served: bool,
+    /// The threads on which a measured request has ended.
+    pub(super) serving_threads: BTreeSet<u32>,
     pub(super) started_ns: u64,
     window: OpenWindow,
     windows_closed: u64,
@@ -144,6 +148,7 @@ impl Session {
             probes: Probes::new(options.proxy, &profiles.proxies, cost, closer),
             samplers: Samplers::open(&plan, &programs, &cpus, may_slow_sampling)?,
             ring: Ring::new(&programs)?,
+            unclaimed: Vec::new(),
             counters,
             ledger,
             programs,
@@ -155,6 +160,7 @@ impl Session {
             command,
             program: String::new(),
             served: false,
+            serving_threads: BTreeSet::new(),
             started_ns: 0,
             window: OpenWindow::default(),
             windows_closed: 0,
@@ -239,6 +245,23 @@ impl Session {
         Ok(())
     }
 
+    /// In an experiment the budget is the request probes' alone, and the rest of what we do is not charged to it.
+    fn is_experiment(&self) -> bool {
+        self.programs.shape.experiment_event.is_some()
+    }
+
+    /// The processes that have request probes, or all of the target's if none has.
+    pub(super) fn serving_processes(&self) -> Vec<u32> {
+        Some(self.probes.processes().collect::<Vec<_>>())
+            .filter(|pids| !pids.is_empty())
+            .unwrap_or_else(|| self.targets.pids())
+    }
+
+    /// Counts interrupts that an experiment sent to the target's CPUs, for the account of our overhead.
+    pub(super) fn charge_interrupts(&mut self, count: u32) {
+        self.window.interrupts_ns += (f64::from(count) * self.probes.cost.interrupt_ns) as u64;
+    }
+
     fn splits_by_status(&self) -> bool {
         self.programs.by_status().load(SeqCst) != 0
     }
@@ -297,16 +320,22 @@ impl Session {
 
     /// Returns early if there is work to do.
     pub fn wait(&mut self, timeout: Duration) {
+        self.wait_for_records(timeout);
+    }
+
+    /// The same, and returns the records that belong to an experiment.
+    pub(super) fn wait_for_records(&mut self, timeout: Duration) -> Vec<Record> {
         let lua = self.targets.any_runs_lua().then_some(LUA_POLL[usize::from(self.governor.is_some())]);
         let timeout = timeout.min(self.govern()).min(lua.unwrap_or(timeout));
-        self.receive(timeout);
+        self.receive(timeout)
     }
 
     /// Deals with what the kernel has sent, and returns the records that belong to an experiment.
     pub(super) fn receive(&mut self, timeout: Duration) -> Vec<Record> {
         let records = self.ring.take(timeout);
         let before_ns = records.iter().any(|record| matches!(record, Record::Sample(_))).then(thread_cpu_ns);
-        let rest = records.into_iter().filter_map(|record| self.handle(record)).collect();
+        let mut rest = std::mem::take(&mut self.unclaimed);
+        rest.extend(records.into_iter().filter_map(|record| self.handle(record)));
         self.window.own_sampling_ns += before_ns.map_or(0, |before_ns| thread_cpu_ns() - before_ns);
         rest
     }
@@ -345,7 +374,7 @@ impl Session {
                 self.probes.forget(pid);
                 self.window.exited.insert(pid);
             }
-            Record::Request(_) | Record::Ran { .. } => return Some(record),
+            Record::Request(_) | Record::Ran { .. } | Record::Touch(_) => return Some(record),
         }
         None
     }
@@ -384,7 +413,8 @@ impl Session {
         meta.notes.extend(self.needed_share.map(|share| {
             format!("the budget is too small to go on measuring requests at this load; raise it with --budget {}%", figure((share * 100.0).min(100.0).ceil()))
         }));
-        meta.budget = self.governor.as_ref().map(|governor| governor.budget);
+        meta.budget =
+            self.governor.as_ref().map(|governor| governor.budget).filter(|_| !self.is_experiment());
         (meta.startup_cpu_ns, meta.routes_need_probes) = (self.startup_cpu_ns, self.routes_need_probes());
     }
 }

@@ -17,6 +17,9 @@ const TARGET_LOSS: f64 = 1.0;
 /// The same without `uprobe_multi`, where detaching stalls it.
 const SLOW_DETACH_NS: u64 = 60_000_000;
 
+/// How long an experiment waits for the requests in flight, as it takes the probes or hands them back.
+const LONGEST_DRAIN_NS: u64 = 100_000_000;
+
 #[derive(Default)]
 pub struct Probing {
     pub attached: bool,
@@ -24,6 +27,8 @@ pub struct Probing {
     chosen: Option<(BTreeSet<u32>, f64)>,
     admitting_since_ns: Option<u64>,
     paused: bool,
+    /// An experiment has taken the probes from the governor.
+    is_full: bool,
     /// Since the recording began, ours and the target's.
     attaching_ns: u64,
     has_traffic: bool,
@@ -201,6 +206,35 @@ impl Session {
         }
     }
 
+    /// Probes every request of every process, whatever the budget, until `end_full_probing`.
+    pub(in crate::capture) fn begin_full_probing(&mut self) {
+        self.drain_and_detach();
+        (self.probing.is_full, self.probing.has_traffic) = (true, true);
+        self.attach_all(None, false);
+        self.programs.admit(admission::ADMIT_LATE);
+    }
+
+    /// Hands the probes back to the governor.
+    pub(in crate::capture) fn end_full_probing(&mut self) {
+        self.drain_and_detach();
+        self.probing.is_full = false;
+    }
+
+    /// Lets the requests in flight end first, so that they are not counted as having outlasted their burst.
+    fn drain_and_detach(&mut self) {
+        self.programs.admit(admission::ADMIT_NONE);
+        self.count_admitted(false);
+        let deadline_ns = now_ns() + LONGEST_DRAIN_NS;
+        while self.probing.attached && now_ns() < deadline_ns {
+            let now = self.reading();
+            if now.early_in_flight + now.late_in_flight == 0 {
+                break;
+            }
+            self.receive(Duration::from_millis(2));
+        }
+        self.detach_all();
+    }
+
     pub(super) fn is_in_burst(&self) -> bool {
         self.probing.has_traffic
             && self
@@ -245,7 +279,11 @@ impl Session {
 
     /// Does what the governor says, and returns how long it can be left alone.
     pub(super) fn govern(&mut self) -> Duration {
-        while self.governor.is_some() && self.probes.proxy.is_some() && !self.probing.paused {
+        while self.governor.is_some()
+            && self.probes.proxy.is_some()
+            && !self.probing.paused
+            && !self.probing.is_full
+        {
             self.look_for_traffic();
             let now = self.reading();
             let early_load = self.window.traffic_since.filter(|since| now_ns() > since.0 + 5_000_000);

@@ -27,6 +27,8 @@ pub struct OpenWindow {
     pub traffic_since: Option<(u64, u64)>,
     /// What attaching and detaching took from the target.
     pub attaching_ns: u64,
+    /// What the interrupts that an experiment sent took from the target.
+    pub interrupts_ns: u64,
     /// Two parts of our own CPU time.
     pub own_attaching_ns: u64,
     pub own_sampling_ns: u64,
@@ -126,7 +128,7 @@ impl Session {
             window.workers = self.workers.take(&self.programs, self.ledger.knows_waiting);
             self.forget_slowest();
         }
-        self.receive(Duration::ZERO);
+        self.unclaimed = self.receive(Duration::ZERO);
 
         let mut open = std::mem::replace(&mut self.window, OpenWindow::new(end_ns));
         if !open.exited.is_empty() {
@@ -146,12 +148,19 @@ impl Session {
         if self.probes.proxy.is_some() {
             (window.probed_ns, window.idle_ns) = (open.probed_ns, open.idle_ns);
         }
-        window.indirect.iter_mut().for_each(|indirect| indirect.attaching_ns = open.attaching_ns);
+        if let Some(indirect) = &mut window.indirect {
+            indirect.attaching_ns = open.attaching_ns;
+            indirect.interrupts_ns += open.interrupts_ns;
+        }
         window.own_cpu_ns = self.window.own_cpu_ns.zip(open.own_cpu_ns).map(|(now, then)| now - then);
         let ticks = self.window.ticks.zip(open.ticks).filter(|(now, then)| now.1 > then.1);
         window.utilisation =
             ticks.map(|(now, then)| now.0.saturating_sub(then.0) as f64 / (now.1 - then.1) as f64);
-        let bill = open.bill(&window);
+        let mut bill = open.bill(&window);
+        if self.is_experiment() {
+            bill.other_ns = 0.0;
+            self.serving_threads.extend(window.workers.iter().map(|worker| worker.tid));
+        }
         (window.slowest, window.unfinished) = (slowest::choose(open.slowest), open.unfinished);
 
         if last {

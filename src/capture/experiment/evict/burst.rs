@@ -2,7 +2,7 @@
 
 use super::seize::{Gate, on_cpus};
 use crate::host::chase::{Chase, LINE, random_loads, read_through, small_pages};
-use crate::host::clock::now_ns;
+use crate::host::clock::{now_ns, thread_cpu_ns};
 use crate::host::scheduling::check_realtime;
 use crate::model::{Canary, Rung};
 use anyhow::Result;
@@ -19,8 +19,6 @@ const PASSES: Range<usize> = 2..6;
 /// Enough to make the canary as hot as a proxy's hottest data.
 const WARMING_LAPS: usize = 6;
 const FIRST_RUNG_BYTES: usize = 512 << 10;
-/// More small pages than any TLB holds.
-const TLB_BYTES: usize = 48 << 20;
 
 pub struct Burst {
     pub start_ns: u64,
@@ -44,7 +42,7 @@ impl Evictor {
         check_realtime()?;
         let canaries = CANARIES.into_iter().map(|(bytes, spacing)| Chase::spread(bytes, spacing));
         Ok(Evictor {
-            memory: small_pages(sweep_bytes.max(TLB_BYTES))?,
+            memory: small_pages(sweep_bytes.max(FIRST_RUNG_BYTES))?,
             sweep_bytes,
             passes: PASSES.start,
             failures_in_a_row: 0,
@@ -55,6 +53,19 @@ impl Evictor {
 
     pub fn sweep_bytes(&self) -> u64 {
         self.sweep_bytes as u64
+    }
+
+    fn sweep(&self) {
+        for block in self.memory[..self.sweep_bytes].chunks(BLOCK_BYTES) {
+            (0..self.passes).for_each(|_| read_through(block, LINE));
+        }
+    }
+
+    /// On the caller's own CPU and at its own priority, which pauses nothing.
+    pub fn time_sweep_ns(&self) -> u64 {
+        let start_ns = thread_cpu_ns();
+        self.sweep();
+        thread_cpu_ns() - start_ns
     }
 
     /// Evicts on all of `cpus` at once, with the canary on the first. Each CPU then runs `release`.
@@ -77,9 +88,7 @@ impl Evictor {
             }
             gates[1].pass();
             let sweep_start_ns = now_ns();
-            for block in self.memory[..self.sweep_bytes].chunks(BLOCK_BYTES) {
-                (0..self.passes).for_each(|_| read_through(block, LINE));
-            }
+            self.sweep();
             if first {
                 let laps = [(); 5].map(|()| chase.lap());
                 canary.evicted = laps[0];
@@ -103,16 +112,5 @@ impl Evictor {
         }
         let climbs = burst.rung.load_ns < burst.canary.flushed && 2 * self.rung_bytes <= self.sweep_bytes;
         self.rung_bytes = if climbs { 2 * self.rung_bytes } else { FIRST_RUNG_BYTES };
-    }
-
-    /// Returns when it held the CPUs.
-    pub fn empty_tlbs(&self, cpus: &[u32]) -> Result<Range<u64>> {
-        let spells = on_cpus(cpus, |_| {
-            let start_ns = now_ns();
-            (0..2).for_each(|_| read_through(&self.memory[..TLB_BYTES], 4096));
-            start_ns..now_ns()
-        })?;
-        let end_ns = spells.iter().map(|spell| spell.end).max().unwrap_or(0);
-        Ok(spells[0].start..end_ns)
     }
 }

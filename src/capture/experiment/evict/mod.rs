@@ -2,22 +2,20 @@
 
 mod burst;
 mod seize;
-mod survey;
 
 use super::subject::{Place, Seen, Subject, Watch};
-use super::{Experimenter, bins};
+use super::{Disturbance, bins};
 use crate::capture::session::Session;
 use crate::host::clock::now_ns;
 use crate::model::units::parse_ranges;
-use crate::model::{Batch, Experiment, Footprint, Host, Method, Observation, Rejection, Round};
-use crate::target::{process, referenced};
+use crate::model::{Batch, Experiment, Host, Method, Rejection, Round};
+use crate::target::process;
 use anyhow::Result;
 use burst::{Burst, Evictor};
 use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::sleep;
 use std::time::Duration;
-use survey::Survey;
 
 const MIN_SWEEP_BYTES: u64 = 64 << 20;
 /// A round lasts for about this many requests, within these times.
@@ -28,28 +26,19 @@ const SLOW_ROUND: (u64, u64) = (40, 1_000_000_000);
 const SAMPLED_REQUESTS: u64 = 12;
 const SAMPLED_NS: (u64, u64) = (1_500_000, 20_000_000);
 
-/// Each way of looking would spoil the others, so they take turns.
-#[derive(Clone, Copy, PartialEq)]
-enum Look {
-    Pages,
-    Survey,
-    Samples,
-    Times,
-}
-
-const TURNS: [Look; 9] = {
-    use Look::*;
-    [Pages, Survey, Times, Samples, Times, Survey, Times, Samples, Times]
-};
+/// Sampling stacks spoils a round's times, so only one round in this many does it.
+const ROUNDS_FOR_EACH_SAMPLED: usize = 3;
 
 pub struct Evictions {
     evictor: Evictor,
     /// The CPUs that are evicted together.
     domains: Vec<Vec<u32>>,
     subject: Subject,
-    turn: usize,
-    /// The subject's, as of the last count of its pages.
-    regions: (u32, Vec<referenced::Region>),
+    rounds: usize,
+    /// The most of the run for which the target may be paused, where only a few evictions are wanted.
+    pause_share: Option<f64>,
+    paused_ns: u64,
+    longest_pause_ns: u64,
 }
 
 impl Evictions {
@@ -59,7 +48,20 @@ impl Evictions {
 
     pub fn new(domains: Vec<Vec<u32>>, sweep_bytes: u64, latency_limit: Duration) -> Result<Evictions> {
         let (evictor, subject) = (Evictor::new(sweep_bytes as usize)?, Subject::new(latency_limit));
-        Ok(Evictions { evictor, domains, subject, turn: 0, regions: (0, Vec::new()) })
+        Ok(Evictions {
+            evictor,
+            domains,
+            subject,
+            rounds: 0,
+            pause_share: None,
+            paused_ns: 0,
+            longest_pause_ns: 0,
+        })
+    }
+
+    /// Pauses the target for at most this share of the run, and spends no round on sampling stacks.
+    pub fn pausing_at_most(self, share: f64) -> Evictions {
+        Evictions { pause_share: Some(share), longest_pause_ns: self.evictor.time_sweep_ns(), ..self }
     }
 
     /// Where the thread may run within its present domain, its own CPU first.
@@ -79,62 +81,40 @@ impl Evictions {
         (gap_ns * REQUESTS_PER_ROUND).clamp(ROUND_NS.0, ROUND_NS.1).max(least_ns).max(3 * pause_ns)
     }
 
-    fn count_pages(&mut self, session: &mut Session, pid: u32, cpus: &[u32]) -> Result<Option<Observation>> {
-        if referenced::clear(pid).is_none() {
-            return Ok(None);
-        }
-        let mut watch = Watch::begin(session, pid);
-        let pause = self.evictor.empty_tlbs(cpus)?;
-        let (length_ns, mut readings) = (self.recovery_ns(0), Vec::new());
-        for part in [256, 64, 16, 4, 1] {
-            watch.wait(session, (pause.end + length_ns / part).saturating_sub(now_ns()));
-            // Pages that are marked during the reading only add to an upper bound.
-            readings.extend(Some(now_ns()).zip(referenced::bytes(pid)));
-        }
-        self.regions = (pid, referenced::regions(pid));
-        let (seen, pause_ns) = (watch.end(session), pause.end - pause.start);
-        self.subject.review(&seen, pause_ns);
-        let count = |(time_ns, bytes)| Footprint { requests: seen.requests_in(pause.end..time_ns), bytes };
-        Ok(Some(Observation::Pages { pause_ns, counts: readings.into_iter().map(count).collect() }))
-    }
-
     fn evict(
         &mut self,
         session: &mut Session,
         pid: u32,
         cpus: &[u32],
-        look: Look,
+        is_sampled: bool,
         found: &mut Batch,
     ) -> Result<()> {
-        let can_survey = look == Look::Survey && self.regions.0 == pid && !self.regions.1.is_empty();
-        let survey =
-            can_survey.then(|| Survey::prepare(&session.programs, &self.regions.1, cpus)).transpose()?;
         let spell_ns = (self.subject.gap_ns * SAMPLED_REQUESTS).clamp(SAMPLED_NS.0, SAMPLED_NS.1);
         let mut watch = Watch::begin(session, pid);
         let (samplers, evicting) = (&session.samplers, session.programs.evicting());
         let timers: Vec<_> = cpus.iter().map(|&cpu| (cpu, samplers.fast_timer(cpu))).collect();
         let sample = |cpu: u32, spell_ns: u64| -> Option<Range<u64>> {
-            let timer = timers.iter().find(|timer| timer.0 == cpu && look == Look::Samples)?.1?;
+            let timer = timers.iter().find(|timer| timer.0 == cpu && is_sampled)?.1?;
             let start_ns = now_ns();
             timer.set_enabled(true);
             sleep(Duration::from_nanos(spell_ns));
             timer.set_enabled(false);
             Some(start_ns..now_ns())
         };
-        let warm = if look == Look::Samples {
+        let warm = if is_sampled {
             seize::on_cpus(cpus, |cpu| sample(cpu, 3 * spell_ns))?.swap_remove(0)
         } else {
             None
         };
         evicting.store(1, SeqCst);
-        session.programs.surveying().store(can_survey.into(), SeqCst);
         let (burst, cold) = self.evictor.burst(cpus, |cpu| {
             evicting.store(0, SeqCst);
             sample(cpu, spell_ns)
         })?;
         let burst_ns = burst.end_ns - burst.start_ns;
+        self.paused_ns += burst_ns;
+        self.longest_pause_ns = self.longest_pause_ns.max(burst_ns);
         watch.wait(session, self.recovery_ns(burst_ns));
-        session.programs.surveying().store(0, SeqCst);
         let mut seen = watch.end(session);
         self.subject.review(&seen, burst_ns);
 
@@ -147,18 +127,8 @@ impl Evictions {
                 .extend([seen.sampled(session, false, warm), seen.sampled(session, true, cold)]);
         }
         seen.requests.retain(|request| request.end_ns > burst.end_ns);
-        if let Some(survey) = survey.filter(|_| proved) {
-            let whole = || seen.requests.iter().filter(|request| request.start_ns >= burst.end_ns);
-            let footprint = |(time_ns, bytes)| Footprint {
-                requests: whole().filter(|request| request.centre_ns < time_ns).count() as u32,
-                bytes,
-            };
-            let batches = survey.read(&session.programs, burst.canary.flushed)?;
-            found.observations.push(Observation::Survey(batches.into_iter().map(footprint).collect()));
-        }
-        let untimed = can_survey || look == Look::Samples;
         let (interrupted, recovery) =
-            bins::by_position(if untimed { &[] } else { &seen.requests }, burst.end_ns);
+            bins::by_position(if is_sampled { &[] } else { &seen.requests }, burst.end_ns);
         let (canary, rung, threads) = (burst.canary, Some(burst.rung), seen.threads());
         found.rounds.push(Round {
             burst_ns,
@@ -166,7 +136,7 @@ impl Evictions {
             canary,
             interrupted,
             recovery,
-            untimed,
+            untimed: is_sampled,
             threads,
             rung,
         });
@@ -192,20 +162,22 @@ fn rejection(seen: &Seen, burst: &Burst, cpus: &[u32]) -> Option<Rejection> {
     }
 }
 
-impl Experimenter for Evictions {
-    fn step(&mut self, session: &mut Session, found: &mut Batch) -> Result<()> {
+impl Disturbance for Evictions {
+    fn round(&mut self, session: &mut Session, found: &mut Batch) -> Result<()> {
         let Some(place) = self.subject.locate(session)? else { return Ok(()) };
-        let (cpus, look) = (self.cpus_of(place), TURNS[self.turn % TURNS.len()]);
-        self.turn += 1;
-        if look == Look::Pages {
-            found.observations.extend(self.count_pages(session, place.pid, &cpus)?);
-            return Ok(());
-        }
-        self.evict(session, place.pid, &cpus, look, found)
+        self.rounds += 1;
+        let is_sampled = self.pause_share.is_none() && self.rounds.is_multiple_of(ROUNDS_FOR_EACH_SAMPLED);
+        self.evict(session, place.pid, &self.cpus_of(place), is_sampled, found)
+    }
+
+    /// It allows for the next pause being twice the longest so far.
+    fn is_due(&self, elapsed_ns: u64) -> bool {
+        let after_next_ns = (self.paused_ns + 2 * self.longest_pause_ns) as f64;
+        self.pause_share.is_none_or(|share| after_next_ns <= share * elapsed_ns as f64)
     }
 
     fn describe(&self) -> Experiment {
-        let latency = self.subject.latency.clone();
-        Experiment { method: Method::Evict, sweep_bytes: self.evictor.sweep_bytes(), latency }
+        let (sweep_bytes, latency) = (self.evictor.sweep_bytes(), self.subject.latency.clone());
+        Experiment { sweep_bytes, latency, ..Experiment::new(Method::Evict) }
     }
 }

@@ -7,7 +7,7 @@ mod tree;
 pub use tree::Resctrl;
 
 use super::subject::{Place, Subject, Watch};
-use super::{Experimenter, bins};
+use super::{Disturbance, bins};
 use crate::capture::session::Session;
 use crate::host::clock::now_ns;
 use crate::model::{Batch, Experiment, Host, L3Domain, Method, Observation, Step, Unsupported};
@@ -138,8 +138,8 @@ impl Allocations {
     }
 }
 
-impl Experimenter for Allocations {
-    fn step(&mut self, session: &mut Session, found: &mut Batch) -> Result<()> {
+impl Disturbance for Allocations {
+    fn round(&mut self, session: &mut Session, found: &mut Batch) -> Result<()> {
         let place = self.subject.locate(session)?;
         if self.held.as_ref().map(|held| held.pid) != place.map(|place| place.pid) {
             self.finish()?;
@@ -222,7 +222,11 @@ impl Experimenter for Allocations {
     }
 
     fn describe(&self) -> Experiment {
-        Experiment { method: Method::Resctrl, sweep_bytes: 0, latency: self.subject.latency.clone() }
+        Experiment { latency: self.subject.latency.clone(), ..Experiment::new(Method::Resctrl) }
+    }
+
+    fn rest(&mut self) -> Result<()> {
+        self.held.as_ref().map_or(Ok(()), |held| held.allow(u32::MAX))
     }
 
     fn finish(&mut self) -> Result<()> {

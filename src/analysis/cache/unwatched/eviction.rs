@@ -1,21 +1,22 @@
-//! Turns rounds of eviction and recovery into a curve of cost against cache. `docs/sensitivity.md` has the method.
+//! Turns rounds of eviction and recovery into a curve of cost against cache, with sizes inferred from the recovery.
 
+use super::Measured;
 use super::calibration::{self, LINE_BYTES, Penalty};
-use super::curve::{Bracket, Fit, Fits, Line, Response, falling};
-use super::footprint::Footprints;
-use super::recovery::{Column, Progress, Recovery, Tally, columns};
-use super::rounds::Rounds;
-use super::{Measured, Sizes};
+use super::sizes::Footprints;
+use crate::analysis::cache::Sizes;
+use crate::analysis::cache::curve::{Bracket, Fit, Fits, Line, Response, falling};
+use crate::analysis::cache::recovery::{
+    Column, Progress, Recovery, SortedRounds, Tally, cold_ratio, columns, sort_rounds,
+};
+use crate::analysis::cache::rounds::Rounds;
 use crate::analysis::statistics::{median, resample};
-use crate::model::{Recording, Rejection, Round};
+use crate::model::Recording;
 use std::collections::BTreeSet;
 
 /// The excess cost at which the cache counts as refilled.
 const RECOVERED: f64 = 0.05;
 /// Time has been seen to give sizes this much too large, after allowing for sparse data.
 const LEAST_SHARE: f64 = 0.85;
-/// A route has a curve only if it was seen this early after the evictions.
-const FIRST_POSITIONS: usize = 8;
 
 struct Scales {
     penalty: Penalty,
@@ -77,7 +78,7 @@ fn fit<'r>(rounds: &[&Recovery<'r>], scales: &Scales) -> Option<Fit<'r>> {
         };
         let (seen, ratios): (Vec<&Bracket<f64>>, Vec<_>) =
             sizes.iter().zip(&columns).filter_map(|(size, column)| Some((size, ratio(column)?))).unzip();
-        let cold_ratio = columns.iter().take(FIRST_POSITIONS).find_map(ratio)?.0;
+        let cold_ratio = cold_ratio(&columns, route)?;
         let ratios = falling(ratios);
         let line = |side: usize| {
             // An excess too small to see may last until every page fits.
@@ -126,27 +127,7 @@ pub fn measure<'r>(
     kernel_share: Option<f64>,
     tally: &mut Rounds,
 ) -> Option<Measured<'r>> {
-    let (mut proved, mut timed): (Vec<&Round>, Vec<Recovery>) = Default::default();
-    for (recording, round) in recordings.iter().flat_map(|&r| r.rounds.iter().map(move |round| (r, round))) {
-        tally.add_pause(round.burst_ns);
-        *match round.rejected {
-            Some(Rejection::TargetRan) => &mut tally.target_ran,
-            Some(Rejection::RecordsLost) => &mut tally.records_lost,
-            Some(Rejection::Moved) => &mut tally.moved,
-            None if !round.canary.proves_eviction() => &mut tally.not_evicted,
-            None => {
-                proved.push(round);
-                match Recovery::of(round, &recording.routes) {
-                    Some(recovery) => {
-                        timed.push(recovery);
-                        &mut tally.used
-                    }
-                    None if round.untimed => &mut tally.untimed,
-                    None => &mut tally.too_few_requests,
-                }
-            }
-        } += 1;
-    }
+    let SortedRounds { proved, timed } = sort_rounds(recordings, tally);
     let observations: Vec<_> = recordings.iter().flat_map(|recording| &recording.observations).collect();
     let host_cache = calibration::host_cache(&proved);
     let scales = Scales {

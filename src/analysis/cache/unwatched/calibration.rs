@@ -1,6 +1,6 @@
 //! What our own data showed of the host: the cost of a miss, and the cache that it really gives.
 
-use super::curve::Line;
+use crate::analysis::cache::curve::Line;
 use crate::analysis::statistics::median;
 use crate::model::{Estimate, Round, Rung};
 use std::collections::BTreeMap;

@@ -1,7 +1,9 @@
-//! How much data a number of requests touch, by each measure that there is, and what they allow together.
+//! How much data a number of requests touch, by each measure that an older recording has, and what they allow together.
+//!
+//! Nothing records these measures now. Their biases stay as they were, so that such a recording keeps its values.
 
 use super::calibration::LINE_BYTES;
-use super::curve::Bracket;
+use crate::analysis::cache::curve::Bracket;
 use crate::analysis::statistics::{mean_and_error, median};
 use crate::model::{Footprint, Observation};
 

@@ -1,6 +1,7 @@
 //! Simulated experiments, whose answers are known in closed form.
 
 use super::*;
+use crate::analysis::{Basis, GenerationCost};
 use crate::model::{Bin, Canary, Experiment, Footprint, Round, Rung, Step};
 use crate::profiles::Sharing;
 use proptest::prelude::*;
@@ -78,7 +79,7 @@ impl Planted {
 
 fn blank(method: Method) -> Recording {
     let mut recording = Recording { routes: vec!["/a".into(), "/b".into()], ..Recording::default() };
-    recording.meta.experiment = Some(Experiment { method, sweep_bytes: 1, latency: Latency::default() });
+    recording.meta.experiment = Some(Experiment::new(method));
     recording
 }
 

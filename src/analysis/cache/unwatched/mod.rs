@@ -1,0 +1,183 @@
+//! Cache sensitivity from timing alone, for a recording with no watched lines.
+//!
+//! That is one from a release that had no watchpoints, or from a host that withheld them. Timing shows only what the
+//! host kept in cache, so these sizes can be far too small.
+
+mod calibration;
+mod eviction;
+mod sizes;
+#[cfg(test)]
+mod tests;
+
+use super::curve::Fits;
+use super::projection::{self, Projected, Projector};
+use super::{
+    Finding, MISSING_SHARE, Point, RouteSensitivity, Sensitivity, Sizes, Status, TRIVIAL_BYTES, allocation,
+    experiments,
+};
+use crate::model::units::bytes;
+use crate::model::{Estimate, Method, Observation, Recording};
+use crate::profiles::{Profiles, Sharing};
+
+const CURVE_POINTS: i32 = 16;
+/// The time of an L3 hit over that of a miss, for a method that has no canary.
+const USUAL_BEST_CASE: f64 = 50.0 / 350.0;
+
+/// What either method finds.
+pub struct Measured<'r> {
+    pub fits: Fits<'r>,
+    pub sizes: Sizes,
+    /// Whether anything but time limits its sizes from above.
+    pub bounded: bool,
+    pub host_cache: Option<Estimate>,
+    /// Whether all that it touches fits in that, so that more would not help.
+    pub fits_host: bool,
+    pub best_case: Option<f64>,
+    pub threads: f64,
+}
+
+/// The curve of one route, or of all together.
+struct Scope<'m> {
+    measured: &'m Measured<'m>,
+    route: Option<&'m str>,
+}
+
+impl Projector for Scope<'_> {
+    fn at(&self, sharing: Sharing, cache_bytes: f64) -> Projected {
+        // The curve is of all the threads that were disturbed together.
+        let together = if sharing == Sharing::Private { self.measured.threads } else { 1.0 };
+        let (cost_ratio, reason) = cost(self.measured, self.route, together * cache_bytes);
+        Projected { cost_ratio, misses_per_request: None, reason }
+    }
+
+    fn relative_cost(&self, _: f64, _: f64) -> Option<Estimate> {
+        None
+    }
+
+    fn warm_ns(&self) -> Option<f64> {
+        self.measured.fits.best.response(self.route).map(|response| response.warm_ns)
+    }
+}
+
+/// The cost ratio, and why it is only a bound.
+fn cost(measured: &Measured, route: Option<&str>, cache_bytes: f64) -> (Option<Estimate>, Option<String>) {
+    let fits = &measured.fits;
+    let (at, cold) = (fits.at(route, cache_bytes), fits.cold_ratio(route));
+    let Some(host) = measured.host_cache.filter(|_| measured.bounded) else {
+        let loose = at.zip(cold).map(|(at, cold)| Estimate::new(at.value, 1.0, cold.high));
+        return (loose, Some("time alone does not bound the working set from above".into()));
+    };
+    if cache_bytes > host.value {
+        let best = if measured.fits_host { 1.0 } else { measured.best_case.unwrap_or(USUAL_BEST_CASE) };
+        let why =
+            format!("this host gave only {}, so the gain from more was not measured", bytes(host.value));
+        (Some(Estimate::new(1.0, best, 1.0)), Some(why))
+    } else if let Some(cold) = cold.filter(|_| cache_bytes < fits.best.least_bytes) {
+        let least = bytes(fits.best.least_bytes);
+        (
+            None,
+            Some(format!(
+                "nothing was measured below {least}, where the cost was at least {:.2} times",
+                cold.low
+            )),
+        )
+    } else {
+        (at, None)
+    }
+}
+
+/// Fills in `result` from recordings that all used its method. `kernel_share` is of the time without cache.
+pub(super) fn describe(
+    result: &mut Sensitivity,
+    recordings: &[&Recording],
+    kernel_share: Option<f64>,
+    profiles: &Profiles,
+) {
+    for observation in recordings.iter().flat_map(|recording| &recording.observations) {
+        if let Observation::Pages { pause_ns, .. } = observation {
+            result.rounds.add_pause(*pause_ns);
+        }
+    }
+    let measured = match result.method {
+        Method::Resctrl => allocation::measure(recordings, &mut result.rounds),
+        Method::Evict | Method::Watch => eviction::measure(recordings, kernel_share, &mut result.rounds),
+    };
+    result.reason = result.rounds_doubt(result.method);
+    if result.reason.is_none()
+        && measured.and_then(|measured| add_figures(result, measured, profiles)).is_none()
+    {
+        result.reason = Some("no curve fits the rounds".into());
+    }
+    if result.status == Status::Measured {
+        let remedy = match experiments(recordings).find_map(|experiment| experiment.watch_refused.as_ref()) {
+            Some(why) => format!("No watchpoints could be used: {why}."),
+            None => "Record it again, and watchpoints will size it.".into(),
+        };
+        let warning = "Its size may be far too small, and its projections too low: timing shows only what this host kept in cache.";
+        result.caveats.insert(0, format!("{warning} {remedy}"));
+    }
+}
+
+fn add_figures(result: &mut Sensitivity, measured: Measured, profiles: &Profiles) -> Option<()> {
+    let (fits, best) = (&measured.fits, &measured.fits.best);
+    let (cold, size) = (fits.cold_ratio(None)?, fits.estimate(|fit, side| Some(fit.working_set[side]))?);
+    let largest = size.high.max(256.0 * 1024.0);
+    let sizes = (1 - CURVE_POINTS..=0).map(|step| (largest * 2f64.powf(f64::from(step) / 3.0)).ceil());
+    // Below its smallest step, resctrl measured nothing.
+    let sizes = sizes.filter(|&bytes| result.method == Method::Evict || bytes >= best.least_bytes);
+    result.curve = sizes
+        .filter_map(|bytes| {
+            Some(Point {
+                cache_bytes: bytes as u64,
+                cost_ratio: fits.at(None, bytes)?,
+                misses_per_request: None,
+            })
+        })
+        .collect();
+    result.generations =
+        projection::project(&Scope { measured: &measured, route: None }, &profiles.generations);
+    result.assumptions = projection::ASSUMPTIONS.into();
+    for (&route, response) in &best.routes {
+        result.routes.push(RouteSensitivity {
+            route: route.into(),
+            share: response.share,
+            warm_cpu_ns: response.warm_ns,
+            cold_ratio: fits.cold_ratio(Some(route)),
+            curve: Vec::new(),
+            generations: projection::project(
+                &Scope { measured: &measured, route: Some(route) },
+                &profiles.generations,
+            ),
+        });
+    }
+    result.routes.sort_by(|a, b| (b.share * b.warm_cpu_ns).total_cmp(&(a.share * a.warm_cpu_ns)));
+    result.finding = find(result.method, &measured, cold, size);
+    if !measured.bounded {
+        result.caveats.push(
+            "Sizes are inferred from time, so data that the CPU prefetches reads far too small.".into(),
+        );
+    }
+    if !best.levelled && result.finding == Some(Finding::Sensitive) {
+        result
+            .caveats
+            .push("Cost was still falling where the experiment ended, so the working set is larger.".into());
+    }
+    (result.status, result.cold_ratio, result.working_set_bytes) = (Status::Measured, Some(cold), Some(size));
+    (result.miss_penalty_ns, result.missing_share) = (best.penalty_ns, best.missing_share);
+    (result.host_cache_bytes, result.threads) = (measured.host_cache, Some(measured.threads as u32));
+    result.sizes = measured.sizes;
+    Some(())
+}
+
+fn find(method: Method, measured: &Measured, cold: Estimate, size: Estimate) -> Option<Finding> {
+    let missing = measured.fits.best.missing_share;
+    // A flat curve from resctrl is the same for a process that needs no L3 and for one that overflows it.
+    let may_overflow = method == Method::Resctrl && missing.is_none() && !measured.fits_host;
+    if missing >= Some(MISSING_SHARE) {
+        Some(Finding::AlreadyMissing)
+    } else if method == Method::Evict && measured.bounded && size.high <= TRIVIAL_BYTES {
+        Some(Finding::Insensitive)
+    } else {
+        Finding::from_ratio(cold).filter(|&finding| finding == Finding::Sensitive || !may_overflow)
+    }
+}

@@ -1,0 +1,192 @@
+//! Which routes and which code miss, from the stack of each watched line's first touch.
+//!
+//! Touches that came after a wait of about t are a sample of the misses in a cache that holds the footprint of t.
+
+use super::evidence::Evidence;
+use super::footprint::{TIMES_NS, step_at};
+use super::model::Model;
+use crate::analysis::cache::gains::{FunctionGain, MOST_FUNCTIONS, leaf};
+use crate::analysis::statistics::ratio;
+use crate::model::{Estimate, EventUse, Frame, LINE_BYTES, Recording, Sample};
+use std::collections::{BTreeMap, HashMap};
+
+/// The touches that count for a time are those within this factor of it.
+const BAND: f64 = 3.0;
+/// A route that is inferred from a stack is trusted as far as this many observations would be, however many it had.
+const INFERRED_OBSERVATIONS: f64 = 10.0;
+/// A function is named only with this many touches.
+const FEWEST_TOUCHES: usize = 5;
+
+/// The first touch of a watched line.
+pub struct Touch<'r> {
+    pub recording: &'r Recording,
+    pub sample: &'r Sample,
+    waited_ns: f64,
+    /// What it adds to the footprint.
+    bytes: f64,
+}
+
+pub fn touches<'r>(recordings: &[&'r Recording], evidence: &Evidence) -> Vec<Touch<'r>> {
+    let mut touches = Vec::new();
+    for &recording in recordings {
+        let is_touch =
+            |sample: &&Sample| recording.meta.events[sample.event as usize].usage == EventUse::Experiment;
+        let samples = recording.samples.iter().filter(is_touch);
+        let samples: HashMap<_, _> = samples.map(|sample| ((sample.tid, sample.time_ns), sample)).collect();
+        touches.extend(recording.watched.iter().filter_map(|line| {
+            let (sample, bytes) =
+                (samples.get(&(line.tid, line.sample_ns?))?, evidence.sample.bytes_of_touch(line)?);
+            Some(Touch { recording, sample, waited_ns: line.touches_ns[0] as f64, bytes })
+        }));
+    }
+    touches
+}
+
+fn is_near(touch: &Touch, ns: f64) -> bool {
+    (ns / BAND..ns * BAND).contains(&touch.waited_ns)
+}
+
+/// Kish's effective size of a weighted sample.
+fn effective_count(weights: impl Iterator<Item = f64> + Clone) -> f64 {
+    ratio(weights.clone().sum::<f64>().powi(2), weights.map(|weight| weight * weight).sum()).unwrap_or(0.0)
+}
+
+/// A share of the misses, with its standard error.
+#[derive(Clone, Copy)]
+pub struct Share {
+    value: f64,
+    error: f64,
+}
+
+impl Share {
+    /// Half an observation is added to each side, so that a share of 0 or 1 still has an error.
+    fn of(value: f64, observations: f64) -> Share {
+        let shrunk = (value * observations + 0.5) / (observations + 1.0);
+        Share { value, error: (shrunk * (1.0 - shrunk) / (observations + 1.0)).sqrt() }
+    }
+
+    pub fn moved_by(self, errors: f64) -> f64 {
+        (self.value + errors * self.error).clamp(0.0, 1.0)
+    }
+}
+
+/// For each route of the evidence, its share of the misses at each step of the footprint.
+pub struct RouteShares(Vec<Vec<Share>>);
+
+/// The routes of the samples that have one, by their stack and by their leaf.
+#[derive(Default)]
+struct KnownRoutes<'r> {
+    by_stack: HashMap<Vec<&'r Frame>, BTreeMap<usize, f64>>,
+    by_leaf: HashMap<&'r Frame, BTreeMap<usize, f64>>,
+}
+
+fn frames<'r>(recording: &'r Recording, sample: &Sample) -> Vec<&'r Frame> {
+    recording.stacks[sample.stack as usize]
+        .frames
+        .iter()
+        .map(|&frame| &recording.frames[frame as usize])
+        .collect()
+}
+
+impl RouteShares {
+    /// Only NGINX's stacks show their request. Elsewhere a touch outside a burst is shared among the routes that
+    /// were sampled in the same code during the bursts, or failing that among all routes by their CPU time.
+    pub fn of<'r>(recordings: &[&'r Recording], evidence: &Evidence, touches: &[Touch<'r>]) -> RouteShares {
+        let routes = &evidence.routes;
+        if routes.len() == 1 {
+            return RouteShares(vec![vec![Share { value: 1.0, error: 0.0 }; TIMES_NS.len()]]);
+        }
+        let indices: HashMap<&str, usize> = routes.iter().map(|route| route.name.as_str()).zip(0..).collect();
+        let route_of = |recording: &Recording, sample| indices.get(recording.route_of(sample)?).copied();
+        let mut known = KnownRoutes::default();
+        for (recording, sample) in
+            recordings.iter().flat_map(|&r| r.samples.iter().map(move |sample| (r, sample)))
+        {
+            let Some((route, leaf)) = route_of(recording, sample).zip(leaf(recording, sample)) else {
+                continue;
+            };
+            *known.by_stack.entry(frames(recording, sample)).or_default().entry(route).or_default() += 1.0;
+            *known.by_leaf.entry(leaf).or_default().entry(route).or_default() += 1.0;
+        }
+        let by_time: BTreeMap<usize, f64> =
+            routes.iter().map(|route| route.share * route.cpu_ns).enumerate().collect();
+        let likely_routes = |touch: &Touch<'r>| {
+            let same_stack = known.by_stack.get(&frames(touch.recording, touch.sample));
+            same_stack.or_else(|| known.by_leaf.get(leaf(touch.recording, touch.sample)?)).unwrap_or(&by_time)
+        };
+        let routed: Vec<_> = touches
+            .iter()
+            .map(|touch| (touch, route_of(touch.recording, touch.sample), likely_routes(touch)))
+            .collect();
+
+        let mut shares = vec![Vec::new(); routes.len()];
+        for &ns in TIMES_NS.iter() {
+            let near = || routed.iter().filter(|(touch, ..)| is_near(touch, ns));
+            let (mut bytes, mut inferred_bytes) = (vec![0.0; routes.len()], 0.0);
+            let spread = |bytes: &mut [f64], amount: f64, over: &BTreeMap<usize, f64>| {
+                let all: f64 = over.values().sum();
+                over.iter().for_each(|(&route, weight)| bytes[route] += amount * weight / all);
+            };
+            for (touch, route, likely) in near() {
+                match route {
+                    Some(route) => bytes[*route] += touch.bytes,
+                    None => {
+                        spread(&mut bytes, touch.bytes, likely);
+                        inferred_bytes += touch.bytes;
+                    }
+                }
+            }
+            if near().next().is_none() {
+                spread(&mut bytes, 1.0, &by_time);
+            }
+            let (all, count) =
+                (bytes.iter().sum::<f64>(), effective_count(near().map(|(touch, ..)| touch.bytes)));
+            let observations = 1.0 / (1.0 / count + (inferred_bytes / all).powi(2) / INFERRED_OBSERVATIONS);
+            shares
+                .iter_mut()
+                .zip(bytes)
+                .for_each(|(own, bytes)| own.push(Share::of(bytes / all, observations)));
+        }
+        RouteShares(shares)
+    }
+
+    /// In a cache that a thread fills in this much CPU time.
+    pub fn at(&self, route: usize, ns: f64) -> Share {
+        self.0[route][step_at(ns).min(TIMES_NS.len() - 1)]
+    }
+}
+
+/// A sample of the misses in a cache of half the working set, each with the time that it stands for in a second.
+pub fn missed_touches<'t, 'r>(touches: &'t [Touch<'r>], model: &Model) -> Vec<(&'t Touch<'r>, f64)> {
+    let half_bytes = model.median(|draw| (draw.working_set.bytes + draw.code_bytes) / 2.0).value;
+    let ns = model.median(|draw| draw.curve.footprint.ns_to(half_bytes)).value.max(TIMES_NS[0]);
+    let ns_for_a_byte =
+        1e9 * model.median(|draw| draw.miss_ns).value / LINE_BYTES as f64 / (ns * BAND - ns / BAND);
+    touches
+        .iter()
+        .filter(|touch| is_near(touch, ns))
+        .map(|touch| (touch, touch.bytes * ns_for_a_byte))
+        .collect()
+}
+
+/// Those with the most of the misses come first.
+pub fn functions(missed: &[(&Touch, f64)]) -> Vec<FunctionGain> {
+    let mut by_leaf = HashMap::<&Frame, (f64, usize)>::new();
+    for &(touch, ns) in missed {
+        if let Some(leaf) = leaf(touch.recording, touch.sample) {
+            let (sum_ns, count) = by_leaf.entry(leaf).or_default();
+            (*sum_ns, *count) = (*sum_ns + ns, *count + 1);
+        }
+    }
+    let weights = || missed.iter().map(|&(_, ns)| ns);
+    let (all_ns, observations) = (weights().sum::<f64>(), effective_count(weights()));
+    let function = |(frame, (ns, count)): (&Frame, (f64, usize))| {
+        let share = Share::of(ratio(ns, all_ns).filter(|_| count >= FEWEST_TOUCHES)?, observations);
+        let share = Estimate::new(share.value, share.moved_by(-2.0), share.moved_by(2.0));
+        Some(FunctionGain { name: frame.label(), kind: frame.kind, share })
+    };
+    let mut functions: Vec<_> = by_leaf.into_iter().filter_map(function).collect();
+    functions.sort_by(|a, b| b.share.value.total_cmp(&a.share.value).then_with(|| a.name.cmp(&b.name)));
+    functions.truncate(MOST_FUNCTIONS);
+    functions
+}

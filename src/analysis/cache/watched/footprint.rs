@@ -1,0 +1,81 @@
+//! The footprint: how many bytes a thread touches in a given amount of its CPU time, on average.
+
+use std::sync::LazyLock;
+
+const FIRST_TIME_NS: f64 = 16e3;
+const STEPS_IN_A_DOUBLING: f64 = 4.0;
+/// They reach 2 s, which is beyond the longest watch.
+const STEPS: usize = 69;
+
+/// The CPU times at which a footprint has values. Step `n` runs from the time before it, or from 0, to time `n`.
+pub static TIMES_NS: LazyLock<[f64; STEPS]> =
+    LazyLock::new(|| std::array::from_fn(|step| FIRST_TIME_NS * (step as f64 / STEPS_IN_A_DOUBLING).exp2()));
+
+/// The step that holds this time, which is also the number of steps that have ended before it.
+pub fn step_at(ns: f64) -> usize {
+    TIMES_NS.partition_point(|&end_ns| end_ns < ns)
+}
+
+pub fn step_start_ns(step: usize) -> f64 {
+    step.checked_sub(1).map_or(0.0, |before| TIMES_NS[before])
+}
+
+pub fn step_length_ns(step: usize) -> f64 {
+    TIMES_NS[step] - step_start_ns(step)
+}
+
+/// The bytes at each of the first few `TIMES_NS`, joined by straight lines from 0. It rises ever more slowly.
+#[derive(Clone, Debug, Default)]
+pub struct Footprint(pub Vec<f64>);
+
+impl Footprint {
+    pub fn from_fn(steps: usize, bytes_at: impl Fn(f64) -> f64) -> Footprint {
+        Footprint(TIMES_NS[..steps].iter().map(|&ns| bytes_at(ns)).collect())
+    }
+
+    pub fn plus(&self, other: &Footprint) -> Footprint {
+        Footprint(self.0.iter().zip(&other.0).map(|(own, more)| own + more).collect())
+    }
+
+    pub fn scaled(&self, factor: f64) -> Footprint {
+        Footprint(self.0.iter().map(|bytes| bytes * factor).collect())
+    }
+
+    pub fn end_ns(&self) -> f64 {
+        step_start_ns(self.0.len())
+    }
+
+    pub fn end_bytes(&self) -> f64 {
+        self.start_bytes(self.0.len())
+    }
+
+    pub fn start_bytes(&self, step: usize) -> f64 {
+        step.checked_sub(1).map_or(0.0, |before| self.0[before])
+    }
+
+    /// In bytes for each nanosecond.
+    pub fn slope(&self, step: usize) -> f64 {
+        ((self.0[step] - self.start_bytes(step)) / step_length_ns(step)).max(0.0)
+    }
+
+    /// Beyond its end it stays level.
+    pub fn bytes_at(&self, ns: f64) -> f64 {
+        match step_at(ns) {
+            step if step < self.0.len() => {
+                self.start_bytes(step) + self.slope(step) * (ns - step_start_ns(step))
+            }
+            _ => self.end_bytes(),
+        }
+    }
+
+    /// The step in which it grows past this size, if it ever does.
+    pub fn step_past(&self, bytes: f64) -> Option<usize> {
+        Some(self.0.partition_point(|&end_bytes| end_bytes <= bytes)).filter(|&step| step < self.0.len())
+    }
+
+    /// The time that it takes to grow past this size, or its end if it never does.
+    pub fn ns_to(&self, bytes: f64) -> f64 {
+        let within = |step| step_start_ns(step) + (bytes - self.start_bytes(step)) / self.slope(step);
+        self.step_past(bytes).map_or(self.end_ns(), within)
+    }
+}

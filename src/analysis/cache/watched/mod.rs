@@ -1,0 +1,244 @@
+//! Cache sensitivity from watched lines: the program's miss curve, priced by this host's cost of a miss.
+//!
+//! `docs/sensitivity.md` follows one example through these steps.
+
+mod blame;
+mod evidence;
+mod footprint;
+mod miss_cost;
+mod miss_curve;
+mod model;
+mod sample;
+mod steering;
+#[cfg(test)]
+mod tests;
+mod words;
+
+pub use miss_cost::MissCostSource;
+pub use steering::WatchProgress;
+
+use super::projection::{self, Projected, Projector};
+use super::{
+    DependentSample, Finding, FootprintPoint, Point, RouteSensitivity, Sensitivity, Status, WatchSummary,
+    experiments,
+};
+use crate::model::units::bytes;
+use crate::model::{Estimate, Method, Observation, Recording};
+use crate::profiles::{Profiles, Sharing};
+use blame::RouteShares;
+use evidence::{Evidence, Timing};
+use footprint::TIMES_NS;
+use miss_curve::{LEAST_CACHE_BYTES, PLENTY_BYTES};
+use model::{Draw, Model};
+
+/// With fewer, not even the intervals can be trusted.
+const FEWEST_LINES: usize = 60;
+/// With fewer lines touched than this, only a program that is surely small has an answer.
+const FEWEST_TOUCHED: usize = 20;
+const SURELY_SMALL_BYTES: f64 = 1024.0 * 1024.0;
+const CURVE_POINTS_IN_A_DOUBLING: f64 = 4.0;
+/// A route's curve has one point in this many, since there can be a thousand routes.
+const ROUTE_CURVE_STEP: usize = 2;
+
+/// The figures for all requests, or for one route's.
+struct Scope<'m> {
+    model: &'m Model,
+    evidence: &'m Evidence<'m>,
+    /// The route's index in the evidence.
+    route: Option<(usize, &'m RouteShares)>,
+}
+
+impl Scope<'_> {
+    /// How much faster than the whole program this scope misses, in a cache of this size.
+    fn intensity(&self, draw: &Draw, cache_bytes: f64) -> f64 {
+        let Some(((index, shares), all_ns)) = self.route.zip(self.evidence.request_ns()) else { return 1.0 };
+        let (route, filled_ns) = (&self.evidence.routes[index], draw.curve.footprint.ns_to(cache_bytes));
+        shares.at(index, filled_ns).moved_by(draw.route_share_errors())
+            / (route.share * route.cpu_ns / all_ns)
+    }
+
+    fn miss_rate(&self, draw: &Draw, cache_bytes: f64) -> f64 {
+        draw.miss_rate(cache_bytes) * self.intensity(draw, draw.usable_bytes(cache_bytes))
+    }
+
+    fn cost_ratio(&self, draw: &Draw, cache_bytes: f64) -> f64 {
+        if self.route.is_none() {
+            return draw.cost_ratio(cache_bytes);
+        }
+        draw.cost_of(
+            self.miss_rate(draw, cache_bytes) - draw.host_rate * self.intensity(draw, draw.host_bytes),
+        )
+    }
+
+    fn per_request(&self, rate: impl Fn(&Draw) -> f64) -> Option<Estimate> {
+        let request_ns = self.warm_ns()?;
+        Some(self.model.mean(|draw| rate(draw) * request_ns * draw.request_time_bias()))
+    }
+
+    fn point(&self, cache_bytes: f64) -> Point {
+        Point {
+            cache_bytes: cache_bytes as u64,
+            cost_ratio: self.model.mean(|draw| self.cost_ratio(draw, cache_bytes)),
+            misses_per_request: self.per_request(|draw| self.miss_rate(draw, cache_bytes)),
+        }
+    }
+
+    fn curve(&self, step: usize) -> Vec<Point> {
+        let sizes =
+            (0..).step_by(step).map(|n| LEAST_CACHE_BYTES * (n as f64 / CURVE_POINTS_IN_A_DOUBLING).exp2());
+        sizes.take_while(|&bytes| bytes <= PLENTY_BYTES).map(|bytes| self.point(bytes)).collect()
+    }
+}
+
+impl Projector for Scope<'_> {
+    /// The curve is one thread's, so sharing only decides how much cache that thread has.
+    fn at(&self, _: Sharing, cache_bytes: f64) -> Projected {
+        let Point { cost_ratio, misses_per_request, .. } = self.point(cache_bytes);
+        Projected { cost_ratio: Some(cost_ratio), misses_per_request, reason: None }
+    }
+
+    fn relative_cost(&self, cache_bytes: f64, base_bytes: f64) -> Option<Estimate> {
+        let cost = |bytes| self.model.mean(|draw| self.cost_ratio(draw, bytes)).value;
+        let paired =
+            self.model.mean(|draw| self.cost_ratio(draw, cache_bytes) / self.cost_ratio(draw, base_bytes));
+        Some(Estimate::new(cost(cache_bytes) / cost(base_bytes), paired.low, paired.high))
+    }
+
+    fn warm_ns(&self) -> Option<f64> {
+        self.route.map_or(self.evidence.request_ns(), |(index, _)| Some(self.evidence.routes[index].cpu_ns))
+    }
+}
+
+/// Fills in `result` from recordings that were all watched.
+pub(super) fn describe(result: &mut Sensitivity, recordings: &[&Recording], profiles: &Profiles) {
+    let timing = Timing::of(recordings, &mut result.rounds);
+    let has_steps =
+        |recording: &&Recording| recording.observations.iter().any(|o| matches!(o, Observation::Step(_)));
+    let disturbance = if recordings.iter().any(has_steps) { Method::Resctrl } else { Method::Evict };
+    let doubt = result.rounds_doubt(disturbance).filter(|_| timing.is_none());
+    if result.method != Method::Watch && doubt.is_some() {
+        result.reason = doubt;
+        return;
+    }
+    let lines: usize = recordings.iter().map(|recording| recording.watched.len()).sum();
+    let Some(evidence) = Evidence::of(recordings, timing).filter(|_| lines >= FEWEST_LINES) else {
+        result.reason = Some(format!(
+            "only {lines} lines were watched, and {FEWEST_LINES} are needed; run for longer with -d"
+        ));
+        return;
+    };
+    let (model, touched) = (Model::of(&evidence), evidence.touched_lines());
+    let working_set = model.median(|draw| draw.working_set.bytes);
+    if touched < FEWEST_TOUCHED && working_set.high > SURELY_SMALL_BYTES {
+        result.reason = Some(format!(
+            "only {touched} of {lines} watched lines were touched; run for longer with -d, or add traffic"
+        ));
+        return;
+    } else if evidence.unlisted_bytes > working_set.value / 10.0 {
+        let unlisted = bytes(evidence.unlisted_bytes);
+        result.reason =
+            Some(format!("{unlisted} of its memory is in mappings too large and sparse to sample"));
+        return;
+    }
+    (result.status, result.working_set_bytes) = (Status::Measured, Some(working_set));
+    add_figures(result, recordings, &evidence, &model, profiles);
+    let was_disturbed = experiments(recordings).any(|experiment| experiment.latency.limit_ns.is_some());
+    result.caveats = caveats(&evidence, &model, doubt.filter(|_| was_disturbed), profiles);
+}
+
+fn add_figures(
+    result: &mut Sensitivity,
+    recordings: &[&Recording],
+    evidence: &Evidence,
+    model: &Model,
+    profiles: &Profiles,
+) {
+    let (all, touches) = (Scope { model, evidence, route: None }, blame::touches(recordings, evidence));
+    let cold_ratios = evidence.timing.as_ref().map(Timing::cold_ratios).unwrap_or_default();
+    result.cold_ratio = cold_ratios.get(&None).copied();
+    result.curve = all.curve(1);
+    result.generations = projection::project(&all, &profiles.generations);
+    result.assumptions = projection::ASSUMPTIONS.into();
+
+    let shares = RouteShares::of(recordings, evidence, &touches);
+    for (index, route) in evidence.routes.iter().enumerate() {
+        let scope = Scope { route: Some((index, &shares)).filter(|_| evidence.routes.len() > 1), ..all };
+        result.routes.push(RouteSensitivity {
+            route: route.name.clone(),
+            share: route.share,
+            warm_cpu_ns: route.cpu_ns,
+            cold_ratio: cold_ratios.get(&Some(route.name.as_str())).copied(),
+            curve: scope.curve(ROUTE_CURVE_STEP),
+            generations: projection::project(&scope, &profiles.generations),
+        });
+    }
+    if result.functions.is_empty() {
+        result.functions = blame::functions(&blame::missed_touches(&touches, model));
+    }
+
+    let miss_ns = model.median(|draw| draw.miss_ns);
+    let missing_share = model.median(|draw| 1.0 - draw.cost_of(-draw.host_rate)).low;
+    (result.miss_penalty_ns, result.missing_share) = (Some(miss_ns.value), Some(missing_share));
+    (result.host_cache_bytes, result.threads) = (Some(model.median(|draw| draw.host_bytes)), Some(1));
+    result.finding = Finding::from_curve(result, missing_share);
+    let steps = model.plain[0].curve.footprint.0.len();
+    let footprint_at = |step: usize| FootprintPoint {
+        cpu_ns: TIMES_NS[step],
+        requests: evidence.request_ns().map(|request_ns| TIMES_NS[step] / request_ns),
+        bytes: model.mean(|draw| draw.curve.footprint.0[step]),
+    };
+    result.watch = Some(WatchSummary {
+        lines: evidence.lines.len(),
+        touched_lines: evidence.touched_lines(),
+        threads: experiments(recordings)
+            .filter_map(|found| Some(found.watching.as_ref()?.threads))
+            .max()
+            .unwrap_or(0),
+        resident_bytes: evidence.sample.resident_bytes(),
+        code_bytes: model.median(|draw| draw.code_bytes),
+        footprint: (0..steps).step_by(2).map(footprint_at).collect(),
+        misses_are: "modelled",
+        host_misses_per_request: all.per_request(|draw| draw.host_rate),
+        miss_cost_ns: miss_ns,
+        miss_cost_source: evidence.timing.as_ref().map_or(model.source(), Timing::source),
+    });
+}
+
+fn caveats(
+    evidence: &Evidence,
+    model: &Model,
+    rounds_doubt: Option<String>,
+    profiles: &Profiles,
+) -> Vec<String> {
+    let mut caveats = Vec::new();
+    if !steering::is_precise(evidence, &Model::of_noise(evidence), profiles) {
+        caveats.push("A longer run would narrow these intervals; raise -d.".into());
+    }
+    if model.median(|draw| draw.working_set.ns - draw.curve.footprint.end_ns()).value >= 0.0 {
+        let seen = bytes(model.mean(|draw| draw.curve.footprint.end_bytes()).value);
+        caveats.push(format!(
+            "It was still touching new lines after {seen}, when the longest watches ended. Beyond that the curve is extrapolated."
+        ));
+    }
+    if evidence.timing.is_none() && model.source() == MissCostSource::Latency {
+        caveats.push(match rounds_doubt {
+            Some(why) => format!("The cost of a miss was not timed: {why}."),
+            None => {
+                "`--method auto` times the cost of a miss in this program, which narrows the costs.".into()
+            }
+        });
+    }
+    caveats
+}
+
+/// A sample of the touches that miss in half of the working set, each with the time that it stands for in a second.
+pub(super) fn missed_samples<'r>(recordings: &[&'r Recording]) -> Vec<DependentSample<'r>> {
+    let timing = Timing::of(recordings, &mut Default::default());
+    let Some(evidence) = Evidence::of(recordings, timing) else { return Vec::new() };
+    let touches = blame::touches(recordings, &evidence);
+    let missed = blame::missed_touches(&touches, &Model::of(&evidence));
+    missed
+        .into_iter()
+        .map(|(touch, ns)| DependentSample { recording: touch.recording, sample: touch.sample, ns })
+        .collect()
+}

@@ -1,0 +1,284 @@
+//! Joins what the program touches with what a miss costs, many times over, so that every figure has an interval.
+//!
+//! Each draw resamples the lines and the rounds. A figure's value comes from those draws as they are. Its interval
+//! comes from the same draws with a random amount of each of the method's biases added. A ratio of two figures is
+//! taken within each draw, so the errors that they have in common cancel.
+
+use super::evidence::{Evidence, Timing};
+use super::footprint::Footprint;
+use super::miss_cost::{self, MOST_OF_TIME, MissCostSource, WITH_PAGE_WALK};
+use super::miss_curve::{Knee, MissCurve};
+use super::sample::Resampled;
+use crate::analysis::cache::curve::Line;
+use crate::analysis::cache::recovery::{self, Progress};
+use crate::analysis::statistics::{interval, median, resample, standard_normal};
+use crate::model::{Estimate, LINE_BYTES};
+use std::ops::Range;
+
+/// For a program with no known requests, code is taken to be run again this often.
+const USUAL_REQUEST_NS: f64 = 100e3;
+
+/// Unwatched words move a size by up to a tenth either way, and prefetchers fill some lines that are never touched.
+const SIZE_BIAS: Range<f64> = 0.9..1.18;
+/// Chao's estimate of the code is a lower bound.
+const CODE_BIAS: Range<f64> = 1.0..1.6;
+/// The kernel's data can't be watched. It is taken to be up to this many times the kernel's code.
+const MOST_KERNEL_DATA: f64 = 1.5;
+/// From a scan that never ends, to misses that end just past the longest watch.
+const TAIL_EXPONENTS: Range<f64> = 0.1..100.0;
+/// A real cache acts as a smaller LRU one through conflicts, and as a slightly larger one by resisting scans.
+const USABLE_CACHE: Range<f64> = 0.8..1.1;
+/// The survey catches this host's misses at only one point of the curve, and more often too few than too many.
+const HOST_MISS_BIAS: Range<f64> = 0.8..1.5;
+/// `cargo xtask validate` holds the cost of a request, and of a miss under contention, within about this.
+const TIME_BIAS: Range<f64> = 0.8..1.25;
+/// Stall counts include the waits for L2 and L3, so they give too high a cost.
+const STALL_BIAS: Range<f64> = 0.4..1.1;
+
+/// One value for each thing that the method does not know.
+#[derive(Clone, Copy)]
+struct Biases {
+    size: f64,
+    code: f64,
+    kernel_data: f64,
+    tail_exponent: f64,
+    usable_cache: f64,
+    host_misses: f64,
+    request_time: f64,
+    /// From 0 to 1, where in its range of doubt the cost of a miss lies. None for its likeliest value.
+    miss_cost: Option<f64>,
+    /// In standard errors.
+    route_share: f64,
+    adds_overlooked: bool,
+}
+
+/// Spaced evenly in the logarithm, as `place` goes from 0 to 1.
+fn within(range: &Range<f64>, place: f64) -> f64 {
+    range.start * (range.end / range.start).powf(place)
+}
+
+impl Biases {
+    const NONE: Biases = Biases {
+        size: 1.0,
+        code: 1.0,
+        kernel_data: 0.0,
+        tail_exponent: 1.0,
+        usable_cache: 1.0,
+        host_misses: 1.0,
+        request_time: 1.0,
+        miss_cost: None,
+        route_share: 0.0,
+        adds_overlooked: false,
+    };
+
+    fn draw(random: &mut fastrand::Rng) -> Biases {
+        Biases {
+            size: within(&SIZE_BIAS, random.f64()),
+            code: within(&CODE_BIAS, random.f64()),
+            kernel_data: MOST_KERNEL_DATA * random.f64(),
+            tail_exponent: within(&TAIL_EXPONENTS, random.f64()),
+            usable_cache: within(&USABLE_CACHE, random.f64()),
+            host_misses: within(&HOST_MISS_BIAS, random.f64()),
+            request_time: within(&TIME_BIAS, random.f64()),
+            miss_cost: Some(random.f64()),
+            route_share: standard_normal(random),
+            adds_overlooked: true,
+        }
+    }
+}
+
+/// What one resample of a disturbance's rounds shows.
+enum Timed {
+    Recovery(Vec<Progress>),
+    /// Cost against cache.
+    Steps(Line),
+    Nothing,
+}
+
+/// One self-consistent answer.
+pub struct Draw {
+    /// Of data and code together.
+    pub curve: MissCurve,
+    pub working_set: Knee,
+    pub code_bytes: f64,
+    /// What this host kept of the program, and the lines that it missed in each nanosecond.
+    pub host_bytes: f64,
+    pub host_rate: f64,
+    pub miss_ns: f64,
+    pub source: MissCostSource,
+    steps: Option<Line>,
+    biases: Biases,
+}
+
+impl Draw {
+    fn new(evidence: &Evidence, lines: &Resampled, timed: &Timed, biases: Biases) -> Draw {
+        let request_ns = evidence.request_ns().unwrap_or(USUAL_REQUEST_NS) * biases.request_time;
+        let curve_of = |footprint, more_bytes: f64| MissCurve {
+            footprint,
+            resident_bytes: evidence.sample.resident_bytes() * biases.size + more_bytes,
+            tail_exponent: biases.tail_exponent,
+        };
+        let data = curve_of(lines.cached.plus(&lines.uncached).scaled(biases.size), 0.0);
+        let knee = data.working_set(request_ns);
+
+        // Every request runs the code and touches the kernel's data again.
+        let code_bytes = biases.code * evidence.user_code_bytes
+            + (biases.code + biases.kernel_data) * evidence.kernel_code_bytes;
+        let code = Footprint::from_fn(data.footprint.0.len(), |ns| code_bytes * (ns / request_ns).min(1.0));
+        let overlooked = lines.overlooked.scaled(f64::from(biases.adds_overlooked));
+        let curve = curve_of(data.footprint.plus(&code).plus(&overlooked), code_bytes);
+        let working_set = Knee { bytes: knee.bytes + code_bytes + overlooked.bytes_at(knee.ns), ..knee };
+
+        // The lines that the survey found outside the cache are the ones that this host misses, at the rate at which
+        // they are touched. That rate is read over half of the time for which the host keeps a line.
+        let cached_bytes = lines.cached.bytes_at(knee.ns.max(request_ns)) * biases.size;
+        let kept_ns = data.footprint.ns_to(cached_bytes).max(request_ns) / 2.0;
+        let host_rate = biases.host_misses * lines.uncached.bytes_at(kept_ns) / kept_ns / LINE_BYTES as f64;
+
+        let mut draw = Draw {
+            curve,
+            working_set,
+            code_bytes,
+            host_bytes: cached_bytes + code_bytes,
+            host_rate,
+            miss_ns: 0.0,
+            source: MissCostSource::Latency,
+            steps: None,
+            biases,
+        };
+        draw.price_a_miss(evidence, timed, request_ns);
+        draw
+    }
+
+    fn price_a_miss(&mut self, evidence: &Evidence, timed: &Timed, request_ns: f64) {
+        let (times, place) = (evidence.miss_times, self.biases.miss_cost);
+        let (least_ns, most_ns) =
+            (f64::from(times.streamed_ns), WITH_PAGE_WALK * f64::from(times.dependent_ns));
+        let doubted = |ns: f64, bias| ns.min(most_ns) * place.map_or(1.0, |place| within(bias, place));
+        let measured = match timed {
+            Timed::Recovery(progress) => {
+                miss_cost::from_recovery(progress, &self.curve.footprint, self.host_rate, request_ns)
+                    .map(|ns| (doubted(ns, &TIME_BIAS), MissCostSource::Evictions))
+            }
+            Timed::Steps(steps) => {
+                self.host_bytes = steps.0.last().map_or(self.host_bytes, |full| full.0);
+                (self.host_rate, self.steps) = (self.curve.at(self.host_bytes), Some(steps.clone()));
+                miss_cost::from_steps(steps, &self.curve)
+                    .map(|ns| (doubted(ns, &TIME_BIAS), MissCostSource::Resctrl))
+            }
+            Timed::Nothing => evidence
+                .stalled_share
+                .and_then(|share| miss_cost::from_stalls(share, self.host_rate, times))
+                .map(|ns| (doubted(ns, &STALL_BIAS).max(least_ns), MissCostSource::Stalls)),
+        };
+        (self.miss_ns, self.source) = measured.unwrap_or_else(|| {
+            let most_ns = most_ns.min(MOST_OF_TIME / self.host_rate).max(least_ns);
+            let likeliest_ns = f64::from(times.dependent_ns).min(most_ns);
+            (place.map_or(likeliest_ns, |place| within(&(least_ns..most_ns), place)), MissCostSource::Latency)
+        });
+    }
+
+    /// The cache that an LRU model needs, to miss as a real one of this size does.
+    pub fn usable_bytes(&self, cache_bytes: f64) -> f64 {
+        cache_bytes * self.biases.usable_cache
+    }
+
+    /// Lines missed for each nanosecond of CPU time as recorded.
+    pub fn miss_rate(&self, cache_bytes: f64) -> f64 {
+        self.curve.at(self.usable_bytes(cache_bytes))
+    }
+
+    /// What a measured CPU time of a request is multiplied by.
+    pub fn request_time_bias(&self) -> f64 {
+        self.biases.request_time
+    }
+
+    /// By how many standard errors a route's share of the misses is moved.
+    pub fn route_share_errors(&self) -> f64 {
+        self.biases.route_share
+    }
+
+    /// The cost ratio of work that misses this many more lines in each nanosecond than it did here.
+    pub fn cost_of(&self, extra_rate: f64) -> f64 {
+        (1.0 + self.miss_ns * extra_rate).max(1.0 - MOST_OF_TIME)
+    }
+
+    /// Where resctrl timed a size, its time stands. Below the least that it gave, the model goes on from there.
+    pub fn cost_ratio(&self, cache_bytes: f64) -> f64 {
+        let rate = self.miss_rate(cache_bytes);
+        match self.steps.as_ref().filter(|_| cache_bytes < self.host_bytes) {
+            Some(steps) => {
+                let below_steps = (rate - self.miss_rate(steps.0[0].0)).max(0.0);
+                steps.at(cache_bytes) + self.miss_ns * below_steps
+            }
+            None => self.cost_of(rate - self.host_rate),
+        }
+    }
+}
+
+pub struct Model {
+    /// With noise alone.
+    pub plain: Vec<Draw>,
+    /// With the method's biases too.
+    pub doubted: Vec<Draw>,
+}
+
+impl Model {
+    /// Seeded, so that a report is the same each time.
+    pub fn of(evidence: &Evidence) -> Model {
+        let timed: Vec<Timed> = match &evidence.timing {
+            Some(Timing::Evictions(rounds)) => resample(rounds, |rounds| {
+                Some(Timed::Recovery(recovery::columns(rounds).iter().map(|column| column.end).collect()))
+            }),
+            Some(Timing::Resctrl(fits)) => {
+                fits.resampled.iter().map(|fit| Timed::Steps(fit.all.lines[1].clone())).collect()
+            }
+            None => Vec::new(),
+        };
+        Model::from_draws(evidence, &timed, 200, Biases::draw)
+    }
+
+    /// A quicker model of the miss curve alone, whose intervals hold only what a longer run would narrow.
+    pub fn of_noise(evidence: &Evidence) -> Model {
+        Model::from_draws(evidence, &[], 60, |_| Biases { adds_overlooked: true, ..Biases::NONE })
+    }
+
+    fn from_draws(
+        evidence: &Evidence,
+        timed: &[Timed],
+        draws: usize,
+        biases: impl Fn(&mut fastrand::Rng) -> Biases,
+    ) -> Model {
+        let (mut random, mut timed) = (fastrand::Rng::with_seed(1), timed.iter().cycle());
+        let pair = |_| {
+            let (lines, timed) =
+                (evidence.sample.resample(&mut random), timed.next().unwrap_or(&Timed::Nothing));
+            let [plain, doubted] =
+                [Biases::NONE, biases(&mut random)].map(|biases| Draw::new(evidence, &lines, timed, biases));
+            (plain, doubted)
+        };
+        let (plain, doubted) = (0..draws).map(pair).unzip();
+        Model { plain, doubted }
+    }
+
+    /// For a figure whose draws can have a long tail, as a size's can.
+    pub fn median(&self, figure: impl Fn(&Draw) -> f64) -> Estimate {
+        interval(median(self.plain.iter().map(&figure)).unwrap_or(0.0), self.doubted.iter().map(&figure))
+    }
+
+    /// For a point on a curve. Each draw's curve is a staircase, and their mean is smooth.
+    pub fn mean(&self, figure: impl Fn(&Draw) -> f64) -> Estimate {
+        let value = self.plain.iter().map(&figure).sum::<f64>() / self.plain.len() as f64;
+        interval(value, self.doubted.iter().map(&figure))
+    }
+
+    /// The source that most draws could use.
+    pub fn source(&self) -> MissCostSource {
+        let measured: Vec<_> =
+            self.plain.iter().filter(|draw| draw.source != MissCostSource::Latency).collect();
+        measured
+            .first()
+            .filter(|_| 2 * measured.len() > self.plain.len())
+            .map_or(MissCostSource::Latency, |draw| draw.source)
+    }
+}

@@ -1,0 +1,1 @@
+//! Simulated programs, whose miss curves are known in closed form.

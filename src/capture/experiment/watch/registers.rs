@@ -1,0 +1,99 @@
+//! One thread's debug registers, as a group of perf events. They go when their descriptors close, as at `kill -9`.
+
+use crate::capture::perf::{self, Attr, PerfEvent};
+use crate::model::{Unsupported, WATCHED_WORDS};
+use crate::target::process;
+use perf_event_open_sys::bindings as sys;
+use std::io;
+use std::os::fd::BorrowedFd;
+
+pub const WORD_BYTES: u64 = 8;
+/// The interrupts that one line costs its thread's CPU: to start, read and stop the group, and to close each event.
+pub const INTERRUPTS_FOR_A_LINE: u32 = 3 + WATCHED_WORDS as u32;
+
+pub struct Registers {
+    tid: u32,
+    /// Fields drop in order, and a watchpoint that outlived its leader would come on by itself.
+    watchpoints: Vec<PerfEvent>,
+    /// It counts nothing. While it is off, watchpoints join it with no interrupt, and then all start at one instant.
+    leader: PerfEvent,
+    running_before_ns: u64,
+}
+
+fn disabled(event_type: u32) -> Attr {
+    let mut attr = Attr { size: size_of::<Attr>() as u32, type_: event_type, ..Attr::default() };
+    attr.read_format = (sys::PERF_FORMAT_TOTAL_TIME_ENABLED | sys::PERF_FORMAT_TOTAL_TIME_RUNNING).into();
+    attr.set_disabled(1);
+    attr
+}
+
+impl Registers {
+    /// Thread 0 is the caller.
+    pub fn open(tid: u32) -> io::Result<Registers> {
+        let attr = Attr { config: sys::PERF_COUNT_SW_DUMMY.into(), ..disabled(sys::PERF_TYPE_SOFTWARE) };
+        let leader = PerfEvent::on_thread(attr, tid, None)?;
+        Ok(Registers { tid, watchpoints: Vec::new(), leader, running_before_ns: 0 })
+    }
+
+    /// Each fires once, at the next read or write of its word by the thread or by the kernel on its behalf.
+    ///
+    /// The events are new each time. Linux does not restart one that has reached its limit and is then moved.
+    pub fn watch(&mut self, words: [u64; WATCHED_WORDS], program: Option<BorrowedFd>) -> io::Result<()> {
+        let open = |address| {
+            let mut attr = disabled(sys::PERF_TYPE_BREAKPOINT);
+            (attr.bp_type, attr.sample_period) = (sys::HW_BREAKPOINT_RW, 1);
+            (attr.config1, attr.config2) = (address, WORD_BYTES);
+            let watchpoint = PerfEvent::on_thread(attr, self.tid, Some(&self.leader))?;
+            program.map_or(Ok(()), |program| watchpoint.set_program(program))?;
+            watchpoint.enable_once().and(Ok(watchpoint))
+        };
+        self.watchpoints = words.into_iter().map(open).collect::<io::Result<_>>()?;
+        self.leader.set_enabled(true);
+        Ok(())
+    }
+
+    /// The thread's CPU time since `watch`.
+    pub fn watched_ns(&self) -> u64 {
+        self.leader.read().map_or(0, |reading| reading.running_ns.saturating_sub(self.running_before_ns))
+    }
+
+    /// Frees the registers, and returns the thread's CPU time since `watch`.
+    pub fn release(&mut self) -> u64 {
+        self.leader.set_enabled(false);
+        self.watchpoints.clear();
+        let watched_ns = self.watched_ns();
+        self.running_before_ns += watched_ns;
+        watched_ns
+    }
+}
+
+pub fn refused(error: &io::Error) -> Unsupported {
+    Unsupported(match error.raw_os_error().unwrap_or(0) {
+        libc::ENOSPC => format!(
+            "fewer than {WATCHED_WORDS} debug registers are free, because a debugger or another profiler holds some, or the hypervisor offers too few"
+        ),
+        libc::ENOENT | libc::ENODEV | libc::EOPNOTSUPP => "this kernel has no hardware watchpoints".into(),
+        _ => format!("can't set a watchpoint: {}", perf::explain(error)),
+    })
+}
+
+/// Whether watchpoints fire on this host, and whether any thread of these processes has its registers free.
+pub fn check_watchpoints(pids: impl IntoIterator<Item = u32>) -> Result<(), Unsupported> {
+    let mut words = [0u64; WATCHED_WORDS];
+    let addresses = words.each_ref().map(|word| std::ptr::from_ref(word) as u64);
+    let watch = |tid| Registers::open(tid).and_then(|mut open| open.watch(addresses, None).and(Ok(open)));
+
+    let own = watch(0).map_err(|error| refused(&error))?;
+    // SAFETY: each pointer comes from a reference. The writes are volatile so that each word gets its own.
+    words.iter_mut().for_each(|word| unsafe { std::ptr::from_mut(word).write_volatile(1) });
+    if !own.watchpoints.iter().all(|watchpoint| watchpoint.read().is_some_and(|reading| reading.value > 0)) {
+        return Err(Unsupported("the hypervisor accepts watchpoints and never fires them".into()));
+    }
+
+    // A debugger takes the registers of every thread of its process, and an idle parent says nothing of its workers.
+    let busiest = pids.into_iter().max_by_key(|&pid| process::stat(pid).map(|stat| stat.cpu_ticks));
+    match busiest.map(watch) {
+        Some(Err(error)) if error.raw_os_error() != Some(libc::ESRCH) => Err(refused(&error)),
+        _ => Ok(()),
+    }
+}

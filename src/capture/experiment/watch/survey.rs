@@ -1,0 +1,96 @@
+//! Keeps a freshly surveyed cohort of lines for each watched process. `bpf/survey.h` does the timing.
+
+use super::cohort::{Candidate, HeatMap, Strata};
+use crate::capture::perf::{self, Attr, PerfEvent};
+use crate::capture::programs::{Programs, types};
+use crate::capture::records::Plain;
+use crate::host::Machine;
+use crate::host::clock::{now_ns, thread_cpu_ns};
+use crate::model::Unsupported;
+use crate::target::resident::{self, Resident};
+use anyhow::Result;
+use libbpf_rs::{MapCore, MapFlags};
+use perf_event_open_sys::bindings as sys;
+use std::os::fd::AsFd;
+
+/// As in `bpf/records.h`.
+const PASSES: u32 = 5;
+/// About 1 kHz, and out of step with the kernel's own tick.
+const TICK_NS: u64 = 1_009_000;
+/// A process's pages are listed again after this long, or later if that would take over its share of our time.
+const RELIST_NS: u64 = 2_000_000_000;
+const RELIST_CPU_SHARE: f64 = 0.005;
+
+/// The timers that run the survey, one on each CPU. A thread's own timer would cost it at every context switch.
+pub struct Ticks {
+    _timers: Vec<PerfEvent>,
+}
+
+impl Ticks {
+    pub fn start(programs: &Programs) -> Result<Ticks> {
+        let mut attr =
+            Attr { size: size_of::<Attr>() as u32, type_: sys::PERF_TYPE_SOFTWARE, ..Attr::default() };
+        (attr.config, attr.sample_period) = (sys::PERF_COUNT_SW_CPU_CLOCK.into(), TICK_NS);
+        let open = |cpu| {
+            let timer = PerfEvent::open(attr, cpu, None)?;
+            timer.set_program(programs.skeleton.progs.cl_survey.as_fd()).and(Ok(timer))
+        };
+        let timers: std::io::Result<_> = Machine::this().online_cpus().into_iter().map(open).collect();
+        let refused =
+            |error| Unsupported(format!("can't start the survey's timer: {}", perf::explain(&error)));
+        Ok(Ticks { _timers: timers.map_err(refused)? })
+    }
+}
+
+pub struct Survey {
+    pid: u32,
+    /// Its index in the kernel's table of surveys.
+    pub slot: u32,
+    pub resident: Resident,
+    relist_at_ns: u64,
+    heat: HeatMap,
+    /// The cohort that the kernel is timing.
+    pending: Vec<Candidate>,
+    /// The last one that it finished.
+    pub strata: Option<Strata>,
+}
+
+impl Survey {
+    pub fn new(pid: u32, slot: u32) -> Survey {
+        let (resident, heat, pending) = Default::default();
+        Survey { pid, slot, resident, relist_at_ns: 0, heat, pending, strata: None }
+    }
+
+    /// Takes the pending cohort if the kernel has finished it, and starts the next. `processes` share our time.
+    pub fn advance(
+        &mut self,
+        programs: &Programs,
+        processes: usize,
+        random: &mut fastrand::Rng,
+    ) -> Result<()> {
+        let (maps, slot) = (&programs.skeleton.maps, self.slot.to_ne_bytes());
+        if !self.pending.is_empty() {
+            let table =
+                types::survey::from_bytes(&maps.cl_surveys.lookup(&slot, MapFlags::ANY)?.unwrap_or_default());
+            if table.reads < u64::from(PASSES) * table.addresses.len() as u64 {
+                return Ok(());
+            }
+            self.strata = Some(self.heat.stratify(&self.pending, &table.cached, PASSES));
+        }
+        if now_ns() >= self.relist_at_ns {
+            let before_ns = thread_cpu_ns();
+            self.resident = resident::list(self.pid).unwrap_or_default();
+            let affordable_ns = (thread_cpu_ns() - before_ns) as f64 * processes as f64 / RELIST_CPU_SHARE;
+            self.relist_at_ns = now_ns() + RELIST_NS.max(affordable_ns as u64);
+        }
+        let mut table = types::survey::from_bytes(&[]);
+        self.pending = self.heat.draw(&self.resident.runs, table.addresses.len(), random);
+        table.addresses.iter_mut().zip(&self.pending).for_each(|(address, line)| *address = line.address);
+        maps.cl_surveys.update(&slot, table.as_bytes(), MapFlags::ANY)?;
+        Ok(maps.cl_surveyed.update(&self.pid.to_ne_bytes(), &slot, MapFlags::ANY)?)
+    }
+
+    pub fn end(&self, programs: &Programs) {
+        let _ = programs.skeleton.maps.cl_surveyed.delete(&self.pid.to_ne_bytes());
+    }
+}

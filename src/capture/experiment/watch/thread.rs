@@ -1,0 +1,132 @@
+//! The watch on one thread: the line that its registers are on, and when to move them.
+
+use super::registers::{Registers, WORD_BYTES};
+use crate::capture::programs::types::touch_record;
+use crate::host::clock::now_ns;
+use crate::model::{WATCHED_WORDS, WORDS_IN_LINE, WatchedLine};
+use std::io;
+use std::os::fd::BorrowedFd;
+
+/// A thread that has all but stopped running keeps its line for no longer than this, beyond the planned time.
+const PATIENCE_NS: u64 = 3_000_000_000;
+/// Asking for a thread's CPU time interrupts it, so the wait is this much longer than should be needed.
+const MARGIN: f64 = 1.05;
+/// The least share of a CPU that a thread is assumed to get.
+const LEAST_LOAD: f64 = 0.02;
+
+struct InProgress {
+    /// Its `watched_ns` is as planned, and its touches are not filled in.
+    line: WatchedLine,
+    words: [u64; WATCHED_WORDS],
+    touches: Vec<touch_record>,
+    started_ns: u64,
+    due_ns: u64,
+}
+
+pub struct WatchedThread {
+    pub pid: u32,
+    registers: Registers,
+    /// The share of the time for which it has lately been on a CPU.
+    load: f64,
+    current: Option<InProgress>,
+}
+
+impl WatchedThread {
+    pub fn open(pid: u32, tid: u32) -> io::Result<WatchedThread> {
+        Ok(WatchedThread { pid, registers: Registers::open(tid)?, load: 1.0, current: None })
+    }
+
+    /// When it next needs attention, if it is watching a line.
+    pub fn due_ns(&self) -> Option<u64> {
+        self.current.as_ref().map(|current| current.due_ns)
+    }
+
+    /// Watches a random half of the words at `address`, for the `watched_ns` of `line`.
+    pub fn begin(
+        &mut self,
+        address: u64,
+        line: WatchedLine,
+        program: BorrowedFd,
+        random: &mut fastrand::Rng,
+    ) -> io::Result<()> {
+        let mut all: [u64; WORDS_IN_LINE] = std::array::from_fn(|index| address + index as u64 * WORD_BYTES);
+        random.shuffle(&mut all);
+        let words = std::array::from_fn(|index| all[index]);
+        self.registers.watch(words, Some(program))?;
+        let started_ns = now_ns();
+        let due_ns = started_ns + self.wall_ns(line.watched_ns);
+        self.current = Some(InProgress { line, words, touches: Vec::new(), started_ns, due_ns });
+        Ok(())
+    }
+
+    fn wall_ns(&self, cpu_ns: u64) -> u64 {
+        (MARGIN * cpu_ns as f64 / self.load.max(LEAST_LOAD)) as u64
+    }
+
+    /// A word can fire again in the moment before the kernel switches its watchpoint off.
+    pub fn note(&mut self, touch: touch_record) {
+        if let Some(current) = &mut self.current
+            && current.words.contains(&touch.address)
+            && current.touches.iter().all(|earlier| earlier.address != touch.address)
+        {
+            current.touches.push(touch);
+        }
+    }
+
+    /// Whether the line has been watched for as long as was planned, or has nothing more to show.
+    pub fn is_done(&mut self) -> bool {
+        let Some(current) = &self.current else { return false };
+        let (now, planned_ns) = (now_ns(), current.line.watched_ns);
+        if current.touches.len() == WATCHED_WORDS || now < current.due_ns {
+            return current.touches.len() == WATCHED_WORDS;
+        }
+        let (watched_ns, waited_ns) = (self.registers.watched_ns(), now - current.started_ns);
+        self.load += (watched_ns as f64 / waited_ns as f64 - self.load) / 4.0;
+        let due_ns = now + self.wall_ns(planned_ns.saturating_sub(watched_ns));
+        self.current.iter_mut().for_each(|current| current.due_ns = due_ns);
+        watched_ns >= planned_ns || waited_ns > planned_ns + PATIENCE_NS
+    }
+
+    /// Frees the registers. Touches up to this moment may still be on their way, so `take` is a step of its own.
+    pub fn release(&mut self) {
+        if let Some(current) = &mut self.current {
+            let watched_ns = self.registers.release();
+            // A line whose words have all fired would have shown nothing more in the rest of its time.
+            if current.touches.len() < WATCHED_WORDS {
+                current.line.watched_ns = current.line.watched_ns.min(watched_ns);
+            }
+        }
+    }
+
+    /// `trap_ns` is what a touch costs the thread outside our program, and `origin_ns` is the recording's start.
+    pub fn take(&mut self, trap_ns: u64, origin_ns: u64) -> Option<WatchedLine> {
+        let InProgress { line, touches, .. } = self.current.take()?;
+        let mut touches_ns = undisturbed_times(&touches, trap_ns);
+        touches_ns.retain(|&ns| ns <= line.watched_ns);
+        let sample_ns = touches.first().and_then(|first| first.sample_ns.checked_sub(origin_ns));
+        Some(WatchedLine { sample_ns: sample_ns.filter(|_| !touches_ns.is_empty()), touches_ns, ..line })
+    }
+}
+
+/// The times that the touches would have had if each had not delayed those after it.
+fn undisturbed_times(touches: &[touch_record], trap_ns: u64) -> Vec<u64> {
+    let (mut delay_ns, mut latest_ns) = (0, 0);
+    let time = |touch: &touch_record| {
+        latest_ns = touch.running_ns.saturating_sub(delay_ns).max(latest_ns);
+        delay_ns += touch.handler_ns + trap_ns;
+        latest_ns
+    };
+    touches.iter().map(time).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn words_that_were_touched_together_get_one_time() {
+        let touch = |(running_ns, handler_ns)| touch_record { running_ns, handler_ns, ..Default::default() };
+        let touches = [(1000, 90), (1095, 10), (1120, 10), (5140, 10)].map(touch);
+        assert_eq!(undisturbed_times(&touches, 10), [1000, 1000, 1000, 5000]);
+    }
+}

@@ -1,0 +1,101 @@
+//! What a cache experiment found, in the sentences that open a report.
+
+use super::cache::private;
+use super::samples::shorten;
+use super::sentences::times;
+use crate::analysis::{Basis, Finding, GenerationCost, Sensitivity};
+use crate::model::units::{bytes, percent};
+use crate::model::{Estimate, Method};
+
+const NAMED_FUNCTIONS: usize = 3;
+
+/// What follows the cost of a request.
+pub fn sentences(found: &Sensitivity) -> String {
+    match (found.working_set_bytes, &found.watch, found.cold_ratio) {
+        (Some(working_set), Some(_), _) => from_curve(found, working_set),
+        (Some(working_set), None, Some(cold)) => {
+            from_timing(found, working_set, cold)
+                + " No watchpoints sized it, so its working set may be far larger."
+        }
+        _ => format!(
+            ". Its cache sensitivity is inconclusive: {}.",
+            found.reason.as_deref().unwrap_or_default()
+        ),
+    }
+}
+
+/// The host with the most threads, which is where a fleet is heading.
+fn densest(generations: &[GenerationCost]) -> Option<&GenerationCost> {
+    private(generations).max_by_key(|cost| cost.threads)
+}
+
+fn blame(found: &Sensitivity, lead: &str) -> String {
+    let names: Vec<_> =
+        found.functions.iter().take(NAMED_FUNCTIONS).map(|function| shorten(&function.name)).collect();
+    if names.is_empty() { String::new() } else { format!(" {lead} {}.", names.join(", ")) }
+}
+
+fn already_missing(found: &Sensitivity) -> String {
+    let share = percent(found.missing_share.unwrap_or_default());
+    format!(
+        "is already missing cache: at least {share} of its time goes on misses. Touching less data would make it faster."
+    )
+}
+
+fn from_curve(found: &Sensitivity, working_set: Estimate) -> String {
+    let finding = match found.finding {
+        Some(Finding::Insensitive) => " It hardly depends on cache.".into(),
+        Some(Finding::AlreadyMissing) => format!(" It {}", already_missing(found)),
+        Some(Finding::Sensitive) | None => String::new(),
+    };
+    let forecast = densest(&found.generations).and_then(|host| {
+        let (ratio, base) = match &host.over_predecessor {
+            Some(over) => (over.cost_ratio, over.title.as_str()),
+            None => (host.cost_ratio?, "this host"),
+        };
+        let blame = if ratio.low > 1.0 { blame(found, "Most misses are in") } else { String::new() };
+        Some(format!(
+            " If each thread's hot data is its own, {} is projected to cost {} what {base} does.{blame}",
+            host.title,
+            times(ratio)
+        ))
+    });
+    format!(
+        ", and each thread reuses about {}.{finding}{}",
+        bytes(working_set.value),
+        forecast.unwrap_or_default()
+    )
+}
+
+fn from_timing(found: &Sensitivity, working_set: Estimate, cold_ratio: Estimate) -> String {
+    let starved = if found.method == Method::Evict { "with empty caches" } else { "with the least L3" };
+    let cold = format!("{starved} a request costs {:.2} times as much", cold_ratio.value);
+    match found.finding {
+        Some(Finding::Sensitive) => {
+            format!(
+                ", and depends on cache: {cold}, and it reuses about {}.{}",
+                bytes(working_set.value),
+                forecast(found).unwrap_or_default()
+            )
+        }
+        Some(Finding::Insensitive) if cold_ratio.high >= 1.25 => {
+            format!(", and hardly depends on cache: it reuses at most {}.", bytes(working_set.high))
+        }
+        Some(Finding::Insensitive) => format!(", and hardly depends on cache: {cold}."),
+        Some(Finding::AlreadyMissing) => format!(", and {}", already_missing(found)),
+        None if found.method == Method::Resctrl && cold_ratio.high < 1.25 => {
+            format!(". It needs no L3, or has already lost it: {cold}. `--method evict` tells which.")
+        }
+        None => format!(". The experiment was too noisy for a finding: {cold}. Run it for longer."),
+    }
+}
+
+fn forecast(found: &Sensitivity) -> Option<String> {
+    let route = found.routes.first()?;
+    let host = densest(&route.generations).filter(|cost| cost.basis == Basis::Projected)?;
+    let (ratio, blame) = (host.cost_ratio?, blame(found, "Without cache, the most time is gained in"));
+    Some(format!(
+        " On {}'s share of cache, {} is projected to cost {:.2} to {:.2} times as much.{blame}",
+        host.title, route.route, ratio.low, ratio.high
+    ))
+}

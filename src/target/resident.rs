@@ -1,0 +1,125 @@
+//! Which of a process's pages are in memory, from `smaps` and `pagemap`. Reading them changes nothing in the process.
+
+use super::process::{live_dir, read};
+use crate::host::kernel::page_bytes;
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+const PRESENT: u64 = 1 << 63;
+const PAGES_IN_A_READ: u64 = 1 << 14;
+/// `pagemap` has an entry for every page of a mapping, resident or not. One of this size has 128 MiB of them.
+const LARGEST_SPARSE_BYTES: u64 = 64 << 30;
+/// A mapping is sparse if it is this many times the size of its resident part.
+const SPARSE: u64 = 16;
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Resident {
+    /// In order of address.
+    pub runs: Vec<Range<u64>>,
+    /// Resident memory that is left out, because its mapping is too large and sparse to list.
+    pub unlisted_bytes: u64,
+}
+
+/// A mapping of ordinary, readable memory that has resident pages.
+#[derive(Debug, PartialEq)]
+struct Mapping {
+    addresses: Range<u64>,
+    resident_bytes: u64,
+}
+
+/// None for a process that has gone.
+pub fn list(pid: u32) -> Option<Resident> {
+    let dir = live_dir(pid)?;
+    let (pagemap, mut resident) = (File::open(format!("{dir}/pagemap")).ok()?, Resident::default());
+    for Mapping { addresses, resident_bytes } in parse_smaps(&read(&format!("{dir}/smaps"))?) {
+        let bytes = addresses.end - addresses.start;
+        if resident_bytes >= bytes {
+            resident.runs.push(addresses);
+        } else if bytes > LARGEST_SPARSE_BYTES.max(SPARSE * resident_bytes) {
+            resident.unlisted_bytes += resident_bytes;
+        } else {
+            add_present_pages(&pagemap, addresses, &mut resident.runs)?;
+        }
+    }
+    Some(resident)
+}
+
+fn add_present_pages(pagemap: &File, addresses: Range<u64>, runs: &mut Vec<Range<u64>>) -> Option<()> {
+    let page_bytes = page_bytes() as u64;
+    let pages = addresses.start / page_bytes..addresses.end / page_bytes;
+    for first in pages.clone().step_by(PAGES_IN_A_READ as usize) {
+        let mut entries = vec![0u64; PAGES_IN_A_READ.min(pages.end - first) as usize];
+        pagemap.read_exact_at(bytemuck::cast_slice_mut(&mut entries), first * 8).ok()?;
+        for (page, _) in (first..).zip(entries).filter(|(_, entry)| entry & PRESENT != 0) {
+            let start = page * page_bytes;
+            match runs.last_mut().filter(|run| run.end == start) {
+                Some(run) => run.end += page_bytes,
+                None => runs.push(start..start + page_bytes),
+            }
+        }
+    }
+    Some(())
+}
+
+fn parse_smaps(smaps: &str) -> Vec<Mapping> {
+    let (mut mappings, mut addresses, mut resident_bytes) = (Vec::new(), 0..0, 0);
+    let span = |line: &str| {
+        let (start, end) = line.split(' ').next()?.split_once('-')?;
+        Some(u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?)
+    };
+    // The kernel leaves pages of hugetlbfs out of `Rss`.
+    let resident = |line: &str| {
+        let (name, size) = line.split_once(':')?;
+        let kib = size.trim().strip_suffix(" kB").filter(|_| name == "Rss" || name.ends_with("_Hugetlb"))?;
+        Some(kib.parse::<u64>().ok()? << 10)
+    };
+    for line in smaps.lines() {
+        if let Some(flags) = line.strip_prefix("VmFlags:") {
+            let has = |wanted: &str| flags.split_whitespace().any(|flag| flag == wanted);
+            // Reading a device's memory can have effects.
+            if resident_bytes > 0 && has("rd") && !["io", "pf", "mm"].into_iter().any(has) {
+                mappings.push(Mapping { addresses: addresses.clone(), resident_bytes });
+            }
+        } else if let Some(found) = span(line) {
+            (addresses, resident_bytes) = (found, 0);
+        } else {
+            resident_bytes += resident(line).unwrap_or(0);
+        }
+    }
+    mappings
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_resident_ordinary_memory_is_listed() {
+        let mapping = |start: u64, sizes: &str, flags: &str| {
+            format!(
+                "{start:x}-{:x} rw-p 0 00:00 0 /a-b\nSize: 8 kB\n{sizes}\nVmFlags: {flags}\n",
+                start + 8192
+            )
+        };
+        let text = [
+            mapping(0x1000, "Rss:   4 kB", "rd wr"),
+            mapping(0x4000, "Rss: 0 kB", "rd"),
+            mapping(0x8000, "Rss: 8 kB", "rd io pf"),
+            mapping(0xc000, "Rss: 0 kB\nPrivate_Hugetlb: 8 kB", "rd ht"),
+        ];
+        let listed = |addresses, resident_bytes| Mapping { addresses, resident_bytes };
+        assert_eq!(parse_smaps(&text.concat()), [listed(0x1000..0x3000, 4096), listed(0xc000..0xe000, 8192)]);
+    }
+
+    #[test]
+    fn a_page_is_listed_only_once_it_has_been_touched() {
+        let page = page_bytes();
+        let mut memory = memmap2::MmapMut::map_anon(8 * page).unwrap();
+        (memory[2 * page], memory[5 * page]) = (1, 1);
+        let runs = list(std::process::id()).unwrap().runs;
+        let is_listed =
+            |index: &usize| runs.iter().any(|run| run.contains(&(memory[index * page..].as_ptr() as u64)));
+        assert_eq!((0..8).filter(is_listed).collect::<Vec<_>>(), [2, 5]);
+    }
+}
