@@ -3,14 +3,12 @@
  *
  *   requests chase BYTES LOADS   follows one cycle through BYTES, LOADS dependent loads a request
  *   requests random BYTES LOADS  the same, but each load picks any line with equal chance
- *   requests sparse BYTES LOADS  the same as random, with four unused lines after each line
  *   requests mixed BYTES LOADS   the same as random, and then as long again of arithmetic
  *   requests scan BYTES          reads BYTES in order
  *   requests arithmetic MICROS   touches no memory
  *   requests dialled MICROS FILE the same, times the first byte of FILE
  *   requests counted ROUNDS      runs two instructions a round
  *   requests faults PAGES        touches that many fresh pages of shared memory
- *   requests penalty BYTES LOADS prints what a miss adds to a load of `random`, in nanoseconds, and exits
  *   requests idle                serves nothing
  *
  * It prints "ready", and stops after $REQUESTS requests or ten minutes.
@@ -74,13 +72,13 @@ NOINLINE struct line *chase(struct line *at, size_t loads)
 }
 
 /* Each address depends on the load before it. */
-NOINLINE void random_chase(struct line *lines, size_t count, size_t stride, size_t loads)
+NOINLINE void random_chase(struct line *lines, size_t count, size_t loads)
 {
 	static uint64_t state = 1;
 	uint64_t x = state;
 
 	while (loads--)
-		x = x * 0x5851f42d4c957f2d + 1 + ((uintptr_t)lines[((x >> 32) * count >> 32) * stride].next & 1);
+		x = x * 0x5851f42d4c957f2d + 1 + ((uintptr_t)lines[(x >> 32) * count >> 32].next & 1);
 	state = x;
 }
 
@@ -141,43 +139,17 @@ static double nanos_of_chase(struct line *lines, size_t count, size_t loads)
 	struct timespec start, end;
 
 	clock_gettime(CLOCK_MONOTONIC, &start);
-	random_chase(lines, count, 1, loads);
+	random_chase(lines, count, loads);
 	clock_gettime(CLOCK_MONOTONIC, &end);
 	return (end.tv_sec - start.tv_sec) * 1e9 + (end.tv_nsec - start.tv_nsec);
-}
-
-static int ascending(const void *a, const void *b)
-{
-	return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b);
-}
-
-/* By flushing each line by its address, which is not how cachelens evicts. */
-static double miss_penalty(struct line *lines, size_t count, size_t loads)
-{
-	double extra[101];
-
-	for (size_t turn = 0; turn < 101; turn++) {
-		random_chase(lines, count, 1, 8 * count);
-		extra[turn] = -nanos_of_chase(lines, count, loads);
-		for (size_t i = 0; i < count; i++)
-#ifdef __aarch64__
-			__asm__ volatile("dc civac, %0" : : "r"(&lines[i]) : "memory");
-#else
-			__builtin_ia32_clflush(&lines[i]);
-#endif
-		__sync_synchronize();
-		extra[turn] += nanos_of_chase(lines, count, loads);
-	}
-	qsort(extra, 101, sizeof(*extra), ascending);
-	return extra[50] / loads;
 }
 
 int main(int argc, char **argv)
 {
 	const char *kind = argc > 1 ? argv[1] : "", *limit = getenv("REQUESTS");
 	size_t size = argc > 2 ? strtoull(argv[2], NULL, 0) : 0, loads = argc > 3 ? strtoull(argv[3], NULL, 0) : 0;
-	size_t count = size / sizeof(struct line), stride = strcmp(kind, "sparse") ? 1 : 5, rounds = 0;
-	struct line *lines = loads || !strcmp(kind, "scan") ? make_cycle(count * stride) : NULL;
+	size_t count = size / sizeof(struct line), rounds = 0;
+	struct line *lines = loads || !strcmp(kind, "scan") ? make_cycle(count) : NULL;
 	struct line *at = strcmp(kind, "chase") ? NULL : lines;
 	void (*work)(size_t) = !strcmp(kind, "counted") ? counted : !strcmp(kind, "faults") ? faults : arithmetic;
 
@@ -189,8 +161,6 @@ int main(int argc, char **argv)
 		size = rounds_for(size);
 	if (!strcmp(kind, "mixed"))
 		rounds = rounds_for(nanos_of_chase(lines, count, 4000 * loads) / 4e6);
-	if (!strcmp(kind, "penalty"))
-		return printf("%f\n", miss_penalty(lines, count, loads)) < 0;
 	alarm(600);
 	puts("ready");
 	fflush(stdout);
@@ -203,7 +173,7 @@ int main(int argc, char **argv)
 		else if (at)
 			at = chase(at, loads);
 		else if (loads)
-			random_chase(lines, count, stride, loads);
+			random_chase(lines, count, loads);
 		else
 			scan(lines, count);
 		if (rounds)

@@ -10,6 +10,8 @@ pub type Check = (&'static str, fn(&mut Bench) -> Result<()>);
 
 pub struct Bench {
     pub product: Product,
+    /// For the files that the checks write.
+    pub dir: PathBuf,
     /// For the recording in hand.
     pub file: PathBuf,
     pub verdicts: Verdicts,
@@ -21,7 +23,7 @@ pub fn run(task: &str, checks: &[Check], chosen: &[&str]) -> Result<()> {
     ensure!(lab::is_root(), "this task signals and inspects the profiler, so run it as root");
     let (product, dir) = (Product::build()?, lab::target_dir().join(task));
     std::fs::create_dir_all(&dir)?;
-    let mut bench = Bench { product, file: dir.join("last.clens"), verdicts: Verdicts::default() };
+    let mut bench = Bench { product, file: dir.join("last.clens"), dir, verdicts: Verdicts::default() };
     for (name, check) in checks.iter().filter(|check| chosen.is_empty() || chosen.contains(&check.0)) {
         heading(name);
         check(&mut bench)?;

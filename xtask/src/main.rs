@@ -9,6 +9,7 @@ mod packages;
 mod product;
 mod shell;
 mod test;
+mod twins;
 mod validate;
 mod verdicts;
 mod vm;

@@ -12,9 +12,7 @@ pub struct Verdicts {
 impl Verdicts {
     /// Judges the median of `runs`.
     pub fn median(&mut self, name: &str, runs: &[f64], allowed: RangeInclusive<f64>) {
-        let mut sorted = runs.to_vec();
-        sorted.sort_by(f64::total_cmp);
-        let (low, median, high) = (sorted[0], sorted[sorted.len() / 2], sorted[sorted.len() - 1]);
+        let [low, median, high] = spread(runs);
         let limits = format!("{:.2} to {:.2}", allowed.start(), allowed.end());
         self.note(
             name,
@@ -79,6 +77,13 @@ impl Verdicts {
         ensure!(self.missed.is_empty(), "outside their limits: {}", self.missed.join("; "));
         Ok(())
     }
+}
+
+/// The least, the median and the most.
+pub fn spread(runs: &[f64]) -> [f64; 3] {
+    let mut sorted = runs.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    [sorted[0], sorted[sorted.len() / 2], sorted[sorted.len() - 1]]
 }
 
 pub fn number(value: &Value, pointer: &str) -> Result<f64> {

@@ -1,14 +1,12 @@
 //! What each tool costs a saturated proxy on its cheapest route.
-//!
-//! A shared host's speed drifts by far more than 1%. So two copies of the proxy share one CPU, where the scheduler
-//! interleaves them every few milliseconds. One is watched in the first half of a pair, and the other in the second.
 
 use crate::checks::Bench;
 use crate::packages;
 use crate::shell::command;
+use crate::twins::{ToolClock, Twins};
 use crate::verdicts::number;
 use anyhow::{Context, Result};
-use lab::{Cpus, Kind, Load, Recorder, Running, Server, Setup};
+use lab::{Cpus, Kind, Load, Recorder, Running, Server};
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
@@ -53,13 +51,7 @@ fn bare_probes(kind: Kind, server: &Server) -> Result<String> {
 }
 
 /// Returns once the tool is at work.
-fn watch(
-    bench: &Bench,
-    tool: Tool,
-    kind: Kind,
-    server: &Server,
-    seconds: u64,
-) -> Result<Box<dyn Fn() -> u64>> {
+fn watch(bench: &Bench, tool: Tool, kind: Kind, server: &Server, seconds: u64) -> Result<ToolClock> {
     let worker = server.process.family().last().context("no worker")?.to_string();
     let mut rival = match tool {
         Tool::Default | Tool::EveryRequest => {
@@ -113,25 +105,8 @@ fn watch(
 
 /// CPU time for a request with the tool, its own included, over that without. One figure for each pair.
 fn ratios(bench: &Bench, tool: Tool, kind: Kind, pairs: usize, seconds: u64) -> Result<Vec<f64>> {
-    // bpftrace probes every process of a program, so each twin has a copy of its own.
-    let twin = |name: &str| {
-        let copy = bench.file.with_file_name(name);
-        std::fs::copy(kind.program().context("the proxy is not built")?, &copy)?;
-        Setup { program: Some(copy), ..Setup::new(kind, 1, Cpus::Last) }.start()
-    };
-    let twins = [twin("first")?, twin("second")?];
-    twins.iter().try_for_each(|twin| Load::run(twin, CHEAPEST, 1).map(drop))?;
-    let half = |watched: &Server, other: &Server| -> Result<f64> {
-        let tool_ns = watch(bench, tool, kind, watched, seconds)?;
-        let clocks = || [watched.process.cpu_ns() + tool_ns(), other.process.cpu_ns()];
-        let before = clocks();
-        let (ours, theirs) =
-            (Load::start(watched, CHEAPEST, seconds)?, Load::start(other, CHEAPEST, seconds)?);
-        let (requests, after) = ([ours.finish()?["/ping"], theirs.finish()?["/ping"]], clocks());
-        let each = |side: usize| (after[side] - before[side]) as f64 / requests[side] as f64;
-        Ok(each(0) / each(1))
-    };
-    (0..pairs).map(|_| Ok((half(&twins[0], &twins[1])? * half(&twins[1], &twins[0])?).sqrt())).collect()
+    Twins::start(kind, &bench.dir)?
+        .ratios(CHEAPEST, pairs, seconds, |twin| watch(bench, tool, kind, twin, seconds))
 }
 
 pub fn by_twins(bench: &mut Bench) -> Result<()> {

@@ -17,7 +17,7 @@ fn seconds(work: impl FnOnce() -> Result<String>) -> Result<f64> {
     work().map(|_| start.elapsed().as_secs_f64())
 }
 
-pub fn compare(Bench { product, file: ours, verdicts }: &mut Bench) -> Result<()> {
+pub fn compare(Bench { product, file: ours, verdicts, .. }: &mut Bench) -> Result<()> {
     packages::ensure(&[&["linux-perf"]])?;
     let (ours, theirs) = (&*ours, ours.with_file_name("perf.data"));
     for kind in [Kind::Fl1, Kind::Fl2] {

@@ -2,11 +2,10 @@
 
 mod bandwidth;
 mod budget;
-mod cache;
-mod cachegrind;
 mod gate;
 mod installs;
 mod requests;
+mod sensitivity;
 
 use crate::checks::{Bench, Check};
 use crate::verdicts::number;
@@ -16,13 +15,19 @@ const RUNS: usize = 5;
 pub const CHECKS: &[Check] = &[
     ("nginx-cpu", requests::nginx),
     ("pingora-cpu", requests::pingora),
-    ("working-set", cache::working_set),
-    ("layouts", cache::layouts),
-    ("arithmetic", cache::arithmetic),
-    ("already-missing", cache::already_missing),
-    ("functions", cache::functions),
-    ("weak-evictor", cache::weak_evictor),
-    ("cachegrind", cachegrind::compare),
+    ("nginx-sizes", sensitivity::sizes::nginx),
+    ("pingora-sizes", sensitivity::sizes::pingora),
+    ("steadiness", sensitivity::sizes::steadiness),
+    ("proxy-misses", sensitivity::misses::proxies),
+    ("program-misses", sensitivity::misses::programs),
+    ("contention", sensitivity::costs::contention),
+    ("generations", sensitivity::costs::generations),
+    ("watch-overhead", sensitivity::harm::overhead),
+    ("watch-killed", sensitivity::harm::killed),
+    ("arithmetic", sensitivity::findings::arithmetic),
+    ("already-missing", sensitivity::findings::already_missing),
+    ("functions", sensitivity::findings::functions),
+    ("weak-evictor", sensitivity::findings::weak_evictor),
     ("nginx-budget", budget::nginx),
     ("pingora-budget", budget::pingora),
     ("gate", gate::trials),

@@ -1,0 +1,47 @@
+//! Measures what a tool costs a saturated proxy.
+//!
+//! A shared host's speed drifts by far more than 1%. So two copies of the proxy share one CPU, where the scheduler
+//! interleaves them every few milliseconds. One is watched in the first half of a pair, and the other in the second.
+
+use anyhow::{Context, Result};
+use lab::{Cpus, Kind, Load, Server, Setup};
+use std::path::Path;
+
+/// A tool at work, which it stops when dropped. It gives the CPU time of its own that should count.
+pub type ToolClock = Box<dyn Fn() -> u64>;
+
+pub struct Twins(pub [Server; 2]);
+
+impl Twins {
+    /// bpftrace probes every process of a program, so each twin gets a copy of its own in `dir`.
+    pub fn start(kind: Kind, dir: &Path) -> Result<Twins> {
+        let twin = |name: &str| {
+            std::fs::copy(kind.program().context("the proxy is not built")?, dir.join(name))?;
+            Setup { program: Some(dir.join(name)), ..Setup::new(kind, 1, Cpus::Last) }.start()
+        };
+        Ok(Twins([twin("first")?, twin("second")?]))
+    }
+
+    /// CPU time for a request with the tool over that without. One figure for each pair.
+    pub fn ratios(
+        &self,
+        routes: &[(&str, u32)],
+        pairs: usize,
+        seconds: u64,
+        start_tool: impl Fn(&Server) -> Result<ToolClock>,
+    ) -> Result<Vec<f64>> {
+        let [first, second] = &self.0;
+        self.0.iter().try_for_each(|twin| Load::run(twin, routes, 1).map(drop))?;
+        let half = |watched: &Server, other: &Server| -> Result<f64> {
+            let tool_ns = start_tool(watched)?;
+            let clocks = || [watched.process.cpu_ns() + tool_ns(), other.process.cpu_ns()];
+            let before = clocks();
+            let loads = [Load::start(watched, routes, seconds)?, Load::start(other, routes, seconds)?];
+            let [ours, theirs] = loads.map(|load| load.finish().map(|totals| totals.values().sum::<u64>()));
+            let (requests, after) = ([ours?, theirs?], clocks());
+            let each = |side: usize| (after[side] - before[side]) as f64 / requests[side] as f64;
+            Ok(each(0) / each(1))
+        };
+        (0..pairs).map(|_| Ok((half(first, second)? * half(second, first)?).sqrt())).collect()
+    }
+}
