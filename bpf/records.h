@@ -11,8 +11,8 @@
 #define MAX_FRAMES 512
 #define MAX_RANGES 256
 #define MAX_RULES 65536
-#define SURVEY_PASSES 5
-#define SURVEY_LINES 2048
+#define SURVEY_PASSES 12
+#define SURVEY_LINES 1024
 #define MAX_CPUS 4096
 #define MAX_ROUTES 1025
 #define SLOWEST_KEPT 3
@@ -344,7 +344,14 @@ struct touch_record {
 struct survey {
 	u64 reads; /* so far */
 	u64 addresses[SURVEY_LINES];
-	u8 cached[SURVEY_LINES]; /* a bit for each pass that found the line in cache */
+	u16 cached[SURVEY_LINES]; /* a bit for each pass that found the line in cache */
+};
+
+/* The survey's ticks that have landed in the target. */
+struct survey_ticks {
+	u64 count;
+	u64 in_strings; /* in a repeated string instruction */
+	u64 handler_ns;
 };
 
 /* Lines of code, by the number of timer ticks that have landed in each. */

@@ -11,7 +11,7 @@
 
 #define HALF_PAGE 2048
 #define LINE_SHIFT 6
-#define READS_PER_TICK 16
+#define READS_PER_TICK 48
 
 /* A read that waits for less than this came from a cache. */
 u32 cache_hit_ns;
@@ -19,6 +19,7 @@ u32 cache_hit_ns;
 u32 code_pid;
 /* For user code and then for the kernel's. */
 struct code_lines code_lines[2];
+struct survey_ticks survey_ticks;
 
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
@@ -44,22 +45,29 @@ struct {
 } cl_code SEC(".maps");
 
 /* The byte that is read is thrown away. */
+static __always_inline s64 time_a_read(u64 address)
+{
+	u64 before = bpf_ktime_get_ns();
+	u8 byte;
+
+	bpf_probe_read_user(&byte, 1, (void *)address);
+	return bpf_ktime_get_ns() - before;
+}
+
 __noinline int is_cached(u64 address)
 {
-	u64 before, between;
-	s64 wait_ns;
+	s64 first, second, third;
 	u8 byte;
 
 	/* This loads the page's translation, from too far away for a prefetcher to bring the line too. */
 	if (bpf_probe_read_user(&byte, 1, (void *)(address ^ HALF_PAGE)))
 		return false;
 	bpf_ktime_get_ns();
-	before = bpf_ktime_get_ns();
-	bpf_probe_read_user(&byte, 1, (void *)address);
-	between = bpf_ktime_get_ns();
-	bpf_probe_read_user(&byte, 1, (void *)address);
-	wait_ns = (between - before) - (bpf_ktime_get_ns() - between);
-	return wait_ns < (s64)READ_ONCE(cache_hit_ns);
+	first = time_a_read(address);
+	/* Both of these hit. If there were only one, any delay to it would make a miss look like a hit. */
+	second = time_a_read(address);
+	third = time_a_read(address);
+	return first - (second < third ? second : third) < (s64)READ_ONCE(cache_hit_ns);
 }
 
 __noinline int survey_next_line(u32 slot)
@@ -94,12 +102,34 @@ static __always_inline void count_code_line(u64 ip)
 		__sync_fetch_and_add(&lines->at_least_thrice, 1);
 }
 
+/* Whether the tick landed in `rep movs` or `rep stos`, or just after one. */
+__noinline int is_in_string_instruction(u64 ip)
+{
+#if defined(__TARGET_ARCH_x86)
+	enum { REP = 0xf3, REX_W = 0x48, MOVS = 0xa4, STOS = 0xaa, LONGEST = 3 };
+	u8 code[2 * LONGEST];
+	void *from = (void *)(ip - LONGEST);
+
+	if (ip >> 63 ? bpf_probe_read_kernel(code, sizeof(code), from) : bpf_probe_read_user(code, sizeof(code), from))
+		return false;
+#pragma unroll
+	for (u32 at = 0; at <= LONGEST; at++) {
+		/* The lowest bit of the opcode is the operand's size. */
+		u8 opcode = (code[at + 1] == REX_W ? code[at + 2] : code[at + 1]) & ~1;
+
+		if (code[at] == REP && (opcode == MOVS || opcode == STOS))
+			return true;
+	}
+#endif
+	return false;
+}
+
 SEC("perf_event")
 int cl_survey(struct bpf_perf_event_data *ctx)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
 	u32 pid = process_id(task), *slot = bpf_map_lookup_elem(&cl_surveyed, &pid);
-	u64 start_ns;
+	u64 start_ns, handler_ns;
 
 	if (task->pid)
 		tally(TALLY_INTERRUPTS, 1);
@@ -110,6 +140,10 @@ int cl_survey(struct bpf_perf_event_data *ctx)
 		count_code_line(ctx->regs.ip);
 	for (u32 i = 0; i < READS_PER_TICK; i++)
 		survey_next_line(*slot);
-	tally(TALLY_SAMPLING_NS, bpf_ktime_get_ns() - start_ns);
+	handler_ns = bpf_ktime_get_ns() - start_ns;
+	tally(TALLY_SAMPLING_NS, handler_ns);
+	__sync_fetch_and_add(&survey_ticks.count, 1);
+	__sync_fetch_and_add(&survey_ticks.in_strings, is_in_string_instruction(ctx->regs.ip));
+	__sync_fetch_and_add(&survey_ticks.handler_ns, handler_ns);
 	return 0;
 }

@@ -88,6 +88,11 @@ pub fn ratio(above: f64, below: f64) -> Option<f64> {
     (below > 0.0).then(|| above / below)
 }
 
+/// Kish's effective size of a weighted sample.
+pub fn effective_count(weights: impl Iterator<Item = f64> + Clone) -> f64 {
+    ratio(weights.clone().sum::<f64>().powi(2), weights.map(|weight| weight * weight).sum()).unwrap_or(0.0)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

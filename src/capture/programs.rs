@@ -158,6 +158,11 @@ impl Programs {
         unsafe { (&raw const (*self.globals).code_lines).read_volatile() }
     }
 
+    pub fn survey_ticks(&self) -> types::survey_ticks {
+        // SAFETY: as above.
+        unsafe { (&raw const (*self.globals).survey_ticks).read_volatile() }
+    }
+
     /// Before any probe is attached.
     pub fn set_route_rules(&mut self, rules: &[types::route_rule]) {
         // SAFETY: the skeleton keeps `.bss` mapped, and no program reads a rule beyond the count, which is still 0.

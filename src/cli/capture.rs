@@ -80,7 +80,7 @@ fn parse_setting(text: &str) -> Result<(String, Setting), String> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Limit {
+pub enum Limit {
     Off,
     Share(f64),
 }
@@ -152,7 +152,7 @@ impl CaptureArgs {
 }
 
 /// A bare number could be a share or a percentage, so it is refused.
-fn parse_limit(text: &str) -> Result<Limit, &'static str> {
+pub fn parse_limit(text: &str) -> Result<Limit, &'static str> {
     if text.trim().eq_ignore_ascii_case("off") {
         return Ok(Limit::Off);
     }

@@ -1,4 +1,4 @@
-use super::capture::{BudgetArgs, Purpose, parse_duration};
+use super::capture::{BudgetArgs, Limit, Purpose, parse_duration, parse_limit};
 use super::output::{print, say, warn};
 use super::recorder::{Recorder, RecordingArgs};
 use super::steersman::Steersman;
@@ -18,11 +18,14 @@ use std::time::Duration;
 
 const EXAMPLES: &str = "Examples:
   cachelens sensitivity --name nginx -o nginx-cache.clens
-  cachelens sensitivity --name nginx --method watch -d 60s -o nginx-cache.clens
+  cachelens sensitivity --name nginx --method watch -d 3m -o nginx-cache.clens
   cachelens sensitivity -p 1234 -d 10s --max-latency 100ms --yes -o proxy-cache.clens";
 
 /// The most of a run for which `auto` pauses the target.
 const AUTO_PAUSE_SHARE: f64 = 0.01;
+
+/// The part of `--max-overhead` that is kept for the request probes and the CPU samples.
+const PROBES_AND_SAMPLING: f64 = 0.015;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Method {
@@ -41,11 +44,14 @@ enum Method {
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     /// The longest to run. It ends sooner once the answer is precise
-    #[arg(short, long, default_value = "20s", value_parser = parse_duration)]
+    #[arg(short, long, default_value = "60s", value_parser = parse_duration)]
     duration: Duration,
     /// How to measure
     #[arg(long, value_enum, default_value = "auto", ignore_case = true)]
     method: Method,
+    /// The most that watching may add to the target's CPU time. More, or `off`, can give a quicker answer
+    #[arg(long, value_name = "PERCENT|off", default_value = "5%", value_parser = parse_overhead)]
+    max_overhead: f64,
     /// Stop if a pause, or the p99 time that requests spend running or waiting to run, is longer than this
     #[arg(long, value_name = "TIME", default_value = "500ms", value_parser = parse_duration)]
     max_latency: Duration,
@@ -63,6 +69,14 @@ pub struct Args {
     yes: bool,
     #[command(flatten)]
     recording: RecordingArgs,
+}
+
+fn parse_overhead(text: &str) -> Result<f64, &'static str> {
+    match parse_limit(text)? {
+        Limit::Off => Ok(f64::INFINITY),
+        Limit::Share(share @ 0.02..) => Ok(share),
+        Limit::Share(_) => Err("the request probes and the CPU samples need 1.5%, so give at least 2%"),
+    }
 }
 
 fn parse_sweep(text: &str) -> Result<u64, String> {
@@ -139,7 +153,7 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     crate::capture::check_host(&Machine::this())?;
     let host = Machine::this().describe(profiles);
     let watcher = match check_watchpoints(pids) {
-        Ok(()) => Ok(Watcher::new()?),
+        Ok(()) => Ok(Watcher::new(args.max_overhead - PROBES_AND_SAMPLING)?),
         Err(why) => {
             // Whoever chose `watch` has not agreed to any pause.
             ensure!(

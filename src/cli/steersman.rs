@@ -6,8 +6,8 @@ use crate::model::units::bytes;
 use crate::model::{Batch, Recording};
 use crate::profiles::Profiles;
 
-/// The analysis runs again once the lines have grown by this share, so its cost does not grow with the run's length.
-const GROWTH: f64 = 1.08;
+/// The analysis runs again once the time watched has grown by this factor, so a long run spends little on it.
+const GROWTH: f64 = 1.1;
 
 pub struct Steersman<'p> {
     pub experimenter: Experimenter,
@@ -15,11 +15,19 @@ pub struct Steersman<'p> {
     /// What has been written, without its samples.
     so_far: Recording,
     progress: WatchProgress,
+    /// The time that had been watched at the last analysis.
+    reviewed_ns: f64,
 }
 
 impl<'p> Steersman<'p> {
     pub fn new(experimenter: Experimenter, profiles: &'p Profiles) -> Steersman<'p> {
-        Steersman { experimenter, profiles, so_far: Recording::default(), progress: WatchProgress::default() }
+        Steersman {
+            experimenter,
+            profiles,
+            so_far: Recording::default(),
+            progress: WatchProgress::default(),
+            reviewed_ns: 0.0,
+        }
     }
 
     /// Takes each batch as it is written.
@@ -29,10 +37,11 @@ impl<'p> Steersman<'p> {
         }
         let (frames, stacks, samples) = Default::default();
         let is_whole = self.so_far.append(Batch { frames, stacks, samples, ..batch.clone() }).is_ok();
-        let has_grown = self.so_far.watched.len() as f64 > GROWTH * self.progress.lines as f64;
+        let watched_ns: f64 = self.so_far.watched.iter().map(|line| line.watched_ns as f64).sum();
+        let has_grown = watched_ns > GROWTH * self.reviewed_ns;
         // Once the curve is precise, the run goes on only until it has enough rounds.
         if is_whole && !batch.last && (has_grown || self.progress.steering.is_precise) {
-            self.progress = WatchProgress::of(&self.so_far, self.profiles);
+            (self.progress, self.reviewed_ns) = (WatchProgress::of(&self.so_far, self.profiles), watched_ns);
             self.experimenter.steer(self.progress.steering);
         }
     }

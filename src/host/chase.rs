@@ -48,14 +48,15 @@ pub fn read_through(memory: &[u8], step: usize) {
 pub fn miss_times() -> io::Result<MissTimes> {
     /// It fits in any L2 and any TLB, so the flush is all that differs between the two laps.
     const BYTES: usize = 128 << 10;
-    const TRIES: usize = 15;
+    const TRIES: usize = 41;
     let added_ns = |chase: &Chase, lap: fn(&Chase) -> f32| {
         let mut tries = [0.0; TRIES].map(|_: f32| {
             chase.flush();
             lap(chase) - lap(chase)
         });
         tries.sort_by(f32::total_cmp);
-        tries[TRIES / 2].max(0.0)
+        // Whatever else the host does can only add to a miss.
+        tries[TRIES / 4].max(0.0)
     };
     // Lines that lie apart are not brought in by each other's misses.
     let dependent_ns = added_ns(&Chase::spread(BYTES / 2, 5)?, Chase::lap);

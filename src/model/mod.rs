@@ -35,6 +35,7 @@ pub use recording::{Batch, Recording, Sample};
 pub use route_rule::RouteRule;
 pub use stack::{Cut, Frame, FrameKind, Interner, LuaMode, Stack};
 pub use watch::{
-    CodeLines, LINE_BYTES, MissTimes, Steering, Stratum, WATCHED_WORDS, WORDS_IN_LINE, WatchedLine, Watching,
+    CodeLines, LINE_BYTES, MissTimes, SURVEY_PASSES, Steering, Stratum, WATCHED_WORDS, WORDS_IN_LINE,
+    WatchedLine, Watching,
 };
 pub use window::{Indirect, RouteWindow, Window};

@@ -7,6 +7,8 @@ pub const LINE_BYTES: u64 = 64;
 pub const WORDS_IN_LINE: usize = 8;
 /// x86-64 has this many debug registers, and arm64 servers have at least as many.
 pub const WATCHED_WORDS: usize = 4;
+/// The survey times this many reads of each line, as in `bpf/records.h`.
+pub const SURVEY_PASSES: u8 = 12;
 
 /// A group of lines that are about equally likely to be in use, judged by timing a few reads of each.
 ///
@@ -16,10 +18,14 @@ pub const WATCHED_WORDS: usize = 4;
 pub enum Stratum {
     /// The first read found it in cache.
     Cached,
-    /// The first read missed, and most later ones hit.
+    /// The first read missed, and nearly all later ones hit. The survey's own reads may be what kept it there.
+    Kept,
+    /// The first read missed, and several later ones hit.
     OftenCached,
-    /// The first read missed, and some later one hit.
-    SeldomCached,
+    /// Only one later read hit, and lines nearby were in cache.
+    OnceCached,
+    /// Only one later read hit, and those nearby missed.
+    Stray,
     /// Every read missed, but lines nearby were in cache.
     NearCached,
     /// Every read missed, and so did those nearby.
@@ -27,9 +33,16 @@ pub enum Stratum {
 }
 
 impl Stratum {
-    pub const COUNT: usize = 5;
-    pub const ALL: [Stratum; Stratum::COUNT] =
-        [Stratum::Cached, Stratum::OftenCached, Stratum::SeldomCached, Stratum::NearCached, Stratum::Cold];
+    pub const COUNT: usize = 7;
+    pub const ALL: [Stratum; Stratum::COUNT] = [
+        Stratum::Cached,
+        Stratum::Kept,
+        Stratum::OftenCached,
+        Stratum::OnceCached,
+        Stratum::Stray,
+        Stratum::NearCached,
+        Stratum::Cold,
+    ];
 }
 
 /// One line of memory, watched on one thread. Durations are that thread's CPU time since the watch began.
@@ -37,10 +50,10 @@ impl Stratum {
 pub struct WatchedLine {
     pub tid: u32,
     pub stratum: Stratum,
+    /// How many of the survey's reads found it in cache.
+    pub hits: u8,
     /// The size of each stratum when this line was picked. Together they are the process's resident memory.
     pub strata_bytes: [u64; Stratum::COUNT],
-    /// The chance that its stratum had of being picked.
-    pub chance: f32,
     pub watched_ns: u64,
     /// The first touch of each watched word that had one, earliest first.
     pub touches_ns: Vec<u64>,
@@ -49,16 +62,9 @@ pub struct WatchedLine {
 }
 
 impl WatchedLine {
-    /// The memory that this line stands for: the inverse of its chance of being picked.
-    pub fn weight_bytes(&self) -> f64 {
-        self.strata_bytes[self.stratum as usize] as f64 / f64::from(self.chance)
-    }
-
     /// Whether it could have come from a watch. A file may hold anything.
     pub fn is_sound(&self) -> bool {
-        (1e-6..=1.0).contains(&self.chance)
-            && self.touches_ns.len() <= WATCHED_WORDS
-            && self.touches_ns.is_sorted()
+        self.touches_ns.len() <= WATCHED_WORDS && self.touches_ns.is_sorted()
     }
 }
 
@@ -72,6 +78,8 @@ pub struct Watching {
     pub threads: u32,
     /// Resident memory in mappings too large and sparse to list. No watchpoint was put there.
     pub unlisted_bytes: u64,
+    /// The time for which the watch rested, to stay within its limit on overhead.
+    pub rested_ns: u64,
 }
 
 /// What a miss to memory adds to a load on this host, at the two extremes.

@@ -141,12 +141,9 @@ fn kill_9_at_any_moment_leaves_no_trace(desk: &Desk) -> Result<()> {
     let load = Load::start(&server, &[("/api", 2)], 900)?;
     let (before, others, mut random) = (fingerprint(&server)?, loaded(), fastrand::Rng::with_seed(9));
     for kill in 0..kills {
-        let command = [
-            "record --budget off",
-            "sensitivity --yes --method evict",
-            "record",
-            "sensitivity --yes --method evict",
-        ][kill % 4];
+        let command =
+            ["record --budget off", "sensitivity --yes --method evict", "record", "sensitivity --yes"]
+                [kill % 4];
         let mut command = desk.command(&format!("{command} -p {} -o {kill}.clens", server.pid()));
         let mut running = Running::start(
             command.stderr(std::fs::File::create(desk.path("said"))?),

@@ -27,6 +27,7 @@ mod stacks;
 mod support;
 mod top;
 mod traffic;
+mod watch;
 
 use libtest_mimic::{Arguments, Completion, Trial};
 use needs::Need;
@@ -80,6 +81,7 @@ fn main() {
         hazards::ALL,
         resctrl::ALL,
         sensitivity::ALL,
+        watch::ALL,
     ];
     let trials = all.into_iter().flatten().map(|scenario| {
         Trial::ignorable_test(scenario.name.trim_start_matches("scenarios::"), || {

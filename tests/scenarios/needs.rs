@@ -33,6 +33,7 @@ pub enum Need {
     Compiler,
     Lld,
     Namespaces,
+    Watchpoints,
 }
 
 impl Need {
@@ -102,6 +103,7 @@ impl Need {
                 lab::unpacked("usr/bin/promtool").is_some(),
                 "needs Prometheus, which `cargo xtask test` unpacks",
             ),
+            Need::Watchpoints => (lab::DebugRegisters::take(0).count() >= 4, "needs four debug registers"),
             Need::Go => (on_path("go").is_some(), "needs go, for pprof"),
             Need::Binutils => (on_path("objcopy").is_some(), "needs objcopy"),
             Need::Realtime => {

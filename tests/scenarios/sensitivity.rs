@@ -2,14 +2,15 @@
 
 use crate::support::{Desk, find, fixture, number};
 use anyhow::Result;
-use lab::{Cpus, Running, Workload};
+use lab::{Cpus, DebugRegisters, Running, Workload};
 
 crate::scenarios! {
-    a_chase_gives_a_curve_that_falls_with_cache: [Root, Realtime],
+    a_chase_gives_a_curve_that_falls_with_cache: [Root, Realtime, Watchpoints],
     too_short_a_run_or_too_weak_an_evictor_is_inconclusive: [Root, Realtime],
     passing_the_latency_limit_stops_the_experiment: [Root, Realtime],
     a_target_that_is_not_pinned_is_followed: [Root, Realtime],
-    a_fill_counter_reaches_the_sizes: [Root, Realtime],
+    a_fill_counter_reaches_the_sizes_where_no_register_is_free: [Root, Realtime],
+    auto_times_a_miss_with_few_pauses: [Root, Realtime, Watchpoints],
     a_recording_from_another_generation_is_shown_beside_the_projection: [Root, Realtime],
 }
 
@@ -20,8 +21,10 @@ fn chase() -> Result<Running> {
 fn experiment(desk: &Desk, target: &Running, flags: &str) -> Result<serde_json::Value> {
     // An emulated guest's pauses are long.
     let limit = if flags.contains("--max-latency") { "" } else { "--max-latency 1m" };
-    let line =
-        format!("sensitivity --method evict --yes {flags} {limit} -p {} --force -o a.clens", target.pid());
+    let line = format!(
+        "sensitivity --method evict --yes --max-overhead off {flags} {limit} -p {} --force -o a.clens",
+        target.pid()
+    );
     let said = lab::Recorder::start(
         desk.command(&line).args(Workload::MARKERS).stdout(std::process::Stdio::null()),
     )?
@@ -31,7 +34,7 @@ fn experiment(desk: &Desk, target: &Running, flags: &str) -> Result<serde_json::
 }
 
 fn a_chase_gives_a_curve_that_falls_with_cache(desk: &Desk) -> Result<()> {
-    let found = experiment(desk, &chase()?, "-d 6s")?;
+    let found = experiment(desk, &chase()?, "-d 12s")?;
     assert!(found["status"] == "measured" && found["finding"] == "sensitive", "{found}");
     for estimate in [&found["cold_ratio"], &found["working_set_bytes"]] {
         assert!(["low", "value", "high"].map(|key| number(&estimate[key])).is_sorted(), "{estimate}");
@@ -48,7 +51,7 @@ fn a_chase_gives_a_curve_that_falls_with_cache(desk: &Desk) -> Result<()> {
     );
     assert_eq!(find(&found["generations"], "name", "gen13")?["cache_bytes"], 1_572_864);
     assert!(
-        ["by_time", "by_survey", "by_pages"].iter().all(|by| number(&found["sizes"][by]) > 0.0),
+        found["watch"]["miss_cost_source"] == "evictions" && found["sizes"]["by_survey"].is_null(),
         "{found}"
     );
     assert_eq!(found["functions"][0]["name"], "chase");
@@ -58,6 +61,20 @@ fn a_chase_gives_a_curve_that_falls_with_cache(desk: &Desk) -> Result<()> {
     let tiny = find(&report["groups"][0]["sensitivity"]["generations"], "name", "tiny")?;
     assert!(tiny["cache_bytes"] == 128 << 10 && tiny["threads"] == 16, "{tiny}");
     desk.fails("report a.clens --what-if name=gen13,cores=8,l2=1MB,l3=1MB", 2, &["already", "name="])
+}
+
+fn auto_times_a_miss_with_few_pauses(desk: &Desk) -> Result<()> {
+    let (target, markers) = (chase()?, Workload::MARKERS.join(" "));
+    desk.run(&format!("sensitivity --yes -d 15s --max-latency 1m -p {} -o a.clens {markers}", target.pid()))?;
+    let report = desk.report("a.clens")?;
+    let (found, rounds) = (&report["sensitivity"], &report["sensitivity"]["rounds"]);
+    assert!(
+        found["method"] == "watch" && found["status"] == "measured" && number(&rounds["paused_ns"]) > 0.0
+    );
+    // A round starts only while the pauses so far are within the limit.
+    let paused_before_the_last_ns = number(&rounds["paused_ns"]) - number(&rounds["longest_pause_ns"]);
+    assert!(paused_before_the_last_ns <= 0.01 * number(&report["duration_ns"]), "{rounds}");
+    Ok(())
 }
 
 fn too_short_a_run_or_too_weak_an_evictor_is_inconclusive(desk: &Desk) -> Result<()> {
@@ -97,14 +114,15 @@ fn a_target_that_is_not_pinned_is_followed(desk: &Desk) -> Result<()> {
     let mut command = std::process::Command::new(&workload.path);
     command.args(["chase", "262144", "2000"]).stdout(std::process::Stdio::null());
     let found =
-        experiment(desk, &Running::start(&mut command, Cpus::Any, libc::SIGKILL)?, "-d 6s --all-domains")?;
+        experiment(desk, &Running::start(&mut command, Cpus::Any, libc::SIGKILL)?, "-d 12s --all-domains")?;
     assert!(found["finding"] == "sensitive" && found["rounds"]["moved"] == 0, "{found}");
     Ok(())
 }
 
 /// The stand-in PMU counts page faults as misses, and each request takes 37.
-fn a_fill_counter_reaches_the_sizes(desk: &Desk) -> Result<()> {
+fn a_fill_counter_reaches_the_sizes_where_no_register_is_free(desk: &Desk) -> Result<()> {
     let target = Workload::build("requests")?.start(&["faults", "37"])?;
+    let _debugger = DebugRegisters::take(target.pid());
     let found =
         experiment(desk, &target, &format!("-d 12s -e cpu-clock --profiles {}", fixture("profiles")))?;
     let requests = number(&found["sizes"]["by_fills"]) / 64.0 / 37.0;
@@ -114,7 +132,7 @@ fn a_fill_counter_reaches_the_sizes(desk: &Desk) -> Result<()> {
 
 fn a_recording_from_another_generation_is_shown_beside_the_projection(desk: &Desk) -> Result<()> {
     let workload = Workload::build("requests")?;
-    experiment(desk, &workload.start(&["chase", "262144", "2000"])?, "-d 4s --generation gen12")?;
+    experiment(desk, &workload.start(&["chase", "262144", "2000"])?, "-d 12s --generation gen12")?;
     let slower = workload.start(&["chase", "262144", "20000"])?;
     desk.run(&format!(
         "record --budget off -d 1s --generation gen13 -p {} -o b.clens {}",

@@ -22,15 +22,15 @@ pub fn run() -> Result<()> {
         heading(&format!("Profiling the {title}"));
         let server = Server::start(kind, 1, Cpus::Last)?;
         Load::run(&server, TRAFFIC, 1)?;
-        let _load = Load::start(&server, TRAFFIC, 90)?;
+        let _load = Load::start(&server, TRAFFIC, 120)?;
         let steps = [
-            ("costs", ["record", "-d", "10s", "--budget", "off"]),
-            ("cache", ["sensitivity", "-d", "20s", "--yes", "--method=evict"]),
+            ("costs", &["record", "-d", "10s", "--budget", "off"][..]),
+            ("cache", &["sensitivity", "-d", "60s", "--yes"]),
         ];
         for (name, args) in steps {
             let file = dir.join(format!("{}-{name}.clens", kind.name()));
             let label = format!("lab={title}");
-            shell::run(product.capture(&args, &file).args([
+            shell::run(product.capture(args, &file).args([
                 "-p",
                 &server.pid(),
                 "--count",

@@ -257,9 +257,9 @@ impl Session {
             .unwrap_or_else(|| self.targets.pids())
     }
 
-    /// Counts interrupts that an experiment sent to the target's CPUs, for the account of our overhead.
-    pub(super) fn charge_interrupts(&mut self, count: u32) {
-        self.window.interrupts_ns += (f64::from(count) * self.probes.cost.interrupt_ns) as u64;
+    /// Counts CPU time that a watch cost the target outside our programs, for the account of our overhead.
+    pub(super) fn charge(&mut self, ns: f64) {
+        self.window.interrupts_ns += ns as u64;
     }
 
     fn splits_by_status(&self) -> bool {

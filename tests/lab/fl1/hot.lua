@@ -76,8 +76,7 @@ local function touched_bytes()
 end
 
 local function plant_tables(bytes, cold_bytes, is_scattered)
-    -- A table with no hot neighbour nearly always straddles two lines.
-    count = max(1, floor(bytes / (SLOT_BYTES + (is_scattered and 2 * LINE or TABLE_BYTES))))
+    count = max(1, floor(bytes / (SLOT_BYTES + TABLE_BYTES)))
     local cold_count = floor(cold_bytes / (SLOT_BYTES + TABLE_BYTES))
     local cold, placed = new_table(cold_count, 0), 0
     data = new_table(count, 0)

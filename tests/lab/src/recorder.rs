@@ -4,6 +4,7 @@ use crate::{Cpus, Running};
 use anyhow::{Context, Result, bail, ensure};
 use std::io::{BufRead, BufReader};
 use std::process::{ChildStderr, Command, Stdio};
+use std::thread::sleep;
 use std::time::Duration;
 
 pub struct Recorder {
@@ -47,6 +48,20 @@ impl Recorder {
     pub fn toggle_probes(&mut self) -> Result<()> {
         self.process.signal(libc::SIGUSR1);
         self.expect("probes")
+    }
+
+    /// Stops it at a moment when `holds` is true. It is not running while that is asked.
+    pub fn freeze_when(&mut self, holds: impl Fn() -> bool) -> Result<()> {
+        for _ in 0..500 {
+            sleep(Duration::from_millis(100));
+            self.process.signal(libc::SIGSTOP);
+            sleep(Duration::from_millis(20));
+            if holds() {
+                return Ok(());
+            }
+            self.process.signal(libc::SIGCONT);
+        }
+        bail!("cachelens never reached the state that was waited for")
     }
 
     /// Presses Ctrl-C.

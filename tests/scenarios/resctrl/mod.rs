@@ -36,8 +36,10 @@ fn placed(desk: &Desk, mut tree: Resctrl) -> Result<(Running, Resctrl)> {
 }
 
 fn experiment(desk: &Desk, target: &Running, flags: &str) -> Command {
-    let mut command = desk
-        .command(&format!("sensitivity -y --resctrl tree -p {} --force -o a.clens {flags}", target.pid()));
+    let mut command = desk.command(&format!(
+        "sensitivity -y --resctrl tree --max-overhead off -p {} --force -o a.clens {flags}",
+        target.pid()
+    ));
     command.args(Workload::MARKERS).env("RUNTIME_DIRECTORY", desk.path("run")).stdout(Stdio::null());
     command
 }
@@ -56,7 +58,12 @@ fn fewer_ways_give_the_planted_slowdown_on_amd_and_on_intel_with_cdp(desk: &Desk
             let bandwidth = tree.groups[&tree.tasks[&pid].0].schemata[&("MB".into(), tree.domains[0])];
             note.send((tree.ways_of(pid), bandwidth)).unwrap();
         })?;
-        Recorder::start(&mut experiment(desk, &target, "-d 7s"))?.finish()?;
+        Recorder::start(&mut experiment(
+            desk,
+            &target,
+            if amd { "-d 14s --method resctrl" } else { "-d 14s" },
+        ))?
+        .finish()?;
         assert_eq!((mounted.now(), journals(desk)), (before, 0));
 
         let (mut ways, bandwidths): (Vec<_>, Vec<_>) = noted.try_iter().unzip();
@@ -65,7 +72,10 @@ fn fewer_ways_give_the_planted_slowdown_on_amd_and_on_intel_with_cdp(desk: &Desk
         ways.dedup();
         assert_eq!(ways, [0, 1, 2, 4, 8][usize::from(!amd)..]);
         let found = desk.report("a.clens")?["sensitivity"].take();
-        assert!(found["method"] == "resctrl" && found["finding"] == "sensitive", "{found}");
+        assert!(
+            found["method"] == if amd { "resctrl" } else { "watch" } && found["finding"] == "sensitive",
+            "{found}"
+        );
         assert!(
             number(&found["cold_ratio"]["value"]) > 3.0 && found["functions"][0]["name"].is_string(),
             "{found}"
@@ -139,7 +149,7 @@ fn what_resctrl_refuses_is_explained_and_changes_nothing(desk: &Desk) -> Result<
         assert_eq!((mounted.now(), journals(desk)), (before, 0));
     }
     let _mounted = Mounted::new(&desk.path("tree"), Resctrl { stuck: true, ..tree }, |_| {})?;
-    lab::output(&mut experiment(desk, &target, "-d 2s"))?;
+    lab::output(&mut experiment(desk, &target, "-d 3s --method resctrl"))?;
     let found = desk.report("a.clens")?["sensitivity"].take();
     assert!(found["status"] == "inconclusive" && found["reason"].to_string().contains("settle"), "{found}");
     Ok(())

@@ -6,7 +6,7 @@ use super::evidence::Evidence;
 use super::footprint::{TIMES_NS, step_at};
 use super::model::Model;
 use crate::analysis::cache::gains::{FunctionGain, MOST_FUNCTIONS, leaf};
-use crate::analysis::statistics::ratio;
+use crate::analysis::statistics::{effective_count, ratio};
 use crate::model::{Estimate, EventUse, Frame, LINE_BYTES, Recording, Sample};
 use std::collections::{BTreeMap, HashMap};
 
@@ -44,11 +44,6 @@ pub fn touches<'r>(recordings: &[&'r Recording], evidence: &Evidence) -> Vec<Tou
 
 fn is_near(touch: &Touch, ns: f64) -> bool {
     (ns / BAND..ns * BAND).contains(&touch.waited_ns)
-}
-
-/// Kish's effective size of a weighted sample.
-fn effective_count(weights: impl Iterator<Item = f64> + Clone) -> f64 {
-    ratio(weights.clone().sum::<f64>().powi(2), weights.map(|weight| weight * weight).sum()).unwrap_or(0.0)
 }
 
 /// A share of the misses, with its standard error.

@@ -33,6 +33,15 @@ impl Footprint {
         Footprint(TIMES_NS[..steps].iter().map(|&ns| bytes_at(ns)).collect())
     }
 
+    /// From the bytes that each step adds.
+    pub fn from_growth(growth: impl Iterator<Item = f64>) -> Footprint {
+        let add = |sum: &mut f64, bytes: f64| {
+            *sum += bytes;
+            Some(*sum)
+        };
+        Footprint(growth.scan(0.0, add).collect())
+    }
+
     pub fn plus(&self, other: &Footprint) -> Footprint {
         Footprint(self.0.iter().zip(&other.0).map(|(own, more)| own + more).collect())
     }

@@ -11,6 +11,8 @@ use serde::Serialize;
 
 /// Misses can't take all of a thread's time: a hit in L3 takes about a tenth as long as a miss.
 pub const MOST_OF_TIME: f64 = 0.9;
+/// If waiting for each miss in turn would take more of the time than this, some of them probably overlap.
+pub const LIKELY_MOST_OF_TIME: f64 = 2.0 / 3.0;
 /// A miss that also waits for a page walk can cost this many times one that does not.
 pub const WITH_PAGE_WALK: f64 = 2.0;
 /// Stall counts say little unless this host's misses could take at least this share of the time.

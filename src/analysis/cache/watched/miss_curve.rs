@@ -9,8 +9,8 @@ use crate::model::{CodeLines, LINE_BYTES};
 /// The ends of the curve. No server has less cache than the first for a thread.
 pub const LEAST_CACHE_BYTES: f64 = 256.0 * 1024.0;
 pub const PLENTY_BYTES: f64 = 256.0 * 1024.0 * 1024.0;
-/// The working set is the least cache that leaves this share of the misses that cache can remove.
-const LEFT: f64 = 0.05;
+/// In lines for each nanosecond: one miss in 20 µs, which is half a per cent of the time if each takes 100 ns.
+const NEGLIGIBLE_RATE: f64 = 1.0 / 20e3;
 
 pub struct MissCurve {
     pub footprint: Footprint,
@@ -48,10 +48,10 @@ impl MissCurve {
         self.footprint.slope(self.footprint.0.len() - 1)
     }
 
-    /// The least cache at which misses have fallen all but `LEFT` of the way from `most` to their rate with plenty.
-    fn knee_from(&self, most: f64) -> Knee {
-        let (footprint, plenty) = (&self.footprint, self.at(PLENTY_BYTES));
-        let level = (plenty + LEFT * (most - plenty).max(0.0)) * LINE_BYTES as f64;
+    /// The least cache with which the misses that more cache would remove are negligible.
+    pub fn working_set(&self) -> Knee {
+        let (footprint, level) =
+            (&self.footprint, (self.at(PLENTY_BYTES) + NEGLIGIBLE_RATE) * LINE_BYTES as f64);
         match (0..footprint.0.len()).find(|&step| footprint.slope(step) <= level) {
             Some(step) => Knee { bytes: footprint.start_bytes(step), ns: step_start_ns(step) },
             None => {
@@ -60,14 +60,6 @@ impl MissCurve {
                 Knee { bytes: footprint.end_bytes() + fallen * beyond_bytes, ns: footprint.end_ns() }
             }
         }
-    }
-
-    /// The fall is counted from the least cache that a server has. A program that nearly fits in that has next to no
-    /// fall left there, so its own is counted from half of its size, or from a request that finds the cache empty.
-    pub fn working_set(&self, request_ns: f64) -> Knee {
-        let cold = self.footprint.bytes_at(request_ns) / request_ns / LINE_BYTES as f64;
-        let rough_bytes = self.knee_from(cold).bytes;
-        self.knee_from(self.at(LEAST_CACHE_BYTES.min(rough_bytes / 2.0)).min(cold))
     }
 }
 

@@ -4,12 +4,15 @@
 
 mod blame;
 mod evidence;
+mod fit;
 mod footprint;
 mod miss_cost;
 mod miss_curve;
 mod model;
+mod recapture;
 mod sample;
 mod steering;
+mod stratum;
 #[cfg(test)]
 mod tests;
 mod words;

@@ -6,7 +6,7 @@
 
 use super::evidence::{Evidence, Timing};
 use super::footprint::Footprint;
-use super::miss_cost::{self, MOST_OF_TIME, MissCostSource, WITH_PAGE_WALK};
+use super::miss_cost::{self, LIKELY_MOST_OF_TIME, MOST_OF_TIME, MissCostSource, WITH_PAGE_WALK};
 use super::miss_curve::{Knee, MissCurve};
 use super::sample::Resampled;
 use crate::analysis::cache::curve::Line;
@@ -18,10 +18,10 @@ use std::ops::Range;
 /// For a program with no known requests, code is taken to be run again this often.
 const USUAL_REQUEST_NS: f64 = 100e3;
 
-/// Unwatched words move a size by up to a tenth either way, and prefetchers fill some lines that are never touched.
-const SIZE_BIAS: Range<f64> = 0.9..1.18;
+/// Unwatched words move a size by up to an eighth, and prefetchers fill some lines that are never touched.
+const SIZE_BIAS: Range<f64> = 0.89..1.18;
 /// Chao's estimate of the code is a lower bound.
-const CODE_BIAS: Range<f64> = 1.0..1.6;
+const CODE_BIAS: Range<f64> = 1.0..2.5;
 /// The kernel's data can't be watched. It is taken to be up to this many times the kernel's code.
 const MOST_KERNEL_DATA: f64 = 1.5;
 /// From a scan that never ends, to misses that end just past the longest watch.
@@ -118,8 +118,8 @@ impl Draw {
             resident_bytes: evidence.sample.resident_bytes() * biases.size + more_bytes,
             tail_exponent: biases.tail_exponent,
         };
-        let data = curve_of(lines.cached.plus(&lines.uncached).scaled(biases.size), 0.0);
-        let knee = data.working_set(request_ns);
+        let data = curve_of(lines.all.scaled(biases.size), 0.0);
+        let knee = data.working_set();
 
         // Every request runs the code and touches the kernel's data again.
         let code_bytes = biases.code * evidence.user_code_bytes
@@ -131,7 +131,9 @@ impl Draw {
 
         // The lines that the survey found outside the cache are the ones that this host misses, at the rate at which
         // they are touched. That rate is read over half of the time for which the host keeps a line.
-        let cached_bytes = lines.cached.bytes_at(knee.ns.max(request_ns)) * biases.size;
+        let reuse_ns = knee.ns.max(request_ns);
+        let cached_bytes =
+            (lines.all.bytes_at(reuse_ns) - lines.uncached.bytes_at(reuse_ns)).max(0.0) * biases.size;
         let kept_ns = data.footprint.ns_to(cached_bytes).max(request_ns) / 2.0;
         let host_rate = biases.host_misses * lines.uncached.bytes_at(kept_ns) / kept_ns / LINE_BYTES as f64;
 
@@ -173,7 +175,8 @@ impl Draw {
         };
         (self.miss_ns, self.source) = measured.unwrap_or_else(|| {
             let most_ns = most_ns.min(MOST_OF_TIME / self.host_rate).max(least_ns);
-            let likeliest_ns = f64::from(times.dependent_ns).min(most_ns);
+            let likeliest_ns =
+                f64::from(times.dependent_ns).min(LIKELY_MOST_OF_TIME / self.host_rate).max(least_ns);
             (place.map_or(likeliest_ns, |place| within(&(least_ns..most_ns), place)), MissCostSource::Latency)
         });
     }
@@ -240,7 +243,7 @@ impl Model {
 
     /// A quicker model of the miss curve alone, whose intervals hold only what a longer run would narrow.
     pub fn of_noise(evidence: &Evidence) -> Model {
-        Model::from_draws(evidence, &[], 60, |_| Biases { adds_overlooked: true, ..Biases::NONE })
+        Model::from_draws(evidence, &[], 40, |_| Biases { adds_overlooked: true, ..Biases::NONE })
     }
 
     fn from_draws(

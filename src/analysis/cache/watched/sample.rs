@@ -1,184 +1,152 @@
-//! Estimates a footprint from watched lines, one stratum at a time.
-//!
-//! This is survival analysis. A line's state is the number of its words that have fired, and a watch that ends is
-//! censored. The Aalen-Johansen estimator gives the bytes in each state at each time, and `words` the bytes touched.
+//! Joins the strata into one footprint, as often as the intervals need.
 
-use super::footprint::{Footprint, TIMES_NS, step_at, step_length_ns};
-use super::words::{self, ByWordsFired};
-use crate::analysis::statistics::{isotonic_decreasing, standard_normal};
-use crate::model::{Stratum, WATCHED_WORDS, WatchedLine};
+use super::fit::{Fit, Observed};
+use super::footprint::{Footprint, TIMES_NS, step_at};
+use super::recapture::Recapture;
+use super::stratum::{StratumSample, sums_by_step};
+use crate::analysis::statistics::{effective_count, ratio};
+use crate::model::{Stratum, WatchedLine};
+use statrs::distribution::{DiscreteCDF, Poisson};
 
-/// The footprint ends at the last time that this many watches reached.
-const FEWEST_WATCHES: usize = 10;
-/// The chance that a line with only one word in use has a watchpoint on it.
-const LEAST_VISIBLE: f64 = 0.5;
+/// Touches count up to the last time that this many watches reached.
+const FEWEST_WATCHES: f64 = 5.0;
+/// The fit is followed for one doubling of time beyond that.
+const STEPS_BEYOND: usize = 4;
+/// The strata that look cold may hold up to this much more for each byte that the survey found elsewhere,
+const MOST_UNFOUND: f64 = 0.1;
+/// and up to this many times what it is known to have missed, since lines are not all equally easy to find.
+const MOST_UNEVEN: f64 = 1.0;
+/// The survey's account of the cold stratum stands unless the touches seen there are less likely than this.
+const REFUTED: f64 = 0.05;
 
-/// One watched line, in steps of `TIMES_NS`.
-struct History {
-    weight: f64,
-    /// Those that were watched from start to end.
-    steps: usize,
-    /// Each step in which words fired, with how many had by its end.
-    changes: Vec<(usize, usize)>,
-}
-
-/// The watched lines of one stratum.
-struct StratumSample {
-    bytes: f64,
-    histories: Vec<History>,
-    /// For each step, how long the stratum was watched in it in all.
-    exposure_ns: Vec<f64>,
-    /// The time spent on lines that were never touched.
-    untouched_ns: f64,
-}
+/// The bytes that each stratum adds in each step.
+type Growth = [Vec<f64>; Stratum::COUNT];
 
 pub struct LineSample {
     strata: [StratumSample; Stratum::COUNT],
-    steps: usize,
-    /// For each step, the number of watches that lasted through it.
-    watches: Vec<usize>,
+    /// For each step, the watches of any stratum that lasted through it.
+    watches: Vec<f64>,
+    /// As many touches of equal weight would be as precise as those that were seen.
+    effective_touches: f64,
+    /// None where the survey can't tell what it missed, or the watches of the cold stratum show more than that.
+    recapture: Option<Recapture>,
+    /// To the lines as they are. Each resample's fit starts from it.
+    fit: Fit,
 }
 
 /// One estimate from a resample of the lines.
 pub struct Resampled {
-    /// Of the lines that the survey found in this host's cache, and of the others.
-    pub cached: Footprint,
+    pub all: Footprint,
+    /// Of the lines that the survey's first read did not find in this host's cache.
     pub uncached: Footprint,
     /// What could be in use besides, in strata that were watched too little to show it.
     pub overlooked: Footprint,
 }
 
-impl History {
-    fn of(line: &WatchedLine, most_steps: usize) -> History {
-        let steps = step_at(line.watched_ns as f64).min(most_steps);
-        let mut changes: Vec<(usize, usize)> = Vec::new();
-        for (step, fired) in line.touches_ns.iter().map(|&ns| step_at(ns as f64)).zip(1..) {
-            changes.pop_if(|last| last.0 == step);
-            changes.extend((step < steps).then_some((step, fired)));
-        }
-        History { weight: line.weight_bytes(), steps, changes }
-    }
-}
-
-fn watches_by_step<'l>(lines: impl Iterator<Item = &'l WatchedLine>) -> Vec<usize> {
-    let mut watches = vec![0; TIMES_NS.len()];
-    lines
-        .for_each(|line| watches[..step_at(line.watched_ns as f64)].iter_mut().for_each(|count| *count += 1));
-    watches
-}
-
-impl StratumSample {
-    fn of(stratum: Stratum, lines: &[&WatchedLine], steps: usize) -> StratumSample {
-        let own = || lines.iter().copied().filter(|line| line.stratum == stratum);
-        let watches = watches_by_step(own());
-        StratumSample {
-            bytes: lines.iter().map(|line| line.strata_bytes[stratum as usize] as f64).sum::<f64>()
-                / lines.len() as f64,
-            histories: own().map(|line| History::of(line, steps)).collect(),
-            exposure_ns: (0..steps).map(|step| watches[step] as f64 * step_length_ns(step)).collect(),
-            untouched_ns: own()
-                .filter(|line| line.touches_ns.is_empty())
-                .map(|line| line.watched_ns as f64)
-                .sum(),
-        }
-    }
-
-    /// The bytes in each state at the end of each step. `boost` multiplies each line's weight.
-    fn states(&self, mut boost: impl FnMut() -> f64) -> Vec<ByWordsFired> {
-        let steps = self.exposure_ns.len();
-        // By step: the weight that joins or leaves each state's watched lines, and that moves between two states.
-        let mut joining = vec![ByWordsFired::default(); steps + 1];
-        let mut moving = vec![[ByWordsFired::default(); WATCHED_WORDS]; steps];
-        for history in &self.histories {
-            let (weight, mut state) = (history.weight * boost(), 0);
-            joining[0][state] += weight;
-            for &(step, fired) in &history.changes {
-                moving[step][state][fired] += weight;
-                joining[step + 1][state] -= weight;
-                joining[step + 1][fired] += weight;
-                state = fired;
-            }
-            joining[history.steps][state] -= weight;
-        }
-        let (mut watched, mut bytes) = (ByWordsFired::default(), ByWordsFired::default());
-        bytes[0] = self.bytes;
-        let advance = |step: usize| {
-            watched.iter_mut().zip(joining[step]).for_each(|(weight, change)| *weight += change);
-            let before = bytes;
-            for (from, weights) in moving[step].iter().enumerate() {
-                for (to, weight) in weights.iter().enumerate().filter(|(_, weight)| **weight > 0.0) {
-                    let moved = before[from] * (weight / watched[from]).clamp(0.0, 1.0);
-                    (bytes[from], bytes[to]) = (bytes[from] - moved, bytes[to] + moved);
-                }
-            }
-            bytes
-        };
-        (0..steps).map(advance).collect()
-    }
-
-    /// The footprint of any steady program is concave, so its slopes are fitted by isotonic regression. Steps that few
-    /// watches reached then borrow from those before them.
-    fn footprint(&self, boost: impl FnMut() -> f64) -> Footprint {
-        let (mut before, mut before_bytes) = (ByWordsFired::default(), 0.0);
-        let slope = |(step, states): (usize, ByWordsFired)| {
-            let bytes = if states == before { before_bytes } else { words::touched(&states) };
-            let slope = (bytes - before_bytes) / step_length_ns(step);
-            (before, before_bytes) = (states, bytes);
-            (slope, self.exposure_ns[step])
-        };
-        let observed =
-            self.states(boost).into_iter().enumerate().map(slope).take_while(|slope| slope.1 > 0.0);
-        let mut slopes = isotonic_decreasing(observed);
-        slopes.resize(self.exposure_ns.len(), slopes.last().copied().unwrap_or(0.0));
-        // A stratum can't hold more than itself, but clipping every resample there would bias a full one low.
-        let (mut bytes, most_bytes) = (0.0, self.bytes / LEAST_VISIBLE);
-        let grow = |(step, slope): (usize, f64)| {
-            bytes = (bytes + slope.max(0.0) * step_length_ns(step)).min(most_bytes);
-            bytes
-        };
-        Footprint(slopes.into_iter().enumerate().map(grow).collect())
-    }
-
-    /// A resample can't show touches where none was seen. This adds them at a rate drawn from Jeffreys's posterior
-    /// for a Poisson count of 0, which is half the square of a normal deviate.
-    fn overlooked(&self, found: &Footprint, random: &mut fastrand::Rng) -> Footprint {
-        let touches = standard_normal(random).powi(2) / 2.0 / LEAST_VISIBLE;
-        let rest_bytes = (self.bytes - found.end_bytes()).max(0.0);
-        Footprint::from_fn(found.0.len(), |ns| {
-            -rest_bytes * (-touches * ns / self.untouched_ns.max(1.0)).exp_m1()
-        })
-    }
-}
-
 impl LineSample {
     /// None if too few lines were watched for any footprint.
     pub fn of(lines: &[&WatchedLine]) -> Option<LineSample> {
-        let watches = watches_by_step(lines.iter().copied());
-        let steps =
-            Some(watches.partition_point(|&count| count >= FEWEST_WATCHES)).filter(|&steps| steps > 0)?;
-        let strata = Stratum::ALL.map(|stratum| StratumSample::of(stratum, lines, steps));
-        Some(LineSample { strata, steps, watches })
+        let mut watches = sums_by_step(lines, TIMES_NS.len(), |_| 1.0);
+        watches.truncate(
+            Some(watches.partition_point(|&count| count >= FEWEST_WATCHES)).filter(|&steps| steps > 0)?,
+        );
+        let strata = Stratum::ALL.map(|stratum| StratumSample::of(stratum, lines, watches.len()));
+        let mut sample =
+            LineSample { strata, watches, effective_touches: 0.0, recapture: None, fit: Fit::of(&[]) };
+        let touches = lines.iter().filter_map(|line| Some((line.hits, sample.bytes_of_touch(line)?)));
+        sample.recapture = Recapture::of(touches).filter(|recapture| !sample.refutes(recapture));
+
+        let watched = Stratum::ALL
+            .into_iter()
+            .filter(|&stratum| stratum != Stratum::Cold || sample.recapture.is_none());
+        let weights = watched.map(|stratum| &sample.strata[stratum as usize]).flat_map(|own| {
+            own.touches().map(|step| own.bytes[step] * sample.watches[step] / own.watches[step] as f64)
+        });
+        sample.effective_touches = effective_count(weights.collect::<Vec<_>>().into_iter());
+        sample.fit = Fit::of(&sample.observed(&sample.growth(|| 1.0)));
+        Some(sample)
+    }
+
+    /// Whether the cold stratum had too many touches to hold only what the survey would have missed by chance.
+    fn refutes(&self, recapture: &Recapture) -> bool {
+        let found = |stratum: Stratum| self.strata[stratum as usize].growth(|| 1.0).iter().sum::<f64>();
+        let touches = self.strata[Stratum::Cold as usize].touches().count() as u64;
+        let expected = touches as f64 * found(Stratum::Stray) * recapture.missed_for_a_stray(|| 1.0)
+            / found(Stratum::Cold);
+        touches > 0 && Poisson::new(expected).ok().is_none_or(|count| count.sf(touches - 1) < REFUTED)
+    }
+
+    fn growth(&self, mut weight_of_a_line: impl FnMut() -> f64) -> Growth {
+        let mut growth = self.strata.each_ref().map(|own| own.growth(&mut weight_of_a_line));
+        if let Some(missed) = self.recapture.as_ref().map(|found| found.missed_for_a_stray(weight_of_a_line))
+        {
+            growth[Stratum::Cold as usize] =
+                growth[Stratum::Stray as usize].iter().map(|bytes| bytes * missed).collect();
+        }
+        growth
     }
 
     pub fn resident_bytes(&self) -> f64 {
-        self.strata.iter().map(|stratum| stratum.bytes).sum()
+        self.strata.iter().map(|stratum| stratum.bytes[0]).sum()
     }
 
     /// The bytes that a line's first touch adds to the footprint, if that came before the footprint's end.
     pub fn bytes_of_touch(&self, line: &WatchedLine) -> Option<f64> {
-        let step = Some(step_at(*line.touches_ns.first()? as f64)).filter(|&step| step < self.steps)?;
-        Some(line.weight_bytes() / self.watches[step] as f64)
+        let (own, step) = (&self.strata[line.stratum as usize], step_at(*line.touches_ns.first()? as f64));
+        ratio(*own.bytes.get(step)?, own.watches[step] as f64)
+    }
+
+    /// A stratum that no watch covered in a step is taken to have grown as the others did.
+    fn observed(&self, growth: &Growth) -> Vec<Observed> {
+        let found = growth.each_ref().map(|steps| steps.iter().sum::<f64>());
+        let in_step = |(step, watches): (usize, &f64)| {
+            let covered = self.strata.iter().zip(found).filter(|(own, _)| own.watches[step] > 0);
+            let coverage = ratio(covered.map(|(_, bytes)| bytes).sum(), found.iter().sum()).unwrap_or(1.0);
+            let bytes = ratio(growth.iter().map(|steps| steps[step]).sum(), coverage).unwrap_or(0.0);
+            Observed { bytes, touches_per_byte: watches * coverage }
+        };
+        let mut observed: Vec<Observed> = self.watches.iter().enumerate().map(in_step).collect();
+        let unscaled: f64 = observed.iter().map(|seen| seen.bytes * seen.touches_per_byte).sum();
+        let scale = ratio(self.effective_touches, unscaled).unwrap_or(0.0);
+        observed.iter_mut().for_each(|seen| seen.touches_per_byte *= scale);
+        observed
     }
 
     /// By the Bayesian bootstrap, which gives each line a random weight with a mean of 1.
     pub fn resample(&self, random: &mut fastrand::Rng) -> Resampled {
-        let empty = Footprint(vec![0.0; self.steps]);
-        let mut all = Resampled { cached: empty.clone(), uncached: empty.clone(), overlooked: empty };
-        for (stratum, sample) in Stratum::ALL.into_iter().zip(&self.strata) {
-            let found = sample.footprint(|| -(1.0 - random.f64()).ln());
-            all.overlooked = all.overlooked.plus(&sample.overlooked(&found, random));
-            let part = if stratum == Stratum::Cached { &mut all.cached } else { &mut all.uncached };
-            *part = part.plus(&found);
+        let growth = self.growth(|| -(1.0 - random.f64()).ln());
+        let (observed, steps) =
+            (self.observed(&growth), (self.watches.len() + STEPS_BEYOND).min(TIMES_NS.len()));
+        let without_cached =
+            |(seen, cached): (&Observed, &f64)| Observed { bytes: seen.bytes - cached, ..*seen };
+        let uncached: Vec<_> =
+            observed.iter().zip(&growth[Stratum::Cached as usize]).map(without_cached).collect();
+        let fit = self.fit.refitted(&observed);
+        Resampled {
+            all: fit.footprint(steps),
+            uncached: fit.resized(&uncached).footprint(steps),
+            overlooked: self.overlooked(growth.map(|steps| steps.iter().sum()), steps, random),
+        }
+    }
+
+    /// The strata that look cold can be far too large to rule out by watching, so a survey that works bounds them too.
+    fn overlooked(
+        &self,
+        found: [f64; Stratum::COUNT],
+        steps: usize,
+        random: &mut fastrand::Rng,
+    ) -> Footprint {
+        let most_bytes =
+            MOST_UNFOUND * found.iter().sum::<f64>() + MOST_UNEVEN * found[Stratum::Cold as usize];
+        let bound_bytes = if self.recapture.is_some() { most_bytes * random.f64() } else { f64::INFINITY };
+        let mut all = Footprint(vec![0.0; steps]);
+        for ((stratum, own), found_bytes) in Stratum::ALL.into_iter().zip(&self.strata).zip(found) {
+            let more = own.overlooked(found_bytes, steps, random);
+            let looks_cold = matches!(stratum, Stratum::Kept | Stratum::Cold);
+            let kept = ratio(bound_bytes, more.end_bytes())
+                .filter(|_| looks_cold)
+                .map_or(1.0, |share| share.min(1.0));
+            all = all.plus(&more.scaled(kept));
         }
         all
     }

@@ -5,13 +5,14 @@ use super::miss_cost::MissCostSource;
 use super::miss_curve::LEAST_CACHE_BYTES;
 use super::model::Model;
 use crate::analysis::cache::rounds::Rounds;
+use crate::analysis::statistics::quantile;
 use crate::model::{Estimate, Recording, Steering};
 use crate::profiles::{Profiles, Sharing};
 
 /// With fewer lines, the intervals themselves are too noisy to stop by.
-const FEWEST_LINES: usize = 500;
+const FEWEST_LINES: usize = 300;
 /// From the low end of the working set's interval to the high end, without the biases that no run can remove.
-const USEFUL_WIDTH: f64 = 1.2;
+const USEFUL_WIDTH: f64 = 1.25;
 /// The misses on each generation must be known to within this share of themselves,
 const USEFUL_SHARE: f64 = 0.25;
 /// or this share of those with the least cache,
@@ -23,7 +24,6 @@ const NEGLIGIBLE_TIME: f64 = 0.02;
 #[derive(Default)]
 pub struct WatchProgress {
     pub steering: Steering,
-    pub lines: usize,
     /// Its interval leaves out the method's biases.
     pub working_set_bytes: Option<Estimate>,
 }
@@ -45,22 +45,19 @@ pub(super) fn is_precise(evidence: &Evidence, noise: &Model, profiles: &Profiles
 
 impl WatchProgress {
     pub fn of(recording: &Recording, profiles: &Profiles) -> WatchProgress {
-        let (recordings, lines) = ([recording], recording.watched.len());
+        let recordings = [recording];
         let has_rounds = Timing::of(&recordings, &mut Rounds::default()).is_some();
         let Some(evidence) = Evidence::of(&recordings, None) else {
-            return WatchProgress { lines, ..WatchProgress::default() };
+            return WatchProgress::default();
         };
         let noise = Model::of_noise(&evidence);
         let steering = Steering {
-            reuse_ns: Some(noise.median(|draw| draw.working_set.ns).value),
+            // Watches that are too short cost more than those that are too long.
+            reuse_ns: quantile(noise.plain.iter().map(|draw| draw.working_set.ns), 0.75),
             is_precise: is_precise(&evidence, &noise, profiles),
             has_stalls: noise.source() == MissCostSource::Stalls,
             has_rounds,
         };
-        WatchProgress {
-            steering,
-            lines,
-            working_set_bytes: Some(noise.median(|draw| draw.working_set.bytes)),
-        }
+        WatchProgress { steering, working_set_bytes: Some(noise.median(|draw| draw.working_set.bytes)) }
     }
 }

@@ -1,1 +1,257 @@
-//! Simulated programs, whose miss curves are known in closed form.
+//! Simulated watches, whose answers are known in closed form.
+
+use super::*;
+use crate::analysis::GenerationCost;
+use crate::model::{
+    Bin, Canary, Experiment, LINE_BYTES, MissTimes, Round, SURVEY_PASSES, Stratum, WATCHED_WORDS,
+    WORDS_IN_LINE, WatchedLine, Watching,
+};
+use proptest::prelude::*;
+use statrs::distribution::{Binomial, Discrete};
+
+const MIB: f64 = 1_048_576.0;
+const REQUEST_NS: f64 = 50e3;
+const LOADS: f64 = 300.0;
+const DEPENDENT_NS: f32 = 100.0;
+
+/// A thread whose requests each touch `LOADS` of its hot lines.
+#[derive(Clone, Copy, Debug)]
+struct Program {
+    hot_bytes: f64,
+    cold_bytes: f64,
+    /// In a cycle, and not at random.
+    scans: bool,
+    words_in_use: usize,
+    /// That a hot line is in this host's cache at any moment.
+    cached_chance: f64,
+}
+
+const CHASE: Program = Program {
+    hot_bytes: 6.0 * MIB,
+    cold_bytes: 12.0 * MIB,
+    scans: false,
+    words_in_use: 1,
+    cached_chance: 0.9,
+};
+
+impl Program {
+    fn period_ns(&self) -> f64 {
+        self.hot_bytes / LINE_BYTES as f64 / LOADS * REQUEST_NS
+    }
+
+    fn misses_per_request(&self, cache_bytes: f64) -> f64 {
+        let left = (1.0 - cache_bytes / self.hot_bytes).max(0.0);
+        LOADS * if self.scans { left.ceil() } else { left }
+    }
+
+    /// The hot bytes that the survey would put in each stratum, by their number of hits.
+    fn hot_groups(&self) -> Vec<(Stratum, u8, f64)> {
+        let later = Binomial::new(self.cached_chance, (SURVEY_PASSES - 1).into()).unwrap();
+        let groups = |hits: u8| {
+            let stratum = [Stratum::Cold, Stratum::Stray].get(usize::from(hits)).copied();
+            let bytes = self.hot_bytes * later.pmf(hits.into());
+            [
+                (Stratum::Cached, hits + 1, bytes * self.cached_chance),
+                (stratum.unwrap_or(Stratum::OftenCached), hits, bytes * (1.0 - self.cached_chance)),
+            ]
+        };
+        (0..SURVEY_PASSES).flat_map(groups).collect()
+    }
+
+    /// A fifth of the lines come from the cold stratum, and the rest are hot.
+    fn line(
+        &self,
+        watched_ns: f64,
+        groups: &[(Stratum, u8, f64)],
+        random: &mut fastrand::Rng,
+    ) -> WatchedLine {
+        let mut strata_bytes = [0; Stratum::COUNT];
+        groups.iter().for_each(|&(stratum, _, bytes)| strata_bytes[stratum as usize] += bytes as u64);
+        let unfound_bytes = strata_bytes[Stratum::Cold as usize] as f64;
+        strata_bytes[Stratum::Cold as usize] += self.cold_bytes as u64;
+        let mut left = random.f64() * (self.hot_bytes - unfound_bytes);
+        let found = groups.iter().filter(|group| group.0 != Stratum::Cold).find(|group| {
+            left -= group.2;
+            left < 0.0
+        });
+        let (stratum, hits, is_hot) = match found.filter(|_| random.f64() > 0.2) {
+            Some(&(stratum, hits, _)) => (stratum, hits, true),
+            None => (Stratum::Cold, 0, random.f64() * (self.cold_bytes + unfound_bytes) < unfound_bytes),
+        };
+        let wait_ns = self.period_ns() * if self.scans { random.f64() } else { -(1.0 - random.f64()).ln() };
+        let watched_words = random.choose_multiple(0..WORDS_IN_LINE, WATCHED_WORDS);
+        let fired =
+            watched_words.iter().filter(|&&word| word < self.words_in_use && is_hot && wait_ns < watched_ns);
+        let touches_ns = fired.map(|_| wait_ns as u64).collect();
+        WatchedLine {
+            tid: 1,
+            stratum,
+            hits,
+            strata_bytes,
+            watched_ns: watched_ns as u64,
+            touches_ns,
+            sample_ns: None,
+        }
+    }
+
+    /// The longest of the watches last for this many of the times between visits to a line.
+    fn watch(&self, lines: usize, periods: f64, seed: u64) -> Recording {
+        let (mut recording, mut random) = (Recording::default(), fastrand::Rng::with_seed(seed));
+        let (groups, miss_times) =
+            (self.hot_groups(), MissTimes { dependent_ns: DEPENDENT_NS, streamed_ns: 3.0 });
+        let line = |index: usize| {
+            let watched_ns = self.period_ns() * periods * [1.0, 0.5, 0.1][index % 3];
+            self.line(watched_ns, &groups, &mut random)
+        };
+        recording.watched = (0..lines).map(line).collect();
+        let watching = Some(Watching { miss_times, threads: 1, ..Watching::default() });
+        recording.meta.experiment = Some(Experiment { watching, ..Experiment::new(Method::Watch) });
+        recording
+    }
+
+    /// Adds evictions, after which each miss that the host would not have had costs `miss_ns`.
+    fn evict(&self, mut recording: Recording, miss_ns: f64) -> Recording {
+        let request = |position: u16| {
+            let refilled_bytes = match (f64::from(position) + 1.0) * REQUEST_NS / self.period_ns() {
+                periods if self.scans => periods * self.hot_bytes,
+                periods => -(-periods).exp_m1() * self.hot_bytes,
+            };
+            let extra =
+                (self.misses_per_request(refilled_bytes) - LOADS * (1.0 - self.cached_chance)).max(0.0);
+            let cpu_ns = (REQUEST_NS + extra * miss_ns) as u64;
+            Bin { position, route: 0, requests: 1, cpu_ns, probe_ns: 0, fills: None }
+        };
+        let round = Round {
+            burst_ns: 1,
+            rejected: None,
+            canary: Canary {
+                bytes: 1 << 20,
+                hot: 5.0,
+                evicted: 105.0,
+                flushed: 100.0,
+                refill: 100.0,
+                sparse: false,
+            },
+            interrupted: Vec::new(),
+            recovery: (0..(8.0 * self.period_ns() / REQUEST_NS) as u16).map(request).collect(),
+            untimed: false,
+            threads: 1,
+            rung: None,
+        };
+        (recording.routes, recording.rounds) = (vec!["/a".into()], vec![round; 8]);
+        recording
+    }
+}
+
+fn analyse(recording: &Recording) -> Sensitivity {
+    Sensitivity::of(&[recording], &Profiles::load(None).unwrap()).unwrap()
+}
+
+fn private<'s>(found: &'s Sensitivity, name: &str) -> &'s GenerationCost {
+    found.generations.iter().find(|cost| cost.name == name && cost.sharing == Sharing::Private).unwrap()
+}
+
+fn holds(estimate: Estimate, truth: f64) -> bool {
+    (estimate.low..=estimate.high).contains(&truth)
+}
+
+fn is_near(value: f64, truth: f64, error: f64) -> bool {
+    (value / truth - 1.0).abs() < error
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 6, ..crate::testing::seeded() })]
+
+    #[test]
+    fn the_size_is_the_programs_whatever_the_host_keeps(
+        mib in 1.0..40.0,
+        cached_chance in 0.1..1.0,
+        words_in_use in 1..=WORDS_IN_LINE,
+        scans: bool,
+        seed: u64,
+    ) {
+        let program = Program { hot_bytes: mib * MIB, cold_bytes: 50.0 * mib * MIB, scans, words_in_use, cached_chance };
+        let size = analyse(&program.watch(3000, 5.0, seed)).working_set_bytes.unwrap();
+        prop_assert!(is_near(size.value, program.hot_bytes, 0.12) && holds(size, program.hot_bytes), "{size:?}");
+    }
+}
+
+#[test]
+fn random_look_ups_miss_along_a_line_and_a_scan_falls_off_a_cliff() {
+    for scans in [false, true] {
+        let program = Program { hot_bytes: 2.0 * MIB, scans, ..CHASE };
+        let found = analyse(&program.evict(program.watch(3000, 5.0, 1), 50.0));
+        for point in &found.curve {
+            let (misses, filled) =
+                (point.misses_per_request.unwrap(), point.cache_bytes as f64 / program.hot_bytes);
+            let truth = program.misses_per_request(point.cache_bytes as f64);
+            let is_right =
+                (misses.value - truth).abs() < 0.1 * LOADS && holds(misses, truth.max(misses.value.min(3.0)));
+            assert!(is_right || (0.8..1.25).contains(&filled), "{point:?} should be {truth}");
+        }
+    }
+}
+
+#[test]
+fn evictions_give_the_cost_of_a_miss_even_where_prefetching_hides_most_of_it() {
+    for (scans, miss_ns) in [(false, 90.0), (true, 4.0)] {
+        let program = Program { hot_bytes: 2.0 * MIB, scans, ..CHASE };
+        let found = analyse(&program.evict(program.watch(3000, 5.0, 2), miss_ns));
+        let watch = found.watch.as_ref().unwrap();
+        assert_eq!(watch.miss_cost_source, MissCostSource::Evictions);
+        assert!(is_near(watch.miss_cost_ns.value, miss_ns, 0.15), "{watch:?}");
+    }
+}
+
+#[test]
+fn a_generation_with_more_cache_than_this_host_is_cheaper() {
+    let program = Program { hot_bytes: 4.0 * MIB, cached_chance: 0.75, ..CHASE };
+    let found = analyse(&program.evict(program.watch(3000, 5.0, 3), 90.0));
+    let cost =
+        |cache_bytes| 1.0 + (program.misses_per_request(cache_bytes) - 0.25 * LOADS) * 90.0 / REQUEST_NS;
+    let (gen12, gen13) = (private(&found, "gen12"), private(&found, "gen13"));
+    for generation in [gen12, gen13] {
+        let (ratio, truth) = (generation.cost_ratio.unwrap(), cost(generation.cache_bytes as f64));
+        assert!(is_near(ratio.value, truth, 0.06) && holds(ratio, truth), "{generation:?} should be {truth}");
+    }
+    let over = gen13.over_predecessor.as_ref().unwrap();
+    let truth = cost(gen13.cache_bytes as f64) / cost(gen12.cache_bytes as f64);
+    assert!(over.name == "gen12" && holds(over.cost_ratio, truth) && over.cost_ratio.low > 1.1, "{over:?}");
+}
+
+#[test]
+fn without_a_timed_miss_the_cost_runs_from_a_prefetched_one_to_a_page_walk() {
+    let found = analyse(&CHASE.watch(900, 5.0, 4));
+    let watch = found.watch.as_ref().unwrap();
+    assert_eq!(
+        (watch.miss_cost_source, watch.miss_cost_ns.value),
+        (MissCostSource::Latency, DEPENDENT_NS.into())
+    );
+    assert!(watch.miss_cost_ns.low < 5.0 && watch.miss_cost_ns.high > 150.0, "{watch:?}");
+    assert!(found.curve[0].misses_per_request.is_none() && found.cold_ratio.is_none());
+}
+
+/// The wrong answer would be a small size with a narrow interval, which calls a small cache safe.
+#[test]
+fn watches_that_end_too_soon_do_not_give_a_small_size() {
+    for seed in 0..8 {
+        let found = analyse(&CHASE.watch(1500, 0.3, seed));
+        assert!(
+            found.working_set_bytes.is_none_or(|size| size.high > CHASE.hot_bytes),
+            "{:?}",
+            found.working_set_bytes
+        );
+    }
+}
+
+#[test]
+fn a_survey_that_finds_nothing_leaves_a_large_heap_in_doubt() {
+    let blind = Program { cold_bytes: 2000.0 * MIB, cached_chance: 0.0, ..CHASE };
+    for (recording, why) in
+        [(blind.watch(600, 5.0, 5), "were touched"), (CHASE.watch(30, 5.0, 5), "are needed")]
+    {
+        let found = analyse(&recording);
+        assert!(found.status == Status::Inconclusive && found.generations.is_empty());
+        assert!(found.reason.as_ref().unwrap().contains(why), "{:?}", found.reason);
+    }
+}

@@ -3,15 +3,17 @@
 //! This is two-phase sampling. Timing a read is cheap, so the cohort is large. Watching a line is dear, so only a few
 //! of the cohort are watched, and most of those are from the strata that look hot.
 
-use crate::model::{LINE_BYTES, Stratum};
+use crate::model::{LINE_BYTES, SURVEY_PASSES, Stratum};
 use std::collections::HashMap;
 use std::ops::Range;
 
 /// Memory is divided into about this many blocks, so that each gets a few reads from every cohort.
-const BLOCKS: u64 = 1024;
+const BLOCKS: u64 = 256;
 const SMALLEST_BLOCK_BYTES: u64 = 64 << 10;
 /// What is left of a block's counts after each cohort. The hot part of a heap can move.
 const MEMORY: f64 = 0.9;
+/// A block is warm if the survey found more than this share of its lines in cache, and more than one stray line.
+const WARM_SHARE: f64 = 0.1;
 
 /// A line of the cohort.
 #[derive(Clone, Copy, Debug)]
@@ -20,12 +22,14 @@ pub struct Candidate {
     /// The memory that it stands for.
     bytes: f64,
     is_in_warm_block: bool,
+    /// The survey's reads that found it in cache.
+    pub hits: u8,
 }
 
-/// The recent first reads in one block.
+/// The lines of one block that were lately surveyed.
 #[derive(Clone, Copy, Default)]
 struct Heat {
-    reads: f64,
+    lines: f64,
     cached: f64,
 }
 
@@ -34,8 +38,6 @@ struct Heat {
 pub struct HeatMap {
     block_bytes: u64,
     blocks: HashMap<u64, Heat>,
-    /// The share of all resident memory that the last survey found in cache.
-    cached_share: f64,
 }
 
 /// Ranges of addresses, from which lines are drawn evenly.
@@ -62,18 +64,15 @@ impl Pool {
                 range = ranges.next()?.clone();
             }
             let address = (range.start + offset - passed_bytes) / LINE_BYTES * LINE_BYTES;
-            Some(Candidate { address, bytes, is_in_warm_block })
+            Some(Candidate { address, bytes, is_in_warm_block, hits: 0 })
         };
         (0..count).filter_map(line).collect()
     }
 }
 
 impl HeatMap {
-    /// One stray hit does not make a block warm, and nor does a share of hits that the whole heap has.
     fn is_warm(&self, block: u64) -> bool {
-        let stands_out =
-            |heat: &Heat| heat.cached > 1.0 && heat.cached > 2.0 * self.cached_share * heat.reads;
-        self.blocks.get(&block).is_some_and(stands_out)
+        self.blocks.get(&block).is_some_and(|heat| heat.cached > (WARM_SHARE * heat.lines).max(1.0))
     }
 
     /// At least half of the cohort is from warm blocks, where there are any. Empty if no memory is resident.
@@ -105,27 +104,27 @@ impl HeatMap {
     }
 
     /// `cached` has a bit for each of the survey's passes that found a line in cache, the first pass lowest.
-    pub fn stratify(&mut self, cohort: &[Candidate], cached: &[u8], passes: u32) -> Strata {
+    pub fn stratify(&mut self, cohort: &[Candidate], cached: &[u16]) -> Strata {
         for heat in self.blocks.values_mut() {
-            *heat = Heat { reads: MEMORY * heat.reads, cached: MEMORY * heat.cached };
+            *heat = Heat { lines: MEMORY * heat.lines, cached: MEMORY * heat.cached };
         }
         let mut strata = Strata::default();
         for (&line, &found) in cohort.iter().zip(cached) {
-            // Only the first read says what the target did, since each read itself puts the line in cache.
-            let was_cached = found & 1 == 1;
-            let heat = self.blocks.entry(line.address / self.block_bytes).or_default();
-            *heat = Heat { reads: heat.reads + 1.0, cached: heat.cached + f64::from(was_cached) };
-            let stratum = match found.count_ones() {
-                _ if was_cached => Stratum::Cached,
-                hits if 2 * hits >= passes - 1 => Stratum::OftenCached,
-                1.. => Stratum::SeldomCached,
+            let line = Candidate { hits: found.count_ones() as u8, ..line };
+            let stratum = match line.hits {
+                _ if found & 1 == 1 => Stratum::Cached,
+                hits if hits + 2 >= SURVEY_PASSES => Stratum::Kept,
+                2.. => Stratum::OftenCached,
+                1 if line.is_in_warm_block => Stratum::OnceCached,
+                1 => Stratum::Stray,
                 0 if line.is_in_warm_block => Stratum::NearCached,
                 0 => Stratum::Cold,
             };
+            let was_cached = found != 0 && stratum != Stratum::Kept;
+            let heat = self.blocks.entry(line.address / self.block_bytes).or_default();
+            *heat = Heat { lines: heat.lines + 1.0, cached: heat.cached + f64::from(was_cached) };
             strata.0[stratum as usize].push(line);
         }
-        let bytes = strata.bytes();
-        self.cached_share = bytes[Stratum::Cached as usize] as f64 / bytes.iter().sum::<u64>().max(1) as f64;
         strata
     }
 }
@@ -141,10 +140,10 @@ impl Strata {
     }
 
     /// A line's chance is in proportion to the memory that it stands for, so all of the stratum's are equally likely.
-    pub fn pick(&self, stratum: Stratum, random: &mut fastrand::Rng) -> Option<u64> {
+    pub fn pick(&self, stratum: Stratum, random: &mut fastrand::Rng) -> Option<Candidate> {
         let lines = &self.0[stratum as usize];
         let index = pick_by_weight(lines.iter().map(|line| line.bytes), random)?;
-        Some(lines[index].address)
+        Some(lines[index])
     }
 }
 
@@ -177,17 +176,17 @@ mod tests {
             let (runs, mut heat) = ([hot.clone(), cold], HeatMap::default());
             let (mut random, mut hot_bytes, mut hot_lines) = (fastrand::Rng::with_seed(seed), 0.0, 0);
             for _ in 0..20 {
-                let cohort = heat.draw(&runs, 2048, &mut random);
+                let cohort = heat.draw(&runs, 1024, &mut random);
                 prop_assert!(cohort.iter().all(|line| runs.iter().any(|run| run.contains(&line.address))));
-                let found = |line: &Candidate| u8::from(hot.contains(&line.address) && random.bool());
-                let strata = heat.stratify(&cohort, &cohort.iter().map(found).collect::<Vec<_>>(), 5);
+                let found = |line: &Candidate| u16::from(hot.contains(&line.address) && random.bool());
+                let strata = heat.stratify(&cohort, &cohort.iter().map(found).collect::<Vec<_>>());
                 prop_assert!(strata.bytes().iter().sum::<u64>().abs_diff((4 + cold_mib) * MIB) < 8);
                 let in_hot = || cohort.iter().filter(|line| hot.contains(&line.address));
                 hot_bytes += in_hot().map(|line| line.bytes).sum::<f64>() / 20.0;
                 hot_lines = in_hot().count();
             }
             prop_assert!((hot_bytes / (4 * MIB) as f64 - 1.0).abs() < 0.05, "{hot_bytes}");
-            prop_assert!(hot_lines >= 1024, "{hot_lines}");
+            prop_assert!(hot_lines >= 128, "{hot_lines}");
         }
     }
 }

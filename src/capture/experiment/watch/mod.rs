@@ -3,6 +3,7 @@
 mod allocation;
 mod busy;
 mod cohort;
+mod pace;
 mod registers;
 mod survey;
 mod thread;
@@ -18,13 +19,15 @@ use crate::model::{Batch, CodeLines, IDLE_PROXY, WatchedLine, Watching};
 use allocation::Allocation;
 use anyhow::{Result, ensure};
 use busy::{BusyThreads, Thread};
-use registers::{INTERRUPTS_FOR_A_LINE, refused};
+use cohort::Candidate;
+use pace::Pace;
+use registers::{INTERRUPTS_FOR_A_LINE, refused, string_penalty};
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 use survey::{Survey, Ticks};
-use thread::WatchedThread;
+use thread::{WatchCost, WatchedThread};
 
 /// How often the busy threads are listed, while there are none and once there are some.
 const FIRST_LOOKS_NS: u64 = 100_000_000;
@@ -32,11 +35,14 @@ const LATER_LOOKS_NS: u64 = 2_000_000_000;
 const SURVEY_POLL_NS: u64 = 100_000_000;
 /// A watch can end early, when all of its words have fired. This is how soon that is noticed.
 const LONGEST_SLEEP_NS: u64 = 8_000_000;
+const REST: Duration = Duration::from_millis(50);
 const IDLE_LIMIT_NS: u64 = 3_000_000_000;
 /// A touch costs its thread the debug trap, and then the interrupt by which the kernel switches the watchpoint off.
 const INTERRUPTS_FOR_A_TOUCH: u32 = 2;
+/// Such an interrupt sets no timer and takes no sample, so it costs this share of one that does.
+const BRIEF_INTERRUPT: f64 = 1.0 / 3.0;
 /// A read that waits for less than this share of a miss came from a cache.
-const CACHE_HIT_SHARE: f32 = 0.5;
+const CACHE_HIT_SHARE: f32 = 0.35;
 
 pub struct Watcher {
     /// By thread id.
@@ -47,6 +53,7 @@ pub struct Watcher {
     ticks: Option<Ticks>,
     busy: BusyThreads,
     allocation: Allocation,
+    pace: Pace,
     next_look_ns: u64,
     next_survey_ns: u64,
     summary: Watching,
@@ -54,13 +61,15 @@ pub struct Watcher {
 }
 
 impl Watcher {
-    pub fn new() -> Result<Watcher> {
+    /// `limit` is the most that it may add to the target's CPU time, as a share of that.
+    pub fn new(limit: f64) -> Result<Watcher> {
         Ok(Watcher {
             threads: BTreeMap::new(),
             surveys: BTreeMap::new(),
             ticks: None,
             busy: BusyThreads::default(),
             allocation: Allocation::new(),
+            pace: Pace::new(limit, string_penalty()?),
             next_look_ns: 0,
             next_survey_ns: 0,
             summary: Watching { miss_times: miss_times()?, ..Watching::default() },
@@ -77,8 +86,25 @@ impl Watcher {
         self.allocation.aim_at(reuse_ns);
     }
 
-    /// Gives each free thread a line, sleeps until one is due, and adds those that are done.
+    /// Watches or rests for a moment, and adds the lines that are done.
     pub(super) fn step(&mut self, session: &mut Session, found: &mut Batch) -> Result<()> {
+        let start_ns = now_ns();
+        if self.pace.is_resting() && self.threads.values().all(|thread| thread.due_ns().is_none()) {
+            self.ticks = None;
+            session.wait(REST);
+            self.pace.rested_for(now_ns() - start_ns);
+            self.summary.rested_ns += now_ns() - start_ns;
+        } else {
+            self.watch(session, found)?;
+            let ticks = session.programs.survey_ticks();
+            session.charge(self.pace.count_ticks(ticks, session.probes.cost.interrupt_ns));
+            self.pace.watched_for(now_ns() - start_ns);
+        }
+        Ok(())
+    }
+
+    /// Gives each free thread a line, and sleeps until one is due.
+    fn watch(&mut self, session: &mut Session, found: &mut Batch) -> Result<()> {
         if self.ticks.is_none() {
             let hit_ns = CACHE_HIT_SHARE * self.summary.miss_times.dependent_ns;
             session.programs.cache_hit_ns().store(hit_ns as u32, SeqCst);
@@ -90,7 +116,9 @@ impl Watcher {
         if now_ns() >= self.next_survey_ns {
             self.advance_surveys(session)?;
         }
-        self.begin_lines(session)?;
+        if !self.pace.is_resting() {
+            self.begin_lines(session)?;
+        }
 
         let due_ns = self.threads.values().filter_map(WatchedThread::due_ns).min().unwrap_or(u64::MAX);
         let sleep_ns = due_ns.saturating_sub(now_ns()).min(LONGEST_SLEEP_NS);
@@ -123,13 +151,17 @@ impl Watcher {
         }
         tids.iter().for_each(|tid| self.threads.get_mut(tid).into_iter().for_each(WatchedThread::release));
         self.note_touches(session.receive(Duration::ZERO));
-        let trap_ns = (f64::from(INTERRUPTS_FOR_A_TOUCH) * session.probes.cost.interrupt_ns) as u64;
+        let interrupts_ns =
+            |count: u32| f64::from(count) * BRIEF_INTERRUPT * session.probes.cost.interrupt_ns;
+        let (line_ns, trap_ns) =
+            (interrupts_ns(INTERRUPTS_FOR_A_LINE), interrupts_ns(INTERRUPTS_FOR_A_TOUCH));
+        let cost = WatchCost { trap_ns: trap_ns as u64, slowdown: self.pace.slowdown() };
         for tid in tids {
-            let line = self.threads.get_mut(tid).and_then(|thread| thread.take(trap_ns, session.started_ns));
+            let line = self.threads.get_mut(tid).and_then(|thread| thread.take(cost, session.started_ns));
             let Some(line) = line else { continue };
-            session.charge_interrupts(
-                INTERRUPTS_FOR_A_LINE + INTERRUPTS_FOR_A_TOUCH * line.touches_ns.len() as u32,
-            );
+            let interrupted_ns = line_ns + trap_ns * line.touches_ns.len() as f64;
+            session.charge(interrupted_ns);
+            self.pace.charge_interrupts(interrupted_ns);
             self.allocation.learn(&line);
             found.watched.push(line);
         }
@@ -142,11 +174,11 @@ impl Watcher {
                 continue;
             };
             let (strata_bytes, random) = (strata.bytes(), &mut self.random);
-            let Some((stratum, chance)) = self.allocation.stratum(strata_bytes, random) else { continue };
-            let Some(address) = strata.pick(stratum, random) else { continue };
+            let Some(stratum) = self.allocation.stratum(strata_bytes, random) else { continue };
+            let Some(Candidate { address, hits, .. }) = strata.pick(stratum, random) else { continue };
             let (watched_ns, touches_ns) = (self.allocation.length_ns(random), Vec::new());
             let line =
-                WatchedLine { tid, stratum, strata_bytes, chance, watched_ns, touches_ns, sample_ns: None };
+                WatchedLine { tid, stratum, hits, strata_bytes, watched_ns, touches_ns, sample_ns: None };
             failures.extend(thread.begin(address, line, program, random).err().map(|error| (tid, error)));
         }
         // A thread that has exited or lost its registers is left out until the next look.

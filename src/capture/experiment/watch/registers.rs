@@ -67,6 +67,32 @@ impl Registers {
     }
 }
 
+/// The share of a long string instruction's time that is due to a watchpoint being set, wherever it is.
+#[cfg(target_arch = "x86_64")]
+pub fn string_penalty() -> io::Result<f64> {
+    let (mut buffer, unused) = ([0u8; 4096], [0u64; WATCHED_WORDS]);
+    let mut clear_ns = || {
+        let before_ns = crate::host::clock::now_ns();
+        for _ in 0..16 {
+            // SAFETY: it writes exactly the buffer, and the direction flag is clear on entry to any `asm!`.
+            unsafe {
+                std::arch::asm!("rep stosb", inout("rdi") buffer.as_mut_ptr() => _, inout("rcx") buffer.len() => _, in("al") 0u8);
+            }
+        }
+        crate::host::clock::now_ns() - before_ns
+    };
+    let mut least_ns = || (0..9).map(|_| clear_ns()).min().unwrap_or(0) as f64;
+    let (free_ns, mut own) = (least_ns(), Registers::open(0)?);
+    own.watch(unused.each_ref().map(|word| std::ptr::from_ref(word) as u64), None)?;
+    Ok((1.0 - free_ns / least_ns().max(1.0)).max(0.0))
+}
+
+/// Only x86-64 has string instructions.
+#[cfg(not(target_arch = "x86_64"))]
+pub fn string_penalty() -> io::Result<f64> {
+    Ok(0.0)
+}
+
 pub fn refused(error: &io::Error) -> Unsupported {
     Unsupported(match error.raw_os_error().unwrap_or(0) {
         libc::ENOSPC => format!(

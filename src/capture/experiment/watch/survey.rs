@@ -6,17 +6,15 @@ use crate::capture::programs::{Programs, types};
 use crate::capture::records::Plain;
 use crate::host::Machine;
 use crate::host::clock::{now_ns, thread_cpu_ns};
-use crate::model::Unsupported;
+use crate::model::{SURVEY_PASSES, Unsupported};
 use crate::target::resident::{self, Resident};
 use anyhow::Result;
 use libbpf_rs::{MapCore, MapFlags};
 use perf_event_open_sys::bindings as sys;
 use std::os::fd::AsFd;
 
-/// As in `bpf/records.h`.
-const PASSES: u32 = 5;
-/// About 1 kHz, and out of step with the kernel's own tick.
-const TICK_NS: u64 = 1_009_000;
+/// About 250 Hz, and out of step with the kernel's own tick.
+pub const TICK_NS: u64 = 4_037_000;
 /// A process's pages are listed again after this long, or later if that would take over its share of our time.
 const RELIST_NS: u64 = 2_000_000_000;
 const RELIST_CPU_SHARE: f64 = 0.005;
@@ -72,10 +70,10 @@ impl Survey {
         if !self.pending.is_empty() {
             let table =
                 types::survey::from_bytes(&maps.cl_surveys.lookup(&slot, MapFlags::ANY)?.unwrap_or_default());
-            if table.reads < u64::from(PASSES) * table.addresses.len() as u64 {
+            if table.reads < u64::from(SURVEY_PASSES) * table.addresses.len() as u64 {
                 return Ok(());
             }
-            self.strata = Some(self.heat.stratify(&self.pending, &table.cached, PASSES));
+            self.strata = Some(self.heat.stratify(&self.pending, &table.cached));
         }
         if now_ns() >= self.relist_at_ns {
             let before_ns = thread_cpu_ns();

@@ -14,6 +14,15 @@ const MARGIN: f64 = 1.05;
 /// The least share of a CPU that a thread is assumed to get.
 const LEAST_LOAD: f64 = 0.02;
 
+/// How a watch delays its thread.
+#[derive(Clone, Copy)]
+pub struct WatchCost {
+    /// For each touch, outside our own program.
+    pub trap_ns: u64,
+    /// The share of the thread's time that is due to its registers being set.
+    pub slowdown: f64,
+}
+
 struct InProgress {
     /// Its `watched_ns` is as planned, and its touches are not filled in.
     line: WatchedLine,
@@ -98,13 +107,16 @@ impl WatchedThread {
         }
     }
 
-    /// `trap_ns` is what a touch costs the thread outside our program, and `origin_ns` is the recording's start.
-    pub fn take(&mut self, trap_ns: u64, origin_ns: u64) -> Option<WatchedLine> {
+    /// The line, with the times that it would have had if the watch cost nothing. `origin_ns` is the recording's start.
+    pub fn take(&mut self, cost: WatchCost, origin_ns: u64) -> Option<WatchedLine> {
         let InProgress { line, touches, .. } = self.current.take()?;
-        let mut touches_ns = undisturbed_times(&touches, trap_ns);
-        touches_ns.retain(|&ns| ns <= line.watched_ns);
+        let at_full_speed = |ns: u64| (ns as f64 * (1.0 - cost.slowdown)) as u64;
+        let in_time =
+            undisturbed_times(&touches, cost.trap_ns).into_iter().filter(|&ns| ns <= line.watched_ns);
+        let touches_ns: Vec<u64> = in_time.map(at_full_speed).collect();
         let sample_ns = touches.first().and_then(|first| first.sample_ns.checked_sub(origin_ns));
-        Some(WatchedLine { sample_ns: sample_ns.filter(|_| !touches_ns.is_empty()), touches_ns, ..line })
+        let sample_ns = sample_ns.filter(|_| !touches_ns.is_empty());
+        Some(WatchedLine { sample_ns, touches_ns, watched_ns: at_full_speed(line.watched_ns), ..line })
     }
 }
 

@@ -4,11 +4,10 @@ use super::{LOAD_SECONDS, PROXIES, Planted, WATCH};
 use crate::checks::Bench;
 use crate::twins::{ToolClock, Twins};
 use crate::validate::RUNS;
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use lab::{DebugRegisters, Hot, Load, Recorder, Server, Shape};
 use std::cell::RefCell;
 use std::process::Stdio;
-use std::time::Duration;
 
 /// A small hot set gets the shortest watches, which cost the most.
 const HOT: Hot = Hot::new(Shape::Chase, 1.0);
@@ -23,7 +22,7 @@ pub fn overhead(bench: &mut Bench) -> Result<()> {
     for kind in PROXIES {
         let twins = Twins::start(kind, &bench.dir)?;
         twins.0.iter().try_for_each(|twin| HOT.plant(twin).map(drop))?;
-        let found = twins.ratios(Hot::ROUTE, RUNS, 4, |twin| {
+        let found = twins.ratios(Hot::ROUTE, RUNS, 10, |twin| {
             let watch = RefCell::new(start_watch(bench, twin)?);
             let clock: ToolClock = Box::new(move || {
                 assert!(watch.borrow_mut().process.is_alive(), "the watch ended before the load did");
@@ -51,9 +50,7 @@ pub fn killed(bench: &mut Bench) -> Result<()> {
         let before = free_registers(&tids);
         for _ in 0..RUNS {
             let mut watch = start_watch(bench, &planted.server)?;
-            std::thread::sleep(Duration::from_secs(2));
-            watch.process.signal(libc::SIGSTOP);
-            ensure!(free_registers(&tids) != before, "the watch held no register when it was to be killed");
+            watch.freeze_when(|| free_registers(&tids) != before)?;
             watch.process.signal(libc::SIGKILL);
             drop(watch);
             freed.push(free_registers(&tids) == before);

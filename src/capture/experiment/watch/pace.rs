@@ -1,0 +1,110 @@
+//! Rests the watch for as much of the run as keeps its cost to the target within a limit.
+//!
+//! Interrupts are only part of that cost. Some CPUs copy and clear memory a word at a time while any watchpoint is set,
+//! which can slow a proxy that moves large buffers by a fifth.
+
+use super::survey::TICK_NS;
+use crate::capture::programs::types::survey_ticks;
+
+/// The watch runs on until it owes this much rest, or has this much to spare, so that it seldom stops and starts.
+const SLACK_NS: f64 = 300e6;
+
+pub struct Pace {
+    /// As a share of the target's CPU time.
+    limit: f64,
+    /// The share of a string instruction's time that a watchpoint accounts for.
+    string_penalty: f64,
+    ticks: survey_ticks,
+    /// Those of the watchpoints and of the ticks.
+    interrupts_ns: f64,
+    owed_ns: f64,
+    is_resting: bool,
+}
+
+impl Pace {
+    pub fn new(limit: f64, string_penalty: f64) -> Pace {
+        Pace {
+            limit,
+            string_penalty,
+            ticks: Default::default(),
+            interrupts_ns: 0.0,
+            owed_ns: 0.0,
+            is_resting: false,
+        }
+    }
+
+    pub fn charge_interrupts(&mut self, ns: f64) {
+        self.interrupts_ns += ns;
+    }
+
+    /// Takes the totals so far, and returns what slow string instructions have cost since the last call.
+    pub fn count_ticks(&mut self, ticks: survey_ticks, interrupt_ns: f64) -> f64 {
+        let before_ns = self.strings_ns();
+        self.interrupts_ns += ticks.count.saturating_sub(self.ticks.count) as f64 * interrupt_ns;
+        self.ticks = ticks;
+        self.strings_ns() - before_ns
+    }
+
+    fn strings_ns(&self) -> f64 {
+        (self.ticks.in_strings * TICK_NS) as f64 * self.string_penalty
+    }
+
+    fn share_of_time(&self, ns: f64) -> f64 {
+        ns / ((self.ticks.count * TICK_NS) as f64).max(SLACK_NS)
+    }
+
+    /// The share of a watched thread's CPU time that it would not have spent unwatched, outside interrupts.
+    pub fn slowdown(&self) -> f64 {
+        self.share_of_time(self.strings_ns())
+    }
+
+    pub fn watched_for(&mut self, ns: u64) {
+        let cost = self.share_of_time(self.interrupts_ns + self.ticks.handler_ns as f64 + self.strings_ns());
+        // What the watch adds is measured against the time that is left for the target's own work.
+        let rest_ns = ns as f64 * (cost / self.limit - (1.0 - cost));
+        self.owed_ns = (self.owed_ns + rest_ns).max(-SLACK_NS);
+        self.is_resting |= self.owed_ns > SLACK_NS;
+    }
+
+    pub fn rested_for(&mut self, ns: u64) {
+        self.owed_ns = (self.owed_ns - ns as f64).max(-SLACK_NS);
+        self.is_resting &= self.owed_ns > -SLACK_NS;
+    }
+
+    /// If so, the lines in progress may finish, and no other may begin.
+    pub fn is_resting(&self) -> bool {
+        self.is_resting
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What the watch adds over a minute, for a target that it slows by this share while it runs.
+    fn overhead(limit: f64, string_share: f64) -> f64 {
+        let (mut pace, mut ticks, mut added_ns) = (Pace::new(limit, 1.0), survey_ticks::default(), 0.0);
+        let steps = 60_000_000_000 / TICK_NS;
+        for _ in 0..steps {
+            if pace.is_resting() {
+                pace.rested_for(TICK_NS);
+                continue;
+            }
+            ticks.count += 1;
+            ticks.in_strings = (ticks.count as f64 * string_share) as u64;
+            added_ns += pace.count_ticks(ticks, 0.0);
+            pace.watched_for(TICK_NS);
+        }
+        added_ns / ((steps * TICK_NS) as f64 - added_ns)
+    }
+
+    #[test]
+    fn a_dear_watch_rests_down_to_its_limit_and_a_cheap_one_never_rests() {
+        for string_share in [0.05, 0.2, 0.6] {
+            // The first moments are undercharged, while there are too few ticks to judge by.
+            assert!((overhead(0.03, string_share) - 0.03).abs() < 0.002, "{}", overhead(0.03, string_share));
+        }
+        assert!((overhead(0.03, 0.02) - 0.02 / 0.98).abs() < 1e-4);
+        assert!((overhead(f64::INFINITY, 0.5) - 1.0).abs() < 1e-3);
+    }
+}
