@@ -44,23 +44,31 @@ struct {
 	__type(value, u32);
 } cl_code SEC(".maps");
 
-/* The byte that is read is thrown away. */
+/*
+ * Loads one byte and throws it away. The helper for strings uses a plain load. The usual one uses `rep movsb`, whose
+ * microcode hides half of a miss on Zen 3 while any watchpoint is set.
+ */
+static __always_inline bool load_byte(u64 address)
+{
+	char byte;
+
+	return bpf_probe_read_user_str(&byte, 1, (void *)address) > 0;
+}
+
 static __always_inline s64 time_a_read(u64 address)
 {
 	u64 before = bpf_ktime_get_ns();
-	u8 byte;
 
-	bpf_probe_read_user(&byte, 1, (void *)address);
+	load_byte(address);
 	return bpf_ktime_get_ns() - before;
 }
 
 __noinline int is_cached(u64 address)
 {
 	s64 first, second, third;
-	u8 byte;
 
 	/* This loads the page's translation, from too far away for a prefetcher to bring the line too. */
-	if (bpf_probe_read_user(&byte, 1, (void *)(address ^ HALF_PAGE)))
+	if (!load_byte(address ^ HALF_PAGE))
 		return false;
 	bpf_ktime_get_ns();
 	first = time_a_read(address);

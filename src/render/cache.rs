@@ -127,7 +127,7 @@ fn functions(found: &Sensitivity) -> Block {
     )
 }
 
-fn watch(watch: &WatchSummary) -> [String; 2] {
+fn watch(watch: &WatchSummary) -> impl Iterator<Item = String> {
     let source = match watch.miss_cost_source {
         MissCostSource::Evictions => "by the time that evictions added",
         MissCostSource::Resctrl => "by the time that fewer ways of L3 added",
@@ -136,6 +136,9 @@ fn watch(watch: &WatchSummary) -> [String; 2] {
     };
     let miss = watch.miss_cost_ns;
     let [value, low, high] = [miss.value, miss.low, miss.high].map(nanoseconds);
+    let rested = (watch.rested_ns > 0).then(|| {
+        format!("The watch rested for {}, to stay within --max-overhead.", nanoseconds(watch.rested_ns as f64))
+    });
     [
         format!(
             "{} lines of {} resident were watched, and {} were touched. Threads watched: {}. Sizes are for one thread, with about {} of code.",
@@ -147,6 +150,8 @@ fn watch(watch: &WatchSummary) -> [String; 2] {
         ),
         format!("A miss costs {value} ({low} to {high}), {source}."),
     ]
+    .into_iter()
+    .chain(rested)
 }
 
 fn experiment(found: &Sensitivity) -> Vec<String> {

@@ -97,6 +97,8 @@ pub struct WatchSummary {
     pub touched_lines: usize,
     /// The most that were watched at once.
     pub threads: u32,
+    /// The time for which the watch rested, to stay within `--max-overhead`.
+    pub rested_ns: u64,
     /// The memory of one process that the lines were drawn from.
     pub resident_bytes: f64,
     /// The part of the working set that is code. Its interval also covers the kernel's data.

@@ -11,7 +11,7 @@ use super::miss_curve::{Knee, MissCurve};
 use super::sample::Resampled;
 use crate::analysis::cache::curve::Line;
 use crate::analysis::cache::recovery::{self, Progress};
-use crate::analysis::statistics::{interval, median, resample, standard_normal};
+use crate::analysis::statistics::{interval, median, ratio, resample, standard_normal};
 use crate::model::{Estimate, LINE_BYTES};
 use std::ops::Range;
 
@@ -28,7 +28,8 @@ const MOST_KERNEL_DATA: f64 = 1.5;
 const TAIL_EXPONENTS: Range<f64> = 0.1..100.0;
 /// A real cache acts as a smaller LRU one through conflicts, and as a slightly larger one by resisting scans.
 const USABLE_CACHE: Range<f64> = 0.8..1.1;
-/// The survey catches this host's misses at only one point of the curve, and more often too few than too many.
+/// The survey catches this host's misses at only one point of the curve, and more often too few than too many. This
+/// multiplies the odds of a miss, so that no draw has more misses than touches.
 const HOST_MISS_BIAS: Range<f64> = 0.8..1.5;
 /// `cargo xtask validate` holds the cost of a request, and of a miss under contention, within about this.
 const TIME_BIAS: Range<f64> = 0.8..1.25;
@@ -135,7 +136,9 @@ impl Draw {
         let cached_bytes =
             (lines.all.bytes_at(reuse_ns) - lines.uncached.bytes_at(reuse_ns)).max(0.0) * biases.size;
         let kept_ns = data.footprint.ns_to(cached_bytes).max(request_ns) / 2.0;
-        let host_rate = biases.host_misses * lines.uncached.bytes_at(kept_ns) / kept_ns / LINE_BYTES as f64;
+        let [touched, missed] = [&lines.all, &lines.uncached].map(|lines| lines.bytes_at(kept_ns));
+        let (missed, hit) = (biases.host_misses * missed, (touched - missed).max(0.0));
+        let host_rate = ratio(missed, missed + hit).unwrap_or(0.0) * touched / kept_ns / LINE_BYTES as f64;
 
         let mut draw = Draw {
             curve,

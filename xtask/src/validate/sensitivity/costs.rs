@@ -3,13 +3,16 @@
 use super::{AUTO, MIB, PROXIES, Planted, Run};
 use crate::checks::Bench;
 use crate::validate::RUNS;
+use crate::verdicts::number;
 use anyhow::Result;
 use lab::{Hot, Kind, Shape, Turns};
 use serde_json::Value;
 use std::time::Duration;
 
-const TENANTS: f64 = 128.0;
-const TENANT_MIB: f64 = 2.0;
+/// As many as a page has lines.
+const TENANTS: f64 = 64.0;
+/// Little enough for a shared host to keep in cache, or more tenants would add no misses.
+const TENANT_MIB: f64 = 1.0;
 
 /// The CPU time of a request with every tenant served in turn, over that with one.
 fn measured_ratio(planted: &Planted) -> Result<f64> {
@@ -24,19 +27,20 @@ fn measured_ratio(planted: &Planted) -> Result<f64> {
     Ok(all? / one?)
 }
 
-/// Each tenant gets an equal part of this host's L3, beside the code that they share.
+/// Each tenant gets an equal part of the cache that this host really gives, beside the code that they share.
 ///
 /// The look-ups' tenants are interleaved line by line, so one tenant touches as many pages as all do, and the TLB costs
 /// both sides the same. A scan takes one TLB miss for 64 lines, which is left in the measured side.
 pub fn contention(bench: &mut Bench) -> Result<()> {
+    let host = lab::output(&mut bench.product.as_user(&["host", "--measure", "--yes", "--json"]))?;
+    let host_bytes = number(&serde_json::from_str(&host)?, "/memory/cache_bytes/value")?;
     let mut ratios = Vec::new();
     for shape in [Shape::Scattered, Shape::Scan] {
         for turn in 0..RUNS {
             let hot = Hot { shape, mib: TENANT_MIB, cold_mib: (TENANTS - 1.0) * TENANT_MIB };
             let planted = Planted::start(Kind::Fl2, hot)?;
             let run = planted.run_saturated(bench, &turn.to_string(), AUTO)?;
-            let l3_bytes = run.0["host"]["l3_domains"][0]["bytes"].as_f64().unwrap_or(f64::NAN);
-            let cache_bytes = l3_bytes / TENANTS + run.number("/watch/code_bytes/value");
+            let cache_bytes = host_bytes / TENANTS + run.number("/watch/code_bytes/value");
             let [predicted, low, high] =
                 ["value", "low", "high"].map(|end| run.curve_at(cache_bytes, "cost_ratio", end));
             let measured = measured_ratio(&planted)?;

@@ -15,6 +15,8 @@ use std::time::Duration;
 
 const SHAPES: [Hot; 3] =
     [Hot::new(Shape::Zipf, 12.0), Hot::new(Shape::Sparse, 12.0), Hot::new(Shape::Scan, 4.0)];
+/// Enough to fill the largest simulated cache several times.
+const WARMING_REQUESTS: u32 = 2_000;
 /// A size counts where its misses are over this share of the most at any.
 const TELLING: f64 = 0.1;
 
@@ -36,10 +38,14 @@ fn ratios(name: &str, runs: &[Run], simulated: &[f64]) -> Vec<Option<f64>> {
 fn simulate_proxy(kind: Kind, hot: Hot, simulation: &Simulation, length: u32) -> Result<Counts> {
     let mut server = Setup { wrapper: simulation.wrapper(), ..Setup::new(kind, 1, Cpus::Any) }.start()?;
     hot.plant(&server)?;
-    let requests = Load::run(&server, Hot::ROUTE, 3 * u64::from(length))?["/hot"] as f64;
-    server.process.signal(libc::SIGINT);
+    let mut requests = 0;
+    while requests < length * WARMING_REQUESTS {
+        requests += Load::run(&server, Hot::ROUTE, 2)?["/hot"] as u32;
+    }
+    // At SIGINT, NGINX kills a worker that is slow to exit, and its counts are lost.
+    server.process.signal(if kind == Kind::Fl1 { libc::SIGQUIT } else { libc::SIGINT });
     server.process.wait(Duration::from_secs(60))?;
-    Ok(Counts { misses: simulation.misses()?, requests })
+    Ok(Counts { misses: simulation.misses()?, requests: requests.into() })
 }
 
 pub fn proxies(bench: &mut Bench) -> Result<()> {
