@@ -137,7 +137,10 @@ fn watch(watch: &WatchSummary) -> impl Iterator<Item = String> {
     let miss = watch.miss_cost_ns;
     let [value, low, high] = [miss.value, miss.low, miss.high].map(nanoseconds);
     let rested = (watch.rested_ns > 0).then(|| {
-        format!("The watch rested for {}, to stay within --max-overhead.", nanoseconds(watch.rested_ns as f64))
+        format!(
+            "The watch rested for {}, to stay within --max-overhead.",
+            nanoseconds(watch.rested_ns as f64)
+        )
     });
     [
         format!(

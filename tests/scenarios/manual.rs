@@ -6,7 +6,7 @@ use lab::{Cpus, Kind, Load, Server, Shard, repository};
 use std::process::Command;
 
 crate::scenarios! {
-    its_commands_run: [Root, Nginx, Realtime, ClickHouse],
+    its_commands_run: [Root, Nginx, Realtime, Watchpoints, ClickHouse],
     its_links_lead_somewhere: [],
 }
 
@@ -34,7 +34,7 @@ fn its_commands_run(desk: &Desk) -> Result<()> {
             case "$1 $2" in
             agent*) timeout --preserve-status -s INT 3 {CACHELENS} "$@" --listen 127.0.0.1:0;;
             top*|record*) {CACHELENS} "$@" -d 1s;;
-            sensitivity*) {CACHELENS} "$@" -d 3s --yes --method evict;;
+            sensitivity*) {CACHELENS} "$@" -d 6s --yes;;
             "host --measure"|"doctor --self-test") {CACHELENS} "$@" --yes;;
             *) {CACHELENS} "$@";;
             esac

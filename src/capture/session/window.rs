@@ -81,10 +81,11 @@ impl Session {
         let (batch, bill) = self.take_batch(false);
         let settled = batch.windows.iter().all(|window| window.probed_ns + 1_000_000 >= window.duration_ns);
         self.programs.probes_settled().store(settled.into(), SeqCst);
-        let now = self.reading();
+        // An experiment's sampling stays as slow as it began, which leaves more of its overhead to the watch.
+        let (now, adjusts_sampling) = (self.reading(), self.may_slow_sampling && !self.is_experiment());
         if let Some(governor) = &mut self.governor {
             let part = if self.probes.proxy.is_some() { SAMPLING_PARTS.0 } else { SAMPLING_PARTS.1 };
-            governor.settle(bill, now, self.may_slow_sampling.then_some(part));
+            governor.settle(bill, now, adjusts_sampling.then_some(part));
             self.samplers.slow_down(governor.slowdown);
             self.needed_share = self.needed_share.or(governor.needed_share().filter(|_| self.served));
         }

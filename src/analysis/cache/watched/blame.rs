@@ -5,9 +5,10 @@
 use super::evidence::Evidence;
 use super::footprint::{TIMES_NS, step_at};
 use super::model::Model;
+use super::sample::LineSample;
 use crate::analysis::cache::gains::{FunctionGain, MOST_FUNCTIONS, leaf};
 use crate::analysis::statistics::{effective_count, ratio};
-use crate::model::{Estimate, EventUse, Frame, LINE_BYTES, Recording, Sample};
+use crate::model::{Estimate, EventUse, Frame, LINE_BYTES, Recording, Sample, Stratum};
 use std::collections::{BTreeMap, HashMap};
 
 /// The touches that count for a time are those within this factor of it.
@@ -15,18 +16,25 @@ const BAND: f64 = 3.0;
 /// A route that is inferred from a stack is trusted as far as this many observations would be, however many it had.
 const INFERRED_OBSERVATIONS: f64 = 10.0;
 /// A function is named only with this many touches.
-const FEWEST_TOUCHES: usize = 5;
+pub const FEWEST_TOUCHES: usize = 5;
 
 /// The first touch of a watched line.
 pub struct Touch<'r> {
     pub recording: &'r Recording,
     pub sample: &'r Sample,
+    pub stratum: Stratum,
     waited_ns: f64,
     /// What it adds to the footprint.
-    bytes: f64,
+    pub bytes: f64,
 }
 
-pub fn touches<'r>(recordings: &[&'r Recording], evidence: &Evidence) -> Vec<Touch<'r>> {
+impl<'r> Touch<'r> {
+    pub fn function(&self) -> Option<&'r Frame> {
+        leaf(self.recording, self.sample)
+    }
+}
+
+pub fn touches<'r>(recordings: &[&'r Recording], lines: &LineSample) -> Vec<Touch<'r>> {
     let mut touches = Vec::new();
     for &recording in recordings {
         let is_touch =
@@ -34,9 +42,14 @@ pub fn touches<'r>(recordings: &[&'r Recording], evidence: &Evidence) -> Vec<Tou
         let samples = recording.samples.iter().filter(is_touch);
         let samples: HashMap<_, _> = samples.map(|sample| ((sample.tid, sample.time_ns), sample)).collect();
         touches.extend(recording.watched.iter().filter_map(|line| {
-            let (sample, bytes) =
-                (samples.get(&(line.tid, line.sample_ns?))?, evidence.sample.bytes_of_touch(line)?);
-            Some(Touch { recording, sample, waited_ns: line.touches_ns[0] as f64, bytes })
+            let (sample, bytes) = (samples.get(&(line.tid, line.sample_ns?))?, lines.bytes_of_touch(line)?);
+            Some(Touch {
+                recording,
+                sample,
+                stratum: line.stratum,
+                waited_ns: line.touches_ns[0] as f64,
+                bytes,
+            })
         }));
     }
     touches
@@ -86,8 +99,8 @@ fn frames<'r>(recording: &'r Recording, sample: &Sample) -> Vec<&'r Frame> {
 impl RouteShares {
     /// Only NGINX's stacks show their request. Elsewhere a touch outside a burst is shared among the routes that
     /// were sampled in the same code during the bursts, or failing that among all routes by their CPU time.
-    pub fn of<'r>(recordings: &[&'r Recording], evidence: &Evidence, touches: &[Touch<'r>]) -> RouteShares {
-        let routes = &evidence.routes;
+    pub fn of<'r>(recordings: &[&'r Recording], evidence: &Evidence<'r>) -> RouteShares {
+        let Evidence { routes, touches, .. } = evidence;
         if routes.len() == 1 {
             return RouteShares(vec![vec![Share { value: 1.0, error: 0.0 }; TIMES_NS.len()]]);
         }
@@ -107,7 +120,7 @@ impl RouteShares {
             routes.iter().map(|route| route.share * route.cpu_ns).enumerate().collect();
         let likely_routes = |touch: &Touch<'r>| {
             let same_stack = known.by_stack.get(&frames(touch.recording, touch.sample));
-            same_stack.or_else(|| known.by_leaf.get(leaf(touch.recording, touch.sample)?)).unwrap_or(&by_time)
+            same_stack.or_else(|| known.by_leaf.get(touch.function()?)).unwrap_or(&by_time)
         };
         let routed: Vec<_> = touches
             .iter()
@@ -168,7 +181,7 @@ pub fn missed_touches<'t, 'r>(touches: &'t [Touch<'r>], model: &Model) -> Vec<(&
 pub fn functions(missed: &[(&Touch, f64)]) -> Vec<FunctionGain> {
     let mut by_leaf = HashMap::<&Frame, (f64, usize)>::new();
     for &(touch, ns) in missed {
-        if let Some(leaf) = leaf(touch.recording, touch.sample) {
+        if let Some(leaf) = touch.function() {
             let (sum_ns, count) = by_leaf.entry(leaf).or_default();
             (*sum_ns, *count) = (*sum_ns + ns, *count + 1);
         }

@@ -1,7 +1,9 @@
 //! Gathers what a set of recordings holds for the model: lines, request costs, and the rounds of any disturbance.
 
+use super::blame::{self, Touch};
 use super::miss_cost::MissCostSource;
 use super::miss_curve::code_bytes;
+use super::missing_code::MissingCode;
 use super::sample::LineSample;
 use crate::analysis::cache::curve::Fits;
 use crate::analysis::cache::recovery::{self, Column, Recovery, Tally};
@@ -30,6 +32,8 @@ pub enum Timing<'r> {
 pub struct Evidence<'r> {
     pub lines: Vec<&'r WatchedLine>,
     pub sample: LineSample,
+    pub touches: Vec<Touch<'r>>,
+    pub missing_code: Option<MissingCode>,
     pub miss_times: MissTimes,
     pub user_code_bytes: f64,
     pub kernel_code_bytes: f64,
@@ -148,8 +152,12 @@ impl<'r> Evidence<'r> {
         routes.sort_by(|a, b| (b.share * b.cpu_ns).total_cmp(&(a.share * a.cpu_ns)));
         let dependent_ns = typical(|watching| watching.miss_times.dependent_ns.into())?.max(1.0) as f32;
         let streamed_ns = typical(|watching| watching.miss_times.streamed_ns.into())? as f32;
+        let sample = LineSample::of(&lines)?;
+        let touches = blame::touches(recordings, &sample);
         Some(Evidence {
-            sample: LineSample::of(&lines)?,
+            missing_code: MissingCode::of(recordings, &touches),
+            sample,
+            touches,
             miss_times: MissTimes { dependent_ns, streamed_ns: streamed_ns.clamp(0.1, dependent_ns) },
             user_code_bytes: typical(|watching| code_bytes(watching.user_code))?,
             kernel_code_bytes: typical(|watching| code_bytes(watching.kernel_code))?,

@@ -2,6 +2,7 @@
 
 use super::footprint::{Footprint, step_at, step_length_ns};
 use super::miss_curve::MissCurve;
+use super::missing_code::MissingCode;
 use crate::analysis::cache::curve::Line;
 use crate::analysis::cache::recovery::Progress;
 use crate::analysis::statistics::ratio;
@@ -14,7 +15,7 @@ pub const MOST_OF_TIME: f64 = 0.9;
 /// If waiting for each miss in turn would take more of the time than this, some of them probably overlap.
 pub const LIKELY_MOST_OF_TIME: f64 = 2.0 / 3.0;
 /// A miss that also waits for a page walk can cost this many times one that does not.
-pub const WITH_PAGE_WALK: f64 = 2.0;
+const WITH_PAGE_WALK: f64 = 2.0;
 /// Stall counts say little unless this host's misses could take at least this share of the time.
 const TELLING_SHARE: f64 = 0.1;
 /// The first request after an eviction begins, on average, half a request after the one that was interrupted resumes.
@@ -34,6 +35,13 @@ pub enum MissCostSource {
     Stalls,
     /// This host's latency alone. The value takes every miss as waited for, and the low end as prefetched.
     Latency,
+}
+
+/// The most that a miss can cost, in a program that has `host_rate` of them in each nanosecond.
+pub fn most_ns(times: MissTimes, code: Option<MissingCode>, host_rate: f64) -> f64 {
+    let slowest_ns = WITH_PAGE_WALK * f64::from(times.dependent_ns);
+    let by_profile_ns = code.map_or(f64::INFINITY, |code| code.most_ns(host_rate, slowest_ns));
+    slowest_ns.min(MOST_OF_TIME / host_rate).min(by_profile_ns).max(times.streamed_ns.into())
 }
 
 /// Lines that an eviction makes a thread miss in its first `ns`, beyond the `host_rate` that it misses anyway.

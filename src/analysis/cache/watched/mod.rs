@@ -8,6 +8,7 @@ mod fit;
 mod footprint;
 mod miss_cost;
 mod miss_curve;
+mod missing_code;
 mod model;
 mod recapture;
 mod sample;
@@ -156,14 +157,14 @@ fn add_figures(
     model: &Model,
     profiles: &Profiles,
 ) {
-    let (all, touches) = (Scope { model, evidence, route: None }, blame::touches(recordings, evidence));
+    let all = Scope { model, evidence, route: None };
     let cold_ratios = evidence.timing.as_ref().map(Timing::cold_ratios).unwrap_or_default();
     result.cold_ratio = cold_ratios.get(&None).copied();
     result.curve = all.curve(1);
     result.generations = projection::project(&all, &profiles.generations);
     result.assumptions = projection::ASSUMPTIONS.into();
 
-    let shares = RouteShares::of(recordings, evidence, &touches);
+    let shares = RouteShares::of(recordings, evidence);
     for (index, route) in evidence.routes.iter().enumerate() {
         let scope = Scope { route: Some((index, &shares)).filter(|_| evidence.routes.len() > 1), ..all };
         result.routes.push(RouteSensitivity {
@@ -176,7 +177,7 @@ fn add_figures(
         });
     }
     if result.functions.is_empty() {
-        result.functions = blame::functions(&blame::missed_touches(&touches, model));
+        result.functions = blame::functions(&blame::missed_touches(&evidence.touches, model));
     }
 
     let miss_ns = model.median(|draw| draw.miss_ns);
@@ -237,8 +238,7 @@ fn caveats(
 pub(super) fn missed_samples<'r>(recordings: &[&'r Recording]) -> Vec<DependentSample<'r>> {
     let timing = Timing::of(recordings, &mut Default::default());
     let Some(evidence) = Evidence::of(recordings, timing) else { return Vec::new() };
-    let touches = blame::touches(recordings, &evidence);
-    let missed = blame::missed_touches(&touches, &Model::of(&evidence));
+    let missed = blame::missed_touches(&evidence.touches, &Model::of(&evidence));
     missed
         .into_iter()
         .map(|(touch, ns)| DependentSample { recording: touch.recording, sample: touch.sample, ns })

@@ -6,7 +6,7 @@
 
 use super::evidence::{Evidence, Timing};
 use super::footprint::Footprint;
-use super::miss_cost::{self, LIKELY_MOST_OF_TIME, MOST_OF_TIME, MissCostSource, WITH_PAGE_WALK};
+use super::miss_cost::{self, LIKELY_MOST_OF_TIME, MOST_OF_TIME, MissCostSource};
 use super::miss_curve::{Knee, MissCurve};
 use super::sample::Resampled;
 use crate::analysis::cache::curve::Line;
@@ -157,8 +157,8 @@ impl Draw {
 
     fn price_a_miss(&mut self, evidence: &Evidence, timed: &Timed, request_ns: f64) {
         let (times, place) = (evidence.miss_times, self.biases.miss_cost);
-        let (least_ns, most_ns) =
-            (f64::from(times.streamed_ns), WITH_PAGE_WALK * f64::from(times.dependent_ns));
+        let least_ns = f64::from(times.streamed_ns);
+        let most_ns = miss_cost::most_ns(times, evidence.missing_code, self.host_rate);
         let doubted = |ns: f64, bias| ns.min(most_ns) * place.map_or(1.0, |place| within(bias, place));
         let measured = match timed {
             Timed::Recovery(progress) => {
@@ -177,9 +177,8 @@ impl Draw {
                 .map(|ns| (doubted(ns, &STALL_BIAS).max(least_ns), MissCostSource::Stalls)),
         };
         (self.miss_ns, self.source) = measured.unwrap_or_else(|| {
-            let most_ns = most_ns.min(MOST_OF_TIME / self.host_rate).max(least_ns);
-            let likeliest_ns =
-                f64::from(times.dependent_ns).min(LIKELY_MOST_OF_TIME / self.host_rate).max(least_ns);
+            let likeliest_ns = f64::from(times.dependent_ns).min(LIKELY_MOST_OF_TIME / self.host_rate);
+            let likeliest_ns = likeliest_ns.min(most_ns).max(least_ns);
             (place.map_or(likeliest_ns, |place| within(&(least_ns..most_ns), place)), MissCostSource::Latency)
         });
     }

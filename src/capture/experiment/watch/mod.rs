@@ -21,13 +21,13 @@ use anyhow::{Result, ensure};
 use busy::{BusyThreads, Thread};
 use cohort::Candidate;
 use pace::Pace;
-use registers::{INTERRUPTS_FOR_A_LINE, refused, string_penalty};
+use registers::{refused, string_penalty};
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 use survey::{Survey, Ticks};
-use thread::{WatchCost, WatchedThread};
+use thread::{Finished, WatchCost, WatchedThread};
 
 /// How often the busy threads are listed, while there are none and once there are some.
 const FIRST_LOOKS_NS: u64 = 100_000_000;
@@ -37,10 +37,10 @@ const SURVEY_POLL_NS: u64 = 100_000_000;
 const LONGEST_SLEEP_NS: u64 = 8_000_000;
 const REST: Duration = Duration::from_millis(50);
 const IDLE_LIMIT_NS: u64 = 3_000_000_000;
-/// A touch costs its thread the debug trap, and then the interrupt by which the kernel switches the watchpoint off.
-const INTERRUPTS_FOR_A_TOUCH: u32 = 2;
-/// Such an interrupt sets no timer and takes no sample, so it costs this share of one that does.
+/// A watchpoint's interrupt sets no timer and takes no sample, so it costs this share of one that does.
 const BRIEF_INTERRUPT: f64 = 1.0 / 3.0;
+/// The watch's account of its own cost is an estimate, so it aims at this share of its limit.
+const AIM: f64 = 0.8;
 /// A read that waits for less than this share of a miss came from a cache.
 const CACHE_HIT_SHARE: f32 = 0.35;
 
@@ -69,7 +69,7 @@ impl Watcher {
             ticks: None,
             busy: BusyThreads::default(),
             allocation: Allocation::new(),
-            pace: Pace::new(limit, string_penalty()?),
+            pace: Pace::new(AIM * limit, string_penalty()?),
             next_look_ns: 0,
             next_survey_ns: 0,
             summary: Watching { miss_times: miss_times()?, ..Watching::default() },
@@ -151,17 +151,14 @@ impl Watcher {
         }
         tids.iter().for_each(|tid| self.threads.get_mut(tid).into_iter().for_each(WatchedThread::release));
         self.note_touches(session.receive(Duration::ZERO));
-        let interrupts_ns =
-            |count: u32| f64::from(count) * BRIEF_INTERRUPT * session.probes.cost.interrupt_ns;
-        let (line_ns, trap_ns) =
-            (interrupts_ns(INTERRUPTS_FOR_A_LINE), interrupts_ns(INTERRUPTS_FOR_A_TOUCH));
-        let cost = WatchCost { trap_ns: trap_ns as u64, slowdown: self.pace.slowdown() };
+        let interrupt_ns = (BRIEF_INTERRUPT * session.probes.cost.interrupt_ns) as u64;
+        let cost = WatchCost { interrupt_ns, slowdown: self.pace.slowdown() };
         for tid in tids {
-            let line = self.threads.get_mut(tid).and_then(|thread| thread.take(cost, session.started_ns));
-            let Some(line) = line else { continue };
-            let interrupted_ns = line_ns + trap_ns * line.touches_ns.len() as f64;
-            session.charge(interrupted_ns);
-            self.pace.charge_interrupts(interrupted_ns);
+            let finished = self.threads.get_mut(tid).and_then(|thread| thread.take(cost, session.started_ns));
+            let Some(Finished { line, interrupts_ns, handler_ns }) = finished else { continue };
+            // The session has counted the handler's time already, as sampling.
+            session.charge(interrupts_ns as f64);
+            self.pace.charge_interrupts((interrupts_ns + handler_ns) as f64);
             self.allocation.learn(&line);
             found.watched.push(line);
         }

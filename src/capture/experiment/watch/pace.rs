@@ -17,7 +17,8 @@ pub struct Pace {
     ticks: survey_ticks,
     /// Those of the watchpoints and of the ticks.
     interrupts_ns: f64,
-    owed_ns: f64,
+    watched_ns: f64,
+    rested_ns: f64,
     is_resting: bool,
 }
 
@@ -28,7 +29,8 @@ impl Pace {
             string_penalty,
             ticks: Default::default(),
             interrupts_ns: 0.0,
-            owed_ns: 0.0,
+            watched_ns: 0.0,
+            rested_ns: 0.0,
             is_resting: false,
         }
     }
@@ -58,17 +60,21 @@ impl Pace {
         self.share_of_time(self.strings_ns())
     }
 
-    pub fn watched_for(&mut self, ns: u64) {
+    /// The rest that would bring the whole run so far down to the limit.
+    fn owed_ns(&self) -> f64 {
         let cost = self.share_of_time(self.interrupts_ns + self.ticks.handler_ns as f64 + self.strings_ns());
         // What the watch adds is measured against the time that is left for the target's own work.
-        let rest_ns = ns as f64 * (cost / self.limit - (1.0 - cost));
-        self.owed_ns = (self.owed_ns + rest_ns).max(-SLACK_NS);
-        self.is_resting |= self.owed_ns > SLACK_NS;
+        self.watched_ns * (cost / self.limit - (1.0 - cost)) - self.rested_ns
+    }
+
+    pub fn watched_for(&mut self, ns: u64) {
+        self.watched_ns += ns as f64;
+        self.is_resting |= self.owed_ns() > SLACK_NS;
     }
 
     pub fn rested_for(&mut self, ns: u64) {
-        self.owed_ns = (self.owed_ns - ns as f64).max(-SLACK_NS);
-        self.is_resting &= self.owed_ns > -SLACK_NS;
+        self.rested_ns += ns as f64;
+        self.is_resting &= self.owed_ns() > -SLACK_NS;
     }
 
     /// If so, the lines in progress may finish, and no other may begin.
@@ -101,8 +107,7 @@ mod tests {
     #[test]
     fn a_dear_watch_rests_down_to_its_limit_and_a_cheap_one_never_rests() {
         for string_share in [0.05, 0.2, 0.6] {
-            // The first moments are undercharged, while there are too few ticks to judge by.
-            assert!((overhead(0.03, string_share) - 0.03).abs() < 0.002, "{}", overhead(0.03, string_share));
+            assert!((overhead(0.03, string_share) - 0.03).abs() < 0.001, "{}", overhead(0.03, string_share));
         }
         assert!((overhead(0.03, 0.02) - 0.02 / 0.98).abs() < 1e-4);
         assert!((overhead(f64::INFINITY, 0.5) - 1.0).abs() < 1e-3);

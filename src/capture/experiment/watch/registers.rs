@@ -8,16 +8,22 @@ use std::io;
 use std::os::fd::BorrowedFd;
 
 pub const WORD_BYTES: u64 = 8;
-/// The interrupts that one line costs its thread's CPU: to start, read and stop the group, and to close each event.
-pub const INTERRUPTS_FOR_A_LINE: u32 = 3 + WATCHED_WORDS as u32;
 
 pub struct Registers {
     tid: u32,
     /// Fields drop in order, and a watchpoint that outlived its leader would come on by itself.
     watchpoints: Vec<PerfEvent>,
-    /// It counts nothing. While it is off, watchpoints join it with no interrupt, and then all start at one instant.
+    /// It counts context switches. While it is off, watchpoints join it with no interrupt, and then all start at one instant.
     leader: PerfEvent,
-    running_before_ns: u64,
+    before: Spell,
+}
+
+/// What a thread did while its registers were set.
+#[derive(Clone, Copy, Default)]
+pub struct Spell {
+    pub cpu_ns: u64,
+    /// The kernel clears the registers at each, and later sets them again.
+    pub switches: u64,
 }
 
 fn disabled(event_type: u32) -> Attr {
@@ -30,9 +36,10 @@ fn disabled(event_type: u32) -> Attr {
 impl Registers {
     /// Thread 0 is the caller.
     pub fn open(tid: u32) -> io::Result<Registers> {
-        let attr = Attr { config: sys::PERF_COUNT_SW_DUMMY.into(), ..disabled(sys::PERF_TYPE_SOFTWARE) };
+        let attr =
+            Attr { config: sys::PERF_COUNT_SW_CONTEXT_SWITCHES.into(), ..disabled(sys::PERF_TYPE_SOFTWARE) };
         let leader = PerfEvent::on_thread(attr, tid, None)?;
-        Ok(Registers { tid, watchpoints: Vec::new(), leader, running_before_ns: 0 })
+        Ok(Registers { tid, watchpoints: Vec::new(), leader, before: Spell::default() })
     }
 
     /// Each fires once, at the next read or write of its word by the thread or by the kernel on its behalf.
@@ -52,18 +59,22 @@ impl Registers {
         Ok(())
     }
 
-    /// The thread's CPU time since `watch`.
-    pub fn watched_ns(&self) -> u64 {
-        self.leader.read().map_or(0, |reading| reading.running_ns.saturating_sub(self.running_before_ns))
+    /// Since `watch`.
+    pub fn spell(&self) -> Spell {
+        self.leader.read().map_or_else(Spell::default, |reading| Spell {
+            cpu_ns: reading.running_ns.saturating_sub(self.before.cpu_ns),
+            switches: reading.value.saturating_sub(self.before.switches),
+        })
     }
 
-    /// Frees the registers, and returns the thread's CPU time since `watch`.
-    pub fn release(&mut self) -> u64 {
+    /// Frees the registers.
+    pub fn release(&mut self) -> Spell {
         self.leader.set_enabled(false);
         self.watchpoints.clear();
-        let watched_ns = self.watched_ns();
-        self.running_before_ns += watched_ns;
-        watched_ns
+        let spell = self.spell();
+        self.before.cpu_ns += spell.cpu_ns;
+        self.before.switches += spell.switches;
+        spell
     }
 }
 

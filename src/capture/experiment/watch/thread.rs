@@ -13,14 +13,25 @@ const PATIENCE_NS: u64 = 3_000_000_000;
 const MARGIN: f64 = 1.05;
 /// The least share of a CPU that a thread is assumed to get.
 const LEAST_LOAD: f64 = 0.02;
+/// The interrupts that one line costs its thread's CPU: to start, read and stop the group, and to close each event.
+const INTERRUPTS_FOR_A_LINE: u64 = 3 + WATCHED_WORDS as u64;
+/// A touch costs its thread the debug trap, and then the interrupt by which the kernel switches the watchpoint off.
+const INTERRUPTS_FOR_A_TOUCH: u64 = 2;
 
 /// How a watch delays its thread.
 #[derive(Clone, Copy)]
 pub struct WatchCost {
-    /// For each touch, outside our own program.
-    pub trap_ns: u64,
+    /// Of one interrupt, outside our own program. Moving the registers at a context switch costs about as much.
+    pub interrupt_ns: u64,
     /// The share of the thread's time that is due to its registers being set.
     pub slowdown: f64,
+}
+
+/// A line that is done, and what it cost its thread.
+pub struct Finished {
+    pub line: WatchedLine,
+    pub interrupts_ns: u64,
+    pub handler_ns: u64,
 }
 
 struct InProgress {
@@ -30,6 +41,7 @@ struct InProgress {
     touches: Vec<touch_record>,
     started_ns: u64,
     due_ns: u64,
+    switches: u64,
 }
 
 pub struct WatchedThread {
@@ -64,7 +76,7 @@ impl WatchedThread {
         self.registers.watch(words, Some(program))?;
         let started_ns = now_ns();
         let due_ns = started_ns + self.wall_ns(line.watched_ns);
-        self.current = Some(InProgress { line, words, touches: Vec::new(), started_ns, due_ns });
+        self.current = Some(InProgress { line, words, touches: Vec::new(), started_ns, due_ns, switches: 0 });
         Ok(())
     }
 
@@ -89,7 +101,7 @@ impl WatchedThread {
         if current.touches.len() == WATCHED_WORDS || now < current.due_ns {
             return current.touches.len() == WATCHED_WORDS;
         }
-        let (watched_ns, waited_ns) = (self.registers.watched_ns(), now - current.started_ns);
+        let (watched_ns, waited_ns) = (self.registers.spell().cpu_ns, now - current.started_ns);
         self.load += (watched_ns as f64 / waited_ns as f64 - self.load) / 4.0;
         let due_ns = now + self.wall_ns(planned_ns.saturating_sub(watched_ns));
         self.current.iter_mut().for_each(|current| current.due_ns = due_ns);
@@ -99,24 +111,31 @@ impl WatchedThread {
     /// Frees the registers. Touches up to this moment may still be on their way, so `take` is a step of its own.
     pub fn release(&mut self) {
         if let Some(current) = &mut self.current {
-            let watched_ns = self.registers.release();
+            let spell = self.registers.release();
+            current.switches = spell.switches;
             // A line whose words have all fired would have shown nothing more in the rest of its time.
             if current.touches.len() < WATCHED_WORDS {
-                current.line.watched_ns = current.line.watched_ns.min(watched_ns);
+                current.line.watched_ns = current.line.watched_ns.min(spell.cpu_ns);
             }
         }
     }
 
     /// The line, with the times that it would have had if the watch cost nothing. `origin_ns` is the recording's start.
-    pub fn take(&mut self, cost: WatchCost, origin_ns: u64) -> Option<WatchedLine> {
-        let InProgress { line, touches, .. } = self.current.take()?;
+    pub fn take(&mut self, cost: WatchCost, origin_ns: u64) -> Option<Finished> {
+        let InProgress { line, touches, switches, .. } = self.current.take()?;
         let at_full_speed = |ns: u64| (ns as f64 * (1.0 - cost.slowdown)) as u64;
-        let in_time =
-            undisturbed_times(&touches, cost.trap_ns).into_iter().filter(|&ns| ns <= line.watched_ns);
+        let in_time = undisturbed_times(&touches, INTERRUPTS_FOR_A_TOUCH * cost.interrupt_ns)
+            .into_iter()
+            .filter(|&ns| ns <= line.watched_ns);
         let touches_ns: Vec<u64> = in_time.map(at_full_speed).collect();
         let sample_ns = touches.first().and_then(|first| first.sample_ns.checked_sub(origin_ns));
         let sample_ns = sample_ns.filter(|_| !touches_ns.is_empty());
-        Some(WatchedLine { sample_ns, touches_ns, watched_ns: at_full_speed(line.watched_ns), ..line })
+        let interrupts = INTERRUPTS_FOR_A_LINE + INTERRUPTS_FOR_A_TOUCH * touches.len() as u64 + switches;
+        Some(Finished {
+            line: WatchedLine { sample_ns, touches_ns, watched_ns: at_full_speed(line.watched_ns), ..line },
+            interrupts_ns: interrupts * cost.interrupt_ns,
+            handler_ns: touches.iter().map(|touch| touch.handler_ns).sum(),
+        })
     }
 }
 

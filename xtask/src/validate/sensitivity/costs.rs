@@ -12,7 +12,7 @@ use std::time::Duration;
 /// As many as a page has lines.
 const TENANTS: f64 = 64.0;
 /// Little enough for a shared host to keep in cache, or more tenants would add no misses.
-const TENANT_MIB: f64 = 1.0;
+const TENANT_MIB: f64 = 0.5;
 
 /// The CPU time of a request with every tenant served in turn, over that with one.
 fn measured_ratio(planted: &Planted) -> Result<f64> {
@@ -27,7 +27,7 @@ fn measured_ratio(planted: &Planted) -> Result<f64> {
     Ok(all? / one?)
 }
 
-/// Each tenant gets an equal part of the cache that this host really gives, beside the code that they share.
+/// Each tenant gets an equal part of the cache that this host really gives, beside what the proxy itself needs.
 ///
 /// The look-ups' tenants are interleaved line by line, so one tenant touches as many pages as all do, and the TLB costs
 /// both sides the same. A scan takes one TLB miss for 64 lines, which is left in the measured side.
@@ -40,7 +40,7 @@ pub fn contention(bench: &mut Bench) -> Result<()> {
             let hot = Hot { shape, mib: TENANT_MIB, cold_mib: (TENANTS - 1.0) * TENANT_MIB };
             let planted = Planted::start(Kind::Fl2, hot)?;
             let run = planted.run_saturated(bench, &turn.to_string(), AUTO)?;
-            let cache_bytes = host_bytes / TENANTS + run.number("/watch/code_bytes/value");
+            let cache_bytes = host_bytes / TENANTS + run.size("value") - planted.bytes;
             let [predicted, low, high] =
                 ["value", "low", "high"].map(|end| run.curve_at(cache_bytes, "cost_ratio", end));
             let measured = measured_ratio(&planted)?;

@@ -1,0 +1,57 @@
+//! Bounds the cost of a miss by the CPU profile. A thread stalls at the load that missed, so this host's misses can't
+//! take more time than the functions that make them.
+//!
+//! This matters where the host already misses most of the time, since an eviction then adds too little to time.
+
+use super::blame::{FEWEST_TOUCHES, Touch};
+use crate::analysis::cache::gains::leaf;
+use crate::analysis::statistics::ratio;
+use crate::model::{Event, Frame, Recording, Sample, Stratum};
+use std::collections::{HashMap, HashSet};
+
+const FEWEST_SAMPLES: usize = 100;
+
+/// The functions in which enough touches missed this host's cache.
+#[derive(Clone, Copy, Debug)]
+pub struct MissingCode {
+    /// Of the watched threads' CPU time, at the high end of its interval.
+    pub time_share: f64,
+    pub miss_share: f64,
+}
+
+impl MissingCode {
+    /// None with too few CPU samples, or no misses.
+    pub fn of(recordings: &[&Recording], touches: &[Touch]) -> Option<MissingCode> {
+        let missed = || touches.iter().filter(|touch| touch.stratum != Stratum::Cached);
+        let mut counts = HashMap::<&Frame, usize>::new();
+        for function in missed().filter_map(Touch::function) {
+            *counts.entry(function).or_default() += 1;
+        }
+        let is_missing =
+            |function: &Frame| counts.get(function).is_some_and(|&count| count >= FEWEST_TOUCHES);
+        let own = missed().filter(|touch| touch.function().is_some_and(is_missing));
+        let miss_share = ratio(own.map(|touch| touch.bytes).sum(), missed().map(|touch| touch.bytes).sum())?;
+
+        let profile: Vec<_> = recordings.iter().flat_map(|recording| cpu_profile(recording)).collect();
+        let own_ns = profile.iter().filter(|(function, _)| is_missing(function)).map(|&(_, ns)| ns).sum();
+        let share = ratio(own_ns, profile.iter().map(|&(_, ns)| ns).sum())?;
+        let error = ((share * (1.0 - share)).max(0.0) / profile.len() as f64).sqrt();
+        (profile.len() >= FEWEST_SAMPLES)
+            .then_some(MissingCode { time_share: share + 2.0 * error, miss_share })
+    }
+
+    /// The most that the average miss can cost, if one in any other function costs `elsewhere_ns`.
+    pub fn most_ns(self, host_rate: f64, elsewhere_ns: f64) -> f64 {
+        ratio(self.time_share, host_rate).unwrap_or(f64::INFINITY) + (1.0 - self.miss_share) * elsewhere_ns
+    }
+}
+
+/// The function and the CPU time of each sample of a watched thread.
+fn cpu_profile(recording: &Recording) -> impl Iterator<Item = (&Frame, f64)> {
+    let watched: HashSet<u32> = recording.watched.iter().map(|line| line.tid).collect();
+    let counts = move |sample: &&Sample| {
+        recording.meta.events[sample.event as usize].name == Event::CPU_TIME && watched.contains(&sample.tid)
+    };
+    let samples = recording.samples.iter().filter(counts);
+    samples.filter_map(|sample| Some((leaf(recording, sample)?, sample.period as f64)))
+}
