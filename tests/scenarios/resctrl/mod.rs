@@ -14,7 +14,7 @@ use std::sync::mpsc::channel;
 use std::time::Duration;
 
 crate::scenarios! {
-    fewer_ways_give_the_planted_slowdown_on_amd_and_on_intel_with_cdp: [Root, Fuse],
+    fewer_ways_give_the_planted_slowdown_on_amd_and_on_intel_with_cdp: [Root, Fuse, Watchpoints],
     a_kill_at_any_step_leaves_the_allocation_as_it_was: [Root, Fuse],
     a_later_run_restores_what_a_dead_watchdog_could_not: [Root, Fuse],
     what_resctrl_refuses_is_explained_and_changes_nothing: [Root, Fuse],
@@ -49,8 +49,9 @@ fn journals(desk: &Desk) -> usize {
 }
 
 fn fewer_ways_give_the_planted_slowdown_on_amd_and_on_intel_with_cdp(desk: &Desk) -> Result<()> {
-    for amd in [true, false] {
+    for (amd, is_watched) in [(true, true), (false, true), (false, false)] {
         let (target, before) = placed(desk, Resctrl::new(amd, !amd))?;
+        let _debugger = (!is_watched).then(|| lab::DebugRegisters::take(target.pid()));
         let (pid, dial) = (target.pid(), std::fs::File::options().write(true).open(desk.path("dial"))?);
         let (note, noted) = channel();
         let mounted = Mounted::new(&desk.path("tree"), before.clone(), move |tree| {
@@ -58,12 +59,12 @@ fn fewer_ways_give_the_planted_slowdown_on_amd_and_on_intel_with_cdp(desk: &Desk
             let bandwidth = tree.groups[&tree.tasks[&pid].0].schemata[&("MB".into(), tree.domains[0])];
             note.send((tree.ways_of(pid), bandwidth)).unwrap();
         })?;
-        Recorder::start(&mut experiment(
-            desk,
-            &target,
-            if amd { "-d 14s --method resctrl" } else { "-d 14s" },
-        ))?
-        .finish()?;
+        let (flags, method) = match (amd, is_watched) {
+            (true, _) => ("-d 14s --method resctrl", "resctrl"),
+            (false, true) => ("-d 14s", "watch"),
+            (false, false) => ("-d 7s", "resctrl"),
+        };
+        Recorder::start(&mut experiment(desk, &target, flags))?.finish()?;
         assert_eq!((mounted.now(), journals(desk)), (before, 0));
 
         let (mut ways, bandwidths): (Vec<_>, Vec<_>) = noted.try_iter().unzip();
@@ -72,18 +73,20 @@ fn fewer_ways_give_the_planted_slowdown_on_amd_and_on_intel_with_cdp(desk: &Desk
         ways.dedup();
         assert_eq!(ways, [0, 1, 2, 4, 8][usize::from(!amd)..]);
         let found = desk.report("a.clens")?["sensitivity"].take();
-        assert!(
-            found["method"] == if amd { "resctrl" } else { "watch" } && found["finding"] == "sensitive",
-            "{found}"
-        );
+        assert!(found["method"] == method && found["finding"] == "sensitive", "{found}");
         assert!(
             number(&found["cold_ratio"]["value"]) > 3.0 && found["functions"][0]["name"].is_string(),
             "{found}"
         );
-        assert!(number(&found["working_set_bytes"]["value"]) >= (4 * rules::WAY_BYTES) as f64, "{found}");
-        // Intel's least allocation is already more than Gen 13's share.
         let gen13 = crate::support::find(&found["generations"], "name", "gen13")?;
-        assert!(amd || gen13["basis"] == "bound" && gen13["cost_ratio"].is_null(), "{gen13}");
+        let is_large = number(&found["working_set_bytes"]["value"]) >= (4 * rules::WAY_BYTES) as f64;
+        if is_watched {
+            // The slowdown is planted in arithmetic, so the size is small and the timed cost still stands.
+            assert!(!is_large && number(&gen13["cost_ratio"]["value"]) > 3.0, "{found}");
+        } else {
+            // Intel's least allocation is already more than Gen 13's share.
+            assert!(is_large && gen13["basis"] == "bound" && gen13["cost_ratio"].is_null(), "{found}");
+        }
     }
     Ok(())
 }

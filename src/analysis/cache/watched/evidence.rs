@@ -1,7 +1,6 @@
 //! Gathers what a set of recordings holds for the model: lines, request costs, and the rounds of any disturbance.
 
 use super::blame::{self, Touch};
-use super::miss_cost::MissCostSource;
 use super::miss_curve::code_bytes;
 use super::missing_code::MissingCode;
 use super::sample::LineSample;
@@ -56,13 +55,6 @@ impl<'r> Timing<'r> {
         *rounds = Rounds::default();
         let timed = recovery::sort_rounds(recordings, rounds).timed;
         rounds.doubt(Method::Evict).is_none().then_some(Timing::Evictions(timed))
-    }
-
-    pub fn source(&self) -> MissCostSource {
-        match self {
-            Timing::Evictions(_) => MissCostSource::Evictions,
-            Timing::Resctrl(_) => MissCostSource::Resctrl,
-        }
     }
 
     /// For all routes together under None, and for each that was seen soon enough after the cache was taken.

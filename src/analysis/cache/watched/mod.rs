@@ -203,7 +203,7 @@ fn add_figures(
         misses_are: "modelled",
         host_misses_per_request: all.per_request(|draw| draw.host_rate),
         miss_cost_ns: miss_ns,
-        miss_cost_source: evidence.timing.as_ref().map_or(model.source(), Timing::source),
+        miss_cost_source: model.source(),
     });
 }
 
