@@ -6,6 +6,7 @@ use lab::{Cpus, Kind, Load, Server};
 
 crate::scenarios! {
     a_version_1_recording_opens_whole: [],
+    a_stored_watch_of_nginx_gives_its_planted_size: [],
     without_a_pmu_misses_are_unavailable_everywhere: [Root, Nginx, NoPmu],
     text_from_a_target_stays_text: [Root, Nginx],
 }
@@ -16,8 +17,29 @@ fn a_version_1_recording_opens_whole(desk: &Desk) -> Result<()> {
     assert!(report["damage"].is_null());
     assert_eq!(route(&report, "/api")?["requests"], 7940);
     assert_eq!(find(&report["events"], "name", "cpu-clock")?["samples"], 124);
-    assert_eq!(report["sensitivity"]["status"], "measured");
     assert!(desk.folded(&file)?.weight("ngx_http_") > 0.0);
+
+    // These are the figures that the release which recorded it gave.
+    let found = &report["sensitivity"];
+    let size = ["low", "value", "high"].map(|end| number(&found["working_set_bytes"][end]).round());
+    assert_eq!(size, [37_142.0, 183_378.0, 361_553.0]);
+    assert!(
+        (number(&found["cold_ratio"]["value"]) - 2.027_66).abs() < 1e-5 && found["finding"] == "sensitive"
+    );
+    assert!(
+        found["watch"].is_null() && desk.run(&format!("report {file}"))?.contains("may be far too small")
+    );
+    Ok(())
+}
+
+/// It has 6 MiB of Lua tables, of which the host kept under a third in cache.
+fn a_stored_watch_of_nginx_gives_its_planted_size(desk: &Desk) -> Result<()> {
+    let found = desk.report(&fixture("v1-watch.clens"))?["sensitivity"].take();
+    let mib = |key: &str| number(&found[key]["value"]) / 1_048_576.0;
+    assert!((5.1..6.9).contains(&mib("working_set_bytes")) && mib("host_cache_bytes") < 2.0, "{found}");
+    let over = &find(&found["generations"], "name", "gen13")?["over_predecessor"];
+    assert!(over["name"] == "gen12" && number(&over["cost_ratio"]["low"]) > 1.1, "{over}");
+    assert_eq!(found["functions"][0]["name"], "chase (hot.lua:28)");
     Ok(())
 }
 

@@ -3,8 +3,8 @@
 use super::*;
 use crate::analysis::GenerationCost;
 use crate::model::{
-    Bin, Canary, Experiment, LINE_BYTES, MissTimes, Round, SURVEY_PASSES, Stratum, WATCHED_WORDS,
-    WORDS_IN_LINE, WatchedLine, Watching,
+    Bin, Canary, Event, EventUse, Experiment, Frame, FrameKind, LINE_BYTES, MissTimes, Round, SURVEY_PASSES,
+    Sample, Stack, Stratum, WATCHED_WORDS, WORDS_IN_LINE, WatchedLine, Watching,
 };
 use proptest::prelude::*;
 use statrs::distribution::{Binomial, Discrete};
@@ -143,6 +143,32 @@ impl Program {
     }
 }
 
+/// Gives every touch the stack of one function, and that function this share of the CPU samples.
+fn profiled(mut recording: Recording, share: f64) -> Recording {
+    const SAMPLES: u64 = 4000;
+    let frame = |name: &str| Frame {
+        kind: FrameKind::Native,
+        name: Some(name.into()),
+        module: "a".into(),
+        offset: None,
+    };
+    recording.frames = vec![frame("look_up"), frame("parse")];
+    recording.stacks = [0, 1].map(|frame| Stack { frames: vec![frame], cut: None }).into();
+    recording.meta.events = vec![
+        Event::new(Event::CPU_TIME, EventUse::Sampled),
+        Event::new(Event::CACHE_SENSITIVITY, EventUse::Experiment),
+    ];
+    let sample =
+        |time_ns, event, stack| Sample { time_ns, tid: 1, event, stack, period: 1, ..Sample::default() };
+    let ticks = (0..SAMPLES).map(|tick| sample(tick, 0, u32::from(tick as f64 >= share * SAMPLES as f64)));
+    recording.samples = ticks.collect();
+    for (line, time_ns) in recording.watched.iter_mut().zip(SAMPLES..) {
+        line.sample_ns = Some(time_ns);
+        recording.samples.push(sample(time_ns, 1, 0));
+    }
+    recording
+}
+
 fn analyse(recording: &Recording) -> Sensitivity {
     Sensitivity::of(&[recording], &Profiles::load(None).unwrap()).unwrap()
 }
@@ -229,6 +255,44 @@ fn without_a_timed_miss_the_cost_runs_from_a_prefetched_one_to_a_page_walk() {
     );
     assert!(watch.miss_cost_ns.low < 5.0 && watch.miss_cost_ns.high > 150.0, "{watch:?}");
     assert!(found.curve[0].misses_per_request.is_none() && found.cold_ratio.is_none());
+}
+
+#[test]
+fn misses_take_no_more_time_than_the_code_that_makes_them() {
+    let program = Program { cached_chance: 0.2, ..CHASE };
+    let saved_with_plenty = |recording| 1.0 - analyse(&recording).curve.last().unwrap().cost_ratio.value;
+    let watched = program.watch(1500, 5.0, 6);
+    assert!(saved_with_plenty(watched.clone()) > 0.4);
+    let saved = saved_with_plenty(profiled(watched, 0.25));
+    assert!(is_near(saved, 0.25, 0.1), "{saved}");
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 32, ..crate::testing::seeded() })]
+
+    /// A file may hold anything.
+    #[test]
+    fn extreme_numbers_give_a_report(
+        every in prop::sample::select(vec![1, 3, 100]),
+        field in 0..6,
+        number in prop::sample::select(vec![0, 1, u32::MAX.into(), u64::MAX]),
+    ) {
+        let mut recording = profiled(CHASE.watch(200, 5.0, 7), 0.5);
+        let watching = recording.meta.experiment.as_mut().unwrap().watching.as_mut().unwrap();
+        for line in recording.watched.iter_mut().step_by(every) {
+            match field {
+                0 => line.watched_ns = number,
+                1 => line.strata_bytes.fill(number),
+                2 => line.touches_ns.fill(number),
+                3 => line.hits = number as u8,
+                4 => watching.miss_times.dependent_ns = number as f32,
+                _ => watching.user_code.seen_once = number as u32,
+            }
+        }
+        let found = analyse(&recording);
+        prop_assert_eq!(found.status == Status::Inconclusive, found.reason.is_some());
+        prop_assert!(found.curve.iter().all(|point| point.cost_ratio.value.is_finite()), "{:?}", found.curve);
+    }
 }
 
 /// The wrong answer would be a small size with a narrow interval, which calls a small cache safe.

@@ -22,7 +22,7 @@ use busy::{BusyThreads, Thread};
 use cohort::Candidate;
 use pace::Pace;
 use registers::{refused, string_penalty};
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -204,9 +204,9 @@ impl Watcher {
             .for_each(|(_, survey)| survey.end(&session.programs));
         self.surveys.retain(|pid, _| is_busy(pid));
         for Thread { pid, tid } in busy {
-            if !self.threads.contains_key(&tid) {
+            if let Entry::Vacant(entry) = self.threads.entry(tid) {
                 match WatchedThread::open(pid, tid) {
-                    Ok(thread) => self.threads.insert(tid, thread),
+                    Ok(thread) => entry.insert(thread),
                     Err(error) if error.raw_os_error() == Some(libc::ESRCH) => continue,
                     Err(error) => return Err(refused(&error).into()),
                 };
