@@ -9,9 +9,11 @@ const SHORTEST_WATCH_NS: f64 = 5e6;
 const LONGEST_WATCH_NS: f64 = 1e9;
 const FIRST_REUSE_NS: f64 = 40e6;
 /// The share of the lines that go to strata whatever their record, so that none is written off.
-const EXPLORING: f64 = 0.3;
-/// This many touches do not make a stratum promising. A huge one would otherwise take every line after its first.
+const EXPLORING: f64 = 0.2;
+/// This many touches do not make a doubtful stratum promising. A huge one would otherwise take every line after its first.
 const STRAY_TOUCHES: f64 = 2.0;
+/// Lines that never hit are doubtful even beside ones that did, if there are over this many times as many of them.
+const MOST_NEARBY: u64 = 4;
 
 /// One length of watch.
 struct Length {
@@ -24,6 +26,23 @@ struct Length {
 struct Outcomes {
     watched: f64,
     touched: f64,
+}
+
+impl Outcomes {
+    /// Of a count of touches. A stratum that is likely to be in use starts with a touch to its credit, so that a
+    /// few unlucky watches do not write it off.
+    fn deviation(self, is_likely: bool) -> f64 {
+        let touched = if is_likely { self.touched + 1.0 } else { (self.touched - STRAY_TOUCHES).max(0.0) };
+        (touched / (self.watched + 2.0)).sqrt()
+    }
+}
+
+/// Whether the survey gives reason to think that much of this stratum is in use.
+fn is_likely(stratum: Stratum, bytes: [u64; Stratum::COUNT]) -> bool {
+    let reused = [Stratum::Cached, Stratum::OftenCached, Stratum::OnceCached, Stratum::Stray];
+    let reused_bytes: u64 = reused.iter().map(|&stratum| bytes[stratum as usize]).sum();
+    reused.contains(&stratum)
+        || stratum == Stratum::NearCached && bytes[stratum as usize] <= MOST_NEARBY * reused_bytes
 }
 
 pub struct Allocation {
@@ -54,9 +73,10 @@ impl Allocation {
     /// Most lines follow Neyman's allocation: in proportion to size, times the standard deviation of a count of
     /// touches. The rest go by the square root of size, which neither starves a small stratum nor neglects a large one.
     pub fn stratum(&self, bytes: [u64; Stratum::COUNT], random: &mut fastrand::Rng) -> Option<Stratum> {
-        let deviation =
-            |seen: &Outcomes| ((seen.touched - STRAY_TOUCHES).max(0.0) / seen.watched.max(1.0)).sqrt();
-        let neyman = self.outcomes.iter().zip(bytes).map(|(seen, bytes)| bytes as f64 * deviation(seen));
+        let neyman = Stratum::ALL.into_iter().map(|stratum| {
+            bytes[stratum as usize] as f64
+                * self.outcomes[stratum as usize].deviation(is_likely(stratum, bytes))
+        });
         let proven = if random.f64() < EXPLORING { None } else { pick_by_weight(neyman, random) };
         let index =
             proven.or_else(|| pick_by_weight(bytes.iter().map(|&bytes| (bytes as f64).sqrt()), random))?;
@@ -81,5 +101,28 @@ impl Allocation {
         let index =
             pick_by_weight(lengths.iter().map(|length| length.share / length.ns), random).unwrap_or(0);
         (lengths[index].ns * (0.75 + 0.5 * random.f64())) as u64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The share of the lines that go to `Stratum::NearCached`, once twenty of its watches have found nothing.
+    fn share_after_bad_luck(near_bytes: u64) -> f64 {
+        let (mut allocation, mut bytes) = (Allocation::new(), [0; Stratum::COUNT]);
+        (bytes[Stratum::Cached as usize], bytes[Stratum::NearCached as usize]) = (1 << 20, near_bytes);
+        bytes[Stratum::Cold as usize] = 16 << 20;
+        allocation.outcomes[Stratum::Cached as usize] = Outcomes { watched: 100.0, touched: 30.0 };
+        allocation.outcomes[Stratum::NearCached as usize] = Outcomes { watched: 20.0, touched: 0.0 };
+        let mut random = fastrand::Rng::with_seed(1);
+        let is_near = |_: &u32| allocation.stratum(bytes, &mut random) == Some(Stratum::NearCached);
+        (0..1000).filter(is_near).count() as f64 / 1000.0
+    }
+
+    #[test]
+    fn bad_luck_writes_off_a_huge_stratum_and_not_a_likely_one() {
+        assert!(share_after_bad_luck(3 << 20) > 0.4, "{}", share_after_bad_luck(3 << 20));
+        assert!(share_after_bad_luck(200 << 20) < EXPLORING, "{}", share_after_bad_luck(200 << 20));
     }
 }
