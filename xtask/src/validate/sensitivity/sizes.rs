@@ -1,6 +1,6 @@
 //! The working set, against hot data of a known size inside each proxy.
 
-use super::{LOAD_SECONDS, MIB, PROXIES, Planted, Run, WATCH};
+use super::{BRIEF_WATCH, LOAD_SECONDS, MIB, PROXIES, Planted, Run, WATCH};
 use crate::checks::Bench;
 use crate::validate::RUNS;
 use crate::verdicts::spread;
@@ -24,16 +24,16 @@ struct Sized {
 }
 
 /// Each run is of a new process, and comes with the bytes that were planted in it.
-fn runs(bench: &Bench, kind: Kind, hot: Hot) -> Result<Vec<(Run, f64)>> {
+fn runs(bench: &Bench, kind: Kind, hot: Hot, flags: &[&str]) -> Result<Vec<(Run, f64)>> {
     let once = |turn: usize| {
         let planted = Planted::start(kind, hot)?;
-        Ok((planted.run_saturated(bench, &turn.to_string(), WATCH)?, planted.bytes))
+        Ok((planted.run_saturated(bench, &turn.to_string(), flags)?, planted.bytes))
     };
     (0..RUNS).map(once).collect()
 }
 
 fn sized(bench: &Bench, kind: Kind, hot: Hot, unplanted_bytes: f64) -> Result<Vec<Sized>> {
-    let runs = runs(bench, kind, hot)?;
+    let runs = runs(bench, kind, hot, WATCH)?;
     let size = |(run, bytes): &(Run, f64)| Sized {
         increase: (run.size("value") - unplanted_bytes) / bytes,
         holds_truth: (run.size("low")..=run.size("high")).contains(&(unplanted_bytes + bytes)),
@@ -51,7 +51,7 @@ fn sized(bench: &Bench, kind: Kind, hot: Hot, unplanted_bytes: f64) -> Result<Ve
 
 fn check(bench: &mut Bench, kind: Kind) -> Result<()> {
     let unplanted: Vec<f64> =
-        runs(bench, kind, UNPLANTED)?.iter().map(|(run, _)| run.size("value")).collect();
+        runs(bench, kind, UNPLANTED, BRIEF_WATCH)?.iter().map(|(run, _)| run.size("value")).collect();
     let [low, unplanted_bytes, high] = spread(&unplanted);
     println!("     unplanted: {:.2} MiB (runs {:.2} to {:.2})", unplanted_bytes / MIB, low / MIB, high / MIB);
     let alone = SIZES_MIB.map(|mib| Hot::new(Shape::Chase, mib));
@@ -88,12 +88,13 @@ pub fn steadiness(bench: &mut Bench) -> Result<()> {
     for kind in PROXIES {
         let (mut quiet, mut thrashed, mut halved, mut loads) = (vec![], vec![], vec![], vec![]);
         for turn in 0..RUNS {
-            let planted = Planted::start(kind, Hot::new(Shape::Chase, 6.0))?;
+            let planted = Planted::start(kind, Hot::new(Shape::Chase, 3.0))?;
             let rate = |load: Result<Load>| anyhow::Ok(load?.finish()?["/hot"] as f64);
-            quiet.push(planted.run_saturated(bench, &format!("quiet {turn}"), WATCH)?.size("value"));
+            quiet.push(planted.run_saturated(bench, &format!("quiet {turn}"), BRIEF_WATCH)?.size("value"));
 
             let thrasher = neighbour.start(&["scan", &(128 << 20).to_string()])?;
-            thrashed.push(planted.run_saturated(bench, &format!("thrashed {turn}"), WATCH)?.size("value"));
+            thrashed
+                .push(planted.run_saturated(bench, &format!("thrashed {turn}"), BRIEF_WATCH)?.size("value"));
             drop(thrasher);
 
             // With a pause, the rate is nearly in proportion to the connections. Two trials find half of the full rate.
@@ -111,7 +112,7 @@ pub fn steadiness(bench: &mut Bench) -> Result<()> {
             }
             loads.push(rate(paused(connections, 1))? / full_rate);
             let _load = paused(connections, LOAD_SECONDS)?;
-            halved.push(planted.run(bench, &format!("halved {turn}"), WATCH)?.size("value"));
+            halved.push(planted.run(bench, &format!("halved {turn}"), BRIEF_WATCH)?.size("value"));
         }
         println!("     the halved loads were {loads:.2?} of the full ones");
         for (what, sizes) in [("beside a thrashing neighbour", thrashed), ("at half the load", halved)] {
