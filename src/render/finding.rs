@@ -8,6 +8,8 @@ use crate::model::units::{bytes, percent};
 use crate::model::{Estimate, Method};
 
 const NAMED_FUNCTIONS: usize = 3;
+/// A size whose interval spans more than this factor is given only as that interval.
+const WIDEST_ROUGH_SIZE: f64 = 2.0;
 
 /// What follows the cost of a request.
 pub fn sentences(found: &Sensitivity) -> String {
@@ -60,11 +62,12 @@ fn from_curve(found: &Sensitivity, working_set: Estimate) -> String {
             times(ratio)
         ))
     });
-    format!(
-        ", and each thread reuses about {}.{finding}{}",
-        bytes(working_set.value),
-        forecast.unwrap_or_default()
-    )
+    let size = if working_set.high > WIDEST_ROUGH_SIZE * working_set.low {
+        format!("between {} and {}", bytes(working_set.low), bytes(working_set.high))
+    } else {
+        format!("about {}", bytes(working_set.value))
+    };
+    format!(", and each thread reuses {size}.{finding}{}", forecast.unwrap_or_default())
 }
 
 fn from_timing(found: &Sensitivity, working_set: Estimate, cold_ratio: Estimate) -> String {

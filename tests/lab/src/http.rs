@@ -17,7 +17,8 @@ pub struct Response {
 /// Sends these bytes, and reads until the server closes the connection.
 pub fn exchange(address: SocketAddr, request: &str) -> Result<String> {
     let mut stream = TcpStream::connect(address)?;
-    stream.set_read_timeout(Some(Duration::from_secs(10)))?;
+    // Planting data under Valgrind takes tens of seconds.
+    stream.set_read_timeout(Some(Duration::from_secs(120)))?;
     stream.write_all(request.as_bytes())?;
     let mut text = String::new();
     stream.read_to_string(&mut text)?;

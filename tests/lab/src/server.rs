@@ -181,7 +181,8 @@ impl Server {
     fn wait_until(&mut self, ready: impl Fn(&Server) -> bool) -> Result<()> {
         let start = Instant::now();
         while !ready(self) {
-            if !self.process.is_alive() || start.elapsed() > Duration::from_secs(20) {
+            // Under Valgrind it can take a minute.
+            if !self.process.is_alive() || start.elapsed() > Duration::from_secs(120) {
                 bail!("a lab server did not start:\n{}", self.log());
             }
             std::thread::sleep(Duration::from_millis(5));

@@ -50,6 +50,11 @@ impl Footprint {
         Footprint(self.0.iter().map(|bytes| bytes * factor).collect())
     }
 
+    /// Of a program that misses as often at first, and has this many times as much data.
+    pub fn stretched(&self, factor: f64) -> Footprint {
+        Footprint::from_fn(self.0.len(), |ns| factor * self.bytes_at(ns / factor))
+    }
+
     pub fn end_ns(&self) -> f64 {
         step_start_ns(self.0.len())
     }

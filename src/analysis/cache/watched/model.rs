@@ -20,6 +20,9 @@ const USUAL_REQUEST_NS: f64 = 100e3;
 
 /// Unwatched words move a size by up to an eighth, and prefetchers fill some lines that are never touched.
 const SIZE_BIAS: Range<f64> = 0.89..1.18;
+/// A bootstrap understates the error of a small sample, by an amount that falls as one over its size. With this many
+/// touches the rest is a factor of e, going by the scatter of the sizes that `cargo xtask validate` plants.
+const THIN_TOUCHES: f64 = 10.0;
 /// Chao's estimate of the code is a lower bound.
 const CODE_BIAS: Range<f64> = 1.0..2.5;
 /// The kernel's data can't be watched. It is taken to be up to this many times the kernel's code.
@@ -40,6 +43,8 @@ const STALL_BIAS: Range<f64> = 0.4..1.1;
 #[derive(Clone, Copy)]
 struct Biases {
     size: f64,
+    /// In standard deviations of the error that the bootstrap leaves out.
+    thinness: f64,
     code: f64,
     kernel_data: f64,
     tail_exponent: f64,
@@ -61,6 +66,7 @@ fn within(range: &Range<f64>, place: f64) -> f64 {
 impl Biases {
     const NONE: Biases = Biases {
         size: 1.0,
+        thinness: 0.0,
         code: 1.0,
         kernel_data: 0.0,
         tail_exponent: 1.0,
@@ -75,6 +81,7 @@ impl Biases {
     fn draw(random: &mut fastrand::Rng) -> Biases {
         Biases {
             size: within(&SIZE_BIAS, random.f64()),
+            thinness: standard_normal(random),
             code: within(&CODE_BIAS, random.f64()),
             kernel_data: MOST_KERNEL_DATA * random.f64(),
             tail_exponent: within(&TAIL_EXPONENTS, random.f64()),
@@ -119,7 +126,9 @@ impl Draw {
             resident_bytes: evidence.sample.resident_bytes() * biases.size + more_bytes,
             tail_exponent: biases.tail_exponent,
         };
-        let data = curve_of(lines.all.scaled(biases.size), 0.0);
+        let stretch = (biases.thinness * (THIN_TOUCHES / evidence.sample.effective_touches).min(1.0)).exp();
+        let [all, uncached] = [&lines.all, &lines.uncached].map(|footprint| footprint.stretched(stretch));
+        let data = curve_of(all.scaled(biases.size), 0.0);
         let knee = data.working_set();
 
         // Every request runs the code and touches the kernel's data again.
@@ -133,10 +142,9 @@ impl Draw {
         // The lines that the survey found outside the cache are the ones that this host misses, at the rate at which
         // they are touched. That rate is read over half of the time for which the host keeps a line.
         let reuse_ns = knee.ns.max(request_ns);
-        let cached_bytes =
-            (lines.all.bytes_at(reuse_ns) - lines.uncached.bytes_at(reuse_ns)).max(0.0) * biases.size;
+        let cached_bytes = (all.bytes_at(reuse_ns) - uncached.bytes_at(reuse_ns)).max(0.0) * biases.size;
         let kept_ns = data.footprint.ns_to(cached_bytes).max(request_ns) / 2.0;
-        let [touched, missed] = [&lines.all, &lines.uncached].map(|lines| lines.bytes_at(kept_ns));
+        let [touched, missed] = [all, uncached].map(|footprint| footprint.bytes_at(kept_ns));
         let (missed, hit) = (biases.host_misses * missed, (touched - missed).max(0.0));
         let host_rate = ratio(missed, missed + hit).unwrap_or(0.0) * touched / kept_ns / LINE_BYTES as f64;
 

@@ -4,25 +4,51 @@
 //! miss at every read. They are too rare among the cold lines for a watch to find. But the number of hits that a line in
 //! use gets is binomial, and the lines with one, two or three say how many had none.
 
+use crate::analysis::statistics::{median, ratio};
 use crate::model::SURVEY_PASSES;
 
 /// Lines with more hits than this are hotter than the ones that get missed, and say nothing about them.
 const MOST_HITS: u8 = 4;
+/// Where more than this share of the memory in use had one hit or none, the survey may have missed much,
+const MOST_SELDOM_FOUND: f64 = 0.25;
+/// and this many lines with a few hits are needed to say how much.
+const FEWEST_RECAPTURED: usize = 10;
+/// A line that is touched this many times sooner than those is hotter than they are.
+const MUCH_SOONER: f64 = 4.0;
 
-/// For each watched line that was touched: the survey's hits on it, and the bytes that it stands for.
-pub struct Recapture(Vec<(u8, f64)>);
+/// A watched line that was touched.
+#[derive(Clone, Copy)]
+pub struct InUse {
+    /// The survey's.
+    pub hits: u8,
+    /// What it stands for.
+    pub bytes: f64,
+    pub waited_ns: f64,
+}
+
+/// The lines that are reused about as slowly as those that the survey misses.
+pub struct Recapture(Vec<InUse>);
 
 impl Recapture {
-    /// None unless some line in use was found twice, which shows that the survey works on this host.
-    pub fn of(touched: impl Iterator<Item = (u8, f64)>) -> Option<Recapture> {
-        Some(Recapture(touched.collect())).filter(|found| found.0.iter().any(|&(hits, _)| hits > 1))
+    /// None if the survey sees too little on this host to say what it missed.
+    pub fn of(mut lines: Vec<InUse>) -> Option<Recapture> {
+        let seldom_found = || lines.iter().filter(|line| line.hits <= 1);
+        let share_seldom_found =
+            ratio(seldom_found().map(|line| line.bytes).sum(), lines.iter().map(|line| line.bytes).sum())?;
+        if share_seldom_found <= MOST_SELDOM_FOUND {
+            return lines.iter().any(|line| line.hits > 1).then_some(Recapture(lines));
+        }
+        let usual_ns = median(seldom_found().map(|line| line.waited_ns))?;
+        lines.retain(|line| MUCH_SOONER * line.waited_ns >= usual_ns);
+        let recaptured = lines.iter().filter(|line| (2..=MOST_HITS).contains(&line.hits)).count();
+        (recaptured >= FEWEST_RECAPTURED).then_some(Recapture(lines))
     }
 
     /// The lines in use that had no hit, for each that had one and not at the first read.
     pub fn missed_for_a_stray(&self, mut weight_of_a_line: impl FnMut() -> f64) -> f64 {
         // With odds r of a hit, (k + 1) times the lines with k + 1 hits is r (n - k) times those with k.
         let (mut above, mut below) = (0.0, 0.0);
-        for &(hits, bytes) in &self.0 {
+        for &InUse { hits, bytes, .. } in &self.0 {
             let bytes = bytes * weight_of_a_line();
             if (2..=MOST_HITS).contains(&hits) {
                 above += f64::from(hits) * bytes;
@@ -32,7 +58,7 @@ impl Recapture {
             }
         }
         // One more average line with two hits keeps the odds above 0, as in Chapman's estimator.
-        let mean_bytes = self.0.iter().map(|&(_, bytes)| bytes).sum::<f64>() / self.0.len() as f64;
+        let mean_bytes = self.0.iter().map(|line| line.bytes).sum::<f64>() / self.0.len() as f64;
         below / (above + 2.0 * mean_bytes) / f64::from(SURVEY_PASSES - 1)
     }
 }
@@ -42,6 +68,10 @@ mod tests {
     use super::*;
     use statrs::distribution::{Binomial, Discrete};
 
+    fn in_use(hits: u8, waited_ns: f64) -> InUse {
+        InUse { hits, bytes: 1.0, waited_ns }
+    }
+
     #[test]
     fn the_lines_with_no_hit_follow_from_those_with_a_few() {
         for hit_chance in [0.03, 0.12, 0.4] {
@@ -50,11 +80,18 @@ mod tests {
             // Lines that are always in cache must not move the answer.
             let touched =
                 (1..=SURVEY_PASSES).flat_map(|hits| vec![hits; lines(hits)]).chain([SURVEY_PASSES; 9999]);
-            let recapture = Recapture::of(touched.map(|hits| (hits, 1.0))).unwrap();
+            let recapture = Recapture::of(touched.map(|hits| in_use(hits, 1e6)).collect()).unwrap();
             let strays = lines(1) as f64 * f64::from(SURVEY_PASSES - 1) / f64::from(SURVEY_PASSES);
             let missed = strays * recapture.missed_for_a_stray(|| 1.0);
             assert!((missed / lines(0) as f64 - 1.0).abs() < 0.01, "{hit_chance}: {missed}");
         }
-        assert!(Recapture::of([(0, 1.0), (1, 1.0)].into_iter()).is_none());
+    }
+
+    #[test]
+    fn a_survey_that_seldom_finds_a_slow_line_twice_is_not_trusted() {
+        let found_once = vec![in_use(1, 20e6); 50];
+        let beside = |more: InUse, count| Recapture::of([found_once.clone(), vec![more; count]].concat());
+        assert!(beside(in_use(2, 20e6), 1).is_none() && beside(in_use(2, 20e6), 12).is_some());
+        assert!(beside(in_use(3, 0.1e6), 50).is_none());
     }
 }

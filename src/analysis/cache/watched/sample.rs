@@ -2,7 +2,7 @@
 
 use super::fit::{Fit, Observed};
 use super::footprint::{Footprint, TIMES_NS, step_at};
-use super::recapture::Recapture;
+use super::recapture::{InUse, Recapture};
 use super::stratum::{StratumSample, sums_by_step};
 use crate::analysis::statistics::{effective_count, ratio};
 use crate::model::{Stratum, WatchedLine};
@@ -27,7 +27,7 @@ pub struct LineSample {
     /// For each step, the watches of any stratum that lasted through it.
     watches: Vec<f64>,
     /// As many touches of equal weight would be as precise as those that were seen.
-    effective_touches: f64,
+    pub effective_touches: f64,
     /// None where the survey can't tell what it missed, or the watches of the cold stratum show more than that.
     recapture: Option<Recapture>,
     /// To the lines as they are. Each resample's fit starts from it.
@@ -53,8 +53,12 @@ impl LineSample {
         let strata = Stratum::ALL.map(|stratum| StratumSample::of(stratum, lines, watches.len()));
         let mut sample =
             LineSample { strata, watches, effective_touches: 0.0, recapture: None, fit: Fit::of(&[]) };
-        let touches = lines.iter().filter_map(|line| Some((line.hits, sample.bytes_of_touch(line)?)));
-        sample.recapture = Recapture::of(touches).filter(|recapture| !sample.refutes(recapture));
+        let in_use = |line: &&WatchedLine| {
+            let bytes = sample.bytes_of_touch(line)?;
+            Some(InUse { hits: line.hits, bytes, waited_ns: line.touches_ns[0] as f64 })
+        };
+        let recapture = Recapture::of(lines.iter().filter_map(in_use).collect());
+        sample.recapture = recapture.filter(|recapture| !sample.refutes(recapture));
 
         let watched = Stratum::ALL
             .into_iter()

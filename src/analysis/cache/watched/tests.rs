@@ -309,6 +309,14 @@ fn watches_that_end_too_soon_do_not_give_a_small_size() {
 }
 
 #[test]
+fn with_few_touches_the_interval_still_holds_the_size() {
+    let program = Program { cached_chance: 0.1, ..CHASE };
+    let sizes = (0..20).filter_map(|seed| analyse(&program.watch(100, 6.0, seed)).working_set_bytes);
+    let held: Vec<bool> = sizes.map(|size| holds(size, program.hot_bytes)).collect();
+    assert!(held.len() >= 15 && held.iter().filter(|&&holds| !holds).count() <= 1, "{held:?}");
+}
+
+#[test]
 fn a_survey_that_finds_nothing_leaves_a_large_heap_in_doubt() {
     let blind = Program { cold_bytes: 2000.0 * MIB, cached_chance: 0.0, ..CHASE };
     for (recording, why) in

@@ -7,6 +7,8 @@ use crate::model::{Stratum, WatchedLine};
 const SHORTEST_WATCH_NS: f64 = 5e6;
 /// A longer watch would leave too few lines in a run.
 const LONGEST_WATCH_NS: f64 = 1e9;
+/// Some watches last this long however small the working set seems. Otherwise a quick part of it can hide a slow one.
+const LEAST_LONG_WATCH_NS: f64 = 80e6;
 const FIRST_REUSE_NS: f64 = 40e6;
 /// The share of the lines that go to strata whatever their record, so that none is written off.
 const EXPLORING: f64 = 0.2;
@@ -89,9 +91,12 @@ impl Allocation {
         let short: Vec<f64> =
             halves.take_while(|&ns| ns > SHORTEST_WATCH_NS).chain([SHORTEST_WATCH_NS]).collect();
         let mut lengths: Vec<_> =
-            short.iter().map(|&ns| Length { ns, share: 0.25 / short.len() as f64 }).collect();
-        lengths.push(Length { ns: (0.65 * self.reuse_ns).max(SHORTEST_WATCH_NS), share: 0.6 });
-        lengths.push(Length { ns: (1.5 * self.reuse_ns).min(LONGEST_WATCH_NS), share: 0.15 });
+            short.iter().map(|&ns| Length { ns, share: 0.2 / short.len() as f64 }).collect();
+        lengths.push(Length { ns: (0.65 * self.reuse_ns).max(SHORTEST_WATCH_NS), share: 0.55 });
+        lengths.push(Length {
+            ns: (1.5 * self.reuse_ns).clamp(LEAST_LONG_WATCH_NS, LONGEST_WATCH_NS),
+            share: 0.25,
+        });
         lengths
     }
 
