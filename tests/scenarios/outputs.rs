@@ -32,11 +32,12 @@ fn a_version_1_recording_opens_whole(desk: &Desk) -> Result<()> {
     Ok(())
 }
 
-/// It has 6 MiB of Lua tables, of which the host kept under a third in cache.
+/// It has 6 MiB of Lua tables and 0.1 MiB of its own, of which the host kept under a third in cache.
 fn a_stored_watch_of_nginx_gives_its_planted_size(desk: &Desk) -> Result<()> {
     let found = desk.report(&fixture("v1-watch.clens"))?["sensitivity"].take();
-    let mib = |key: &str| number(&found[key]["value"]) / 1_048_576.0;
-    assert!((5.1..6.9).contains(&mib("working_set_bytes")) && mib("host_cache_bytes") < 2.0, "{found}");
+    let [low, high] = ["low", "high"].map(|end| number(&found["working_set_bytes"][end]) / 1_048_576.0);
+    assert!((low..high).contains(&6.1) && high < 2.0 * low, "{found}");
+    assert!(number(&found["host_cache_bytes"]["value"]) < 2.0 * 1_048_576.0, "{found}");
     let over = &find(&found["generations"], "name", "gen13")?["over_predecessor"];
     assert!(over["name"] == "gen12" && number(&over["cost_ratio"]["low"]) > 1.1, "{over}");
     assert_eq!(found["functions"][0]["name"], "chase (hot.lua:28)");

@@ -12,7 +12,7 @@ const MOST_HITS: u8 = 4;
 /// Where more than this share of the memory in use had one hit or none, the survey may have missed much,
 const MOST_SELDOM_FOUND: f64 = 0.25;
 /// and this many lines with a few hits are needed to say how much.
-const FEWEST_RECAPTURED: usize = 10;
+const FEWEST_RECAPTURED: usize = 20;
 /// A line that is touched this many times sooner than those is hotter than they are.
 const MUCH_SOONER: f64 = 4.0;
 
@@ -91,7 +91,7 @@ mod tests {
     fn a_survey_that_seldom_finds_a_slow_line_twice_is_not_trusted() {
         let found_once = vec![in_use(1, 20e6); 50];
         let beside = |more: InUse, count| Recapture::of([found_once.clone(), vec![more; count]].concat());
-        assert!(beside(in_use(2, 20e6), 1).is_none() && beside(in_use(2, 20e6), 12).is_some());
+        assert!(beside(in_use(2, 20e6), 1).is_none() && beside(in_use(2, 20e6), 25).is_some());
         assert!(beside(in_use(3, 0.1e6), 50).is_none());
     }
 }
