@@ -1,6 +1,6 @@
 //! The projected cost, against real contention and against what two generations' caches must do.
 
-use super::{AUTO, BRIEF_AUTO, MIB, PROXIES, Planted, Run};
+use super::{AUTO, MIB, PROXIES, Planted, Run};
 use crate::checks::Bench;
 use crate::validate::RUNS;
 use crate::verdicts::number;
@@ -39,7 +39,7 @@ pub fn contention(bench: &mut Bench) -> Result<()> {
         for turn in 0..RUNS {
             let hot = Hot { shape, mib: TENANT_MIB, cold_mib: (TENANTS - 1.0) * TENANT_MIB };
             let planted = Planted::start(Kind::Fl2, hot)?;
-            let run = planted.run_saturated(bench, &turn.to_string(), BRIEF_AUTO)?;
+            let run = planted.run_saturated(bench, &turn.to_string(), AUTO)?;
             let cache_bytes = host_bytes / TENANTS + run.size("value") - planted.bytes;
             let [predicted, low, high] =
                 ["value", "low", "high"].map(|end| run.curve_at(cache_bytes, "cost_ratio", end));
@@ -69,12 +69,10 @@ const DEARER: f64 = 1.1;
 
 pub fn generations(bench: &mut Bench) -> Result<()> {
     let (mut dearer, mut no_dearer, mut paused) = (Vec::new(), Vec::new(), Vec::new());
-    for (kind, mib, flags) in
-        PROXIES.into_iter().flat_map(|kind| [(kind, 6.0, AUTO), (kind, 0.5, BRIEF_AUTO)])
-    {
+    for (kind, mib) in PROXIES.into_iter().flat_map(|kind| [(kind, 6.0), (kind, 0.5)]) {
         for turn in 0..RUNS {
             let planted = Planted::start(kind, Hot::new(Shape::Chase, mib))?;
-            let run = planted.run_saturated(bench, &format!("auto {turn}"), flags)?;
+            let run = planted.run_saturated(bench, &format!("auto {turn}"), AUTO)?;
             let [ratio, low, high] = gen13_over_gen12(&run);
             println!("     {}: {ratio:.2} ({low:.2} to {high:.2}), in {:.0} s", planted.name, run.seconds());
             if mib > 1.0 {

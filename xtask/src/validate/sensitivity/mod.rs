@@ -19,7 +19,6 @@ const WATCH: &[&str] = &["--method", "watch", "-d", "60s"];
 const AUTO: &[&str] = &["--yes", "-d", "60s"];
 /// Small sizes are touched more often, so they need less time for the same precision.
 const BRIEF_WATCH: &[&str] = &["--method", "watch", "-d", "30s"];
-const BRIEF_AUTO: &[&str] = &["--yes", "-d", "30s"];
 /// Longer than any run.
 const LOAD_SECONDS: u64 = 120;
 
