@@ -50,13 +50,15 @@ impl Axes {
         let caches = all.iter().flat_map(|sensitivity| marked_caches(sensitivity).into_keys());
         let logs: Vec<f64> =
             points().map(|point| point.cache_bytes).chain(caches).map(|n| (n.max(1) as f64).log2()).collect();
+        // A very wide band runs off the top, so that it does not flatten the curve.
+        let highest_shown = points().map(|point| point.cost_ratio.high.min(1.5 * point.cost_ratio.value));
         Axes {
             log_bytes: (
                 logs.iter().fold(20.0, |a: f64, &b| a.min(b)),
                 logs.iter().fold(20.0, |a: f64, &b| a.max(b)) + 0.3,
             ),
             bottom_ratio: points().fold(1.0, |bottom: f64, point| bottom.min(point.cost_ratio.low)),
-            top_ratio: points().fold(1.2, |top: f64, point| top.max(point.cost_ratio.high)) * 1.05,
+            top_ratio: highest_shown.fold(1.2, f64::max) * 1.05,
         }
     }
 
@@ -69,7 +71,7 @@ impl Axes {
 
     fn y(&self, ratio: f64) -> f64 {
         let floor = self.bottom_ratio - (self.top_ratio - self.bottom_ratio) * 0.04;
-        (BOTTOM - (BOTTOM - TOP) * (ratio - floor) / (self.top_ratio - floor)).round()
+        (BOTTOM - (BOTTOM - TOP) * (ratio.min(self.top_ratio) - floor) / (self.top_ratio - floor)).round()
     }
 
     /// None where no curve was measured.

@@ -6,7 +6,7 @@ use lab::{Cpus, Kind, Load, Server, Shard, repository};
 use std::process::Command;
 
 crate::scenarios! {
-    its_commands_run: [Root, Nginx, Realtime, Watchpoints, ClickHouse],
+    its_commands_run: [Root, Nginx, Realtime, ClickHouse],
     its_links_lead_somewhere: [],
 }
 

@@ -22,6 +22,7 @@ fn a_version_1_recording_opens_whole(desk: &Desk) -> Result<()> {
     // These are the figures that the release which recorded it gave.
     let found = &report["sensitivity"];
     let size = ["low", "value", "high"].map(|end| number(&found["working_set_bytes"][end]).round());
+    assert_eq!(found["status"], "measured");
     assert_eq!(size, [37_142.0, 183_378.0, 361_553.0]);
     assert!(
         (number(&found["cold_ratio"]["value"]) - 2.027_66).abs() < 1e-5 && found["finding"] == "sensitive"

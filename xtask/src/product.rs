@@ -40,6 +40,12 @@ impl Product {
         command
     }
 
+    /// This host's cache, latency and bandwidth, as `host --measure` gives them.
+    pub fn measure_host(&self) -> Result<Value> {
+        let said = lab::output(&mut self.as_user(&["host", "--measure", "--yes", "--json"]))?;
+        Ok(serde_json::from_str(&said)?)
+    }
+
     /// The report's entry for one recording.
     pub fn read(&self, file: &Path) -> Result<Value> {
         let mut report: Value =

@@ -12,7 +12,7 @@ mod watched;
 pub use projection::{Basis, GenerationCost};
 pub use watched::{MissCostSource, WatchProgress};
 
-use crate::model::{Estimate, Experiment, Latency, Method, Recording, Sample};
+use crate::model::{Estimate, Experiment, Latency, Method, Recording, Sample, Watching};
 use crate::profiles::Profiles;
 use gains::{FunctionGain, Gains};
 use rounds::Rounds;
@@ -199,6 +199,10 @@ pub(super) fn dependent_samples<'r>(
 
 fn experiments<'r>(recordings: &[&'r Recording]) -> impl Iterator<Item = &'r Experiment> {
     recordings.iter().filter_map(|recording| recording.meta.experiment.as_ref())
+}
+
+fn watchings<'r>(recordings: &[&'r Recording]) -> impl Iterator<Item = &'r Watching> {
+    experiments(recordings).filter_map(|experiment| experiment.watching.as_ref())
 }
 
 impl Sensitivity {

@@ -13,12 +13,7 @@ pub fn compare(bench: &mut Bench) -> Result<()> {
     packages::ensure(&[&["likwid"]])?;
     let mut ratios = KERNELS.map(|_| Vec::new());
     for _ in 0..RUNS {
-        let ours = serde_json::from_str(&lab::output(&mut bench.product.as_user(&[
-            "host",
-            "--measure",
-            "--yes",
-            "--json",
-        ]))?)?;
+        let ours = bench.product.measure_host()?;
         let group = format!("N:1GB:{}", number(&ours, "/memory/threads")?);
         for ((name, kernel), ratios) in KERNELS.iter().zip(&mut ratios) {
             let said = lab::output(command("likwid-bench").args(["-t", kernel, "-i", "10", "-W", &group]))?;

@@ -59,7 +59,7 @@ fn is_near(touch: &Touch, ns: f64) -> bool {
     (ns / BAND..ns * BAND).contains(&touch.waited_ns)
 }
 
-/// A share of the misses, with its standard error.
+/// A share that was estimated from a sample, with its standard error.
 #[derive(Clone, Copy)]
 pub struct Share {
     value: f64,
@@ -68,7 +68,7 @@ pub struct Share {
 
 impl Share {
     /// Half an observation is added to each side, so that a share of 0 or 1 still has an error.
-    fn of(value: f64, observations: f64) -> Share {
+    pub fn of(value: f64, observations: f64) -> Share {
         let shrunk = (value * observations + 0.5) / (observations + 1.0);
         Share { value, error: (shrunk * (1.0 - shrunk) / (observations + 1.0)).sqrt() }
     }

@@ -7,7 +7,7 @@ use super::sample::LineSample;
 use crate::analysis::cache::curve::Fits;
 use crate::analysis::cache::recovery::{self, Column, Recovery, Tally};
 use crate::analysis::cache::rounds::Rounds;
-use crate::analysis::cache::{allocation, experiments};
+use crate::analysis::cache::{allocation, watchings};
 use crate::analysis::costs::{self, RouteCost};
 use crate::analysis::statistics::{median, ratio, resample};
 use crate::model::{Estimate, Method, MissTimes, Recording, WatchedLine, Watching};
@@ -135,9 +135,7 @@ impl<'r> Evidence<'r> {
     /// None if too few lines were watched for any footprint.
     pub fn of(recordings: &[&'r Recording], timing: Option<Timing<'r>>) -> Option<Evidence<'r>> {
         let lines: Vec<&WatchedLine> = recordings.iter().flat_map(|recording| &recording.watched).collect();
-        let typical = |field: fn(&Watching) -> f64| {
-            median(experiments(recordings).filter_map(|experiment| experiment.watching.as_ref()).map(field))
-        };
+        let typical = |field: fn(&Watching) -> f64| median(watchings(recordings).map(field));
         let costs = costs::by_route(recordings);
         let mut routes = timing.as_ref().map_or_else(|| routes_of(&costs), Timing::routes);
         routes.retain(|route| route.share > 0.0 && route.cpu_ns > 0.0);

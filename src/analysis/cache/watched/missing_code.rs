@@ -3,7 +3,7 @@
 //!
 //! This matters where the host already misses most of the time, since an eviction then adds too little to time.
 
-use super::blame::{FEWEST_TOUCHES, Touch};
+use super::blame::{FEWEST_TOUCHES, Share, Touch};
 use crate::analysis::cache::gains::leaf;
 use crate::analysis::statistics::ratio;
 use crate::model::{Event, Frame, Recording, Sample, Stratum};
@@ -35,9 +35,8 @@ impl MissingCode {
         let profile: Vec<_> = recordings.iter().flat_map(|recording| cpu_profile(recording)).collect();
         let own_ns = profile.iter().filter(|(function, _)| is_missing(function)).map(|&(_, ns)| ns).sum();
         let share = ratio(own_ns, profile.iter().map(|&(_, ns)| ns).sum())?;
-        let error = ((share * (1.0 - share)).max(0.0) / profile.len() as f64).sqrt();
-        (profile.len() >= FEWEST_SAMPLES)
-            .then_some(MissingCode { time_share: share + 2.0 * error, miss_share })
+        let time_share = Share::of(share, profile.len() as f64).moved_by(2.0);
+        (profile.len() >= FEWEST_SAMPLES).then_some(MissingCode { time_share, miss_share })
     }
 
     /// The most that the average miss can cost, if one in any other function costs `elsewhere_ns`.

@@ -24,7 +24,7 @@ pub use steering::WatchProgress;
 use super::projection::{self, Projected, Projector};
 use super::{
     DependentSample, Finding, FootprintPoint, Point, RouteSensitivity, Sensitivity, Status, WatchSummary,
-    experiments,
+    experiments, watchings,
 };
 use crate::model::units::bytes;
 use crate::model::{Estimate, Method, Observation, Recording};
@@ -191,12 +191,11 @@ fn add_figures(
         requests: evidence.request_ns().map(|request_ns| TIMES_NS[step] / request_ns),
         bytes: model.mean(|draw| draw.curve.footprint.0[step]),
     };
-    let watchings = || experiments(recordings).filter_map(|found| found.watching.as_ref());
     result.watch = Some(WatchSummary {
         lines: evidence.lines.len(),
         touched_lines: evidence.touched_lines(),
-        threads: watchings().map(|watching| watching.threads).max().unwrap_or(0),
-        rested_ns: watchings().fold(0, |ns, watching| ns.saturating_add(watching.rested_ns)),
+        threads: watchings(recordings).map(|watching| watching.threads).max().unwrap_or(0),
+        rested_ns: watchings(recordings).fold(0, |ns, watching| ns.saturating_add(watching.rested_ns)),
         resident_bytes: evidence.sample.resident_bytes(),
         code_bytes: model.median(|draw| draw.code_bytes),
         footprint: (0..steps).step_by(2).map(footprint_at).collect(),

@@ -34,8 +34,11 @@ const USABLE_CACHE: Range<f64> = 0.8..1.1;
 /// The survey catches this host's misses at only one point of the curve, and more often too few than too many. This
 /// multiplies the odds of a miss, so that no draw has more misses than touches.
 const HOST_MISS_BIAS: Range<f64> = 0.8..1.5;
-/// `cargo xtask validate` holds the cost of a request, and of a miss under contention, within about this.
+/// A time that was measured under probes, on a host whose speed drifts, is good to about a fifth.
 const TIME_BIAS: Range<f64> = 0.8..1.25;
+/// An eviction prices the average line that it took, code and page tables among them. The lines that a smaller cache
+/// loses may be prefetched ones, which cost a third of that in the scan of `cargo xtask validate contention`.
+const EVICTION_BIAS: Range<f64> = 0.3..1.25;
 /// Stall counts include the waits for L2 and L3, so they give too high a cost.
 const STALL_BIAS: Range<f64> = 0.4..1.1;
 
@@ -171,7 +174,7 @@ impl Draw {
         let measured = match timed {
             Timed::Recovery(progress) => {
                 miss_cost::from_recovery(progress, &self.curve.footprint, self.host_rate, request_ns)
-                    .map(|ns| (doubted(ns, &TIME_BIAS), MissCostSource::Evictions))
+                    .map(|ns| (doubted(ns, &EVICTION_BIAS), MissCostSource::Evictions))
             }
             Timed::Steps(steps) => {
                 self.host_bytes = steps.0.last().map_or(self.host_bytes, |full| full.0);

@@ -93,5 +93,6 @@ mod tests {
         let beside = |more: InUse, count| Recapture::of([found_once.clone(), vec![more; count]].concat());
         assert!(beside(in_use(2, 20e6), 1).is_none() && beside(in_use(2, 20e6), 25).is_some());
         assert!(beside(in_use(3, 0.1e6), 50).is_none());
+        assert!(beside(in_use(0, 20e6), 50).is_none());
     }
 }

@@ -39,8 +39,9 @@ const REST: Duration = Duration::from_millis(50);
 const IDLE_LIMIT_NS: u64 = 3_000_000_000;
 /// A watchpoint's interrupt sets no timer and takes no sample, so it costs this share of one that does.
 const BRIEF_INTERRUPT: f64 = 1.0 / 3.0;
-/// The watch's account of its own cost is an estimate, so it aims at this share of its limit.
-const AIM: f64 = 0.8;
+/// The watch aims at this share of its limit. Its account of its own cost leaves out the cache that its interrupts take,
+/// and `cargo xtask validate watch-overhead` finds the true cost about a fifth higher.
+const AIM: f64 = 0.7;
 /// A read that waits for less than this share of a miss came from a cache.
 const CACHE_HIT_SHARE: f32 = 0.35;
 
@@ -78,7 +79,7 @@ impl Watcher {
     }
 
     pub(super) fn describe(&self) -> Watching {
-        self.summary.clone()
+        Watching { rested_ns: self.pace.rested_ns(), ..self.summary.clone() }
     }
 
     /// Fits the length of later watches to the time in which a thread touches its working set.
@@ -93,7 +94,6 @@ impl Watcher {
             self.ticks = None;
             session.wait(REST);
             self.pace.rested_for(now_ns() - start_ns);
-            self.summary.rested_ns += now_ns() - start_ns;
         } else {
             self.watch(session, found)?;
             let ticks = session.programs.survey_ticks();

@@ -77,6 +77,10 @@ impl Pace {
         self.is_resting &= self.owed_ns() > -SLACK_NS;
     }
 
+    pub fn rested_ns(&self) -> u64 {
+        self.rested_ns as u64
+    }
+
     /// If so, the lines in progress may finish, and no other may begin.
     pub fn is_resting(&self) -> bool {
         self.is_resting

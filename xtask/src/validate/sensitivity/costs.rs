@@ -32,8 +32,7 @@ fn measured_ratio(planted: &Planted) -> Result<f64> {
 /// The look-ups' tenants are interleaved line by line, so one tenant touches as many pages as all do, and the TLB costs
 /// both sides the same. A scan takes one TLB miss for 64 lines, which is left in the measured side.
 pub fn contention(bench: &mut Bench) -> Result<()> {
-    let host = lab::output(&mut bench.product.as_user(&["host", "--measure", "--yes", "--json"]))?;
-    let host_bytes = number(&serde_json::from_str(&host)?, "/memory/cache_bytes/value")?;
+    let host_bytes = number(&bench.product.measure_host()?, "/memory/cache_bytes/value")?;
     let mut ratios = Vec::new();
     for shape in [Shape::Scattered, Shape::Scan] {
         for turn in 0..RUNS {
