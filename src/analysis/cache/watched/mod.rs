@@ -39,7 +39,6 @@ use model::{Draw, Model};
 const FEWEST_LINES: usize = 60;
 /// With fewer lines touched than this, only a program that is surely small has an answer.
 const FEWEST_TOUCHED: usize = 20;
-const SURELY_SMALL_BYTES: f64 = 1024.0 * 1024.0;
 const CURVE_POINTS_IN_A_DOUBLING: f64 = 4.0;
 /// A route's curve has one point in this many, since there can be a thousand routes.
 const ROUTE_CURVE_STEP: usize = 2;
@@ -133,7 +132,7 @@ pub(super) fn describe(result: &mut Sensitivity, recordings: &[&Recording], prof
     };
     let (model, touched) = (Model::of(&evidence), evidence.touched_lines());
     let working_set = model.median(|draw| draw.working_set.bytes);
-    if touched < FEWEST_TOUCHED && working_set.high > SURELY_SMALL_BYTES {
+    if touched < FEWEST_TOUCHED && !model.is_surely_small() {
         result.reason = Some(format!(
             "only {touched} of {lines} watched lines were touched; run for longer with -d, or add traffic"
         ));
@@ -216,7 +215,7 @@ fn caveats(
     if !steering::is_precise(evidence, &Model::of_noise(evidence), profiles) {
         caveats.push("A longer run would narrow these intervals; raise -d.".into());
     }
-    if model.median(|draw| draw.working_set.ns - draw.curve.footprint.end_ns()).value >= 0.0 {
+    if model.is_extrapolated() {
         let seen = bytes(model.mean(|draw| draw.curve.footprint.end_bytes()).value);
         caveats.push(format!(
             "It was still touching new lines after {seen}, when the longest watches ended. Beyond that the curve is extrapolated."

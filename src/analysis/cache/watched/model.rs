@@ -17,6 +17,8 @@ use std::ops::Range;
 
 /// For a program with no known requests, code is taken to be run again this often.
 const USUAL_REQUEST_NS: f64 = 100e3;
+/// A working set of this size fits in a thread's share of cache on every generation.
+const SURELY_SMALL_BYTES: f64 = 1024.0 * 1024.0;
 
 /// Unwatched words move a size by up to an eighth, and prefetchers fill some lines that are never touched.
 const SIZE_BIAS: Range<f64> = 0.89..1.18;
@@ -286,6 +288,16 @@ impl Model {
     pub fn mean(&self, figure: impl Fn(&Draw) -> f64) -> Estimate {
         let value = self.plain.iter().map(&figure).sum::<f64>() / self.plain.len() as f64;
         interval(value, self.doubted.iter().map(&figure))
+    }
+
+    /// Whether the program was still touching new lines when the longest watches ended.
+    pub fn is_extrapolated(&self) -> bool {
+        self.median(|draw| draw.working_set.ns - draw.curve.footprint.end_ns()).value >= 0.0
+    }
+
+    /// Such a program gives few touches however long it is watched.
+    pub fn is_surely_small(&self) -> bool {
+        self.median(|draw| draw.working_set.bytes).high <= SURELY_SMALL_BYTES
     }
 
     /// The source that most draws could use.

@@ -11,6 +11,8 @@ use crate::profiles::{Profiles, Sharing};
 
 /// With fewer lines, the intervals themselves are too noisy to stop by.
 const FEWEST_LINES: usize = 300;
+/// With fewer touches, every resample can agree on a size that is far from the truth.
+const FEWEST_TOUCHED: usize = 100;
 /// From the low end of the working set's interval to the high end, without the biases that no run can remove.
 const USEFUL_WIDTH: f64 = 1.25;
 /// The misses on each generation must be known to within this share of themselves,
@@ -41,6 +43,9 @@ pub(super) fn is_precise(evidence: &Evidence, noise: &Model, profiles: &Profiles
     evidence.lines.len() >= FEWEST_LINES
         && size.high <= (USEFUL_WIDTH * size.low).max(LEAST_CACHE_BYTES)
         && profiles.generations.iter().filter_map(|host| host.cache_bytes(Sharing::Private)).all(is_known)
+        // An extrapolated size is narrow only because the resident memory caps it.
+        && !noise.is_extrapolated()
+        && (evidence.touched_lines() >= FEWEST_TOUCHED || Model::of(evidence).is_surely_small())
 }
 
 impl WatchProgress {

@@ -327,3 +327,11 @@ fn a_survey_that_finds_nothing_leaves_a_large_heap_in_doubt() {
         assert!(found.reason.as_ref().unwrap().contains(why), "{:?}", found.reason);
     }
 }
+
+#[test]
+fn a_watch_goes_on_while_its_size_is_extrapolated() {
+    let profiles = Profiles::load(None).unwrap();
+    let scan = Program { hot_bytes: 64.0 * MIB, cold_bytes: MIB, scans: true, ..CHASE };
+    let stops = |periods| WatchProgress::of(&scan.watch(6000, periods, 1), &profiles).steering.is_precise;
+    assert_eq!([stops(0.3), stops(4.0)], [false, true]);
+}
