@@ -6,6 +6,7 @@ use lab::{Cpus, Kind, Load, Server};
 
 crate::scenarios! {
     a_version_1_recording_opens_whole: [],
+    a_watch_that_missed_a_large_set_is_inconclusive: [],
     a_stored_watch_of_nginx_gives_its_planted_size: [],
     without_a_pmu_misses_are_unavailable_everywhere: [Root, Nginx, NoPmu],
     text_from_a_target_stays_text: [Root, Nginx],
@@ -42,6 +43,17 @@ fn a_stored_watch_of_nginx_gives_its_planted_size(desk: &Desk) -> Result<()> {
     let over = &find(&found["generations"], "name", "gen13")?["over_predecessor"];
     assert!(over["name"] == "gen12" && number(&over["cost_ratio"]["low"]) > 1.1, "{over}");
     assert_eq!(found["functions"][0]["name"], "chase (hot.lua:28)");
+    Ok(())
+}
+
+/// Pingora reads 12 MiB that is spread through 60. The watch saw 148 touches, nearly all of the proxy's own 0.3 MiB.
+fn a_watch_that_missed_a_large_set_is_inconclusive(desk: &Desk) -> Result<()> {
+    let found = desk.report(&fixture("v1-watch-sparse.clens"))?["sensitivity"].take();
+    assert!(
+        found["status"] == "inconclusive" && found["reason"].to_string().contains("anything from"),
+        "{found}"
+    );
+    assert_eq!(found["generations"].as_array().map(Vec::len), Some(0));
     Ok(())
 }
 

@@ -10,7 +10,7 @@ use crate::model::{CodeLines, LINE_BYTES};
 pub const LEAST_CACHE_BYTES: f64 = 256.0 * 1024.0;
 pub const PLENTY_BYTES: f64 = 256.0 * 1024.0 * 1024.0;
 /// In lines for each nanosecond: one miss in 20 µs, which is half a per cent of the time if each takes 100 ns.
-const NEGLIGIBLE_RATE: f64 = 1.0 / 20e3;
+pub const NEGLIGIBLE_RATE: f64 = 1.0 / 20e3;
 
 pub struct MissCurve {
     pub footprint: Footprint,

@@ -33,12 +33,14 @@ use blame::RouteShares;
 use evidence::{Evidence, Timing};
 use footprint::TIMES_NS;
 use miss_curve::{LEAST_CACHE_BYTES, PLENTY_BYTES};
-use model::{Draw, Model};
+use model::{Draw, Model, SURELY_SMALL_BYTES};
 
 /// With fewer, not even the intervals can be trusted.
 const FEWEST_LINES: usize = 60;
 /// With fewer lines touched than this, only a program that is surely small has an answer.
 const FEWEST_TOUCHED: usize = 20;
+/// A working set of this size is more than a thread's share of cache on Gen 12, which has the most.
+const SURELY_LARGE_BYTES: f64 = 8.0 * 1024.0 * 1024.0;
 const CURVE_POINTS_IN_A_DOUBLING: f64 = 4.0;
 /// A route's curve has one point in this many, since there can be a thousand routes.
 const ROUTE_CURVE_STEP: usize = 2;
@@ -135,6 +137,12 @@ pub(super) fn describe(result: &mut Sensitivity, recordings: &[&Recording], prof
     if touched < FEWEST_TOUCHED && !model.is_surely_small() {
         result.reason = Some(format!(
             "only {touched} of {lines} watched lines were touched; run for longer with -d, or add traffic"
+        ));
+        return;
+    } else if working_set.low < SURELY_SMALL_BYTES && working_set.high > SURELY_LARGE_BYTES {
+        let [low, high] = [working_set.low, working_set.high].map(bytes);
+        result.reason = Some(format!(
+            "its working set could be anything from {low} to {high}; run for longer with -d, or raise --max-overhead"
         ));
         return;
     } else if evidence.unlisted_bytes > working_set.value / 10.0 {

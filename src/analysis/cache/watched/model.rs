@@ -18,7 +18,7 @@ use std::ops::Range;
 /// For a program with no known requests, code is taken to be run again this often.
 const USUAL_REQUEST_NS: f64 = 100e3;
 /// A working set of this size fits in a thread's share of cache on every generation.
-const SURELY_SMALL_BYTES: f64 = 1024.0 * 1024.0;
+pub const SURELY_SMALL_BYTES: f64 = 1024.0 * 1024.0;
 
 /// Unwatched words move a size by up to an eighth, and prefetchers fill some lines that are never touched.
 const SIZE_BIAS: Range<f64> = 0.89..1.18;
@@ -142,7 +142,9 @@ impl Draw {
         let code = Footprint::from_fn(data.footprint.0.len(), |ns| code_bytes * (ns / request_ns).min(1.0));
         let overlooked = lines.overlooked.scaled(f64::from(biases.adds_overlooked));
         let curve = curve_of(data.footprint.plus(&code).plus(&overlooked), code_bytes);
-        let working_set = Knee { bytes: knee.bytes + code_bytes + overlooked.bytes_at(knee.ns), ..knee };
+        let overlooked_bytes =
+            overlooked.bytes_at(knee.ns).max(lines.overlooked_bytes * f64::from(biases.adds_overlooked));
+        let working_set = Knee { bytes: knee.bytes + code_bytes + overlooked_bytes, ..knee };
 
         // The lines that the survey found outside the cache are the ones that this host misses, at the rate at which
         // they are touched. That rate is read over half of the time for which the host keeps a line.

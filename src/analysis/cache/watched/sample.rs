@@ -3,7 +3,7 @@
 use super::fit::{Fit, Observed};
 use super::footprint::{Footprint, TIMES_NS, step_at};
 use super::recapture::{InUse, Recapture};
-use super::stratum::{StratumSample, sums_by_step};
+use super::stratum::{Overlooked, StratumSample, sums_by_step};
 use crate::analysis::statistics::{effective_count, ratio};
 use crate::model::{Stratum, WatchedLine};
 use statrs::distribution::{DiscreteCDF, Poisson};
@@ -41,6 +41,8 @@ pub struct Resampled {
     pub uncached: Footprint,
     /// What could be in use besides, in strata that were watched too little to show it.
     pub overlooked: Footprint,
+    /// The working set of that. It may be reused far more slowly than the data that was seen.
+    pub overlooked_bytes: f64,
 }
 
 impl LineSample {
@@ -126,10 +128,12 @@ impl LineSample {
         let uncached: Vec<_> =
             observed.iter().zip(&growth[Stratum::Cached as usize]).map(without_cached).collect();
         let fit = self.fit.refitted(&observed);
+        let overlooked = self.overlooked(growth.map(|steps| steps.iter().sum()), TIMES_NS[steps - 1], random);
         Resampled {
             all: fit.footprint(steps),
             uncached: fit.resized(&uncached).footprint(steps),
-            overlooked: self.overlooked(growth.map(|steps| steps.iter().sum()), steps, random),
+            overlooked: Footprint::from_fn(steps, |ns| overlooked.iter().map(|part| part.bytes_at(ns)).sum()),
+            overlooked_bytes: overlooked.iter().map(|part| part.working_set_bytes()).sum(),
         }
     }
 
@@ -137,21 +141,19 @@ impl LineSample {
     fn overlooked(
         &self,
         found: [f64; Stratum::COUNT],
-        steps: usize,
+        end_ns: f64,
         random: &mut fastrand::Rng,
-    ) -> Footprint {
+    ) -> [Overlooked; Stratum::COUNT] {
         let most_bytes =
             MOST_UNFOUND * found.iter().sum::<f64>() + MOST_UNEVEN * found[Stratum::Cold as usize];
         let bound_bytes = if self.recapture.is_some() { most_bytes * random.f64() } else { f64::INFINITY };
-        let mut all = Footprint(vec![0.0; steps]);
-        for ((stratum, own), found_bytes) in Stratum::ALL.into_iter().zip(&self.strata).zip(found) {
-            let more = own.overlooked(found_bytes, steps, random);
+        Stratum::ALL.map(|stratum| {
+            let more = self.strata[stratum as usize].overlooked(found[stratum as usize], random);
             let looks_cold = matches!(stratum, Stratum::Kept | Stratum::Cold);
-            let kept = ratio(bound_bytes, more.end_bytes())
-                .filter(|_| looks_cold)
-                .map_or(1.0, |share| share.min(1.0));
-            all = all.plus(&more.scaled(kept));
-        }
-        all
+            let claimed_bytes = more.bytes_at(end_ns).max(more.working_set_bytes());
+            more.scaled(
+                ratio(bound_bytes, claimed_bytes).filter(|_| looks_cold).map_or(1.0, |share| share.min(1.0)),
+            )
+        })
     }
 }

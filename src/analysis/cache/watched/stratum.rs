@@ -3,10 +3,14 @@
 //! This is survival analysis. A line's state is the number of its words that have fired, and a watch that ends is
 //! censored. The Aalen-Johansen estimator gives the share in each state at each time, and `words` the share touched.
 
-use super::footprint::{Footprint, step_at};
+use super::footprint::step_at;
+use super::miss_curve::NEGLIGIBLE_RATE;
 use super::words::{self, ByWordsFired, LEAST_VISIBLE};
-use crate::analysis::statistics::standard_normal;
-use crate::model::{Stratum, WATCHED_WORDS, WatchedLine};
+use crate::analysis::statistics::{ratio, standard_normal};
+use crate::model::{LINE_BYTES, Stratum, WATCHED_WORDS, WatchedLine};
+
+/// Overlooked data is from this share of its stratum to all of it. Less would have made few misses on any host.
+const LEAST_OVERLOOKED_SHARE: f64 = 1.0 / 16.0;
 
 /// One watched line, in steps of `TIMES_NS`.
 struct History {
@@ -118,10 +122,37 @@ impl StratumSample {
     }
 
     /// A resample can't show touches where none was seen. This adds them at a rate drawn from Jeffreys's posterior
-    /// for a Poisson count of 0, which is half the square of a normal deviate.
-    pub fn overlooked(&self, found_bytes: f64, steps: usize, random: &mut fastrand::Rng) -> Footprint {
+    /// for a Poisson count of 0, which is half the square of a normal deviate. That says nothing of how much data
+    /// they are spread over, so its size is drawn too.
+    pub fn overlooked(&self, found_bytes: f64, random: &mut fastrand::Rng) -> Overlooked {
         let touches = standard_normal(random).powi(2) / 2.0 / LEAST_VISIBLE;
         let rest_bytes = (self.bytes[0] - found_bytes).max(0.0);
-        Footprint::from_fn(steps, |ns| -rest_bytes * (-touches * ns / self.untouched_ns.max(1.0)).exp_m1())
+        Overlooked {
+            bytes: rest_bytes * LEAST_OVERLOOKED_SHARE.powf(random.f64()),
+            bytes_per_ns: rest_bytes * touches / self.untouched_ns.max(1.0),
+        }
+    }
+}
+
+/// Data that could be in use, at random, although no watch saw it.
+#[derive(Clone, Copy)]
+pub struct Overlooked {
+    pub bytes: f64,
+    /// How fast it is touched.
+    pub bytes_per_ns: f64,
+}
+
+impl Overlooked {
+    pub fn bytes_at(self, ns: f64) -> f64 {
+        ratio(self.bytes_per_ns * ns, self.bytes).map_or(0.0, |turns| -self.bytes * (-turns).exp_m1())
+    }
+
+    /// The least cache with which its misses are negligible.
+    pub fn working_set_bytes(self) -> f64 {
+        self.bytes * (1.0 - NEGLIGIBLE_RATE * LINE_BYTES as f64 / self.bytes_per_ns).max(0.0)
+    }
+
+    pub fn scaled(self, factor: f64) -> Overlooked {
+        Overlooked { bytes: factor * self.bytes, bytes_per_ns: factor * self.bytes_per_ns }
     }
 }
