@@ -6,6 +6,7 @@ mod analysis;
 pub mod bench;
 mod capture;
 mod cli;
+mod cost;
 mod decode;
 mod host;
 mod model;

@@ -4,27 +4,11 @@ use super::functions::{self, Hot};
 use super::latency::{self, Bottleneck, Split};
 use super::memory::{Accesses, Loads, Region};
 use super::statistics::ratio;
-use crate::model::{Event, EventUse, Histogram, Recording, RouteWindow, StallFormula};
+use crate::cost::{Distribution, MeanRequest, Ratios};
+use crate::model::{CounterTotals, Event, Recording, RouteTotals, Totals};
 use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::BTreeMap;
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
-pub struct Distribution {
-    pub mean: f64,
-    pub p50: f64,
-    pub p99: f64,
-}
-
-impl Distribution {
-    pub fn of(histogram: &Histogram) -> Option<Distribution> {
-        Some(Distribution {
-            mean: histogram.mean()?,
-            p50: histogram.quantile(0.5)?,
-            p99: histogram.quantile(0.99)?,
-        })
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
@@ -68,147 +52,75 @@ pub struct RouteCost {
     pub regions: Vec<Region>,
     #[serde(flatten)]
     pub ratios: Ratios,
-}
-
-/// Each is null unless the events behind it were measured.
-#[derive(Clone, Copy, Debug, Default, Serialize, JsonSchema)]
-pub struct Ratios {
-    pub ipc: Option<f64>,
-    /// L3 misses for each thousand instructions.
-    pub l3_mpki: Option<f64>,
-    /// The share of cycles stalled on memory.
-    pub memory_stalls: Option<f64>,
-}
-
-impl Ratios {
-    pub fn new(count: impl Fn(&str) -> Option<f64>, stalls: Option<&StallFormula>) -> Ratios {
-        let over = |top, bottom| ratio(count(top)?, count(bottom)?);
-        Ratios {
-            ipc: over(Event::INSTRUCTIONS, Event::CYCLES),
-            l3_mpki: over(Event::L3_MISSES, Event::INSTRUCTIONS).map(|each| 1000.0 * each),
-            memory_stalls: stalls.and_then(|formula| formula.share(&count)),
-        }
-    }
+    #[serde(skip)]
+    mean: MeanRequest,
 }
 
 impl RouteCost {
+    /// Without what comes from samples. None for a route that has no timed request.
+    fn new(name: &str, route: &RouteTotals, totals: &Totals) -> Option<RouteCost> {
+        let (times, mean) = (&route.times, totals.mean_request(&[(1.0, route)])?);
+        let counted = |event: &str| Distribution::of(&route.counters.get(event)?.counts);
+        let source = if totals.cycles_are_from_tsc() { CycleSource::Tsc } else { CycleSource::Pmu };
+        let other_events = totals.counter_sources.keys().filter(|event| *event != Event::CYCLES);
+        let from_probes = |(event, counter): (&String, &CounterTotals)| {
+            Some((event.clone(), ratio(counter.from_probes, counter.counts.count() as f64)?))
+        };
+        let split = Split::of(times);
+        Some(RouteCost {
+            route: name.into(),
+            requests: times.requests,
+            request_rate: totals.per_second(route.begun())?,
+            cpu_ns: Distribution::of(&times.cpu_ns)?,
+            wall_ns: Distribution::of(&times.wall_ns)?,
+            wall_percentiles: latency::percentiles(&times.wall_ns),
+            split,
+            bottleneck: split
+                .map(|split| Bottleneck::of(split, &mean.ratios, totals.quantities.runnable_share())),
+            functions: Vec::new(),
+            probe_ns: ratio(times.probe_ns as f64, times.requests as f64)?,
+            cycles: counted(Event::CYCLES).map(|each| Cycles { each, source }),
+            counters: other_events.map(|event| (event.clone(), counted(event))).collect(),
+            probe_counts: route.counters.iter().filter_map(from_probes).collect(),
+            mem_latency: None,
+            regions: Vec::new(),
+            ratios: mean.ratios.clone(),
+            mean,
+        })
+    }
+
     /// The mean CPU time without the probes' share.
     pub fn net_cpu_ns(&self) -> f64 {
-        (self.cpu_ns.mean - self.probe_ns).max(0.0)
+        self.mean.cpu_ns
     }
 
     /// The mean of `cycles` or of a counter, without the probes' share.
     pub fn net(&self, event: &str) -> Option<f64> {
-        let all = if event == Event::CYCLES { self.cycles?.each } else { (*self.counters.get(event)?)? };
-        Some((all.mean - self.probe_counts.get(event).unwrap_or(&0.0)).max(0.0))
+        self.mean.counts.get(event).copied()
     }
-}
-
-#[derive(Default)]
-struct Totals<'r> {
-    times: RouteWindow,
-    /// With the part of each sum that the probes caused.
-    counters: BTreeMap<&'r str, (Histogram, f64)>,
-}
-
-/// Each counted name, with the one source that is used for it. TSC and PMU cycles are never added together.
-fn sources<'r>(recordings: &[&'r Recording]) -> BTreeMap<&'r str, Option<&'r str>> {
-    let mut chosen = BTreeMap::new();
-    let events = recordings.iter().flat_map(|recording| &recording.meta.events);
-    for event in events.filter(|event| event.usage == EventUse::Counted) {
-        let source: &mut Option<&str> = chosen.entry(event.name.as_str()).or_default();
-        if event.unavailable.is_none() && source.is_none_or(|source| source == Event::TSC_SOURCE) {
-            *source = event.source.as_deref();
-        }
-    }
-    chosen
 }
 
 /// The routes that use the most CPU come first.
 pub fn by_route(recordings: &[&Recording]) -> Vec<RouteCost> {
-    let sources = sources(recordings);
-    let mut routes: BTreeMap<&str, Totals> = BTreeMap::new();
-    for recording in recordings {
-        let mut merged: BTreeMap<u32, RouteWindow> = BTreeMap::new();
-        for (&route, costs) in recording.windows.iter().flat_map(|window| &window.routes) {
-            merged.entry(route).or_default().merge(costs);
-        }
-        for (route, mut costs) in merged {
-            let totals = routes.entry(&recording.routes[route as usize]).or_default();
-            let hits = recording.meta.hits_each(&costs);
-            for (event, histogram) in std::mem::take(&mut costs.counters) {
-                let event = &recording.meta.events[event as usize];
-                if event.unavailable.is_none()
-                    && sources.get(event.name.as_str()) == Some(&event.source.as_deref())
-                {
-                    let (all, caused) = totals.counters.entry(&event.name).or_default();
-                    all.merge(&histogram);
-                    *caused += event.per_probe_hit.unwrap_or(0.0) * hits * histogram.count() as f64;
-                }
-            }
-            totals.times.merge(&costs);
-        }
-    }
-    let probed_s = recordings.iter().map(|recording| recording.measured_ns()).sum::<f64>() / 1e9;
+    let totals = Totals::of_all(recordings);
     let mut costs: Vec<_> =
-        routes.iter().filter_map(|(name, totals)| totals.cost(name, &sources, probed_s)).collect();
-    let mut by_route = Accesses::by(recordings, Recording::route_of);
+        totals.routes.iter().filter_map(|(name, route)| RouteCost::new(name, route, &totals)).collect();
+    let mut accesses = Accesses::by(recordings, Recording::route_of);
     let mut hottest = functions::hottest(recordings, Recording::route_of);
-    let (runnable_share, outlasted) =
-        (super::workers::runnable_share(recordings), latency::outlasted(recordings));
     for cost in &mut costs {
         cost.functions = hottest.remove(cost.route.as_str()).unwrap_or_default();
-        let more = outlasted.iter().find(|more| more.route == cost.route);
-        cost.request_rate += more.map_or(0.0, |more| more.requests as f64 / probed_s);
-        let accesses = by_route.remove(cost.route.as_str()).unwrap_or_default();
+        let accesses = accesses.remove(cost.route.as_str()).unwrap_or_default();
         (cost.mem_latency, cost.regions) = (accesses.latencies.by_source(), accesses.regions.top());
-        // The TSC ignores the core's clock, so it gives no IPC.
-        let from_tsc = cost.cycles.is_some_and(|cycles| cycles.source == CycleSource::Tsc);
-        let count = |event: &str| cost.net(event).filter(|_| !(from_tsc && event == Event::CYCLES));
-        cost.ratios = Ratios::new(count, recordings[0].meta.memory_stalls.as_ref());
-        cost.bottleneck = cost.split.map(|split| Bottleneck::of(split, cost.ratios, runnable_share));
     }
-    let total = |cost: &RouteCost| cost.cpu_ns.mean * cost.request_rate;
-    costs.sort_by(|a, b| total(b).total_cmp(&total(a)));
+    let cpu_rate = |cost: &RouteCost| cost.cpu_ns.mean * cost.request_rate;
+    costs.sort_by(|a, b| cpu_rate(b).total_cmp(&cpu_rate(a)));
     costs
-}
-
-impl Totals<'_> {
-    fn cost(&self, route: &str, sources: &BTreeMap<&str, Option<&str>>, probed_s: f64) -> Option<RouteCost> {
-        let requests = self.times.requests;
-        let counted = |name: &str| Distribution::of(&self.counters.get(name)?.0);
-        let from_tsc = sources.get(Event::CYCLES) == Some(&Some(Event::TSC_SOURCE));
-        let source = if from_tsc { CycleSource::Tsc } else { CycleSource::Pmu };
-        let others = sources.keys().filter(|name| **name != Event::CYCLES);
-        let caused = self
-            .counters
-            .iter()
-            .map(|(name, (all, caused))| Some((name.to_string(), ratio(*caused, all.count() as f64)?)));
-        Some(RouteCost {
-            route: route.into(),
-            requests,
-            request_rate: ratio(self.times.counted(), probed_s)?,
-            cpu_ns: Distribution::of(&self.times.cpu_ns)?,
-            wall_ns: Distribution::of(&self.times.wall_ns)?,
-            probe_ns: ratio(self.times.probe_ns as f64, requests as f64)?,
-            cycles: counted(Event::CYCLES).map(|each| Cycles { each, source }),
-            counters: others.map(|&name| (name.into(), counted(name))).collect(),
-            probe_counts: caused.flatten().collect(),
-            wall_percentiles: latency::percentiles(&self.times.wall_ns),
-            split: Split::of(&self.times),
-            bottleneck: None,
-            functions: Vec::new(),
-            mem_latency: None,
-            regions: Vec::new(),
-            ratios: Ratios::default(),
-        })
-    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{Meta, Window};
+    use crate::model::{EventUse, Histogram, Meta, RouteWindow, Window};
 
     fn recording(source: &str, cycles: &[u64]) -> Recording {
         let each: Histogram = cycles.iter().copied().collect();

@@ -1,7 +1,7 @@
 //! What a recording measured, what it lost, and where the target's CPU time went.
 
 use super::statistics::ratio;
-use crate::model::{Budget, Event, EventUse, Loss, LuaMode, Recording, Sample, Stack, Window};
+use crate::model::{Budget, Event, EventUse, Loss, LuaMode, Quantity, Recording, Sample, Stack, Totals};
 use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -75,17 +75,17 @@ pub struct CpuAccount {
 }
 
 /// One entry for each name.
-pub fn events(recording: &Recording) -> Vec<EventReport> {
+pub fn events(recording: &Recording, totals: &Totals) -> Vec<EventReport> {
     let mut reports: Vec<EventReport> = Vec::new();
     for event in &recording.meta.events {
         if reports.iter().all(|report| report.name != event.name) {
-            reports.push(event_report(recording, &event.name));
+            reports.push(event_report(recording, totals, &event.name));
         }
     }
     reports
 }
 
-fn event_report(recording: &Recording, name: &str) -> EventReport {
+fn event_report(recording: &Recording, totals: &Totals, name: &str) -> EventReport {
     let named = || (0u32..).zip(&recording.meta.events).filter(|(_, event)| event.name == name);
     let (working, failed): (Vec<&Event>, Vec<_>) =
         named().map(|e| e.1).partition(|e| e.unavailable.is_none());
@@ -102,14 +102,13 @@ fn event_report(recording: &Recording, name: &str) -> EventReport {
     let samples = |index| {
         recording.samples.iter().filter(|sample| sample.event == index).map(Sample::count).sum::<u64>()
     };
-    let lost = |index| recording.total(|window| window.dropped_samples.get(&index).copied().unwrap_or(0));
     EventReport {
         name: name.into(),
         status: if working.is_empty() { EventStatus::Unavailable } else { EventStatus::Measured },
         reason: failed.first().filter(|_| working.is_empty()).and_then(|event| event.unavailable.clone()),
         source: working.last().and_then(|event| event.source.clone()),
         samples: named().map(|(index, _)| samples(index)).sum(),
-        lost: named().map(|(index, _)| lost(index)).sum::<f64>() as u64,
+        lost: totals.dropped_samples.get(name).copied().unwrap_or(0),
         uses: working
             .iter()
             .enumerate()
@@ -139,14 +138,8 @@ pub fn stacks(recording: &Recording) -> Stacks {
 
 /// The share of all CPU-time samples in each of LuaJIT's modes. None if no sample was in Lua.
 pub fn lua_modes(recording: &Recording) -> Option<BTreeMap<LuaMode, f64>> {
-    let on_cpu = || {
-        recording
-            .samples
-            .iter()
-            .filter(|sample| recording.meta.events[sample.event as usize].name == Event::CPU_TIME)
-    };
-    let (mut shares, all) = (BTreeMap::new(), on_cpu().map(Sample::count).sum::<u64>() as f64);
-    for (mode, sample) in on_cpu().filter_map(|sample| Some((sample.lua?, sample))) {
+    let (mut shares, all) = (BTreeMap::new(), recording.cpu_samples().map(Sample::count).sum::<u64>() as f64);
+    for (mode, sample) in recording.cpu_samples().filter_map(|sample| Some((sample.lua?, sample))) {
         *shares.entry(mode).or_default() += sample.count() as f64 / all;
     }
     Some(shares).filter(|shares| !shares.is_empty())
@@ -167,10 +160,7 @@ fn handshake_share(recording: &Recording) -> Option<f64> {
         handshake || listener && tls && !service
     };
     let inside: Vec<bool> = recording.stacks.iter().map(is_inside).collect();
-    let on_cpu = recording
-        .samples
-        .iter()
-        .filter(|sample| recording.meta.events[sample.event as usize].name == Event::CPU_TIME);
+    let on_cpu = recording.cpu_samples();
     // NGINX serves a request that is already waiting from inside the handshake's handler.
     let shaking = on_cpu.clone().filter(|sample| inside[sample.stack as usize] && sample.route.is_none());
     ratio(
@@ -179,44 +169,37 @@ fn handshake_share(recording: &Recording) -> Option<f64> {
     )
 }
 
-pub fn losses(recording: &Recording) -> Vec<Lost> {
-    let mut all: BTreeMap<Loss, u64> = BTreeMap::new();
-    for (&loss, &count) in recording.windows.iter().flat_map(|window| &window.losses) {
-        let total = all.entry(loss).or_default();
-        *total = total.saturating_add(count);
-    }
-    let lost =
-        |(loss, count): (Loss, u64)| Lost { name: loss.describe().0, count, meaning: loss.describe().1 };
-    all.into_iter().map(lost).collect()
+pub fn losses(totals: &Totals) -> Vec<Lost> {
+    let lost = |(loss, &count): (&Loss, &u64)| {
+        let (name, meaning) = loss.describe();
+        Lost { name, count, meaning }
+    };
+    totals.losses.iter().map(lost).collect()
 }
 
-pub fn cpu_account(recording: &Recording) -> CpuAccount {
-    let sum =
-        |field: fn(&Window) -> Option<f64>| recording.windows.iter().filter_map(field).reduce(|a, b| a + b);
-    let probed = sum(|w| Some(w.target_cpu_ns? as f64 * ratio(w.probed_ns as f64, w.duration_ns as f64)?));
-    let charged = sum(|w| Some(w.routes.values().fold(0.0, |all, route| all + route.cpu_ns.sum() as f64)));
-    let requests_ns = charged.filter(|_| recording.meta.proxy.is_some());
-    let ours = sum(|w| {
-        let parts = w.indirect.map(|more| {
-            [more.interrupts_ns, more.switches_ns, more.attaching_ns, w.probe_ns, w.sampling_ns]
-        })?;
-        Some(parts.iter().map(|&ns| ns as f64).sum::<f64>() + w.own_cpu_ns? as f64)
-    });
-    let alone = sum(|w| Some(w.target_cpu_ns? as f64 - w.probe_ns as f64 - w.sampling_ns as f64));
+pub fn cpu_account(recording: &Recording, totals: &Totals) -> CpuAccount {
+    let (meta, quantities) = (&recording.meta, &totals.quantities);
+    let charged_ns = totals.routes.values().fold(0.0, |all, route| all + route.times.cpu_ns.sum() as f64);
+    let requests_ns =
+        (meta.proxy.is_some() && quantities.get(Quantity::Duration).is_some()).then_some(charged_ns);
+    let probed_ns = quantities.get(Quantity::ProbedTargetCpu);
     CpuAccount {
-        interrupts_ns: sum(|window| Some(window.indirect?.interrupts_ns as f64)),
-        switches_ns: sum(|window| Some(window.indirect?.switches_ns as f64)),
-        attaching_ns: sum(|window| Some(window.indirect?.attaching_ns as f64)),
-        overhead: ours.zip(alone).and_then(|(ours, alone)| ratio(ours, alone)),
-        startup_ns: recording.meta.startup_cpu_ns,
-        budget: recording.meta.budget,
-        target_ns: sum(|window| Some(window.target_cpu_ns? as f64)),
+        target_ns: quantities.get(Quantity::TargetCpu),
         requests_ns,
-        unattributed_ns: probed.zip(requests_ns).map(|(probed, charged)| (probed - charged).max(0.0)),
+        unattributed_ns: probed_ns.zip(requests_ns).map(|(probed, charged)| (probed - charged).max(0.0)),
         handshake_share: handshake_share(recording),
-        probe_hits: recording.total(|window| window.probe_hits) as u64,
-        probe_ns: recording.total(|window| window.probe_ns),
-        sampling_ns: recording.meta.imported.is_none().then(|| recording.total(|window| window.sampling_ns)),
-        own_ns: sum(|window| Some(window.own_cpu_ns? as f64)),
+        probe_hits: quantities.or_zero(Quantity::ProbeHits) as u64,
+        probe_ns: quantities.or_zero(Quantity::Probes),
+        sampling_ns: meta.imported.is_none().then(|| quantities.or_zero(Quantity::Sampling)),
+        own_ns: quantities.get(Quantity::OwnCpu),
+        interrupts_ns: quantities.get(Quantity::Interrupts),
+        switches_ns: quantities.get(Quantity::Switches),
+        attaching_ns: quantities.get(Quantity::Attaching),
+        overhead: quantities
+            .overhead_ns()
+            .zip(quantities.target_alone_ns())
+            .and_then(|(ours, alone)| ratio(ours, alone)),
+        startup_ns: meta.startup_cpu_ns,
+        budget: meta.budget,
     }
 }

@@ -1,9 +1,10 @@
 //! The functions that each sampled event falls in.
 
-use super::cache::gains::leaf;
-use super::costs::Ratios;
+use super::leaf::leaf;
 use super::memory::{Latencies, Loads, Region, Regions};
 use super::statistics::ratio;
+use crate::cost::metrics::EventCounts;
+use crate::cost::{self, Ratios};
 use crate::model::{Event, EventUse, Frame, FrameKind, Recording, Sample};
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -90,7 +91,7 @@ pub fn top(recordings: &[&Recording]) -> Vec<FunctionCost> {
             }
         }
     }
-    let requests = recordings.iter().map(|recording| recording.served()).sum::<Option<f64>>();
+    let requests = recordings.iter().map(|recording| cost::served(recording)).sum::<Option<f64>>();
     let cost = |key: &(String, FrameKind)| {
         let totals = &functions[key];
         let own =
@@ -103,7 +104,10 @@ pub fn top(recordings: &[&Recording]) -> Vec<FunctionCost> {
             name: key.0.clone(),
             kind: key.1,
             events: all.iter().filter_map(share).collect(),
-            ratios: Ratios::new(own, recordings[0].meta.memory_stalls.as_ref()),
+            ratios: Ratios::of(&EventCounts {
+                count: &own,
+                stall_formula: recordings[0].meta.memory_stalls.as_ref(),
+            }),
             l3_misses_per_request: own(Event::L3_MISSES)
                 .zip(requests)
                 .and_then(|(misses, requests)| ratio(misses, requests)),
@@ -131,11 +135,7 @@ pub fn hottest<'r>(
     let mut weights = BTreeMap::<&str, HashMap<&Frame, (f64, u64)>>::new();
     for &recording in recordings {
         let mut leaves = HashMap::new();
-        for sample in recording
-            .samples
-            .iter()
-            .filter(|s| recording.meta.events[s.event as usize].name == Event::CPU_TIME)
-        {
+        for sample in recording.cpu_samples() {
             let leaf = *leaves.entry(sample.stack).or_insert_with(|| leaf(recording, sample));
             if let Some((key, leaf)) = key(recording, sample).zip(leaf) {
                 let weight = weights.entry(key).or_default().entry(leaf).or_default();

@@ -1,18 +1,14 @@
 //! Where requests spend their time, and the slowest of them.
 
-use super::costs::Ratios;
 use super::statistics::ratio;
-use crate::model::{Histogram, Recording, RouteWindow, SlowRequest, Window};
+use crate::cost::Ratios;
+use crate::cost::metrics::{L3_MPKI, MEMORY_STALLS, PERCENTILES, Percentile};
+use crate::model::{Histogram, Recording, RouteTotals, RouteWindow, SlowRequest, Totals, Window};
 use schemars::JsonSchema;
 use serde::Serialize;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
-/// A percentile is given only with this many requests beyond it.
-pub const FEWEST_BEYOND: f64 = 10.0;
-/// Each with the share of requests beyond it.
-pub const PERCENTILES: [(&str, f64); 5] =
-    [("p50", 0.5), ("p90", 0.1), ("p99", 0.01), ("p99.9", 1e-3), ("p99.99", 1e-4)];
 const MOST_SLOW_OF_A_ROUTE: usize = 5;
 const MOST_COLUMNS: usize = 60;
 /// Beyond these, running time is mostly spent on misses.
@@ -64,11 +60,11 @@ pub enum Bottleneck {
 }
 
 impl Bottleneck {
-    pub fn of(split: Split, ratios: Ratios, runnable_share: Option<f64>) -> Bottleneck {
+    pub fn of(split: Split, ratios: &Ratios, runnable_share: Option<f64>) -> Bottleneck {
         let misses = ratios
-            .memory_stalls
+            .get(&MEMORY_STALLS)
             .map(|share| share >= STALLED)
-            .or(ratios.l3_mpki.map(|each| each >= MISSES_PER_THOUSAND));
+            .or(ratios.get(&L3_MPKI).map(|each| each >= MISSES_PER_THOUSAND));
         if split.blocked_ns >= split.running_ns.max(split.waiting_ns) {
             Bottleneck::Blocked
         } else if runnable_share >= Some(STARVED) && 2.0 * split.waiting_ns >= split.running_ns {
@@ -84,9 +80,10 @@ impl Bottleneck {
 }
 
 pub fn percentiles(times: &Histogram) -> BTreeMap<&'static str, Option<f64>> {
-    let at =
-        |beyond: f64| times.quantile(1.0 - beyond).filter(|_| times.count() as f64 * beyond >= FEWEST_BEYOND);
-    PERCENTILES.map(|(name, beyond)| (name, at(beyond))).into()
+    let value = |percentile: &Percentile| {
+        times.quantile(1.0 - percentile.beyond).filter(|_| percentile.is_known_from(times.count() as f64))
+    };
+    PERCENTILES.iter().map(|percentile| (percentile.name, value(percentile))).collect()
 }
 
 #[derive(Debug, Serialize, JsonSchema)]
@@ -141,25 +138,23 @@ pub struct Outlasted {
     /// Means, up to the end of the burst.
     pub wall_ns: f64,
     pub cpu_ns: f64,
+    /// Of all the route's requests, for a route that has no other figures.
+    #[serde(skip)]
+    pub request_rate: Option<f64>,
 }
 
-pub fn outlasted(recordings: &[&Recording]) -> Vec<Outlasted> {
-    let mut sums = BTreeMap::<&str, [f64; 3]>::new();
-    for recording in recordings {
-        for (&route, more) in recording.windows.iter().flat_map(|window| &window.unfinished) {
-            let sum = sums.entry(&recording.routes[route as usize]).or_default();
-            *sum = [sum[0] + more.requests as f64, sum[1] + more.wall_ns as f64, sum[2] + more.cpu_ns as f64];
-        }
-    }
-    let route = |(route, [requests, wall, cpu]): (&str, [f64; 3])| {
+pub fn outlasted(totals: &Totals) -> Vec<Outlasted> {
+    let of_route = |(name, route): (&String, &RouteTotals)| {
+        let requests = route.outlasted.requests;
         Some(Outlasted {
-            route: route.into(),
-            requests: requests as u64,
-            wall_ns: ratio(wall, requests)?,
-            cpu_ns: ratio(cpu, requests)?,
+            route: name.clone(),
+            requests,
+            wall_ns: ratio(route.outlasted.wall_ns as f64, requests as f64)?,
+            cpu_ns: ratio(route.outlasted.cpu_ns as f64, requests as f64)?,
+            request_rate: totals.per_second(route.begun()),
         })
     };
-    sums.into_iter().filter_map(route).collect()
+    totals.routes.iter().filter_map(of_route).collect()
 }
 
 /// Measured requests, by when they ended and how long they took.
@@ -204,6 +199,8 @@ pub fn heatmap(recording: &Recording) -> Option<Heatmap> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cost::metrics::EventCounts;
+    use crate::model::StallFormula;
 
     #[test]
     fn a_percentile_needs_ten_requests_beyond_it() {
@@ -213,15 +210,18 @@ mod tests {
 
     #[test]
     fn each_cause_of_slowness_has_its_own_name() {
-        let stalled = Ratios { memory_stalls: Some(0.6), ..Ratios::default() };
-        let name = |cpu, waiting, ratios, runnable| {
+        let formula = StallFormula { multiply: vec!["stalls".into()], divide: Vec::new(), slots: None };
+        let [stalled, uncounted] = [Some(&formula), None].map(|stall_formula| {
+            Ratios::of(&EventCounts { count: &|event| (event == "stalls").then_some(0.6), stall_formula })
+        });
+        let name = |cpu, waiting, ratios: &Ratios, runnable| {
             Bottleneck::of(Split::new(100.0, cpu, waiting), ratios, Some(runnable))
         };
-        assert_eq!(name(5.0, 30.0, stalled, 0.5), Bottleneck::Blocked);
-        assert_eq!(name(50.0, 45.0, stalled, 0.5), Bottleneck::WaitingForCpu);
-        assert_eq!(name(20.0, 70.0, stalled, 0.0), Bottleneck::Queued);
-        assert_eq!(name(120.0, 0.0, stalled, 0.0), Bottleneck::MissingCache);
-        assert_eq!(name(90.0, 0.0, Ratios::default(), 0.0), Bottleneck::Computing);
+        assert_eq!(name(5.0, 30.0, &stalled, 0.5), Bottleneck::Blocked);
+        assert_eq!(name(50.0, 45.0, &stalled, 0.5), Bottleneck::WaitingForCpu);
+        assert_eq!(name(20.0, 70.0, &stalled, 0.0), Bottleneck::Queued);
+        assert_eq!(name(120.0, 0.0, &stalled, 0.0), Bottleneck::MissingCache);
+        assert_eq!(name(90.0, 0.0, &uncounted, 0.0), Bottleneck::Computing);
     }
 
     #[test]

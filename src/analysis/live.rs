@@ -6,7 +6,7 @@ use super::functions::{self, Hot};
 use super::latency::{self, Outlasted, Slow};
 use super::memory::{self, L3Report};
 use super::workers::{self, Domain, Worker};
-use crate::model::{Meta, Recording};
+use crate::model::{Meta, Recording, Totals};
 
 const SHOWN_WINDOWS: usize = 10;
 /// The view reaches back for the last burst that timed every route, but no further than this.
@@ -15,7 +15,7 @@ const MOST_WINDOWS: usize = 60;
 pub struct Live {
     pub meta: Meta,
     pub duration_ns: f64,
-    pub measured_ns: f64,
+    pub measured_share: f64,
     pub routes: Vec<RouteCost>,
     pub outlasted: Vec<Outlasted>,
     /// Of all samples, with a route or not.
@@ -49,18 +49,19 @@ impl Live {
 
     pub fn of(recording: &Recording) -> Live {
         let (workers, domains) = workers::of(recording);
+        let totals = Totals::of(recording);
         Live {
             meta: recording.meta.clone(),
-            duration_ns: recording.total(|window| window.duration_ns),
-            measured_ns: recording.measured_ns(),
+            duration_ns: totals.duration_ns(),
+            measured_share: totals.measured_share(),
             routes: costs::by_route(&[recording]),
-            outlasted: latency::outlasted(&[recording]),
+            outlasted: latency::outlasted(&totals),
             functions: functions::hottest(&[recording], |_, _| Some("")).remove("").unwrap_or_default(),
             slowest: latency::slowest(recording),
             workers,
             domains,
             l3: memory::l3_domains(recording),
-            cpu: coverage::cpu_account(recording),
+            cpu: coverage::cpu_account(recording, &totals),
         }
     }
 }

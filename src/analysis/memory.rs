@@ -1,7 +1,7 @@
 //! Where loads are served from, which memory is missed, and what each L3 domain sees.
 
-use super::costs::Distribution;
 use super::statistics::ratio;
+use crate::cost::Distribution;
 use crate::model::{Access, Histogram, Recording, Sample, Source};
 use schemars::JsonSchema;
 use serde::Serialize;

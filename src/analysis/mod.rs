@@ -8,6 +8,7 @@ mod difference;
 mod functions;
 mod host;
 mod latency;
+mod leaf;
 mod live;
 mod memory;
 pub mod outliers;
@@ -17,7 +18,7 @@ mod statistics;
 mod workers;
 
 pub use cache::{Basis, Finding, GenerationCost, MissCostSource, Sensitivity, WatchProgress, WatchSummary};
-pub use costs::{Distribution, RouteCost};
+pub use costs::RouteCost;
 pub use coverage::CpuAccount;
 pub use coverage::EventStatus;
 pub use difference::Scale;

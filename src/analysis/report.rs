@@ -7,10 +7,10 @@ use super::functions::{self, FunctionCost};
 use super::host::{self, Departure, Memory, Reading};
 use super::latency::{self, Heatmap, Outlasted, Slow};
 use super::memory::{self, Accesses, L3Report, Loads, Region};
-use super::statistics::{ratio, ratio_at_one_mix};
+use super::statistics::ratio_at_one_mix;
 use super::workers::{self, Domain, Worker};
 use crate::model::units::key;
-use crate::model::{Host, LuaMode, Merged, Recording};
+use crate::model::{Host, LuaMode, Merged, Recording, Totals};
 use crate::profiles::{Profiles, Published};
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -193,33 +193,33 @@ fn identity(recording: &Recording, profiles: &Profiles) -> (String, String) {
 
 impl RecordingReport {
     fn new(path: &Path, recording: &Recording, profiles: &Profiles) -> RecordingReport {
-        let (meta, duration_ns) = (recording.meta.clone(), recording.total(|window| window.duration_ns));
+        let (meta, totals) = (recording.meta.clone(), Totals::of(recording));
         let is_single = meta.merged.is_none();
         let (workers, domains) = if is_single { workers::of(recording) } else { Default::default() };
         RecordingReport {
             workers,
             domains,
-            outlasted: latency::outlasted(&[recording]),
+            outlasted: latency::outlasted(&totals),
             slowest: latency::slowest(recording),
-            heatmap: latency::heatmap(recording).filter(|_| is_single),
+            heatmap: latency::heatmap(recording),
             merged: meta.merged,
             id: meta.id,
             file: path.to_string_lossy().into(),
             started_unix_ns: meta.started_unix_ns,
-            duration_ns,
+            duration_ns: totals.duration_ns(),
             departures: host::departures(&meta.host, profiles),
-            conditions: if is_single { host::readings(recording) } else { Vec::new() },
+            conditions: host::readings(recording),
             memory: meta.memory.as_ref().map(|bench| Memory::of(bench, &meta.host)),
             host: meta.host,
             program: meta.program,
             proxy: meta.proxy,
             labels: meta.labels,
-            measured_share: ratio(recording.measured_ns(), duration_ns).unwrap_or(0.0).min(1.0),
-            events: coverage::events(recording),
+            measured_share: totals.measured_share(),
+            events: coverage::events(recording, &totals),
             stacks: coverage::stacks(recording),
             lua: coverage::lua_modes(recording),
-            cpu: coverage::cpu_account(recording),
-            losses: coverage::losses(recording),
+            cpu: coverage::cpu_account(recording, &totals),
+            losses: coverage::losses(&totals),
             notes: meta.notes,
             imported: meta.imported,
             l3_domains: memory::l3_domains(recording),

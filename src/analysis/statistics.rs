@@ -1,6 +1,7 @@
 //! Order statistics and resampling.
 
 use crate::model::Estimate;
+pub use crate::model::units::ratio;
 use statrs::distribution::{ContinuousCDF, StudentsT};
 
 const RESAMPLES: usize = 200;
@@ -81,11 +82,6 @@ pub fn isotonic_decreasing(values: impl IntoIterator<Item = (f64, f64)>) -> Vec<
 /// By the Box-Muller transform.
 pub fn standard_normal(random: &mut fastrand::Rng) -> f64 {
     (-2.0 * (1.0 - random.f64()).ln()).sqrt() * (std::f64::consts::TAU * random.f64()).cos()
-}
-
-/// A quotient that is absent where it would be infinite.
-pub fn ratio(above: f64, below: f64) -> Option<f64> {
-    (below > 0.0).then(|| above / below)
 }
 
 /// Kish's effective size of a weighted sample.

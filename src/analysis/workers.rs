@@ -1,7 +1,7 @@
 //! The target's work, by thread and by L3 domain.
 
 use super::statistics::ratio;
-use crate::model::{Event, Recording};
+use crate::model::Recording;
 use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -61,9 +61,7 @@ fn cells(recording: &Recording) -> Cells<'_> {
     let domains = recording.meta.host.l3_domains.iter();
     let domain_of: HashMap<u32, u32> =
         domains.flat_map(|domain| domain.cpus.iter().map(|&cpu| (cpu, domain.id))).collect();
-    for sample in
-        recording.samples.iter().filter(|s| recording.meta.events[s.event as usize].name == Event::CPU_TIME)
-    {
+    for sample in recording.cpu_samples() {
         let sums = cells
             .entry((sample.pid, sample.tid, sample.cpu.and_then(|cpu| domain_of.get(&cpu).copied())))
             .or_default();
@@ -107,12 +105,4 @@ pub fn of(recording: &Recording) -> (Vec<Worker>, Vec<Domain>) {
         work: work(&parts, duration_ns),
     };
     (workers, domains.into_iter().map(domain).collect())
-}
-
-/// Over all workers.
-pub fn runnable_share(recordings: &[&Recording]) -> Option<f64> {
-    let all = recordings.iter().flat_map(|recording| &recording.windows).flat_map(|window| &window.workers);
-    let pairs = all.filter_map(|worker| Some((worker.runnable_ns? as f64, worker.running_ns as f64)));
-    let (runnable, running) = pairs.fold((0.0, 0.0), |sums, pair| (sums.0 + pair.0, sums.1 + pair.1));
-    ratio(runnable, runnable + running)
 }

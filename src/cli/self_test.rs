@@ -3,6 +3,7 @@
 use super::output::say;
 use crate::analysis::{Report, RouteCost};
 use crate::capture::{Options, Session, Wanted};
+use crate::cost::metrics::MEMORY_STALLS;
 use crate::host::Machine;
 use crate::host::planted::{self, CHASE, END, FAULTS, INSTRUCTIONS_PER_ROUND, LOADS, LOOP, ROUNDS, TOUCH};
 use crate::model::units::{bytes, figure, percent};
@@ -165,7 +166,7 @@ fn checks(index: u32, recording: &Recording, routes: &[RouteCost]) -> Option<Vec
         (EventUse::Counted, name)
             if recording.meta.memory_stalls.as_ref()?.multiply.iter().any(|part| part == name) =>
         {
-            let stalls = |name| route(name)?.ratios.memory_stalls;
+            let stalls = |name| route(name)?.ratios.get(&MEMORY_STALLS);
             vec![
                 ("share of the chase stalled", stalls(CHASE), 0.5..=1.0),
                 ("share of the loop stalled", stalls(LOOP), 0.0..=0.1),

@@ -19,6 +19,11 @@ impl Band {
         Band::ALL[usize::from(utilisation >= 0.3) + usize::from(utilisation >= 0.6)]
     }
 
+    /// Whether a utilisation is in `band`. With no band, every one is, even one that is unknown.
+    pub fn admits(band: Option<Band>, utilisation: Option<f64>) -> bool {
+        band.is_none() || utilisation.map(Band::of) == band
+    }
+
     pub fn name(self) -> &'static str {
         ["low", "medium", "high"][self as usize]
     }

@@ -1,6 +1,6 @@
 //! What a recording says of itself. The field names are the file format: add with `#[serde(default)]`, never rename.
 
-use super::{Experiment, Host, MemoryBench, RouteWindow, StallFormula};
+use super::{Experiment, Host, MemoryBench, StallFormula};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -69,12 +69,6 @@ impl Meta {
         all.extend(known.into_iter().filter_map(|(name, value)| Some((name.into(), value?.clone()))));
         all.extend(self.labels.iter().map(|(name, value)| (super::units::key(name), value.clone())));
         all
-    }
-
-    /// The probe hits in a mean request.
-    pub fn hits_each(&self, costs: &RouteWindow) -> f64 {
-        let hit_ns = self.probe_hit_ns.filter(|&ns| ns > 0.0 && costs.requests > 0);
-        hit_ns.map_or(0.0, |hit_ns| costs.probe_ns as f64 / hit_ns / costs.requests as f64)
     }
 
     /// With a new id, starting now.

@@ -14,6 +14,7 @@ mod outside;
 mod recording;
 mod route_rule;
 mod stack;
+mod totals;
 pub mod units;
 mod watch;
 mod window;
@@ -34,6 +35,9 @@ pub use outside::{Amount, OutsideFigure};
 pub use recording::{Batch, Recording, Sample};
 pub use route_rule::RouteRule;
 pub use stack::{Cut, Frame, FrameKind, Interner, LuaMode, Stack};
+pub use totals::{
+    CounterTotals, Gauge, Quantities, Quantity, RouteTotals, TimeAverage, Totals, TotalsByLoad,
+};
 pub use watch::{
     CodeLines, LINE_BYTES, MissTimes, SURVEY_PASSES, Steering, Stratum, WATCHED_WORDS, WORDS_IN_LINE,
     WatchedLine, Watching,

@@ -1,7 +1,8 @@
 //! What a recording holds. The field names are the file format: add with `#[serde(default)]`, never rename.
 
 use super::{
-    Access, Frame, LuaMode, Meta, Observation, Round, RouteWindow, SlowRequest, Stack, WatchedLine, Window,
+    Access, Event, Frame, LuaMode, Meta, Observation, Round, RouteWindow, SlowRequest, Stack, TotalsByLoad,
+    WatchedLine, Window,
 };
 use serde::{Deserialize, Serialize};
 
@@ -76,6 +77,8 @@ pub struct Recording {
     pub watched: Vec<WatchedLine>,
     /// Why the end of the file is missing.
     pub damage: Option<String>,
+    /// Where a fleet's server has added many recordings up, these take the place of the windows.
+    pub fleet_totals: Option<TotalsByLoad>,
 }
 
 impl Recording {
@@ -171,18 +174,13 @@ impl Recording {
         }
     }
 
-    pub fn measured_ns(&self) -> f64 {
-        Window::measured_ns(self.windows.iter())
+    pub fn event_of(&self, sample: &Sample) -> &Event {
+        &self.meta.events[sample.event as usize]
     }
 
-    /// The requests in the whole recording, judged by those in the part that was probed.
-    pub fn served(&self) -> Option<f64> {
-        let measured: f64 =
-            self.windows.iter().flat_map(|window| window.routes.values()).map(RouteWindow::counted).sum();
-        let own = Some(self.measured_ns())
-            .filter(|&ns| ns > 0.0)
-            .map(|ns| measured * self.total(|window| window.duration_ns) / ns);
-        self.meta.merged.map_or(own, |merged| merged.served)
+    /// The samples of CPU time, without those of other events.
+    pub fn cpu_samples(&self) -> impl Iterator<Item = &Sample> + Clone {
+        self.samples.iter().filter(|sample| self.event_of(sample).name == Event::CPU_TIME)
     }
 
     pub fn route_of(&self, sample: &Sample) -> Option<&str> {

@@ -34,6 +34,11 @@ pub fn parse_ranges(text: &str) -> Option<Vec<u32>> {
     Some(all)
 }
 
+/// A quotient that is absent where it would be infinite.
+pub fn ratio(above: f64, below: f64) -> Option<f64> {
+    (below > 0.0).then(|| above / below)
+}
+
 /// Three significant digits, with no trailing zeros.
 pub fn figure(value: f64) -> String {
     let decimals = (2.0 - value.abs().log10().floor()).clamp(0.0, 4.0) as usize;

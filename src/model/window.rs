@@ -55,15 +55,6 @@ impl Window {
         unreadable >= 4
             && unreadable as f64 > 0.75 * self.routes.values().map(RouteWindow::counted).sum::<f64>()
     }
-
-    /// The time that the measured requests stand for: the probed time, with its share of any wait for traffic.
-    pub fn measured_ns<'w>(windows: impl Iterator<Item = &'w Window> + Clone) -> f64 {
-        let total = |field: fn(&Window) -> u64| {
-            windows.clone().fold(0.0, |total, window| total + field(window) as f64)
-        };
-        let (all, idle) = (total(|window| window.duration_ns), total(|window| window.idle_ns));
-        total(|window| window.probed_ns) * if all > idle { all / (all - idle) } else { 1.0 }
-    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -5,11 +5,10 @@ use super::flamegraph::Layout;
 use super::html::Flame;
 use super::page::{Page, Plot};
 use super::view::{ABSENT, Block};
-use crate::analysis::compare::{
-    Basis, Candidate, Comparison, Key, LATENCY, Metric, Ruling, Side, Uncertain, Verdict,
-};
+use crate::analysis::compare::{Basis, Candidate, Comparison, Key, Metric, Ruling, Side, Uncertain, Verdict};
 use crate::analysis::{Filter, Profile, Scale};
-use crate::model::units::{bytes, count, figure, nanoseconds, percent};
+use crate::cost::metrics::{CPU_TIME, THROUGHPUT, Unit};
+use crate::model::units::{count, nanoseconds};
 use crate::model::{Band, Estimate};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -52,14 +51,7 @@ fn word(verdict: Option<Verdict>) -> &'static str {
 }
 
 fn amount(key: &Key, value: f64) -> String {
-    match key.name.as_str() {
-        _ if key.outside => count(value),
-        name if name.ends_with("_ns") || name.starts_with(LATENCY) => nanoseconds(value),
-        name if name.ends_with("_bytes") => bytes(value),
-        name if name.ends_with("_bandwidth") => format!("{} GB/s", figure(value / 1e9)),
-        "utilisation" => percent(value),
-        _ => count(value),
-    }
+    if key.outside { count(value) } else { Unit::of(&key.name).format(value) }
 }
 
 fn finding(all: &Comparison, candidate: &Candidate, metrics: &[&Metric]) -> String {
@@ -67,8 +59,8 @@ fn finding(all: &Comparison, candidate: &Candidate, metrics: &[&Metric]) -> Stri
     let Some(policy) = &all.policy else {
         let overall = || metrics.iter().filter(|metric| metric.key.route.is_none());
         let first = overall()
-            .find(|metric| metric.key.name == "cpu_ns")
-            .or(overall().find(|metric| metric.key.name == "throughput"))
+            .find(|metric| metric.key.name == CPU_TIME)
+            .or(overall().find(|metric| metric.key.name == THROUGHPUT))
             .or(metrics.first());
         let found =
             first.map(|metric| format!("{} {}", title(&metric.key), with_interval(metric.ratio, change)));
@@ -156,7 +148,7 @@ fn by_route(metrics: &[&Metric]) -> Option<Block> {
     let shown = |key: &Key| {
         key.outside
             || key.band.is_none()
-                && ["cpu_ns", "l3-misses", "latency_p50", "latency_p99", "cold_ratio"]
+                && [CPU_TIME, "l3-misses", "latency_p50", "latency_p99", "cold_ratio"]
                     .contains(&key.name.as_str())
     };
     let chosen = metrics.iter().copied().filter(|metric| metric.key.route.is_some() && shown(&metric.key));

@@ -4,11 +4,11 @@ use super::Table;
 use super::samples::{or_absent, shorten};
 use super::view::{ABSENT, Block};
 use crate::analysis::{Bottleneck, Group, Heatmap, RecordingReport, Report, RouteCost, Slow, Worker};
+use crate::cost::metrics::{L3_MPKI, MEMORY_STALLS, PERCENTILES};
 use crate::model::units::{count, figure, nanoseconds, percent};
 use serde::Serialize;
 
 const MOST_ROWS: usize = 12;
-const PERCENTILES: [&str; 5] = ["p50", "p90", "p99", "p99.9", "p99.99"];
 
 pub fn cause(bottleneck: Bottleneck) -> &'static str {
     match bottleneck {
@@ -45,12 +45,13 @@ pub fn blocks(group: &Group, report: &Report) -> Vec<Block> {
 }
 
 fn latency(group: &Group) -> Block {
-    let mut table = Table::new(&["route"], &PERCENTILES);
+    let names = PERCENTILES.map(|percentile| percentile.name);
+    let mut table = Table::new(&["route"], &names);
     for route in &group.routes {
         table.push(
             [route.route.clone()]
                 .into_iter()
-                .chain(PERCENTILES.map(|name| or_absent(route.wall_percentiles[name], nanoseconds))),
+                .chain(names.map(|name| or_absent(route.wall_percentiles[name], nanoseconds))),
         );
     }
     Block::new(
@@ -74,7 +75,11 @@ fn split(group: &Group) -> Block {
         table.push(cells.chain(words.map(|word| word.unwrap_or(ABSENT.into()))));
     }
     let mut notes = vec!["A waiting request is ready, and its thread has no CPU or is serving others."];
-    if group.routes.iter().all(|route| route.ratios.l3_mpki.or(route.ratios.memory_stalls).is_none()) {
+    if group
+        .routes
+        .iter()
+        .all(|route| route.ratios.get(&L3_MPKI).or(route.ratios.get(&MEMORY_STALLS)).is_none())
+    {
         notes.push("Misses were not counted, so computing includes them.");
     }
     Block::new("Where the time goes", table, &notes)

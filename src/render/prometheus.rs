@@ -1,7 +1,9 @@
 //! Running totals, in Prometheus's text format. No label has more values than the routes' cap or a fixed list.
 
 use super::printable;
-use crate::model::{EventUse, Histogram, Loss, Meta, Window};
+use crate::cost::Ratios;
+use crate::cost::metrics::RATIOS;
+use crate::model::{EventUse, Histogram, Loss, Meta, Quantity, RouteTotals, Totals, Window};
 use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::ops::RangeInclusive;
@@ -11,25 +13,57 @@ const OTHER: &str = "(other)";
 const CPU_POWERS: RangeInclusive<u32> = 12..=28;
 const WALL_POWERS: RangeInclusive<u32> = 14..=35;
 
+/// The sums are floats, since an agent can run for longer than 64 bits of nanoseconds add up to.
 #[derive(Default)]
 struct Route {
-    counted: f64,
+    begun: f64,
     probe_ns: f64,
     cpu: Times,
     wall: Times,
-    /// By event: the sum without the probes' share, and the requests in it.
-    events: BTreeMap<String, (f64, f64)>,
+    events: BTreeMap<String, EventSum>,
+    /// Those of the last window in which a request was timed.
+    ratios: Option<Ratios>,
 }
 
-/// Counts by the power of two below, and a sum that outlasts 64 bits.
 #[derive(Default)]
-struct Times(BTreeMap<u32, u64>, f64);
+struct EventSum {
+    /// Without the probes' share.
+    events: f64,
+    requests: f64,
+}
+
+#[derive(Default)]
+struct Times {
+    /// By the power of two that is next below the time in nanoseconds.
+    counts: BTreeMap<u32, u64>,
+    sum_ns: f64,
+}
 
 impl Times {
     fn add(&mut self, more: &Histogram) {
-        more.buckets()
-            .for_each(|(ns, count)| *self.0.entry((ns as u64).max(1).ilog2()).or_default() += count);
-        self.1 += more.sum() as f64;
+        for (ns, count) in more.buckets() {
+            *self.counts.entry((ns as u64).max(1).ilog2()).or_default() += count;
+        }
+        self.sum_ns += more.sum() as f64;
+    }
+
+    fn count_below(&self, power: u32) -> f64 {
+        self.counts.range(..power).map(|(_, &count)| count).sum::<u64>() as f64
+    }
+}
+
+impl Route {
+    fn add(&mut self, more: &RouteTotals, window: &Totals) {
+        self.begun += more.begun();
+        self.probe_ns += more.times.probe_ns as f64;
+        self.cpu.add(&more.times.cpu_ns);
+        self.wall.add(&more.times.wall_ns);
+        for (event, counter) in &more.counters {
+            let sum = self.events.entry(event.clone()).or_default();
+            sum.events += counter.net_sum();
+            sum.requests += counter.counts.count() as f64;
+        }
+        self.ratios = window.mean_request(&[(1.0, more)]).map(|mean| mean.ratios).or(self.ratios.take());
     }
 }
 
@@ -57,19 +91,48 @@ pub struct Metrics {
     startup_ns: f64,
 }
 
-/// Each row is its labels and its value.
-type Rows<'m> = Vec<(Vec<(&'m str, String)>, f64)>;
+/// The text so far, and the family whose samples come next.
+#[derive(Default)]
+struct Exposition {
+    text: String,
+    family: String,
+}
 
-fn write_rows(text: &mut String, name: &str, rows: Rows) {
-    for (labels, value) in rows {
-        let pairs: Vec<_> = labels
-            .iter()
-            .map(|(name, value)| {
-                format!("{name}=\"{}\"", printable(value).replace('\\', "\\\\").replace('"', "\\\""))
-            })
-            .collect();
+impl Exposition {
+    /// Begins a counter if the name ends in `_total`, and otherwise a gauge.
+    fn family(&mut self, name: &str, help: &str) -> &mut Exposition {
+        self.family_of_type(name, help, if name.ends_with("_total") { "counter" } else { "gauge" })
+    }
+
+    fn family_of_type(&mut self, name: &str, help: &str, kind: &str) -> &mut Exposition {
+        self.family = format!("cachelens_{name}");
+        let _ = writeln!(self.text, "# HELP {0} {help}\n# TYPE {0} {kind}", self.family);
+        self
+    }
+
+    fn sample(&mut self, labels: &[(&str, &str)], value: f64) {
+        self.sample_of_part("", labels, value);
+    }
+
+    /// `suffix` names a part of a histogram, such as `_sum`.
+    fn sample_of_part(&mut self, suffix: &str, labels: &[(&str, &str)], value: f64) {
+        let pair = |(name, value): &(&str, &str)| {
+            format!("{name}=\"{}\"", printable(value).replace('\\', "\\\\").replace('"', "\\\""))
+        };
+        let pairs: Vec<String> = labels.iter().map(pair).collect();
         let labels = if pairs.is_empty() { String::new() } else { format!("{{{}}}", pairs.join(",")) };
-        let _ = writeln!(text, "cachelens_{name}{labels} {value}");
+        let _ = writeln!(self.text, "{}{suffix}{labels} {value}", self.family);
+    }
+
+    fn histogram(&mut self, route: &str, times: &Times, powers: RangeInclusive<u32>) {
+        for power in powers {
+            let bound = ((1u64 << power) as f64 / 1e9).to_string();
+            self.sample_of_part("_bucket", &[("route", route), ("le", &bound)], times.count_below(power));
+        }
+        let count = times.count_below(u64::BITS);
+        self.sample_of_part("_bucket", &[("route", route), ("le", "+Inf")], count);
+        self.sample_of_part("_sum", &[("route", route)], times.sum_ns / 1e9);
+        self.sample_of_part("_count", &[("route", route)], count);
     }
 }
 
@@ -85,199 +148,123 @@ impl Metrics {
         self.meta = meta.clone();
     }
 
-    /// `names` are the routes of the recording that was last described.
-    pub fn add(&mut self, window: &Window, names: &[String]) {
-        let late = window.unfinished.iter().map(|(&route, late)| (route, late.requests as f64, None));
-        for (index, counted, costs) in
-            window.routes.iter().map(|(&route, costs)| (route, costs.counted(), Some(costs))).chain(late)
-        {
-            let name = printable(&names[index as usize]);
-            let has_room = self.routes.contains_key(&name)
-                || self.routes.len() - usize::from(self.routes.contains_key(OTHER)) < self.most_routes;
-            let route = self.routes.entry(if has_room { name } else { OTHER.into() }).or_default();
-            route.counted += counted;
-            let Some(costs) = costs else { continue };
-            route.probe_ns += costs.probe_ns as f64;
-            route.cpu.add(&costs.cpu_ns);
-            route.wall.add(&costs.wall_ns);
-            for (event, counts) in
-                costs.counters.iter().map(|(&event, counts)| (&self.meta.events[event as usize], counts))
-            {
-                let (sums, count) =
-                    (route.events.entry(event.name.clone()).or_default(), counts.count() as f64);
-                let caused = event.per_probe_hit.unwrap_or(0.0) * self.meta.hits_each(costs) * count;
-                *sums = (sums.0 + (counts.sum() as f64 - caused).max(0.0), sums.1 + count);
-            }
+    /// `route_names` are those of the recording that was last described.
+    pub fn add(&mut self, window: &Window, route_names: &[String]) {
+        let totals = Totals::of_windows(&self.meta, route_names, [window]);
+        for (name, more) in &totals.routes {
+            let name = printable(name);
+            let named_routes = self.routes.len() - usize::from(self.routes.contains_key(OTHER));
+            let has_room = self.routes.contains_key(&name) || named_routes < self.most_routes;
+            self.routes.entry(if has_room { name } else { OTHER.into() }).or_default().add(more, &totals);
         }
-        window.losses.iter().for_each(|(&loss, count)| *self.losses.entry(loss).or_default() += count);
-        self.dropped_samples += window.dropped_samples.values().sum::<u64>();
-        let (indirect, in_target) =
-            (window.indirect.unwrap_or_default(), window.probe_ns + window.sampling_ns);
-        self.probed_ns += window.probed_ns as f64;
-        self.target_ns += window.target_cpu_ns.unwrap_or(0).saturating_sub(in_target) as f64;
-        self.overhead_ns += (in_target
-            + indirect.interrupts_ns
-            + indirect.switches_ns
-            + indirect.attaching_ns
-            + window.own_cpu_ns.unwrap_or(0)) as f64;
-    }
-
-    fn histogram(
-        &self,
-        text: &mut String,
-        name: &str,
-        powers: RangeInclusive<u32>,
-        times: fn(&Route) -> &Times,
-    ) {
-        for (route, Times(counts, sum_ns)) in self.routes.iter().map(|(name, route)| (name, times(route))) {
-            let below = |power: u32| counts.range(..power).map(|(_, &count)| count as f64).sum::<f64>() + 0.0;
-            let bounds = powers
-                .clone()
-                .map(|power| (((1u64 << power) as f64 / 1e9).to_string(), power))
-                .chain([("+Inf".into(), 64)]);
-            write_rows(
-                text,
-                &format!("{name}_bucket"),
-                bounds
-                    .map(|(bound, power)| (vec![("route", route.clone()), ("le", bound)], below(power)))
-                    .collect(),
-            );
-            for (part, value) in [("sum", sum_ns / 1e9), ("count", below(64))] {
-                write_rows(text, &format!("{name}_{part}"), vec![(vec![("route", route.clone())], value)]);
-            }
-        }
+        totals.losses.iter().for_each(|(&loss, count)| *self.losses.entry(loss).or_default() += count);
+        self.dropped_samples += totals.dropped_samples.values().sum::<u64>();
+        self.probed_ns += totals.quantities.or_zero(Quantity::Probed);
+        self.target_ns += totals.quantities.target_alone_ns().unwrap_or(0.0);
+        self.overhead_ns += totals.quantities.overhead_ns().unwrap_or(0.0);
     }
 
     pub fn text(&self) -> String {
-        let (meta, status, one) = (&self.meta, &self.status, |value: f64| vec![(Vec::new(), value)]);
-        let by_route = |value: fn(&Route) -> f64| {
-            self.routes.iter().map(|(name, route)| (vec![("route", name.clone())], value(route))).collect()
-        };
-        let by_event = |value: fn(&(f64, f64)) -> f64| {
-            let all = self
-                .routes
-                .iter()
-                .flat_map(|(name, route)| route.events.iter().map(move |event| (name, event)));
-            let measured = all.filter(|(_, (event, _))| {
-                meta.events.iter().any(|known| known.name == **event && known.unavailable.is_none())
-            });
-            measured
-                .map(|(route, (event, sums))| {
-                    (vec![("route", route.clone()), ("event", event.clone())], value(sums))
-                })
-                .collect()
-        };
-        let counted = meta.events.iter().filter(|event| event.usage == EventUse::Counted);
-        let available = counted.map(|event| {
-            (
-                vec![("event", event.name.clone()), ("source", event.source.clone().unwrap_or_default())],
-                f64::from(event.unavailable.is_none()),
-            )
-        });
+        let mut out = Exposition::default();
+        self.write_agent(&mut out);
+        self.write_requests(&mut out);
+        self.write_events(&mut out);
+        out.text
+    }
+
+    fn write_agent(&self, out: &mut Exposition) {
+        let Metrics { meta, status, .. } = self;
         let about = [
-            ("version", Some(env!("CARGO_PKG_VERSION").into())),
-            ("proxy", meta.proxy.clone()),
-            ("generation", meta.host.generation.clone()),
+            ("version", env!("CARGO_PKG_VERSION")),
+            ("proxy", meta.proxy.as_deref().unwrap_or_default()),
+            ("generation", meta.host.generation.as_deref().unwrap_or_default()),
         ];
-        let families: [(&str, &str, Rows); 19] = [
-            (
-                "info",
-                "What is being recorded.",
-                vec![(about.map(|(name, value)| (name, value.unwrap_or_default())).into(), 1.0)],
-            ),
-            (
-                "target_processes",
-                "The target's processes. It is 0 while the proxy is away.",
-                one(status.processes as f64),
-            ),
-            (
-                "requests_total",
-                "Requests that began while the probes were in. Over probed_seconds_total, it is the proxy's rate.",
-                by_route(|route| route.counted),
-            ),
-            ("probed_seconds_total", "The time for which requests were probed.", one(self.probed_ns / 1e9)),
-            (
-                "request_probe_seconds_total",
-                "The probes' part of request_cpu_seconds_sum.",
-                by_route(|route| route.probe_ns / 1e9),
-            ),
-            (
-                "request_events_total",
-                "Each counter's events in measured requests, without the probes' part.",
-                by_event(|sums| sums.0),
-            ),
-            (
-                "event_requests_total",
-                "The requests that request_events_total is over.",
-                by_event(|sums| sums.1),
-            ),
-            ("event_available", "Whether this host can count the event.", available.collect()),
-            (
-                "losses_total",
-                "Lost data, by kind.",
-                self.losses
-                    .iter()
-                    .map(|(loss, &count)| (vec![("kind", loss.describe().0.into())], count as f64))
-                    .collect(),
-            ),
-            (
-                "dropped_samples_total",
-                "Samples that did not fit the ring buffer.",
-                one(self.dropped_samples as f64),
-            ),
-            (
-                "target_cpu_seconds_total",
-                "The target's CPU time, without what cachelens added.",
-                one(self.target_ns / 1e9),
-            ),
-            (
-                "overhead_seconds_total",
-                "The CPU time that cachelens cost, in itself and in the target.",
-                one(self.overhead_ns / 1e9),
-            ),
-            (
-                "startup_seconds_total",
-                "The CPU time that starting each recording took, which is outside the budget.",
-                one(self.startup_ns / 1e9),
-            ),
-            (
-                "budget_ratio",
-                "The most that overhead may be, over the target's CPU time.",
-                meta.budget.iter().flat_map(|budget| one(budget.share)).collect(),
-            ),
-            ("disk_bytes", "The size of the recordings that are kept.", one(status.disk_bytes as f64)),
-            ("unsent_recordings", "Recordings that wait for ClickHouse.", one(status.unsent as f64)),
-            (
-                "dropped_recordings_total",
-                "Recordings that the disk cap removed before they were sent.",
-                one(status.dropped_unsent as f64),
-            ),
-            ("push_failures_total", "Tries at sending that failed.", one(status.push_failures as f64)),
-            ("routes", "Routes with series of their own.", one(self.routes.len() as f64)),
-        ];
-        let mut text = String::new();
-        let head = |text: &mut String, name: &str, help: &str, kind: &str| {
-            _ = writeln!(text, "# HELP cachelens_{name} {help}\n# TYPE cachelens_{name} {kind}")
-        };
-        for (name, help, rows) in families {
-            head(&mut text, name, help, if name.ends_with("_total") { "counter" } else { "gauge" });
-            write_rows(&mut text, name, rows);
-        }
-        head(
-            &mut text,
+        out.family("info", "What is being recorded.").sample(&about, 1.0);
+        out.family("target_processes", "The target's processes. It is 0 while the proxy is away.")
+            .sample(&[], status.processes as f64);
+        out.family("losses_total", "Lost data, by kind.");
+        self.losses
+            .iter()
+            .for_each(|(loss, &count)| out.sample(&[("kind", loss.describe().0)], count as f64));
+        out.family("dropped_samples_total", "Samples that did not fit the ring buffer.")
+            .sample(&[], self.dropped_samples as f64);
+        out.family("target_cpu_seconds_total", "The target's CPU time, without what cachelens added.")
+            .sample(&[], self.target_ns / 1e9);
+        out.family(
+            "overhead_seconds_total",
+            "The CPU time that cachelens cost, in itself and in the target.",
+        )
+        .sample(&[], self.overhead_ns / 1e9);
+        let help = "The CPU time that starting each recording took, which is outside the budget.";
+        out.family("startup_seconds_total", help).sample(&[], self.startup_ns / 1e9);
+        out.family("budget_ratio", "The most that overhead may be, over the target's CPU time.");
+        meta.budget.iter().for_each(|budget| out.sample(&[], budget.share));
+        out.family("disk_bytes", "The size of the recordings that are kept.")
+            .sample(&[], status.disk_bytes as f64);
+        out.family("unsent_recordings", "Recordings that wait for ClickHouse.")
+            .sample(&[], status.unsent as f64);
+        out.family("dropped_recordings_total", "Recordings that the disk cap removed before they were sent.")
+            .sample(&[], status.dropped_unsent as f64);
+        out.family("push_failures_total", "Tries at sending that failed.")
+            .sample(&[], status.push_failures as f64);
+    }
+
+    fn write_requests(&self, out: &mut Exposition) {
+        let routes = &self.routes;
+        out.family("routes", "Routes with series of their own.").sample(&[], routes.len() as f64);
+        out.family("probed_seconds_total", "The time for which requests were probed.")
+            .sample(&[], self.probed_ns / 1e9);
+        let help = "Requests that began while the probes were in. Over probed_seconds_total, it is the proxy's rate.";
+        out.family("requests_total", help);
+        routes.iter().for_each(|(name, route)| out.sample(&[("route", name)], route.begun));
+        out.family("request_probe_seconds_total", "The probes' part of request_cpu_seconds_sum.");
+        routes.iter().for_each(|(name, route)| out.sample(&[("route", name)], route.probe_ns / 1e9));
+        out.family_of_type(
             "request_cpu_seconds",
             "The CPU time of a measured request, probes included.",
             "histogram",
         );
-        self.histogram(&mut text, "request_cpu_seconds", CPU_POWERS, |route| &route.cpu);
-        head(
-            &mut text,
-            "request_duration_seconds",
-            "The time from a measured request's start to its end.",
-            "histogram",
+        routes.iter().for_each(|(name, route)| out.histogram(name, &route.cpu, CPU_POWERS));
+        let help = "The time from a measured request's start to its end.";
+        out.family_of_type("request_duration_seconds", help, "histogram");
+        routes.iter().for_each(|(name, route)| out.histogram(name, &route.wall, WALL_POWERS));
+    }
+
+    fn write_events(&self, out: &mut Exposition) {
+        let events = &self.meta.events;
+        out.family("event_available", "Whether this host can count the event.");
+        for event in events.iter().filter(|event| event.usage == EventUse::Counted) {
+            let labels =
+                [("event", event.name.as_str()), ("source", event.source.as_deref().unwrap_or_default())];
+            out.sample(&labels, f64::from(event.unavailable.is_none()));
+        }
+        let is_available =
+            |name: &String| events.iter().any(|event| event.name == *name && event.unavailable.is_none());
+        let write_sums = |out: &mut Exposition, value: fn(&EventSum) -> f64| {
+            for (name, route) in &self.routes {
+                for (event, sum) in route.events.iter().filter(|(event, _)| is_available(event)) {
+                    out.sample(&[("route", name), ("event", event)], value(sum));
+                }
+            }
+        };
+        let help = "Each counter's events in measured requests, without the probes' part.";
+        write_sums(out.family("request_events_total", help), |sum| sum.events);
+        write_sums(
+            out.family("event_requests_total", "The requests that request_events_total is over."),
+            |sum| sum.requests,
         );
-        self.histogram(&mut text, "request_duration_seconds", WALL_POWERS, |route| &route.wall);
-        text
+
+        out.family(
+            "request_events_ratio",
+            "Ratios of the counters, such as ipc, in the route's latest measured window.",
+        );
+        for (name, route) in &self.routes {
+            for metric in RATIOS {
+                if let Some(value) = route.ratios.as_ref().and_then(|ratios| ratios.get(metric)) {
+                    out.sample(&[("route", name), ("metric", metric.name)], value);
+                }
+            }
+        }
     }
 }
 

@@ -3,8 +3,10 @@
 use super::Table;
 use super::view::{ABSENT, Block};
 use crate::analysis::{FunctionCost, Group, Loads, Report};
+use crate::cost::Ratios;
+use crate::cost::metrics::RATIOS;
 use crate::model::LuaMode;
-use crate::model::units::{count, figure, percent};
+use crate::model::units::{count, percent};
 use std::collections::BTreeMap;
 
 const LONGEST_NAME: usize = 70;
@@ -27,15 +29,11 @@ pub fn blocks(group: &Group, report: &Report) -> Vec<Block> {
 }
 
 fn efficiency(group: &Group) -> Block {
-    let mut table = Table::new(&["route"], &["IPC", "L3 MPKI", "stalled on memory"]);
-    for route in group.routes.iter().filter(|route| route.ratios.ipc.or(route.ratios.l3_mpki).is_some()) {
-        let ratios = route.ratios;
-        table.push([
-            route.route.clone(),
-            or_absent(ratios.ipc, figure),
-            or_absent(ratios.l3_mpki, figure),
-            or_absent(ratios.memory_stalls, percent),
-        ]);
+    let metrics = Ratios::measured_in(group.routes.iter().map(|route| &route.ratios));
+    let mut table = Table::new(&["route"], &metrics.iter().map(|metric| metric.heading).collect::<Vec<_>>());
+    for route in group.routes.iter().filter(|_| !metrics.is_empty()) {
+        let cells = metrics.iter().map(|metric| route.ratios.format(metric).unwrap_or(ABSENT.into()));
+        table.push([route.route.clone()].into_iter().chain(cells));
     }
     Block::new("Use of the core", table, &["MPKI is misses for each thousand instructions."])
 }
@@ -120,25 +118,25 @@ pub fn shorten(name: &str) -> String {
 }
 
 fn functions(functions: &[FunctionCost]) -> Block {
-    type Column = (&'static str, fn(&FunctionCost) -> Option<String>);
-    let derived: [Column; 5] = [
-        ("IPC", |f| f.ratios.ipc.map(figure)),
-        ("L3 misses a request", |f| f.l3_misses_per_request.map(count)),
-        ("L3 MPKI", |f| f.ratios.l3_mpki.map(figure)),
-        ("stalled", |f| f.ratios.memory_stalls.map(percent)),
-        ("load cycles", |f| f.mem_latency.as_ref().map(mean_latency).map(count)),
-    ];
-    let derived: Vec<_> =
-        derived.into_iter().filter(|(_, cell)| functions.iter().any(|f| cell(f).is_some())).collect();
+    type Cell = Box<dyn Fn(&FunctionCost) -> Option<String>>;
+    let mut columns: Vec<(&str, Cell)> = Vec::new();
+    for metric in RATIOS {
+        columns.push((metric.heading, Box::new(move |function| function.ratios.format(metric))));
+    }
+    columns.push(("L3 misses a request", Box::new(|function| function.l3_misses_per_request.map(count))));
+    columns.push((
+        "load cycles",
+        Box::new(|function| function.mem_latency.as_ref().map(mean_latency).map(count)),
+    ));
+    columns.retain(|(_, cell)| functions.iter().any(|function| cell(function).is_some()));
+
     let events = functions.iter().take(1).flat_map(|function| function.events.keys());
-    let head = events.flat_map(|event| [format!("{event} self"), "total".into()]);
-    let mut table = Table::new(
-        &["function"],
-        &head.chain(derived.iter().map(|column| column.0.into())).collect::<Vec<_>>(),
-    );
+    let mut head: Vec<String> = events.flat_map(|event| [format!("{event} self"), "total".into()]).collect();
+    head.extend(columns.iter().map(|(heading, _)| heading.to_string()));
+    let mut table = Table::new(&["function"], &head);
     for function in functions {
         let shares = function.events.values().flat_map(|share| [percent(share.own), percent(share.total)]);
-        let rest = derived.iter().map(|(_, cell)| cell(function).unwrap_or(ABSENT.into()));
+        let rest = columns.iter().map(|(_, cell)| cell(function).unwrap_or(ABSENT.into()));
         table.push([shorten(&function.name)].into_iter().chain(shares).chain(rest));
     }
     Block::new("Top functions", table, &[""; 0])

@@ -1,7 +1,8 @@
 //! What a report shows, in order. The terminal and the HTML page lay out the same view.
 
 use super::{Table, cache, latency, printable, sentences};
-use crate::analysis::{Distribution, Group, RecordingReport, Report, RouteCost};
+use crate::analysis::{Group, RecordingReport, Report, RouteCost};
+use crate::cost::Distribution;
 use crate::model::Event;
 use crate::model::units::{count, nanoseconds};
 use serde::Serialize;

@@ -1,5 +1,6 @@
 //! The time that each function gains when cache is taken away, from stacks sampled with it and without.
 
+use crate::analysis::leaf::leaf;
 use crate::analysis::statistics::ratio;
 use crate::model::{Estimate, EventUse, Frame, FrameKind, Observation, Recording, Sample};
 use schemars::JsonSchema;
@@ -7,8 +8,6 @@ use serde::Serialize;
 use std::collections::HashMap;
 
 pub const MOST_FUNCTIONS: usize = 10;
-/// Parts of the names of the kernel's functions that run our probes.
-const PROBE_FRAMES: [&str; 5] = ["uprobe", "int3", "_cl_switch", "brk_handler", "_debug"];
 
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct FunctionGain {
@@ -31,18 +30,6 @@ pub struct Gains<'r> {
     by_leaf: HashMap<&'r Frame, Gain>,
     /// The samples taken without cache.
     pub starved: Vec<(&'r Recording, &'r Sample)>,
-}
-
-fn is_probe(frame: &Frame) -> bool {
-    let named = |name: &String| PROBE_FRAMES.iter().any(|part| name.contains(part));
-    frame.kind == FrameKind::Kernel && frame.name.as_ref().is_some_and(named)
-}
-
-pub fn leaf<'r>(recording: &'r Recording, sample: &Sample) -> Option<&'r Frame> {
-    let frames = || {
-        recording.stacks[sample.stack as usize].frames.iter().map(|&frame| &recording.frames[frame as usize])
-    };
-    frames().next_back().filter(|_| !frames().any(is_probe))
 }
 
 impl<'r> Gains<'r> {

@@ -12,6 +12,7 @@ mod watched;
 pub use projection::{Basis, GenerationCost};
 pub use watched::{MissCostSource, WatchProgress};
 
+use crate::analysis::leaf::leaf;
 use crate::model::{Estimate, Experiment, Latency, Method, Recording, Sample, Watching};
 use crate::profiles::Profiles;
 use gains::{FunctionGain, Gains};
@@ -191,7 +192,7 @@ pub(super) fn dependent_samples<'r>(
         return missed;
     }
     let gained = |&(recording, sample): &(&'r Recording, &'r Sample)| {
-        let share = gains::leaf(recording, sample).map_or(0.0, |leaf| gains.gained_share(leaf));
+        let share = leaf(recording, sample).map_or(0.0, |leaf| gains.gained_share(leaf));
         DependentSample { recording, sample, ns: share * sample.period as f64 }
     };
     gains.starved.iter().map(gained).collect()

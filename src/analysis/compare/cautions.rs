@@ -1,13 +1,13 @@
 //! What could make a ratio mean less than it seems to.
 
 use super::design::Basis;
+use super::mix::own_mix;
 use super::recorded::{Run, Runs};
-use super::slice::UTILISATION;
 use super::{Metric, Side};
 use crate::analysis::Departure;
 use crate::analysis::host::departures;
 use crate::model::units::{count, percent};
-use crate::model::{Event, EventUse};
+use crate::model::{Event, EventUse, Gauge};
 use crate::profiles::Profiles;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -65,7 +65,7 @@ fn of_design(runs: &Runs, metrics: &[Metric]) -> Vec<String> {
     };
     let leads = runs.sides[0].iter().filter_map(|run| {
         let gap = start(&runs.sides[1], &run.origin.pair)? as f64 - run.recording.meta.started_unix_ns as f64;
-        (gap.abs() > run.recording.total(|window| window.duration_ns) / 2.0).then_some(gap > 0.0)
+        (gap.abs() > run.whole.duration_ns() / 2.0).then_some(gap > 0.0)
     });
     let workers = |run: &Run| {
         run.recording
@@ -116,8 +116,8 @@ fn of_design(runs: &Runs, metrics: &[Metric]) -> Vec<String> {
 fn of_load(runs: &Runs, metrics: &[Metric]) -> Vec<String> {
     let differ = |ratio: f64| ratio.ln().abs() > OTHER_LOAD.ln();
     let [used, rates] = [
-        runs.pooled.each_ref().map(|side| side.host(UTILISATION)),
-        runs.pooled.each_ref().map(|side| side.rate()),
+        runs.pooled.each_ref().map(|side| side.gauge(Gauge::Utilisation)),
+        runs.pooled.each_ref().map(|side| side.per_second(side.begun())),
     ];
     let mut lines = Vec::new();
     if let ([Some(base), Some(new)], [Some(base_rate), Some(new_rate)]) = (used, rates) {
@@ -131,21 +131,21 @@ fn of_load(runs: &Runs, metrics: &[Metric]) -> Vec<String> {
             "The sides share no band of utilisation, so their latencies are not comparable.".into()
         }));
     }
-    let outside = metrics
-        .iter()
-        .find(|metric| metric.key.outside && metric.key.name == UTILISATION && differ(metric.ratio.value));
+    let outside = metrics.iter().find(|metric| {
+        metric.key.outside && metric.key.name == Gauge::Utilisation.name() && differ(metric.ratio.value)
+    });
     lines.extend(outside.map(|metric| format!("The candidate ran at {:.2} times the baseline's utilisation. Trust requests_per_cpu, not throughput.", metric.ratio.value)));
     lines
 }
 
 fn of_traffic(runs: &Runs) -> Vec<String> {
-    let mixes = runs.pooled.each_ref().map(|side| side.mix(|_| true));
+    let mixes = runs.pooled.each_ref().map(own_mix);
     let mut lines = Vec::new();
     for (name, mix) in
         ["baseline", "candidate"].iter().zip(&mixes).filter(|_| mixes.iter().all(|mix| !mix.is_empty()))
     {
         let alone: Vec<_> = mix.iter().filter(|(route, _)| !runs.mix.contains_key(*route)).collect();
-        let names: Vec<_> = alone.iter().take(5).map(|route| *route.0).collect();
+        let names: Vec<_> = alone.iter().take(5).map(|route| route.0.as_str()).collect();
         let share = percent(alone.iter().map(|route| route.1).sum());
         lines.extend((!alone.is_empty()).then(|| {
             format!(

@@ -2,10 +2,11 @@
 
 use super::Side;
 use super::design::{Difference, Observation};
+use super::mix::own_mix;
 use super::recorded::{Run, Runs};
-use crate::analysis::cache::gains::leaf;
+use crate::analysis::leaf::leaf;
 use crate::analysis::statistics::ratio;
-use crate::model::Event;
+use crate::cost;
 use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -22,13 +23,9 @@ pub struct FunctionChange {
 }
 
 fn own_time(run: &Run, runs: &Runs) -> Option<BTreeMap<String, f64>> {
-    let (recording, own_mix) = (run.recording, run.whole.mix(|_| true));
+    let (recording, own_mix) = (run.recording, own_mix(&run.whole));
     let mut stacks = HashMap::new();
-    for sample in recording
-        .samples
-        .iter()
-        .filter(|sample| recording.meta.events[sample.event as usize].name == Event::CPU_TIME)
-    {
+    for sample in recording.cpu_samples() {
         let reweighed = recording
             .route_of(sample)
             .and_then(|route| ratio(*runs.mix.get(route).unwrap_or(&0.0), *own_mix.get(route)?));
@@ -36,7 +33,7 @@ fn own_time(run: &Run, runs: &Runs) -> Option<BTreeMap<String, f64>> {
             sample.period as f64 * reweighed.unwrap_or(1.0);
     }
     let (mut times, requests) =
-        (BTreeMap::new(), recording.served().filter(|&requests| requests > 0.0 && !stacks.is_empty())?);
+        (BTreeMap::new(), cost::served(recording).filter(|&requests| requests > 0.0 && !stacks.is_empty())?);
     for (frame, ns) in stacks.into_values().filter_map(|(sample, ns)| Some((leaf(recording, sample)?, ns))) {
         // Offsets differ from build to build, so code with no name goes by its module.
         *times.entry(frame.name.clone().unwrap_or_else(|| format!("[{}]", frame.module))).or_default() +=

@@ -3,17 +3,16 @@
 mod cautions;
 mod changes;
 mod design;
+mod mix;
 mod outside;
 mod recorded;
 mod side;
-pub(super) mod slice;
 #[cfg(test)]
 mod tests;
 mod verdict;
 
 pub use design::Basis;
 pub use side::Side;
-pub use slice::LATENCY;
 pub use verdict::{Ruling, Verdict};
 
 use crate::model::{Band, Event};

@@ -1,10 +1,10 @@
 //! Outside figures as observations. Each row is a run.
 
 use super::design::{Observation, Origin};
-use super::slice::{EFFICIENCIES, THROUGHPUT, UTILISATION};
 use super::{Key, Observations, Side};
 use crate::analysis::statistics::ratio;
-use crate::model::OutsideFigure;
+use crate::cost::metrics::{EFFICIENCIES, Efficiency, THROUGHPUT};
+use crate::model::{Gauge, OutsideFigure};
 use anyhow::{Result, ensure};
 use std::collections::BTreeMap;
 
@@ -33,7 +33,7 @@ fn value(figure: &OutsideFigure, first: &OutsideFigure, change: Option<&OutsideF
                 first.amount.unit,
                 first.place
             );
-            amount.value / if unit == "%" && metric == UTILISATION { 100.0 } else { 1.0 }
+            amount.value / if unit == "%" && metric == Gauge::Utilisation.name() { 100.0 } else { 1.0 }
         }
     };
     ensure!(
@@ -61,10 +61,10 @@ pub fn observe(sides: [&Side; 2], into: &mut Observations) -> Result<()> {
                 .push(value);
         }
         for ((labels, route, band), mut metrics) in rows {
-            for (name, below) in EFFICIENCIES {
+            for Efficiency { name, gauge, .. } in EFFICIENCIES {
                 let pairs = metrics
                     .get(THROUGHPUT)
-                    .zip(metrics.get(below))
+                    .zip(metrics.get(gauge.name()))
                     .filter(|(rates, used)| rates.len() == used.len());
                 let derived = pairs.map(|(rates, used)| {
                     rates.iter().zip(used).filter_map(|(&rate, &used)| ratio(rate, used)).collect()

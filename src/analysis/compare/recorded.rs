@@ -1,11 +1,12 @@
 //! Each recording's value of each metric, at one mix of routes.
 
 use super::design::{Observation, Origin, PARTS, pair_by_time};
-use super::slice::{Mix, Slice, THROUGHPUT};
+use super::mix::{Mix, Reweighted, common_mix};
 use super::{Key, Observations, Side};
-use crate::analysis::statistics::{mean_and_error, ratio};
+use crate::analysis::statistics::mean_and_error;
 use crate::analysis::{Memory, Sensitivity};
-use crate::model::{Band, Estimate, Recording, Window};
+use crate::cost::metrics::THROUGHPUT;
+use crate::model::{Band, Estimate, Recording, RouteTotals, Totals};
 use crate::profiles::Profiles;
 use std::collections::BTreeMap;
 
@@ -15,15 +16,15 @@ const LEAST_IN_BAND: f64 = 0.1;
 pub struct Run<'r> {
     pub recording: &'r Recording,
     pub origin: Origin,
-    pub whole: Slice<'r>,
+    pub whole: Totals,
 }
 
 /// The undisturbed runs of the baseline and of the candidate.
 pub struct Runs<'r> {
     pub sides: [Vec<Run<'r>>; 2],
-    pub pooled: [Slice<'r>; 2],
+    pub pooled: [Totals; 2],
     /// The baseline's, over the routes that both sides have.
-    pub mix: Mix<'r>,
+    pub mix: Mix,
     pub bands: Vec<Band>,
 }
 
@@ -46,36 +47,37 @@ fn origins(sides: [&[&Recording]; 2]) -> [Vec<Origin>; 2] {
     })
 }
 
-fn slice<'r>(recording: &'r Recording, windows: &'r [Window], band: Option<Band>) -> Slice<'r> {
-    Slice::of(
-        recording,
-        windows.iter().filter(move |window| band.is_none() || window.utilisation.map(Band::of) == band),
-    )
+/// The totals of each of a recording's consecutive parts. A fleet's sum has no windows, and so no parts.
+fn parts(recording: &Recording, band: Option<Band>) -> Vec<Totals> {
+    let windows = &recording.windows;
+    let part = |index: usize| {
+        let own = &windows[index * windows.len() / PARTS..(index + 1) * windows.len() / PARTS];
+        let in_band = own.iter().filter(|window| Band::admits(band, window.utilisation));
+        Totals::of_windows(&recording.meta, &recording.routes, in_band)
+    };
+    (0..PARTS).map(part).collect()
 }
 
-/// For all routes together and for each. Within a band, only latency.
-fn figures<'r>(slice: &Slice<'r>, mix: &Mix, side: &Slice<'r>, band: Option<Band>) -> BTreeMap<Key, f64> {
-    let alone = mix.keys().map(|&route| (Some(route), Mix::from([(route, 1.0)])));
+/// The metrics of all routes together and of each. Within a band, latency is the only metric.
+fn figures(totals: &Totals, mix: &Mix, side: &Totals, band: Option<Band>) -> BTreeMap<Key, f64> {
+    let each_alone = mix.keys().map(|route| (Some(route), Mix::from([(route.clone(), 1.0)])));
     let mut found = BTreeMap::new();
-    for (route, mix) in [(None, mix.clone())].into_iter().chain(alone) {
-        let mut values = slice.latencies(&mix, side);
+    for (route, mix) in [(None, mix.clone())].into_iter().chain(each_alone) {
+        let run = Reweighted { totals, side, mix: &mix };
+        let mut values = run.latencies();
         if band.is_none() {
-            values.extend(slice.costs(&mix, side));
+            values.extend(run.mean_request().iter().flat_map(|mean| mean.metrics()));
             match route {
-                None => values.extend(slice.rates(&mix, side)),
+                None => values.extend(run.host_figures()),
                 Some(route) => {
-                    let requests = slice.routes.get(route).map_or(0.0, |route| route.requests);
-                    values.extend(
-                        ratio(1e9 * requests, slice.measured_ns).map(|rate| (THROUGHPUT.into(), rate)),
-                    );
+                    let requests = totals.routes.get(route).map_or(0.0, RouteTotals::begun);
+                    values.extend(totals.per_second(requests).map(|rate| (THROUGHPUT.into(), rate)));
                 }
             }
         }
-        found.extend(
-            values.into_iter().map(|(name, value)| {
-                (Key { route: route.map(Into::into), name, band, outside: false }, value)
-            }),
-        );
+        for (name, value) in values {
+            found.insert(Key { route: route.cloned(), name, band, outside: false }, value);
+        }
     }
     found
 }
@@ -88,44 +90,36 @@ impl<'r> Runs<'r> {
             let run = |(&recording, origin): (&&'r Recording, &Origin)| Run {
                 recording,
                 origin: origin.clone(),
-                whole: slice(recording, &recording.windows, None),
+                whole: Totals::of(recording),
             };
             calm[side].iter().zip(&origins[side]).map(run).collect::<Vec<_>>()
         });
-        let pooled = sides.each_ref().map(|runs| Slice::pool(runs.iter().map(|run| &run.whole)));
-        Runs {
-            mix: pooled[0].mix(|route| pooled[1].timed(route).is_some()),
-            bands: Vec::new(),
-            sides,
-            pooled,
-        }
+        let pooled = sides.each_ref().map(|runs| Totals::pool(runs.iter().map(|run| &run.whole)));
+        Runs { mix: common_mix(&pooled[0], &pooled[1]), bands: Vec::new(), sides, pooled }
     }
 
     pub fn observe(&mut self, into: &mut Observations) {
         for band in [None].into_iter().chain(Band::ALL.map(Some)) {
-            let slices = self.sides.each_ref().map(|runs| {
-                runs.iter().map(|run| slice(run.recording, &run.recording.windows, band)).collect::<Vec<_>>()
-            });
-            let pooled = slices.each_ref().map(|slices| Slice::pool(slices.iter()));
-            if (0..2).any(|side| pooled[side].requests() <= LEAST_IN_BAND * self.pooled[side].requests()) {
+            let in_band = self
+                .sides
+                .each_ref()
+                .map(|runs| runs.iter().map(|run| Totals::in_band(run.recording, band)).collect::<Vec<_>>());
+            let pooled = in_band.each_ref().map(Totals::pool);
+            if (0..2).any(|side| pooled[side].begun() <= LEAST_IN_BAND * self.pooled[side].begun()) {
                 continue;
             }
             self.bands.extend(band);
-            let mix = pooled[0].mix(|route| pooled[1].timed(route).is_some());
-            for side in 0..2 {
-                for (run, own) in self.sides[side].iter().zip(&slices[side]) {
-                    let windows = if self.sides[side].len() == 1 { &run.recording.windows[..] } else { &[] };
-                    let parts = (0..PARTS).map(|part| {
-                        &windows[part * windows.len() / PARTS..(part + 1) * windows.len() / PARTS]
-                    });
-                    let parts: Vec<_> = parts
-                        .map(|windows| figures(&slice(run.recording, windows, band), &mix, own, band))
-                        .collect();
+            let mix = common_mix(&pooled[0], &pooled[1]);
+            for (side, runs) in self.sides.iter().enumerate() {
+                for (run, own) in runs.iter().zip(&in_band[side]) {
+                    // Only a lone run needs to show how much it varies within itself.
+                    let parts = if runs.len() == 1 { parts(run.recording, band) } else { Vec::new() };
+                    let parts: Vec<_> = parts.iter().map(|part| figures(part, &mix, own, band)).collect();
                     for (key, value) in figures(own, &mix, &pooled[side], band) {
                         let values = parts.iter().filter_map(|part| part.get(&key).copied());
                         let error = mean_and_error(values.clone())
                             .filter(|_| values.count() > 2)
-                            .map(|found| found.1);
+                            .map(|(_, error)| error);
                         into.entry(key).or_default()[side].push(Observation {
                             origin: run.origin.clone(),
                             value,

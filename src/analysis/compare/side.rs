@@ -1,7 +1,7 @@
 //! What one side of a comparison is made of.
 
 use crate::model::units::key;
-use crate::model::{Host, OutsideFigure, Recording, Setting, did_you_mean};
+use crate::model::{Host, OutsideFigure, Recording, Setting, Totals, did_you_mean};
 use anyhow::{Result, bail};
 use std::collections::BTreeMap;
 
@@ -45,8 +45,9 @@ impl<'r> Side<'r> {
 
     /// Those with requests that no experiment disturbed.
     pub fn calm(&self) -> Vec<&'r Recording> {
-        let has_requests =
-            |recording: &Recording| recording.windows.iter().any(|window| !window.routes.is_empty());
+        let has_requests = |recording: &Recording| {
+            Totals::of(recording).routes.values().any(|route| route.times.counted() > 0.0)
+        };
         self.recordings
             .iter()
             .copied()

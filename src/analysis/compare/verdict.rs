@@ -1,8 +1,8 @@
 //! Holds ratios to a policy.
 
 use super::design::Basis;
-use super::slice::LATENCY;
 use super::{Key, Metric, Uncertain};
+use crate::cost::metrics::LATENCY_PREFIX;
 use crate::model::did_you_mean;
 use crate::model::units::key;
 use crate::profiles::{Policy, Rule, Within};
@@ -100,16 +100,16 @@ impl Ruling {
         let named = || metrics.iter().filter(|metric| key(&metric.key.name) == key(&rule.metric));
         let why = match &rule.route {
             _ if named().next().is_none()
-                && key(&rule.metric).starts_with(LATENCY)
+                && key(&rule.metric).starts_with(LATENCY_PREFIX)
                 && metrics
                     .iter()
-                    .any(|metric| !metric.key.outside && metric.key.name.starts_with(LATENCY)) =>
+                    .any(|metric| !metric.key.outside && metric.key.name.starts_with(LATENCY_PREFIX)) =>
             {
                 "it was not measured on both sides; a run needs ten requests beyond a percentile".into()
             }
             _ if named().next().is_none() => {
                 let hint = did_you_mean(&rule.metric, metrics.iter().map(|metric| &metric.key.name));
-                let is_typo = hint.starts_with("did") && !rule.metric.starts_with(LATENCY);
+                let is_typo = hint.starts_with("did") && !rule.metric.starts_with(LATENCY_PREFIX);
                 format!(
                     "it was not measured on both sides{}",
                     if is_typo { format!("; {hint}") } else { String::new() }
@@ -139,7 +139,7 @@ fn covers(rule: &Rule, metric: &Metric) -> bool {
         Some(Within::Band(wanted)) => *band == Some(wanted),
         Some(Within::All) => band.is_none(),
         // Recorded latency is judged in each band that both sides ran in.
-        None => *outside || band.is_some() == name.starts_with(LATENCY),
+        None => *outside || band.is_some() == name.starts_with(LATENCY_PREFIX),
     };
     key(name) == key(&rule.metric) && on_route(rule, metric) && in_band
 }

@@ -6,7 +6,7 @@ use crate::capture::probes::abandon_requests;
 use crate::capture::slowest;
 use crate::host::Machine;
 use crate::host::clock::{now_ns, process_cpu_ns};
-use crate::model::{Batch, Loss, SlowRequest, Unfinished, Window};
+use crate::model::{Batch, Loss, Quantities, SlowRequest, Unfinished, Window};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
@@ -52,10 +52,9 @@ impl OpenWindow {
 
     fn bill(&self, window: &Window) -> Bill {
         let indirect = window.indirect.unwrap_or_default();
-        let in_target = window.probe_ns + window.sampling_ns;
         Bill {
             duration_ns: window.duration_ns as f64,
-            target_ns: window.target_cpu_ns.unwrap_or(0).saturating_sub(in_target) as f64,
+            target_ns: Quantities::of(window).target_alone_ns().unwrap_or(0.0),
             probing_ns: (window.probe_ns
                 + indirect.switches_ns
                 + indirect.attaching_ns

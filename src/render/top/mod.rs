@@ -9,6 +9,7 @@ use super::samples::{or_absent, shorten};
 use super::view::ABSENT;
 use super::{Table, printable};
 use crate::analysis::{Hot, Live, Outlasted, RouteCost};
+use crate::cost::Ratios;
 use crate::model::Event;
 use crate::model::units::{count, figure, nanoseconds, percent};
 
@@ -54,12 +55,8 @@ pub struct Row<'l> {
 }
 
 impl Row<'_> {
-    fn rate(&self, live: &Live) -> Option<f64> {
-        let alone = self
-            .outlasted
-            .filter(|_| live.measured_ns > 0.0)
-            .map(|late| late.requests as f64 * 1e9 / live.measured_ns);
-        self.cost.map(|cost| cost.request_rate).or(alone)
+    fn rate(&self) -> Option<f64> {
+        self.cost.map(|cost| cost.request_rate).or(self.outlasted.and_then(|late| late.request_rate))
     }
 
     /// How long its outlasting requests had taken, if they are enough to hide its p99.
@@ -71,11 +68,11 @@ impl Row<'_> {
         self.outlasted.filter(hides).map(|late| late.wall_ns)
     }
 
-    fn cells(&self, live: &Live) -> [String; 8] {
+    fn cells(&self) -> [String; 8] {
         let waits = self.outlasted.filter(|late| 2.0 * late.cpu_ns < late.wall_ns).map(|_| "not running");
         [
             self.name.into(),
-            or_absent(self.rate(live), count),
+            or_absent(self.rate(), count),
             or_absent(self.cost.map(RouteCost::net_cpu_ns), nanoseconds),
             or_absent(self.cost.and_then(|cost| cost.net(Event::CYCLES)), count),
             or_absent(self.cost.and_then(|cost| cost.net(Event::L3_MISSES)), count),
@@ -114,7 +111,7 @@ impl Choices {
         rows.retain(|row| self.admits(row.name));
         let key = |row: &Row| match self.sort {
             Sort::P99 => row.at_least_ns().or(row.cost.map(|cost| cost.wall_ns.p99)),
-            Sort::Rate => row.rate(live),
+            Sort::Rate => row.rate(),
             Sort::Cpu => row.cost.map(RouteCost::net_cpu_ns),
             Sort::Misses => row.cost.and_then(|cost| cost.net(Event::L3_MISSES)),
             Sort::Name => None,
@@ -130,9 +127,16 @@ impl Choices {
     fn table(&self, live: &Live) -> Table {
         match self.page {
             Page::Routes => {
+                // The ratios come last, since a narrow terminal drops its last columns.
+                let ratios = Ratios::measured_in(live.routes.iter().map(|cost| &cost.ratios));
                 let mut table = Table::new(&["route"], &["per s", "CPU", "cycles", "misses", "p50", "p99"])
-                    .and(&["mostly"]);
-                self.routes(live).iter().for_each(|row| table.push(row.cells(live)));
+                    .and(&["mostly"])
+                    .and(&ratios.iter().map(|metric| metric.heading).collect::<Vec<_>>());
+                for row in self.routes(live) {
+                    let more =
+                        ratios.iter().map(|metric| row.cost.and_then(|cost| cost.ratios.format(metric)));
+                    table.push(row.cells().into_iter().chain(more.map(|cell| cell.unwrap_or(ABSENT.into()))));
+                }
                 table
             }
             Page::Workers => {
@@ -189,7 +193,7 @@ fn heading(live: &Live) -> String {
         live.meta.program,
         or_absent(live.cpu.target_ns.map(share), |cpus| format!("{cpus:.2}")),
         live.duration_ns / 1e9,
-        percent(share(live.measured_ns).min(1.0)),
+        percent(live.measured_share),
     ))
 }
 

@@ -1,7 +1,7 @@
 //! Many hosts' recordings in ClickHouse. `docs/fleet.md` describes the tables.
 //!
-//! A push adds up each recording's windows. A query has the server add up the recordings, and turns each sum back
-//! into a recording, so that the reports are those of files. The SQL keeps to what ClickHouse 18.16 has.
+//! A push adds up each recording's windows. A query has the server add up the recordings, and hands each sum
+//! to the reports as the same `Totals` that they make of a file. The SQL keeps to what ClickHouse 18.16 has.
 
 mod client;
 mod push;

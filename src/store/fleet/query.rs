@@ -1,4 +1,4 @@
-//! Has the server add recordings up, and returns each sum as a recording.
+//! Has the server add recordings up, and returns each sum as a recording with totals in place of windows.
 
 use super::samples::{self, Kind, Samples, StackText};
 use super::sums::{self, Sum};

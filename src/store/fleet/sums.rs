@@ -1,17 +1,23 @@
-//! A recording's windows as rows that add up, and such sums as windows again.
+//! A recording's totals as rows that the server can add up, and such sums as totals again.
 
-use crate::model::{Event, Histogram, Recording, RouteWindow, Window, WorkerWindow};
+use crate::cost;
+use crate::model::units::ratio;
+use crate::model::{
+    CounterTotals, Event, EventUse, Gauge, Histogram, Meta, Quantity, Recording, RouteTotals, RouteWindow,
+    TimeAverage, Totals, TotalsByLoad, Unfinished,
+};
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
 
-/// Rows with the same first four fields add up.
+/// One row of the table `sums`. Rows with the same first four fields add up.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Sum {
-    /// The level of load, or -1.
+    /// The level of load, or `NO_LEVEL`.
     pub level: i8,
+    /// It is empty in a row about the whole host.
     pub route: String,
     pub name: String,
+    /// The event, the loss or the note that the row is about.
     pub detail: String,
     pub value: f64,
     /// The requests or the nanoseconds that `value` is over.
@@ -20,291 +26,264 @@ pub struct Sum {
     pub counts: Vec<u64>,
 }
 
-/// All that tells one host's cost from another's.
+/// The level of a row about a whole recording, or about windows whose load is unknown.
+const NO_LEVEL: i8 = -1;
+
+/// The names of the rows that tell one host's cost from another's, as SQL.
 pub const COST_NAMES: &str = "'cpu', 'requests', 'untimed', 'probes', 'duration', 'measured', 'utilisation'";
 
-type Total<T> = (&'static str, fn(&T) -> Option<u64>, fn(&mut T, u64));
-type Mean = (&'static str, fn(&mut Window) -> &mut Option<f64>);
+/// The name that each stored quantity has in the table.
+const QUANTITIES: [(&str, Quantity); 12] = [
+    ("duration", Quantity::Duration),
+    ("measured", Quantity::Measured),
+    ("probe_hits", Quantity::ProbeHits),
+    ("all_probes", Quantity::Probes),
+    ("sampling", Quantity::Sampling),
+    ("target_cpu", Quantity::TargetCpu),
+    ("own_cpu", Quantity::OwnCpu),
+    ("interrupts", Quantity::Interrupts),
+    ("switches", Quantity::Switches),
+    ("attaching", Quantity::Attaching),
+    ("running", Quantity::Running),
+    ("runnable", Quantity::Runnable),
+];
 
-fn worker(window: &mut Window) -> &mut WorkerWindow {
-    if window.workers.is_empty() {
-        window.workers.push(WorkerWindow::default());
+impl Sum {
+    fn new(name: &str, value: f64, weight: f64) -> Sum {
+        Sum { level: NO_LEVEL, name: name.into(), value, weight, ..Sum::default() }
     }
-    &mut window.workers[0]
+
+    fn of_histogram(name: &str, histogram: &Histogram) -> Sum {
+        let (buckets, counts) = histogram.sparse().unzip();
+        Sum { buckets, counts, ..Sum::new(name, histogram.sum() as f64, histogram.count() as f64) }
+    }
+
+    fn about(self, detail: impl Into<String>) -> Sum {
+        Sum { detail: detail.into(), ..self }
+    }
+
+    fn amount(&self) -> u64 {
+        self.value.round() as u64
+    }
+
+    /// A query for costs alone leaves the buckets out. One bucket then carries the count, so that the mean is right.
+    fn histogram(&self) -> Histogram {
+        if self.buckets.is_empty() {
+            Histogram::from_sparse(self.amount(), (self.weight > 0.0).then_some((0, self.weight as u64)))
+        } else {
+            Histogram::from_sparse(
+                self.amount(),
+                self.buckets.iter().copied().zip(self.counts.iter().copied()),
+            )
+        }
+    }
 }
 
-fn of_workers(window: &Window, field: fn(&WorkerWindow) -> Option<u64>) -> Option<u64> {
-    window
-        .workers
-        .iter()
-        .filter(|worker| worker.runnable_ns.is_some())
-        .filter_map(field)
-        .reduce(u64::saturating_add)
-}
-
-const WINDOW_TOTALS: [Total<Window>; 11] = [
-    ("duration", |w| Some(w.duration_ns), |w, n| w.duration_ns = n),
-    ("probe_hits", |w| Some(w.probe_hits), |w, n| w.probe_hits = n),
-    ("all_probes", |w| Some(w.probe_ns), |w, n| w.probe_ns = n),
-    ("sampling", |w| Some(w.sampling_ns), |w, n| w.sampling_ns = n),
-    ("target_cpu", |w| w.target_cpu_ns, |w, n| w.target_cpu_ns = Some(n)),
-    ("own_cpu", |w| w.own_cpu_ns, |w, n| w.own_cpu_ns = Some(n)),
-    (
-        "interrupts",
-        |w| Some(w.indirect?.interrupts_ns),
-        |w, n| w.indirect.get_or_insert_default().interrupts_ns = n,
-    ),
-    (
-        "switches",
-        |w| Some(w.indirect?.switches_ns),
-        |w, n| w.indirect.get_or_insert_default().switches_ns = n,
-    ),
-    (
-        "attaching",
-        |w| Some(w.indirect?.attaching_ns),
-        |w, n| w.indirect.get_or_insert_default().attaching_ns = n,
-    ),
-    ("running", |w| of_workers(w, |worker| Some(worker.running_ns)), |w, n| worker(w).running_ns = n),
-    ("runnable", |w| of_workers(w, |worker| worker.runnable_ns), |w, n| worker(w).runnable_ns = Some(n)),
-];
-const ROUTE_TOTALS: [Total<RouteWindow>; 3] = [
-    ("requests", |r| Some(r.requests), |r, n| r.requests = n),
-    ("untimed", |r| Some(r.untimed), |r, n| r.untimed = n),
-    ("probes", |r| Some(r.probe_ns), |r, n| r.probe_ns = n),
-];
-const MEANS: [Mean; 3] = [
-    ("utilisation", |w| &mut w.utilisation),
-    ("watts", |w| &mut w.conditions.watts),
-    ("mhz", |w| &mut w.conditions.mhz),
-];
-
-/// Without what differs from one recording to the next.
-fn spell(event: &Event) -> String {
+/// An event as JSON, without what differs from one recording to the next.
+fn event_json(event: &Event) -> String {
     serde_json::to_string(&Event { per_probe_hit: None, caveats: Vec::new(), ..event.clone() })
         .unwrap_or_default()
 }
 
-/// A row's level, route, name and detail.
-type Key<'r> = (i8, &'r str, &'static str, &'r str);
-
-/// Its sum, its weight and its histogram.
-type Row = (f64, f64, Histogram);
-
-#[derive(Default)]
-struct Rows<'r>(BTreeMap<Key<'r>, Row>);
-
-impl<'r> Rows<'r> {
-    fn add(&mut self, key: Key<'r>, value: f64, weight: f64) -> &mut Histogram {
-        let row = self.0.entry(key).or_default();
-        (row.0, row.1) = (row.0 + value, row.1 + weight);
-        &mut row.2
+fn host_rows(totals: &Totals, meta: &Meta) -> Vec<Sum> {
+    let mut rows = Vec::new();
+    for (name, quantity) in QUANTITIES {
+        rows.extend(totals.quantities.get(quantity).map(|amount| Sum::new(name, amount, 0.0)));
     }
-
-    fn add_histogram(&mut self, key: Key<'r>, more: &Histogram) {
-        self.add(key, more.sum() as f64, more.count() as f64).merge(more);
+    rows.extend(
+        totals.gauges.iter().map(|(gauge, average)| Sum::new(gauge.name(), average.integral, average.ns)),
+    );
+    rows.extend(
+        totals
+            .losses
+            .iter()
+            .map(|(loss, &count)| Sum::new("loss", count as f64, 0.0).about(loss.describe().0)),
+    );
+    for event in meta.events.iter().filter(|event| event.usage == EventUse::Sampled) {
+        let dropped = totals.dropped_samples.get(&event.name);
+        rows.extend(dropped.map(|&count| Sum::new("dropped", count as f64, 0.0).about(event_json(event))));
     }
+    rows
+}
+
+/// Each of the route's counters, with its event as JSON.
+fn counters<'t>(route: &'t RouteTotals, totals: &Totals, meta: &Meta) -> Vec<(String, &'t CounterTotals)> {
+    let counter = |(name, counter): (&String, &'t CounterTotals)| {
+        let is_it = |event: &&Event| {
+            event.name == *name && event.usage == EventUse::Counted && totals.takes_counts_of(event)
+        };
+        Some((event_json(meta.events.iter().find(is_it)?), counter))
+    };
+    route.counters.iter().filter_map(counter).collect()
+}
+
+fn route_rows(route: &RouteTotals, totals: &Totals, meta: &Meta) -> Vec<Sum> {
+    let RouteTotals { times, outlasted, .. } = route;
+    let mut rows = vec![
+        Sum::new("requests", times.requests as f64, 0.0),
+        Sum::new("untimed", times.untimed as f64, 0.0),
+        Sum::new("probes", times.probe_ns as f64, 0.0),
+        Sum::of_histogram("cpu", &times.cpu_ns),
+        Sum::of_histogram("wall", &times.wall_ns),
+    ];
+    rows.extend(times.waiting_ns.map(|ns| Sum::new("waiting", ns as f64, times.requests as f64)));
+    if outlasted.requests > 0 {
+        rows.push(Sum::new("late_wall", outlasted.wall_ns as f64, outlasted.requests as f64));
+        rows.push(Sum::new("late_cpu", outlasted.cpu_ns as f64, outlasted.requests as f64));
+    }
+    for (event, counter) in counters(route, totals, meta) {
+        rows.push(Sum::of_histogram("counter", &counter.counts).about(event));
+    }
+    rows
 }
 
 pub fn of(recording: &Recording) -> Vec<Sum> {
-    let (meta, mut rows, mut whole) = (&recording.meta, Rows::default(), BTreeMap::<u32, RouteWindow>::new());
-    let events: Vec<String> = meta.events.iter().map(spell).collect();
-    let losses: BTreeMap<_, _> = recording
-        .windows
-        .iter()
-        .flat_map(|window| window.losses.keys())
-        .map(|loss| (loss, loss.describe().0))
-        .collect();
-    let stretch = recording.measured_ns() / recording.total(|window| window.probed_ns).max(1.0);
-    for window in &recording.windows {
-        let (level, ns) = (window.load_level().map_or(-1, |level| level as i8), window.duration_ns as f64);
-        let totals =
-            WINDOW_TOTALS.iter().filter_map(|(name, get, _)| Some((*name, "", get(window)? as f64, 0.0)));
-        let mut sensed =
-            Window { utilisation: window.utilisation, conditions: window.conditions, ..Window::default() };
-        let means =
-            MEANS.iter().filter_map(|(name, field)| Some((*name, "", (*field(&mut sensed))? * ns, ns)));
-        let lost = window.losses.iter().map(|(loss, &count)| ("loss", losses[loss], count as f64, 0.0));
-        let dropped = window.dropped_samples.iter().filter_map(|(&event, &count)| {
-            Some(("dropped", &**events.get(event as usize)?, count as f64, 0.0))
-        });
-        for (name, detail, value, weight) in totals.chain(means).chain(lost).chain(dropped).chain([(
-            "measured",
-            "",
-            stretch * window.probed_ns as f64,
-            0.0,
-        )]) {
-            rows.add((level, "", name, detail), value, weight);
-        }
-        for (&index, costs) in &window.routes {
-            let route = &*recording.routes[index as usize];
-            whole.entry(index).or_default().merge(costs);
-            ROUTE_TOTALS.iter().for_each(|(name, get, _)| {
-                _ = rows.add((level, route, name, ""), get(costs).unwrap_or(0) as f64, 0.0)
-            });
-            rows.add(
-                (level, route, "waiting", ""),
-                costs.waiting_ns.unwrap_or(0) as f64,
-                costs.waiting_ns.map_or(0.0, |_| costs.requests as f64),
-            );
-            rows.add_histogram((level, route, "cpu", ""), &costs.cpu_ns);
-            rows.add_histogram((level, route, "wall", ""), &costs.wall_ns);
-            costs.counters.iter().for_each(|(&event, counts)| {
-                rows.add_histogram((level, route, "counter", &events[event as usize]), counts)
-            });
-        }
-        for (&index, late) in &window.unfinished {
-            for (name, ns) in [("late_wall", late.wall_ns), ("late_cpu", late.cpu_ns)] {
-                rows.add(
-                    (level, &recording.routes[index as usize], name, ""),
-                    ns as f64,
-                    late.requests as f64,
-                );
-            }
+    let (meta, mut rows) = (&recording.meta, Vec::new());
+    for (level, totals) in Totals::by_load(recording) {
+        let level = level.map_or(NO_LEVEL, |level| level as i8);
+        rows.extend(host_rows(&totals, meta).into_iter().map(|row| Sum { level, ..row }));
+        for (name, route) in &totals.routes {
+            let own = route_rows(route, &totals, meta).into_iter();
+            rows.extend(own.map(|row| Sum { level, route: name.clone(), ..row }));
         }
     }
-    for (index, costs) in &whole {
-        for (&event, counts) in &costs.counters {
-            let caused = meta.events[event as usize].per_probe_hit.unwrap_or(0.0)
-                * recording.meta.hits_each(costs)
-                * counts.count() as f64;
-            rows.add(
-                (-1, &recording.routes[*index as usize], "caused", &events[event as usize]),
-                caused,
-                counts.count() as f64,
-            );
+    let whole = Totals::of(recording);
+    for (name, route) in &whole.routes {
+        for (event, counter) in counters(route, &whole, meta) {
+            let caused = Sum::new("caused", counter.from_probes, counter.counts.count() as f64).about(event);
+            rows.push(Sum { route: name.clone(), ..caused });
         }
     }
-    let described =
-        events.iter().map(|event| ("event", event)).chain(meta.notes.iter().map(|note| ("note", note)));
-    described.for_each(|(name, detail)| _ = rows.add((-1, "", name, detail), 1.0, 0.0));
-    rows.add(
-        (-1, "", "served", ""),
-        recording.served().unwrap_or(0.0),
-        recording.served().map_or(0.0, |_| 1.0),
-    );
-    let row = |((level, route, name, detail), (value, weight, histogram)): (Key, Row)| {
-        let (buckets, counts) = histogram.sparse().unzip();
-        Sum {
-            level,
-            route: route.into(),
-            name: name.into(),
-            detail: detail.into(),
-            value,
-            weight,
-            buckets,
-            counts,
-        }
-    };
-    rows.0.into_iter().map(row).filter(|sum| sum.value.is_finite()).collect()
+    rows.extend(meta.events.iter().map(|event| Sum::new("event", 1.0, 0.0).about(event_json(event))));
+    rows.extend(meta.notes.iter().map(|note| Sum::new("note", 1.0, 0.0).about(note)));
+    rows.extend(cost::served(recording).map(|requests| Sum::new("served", requests, 1.0)));
+    rows.retain(|row| row.value.is_finite());
+    rows
 }
 
+/// The index of `name`, which is added if it is new.
 pub fn index_of(names: &mut Vec<String>, name: &str) -> u32 {
     let at = names.iter().position(|known| known == name).unwrap_or(names.len());
     names.extend((at == names.len()).then(|| name.into()));
     at as u32
 }
 
-/// Gives `into` one window for each level of load. Its `meta.merged` is set.
-pub fn restore(mut sums: Vec<Sum>, into: &mut Recording) -> Result<()> {
-    // So that each row finds the rows that it depends on.
-    sums.sort_by(|a, b| {
-        (a.name != "event", a.name == "waiting", a.name == "caused", &a.detail).cmp(&(
-            b.name != "event",
-            b.name == "waiting",
-            b.name == "caused",
-            &b.detail,
-        ))
-    });
-    let (mut windows, mut counters) = (BTreeMap::<i8, Window>::new(), BTreeMap::new());
-    let meta = &mut into.meta;
-    let mut events: Vec<String> = meta.events.iter().map(spell).collect();
+/// `meta` starts as the newest recording's, and gains the events and the notes of all.
+fn restore_meta(rows: &[Sum], meta: &mut Meta) -> Result<()> {
     meta.notes.clear();
-    meta.probe_hit_ns = meta.probe_hit_ns.map(|_| 1.0);
-    for sum in &sums {
-        ensure!(
-            sum.value < u64::MAX as f64,
-            "the recordings add up to over 500 years; choose a shorter time, or divide them with --by"
-        );
-        let (name, amount, window) =
-            (sum.name.as_str(), sum.value.round() as u64, windows.entry(sum.level).or_default());
-        let buckets = sum.buckets.iter().copied().zip(sum.counts.iter().copied());
-        let histogram = || {
-            if sum.buckets.is_empty() {
-                Histogram::from_sparse(amount, (sum.weight > 0.0).then_some((0, sum.weight as u64)))
-            } else {
-                Histogram::from_sparse(amount, buckets)
+    for row in rows {
+        match (row.name.as_str(), &mut meta.merged) {
+            ("event", _) if meta.events.iter().all(|event| event_json(event) != row.detail) => {
+                meta.events.push(serde_json::from_str(&row.detail)?)
             }
-        };
-        if sum.route.is_empty() {
-            match name {
-                "event" if index_of(&mut events, &sum.detail) as usize == meta.events.len() => {
-                    meta.events.push(serde_json::from_str(&sum.detail)?)
-                }
-                "note" => meta.notes.push(sum.detail.clone()),
-                "served" => meta.merged.iter_mut().for_each(|merged| {
-                    merged.served = (sum.weight == merged.recordings as f64).then_some(sum.value)
-                }),
-                "measured" => window.probed_ns = amount,
-                "loss" => window.losses.extend(
-                    serde_json::from_value(sum.detail.as_str().into()).ok().map(|loss| (loss, amount)),
-                ),
-                "dropped" => _ = window.dropped_samples.insert(index_of(&mut events, &sum.detail), amount),
-                _ => {
-                    WINDOW_TOTALS
-                        .iter()
-                        .filter(|total| total.0 == name)
-                        .for_each(|total| total.2(window, amount));
-                    MEANS
-                        .iter()
-                        .filter(|mean| mean.0 == name && sum.weight > 0.0)
-                        .for_each(|mean| *mean.1(window) = Some(sum.value / sum.weight));
-                }
+            ("note", _) => meta.notes.push(row.detail.clone()),
+            ("served", Some(merged)) => {
+                merged.served = (row.weight == merged.recordings as f64).then_some(row.value)
             }
-            continue;
-        }
-        let route = index_of(&mut into.routes, &sum.route);
-        match name {
-            "late_wall" => {
-                (
-                    window.unfinished.entry(route).or_default().wall_ns,
-                    window.unfinished.entry(route).or_default().requests,
-                ) = (amount, sum.weight as u64)
-            }
-            "late_cpu" => window.unfinished.entry(route).or_default().cpu_ns = amount,
-            // Each route gets its own copy of the event, to carry what the probes caused on that route.
-            "counter" => {
-                let event: Event = serde_json::from_str(&sum.detail)?;
-                let index = *counters.entry((route, &sum.detail)).or_insert_with(|| {
-                    meta.events.push(event);
-                    meta.events.len() as u32 - 1
-                });
-                window.routes.entry(route).or_default().counters.insert(index, histogram());
-            }
-            "caused" => {
-                let costs = windows.values().filter_map(|window| window.routes.get(&route));
-                let (probe_ns, requests) = costs.fold((0.0, 0.0), |sums, costs| {
-                    (sums.0 + costs.probe_ns as f64, sums.1 + costs.requests as f64)
-                });
-                let each = Some(sum.value / sum.weight * requests / probe_ns).filter(|each| each.is_finite());
-                counters
-                    .get(&(route, &sum.detail))
-                    .into_iter()
-                    .for_each(|&index| meta.events[index as usize].per_probe_hit = each);
-            }
-            _ => {
-                let costs = window.routes.entry(route).or_default();
-                match name {
-                    "cpu" => costs.cpu_ns = histogram(),
-                    "wall" => costs.wall_ns = histogram(),
-                    "waiting" => costs.waiting_ns = (sum.weight == costs.requests as f64).then_some(amount),
-                    _ => ROUTE_TOTALS
-                        .iter()
-                        .filter(|total| total.0 == name)
-                        .for_each(|total| total.2(costs, amount)),
-                }
-            }
+            _ => {}
         }
     }
-    into.windows = windows.into_values().filter(|window| *window != Window::default()).collect();
     Ok(())
+}
+
+/// `rows` are the host's, at one level of load.
+fn restore_host(rows: &[Sum], totals: &mut Totals) -> Result<()> {
+    for row in rows {
+        if let Some(&(_, quantity)) = QUANTITIES.iter().find(|(name, _)| *name == row.name) {
+            totals.quantities.add(quantity, row.value);
+        } else if let Some(gauge) = Gauge::ALL.into_iter().find(|gauge| gauge.name() == row.name) {
+            totals.gauges.insert(gauge, TimeAverage { integral: row.value, ns: row.weight });
+        } else if row.name == "loss" {
+            let loss = serde_json::from_value(row.detail.as_str().into()).ok();
+            totals.losses.extend(loss.map(|loss| (loss, row.amount())));
+        } else if row.name == "dropped" {
+            let event: Event = serde_json::from_str(&row.detail)?;
+            *totals.dropped_samples.entry(event.name).or_default() += row.amount();
+        }
+    }
+    // The table keeps no idle time. The measured time, which has its share of that, stands in for the probed time.
+    let quantities = &mut totals.quantities;
+    quantities.add(Quantity::Probed, quantities.or_zero(Quantity::Measured));
+    quantities.estimate_probed_cpu();
+    Ok(())
+}
+
+/// `rows` are one route's, at one level of load. `caused` are those of every route that give the probes' share.
+fn restore_route(rows: &[Sum], caused: &[Sum], totals: &Totals) -> Result<RouteTotals> {
+    let named = |name: &str| rows.iter().find(|row| row.name == name);
+    let amount = |name| named(name).map_or(0, Sum::amount);
+    let histogram = |name| named(name).map(Sum::histogram).unwrap_or_default();
+    let requests = amount("requests");
+    let times = RouteWindow {
+        requests,
+        untimed: amount("untimed"),
+        probe_ns: amount("probes"),
+        waiting_ns: named("waiting").filter(|row| row.weight == requests as f64).map(Sum::amount),
+        wall_ns: histogram("wall"),
+        cpu_ns: histogram("cpu"),
+        counters: Default::default(),
+    };
+    let outlasted = Unfinished {
+        requests: named("late_wall").map_or(0, |row| row.weight as u64),
+        wall_ns: amount("late_wall"),
+        cpu_ns: amount("late_cpu"),
+    };
+    let mut route = RouteTotals { times, outlasted, ..RouteTotals::default() };
+    for row in rows.iter().filter(|row| row.name == "counter") {
+        let event: Event = serde_json::from_str(&row.detail)?;
+        let own = caused.iter().find(|other| other.route == row.route && other.detail == row.detail);
+        let from_probes = own.and_then(|own| ratio(own.value, own.weight)).unwrap_or(0.0) * row.weight;
+        if totals.takes_counts_of(&event) {
+            route.counters.insert(event.name, CounterTotals { counts: row.histogram(), from_probes });
+        }
+    }
+    Ok(route)
+}
+
+/// Gives `into` its `fleet_totals` and its routes' names. Its `meta.merged` must be set.
+pub fn restore(rows: Vec<Sum>, into: &mut Recording) -> Result<()> {
+    ensure!(
+        rows.iter().all(|row| row.value < u64::MAX as f64),
+        "the recordings add up to over 500 years; choose a shorter time, or divide them with --by"
+    );
+    let (caused, mut rows): (Vec<Sum>, Vec<Sum>) = rows.into_iter().partition(|row| row.name == "caused");
+    rows.sort_by(|a, b| (a.level, &a.route, &a.detail).cmp(&(b.level, &b.route, &b.detail)));
+    restore_meta(&rows, &mut into.meta)?;
+    let mut levels = TotalsByLoad::new();
+    for together in rows.chunk_by(|a, b| (a.level, &a.route) == (b.level, &b.route)) {
+        let Sum { level, route: name, .. } = &together[0];
+        let totals = levels.entry(u8::try_from(*level).ok()).or_insert_with(|| Totals::empty(&into.meta));
+        if name.is_empty() {
+            restore_host(together, totals)?;
+        } else {
+            let route = restore_route(together, &caused, totals)?;
+            totals.routes.insert(name.clone(), route);
+            index_of(&mut into.routes, name);
+        }
+    }
+    into.fleet_totals = Some(levels);
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Merged;
+
+    #[test]
+    fn a_real_recordings_rows_give_its_totals_back() {
+        let file = crate::store::reader::parse(&include_bytes!("../../../tests/fixtures/v1-nginx.clens")[..])
+            .unwrap();
+        let merged = Some(Merged { recordings: 1, hosts: 1, served: None });
+        let mut summed = Recording { meta: Meta { merged, ..file.meta.clone() }, ..Recording::default() };
+        restore(of(&file), &mut summed).unwrap();
+        let [sent, restored] = [&file, &summed].map(Totals::of);
+        assert_eq!(
+            (&restored.routes["/api"].times, &restored.losses),
+            (&sent.routes["/api"].times, &sent.losses)
+        );
+        assert_eq!(restored.quantities.overhead_ns(), sent.quantities.overhead_ns());
+        assert_eq!(cost::served(&summed), cost::served(&file));
+        assert!((restored.measured_ns() / sent.measured_ns() - 1.0).abs() < 1e-9);
+    }
 }

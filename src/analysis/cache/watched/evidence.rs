@@ -10,6 +10,7 @@ use crate::analysis::cache::rounds::Rounds;
 use crate::analysis::cache::{allocation, watchings};
 use crate::analysis::costs::{self, RouteCost};
 use crate::analysis::statistics::{median, ratio, resample};
+use crate::cost::metrics::MEMORY_STALLS;
 use crate::model::{Estimate, Method, MissTimes, Recording, WatchedLine, Watching};
 use std::collections::BTreeMap;
 
@@ -123,7 +124,7 @@ fn routes_of(costs: &[RouteCost]) -> Vec<Route> {
 }
 
 fn stalled_share(costs: &[RouteCost]) -> Option<f64> {
-    let counted = || costs.iter().filter_map(|cost| Some((cost.ratios.memory_stalls?, cost)));
+    let counted = || costs.iter().filter_map(|cost| Some((cost.ratios.get(&MEMORY_STALLS)?, cost)));
     let time = |cost: &RouteCost| cost.request_rate * cost.net_cpu_ns();
     ratio(
         counted().map(|(share, cost)| share * time(cost)).sum(),

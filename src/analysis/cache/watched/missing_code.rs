@@ -4,9 +4,9 @@
 //! This matters where the host already misses most of the time, since an eviction then adds too little to time.
 
 use super::blame::{FEWEST_TOUCHES, Share, Touch};
-use crate::analysis::cache::gains::leaf;
+use crate::analysis::leaf::leaf;
 use crate::analysis::statistics::ratio;
-use crate::model::{Event, Frame, Recording, Sample, Stratum};
+use crate::model::{Frame, Recording, Stratum};
 use std::collections::{HashMap, HashSet};
 
 const FEWEST_SAMPLES: usize = 100;
@@ -48,9 +48,6 @@ impl MissingCode {
 /// The function and the CPU time of each sample of a watched thread.
 fn cpu_profile(recording: &Recording) -> impl Iterator<Item = (&Frame, f64)> {
     let watched: HashSet<u32> = recording.watched.iter().map(|line| line.tid).collect();
-    let counts = move |sample: &&Sample| {
-        recording.meta.events[sample.event as usize].name == Event::CPU_TIME && watched.contains(&sample.tid)
-    };
-    let samples = recording.samples.iter().filter(counts);
+    let samples = recording.cpu_samples().filter(move |sample| watched.contains(&sample.tid));
     samples.filter_map(|sample| Some((leaf(recording, sample)?, sample.period as f64)))
 }

@@ -1,0 +1,219 @@
+//! The definitions: requests served, time measured, a request's cost without the probes' share, and our overhead.
+
+use super::metrics::{self, EventCounts, Ratios};
+use crate::model::units::ratio;
+use crate::model::{CounterTotals, Event, Gauge, Quantities, Quantity, Recording, RouteTotals, Totals};
+use std::collections::BTreeMap;
+
+impl Quantities {
+    pub fn get(&self, quantity: Quantity) -> Option<f64> {
+        self.0.get(&quantity).copied()
+    }
+
+    /// For a quantity that every window has.
+    pub fn or_zero(&self, quantity: Quantity) -> f64 {
+        self.get(quantity).unwrap_or(0.0)
+    }
+
+    /// The time since the first traffic.
+    fn active_ns(&self) -> f64 {
+        self.or_zero(Quantity::Duration) - self.or_zero(Quantity::Idle)
+    }
+
+    pub(super) fn measured_over_probed(&self) -> f64 {
+        ratio(self.or_zero(Quantity::Duration), self.active_ns()).unwrap_or(1.0)
+    }
+
+    /// The requests in the whole time, judged by those that began in the part that was probed.
+    pub fn scale_up(&self, requests: f64) -> Option<f64> {
+        ratio(requests * self.active_ns(), self.or_zero(Quantity::Probed))
+    }
+
+    /// The time that our programs spent in the target's threads, which the scheduler counts as the target's.
+    fn in_target_ns(&self) -> f64 {
+        self.or_zero(Quantity::Probes) + self.or_zero(Quantity::Sampling)
+    }
+
+    /// The CPU time that the target would have used without us.
+    pub fn target_alone_ns(&self) -> Option<f64> {
+        Some((self.get(Quantity::TargetCpu)? - self.in_target_ns()).max(0.0))
+    }
+
+    /// All the CPU time that we cost, in the target and outside it.
+    pub fn overhead_ns(&self) -> Option<f64> {
+        let outside = [Quantity::Interrupts, Quantity::Switches, Quantity::Attaching, Quantity::OwnCpu];
+        Some(self.in_target_ns() + outside.into_iter().map(|part| self.get(part)).sum::<Option<f64>>()?)
+    }
+
+    /// Of the time for which the workers could run, the share for which they had no CPU.
+    pub fn runnable_share(&self) -> Option<f64> {
+        let runnable_ns = self.get(Quantity::Runnable)?;
+        ratio(runnable_ns, runnable_ns + self.or_zero(Quantity::Running))
+    }
+}
+
+impl CounterTotals {
+    /// The sum of the counts, without the probes' share.
+    pub fn net_sum(&self) -> f64 {
+        (self.counts.sum() as f64 - self.from_probes).max(0.0)
+    }
+}
+
+impl RouteTotals {
+    /// Every request that began in the probed time: those that were timed, only counted, or outlasted their burst.
+    pub fn begun(&self) -> f64 {
+        self.times.counted() + self.outlasted.requests as f64
+    }
+
+    /// The mean CPU time of a request, without the probes' share. None if no request was timed.
+    pub fn net_cpu_ns(&self) -> Option<f64> {
+        let net_ns = self.times.cpu_ns.sum().saturating_sub(self.times.probe_ns);
+        ratio(net_ns as f64, self.times.cpu_ns.count() as f64)
+    }
+
+    fn net_count(&self, event: &str) -> Option<f64> {
+        let counter = self.counters.get(event)?;
+        ratio(counter.net_sum(), counter.counts.count() as f64)
+    }
+}
+
+/// What a request costs on average, without the probes' share.
+#[derive(Clone, Debug)]
+pub struct MeanRequest {
+    pub cpu_ns: f64,
+    /// By the name of each event that was counted.
+    pub counts: BTreeMap<String, f64>,
+    pub ratios: Ratios,
+}
+
+impl MeanRequest {
+    /// Each figure that was measured, by the name that policies use.
+    pub fn metrics(&self) -> Vec<(String, f64)> {
+        let mut all = vec![(metrics::CPU_TIME.to_owned(), self.cpu_ns)];
+        all.extend(self.counts.clone());
+        all
+    }
+}
+
+impl Totals {
+    pub fn duration_ns(&self) -> f64 {
+        self.quantities.or_zero(Quantity::Duration)
+    }
+
+    pub fn measured_ns(&self) -> f64 {
+        self.quantities.or_zero(Quantity::Measured)
+    }
+
+    /// The share of the time for which requests were probed.
+    pub fn measured_share(&self) -> f64 {
+        ratio(self.measured_ns(), self.duration_ns()).unwrap_or(0.0).min(1.0)
+    }
+
+    /// The requests that began in the probed time, on all routes.
+    pub fn begun(&self) -> f64 {
+        self.routes.values().map(RouteTotals::begun).sum()
+    }
+
+    /// The rate of these requests, for each second on one host.
+    pub fn per_second(&self, requests: f64) -> Option<f64> {
+        ratio(1e9 * requests, self.measured_ns())
+    }
+
+    pub fn gauge(&self, gauge: Gauge) -> Option<f64> {
+        self.gauges.get(&gauge).and_then(|average| ratio(average.integral, average.ns))
+    }
+
+    pub fn cycles_are_from_tsc(&self) -> bool {
+        self.counter_sources.get(Event::CYCLES).and_then(Option::as_deref) == Some(Event::TSC_SOURCE)
+    }
+
+    /// For a mix of routes, each with its share of the requests. None unless each of them was timed.
+    pub fn mean_request(&self, mix: &[(f64, &RouteTotals)]) -> Option<MeanRequest> {
+        let mean = |figure: &dyn Fn(&RouteTotals) -> Option<f64>| -> Option<f64> {
+            mix.iter().map(|&(share, route)| Some(share * figure(route)?)).sum()
+        };
+        let count = |event: &String| Some((event.clone(), mean(&|route| route.net_count(event))?));
+        let counts: BTreeMap<String, f64> = mix.first()?.1.counters.keys().filter_map(count).collect();
+        // The TSC ignores the core's clock, so no ratio may take its ticks for cycles.
+        let is_usable = |event: &str| event != Event::CYCLES || !self.cycles_are_from_tsc();
+        let ratios = Ratios::of(&EventCounts {
+            count: &|event| counts.get(event).copied().filter(|_| is_usable(event)),
+            stall_formula: self.stall_formula.as_ref(),
+        });
+        Some(MeanRequest { cpu_ns: mean(&RouteTotals::net_cpu_ns)?, counts, ratios })
+    }
+}
+
+/// The requests in the whole of a recording, probed or not.
+pub fn served(recording: &Recording) -> Option<f64> {
+    if let Some(merged) = recording.meta.merged {
+        return merged.served;
+    }
+    let totals = Totals::of(recording);
+    totals.quantities.scale_up(totals.routes.values().map(|route| route.times.counted()).sum())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{Band, EventUse, Histogram, Meta, RouteWindow, Unfinished, Window};
+    use proptest::prelude::*;
+
+    const SECOND_NS: u64 = 1_000_000_000;
+
+    /// A tenth of it is probed. Each request takes 100 ns and 300 cycles, with 10 ns and 30 cycles from its two hits.
+    fn window(requests: u64, outlasted: u64, utilisation: f64) -> Window {
+        let each = |value| (0..requests).map(|_| value).collect::<Histogram>();
+        let route = RouteWindow {
+            requests,
+            probe_ns: 10 * requests,
+            wall_ns: each(1000),
+            cpu_ns: each(100),
+            counters: [(0, each(300))].into(),
+            ..RouteWindow::default()
+        };
+        Window {
+            duration_ns: SECOND_NS,
+            probed_ns: SECOND_NS / 10,
+            utilisation: Some(utilisation),
+            routes: [(0, route)].into(),
+            unfinished: [(0, Unfinished { requests: outlasted, ..Unfinished::default() })].into(),
+            ..Window::default()
+        }
+    }
+
+    fn recording(windows: Vec<Window>) -> Recording {
+        let cycles = Event {
+            source: Some("cpu-cycles".into()),
+            per_probe_hit: Some(15.0),
+            ..Event::new(Event::CYCLES, EventUse::Counted)
+        };
+        let meta = Meta { events: vec![cycles], probe_hit_ns: Some(5.0), ..Meta::default() };
+        Recording { meta, routes: vec!["/a".into()], windows, ..Recording::default() }
+    }
+
+    #[test]
+    fn the_probes_share_is_taken_from_time_and_from_counters() {
+        let totals = Totals::of(&recording(vec![window(8, 2, 0.5)]));
+        let mean = totals.mean_request(&[(1.0, &totals.routes["/a"])]).unwrap();
+        assert_eq!((mean.cpu_ns, mean.counts[Event::CYCLES]), (90.0, 270.0));
+        assert_eq!(totals.per_second(totals.begun()), Some(100.0));
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn levels_of_load_add_up_to_their_recording_and_to_its_bands(
+            windows in prop::collection::vec((1u64..50, 0u64..3, 0.0..1.0, 0..SECOND_NS / 2), 1..20),
+        ) {
+            let build = |(requests, outlasted, utilisation, idle_ns)| Window { idle_ns, ..window(requests, outlasted, utilisation) };
+            let file = recording(windows.into_iter().map(build).collect());
+            let summed = Recording { fleet_totals: Some(Totals::by_load(&file)), windows: Vec::new(), ..file.clone() };
+            prop_assert!((Totals::of(&file).measured_ns() / Totals::of(&summed).measured_ns() - 1.0).abs() < 1e-9);
+            for band in Band::ALL.map(Some).into_iter().chain([None]) {
+                prop_assert_eq!(Totals::in_band(&file, band).routes, Totals::in_band(&summed, band).routes);
+            }
+        }
+    }
+}
