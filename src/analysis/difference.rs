@@ -39,7 +39,7 @@ fn extent(recordings: &[&Recording], filter: &Filter) -> Extent {
         for (name, route) in &totals.routes {
             if filter.route.as_ref().is_none_or(|wanted| wanted == name) {
                 timed += share * route.times.requests as f64;
-                begun += share * route.times.counted();
+                begun += share * route.begun();
             }
         }
     }

@@ -150,7 +150,7 @@ pub fn served(recording: &Recording) -> Option<f64> {
         return merged.served;
     }
     let totals = Totals::of(recording);
-    totals.quantities.scale_up(totals.routes.values().map(|route| route.times.counted()).sum())
+    totals.quantities.scale_up(totals.begun())
 }
 
 #[cfg(test)]
@@ -198,6 +198,11 @@ mod tests {
         let mean = totals.mean_request(&[(1.0, &totals.routes["/a"])]).unwrap();
         assert_eq!((mean.cpu_ns, mean.counts[Event::CYCLES]), (90.0, 270.0));
         assert_eq!(totals.per_second(totals.begun()), Some(100.0));
+    }
+
+    #[test]
+    fn requests_that_outlasted_a_burst_count_as_served() {
+        assert_eq!(served(&recording(vec![window(8, 2, 0.5)])), Some(100.0));
     }
 
     proptest! {
