@@ -3,7 +3,7 @@
 use crate::cost::MeanRequest;
 use crate::cost::metrics::{EFFICIENCIES, LATENCY_PREFIX, PERCENTILES, Percentile, THROUGHPUT};
 use crate::model::units::ratio;
-use crate::model::{Gauge, Histogram, RouteTotals, Totals};
+use crate::model::{Gauge, Histogram, RouteTotals, Totals, Unfinished};
 use std::collections::BTreeMap;
 
 /// A run may borrow its side's figures for rare routes that it lacks, up to this share of the mix.
@@ -56,13 +56,17 @@ impl Reweighted<'_> {
         self.totals.mean_request(&self.routes())
     }
 
+    /// A request that outlasted its burst counts with the time that it had taken by then, which is the least it took.
     pub fn latencies(&self) -> Figures {
-        let own_routes = self.mix.keys().filter_map(|name| timed(self.totals, name));
-        let requests: f64 = own_routes.map(|route| route.times.wall_ns.count() as f64).sum();
+        let observed =
+            |route: &RouteTotals| route.times.wall_ns.count() as f64 + route.outlasted.requests as f64;
+        let requests: f64 = self.mix.keys().filter_map(|name| timed(self.totals, name)).map(observed).sum();
         let mut shares_by_ns = BTreeMap::<u64, f64>::new();
         for (share, route) in self.routes() {
-            let share_of_each = share / route.times.wall_ns.count() as f64;
-            for (ns, count) in route.times.wall_ns.buckets() {
+            let Unfinished { requests: outlasted, wall_ns, .. } = route.outlasted;
+            let at_least = ratio(wall_ns as f64, outlasted as f64).map(|ns| (ns, outlasted));
+            let share_of_each = share / observed(route);
+            for (ns, count) in route.times.wall_ns.buckets().chain(at_least) {
                 *shares_by_ns.entry(ns as u64).or_default() += share_of_each * count as f64;
             }
         }

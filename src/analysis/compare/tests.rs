@@ -1,5 +1,5 @@
 use super::*;
-use crate::model::{EventUse, Histogram, Meta, Recording, RouteWindow, Window};
+use crate::model::{EventUse, Histogram, Meta, Recording, RouteWindow, Unfinished, Window};
 use crate::simulation::normal;
 
 /// One second, with each route's requests and what each of them takes.
@@ -171,4 +171,17 @@ fn tsc_cycles_are_never_compared_with_pmu_cycles() {
         overall(&compare(&sides, None, &Profiles::load(None).unwrap()), Event::CYCLES, None).is_some()
     };
     assert!(compared([Event::TSC_SOURCE; 2]) && !compared([Event::TSC_SOURCE, "cpu-cycles"]));
+}
+
+#[test]
+fn requests_that_outlast_their_burst_count_in_latency() {
+    let stuck = Unfinished { requests: 100, wall_ns: 100 * 1_000_000_000, cpu_ns: 0 };
+    let sides = in_turns(3, |side, _| {
+        let unfinished = [(0, stuck)].into_iter().take(side).collect();
+        Window { unfinished, ..window(0.5, &[(2000, 1e4)]) }
+    });
+    let policy = "[[rule]]\nmetric = 'latency_p99'\nmax = '+20%'";
+    let found = compare(&sides, Some(policy), &Profiles::load(None).unwrap());
+    assert_eq!(found.verdict, Some(Verdict::Fail));
+    assert!((overall(&found, "latency_p99", None).unwrap().candidate_value / 1e9 - 1.0).abs() < 0.02);
 }
