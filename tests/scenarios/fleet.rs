@@ -1,6 +1,6 @@
 //! The fleet's commands against real ClickHouse servers, held to what the same files give.
 
-use crate::support::{Desk, fails, fixture, number, until};
+use crate::support::{Desk, fails, find, fixture, number, until};
 use anyhow::{Result, ensure};
 use lab::{Cpus, Kind, Load, Recorder, Running, Server, Shard};
 use serde_json::Value;
@@ -10,6 +10,7 @@ use std::time::Duration;
 crate::scenarios! {
     two_shards_give_the_reports_of_files: [Root, Nginx, Namespaces, ClickHouse],
     a_current_clickhouse_gives_them_too: [Root, Nginx, Namespaces, CurrentClickHouse],
+    hundreds_of_recordings_from_one_host_still_give_an_interval: [Root, Nginx, ClickHouse],
     a_kill_in_mid_push_loses_nothing_and_repeats_nothing: [ClickHouse],
     the_spool_waits_for_the_server_and_old_days_expire: [ClickHouse],
     tls_and_credentials_work_and_are_never_shown: [ClickHouse],
@@ -122,6 +123,30 @@ fn a_current_clickhouse_gives_them_too(desk: &Desk) -> Result<()> {
     desk.run(&format!("fleet init {server}"))?;
     gives_the_reports_of_files(desk, &server)?;
     desk.run(&format!("fleet expire --keep 1d {server}")).map(drop)
+}
+
+fn hundreds_of_recordings_from_one_host_still_give_an_interval(desk: &Desk) -> Result<()> {
+    let (shards, proxy) = (Shard::cluster(1)?, Server::start(Kind::Fl1, 1, Cpus::Any)?);
+    let (server, _load) = (init(desk, &shards, "cachelens")?, Load::start(&proxy, &[("/ping", 2)], 120)?);
+    for build in ["old", "new"] {
+        desk.run(&format!(
+            "record --budget off -d 300ms --label build={build} -p {} -o {build}.clens",
+            proxy.pid()
+        ))?;
+    }
+    desk.run(&format!("fleet push old.clens new.clens {server}"))?;
+    // Each gets 120 copies, a minute apart.
+    let recording = "concat(id, toString(n)), started - 60 * n, windows, host, kind, label_names, label_values, meta, whole";
+    let sum = "level, route, name, detail, value, weight, buckets, counts";
+    for (table, columns) in [("cachelens.recordings_local", recording), ("cachelens.sums_local", sum)] {
+        shards[0].ask(&format!(
+            "INSERT INTO {table} SELECT day, shard, attempt + n + 1, {columns} FROM {table} ARRAY JOIN range(120) AS n"
+        ))?;
+    }
+    let found = desk.json(&format!("fleet compare {server} --by build --against old --json"))?;
+    let cpu = find(&found["metrics"], "name", "cpu_ns")?;
+    assert!((20.0..=21.0).contains(&number(&cpu["units"])) && cpu["ratio"]["low"].is_number(), "{cpu}");
+    Ok(())
 }
 
 /// Each has stacks enough to keep a push busy.

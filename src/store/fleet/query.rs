@@ -12,8 +12,10 @@ use std::collections::{BTreeMap, HashMap};
 
 /// The newest this many recordings of experiments are fetched.
 const MOST_WHOLE: usize = 100;
-/// A comparison of up to this many recordings keeps them apart, and one of more adds up each host's.
+/// A comparison of up to this many recordings keeps them apart.
 const MOST_RUNS: u64 = 200;
+/// With more, and one host a side, a side's recordings are added up in about this many periods of equal length.
+const PERIODS: u64 = 20;
 /// On each side of a comparison, this many runs or hosts give their stacks.
 const MOST_WITH_STACKS: usize = 32;
 
@@ -43,6 +45,8 @@ struct Unit {
     summed: u64,
     hosts: usize,
     newest: String,
+    /// The seconds from the start of its first recording to the start of its last.
+    span_s: u64,
 }
 
 #[derive(Deserialize)]
@@ -96,7 +100,8 @@ impl<'f> Query<'f> {
     }
 
     fn units(&self) -> Result<Vec<Unit>> {
-        let columns = "unit, countIf(whole = '') AS summed, uniqExact(host) AS hosts, argMax(meta, (whole = '', started, id)) AS newest";
+        let columns = "unit, countIf(whole = '') AS summed, uniqExact(host) AS hosts, argMax(meta, (whole = '', started, id)) AS newest, \
+             toUInt64(max(toUInt32(started)) - min(toUInt32(started))) AS span_s";
         self.select(columns, "recordings", "GROUP BY unit")
     }
 
@@ -215,6 +220,18 @@ fn merged(unit: &Unit, by: Option<&str>) -> Result<Recording> {
     Ok(Recording { meta, ..Recording::default() })
 }
 
+/// The SQL whose values tell a comparison's units apart. An interval needs several units on a side.
+fn units_of_comparison(sides: &[Unit]) -> String {
+    if sides.iter().map(|side| side.summed).sum::<u64>() <= MOST_RUNS {
+        "id".into()
+    } else if sides.iter().any(|side| side.hosts > 1) {
+        "host".into()
+    } else {
+        let period_s = 1 + sides.iter().map(|side| side.span_s).max().unwrap_or(0) / PERIODS;
+        format!("intDiv(toUInt32(started), {period_s})")
+    }
+}
+
 impl Fleet {
     pub fn fetch(&self, selection: &Selection, grain: Grain) -> Result<Vec<Recording>> {
         let mut query = Query::new(self, selection, if grain == Grain::HostCosts { "host" } else { "''" });
@@ -224,11 +241,7 @@ impl Fleet {
             "no recording matches; check --since, --until and --where, or send some with `cachelens fleet push`"
         );
         if grain == Grain::Units {
-            query = Query::new(
-                self,
-                selection,
-                if units.iter().map(|unit| unit.summed).sum::<u64>() <= MOST_RUNS { "id" } else { "host" },
-            );
+            query = Query::new(self, selection, &units_of_comparison(&units));
             units = query.units()?;
         }
         let (mut sums, by) = (query.sums(grain)?, selection.by.as_deref());
