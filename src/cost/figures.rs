@@ -91,6 +91,9 @@ impl MeanRequest {
     pub fn metrics(&self) -> Vec<(String, f64)> {
         let mut all = vec![(metrics::CPU_TIME.to_owned(), self.cpu_ns)];
         all.extend(self.counts.clone());
+        all.extend(
+            metrics::RATIOS.iter().filter_map(|ratio| Some((ratio.name.into(), self.ratios.get(ratio)?))),
+        );
         all
     }
 }

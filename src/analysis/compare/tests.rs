@@ -185,3 +185,29 @@ fn requests_that_outlast_their_burst_count_in_latency() {
     assert_eq!(found.verdict, Some(Verdict::Fail));
     assert!((overall(&found, "latency_p99", None).unwrap().candidate_value / 1e9 - 1.0).abs() < 0.02);
 }
+
+#[test]
+fn a_policy_gates_on_ipc_and_on_misses_per_thousand_instructions() {
+    let events = [Event::CYCLES, Event::INSTRUCTIONS, Event::L3_MISSES];
+    let judge = |cycles_source: &str, rule: &str| {
+        let mut sides = in_turns(3, |side, _| {
+            let mut window = window(0.5, &[(20, 1e4)]);
+            let counts: [u64; 3] = [[10_000, 20_000, 40], [16_000, 20_000, 100]][side];
+            let counters = (0..).zip(counts.map(|count| Histogram::from_iter([count; 20])));
+            window.routes.values_mut().for_each(|route| route.counters = counters.clone().collect());
+            window
+        });
+        for run in sides.iter_mut().flatten() {
+            run.meta.events = events
+                .map(|name| Event { source: Some(name.into()), ..Event::new(name, EventUse::Counted) })
+                .into();
+            run.meta.events[0].source = Some(cycles_source.into());
+        }
+        let found = compare(&sides, Some(&format!("[[rule]]\n{rule}")), &Profiles::load(None).unwrap());
+        let ratio = found.candidates[0].rules[0].ratio.map(|ratio| (1000.0 * ratio.value).round() / 1000.0);
+        (found.verdict.unwrap(), ratio)
+    };
+    assert_eq!(judge("cpu-cycles", "metric = 'IPC'\nmin = '-10%'"), (Verdict::Fail, Some(0.625)));
+    assert_eq!(judge("cpu-cycles", "metric = 'l3-mpki'\nmax = '3x'"), (Verdict::Pass, Some(2.5)));
+    assert_eq!(judge(Event::TSC_SOURCE, "metric = 'ipc'\nmin = '-10%'"), (Verdict::Inconclusive, None));
+}
