@@ -26,23 +26,53 @@ pub fn mean_and_error(values: impl Iterator<Item = f64> + Clone) -> Option<(f64,
     Some((mean, ratio(values.map(|value| (value - mean).powi(2)).sum(), count * (count - 1.0))?.sqrt()))
 }
 
-/// What a standard error is multiplied by for a 95% interval.
-pub fn student(degrees: f64) -> f64 {
-    StudentsT::new(0.0, 1.0, degrees.clamp(1.0, 1e4)).map_or(f64::NAN, |t| t.inverse_cdf(0.975))
+/// The standard error of an estimate that follows Student's t distribution.
+#[derive(Clone, Copy, Debug)]
+pub struct Spread {
+    pub standard_error: f64,
+    pub degrees_of_freedom: f64,
 }
 
-/// The chance of a value this many standard errors above its mean.
-pub fn chance_above(errors: f64, degrees: f64) -> f64 {
-    StudentsT::new(0.0, 1.0, degrees.clamp(1.0, 1e4))
-        .ok()
-        .filter(|_| !errors.is_nan())
-        .map_or(1.0, |t| t.sf(errors))
+impl Spread {
+    /// Of the mean of a sample, which needs two values.
+    pub fn of_mean(values: &[f64]) -> Option<Spread> {
+        let (_, standard_error) = mean_and_error(values.iter().copied())?;
+        Some(Spread { standard_error, degrees_of_freedom: values.len() as f64 - 1.0 })
+    }
+
+    /// Of the difference between two independent means, by the Welch-Satterthwaite equation.
+    pub fn welch(self, other: Spread) -> Spread {
+        let standard_error = self.standard_error.hypot(other.standard_error);
+        let term = |part: Spread| part.standard_error.powi(4) / part.degrees_of_freedom;
+        let degrees_of_freedom = ratio(standard_error.powi(4), term(self) + term(other))
+            .unwrap_or(self.degrees_of_freedom + other.degrees_of_freedom);
+        Spread { standard_error, degrees_of_freedom }
+    }
+
+    fn distribution(self) -> Option<StudentsT> {
+        StudentsT::new(0.0, 1.0, self.degrees_of_freedom.clamp(1.0, 1e4)).ok()
+    }
+
+    /// Half of the width of the 95% interval.
+    pub fn margin(self) -> f64 {
+        self.standard_error * self.distribution().map_or(f64::NAN, |t| t.inverse_cdf(0.975))
+    }
+
+    /// The one-sided p-value of an estimate that is this far above zero.
+    pub fn p_value(self, effect: f64) -> f64 {
+        let statistic = effect / self.standard_error;
+        self.distribution().filter(|_| !statistic.is_nan()).map_or(1.0, |t| t.sf(statistic))
+    }
+}
+
+/// It is not a number if there are no values.
+pub fn mean(values: &[f64]) -> f64 {
+    values.iter().sum::<f64>() / values.len() as f64
 }
 
 pub fn mean_interval(values: &[f64]) -> Option<Estimate> {
-    let (mean, error) = mean_and_error(values.iter().copied())?;
-    let half = student(values.len() as f64 - 1.0) * error;
-    Some(Estimate::new(mean, mean - half, mean + half))
+    let (mean, margin) = (mean(values), Spread::of_mean(values)?.margin());
+    Some(Estimate::new(mean, mean - margin, mean + margin))
 }
 
 /// The ratio of two costs at one mix of routes. Each item is a route's weight, and its cost above and below.

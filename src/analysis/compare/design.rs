@@ -3,7 +3,7 @@
 //! Requests in a run share its memory layout, its compiled traces and its neighbours, and runs on a host share the host.
 //! So the unit is the host where a side has several, and otherwise the run.
 
-use crate::analysis::statistics::{mean_and_error, ratio, student};
+use crate::analysis::statistics::{Spread, mean, ratio};
 use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
@@ -58,15 +58,11 @@ impl Basis {
 #[derive(Clone, Copy, Debug)]
 pub struct Difference {
     pub mean: f64,
-    /// The standard error, and its degrees of freedom.
-    pub spread: Option<(f64, f64)>,
+    /// None where nothing was repeated.
+    pub spread: Option<Spread>,
     pub basis: Basis,
     /// On the side that has fewer.
     pub units: usize,
-}
-
-fn mean(values: &[f64]) -> f64 {
-    values.iter().sum::<f64>() / values.len() as f64
 }
 
 /// Drift carries over from one pair of runs into the next, which the plain standard error leaves out.
@@ -101,7 +97,10 @@ impl Difference {
             return Difference::paired(&hosts, Basis::PairedHosts).or_else(apart);
         }
         if let ([base], [new]) = (baseline, candidate) {
-            let spread = base.error.zip(new.error).map(|(a, b)| (a.hypot(b), PARTS as f64 - 1.0));
+            let spread = base
+                .error
+                .zip(new.error)
+                .map(|(a, b)| Spread { standard_error: a.hypot(b), degrees_of_freedom: PARTS as f64 - 1.0 });
             let basis = if spread.is_some() { Basis::WithinRun } else { Basis::Single };
             return Some(Difference { mean: new.value - base.value, spread, basis, units: 1 });
         }
@@ -119,25 +118,21 @@ impl Difference {
         let differences: Vec<f64> =
             base.iter().filter_map(|(key, value)| Some(new.get(key)? - value)).collect();
         let units = Some(differences.len()).filter(|units| 4 * units >= 3 * base.len().max(new.len()))?;
-        let (mean, error) = mean_and_error(differences.iter().copied())?;
-        let error =
-            if basis == Basis::PairedRuns { error * serial_factor(&differences, mean) } else { error };
-        Some(Difference { mean, spread: Some((error, units as f64 - 1.0)), basis, units })
+        let (mean, mut spread) = (mean(&differences), Spread::of_mean(&differences)?);
+        if basis == Basis::PairedRuns {
+            spread.standard_error *= serial_factor(&differences, mean);
+        }
+        Some(Difference { mean, spread: Some(spread), basis, units })
     }
 
     /// Welch's interval. A side with one unit is taken to vary as the other does.
     fn unpaired(sides: [Vec<f64>; 2], basis: Basis) -> Option<Difference> {
         let units = Some(sides[0].len().min(sides[1].len())).filter(|&units| units > 0)?;
-        let spread = match sides
-            .each_ref()
-            .map(|side| Some((mean_and_error(side.iter().copied())?.1, side.len() as f64)))
-        {
-            [Some((a, m)), Some((b, n))] => {
-                let degrees = (a * a + b * b).powi(2) / (a.powi(4) / (m - 1.0) + b.powi(4) / (n - 1.0));
-                (a.hypot(b), if degrees.is_finite() { degrees } else { m + n - 2.0 })
-            }
-            [Some((error, count)), None] | [None, Some((error, count))] => {
-                (error * (count + 1.0).sqrt(), count - 1.0)
+        let spread = match sides.each_ref().map(|side| Spread::of_mean(side)) {
+            [Some(base), Some(new)] => base.welch(new),
+            [Some(many), None] | [None, Some(many)] => {
+                let count = many.degrees_of_freedom + 1.0;
+                Spread { standard_error: many.standard_error * (count + 1.0).sqrt(), ..many }
             }
             [None, None] => return None,
         };
@@ -163,17 +158,17 @@ impl Difference {
     }
 
     pub fn interval(&self) -> Option<(f64, f64)> {
-        self.spread
-            .map(|(error, degrees)| student(degrees) * error)
-            .map(|half| (self.mean - half, self.mean + half))
+        self.spread.map(|spread| (self.mean - spread.margin(), self.mean + spread.margin()))
     }
 
     /// The units with which the interval would clear `limit`, if the mean and the scatter stayed as they are.
     pub fn units_to_clear(&self, limit: f64) -> Option<usize> {
-        let ((error, degrees), units) = (self.spread?, self.units as f64);
+        let now = self.spread?;
         let clears = |count: &usize| {
-            let more = *count as f64 / units;
-            student((degrees + 1.0) * more - 1.0) * error / more.sqrt() < (self.mean - limit).abs()
+            let growth = *count as f64 / self.units as f64;
+            let degrees_of_freedom = (now.degrees_of_freedom + 1.0) * growth - 1.0;
+            let then = Spread { standard_error: now.standard_error / growth.sqrt(), degrees_of_freedom };
+            then.margin() < (self.mean - limit).abs()
         };
         let counts: Vec<usize> = (self.units + 1..=MOST_UNITS_ASKED.max(10 * self.units)).collect();
         counts.get(counts.partition_point(|count| !clears(count))).copied()

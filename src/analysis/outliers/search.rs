@@ -1,7 +1,7 @@
 //! Tests each group of hosts, and then each host, against the rest.
 
 use super::{Distinction, Outlier, cost};
-use crate::analysis::statistics::{chance_above, mean_and_error, median, student};
+use crate::analysis::statistics::{Spread, mean, median};
 use crate::model::{Estimate, Recording};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,10 +18,10 @@ struct Member {
     excess: f64,
 }
 
+/// By how much the logarithm of some hosts' cost exceeds that of the others.
 struct Test {
     effect: f64,
-    error: f64,
-    degrees: f64,
+    spread: Spread,
 }
 
 type Groups = BTreeMap<(String, String), BTreeSet<usize>>;
@@ -56,21 +56,15 @@ impl Fleet {
         Fleet { members, groups }
     }
 
-    /// Welch's.
+    /// Welch's t-test of the hosts in a group against the rest.
     fn test(&self, inside: &BTreeSet<usize>) -> Option<Test> {
-        let excess = |at: usize| self.members[at].excess;
-        let (own, others) = (
-            mean_and_error(inside.iter().copied().map(excess))?,
-            mean_and_error((0..self.members.len()).filter(|at| !inside.contains(at)).map(excess))?,
-        );
-        let (m, n) = (inside.len() as f64, (self.members.len() - inside.len()) as f64);
-        let degrees = (own.1.powi(2) + others.1.powi(2)).powi(2)
-            / (own.1.powi(4) / (m - 1.0) + others.1.powi(4) / (n - 1.0));
-        Some(Test {
-            effect: own.0 - others.0,
-            error: own.1.hypot(others.1),
-            degrees: if degrees.is_finite() { degrees } else { m + n - 2.0 },
-        })
+        let (mut own, mut others) = (Vec::new(), Vec::new());
+        for (at, member) in self.members.iter().enumerate() {
+            let side = if inside.contains(&at) { &mut own } else { &mut others };
+            side.push(member.excess);
+        }
+        let spread = Spread::of_mean(&own)?.welch(Spread::of_mean(&others)?);
+        Some(Test { effect: mean(&own) - mean(&others), spread })
     }
 
     /// None unless it is both large and sure enough.
@@ -82,9 +76,9 @@ impl Fleet {
         limits: &Limits,
     ) -> Option<Outlier> {
         let p = (test.effect >= limits.least_ratio.ln())
-            .then(|| chance_above(test.effect / test.error, test.degrees) * limits.tests as f64);
+            .then(|| test.spread.p_value(test.effect) * limits.tests as f64);
         let p = p.filter(|&p| p < FALSE_ALARM)?;
-        let half = student(test.degrees) * test.error;
+        let half = test.spread.margin();
         Some(Outlier {
             label: label.into(),
             value: value.into(),
@@ -161,14 +155,17 @@ impl Fleet {
         const EFFICIENCY: f64 = 0.37;
         let (middle, count) =
             (median(self.members.iter().map(|member| member.excess))?, self.members.len() as f64);
-        let error = SCALE
+        let standard_error = SCALE
             * median(self.members.iter().map(|member| (member.excess - middle).abs()))?
             * (1.0 + 1.57 / count).sqrt();
         let outlier = |(at, member): (usize, &Member)| {
             self.outlier(
                 ("host", member.labels.get("host")?),
                 &[at].into(),
-                &Test { effect: member.excess - middle, error, degrees: EFFICIENCY * count },
+                &Test {
+                    effect: member.excess - middle,
+                    spread: Spread { standard_error, degrees_of_freedom: EFFICIENCY * count },
+                },
                 limits,
             )
         };
