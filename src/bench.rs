@@ -5,7 +5,7 @@ use crate::capture::replay::Replay;
 use crate::host::clock::thread_cpu_ns;
 use crate::model::{Batch, Sample, Window};
 use crate::profiles::Profiles;
-use crate::render::{flamegraph, html, terminal};
+use crate::render::{self, flamegraph};
 use crate::store::{Writer, read, read_all};
 use anyhow::Result;
 use criterion::{BatchSize, Criterion};
@@ -27,7 +27,8 @@ pub fn replay(seconds: u32, file: &Path) -> Result<f64> {
 /// The seconds of CPU time from a file to its report.
 pub fn report(file: &Path) -> Result<f64> {
     let before_ns = thread_cpu_ns();
-    std::hint::black_box(terminal::report(&Report::new(&read_all(&[file.into()])?, &Profiles::load(None)?)));
+    let report = Report::new(&read_all(&[file.into()])?, &Profiles::load(None)?);
+    std::hint::black_box(render::report::document(&report).terminal());
     Ok((thread_cpu_ns() - before_ns) as f64 / 1e9)
 }
 
@@ -52,7 +53,9 @@ pub fn hot_paths(file: &Path) -> Result<()> {
     criterion.bench_function("render a flamegraph", |bench| {
         bench.iter(|| flamegraph::svg(&profile, "", &Default::default()))
     });
-    criterion.bench_function("render a page", |bench| bench.iter(|| html::report(&report, &[&files[0].1])));
+    criterion.bench_function("render a page", |bench| {
+        bench.iter(|| render::report::html(&report, &report.profiles(&files)))
+    });
     criterion.final_summary();
     Ok(())
 }

@@ -5,6 +5,7 @@ use super::statistics::ratio;
 use crate::model::{Quantities, Quantity, Recording, Totals, Window};
 
 /// What to multiply the baseline's weights by, and what they are then equal in.
+#[derive(Clone, Copy)]
 pub struct Scale {
     pub factor: f64,
     pub per: &'static str,

@@ -24,7 +24,7 @@ pub use coverage::EventStatus;
 pub use difference::Scale;
 pub use functions::{FunctionCost, Hot};
 pub use host::{Departure, HostReport, Memory};
-pub use latency::{Bottleneck, Heatmap, Outlasted, Slow};
+pub use latency::{Bottleneck, Outlasted, Slow};
 pub use live::Live;
 pub use memory::Loads;
 pub use profile::{Filter, Profile, Weight};

@@ -7,10 +7,11 @@ use super::functions::{self, FunctionCost};
 use super::host::{self, Departure, Memory, Reading};
 use super::latency::{self, Heatmap, Outlasted, Slow};
 use super::memory::{self, Accesses, L3Report, Loads, Region};
+use super::profile::{Filter, Profile};
 use super::statistics::ratio_at_one_mix;
 use super::workers::{self, Domain, Worker};
 use crate::model::units::key;
-use crate::model::{Host, LuaMode, Merged, Recording, Totals};
+use crate::model::{Event, EventUse, Host, LuaMode, Merged, Recording, Totals};
 use crate::profiles::{Profiles, Published};
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -70,6 +71,11 @@ pub struct RecordingReport {
 pub struct Group {
     /// For people to read.
     pub title: String,
+    /// The two halves of the title: what ran, and where.
+    #[serde(skip)]
+    pub subject: String,
+    #[serde(skip)]
+    pub place: String,
     pub proxy: Option<String>,
     pub generation: Option<String>,
     /// Its value of the label that `--by` names.
@@ -99,17 +105,12 @@ impl Report {
             let value = label.and_then(|label| recording.meta.all_labels().remove(&key(label)));
             groups.entry((identity(recording, profiles), value)).or_default().push(index);
         }
-        let group = |(((what, place), value), members): ((_, Option<String>), _)| {
-            let more = label.map(|label| format!(", {label}={}", value.as_deref().unwrap_or("(none)")));
-            Group {
-                label: value,
-                ..Group::new(
-                    format!("{what} on {place}{}", more.unwrap_or_default()),
-                    members,
-                    files,
-                    profiles,
-                )
-            }
+        let group = |(((subject, place), value), members): (((String, String), Option<String>), _)| {
+            let place = match label {
+                Some(label) => format!("{place}, {label}={}", value.as_deref().unwrap_or("(none)")),
+                None => place,
+            };
+            Group { label: value, ..Group::new(subject, place, members, files, profiles) }
         };
         let mut groups: Vec<Group> = groups.into_iter().map(group).collect();
         set_measured_beside_projected(&mut groups, files);
@@ -131,6 +132,30 @@ impl Report {
                 .flat_map(|generation| generation.published())
                 .collect(),
         }
+    }
+
+    /// The recordings that a group's costs come from.
+    pub fn behind_costs(&self, group: &Group) -> impl Iterator<Item = &RecordingReport> {
+        group.cost_recordings.iter().map(|&index| &self.recordings[index])
+    }
+
+    /// For each group, a profile of each event that has samples. `files` are those that the report was made from.
+    pub fn profiles<'r>(&self, files: &'r [(PathBuf, Recording)]) -> Vec<Vec<Profile<'r>>> {
+        let profile = |indices: &[usize], event: &str| {
+            let recordings: Vec<&Recording> = indices.iter().map(|&index| &files[index].1).collect();
+            Profile::new(&recordings, &Filter { event: Some(event.into()), ..Filter::default() }).ok()
+        };
+        let of_group = |group: &Group| {
+            let events = &files[group.cost_recordings[0]].1.meta.events;
+            let sampled = events.iter().filter(|event| event.usage == EventUse::Sampled);
+            let mut profiles: Vec<_> =
+                sampled.filter_map(|event| profile(&group.cost_recordings, &event.name)).collect();
+            if group.sensitivity.as_ref().is_some_and(|found| !found.functions.is_empty()) {
+                profiles.extend(profile(&group.recordings, Event::CACHE_SENSITIVITY));
+            }
+            profiles
+        };
+        self.groups.iter().map(of_group).collect()
     }
 }
 
@@ -231,7 +256,13 @@ impl RecordingReport {
 }
 
 impl Group {
-    fn new(title: String, members: Vec<usize>, files: &[(PathBuf, Recording)], profiles: &Profiles) -> Group {
+    fn new(
+        subject: String,
+        place: String,
+        members: Vec<usize>,
+        files: &[(PathBuf, Recording)],
+        profiles: &Profiles,
+    ) -> Group {
         let pick = |indices: &[usize]| indices.iter().map(|&index| &files[index].1).collect::<Vec<_>>();
         let calm: Vec<usize> =
             members.iter().copied().filter(|&i| files[i].1.meta.experiment.is_none()).collect();
@@ -239,7 +270,9 @@ impl Group {
         let all = pick(&members);
         let accesses = Accesses::of(&pick(&cost_recordings));
         Group {
-            title,
+            title: format!("{subject} on {place}"),
+            subject,
+            place,
             functions: functions::top(&pick(&cost_recordings)),
             mem_latency: accesses.latencies.by_source(),
             regions: accesses.regions.top(),

@@ -1,6 +1,6 @@
 use super::output::{print, print_json, read_recordings, save};
 use super::{FAILED, INCONCLUSIVE};
-use crate::analysis::compare::{Comparison, Side, Verdict};
+use crate::analysis::compare::{Comparison, ProfileChange, Side, Verdict};
 use crate::model::{OutsideFigure, Recording, did_you_mean};
 use crate::profiles::{Policy, Profiles};
 use crate::render::{self, junit};
@@ -133,17 +133,18 @@ impl GateArgs {
             policy.is_some() || !comparison.metrics.is_empty(),
             "the sides have no metric in common; give both recordings of the same routes, or both CSV with the same columns"
         );
-        let mut page = render::compare::page(&comparison);
-        if self.json { print_json(&comparison) } else { print(&page.terminal()) }?;
+        let document = render::compare::document(&comparison);
+        if self.json { print_json(&comparison) } else { print(&document.terminal()) }?;
         if let Some(path) = &self.junit {
             save(path, junit::xml(&comparison).as_bytes())?;
         }
         if let Some(path) = &self.markdown {
-            save(path, page.markdown().as_bytes())?;
+            save(path, document.markdown().as_bytes())?;
         }
         if let Some(path) = &self.html {
-            page.flames.extend(candidates.iter().filter_map(|side| render::compare::flame(baseline, side)));
-            save(path, page.html()?.as_bytes())?;
+            let changes: Vec<_> =
+                candidates.iter().filter_map(|side| ProfileChange::between(baseline, side)).collect();
+            save(path, render::compare::html(&comparison, &changes)?.as_bytes())?;
         }
         Ok(ExitCode::from(match comparison.verdict {
             Some(Verdict::Fail) => FAILED,

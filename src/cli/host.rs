@@ -66,9 +66,9 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
         say(&format!("wrote {}", writer.path().display()));
     }
     if let Some(path) = &args.html {
-        save(path, render::host::page(&report).html()?.as_bytes())?;
+        save(path, render::host::document(&report).html()?.as_bytes())?;
     }
-    if args.json { print_json(&report) } else { print(&render::host::page(&report).terminal()) }
+    if args.json { print_json(&report) } else { print(&render::host::document(&report).terminal()) }
 }
 
 fn measure(machine: &Machine, host: &Host, yes: bool) -> Result<MemoryBench> {

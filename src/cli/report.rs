@@ -3,7 +3,7 @@ use crate::analysis::Report;
 use crate::model::units::key;
 use crate::model::{Recording, did_you_mean};
 use crate::profiles::{Generation, Profiles};
-use crate::render::{html, terminal};
+use crate::render;
 use anyhow::{Result, ensure};
 use std::path::PathBuf;
 
@@ -68,12 +68,9 @@ impl ShownArgs {
         }
         let report = Report::by(files, self.by.as_deref(), &profiles);
         match self.html {
-            Some(path) => save(
-                &path,
-                html::report(&report, &files.iter().map(|file| &file.1).collect::<Vec<_>>())?.as_bytes(),
-            ),
+            Some(path) => save(&path, render::report::html(&report, &report.profiles(files))?.as_bytes()),
             None if self.json => print_json(&report),
-            None => print(&terminal::report(&report)),
+            None => print(&render::report::document(&report).terminal()),
         }
     }
 }

@@ -181,7 +181,7 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     )?
     .run()?;
     let files = store::read_all(std::slice::from_ref(&args.recording.output))?;
-    print(&render::terminal::findings(&Report::new(&files, profiles)))
+    print(&render::report::summary(&Report::new(&files, profiles)).terminal())
 }
 
 pub fn confirm(yes: bool) -> Result<()> {

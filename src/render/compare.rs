@@ -1,15 +1,15 @@
 //! A comparison, in order: the verdict, the rules, the ratios, and what else differs.
 
-use super::Table;
-use super::flamegraph::Layout;
-use super::html::Flame;
-use super::page::{Page, Plot};
-use super::view::{ABSENT, Block};
-use crate::analysis::compare::{Basis, Candidate, Comparison, Key, Metric, Ruling, Side, Uncertain, Verdict};
-use crate::analysis::{Filter, Profile, Scale};
+use super::document::{Axis, Block, Chart, Document, Flamegraphs, Part, Point, Table};
+use super::flamegraph::{self, Layout};
+use super::words::ABSENT;
+use crate::analysis::compare::{
+    Basis, Candidate, Comparison, Key, Metric, ProfileChange, Ruling, Uncertain, Verdict,
+};
 use crate::cost::metrics::{CPU_TIME, THROUGHPUT, Unit};
-use crate::model::units::{count, nanoseconds};
-use crate::model::{Band, Estimate};
+use crate::model::Band;
+use crate::model::units::{count, figure, nanoseconds};
+use anyhow::Result;
 use std::collections::{BTreeMap, BTreeSet};
 
 fn change(ratio: f64) -> String {
@@ -21,9 +21,9 @@ fn change(ratio: f64) -> String {
     }
 }
 
-pub fn with_interval(found: Uncertain, spell: fn(f64) -> String) -> String {
-    let ends = found.low.zip(found.high).map(|(low, high)| format!(" ({} to {})", spell(low), spell(high)));
-    spell(found.value) + &ends.unwrap_or_default()
+pub fn with_interval(found: Uncertain, format: fn(f64) -> String) -> String {
+    let ends = found.low.zip(found.high).map(|(low, high)| format!(" ({} to {})", format(low), format(high)));
+    format(found.value) + &ends.unwrap_or_default()
 }
 
 fn title(key: &Key) -> String {
@@ -47,7 +47,12 @@ pub fn evidence(ruling: &Ruling) -> String {
 }
 
 fn word(verdict: Option<Verdict>) -> &'static str {
-    verdict.map_or("skipped", |verdict| ["PASS", "INCONCLUSIVE", "FAIL"][verdict as usize])
+    match verdict {
+        Some(Verdict::Pass) => "PASS",
+        Some(Verdict::Inconclusive) => "INCONCLUSIVE",
+        Some(Verdict::Fail) => "FAIL",
+        None => "skipped",
+    }
 }
 
 fn amount(key: &Key, value: f64) -> String {
@@ -186,55 +191,75 @@ fn what_differs(candidate: &Candidate) -> Vec<Block> {
         .map(|found| format!("{}: {}", list(&found.hosts), super::host::departure(&found.departure)))
         .collect();
     let blocks = [
-        Block::new("Functions that changed most, in their own CPU time for a request", functions, &[""; 0]),
+        Block::of_table("Functions that changed most, in their own CPU time for a request", functions),
         Block::new("Host settings that differ", settings, &departures),
-        Block::new("Read with care", Table::default(), &candidate.warnings),
+        Block::of_notes("Read with care", &candidate.warnings),
     ];
-    blocks.into_iter().filter(|block| block.table.is_some() || !block.notes.is_empty()).collect()
+    blocks.into_iter().filter(|block| !block.is_empty()).collect()
 }
 
-pub fn page(all: &Comparison) -> Page {
-    let (mut page, several) =
-        (Page { title: "cachelens compare".into(), ..Page::default() }, all.candidates.len() > 1);
-    let overall = || all.metrics.iter().filter(|metric| metric.key.route.is_none());
-    if several {
-        let table = grid("metric", overall(), |metric| (title(&metric.key), metric.candidate.clone()));
-        page.blocks.push(Block::new(&format!("Against {}", all.baseline), table, &[""; 0]));
+/// A row for each of the overall ratios, with its interval as a line.
+fn chart(heading: &str, metrics: &[&Metric]) -> Option<Chart> {
+    const TICKS: [f64; 12] = [0.1, 0.25, 0.5, 0.75, 0.9, 1.0, 1.1, 1.25, 1.5, 2.0, 4.0, 10.0];
+    /// The share of the axis that a tick's label takes.
+    const LABEL_SHARE: f64 = 0.075;
+    const ROW_HEIGHT: f64 = 17.0;
+    // The vertical axis rises, so the last metric is row 0.
+    let rows: Vec<_> = metrics.iter().rev().filter(|metric| metric.key.route.is_none()).collect();
+    let ends = |ratio: Uncertain| [ratio.low, ratio.high].map(|end| end.unwrap_or(ratio.value));
+    // An interval that is wider than a factor of two on either side runs off the chart.
+    let shown = rows
+        .iter()
+        .flat_map(|row| ends(row.ratio).map(|end| end.max(row.ratio.value / 2.0).min(2.0 * row.ratio.value)));
+    let ratios = Axis::logarithmic(shown.chain([0.89, 1.11])).filter(|_| !rows.is_empty())?;
+    let has_room = |tick: &f64| *tick == 1.0 || (ratios.share(*tick) - ratios.share(1.0)).abs() > LABEL_SHARE;
+    let ticks: Vec<f64> = TICKS.into_iter().filter(has_room).collect();
+    let ratios = ratios.with_ticks(ticks, |tick| format!("{}×", figure(tick)));
+    let names = Axis::linear(-0.5, rows.len() as f64 - 0.5)
+        .with_ticks((0..rows.len()).map(|row| row as f64), |row| title(&rows[row as usize].key));
+
+    let mut chart = Chart::new(heading, ratios, names, ROW_HEIGHT * rows.len() as f64);
+    chart.add_marker(1.0, "");
+    for (row, metric) in rows.iter().enumerate() {
+        let at = |x| Point { x, y: row as f64 };
+        chart.add_line(ends(metric.ratio).map(at));
+        chart.add_dots([at(metric.ratio.value)]);
+    }
+    Some(chart)
+}
+
+pub fn document(all: &Comparison) -> Document {
+    let (mut document, mut blocks) = (Document::new("cachelens compare"), Vec::new());
+    let has_several = all.candidates.len() > 1;
+    if has_several {
+        let overall = all.metrics.iter().filter(|metric| metric.key.route.is_none());
+        let table = grid("metric", overall, |metric| (title(&metric.key), metric.candidate.clone()));
+        blocks.push(Block::of_table(&format!("Against {}", all.baseline), table));
     }
     for candidate in &all.candidates {
         let metrics: Vec<_> =
             all.metrics.iter().filter(|metric| metric.candidate == candidate.name).collect();
-        page.findings.push(finding(all, candidate, &metrics));
-        let own = rules(candidate)
-            .into_iter()
-            .chain((!several).then(|| ratios(candidate, &metrics)))
-            .chain(by_route(&metrics));
-        page.blocks.extend(own.chain(what_differs(candidate)).map(|mut block| {
-            block.title.insert_str(
-                0,
-                &if several { super::printable(&format!("{}: ", candidate.name)) } else { String::new() },
-            );
-            block
-        }));
-        let row = |metric: &&Metric| {
-            let Uncertain { value, low, high } = metric.ratio;
-            (title(&metric.key), Estimate::new(value, low.unwrap_or(value), high.unwrap_or(value)))
-        };
-        let rows: Vec<_> = metrics.iter().filter(|metric| metric.key.route.is_none()).map(row).collect();
-        page.plots.extend(Plot::ratios(&format!("{} over {}", candidate.name, all.baseline), &rows));
+        document.add_finding(&finding(all, candidate, &metrics));
+        document
+            .parts
+            .extend(chart(&format!("{} over {}", candidate.name, all.baseline), &metrics).map(Part::Chart));
+        let own = [rules(candidate), (!has_several).then(|| ratios(candidate, &metrics)), by_route(&metrics)];
+        let own = own.into_iter().flatten().chain(what_differs(candidate));
+        blocks.extend(own.map(|block| if has_several { block.about(&candidate.name) } else { block }));
     }
-    page
+    document.parts.extend(blocks.into_iter().map(Part::Block));
+    document
 }
 
-/// None where a side has no stacks.
-pub fn flame(baseline: &Side, candidate: &Side) -> Option<Flame> {
-    let [old, new] = [baseline, candidate]
-        .map(|side| side.calm().into_iter().filter(|run| !run.samples.is_empty()).collect::<Vec<_>>());
-    let filter = Filter::default();
-    let (base, profile) = (Profile::new(&old, &filter).ok()?, Profile::new(&new, &filter).ok()?);
-    let layout = Layout {
-        inverted: false,
-        baseline: Some((&base, Scale::new((&old, &base), (&new, &profile), &filter))),
+/// The comparison as HTML, with a differential flamegraph of each of `changes`.
+pub fn html(all: &Comparison, changes: &[ProfileChange]) -> Result<String> {
+    let graph = |change: &ProfileChange| {
+        let layout = Layout { inverted: false, baseline: Some((&change.baseline, change.scale)) };
+        flamegraph::embed(&change.candidate, &format!("{} against {}", change.name, all.baseline), &layout)
     };
-    Flame::new(&profile, &format!("{} against {}", candidate.name, baseline.name), &layout).ok()
+    let mut document = document(all);
+    document
+        .appendix
+        .extend(Flamegraphs::part("Flamegraphs", changes.iter().map(graph).collect::<Result<_>>()?));
+    document.html()
 }

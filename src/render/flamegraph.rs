@@ -1,5 +1,6 @@
 //! Folded stacks, and the SVG that inferno draws from them.
 
+use super::document::Flamegraph;
 use super::printable;
 use crate::analysis::{Profile, Scale, Weight};
 use crate::model::{Event, FrameKind};
@@ -49,7 +50,7 @@ pub fn folded(profile: &Profile, layout: &Layout) -> String {
     fold(profile, layout, |name, _| name.replace(';', ":")).join("\n") + "\n"
 }
 
-pub fn describe(profile: &Profile) -> String {
+fn describe(profile: &Profile) -> String {
     let Event { name, source, .. } = profile.event;
     let what = match source.as_ref().filter(|source| *source != name) {
         _ if name == Event::CPU_TIME => "CPU time".into(),
@@ -113,4 +114,12 @@ pub fn svg(profile: &Profile, title: &str, layout: &Layout) -> Result<String> {
     let mut svg = Vec::new();
     from_lines(&mut options, lines.iter().map(String::as_str), &mut svg)?;
     Ok(String::from_utf8(svg)?.replace(SEMICOLON, ";").replace(HASH, "#"))
+}
+
+/// The SVG without its XML prologue, to go inside a page.
+pub fn embed(profile: &Profile, title: &str, layout: &Layout) -> Result<Flamegraph> {
+    let svg = svg(profile, title, layout)?;
+    let svg = &svg[svg.find("<svg").unwrap_or(0)..];
+    let height = svg.split("height=\"").nth(1).and_then(|rest| rest.split('"').next()?.parse().ok());
+    Ok(Flamegraph { title: describe(profile), height: height.unwrap_or(600), svg: svg.into() })
 }

@@ -1,30 +1,26 @@
 //! A host's description and its measurements.
 
-use super::Table;
-use super::page::{Page, Plot};
-use super::view::{ABSENT, Block};
+use super::document::{Axis, Block, Chart, Document, Part, Point, Table};
+use super::words::{ABSENT, with_range};
 use crate::analysis::{Departure, HostReport, Memory, RecordingReport};
 use crate::model::units::{bytes, figure, nanoseconds};
-use crate::model::{Conditions, Estimate, Host};
+use crate::model::{Conditions, Host};
 use std::collections::{BTreeMap, BTreeSet};
 
+/// The characters in the longest bar.
 const BAR: f64 = 40.0;
 
-pub fn page(report: &HostReport) -> Page {
+pub fn document(report: &HostReport) -> Document {
     let host = &report.host;
     let generation =
         host.generation.as_ref().map_or("of no known generation".into(), |name| format!("a {name} host"));
-    let mut findings = vec![format!("{} ({}) is {generation}.", host.name, host.cpu)];
-    findings.extend(report.departures.iter().map(departure));
-    let mut blocks = vec![topology(host), settings(host)];
-    blocks.extend(report.memory.iter().flat_map(memory));
-    Page {
-        title: "cachelens host".into(),
-        findings,
-        blocks,
-        plots: report.memory.iter().filter_map(ladder_plot).collect(),
-        flames: Vec::new(),
-    }
+    let mut document = Document::new("cachelens host");
+    document.add_finding(&format!("{} ({}) is {generation}.", host.name, host.cpu));
+    report.departures.iter().for_each(|found| document.add_finding(&departure(found)));
+    document.parts.extend(report.memory.iter().filter_map(latency_chart).map(Part::Chart));
+    document.parts.extend([topology(host), settings(host)].map(Part::Block));
+    document.parts.extend(report.memory.iter().flat_map(memory).map(Part::Block));
+    document
 }
 
 pub fn departure(found: &Departure) -> String {
@@ -52,7 +48,7 @@ fn topology(host: &Host) -> Block {
     rows.into_iter()
         .chain(more)
         .for_each(|(name, value)| table.push([name.into(), value.unwrap_or("unknown".into())]));
-    Block::new("Topology", table, &[""; 0])
+    Block::of_table("Topology", table)
 }
 
 fn settings(host: &Host) -> Block {
@@ -64,11 +60,7 @@ fn settings(host: &Host) -> Block {
             setting.value.clone().unwrap_or_else(unknown) + if setting.given { " (given)" } else { "" },
         ]);
     }
-    Block::new("Settings", table, &[""; 0])
-}
-
-fn ranged(found: Estimate, spell: impl Fn(f64) -> String) -> String {
-    format!("{} ({} to {})", spell(found.value), spell(found.low), spell(found.high))
+    Block::of_table("Settings", table)
 }
 
 fn bar(share: f64) -> String {
@@ -91,12 +83,14 @@ pub fn memory(memory: &Memory) -> Vec<Block> {
             Some(format!(
                 "{}: {}.",
                 level.to_uppercase(),
-                ranged(*memory.latency_ns.get(level)?, nanoseconds)
+                with_range(*memory.latency_ns.get(level)?, nanoseconds)
             ))
         })
         .collect();
     notes.extend(
-        memory.cache_bytes.map(|size| format!("One thread really gets {} of cache.", ranged(size, bytes))),
+        memory
+            .cache_bytes
+            .map(|size| format!("One thread really gets {} of cache.", with_range(size, bytes))),
     );
 
     let nodes: BTreeSet<_> = memory.numa_latency_ns.values().flat_map(BTreeMap::keys).collect();
@@ -113,7 +107,7 @@ pub fn memory(memory: &Memory) -> Vec<Block> {
     for (kernel, &found) in &memory.bandwidth {
         bandwidth.push([
             kernel.clone(),
-            ranged(found, |rate| figure(rate / 1e9)),
+            with_range(found, |rate| figure(rate / 1e9)),
             bar(found.value / fastest),
         ]);
     }
@@ -124,13 +118,18 @@ pub fn memory(memory: &Memory) -> Vec<Block> {
             numa,
             &["This process may use no NUMA node."][..usize::from(nodes.is_empty())],
         ),
-        Block::new(&format!("Bandwidth on {} threads", memory.threads), bandwidth, &[""; 0]),
+        Block::of_table(&format!("Bandwidth on {} threads", memory.threads), bandwidth),
     ]
 }
 
-fn ladder_plot(memory: &Memory) -> Option<Plot> {
-    let points: Vec<_> = memory.ladder.iter().map(|step| (step.bytes as f64, step.latency_ns)).collect();
-    Plot::logarithmic("The time for one load, against the size of the data", &points, bytes, nanoseconds)
+fn latency_chart(memory: &Memory) -> Option<Chart> {
+    let points = || memory.ladder.iter().map(|step| Point { x: step.bytes as f64, y: step.latency_ns.value });
+    let sizes = Axis::logarithmic(points().map(|point| point.x))?.with_powers_of(4.0, bytes);
+    let times = Axis::logarithmic(points().map(|point| point.y))?.with_powers_of(2.0, nanoseconds);
+    let mut chart = Chart::new("The time for one load, against the size of the data", sizes, times, 250.0);
+    chart.add_line(points());
+    chart.add_dots(points());
+    Some(chart)
 }
 
 /// The host's part of a recording's report.

@@ -2,40 +2,55 @@
 
 use super::compare::{demand, evidence};
 use super::printable;
-use crate::analysis::compare::{Comparison, Ruling, Verdict};
+use crate::analysis::compare::{Candidate, Comparison, Ruling, Verdict};
 
 fn escape(text: &str) -> String {
     printable(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Outcome {
+    Passed,
+    Failed,
+    Error,
+    Skipped,
+}
+
+fn outcomes(candidate: &Candidate) -> Vec<Outcome> {
+    // If every rule is optional and none was measured, the candidate is inconclusive, and some case must show it.
+    let is_unexplained = candidate.verdict == Some(Verdict::Inconclusive)
+        && candidate.rules.iter().all(|ruling| ruling.verdict != Some(Verdict::Inconclusive));
+    let outcome = |ruling: &Ruling| match ruling.verdict {
+        Some(Verdict::Pass) => Outcome::Passed,
+        Some(Verdict::Fail) => Outcome::Failed,
+        None if !is_unexplained => Outcome::Skipped,
+        None | Some(Verdict::Inconclusive) => Outcome::Error,
+    };
+    candidate.rules.iter().map(outcome).collect()
+}
+
 pub fn xml(comparison: &Comparison) -> String {
     let mut xml = String::from("<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites>\n");
     for candidate in &comparison.candidates {
-        let count = |verdict| candidate.rules.iter().filter(|ruling| ruling.verdict == verdict).count();
-        let name = escape(&format!("{} against {}", candidate.name, comparison.baseline));
-        let case = |ruling: &Ruling| {
-            let found = escape(&evidence(ruling));
-            let inside = match ruling.verdict {
-                Some(Verdict::Pass) => format!("<system-out>{found}</system-out>"),
-                Some(Verdict::Fail) => format!("<failure message=\"{found}\"/>"),
-                None if candidate.verdict != Some(Verdict::Inconclusive)
-                    || count(Some(Verdict::Inconclusive)) > 0 =>
-                {
-                    format!("<skipped message=\"{found}\"/>")
-                }
-                _ => format!("<error type=\"inconclusive\" message=\"{found}\"/>"),
-            };
-            format!(
-                "    <testcase classname=\"{name}\" name=\"{}\">{inside}</testcase>\n",
-                escape(&demand(ruling))
-            )
-        };
-        let cases: String = candidate.rules.iter().map(case).collect();
-        let [tests, failures, errors, skipped] =
-            ["<testcase", "<failure", "<error", "<skipped"].map(|tag| cases.matches(tag).count());
+        let (name, outcomes) =
+            (escape(&format!("{} against {}", candidate.name, comparison.baseline)), outcomes(candidate));
+        let count = |wanted| outcomes.iter().filter(|&&outcome| outcome == wanted).count();
+        let (tests, [failures, errors, skipped]) =
+            (outcomes.len(), [Outcome::Failed, Outcome::Error, Outcome::Skipped].map(count));
         xml += &format!(
-            "  <testsuite name=\"{name}\" tests=\"{tests}\" failures=\"{failures}\" errors=\"{errors}\" skipped=\"{skipped}\">\n{cases}  </testsuite>\n"
+            "  <testsuite name=\"{name}\" tests=\"{tests}\" failures=\"{failures}\" errors=\"{errors}\" skipped=\"{skipped}\">\n"
         );
+        for (ruling, outcome) in candidate.rules.iter().zip(&outcomes) {
+            let (rule, found) = (escape(&demand(ruling)), escape(&evidence(ruling)));
+            let inside = match outcome {
+                Outcome::Passed => format!("<system-out>{found}</system-out>"),
+                Outcome::Failed => format!("<failure message=\"{found}\"/>"),
+                Outcome::Error => format!("<error type=\"inconclusive\" message=\"{found}\"/>"),
+                Outcome::Skipped => format!("<skipped message=\"{found}\"/>"),
+            };
+            xml += &format!("    <testcase classname=\"{name}\" name=\"{rule}\">{inside}</testcase>\n");
+        }
+        xml += "  </testsuite>\n";
     }
     xml + "</testsuites>\n"
 }

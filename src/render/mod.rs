@@ -1,25 +1,19 @@
 //! Results as people and other tools read them. Text from a target or a user stays text in each format.
+//!
+//! `report`, `compare`, `host` and `outliers` each turn a result into a `Document`, which any format can draw.
 
-mod cache;
-mod chart;
 pub mod compare;
-mod finding;
+mod document;
 pub mod flamegraph;
 pub mod host;
-pub mod html;
 pub mod junit;
-mod latency;
 pub mod outliers;
-mod page;
 pub mod pprof;
 pub mod prometheus;
-mod samples;
-mod sentences;
-mod table;
-pub mod terminal;
+pub mod report;
 mod text;
 pub mod top;
-mod view;
+mod words;
 
-pub use table::Table;
+pub use document::Table;
 pub use text::{printable, printable_lines};

@@ -1,9 +1,7 @@
 //! A fleet's outliers.
 
-use super::Table;
-use super::page::Page;
-use super::sentences::times;
-use super::view::Block;
+use super::document::{Block, Document, Part, Table};
+use super::words::times;
 use crate::analysis::outliers::{Outlier, Outliers};
 
 const MOST_HOSTS: usize = 25;
@@ -15,8 +13,8 @@ fn apart(found: &Outlier) -> String {
     each.collect::<Vec<_>>().join(", ")
 }
 
-pub fn page(outliers: &Outliers) -> Page {
-    let mut page = Page { title: "cachelens fleet outliers".into(), ..Page::default() };
+pub fn document(outliers: &Outliers) -> Document {
+    let mut document = Document::new("cachelens fleet outliers");
     for peers in &outliers.fleets {
         let title = format!(
             "{} on {}, {}{} hosts",
@@ -25,7 +23,7 @@ pub fn page(outliers: &Outliers) -> Page {
             peers.hosts,
             if peers.simulated { " simulated" } else { "" }
         );
-        page.findings.push(match peers.groups.first().or(peers.single_hosts.first()) {
+        document.add_finding(&match peers.groups.first().or(peers.single_hosts.first()) {
             Some(worst) => {
                 let why = if worst.set_apart_by.is_empty() {
                     "No setting sets it apart".into()
@@ -69,7 +67,7 @@ pub fn page(outliers: &Outliers) -> Page {
             (peers.single_hosts.len() > MOST_HOSTS)
                 .then(|| format!("--json has all {} single hosts.", peers.single_hosts.len())),
         );
-        page.blocks.push(Block::new(&title, table, &notes));
+        document.parts.push(Part::Block(Block::new(&title, table, &notes)));
     }
-    page
+    document
 }

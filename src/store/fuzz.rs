@@ -34,11 +34,11 @@ fn show(recording: Recording) {
     let other =
         Recording { meta: Meta { id: "another".into(), ..recording.meta.clone() }, ..recording.clone() };
     let [base, new] = [&other, &recording].map(|run| Side { recordings: vec![run], ..Side::default() });
-    render::compare::page(&Comparison::new(&base, &[new], None, &PROFILES).unwrap()).markdown();
+    render::compare::document(&Comparison::new(&base, &[new], None, &PROFILES).unwrap()).markdown();
     let files = [("a".into(), recording)];
     let report = Report::new(&files, &PROFILES);
-    render::terminal::report(&report);
-    let _ = render::html::report(&report, &[&files[0].1]);
+    render::report::document(&report).terminal();
+    let _ = render::report::html(&report, &report.profiles(&files));
 }
 
 fn numbers<'v>(value: &'v mut Value, found: &mut Vec<&'v mut Value>) {
@@ -106,7 +106,7 @@ proptest! {
         if let Some(found) = sides.split_first().and_then(|(base, rest)| Comparison::new(base, rest, policy.as_ref(), &PROFILES).ok()) {
             prop_assert!(found.metrics.iter().all(|metric| metric.ratio.value.is_finite()));
             render::junit::xml(&found);
-            render::compare::page(&found).html().unwrap();
+            render::compare::document(&found).html().unwrap();
         }
     }
 }

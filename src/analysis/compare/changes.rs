@@ -6,6 +6,7 @@ use super::mix::own_mix;
 use super::recorded::{Run, Runs};
 use crate::analysis::leaf::leaf;
 use crate::analysis::statistics::ratio;
+use crate::analysis::{Filter, Profile, Scale};
 use crate::cost;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -68,6 +69,27 @@ pub fn functions(runs: &Runs) -> Vec<FunctionChange> {
         Some(FunctionChange { name: name.clone(), baseline_ns, candidate_ns, change_ns })
     };
     ranked.into_iter().take(MOST_FUNCTIONS).filter_map(change).collect()
+}
+
+/// The CPU profiles of a candidate and its baseline, for a differential flamegraph.
+pub struct ProfileChange<'r> {
+    /// The candidate's.
+    pub name: String,
+    pub baseline: Profile<'r>,
+    pub candidate: Profile<'r>,
+    pub scale: Scale,
+}
+
+impl<'r> ProfileChange<'r> {
+    /// None where a side has no stacks.
+    pub fn between(baseline: &Side<'r>, candidate: &Side<'r>) -> Option<ProfileChange<'r>> {
+        let [old, new] = [baseline, candidate]
+            .map(|side| side.calm().into_iter().filter(|run| !run.samples.is_empty()).collect::<Vec<_>>());
+        let (name, filter) = (candidate.name.clone(), Filter::default());
+        let (baseline, candidate) = (Profile::new(&old, &filter).ok()?, Profile::new(&new, &filter).ok()?);
+        let scale = Scale::new((&old, &baseline), (&new, &candidate), &filter);
+        Some(ProfileChange { name, baseline, candidate, scale })
+    }
 }
 
 /// The values among each side's hosts. Empty where it is unknown on all of them.

@@ -11,6 +11,7 @@ mod side;
 mod tests;
 mod verdict;
 
+pub use changes::ProfileChange;
 pub use design::Basis;
 pub use side::Side;
 pub use verdict::{Ruling, Verdict};

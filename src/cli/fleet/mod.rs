@@ -239,8 +239,9 @@ pub fn run(args: Args, profiles: Profiles) -> Result<ExitCode> {
         }
         Command::Outliers { least, json, html, chosen } => {
             let found = Outliers::among(&chosen.fetch(None, Grain::HostCosts)?, least);
-            html.map(|path| save(&path, render::outliers::page(&found).html()?.as_bytes())).transpose()?;
-            if json { print_json(&found) } else { print(&render::outliers::page(&found).terminal()) }
+            html.map(|path| save(&path, render::outliers::document(&found).html()?.as_bytes()))
+                .transpose()?;
+            if json { print_json(&found) } else { print(&render::outliers::document(&found).terminal()) }
         }
     }
     .map(|()| ExitCode::SUCCESS)

@@ -4,9 +4,8 @@ mod screen;
 
 pub use screen::draw;
 
-use super::latency::{cause, diagnosis, slow_table, worker_table};
-use super::samples::{or_absent, shorten};
-use super::view::ABSENT;
+use super::report::latency::{cause, diagnosis, slow_table, worker_table};
+use super::words::{ABSENT, or_absent, shorten};
 use super::{Table, printable};
 use crate::analysis::{Hot, Live, Outlasted, RouteCost};
 use crate::cost::Ratios;

@@ -1,15 +1,16 @@
-//! A table that the terminal and the HTML page both show.
+//! A table of words and figures. Its `Display` lines the columns up for a terminal.
 
-use super::printable;
+use crate::render::printable;
 use serde::Serialize;
 use std::fmt;
+use unicode_width::UnicodeWidthStr;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Table {
-    pub(super) head: Vec<String>,
+    pub(in crate::render) head: Vec<String>,
     /// For each column, whether it holds figures, which are set to the right.
-    pub(super) numeric: Vec<bool>,
-    pub(super) rows: Vec<Vec<String>>,
+    pub(in crate::render) numeric: Vec<bool>,
+    pub(in crate::render) rows: Vec<Vec<String>>,
 }
 
 impl Table {
@@ -49,19 +50,30 @@ impl fmt::Display for Table {
         const WIDEST: usize = 200;
         let head = Some(&self.head).filter(|head| head.iter().any(|name| !name.is_empty()));
         let lines = || head.into_iter().chain(&self.rows);
-        let width = |column: usize| {
-            lines().filter_map(|line| line.get(column)).map(|cell| cell.chars().count()).max()
-        };
+        let width =
+            |column: usize| lines().filter_map(|line| line.get(column)).map(|cell| cell.width()).max();
         let widths: Vec<usize> =
             (0..self.head.len()).map(|column| width(column).unwrap_or(0).min(WIDEST)).collect();
         for line in lines() {
             let cells = line.iter().zip(&widths).zip(&self.numeric);
-            let padded = cells.map(|((cell, &width), &numeric)| match numeric {
-                true => format!("  {cell:>width$}"),
-                false => format!("  {cell:<width$}"),
+            let padded = cells.map(|((cell, &width), &numeric)| {
+                let padding = " ".repeat(width.saturating_sub(cell.width()));
+                if numeric { format!("  {padding}{cell}") } else { format!("  {cell}{padding}") }
             });
             writeln!(f, "{}", padded.collect::<String>().trim_end())?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn wide_characters_keep_the_columns_in_line() {
+        let mut table = Table::new(&["route"], &["CPU"]);
+        table.push(["/日本語".into(), "1".into()]);
+        assert_eq!(table.to_string(), "  route    CPU\n  /日本語    1\n");
     }
 }

@@ -1,38 +1,14 @@
-//! Results in plain words.
+//! What a recording lost or did not measure, and what it cost.
 
-use crate::analysis::{CpuAccount, EventStatus, Group, RecordingReport};
-use crate::model::Estimate;
-use crate::model::units::{bytes, count, figure, nanoseconds, percent};
+use crate::analysis::{CpuAccount, EventStatus, RecordingReport};
+use crate::model::units::{count, figure, nanoseconds, percent};
+use crate::render::document::Block;
+use crate::render::words::file_name;
 
-pub fn times(ratio: Estimate) -> String {
-    format!("{:.2}× ({:.2} to {:.2})", ratio.value, ratio.low, ratio.high)
-}
-
-pub fn size(estimate: Estimate) -> String {
-    format!("{} ({} to {})", bytes(estimate.value), bytes(estimate.low), bytes(estimate.high))
-}
-
-/// What a report opens with.
-pub fn finding(group: &Group) -> String {
-    let title = &group.title;
-    let requests: f64 = group.routes.iter().map(|route| route.request_rate).sum();
-    let cpu_ns: f64 = group.routes.iter().map(|route| route.net_cpu_ns() * route.request_rate).sum();
-    if group.routes.is_empty() && group.functions.is_empty() {
-        return format!("{title} has no requests and no stacks.");
-    } else if requests == 0.0 {
-        let cache = group.sensitivity.as_ref().filter(|found| found.watch.is_some());
-        let cache = cache.map_or(".".into(), super::finding::sentences);
-        return format!("{title} has stacks only: no request was measured{cache}");
-    }
-    let cost = format!("{title} spends {} of CPU on the average request", nanoseconds(cpu_ns / requests));
-    let Some(sensitivity) = &group.sensitivity else {
-        let slowest = group.routes.iter().max_by(|a, b| a.wall_ns.mean.total_cmp(&b.wall_ns.mean));
-        let why = slowest.and_then(super::latency::diagnosis).map_or(String::new(), |why| format!(" {why}"));
-        return format!(
-            "{cost}.{why} Run `cachelens sensitivity` to learn how much of its CPU time depends on cache."
-        );
-    };
-    cost + &super::finding::sentences(sensitivity)
+pub fn block(report: &RecordingReport) -> Block {
+    let labels: String = report.labels.iter().map(|(key, value)| format!(", {key}={value}")).collect();
+    let (file, duration) = (file_name(&report.file), nanoseconds(report.duration_ns));
+    Block::of_notes(&format!("Lost or not measured in {file} ({duration}{labels})"), &sentences(report))
 }
 
 fn overhead(cpu: &CpuAccount) -> Option<String> {
@@ -58,8 +34,7 @@ fn overhead(cpu: &CpuAccount) -> Option<String> {
     ))
 }
 
-/// What was lost or not measured.
-pub fn gaps(report: &RecordingReport) -> Vec<String> {
+fn sentences(report: &RecordingReport) -> Vec<String> {
     let mut lines: Vec<String> =
         report.damage.iter().map(|why| format!("The end of the file is missing: {why}.")).collect();
     for event in &report.events {

@@ -1,13 +1,11 @@
 //! The parts of a report that come from a cache experiment.
 
-use super::Table;
-use super::samples::shorten;
-use super::sentences::{size, times};
-use super::view::{ABSENT, Block};
 use crate::analysis::{Basis, GenerationCost, MissCostSource, Sensitivity, WatchSummary};
+use crate::model::Method;
 use crate::model::units::{bytes, count, nanoseconds, percent};
-use crate::model::{Estimate, Method};
 use crate::profiles::{Published, Sharing};
+use crate::render::document::{Block, Table};
+use crate::render::words::{ABSENT, shorten, size, times, with_range};
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
@@ -25,17 +23,8 @@ fn cost_cell(cost: &GenerationCost) -> String {
 
 pub fn blocks(found: &Sensitivity) -> Vec<Block> {
     let tables = [generations(found), routes(found), functions(found)];
-    let tables = tables.into_iter().filter(|block| block.table.is_some());
-    [Block::new("Cache sensitivity", Table::default(), &experiment(found))]
-        .into_iter()
-        .chain(tables)
-        .collect()
-}
-
-/// Misses for a request, with their interval.
-fn misses_cell(misses: Estimate) -> String {
-    let [value, low, high] = [misses.value, misses.low, misses.high].map(|each| count(each.round()));
-    format!("{value} ({low} to {high})")
+    let tables = tables.into_iter().filter(Block::has_rows);
+    [Block::of_notes("Cache sensitivity", &experiment(found))].into_iter().chain(tables).collect()
 }
 
 fn rate_cell(cost: &GenerationCost) -> Option<String> {
@@ -52,7 +41,9 @@ fn generations(found: &Sensitivity) -> Block {
     let all_columns: [(&str, Cell); 6] = [
         ("cache", |cost| Some(bytes(cost.cache_bytes as f64))),
         ("cost", |cost| Some(cost_cell(cost))),
-        ("modelled misses", |cost| cost.misses_per_request.map(misses_cell)),
+        ("modelled misses", |cost| {
+            Some(with_range(cost.misses_per_request?, |misses| count(misses.round())))
+        }),
         ("over its predecessor", |cost| cost.over_predecessor.as_ref().map(|over| times(over.cost_ratio))),
         ("requests per s", rate_cell),
         ("measured", |cost| cost.measured_ratio.map(|ratio| format!("{ratio:.2}×"))),
@@ -134,8 +125,6 @@ fn watch(watch: &WatchSummary) -> impl Iterator<Item = String> {
         MissCostSource::Stalls => "by the cycles stalled on memory",
         MissCostSource::Latency => "judged by this host's memory latency alone",
     };
-    let miss = watch.miss_cost_ns;
-    let [value, low, high] = [miss.value, miss.low, miss.high].map(nanoseconds);
     let rested = (watch.rested_ns > 0).then(|| {
         format!(
             "The watch rested for {}, to stay within --max-overhead.",
@@ -151,7 +140,7 @@ fn watch(watch: &WatchSummary) -> impl Iterator<Item = String> {
             watch.threads,
             bytes(watch.code_bytes.value)
         ),
-        format!("A miss costs {value} ({low} to {high}), {source}."),
+        format!("A miss costs {}, {source}.", with_range(watch.miss_cost_ns, nanoseconds)),
     ]
     .into_iter()
     .chain(rested)

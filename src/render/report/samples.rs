@@ -1,19 +1,13 @@
 //! The parts of a report that come from samples: functions, loads and memory.
 
-use super::Table;
-use super::view::{ABSENT, Block};
 use crate::analysis::{FunctionCost, Group, Loads, Report};
 use crate::cost::Ratios;
 use crate::cost::metrics::RATIOS;
 use crate::model::LuaMode;
 use crate::model::units::{count, percent};
+use crate::render::document::{Block, Table};
+use crate::render::words::{ABSENT, file_name, or_absent, shorten};
 use std::collections::BTreeMap;
-
-const LONGEST_NAME: usize = 70;
-
-pub fn or_absent(value: Option<f64>, show: fn(f64) -> String) -> String {
-    value.map_or(ABSENT.into(), show)
-}
 
 /// Those that have something to show.
 pub fn blocks(group: &Group, report: &Report) -> Vec<Block> {
@@ -25,7 +19,7 @@ pub fn blocks(group: &Group, report: &Report) -> Vec<Block> {
         functions(&group.functions),
         lua(group, report),
     ];
-    all.into_iter().filter(|block| block.table.is_some()).collect()
+    all.into_iter().filter(Block::has_rows).collect()
 }
 
 fn efficiency(group: &Group) -> Block {
@@ -68,12 +62,12 @@ fn regions(group: &Group) -> Block {
             percent(region.share),
         ]);
     }
-    Block::new("Which memory", table, &[""; 0])
+    Block::of_table("Which memory", table)
 }
 
 fn l3_domains(group: &Group, report: &Report) -> Block {
     let mut table = Table::new(&["host", "domain"], &["miss rate", "misses per s", "miss latency"]);
-    for recording in group.cost_recordings.iter().map(|&index| &report.recordings[index]) {
+    for recording in report.behind_costs(group) {
         for l3 in &recording.l3_domains {
             let latency = l3.miss_latency.map_or(ABSENT.into(), |mean| {
                 format!("{} {}", count(mean), l3.latency_unit.as_deref().unwrap_or_default())
@@ -92,10 +86,10 @@ fn l3_domains(group: &Group, report: &Report) -> Block {
 
 fn lua(group: &Group, report: &Report) -> Block {
     let mut table = Table::new(&["recording"], &["traces", "interpreter", "C", "collector", "compiler"]);
-    for recording in group.cost_recordings.iter().map(|&index| &report.recordings[index]) {
+    for recording in report.behind_costs(group) {
         let Some(shares) = &recording.lua else { continue };
         let modes = [LuaMode::Trace, LuaMode::Interpreter, LuaMode::C, LuaMode::Gc, LuaMode::Compiler];
-        let name = recording.file.rsplit('/').next().unwrap_or_default();
+        let name = file_name(&recording.file);
         table.push(
             [name.into()].into_iter().chain(modes.map(|mode| percent(*shares.get(&mode).unwrap_or(&0.0)))),
         );
@@ -109,12 +103,6 @@ fn lua(group: &Group, report: &Report) -> Block {
 
 fn mean_latency(sources: &BTreeMap<String, Loads>) -> f64 {
     sources.values().map(|loads| loads.share * loads.latency.mean).sum()
-}
-
-/// Keeps the end, which tells Rust's long paths apart.
-pub fn shorten(name: &str) -> String {
-    let extra = name.chars().count().saturating_sub(LONGEST_NAME);
-    if extra == 0 { name.into() } else { ['…'].into_iter().chain(name.chars().skip(extra + 1)).collect() }
 }
 
 fn functions(functions: &[FunctionCost]) -> Block {
@@ -139,5 +127,5 @@ fn functions(functions: &[FunctionCost]) -> Block {
         let rest = columns.iter().map(|(_, cell)| cell(function).unwrap_or(ABSENT.into()));
         table.push([shorten(&function.name)].into_iter().chain(shares).chain(rest));
     }
-    Block::new("Top functions", table, &[""; 0])
+    Block::of_table("Top functions", table)
 }

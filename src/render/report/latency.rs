@@ -1,12 +1,10 @@
 //! The parts of a report that say why requests are slow.
 
-use super::Table;
-use super::samples::{or_absent, shorten};
-use super::view::{ABSENT, Block};
-use crate::analysis::{Bottleneck, Group, Heatmap, RecordingReport, Report, RouteCost, Slow, Worker};
+use crate::analysis::{Bottleneck, Group, RecordingReport, Report, RouteCost, Slow, Worker};
 use crate::cost::metrics::{L3_MPKI, MEMORY_STALLS, PERCENTILES};
 use crate::model::units::{count, figure, nanoseconds, percent};
-use serde::Serialize;
+use crate::render::document::{Block, Heatmap, HeatmapRow, Table};
+use crate::render::words::{ABSENT, file_name, or_absent, shorten};
 
 const MOST_ROWS: usize = 12;
 
@@ -38,10 +36,10 @@ pub fn diagnosis(route: &RouteCost) -> Option<String> {
 }
 
 pub fn blocks(group: &Group, report: &Report) -> Vec<Block> {
-    let own = group.cost_recordings.iter().map(|&index| &report.recordings[index]);
+    let own = report.behind_costs(group);
     let all =
         [latency(group), split(group)].into_iter().chain(own.flat_map(|one| [slowest(one), workers(one)]));
-    all.filter(|block| block.table.is_some()).collect()
+    all.filter(Block::has_rows).collect()
 }
 
 fn latency(group: &Group) -> Block {
@@ -115,7 +113,7 @@ pub fn slow_table<'s>(requests: impl Iterator<Item = &'s Slow> + Clone, with_cou
 }
 
 fn titled(title: &str, report: &RecordingReport) -> String {
-    format!("{title} in {}", report.file.rsplit('/').next().unwrap_or_default())
+    format!("{title} in {}", file_name(&report.file))
 }
 
 /// Each route's two slowest.
@@ -125,10 +123,9 @@ fn slowest(report: &RecordingReport) -> Block {
         .iter()
         .enumerate()
         .filter(|(index, slow)| all[..*index].iter().filter(|other| other.route == slow.route).count() < 2);
-    Block::new(
+    Block::of_table(
         &titled("Slowest requests", report),
-        slow_table(shown.map(|entry| entry.1).take(MOST_ROWS), true),
-        &[""; 0],
+        slow_table(shown.map(|(_, slow)| slow).take(MOST_ROWS), true),
     )
 }
 
@@ -164,29 +161,17 @@ fn workers(report: &RecordingReport) -> Block {
     )
 }
 
-/// A heatmap, for the terminal and the page to draw.
-#[derive(Serialize)]
-pub struct Heat {
-    pub title: String,
-    pub end: String,
-    /// The slowest first. A cell is from 0 to 1, and absent where nothing was measured.
-    pub rows: Vec<(String, Vec<Option<f64>>)>,
-}
-
-/// Each column is shaded by its own shares, on a scale of logarithms, since bursts measure unequal times.
-pub fn heat(report: &RecordingReport) -> Option<Heat> {
-    let Heatmap { wall_ns, requests, .. } = report.heatmap.as_ref().filter(|map| map.requests.len() > 1)?;
+/// The slowest row comes first. Bursts measure unequal times, so each column is shaded against its own largest count.
+pub fn heatmap(report: &RecordingReport) -> Option<Heatmap> {
+    let counted = report.heatmap.as_ref().filter(|counted| counted.requests.len() > 1)?;
     let shade = |counts: &Vec<u64>, row: usize| {
         let most = counts.iter().copied().max().unwrap_or(0).max(1);
         (100.0 * ((counts[row] as f64).ln_1p() / (most as f64).ln_1p())).ceil() / 100.0
     };
-    let row = |(row, &ns): (usize, &u64)| {
-        (nanoseconds(ns as f64), requests.iter().map(|column| Some(shade(column.as_ref()?, row))).collect())
+    let row = |(row, &ns): (usize, &u64)| HeatmapRow {
+        label: nanoseconds(ns as f64),
+        shades: counted.requests.iter().map(|column| Some(shade(column.as_ref()?, row))).collect(),
     };
-    let title = super::printable(&titled("Latency over time", report));
-    Some(Heat {
-        title,
-        end: nanoseconds(report.duration_ns),
-        rows: wall_ns.iter().enumerate().rev().map(row).collect(),
-    })
+    let rows = counted.wall_ns.iter().enumerate().rev().map(row).collect();
+    Some(Heatmap::new(&titled("Latency over time", report), nanoseconds(report.duration_ns), rows))
 }

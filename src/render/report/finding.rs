@@ -1,18 +1,40 @@
-//! What a cache experiment found, in the sentences that open a report.
+//! The sentences that open a report: what a request costs, and how that depends on cache.
 
 use super::cache::private;
-use super::samples::shorten;
-use super::sentences::times;
-use crate::analysis::{Basis, Finding, GenerationCost, Sensitivity};
-use crate::model::units::{bytes, percent};
+use super::latency::diagnosis;
+use crate::analysis::{Basis, Finding, GenerationCost, Group, Sensitivity};
+use crate::model::units::{bytes, nanoseconds, percent};
 use crate::model::{Estimate, Method};
+use crate::render::words::{shorten, times};
 
 const NAMED_FUNCTIONS: usize = 3;
 /// A size whose interval spans more than this factor is given only as that interval.
 const WIDEST_ROUGH_SIZE: f64 = 2.0;
 
-/// What follows the cost of a request.
-pub fn sentences(found: &Sensitivity) -> String {
+pub fn of(group: &Group) -> String {
+    let title = &group.title;
+    let requests: f64 = group.routes.iter().map(|route| route.request_rate).sum();
+    let cpu_ns: f64 = group.routes.iter().map(|route| route.net_cpu_ns() * route.request_rate).sum();
+    if group.routes.is_empty() && group.functions.is_empty() {
+        return format!("{title} has no requests and no stacks.");
+    } else if requests == 0.0 {
+        let cache = group.sensitivity.as_ref().filter(|found| found.watch.is_some());
+        let cache = cache.map_or(".".into(), on_cache);
+        return format!("{title} has stacks only: no request was measured{cache}");
+    }
+    let cost = format!("{title} spends {} of CPU on the average request", nanoseconds(cpu_ns / requests));
+    let Some(sensitivity) = &group.sensitivity else {
+        let slowest = group.routes.iter().max_by(|a, b| a.wall_ns.mean.total_cmp(&b.wall_ns.mean));
+        let why = slowest.and_then(diagnosis).map_or(String::new(), |why| format!(" {why}"));
+        return format!(
+            "{cost}.{why} Run `cachelens sensitivity` to learn how much of its CPU time depends on cache."
+        );
+    };
+    cost + &on_cache(sensitivity)
+}
+
+/// What an experiment found. It goes on from the clause about the cost of a request.
+fn on_cache(found: &Sensitivity) -> String {
     match (found.working_set_bytes, &found.watch, found.cold_ratio) {
         (Some(working_set), Some(_), _) => from_curve(found, working_set),
         (Some(working_set), None, Some(cold)) => {

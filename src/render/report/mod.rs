@@ -1,0 +1,123 @@
+//! What a report shows, in order: each group's finding, the groups side by side, and then each group's evidence.
+
+mod cache;
+mod curve;
+mod finding;
+mod gaps;
+pub(super) mod latency;
+mod samples;
+
+use super::document::{Block, Document, Flamegraphs, Part, Section, Table};
+use super::words::{self, ABSENT};
+use super::{flamegraph, host};
+use crate::analysis::{Group, Profile, Report, RouteCost};
+use crate::cost::Distribution;
+use crate::model::Event;
+use crate::model::units::{count, nanoseconds};
+use anyhow::Result;
+use curve::Axes;
+use std::collections::BTreeSet;
+
+fn with_findings(report: &Report) -> Document {
+    let mut document = Document::new("cachelens report");
+    report.groups.iter().for_each(|group| document.add_finding(&finding::of(group)));
+    document
+}
+
+pub fn document(report: &Report) -> Document {
+    let mut document = with_findings(report);
+    document.parts.extend((report.groups.len() > 1).then(|| Part::Block(side_by_side(&report.groups))));
+    let experiments: Vec<_> = report.groups.iter().filter_map(|group| group.sensitivity.as_ref()).collect();
+    let axes = Axes::shared_by(&experiments);
+    document.sections = report.groups.iter().map(|group| section(group, report, axes.as_ref())).collect();
+    document.appendix.extend(cache::published(&report.published).map(Part::Block));
+    document
+}
+
+/// The report as HTML, with a flamegraph of each of each group's `profiles`.
+pub fn html(report: &Report, profiles: &[Vec<Profile>]) -> Result<String> {
+    let mut document = document(report);
+    for (group, profiles) in report.groups.iter().zip(profiles) {
+        let graphs =
+            profiles.iter().map(|profile| flamegraph::embed(profile, &group.title, &Default::default()));
+        let title = format!("Flamegraphs: {}", group.title);
+        document.appendix.extend(Flamegraphs::part(&title, graphs.collect::<Result<_>>()?));
+    }
+    document.html()
+}
+
+/// What an experiment found, and what it did to its target.
+pub fn summary(report: &Report) -> Document {
+    let mut document = with_findings(report);
+    for found in report.groups.iter().filter_map(|group| group.sensitivity.as_ref()) {
+        cache::disturbance(found).iter().for_each(|sentence| document.add_finding(sentence));
+    }
+    document
+}
+
+fn section(group: &Group, report: &Report, axes: Option<&Axes>) -> Section {
+    let recordings = || group.recordings.iter().map(|&index| &report.recordings[index]);
+    let curve = axes.zip(group.sensitivity.as_ref()).and_then(|(axes, found)| axes.chart(found));
+    let mut parts = Vec::from_iter(curve.map(Part::Chart));
+    parts.extend(costs(group, report).map(Part::Block));
+    parts.extend(group.sensitivity.iter().flat_map(cache::blocks).map(Part::Block));
+    parts.extend(latency::blocks(group, report).into_iter().map(Part::Block));
+    parts.extend(report.behind_costs(group).filter_map(latency::heatmap).map(Part::Heatmap));
+    parts.extend(samples::blocks(group, report).into_iter().map(Part::Block));
+    parts.extend(recordings().flat_map(host::of_recording).map(Part::Block));
+    parts.extend(recordings().map(gaps::block).map(Part::Block));
+    Section::new(&group.title, parts)
+}
+
+fn side_by_side(groups: &[Group]) -> Block {
+    let one_place = groups.iter().all(|group| group.place == groups[0].place);
+    let title = |group: &Group| if one_place { group.subject.clone() } else { group.title.clone() };
+    let mut table = Table::new(&[""], &groups.iter().map(title).collect::<Vec<_>>());
+    let mut row = |name: String, cell: &dyn Fn(&Group) -> Option<String>| {
+        if groups.iter().any(|group| cell(group).is_some()) {
+            table.push(
+                [name].into_iter().chain(groups.iter().map(|group| cell(group).unwrap_or(ABSENT.into()))),
+            );
+        }
+    };
+    for name in
+        groups.iter().flat_map(|group| &group.routes).map(|route| &route.route).collect::<BTreeSet<_>>()
+    {
+        let cpu =
+            |group: &Group| Some(nanoseconds(group.routes.iter().find(|r| r.route == *name)?.net_cpu_ns()));
+        row(format!("CPU for {name}"), &cpu);
+    }
+    row("Cold ratio".into(), &|group| group.sensitivity.as_ref()?.cold_ratio.map(words::times));
+    row("Working set".into(), &|group| group.sensitivity.as_ref()?.working_set_bytes.map(words::size));
+    Block::of_table("Side by side", table)
+}
+
+fn costs(group: &Group, report: &Report) -> Option<Block> {
+    let first = group.routes.first()?;
+    let counters: Vec<&str> =
+        [Event::CYCLES].into_iter().chain(first.counters.keys().map(String::as_str)).collect();
+    let mut head = ["requests", "per s", "CPU", "probes", "CPU p50", "CPU p99", "wall p50", "wall p99"]
+        .map(String::from)
+        .to_vec();
+    head.extend(counters.iter().map(|&name| match first.cycles {
+        Some(cycles) if name == Event::CYCLES => {
+            format!("cycles ({})", format!("{:?}", cycles.source).to_uppercase())
+        }
+        _ => name.into(),
+    }));
+    let mut table = Table::new(&["route"], &head);
+    for route in &group.routes {
+        let RouteCost { cpu_ns: Distribution { p50, p99, .. }, wall_ns, .. } = *route;
+        let times = [route.net_cpu_ns(), route.probe_ns, p50, p99, wall_ns.p50, wall_ns.p99].map(nanoseconds);
+        let counts = counters.iter().map(|name| route.net(name).map_or("unavailable".into(), count));
+        let names = [route.route.clone(), route.requests.to_string(), count(route.request_rate)];
+        table.push(names.into_iter().chain(times).chain(counts));
+    }
+    let mut notes = vec!["CPU and counters are means without the probes' share. The percentiles include it."];
+    if report.behind_costs(group).any(|recording| recording.sensitivity.is_some()) {
+        notes.push(
+            "These costs include the experiment's disturbance. `cachelens record` gives them without it.",
+        );
+    }
+    Some(Block::new("Cost of a request", table, &notes))
+}
