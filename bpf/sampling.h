@@ -3,7 +3,7 @@
 #pragma once
 
 #include "memory.h"
-#include "nginx.h"
+#include "proxies/nginx.h"
 #include "processes.h"
 #include "requests.h"
 #include "unwind.h"
@@ -149,7 +149,7 @@ static __always_inline u64 send_sample(struct bpf_perf_event_data *ctx, u32 even
 		walk_user_stack(w, task, process, ctx->regs.ip);
 		head->leaf_inode = library_at(task, w->user.ip);
 		/* The search adds half to a sample's cost, so it runs only where a span may not know its request. */
-		if ((!head->span || !READ_ONCE(probes_settled)) && READ_ONCE(nginx_site) &&
+		if ((!head->span || !READ_ONCE(probes_settled)) && READ_ONCE(stack_route_site) &&
 		    head->outcome == OUTCOME_COMPLETE)
 			head->route = route_on_stack(w);
 	}

@@ -2,7 +2,7 @@
 /* Unwinds a user stack with the tables that `src/target/unwind.rs` builds from .eh_frame. */
 #pragma once
 
-#include "luajit.h"
+#include "proxies/luajit.h"
 
 #define MAX_NATIVE_FRAMES 384
 #define MEMO_BITS 12

@@ -11,6 +11,7 @@ mod decode;
 mod host;
 mod model;
 mod profiles;
+mod proxies;
 mod render;
 #[cfg(any(test, feature = "bench"))]
 mod simulation;

@@ -1,7 +1,8 @@
 //! What a recording measured, what it lost, and where the target's CPU time went.
 
 use super::statistics::ratio;
-use crate::model::{Budget, Event, EventUse, Loss, LuaMode, Quantity, Recording, Sample, Stack, Totals};
+use crate::model::{Budget, Event, EventUse, Loss, LuaMode, Quantity, Recording, Sample, Totals};
+use crate::profiles::{Profiles, StackPattern};
 use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -145,23 +146,29 @@ pub fn lua_modes(recording: &Recording) -> Option<BTreeMap<LuaMode, f64>> {
     Some(shares).filter(|shares| !shares.is_empty())
 }
 
-/// TLS libraries are stripped and end their entry points in jumps, so a handshake is known by its callers.
-/// Pingora's is inlined into the listener, and comes before the service has the connection.
-fn handshake_share(recording: &Recording) -> Option<f64> {
-    let words = ["handshake", "run_endpoint", "Ssl", "process_new"];
-    let named: Vec<_> = recording
+/// For each stack, whether one of its functions has `part` in its name.
+fn stacks_with(recording: &Recording, part: &str) -> Vec<bool> {
+    let has_part: Vec<bool> = recording
         .frames
         .iter()
-        .map(|frame| words.map(|word| frame.name.as_ref().is_some_and(|name| name.contains(word))))
+        .map(|frame| frame.name.as_ref().is_some_and(|name| name.contains(part)))
         .collect();
-    let is_inside = |stack: &Stack| {
-        let [handshake, listener, tls, service] =
-            std::array::from_fn(|word| stack.frames.iter().any(|&frame| named[frame as usize][word]));
-        handshake || listener && tls && !service
-    };
-    let inside: Vec<bool> = recording.stacks.iter().map(is_inside).collect();
+    recording.stacks.iter().map(|stack| stack.frames.iter().any(|&frame| has_part[frame as usize])).collect()
+}
+
+/// TLS libraries are stripped and end their entry points in jumps, so a handshake is known by its callers.
+fn handshake_share(recording: &Recording, profiles: &Profiles) -> Option<f64> {
+    let by_name = StackPattern { with: vec!["handshake".into()], without: Vec::new() };
+    let mut inside = vec![false; recording.stacks.len()];
+    for pattern in profiles.proxies.iter().filter_map(|proxy| proxy.handshake.as_ref()).chain([&by_name]) {
+        let [with, without] = [&pattern.with, &pattern.without]
+            .map(|parts| parts.iter().map(|part| stacks_with(recording, part)).collect::<Vec<_>>());
+        for (stack, is_inside) in inside.iter_mut().enumerate() {
+            *is_inside |= with.iter().all(|has| has[stack]) && !without.iter().any(|has| has[stack]);
+        }
+    }
     let on_cpu = recording.cpu_samples();
-    // NGINX serves a request that is already waiting from inside the handshake's handler.
+    // A proxy may serve a request that is already waiting from inside the handshake's handler.
     let shaking = on_cpu.clone().filter(|sample| inside[sample.stack as usize] && sample.route.is_none());
     ratio(
         shaking.fold(0.0, |ns, sample| ns + sample.period as f64),
@@ -177,7 +184,7 @@ pub fn losses(totals: &Totals) -> Vec<Lost> {
     totals.losses.iter().map(lost).collect()
 }
 
-pub fn cpu_account(recording: &Recording, totals: &Totals) -> CpuAccount {
+pub fn cpu_account(recording: &Recording, totals: &Totals, profiles: &Profiles) -> CpuAccount {
     let (meta, quantities) = (&recording.meta, &totals.quantities);
     let charged_ns = totals.routes.values().fold(0.0, |all, route| all + route.times.cpu_ns.sum() as f64);
     let requests_ns =
@@ -187,7 +194,7 @@ pub fn cpu_account(recording: &Recording, totals: &Totals) -> CpuAccount {
         target_ns: quantities.get(Quantity::TargetCpu),
         requests_ns,
         unattributed_ns: probed_ns.zip(requests_ns).map(|(probed, charged)| (probed - charged).max(0.0)),
-        handshake_share: handshake_share(recording),
+        handshake_share: handshake_share(recording, profiles),
         probe_hits: quantities.or_zero(Quantity::ProbeHits) as u64,
         probe_ns: quantities.or_zero(Quantity::Probes),
         sampling_ns: meta.imported.is_none().then(|| quantities.or_zero(Quantity::Sampling)),
@@ -195,10 +202,7 @@ pub fn cpu_account(recording: &Recording, totals: &Totals) -> CpuAccount {
         interrupts_ns: quantities.get(Quantity::Interrupts),
         switches_ns: quantities.get(Quantity::Switches),
         attaching_ns: quantities.get(Quantity::Attaching),
-        overhead: quantities
-            .overhead_ns()
-            .zip(quantities.target_alone_ns())
-            .and_then(|(ours, alone)| ratio(ours, alone)),
+        overhead: quantities.overhead_share(),
         startup_ns: meta.startup_cpu_ns,
         budget: meta.budget,
     }

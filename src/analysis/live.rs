@@ -1,12 +1,12 @@
 //! The last few seconds of a recording that is still going.
 
 use super::costs::{self, RouteCost};
-use super::coverage::{self, CpuAccount};
 use super::functions::{self, Hot};
 use super::latency::{self, Outlasted, Slow};
 use super::memory::{self, L3Report};
 use super::workers::{self, Domain, Worker};
-use crate::model::{Meta, Recording, Totals};
+use crate::model::units::ratio;
+use crate::model::{Meta, Quantity, Recording, Totals};
 
 const SHOWN_WINDOWS: usize = 10;
 /// The view reaches back for the last burst that timed every route, but no further than this.
@@ -24,7 +24,10 @@ pub struct Live {
     pub workers: Vec<Worker>,
     pub domains: Vec<Domain>,
     pub l3: Vec<L3Report>,
-    pub cpu: CpuAccount,
+    /// The CPUs that the target kept busy.
+    pub target_cpus: Option<f64>,
+    /// What cachelens cost, as a share of the target's CPU time.
+    pub overhead: Option<f64>,
 }
 
 impl Live {
@@ -61,7 +64,11 @@ impl Live {
             workers,
             domains,
             l3: memory::l3_domains(recording),
-            cpu: coverage::cpu_account(recording, &totals),
+            target_cpus: totals
+                .quantities
+                .get(Quantity::TargetCpu)
+                .and_then(|ns| ratio(ns, totals.duration_ns())),
+            overhead: totals.quantities.overhead_share(),
         }
     }
 }

@@ -243,7 +243,7 @@ impl RecordingReport {
             events: coverage::events(recording, &totals),
             stacks: coverage::stacks(recording),
             lua: coverage::lua_modes(recording),
-            cpu: coverage::cpu_account(recording, &totals),
+            cpu: coverage::cpu_account(recording, &totals, profiles),
             losses: coverage::losses(&totals),
             notes: meta.notes,
             imported: meta.imported,

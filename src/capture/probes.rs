@@ -6,9 +6,9 @@ use super::records::Plain;
 use super::routes::Routes;
 use super::uprobes::{self, Closer};
 use crate::model::Unsupported;
-use crate::profiles::{Action, Key, Proxy, StatusSource};
-use crate::target::marks::{Operand, Place};
-use crate::target::{Binary, Route, Site, find_sites, is_marked};
+use crate::profiles::{Action, Key, Proxy};
+use crate::proxies::{Operand, Place, Route, Site, Status, find_sites, is_marked};
+use crate::target::Binary;
 use anyhow::{Result, anyhow};
 use libbpf_rs::{Link, MapCore, MapFlags};
 use std::collections::{BTreeSet, HashMap};
@@ -156,8 +156,8 @@ impl Probes {
         }
         let mut layout = Vec::new();
         for site in sites {
-            if matches!(site.route, Some(Route::CountedString { .. })) {
-                programs.nginx_site().store(self.sites_used, std::sync::atomic::Ordering::SeqCst);
+            if site.route_is_on_stack {
+                programs.stack_route_site().store(self.sites_used, std::sync::atomic::Ordering::SeqCst);
             }
             if site.single_stepped {
                 let cost = crate::model::units::nanoseconds(self.cost.step_ns);
@@ -183,16 +183,17 @@ impl Probes {
             Key::Arg0Field(offset) => (key_source::KEY_ARG0_FIELD, offset),
         };
         let (status, status_offset) = match site.status {
-            Some(StatusSource::Arg0Field(offset)) => (status_source::STATUS_ARG0_FIELD, offset),
-            Some(StatusSource::Arg1) => (status_source::STATUS_ARG1, 0),
-            _ => (status_source::STATUS_NONE, 0),
+            Some(Status::Field(offset)) => (status_source::STATUS_ARG0_FIELD, offset),
+            Some(Status::SecondArgument) => (status_source::STATUS_ARG1, 0),
+            None => (status_source::STATUS_NONE, 0),
         };
         let (route, [route_offset, host_offset, method_offset, protocol_offset]) = match &site.route {
             None => (route_source::ROUTE_FIXED, [0; 4]),
             Some(Route::Named(name)) => (route_source::ROUTE_FIXED, [routes.fixed(programs, name), 0, 0, 0]),
-            Some(Route::CountedString { offset, others }) => (
+            Some(Route::Fields(fields)) => (
                 route_source::ROUTE_COUNTED_STRING,
-                [Some(*offset), others.host, others.method, others.protocol].map(Option::unwrap_or_default),
+                [Some(fields.path), fields.host, fields.method, fields.protocol]
+                    .map(Option::unwrap_or_default),
             ),
             Some(Route::UriSlices([a, b])) => (route_source::ROUTE_URI_SLICES, [*a, *b, 0, 0]),
             Some(Route::RequestLine) => (route_source::ROUTE_REQUEST_LINE, [0; 4]),

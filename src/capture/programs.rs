@@ -143,7 +143,7 @@ impl Programs {
         cache_hit_ns,
         code_pid,
         fill_meter,
-        nginx_site,
+        stack_route_site,
         by_status,
         rules_need_host,
         route_rule_count,

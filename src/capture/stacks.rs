@@ -3,19 +3,16 @@
 use super::programs::types::{outcome, tag};
 use super::records::RawSample;
 use super::targets::Process;
-use crate::model::{Cut, Frame, FrameKind, LuaMode, Stack};
+use crate::model::{Cut, LuaMode, Stack};
+use crate::proxies::luajit::{self, Callee, FrameNamer, Vm, VmEntry};
 use crate::target::Symbols;
-use crate::target::luajit::{Call, Callee, LuaNames};
-use std::collections::HashMap;
 
 const TAG_SHIFT: u32 = 56;
-const LUA_NAMES_LIFE_NS: u64 = 10_000_000_000;
 
 #[derive(Default)]
 pub struct Stacks {
     pub symbols: Symbols,
-    /// By process, with when it was made.
-    lua: HashMap<u32, (u64, LuaNames)>,
+    lua: FrameNamer,
 }
 
 fn cut(raw: &RawSample) -> Option<Cut> {
@@ -32,19 +29,13 @@ fn cut(raw: &RawSample) -> Option<Cut> {
 
 /// None outside the VM.
 pub fn lua_mode(raw: &RawSample) -> Option<LuaMode> {
-    (raw.head.lua_global != 0).then_some(match raw.head.lua_vmstate {
-        0.. => LuaMode::Trace,
-        -1 => LuaMode::Interpreter,
-        -2 => LuaMode::C,
-        -3 => LuaMode::Gc,
-        _ => LuaMode::Compiler,
-    })
+    (raw.head.lua_global != 0).then(|| luajit::mode(raw.head.lua_vmstate))
 }
 
 impl Stacks {
     /// The process has exited, or runs another program.
     pub fn forget(&mut self, pid: u32) {
-        self.lua.remove(&pid);
+        self.lua.forget(pid);
     }
 
     pub fn name(&mut self, raw: &RawSample, process: &Process) -> Stack {
@@ -83,16 +74,24 @@ impl Stacks {
 
     /// Root first.
     fn user_frames(&mut self, raw: &RawSample, words: &[u64], process: &Process) -> Vec<u32> {
-        let (mut frames, mut calls, mut compiled) = (Vec::new(), Vec::<Call>::new(), None);
+        let (head, layout) = (&raw.head, process.code.lua.as_ref());
+        let vm = Vm {
+            pid: head.pid,
+            time_ns: head.time_ns,
+            layout,
+            global_state: head.lua_global,
+            vmstate: head.lua_vmstate,
+        };
+        let (mut frames, mut entry) = (Vec::new(), VmEntry::default());
         for (depth, &word) in words.iter().enumerate() {
             let value = word & ((1 << TAG_SHIFT) - 1);
             match tag((word >> TAG_SHIFT) as u32) {
-                tag::TAG_LUA_TRACE => compiled = Some(value),
-                tag::TAG_LUA_FUNCTION => calls.push((Callee::Function(value), None)),
-                tag::TAG_LUA_BUILTIN => calls.push((Callee::Builtin(value), None)),
-                tag::TAG_LUA_CALL => calls.last_mut().into_iter().for_each(|call| call.1 = Some(value)),
+                tag::TAG_LUA_TRACE => entry.compiled_address = Some(value),
+                tag::TAG_LUA_FUNCTION => entry.calls.push((Callee::Function(value), None)),
+                tag::TAG_LUA_BUILTIN => entry.calls.push((Callee::Builtin(value), None)),
+                tag::TAG_LUA_CALL => entry.calls.last_mut().into_iter().for_each(|call| call.1 = Some(value)),
                 tag::TAG_LUA_VM => {
-                    self.push_lua(raw, process, std::mem::take(&mut calls), compiled.take(), &mut frames)
+                    frames.extend(self.lua.frames(&vm, std::mem::take(&mut entry), &mut self.symbols.frames))
                 }
                 // A wrong guess at a frame pointer leads to addresses that are not code.
                 _ if depth > 0 && !process.space.find(value).is_some_and(|mapping| mapping.executable) => {
@@ -107,40 +106,6 @@ impl Stacks {
         }
         frames.reverse();
         frames
-    }
-
-    /// Leaf first. They stand in for the VM's own frame.
-    fn push_lua(
-        &mut self,
-        raw: &RawSample,
-        process: &Process,
-        mut calls: Vec<Call>,
-        compiled: Option<u64>,
-        frames: &mut Vec<u32>,
-    ) {
-        let (head, interner) = (&raw.head, &mut self.symbols.frames);
-        let fresh = || (head.time_ns, LuaNames::new(head.pid));
-        let known = self.lua.entry(head.pid).or_insert_with(fresh);
-        if head.time_ns > known.0 + LUA_NAMES_LIFE_NS {
-            *known = fresh();
-        }
-        if let Some((address, traces)) = compiled.zip(process.code.lua.as_ref().and_then(|lua| lua.traces)) {
-            known.1.expand(
-                &mut calls,
-                head.lua_global.wrapping_add(traces.into()),
-                head.lua_vmstate,
-                address,
-            );
-        }
-        if calls.is_empty() {
-            frames.push(interner.intern(Frame {
-                kind: FrameKind::Native,
-                name: None,
-                module: "[LuaJIT VM]".into(),
-                offset: None,
-            }));
-        }
-        frames.extend(calls.into_iter().map(|call| known.1.frame(call, interner)));
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::programs::{Programs, types};
 use super::records::Plain;
-use crate::target::luajit::layout::{self, Layout};
+use crate::proxies::{self, luajit::Layout};
 use crate::target::unwind::{Cfa, Rule};
 use crate::target::{AddressSpace, Binaries, Binary, Selection};
 use anyhow::Result;
@@ -119,14 +119,8 @@ impl Tables {
             return known.clone();
         }
         let table = binary.unwind_table();
-        let lua = layout::find(binary, table).and_then(|found| {
-            found
-                .map_err(|why| {
-                    self.notes
-                        .insert(format!("{} has native stacks only, with no Lua frames: {why}", binary.name))
-                })
-                .ok()
-        });
+        let lua = proxies::interpreter_in(binary)
+            .and_then(|found| found.map_err(|why| self.notes.insert(why)).ok());
         let (first, base) = (self.rows_used, table.rows.first().map_or(0, |row| row.0));
         let mut rows = Vec::new();
         for &(address, rule) in table.rows.iter().take_while(|row| row.0 - base <= u32::MAX.into()) {

@@ -45,6 +45,11 @@ impl Quantities {
         Some(self.in_target_ns() + outside.into_iter().map(|part| self.get(part)).sum::<Option<f64>>()?)
     }
 
+    /// What we cost, as a share of what the target would have used without us.
+    pub fn overhead_share(&self) -> Option<f64> {
+        ratio(self.overhead_ns()?, self.target_alone_ns()?)
+    }
+
     /// Of the time for which the workers could run, the share for which they had no CPU.
     pub fn runnable_share(&self) -> Option<f64> {
         let runnable_ns = self.get(Quantity::Runnable)?;

@@ -9,7 +9,9 @@ mod syntax;
 pub use events::{EventDef, EventProfile, L3Events};
 pub use hosts::{Generation, Published, Sharing};
 pub use policies::{Policy, Rule, Within};
-pub use proxies::{Action, CUSTOM as CUSTOM_PROXY, Key, Probe, Proxy, RouteSource, StatusSource};
+pub use proxies::{
+    Action, CUSTOM as CUSTOM_PROXY, Key, Probe, Proxy, RouteSource, StackPattern, StatusSource,
+};
 
 use crate::model::{CpuId, did_you_mean};
 use anyhow::{Context, Result, anyhow, bail, ensure};

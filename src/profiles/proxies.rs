@@ -15,7 +15,20 @@ pub struct Proxy {
     /// The file names of libraries that may hold its functions.
     #[serde(default)]
     pub libraries: Vec<String>,
+    /// The stacks that are in a TLS handshake, beside those with `handshake` in a function's name.
+    pub handshake: Option<StackPattern>,
     pub probes: Vec<Probe>,
+}
+
+/// Each string is a part of a function's name.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct StackPattern {
+    /// A stack matches if it has all of these,
+    pub with: Vec<String>,
+    /// and none of these.
+    #[serde(default)]
+    pub without: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -43,6 +56,13 @@ pub struct Probe {
     pub optional: bool,
     /// Leave it out of a build that lacks this function.
     pub only_with: Option<String>,
+}
+
+impl Probe {
+    /// None unless it is a probe at which a request's route is read.
+    pub fn route_to_read(&self) -> Option<&RouteSource> {
+        (self.actions.contains(&Action::Start) || self.actions == [Action::Accept]).then_some(&self.route)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -133,6 +153,7 @@ impl Proxy {
             title: "the program".into(),
             marker: None,
             libraries: Vec::new(),
+            handshake: None,
             probes,
         }
     }

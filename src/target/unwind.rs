@@ -196,8 +196,8 @@ mod tests {
             std::fs::write(&file, bytes).unwrap();
             if let Some(binary) = crate::target::Binaries::default().open(file.path(), "damaged") {
                 prop_assert!(binary.unwind_table().rows.is_sorted_by(|a, b| a.0 < b.0));
-                crate::target::luajit::layout::find(&binary, binary.unwind_table());
-                prop_assert!(crate::target::nginx::variable_offset(&binary, "uri").is_none());
+                crate::proxies::interpreter_in(&binary);
+                prop_assert!(crate::proxies::nginx::layout::variable_offset(&binary, "uri").is_none());
             }
         }
 

@@ -284,9 +284,9 @@ impl Session {
         new
     }
 
-    /// Only NGINX's stacks show which request they serve.
+    /// Whether a sample gets its route only while the probes are in, because its stack does not show its request.
     fn routes_need_probes(&self) -> bool {
-        self.probes.proxy.is_some() && self.programs.nginx_site().load(SeqCst) == 0
+        self.probes.proxy.is_some() && self.programs.stack_route_site().load(SeqCst) == 0
     }
 
     /// Makes input on standard input end a wait.

@@ -183,14 +183,13 @@ fn details(live: &Live, row: Option<&Row>) -> [Table; 2] {
 }
 
 fn heading(live: &Live) -> String {
-    let share = |part: f64| if live.duration_ns > 0.0 { part / live.duration_ns } else { 0.0 };
     let budget =
         live.meta.budget.map_or("no budget".into(), |budget| format!("of {}%", figure(100.0 * budget.share)));
-    let cost = live.cpu.overhead.map_or(ABSENT.into(), |share| format!("{:.2}%", 100.0 * share));
+    let cost = live.overhead.map_or(ABSENT.into(), |share| format!("{:.2}%", 100.0 * share));
     printable(&format!(
         "{}: {} CPUs over {:.0} s, {} probed, cost {cost} {budget}",
         live.meta.program,
-        or_absent(live.cpu.target_ns.map(share), |cpus| format!("{cpus:.2}")),
+        or_absent(live.target_cpus, |cpus| format!("{cpus:.2}")),
         live.duration_ns / 1e9,
         percent(live.measured_share),
     ))

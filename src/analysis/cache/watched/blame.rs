@@ -98,7 +98,7 @@ fn frames<'r>(recording: &'r Recording, sample: &Sample) -> Vec<&'r Frame> {
 }
 
 impl RouteShares {
-    /// Only NGINX's stacks show their request. Elsewhere a touch outside a burst is shared among the routes that
+    /// Only some proxies' stacks show their request. Elsewhere a touch outside a burst is shared among the routes that
     /// were sampled in the same code during the bursts, or failing that among all routes by their CPU time.
     pub fn of<'r>(recordings: &[&'r Recording], evidence: &Evidence<'r>) -> RouteShares {
         let Evidence { routes, touches, .. } = evidence;

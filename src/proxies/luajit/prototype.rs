@@ -1,6 +1,6 @@
 //! A Lua function's prototype, copied from the target, and the names that its bytecode gives its callees.
 
-use super::Memory;
+use super::memory::Memory;
 
 const HEADER_BYTES: u64 = 104;
 const TYPE_PROTOTYPE: u8 = 7;

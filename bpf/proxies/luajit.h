@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* Walks LuaJIT's own stack (GC64, x86-64). It sends addresses alone, and `src/target/luajit` names them. */
+/* Walks LuaJIT's own stack (GC64, x86-64). It sends addresses alone, and `src/proxies/luajit` names them. */
 #pragma once
 
-#include "walk.h"
+#include "../walk.h"
 
 #define MAX_LUA_FRAMES 128
 #define LUA_POINTER ((1ULL << 47) - 1)

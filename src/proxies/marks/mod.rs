@@ -1,10 +1,14 @@
-//! USDT marks, from a binary's `.note.stapsdt`.
+//! Any program with USDT marks, which are listed in its binary's `.note.stapsdt`.
 
-use super::Binary;
+use super::site::{Operand, Place, Site};
+use super::{Known, site_at};
+use crate::profiles::Probe;
+use crate::target::Binary;
 use anyhow::{Context, Result, ensure};
 use object::elf::SectionHeader64;
 use object::read::elf::SectionHeader;
 use object::{Architecture, Endianness, Object, ObjectSection, SectionKind};
+use std::rc::Rc;
 
 /// In the order of the kernel's saved registers. Each row has the names of one, widest first.
 const X86_REGISTERS: [&str; 20] = [
@@ -30,22 +34,23 @@ const X86_REGISTERS: [&str; 20] = [
     "rsp esp sp spl",
 ];
 
-/// Registers go by their index among the saved ones.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Place {
-    Constant(i64),
-    Register(u16),
-    Memory(u16, i64),
-}
+pub struct Marks;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Operand {
-    pub bytes: u8,
-    pub place: Place,
+impl Known for Marks {
+    fn own_sites(&self, binary: &Rc<Binary>, probe: &Probe) -> Result<Vec<Site>> {
+        let Some(mark) = &probe.mark else { return Ok(Vec::new()) };
+        let site = |(elf_address, operands): (u64, Vec<Operand>)| {
+            let site = site_at(binary, probe, mark, elf_address)?;
+            let (given, needed) = (operands.len(), site.arguments());
+            ensure!(needed <= given, "the mark {mark} has {given} arguments, and needs {needed}");
+            Ok(Site { operands: Some(operands), ..site })
+        };
+        find(binary, mark)?.into_iter().map(site).collect()
+    }
 }
 
 /// The address and the arguments of each copy of the mark `provider:name`.
-pub fn find(binary: &Binary, wanted: &str) -> Result<Vec<(u64, Vec<Operand>)>> {
+fn find(binary: &Binary, wanted: &str) -> Result<Vec<(u64, Vec<Operand>)>> {
     let Some(elf) = binary.elf() else { return Ok(Vec::new()) };
     let Some(section) = elf.section_by_name(".note.stapsdt") else { return Ok(Vec::new()) };
     let header: &SectionHeader64<Endianness> = section.elf_section_header();

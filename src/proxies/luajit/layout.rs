@@ -56,7 +56,7 @@ fn derive(code: &[u8], interpreter: Range<u64>) -> Option<Result<Layout, &'stati
     let field = |before: &[u8], after: &[u8]| {
         u32::try_from(dispatch.checked_add(operand(code, before, after)?)?).ok()
     };
-    // What `bpf/luajit.h` takes as fixed: L->cframe, L->base, L->maxstack, and the state's slot in the native frame.
+    // What `bpf/proxies/luajit.h` takes as fixed: L->cframe, L->base, L->maxstack, and the state's slot in the native frame.
     let fixed: [&[u8]; 4] =
         [b"\x48\x89\x65\x50", b"\x48\x8b\x55\x20", b"\x48\x3b\x45\x30", b"\x48\x89\x7c\x24\x10"];
     let layout = || {

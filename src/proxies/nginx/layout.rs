@@ -1,6 +1,7 @@
 //! Where NGINX keeps a request's fields, which changes with its version and its configure flags.
 
-use super::Binary;
+use crate::proxies::site::RequestFields;
+use crate::target::Binary;
 use iced_x86::{Decoder, DecoderOptions, Register};
 use object::{Architecture, Object, ObjectSection};
 use std::collections::HashMap;
@@ -12,22 +13,20 @@ pub fn variable_offset(binary: &Binary, name: &str) -> Option<u32> {
     variable(binary, name, |_, offset| (1..MAX_REQUEST_BYTES).contains(&offset).then_some(offset as u32))
 }
 
-/// Where the fields that only `--route` rules and HTTP/2 need are.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Fields {
-    pub host: Option<u32>,
-    pub method: Option<u32>,
-    pub protocol: Option<u32>,
-}
-
-impl Fields {
-    pub fn of(binary: &Binary) -> Fields {
-        let protocol = variable_offset(binary, "server_protocol");
-        // `$host` has a getter, which starts with `headers_in.server`. The method's name is the field before the protocol.
-        let host = variable(binary, "host", |getter, _| {
-            request_fields_read_by(binary, getter)?.next().map(|offset| offset as u32)
-        });
-        Fields { host, method: protocol.and_then(|offset| offset.checked_sub(16)), protocol }
+/// The request's other strings, beside the path at this offset.
+pub fn request_fields(binary: &Binary, path: u32) -> RequestFields {
+    const STRING_BYTES: u32 = 16;
+    let protocol = variable_offset(binary, "server_protocol");
+    // `$host` has a getter, which starts by reading `headers_in.server`.
+    let host = variable(binary, "host", |getter, _| {
+        request_fields_read_by(binary, getter)?.next().map(|offset| offset as u32)
+    });
+    // The method's name is the field before the protocol.
+    RequestFields {
+        path,
+        host,
+        method: protocol.and_then(|offset| offset.checked_sub(STRING_BYTES)),
+        protocol,
     }
 }
 

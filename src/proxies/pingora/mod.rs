@@ -1,14 +1,33 @@
 //! Where Pingora keeps a request's path, which the Rust compiler decides afresh for each build.
 
-use super::Binary;
-use super::functions::copies_of;
+use super::Known;
+use super::site::{Route, Site};
+use crate::profiles::{Probe, RouteSource};
+use crate::target::Binary;
+use crate::target::functions::copies_of;
+use anyhow::{Context, Result};
 use iced_x86::{Decoder, DecoderOptions, Mnemonic, Register};
 use object::{Architecture, Object};
+
+pub struct Pingora;
+
+impl Known for Pingora {
+    fn complete(&self, site: &mut Site, probe: &Probe) -> Result<()> {
+        if probe.route_to_read() == Some(&RouteSource::PingoraHeader) {
+            let name = &site.binary.name;
+            let offsets = uri_slices(&site.binary).with_context(|| {
+                format!("HTTP/2 requests are not measured, because {name} does not show where it keeps their paths; add the USDT marks")
+            })?;
+            site.route = Some(Route::UriSlices(offsets));
+        }
+        Ok(())
+    }
+}
 
 /// The offsets in `RequestHeader` of the URI's path and of its authority, in either order, on x86-64.
 ///
 /// `raw_path` reads three slices from `self`: first a copy that is kept only for odd paths, and then these two.
-pub fn uri_slices(binary: &Binary) -> Option<[u32; 2]> {
+fn uri_slices(binary: &Binary) -> Option<[u32; 2]> {
     binary.elf().filter(|elf| elf.architecture() == Architecture::X86_64)?;
     let names = ["pingora_http::RequestHeader::raw_path".into()];
     let (address, (_, size)) = copies_of(binary, &names).pop_first()?;

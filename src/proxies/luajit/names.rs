@@ -1,40 +1,12 @@
 //! Names the Lua frames that BPF finds, by reading the target's memory once for each new address.
 
-pub mod layout;
-mod prototype;
-mod source;
-
+use super::memory::Memory;
+use super::prototype::Prototype;
+use super::source;
 use crate::model::{Frame, FrameKind, Interner};
-use prototype::Prototype;
 use std::collections::HashMap;
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 
 const MOST_TRACES: u64 = 65_536;
-
-/// One of the target's address spaces, read from outside without stopping it.
-pub struct Memory(Option<File>);
-
-impl Memory {
-    fn read(&self, address: u64, length: u64) -> Option<Vec<u8>> {
-        let mut bytes = vec![0; length as usize];
-        self.0.as_ref()?.read_exact_at(&mut bytes, address).ok().map(|()| bytes)
-    }
-
-    fn number(&self, base: u64, offset: u64, size: u64) -> Option<u64> {
-        Some(
-            self.read(base.checked_add(offset)?, size)?
-                .iter()
-                .rev()
-                .fold(0, |value, &byte| value << 8 | u64::from(byte)),
-        )
-    }
-
-    fn string(&self, address: u64) -> Option<String> {
-        let length = self.number(address, 20, 4).filter(|_| self.number(address, 9, 1) == Some(4))?;
-        Some(String::from_utf8_lossy(&self.read(address + 24, length.min(512))?).into())
-    }
-}
 
 /// A frame on Lua's stack.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -47,7 +19,7 @@ pub enum Callee {
 /// With the address of the instruction after its call, if Lua called it.
 pub type Call = (Callee, Option<u64>);
 
-/// What is known of one process. The collector reuses addresses, so this is kept only for some seconds.
+/// What is known of one process.
 pub struct LuaNames {
     pid: u32,
     memory: Memory,
@@ -60,8 +32,7 @@ pub struct LuaNames {
 
 impl LuaNames {
     pub fn new(pid: u32) -> LuaNames {
-        let memory =
-            Memory(super::process::live_dir(pid).and_then(|dir| File::open(format!("{dir}/mem")).ok()));
+        let memory = Memory::open(pid);
         LuaNames { pid, memory, frames: HashMap::new(), inlined: HashMap::new(), owners: HashMap::new() }
     }
 

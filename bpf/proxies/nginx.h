@@ -2,18 +2,18 @@
 /* Finds the request that an NGINX stack is serving, with no probe. */
 #pragma once
 
-#include "walk.h"
+#include "../walk.h"
 
 #define REQUEST_SIGNATURE 0x50545448 /* "HTTP" */
 #define SAVED_REGISTERS 6
 
-/* The site at which a request starts, or 0 if the target is not NGINX. */
-u32 nginx_site;
+/* The site at which a request starts, or 0 if the target's stacks do not show their request. */
+u32 stack_route_site;
 
 /* A live request is what its connection's `data` points to, or the parent of that. */
 __noinline int route_of_request(struct walk *w, u64 request)
 {
-	u32 index = READ_ONCE(nginx_site);
+	u32 index = READ_ONCE(stack_route_site);
 	struct site *site;
 	u64 head[2], active;
 

@@ -1,0 +1,92 @@
+//! LuaJIT. `bpf/proxies/luajit.h` walks its stack and sends addresses, which are named here.
+
+mod layout;
+mod memory;
+mod names;
+mod prototype;
+mod source;
+
+pub use layout::Layout;
+pub use names::Callee;
+
+use super::Known;
+use crate::model::{Frame, FrameKind, Interner, LuaMode};
+use crate::target::Binary;
+use names::{Call, LuaNames};
+use std::collections::HashMap;
+
+/// The collector reuses addresses, so a process's names are kept for only this long.
+const NAMES_LIFE_NS: u64 = 10_000_000_000;
+
+pub struct LuaJit;
+
+impl Known for LuaJit {
+    fn interpreter(&self, binary: &Binary) -> Option<Result<Layout, String>> {
+        let explain = |why| format!("{} has native stacks only, with no Lua frames: {why}", binary.name);
+        layout::find(binary, binary.unwind_table()).map(|found| found.map_err(explain))
+    }
+}
+
+/// What the VM was doing, from the `vmstate` of its global state. A state of 0 or more is a trace's number.
+pub fn mode(vmstate: i32) -> LuaMode {
+    match vmstate {
+        0.. => LuaMode::Trace,
+        -1 => LuaMode::Interpreter,
+        -2 => LuaMode::C,
+        -3 => LuaMode::Gc,
+        _ => LuaMode::Compiler,
+    }
+}
+
+/// What BPF found of one call from native code into the VM.
+#[derive(Default)]
+pub struct VmEntry {
+    /// The leaf comes first.
+    pub calls: Vec<Call>,
+    /// The address in compiled code, if a trace was running.
+    pub compiled_address: Option<u64>,
+}
+
+/// The VM of one process, at the moment of a sample.
+pub struct Vm<'l> {
+    pub pid: u32,
+    pub time_ns: u64,
+    pub layout: Option<&'l Layout>,
+    pub global_state: u64,
+    pub vmstate: i32,
+}
+
+/// Names the Lua frames of every process.
+#[derive(Default)]
+pub struct FrameNamer {
+    /// By process, each with the time at which it was begun.
+    processes: HashMap<u32, (u64, LuaNames)>,
+}
+
+impl FrameNamer {
+    /// The process has exited, or runs another program.
+    pub fn forget(&mut self, pid: u32) {
+        self.processes.remove(&pid);
+    }
+
+    /// The frames that stand in for the VM's own native frame, leaf first.
+    pub fn frames(&mut self, vm: &Vm, mut entry: VmEntry, interner: &mut Interner<Frame>) -> Vec<u32> {
+        let fresh = || (vm.time_ns, LuaNames::new(vm.pid));
+        let known = self.processes.entry(vm.pid).or_insert_with(fresh);
+        if vm.time_ns > known.0 + NAMES_LIFE_NS {
+            *known = fresh();
+        }
+        let (_, names) = known;
+        if let Some((address, traces)) =
+            entry.compiled_address.zip(vm.layout.and_then(|layout| layout.traces))
+        {
+            names.expand(&mut entry.calls, vm.global_state.wrapping_add(traces.into()), vm.vmstate, address);
+        }
+        if entry.calls.is_empty() {
+            let frame =
+                Frame { kind: FrameKind::Native, name: None, module: "[LuaJIT VM]".into(), offset: None };
+            return vec![interner.intern(frame)];
+        }
+        entry.calls.into_iter().map(|call| names.frame(call, interner)).collect()
+    }
+}

@@ -1,0 +1,50 @@
+//! All that is known of particular programs, one folder each. Their BPF is in `bpf/proxies/`.
+//!
+//! A proxy's profile says which functions to probe. What a profile can't say, because it changes from build to build,
+//! is read from the binary by that program's `Known`.
+
+pub mod luajit;
+mod marks;
+pub mod nginx;
+mod pingora;
+mod search;
+mod site;
+
+pub use search::{find_sites, is_marked};
+pub use site::{Operand, Place, Route, Site, Status};
+
+use crate::profiles::Probe;
+use crate::target::Binary;
+use anyhow::Result;
+use std::rc::Rc;
+
+const KNOWN: [&dyn Known; 4] = [&nginx::Nginx, &pingora::Pingora, &luajit::LuaJit, &marks::Marks];
+
+/// Every known program is asked about every probe and binary, and does nothing with those that are not its own.
+trait Known {
+    /// The sites of a probe that names something other than functions.
+    fn own_sites(&self, _binary: &Rc<Binary>, _probe: &Probe) -> Result<Vec<Site>> {
+        Ok(Vec::new())
+    }
+
+    /// Fills in where this build keeps a request's route and status.
+    fn complete(&self, _site: &mut Site, _probe: &Probe) -> Result<()> {
+        Ok(())
+    }
+
+    /// The interpreter in a binary, or the reason why its stacks can't be walked.
+    fn interpreter(&self, _binary: &Binary) -> Option<Result<luajit::Layout, String>> {
+        None
+    }
+}
+
+fn site_at(binary: &Rc<Binary>, probe: &Probe, symbol: &str, elf_address: u64) -> Result<Site> {
+    let mut site = Site::new(binary, probe, symbol, elf_address)?;
+    KNOWN.iter().try_for_each(|program| program.complete(&mut site, probe))?;
+    Ok(site)
+}
+
+/// None for a binary with no interpreter that we know.
+pub fn interpreter_in(binary: &Binary) -> Option<Result<luajit::Layout, String>> {
+    KNOWN.iter().find_map(|program| program.interpreter(binary))
+}

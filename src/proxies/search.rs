@@ -1,0 +1,95 @@
+//! Turns a proxy's profile into places in its binaries.
+
+use super::site::Site;
+use super::{KNOWN, site_at};
+use crate::profiles::{Probe, Proxy};
+use crate::target::Binary;
+use crate::target::functions::{Call, calls_in, copies_of, missing};
+use anyhow::{Result, bail};
+use object::{Object, ObjectSection};
+use std::rc::Rc;
+
+/// Each probe goes in the first of `binaries` that has its function. The first of all is the executable.
+///
+/// An optional probe that is there and can't be used gives a note.
+pub fn find_sites(proxy: &Proxy, binaries: &[Rc<Binary>]) -> Result<(Vec<Site>, Vec<String>)> {
+    let (mut sites, mut notes) = (Vec::<Site>::new(), Vec::new());
+    for probe in &proxy.probes {
+        if probe.only_with.is_some()
+            && binaries.iter().all(|binary| copies_of(binary, probe.only_with.as_slice()).is_empty())
+        {
+            continue;
+        }
+        let found = binaries
+            .iter()
+            .map(|binary| sites_in(binary, probe))
+            .find(|found| !found.as_ref().is_ok_and(Vec::is_empty));
+        let found = match (found, &probe.mark) {
+            (Some(Err(error)), _) if probe.optional => {
+                notes.push(format!("{error:#}"));
+                continue;
+            }
+            (Some(found), _) => found?,
+            (None, _) if probe.optional => continue,
+            (None, Some(mark)) => bail!(
+                "{} has no USDT mark {mark}; add the marks, or choose another --proxy",
+                binaries[0].name
+            ),
+            (None, None) => bail!(missing(&probe.symbols[0], &binaries[0])),
+        };
+        for site in found {
+            let same =
+                |other: &&Site| other.binary.id == site.binary.id && other.file_offset == site.file_offset;
+            if let Some(other) = sites.iter().find(same) {
+                bail!(
+                    "the linker folded `{}` and `{}` into one function; probe others",
+                    other.symbol,
+                    site.symbol
+                );
+            }
+            sites.push(site);
+        }
+    }
+    sites.sort_by_key(|site| site.binary.id);
+    Ok((sites, notes))
+}
+
+/// Whether the binary is this proxy, whatever symbols it has kept.
+pub fn is_marked(proxy: &Proxy, binary: &Binary) -> bool {
+    let constants = binary.elf().and_then(|elf| elf.section_by_name(".rodata")?.data().ok());
+    proxy
+        .marker
+        .as_ref()
+        .zip(constants)
+        .is_some_and(|(text, data)| memchr::memmem::find(data, text.as_bytes()).is_some())
+}
+
+fn sites_in(binary: &Rc<Binary>, probe: &Probe) -> Result<Vec<Site>> {
+    let site = |symbol: &str, elf_address: u64| site_at(binary, probe, symbol, elf_address);
+    let mut sites = Vec::new();
+    for program in KNOWN {
+        sites.extend(program.own_sites(binary, probe)?);
+    }
+    for (address, (symbol, size)) in copies_of(binary, &probe.symbols) {
+        let calls = || calls_in(binary, address, size);
+        if let Some(callee) = &probe.at_call {
+            let targets = copies_of(binary, std::slice::from_ref(callee));
+            for call in calls()
+                .into_iter()
+                .filter(|call| call.target.is_some_and(|target| targets.contains_key(&target)))
+            {
+                sites.push(site(symbol, call.address)?);
+            }
+        } else if probe.after_callbacks {
+            for Call { next, .. } in calls().into_iter().filter(|call| call.target.is_none()) {
+                sites.push(
+                    site(symbol, next)?
+                        .moved_to_cheap_instruction(next, size.saturating_sub(next.wrapping_sub(address))),
+                );
+            }
+        } else {
+            sites.push(site(symbol, address)?.moved_to_cheap_instruction(address, size));
+        }
+    }
+    Ok(sites)
+}

@@ -1,0 +1,129 @@
+//! One instruction to probe, with what the probe does there and where it finds what it reads.
+
+use crate::profiles::{Action, Key, Probe, RouteSource, StatusSource};
+use crate::target::{Binary, prologue};
+use anyhow::{Context, Result};
+use object::{Architecture, Object};
+use std::rc::Rc;
+
+#[derive(Clone)]
+pub struct Site {
+    pub binary: Rc<Binary>,
+    pub file_offset: u64,
+    pub symbol: String,
+    /// The kernel can't emulate its instruction, so each hit costs a second trap.
+    pub single_stepped: bool,
+    pub actions: Vec<Action>,
+    pub key: Key,
+    /// Only a site that starts a request has one.
+    pub route: Option<Route>,
+    /// A sampled stack holds a pointer to its request, so a sample can find its route while no probe is in.
+    pub route_is_on_stack: bool,
+    pub status: Option<Status>,
+    /// None for a function, whose arguments follow the calling convention.
+    pub operands: Option<Vec<Operand>>,
+}
+
+/// Where a site finds its request's route. Each offset is from the first argument.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Route {
+    Named(String),
+    Fields(RequestFields),
+    /// The second and third arguments are the address and the length of an HTTP/1 request.
+    RequestLine,
+    /// The offsets of the URI's path and of its authority, in either order. Each is a pointer and then a length.
+    UriSlices([u32; 2]),
+    /// The second and third arguments are the address and the length of a path, or of a name.
+    Arguments,
+}
+
+/// The offsets of a request's strings, each of which is a length and then a pointer.
+/// Only `--route` rules and HTTP/2 need those other than the path.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct RequestFields {
+    pub path: u32,
+    pub host: Option<u32>,
+    pub method: Option<u32>,
+    pub protocol: Option<u32>,
+}
+
+/// Where a site that ends a request finds the response's status.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Status {
+    /// At this offset from the first argument.
+    Field(u32),
+    SecondArgument,
+}
+
+/// Where an argument is. A register goes by its index among those that the kernel saves.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Place {
+    Constant(i64),
+    Register(u16),
+    Memory(u16, i64),
+}
+
+/// An argument that is not where the calling convention would put it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Operand {
+    pub bytes: u8,
+    pub place: Place,
+}
+
+impl Site {
+    /// It has its route and its status only if the profile says in full where they are.
+    pub(super) fn new(binary: &Rc<Binary>, probe: &Probe, symbol: &str, elf_address: u64) -> Result<Site> {
+        let route = match probe.route_to_read() {
+            Some(RouteSource::Symbol) => Some(Route::Named(symbol.into())),
+            Some(RouteSource::RequestLine) => Some(Route::RequestLine),
+            Some(RouteSource::Arguments) => Some(Route::Arguments),
+            Some(&RouteSource::Arg0String(path)) => {
+                Some(Route::Fields(RequestFields { path, ..Default::default() }))
+            }
+            _ => None,
+        };
+        let status = match probe.status {
+            Some(StatusSource::Arg0Field(offset)) => Some(Status::Field(offset)),
+            Some(StatusSource::Arg1) => Some(Status::SecondArgument),
+            _ => None,
+        };
+        let file_offset = binary.offset_of(elf_address);
+        Ok(Site {
+            binary: binary.clone(),
+            file_offset: file_offset.with_context(|| format!("`{symbol}` lies outside {}", binary.name))?,
+            symbol: symbol.into(),
+            single_stepped: false,
+            actions: probe.actions.clone(),
+            key: probe.key,
+            route,
+            route_is_on_stack: false,
+            status,
+            operands: None,
+        })
+    }
+
+    /// How many of the first arguments it reads.
+    pub(super) fn arguments(&self) -> usize {
+        match (&self.route, self.key, self.status) {
+            (Some(Route::RequestLine), ..) => 4,
+            (Some(Route::Arguments), ..) => 3,
+            (_, Key::Arg1, _) | (.., Some(Status::SecondArgument)) => 2,
+            (None | Some(Route::Named(_)), Key::Current | Key::Suspended | Key::Thread, None) => 0,
+            _ => 1,
+        }
+    }
+
+    /// Moves it forward, within `length` bytes of its ELF address, to an instruction that the kernel emulates.
+    pub(super) fn moved_to_cheap_instruction(self, elf_address: u64, length: u64) -> Site {
+        let is_x86 = self.binary.elf().is_some_and(|elf| elf.architecture() == Architecture::X86_64);
+        let code = self.binary.read(elf_address, length).filter(|_| is_x86);
+        let distance = code.and_then(|code| {
+            prologue::emulated_site(code, self.arguments(), self.actions == [Action::Suspend])
+        });
+        Site {
+            file_offset: self.file_offset + distance.unwrap_or(0),
+            single_stepped: is_x86 && distance.is_none(),
+            ..self
+        }
+    }
+}
