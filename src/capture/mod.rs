@@ -10,6 +10,7 @@ mod perf;
 mod plan;
 mod probes;
 mod programs;
+mod recorder;
 mod records;
 #[cfg(feature = "bench")]
 pub mod replay;
@@ -29,5 +30,6 @@ pub use experiment::{
     Allocations, Disturbance, Evictions, Experimenter, Resctrl, Watcher, check_watchpoints, journal,
 };
 pub use plan::{Rate, Wanted};
+pub use recorder::{Recorder, Step};
 pub use session::{Options, Session};
 pub use trial::{Trial, check_host, trial};

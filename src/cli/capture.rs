@@ -2,7 +2,7 @@
 
 use super::output::warn;
 use super::target::TargetArgs;
-use crate::capture::{Options, Rate, Session, Wanted};
+use crate::capture::{Experimenter, Options, Rate, Recorder, Wanted};
 use crate::host::{Machine, kernel};
 use crate::model::units::key;
 use crate::model::{Budget, Host, Meta, Setting, did_you_mean};
@@ -10,6 +10,8 @@ use crate::profiles::Profiles;
 use anyhow::Result;
 use clap::value_parser;
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 const USUAL_BUDGET: f64 = 0.01;
@@ -98,11 +100,19 @@ impl BudgetArgs {
 }
 
 /// What a command adds to the flags.
-#[derive(Default)]
 pub struct Purpose<'a> {
     pub budget: Option<&'a BudgetArgs>,
     pub duration: Option<Duration>,
-    pub experiment: bool,
+    pub experimenter: Option<Experimenter>,
+}
+
+/// A flag that is set when any of these signals arrives.
+pub fn flag_for(signals: &[i32]) -> Result<Arc<AtomicBool>> {
+    let flag = Arc::default();
+    for &signal in signals {
+        signal_hook::flag::register(signal, Arc::clone(&flag))?;
+    }
+    Ok(flag)
 }
 
 impl CaptureArgs {
@@ -116,18 +126,24 @@ impl CaptureArgs {
     }
 
     /// Checks everything that can be checked before the target is touched.
-    pub fn prepare(&self, host: Host, purpose: Purpose, profiles: &Profiles) -> Result<(Session, Meta)> {
+    pub fn prepare(
+        &self,
+        host: Host,
+        purpose: Purpose,
+        interrupted: Arc<AtomicBool>,
+        profiles: &Profiles,
+    ) -> Result<Recorder> {
         let meta = self.description.meta(host, profiles)?;
         let rate = self.frequency.map(Rate::Frequency).or(self.period.map(Rate::Period));
         let wanted = Wanted {
             sample: split_events(&self.event),
             count: split_events(&self.count),
             rate,
-            experiment: purpose.experiment,
+            experiment: purpose.experimenter.is_some(),
         };
         let budget = purpose.budget.and_then(|args| match args.budget {
             None => {
-                let covers_sampling = !wanted.chooses_sampling() && !purpose.experiment;
+                let covers_sampling = !wanted.chooses_sampling() && !wanted.experiment;
                 Some(Budget { share: USUAL_BUDGET, covers_sampling })
             }
             Some(Limit::Share(share)) => Some(Budget { share, covers_sampling: true }),
@@ -147,7 +163,7 @@ impl CaptureArgs {
         };
         options.selection.processes()?;
         kernel::usercopy_risk(&Machine::this()).iter().for_each(|risk| warn(risk));
-        Ok((Session::prepare(options, &meta.host, profiles)?, meta))
+        Recorder::prepare(options, meta, purpose.experimenter, interrupted, profiles)
     }
 }
 

@@ -11,7 +11,7 @@ mod import;
 mod manual;
 mod output;
 mod record;
-mod recorder;
+mod recording;
 mod report;
 mod restore;
 #[cfg(test)]

@@ -4,6 +4,7 @@ use crate::model::Recording;
 use crate::render::{printable, printable_lines};
 use crate::store;
 use anyhow::{Context, Result, anyhow, ensure};
+use std::collections::BTreeSet;
 use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -32,6 +33,19 @@ pub fn say(message: &str) {
 
 pub fn warn(message: &str) {
     say(&format!("warning: {message}"));
+}
+
+/// Remembers what it has warned of, since a recording's notes come again with each window.
+#[derive(Default)]
+pub struct Warnings(BTreeSet<String>);
+
+impl Warnings {
+    /// It falls silent after a thousand, so that an agent's memory stays bounded.
+    pub fn warn_once(&mut self, message: &str) {
+        if self.0.len() < 1000 && self.0.insert(message.into()) {
+            warn(message);
+        }
+    }
 }
 
 /// False once the reader has seen enough, as `head` does, which is no error.

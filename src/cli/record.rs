@@ -1,5 +1,5 @@
 use super::capture::{BudgetArgs, Purpose, parse_duration};
-use super::recorder::{Recorder, RecordingArgs};
+use super::recording::RecordingArgs;
 use crate::host::Machine;
 use crate::profiles::Profiles;
 use anyhow::Result;
@@ -29,6 +29,6 @@ pub struct Args {
 pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     let duration =
         args.duration.or((!args.recording.capture.target.is_command()).then_some(DEFAULT_DURATION));
-    let purpose = Purpose { budget: Some(&args.budget), duration, experiment: false };
-    Recorder::prepare(&args.recording, Machine::this().describe(profiles), purpose, None, profiles)?.run()
+    let purpose = Purpose { budget: Some(&args.budget), duration, experimenter: None };
+    args.recording.record(Machine::this().describe(profiles), purpose, profiles)
 }

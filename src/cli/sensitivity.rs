@@ -1,7 +1,6 @@
 use super::capture::{BudgetArgs, Limit, Purpose, parse_duration, parse_limit};
 use super::output::{print, say, warn};
-use super::recorder::{Recorder, RecordingArgs};
-use super::steersman::Steersman;
+use super::recording::RecordingArgs;
 use crate::analysis::Report;
 use crate::capture::{
     Allocations, Disturbance, Evictions, Experimenter, Resctrl, Watcher, check_watchpoints, journal,
@@ -171,15 +170,8 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     let (method, disturbance) = choose(&args, &host, watcher.is_ok())?;
     let experimenter = Experimenter::new(method, watcher, disturbance);
     let budget = experimenter.watches().then_some(&BudgetArgs::FOR_PROBES);
-    let purpose = Purpose { budget, duration: Some(args.duration), experiment: true };
-    Recorder::prepare(
-        &args.recording,
-        host,
-        purpose,
-        Some(Steersman::new(experimenter, profiles)),
-        profiles,
-    )?
-    .run()?;
+    let purpose = Purpose { budget, duration: Some(args.duration), experimenter: Some(experimenter) };
+    args.recording.record(host, purpose, profiles)?;
     let files = store::read_all(std::slice::from_ref(&args.recording.output))?;
     print(&render::report::summary(&Report::new(&files, profiles)).terminal())
 }

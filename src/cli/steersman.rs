@@ -1,7 +1,7 @@
 //! Feeds the analysis of an experiment back into it while it runs, since capture can't call on analysis itself.
 
 use crate::analysis::WatchProgress;
-use crate::capture::Experimenter;
+use crate::capture::Recorder;
 use crate::model::units::bytes;
 use crate::model::{Batch, Recording};
 use crate::profiles::Profiles;
@@ -10,7 +10,6 @@ use crate::profiles::Profiles;
 const GROWTH: f64 = 1.1;
 
 pub struct Steersman<'p> {
-    pub experimenter: Experimenter,
     profiles: &'p Profiles,
     /// What has been written, without its samples.
     so_far: Recording,
@@ -20,9 +19,8 @@ pub struct Steersman<'p> {
 }
 
 impl<'p> Steersman<'p> {
-    pub fn new(experimenter: Experimenter, profiles: &'p Profiles) -> Steersman<'p> {
+    pub fn new(profiles: &'p Profiles) -> Steersman<'p> {
         Steersman {
-            experimenter,
             profiles,
             so_far: Recording::default(),
             progress: WatchProgress::default(),
@@ -31,18 +29,15 @@ impl<'p> Steersman<'p> {
     }
 
     /// Takes each batch as it is written.
-    pub fn review(&mut self, batch: &Batch) {
-        if !self.experimenter.watches() {
-            return;
-        }
+    pub fn review(&mut self, batch: &Batch, recorder: &mut Recorder) {
         let (frames, stacks, samples) = Default::default();
         let is_whole = self.so_far.append(Batch { frames, stacks, samples, ..batch.clone() }).is_ok();
         let watched_ns: f64 = self.so_far.watched.iter().map(|line| line.watched_ns as f64).sum();
         let has_grown = watched_ns > GROWTH * self.reviewed_ns;
         // Once the curve is precise, the run goes on only until it has enough rounds.
-        if is_whole && !batch.last && (has_grown || self.progress.steering.is_precise) {
+        if is_whole && (has_grown || self.progress.steering.is_precise) {
             (self.progress, self.reviewed_ns) = (WatchProgress::of(&self.so_far, self.profiles), watched_ns);
-            self.experimenter.steer(self.progress.steering);
+            recorder.steer(self.progress.steering);
         }
     }
 

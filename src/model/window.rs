@@ -49,6 +49,12 @@ impl Window {
         self.utilisation.map(|share| (share * 20.0).clamp(0.0, 19.0) as u8)
     }
 
+    /// The requests that were timed, or were still in flight when their burst ended.
+    pub fn requests_seen(&self) -> u64 {
+        let timed = self.routes.values().map(|route| route.requests);
+        timed.chain(self.unfinished.values().map(|route| route.requests)).sum()
+    }
+
     /// Whether most paths were unreadable, as they are when an offset is wrong. The rest may then be wrong too.
     pub fn has_unreadable_routes(&self) -> bool {
         let unreadable = self.losses.get(&Loss::RouteUnreadable).copied().unwrap_or(0);

@@ -3,21 +3,19 @@
 mod sender;
 mod serve;
 
-use super::capture::{BudgetArgs, CaptureArgs, Purpose, parse_duration};
+use super::capture::{BudgetArgs, CaptureArgs, Purpose, flag_for, parse_duration};
 use super::fleet::server::AccessArgs;
-use super::output::{say, warn};
-use super::recorder::needs_to_write_in;
-use crate::capture::check_host;
+use super::output::{Warnings, say, warn};
+use super::recording::needs_to_write_in;
+use crate::capture::{Step, check_host};
 use crate::host::Machine;
 use crate::host::privilege::{self, Capability};
 use crate::model::units::parse_size;
-use crate::model::{Batch, UNREADABLE_ROUTES, Window};
 use crate::profiles::Profiles;
 use crate::render::prometheus::Metrics;
 use crate::store::{Archive, Writer};
 use anyhow::{Context, Result, ensure};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-use std::collections::BTreeSet;
 use std::net::{SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -74,16 +72,10 @@ struct Agent<'a> {
     archive: Archive,
     shared: Shared,
     stop: Arc<AtomicBool>,
-    warned: BTreeSet<String>,
+    warnings: Warnings,
 }
 
 impl Agent<'_> {
-    fn warn_once(&mut self, message: String) {
-        if self.warned.len() < 1000 && self.warned.insert(message.clone()) {
-            warn(&message);
-        }
-    }
-
     fn publish(&mut self, processes: usize, partial: Option<&Path>) {
         let (bytes, dropped) = (self.archive.trim(partial), self.archive.dropped_unsent);
         self.shared.update(|metrics| {
@@ -94,52 +86,34 @@ impl Agent<'_> {
 
     /// One recording. It ends early if the target goes, so that what comes back is described afresh.
     fn record(&mut self, path: &Path) -> Result<()> {
-        let purpose =
-            Purpose { budget: Some(&self.args.budget), duration: Some(self.args.rotate), experiment: false };
-        let (mut session, mut meta) =
-            self.args.capture.prepare(Machine::this().describe(self.profiles), purpose, self.profiles)?;
-        let (mut writer, mut routes, mut described) = (Writer::create_own(path, false)?, Vec::new(), None);
-        session.start()?;
-        // The next session reads the kernel's symbols again, and opens its events, for which Debian's kernels ask more.
-        let paranoid = Machine::this()
-            .read("proc/sys/kernel/perf_event_paranoid")
-            .and_then(|level| level.parse::<i32>().ok());
-        let for_next = [Capability::CAP_SYSLOG, Capability::CAP_SYS_ADMIN];
-        session.drop_privileges(
-            &[needs_to_write_in(Some(&self.args.dir)), &for_next[..1 + usize::from(paranoid > Some(2))]]
-                .concat(),
-        )?;
-        session.describe(&mut meta);
-        say(&format!("recording {} into {}", meta.program, path.with_extension("").display()));
+        let (args, host) = (self.args, Machine::this().describe(self.profiles));
+        let purpose = Purpose { budget: Some(&args.budget), duration: Some(args.rotate), experimenter: None };
+        let mut recorder = args.capture.prepare(host, purpose, self.stop.clone(), self.profiles)?;
+        let (mut writer, mut route_names) = (Writer::create_own(path, false)?, Vec::new());
+        let description = recorder.start()?;
+        recorder
+            .session
+            .drop_privileges(&[needs_to_write_in(Some(&args.dir)), needs_to_start_again()].concat())?;
+        writer.write(&description)?;
+        say(&format!("recording {} into {}", recorder.meta().program, path.with_extension("").display()));
         loop {
-            let left = self.args.rotate.saturating_sub(Duration::from_nanos(session.elapsed_ns()));
-            let is_last = left.is_zero()
-                || self.stop.load(SeqCst)
-                || session.processes() == 0
-                || self.archive.is_too_large(path);
-            if !is_last && !session.window_left().is_zero() {
-                session.wait(left.min(session.window_left()));
-                continue;
+            if recorder.session.processes() == 0 || self.archive.is_too_large(path) {
+                recorder.stop();
             }
-            let batch = if is_last { session.finish() } else { session.close_window() };
-            ensure!(
-                !routes.is_empty() || !batch.windows.iter().any(Window::has_unreadable_routes),
-                UNREADABLE_ROUTES
-            );
-            session.describe(&mut meta);
-            routes.extend(batch.routes.iter().cloned());
+            let batch = match recorder.advance()? {
+                Step::Waited => continue,
+                Step::Closed(batch) => batch,
+                Step::Ended => return Ok(()),
+            };
+            route_names.extend(batch.routes.iter().cloned());
             self.shared.update(|metrics| {
-                metrics.describe(&meta);
-                batch.windows.iter().for_each(|window| metrics.add(window, &routes));
+                metrics.describe(recorder.meta());
+                batch.windows.iter().for_each(|window| metrics.add(window, &route_names));
             });
-            let changed = described.replace(meta.clone()).as_ref() != Some(&meta);
-            writer.write(&Batch { meta: changed.then(|| meta.clone()), ..batch })?;
+            writer.write(&batch)?;
             writer.keep()?;
-            self.publish(session.processes(), Some(path));
-            meta.notes.iter().for_each(|note| self.warn_once(note.clone()));
-            if is_last {
-                return Ok(());
-            }
+            self.publish(recorder.session.processes(), Some(path));
+            recorder.meta().notes.iter().for_each(|note| self.warnings.warn_once(note));
         }
     }
 
@@ -147,6 +121,19 @@ impl Agent<'_> {
         (0..10 * seconds)
             .take_while(|_| !self.stop.load(SeqCst))
             .for_each(|_| std::thread::sleep(Duration::from_millis(100)));
+    }
+}
+
+/// The next recording reads the kernel's symbols again, and opens its events.
+fn needs_to_start_again() -> &'static [Capability] {
+    let paranoid = Machine::this()
+        .read("proc/sys/kernel/perf_event_paranoid")
+        .and_then(|level| level.parse::<i32>().ok());
+    // Debian's kernels have a level above 2, at which opening an event takes more.
+    if paranoid > Some(2) {
+        &[Capability::CAP_SYSLOG, Capability::CAP_SYS_ADMIN]
+    } else {
+        &[Capability::CAP_SYSLOG]
     }
 }
 
@@ -162,13 +149,8 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     let listener = TcpListener::bind(args.listen)
         .with_context(|| format!("can't listen on {}; choose another --listen", args.listen))?;
     let archive = Archive::open(&args.dir, args.max_disk, client.is_some())?;
-    let (shared, stop) = (
-        Shared(Arc::new(Metrics::new(args.capture.target.most_routes()).into())),
-        Arc::<AtomicBool>::default(),
-    );
-    [SIGINT, SIGTERM, SIGHUP]
-        .into_iter()
-        .try_for_each(|signal| signal_hook::flag::register(signal, stop.clone()).map(drop))?;
+    let shared = Shared(Arc::new(Metrics::new(args.capture.target.most_routes()).into()));
+    let stop = flag_for(&[SIGINT, SIGTERM, SIGHUP])?;
     say(&format!("serving http://{}/metrics", listener.local_addr()?));
 
     let (finished, news) = mpsc::sync_channel(1);
@@ -180,7 +162,7 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
         spawn(kept, move || sender::forever(client, database, spool, news, shared));
     }
     let (mut agent, mut has_recorded) =
-        (Agent { args: &args, profiles, archive, shared, stop, warned: BTreeSet::new() }, false);
+        (Agent { args: &args, profiles, archive, shared, stop, warnings: Warnings::default() }, false);
     while !agent.stop.load(SeqCst) {
         agent.publish(0, None);
         if let Err(absent) = selection.processes() {
@@ -188,7 +170,7 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
                 ensure!(has_recorded, absent);
                 break;
             }
-            agent.warn_once(format!("waiting for the target: {absent:#}"));
+            agent.warnings.warn_once(&format!("waiting for the target: {absent:#}"));
             agent.rest(1);
             continue;
         }

@@ -1,24 +1,21 @@
 mod keys;
 mod terminal;
 
-use super::capture::{BudgetArgs, CaptureArgs, Purpose, parse_duration};
-use super::output::{progress, try_print, warn};
-use super::recorder::needs_to_write_in;
+use super::capture::{BudgetArgs, CaptureArgs, Purpose, flag_for, parse_duration};
+use super::output::{Warnings, progress, say, try_print};
+use super::recording::needs_to_write_in;
 use crate::analysis::Live;
-use crate::capture::Session;
+use crate::capture::{Recorder, Step};
 use crate::host::Machine;
 use crate::host::privilege::Capability;
-use crate::model::{Batch, Meta, Recording, UNREADABLE_ROUTES, Window};
+use crate::model::{Meta, Recording};
 use crate::profiles::Profiles;
 use crate::render::top::{self, Choices, Page, Sort};
 use crate::store::Writer;
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use keys::Request;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
-use std::collections::BTreeSet;
 use std::io::{self, IsTerminal};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 use terminal::Terminal;
 
@@ -52,59 +49,43 @@ pub struct Args {
     capture: CaptureArgs,
 }
 
-/// A session, and the last seconds of what it has recorded.
+/// A recorder, and the last seconds of what it has recorded.
 struct Feed {
-    session: Session,
+    recorder: Recorder,
     recent: Recording,
-    end: Duration,
-    stop: Arc<AtomicBool>,
+}
+
+#[derive(PartialEq)]
+enum News {
+    Nothing,
+    Window,
+    End,
 }
 
 impl Feed {
-    fn left(&self) -> Duration {
-        let is_over = self.stop.load(SeqCst) || self.session.is_over();
-        if is_over {
-            Duration::ZERO
-        } else {
-            self.end.saturating_sub(Duration::from_nanos(self.session.elapsed_ns()))
+    /// Waits for something to happen.
+    fn advance(&mut self) -> Result<News> {
+        match self.recorder.advance()? {
+            Step::Waited => Ok(News::Nothing),
+            // The last window is a sliver of a second, which is worth showing only if it is the only one.
+            Step::Closed(batch) if !batch.last || self.recent.windows.is_empty() => {
+                self.recent.append(*batch).map_err(|why| anyhow!(why))?;
+                Live::trim(&mut self.recent);
+                Ok(News::Window)
+            }
+            Step::Closed(_) | Step::Ended => Ok(News::End),
         }
-    }
-
-    /// Waits for something to happen, and says whether that was the end of a window.
-    fn advance(&mut self) -> Result<bool> {
-        self.session.wait(self.left().min(self.session.window_left()));
-        if !self.session.window_left().is_zero() {
-            return Ok(false);
-        }
-        let batch = self.session.close_window();
-        self.add(batch).map(|()| true)
-    }
-
-    fn add(&mut self, batch: Batch) -> Result<()> {
-        ensure!(
-            !self.recent.routes.is_empty() || !batch.windows.iter().any(Window::has_unreadable_routes),
-            UNREADABLE_ROUTES
-        );
-        self.session.describe(&mut self.recent.meta);
-        self.recent.append(batch).map_err(|why| anyhow!(why))?;
-        Live::trim(&mut self.recent);
-        Ok(())
     }
 }
 
 fn print_lines(feed: &mut Feed, choices: &Choices) -> Result<()> {
-    let mut warned = BTreeSet::new();
+    let mut warnings = Warnings::default();
     loop {
-        let is_last = feed.left().is_zero();
-        if is_last && feed.recent.windows.is_empty() {
-            let batch = feed.session.finish();
-            feed.add(batch)?;
-        } else if is_last {
-            return Ok(());
-        } else if !feed.advance()? {
-            continue;
+        match feed.advance()? {
+            News::Nothing => continue,
+            News::Window => feed.recent.meta.notes.iter().for_each(|note| warnings.warn_once(note)),
+            News::End => return Ok(()),
         }
-        feed.recent.meta.notes.iter().filter(|&note| warned.insert(note.clone())).for_each(|note| warn(note));
         if !try_print(&top::plain(&Live::of(&feed.recent), choices))? {
             return Ok(());
         }
@@ -132,13 +113,16 @@ fn save(mut recording: Recording) -> Result<String> {
 
 fn show(feed: &mut Feed, choices: &mut Choices) -> Result<()> {
     let mut terminal = Terminal::enter()?;
-    feed.session.wake_on_input();
+    feed.recorder.session.wake_on_input();
     let (mut live, mut frozen, mut is_stale) = (Live::of(&feed.recent), None, true);
-    while !feed.left().is_zero() {
+    loop {
         if std::mem::take(&mut is_stale) {
             terminal.draw(&live, choices)?;
         }
-        if feed.advance()? && frozen.is_none() {
+        let news = feed.advance()?;
+        if news == News::End {
+            return Ok(());
+        } else if news == News::Window && frozen.is_none() {
             (live, is_stale) = (Live::of(&feed.recent), true);
         }
         while let Some(event) = terminal.next_event()? {
@@ -147,14 +131,14 @@ fn show(feed: &mut Feed, choices: &mut Choices) -> Result<()> {
                 Some(Request::Quit) => return Ok(()),
                 Some(Request::Suspend) => {
                     // Nothing could end a burst while we are stopped.
-                    feed.session.set_probing(false);
+                    feed.recorder.session.set_probing(false);
                     terminal.suspend()?;
-                    feed.session.set_probing(true);
+                    feed.recorder.session.set_probing(true);
                 }
                 Some(Request::TogglePause) => frozen = choices.paused.then(|| feed.recent.clone()),
                 Some(Request::ScaleBudget(factor)) => {
-                    feed.session.scale_budget(factor);
-                    feed.session.describe(&mut live.meta);
+                    feed.recorder.session.scale_budget(factor);
+                    feed.recorder.session.describe(&mut live.meta);
                 }
                 Some(Request::Save) => {
                     let saved = save(frozen.as_ref().unwrap_or(&feed.recent).clone());
@@ -165,29 +149,20 @@ fn show(feed: &mut Feed, choices: &mut Choices) -> Result<()> {
             }
         }
     }
-    Ok(())
 }
 
 pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
-    let stop = Arc::default();
-    for signal in [SIGINT, SIGTERM, SIGHUP, SIGQUIT] {
-        signal_hook::flag::register(signal, Arc::clone(&stop))?;
-    }
+    let interrupted = flag_for(&[SIGINT, SIGTERM, SIGHUP, SIGQUIT])?;
     progress("attaching");
-    let purpose = Purpose { budget: Some(&args.budget), duration: args.duration, experiment: false };
-    let (mut session, mut meta) =
-        args.capture.prepare(Machine::this().describe(profiles), purpose, profiles)?;
-    session.start()?;
+    let purpose = Purpose { budget: Some(&args.budget), duration: args.duration, experimenter: None };
+    let mut recorder =
+        args.capture.prepare(Machine::this().describe(profiles), purpose, interrupted, profiles)?;
+    recorder.start()?;
     // `w` saves in the current folder, for whoever typed `sudo`.
-    session.drop_privileges(&[needs_to_write_in(None), &[Capability::CAP_CHOWN]].concat())?;
-    session.describe(&mut meta);
+    recorder.session.drop_privileges(&[needs_to_write_in(None), &[Capability::CAP_CHOWN]].concat())?;
     try_print("")?;
-    let mut feed = Feed {
-        session,
-        recent: Recording { meta, ..Recording::default() },
-        end: args.duration.unwrap_or(Duration::MAX),
-        stop,
-    };
+    let mut feed =
+        Feed { recent: Recording { meta: recorder.meta().clone(), ..Recording::default() }, recorder };
     let colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     let mut choices = Choices {
         page: args.view,
@@ -204,8 +179,8 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     } else {
         print_lines(&mut feed, &choices)?;
     }
-    if feed.session.is_over() {
-        super::output::say("the target has exited");
+    if feed.recorder.session.is_over() {
+        say("the target has exited");
     }
     Ok(())
 }

@@ -1,0 +1,170 @@
+//! Records into one file, for `record` and `sensitivity`, and says how it is going.
+
+use super::capture::{CaptureArgs, Purpose, flag_for};
+use super::output::{Warnings, progress, say, warn};
+use super::steersman::Steersman;
+use crate::capture::{Experimenter, Recorder, Step};
+use crate::host::privilege::Capability;
+use crate::model::units::{figure, nanoseconds};
+use crate::model::{Batch, Host, IDLE_PROXY, Meta, Window};
+use crate::profiles::Profiles;
+use crate::store::Writer;
+use anyhow::{Result, bail};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+/// A proxy that finishes no request and uses less of a CPU than this is idle.
+const IDLE_CPU_SHARE: f64 = 0.01;
+
+#[derive(clap::Args)]
+pub struct RecordingArgs {
+    /// The recording to write, by convention FILE.clens
+    #[arg(short, long, value_name = "FILE")]
+    pub output: PathBuf,
+    /// Replace the file if it exists
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    pub capture: CaptureArgs,
+}
+
+/// Root renames and removes files in another user's folder only by these capabilities.
+pub fn needs_to_write_in(folder: Option<&Path>) -> &'static [Capability] {
+    let folder = folder.filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
+    // SAFETY: it has no arguments and can't fail.
+    let is_ours = folder.metadata().is_ok_and(|found| found.uid() == unsafe { libc::geteuid() });
+    if is_ours { &[] } else { &[Capability::CAP_DAC_OVERRIDE, Capability::CAP_FOWNER] }
+}
+
+/// What has been written so far.
+#[derive(Default)]
+struct Written {
+    requests: u64,
+    samples: usize,
+    target_cpu_ns: u64,
+    duration_ns: u64,
+}
+
+impl Written {
+    fn add(&mut self, batch: &Batch) {
+        let sum = |field: fn(&Window) -> u64| batch.windows.iter().map(field).sum::<u64>();
+        self.requests += sum(Window::requests_seen);
+        self.samples += batch.samples.len();
+        self.target_cpu_ns += sum(|window| window.target_cpu_ns.unwrap_or(0));
+        self.duration_ns += sum(|window| window.duration_ns);
+    }
+
+    fn counts(&self) -> String {
+        format!("{} requests and {} samples", self.requests, self.samples)
+    }
+
+    /// Fails if the target was idle, since the recording would then say nothing.
+    fn check_target_worked(&self, meta: &Meta) -> Result<()> {
+        let was_idle = (self.target_cpu_ns as f64) < IDLE_CPU_SHARE * self.duration_ns as f64;
+        match (self.requests, &meta.proxy) {
+            (0, Some(_)) if self.samples == 0 || was_idle => bail!(IDLE_PROXY),
+            (0, Some(_)) => {
+                warn("the target was busy and finished no request; check that it calls the probed functions")
+            }
+            (0, None) if self.samples == 0 => bail!(
+                "the target is idle: it used {} of CPU and gave no sample; put it under load, or raise -F",
+                nanoseconds(self.target_cpu_ns as f64)
+            ),
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+/// Scripts wait for this line, which starts with `recording`.
+fn announce(recorder: &Recorder, duration: Option<Duration>) {
+    let Meta { program, proxy, budget, .. } = recorder.meta();
+    let requests = proxy.as_ref().map_or("stacks only".into(), |proxy| format!("{proxy} requests"));
+    let until =
+        duration.map_or("until it exits".into(), |time| format!("for {}", humantime::format_duration(time)));
+    let budget = budget.map_or(String::new(), |budget| {
+        let beside = if budget.covers_sampling { "" } else { " beside the sampling" };
+        format!(", budget: {}%{beside}", figure(100.0 * budget.share))
+    });
+    let processes = recorder.session.processes();
+    say(&format!(
+        "recording {program} ({requests}, processes: {processes}{budget}) {until}; Ctrl-C ends it early"
+    ));
+}
+
+fn warn_of_gaps(meta: &Meta, warnings: &mut Warnings) {
+    for event in &meta.events {
+        event
+            .unavailable
+            .iter()
+            .for_each(|why| warnings.warn_once(&format!("{} is unavailable: {why}", event.name)));
+    }
+    meta.notes.iter().for_each(|note| warnings.warn_once(note));
+}
+
+impl RecordingArgs {
+    /// Records until the time is up, the target has gone, the experiment has enough or a signal arrives.
+    pub fn record(&self, host: Host, purpose: Purpose, profiles: &Profiles) -> Result<()> {
+        let (interrupted, toggled) = (flag_for(&[SIGINT, SIGTERM, SIGHUP])?, flag_for(&[SIGUSR1])?);
+        let (duration, experimenter) = (purpose.duration, purpose.experimenter.as_ref());
+        let mut steersman = experimenter.is_some_and(Experimenter::watches).then(|| Steersman::new(profiles));
+        let mut recorder = self.capture.prepare(host, purpose, interrupted, profiles)?;
+        let mut writer = Writer::create(&self.output, self.force)?;
+        let description = recorder.start()?;
+        // An experiment goes on changing the target's scheduling and allocation.
+        if recorder.meta().experiment.is_none() {
+            recorder.session.drop_privileges(needs_to_write_in(self.output.parent()))?;
+        }
+        writer.write(&description)?;
+        steersman.iter_mut().for_each(|steersman| steersman.review(&description, &mut recorder));
+        announce(&recorder, duration);
+        let (mut written, mut warnings) = (Written::default(), Warnings::default());
+        warn_of_gaps(recorder.meta(), &mut warnings);
+
+        loop {
+            if toggled.swap(false, SeqCst) {
+                let attaches = !recorder.session.is_probing();
+                recorder.session.set_probing(attaches);
+                say(if attaches { "probes attached" } else { "probes detached" });
+            }
+            let batch = match recorder.advance()? {
+                Step::Waited => continue,
+                Step::Closed(batch) => batch,
+                Step::Ended => break,
+            };
+            writer.write(&batch)?;
+            written.add(&batch);
+            if written.requests > 0 || written.samples > 0 && recorder.meta().proxy.is_none() {
+                writer.keep()?;
+            }
+            if batch.last {
+                continue;
+            }
+            steersman.iter_mut().for_each(|steersman| steersman.review(&batch, &mut recorder));
+            warn_of_gaps(recorder.meta(), &mut warnings);
+            // A command shares the terminal.
+            if recorder.session.command.is_none() {
+                let of = duration.map_or(String::new(), |time| format!(" of {}", time.as_secs()));
+                let so_far = steersman.as_ref().and_then(Steersman::progress).unwrap_or(written.counts());
+                progress(&format!("{}{of} s: {so_far}", written.duration_ns / 1_000_000_000));
+            }
+        }
+
+        if recorder.meta().experiment.as_ref().is_some_and(|experiment| experiment.latency.passed_limit()) {
+            warn("latency passed --max-latency, so the experiment stops here");
+        }
+        let status = recorder.session.command.as_mut().and_then(|command| command.status());
+        if let Some(status) = status.filter(|status| !status.success()) {
+            warn(&format!("the command ended with {status}"));
+        }
+        written.check_target_worked(recorder.meta())?;
+        writer.keep()?;
+        warn_of_gaps(recorder.meta(), &mut warnings);
+        let (path, duration) = (self.output.display(), nanoseconds(written.duration_ns as f64));
+        say(&format!("wrote {path}: {} in {duration}", written.counts()));
+        Ok(())
+    }
+}
