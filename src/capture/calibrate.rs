@@ -5,14 +5,13 @@
 use super::counters::Counters;
 use super::ledger::Ledger;
 use super::perf::{self, PerfEvent};
-use super::probes::write_site;
+use super::probe_cost::ProbeCost;
 use super::programs::{Programs, types};
 use super::uprobes::{self, Closer};
 use crate::host::clock::{now_ns, thread_cpu_ns};
 use crate::model::{RouteWindow, Unsupported};
 use crate::target::{AddressSpace, Binaries};
 use anyhow::{Context, Result};
-use std::collections::BTreeMap;
 use std::hint::black_box;
 use std::os::unix::net::UnixDatagram;
 use std::sync::atomic::Ordering::SeqCst;
@@ -45,26 +44,6 @@ markers! {
     stepped: "test eax, eax", "cmp x0, x0";
 }
 
-#[derive(Clone, Debug)]
-pub struct ProbeCost {
-    pub hit_ns: f64,
-    /// With nothing between one hit and the next, which is how `counted` is measured.
-    pub bare_hit_ns: f64,
-    /// More, at an instruction that the kernel single-steps.
-    pub step_ns: f64,
-    /// Of a sampling interrupt, without our program.
-    pub interrupt_ns: f64,
-    /// By event.
-    pub counted: BTreeMap<u32, f64>,
-}
-
-impl ProbeCost {
-    /// Too small to time on a live host, so it is scaled from a hit, whose program does much the same.
-    pub fn switches_ns(&self, of_others: u64, of_target: u64) -> f64 {
-        self.bare_hit_ns * (of_others as f64 / 7.0 + of_target as f64 / 3.0)
-    }
-}
-
 /// A program that is no proxy may be one tight loop, so it is credited with only the least that a hit can cost.
 pub fn measure(
     programs: &Programs,
@@ -85,7 +64,7 @@ pub fn measure(
     let mapping = space.find(start as *const () as u64).context("can't find our own code")?;
     let mut places = Vec::new();
     for (&(marker, actions), index) in markers.iter().zip(0..) {
-        write_site(
+        uprobes::write_site(
             programs,
             index,
             &types::site { actions, key_source: key_source::KEY_THREAD.0, ..Default::default() },

@@ -1,7 +1,7 @@
 //! Empties the kernel's histograms and loss counters.
 
-use super::calibrate::ProbeCost;
 use super::plan::{MAX_SAMPLERS, Plan};
+use super::probe_cost::ProbeCost;
 use super::programs::{Programs, types};
 use crate::model::{Histogram, Indirect, Loss, RouteWindow, Window};
 use anyhow::Result;

@@ -6,8 +6,10 @@ mod experiment;
 mod governor;
 mod l3_domains;
 mod ledger;
+mod multi_attach;
 mod perf;
 mod plan;
+mod probe_cost;
 mod probes;
 mod programs;
 mod recorder;
@@ -32,4 +34,4 @@ pub use experiment::{
 pub use plan::{Rate, Wanted};
 pub use recorder::{Recorder, Step};
 pub use session::{Options, Session};
-pub use trial::{Trial, check_host, trial};
+pub use trial::{Trial, trial};

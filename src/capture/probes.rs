@@ -1,6 +1,7 @@
 //! Keeps the request probes attached to each target process that runs the proxy.
 
-use super::calibrate::{self, ProbeCost};
+use super::calibrate;
+use super::probe_cost::ProbeCost;
 use super::programs::{Programs, types};
 use super::records::Plain;
 use super::routes::Routes;
@@ -10,7 +11,7 @@ use crate::profiles::{Action, Key, Proxy};
 use crate::proxies::{Operand, Place, Route, Site, Status, find_sites, is_marked};
 use crate::target::Binary;
 use anyhow::{Result, anyhow};
-use libbpf_rs::{Link, MapCore, MapFlags};
+use libbpf_rs::{Link, MapCore};
 use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
 use types::{action, key_source, operand_kind, route_source, status_source};
@@ -166,7 +167,7 @@ impl Probes {
                     site.symbol
                 ));
             }
-            write_site(programs, self.sites_used, &self.describe(programs, routes, &site))?;
+            uprobes::write_site(programs, self.sites_used, &self.describe(programs, routes, &site))?;
             layout.push((site, self.sites_used));
             self.sites_used += 1;
         }
@@ -250,15 +251,6 @@ fn bit(wanted: Action) -> action {
         Action::Accept => action::ACTION_ACCEPT,
         Action::Spawn => action::ACTION_SPAWN,
     }
-}
-
-pub fn write_site(programs: &Programs, index: u32, site: &types::site) -> Result<()> {
-    let table = &programs.skeleton.maps.cl_sites;
-    anyhow::ensure!(
-        index < table.max_entries(),
-        "the functions to probe have over {index} copies; probe others"
-    );
-    Ok(table.update(&index.to_ne_bytes(), site.as_bytes(), MapFlags::ANY)?)
 }
 
 /// Takes the open requests of the processes that `gone` picks out of the kernel's table.

@@ -77,7 +77,7 @@ impl Programs {
         libbpf_rs::set_print(Some((PrintLevel::Warn, |_, text| {
             LOG.lock().into_iter().for_each(|mut log| log.push_str(&text));
         })));
-        let multi_attach = super::uprobes::multi_attach_works();
+        let multi_attach = super::multi_attach::works();
         Programs::try_load(shape, multi_attach).map_err(explain)
     }
 

@@ -130,7 +130,7 @@ fn diagnose(profiles: &Profiles) -> Result<Diagnosis> {
         Check::of("kernel types", kernel::check_btf(&machine), "BTF is present"),
         Check::of("lockdown", kernel::check_lockdown(&machine), "tracing is allowed"),
     ];
-    if capture::check_host(&machine).is_ok() {
+    if kernel::check_host(&machine).is_ok() {
         checks.push(Check::of("BPF features", kernel::check_features(), "all that capture needs"));
     }
     checks.extend(

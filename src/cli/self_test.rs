@@ -4,8 +4,8 @@ use super::output::say;
 use crate::analysis::{Report, RouteCost};
 use crate::capture::{Options, Session, Wanted};
 use crate::cost::metrics::MEMORY_STALLS;
-use crate::host::Machine;
 use crate::host::planted::{self, CHASE, END, FAULTS, INSTRUCTIONS_PER_ROUND, LOADS, LOOP, ROUNDS, TOUCH};
+use crate::host::{Machine, kernel};
 use crate::model::units::{bytes, figure, percent};
 use crate::model::{Batch, Event, EventUse, Host, Meta, Recording};
 use crate::profiles::{Profiles, Proxy};
@@ -50,7 +50,7 @@ pub fn workload(args: WorkloadArgs) -> Result<()> {
 
 pub fn run(host: &Host, yes: bool, profiles: &Profiles) -> Result<Vec<Reading>> {
     let machine = Machine::this();
-    crate::capture::check_host(&machine)?;
+    kernel::check_host(&machine)?;
     let size = host.l3_domains.iter().map(|domain| 8 * domain.bytes).fold(128 << 20, u64::max).min(1 << 30);
     let before = machine.cpu_ticks();
     std::thread::sleep(Duration::from_millis(300));

@@ -5,7 +5,7 @@ use crate::analysis::Report;
 use crate::capture::{
     Allocations, Disturbance, Evictions, Experimenter, Resctrl, Watcher, check_watchpoints, journal,
 };
-use crate::host::Machine;
+use crate::host::{Machine, kernel};
 use crate::model::units::{bytes, parse_size, percent};
 use crate::model::{self, Host, Unsupported};
 use crate::profiles::Profiles;
@@ -149,7 +149,7 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
         "--sweep and --all-domains are for evicting; leave them out, or use --method evict"
     );
     let pids = args.recording.capture.target.selection().processes()?;
-    crate::capture::check_host(&Machine::this())?;
+    kernel::check_host(&Machine::this())?;
     let host = Machine::this().describe(profiles);
     let watcher = match check_watchpoints(pids) {
         Ok(()) => Ok(Watcher::new(args.max_overhead - PROBES_AND_SAMPLING)?),

@@ -13,6 +13,11 @@ const CAP_BPF: u32 = 39;
 /// `PROC_PID_INIT_INO`, which the kernel fixes.
 const INITIAL_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
+/// What every command that captures needs from the host.
+pub fn check_host(machine: &Machine) -> Result<(), Unsupported> {
+    check_privilege(machine).and(check_btf(machine)).and(check_lockdown(machine))
+}
+
 pub fn check_privilege(machine: &Machine) -> Result<(), Unsupported> {
     let status = machine.read("proc/self/status").unwrap_or_default();
     let mask =

@@ -12,8 +12,10 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 const WINDOW_NS: u64 = 1_000_000_000;
-/// The parts of the budget that sampling may use, beside probes and alone.
-const SAMPLING_PARTS: (f64, f64) = (0.3, 0.7);
+/// The share of the budget that sampling may use where requests are probed too.
+const SAMPLING_SHARE_BESIDE_PROBES: f64 = 0.3;
+/// Its share where there are only stacks. The rest is for our own process.
+const SAMPLING_SHARE_ALONE: f64 = 0.7;
 
 /// What user space counts for the window in progress.
 #[derive(Default)]
@@ -83,12 +85,13 @@ impl Session {
         // An experiment's sampling stays as slow as it began, which leaves more of its overhead to the watch.
         let (now, adjusts_sampling) = (self.reading(), self.may_slow_sampling && !self.is_experiment());
         if let Some(governor) = &mut self.governor {
-            let part = if self.probes.proxy.is_some() { SAMPLING_PARTS.0 } else { SAMPLING_PARTS.1 };
+            let part =
+                if self.probes.proxy.is_some() { SAMPLING_SHARE_BESIDE_PROBES } else { SAMPLING_SHARE_ALONE };
             governor.settle(bill, now, adjusts_sampling.then_some(part));
             self.samplers.slow_down(governor.slowdown);
             self.needed_share = self.needed_share.or(governor.needed_share().filter(|_| self.served));
         }
-        self.counters.rotate(&self.programs);
+        self.instruments.counters.rotate(&self.programs);
         self.targets.free_unused_tables(&self.programs);
         // Children are followed as they fork. Finding strangers means reading all of /proc.
         self.windows_closed += 1;
@@ -106,26 +109,19 @@ impl Session {
         self.set_probing(false);
         self.samplers.set_enabled(false);
         let (batch, _) = self.take_batch(true);
-        self.l3.review(&mut self.plan.events);
-        self.counters.review(&mut self.plan.events);
-        self.samplers.review(&self.programs, &mut self.plan.events);
+        self.instruments.review();
+        self.samplers.review(&self.programs, &mut self.instruments.plan.events);
         batch
     }
 
     fn take_batch(&mut self, last: bool) -> (Batch, Bill) {
         self.count_admitted(true);
         let end_ns = now_ns();
-        let mut window = self.ledger.take_tallies(&self.programs, &self.probes.cost);
-        window.l3 = self.l3.take();
-        window.target_cpu_ns = Some(self.targets.take_cpu_ns());
-        for _ in 0..if last { 2 } else { 1 } {
-            for (id, costs) in self.ledger.take_routes(&self.programs) {
-                window.routes.entry(self.routes.index(&self.programs, id)).or_default().merge(&costs);
-            }
-        }
+        let target_cpu_ns = Some(self.targets.take_cpu_ns());
+        let counted = self.instruments.take_window(&self.programs, &mut self.routes, &self.probes.cost, last);
+        let mut window = Window { target_cpu_ns, ..counted };
         if !window.routes.is_empty() {
             self.served = true;
-            window.workers = self.workers.take(&self.programs, self.ledger.knows_waiting);
             self.forget_slowest();
         }
         self.unclaimed = self.receive(Duration::ZERO);
@@ -144,7 +140,7 @@ impl Session {
         open.losses.iter().for_each(|(&loss, count)| *window.losses.entry(loss).or_default() += count);
         window.start_ns = open.start_ns - self.started_ns;
         window.duration_ns = end_ns - open.start_ns;
-        window.conditions = self.sensors.take(window.duration_ns);
+        window.conditions = self.instruments.sensors.take(window.duration_ns);
         if self.probes.proxy.is_some() {
             (window.probed_ns, window.idle_ns) = (open.probed_ns, open.idle_ns);
         }

@@ -7,8 +7,9 @@ use super::capture::{BudgetArgs, CaptureArgs, Purpose, flag_for, parse_duration}
 use super::fleet::server::AccessArgs;
 use super::output::{Warnings, say, warn};
 use super::recording::needs_to_write_in;
-use crate::capture::{Step, check_host};
+use crate::capture::Step;
 use crate::host::Machine;
+use crate::host::kernel::check_host;
 use crate::host::privilege::{self, Capability};
 use crate::model::units::parse_size;
 use crate::profiles::Profiles;

@@ -1,0 +1,196 @@
+//! Loads and calibrates a session, finds its target, and puts the probes in.
+
+use super::instruments::Instruments;
+use super::probing::Probing;
+use super::window::OpenWindow;
+use super::{Options, Session};
+use crate::capture::governor::Governor;
+use crate::capture::perf::{self, Attr};
+use crate::capture::plan::{Plan, Wanted};
+use crate::capture::probes::Probes;
+use crate::capture::programs::Programs;
+use crate::capture::records::{Record, Ring};
+use crate::capture::routes::Routes;
+use crate::capture::samplers::Samplers;
+use crate::capture::samples::Samples;
+use crate::capture::targets::Targets;
+use crate::capture::uprobes::Closer;
+use crate::capture::{counters, tables};
+use crate::host::clock::{now_ns, process_cpu_ns};
+use crate::host::{Machine, kernel};
+use crate::model::{Host, Unsupported};
+use crate::profiles::{Profiles, Proxy};
+use crate::target::{HeldCommand, Selection, process};
+use anyhow::{Result, bail, ensure};
+use std::collections::BTreeSet;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+/// How long a command may take to load the library, or run the program, that has the symbols.
+const SYMBOL_WAIT_NS: u64 = 2_000_000_000;
+
+/// As in `bpf/records.h`, without `(other)`.
+const MOST_ROUTES: u32 = 1024;
+
+/// Chooses the events to sample and to count, by trying each on one CPU.
+pub fn plan_events(machine: &Machine, profiles: &Profiles, wanted: &Wanted) -> Result<Plan> {
+    let cpu = machine.online_cpus().first().copied().unwrap_or(0);
+    let opens =
+        |attrs: &[Attr]| counters::open_group(attrs, cpu).map(drop).map_err(|error| perf::explain(&error));
+    Plan::make(machine, profiles, wanted, &opens)
+}
+
+impl Session {
+    /// Loads and calibrates, and touches no target yet.
+    pub fn prepare(options: Options, host: &Host, profiles: &Profiles) -> Result<Session> {
+        let machine = Machine::this();
+        let prepared_at_cpu_ns = process_cpu_ns(std::process::id()).unwrap_or(0);
+        let command = match &options.selection {
+            Selection::Command(words) => Some(HeldCommand::fork(words)?),
+            _ => None,
+        };
+        perf::raise_descriptor_limit();
+        let plan = plan_events(&machine, profiles, &options.wanted)?;
+        kernel::check_host(&machine)?;
+        if let Some(why) = &plan.events[0].unavailable {
+            bail!(Unsupported(format!("can't sample CPU time: {why}")));
+        }
+
+        let unwind_rows = tables::rows_for(&options.selection);
+        let route_slots = (options.max_routes + options.route_rules.len() as u32).min(MOST_ROUTES) + 1;
+        let mut programs = Programs::load(counters::shape(&plan, route_slots, unwind_rows))?;
+        programs.fill_meter().store(plan.fill_meter().unwrap_or(0), SeqCst);
+        let routes = Routes::new(&mut programs, &options.route_rules, options.by_status);
+        let mut instruments = Instruments::open(plan, &programs, &machine, host)?;
+        let mut closer = Closer::default();
+        let in_proxy = !options.proxy.as_ref().is_some_and(Proxy::is_custom);
+        let cost = instruments.calibrate(&programs, &mut closer, in_proxy)?;
+
+        let mut samples = Samples::new(machine.cpu_id(), programs.shape.off_cpu_event);
+        samples.names.symbols.debug_dirs = options.debug_dirs;
+        samples.names.symbols.names_only = options.names_only;
+        samples.names.symbols.load_kernel();
+        let end_ns = options.duration.map_or(f64::INFINITY, |time| time.as_nanos() as f64);
+        let may_slow_sampling = options.budget.is_some() && !options.wanted.chooses_sampling();
+        Ok(Session {
+            targets: Targets::new(&programs)?,
+            probes: Probes::new(options.proxy, &profiles.proxies, cost, closer),
+            samplers: Samplers::open(
+                &instruments.plan,
+                &programs,
+                &machine.online_cpus(),
+                may_slow_sampling,
+            )?,
+            ring: Ring::new(&programs)?,
+            unclaimed: Vec::new(),
+            instruments,
+            programs,
+            routes,
+            samples,
+            selection: options.selection,
+            command,
+            program: String::new(),
+            served: false,
+            serving_threads: BTreeSet::new(),
+            started_ns: 0,
+            window: OpenWindow::default(),
+            windows_closed: 0,
+            probing: Probing::default(),
+            governor: options.budget.map(|budget| Governor::new(budget, end_ns, fastrand::Rng::new())),
+            may_slow_sampling,
+            needed_share: None,
+            startup_cpu_ns: None,
+            prepared_at_cpu_ns,
+        })
+    }
+
+    /// Returns once the probes are live.
+    pub fn start(&mut self) -> Result<()> {
+        let why_not_proxy = self.adopt_target()?;
+        self.forget_calibration();
+        self.probing.attached = true;
+        self.probes.processes().collect::<Vec<_>>().into_iter().try_for_each(|pid| self.attach(pid))?;
+        self.open_first_window();
+        if let Some(command) = &mut self.command {
+            command.release()?;
+        }
+        self.wait_for_chosen_proxy(why_not_proxy)?;
+        ensure!(
+            !self.splits_by_status() || self.probes.proxy.is_none() || self.probes.reads_status(),
+            "{} does not show its statuses; leave out --by-status, or add the USDT marks and use --proxy usdt",
+            self.program
+        );
+        Ok(())
+    }
+
+    /// Takes on the target's processes, and says why one of them is not the proxy, if one is not.
+    fn adopt_target(&mut self) -> Result<Option<String>> {
+        if let Some(command) = &self.command {
+            let (pid, path) = (command.pid, command.program.clone());
+            self.program = path.file_name().unwrap_or_default().to_string_lossy().into();
+            self.targets.adopt(&self.programs, pid);
+            return match self.targets.binaries.open(&path, &self.program) {
+                Some(binary) => self.probes.identify(&self.programs, &mut self.routes, pid, &[binary]),
+                None => Ok(Some(format!("{} is not an ELF program", self.program))),
+            };
+        }
+        // It takes two passes, because a child forked during the first is in neither the list nor the kernel's table.
+        for _ in 0..2 {
+            self.adopt(self.selection.processes()?);
+        }
+        let mut why_not_proxy = None;
+        for pid in self.targets.pids() {
+            why_not_proxy = why_not_proxy.or(self.examine(pid)?);
+        }
+        let named = self.probes.processes().min().or(self.targets.pids().first().copied());
+        self.program = named.and_then(process::executable_name).unwrap_or_default();
+        for process in self.probes.processes().chain(named).filter_map(|pid| self.targets.process(pid)) {
+            self.samples.names.symbols.load(&process.space);
+        }
+        Ok(why_not_proxy)
+    }
+
+    /// The calibration's own requests are still in the ring and in the kernel's tables.
+    fn forget_calibration(&mut self) {
+        for record in self.ring.take(Duration::ZERO) {
+            if !matches!(record, Record::Slow(_)) {
+                self.handle(record);
+            }
+        }
+        self.instruments.forget_workers(&self.programs);
+        self.forget_slowest();
+    }
+
+    /// Starts every clock and count from now, and starts sampling.
+    fn open_first_window(&mut self) {
+        self.targets.take_cpu_ns();
+        self.instruments.zero_host_readings();
+        self.startup_cpu_ns = process_cpu_ns(std::process::id()).map(|ns| ns - self.prepared_at_cpu_ns);
+        self.started_ns = now_ns();
+        self.window = OpenWindow::new(self.started_ns);
+        self.begin_admitting();
+        let now = self.reading();
+        if let Some(governor) = &mut self.governor {
+            governor.open_account(now, self.may_slow_sampling && self.probes.proxy.is_some());
+            self.samplers.slow_down(governor.slowdown);
+        }
+        self.tell_governor_attached(now, false);
+        self.samplers.set_enabled(true);
+        self.samplers.set_bursting(self.routes_need_probes());
+    }
+
+    /// A command may be a script that runs the proxy, or may load the probed functions from a library.
+    fn wait_for_chosen_proxy(&mut self, mut why_not_proxy: Option<String>) -> Result<()> {
+        while self.probes.is_chosen_by_user() && self.probes.processes().next().is_none() {
+            if self.command.is_none() || self.is_over() || self.elapsed_ns() > SYMBOL_WAIT_NS {
+                bail!(why_not_proxy.unwrap_or("the target exited before it could be probed".into()));
+            }
+            self.wait(Duration::from_millis(2));
+            for pid in self.targets.pids() {
+                self.targets.executed(&self.programs, pid);
+                why_not_proxy = self.examine(pid)?.or(why_not_proxy);
+            }
+        }
+        Ok(())
+    }
+}
