@@ -9,6 +9,8 @@ mod cli;
 mod cost;
 mod decode;
 mod host;
+#[cfg(test)]
+mod layers;
 mod model;
 mod profiles;
 mod proxies;

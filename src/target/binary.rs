@@ -10,7 +10,6 @@ use std::fs::File;
 use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::os::fd::FromRawFd;
-use std::os::unix::fs::FileExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -41,7 +40,7 @@ impl Binary {
             address: s.address(),
             offset: s.file_range().0,
             size: s.file_range().1,
- executable: matches!(s.flags(), object::SegmentFlags::Elf { p_flags } if p_flags & object::elf::PF_X != 0),
+            executable: matches!(s.flags(), object::SegmentFlags::Elf { p_flags } if p_flags & object::elf::PF_X != 0),
         });
         let segments = segments.collect();
         Some(Binary { id, name: name.into(), file, bytes, segments, unwind: OnceCell::new() })
@@ -61,7 +60,7 @@ impl Binary {
     }
 
     pub fn unwind_table(&self) -> &UnwindTable {
-        self.unwind.get_or_init(|| UnwindTable::build(self))
+        self.unwind.get_or_init(|| self.elf().map(|elf| UnwindTable::build(&elf)).unwrap_or_default())
     }
 
     pub fn build_id(&self) -> Option<&[u8]> {
@@ -115,14 +114,10 @@ impl Binaries {
         entry.or_insert_with(|| Binary::new(id, name, file).map(Rc::new)).clone()
     }
 
-    /// Every 64-bit process has the same one, so it is copied from ours.
-    pub fn vdso(&mut self) -> Option<Rc<Binary>> {
+    /// Every 64-bit process has the same vDSO, so `read_image` is called only once.
+    pub fn vdso(&mut self, read_image: fn() -> Option<Vec<u8>>) -> Option<Rc<Binary>> {
         let copy = || {
-            let maps = super::process::read("/proc/self/maps")?;
-            let mapping =
-                maps.lines().filter(|line| line.ends_with("[vdso]")).find_map(super::maps::parse)?;
-            let mut image = vec![0; (mapping.end - mapping.start) as usize];
-            File::open("/proc/self/mem").ok()?.read_exact_at(&mut image, mapping.start).ok()?;
+            let image = read_image()?;
             // SAFETY: the name is a C string, and a result of 0 or more is a descriptor that nothing else owns.
             let mut file = unsafe {
                 Some(libc::memfd_create(c"vdso".as_ptr(), libc::MFD_CLOEXEC))

@@ -2,6 +2,8 @@
 
 use super::{Binaries, Binary, process};
 use crate::model::units::bytes;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -48,7 +50,7 @@ impl AddressSpace {
             let paths = [mapped, format!("{dir}/root{}", mapping.path)];
             mapping.binary = paths.iter().find_map(|path| binaries.open(Path::new(path), mapping.module()));
         }
-        mappings.iter_mut().filter(|m| m.path == "[vdso]").for_each(|m| m.binary = binaries.vdso());
+        mappings.iter_mut().filter(|m| m.path == "[vdso]").for_each(|m| m.binary = binaries.vdso(own_vdso));
         (!mappings.is_empty()).then_some(AddressSpace { mappings, root: format!("{dir}/root") })
     }
 
@@ -93,6 +95,13 @@ impl AddressSpace {
     pub fn binaries(&self) -> impl Iterator<Item = &Rc<Binary>> {
         self.mappings.iter().filter_map(|mapping| mapping.binary.as_ref())
     }
+}
+
+fn own_vdso() -> Option<Vec<u8>> {
+    let maps = process::read("/proc/self/maps")?;
+    let mapping = maps.lines().filter(|line| line.ends_with("[vdso]")).find_map(parse)?;
+    let mut image = vec![0; (mapping.end - mapping.start) as usize];
+    File::open("/proc/self/mem").ok()?.read_exact_at(&mut image, mapping.start).ok().map(|()| image)
 }
 
 pub(super) fn parse(line: &str) -> Option<Mapping> {

@@ -1,10 +1,10 @@
 //! Reduces a binary's `.eh_frame` to one small rule for each stretch of code.
 
-use super::Binary;
 use gimli::{
     BaseAddresses, CfaRule, CieOrFde, EhFrame, EndianSlice, FrameDescriptionEntry, LittleEndian, Operation,
     Register, RegisterRule, UnwindContext, UnwindSection, UnwindTableRow,
 };
+use object::read::elf::ElfFile64;
 use object::{Object, ObjectSection, ObjectSymbol};
 use std::ops::Range;
 
@@ -65,9 +65,8 @@ impl Rule {
 
 impl UnwindTable {
     /// Entries that do not parse are left out.
-    pub fn build(binary: &Binary) -> UnwindTable {
+    pub fn build(elf: &ElfFile64) -> UnwindTable {
         let (mut spans, mut functions) = (Vec::new(), Vec::new());
-        let Some(elf) = binary.elf() else { return UnwindTable::default() };
         if let Some(section) = elf.section_by_name(".eh_frame") {
             let mut frames = EhFrame::new(section.data().unwrap_or_default(), LittleEndian);
             frames.set_vendor(if ARM { gimli::Vendor::AArch64 } else { gimli::Vendor::Default });

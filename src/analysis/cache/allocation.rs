@@ -1,10 +1,9 @@
 //! Turns the steps of a resctrl experiment into a curve of cost against cache.
 
 use super::Sizes;
-use super::curve::{Fit, Fits, Line, Response, falling};
+use super::curve::{Fit, Fits, Line, Measured, Response, monotone_ratios};
 use super::recovery::Tally;
 use super::rounds::Rounds;
-use super::unwatched::Measured;
 use crate::analysis::statistics::{median, ratio, ratio_at_one_mix, resample};
 use crate::model::{Estimate, Observation, Recording, Step};
 use std::collections::{BTreeMap, BTreeSet};
@@ -71,7 +70,7 @@ fn fit<'r>(cycles: &[&Cycle<'r>]) -> Option<Fit<'r>> {
         };
         let ratios: Vec<f64> = allowed.iter().map(at).collect::<Option<_>>()?;
         let points: Vec<_> =
-            sizes.iter().copied().zip(falling(ratios.iter().map(|&ratio| (ratio, 1.0)))).collect();
+            sizes.iter().copied().zip(monotone_ratios(ratios.iter().map(|&ratio| (ratio, 1.0)))).collect();
         // Between two steps the cost may fall at once, or only at the end.
         let stairs = |side: usize| {
             Line(

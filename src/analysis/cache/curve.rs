@@ -1,5 +1,6 @@
 //! Cost against cache, as timing alone finds it: from allocations, or from the recoveries of an unwatched recording.
 
+use super::Sizes;
 use crate::analysis::statistics::{interval, isotonic_decreasing, quantile};
 use crate::model::Estimate;
 use std::collections::BTreeMap;
@@ -25,7 +26,7 @@ impl Line {
 pub type Bracket<T> = [T; 3];
 
 /// The cost ratios nearest to these, each with its weight, that never rise with cache and never fall below 1.
-pub fn falling(ratios: impl IntoIterator<Item = (f64, f64)>) -> Vec<f64> {
+pub fn monotone_ratios(ratios: impl IntoIterator<Item = (f64, f64)>) -> Vec<f64> {
     isotonic_decreasing(ratios).into_iter().map(|ratio| ratio.max(1.0)).collect()
 }
 
@@ -86,13 +87,26 @@ impl Fit<'_> {
     }
 }
 
+/// What timing alone finds, whether by eviction or by resctrl.
+pub struct Measured<'r> {
+    pub fits: Fits<'r>,
+    pub sizes: Sizes,
+    /// Whether anything but time limits its sizes from above.
+    pub bounded: bool,
+    pub host_cache: Option<Estimate>,
+    /// Whether all that it touches fits in that, so that more would not help.
+    pub fits_host: bool,
+    pub best_case: Option<f64>,
+    pub threads: f64,
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn noise_is_averaged_rather_than_clipped() {
-        assert_eq!(falling([(3.0, 1.0), (1.0, 3.0), (2.0, 1.0), (0.9, 1.0)]), [3.0, 1.25, 1.25, 1.0]);
+        assert_eq!(monotone_ratios([(3.0, 1.0), (1.0, 3.0), (2.0, 1.0), (0.9, 1.0)]), [3.0, 1.25, 1.25, 1.0]);
         let line = Line(vec![(10.0, 3.0), (20.0, 2.0), (20.0, 1.5)]);
         assert_eq!([0.0, 15.0, 20.0].map(|bytes| line.at(bytes)), [3.0, 2.5, 1.0]);
     }

@@ -1,10 +1,9 @@
 //! Turns rounds of eviction and recovery into a curve of cost against cache, with sizes inferred from the recovery.
 
-use super::Measured;
 use super::calibration::{self, LINE_BYTES, Penalty};
 use super::sizes::Footprints;
 use crate::analysis::cache::Sizes;
-use crate::analysis::cache::curve::{Bracket, Fit, Fits, Line, Response, falling};
+use crate::analysis::cache::curve::{Bracket, Fit, Fits, Line, Measured, Response, monotone_ratios};
 use crate::analysis::cache::recovery::{
     Column, Progress, Recovery, SortedRounds, Tally, cold_ratio, columns, sort_rounds,
 };
@@ -79,7 +78,7 @@ fn fit<'r>(rounds: &[&Recovery<'r>], scales: &Scales) -> Option<Fit<'r>> {
         let (seen, ratios): (Vec<&Bracket<f64>>, Vec<_>) =
             sizes.iter().zip(&columns).filter_map(|(size, column)| Some((size, ratio(column)?))).unzip();
         let cold_ratio = cold_ratio(&columns, route)?;
-        let ratios = falling(ratios);
+        let ratios = monotone_ratios(ratios);
         let line = |side: usize| {
             // An excess too small to see may last until every page fits.
             let unseen = if side == 2 { recovered(cold_ratio) } else { 1.0 };

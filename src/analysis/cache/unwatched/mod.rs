@@ -9,10 +9,10 @@ mod sizes;
 #[cfg(test)]
 mod tests;
 
-use super::curve::Fits;
+use super::curve::Measured;
 use super::projection::{self, Projected, Projector};
 use super::{
-    Finding, MISSING_SHARE, Point, RouteSensitivity, Sensitivity, Sizes, Status, TRIVIAL_BYTES, allocation,
+    Finding, MISSING_SHARE, Point, RouteSensitivity, Sensitivity, Status, TRIVIAL_BYTES, allocation,
     experiments,
 };
 use crate::model::units::bytes;
@@ -22,19 +22,6 @@ use crate::profiles::{Profiles, Sharing};
 const CURVE_POINTS: i32 = 16;
 /// The time of an L3 hit over that of a miss, for a method that has no canary.
 const USUAL_BEST_CASE: f64 = 50.0 / 350.0;
-
-/// What either method finds.
-pub struct Measured<'r> {
-    pub fits: Fits<'r>,
-    pub sizes: Sizes,
-    /// Whether anything but time limits its sizes from above.
-    pub bounded: bool,
-    pub host_cache: Option<Estimate>,
-    /// Whether all that it touches fits in that, so that more would not help.
-    pub fits_host: bool,
-    pub best_case: Option<f64>,
-    pub threads: f64,
-}
 
 /// The curve of one route, or of all together.
 struct Scope<'m> {

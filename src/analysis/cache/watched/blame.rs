@@ -5,78 +5,20 @@
 use super::evidence::Evidence;
 use super::footprint::{TIMES_NS, step_at};
 use super::model::Model;
-use super::sample::LineSample;
+use super::touch::{FEWEST_TOUCHES, Share, Touch};
 use crate::analysis::cache::gains::{FunctionGain, MOST_FUNCTIONS};
 use crate::analysis::leaf::leaf;
 use crate::analysis::statistics::{effective_count, ratio};
-use crate::model::{Estimate, EventUse, Frame, LINE_BYTES, Recording, Sample, Stratum};
+use crate::model::{Estimate, Frame, LINE_BYTES, Recording, Sample};
 use std::collections::{BTreeMap, HashMap};
 
 /// The touches that count for a time are those within this factor of it.
 const BAND: f64 = 3.0;
 /// A route that is inferred from a stack is trusted as far as this many observations would be, however many it had.
 const INFERRED_OBSERVATIONS: f64 = 10.0;
-/// A function is named only with this many touches.
-pub const FEWEST_TOUCHES: usize = 5;
-
-/// The first touch of a watched line.
-pub struct Touch<'r> {
-    pub recording: &'r Recording,
-    pub sample: &'r Sample,
-    pub stratum: Stratum,
-    waited_ns: f64,
-    /// What it adds to the footprint.
-    pub bytes: f64,
-}
-
-impl<'r> Touch<'r> {
-    pub fn function(&self) -> Option<&'r Frame> {
-        leaf(self.recording, self.sample)
-    }
-}
-
-pub fn touches<'r>(recordings: &[&'r Recording], lines: &LineSample) -> Vec<Touch<'r>> {
-    let mut touches = Vec::new();
-    for &recording in recordings {
-        let is_touch =
-            |sample: &&Sample| recording.meta.events[sample.event as usize].usage == EventUse::Experiment;
-        let samples = recording.samples.iter().filter(is_touch);
-        let samples: HashMap<_, _> = samples.map(|sample| ((sample.tid, sample.time_ns), sample)).collect();
-        touches.extend(recording.watched.iter().filter_map(|line| {
-            let (sample, bytes) = (samples.get(&(line.tid, line.sample_ns?))?, lines.bytes_of_touch(line)?);
-            Some(Touch {
-                recording,
-                sample,
-                stratum: line.stratum,
-                waited_ns: line.touches_ns[0] as f64,
-                bytes,
-            })
-        }));
-    }
-    touches
-}
 
 fn is_near(touch: &Touch, ns: f64) -> bool {
     (ns / BAND..ns * BAND).contains(&touch.waited_ns)
-}
-
-/// A share that was estimated from a sample, with its standard error.
-#[derive(Clone, Copy)]
-pub struct Share {
-    value: f64,
-    error: f64,
-}
-
-impl Share {
-    /// Half an observation is added to each side, so that a share of 0 or 1 still has an error.
-    pub fn of(value: f64, observations: f64) -> Share {
-        let shrunk = (value * observations + 0.5) / (observations + 1.0);
-        Share { value, error: (shrunk * (1.0 - shrunk) / (observations + 1.0)).sqrt() }
-    }
-
-    pub fn moved_by(self, errors: f64) -> f64 {
-        (self.value + errors * self.error).clamp(0.0, 1.0)
-    }
 }
 
 /// For each route of the evidence, its share of the misses at each step of the footprint.

@@ -1,9 +1,9 @@
 //! Gathers what a set of recordings holds for the model: lines, request costs, and the rounds of any disturbance.
 
-use super::blame::{self, Touch};
 use super::miss_curve::code_bytes;
 use super::missing_code::MissingCode;
 use super::sample::LineSample;
+use super::touch::{self, Touch};
 use crate::analysis::cache::curve::Fits;
 use crate::analysis::cache::recovery::{self, Column, Recovery, Tally};
 use crate::analysis::cache::rounds::Rounds;
@@ -144,7 +144,7 @@ impl<'r> Evidence<'r> {
         let dependent_ns = typical(|watching| watching.miss_times.dependent_ns.into())?.max(1.0) as f32;
         let streamed_ns = typical(|watching| watching.miss_times.streamed_ns.into())? as f32;
         let sample = LineSample::of(&lines)?;
-        let touches = blame::touches(recordings, &sample);
+        let touches = touch::touches(recordings, &sample);
         Some(Evidence {
             missing_code: MissingCode::of(recordings, &touches),
             sample,

@@ -3,7 +3,7 @@
 //!
 //! This matters where the host already misses most of the time, since an eviction then adds too little to time.
 
-use super::blame::{FEWEST_TOUCHES, Share, Touch};
+use super::touch::{FEWEST_TOUCHES, Share, Touch};
 use crate::analysis::leaf::leaf;
 use crate::analysis::statistics::ratio;
 use crate::model::{Frame, Recording, Stratum};

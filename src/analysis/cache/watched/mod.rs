@@ -16,6 +16,7 @@ mod steering;
 mod stratum;
 #[cfg(test)]
 mod tests;
+mod touch;
 mod words;
 
 pub use miss_cost::MissCostSource;

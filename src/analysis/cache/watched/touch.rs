@@ -1,0 +1,66 @@
+//! The first touch of each watched line, with the stack that made it.
+
+use super::sample::LineSample;
+use crate::analysis::leaf::leaf;
+use crate::model::{EventUse, Frame, Recording, Sample, Stratum};
+use std::collections::HashMap;
+
+/// A function is named only with this many touches.
+pub const FEWEST_TOUCHES: usize = 5;
+
+/// The first touch of a watched line.
+pub struct Touch<'r> {
+    pub recording: &'r Recording,
+    pub sample: &'r Sample,
+    pub stratum: Stratum,
+    /// The CPU time from the start of its watch.
+    pub waited_ns: f64,
+    /// What it adds to the footprint.
+    pub bytes: f64,
+}
+
+impl<'r> Touch<'r> {
+    pub fn function(&self) -> Option<&'r Frame> {
+        leaf(self.recording, self.sample)
+    }
+}
+
+pub fn touches<'r>(recordings: &[&'r Recording], lines: &LineSample) -> Vec<Touch<'r>> {
+    let mut touches = Vec::new();
+    for &recording in recordings {
+        let is_touch =
+            |sample: &&Sample| recording.meta.events[sample.event as usize].usage == EventUse::Experiment;
+        let samples = recording.samples.iter().filter(is_touch);
+        let samples: HashMap<_, _> = samples.map(|sample| ((sample.tid, sample.time_ns), sample)).collect();
+        touches.extend(recording.watched.iter().filter_map(|line| {
+            let (sample, bytes) = (samples.get(&(line.tid, line.sample_ns?))?, lines.bytes_of_touch(line)?);
+            Some(Touch {
+                recording,
+                sample,
+                stratum: line.stratum,
+                waited_ns: line.touches_ns[0] as f64,
+                bytes,
+            })
+        }));
+    }
+    touches
+}
+
+/// A share that was estimated from a sample, with its standard error.
+#[derive(Clone, Copy)]
+pub struct Share {
+    pub value: f64,
+    pub error: f64,
+}
+
+impl Share {
+    /// Half an observation is added to each side, so that a share of 0 or 1 still has an error.
+    pub fn of(value: f64, observations: f64) -> Share {
+        let shrunk = (value * observations + 0.5) / (observations + 1.0);
+        Share { value, error: (shrunk * (1.0 - shrunk) / (observations + 1.0)).sqrt() }
+    }
+
+    pub fn moved_by(self, errors: f64) -> f64 {
+        (self.value + errors * self.error).clamp(0.0, 1.0)
+    }
+}
