@@ -90,8 +90,10 @@ impl Need {
                 (allowed, "needs new PID and mount namespaces")
             }
             Need::MultiAttach => {
-                let said = lab::output(std::process::Command::new(crate::support::CACHELENS).arg("doctor"));
-                (said.is_ok_and(|said| !said.contains("without uprobe_multi")), "needs uprobe_multi")
+                let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+                let version: Vec<u32> =
+                    release.split(['.', '-']).map_while(|part| part.parse().ok()).collect();
+                (version >= vec![6, 10], "needs uprobe_multi as Linux 6.10 has it")
             }
             Need::ClickHouse => {
                 (lab::Shard::program().is_some(), "needs ClickHouse, which `cargo xtask test` unpacks")
