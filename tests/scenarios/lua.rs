@@ -16,12 +16,12 @@ fn script() -> std::path::PathBuf {
     lab::repository().join("tests/workloads/split.lua")
 }
 
-fn profile(desk: &Desk, flag: &str, work: &str) -> Result<Folded> {
+fn profile(desk: &Desk, flag: &str, work: &str, seconds: u32) -> Result<Folded> {
     let mut luajit = std::process::Command::new("luajit");
     luajit.current_dir(desk.path("")).arg(flag).arg(script()).args([work, "go"]);
     desk.write("go", "")?;
     let mut target = lab::Running::start(&mut luajit, Cpus::Last, libc::SIGKILL)?;
-    desk.run(&format!("record -F 1499 -d 3s --force -o a.clens -p {}", target.pid()))?;
+    desk.run(&format!("record -F 1499 -d {seconds}s --force -o a.clens -p {}", target.pid()))?;
     std::fs::remove_file(desk.path("go"))?;
     target.wait(std::time::Duration::from_secs(30))?;
     desk.folded("a.clens")
@@ -29,7 +29,7 @@ fn profile(desk: &Desk, flag: &str, work: &str) -> Result<Folded> {
 
 fn a_planted_split_shows_compiled_and_interpreted(desk: &Desk) -> Result<()> {
     for flag in ["-jon", "-joff"] {
-        let stacks = profile(desk, flag, "split")?;
+        let stacks = profile(desk, flag, "split", 3)?;
         assert!((stacks.split() - 0.75).abs() < 0.03, "{flag}: {}", stacks.split());
         assert!(
             stacks.share_under(&[
@@ -46,7 +46,8 @@ fn a_planted_split_shows_compiled_and_interpreted(desk: &Desk) -> Result<()> {
 
 fn shares_agree_with_luajits_own_profiler(desk: &Desk) -> Result<()> {
     // Both watch the same run, because its profiler changes the code that LuaJIT compiles.
-    let ours = profile(desk, "-jp=fi1m0,theirs.txt", "mixed")?;
+    // It may get only 250 samples a second, so the run is long enough to put five points at four standard errors.
+    let ours = profile(desk, "-jp=fi1m0,theirs.txt", "mixed", 8)?;
     let innermost = |stack: &[String], name: &str| {
         stack.iter().rfind(|frame| frame.contains(".lua:")).is_some_and(|frame| frame.starts_with(name))
     };
@@ -66,7 +67,7 @@ fn shares_agree_with_luajits_own_profiler(desk: &Desk) -> Result<()> {
 }
 
 fn a_coroutine_hangs_under_its_resumer(desk: &Desk) -> Result<()> {
-    let stacks = profile(desk, "-jon", "coroutine")?;
+    let stacks = profile(desk, "-jon", "coroutine", 3)?;
     assert!(
         stacks.share_under(&[
             "main (split.lua:0)",

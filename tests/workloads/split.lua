@@ -41,8 +41,18 @@ function work.split()
     return three_parts(1) + one_part(1)
 end
 
+-- The order is random. LuaJIT's own profiler samples on the kernel's tick, and a fixed cycle can fall into step with that.
+-- Each call is by name and is no tail call, because that profiler takes a function's name from its caller.
 function work.mixed()
-    return three_parts(1) + one_part(1) + make_garbage() + sort_numbers(1, 2)
+    local part = math.random(4)
+    if part == 1 then
+        return three_parts(1) + 1
+    elseif part == 2 then
+        return one_part(1) + 1
+    elseif part == 3 then
+        return make_garbage() + 1
+    end
+    return sort_numbers(1, 2) + 1
 end
 
 local in_coroutine = coroutine.wrap(function()
