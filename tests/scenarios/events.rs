@@ -61,13 +61,10 @@ fn stand_in_events_run_from_attach_to_html(desk: &Desk) -> Result<()> {
     assert_eq!(misses.weight_where(|stack| stack.last().is_some_and(|leaf| leaf == "faults")), 5000.0);
     let group = &desk.json("report --json a.clens")?["groups"][0];
     assert_eq!(number(&find(&group["functions"], "name", "faults")?["l3_misses_per_request"]).round(), 5.0);
-    assert!(
-        report["l3_domains"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .all(|l3| l3["miss_latency"] == 10.0 || l3["miss_latency"].is_null())
-    );
+    // The profile scales one clock by ten and divides it by another, which is read a moment later.
+    for l3 in report["l3_domains"].as_array().into_iter().flatten() {
+        assert!((8.0..12.5).contains(&number(&l3["miss_latency"])), "{l3}");
+    }
     assert_eq!(
         report["l3_domains"].as_array().map(Vec::len),
         report["host"]["l3_domains"].as_array().map(Vec::len)
