@@ -55,7 +55,8 @@ fn counts_equal_the_clients(desk: &Desk, kind: Kind, proxy: &str) -> Result<()> 
     for &(name, in_flight) in MIXED {
         let extra = number(&route(&report, name)?["requests"]) - client[name] as f64;
         assert!(
-            client[name] > in_flight.into() && (0.0..=in_flight.into()).contains(&extra),
+            client[name] > if emulated { in_flight.into() } else { 100 }
+                && (0.0..=in_flight.into()).contains(&extra),
             "{name}: {extra} over {client:?}"
         );
     }
