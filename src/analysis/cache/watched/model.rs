@@ -40,7 +40,7 @@ const HOST_MISS_BIAS: Range<f64> = 0.8..1.5;
 const TIME_BIAS: Range<f64> = 0.8..1.25;
 /// An eviction prices the average line that it took, code and page tables among them. The lines that a smaller cache
 /// loses may be prefetched ones, which cost a third of that in the scan of `cargo xtask validate contention`.
-const EVICTION_BIAS: Range<f64> = 0.3..1.25;
+const EVICTION_BIAS: Range<f64> = 0.3..TIME_BIAS.end;
 /// Stall counts include the waits for L2 and L3, so they give too high a cost.
 const STALL_BIAS: Range<f64> = 0.4..1.1;
 
@@ -66,6 +66,15 @@ struct Biases {
 /// Spaced evenly in the logarithm, as `place` goes from 0 to 1.
 fn within(range: &Range<f64>, place: f64) -> f64 {
     range.start * (range.end / range.start).powf(place)
+}
+
+/// The same, but with half of the places on each side of 1, so that a long tail on one side does not thin the other.
+fn around_one(range: &Range<f64>, place: f64) -> f64 {
+    if place < 0.5 {
+        within(&(range.start..1.0), 2.0 * place)
+    } else {
+        within(&(1.0..range.end), 2.0 * place - 1.0)
+    }
 }
 
 impl Biases {
@@ -174,7 +183,7 @@ impl Draw {
         let (times, place) = (evidence.miss_times, self.biases.miss_cost);
         let least_ns = f64::from(times.streamed_ns);
         let most_ns = miss_cost::most_ns(times, evidence.missing_code, self.host_rate);
-        let doubted = |ns: f64, bias| ns.min(most_ns) * place.map_or(1.0, |place| within(bias, place));
+        let doubted = |ns: f64, bias| ns.min(most_ns) * place.map_or(1.0, |place| around_one(bias, place));
         let measured = match timed {
             Timed::Recovery(progress) => {
                 miss_cost::from_recovery(progress, &self.curve.footprint, self.host_rate, request_ns)
