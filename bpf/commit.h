@@ -20,7 +20,7 @@ struct {
 	__type(value, struct worker);
 } cl_workers SEC(".maps");
 
-/* Wakes user space when a burst has nothing more to wait for. With no bursts, nothing is shared between CPUs. */
+/* Counts a request out of flight, and wakes user space when a burst has nothing more to wait for. */
 static __always_inline void release(u32 admission)
 {
 	u32 kind = RECORD_DRAINED;
@@ -32,7 +32,7 @@ static __always_inline void release(u32 admission)
 		emit(&kind, sizeof(kind), true);
 }
 
-/* Only one thread writes an entry, so it needs no atomics. */
+/* Adds the request to its worker's totals. Only one thread writes an entry, so it needs no atomics. */
 __noinline int add_to_worker(struct thread *t)
 {
 	struct worker_key key = { .domain = cpu_domains[bpf_get_smp_processor_id() % MAX_CPUS] };
@@ -60,7 +60,7 @@ __noinline int add_to_worker(struct thread *t)
 	return 0;
 }
 
-/* A request must be 3% slower than the one that it displaces, which bounds the records of a window. */
+/* Sends a request that is among its route's slowest. It must be 3% slower than the one that it displaces, which bounds the records. */
 __noinline int send_if_slow(struct thread *t, u64 wall_ns)
 {
 	struct slow_record *record;

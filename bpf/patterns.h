@@ -30,7 +30,7 @@ struct route_scratch {
 
 enum match { MATCH_NO, MATCH_YES, MATCH_GOES_ON };
 
-/* 0 at the end of the path, or of the host without its port. */
+/* One byte of the path or of the host. It is 0 at the end of the path, or of the host without its port. */
 static __always_inline u8 text_byte(struct route_scratch *s, u32 at, bool in_host)
 {
 	u8 c = in_host ? s->host[at % LINE_BYTES] : s->line[at % LINE_BYTES];
@@ -101,7 +101,7 @@ static __always_inline int try_rule(struct route_scratch *s, u32 index)
 	return rule->route;
 }
 
-/* The first that applies wins. Inlined, because Linux 6.1 allows only eight frames. */
+/* The route of the first rule that applies, or -1. It is inlined, because Linux 6.1 allows only eight frames. */
 static __always_inline int route_by_rules(struct route_scratch *s)
 {
 	for (u32 i = 0; s && i < MAX_ROUTE_RULES && i < READ_ONCE(route_rule_count); i++) {

@@ -80,7 +80,7 @@ struct operand {
 	s64 value; /* the constant, or the displacement */
 };
 
-/* Offsets are from the first argument, and 0 where the field is not known. */
+/* What to do at one probed instruction. Offsets are from its first argument, and 0 where the field is not known. */
 struct site {
 	u32 actions;
 	u32 key_source;
@@ -99,7 +99,7 @@ struct site {
 	struct operand operands[MARK_ARGUMENTS];
 };
 
-/* Each text ends with a 0, and an empty one matches anything. */
+/* One of the user's --route rules. Each text ends with a 0, and an empty one matches anything. */
 struct route_rule {
 	u32 route;
 	u32 pad;
@@ -114,7 +114,10 @@ struct request_key {
 	u32 pad;
 };
 
-/* Or, after a 0, a status class at index 1 and the number of the route that it divides at index 4. */
+/*
+ * A route's name, padded with zeros. A route that --by-status has divided has no text of its own: its first byte is 0,
+ * its second is the class of status, and the four from index 4 are the number of the undivided route.
+ */
 struct route_name {
 	u8 text[ROUTE_BYTES];
 } __attribute__((aligned(8)));
@@ -127,7 +130,7 @@ struct histogram {
 /* A route has one histogram for each of these, and then one for each meter. Three use only their sums. */
 enum column { COLUMN_WALL, COLUMN_PROBE_NS, COLUMN_WAITING_NS, COLUMN_UNTIMED, COLUMN_METERS };
 
-/* The part of a burst in which a request started. */
+/* Which new requests are measured: none, those of a burst's early or late part, or all because there are no bursts. */
 enum admission { ADMIT_NONE, ADMIT_EARLY, ADMIT_LATE, ADMIT_ALWAYS };
 
 struct worker_key {
@@ -158,7 +161,7 @@ enum record_kind {
 	RECORD_DRAINED, /* only a kind: the last request of one admission has ended */
 };
 
-/* A field that the kernel left unset is 0. */
+/* What a sample knows of a memory access. A field that the kernel left unset is 0. */
 struct memory_fields {
 	u64 address;
 	u64 data_source;
@@ -190,7 +193,7 @@ struct rule {
 	u32 pad;
 };
 
-/* In order of address. A row holds until the next. */
+/* A row of an unwind table. Rows are in order of address, and each holds until the next. */
 struct row {
 	u32 address;
 	u32 rule;
@@ -212,7 +215,7 @@ struct lua_layout {
 	u32 jit_base;
 };
 
-/* Never changed once it is in use, and shared by processes with the same code. */
+/* A process's ranges of code. It never changes once it is in use, and processes with the same code share it. */
 struct code_space {
 	u32 count;
 	u32 pad;

@@ -49,7 +49,7 @@ static __always_inline u32 intern_route(struct route_name *found)
 	return ROUTE_OTHER;
 }
 
-/* Of `route`'s requests with this class of status. One with no status stays where it is. */
+/* The route of those of `route`'s requests that have this class of status. One with no status stays in `route`. */
 __noinline int route_with_status(struct route_scratch *s, u32 route, u32 status)
 {
 	if (!s || route == ROUTE_OTHER || status < 100 || status > 599)
@@ -83,7 +83,7 @@ __noinline int read_host(struct route_scratch *s, u64 address, u64 length)
 	return 0;
 }
 
-/* Only its first eight letters. */
+/* Keeps the method's first eight letters. */
 static __always_inline void set_method(struct route_scratch *s, u64 letters, u64 length)
 {
 	s->method = length >= 8 ? letters : letters & ((1ULL << 8 * length) - 1);
@@ -131,7 +131,7 @@ static __always_inline s32 unreadable(void)
 	return ROUTE_OTHER;
 }
 
-/* For a path that is whole in `line`, or longer than it. */
+/* The route of a path that is whole in `line`, or longer than it. */
 __noinline int route_of_path(struct route_scratch *s)
 {
 	int route;
@@ -145,7 +145,7 @@ __noinline int route_of_path(struct route_scratch *s)
 	return intern_route(&s->name);
 }
 
-/* From fields that are each a length and a pointer, as in NGINX's request. */
+/* Reads the route from fields that are each a length and a pointer, as in NGINX's request. */
 __noinline int route_of_fields(struct route_scratch *s, struct site *site, u64 request)
 {
 	u64 string[2], letters;
@@ -174,7 +174,7 @@ static __always_inline bool is_multiplexed(struct site *site, u64 request)
 	return major == '2' || major == '3';
 }
 
-/* From a Rust URI's path and authority, each a pointer and a length. The compiler chooses which comes first. */
+/* Reads the route from a Rust URI's path and authority, each a pointer and a length. The compiler chooses which comes first. */
 __noinline int route_of_slices(struct route_scratch *s, struct site *site, u64 header)
 {
 	u64 a[2], b[2];
@@ -237,7 +237,7 @@ __noinline int read_host_field(struct route_scratch *s, u64 address, u64 length)
 	return 0;
 }
 
-/* From the bytes of an HTTP/1 request, which may have arrived only in part. */
+/* Reads the route from the bytes of an HTTP/1 request, which may have arrived only in part. */
 __noinline int route_of_request_line(struct route_scratch *s, u64 address, u64 whole)
 {
 	u32 length;

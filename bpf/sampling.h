@@ -57,7 +57,7 @@ static __always_inline void start_walk(struct walk *w, struct registers *user, u
 #endif
 }
 
-/* From the registers as they were on entering the kernel, which a precise event's own are not. */
+/* Walks from the registers as they were on entering the kernel, which a precise event's own are not. */
 static __always_inline void walk_user_stack(struct walk *w, struct task_struct *task, struct process *process, u64 ip)
 {
 	struct code_space *space;
@@ -95,7 +95,7 @@ static long read_inode(struct task_struct *task, struct vm_area_struct *mapping,
 	return 0;
 }
 
-/* A library can give way to another of the same size, at the same address, between two samples. */
+/* The inode of the library at `ip`, or 0. One can give way to another of the same size and address between two samples. */
 static __always_inline u64 library_at(struct task_struct *task, u64 ip)
 {
 	u64 inode = 0;

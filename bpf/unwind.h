@@ -41,7 +41,7 @@ struct {
 	__type(value, struct code_space);
 } cl_spaces SEC(".maps");
 
-/* Recent searches. Return addresses repeat, and a search costs twenty cache misses. */
+/* A cache of recent searches. Return addresses repeat, and a search costs twenty cache misses. */
 struct memo {
 	u64 pc;
 	u32 space;

@@ -9,7 +9,7 @@
 
 #include "common.h"
 
-/* Less than this is the clocks' disagreement. */
+/* A gap shorter than this is no sleep, but only the disagreement of the clocks. */
 #define SHORTEST_SLEEP_NS 5000
 
 struct waits {
@@ -55,7 +55,7 @@ static __always_inline void waits_advance(struct waits *w, struct task_struct *t
 	w->poll_ns = time_ns;
 }
 
-/* For the request that the last span belongs to, and that had last run at `last_ns`. */
+/* How long the request that owns the last span was ready and did not run. It had last run at `last_ns`. */
 static __always_inline u64 waited_ns(struct waits *w, u64 last_ns)
 {
 	u64 ready_ns = w->ready_ns > last_ns ? w->ready_ns : last_ns;

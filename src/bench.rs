@@ -32,7 +32,7 @@ pub fn report(file: &Path) -> Result<f64> {
     Ok((thread_cpu_ns() - before_ns) as f64 / 1e9)
 }
 
-/// Each takes one second's data.
+/// Times each stage of the work on one second's data.
 pub fn hot_paths(file: &Path) -> Result<()> {
     let (mut criterion, live) =
         (Criterion::default().sample_size(10).configure_from_args(), RefCell::new(Replay::default()));

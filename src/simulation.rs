@@ -5,7 +5,7 @@ use fastrand::Rng;
 
 pub const SLOW_VENDOR: &str = "simulated-c";
 const SITES: usize = 20;
-/// Each with the CPU time of a request on an idle host.
+/// Each route, with the CPU time of a request on an idle host.
 const ROUTES: [(&str, f64); 4] = [("/api", 120e3), ("/static", 30e3), ("/ping", 8e3), ("/upload", 400e3)];
 const WINDOW_NS: u64 = 100_000_000_000;
 

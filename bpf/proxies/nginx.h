@@ -10,7 +10,7 @@
 /* The site at which a request starts, or 0 if the target's stacks do not show their request. */
 u32 stack_route_site;
 
-/* A live request is what its connection's `data` points to, or the parent of that. */
+/* The route of `request`, or -1 unless it is live: what its connection's `data` points to, or the parent of that. */
 __noinline int route_of_request(struct walk *w, u64 request)
 {
 	u32 index = READ_ONCE(stack_route_site);
@@ -42,7 +42,7 @@ __noinline int route_of_frame(struct walk *w, u64 sp)
 	return -1;
 }
 
-/* From the outermost frame in, because inner frames hold leftovers from other requests. */
+/* Searches from the outermost frame in, because inner frames hold leftovers from other requests. */
 __noinline int route_on_stack(struct walk *w)
 {
 	/* The outermost are the C library's, main's and the process cycle's. */

@@ -1,6 +1,6 @@
 //! What a request costs, by route.
 
-use super::functions::{self, Hot};
+use super::functions::{self, HotFunction};
 use super::latency::{self, Bottleneck, Split};
 use super::memory::{Accesses, Loads, Region};
 use super::statistics::ratio;
@@ -27,27 +27,27 @@ pub struct Cycles {
 #[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct RouteCost {
     pub route: String,
-    /// Those that were measured.
+    /// The number of requests that were measured.
     pub requests: u64,
-    /// Per second of probed time, on one host. It includes those that a burst counted and did not time.
+    /// Requests per second of probed time, on one host. It includes those that a burst counted and did not time.
     pub request_rate: f64,
     pub cpu_ns: Distribution,
     pub wall_ns: Distribution,
-    /// Of `wall_ns`, from p50 to p99.99. Each is null unless ten requests lie beyond it.
+    /// The percentiles of `wall_ns`, from p50 to p99.99. Each is null unless ten requests lie beyond it.
     pub wall_percentiles: BTreeMap<&'static str, Option<f64>>,
-    /// Of the mean of `wall_ns`.
+    /// How the mean of `wall_ns` divides into running, waiting and being blocked.
     pub split: Option<Split>,
     pub bottleneck: Option<Bottleneck>,
-    /// Those with the most CPU time of their own.
-    pub functions: Vec<Hot>,
+    /// The functions with the most CPU time of their own.
+    pub functions: Vec<HotFunction>,
     /// The part of the mean of `cpu_ns` that the probes cost.
     pub probe_ns: f64,
     pub cycles: Option<Cycles>,
-    /// Null where the event was not measured.
+    /// Each counted event's value for a request. It is null where the event was not measured.
     pub counters: BTreeMap<String, Option<Distribution>>,
     /// The part of the mean of `cycles` and of each counter that the probes cause.
     pub probe_counts: BTreeMap<String, f64>,
-    /// By where the load was served from, in cycles for each sampled load.
+    /// The cycles that each sampled load took, by the level that served it.
     pub mem_latency: Option<BTreeMap<String, Loads>>,
     pub regions: Vec<Region>,
     #[serde(flatten)]
@@ -57,7 +57,7 @@ pub struct RouteCost {
 }
 
 impl RouteCost {
-    /// Without what comes from samples. None for a route that has no timed request.
+    /// Leaves out all that comes from samples. It returns `None` for a route that has no timed request.
     fn new(name: &str, route: &RouteTotals, totals: &Totals) -> Option<RouteCost> {
         let (times, mean) = (&route.times, totals.mean_request(&[(1.0, route)])?);
         let counted = |event: &str| Distribution::of(&route.counters.get(event)?.counts);

@@ -17,23 +17,23 @@ pub enum EventStatus {
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct EventReport {
     pub name: String,
-    /// Measured if either its sampling or its counting was.
+    /// An event is measured if either its sampling or its counting was.
     pub status: EventStatus,
     pub reason: Option<String>,
     /// What was really opened, as perf spells it.
     pub source: Option<String>,
     pub samples: u64,
     pub lost: u64,
-    /// Those that worked.
+    /// The uses of the event that worked.
     pub uses: Vec<EventUse>,
     pub caveats: Vec<String>,
 }
 
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Stacks {
-    /// The share that reach their thread's entry. Null with no samples.
+    /// The share of the stacks that reach their thread's entry. It is null with no samples.
     pub complete: Option<f64>,
-    /// The others, by reason.
+    /// The other stacks, by the reason for which they end early.
     pub cut: Vec<Lost>,
 }
 
@@ -44,38 +44,38 @@ pub struct Lost {
     pub meaning: &'static str,
 }
 
-/// Nanoseconds of CPU time.
+/// Where CPU time went during a recording, in nanoseconds.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct CpuAccount {
-    /// The target's, by the scheduler's count.
+    /// The target's CPU time, by the scheduler's count.
     pub target_ns: Option<f64>,
-    /// Charged to measured requests, probes included.
+    /// The time charged to measured requests, probes included.
     pub requests_ns: Option<f64>,
-    /// Spent while the probes were live, and charged to no request.
+    /// The time that was spent while the probes were live, and charged to no request.
     pub unattributed_ns: Option<f64>,
     /// The share of the target's sampled CPU time that went on TLS handshakes. It is part of what no request is charged.
     pub handshake_share: Option<f64>,
     pub probe_hits: u64,
     pub probe_ns: f64,
-    /// In the sampling program, without the interrupt.
+    /// The time in our sampling program, without the interrupt.
     pub sampling_ns: Option<f64>,
-    /// The profiler's own process.
+    /// The CPU time of the profiler's own process.
     pub own_ns: Option<f64>,
-    /// Sampling interrupts, on every CPU that was not idle.
+    /// The time of sampling interrupts, on every CPU that was not idle.
     pub interrupts_ns: Option<f64>,
-    /// Our program on every context switch of the host.
+    /// The time of our program that runs on every context switch of the host.
     pub switches_ns: Option<f64>,
     /// What attaching and detaching took from the target.
     pub attaching_ns: Option<f64>,
     /// All that the profiler cost, over what the target would have used without it.
     pub overhead: Option<f64>,
-    /// The profiler's own, before the recording began. `overhead` leaves it out.
+    /// The profiler's own CPU time before the recording began. `overhead` leaves it out.
     pub startup_ns: Option<u64>,
-    /// Null if every request was probed.
+    /// This is null if every request was probed.
     pub budget: Option<Budget>,
 }
 
-/// One entry for each name.
+/// One entry for each name, although an event may be both sampled and counted.
 pub fn events(recording: &Recording, totals: &Totals) -> Vec<EventReport> {
     let mut reports: Vec<EventReport> = Vec::new();
     for event in &recording.meta.events {
@@ -156,7 +156,8 @@ fn stacks_with(recording: &Recording, part: &str) -> Vec<bool> {
     recording.stacks.iter().map(|stack| stack.frames.iter().any(|&frame| has_part[frame as usize])).collect()
 }
 
-/// TLS libraries are stripped and end their entry points in jumps, so a handshake is known by its callers.
+/// The share of CPU time in TLS handshakes. TLS libraries are stripped and end their entry points in jumps, so a
+/// handshake is known by its callers.
 fn handshake_share(recording: &Recording, profiles: &Profiles) -> Option<f64> {
     let by_name = StackPattern { with: vec!["handshake".into()], without: Vec::new() };
     let mut inside = vec![false; recording.stacks.len()];

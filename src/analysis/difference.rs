@@ -4,7 +4,8 @@ use super::profile::{Filter, Profile};
 use super::statistics::ratio;
 use crate::model::{Quantities, Quantity, Recording, Totals, Window};
 
-/// What to multiply the baseline's weights by, and what they are then equal in.
+/// What to multiply the baseline's weights by, and words such as "per request" that say what the two sides then have in
+/// common.
 #[derive(Clone, Copy)]
 pub struct Scale {
     pub factor: f64,
@@ -55,7 +56,7 @@ fn extent(recordings: &[&Recording], filter: &Filter) -> Extent {
 }
 
 impl Scale {
-    /// By requests where both sides have them, or else by time, or else to equal totals.
+    /// Scales by requests where both sides have them, or else by time, or else to equal totals.
     pub fn new(base: (&[&Recording], &Profile), new: (&[&Recording], &Profile), filter: &Filter) -> Scale {
         let (before, after) = (extent(base.0, filter), extent(new.0, filter));
         let (factor, per) =

@@ -10,30 +10,30 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-/// For each event.
+/// The most functions that are listed for each event.
 const MOST_FUNCTIONS: usize = 15;
 
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct FunctionCost {
     pub name: String,
     pub kind: FrameKind,
-    /// By sampled event.
+    /// The function's share of each sampled event.
     pub events: BTreeMap<String, Share>,
-    /// From its own samples, where the events that they need were sampled.
+    /// These come from the function's own samples, where the events that they need were sampled.
     #[serde(flatten)]
     pub ratios: Ratios,
-    /// Its own, over all requests.
+    /// The function's own misses, divided by all requests.
     pub l3_misses_per_request: Option<f64>,
     pub mem_latency: Option<BTreeMap<String, Loads>>,
     pub regions: Vec<Region>,
 }
 
-/// Of an event's whole weight.
+/// A function's share of an event's whole weight.
 #[derive(Clone, Copy, Debug, Default, Serialize, JsonSchema)]
 pub struct Share {
     #[serde(rename = "self")]
     pub own: f64,
-    /// With what it calls.
+    /// The share together with all that the function calls.
     pub total: f64,
 }
 
@@ -75,7 +75,7 @@ fn add_up<'r>(recording: &'r Recording, functions: &mut Functions<'r>, all: &mut
     }
 }
 
-/// Those with the most weight of their own in any event, ordered by the first event.
+/// The functions with the most weight of their own in any event, ordered by the first event.
 pub fn top(recordings: &[&Recording]) -> Vec<FunctionCost> {
     let (mut functions, mut all) = (Functions::new(), BTreeMap::new());
     recordings.iter().for_each(|recording| add_up(recording, &mut functions, &mut all));
@@ -119,9 +119,9 @@ pub fn top(recordings: &[&Recording]) -> Vec<FunctionCost> {
 }
 
 #[derive(Clone, Debug, Serialize, JsonSchema)]
-pub struct Hot {
+pub struct HotFunction {
     pub name: String,
-    /// Its own, of the CPU time that was sampled.
+    /// The function's own share of the CPU time that was sampled.
     pub share: f64,
     pub samples: u64,
 }
@@ -130,7 +130,7 @@ pub struct Hot {
 pub fn hottest<'r>(
     recordings: &[&'r Recording],
     key: impl Fn(&'r Recording, &Sample) -> Option<&'r str>,
-) -> BTreeMap<&'r str, Vec<Hot>> {
+) -> BTreeMap<&'r str, Vec<HotFunction>> {
     const MOST: usize = 8;
     let mut weights = BTreeMap::<&str, HashMap<&Frame, (f64, u64)>>::new();
     for &recording in recordings {
@@ -150,7 +150,7 @@ pub fn hottest<'r>(
             b.1.0.total_cmp(&a.1.0).then_with(|| (&a.0.name, a.0.offset).cmp(&(&b.0.name, b.0.offset)))
         });
         let hot = |(frame, (ns, samples)): (&Frame, (f64, u64))| {
-            Some(Hot { name: frame.label(), share: ratio(ns, all)?, samples })
+            Some(HotFunction { name: frame.label(), share: ratio(ns, all)?, samples })
         };
         ranked.into_iter().take(MOST).filter_map(hot).collect()
     };

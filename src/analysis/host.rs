@@ -13,7 +13,7 @@ pub struct HostReport {
     #[serde(flatten)]
     pub host: Host,
     pub departures: Vec<Departure>,
-    /// Null without `--measure`.
+    /// This is null without `--measure`.
     pub memory: Option<Memory>,
 }
 
@@ -37,7 +37,7 @@ pub struct Departure {
     pub source: String,
 }
 
-/// What is unknown departs from nothing.
+/// The host's departures from its profile. A setting that is unknown is never one.
 pub fn departures(host: &Host, profiles: &Profiles) -> Vec<Departure> {
     let Some(generation) = host.generation.as_ref().and_then(|name| profiles.generation(name).ok()) else {
         return Vec::new();
@@ -64,14 +64,15 @@ fn agree(found: &str, wanted: &str) -> bool {
 
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Memory {
+    /// The latency of a dependent load in buffers of each size.
     pub ladder: Vec<LadderStep>,
-    /// Nanoseconds for a load, by `l1`, `l2`, `l3` and `dram`. A level that the ladder does not show is left out.
+    /// The nanoseconds of a load, by `l1`, `l2`, `l3` and `dram`. A level that `ladder` does not show is left out.
     pub latency_ns: BTreeMap<&'static str, Estimate>,
     /// The size at which latency is halfway to DRAM's: the cache that one thread really gets.
     pub cache_bytes: Option<Estimate>,
-    /// Nanoseconds for a load, by the node of the CPU and then of the memory.
+    /// The nanoseconds of a load, by the node of the CPU and then by that of the memory.
     pub numa_latency_ns: BTreeMap<u32, BTreeMap<u32, Estimate>>,
-    /// Bytes a second on all `threads`, by STREAM's kernel.
+    /// Bytes a second on all `threads`, for each of the STREAM benchmark's loops.
     pub bandwidth: BTreeMap<String, Estimate>,
     pub threads: u32,
 }
@@ -125,7 +126,7 @@ impl Memory {
         }
     }
 
-    /// By the names that a comparison gives them.
+    /// Every figure, under the name that a comparison gives it.
     pub fn figures(&self) -> Vec<(String, Estimate)> {
         let rows = || {
             self.numa_latency_ns
@@ -147,7 +148,8 @@ impl Memory {
     }
 }
 
-/// Its interval is the two steps on either side.
+/// The size at which latency is halfway between the first step's and the last's. Its interval is the two steps on
+/// either side.
 fn cache(ladder: &[LadderStep]) -> Option<Estimate> {
     let halfway = (ladder.first()?.latency_ns.value + ladder.last()?.latency_ns.value) / 2.0;
     let below = ladder.iter().position(|step| step.latency_ns.value > halfway)?.checked_sub(1)?;
@@ -159,16 +161,16 @@ fn cache(ladder: &[LadderStep]) -> Option<Estimate> {
 
 /// The sensors' readings in one window.
 #[derive(Debug, Serialize, JsonSchema)]
-pub struct Reading {
-    /// Since the recording began.
+pub struct SensorReading {
+    /// The window's start, since the recording began.
     pub start_ns: u64,
     #[serde(flatten)]
     pub conditions: Conditions,
 }
 
-pub fn readings(recording: &Recording) -> Vec<Reading> {
+pub fn sensor_readings(recording: &Recording) -> Vec<SensorReading> {
     let read = recording.windows.iter().filter(|window| window.conditions != Conditions::default());
-    read.map(|window| Reading { start_ns: window.start_ns, conditions: window.conditions }).collect()
+    read.map(|window| SensorReading { start_ns: window.start_ns, conditions: window.conditions }).collect()
 }
 
 #[cfg(test)]

@@ -10,20 +10,22 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
 const MOST_SLOW_OF_A_ROUTE: usize = 5;
+/// The most columns of the heatmap.
 const MOST_COLUMNS: usize = 60;
-/// Beyond these, running time is mostly spent on misses.
-const STALLED: f64 = 0.4;
+/// A route is missing cache if this share of its cycles stall on memory or, without that figure, if it has
+/// `MISSES_PER_THOUSAND` instructions.
+const STALLED_SHARE: f64 = 0.4;
 const MISSES_PER_THOUSAND: f64 = 10.0;
 /// Workers that spend this share of their runnable time without a CPU are short of one.
-const STARVED: f64 = 0.25;
+const STARVED_SHARE: f64 = 0.25;
 
-/// Nanoseconds, which add up to the time from start to end.
+/// Three parts of a request's time, in nanoseconds, which add up to the time from its start to its end.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct Split {
     pub running_ns: f64,
-    /// Ready to run, while its thread had no CPU or served other requests.
+    /// The request was ready to run, while its thread had no CPU or served other requests.
     pub waiting_ns: f64,
-    /// On the origin, the client, a timer or a lock.
+    /// The request was waiting for the origin, the client, a timer or a lock.
     pub blocked_ns: f64,
 }
 
@@ -63,11 +65,11 @@ impl Bottleneck {
     pub fn of(split: Split, ratios: &Ratios, runnable_share: Option<f64>) -> Bottleneck {
         let misses = ratios
             .get(&MEMORY_STALLS)
-            .map(|share| share >= STALLED)
+            .map(|share| share >= STALLED_SHARE)
             .or(ratios.get(&L3_MPKI).map(|each| each >= MISSES_PER_THOUSAND));
         if split.blocked_ns >= split.running_ns.max(split.waiting_ns) {
             Bottleneck::Blocked
-        } else if runnable_share >= Some(STARVED) && 2.0 * split.waiting_ns >= split.running_ns {
+        } else if runnable_share >= Some(STARVED_SHARE) && 2.0 * split.waiting_ns >= split.running_ns {
             Bottleneck::WaitingForCpu
         } else if split.waiting_ns > split.running_ns {
             Bottleneck::Queued
@@ -89,19 +91,19 @@ pub fn percentiles(times: &Histogram) -> BTreeMap<&'static str, Option<f64>> {
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Slow {
     pub route: String,
-    /// Since the recording began.
+    /// The request's start, since the recording began.
     pub start_ns: u64,
     pub pid: u32,
     pub tid: u32,
     pub status: Option<u16>,
     pub wall_ns: u64,
-    /// Probes included.
+    /// The request's CPU time, probes included.
     pub cpu_ns: Option<u64>,
     pub split: Option<Split>,
     pub counters: BTreeMap<String, u64>,
 }
 
-/// The slowest come first.
+/// Each route's slowest requests, slowest first.
 pub fn slowest(recording: &Recording) -> Vec<Slow> {
     let mut all: Vec<&SlowRequest> = recording.windows.iter().flat_map(|window| &window.slowest).collect();
     all.sort_by_key(|request| Reverse(request.wall_ns));
@@ -135,10 +137,10 @@ pub fn slowest(recording: &Recording) -> Vec<Slow> {
 pub struct Outlasted {
     pub route: String,
     pub requests: u64,
-    /// Means, up to the end of the burst.
+    /// The mean time that they had taken by the end of the burst.
     pub wall_ns: f64,
     pub cpu_ns: f64,
-    /// Of all the route's requests, for a route that has no other figures.
+    /// The rate of all the route's requests, for a route that has no other figures.
     #[serde(skip)]
     pub request_rate: Option<f64>,
 }
@@ -164,7 +166,7 @@ pub struct Heatmap {
     pub start_ns: Vec<u64>,
     /// The least time of each row, which ends at twice that.
     pub wall_ns: Vec<u64>,
-    /// By column and then by row. A column in which nothing was measured is null.
+    /// The counts by column and then by row. A column in which nothing was measured is null.
     pub requests: Vec<Option<Vec<u64>>>,
 }
 

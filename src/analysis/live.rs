@@ -1,7 +1,7 @@
 //! The last few seconds of a recording that is still going.
 
 use super::costs::{self, RouteCost};
-use super::functions::{self, Hot};
+use super::functions::{self, HotFunction};
 use super::latency::{self, Outlasted, Slow};
 use super::memory::{self, L3Report};
 use super::workers::{self, Domain, Worker};
@@ -18,8 +18,8 @@ pub struct Live {
     pub measured_share: f64,
     pub routes: Vec<RouteCost>,
     pub outlasted: Vec<Outlasted>,
-    /// Of all samples, with a route or not.
-    pub functions: Vec<Hot>,
+    /// The hottest functions of all samples, whether or not those have a route.
+    pub functions: Vec<HotFunction>,
     pub slowest: Vec<Slow>,
     pub workers: Vec<Worker>,
     pub domains: Vec<Domain>,

@@ -12,11 +12,11 @@ const MOST_REGIONS: usize = 12;
 /// The sampled loads that one level served.
 #[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Loads {
-    /// In cycles.
+    /// The loads' latency, in cycles.
     #[serde(flatten)]
     pub latency: Distribution,
     pub samples: u64,
-    /// Of all sampled loads.
+    /// Their share of all sampled loads.
     pub share: f64,
 }
 
@@ -30,7 +30,7 @@ impl Latencies {
         }
     }
 
-    /// None if no load was sampled.
+    /// The loads by the level that served them, or `None` if no load was sampled.
     pub fn by_source(&self) -> Option<BTreeMap<String, Loads>> {
         let all: u64 = self.0.values().map(Histogram::count).sum();
         let loads = |(source, cycles): (&Option<Source>, &Histogram)| {
@@ -51,11 +51,11 @@ pub struct Region {
     pub event: String,
     pub region: String,
     pub samples: u64,
-    /// Of the event's samples that have an address.
+    /// Their share of the event's samples that have an address.
     pub share: f64,
 }
 
-/// Samples, by event and region.
+/// Counts of samples, by event and then by region of memory.
 #[derive(Default)]
 pub struct Regions<'r>(BTreeMap<&'r str, BTreeMap<&'r str, u64>>);
 
@@ -67,7 +67,7 @@ impl<'r> Regions<'r> {
         }
     }
 
-    /// The most sampled for each event.
+    /// The most sampled regions for each event.
     pub fn top(&self) -> Vec<Region> {
         let of_event = |(event, regions): (&&str, &BTreeMap<&str, u64>)| {
             let all = regions.values().sum::<u64>() as f64;
@@ -113,7 +113,7 @@ impl<'r> Accesses<'r> {
     }
 }
 
-/// For every process on the domain, not only the target.
+/// One L3 domain's traffic, from every process on it and not only from the target.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct L3Report {
     pub domain: u32,

@@ -22,7 +22,7 @@ pub use costs::RouteCost;
 pub use coverage::CpuAccount;
 pub use coverage::EventStatus;
 pub use difference::Scale;
-pub use functions::{FunctionCost, Hot};
+pub use functions::{FunctionCost, HotFunction};
 pub use host::{Departure, HostReport, Memory};
 pub use latency::{Bottleneck, Outlasted, Slow};
 pub use live::Live;

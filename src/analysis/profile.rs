@@ -8,14 +8,14 @@ use std::collections::BTreeMap;
 /// Which samples to use.
 #[derive(Clone, Debug, Default)]
 pub struct Filter {
-    /// CPU time, if none is named.
+    /// The event, which is CPU time if none is named.
     pub event: Option<String>,
     pub route: Option<String>,
     pub weight: Option<Weight>,
-    /// A name or an id.
+    /// A thread's name or id.
     pub thread: Option<String>,
     pub pids: Vec<u32>,
-    /// Since each recording began.
+    /// The start of the range of time, since each recording began.
     pub from_ns: u64,
     pub to_ns: Option<u64>,
 }
@@ -49,7 +49,7 @@ pub enum Weight {
 pub struct Trace<'r> {
     pub thread: &'r str,
     pub route: Option<&'r str>,
-    /// Root first.
+    /// The frames, root first.
     pub frames: Vec<&'r Frame>,
     pub cut: Option<Cut>,
     pub samples: u64,

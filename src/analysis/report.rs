@@ -18,6 +18,7 @@ use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+/// The JSON of `cachelens report`.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Report {
     pub schema: u32,
@@ -31,15 +32,15 @@ pub struct Report {
 pub struct RecordingReport {
     pub id: String,
     pub file: String,
-    /// Set in a fleet's report, where one entry is the sum of a group's recordings.
+    /// This is set in a fleet's report, where one entry is the sum of a group's recordings.
     pub merged: Option<Merged>,
     pub started_unix_ns: u64,
     pub duration_ns: f64,
     pub host: Host,
     pub departures: Vec<Departure>,
-    /// Empty where the host has no sensors.
+    /// The sensors' readings in each window. It is empty where the host has no sensors.
     pub conditions: Vec<Reading>,
-    /// From `host --measure`.
+    /// The results of `host --measure`.
     pub memory: Option<Memory>,
     pub program: String,
     pub proxy: Option<String>,
@@ -67,9 +68,10 @@ pub struct RecordingReport {
     pub sensitivity: Option<Sensitivity>,
 }
 
+/// The recordings of one proxy on one host generation, pooled.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Group {
-    /// For people to read.
+    /// A title for people to read.
     pub title: String,
     /// The two halves of the title: what ran, and where.
     #[serde(skip)]
@@ -78,16 +80,16 @@ pub struct Group {
     pub place: String,
     pub proxy: Option<String>,
     pub generation: Option<String>,
-    /// Its value of the label that `--by` names.
+    /// The group's value of the label that `--by` names.
     pub label: Option<String>,
     pub hosts: usize,
-    /// Indices in the report's `recordings`.
+    /// The indices of the group's entries in the report's `recordings`.
     pub recordings: Vec<usize>,
-    /// Those behind `routes`. An experiment's recording is used only where there is no other.
+    /// The recordings that `routes` comes from. An experiment's recording is used only where there is no other.
     pub cost_recordings: Vec<usize>,
     pub routes: Vec<RouteCost>,
     pub functions: Vec<FunctionCost>,
-    /// Of all sampled loads, whether or not they have a route.
+    /// The latency of all sampled loads, whether or not they have a route.
     pub mem_latency: Option<BTreeMap<String, Loads>>,
     pub regions: Vec<Region>,
     pub sensitivity: Option<Sensitivity>,
@@ -98,7 +100,7 @@ impl Report {
         Report::by(files, None, profiles)
     }
 
-    /// Each value of the label makes groups of its own.
+    /// Makes a report in which each value of the label has groups of its own.
     pub fn by(files: &[(PathBuf, Recording)], label: Option<&str>, profiles: &Profiles) -> Report {
         let mut groups: BTreeMap<_, Vec<usize>> = BTreeMap::new();
         for (index, (_, recording)) in files.iter().enumerate() {
@@ -264,9 +266,9 @@ impl Group {
         profiles: &Profiles,
     ) -> Group {
         let pick = |indices: &[usize]| indices.iter().map(|&index| &files[index].1).collect::<Vec<_>>();
-        let calm: Vec<usize> =
+        let undisturbed: Vec<usize> =
             members.iter().copied().filter(|&i| files[i].1.meta.experiment.is_none()).collect();
-        let cost_recordings = if calm.is_empty() { members.clone() } else { calm };
+        let cost_recordings = if undisturbed.is_empty() { members.clone() } else { undisturbed };
         let all = pick(&members);
         let accesses = Accesses::of(&pick(&cost_recordings));
         Group {

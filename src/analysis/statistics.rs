@@ -19,7 +19,7 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     quantile(values, 0.5)
 }
 
-/// With its standard error, so it needs two values.
+/// The mean and its standard error, which needs two values.
 pub fn mean_and_error(values: impl Iterator<Item = f64> + Clone) -> Option<(f64, f64)> {
     let count = values.clone().count() as f64;
     let mean = ratio(values.clone().sum(), count)?;
@@ -34,13 +34,13 @@ pub struct Spread {
 }
 
 impl Spread {
-    /// Of the mean of a sample, which needs two values.
+    /// The spread of a sample's mean, which needs two values.
     pub fn of_mean(values: &[f64]) -> Option<Spread> {
         let (_, standard_error) = mean_and_error(values.iter().copied())?;
         Some(Spread { standard_error, degrees_of_freedom: values.len() as f64 - 1.0 })
     }
 
-    /// Of the difference between two independent means, by the Welch-Satterthwaite equation.
+    /// The spread of the difference between two independent means, by the Welch-Satterthwaite equation.
     pub fn welch(self, other: Spread) -> Spread {
         let standard_error = self.standard_error.hypot(other.standard_error);
         let term = |part: Spread| part.standard_error.powi(4) / part.degrees_of_freedom;
@@ -65,7 +65,7 @@ impl Spread {
     }
 }
 
-/// It is not a number if there are no values.
+/// The mean, which is NaN if there are no values.
 pub fn mean(values: &[f64]) -> f64 {
     values.iter().sum::<f64>() / values.len() as f64
 }
@@ -109,7 +109,7 @@ pub fn isotonic_decreasing(values: impl IntoIterator<Item = (f64, f64)>) -> Vec<
     pools.into_iter().flat_map(|(mean, _, count)| std::iter::repeat_n(mean, count)).collect()
 }
 
-/// By the Box-Muller transform.
+/// A standard normal variate, by the Box-Muller transform.
 pub fn standard_normal(random: &mut fastrand::Rng) -> f64 {
     (-2.0 * (1.0 - random.f64()).ln()).sqrt() * (std::f64::consts::TAU * random.f64()).cos()
 }

@@ -8,11 +8,11 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Work {
-    /// CPUs in use, from the samples.
+    /// The CPUs that were kept busy, by the samples.
     pub cpus: Option<f64>,
-    /// Those that were measured.
+    /// The number of requests that were measured.
     pub requests: u64,
-    /// For a request, without the probes' share.
+    /// The mean CPU time of a request, without the probes' share.
     pub cpu_ns: Option<f64>,
     /// Of the time for which it could run, the share for which it had no CPU.
     pub runnable_share: Option<f64>,
@@ -46,7 +46,7 @@ struct Sums<'r> {
     runnable_ns: Option<f64>,
 }
 
-/// By process, thread and domain.
+/// The sums for each process, thread and L3 domain.
 type Cells<'r> = BTreeMap<(u32, u32, Option<u32>), Sums<'r>>;
 
 fn cells(recording: &Recording) -> Cells<'_> {
@@ -82,7 +82,7 @@ fn work(parts: &[&Sums], duration_ns: f64) -> Work {
     }
 }
 
-/// The busiest workers come first.
+/// The work of each thread, busiest first, and that of each L3 domain.
 pub fn of(recording: &Recording) -> (Vec<Worker>, Vec<Domain>) {
     let (cells, duration_ns) = (cells(recording), recording.total(|window| window.duration_ns));
     let (mut threads, mut domains) =

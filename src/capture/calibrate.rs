@@ -19,6 +19,7 @@ use types::{action, key_source};
 
 /// The indices that calibration takes in the table of sites.
 pub const SITES: u32 = 5;
+/// The requests that are timed for each group of counters.
 const ROUNDS: usize = 600;
 /// The most that a proxy's work was seen to multiply a hit's cost by. More than this is a disturbed measurement.
 const MOST_SLOWDOWN: f64 = 2.3;
@@ -35,7 +36,8 @@ macro_rules! markers {
     )*};
 }
 
-// Each begins as real functions do, and they differ so that no linker folds them.
+// These are the functions that we probe. Each begins as real functions do, and they differ so that no linker folds
+// them.
 markers! {
     start: "push rax; pop rax", "stp x29, x30, [sp, -16]!; add sp, sp, 16";
     pause: "push rcx; pop rcx", "stp x29, x30, [sp, -32]!; add sp, sp, 32";
@@ -44,7 +46,8 @@ markers! {
     stepped: "test eax, eax", "cmp x0, x0";
 }
 
-/// A program that is no proxy may be one tight loop, so it is credited with only the least that a hit can cost.
+/// Measures the costs. A program that is no proxy may be one tight loop, so without `in_proxy` a hit is given only the
+/// least that it can cost.
 pub fn measure(
     programs: &Programs,
     ledger: &Ledger,
@@ -79,7 +82,7 @@ pub fn measure(
         },
     )?;
 
-    // A request of four spans, each of which holds one hit and nothing else.
+    // Each round is a request of four spans, each of which holds one hit and nothing else.
     let mut costs = RouteWindow::default();
     programs.admit(types::admission::ADMIT_ALWAYS);
     programs.probe_epoch().fetch_add(1, SeqCst);
@@ -127,19 +130,20 @@ fn hit_among_work_ns() -> Result<f64> {
         }
         (thread_cpu_ns() - before) as i64
     };
-    // The first of each kind only settles the caches.
+    // The first request of each kind only settles the caches.
     let mut settled = |probed| [request(probed), request(probed)][1];
     let pairs = [(); 61].map(|()| [settled(true), settled(false)]);
-    // The lower quartile, which being pre-empted on a busy host does not move.
+    // It takes the lower quartile, which being pre-empted on a busy host does not move.
     let usual = |side: usize| *pairs.map(|pair| pair[side]).select_nth_unstable(pairs.len() / 4).1;
     Ok((usual(0) - usual(1)) as f64 / 4.0)
 }
 
-/// Does the same arithmetic with and without a fast timer of our own.
+/// The cost of one timer interrupt, from doing the same arithmetic with and without a fast timer of our own.
 fn interrupt_ns() -> Result<f64> {
     const PERIOD_NS: u64 = 100_000;
-    /// At an ordinary rate, an interrupt finds its code cold and leaves the target's cold.
-    const COLD: f64 = 2.0;
+    /// At an ordinary rate an interrupt finds its code cold and leaves the target's cold, which is taken to double its
+    /// cost.
+    const COLD_CACHE_FACTOR: f64 = 2.0;
     let timer = PerfEvent::own_timer(PERIOD_NS)
         .map_err(|error| Unsupported(format!("can't sample CPU time: {}", perf::explain(&error))))?;
     let spin = |timed: bool| {
@@ -152,7 +156,7 @@ fn interrupt_ns() -> Result<f64> {
     };
     let mut shares = [(); 21].map(|()| 1.0 - spin(false) / spin(true));
     shares.sort_by(f64::total_cmp);
-    Ok(COLD * PERIOD_NS as f64 * shares[shares.len() / 2].max(0.0))
+    Ok(COLD_CACHE_FACTOR * PERIOD_NS as f64 * shares[shares.len() / 2].max(0.0))
 }
 
 fn median_ns(marker: extern "C" fn()) -> f64 {

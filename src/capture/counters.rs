@@ -2,7 +2,7 @@
 
 use super::perf::{self, Attr, PerfEvent, Reading};
 use super::plan::Plan;
-use super::programs::{Programs, Shape};
+use super::programs::{LoadOptions, Programs};
 use crate::model::{Event, EventUse, Unsupported};
 use anyhow::Result;
 use libbpf_rs::{MapCore, MapFlags};
@@ -10,14 +10,14 @@ use std::io;
 use std::sync::atomic::Ordering::SeqCst;
 
 struct OpenGroup {
-    /// For each CPU, the leader and then the rest.
+    /// For each CPU, the group's leader and then its other events.
     events: Vec<Vec<PerfEvent>>,
-    /// Indices of the recording's events.
-    names: Vec<u32>,
+    /// The index in the recording's events of each member.
+    event_indices: Vec<u32>,
     on_core: bool,
     meters: u32,
     takes_turns: bool,
-    /// The most CPUs on which it has been found without its counters.
+    /// The most CPUs on which the group has been found without its hardware counters.
     displaced_on: usize,
 }
 
@@ -26,9 +26,9 @@ pub struct Counters {
     turn: usize,
 }
 
-pub fn shape(plan: &Plan, routes: u32, unwind_rows: u32) -> Shape {
+pub fn shape(plan: &Plan, routes: u32, unwind_rows: u32) -> LoadOptions {
     let rotating = plan.counters().zip(1..).filter(|((group, _), _)| group.takes_turns);
-    Shape {
+    LoadOptions {
         meters: 1 + plan.counters().count() as u32,
         rotating_meters: rotating.map(|(_, meter)| 1 << meter).sum(),
         routes,
@@ -75,7 +75,7 @@ impl Counters {
             }
             counters.groups.push(OpenGroup {
                 events,
-                names: group.counters.iter().map(|counter| counter.event).collect(),
+                event_indices: group.counters.iter().map(|counter| counter.event).collect(),
                 on_core: group.counters[0].encoding.on_core,
                 meters: ((1 << group.counters.len()) - 1) << first_meter,
                 takes_turns: group.takes_turns,
@@ -91,7 +91,7 @@ impl Counters {
         self.groups.iter().filter(|group| group.takes_turns).count().max(1)
     }
 
-    /// Called between windows.
+    /// Gives the hardware to the next group in turn. It is called between windows.
     pub fn rotate(&mut self, programs: &Programs) {
         for group in self.groups.iter_mut().filter(|group| group.on_core) {
             let displaced: Vec<_> = group.events.iter().filter(|events| events[0].read().is_none()).collect();
@@ -125,7 +125,7 @@ impl Counters {
     /// Says which hardware counters did not work, so that their zeros are never shown.
     pub fn review(&self, events: &mut [Event]) {
         for group in self.groups.iter().filter(|group| group.on_core) {
-            for (member, &name) in group.names.iter().enumerate() {
+            for (member, &name) in group.event_indices.iter().enumerate() {
                 let readings: Vec<_> =
                     group.events.iter().filter_map(|events| events[member].read()).collect();
                 let event = &mut events[name as usize];

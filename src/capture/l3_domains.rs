@@ -11,14 +11,14 @@ const NAME: &str = "l3-domains";
 
 #[derive(Default)]
 pub struct L3Counters {
-    /// In the order of `L3Traffic`'s fields, each with its last reading.
+    /// Each domain's events, in the order of `L3Traffic`'s fields, each with its last reading.
     domains: BTreeMap<u32, Vec<(PerfEvent, Reading)>>,
     latency_scale: u64,
     counted: bool,
 }
 
 impl L3Counters {
-    /// The event says what was opened, or why nothing was.
+    /// Also returns an event that says what was opened, or why nothing was.
     pub fn open(machine: &Machine, events: &L3Events, domains: &[L3Domain]) -> (L3Counters, Event) {
         let spellings = [&events.accesses, &events.misses, &events.latency_sum, &events.latency_requests];
         let open = |spelling: &str, domain: &L3Domain| {
@@ -48,7 +48,7 @@ impl L3Counters {
         }
     }
 
-    /// Since the last call. A domain whose counters did not run throughout is left out.
+    /// Each domain's traffic since the last call. A domain whose counters did not run throughout is left out.
     pub fn take(&mut self) -> BTreeMap<u32, L3Traffic> {
         let advance = |(event, last): &mut (PerfEvent, Reading)| {
             let now = event.read()?;

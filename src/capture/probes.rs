@@ -16,15 +16,15 @@ use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
 use types::{action, key_source, operand_kind, route_source, status_source};
 
-/// One build of the proxy: each site, with its index in the kernel's table.
+/// The probe sites of one build of the proxy, each with its index in the kernel's table.
 type Layout = Rc<Vec<(Site, u32)>>;
 
 pub struct Probes {
-    /// Chosen by the user, or else the first of `candidates` to be found.
+    /// The proxy that the user chose, or else the first of `candidates` to be found.
     pub proxy: Option<Proxy>,
     candidates: Vec<Proxy>,
     pub cost: ProbeCost,
-    /// By the ids of the binaries searched.
+    /// What each search for sites found, by the ids of the binaries that it searched.
     layouts: HashMap<Vec<u32>, Result<Layout, String>>,
     sites_used: u32,
     /// The processes that run the proxy, with their links while they are probed.
@@ -57,7 +57,8 @@ impl Probes {
         self.known.keys().copied()
     }
 
-    /// Says why the process is not the proxy, if it isn't. `binaries` starts with its executable.
+    /// Looks for the proxy in a process, and says why the process is not it, if it isn't. `binaries` starts with its
+    /// executable.
     pub fn identify(
         &mut self,
         programs: &Programs,
@@ -90,7 +91,7 @@ impl Probes {
         Ok(found.err())
     }
 
-    /// Does nothing to a process that is not the proxy, or is probed already.
+    /// Probes a process. It does nothing to one that is not the proxy, or is probed already.
     pub fn attach(&mut self, programs: &Programs, pid: u32) -> Result<()> {
         let Some((layout, links)) = self.known.get_mut(&pid).filter(|known| known.1.is_empty()) else {
             return Ok(());

@@ -16,44 +16,44 @@ mod skeleton {
 }
 pub use skeleton::types;
 
-/// As in `bpf/unwind.h`.
+/// Each CPU remembers 2^12 searches of the unwind tables, as in `bpf/unwind.h`.
 const MEMO_BITS: u32 = 12;
 
 /// The most threads that an experiment watches at once, which is more than Gen 13 runs.
 pub const MOST_WATCHED_THREADS: u32 = 512;
-/// 4 MiB of code, which is many times what a proxy runs for a request.
+/// These lines hold 4 MiB of code, which is many times what a proxy runs for a request.
 const MOST_CODE_LINES: u32 = 1 << 16;
 
 static LOG: Mutex<String> = Mutex::new(String::new());
 
-/// What is fixed when the programs load.
+/// The sizes and choices that are fixed when the programs load.
 #[derive(Clone, Copy)]
-pub struct Shape {
-    /// CPU time, and then the counters.
+pub struct LoadOptions {
+    /// The number of things that each request is charged for: CPU time, and then the counters.
     pub meters: u32,
-    /// A bit for each meter that takes turns.
+    /// A bit for each meter whose counter takes turns on the hardware.
     pub rotating_meters: u32,
     pub routes: u32,
     pub unwind_rows: u32,
     pub off_cpu_event: Option<u32>,
-    /// The watchpoints' programs are loaded only with this.
+    /// The index of the experiment's event. The watchpoints' programs are loaded only if there is one.
     pub experiment_event: Option<u32>,
 }
 
 pub struct Programs {
     pub skeleton: skeleton::CachelensSkel<'static>,
-    pub shape: Shape,
-    /// Possible ones, online or not.
+    pub shape: LoadOptions,
+    /// The number of possible CPUs, online or not.
     pub cpus: u32,
     pub shards: u32,
     pub multi_attach: bool,
     globals: *mut types::bss,
     _tracepoints: Vec<Link>,
-    /// It runs on every context switch of the host, so it is attached only while the probes are.
+    /// The link of the program that runs on every context switch of the host. It is attached only while the probes are.
     switch: Option<Link>,
 }
 
-/// Each variable that the programs read while they run.
+/// Defines an accessor for each variable that the BPF programs read while they run.
 macro_rules! globals {
     ($($name:ident),*) => {$(
         pub fn $name(&self) -> &AtomicU32 {
@@ -73,7 +73,7 @@ macro_rules! arrays {
 }
 
 impl Programs {
-    pub fn load(shape: Shape) -> Result<Programs> {
+    pub fn load(shape: LoadOptions) -> Result<Programs> {
         libbpf_rs::set_print(Some((PrintLevel::Warn, |_, text| {
             LOG.lock().into_iter().for_each(|mut log| log.push_str(&text));
         })));
@@ -81,7 +81,7 @@ impl Programs {
         Programs::try_load(shape, multi_attach).map_err(explain)
     }
 
-    fn try_load(shape: Shape, multi_attach: bool) -> libbpf_rs::Result<Programs> {
+    fn try_load(shape: LoadOptions, multi_attach: bool) -> libbpf_rs::Result<Programs> {
         let cpus = libbpf_rs::num_possible_cpus()? as u32;
         let shards = (cpus / 32).clamp(1, 6);
         let storage = Box::leak(Box::new(MaybeUninit::uninit()));
@@ -152,7 +152,7 @@ impl Programs {
 
     arrays!(untimed_routes: AtomicU32, in_flight: AtomicU32, cpu_domains: AtomicU32, slowest: AtomicU64);
 
-    /// For user code, and then for the kernel's.
+    /// The lines of code that ticks have landed in, for user code and then for the kernel's.
     pub fn code_lines(&self) -> [types::code_lines; 2] {
         // SAFETY: the skeleton keeps `.bss` mapped, and any bits are valid counts.
         unsafe { (&raw const (*self.globals).code_lines).read_volatile() }
@@ -163,7 +163,7 @@ impl Programs {
         unsafe { (&raw const (*self.globals).survey_ticks).read_volatile() }
     }
 
-    /// Before any probe is attached.
+    /// This must be called before any probe is attached.
     pub fn set_route_rules(&mut self, rules: &[types::route_rule]) {
         // SAFETY: the skeleton keeps `.bss` mapped, and no program reads a rule beyond the count, which is still 0.
         let table = unsafe { &mut (*self.globals).route_rules };
@@ -192,7 +192,7 @@ impl Programs {
         loaded.filter_map(|program| of(program.as_fd().as_raw_fd())).max()
     }
 
-    /// The total since loading, over all CPUs.
+    /// One of the programs' counters, in total since loading and over all CPUs.
     pub fn tally(&self, index: u32) -> u64 {
         let found = self.skeleton.maps.cl_tallies.lookup_percpu(&index.to_ne_bytes(), MapFlags::ANY);
         found.into_iter().flatten().flatten().map(|bytes| bytemuck::pod_read_unaligned::<u64>(&bytes)).sum()

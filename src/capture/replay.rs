@@ -18,14 +18,14 @@ const ROUTES: u32 = 64;
 const SHARDS: u32 = 6;
 const COUNTERS: [u32; 6] = [1, 2, 3, 4, 5, 6];
 const COLUMNS: usize = types::column::COLUMN_METERS.0 as usize + 1 + COUNTERS.len();
-/// Each has this many callers, and a leaf that is anywhere in a function.
+/// The number of distinct call paths. Each has `DEPTH` frames, and a leaf that is anywhere in a function.
 const CALL_PATHS: usize = 4000;
 const DEPTH: usize = 30;
 
 pub struct Replay {
     samples: Samples,
     process: Process,
-    /// Places in our own code, which stands in for the proxy's.
+    /// Each call path's addresses. They are in our own code, which stands in for the proxy's.
     paths: Vec<Vec<u64>>,
     ring: Vec<Vec<u8>>,
     histograms: Vec<SharedHistogram>,
@@ -63,7 +63,7 @@ impl Default for Replay {
 }
 
 impl Replay {
-    /// The kernel's part, with every request probed.
+    /// Fills the ring and the histograms as the kernel would in a second, with every request probed.
     pub fn fill(&mut self) {
         use types::record_kind as Kind;
         let random = &mut self.random;
@@ -137,7 +137,7 @@ impl Replay {
         }
     }
 
-    /// User space's whole part, up to the writing.
+    /// Does all that user space does for a second's data, up to the writing.
     pub fn batch(&mut self) -> Batch {
         let (mut batch, mut window) = self.receive();
         self.merge(&mut window);

@@ -10,7 +10,8 @@ use anyhow::Result;
 use libbpf_rs::{Link, PerfEventOpts};
 use std::os::fd::{BorrowedFd, IntoRawFd};
 
-/// Where only measured requests give their samples a route, a burst must bring enough of them.
+/// The timer's period during a burst of probing. Where only measured requests give their samples a route, a burst must
+/// bring enough samples.
 const BURST_PERIOD_NS: u64 = 2_000_000;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -37,7 +38,7 @@ pub struct Samplers {
 }
 
 impl Samplers {
-    /// They start disabled. A sample names its event by the event's index, which is below `MAX_SAMPLERS`.
+    /// Opens the samplers, disabled. A sample names its event by the event's index, which is below `MAX_SAMPLERS`.
     pub fn open(plan: &Plan, programs: &Programs, cpus: &[u32], bursts: bool) -> Result<Samplers> {
         let open = |sampler: &Sampler, role: Role| -> Result<OpenSampler> {
             let name = &plan.events[sampler.event as usize].name;
@@ -86,7 +87,8 @@ impl Samplers {
         self.switch(|sampler| sampler.role == Role::Steady || !enabled, enabled);
     }
 
-    /// A timer that is switched off keeps the rest of its period, so no time is lost between the two.
+    /// Switches between the steady timer and the burst's. A timer that is switched off keeps the rest of its period, so
+    /// no time is lost between the two.
     pub fn set_bursting(&self, on: bool) {
         if self.all.iter().any(|sampler| sampler.role == Role::Burst) {
             self.switch(|sampler| sampler.role == Role::Steady && sampler.plan.event == 0, !on);
@@ -119,7 +121,7 @@ impl Samplers {
             }
     }
 
-    /// The kernel's timer goes on reporting the period that it was opened with.
+    /// A sample's real period. The kernel's timer goes on reporting the period that it was opened with.
     pub fn true_period(&self, event: u32, reported: u64) -> u64 {
         if event == 0 && self.slowdown > 1 && reported != BURST_PERIOD_NS {
             self.timer_period_ns()
@@ -152,7 +154,8 @@ impl Samplers {
     }
 }
 
-/// The kernel throttles an event that interrupts too often, and then the weights add up to too little.
+/// A caveat if too few samples came. The kernel throttles an event that interrupts too often, and then the weights add
+/// up to too little.
 fn shortfall(readings: &[Reading], overflows: u64, rate: Rate) -> Option<String> {
     let Rate::Period(period) = rate else { return None };
     let due: u64 = readings.iter().map(|reading| reading.value / period).sum();

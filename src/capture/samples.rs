@@ -16,11 +16,11 @@ pub struct Samples {
     regions: Interner<String>,
     pub names: Stacks,
     off_cpu_event: Option<u32>,
-    /// By thread: a sample whose thread has not run since, and its span.
+    /// For each thread that has not run since its off-CPU sample, that sample and its span.
     asleep: HashMap<u32, (Sample, u32)>,
     stacks: Interner<Stack>,
     threads: Interner<String>,
-    /// By thread and span.
+    /// The samples that await the end of their span, which gives their route, by thread and span.
     waiting: HashMap<(u32, u32), Vec<Sample>>,
     ready: Vec<Sample>,
 }
@@ -81,7 +81,7 @@ impl Samples {
         self.waiting.entry((sample.tid, span)).or_default().push(sample);
     }
 
-    /// An off-CPU sample stands for its period's worth of sleeps as long as this one.
+    /// Completes a thread's off-CPU sample, which stands for its period's worth of sleeps as long as this one.
     pub fn woke(&mut self, tid: u32, time_ns: u64) {
         if let Some((sample, span)) = self.asleep.remove(&tid) {
             let period = time_ns.saturating_sub(sample.time_ns).saturating_mul(sample.period);

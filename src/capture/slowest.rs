@@ -5,7 +5,7 @@ use crate::model::SlowRequest;
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
-/// As in `bpf/records.h`.
+/// The requests kept for each route, which is `SLOWEST_KEPT` in `bpf/records.h`.
 pub const FOR_EACH_ROUTE: usize = 3;
 const IN_ALL: usize = 24;
 

@@ -27,13 +27,13 @@ fn cut(raw: &RawSample) -> Option<Cut> {
     })
 }
 
-/// None outside the VM.
+/// What LuaJIT was doing at the sample, or `None` outside its VM.
 pub fn lua_mode(raw: &RawSample) -> Option<LuaMode> {
     (raw.head.lua_global != 0).then(|| luajit::mode(raw.head.lua_vmstate))
 }
 
 impl Stacks {
-    /// The process has exited, or runs another program.
+    /// Drops what is known of a process that has exited, or runs another program.
     pub fn forget(&mut self, pid: u32) {
         self.lua.forget(pid);
     }
@@ -72,7 +72,7 @@ impl Stacks {
         frames.extend(leaf);
     }
 
-    /// Root first.
+    /// Names the user frames, root first.
     fn user_frames(&mut self, raw: &RawSample, words: &[u64], process: &Process) -> Vec<u32> {
         let (head, layout) = (&raw.head, process.code.lua.as_ref());
         let vm = Vm {

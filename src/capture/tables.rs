@@ -13,6 +13,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::os::fd::{AsFd, AsRawFd};
 use types::rule_kind as Kind;
 
+/// Where one binary's unwind rows are in the kernel's table.
 #[derive(Clone, Default)]
 struct Loaded {
     first_row: u32,
@@ -33,11 +34,11 @@ pub struct Tables {
     rows: MmapMut,
     rows_used: usize,
     rules: HashMap<Rule, u32>,
-    /// By build id, or else by the binary's own id.
+    /// The binaries whose rows are loaded, by build id or else by the binary's own id.
     binaries: HashMap<Vec<u8>, Loaded>,
-    /// By content.
+    /// The id of each set of code ranges, by its bytes, so that processes with the same code share one.
     spaces: HashMap<Vec<u8>, u32>,
-    /// Never reused, because BPF remembers searches by it.
+    /// The last id given out. None is reused, because BPF remembers searches by it.
     last_space: u32,
     pub notes: BTreeSet<String>,
 }
@@ -46,7 +47,7 @@ pub struct Tables {
 pub fn rows_for(selection: &Selection) -> u32 {
     const SPARE: u64 = 1 << 20;
     const MOST: u64 = 8 << 20;
-    /// Half of what a row takes in `.eh_frame`, which leaves room for an upgrade to a second build.
+    /// This is half of what a row takes in `.eh_frame`, which leaves room for an upgrade to a second build.
     const BYTES_PER_ROW: u64 = 3;
     let pids = match selection {
         Selection::Command(_) => return 3 * SPARE as u32,

@@ -12,13 +12,14 @@ use std::rc::Rc;
 pub struct Process {
     pub space: AddressSpace,
     pub code: Code,
-    /// As of the sample for which `space` was read.
+    /// The process's pages of code, as of the sample for which `space` was read.
     code_pages: u64,
     counted_cpu_ns: u64,
-    /// In the last window.
+    /// The process's CPU time in the last window.
     pub recent_cpu_ns: u64,
+    /// When the mappings were last read in search of an address of data.
     looked_ns: u64,
-    /// The library last looked for in vain.
+    /// The inode of the library that was last looked for in vain.
     missed_inode: u64,
 }
 
@@ -42,7 +43,7 @@ impl Targets {
         Ok(Targets { tables: Tables::new(programs)?, processes, binaries, exited_cpu_ns: 0 })
     }
 
-    /// Reads the mappings, and gives the unwinder the tables for them. False for a process that has gone.
+    /// Reads the mappings, and gives the unwinder the tables for them. Returns false for a process that has gone.
     fn reload(&mut self, programs: &Programs, pid: u32) -> bool {
         let Some((process, space)) =
             self.processes.get_mut(&pid).zip(AddressSpace::read(pid, &mut self.binaries))
@@ -58,7 +59,7 @@ impl Targets {
         self.tables.retain(programs, &self.processes.values().map(|process| process.code.space).collect());
     }
 
-    /// Lua frames get their names from the process's memory, so they can't wait long.
+    /// Whether any process runs Lua, whose frames get their names from its memory and so can't wait long.
     pub fn any_runs_lua(&self) -> bool {
         self.processes.values().any(|process| process.code.lua.is_some())
     }
@@ -71,13 +72,13 @@ impl Targets {
         self.processes.contains_key(&pid)
     }
 
-    /// Takes on a process that is already running. False if the kernel's table is full.
+    /// Takes on a process that is already running. Returns false if the kernel's table is full.
     pub fn adopt(&mut self, programs: &Programs, pid: u32) -> bool {
         let table = &programs.skeleton.maps.cl_targets;
         if table.update(&pid.to_ne_bytes(), &vec![0; table.value_size() as usize], MapFlags::ANY).is_err() {
             return false;
         }
-        // Its exit is announced only if that comes after the update.
+        // The kernel announces the process's exit only if that comes after the update.
         self.processes
             .insert(pid, Process { counted_cpu_ns: process_cpu_ns(pid).unwrap_or(0), ..Process::default() });
         if !self.reload(programs, pid) {
@@ -87,7 +88,7 @@ impl Targets {
         true
     }
 
-    /// The child may be gone before we look, so it starts with its parent's mappings.
+    /// Adds a child. It may be gone before we look, so it starts with its parent's mappings.
     pub fn forked(&mut self, pid: u32, parent: u32) {
         let (space, code) = self
             .processes
@@ -158,7 +159,7 @@ impl Targets {
         [vec![executable], libraries].concat()
     }
 
-    /// Since the last window.
+    /// The targets' CPU time since the last window.
     pub fn untaken_cpu_ns(&self) -> u64 {
         self.processes
             .iter()
@@ -166,7 +167,7 @@ impl Targets {
             .sum()
     }
 
-    /// What the scheduler has counted since the last call.
+    /// The targets' CPU time since the last call, by the scheduler's count.
     pub fn take_cpu_ns(&mut self) -> u64 {
         let mut total = std::mem::take(&mut self.exited_cpu_ns);
         for (&pid, process) in &mut self.processes {

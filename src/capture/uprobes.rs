@@ -1,4 +1,4 @@
-//! Attaches the site program to one process, by whichever means the kernel has.
+//! Attaches the BPF program for probe sites to one process, by whichever means the kernel has.
 
 use super::programs::{Programs, types};
 use super::records::Plain;
@@ -14,7 +14,7 @@ pub fn write_site(programs: &Programs, index: u32, site: &types::site) -> Result
     Ok(table.update(&index.to_ne_bytes(), site.as_bytes(), MapFlags::ANY)?)
 }
 
-/// `places` are file offsets, each with its index in the table of sites.
+/// Probes one file in one process. `places` are file offsets, each with its index in the table of sites.
 pub fn attach(
     programs: &Programs,
     pid: u32,
@@ -35,7 +35,8 @@ pub fn attach(
     places.iter().map(attach).collect()
 }
 
-/// Closing a link waits for grace periods, and the other links keep trapping meanwhile. So they close side by side.
+/// Closes links side by side on threads, because closing one waits for RCU grace periods while the others keep
+/// trapping.
 #[derive(Default)]
 pub struct Closer(Vec<JoinHandle<()>>);
 

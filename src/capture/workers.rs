@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 pub struct Workers(HashMap<Vec<u8>, types::worker>);
 
 impl Workers {
-    /// In the kernel's table, 0 means a CPU in no known domain.
+    /// Tells the kernel each CPU's L3 domain. In its table, 0 means a CPU in no known domain.
     pub fn new(programs: &Programs, host: &Host) -> Workers {
         for domain in &host.l3_domains {
             let slots = domain.cpus.iter().filter_map(|&cpu| programs.cpu_domains().get(cpu as usize));
@@ -20,7 +20,7 @@ impl Workers {
         Workers(HashMap::new())
     }
 
-    /// Since the last call. An entry that has not changed is freed.
+    /// Each thread's work since the last call. An entry that has not changed is freed.
     pub fn take(&mut self, programs: &Programs, knows_waiting: bool) -> Vec<WorkerWindow> {
         let (table, before, mut windows) =
             (&programs.skeleton.maps.cl_workers, std::mem::take(&mut self.0), Vec::new());

@@ -57,7 +57,7 @@ pub struct DescriptionArgs {
 }
 
 impl DescriptionArgs {
-    /// For a recording that starts now.
+    /// The description of a recording that starts now.
     pub fn meta(&self, mut host: Host, profiles: &Profiles) -> Result<Meta> {
         if let Some(name) = &self.generation {
             host.generation = Some(profiles.generation(name)?.name.clone());
@@ -95,7 +95,7 @@ pub struct BudgetArgs {
 }
 
 impl BudgetArgs {
-    /// For a watch: the usual budget, all of it for the request probes.
+    /// A watch has the usual budget, and all of it is for the request probes.
     pub const FOR_PROBES: BudgetArgs = BudgetArgs { budget: None };
 }
 
@@ -116,7 +116,7 @@ pub fn flag_for(signals: &[i32]) -> Result<Arc<AtomicBool>> {
 }
 
 impl CaptureArgs {
-    /// What can be checked while there is no target.
+    /// Checks what can be checked while there is no target.
     pub fn check(&self, profiles: &Profiles) -> Result<()> {
         self.description
             .meta(Host::default(), profiles)
@@ -167,7 +167,7 @@ impl CaptureArgs {
     }
 }
 
-/// A bare number could be a share or a percentage, so it is refused.
+/// Reads a percentage or `off`. A bare number could be a share or a percentage, so it is refused.
 pub fn parse_limit(text: &str) -> Result<Limit, &'static str> {
     if text.trim().eq_ignore_ascii_case("off") {
         return Ok(Limit::Off);
@@ -184,14 +184,14 @@ pub fn parse_label(text: &str) -> Result<(String, String), &'static str> {
     pair.map(|(key, value)| (key.into(), value.into())).ok_or("write it as KEY=VALUE, like build=v2")
 }
 
-/// A bare number is seconds.
+/// Reads a time such as `30s`. A bare number is seconds.
 pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     let found = seconds.or_else(|| humantime::parse_duration(text).ok());
     found.filter(|time| !time.is_zero()).ok_or("write a time above zero, like 30s, 500ms or 2m")
 }
 
-/// `a,b` is two events, and the commas inside `pmu/…/` are not.
+/// Splits lists of events at their commas, except those inside `pmu/…/`.
 fn split_events(lists: &[String]) -> Vec<String> {
     let split = |list: &String| {
         let mut inside = false;

@@ -84,7 +84,7 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 impl DrawnArgs {
-    /// `old` is empty unless it is a difference.
+    /// Writes the picture of `new`, or its difference from `old` if that is not empty.
     pub fn draw(self, new: &[&Recording], old: &[&Recording], more: Filter) -> Result<()> {
         let filter =
             Filter { event: self.event, route: self.route, weight: self.weight, thread: self.thread, ..more };

@@ -27,7 +27,7 @@ pub fn completions(args: CompletionsArgs) -> Result<()> {
     print(str::from_utf8(&text)?)
 }
 
-/// One page, with a section for each command.
+/// Prints one man page, with a section for each command.
 pub fn man() -> Result<()> {
     let (mut root, mut page) = (Cli::command().disable_help_subcommand(true), Vec::new());
     root.build();

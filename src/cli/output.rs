@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 static SHOWS_PROGRESS: AtomicBool = AtomicBool::new(false);
 
-/// A line on a terminal, which lasts until anything else is said.
+/// Shows a line on a terminal, which lasts until anything else is said.
 pub fn progress(message: &str) {
     if io::stderr().is_terminal() && std::env::var_os("TERM").is_none_or(|name| name != "dumb") {
         SHOWS_PROGRESS.store(true, Relaxed);
@@ -48,7 +48,7 @@ impl Warnings {
     }
 }
 
-/// False once the reader has seen enough, as `head` does, which is no error.
+/// Prints, and returns false once the reader has closed the pipe, as `head` does. That is no error.
 pub fn try_print(text: &str) -> Result<bool> {
     clear_progress();
     match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {
@@ -88,7 +88,7 @@ pub fn save(path: &Path, bytes: &[u8]) -> Result<()> {
     Ok(())
 }
 
-/// Warns of each file that is not whole.
+/// Reads recordings, and warns of each file that is not whole.
 pub fn read_recordings(paths: &[PathBuf]) -> Result<Vec<(PathBuf, Recording)>> {
     progress("reading the recordings");
     let files = store::read_all(paths)?;

@@ -31,7 +31,8 @@ pub struct RecordingArgs {
     pub capture: CaptureArgs,
 }
 
-/// Root renames and removes files in another user's folder only by these capabilities.
+/// The capabilities that writing in a folder needs. Root renames and removes files in another user's folder only by
+/// these.
 pub fn needs_to_write_in(folder: Option<&Path>) -> &'static [Capability] {
     let folder = folder.filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
     // SAFETY: it has no arguments and can't fail.
@@ -79,7 +80,7 @@ impl Written {
     }
 }
 
-/// Scripts wait for this line, which starts with `recording`.
+/// Says that the probes are live. Scripts wait for this line, which starts with `recording`.
 fn announce(recorder: &Recorder, duration: Option<Duration>) {
     let Meta { program, proxy, budget, .. } = recorder.meta();
     let requests = proxy.as_ref().map_or("stacks only".into(), |proxy| format!("{proxy} requests"));
@@ -145,7 +146,7 @@ impl RecordingArgs {
             }
             steersman.iter_mut().for_each(|steersman| steersman.review(&batch, &mut recorder));
             warn_of_gaps(recorder.meta(), &mut warnings);
-            // A command shares the terminal.
+            // A command shares the terminal, so no progress is drawn over its output.
             if recorder.session.command.is_none() {
                 let of = duration.map_or(String::new(), |time| format!(" of {}", time.as_secs()));
                 let so_far = steersman.as_ref().and_then(Steersman::progress).unwrap_or(written.counts());

@@ -17,7 +17,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 const RUN_TIME: Duration = Duration::from_secs(4);
-/// Above this share of its CPUs, a host is asked first.
+/// If more than this share of a host's CPU time is in use, the user is asked first.
 const BUSY: f64 = 0.25;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
@@ -34,7 +34,7 @@ pub struct Reading {
     pub usage: EventUse,
     pub source: Option<String>,
     pub verdict: Verdict,
-    /// What it read, and what it should read.
+    /// What the event read, and what it should read.
     pub detail: String,
 }
 
@@ -132,7 +132,7 @@ fn judge(checks: &[Check]) -> (Verdict, String) {
     )
 }
 
-/// None for an event that has no planted answer.
+/// What an event must read, or `None` for an event that has no planted answer.
 fn checks(index: u32, recording: &Recording, routes: &[RouteCost]) -> Option<Vec<Check>> {
     let event = &recording.meta.events[index as usize];
     let route = |name: &str| routes.iter().find(|route| route.route == name);

@@ -86,7 +86,7 @@ fn parse_sweep(text: &str) -> Result<u64, String> {
         .ok_or("give a size from 4 KiB to 4 GiB, like 128MiB".into())
 }
 
-/// `pause_share` limits it to a few evictions.
+/// Asks the user, and sets up evictions. `pause_share` limits them to that share of the run.
 fn by_eviction(args: &Args, host: &Host, pause_share: Option<f64>) -> Result<Box<dyn Disturbance>> {
     let sweep_bytes = args.sweep.unwrap_or(Evictions::sweep_bytes(host));
     say(&format!(

@@ -41,7 +41,7 @@ impl<'p> Steersman<'p> {
         }
     }
 
-    /// None until there is a first estimate.
+    /// A line of progress, once there is a first estimate.
     pub fn progress(&self) -> Option<String> {
         let size = self.progress.working_set_bytes?;
         let (lines, [value, low, high]) =

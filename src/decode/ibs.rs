@@ -8,7 +8,7 @@ const DATA3: usize = 36;
 const LINEAR_ADDRESS: usize = 44;
 const CAPS_ZEN4: u32 = 1 << 11;
 
-/// None if the record is too short to hold the registers.
+/// Reads one raw record. Returns `None` if it is too short to hold the registers.
 pub fn decode(raw: &[u8], cpu: &CpuId) -> Option<Access> {
     let register = |at: usize| Some(u64::from_le_bytes(*raw.get(at..)?.first_chunk()?));
     let (caps, data2, data3) = (u32::from_le_bytes(*raw.first_chunk()?), register(DATA2)?, register(DATA3)?);

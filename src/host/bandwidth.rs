@@ -10,7 +10,8 @@ use std::sync::Barrier;
 
 type Kernel = fn(&mut [f64], &[f64], &[f64]);
 
-/// Each with the arrays that it names. As in STREAM, the read that a store causes is not counted.
+/// Each kernel has its name and the number of arrays that it uses. As in STREAM, the read that a store causes is not
+/// counted.
 const KERNELS: [(&str, usize, Kernel); 4] = [
     // Adding zero keeps the compiler from calling memcpy, whose stores bypass the cache.
     ("copy", 2, |to, a, _| apply(to, a, a, |a, _| a + 0.0)),
@@ -24,7 +25,7 @@ fn apply(to: &mut [f64], a: &[f64], b: &[f64], step: impl Fn(f64, f64) -> f64) {
     black_box(to);
 }
 
-/// Bytes a second, by kernel. `array_bytes` is one array, which the CPUs divide between them.
+/// Measures bytes a second for each kernel. `array_bytes` is one array, which the CPUs divide between them.
 pub fn measure(cpus: &[u32], array_bytes: usize, repeats: usize) -> io::Result<BTreeMap<String, Vec<f64>>> {
     let (length, together) = (array_bytes / cpus.len() / 8, Barrier::new(cpus.len()));
     let memories = cpus.iter().map(|_| huge_pages(3 * 8 * length)).collect::<io::Result<Vec<_>>>()?;

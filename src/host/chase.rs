@@ -8,7 +8,7 @@ use std::io;
 
 pub const LINE: usize = 64;
 
-/// Ordinary pages, as a proxy's heap has. Each is written, or all would be the kernel's one page of zeros.
+/// Maps ordinary pages, as a proxy's heap has. Each is written, or all would be the kernel's one page of zeros.
 pub fn small_pages(bytes: usize) -> io::Result<MmapMut> {
     let mut memory = MmapMut::map_anon(bytes)?;
     let _ = memory.advise(Advice::NoHugePage);
@@ -19,7 +19,7 @@ pub fn small_pages(bytes: usize) -> io::Result<MmapMut> {
     Ok(memory)
 }
 
-/// Untouched, and in huge pages where the kernel allows, so that few loads wait for a page walk.
+/// Maps untouched memory, in huge pages where the kernel allows, so that few loads wait for a page walk.
 pub fn huge_pages(bytes: usize) -> io::Result<MmapMut> {
     let memory = MmapMut::map_anon(bytes)?;
     let _ = memory.advise(Advice::HugePage);
@@ -46,7 +46,7 @@ pub fn read_through(memory: &[u8], step: usize) {
 
 /// What a miss to memory adds to a load, found by flushing lines of our own. It disturbs no other process.
 pub fn miss_times() -> io::Result<MissTimes> {
-    /// It fits in any L2 and any TLB, so the flush is all that differs between the two laps.
+    /// A buffer of this size fits in any L2 and any TLB, so the flush is all that differs between the two laps.
     const BYTES: usize = 128 << 10;
     const TRIES: usize = 41;
     let added_ns = |chase: &Chase, lap: fn(&Chase) -> f32| {
@@ -65,7 +65,7 @@ pub fn miss_times() -> io::Result<MissTimes> {
 
 pub struct Chase {
     memory: MmapMut,
-    /// In bytes, from each line to the next.
+    /// The bytes from each line of the cycle to the next in memory.
     stride: usize,
 }
 
@@ -74,7 +74,7 @@ impl Chase {
         Chase::spread(bytes, 1)
     }
 
-    /// `bytes` of lines, each of which is the first of `spacing`.
+    /// Makes a cycle of `bytes` of lines, using one line in every `spacing`.
     pub fn spread(bytes: usize, spacing: usize) -> io::Result<Chase> {
         Ok(Chase::over(small_pages(bytes * spacing)?, spacing))
     }
@@ -97,7 +97,7 @@ impl Chase {
         self.stride > LINE
     }
 
-    /// Returns where it stopped.
+    /// Makes this many loads from the offset `from`, and returns the offset at which it stopped.
     pub fn follow(&self, from: usize, loads: usize) -> usize {
         let words = bytemuck::cast_slice::<u8, usize>(&self.memory);
         black_box((0..loads).fold(black_box(from), |at, _| words[at / 8]))

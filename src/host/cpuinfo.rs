@@ -2,7 +2,7 @@
 
 use crate::model::CpuId;
 
-/// Of the first CPU.
+/// One field of the first CPU.
 pub fn field<'t>(text: &'t str, name: &str) -> Option<&'t str> {
     text.lines()
         .filter_map(|line| line.split_once(':'))

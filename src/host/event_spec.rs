@@ -37,17 +37,17 @@ pub struct Encoding {
     pub exclude_user: bool,
     pub exclude_kernel: bool,
     pub precise: u8,
-    /// Takes one of the core PMU's counters.
+    /// Whether it takes one of the core PMU's counters.
     pub on_core: bool,
     pub ibs: bool,
 }
 
 #[derive(Debug, PartialEq)]
 pub enum SpecError {
-    /// Not a name that perf knows.
+    /// The name is not one that perf knows.
     UnknownName,
     Malformed(String),
-    /// Well formed, and not on this host.
+    /// The event is well formed, and this host does not have it.
     Absent(String),
 }
 
@@ -60,7 +60,7 @@ impl Encoding {
         self.pmu_type == sys::PERF_TYPE_SOFTWARE && self.config[0] == u64::from(sys::PERF_COUNT_SW_CPU_CLOCK)
     }
 
-    /// How the hardware picks among samples, so that their number counts nothing.
+    /// A caveat for an event whose samples the hardware filters, so that their number counts nothing.
     pub fn bias(&self, spelling: &str) -> Option<String> {
         let threshold = self.config[1] & 0xffff;
         if self.ibs && (self.config[0] >> 16 & 1 != 0 || threshold != 0) {
@@ -133,7 +133,8 @@ impl Machine {
         Ok(encoding)
     }
 
-    /// A format file reads like `config:0-7,32-35`: the value's bits go to those places, lowest first.
+    /// Sets one term's bits. A format file reads like `config:0-7,32-35`: the value's bits go to those places, lowest
+    /// first.
     fn apply_term(&self, pmu: &str, term: &str, config: &mut [u64; 3]) -> Result<(), SpecError> {
         const WORDS: [&str; 3] = ["config", "config1", "config2"];
         let (key, text) = term.split_once('=').unwrap_or((term, "1"));

@@ -11,7 +11,8 @@ use anyhow::{Context, Result, ensure};
 const REPEATS: usize = 7;
 const LOADS: usize = 100_000;
 const SMALLEST: u64 = 8 << 10;
-/// A guest's L3 may be advertised as less than it is, or not at all.
+/// The least size that is taken to be beyond cache, because a guest's L3 may be advertised as less than it is, or not
+/// at all.
 const LEAST_BEYOND_CACHE: u64 = 256 << 20;
 
 fn beyond(cache_bytes: Option<u64>) -> u64 {
@@ -23,7 +24,7 @@ pub fn bytes_needed(host: &Host) -> u64 {
     3 * beyond(host.l3_bytes())
 }
 
-/// In a thread of its own, so that the caller's affinity stays as it is.
+/// Times dependent loads in `size` bytes. It uses a thread of its own, so that the caller's affinity stays as it is.
 fn latencies(cpu: u32, node: Option<u32>, size: u64) -> Result<Vec<f64>> {
     let run = move || {
         pin_to(cpu)?;

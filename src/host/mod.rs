@@ -42,7 +42,7 @@ impl Machine {
         std::fs::read_to_string(self.path(path)).ok().map(|text| text.trim().to_owned())
     }
 
-    /// Sorted. Empty if the folder is absent.
+    /// The sorted names in a folder, or none if it is absent.
     pub fn names_in(&self, dir: &str) -> Vec<String> {
         let entries = std::fs::read_dir(self.path(dir)).into_iter().flatten().flatten();
         let mut names: Vec<String> =
@@ -63,7 +63,7 @@ impl Machine {
         cpuinfo::parse(&self.read("proc/cpuinfo").unwrap_or_default()).1
     }
 
-    /// The generation is set only if exactly one has this CPU and this many cores.
+    /// Describes the host. Its generation is set only if exactly one has this CPU and this many cores.
     pub fn describe(&self, profiles: &Profiles) -> Host {
         let (model_name, id) = cpuinfo::parse(&self.read("proc/cpuinfo").unwrap_or_default());
         let events = profiles.events_for(&id);

@@ -17,7 +17,7 @@ pub struct Sensors {
     machine: Machine,
     clocks: Vec<String>,
     packages: Vec<Package>,
-    /// With the number of sockets. It stands in where there is no energy counter.
+    /// AMD's management port with the number of sockets. It gives the power where there is no energy counter.
     hsmp: Option<(Hsmp, u16)>,
     thermometers: Vec<String>,
 }
@@ -56,7 +56,7 @@ impl Sensors {
         }
     }
 
-    /// Over the time since the last call.
+    /// The conditions over the time since the last call.
     pub fn take(&mut self, duration_ns: u64) -> Conditions {
         let number = |path: &String| self.machine.read(path)?.parse::<u64>().ok();
         let turn = self.clocks.len().min(CPUS_AT_ONCE);

@@ -12,7 +12,7 @@ const NO_CPUFREQ: &str = "the kernel does not control the clock here, as in most
 /// The value, or why it is unknown.
 type Found = Result<String, String>;
 
-/// `host` has its topology filled in.
+/// Reads every setting. `host` must have its topology filled in.
 pub fn read(machine: &Machine, host: &Host, hsmp: &impl Port) -> BTreeMap<String, Setting> {
     let info = machine.read("proc/cpuinfo").unwrap_or_default();
     let dmi = |files: &[&str]| {
@@ -67,7 +67,7 @@ fn on_or_off(on: bool) -> String {
     if on { "on" } else { "off" }.into()
 }
 
-/// CPUs and sockets can disagree, and that is worth seeing.
+/// Joins the distinct values, because CPUs and sockets can disagree and that is worth seeing.
 fn distinct(values: impl IntoIterator<Item = String>) -> String {
     Vec::from_iter(BTreeSet::from_iter(values)).join(" and ")
 }
@@ -86,7 +86,7 @@ fn boost(machine: &Machine) -> Found {
         .ok_or(NO_CPUFREQ.into())
 }
 
-/// Those that the first CPU may enter.
+/// The idle states that the first CPU may enter.
 fn c_states(machine: &Machine) -> Found {
     let dir = format!("{CPUS}/cpu{}/cpuidle", machine.online_cpus().first().unwrap_or(&0));
     let states = machine.names_in(&dir);
@@ -100,14 +100,15 @@ fn c_states(machine: &Machine) -> Found {
     }
 }
 
-/// AMD calls one node over two sockets NPS0.
+/// The NUMA nodes in each socket. AMD calls one node over two sockets NPS0, so that gives 0.
 fn numa_per_socket(host: &Host) -> Found {
     let nodes = host.numa_nodes.iter().filter(|node| !node.cpus.is_empty()).count() as u32;
     let sockets = host.sockets.filter(|_| nodes > 0).ok_or("the kernel shows no NUMA nodes")?;
     Ok((nodes / sockets).to_string())
 }
 
-/// The firmware can encrypt all memory unknown to the kernel (TSME), so no flag does not mean off.
+/// The kind of memory encryption. The firmware can encrypt all memory unknown to the kernel (TSME), so no flag does not
+/// mean off.
 fn encryption(machine: &Machine, info: &str) -> Found {
     let flags = cpuinfo::field(info, "flags").unwrap_or_default();
     let devices = machine.names_in("sys/bus/pci/devices");

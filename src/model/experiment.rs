@@ -15,14 +15,15 @@ pub enum Method {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Experiment {
     pub method: Method,
-    /// 0 unless there were evictions.
+    /// The bytes that each eviction read, or 0 if there were no evictions.
     pub sweep_bytes: u64,
     #[serde(default)]
     pub latency: Latency,
-    /// Absent where no watchpoints were used.
+    /// This is absent where no watchpoints were used.
     #[serde(default)]
     pub watching: Option<Watching>,
-    /// Why no watchpoints could be used. A recording from before they were has neither field.
+    /// Why no watchpoints could be used. A recording from a release without watchpoints has neither this nor
+    /// `watching`.
     #[serde(default)]
     pub watch_refused: Option<String>,
 }
@@ -38,7 +39,7 @@ impl Experiment {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Latency {
     pub before_ns: Option<u64>,
-    /// In the worst round, or the longest pause if that was longer.
+    /// The percentile in the worst round, or the longest pause if that was longer.
     pub worst_ns: Option<u64>,
     /// The experiment stops if `worst_ns` passes this.
     pub limit_ns: Option<u64>,
@@ -68,23 +69,23 @@ pub struct Round {
     pub canary: Canary,
     /// Requests that began before the eviction ended, one to a bin.
     pub interrupted: Vec<Bin>,
-    /// The others, in the order that their work was done. Later positions hold more requests.
+    /// The other requests, in the order that their work was done. Later positions hold more requests.
     pub recovery: Vec<Bin>,
-    /// Its stacks were sampled, or it was surveyed, which spoils its times, so it has no bins.
+    /// Whether its stacks or lines were sampled. That spoils its times, so it then has no bins.
     #[serde(default)]
     pub untimed: bool,
-    /// Those that served its requests, or 0 if that is not known.
+    /// The number of threads that served its requests, or 0 if that is not known.
     #[serde(default)]
     pub threads: u32,
     #[serde(default)]
     pub rung: Option<Rung>,
 }
 
-/// One size on a ladder that finds how much cache the host really gives.
+/// The latency in one of a series of ever larger buffers, which finds how much cache the host really gives.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rung {
     pub bytes: u64,
-    /// Of dependent loads over that much data, just after reading it all.
+    /// The time of a dependent load in that much data, just after reading it all.
     pub load_ns: f32,
 }
 
@@ -110,7 +111,7 @@ pub enum Observation {
         starved: bool,
         start_ns: u64,
         end_ns: u64,
-        /// By route.
+        /// The requests served in that time, by route.
         requests: BTreeMap<u32, u32>,
     },
     Step(Step),
@@ -118,7 +119,7 @@ pub enum Observation {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Footprint {
-    /// Those served so far.
+    /// The requests served so far.
     pub requests: u32,
     pub bytes: u64,
 }
@@ -135,7 +136,7 @@ pub struct Step {
     /// Whether its occupancy had stopped changing.
     pub settled: bool,
     pub threads: u32,
-    /// One for each route.
+    /// There is one bin for each route.
     pub bins: Vec<Bin>,
 }
 
@@ -153,30 +154,31 @@ pub struct Bin {
 }
 
 impl Bin {
-    /// Without the probes' share.
+    /// The requests' CPU time without the probes' share.
     pub fn net_ns(&self) -> f64 {
         self.cpu_ns.saturating_sub(self.probe_ns).max(1) as f64
     }
 }
 
-/// A chase of our own that goes through the eviction too. Times are nanoseconds for each of its lines.
+/// A pointer chase of our own that goes through the eviction too, and so shows whether it worked. Times are nanoseconds
+/// for each of its lines.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Canary {
     pub bytes: u64,
     pub hot: f32,
-    /// After each line was flushed by address.
+    /// The lap after each line was flushed by address.
     pub flushed: f32,
     /// The first lap after the eviction.
     pub evicted: f32,
     /// The extra time over all the laps until it was warm again.
     pub refill: f32,
-    /// Its lines lie apart, so that no miss brings in another's data.
+    /// Whether its lines lie apart, so that no miss brings in another's data.
     #[serde(default)]
     pub sparse: bool,
 }
 
 impl Canary {
-    /// It must end about as slow as when it was flushed, and flushing must make a difference at all.
+    /// Whether the eviction left the canary about as slow as a flush did, and a flush made a difference at all.
     pub fn proves_eviction(&self) -> bool {
         self.evicted >= 0.8 * self.flushed
             && self.flushed > 1.5 * self.hot

@@ -55,7 +55,7 @@ impl Histogram {
         self.buckets.iter().map(|(&bucket, &count)| (middle(bucket), count))
     }
 
-    /// Of the bucket that holds this value.
+    /// The width of the bucket that holds this value.
     pub fn width_at(value: u64) -> f64 {
         (1u64 << value.max(1).ilog2().saturating_sub(5)) as f64
     }

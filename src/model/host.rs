@@ -9,13 +9,13 @@ pub struct Host {
     pub kernel: String,
     pub cpu: String,
     pub microarchitecture: Option<String>,
-    /// Null when the host is unrecognised.
+    /// This is null when the host is unrecognised.
     pub generation: Option<String>,
     pub sockets: Option<u32>,
     pub cores: Option<u32>,
     pub threads: Option<u32>,
     pub l2_bytes: Option<u64>,
-    /// As advertised. A guest often gets much less.
+    /// The L3 caches as they are advertised. A guest often gets much less.
     pub l3_domains: Vec<L3Domain>,
     #[serde(default)]
     pub numa_nodes: Vec<NumaNode>,
@@ -56,9 +56,9 @@ impl Host {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Setting {
     pub value: Option<String>,
-    /// Why it is unknown.
+    /// Why the value is unknown.
     pub reason: Option<String>,
-    /// The user gave it, and cachelens did not read it.
+    /// Whether the user gave the value, which cachelens then did not read.
     pub given: bool,
 }
 
@@ -98,9 +98,9 @@ pub struct NumaNode {
 pub struct Conditions {
     /// The mean clock of some CPUs.
     pub mhz: Option<f64>,
-    /// Of all sockets.
+    /// The power of all sockets.
     pub watts: Option<f64>,
-    /// Of the hottest socket.
+    /// The temperature of the hottest socket.
     pub celsius: Option<f64>,
 }
 
@@ -110,9 +110,9 @@ pub struct MemoryBench {
     /// The nanoseconds for a load that waits for the one before it, by the bytes that it roams over.
     pub ladder: BTreeMap<u64, Vec<f64>>,
     pub l1_bytes: Option<u64>,
-    /// The same, by the node of the CPU and then of the memory.
+    /// The latency beyond cache, by the node of the CPU and then by that of the memory.
     pub numa: BTreeMap<u32, BTreeMap<u32, Vec<f64>>>,
-    /// Bytes a second, by kernel.
+    /// Bytes a second, for each of the STREAM benchmark's loops.
     pub bandwidth: BTreeMap<String, Vec<f64>>,
     pub threads: u32,
     pub array_bytes: u64,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SlowRequest {
-    /// Since the recording began.
+    /// The request's start, since the recording began.
     pub start_ns: u64,
     pub route: u32,
     pub pid: u32,
@@ -14,9 +14,9 @@ pub struct SlowRequest {
     pub wall_ns: u64,
     pub cpu_ns: Option<u64>,
     pub probe_ns: u64,
-    /// Ready to run, and not running.
+    /// The time for which it was ready to run, and not running.
     pub waiting_ns: Option<u64>,
-    /// By event.
+    /// What each counter counted for it, by the event's index.
     pub counters: BTreeMap<u32, u64>,
 }
 
@@ -35,7 +35,7 @@ pub struct WorkerWindow {
     pub tid: u32,
     pub domain: Option<u32>,
     pub requests: u64,
-    /// Without the probes' share.
+    /// The requests' CPU time, without the probes' share.
     pub cpu_ns: u64,
     /// The thread's own time while it was probed, on a CPU and waiting for one.
     pub running_ns: u64,

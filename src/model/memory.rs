@@ -33,10 +33,10 @@ impl Source {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Access {
     pub address: Option<u64>,
-    /// In cycles. Only loads have one.
+    /// The latency in cycles. Only loads have one.
     pub latency: Option<u32>,
     pub source: Option<Source>,
-    /// Index of the name of the mapping that holds the address.
+    /// The index of the name of the mapping that holds the address.
     pub region: Option<u32>,
 }
 
@@ -62,7 +62,7 @@ impl StallFormula {
 pub struct L3Traffic {
     pub accesses: u64,
     pub misses: u64,
-    /// The total over `timed_misses`, in the recording's `l3_latency_unit`.
+    /// The total latency of `timed_misses`, in the recording's `l3_latency_unit`.
     pub latency: u64,
     pub timed_misses: u64,
 }

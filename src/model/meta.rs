@@ -30,12 +30,12 @@ pub struct Meta {
     /// Our own CPU time before the first window: loading, calibrating, and reading the target's binaries.
     #[serde(default)]
     pub startup_cpu_ns: Option<u64>,
-    /// A sample has a route only if its request was measured.
+    /// Whether a sample has a route only if its request was measured.
     #[serde(default)]
     pub routes_need_probes: bool,
     #[serde(default)]
     pub memory: Option<MemoryBench>,
-    /// Never in a file.
+    /// This is set only for a fleet's sum, and is never in a file.
     #[serde(skip)]
     pub merged: Option<Merged>,
 }
@@ -45,20 +45,20 @@ pub struct Meta {
 pub struct Merged {
     pub recordings: u64,
     pub hosts: usize,
-    /// Requests, judged in each recording by the part that was probed.
+    /// The requests served, judged in each recording by the part that was probed.
     pub served: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Budget {
-    /// Of the target's CPU time.
+    /// The most that cachelens may cost, as a share of the target's CPU time.
     pub share: f64,
-    /// False where the user chose the sampling and left the budget as it was.
+    /// This is false where the user chose the sampling and left the budget as it was.
     pub covers_sampling: bool,
 }
 
 impl Meta {
-    /// All that a recording can be grouped by. Its own labels win.
+    /// All that a recording can be grouped by. Its own labels override the host's facts.
     pub fn all_labels(&self) -> BTreeMap<String, String> {
         let known = [
             ("host", Some(&self.host.name)),
@@ -71,7 +71,7 @@ impl Meta {
         all
     }
 
-    /// With a new id, starting now.
+    /// An empty description with a new id, starting now.
     pub fn fresh() -> Meta {
         let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
         let random = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), now);
@@ -85,9 +85,9 @@ impl Meta {
 pub enum EventUse {
     Sampled,
     Counted,
-    /// Counted for all processes together.
+    /// The event is counted for all processes together.
     HostWide,
-    /// Sampled only in short spells of an experiment.
+    /// The event is sampled only in short spells of an experiment.
     Experiment,
 }
 

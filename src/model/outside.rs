@@ -17,8 +17,8 @@ pub struct OutsideFigure {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Amount {
     pub value: f64,
-    /// In lower case. Empty for a bare number.
+    /// The unit in lower case, which is empty for a bare number.
     pub unit: String,
-    /// It was written with a sign, as a change is.
+    /// Whether it was written with a sign, as a change is.
     pub signed: bool,
 }

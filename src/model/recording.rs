@@ -8,11 +8,11 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sample {
-    /// Since the recording began.
+    /// The sample's time, since the recording began.
     pub time_ns: u64,
     pub pid: u32,
     pub tid: u32,
-    /// Index of the thread's name.
+    /// The index of the thread's name.
     pub thread: u32,
     pub cpu: Option<u32>,
     pub route: Option<u32>,
@@ -23,7 +23,7 @@ pub struct Sample {
     pub access: Option<Access>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lua: Option<LuaMode>,
-    /// The other samples that were merged into this one, whose periods it includes. Never in a file.
+    /// The number of other samples that were merged into this one, whose periods it includes. It is never in a file.
     #[serde(skip)]
     pub others: u64,
 }
@@ -38,7 +38,7 @@ impl Sample {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Batch {
-    /// Replaces any earlier one.
+    /// A description here replaces any earlier one.
     pub meta: Option<Meta>,
     pub routes: Vec<String>,
     pub threads: Vec<String>,
@@ -55,7 +55,7 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// With what an experiment has put in `found`.
+    /// Adds what an experiment has put in `found`.
     pub fn with_findings(self, found: Batch) -> Batch {
         Batch { rounds: found.rounds, observations: found.observations, watched: found.watched, ..self }
     }

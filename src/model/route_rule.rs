@@ -8,11 +8,11 @@ pub struct RouteRule {
 }
 
 impl RouteRule {
-    /// These two are as in `bpf/records.h`.
+    /// This limit and the next are those of `bpf/records.h`.
     pub const MOST: usize = 32;
     const LONGEST_PATTERN: usize = 63;
 
-    /// `[NAME=][METHOD ][HOST][/PATH]`.
+    /// Reads `[NAME=][METHOD ][HOST][/PATH]`.
     pub fn parse(text: &str) -> Result<RouteRule, String> {
         const METHODS: [&str; 9] =
             ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "PURGE", "QUERY"];

@@ -22,7 +22,7 @@ pub enum LuaMode {
     Interpreter,
     C,
     Gc,
-    /// Leaving a trace, or making one.
+    /// It was leaving a compiled trace, or making one.
     Compiler,
 }
 
@@ -32,7 +32,7 @@ pub struct Frame {
     pub kind: FrameKind,
     pub name: Option<String>,
     pub module: String,
-    /// In the module's file. Only for a frame with no name.
+    /// The offset in the module's file, for a frame that has no name.
     pub offset: Option<u64>,
 }
 
@@ -74,7 +74,7 @@ impl Cut {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Stack {
-    /// Indices of frames, root first.
+    /// The indices of its frames, root first.
     pub frames: Vec<u32>,
     pub cut: Option<Cut>,
 }

@@ -4,17 +4,17 @@
 use super::{Histogram, Loss, RouteWindow, StallFormula, Unfinished};
 use std::collections::BTreeMap;
 
-/// By `Window::load_level`, which is None where the host's utilisation was not read.
+/// Totals by `Window::load_level`, which is `None` where the host's utilisation was not read.
 pub type TotalsByLoad = BTreeMap<Option<u8>, Totals>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Totals {
-    /// By the route's name.
+    /// The routes' totals, by name.
     pub routes: BTreeMap<String, RouteTotals>,
     pub quantities: Quantities,
     pub gauges: BTreeMap<Gauge, TimeAverage>,
     pub losses: BTreeMap<Loss, u64>,
-    /// By the event's name.
+    /// The samples lost, by the event's name.
     pub dropped_samples: BTreeMap<String, u64>,
     /// For each counted event, the one source whose counts the routes hold. It is None if the event was unavailable.
     pub counter_sources: BTreeMap<String, Option<String>>,

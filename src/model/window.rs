@@ -4,37 +4,37 @@ use super::{Conditions, Histogram, L3Traffic, Loss, SlowRequest, Unfinished, Wor
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
-/// About one second.
+/// All that was counted in about one second.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Window {
-    /// Since the recording began.
+    /// The window's start, since the recording began.
     pub start_ns: u64,
     pub duration_ns: u64,
     /// The time for which requests were admitted, times the share of the workers that were probed.
     pub probed_ns: u64,
-    /// Spent waiting for the first traffic, and left out of `probed_ns`.
+    /// The time spent waiting for the first traffic, which `probed_ns` leaves out.
     #[serde(default)]
     pub idle_ns: u64,
     pub probe_hits: u64,
     pub probe_ns: u64,
-    /// In the sampling program, without the interrupt.
+    /// The time in our sampling program, without the interrupts that ran it.
     pub sampling_ns: u64,
-    /// By the scheduler's count.
+    /// The target's CPU time, by the scheduler's count.
     pub target_cpu_ns: Option<u64>,
     pub own_cpu_ns: Option<u64>,
     /// The busy share of all the host's CPUs.
     pub utilisation: Option<f64>,
     pub losses: BTreeMap<Loss, u64>,
-    /// By event.
+    /// The samples lost, by the event's index.
     pub dropped_samples: BTreeMap<u32, u64>,
     pub routes: BTreeMap<u32, RouteWindow>,
-    /// By L3 domain.
+    /// The traffic of each L3 domain, by its id.
     pub l3: BTreeMap<u32, L3Traffic>,
     #[serde(default)]
     pub indirect: Option<Indirect>,
     #[serde(default)]
     pub slowest: Vec<SlowRequest>,
-    /// By route.
+    /// The requests that outlasted their burst, by route.
     #[serde(default)]
     pub unfinished: BTreeMap<u32, Unfinished>,
     #[serde(default)]
@@ -44,7 +44,7 @@ pub struct Window {
 }
 
 impl Window {
-    /// Its utilisation in steps of 5%, from 0 to 19. No level straddles two bands.
+    /// The window's utilisation in steps of 5%, from 0 to 19. No level straddles two bands.
     pub fn load_level(&self) -> Option<u8> {
         self.utilisation.map(|share| (share * 20.0).clamp(0.0, 19.0) as u8)
     }
@@ -66,17 +66,18 @@ impl Window {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RouteWindow {
     pub requests: u64,
-    /// More that started in a burst too short for this route, and were only counted.
+    /// Further requests, which started in a burst too short for this route and were only counted.
     #[serde(default)]
     pub untimed: u64,
-    /// The sum over the requests.
+    /// What the probes cost, summed over the requests.
     pub probe_ns: u64,
     /// The sum over the requests, of the time for which they were ready and did not run.
     #[serde(default)]
     pub waiting_ns: Option<u64>,
     pub wall_ns: Histogram,
     pub cpu_ns: Histogram,
-    /// By event. A histogram holds only the requests that its counter ran for throughout.
+    /// Each counter's value for a request, by the event's index. A histogram holds only the requests that its counter
+    /// ran for throughout.
     pub counters: BTreeMap<u32, Histogram>,
 }
 
@@ -99,11 +100,11 @@ impl RouteWindow {
     }
 }
 
-/// Costs that no clock of ours sees: counts, times what one was found to cost.
+/// Costs that no clock of ours sees. Each is a count times what one was found to cost.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Indirect {
     pub interrupts_ns: u64,
-    /// Our program on every context switch of the host.
+    /// The time of our program that runs on every context switch of the host.
     pub switches_ns: u64,
     /// What attaching and detaching take from the target.
     pub attaching_ns: u64,

@@ -22,7 +22,7 @@ pub struct EventProfile {
     pub watchdog_takes_counter: bool,
     /// What a plain `record` samples and counts, beside CPU time and cycles.
     pub sample: Vec<String>,
-    /// In order of priority. Neighbours share a group when the counters must take turns.
+    /// The counted events, in order of priority. Neighbours share a group when the counters must take turns.
     pub count: Vec<String>,
     pub memory_stalls: Option<StallFormula>,
     pub l3_domains: Option<L3Events>,
@@ -48,14 +48,14 @@ struct Cpus {
     vendor: String,
     #[serde(default)]
     family: u32,
-    /// First and last of each range.
+    /// The first and the last model of each range.
     models: Vec<[u32; 2]>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct EventDef {
-    /// As perf spells them. The first that the host has is used.
+    /// The event's encodings, as perf spells them. The first that the host has is used.
     pub perf: Vec<String>,
     /// Where the encoding comes from.
     pub source: String,
@@ -65,7 +65,7 @@ pub struct EventDef {
     pub period: Option<u64>,
     /// An event that must lead its group when it is sampled, on hosts that have that event.
     pub leader: Option<String>,
-    /// Has a counter of its own.
+    /// Whether it has a fixed counter of its own, and so takes no general-purpose one.
     #[serde(default)]
     pub fixed_counter: bool,
 }

@@ -49,10 +49,10 @@ pub struct Generation {
     base_ghz: Option<Figure<f64>>,
     boost_ghz: Option<Figure<f64>>,
     tdp_watts: Option<Figure<f64>>,
-    /// By setting: its value, or `same as` and another setting.
+    /// What each setting should be: a value, or `same as` and another setting.
     #[serde(default)]
     expected: BTreeMap<String, Figure<String>>,
-    /// By what was measured.
+    /// The figures that others published, by what was measured.
     #[serde(default)]
     published: BTreeMap<String, Figure<String>>,
     sources: BTreeMap<String, String>,

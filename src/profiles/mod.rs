@@ -120,7 +120,7 @@ fn stem(path: &Path) -> String {
     path.file_stem().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
-/// The user's files come first, so they also win where the first match counts.
+/// Reads all profiles of one kind. The user's files come first, so they also win where the first match counts.
 fn load_kind<P: Profile>(overrides: Option<&Path>) -> Result<Vec<P>> {
     let mut own = BTreeMap::new();
     if let Some(dir) = overrides.map(|dir| dir.join(P::FOLDER)).filter(|dir| dir.is_dir()) {

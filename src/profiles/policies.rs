@@ -22,7 +22,7 @@ pub struct Policy {
 #[serde(deny_unknown_fields)]
 pub struct Rule {
     pub metric: String,
-    /// `*` is each route on its own. None is all of them together.
+    /// The route, where `*` is each route on its own and `None` is all of them together.
     pub route: Option<String>,
     pub band: Option<Within>,
     min: Option<Limit>,
@@ -61,7 +61,7 @@ impl TryFrom<String> for Within {
     }
 }
 
-/// Of the candidate over the baseline.
+/// A limit on the candidate's value over the baseline's.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "toml::Value")]
 struct Limit(f64);

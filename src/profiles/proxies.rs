@@ -20,13 +20,13 @@ pub struct Proxy {
     pub probes: Vec<Probe>,
 }
 
-/// Each string is a part of a function's name.
+/// A test on a stack, in which each string is a part of a function's name.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct StackPattern {
-    /// A stack matches if it has all of these,
+    /// A stack must have all of these.
     pub with: Vec<String>,
-    /// and none of these.
+    /// A stack must have none of these.
     #[serde(default)]
     pub without: Vec<String>,
 }
@@ -34,7 +34,7 @@ pub struct StackPattern {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Probe {
-    /// Every copy of each is probed, and at least one must exist.
+    /// The functions to probe. Every copy of each is probed, and at least one must exist.
     #[serde(default)]
     pub symbols: Vec<String>,
     /// Probe their calls to this function, and not their entries.
@@ -51,15 +51,15 @@ pub struct Probe {
     pub route: RouteSource,
     /// Where an end finds the response's status.
     pub status: Option<StatusSource>,
-    /// A build may lack the function.
+    /// Whether a build may lack the function.
     #[serde(default)]
     pub optional: bool,
-    /// Leave it out of a build that lacks this function.
+    /// The probe is left out of a build that lacks this function.
     pub only_with: Option<String>,
 }
 
 impl Probe {
-    /// None unless it is a probe at which a request's route is read.
+    /// Where the route is, if this is a probe at which a request's route is read.
     pub fn route_to_read(&self) -> Option<&RouteSource> {
         (self.actions.contains(&Action::Start) || self.actions == [Action::Accept]).then_some(&self.route)
     }
@@ -75,7 +75,7 @@ pub enum StatusSource {
     Arg1,
 }
 
-/// See `enum action` in `bpf/records.h`.
+/// What reaching a probe means. `enum action` in `bpf/records.h` explains each.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Action {
@@ -135,7 +135,7 @@ impl Proxy {
         self.name == CUSTOM
     }
 
-    /// A request is the time on one thread between two calls.
+    /// A proxy whose requests are the time on one thread between the calls of two functions.
     pub fn between(start: &str, end: &str) -> Proxy {
         let probe = |symbol: &str, actions: &[Action]| Probe {
             symbols: vec![symbol.into()],

@@ -44,7 +44,7 @@ fn site_at(binary: &Rc<Binary>, probe: &Probe, symbol: &str, elf_address: u64) -
     Ok(site)
 }
 
-/// None for a binary with no interpreter that we know.
+/// The layout of the interpreter in a binary, or `None` if it has none that we know.
 pub fn interpreter_in(binary: &Binary) -> Option<Result<luajit::Layout, String>> {
     KNOWN.iter().find_map(|program| program.interpreter(binary))
 }

@@ -11,16 +11,16 @@ pub struct Site {
     pub binary: Rc<Binary>,
     pub file_offset: u64,
     pub symbol: String,
-    /// The kernel can't emulate its instruction, so each hit costs a second trap.
+    /// Whether the kernel can't emulate the instruction, so that each hit costs a second trap.
     pub single_stepped: bool,
     pub actions: Vec<Action>,
     pub key: Key,
-    /// Only a site that starts a request has one.
+    /// Only a site that starts a request has a route.
     pub route: Option<Route>,
     /// A sampled stack holds a pointer to its request, so a sample can find its route while no probe is in.
     pub route_is_on_stack: bool,
     pub status: Option<Status>,
-    /// None for a function, whose arguments follow the calling convention.
+    /// Where a USDT mark's arguments are. It is `None` for a function, whose arguments follow the calling convention.
     pub operands: Option<Vec<Operand>>,
 }
 
@@ -71,7 +71,7 @@ pub struct Operand {
 }
 
 impl Site {
-    /// It has its route and its status only if the profile says in full where they are.
+    /// Makes a site that has its route and its status only if the profile says in full where they are.
     pub(super) fn new(binary: &Rc<Binary>, probe: &Probe, symbol: &str, elf_address: u64) -> Result<Site> {
         let route = match probe.route_to_read() {
             Some(RouteSource::Symbol) => Some(Route::Named(symbol.into())),

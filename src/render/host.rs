@@ -8,7 +8,7 @@ use crate::model::{Conditions, Host};
 use std::collections::{BTreeMap, BTreeSet};
 
 /// The characters in the longest bar.
-const BAR: f64 = 40.0;
+const LONGEST_BAR: f64 = 40.0;
 
 pub fn document(report: &HostReport) -> Document {
     let host = &report.host;
@@ -64,7 +64,7 @@ fn settings(host: &Host) -> Block {
 }
 
 fn bar(share: f64) -> String {
-    "█".repeat((BAR * share).ceil().clamp(0.0, BAR) as usize)
+    "█".repeat((LONGEST_BAR * share).ceil().clamp(0.0, LONGEST_BAR) as usize)
 }
 
 pub fn memory(memory: &Memory) -> Vec<Block> {
@@ -149,7 +149,7 @@ pub fn of_recording(report: &RecordingReport) -> Vec<Block> {
             continue;
         };
         let spark = |part: &[f64]| SPARKS[(((mean(part) - least) / (most - least) * 7.0) as usize).min(7)];
-        let line = values.chunks(values.len().div_ceil(BAR as usize)).map(spark).collect();
+        let line = values.chunks(values.len().div_ceil(LONGEST_BAR as usize)).map(spark).collect();
         table.push([name.into(), figure(least), figure(mean(&values)), figure(most), line]);
     }
     let departures: Vec<_> = report.departures.iter().map(departure).collect();

@@ -34,7 +34,7 @@ struct Pair {
 
 #[derive(Message)]
 struct Sample {
-    /// Leaf first.
+    /// The ids of the stack's locations, leaf first.
     #[prost(uint64, repeated, tag = "1")]
     locations: Vec<u64>,
     #[prost(uint64, repeated, tag = "2")]

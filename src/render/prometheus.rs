@@ -13,7 +13,8 @@ const OTHER: &str = "(other)";
 const CPU_POWERS: RangeInclusive<u32> = 12..=28;
 const WALL_POWERS: RangeInclusive<u32> = 14..=35;
 
-/// The sums are floats, since an agent can run for longer than 64 bits of nanoseconds add up to.
+/// One route's running totals. They are floats, since an agent can run for longer than 64 bits of nanoseconds add up
+/// to.
 #[derive(Default)]
 struct Route {
     begun: f64,
@@ -21,20 +22,20 @@ struct Route {
     cpu: Times,
     wall: Times,
     events: BTreeMap<String, EventSum>,
-    /// Those of the last window in which a request was timed.
+    /// The ratios of the last window in which a request was timed.
     ratios: Option<Ratios>,
 }
 
 #[derive(Default)]
 struct EventSum {
-    /// Without the probes' share.
+    /// The events counted, without the probes' share.
     events: f64,
     requests: f64,
 }
 
 #[derive(Default)]
 struct Times {
-    /// By the power of two that is next below the time in nanoseconds.
+    /// The requests, by the power of two that is next below their time in nanoseconds.
     counts: BTreeMap<u32, u64>,
     sum_ns: f64,
 }
@@ -148,7 +149,7 @@ impl Metrics {
         self.meta = meta.clone();
     }
 
-    /// `route_names` are those of the recording that was last described.
+    /// Adds one window. `route_names` are those of the recording that was last described.
     pub fn add(&mut self, window: &Window, route_names: &[String]) {
         let totals = Totals::of_windows(&self.meta, route_names, [window]);
         for (name, more) in &totals.routes {

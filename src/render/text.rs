@@ -15,7 +15,7 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
-/// For our own messages, which may have several lines.
+/// The same for our own messages, which may have several lines.
 pub fn printable_lines(text: &str) -> String {
     text.lines().map(printable).collect::<Vec<_>>().join("\n")
 }

@@ -2,7 +2,8 @@
 
 use rmp::Marker;
 
-/// What any file may unpack to, and how much more for each of its bytes. A busy recording is below 100 for each.
+/// Any file may unpack to this much, and to `FOR_EACH_BYTE` more for each of its bytes. A busy recording needs under
+/// 100 for each.
 const ALLOWANCE: u64 = 96 << 20;
 const FOR_EACH_BYTE: u64 = 1000;
 pub const OVERRIDE: &str = "CACHELENS_TRUST";
@@ -14,7 +15,7 @@ impl Budget {
         Budget(std::env::var_os(OVERRIDE).is_none().then_some(ALLOWANCE))
     }
 
-    /// False if the chunk is too bulky.
+    /// Takes a chunk's weight from what is left, and returns false if the chunk is too bulky.
     pub fn admits(&mut self, compressed_bytes: u64, raw: &[u8]) -> bool {
         let Some(left) = &mut self.0 else { return true };
         let allowed = left.saturating_add(FOR_EACH_BYTE * compressed_bytes);
@@ -31,7 +32,7 @@ fn weight(mut raw: &[u8], most: u64) -> u64 {
         };
         let (skipped, cost) = match Marker::from_u8(first) {
             Marker::FixStr(0) => (0, 32),
-            // Mostly the names of fields, which are not kept.
+            // Short strings are mostly the names of fields, which are not kept.
             Marker::FixStr(bytes) => (bytes.into(), if bytes < 3 { 56 } else { 8 }),
             Marker::Str8 | Marker::Bin8 => (length(1), 56),
             Marker::Str16 | Marker::Bin16 => (length(2), 56),
@@ -43,7 +44,7 @@ fn weight(mut raw: &[u8], most: u64) -> u64 {
             Marker::U16 | Marker::I16 => (2, 8),
             Marker::U32 | Marker::I32 | Marker::F32 => (4, 8),
             Marker::U64 | Marker::I64 | Marker::F64 => (8, 8),
-            // We write none, and one could hide other values from this count.
+            // We write no extension types, and one could hide other values from this count.
             Marker::FixExt1
             | Marker::FixExt2
             | Marker::FixExt4

@@ -59,9 +59,9 @@ proptest! {
     }
 
     #[test]
-    fn a_recordings_numbers(calm: bool, edits in prop::collection::vec((any::<prop::sample::Index>(), prop::sample::select(vec![0, 1, 65_535, u32::MAX.into(), u64::MAX])), 1..4)) {
+    fn a_recordings_numbers(undisturbed: bool, edits in prop::collection::vec((any::<prop::sample::Index>(), prop::sample::select(vec![0, 1, 65_535, u32::MAX.into(), u64::MAX])), 1..4)) {
         let mut batch = WHOLE.clone().into_batch();
-        batch.meta.iter_mut().filter(|_| calm).for_each(|meta| meta.experiment = None);
+        batch.meta.iter_mut().filter(|_| undisturbed).for_each(|meta| meta.experiment = None);
         let (mut tree, mut found) = (serde_json::to_value(batch).unwrap(), Vec::new());
         numbers(&mut tree, &mut found);
         edits.into_iter().for_each(|(at, number)| **at.get_mut(&mut found) = number.into());

@@ -18,10 +18,10 @@ pub use writer::Writer;
 
 const MAGIC: &[u8; 8] = b"CLENS\r\n\x1a";
 const VERSION: u32 = 1;
-/// Compressed or not. A second of a 384-thread host is about 4 MiB.
+/// The largest chunk, compressed or not. A second of a 384-thread host is about 4 MiB.
 const MAX_CHUNK_BYTES: usize = 64 << 20;
 
-/// Covers the lengths too, and the chunk's place in the file.
+/// A chunk's CRC, which also covers its lengths and its place in the file.
 fn checksum(index: u32, raw_length: u32, compressed: &[u8]) -> u32 {
     let mut hasher = crc32fast::Hasher::new();
     for word in [index, compressed.len() as u32, raw_length] {

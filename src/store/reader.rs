@@ -27,7 +27,7 @@ pub fn read(path: &Path) -> Result<Recording> {
     parse(BufReader::new(file)).with_context(|| format!("can't read {}", path.display()))
 }
 
-/// A folder means its `*.clens` files.
+/// The files that some paths name. A folder means its `*.clens` files.
 pub fn list(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for path in paths {
@@ -50,7 +50,7 @@ pub fn list(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-/// A recording that is named twice is read once.
+/// Reads each recording once, even one that is named twice.
 pub fn read_all(paths: &[PathBuf]) -> Result<Vec<(PathBuf, Recording)>> {
     let mut recordings: Vec<_> =
         list(paths)?.into_iter().map(|file| Ok((file.clone(), read(&file)?))).collect::<Result<_>>()?;

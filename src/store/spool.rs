@@ -13,7 +13,7 @@ pub fn private_folder(path: &Path) -> Result<()> {
     made.with_context(|| format!("can't make the folder {}; give one that you can write to", path.display()))
 }
 
-/// In order of name.
+/// A folder's files with this ending, in order of name.
 pub fn files_ending(folder: &Path, ending: &str) -> Vec<PathBuf> {
     let mut files: Vec<_> =
         fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
@@ -35,7 +35,7 @@ impl Spool {
         self.0.join(name)
     }
 
-    /// As a copy that appears whole or not at all.
+    /// Adds a copy of the file, which appears whole or not at all.
     pub fn add(&self, file: &Path) -> Result<()> {
         let add = || {
             let mut copy = tempfile::Builder::new().suffix(".partial").tempfile_in(&self.0)?;

@@ -15,7 +15,7 @@ pub struct Writer {
     path: PathBuf,
     /// The file that this one replaces once it is kept.
     replaces: Option<PathBuf>,
-    /// Kept, because making one costs more than compressing a quiet second.
+    /// The compressor is kept, because making one costs more than compressing a quiet second.
     compressor: Compressor<'static>,
     chunks: u32,
     kept: bool,
@@ -26,7 +26,8 @@ impl Writer {
         Writer::create_own(path, force).inspect(|writer| give_to_sudo_user(&writer.file))
     }
 
-    /// For a file that this process will link and read again, once it has given up its capabilities.
+    /// Creates a file that stays ours, for a process that will link and read it again once it has given up its
+    /// capabilities.
     pub fn create_own(path: &Path, force: bool) -> Result<Writer> {
         let shown = path.display();
         let exists = path.symlink_metadata().is_ok();

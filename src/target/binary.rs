@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 pub struct Binary {
-    /// Distinct for each file opened.
+    /// A number that is distinct for each file opened.
     pub id: u32,
     pub name: String,
     file: File,
@@ -90,7 +90,7 @@ impl Binary {
         segment.offset.checked_add(elf_address.checked_sub(segment.address)?)
     }
 
-    /// Up to `length` bytes.
+    /// Up to `length` bytes of the file, from an ELF address.
     pub fn read(&self, elf_address: u64, length: u64) -> Option<&[u8]> {
         let rest = self.bytes.get(self.offset_of(elf_address)? as usize..)?;
         Some(&rest[..rest.len().min(length as usize)])

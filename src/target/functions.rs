@@ -15,7 +15,7 @@ fn functions(binary: &Binary) -> Vec<(&str, u64, u64)> {
     defined.filter_map(|symbol| Some((symbol.name().ok()?, symbol.address(), symbol.size()))).collect()
 }
 
-/// The name as wanted and the size, by address.
+/// Every copy of the wanted functions, by ELF address, with the name that it was wanted by and its size.
 pub fn copies_of<'w>(binary: &Binary, wanted: &'w [String]) -> BTreeMap<u64, (&'w str, u64)> {
     let mut copies = BTreeMap::new();
     let functions = functions(binary);
@@ -32,7 +32,7 @@ pub fn copies_of<'w>(binary: &Binary, wanted: &'w [String]) -> BTreeMap<u64, (&'
     copies
 }
 
-/// The same for both of Rust's manglings, for each instance of a generic, and for a C compiler's clones.
+/// A name that is the same for both of Rust's manglings, for each instance of a generic, and for a C compiler's clones.
 fn plain_name(symbol: &str) -> String {
     let demangled = format!("{:#}", rustc_demangle::demangle(symbol));
     let whole = [".isra", ".constprop", ".llvm", ".lto_priv"]
@@ -52,9 +52,9 @@ fn plain_name(symbol: &str) -> String {
 
 pub struct Call {
     pub address: u64,
-    /// Where it returns to.
+    /// The address that the call returns to.
     pub next: u64,
-    /// None for a call through a pointer.
+    /// The callee's address, or `None` for a call through a pointer.
     pub target: Option<u64>,
 }
 

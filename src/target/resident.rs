@@ -8,14 +8,15 @@ use std::os::unix::fs::FileExt;
 
 const PRESENT: u64 = 1 << 63;
 const PAGES_IN_A_READ: u64 = 1 << 14;
-/// `pagemap` has an entry for every page of a mapping, resident or not. One of this size has 128 MiB of them.
+/// A sparse mapping beyond this size is not listed. `pagemap` has an entry for every page, resident or not, which here
+/// is 128 MiB.
 const LARGEST_SPARSE_BYTES: u64 = 64 << 30;
 /// A mapping is sparse if it is this many times the size of its resident part.
 const SPARSE: u64 = 16;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Resident {
-    /// In order of address.
+    /// The ranges of resident pages, in order of address.
     pub runs: Vec<Range<u64>>,
     /// Resident memory that is left out, because its mapping is too large and sparse to list.
     pub unlisted_bytes: u64,
@@ -28,7 +29,7 @@ struct Mapping {
     resident_bytes: u64,
 }
 
-/// None for a process that has gone.
+/// Returns `None` for a process that has gone.
 pub fn list(pid: u32) -> Option<Resident> {
     let dir = live_dir(pid)?;
     let (pagemap, mut resident) = (File::open(format!("{dir}/pagemap")).ok()?, Resident::default());

@@ -18,11 +18,11 @@ pub struct Symbols {
     symbolizer: Symbolizer,
     known: HashMap<Place, Vec<u32>>,
     pub frames: Interner<Frame>,
-    /// Searched for `.build-id/`, before the target's and the host's `/usr/lib/debug`.
+    /// Folders that are searched for `.build-id/`, before the target's and the host's `/usr/lib/debug`.
     pub debug_dirs: Vec<PathBuf>,
-    /// Leaves DWARF unread, and so inlined functions unnamed.
+    /// Whether to leave DWARF unread, and so inlined functions unnamed.
     pub names_only: bool,
-    /// By binary: the file that has its names.
+    /// The file that has each binary's names, by the binary's id.
     named_by: HashMap<u32, Rc<Binary>>,
 }
 
@@ -41,7 +41,8 @@ impl Default for Symbols {
 }
 
 impl Symbols {
-    /// Reading the kernel's symbols is slow, and would hold up the tables of a process that is just starting.
+    /// Reads the kernel's symbols now. That is slow, and later would hold up the tables of a process that is just
+    /// starting.
     pub fn load_kernel(&self) {
         kernel_name(&self.symbolizer, u64::MAX);
     }
@@ -123,7 +124,7 @@ fn kernel_name(symbolizer: &Symbolizer, address: u64) -> Option<String> {
     Some(symbolizer.symbolize_single(&source, Input::AbsAddr(address)).ok()?.into_sym()?.name.into_owned())
 }
 
-/// So that the samples in one nameless function stay together.
+/// The offset at which the enclosing function starts, so that the samples in one nameless function stay together.
 fn function_start(binary: &Binary, file_offset: u64) -> Option<u64> {
     binary.offset_of(binary.unwind_table().function_at(binary.address_of(file_offset)?)?.start)
 }

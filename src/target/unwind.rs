@@ -14,7 +14,7 @@ const ARM: bool = cfg!(target_arch = "aarch64");
 const SP: Register = if ARM { gimli::AArch64::SP } else { gimli::X86_64::RSP };
 const BP: Register = if ARM { gimli::AArch64::X29 } else { gimli::X86_64::RBP };
 
-/// Where the stack pointer was before the call.
+/// How to find the canonical frame address (CFA), which is where the stack pointer was before the call.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Cfa {
     #[default]
@@ -38,16 +38,17 @@ pub enum Cfa {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Rule {
     pub cfa: Cfa,
-    /// From the CFA, or 0 for a register that is not saved.
+    /// Where the frame pointer is saved, from the CFA, or 0 if it is not. `saved_ra` is the same for the return
+    /// address.
     pub saved_bp: i32,
     pub saved_ra: i32,
 }
 
 #[derive(Default)]
 pub struct UnwindTable {
-    /// By ELF address. Each holds until the next.
+    /// The rules in order of ELF address. Each holds until the next.
     pub rows: Vec<(u64, Rule)>,
-    /// In order.
+    /// Each function's addresses, in order.
     pub functions: Vec<Range<u64>>,
 }
 
@@ -56,7 +57,7 @@ impl Rule {
         Rule { cfa, ..Rule::default() }
     }
 
-    /// At a function's first instruction.
+    /// The rule at a function's first instruction.
     fn entry() -> Rule {
         let (offset, saved_ra) = if ARM { (0, 0) } else { (8, -8) };
         Rule { cfa: Cfa::Offset { from_bp: false, offset }, saved_bp: 0, saved_ra }
@@ -64,7 +65,7 @@ impl Rule {
 }
 
 impl UnwindTable {
-    /// Entries that do not parse are left out.
+    /// Builds the table, and leaves out the entries that do not parse.
     pub fn build(elf: &ElfFile64) -> UnwindTable {
         let (mut spans, mut functions) = (Vec::new(), Vec::new());
         if let Some(section) = elf.section_by_name(".eh_frame") {

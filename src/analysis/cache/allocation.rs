@@ -8,27 +8,31 @@ use crate::analysis::statistics::{median, ratio, ratio_at_one_mix, resample};
 use crate::model::{Estimate, Observation, Recording, Step};
 use std::collections::{BTreeMap, BTreeSet};
 
+/// A step with fewer requests than this is left out.
 const FEWEST_REQUESTS: f64 = 8.0;
-/// The excess cost at which more cache no longer helps.
-const LEVEL: f64 = 1.05;
-/// About 350 cycles. This method has no canary to time a miss with.
+/// At or below this cost ratio, more cache no longer helps.
+const LEVELLED_RATIO: f64 = 1.05;
+/// The time of a miss, taken as about 350 cycles, because this method does not time a miss of its own.
 const USUAL_MISS_NS: f64 = 100.0;
 /// A process that holds this share of all its L3 would take more.
-const FULL: f64 = 0.9;
+const FULL_SHARE: f64 = 0.9;
 
+/// The requests that were served under one allocation of L3.
 struct Level<'r> {
     step: &'r Step,
-    /// L2, and the L3 that it really held. Others compete for its ways, so that may be less than it was allowed.
+    /// The process's L2 plus the L3 that it really held. Others compete for its ways, so that may be less than it was
+    /// allowed.
     cache_bytes: f64,
     l2_bytes: f64,
     routes: BTreeMap<&'r str, Tally>,
 }
 
-/// By the bytes allowed. The last is the process's own allocation, with which the others are compared.
+/// One pass through the allocations, keyed by the bytes allowed. The last is the process's own allocation, with which
+/// the others are compared.
 type Cycle<'r> = BTreeMap<u64, Level<'r>>;
 
 impl Level<'_> {
-    /// At the mix of routes that `full` had.
+    /// The cost at this level over the cost at `full`, at the mix of routes that `full` had.
     fn over(&self, full: &Level, route: Option<&str>) -> Option<f64> {
         let picked = full.routes.iter().filter(|entry| route.is_none_or(|route| route == *entry.0));
         ratio_at_one_mix(picked.filter_map(|(name, base)| {
@@ -88,7 +92,7 @@ fn fit<'r>(cycles: &[&Cycle<'r>]) -> Option<Fit<'r>> {
         })
     };
     let all = response(None)?;
-    let knee = all.lines[1].0.iter().position(|point| point.1 <= LEVEL)?;
+    let knee = all.lines[1].0.iter().position(|point| point.1 <= LEVELLED_RATIO)?;
     let below = knee.checked_sub(1).map_or(0.0, |index| sizes[index]);
     let fills = per(None, |tally| tally.fills, None).filter(|&fills| fills > 0.0);
     let names: BTreeSet<&str> = fulls().flat_map(|full| full.routes.keys().copied()).collect();
@@ -103,7 +107,7 @@ fn fit<'r>(cycles: &[&Cycle<'r>]) -> Option<Fit<'r>> {
     })
 }
 
-/// Fills in `tally` whether or not a curve fits.
+/// Fits a curve to the recordings' steps. It counts the steps in `tally` whether or not a curve fits.
 pub fn measure<'r>(recordings: &[&'r Recording], tally: &mut Rounds) -> Option<Measured<'r>> {
     let mut cycles = BTreeMap::<_, Cycle>::new();
     for (index, recording) in recordings.iter().enumerate() {
@@ -139,7 +143,7 @@ pub fn measure<'r>(recordings: &[&'r Recording], tally: &mut Rounds) -> Option<M
         fits: Fits { best: fit(&cycles.iter().collect::<Vec<_>>())?, resampled: resample(&cycles, fit) },
         sizes: Sizes::default(),
         bounded: true,
-        fits_host: held_share.is_some_and(|share| share < FULL),
+        fits_host: held_share.is_some_and(|share| share < FULL_SHARE),
         best_case: None,
         threads: of_fulls(|full| Some(full.step.threads.max(1).into()))?.round(),
         host_cache: Some(Estimate::new(cache, cache, cache)),

@@ -13,14 +13,15 @@ pub const MOST_FUNCTIONS: usize = 10;
 pub struct FunctionGain {
     pub name: String,
     pub kind: FrameKind,
-    /// Its own part of the time that depends on cache.
+    /// The function's own part of the time that depends on cache.
     pub share: Estimate,
 }
 
 #[derive(Clone, Copy, Default)]
 struct Gain {
+    /// The function's sampled time while cache was taken away.
     starved_ns: f64,
-    /// Over what the same number of requests took with cache.
+    /// That time, less what the same number of requests took with cache.
     ns: f64,
     variance: f64,
 }
@@ -40,7 +41,8 @@ impl<'r> Gains<'r> {
     }
 
     fn add(&mut self, recording: &'r Recording, admits: impl Fn(&Recording, &Sample) -> bool) {
-        // For each route and for all: the requests served with cache, and without.
+        // For each route, and for all together, this counts the requests served with cache and then those served
+        // without.
         let (mut served, mut spells) = (HashMap::<Option<u32>, [f64; 2]>::new(), Vec::new());
         for observation in &recording.observations {
             let &Observation::Sampled { pid, starved, start_ns, end_ns, ref requests } = observation else {
@@ -77,7 +79,7 @@ impl<'r> Gains<'r> {
         }
     }
 
-    /// Of the time without cache.
+    /// The kernel's share of the time that was sampled without cache.
     pub fn kernel_share(&self) -> Option<f64> {
         let time = |wanted: fn(FrameKind) -> bool| {
             self.by_leaf.iter().filter(|entry| wanted(entry.0.kind)).map(|entry| entry.1.starved_ns).sum()
@@ -92,7 +94,7 @@ impl<'r> Gains<'r> {
         self.by_leaf.get(leaf).and_then(sure).unwrap_or(0.0)
     }
 
-    /// Those whose gain is clear of the sampling noise.
+    /// The functions whose gain is over twice its sampling error, largest first.
     pub fn top(&self) -> Vec<FunctionGain> {
         let mut clear: Vec<_> =
             self.by_leaf.iter().filter(|(_, gain)| gain.ns > 2.0 * gain.variance.sqrt()).collect();

@@ -24,10 +24,11 @@ use serde::Serialize;
 const TRIVIAL_BYTES: f64 = 64.0 * 1024.0;
 /// The least share of a request's time on misses at which it has already lost its cache.
 const MISSING_SHARE: f64 = 0.2;
-/// A program is sensitive if it costs this many times as much with no cache, and the interval is clear of the next.
+/// A program is sensitive if it costs this many times as much with no cache, and its whole interval is above
+/// `CLEARLY_DEARER`.
 const SENSITIVE_RATIO: f64 = 1.15;
 const CLEARLY_DEARER: f64 = 1.05;
-/// It is insensitive if the whole interval is below this.
+/// A program is insensitive if the whole interval of that cost ratio is below this.
 const INSENSITIVE_RATIO: f64 = 1.25;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
@@ -46,7 +47,7 @@ pub enum Finding {
 }
 
 impl Finding {
-    /// From the cost with no cache, or with the least.
+    /// Judges the cost ratio with no cache, or with the least cache that was measured.
     fn from_ratio(starved: Estimate) -> Option<Finding> {
         if starved.value >= SENSITIVE_RATIO && starved.low > CLEARLY_DEARER {
             Some(Finding::Sensitive)
@@ -74,11 +75,12 @@ impl Finding {
     }
 }
 
+/// What a request costs with one amount of cache.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Point {
     pub cache_bytes: u64,
     pub cost_ratio: Estimate,
-    /// Modelled, never counted.
+    /// These misses are modelled, never counted.
     pub misses_per_request: Option<Estimate>,
 }
 
@@ -86,7 +88,7 @@ pub struct Point {
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct FootprintPoint {
     pub cpu_ns: f64,
-    /// Those that it serves in that time.
+    /// The requests that the thread serves in that time.
     pub requests: Option<f64>,
     pub bytes: Estimate,
 }
@@ -96,7 +98,7 @@ pub struct FootprintPoint {
 pub struct WatchSummary {
     pub lines: usize,
     pub touched_lines: usize,
-    /// The most that were watched at once.
+    /// The most threads that were watched at once.
     pub threads: u32,
     /// The time for which the watch rested, to stay within `--max-overhead`.
     pub rested_ns: u64,
@@ -107,7 +109,7 @@ pub struct WatchSummary {
     pub footprint: Vec<FootprintPoint>,
     /// Always `modelled`: every count of misses under `sensitivity` comes from the footprint, and none from a PMU.
     pub misses_are: &'static str,
-    /// With the cache that this host gave.
+    /// The modelled misses with the cache that this host gave.
     pub host_misses_per_request: Option<Estimate>,
     /// The CPU time that one miss adds.
     pub miss_cost_ns: Estimate,
@@ -117,25 +119,27 @@ pub struct WatchSummary {
 /// The working set in bytes, by each measure that a recording with no watched lines had.
 #[derive(Debug, Default, Serialize, JsonSchema)]
 pub struct Sizes {
-    /// Too small for prefetched data.
+    /// The size inferred from the time of refilling. It is too small for prefetched data.
     pub by_time: Option<f64>,
+    /// The size from a counter of lines fetched from beyond L3.
     pub by_fills: Option<f64>,
-    /// Without the kernel's data.
+    /// The size from timing reads of sampled lines. It leaves out the kernel's data.
     pub by_survey: Option<f64>,
-    /// Without the kernel's data, and too large for sparse data.
+    /// The size of the pages touched. It leaves out the kernel's data, and is too large for sparse data.
     pub by_pages: Option<f64>,
 }
 
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct RouteSensitivity {
     pub route: String,
-    /// Of all requests.
+    /// The route's share of all requests.
     pub share: f64,
-    /// With the cache that it had, and without the probes' share.
+    /// A request's CPU time with the cache that it had, without the probes' share.
     pub warm_cpu_ns: f64,
-    /// Null unless cache was taken away, and the route was seen soon after.
+    /// A request's cost just after an eviction over its usual cost. It is null unless the route was seen soon after
+    /// one.
     pub cold_ratio: Option<Estimate>,
-    /// Empty unless lines were watched.
+    /// The route's cost against cache. It is empty unless lines were watched.
     pub curve: Vec<Point>,
     pub generations: Vec<GenerationCost>,
 }
@@ -143,32 +147,34 @@ pub struct RouteSensitivity {
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Sensitivity {
     pub status: Status,
-    /// Why it is inconclusive.
+    /// Why the result is inconclusive.
     pub reason: Option<String>,
     pub method: Method,
     pub finding: Option<Finding>,
-    /// Null unless cache was taken away. With resctrl, the cost with the fewest ways.
+    /// A request's cost just after an eviction, or with resctrl's fewest ways, over its usual cost. It is null unless
+    /// cache was taken away.
     pub cold_ratio: Option<Estimate>,
     pub working_set_bytes: Option<Estimate>,
-    /// Null unless lines were watched.
+    /// This is null unless lines were watched.
     pub watch: Option<WatchSummary>,
     pub sizes: Sizes,
-    /// What this host really gave, however much it advertises. Of a watched program, the part that it kept in cache.
+    /// The cache that this host really gave, however much it advertises. For a watched program it is the part of its
+    /// data that stayed in cache.
     pub host_cache_bytes: Option<Estimate>,
-    /// Those whose data the sizes add together.
+    /// The number of threads whose data the sizes add together.
     pub threads: Option<u32>,
-    /// The share of a request's time that goes on misses with nothing taken away, at least.
+    /// The least share of a request's time that goes on misses when no cache is taken away.
     pub missing_share: Option<f64>,
     pub curve: Vec<Point>,
     pub generations: Vec<GenerationCost>,
     pub assumptions: Vec<&'static str>,
-    /// Those that use the most CPU come first.
+    /// The routes that use the most CPU come first.
     pub routes: Vec<RouteSensitivity>,
-    /// Those that gain the most time come first.
+    /// The functions that gain the most time without cache come first.
     pub functions: Vec<FunctionGain>,
     pub miss_penalty_ns: Option<f64>,
     pub rounds: Rounds,
-    /// Of the recording that was disturbed the most.
+    /// The latency of the recording that was disturbed the most.
     pub latency: Latency,
     pub caveats: Vec<String>,
 }
@@ -180,7 +186,8 @@ pub(super) struct DependentSample<'r> {
     pub ns: f64,
 }
 
-/// By the time that stacks gained while cache was taken away, where that was sampled, or else by modelled misses.
+/// Weighs samples by the time that their stacks gained while cache was taken away, where that was sampled, or else by
+/// modelled misses.
 pub(super) fn dependent_samples<'r>(
     recordings: &[&'r Recording],
     admits: impl Fn(&Recording, &Sample) -> bool,

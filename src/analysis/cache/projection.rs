@@ -19,6 +19,7 @@ pub enum Basis {
     Bound,
 }
 
+/// What a request is projected to cost on one host generation.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct GenerationCost {
     pub name: String,
@@ -30,15 +31,16 @@ pub struct GenerationCost {
     pub threads: u32,
     pub basis: Basis,
     pub cost_ratio: Option<Estimate>,
-    /// Modelled, never counted.
+    /// These misses are modelled, never counted.
     pub misses_per_request: Option<Estimate>,
-    /// Against the generation that this one replaces, with the same sharing.
+    /// The cost over that on the generation which this one replaces, with the same sharing.
     pub over_predecessor: Option<RelativeCost>,
-    /// Why it is only a bound.
+    /// Why the cost is only a bound.
     pub reason: Option<String>,
-    /// For the whole host, at equal clock and IPC.
+    /// The rate that the whole host could serve, at equal clock and IPC.
     pub requests_per_second: Option<Estimate>,
-    /// From a recording on that generation, at the same mix of routes. It includes any change of clock and IPC.
+    /// The ratio that a recording on that generation shows, at the same mix of routes. It includes any change of clock
+    /// and IPC.
     pub measured_ratio: Option<f64>,
 }
 

@@ -5,7 +5,7 @@ use crate::analysis::statistics::{median, ratio};
 use crate::model::{Bin, Recording, Rejection, Round};
 use std::collections::BTreeMap;
 
-/// A round needs a tail to be compared with.
+/// A round needs this many requests, because its later ones give the cost with a warm cache.
 const FEWEST_REQUESTS: u64 = 8;
 /// The most that a pre-emption was seen to cost the request that it interrupts, apart from cache.
 const PREEMPTION_NS: f64 = 100e3;
@@ -14,7 +14,7 @@ const FEWEST_SIGHTINGS: usize = 4;
 /// A route has a cold ratio only if it was seen this early after the evictions.
 const FIRST_POSITIONS: usize = 8;
 
-/// Requests, with what they cost.
+/// A number of requests, with what they cost in all.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tally {
     pub requests: f64,
@@ -39,24 +39,24 @@ impl Tally {
 #[derive(Debug, Default)]
 struct Step<'r> {
     all: Tally,
-    /// What the same requests cost in the round's recovered tail.
+    /// What the same requests cost in the second half of the round, when the cache has refilled.
     warm_ns: f64,
     ratios: Vec<(&'r str, f64)>,
 }
 
-/// A timed round that proved its eviction.
+/// The requests that followed one eviction, in a round whose eviction is known to have worked.
 #[derive(Debug)]
 pub struct Recovery<'r> {
     /// What the interrupted requests spent on fetching lines again.
     interrupted_ns: f64,
     interrupted_fills: Option<f64>,
     steps: BTreeMap<u16, Step<'r>>,
-    /// Each route in the second half of the round.
+    /// Each route's requests in the second half of the round.
     pub warm: BTreeMap<&'r str, Tally>,
 }
 
 impl<'r> Recovery<'r> {
-    /// None if it had too few requests.
+    /// Returns `None` if the round had too few requests.
     pub fn of(round: &Round, routes: &'r [String]) -> Option<Recovery<'r>> {
         let name = |bin: &Bin| routes[bin.route as usize].as_str();
         let requests: u64 = round.recovery.iter().map(|bin| u64::from(bin.requests)).sum();
@@ -90,12 +90,12 @@ impl<'r> Recovery<'r> {
 }
 
 pub struct SortedRounds<'r> {
-    /// Those whose canary shows that the caches were emptied.
+    /// The rounds in which our own test data, the canary, shows that the caches were emptied.
     pub proved: Vec<&'r Round>,
     pub timed: Vec<Recovery<'r>>,
 }
 
-/// Counts in `tally` what became of each round.
+/// Picks the rounds that can be used, and counts in `tally` what became of each.
 pub fn sort_rounds<'r>(recordings: &[&'r Recording], tally: &mut Rounds) -> SortedRounds<'r> {
     let (mut proved, mut timed): (Vec<&Round>, Vec<Recovery>) = Default::default();
     for (recording, round) in recordings.iter().flat_map(|&r| r.rounds.iter().map(move |round| (r, round))) {
@@ -140,7 +140,7 @@ impl Progress {
     }
 }
 
-/// The medians, over the rounds, of one position.
+/// The medians over the rounds at one position, which is a request's place in the order after the eviction.
 pub struct Column<'r> {
     pub ratio: f64,
     /// Each route's ratio, with the number of rounds behind it.

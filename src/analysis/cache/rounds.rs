@@ -6,18 +6,19 @@ use serde::Serialize;
 
 #[derive(Debug, Default, Serialize, JsonSchema)]
 pub struct Rounds {
-    /// Evictions that were timed, or cycles through the allocations.
+    /// The evictions that were timed, or the cycles through resctrl's allocations.
     pub used: usize,
-    /// Evictions that were surveyed or sampled instead.
+    /// The evictions after which stacks or lines were sampled, and so no request was timed.
     pub untimed: usize,
-    /// The canary showed that the eviction left data in cache.
+    /// The evictions that left our own test data in cache.
     pub not_evicted: usize,
+    /// The evictions during which the target ran.
     pub target_ran: usize,
-    /// The target went on in another L3 domain.
+    /// The evictions after which the target went on in another L3 domain.
     pub moved: usize,
     pub records_lost: usize,
     pub too_few_requests: usize,
-    /// Allocations at which occupancy did not settle.
+    /// The allocations at which the target's occupancy of L3 did not settle.
     pub unsettled: usize,
     /// The time for which the target was kept off its CPUs, in all.
     pub paused_ns: f64,

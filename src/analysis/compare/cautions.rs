@@ -13,10 +13,12 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
 
-/// The ratio of utilisations, or of request rates, beyond which loads differ.
-const OTHER_LOAD: f64 = 1.15;
-const OTHER_MIX: f64 = 0.05;
+/// Two loads differ if the ratio of their utilisations, or of their request rates, is beyond this.
+const DIFFERENT_LOAD: f64 = 1.15;
+/// Two mixes of routes differ if this share of the requests would have to change route to make them equal.
+const DIFFERENT_MIX: f64 = 0.05;
 
+/// A setting in which some hosts differ from their generation's profile.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct HostDeparture {
     pub hosts: BTreeSet<String>,
@@ -37,7 +39,7 @@ pub fn departing(sides: [&Side; 2], profiles: &Profiles) -> Vec<HostDeparture> {
     all
 }
 
-/// By counter, what was opened for it in any run.
+/// For each counter, the events that were opened for it in any run.
 pub fn sources<'r>(runs: &Runs<'r>) -> BTreeMap<&'r str, BTreeSet<&'r str>> {
     let mut all = BTreeMap::<_, BTreeSet<_>>::new();
     let events = runs.sides.iter().flatten().flat_map(|run| &run.recording.meta.events);
@@ -114,7 +116,7 @@ fn of_design(runs: &Runs, metrics: &[Metric]) -> Vec<String> {
 }
 
 fn of_load(runs: &Runs, metrics: &[Metric]) -> Vec<String> {
-    let differ = |ratio: f64| ratio.ln().abs() > OTHER_LOAD.ln();
+    let differ = |ratio: f64| ratio.ln().abs() > DIFFERENT_LOAD.ln();
     let [used, rates] = [
         runs.pooled.each_ref().map(|side| side.gauge(Gauge::Utilisation)),
         runs.pooled.each_ref().map(|side| side.per_second(side.begun())),
@@ -156,7 +158,7 @@ fn of_traffic(runs: &Runs) -> Vec<String> {
     }
     let moved: f64 =
         runs.mix.iter().map(|(route, share)| (share - mixes[1].get(route).unwrap_or(&0.0)).abs() / 2.0).sum();
-    lines.extend((moved > OTHER_MIX).then(|| {
+    lines.extend((moved > DIFFERENT_MIX).then(|| {
         format!(
             "The mix of routes differs by {}. The overall figures are at the baseline's mix.",
             percent(moved)

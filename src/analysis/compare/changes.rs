@@ -14,7 +14,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 const MOST_FUNCTIONS: usize = 10;
 
-/// Its own sampled CPU time, in nanoseconds for a request of the common mix.
+/// A function's own sampled CPU time on each side, in nanoseconds for a request of the common mix.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct FunctionChange {
     pub name: String,
@@ -43,7 +43,7 @@ fn own_time(run: &Run, runs: &Runs) -> Option<BTreeMap<String, f64>> {
     Some(times)
 }
 
-/// The largest changes come first.
+/// The functions whose time changed the most, largest change first.
 pub fn functions(runs: &Runs) -> Vec<FunctionChange> {
     let sides = runs.sides.each_ref().map(|side| {
         side.iter().filter_map(|run| Some((&run.origin, own_time(run, runs)?))).collect::<Vec<_>>()
@@ -73,7 +73,7 @@ pub fn functions(runs: &Runs) -> Vec<FunctionChange> {
 
 /// The CPU profiles of a candidate and its baseline, for a differential flamegraph.
 pub struct ProfileChange<'r> {
-    /// The candidate's.
+    /// The candidate's name.
     pub name: String,
     pub baseline: Profile<'r>,
     pub candidate: Profile<'r>,
@@ -81,10 +81,11 @@ pub struct ProfileChange<'r> {
 }
 
 impl<'r> ProfileChange<'r> {
-    /// None where a side has no stacks.
+    /// Returns `None` where a side has no stacks.
     pub fn between(baseline: &Side<'r>, candidate: &Side<'r>) -> Option<ProfileChange<'r>> {
-        let [old, new] = [baseline, candidate]
-            .map(|side| side.calm().into_iter().filter(|run| !run.samples.is_empty()).collect::<Vec<_>>());
+        let [old, new] = [baseline, candidate].map(|side| {
+            side.undisturbed().into_iter().filter(|run| !run.samples.is_empty()).collect::<Vec<_>>()
+        });
         let (name, filter) = (candidate.name.clone(), Filter::default());
         let (baseline, candidate) = (Profile::new(&old, &filter).ok()?, Profile::new(&new, &filter).ok()?);
         let scale = Scale::new((&old, &baseline), (&new, &candidate), &filter);
@@ -92,7 +93,7 @@ impl<'r> ProfileChange<'r> {
     }
 }
 
-/// The values among each side's hosts. Empty where it is unknown on all of them.
+/// A setting's values among each side's hosts. A side's set is empty where the setting is unknown on all of its hosts.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct SettingChange {
     pub name: String,

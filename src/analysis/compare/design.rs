@@ -1,4 +1,4 @@
-//! From one value for each run to a difference with its interval.
+//! Turns one value for each run into a difference between the sides, with its interval.
 //!
 //! Requests in a run share its memory layout, its compiled traces and its neighbours, and runs on a host share the host.
 //! So the unit is the host where a side has several, and otherwise the run.
@@ -10,6 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 /// A lone run is cut into this many parts, to see how much it varies within itself.
 pub const PARTS: usize = 5;
+/// Beyond this many runs or hosts, a verdict says that more data would not settle it.
 const MOST_UNITS_ASKED: usize = 1000;
 
 /// Where a value was measured.
@@ -19,6 +20,7 @@ pub struct Origin {
     pub pair: Option<String>,
 }
 
+/// One run's value of one metric.
 #[derive(Clone, Debug, Default)]
 pub struct Observation {
     pub origin: Origin,
@@ -54,23 +56,24 @@ impl Basis {
     }
 }
 
-/// The candidate less the baseline.
+/// The candidate's mean less the baseline's.
 #[derive(Clone, Copy, Debug)]
 pub struct Difference {
     pub mean: f64,
-    /// None where nothing was repeated.
+    /// This is `None` where nothing was repeated.
     pub spread: Option<Spread>,
     pub basis: Basis,
-    /// On the side that has fewer.
+    /// The number of runs, pairs or hosts, on the side that has fewer.
     pub units: usize,
 }
 
-/// Drift carries over from one pair of runs into the next, which the plain standard error leaves out.
+/// The factor that widens a standard error for lag-1 autocorrelation, because drift carries over from one pair of runs
+/// into the next.
 fn serial_factor(values: &[f64], mean: f64) -> f64 {
     let (count, neighbours) =
         (values.len() as f64, values.windows(2).map(|pair| (pair[0] - mean) * (pair[1] - mean)));
     let correlation = ratio(neighbours.sum(), values.iter().map(|value| (value - mean).powi(2)).sum());
-    // Independent values give about -1/n.
+    // Independent values give an estimate of about -1/n, so that is added back.
     (1.0 + 2.0 * correlation.map_or(0.0, |found| (found + 1.0 / count).max(0.0)) * (count - 1.0) / count)
         .sqrt()
 }
@@ -113,7 +116,7 @@ impl Difference {
         })
     }
 
-    /// Only if at least three units in four have a partner.
+    /// The mean of the paired differences. It needs a partner for at least three units in four.
     fn paired([base, new]: &[BTreeMap<&str, f64>; 2], basis: Basis) -> Option<Difference> {
         let differences: Vec<f64> =
             base.iter().filter_map(|(key, value)| Some(new.get(key)? - value)).collect();
@@ -139,7 +142,7 @@ impl Difference {
         Some(Difference { mean: mean(&sides[1]) - mean(&sides[0]), spread: Some(spread), basis, units })
     }
 
-    /// Of the logarithms, so that it is a ratio. None where a side is all zeros.
+    /// The difference of the logarithms, whose exponential is a ratio. It is `None` where a side is all zeros.
     pub fn of_logarithms(baseline: &[Observation], candidate: &[Observation]) -> Option<Difference> {
         let has_zero = baseline.iter().chain(candidate).any(|run| run.value <= 0.0);
         let [base, new] = [baseline, candidate].map(|side| {

@@ -15,7 +15,7 @@ pub type Mix = BTreeMap<String, f64>;
 /// Each metric's name with its value.
 pub type Figures = Vec<(String, f64)>;
 
-/// None unless some of the route's requests were timed.
+/// The route's totals, if some of its requests were timed.
 fn timed<'t>(totals: &'t Totals, route: &str) -> Option<&'t RouteTotals> {
     totals.routes.get(route).filter(|found| found.net_cpu_ns().is_some())
 }
@@ -35,7 +35,7 @@ pub fn own_mix(totals: &Totals) -> Mix {
 /// A run, or a part of one, with its routes weighed by a mix that need not be its own.
 pub struct Reweighted<'t> {
     pub totals: &'t Totals,
-    /// All the runs of its side, from which it borrows.
+    /// The totals of all the runs of its side, from which it borrows the routes that it lacks.
     pub side: &'t Totals,
     pub mix: &'t Mix,
 }
@@ -96,7 +96,7 @@ impl Reweighted<'_> {
         )
     }
 
-    /// The figures of the host as a whole: its throughput, its gauges, and the one over the others.
+    /// The figures of the host as a whole: its throughput, its gauges, and its throughput over each gauge.
     pub fn host_figures(&self) -> Figures {
         let throughput = self.throughput();
         let mut figures = vec![(THROUGHPUT, throughput)];

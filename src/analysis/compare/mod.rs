@@ -27,18 +27,19 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
 
+/// Names one figure of a comparison.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
 pub struct Key {
-    /// Null for all routes together, at the baseline's mix.
+    /// This is null for all routes together, at the baseline's mix.
     pub route: Option<String>,
     pub name: String,
-    /// Null for the whole run.
+    /// The band of utilisation, or null for the whole run.
     pub band: Option<Band>,
-    /// From a CSV file. Outside and recorded figures are never compared with each other.
+    /// Whether it comes from a CSV file. Outside and recorded figures are never compared with each other.
     pub outside: bool,
 }
 
-/// The baseline's and the candidate's.
+/// Each figure's values in the baseline's runs, and then in the candidate's.
 type Observations = BTreeMap<Key, [Vec<Observation>; 2]>;
 
 /// A value with its 95% interval, whose ends are null where nothing was repeated.
@@ -63,9 +64,9 @@ pub struct Metric {
     pub key: Key,
     /// The name of the candidate.
     pub candidate: String,
-    /// Candidate over baseline.
+    /// The candidate's value over the baseline's.
     pub ratio: Uncertain,
-    /// The means over the runs.
+    /// The mean over the baseline's runs.
     pub baseline_value: f64,
     pub candidate_value: f64,
     pub basis: Basis,
@@ -91,7 +92,7 @@ pub struct Candidate {
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Comparison {
     pub schema: u32,
-    /// The worst of the candidates'. Null without a policy.
+    /// The worst of the candidates' verdicts. It is null without a policy.
     pub verdict: Option<Verdict>,
     pub policy: Option<String>,
     pub baseline: String,

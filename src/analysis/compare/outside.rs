@@ -1,4 +1,4 @@
-//! Outside figures as observations. Each row is a run.
+//! Turns figures from a CSV file into observations. Each row is a run.
 
 use super::design::{Observation, Origin};
 use super::{Key, Observations, Side};
@@ -8,7 +8,7 @@ use crate::model::{Gauge, OutsideFigure};
 use anyhow::{Result, ensure};
 use std::collections::BTreeMap;
 
-/// A spreadsheet drops the sign of +62%, but leaves the baseline at 0%.
+/// Whether a figure is a relative change. A spreadsheet drops the sign of +62%, but leaves the baseline at 0%.
 fn is_change(figure: &OutsideFigure) -> bool {
     figure.amount.unit == "%" && (figure.amount.signed || figure.amount.value == 0.0)
 }

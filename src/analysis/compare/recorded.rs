@@ -23,12 +23,12 @@ pub struct Run<'r> {
 pub struct Runs<'r> {
     pub sides: [Vec<Run<'r>>; 2],
     pub pooled: [Totals; 2],
-    /// The baseline's, over the routes that both sides have.
+    /// The baseline's mix, over the routes that both sides have.
     pub mix: Mix,
     pub bands: Vec<Band>,
 }
 
-/// A `pair` label pairs runs. Without one, runs that took turns are paired.
+/// Gives each run its host and its pair. A `pair` label pairs runs, and without one, runs that took turns are paired.
 fn origins(sides: [&[&Recording]; 2]) -> [Vec<Origin>; 2] {
     let starts =
         sides.map(|side| side.iter().map(|recording| recording.meta.started_unix_ns).collect::<Vec<_>>());
@@ -84,15 +84,15 @@ fn figures(totals: &Totals, mix: &Mix, side: &Totals, band: Option<Band>) -> BTr
 
 impl<'r> Runs<'r> {
     pub fn of(sides: [&Side<'r>; 2]) -> Runs<'r> {
-        let calm = sides.map(Side::calm);
-        let origins = origins([&calm[0], &calm[1]]);
+        let undisturbed = sides.map(Side::undisturbed);
+        let origins = origins([&undisturbed[0], &undisturbed[1]]);
         let sides = [0, 1].map(|side| {
             let run = |(&recording, origin): (&&'r Recording, &Origin)| Run {
                 recording,
                 origin: origin.clone(),
                 whole: Totals::of(recording),
             };
-            calm[side].iter().zip(&origins[side]).map(run).collect::<Vec<_>>()
+            undisturbed[side].iter().zip(&origins[side]).map(run).collect::<Vec<_>>()
         });
         let pooled = sides.each_ref().map(|runs| Totals::pool(runs.iter().map(|run| &run.whole)));
         Runs { mix: common_mix(&pooled[0], &pooled[1]), bands: Vec::new(), sides, pooled }
@@ -132,7 +132,7 @@ impl<'r> Runs<'r> {
     }
 }
 
-/// From `sensitivity` and `host --measure`, whose results come with intervals of their own.
+/// Adds the results of `sensitivity` and `host --measure`, which come with intervals of their own.
 pub fn observe_experiments(sides: [&Side; 2], profiles: &Profiles, into: &mut Observations) {
     let results = |recording: &Recording| {
         let memory =

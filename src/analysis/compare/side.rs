@@ -43,8 +43,8 @@ impl<'r> Side<'r> {
         self.name.to_lowercase() == name.trim().to_lowercase()
     }
 
-    /// Those with requests that no experiment disturbed.
-    pub fn calm(&self) -> Vec<&'r Recording> {
+    /// The recordings that have requests and that no experiment disturbed.
+    pub fn undisturbed(&self) -> Vec<&'r Recording> {
         let has_requests = |recording: &Recording| {
             Totals::of(recording).routes.values().any(|route| route.times.counted() > 0.0)
         };
@@ -55,7 +55,7 @@ impl<'r> Side<'r> {
             .collect()
     }
 
-    /// An outside row describes a host with its columns that are named after settings.
+    /// The side's hosts. A row of outside figures describes one, by its columns that are named after settings.
     pub fn hosts(&self) -> Vec<Host> {
         let described = |figure: &&OutsideFigure| {
             let settings = figure.labels.iter().filter(|(name, _)| Setting::NAMES.contains(&name.as_str()));

@@ -14,24 +14,24 @@ use std::collections::{BTreeMap, BTreeSet};
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Outliers {
     pub schema: u32,
-    /// The hosts and groups that were tested, which the threshold allows for.
+    /// The number of hosts and groups that were tested, which the threshold allows for.
     pub tests: usize,
     pub fleets: Vec<Peers>,
 }
 
-/// One proxy on one generation.
+/// The hosts that run one proxy on one generation.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Peers {
     pub proxy: String,
-    /// Or the CPU, where the generation is unknown.
+    /// The generation, or the CPU's name where the generation is unknown.
     pub generation: String,
     pub hosts: usize,
-    /// Those with too few requests, or too few peers at their load.
+    /// The hosts that have too few requests, or too few peers at their load.
     pub hosts_left_out: usize,
-    /// Some of its recordings have the label `simulated`.
+    /// Whether some of the recordings have the label `simulated`.
     pub simulated: bool,
     pub groups: Vec<Outlier>,
-    /// Beyond what their groups explain.
+    /// The hosts that cost more than their groups explain.
     pub single_hosts: Vec<Outlier>,
 }
 
@@ -40,18 +40,19 @@ pub struct Outlier {
     pub label: String,
     pub value: String,
     pub hosts: BTreeSet<String>,
-    /// CPU time for a request, over that of the other hosts.
+    /// Their CPU time for a request, over that of the other hosts.
     pub ratio: Estimate,
-    /// One-sided, and multiplied by the number of tests.
+    /// The one-sided p-value, multiplied by the number of tests (Bonferroni's correction).
     pub p: f64,
     pub set_apart_by: Vec<Distinction>,
 }
 
+/// A label's value that nearly all of an outlier's hosts have, and nearly none of the others.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Distinction {
     pub label: String,
     pub value: String,
-    /// The commonest among the other hosts.
+    /// The commonest value among the other hosts.
     pub others: Option<String>,
 }
 

@@ -14,7 +14,7 @@ const APART: f64 = 0.8;
 
 struct Member {
     labels: BTreeMap<String, String>,
-    /// The logarithm of its cost over its peers'.
+    /// The logarithm of the host's cost over its peers'.
     excess: f64,
 }
 
@@ -28,7 +28,7 @@ type Groups = BTreeMap<(String, String), BTreeSet<usize>>;
 
 pub struct Fleet {
     members: Vec<Member>,
-    /// By label and value.
+    /// The indices in `members` of the hosts that have each label and value.
     groups: Groups,
 }
 
@@ -67,7 +67,7 @@ impl Fleet {
         Some(Test { effect: mean(&own) - mean(&others), spread })
     }
 
-    /// None unless it is both large and sure enough.
+    /// Describes some hosts as an outlier, if their excess is both large and significant.
     fn outlier(
         &self,
         (label, value): (&str, &str),
@@ -148,14 +148,16 @@ impl Fleet {
         found
     }
 
-    /// By the median and its absolute deviation, which the outliers themselves do not move.
+    /// Finds single hosts by their distance from the median, in median absolute deviations, which the outliers
+    /// themselves do not move.
     pub fn name_hosts(&self, limits: &Limits) -> Option<Vec<Outlier>> {
-        /// For normal data: the standard deviation over that deviation, and the share of the data that it is worth.
-        const SCALE: f64 = 1.4826;
+        /// For normal data, the standard deviation is this many median absolute deviations.
+        const DEVIATIONS_PER_MAD: f64 = 1.4826;
+        /// The median absolute deviation is as precise as a standard deviation from this share of the data.
         const EFFICIENCY: f64 = 0.37;
         let (middle, count) =
             (median(self.members.iter().map(|member| member.excess))?, self.members.len() as f64);
-        let standard_error = SCALE
+        let standard_error = DEVIATIONS_PER_MAD
             * median(self.members.iter().map(|member| (member.excess - middle).abs()))?
             * (1.0 + 1.57 / count).sqrt();
         let outlier = |(at, member): (usize, &Member)| {

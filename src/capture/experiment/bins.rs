@@ -1,10 +1,12 @@
-//! Keeps a round small: its first requests one by one, and later ones in ever larger groups.
+//! Keeps an eviction's records small: its first requests stay one by one, and later ones are summed in ever larger
+//! groups.
 
 use super::subject::Request;
 use crate::model::Bin;
 use std::collections::BTreeMap;
 
-/// Exact below 8, and then four positions to each doubling.
+/// The group of the request at this place in the order. It is exact below 8, and then there are four groups to each
+/// doubling.
 fn position(order: usize) -> u16 {
     match order.checked_ilog2() {
         Some(log @ 3..) => (4 * (log - 1) + (order as u32 >> (log - 2) & 3)) as u16,
@@ -30,7 +32,7 @@ pub fn by_route(requests: &[Request]) -> Vec<Bin> {
     gather(requests.iter().map(|request| (0, request)))
 }
 
-/// The requests that the eviction interrupted, and the rest.
+/// Returns the requests that the eviction interrupted, and then the rest.
 pub fn by_position(requests: &[Request], eviction_end_ns: u64) -> (Vec<Bin>, Vec<Bin>) {
     let (interrupted, whole): (Vec<&Request>, Vec<_>) =
         requests.iter().partition(|request| request.start_ns < eviction_end_ns);

@@ -62,7 +62,7 @@ impl Experimenter {
         Experimenter { method, watcher, disturbance, disturbed_ns: 0, steering: Steering::default() }
     }
 
-    /// If not, it needs every request probed throughout.
+    /// Whether watchpoints are in use. Without them the experiment needs every request probed throughout.
     pub fn watches(&self) -> bool {
         self.watcher.is_ok()
     }
@@ -105,7 +105,7 @@ impl Experimenter {
                 self.disturbed_ns += now_ns() - start_ns;
                 Ok(())
             }
-            // With no requests to time, this says what is missing.
+            // With no requests to time, the round fails with a message that says what is missing.
             (Ok(_), Some(disturbance)) if self.method != Method::Watch && session.probes.proxy.is_none() => {
                 disturbance.round(session, found)
             }

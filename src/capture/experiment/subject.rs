@@ -12,9 +12,11 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+/// A target that has finished no request by this time is called idle.
 const IDLE_LIMIT_NS: u64 = 3_000_000_000;
+/// How long a process is observed to see whether it serves requests.
 const LOOK_NS: u64 = 100_000_000;
-/// Bounds the records of a round, whatever the rate of requests.
+/// A round stops collecting at this many requests, which bounds its records whatever their rate.
 const ENOUGH_REQUESTS: usize = 20_000;
 
 #[derive(Clone, Debug)]
@@ -24,7 +26,8 @@ pub struct Request {
     pub tid: u32,
     pub start_ns: u64,
     pub end_ns: u64,
-    /// The mean time of its work. Requests overlap, so neither their starts nor their ends put their work in order.
+    /// The mean time of the request's work. Requests overlap, so neither their starts nor their ends put their work in
+    /// order.
     pub centre_ns: u64,
     pub cpu_ns: u64,
     waiting_ns: u64,
@@ -32,19 +35,19 @@ pub struct Request {
     pub fills: Option<u64>,
 }
 
-/// What the subject did while it was watched.
+/// What the disturbed process did while its requests were traced.
 #[derive(Default)]
 pub struct Seen {
     pid: u32,
-    /// By their centres.
+    /// The requests, in the order of `centre_ns`.
     pub requests: Vec<Request>,
-    /// Each CPU and time at which it began to run during an eviction.
+    /// Each CPU and time at which the process began to run during an eviction.
     pub ran: Vec<(u32, u64)>,
     pub records_lost: bool,
 }
 
 impl Seen {
-    /// The threads that did a real part of the work.
+    /// The number of threads that served at least a quarter as many requests as the busiest.
     pub fn threads(&self) -> u32 {
         let mut counts = BTreeMap::<u32, usize>::new();
         self.requests.iter().for_each(|request| *counts.entry(request.tid).or_default() += 1);
@@ -66,7 +69,8 @@ impl Seen {
         }
     }
 
-    /// Time blocked is left out: an experiment adds none, and a long poll is no reason to stop.
+    /// The p99 of running and waiting time. Time blocked is left out: an experiment adds none, and a long poll is no
+    /// reason to stop.
     fn p99_ns(&self) -> Option<u64> {
         let times: Histogram =
             self.requests.iter().map(|request| request.cpu_ns + request.waiting_ns).collect();
@@ -74,7 +78,7 @@ impl Seen {
     }
 }
 
-/// Has the kernel send each of a process's requests.
+/// Makes the kernel send a record for each of one process's requests, and collects those.
 pub struct Watch {
     seen: Seen,
     lost_before: u64,
@@ -86,7 +90,7 @@ impl Watch {
         Watch { seen: Seen { pid, ..Seen::default() }, lost_before: lost(session) }
     }
 
-    /// Sleeps, since our own work would disturb the cache.
+    /// Collects for this long. It mostly sleeps, because our own work would disturb the cache.
     pub fn wait(&mut self, session: &mut Session, duration_ns: u64) {
         let deadline = now_ns() + duration_ns;
         while let Some(left) = deadline.checked_sub(now_ns()) {
@@ -152,7 +156,7 @@ impl Subject {
         Subject { place: None, gap_ns: 0, latency: Latency { limit_ns, ..Latency::default() } }
     }
 
-    /// None after a moment's search, if there was no subject or it has gone.
+    /// Where the process runs. If none has been chosen, or it has gone, this searches for a moment and returns `None`.
     pub fn locate(&mut self, session: &mut Session) -> Result<Option<Place>> {
         self.place = self.place.filter(|place| session.probes.processes().any(|pid| pid == place.pid));
         if self.place.is_none() {
@@ -161,7 +165,7 @@ impl Subject {
         Ok(self.place)
     }
 
-    /// Follows it to where it now runs, and notes what the round did to its latency.
+    /// Follows the process to where it now runs, and notes what the round did to its latency.
     pub fn review(&mut self, seen: &Seen, pause_ns: u64) {
         self.follow(seen);
         self.latency.worst_ns = self.latency.worst_ns.max(seen.p99_ns()).max(Some(pause_ns));
@@ -179,7 +183,7 @@ impl Subject {
         };
     }
 
-    /// The probed process that uses the most CPU, once it is seen to finish a request.
+    /// Picks the probed process that uses the most CPU, once that is seen to finish a request.
     fn choose(&mut self, session: &mut Session) -> Result<()> {
         let cpu_ns = |pid| process_cpu_ns(pid).unwrap_or(0);
         let before: Vec<_> = session.probes.processes().map(|pid| (pid, cpu_ns(pid))).collect();

@@ -10,11 +10,13 @@ use perf_event_open_sys::bindings as sys;
 
 pub const MAX_SAMPLERS: usize = 8;
 const MAX_COUNTERS: usize = 15;
+/// The rate is off 100 Hz so that it does not fall into step with timers.
 const DEFAULT_HZ: u64 = 99;
 /// The kernel's timer goes no faster.
 const MIN_CLOCK_PERIOD_NS: u64 = 10_000;
-/// Several samples must land in a recovery that lasts a millisecond.
+/// An experiment samples this often, so that several samples land in a recovery that lasts a millisecond.
 const EXPERIMENT_PERIOD_NS: u64 = 100_000;
+/// Linux refuses a shorter period for `ibs_op`.
 const MIN_IBS_PERIOD: u64 = 0x90;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -29,7 +31,7 @@ pub struct Wanted {
     pub sample: Vec<String>,
     pub count: Vec<String>,
     pub rate: Option<Rate>,
-    /// Adds what a cache experiment uses.
+    /// Whether to add the events that a cache experiment uses.
     pub experiment: bool,
 }
 
@@ -70,11 +72,11 @@ pub struct Plan {
 }
 
 impl Sampler {
-    /// A group whose last event samples.
+    /// The attributes of a group whose last event samples.
     pub fn attrs(&self) -> Vec<Attr> {
         let mut attr = perf::attr(&self.encoding);
         attr.set_precise_ip(self.encoding.precise.into());
-        // The two share a field.
+        // A frequency and a period share one field of the attributes.
         let (Rate::Frequency(rate) | Rate::Period(rate)) = self.rate;
         attr.sample_period = rate;
         attr.set_freq(matches!(self.rate, Rate::Frequency(_)).into());
@@ -94,7 +96,7 @@ impl Sampler {
 }
 
 impl Group {
-    /// Only a leader may be pinned, and it pins the rest.
+    /// The attributes of the group's events. Only a leader may be pinned, and it pins the rest.
     pub fn attrs(&self) -> Vec<Attr> {
         let mut attrs: Vec<Attr> =
             self.counters.iter().map(|counter| perf::attr(&counter.encoding)).collect();
@@ -104,7 +106,7 @@ impl Group {
     }
 }
 
-/// Says why a group of events does not open.
+/// Tries to open a group of events, and says why it does not open.
 pub type Trial<'t> = &'t dyn Fn(&[Attr]) -> Result<(), String>;
 
 struct Planner<'p> {
@@ -135,7 +137,7 @@ impl Plan {
         for name in &sampled {
             let is_cpu_time = name == Event::CPU_TIME;
             let rate = wanted.rate.filter(|rate| {
-                // A frequency would pick switches by time, and the weights would be wrong.
+                // A frequency would pick context switches by time, and the weights of off-CPU samples would be wrong.
                 let fits = name != Event::OFF_CPU || matches!(rate, Rate::Period(_));
                 fits && wanted.sample.contains(name)
                     || is_cpu_time && (!named || matches!(rate, Rate::Frequency(_)))
@@ -151,14 +153,15 @@ impl Plan {
         Ok(Plan { memory_stalls, l3_domains, ..planner.plan })
     }
 
-    /// The meter that best counts the lines fetched from beyond L3.
+    /// The meter that best counts the lines fetched from beyond L3. A meter is the BPF programs' number for CPU time
+    /// (0) or for a counter.
     pub fn fill_meter(&self) -> Option<u32> {
         let meter =
             |name| self.counters().position(|(_, counter)| self.events[counter.event as usize].name == name);
         meter(Event::L3_FILLS).or(meter(Event::L3_MISSES)).map(|index| index as u32 + 1)
     }
 
-    /// In the order of their meters, which start at 1.
+    /// Every counter with its group, in the order of their meters, which start at 1.
     pub fn counters(&self) -> impl Iterator<Item = (&Group, &Counter)> {
         self.groups.iter().flat_map(|group| group.counters.iter().map(move |counter| (group, counter)))
     }
@@ -209,7 +212,7 @@ impl Planner<'_> {
         Ok(built)
     }
 
-    /// Why a name that some CPU has means nothing here.
+    /// The reason that an event which some other CPU has is unavailable here. A name that no CPU has is an error.
     fn undefined(&self, name: &str) -> Result<String> {
         let known = self.profiles.event_names();
         if !known.contains(&name) {
@@ -258,7 +261,7 @@ impl Planner<'_> {
         Ok(())
     }
 
-    /// The timer of the first sampler again, much faster.
+    /// Adds a much faster copy of the CPU-time sampler.
     fn add_experiment_sampler(&mut self) {
         let Some(timer) = self.plan.samplers.first().filter(|first| first.event == 0).cloned() else {
             return;
@@ -269,7 +272,7 @@ impl Planner<'_> {
         self.plan.samplers.push(Sampler { event, rate: Rate::Period(EXPERIMENT_PERIOD_NS), ..timer });
     }
 
-    /// With whether it has a counter of its own.
+    /// Resolves a counted event, and says whether it has a fixed hardware counter of its own.
     fn counter(&mut self, name: &str) -> Result<Option<(Counter, bool)>> {
         self.resolve(name, EventUse::Counted, |planner, event, encoding, definition| {
             (planner.trial)(&[perf::attr(&encoding)])?;
@@ -277,7 +280,8 @@ impl Planner<'_> {
         })
     }
 
-    /// If the hardware is too small for all, the first counter stays on it and the rest take turns.
+    /// Groups the counters. If the hardware is too small for all, the first counter stays on it and the rest take
+    /// turns.
     fn add_groups(&mut self, counters: Vec<(Counter, bool)>) {
         let watchdog = self.machine.read("proc/sys/kernel/nmi_watchdog").as_deref() == Some("1");
         let on_core = self.plan.samplers.iter().filter(|sampler| sampler.encoding.on_core);

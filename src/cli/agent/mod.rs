@@ -85,7 +85,7 @@ impl Agent<'_> {
         });
     }
 
-    /// One recording. It ends early if the target goes, so that what comes back is described afresh.
+    /// Makes one recording. It ends early if the target goes, so that what comes back is described afresh.
     fn record(&mut self, path: &Path) -> Result<()> {
         let (args, host) = (self.args, Machine::this().describe(self.profiles));
         let purpose = Purpose { budget: Some(&args.budget), duration: Some(args.rotate), experimenter: None };
@@ -125,7 +125,7 @@ impl Agent<'_> {
     }
 }
 
-/// The next recording reads the kernel's symbols again, and opens its events.
+/// The capabilities with which the next recording reads the kernel's symbols again, and opens its events.
 fn needs_to_start_again() -> &'static [Capability] {
     let paranoid = Machine::this()
         .read("proc/sys/kernel/perf_event_paranoid")
@@ -194,7 +194,7 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     Ok(())
 }
 
-/// A thread that talks to the network, and so keeps none of capture's capabilities.
+/// Starts a thread that talks to the network, and so keeps none of capture's capabilities.
 fn spawn(kept: &'static [Capability], work: impl FnOnce() + Send + 'static) {
     std::thread::spawn(move || match privilege::keep_exactly(kept.iter().copied()) {
         Ok(()) => work(),

@@ -7,7 +7,8 @@ use crate::store::fleet::Client;
 use crate::store::spool::Spool;
 use std::sync::mpsc::Receiver;
 
-/// `finished` has a message for each new recording. Even a lasting error is tried again, since it may be mended.
+/// Sends until `finished`, which has a message for each new recording, closes. Even a lasting error is tried again,
+/// since it may be mended.
 pub fn forever(client: Client, database: String, spool: Spool, finished: Receiver<()>, shared: Shared) {
     let (mut backoff, mut last_error) = (Backoff::new(), None);
     loop {

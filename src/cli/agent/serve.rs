@@ -4,8 +4,8 @@ use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
-/// For a whole exchange. Clients are served one at a time, so that none can make the agent use more.
-const PATIENCE: Duration = Duration::from_secs(3);
+/// The time allowed for a whole exchange. Clients are served one at a time, so that none can make the agent use more.
+const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub fn forever(listener: TcpListener, metrics: impl Fn() -> String) {
     for stream in listener.incoming() {
@@ -16,7 +16,7 @@ pub fn forever(listener: TcpListener, metrics: impl Fn() -> String) {
 }
 
 fn answer(mut stream: TcpStream, metrics: impl Fn() -> String) -> io::Result<()> {
-    let (mut buffer, mut filled, end) = ([0; 8192], 0, Instant::now() + PATIENCE);
+    let (mut buffer, mut filled, end) = ([0; 8192], 0, Instant::now() + EXCHANGE_TIMEOUT);
     // A timeout of zero is an error, which ends the exchange.
     let left = || Some(end.saturating_duration_since(Instant::now()));
     let (status, body) = loop {

@@ -156,7 +156,7 @@ fn parse_moment(text: &str) -> Result<u64, &'static str> {
     found.ok_or("write it like 6h, 2d, 2026-03-01 or '2026-03-01 14:30'")
 }
 
-/// Elsewhere a bare number is seconds, which here would drop everything.
+/// Reads a time of a day or more. Elsewhere a bare number is seconds, which here would drop everything.
 fn parse_days(text: &str) -> Result<Duration, &'static str> {
     parse_duration(text)
         .ok()

@@ -46,7 +46,7 @@ impl Backoff {
     }
 }
 
-/// The first of some files, read.
+/// The recordings that one request to the server carries.
 #[derive(Default)]
 pub struct Batch {
     pub files: Vec<PathBuf>,

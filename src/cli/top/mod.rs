@@ -63,7 +63,7 @@ enum News {
 }
 
 impl Feed {
-    /// Waits for something to happen.
+    /// Waits for a moment, or until a window closes.
     fn advance(&mut self) -> Result<News> {
         match self.recorder.advance()? {
             Step::Waited => Ok(News::Nothing),
@@ -92,7 +92,7 @@ fn print_lines(feed: &mut Feed, choices: &Choices) -> Result<()> {
     }
 }
 
-/// In the current folder, under a name that no file has. Its times start from its first window.
+/// Saves the view in the current folder, under a name that no file has. Its times start from its first window.
 fn save(mut recording: Recording) -> Result<String> {
     let from_ns = recording.windows.first().ok_or(anyhow!("there is nothing to save yet"))?.start_ns;
     recording.samples.iter_mut().for_each(|sample| sample.time_ns -= from_ns);
@@ -171,7 +171,7 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
         colour,
         ..Choices::default()
     };
-    // A command would fight for the terminal.
+    // A command would fight for the terminal, so it gets plain lines.
     let has_terminal =
         io::stdout().is_terminal() && io::stdin().is_terminal() && !args.capture.target.is_command();
     if has_terminal && std::env::var_os("TERM").is_none_or(|name| name != "dumb") {

@@ -6,22 +6,22 @@ use memchr::memmem;
 use object::{Object, ObjectSymbol};
 use std::ops::Range;
 
-/// Offsets from the global state.
+/// Where the interpreter is, and the offsets of LuaJIT's fields from its global state.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Layout {
-    /// ELF addresses.
+    /// The ELF addresses of the interpreter's code.
     pub interpreter: Range<u64>,
     pub dispatch: u32,
     pub vmstate: u32,
     pub cur_l: u32,
     pub jit_base: u32,
-    /// None in a build with no compiler.
+    /// The offset of the table of traces, which a build with no compiler lacks.
     pub traces: Option<u32>,
 }
 
-/// None for a binary with no LuaJIT in it, and the reason for one whose stacks can't be walked.
+/// Returns `None` for a binary with no LuaJIT in it, and the reason for one whose stacks can't be walked.
 pub fn find(binary: &Binary, table: &UnwindTable) -> Option<Result<Layout, &'static str>> {
-    // The interpreter is one long function with one rule.
+    // The interpreter is one long function with a single unwind rule.
     let whole = |pair: &&[(u64, _)]| pair[1].0 - pair[0].0 > 8192;
     let candidates = table
         .rows
@@ -49,7 +49,7 @@ fn operand(code: &[u8], before: &[u8], after: &[u8]) -> Option<i32> {
     })
 }
 
-/// The interpreter keeps DISPATCH in r14, and the state in rbp.
+/// Reads the offsets from the interpreter's instructions. It keeps DISPATCH in r14, and the Lua state in rbp.
 fn derive(code: &[u8], interpreter: Range<u64>) -> Option<Result<Layout, &'static str>> {
     // mov 0x10(%rbp), %r14; add $dispatch, %r14
     let dispatch = operand(code, b"\x4c\x8b\x75\x10\x49\x81\xc6", b"")?;

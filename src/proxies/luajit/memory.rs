@@ -4,7 +4,7 @@ use crate::target::process;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-/// It is None for a process that had gone before it could be opened.
+/// A process's `/proc/PID/mem`, or `None` if the process had gone before that could be opened.
 pub struct Memory(Option<File>);
 
 impl Memory {

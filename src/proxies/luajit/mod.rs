@@ -59,12 +59,12 @@ pub struct Vm<'l> {
 /// Names the Lua frames of every process.
 #[derive(Default)]
 pub struct FrameNamer {
-    /// By process, each with the time at which it was begun.
+    /// Each process's names, with the time at which they began to be collected.
     processes: HashMap<u32, (u64, LuaNames)>,
 }
 
 impl FrameNamer {
-    /// The process has exited, or runs another program.
+    /// Drops what is known of a process that has exited, or runs another program.
     pub fn forget(&mut self, pid: u32) {
         self.processes.remove(&pid);
     }

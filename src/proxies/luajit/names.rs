@@ -11,12 +11,12 @@ const MOST_TRACES: u64 = 65_536;
 /// A frame on Lua's stack.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Callee {
-    /// By the address of its bytecode.
+    /// A Lua function, known by the address of its bytecode.
     Function(u64),
     Builtin(u64),
 }
 
-/// With the address of the instruction after its call, if Lua called it.
+/// A callee, with the address of the instruction after its call if Lua called it.
 pub type Call = (Callee, Option<u64>);
 
 /// What is known of one process.
@@ -24,7 +24,7 @@ pub struct LuaNames {
     pid: u32,
     memory: Memory,
     frames: HashMap<Call, u32>,
-    /// By trace and address.
+    /// The calls that were inlined at each address of each trace.
     inlined: HashMap<(i32, u64), Vec<u64>>,
     /// The bytecode of the function around each instruction.
     owners: HashMap<u64, Option<u64>>,
@@ -109,7 +109,7 @@ fn snapshot(memory: &Memory, traces: u64, number: i32, address: u64) -> Option<V
         let offset = address.checked_sub(memory.number(trace, 88, 8)?)?;
         (offset < memory.number(trace, 84, 4)?).then_some((trace, offset))
     };
-    // The collector overwrites the number.
+    // The garbage collector overwrites the running trace's number, so then every trace is searched.
     let any = || (1..memory.number(traces, 12, 4)?.min(MOST_TRACES)).find_map(holding);
     let (trace, offset) = u64::try_from(number).ok().and_then(holding).or_else(any)?;
     let snapshots = memory.read(memory.number(trace, 48, 8)?, 12 * memory.number(trace, 10, 2)?)?;

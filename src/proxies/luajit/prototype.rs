@@ -14,14 +14,14 @@ const OP_CALLS: std::ops::RangeInclusive<u8> = 65..=OP_ITERC;
 const OP_ITERC: u8 = 69;
 const OP_FUNCTION_HEADERS: std::ops::RangeInclusive<u8> = 89..=94;
 
-/// LuaJIT keeps the header, the bytecode, the constants and the debug data in one block.
+/// A copy of the one block in which LuaJIT keeps a function's header, bytecode, constants and debug data.
 pub struct Prototype {
     address: u64,
     bytes: Vec<u8>,
 }
 
 impl Prototype {
-    /// By the address of its first instruction.
+    /// Reads the prototype whose first instruction is at this address.
     pub fn at(memory: &Memory, bytecode: u64) -> Option<Prototype> {
         let address = bytecode.checked_sub(HEADER_BYTES)?;
         let header = Prototype { address, bytes: memory.read(address, HEADER_BYTES)? };
@@ -31,7 +31,7 @@ impl Prototype {
         Some(Prototype { address, bytes: memory.read(address, size)? })
     }
 
-    /// The one that holds an instruction, found by looking back for a function's header.
+    /// Reads the prototype that holds an instruction, by looking back for a function's header.
     pub fn around(memory: &Memory, instruction: u64) -> Option<Prototype> {
         let mut end = instruction.checked_add(4)?;
         for _ in 0..64 {
@@ -57,7 +57,7 @@ impl Prototype {
         Some(bytes.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte)))
     }
 
-    /// From where one of its own pointers points, to its end.
+    /// The block's bytes from where the pointer at `field` points, to its end.
     fn behind(&self, field: u64) -> Option<&[u8]> {
         self.bytes.get(usize::try_from(self.number(field, 8)?.checked_sub(self.address)?).ok()?..)
     }

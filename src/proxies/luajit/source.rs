@@ -4,7 +4,8 @@ use std::io::{BufRead, BufReader, Read};
 
 const MOST_SOURCE_BYTES: u64 = 4 << 20;
 
-/// `@` begins a path and `=` a label. Anything else is the source itself, which is not stored.
+/// A chunk's name for a frame. `@` begins a path and `=` a label. Anything else is the source itself, which is not
+/// stored.
 pub fn short_name(chunk: &str) -> String {
     match chunk.split_at_checked(1) {
         Some(("@", path)) => {

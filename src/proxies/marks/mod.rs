@@ -10,7 +10,7 @@ use object::read::elf::SectionHeader;
 use object::{Architecture, Endianness, Object, ObjectSection, SectionKind};
 use std::rc::Rc;
 
-/// In the order of the kernel's saved registers. Each row has the names of one, widest first.
+/// The registers in the order in which the kernel saves them. Each row has the names of one, widest first.
 const X86_REGISTERS: [&str; 20] = [
     "r15 r15d r15w r15b",
     "r14 r14d r14w r14b",
@@ -88,7 +88,8 @@ fn find(binary: &Binary, wanted: &str) -> Result<Vec<(u64, Vec<Operand>)>> {
     Ok(copies)
 }
 
-/// `8@%rdi -4@16(%rsp) 4@$200` on x86-64, and `8@x0 -4@[sp, 16] 4@200` on arm64.
+/// Reads a mark's arguments, which look like `8@%rdi -4@16(%rsp) 4@$200` on x86-64 and `8@x0 -4@[sp, 16] 4@200` on
+/// arm64.
 fn operands(text: &str, arm: bool) -> Option<Vec<Operand>> {
     let register = |name: &str| match arm {
         true if name == "sp" => Some(31),

@@ -73,7 +73,7 @@ fn generations(found: &Sensitivity) -> Block {
     Block::new("Projected cost on each generation", table, &notes)
 }
 
-/// On each amount of private cache that is a projection, smallest first.
+/// Each route's cost on the densest generations, one for each amount of private cache.
 fn routes(found: &Sensitivity) -> Block {
     const MOST_HOSTS: usize = 3;
     let mut hosts: Vec<_> =

@@ -28,7 +28,7 @@ fn round_step(span: f64) -> f64 {
 }
 
 impl Axes {
-    /// None if there is no curve to draw.
+    /// Returns `None` if there is no curve to draw.
     pub fn shared_by(all: &[&Sensitivity]) -> Option<Axes> {
         let points = || all.iter().flat_map(|found| &found.curve);
         let generations =
@@ -49,7 +49,7 @@ impl Axes {
         Some(Axes { cache, cost })
     }
 
-    /// None where no curve was measured.
+    /// Returns `None` where no curve was measured.
     pub fn chart(&self, found: &Sensitivity) -> Option<Chart> {
         let curve = Some(&found.curve).filter(|curve| !curve.is_empty())?;
         let trace = |end: fn(Estimate) -> f64| {

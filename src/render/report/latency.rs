@@ -161,7 +161,7 @@ fn workers(report: &RecordingReport) -> Block {
     )
 }
 
-/// The slowest row comes first. Bursts measure unequal times, so each column is shaded against its own largest count.
+/// Draws the slowest row first. Bursts measure unequal times, so each column is shaded against its own largest count.
 pub fn heatmap(report: &RecordingReport) -> Option<Heatmap> {
     let counted = report.heatmap.as_ref().filter(|counted| counted.requests.len() > 1)?;
     let shade = |counts: &Vec<u64>, row: usize| {

@@ -9,7 +9,7 @@ use crate::render::document::{Block, Table};
 use crate::render::words::{ABSENT, file_name, or_absent, shorten};
 use std::collections::BTreeMap;
 
-/// Those that have something to show.
+/// The blocks that have something to show.
 pub fn blocks(group: &Group, report: &Report) -> Vec<Block> {
     let all = [
         efficiency(group),

@@ -7,7 +7,7 @@ pub use screen::draw;
 use super::report::latency::{cause, diagnosis, slow_table, worker_table};
 use super::words::{ABSENT, or_absent, shorten};
 use super::{Table, printable};
-use crate::analysis::{Hot, Live, Outlasted, RouteCost};
+use crate::analysis::{HotFunction, Live, Outlasted, RouteCost};
 use crate::cost::Ratios;
 use crate::model::Event;
 use crate::model::units::{count, figure, nanoseconds, percent};
@@ -39,14 +39,14 @@ pub struct Choices {
     pub is_typing: bool,
     /// A route, by name, so that the selection stays on it when the order changes.
     pub route: Option<String>,
-    /// On the other pages.
+    /// The rows scrolled past, on the pages of workers and of domains.
     pub scroll: usize,
     pub paused: bool,
     pub message: Option<String>,
     pub colour: bool,
 }
 
-/// A route that has only outlasted its bursts has no cost yet.
+/// One route's line. A route whose requests have all outlasted their bursts has no cost yet.
 pub struct Row<'l> {
     pub name: &'l str,
     cost: Option<&'l RouteCost>,
@@ -167,7 +167,7 @@ fn domain_table(live: &Live) -> Table {
     table
 }
 
-fn function_table(functions: &[Hot]) -> Table {
+fn function_table(functions: &[HotFunction]) -> Table {
     let mut table = Table::new(&["function"], &["CPU", "samples"]);
     functions
         .iter()

@@ -32,7 +32,7 @@ pub fn is_transient(error: &anyhow::Error) -> bool {
     error.is::<Transient>()
 }
 
-/// It has no `Debug`, so that no message can hold it.
+/// A user and a password. It has no `Debug`, so that no message can hold it.
 #[derive(Clone)]
 pub struct Credentials {
     pub user: String,

@@ -24,9 +24,10 @@ fn literal(text: &str) -> String {
 #[derive(Clone, serde::Serialize)]
 struct Stamp {
     day: String,
-    /// From the recording's id, so that all its rows meet on one server.
+    /// This comes from the recording's id, so that all of a recording's rows meet on one server.
     shard: u32,
-    /// New for each try. Rows count only once `recordings` has a row with theirs, and only one such row counts.
+    /// This is new for each try at sending. Rows count only once `recordings` has a row with their attempt, and only
+    /// one such row counts.
     attempt: u64,
 }
 

@@ -72,7 +72,7 @@ fn describe(recording: &Recording, is_whole: bool) -> Result<Description<'_>> {
 }
 
 impl Fleet {
-    /// One try. A recording that has grown since it was last sent takes the place of its shorter self.
+    /// Makes one try at sending. A recording that has grown since it was last sent takes the place of its shorter self.
     pub fn push(&self, recordings: &[Recording]) -> Result<Pushed> {
         #[derive(Deserialize)]
         struct Known {

@@ -21,7 +21,7 @@ const MOST_WITH_STACKS: usize = 32;
 
 #[derive(Clone, Default)]
 pub struct Selection {
-    /// By the time at which a recording began, in seconds since 1970.
+    /// The range of times at which a recording began, in seconds since 1970.
     pub since: Option<u64>,
     pub until: Option<u64>,
     /// A label that is named twice may have either value.
@@ -29,7 +29,7 @@ pub struct Selection {
     pub by: Option<String>,
 }
 
-/// What stays apart, beside the proxy, the generation and the label `by`.
+/// What a query keeps apart, beside the proxy, the generation and the label `by`.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Grain {
     Groups,

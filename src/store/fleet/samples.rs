@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 
-/// A text is empty, and the latency is -1, where a sample has none.
+/// What the samples of one row have in common. A text is empty, and the latency is -1, where they have none.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Kind {
     event: String,
@@ -82,7 +82,7 @@ pub fn of(recording: &Recording) -> (Vec<Samples>, Vec<StackText>) {
     (sums.into_iter().map(|(kind, (samples, period))| Samples { kind, samples, period }).collect(), stacks)
 }
 
-/// `into` already has its events.
+/// Fills in the samples of `into`, which already has its events.
 pub fn restore(mut rows: Vec<Samples>, texts: &HashMap<u64, String>, into: &mut Recording) -> Result<()> {
     let (mut frames, mut threads, mut regions, mut stacks) =
         (Interner::default(), Interner::default(), Interner::default(), HashMap::new());

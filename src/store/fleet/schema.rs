@@ -65,7 +65,7 @@ fn installed(client: &Client, database: &str) -> Result<Option<Installed>> {
     Ok(found)
 }
 
-/// On one server. It can be run again, and changes nothing that is there.
+/// Makes the tables on one server. It can be run again, and changes nothing that is there.
 pub fn init(client: &Client, database: &str, cluster: Option<&str>) -> Result<()> {
     let (database, cluster) =
         (identifier("database", database)?, cluster.map(|name| identifier("cluster", name)).transpose()?);

@@ -31,7 +31,7 @@ struct Builder<'w> {
     samples: Vec<Sample>,
     window: Window,
     first_ns: Option<u64>,
-    /// Samples, by thread name.
+    /// The number of samples, by thread name.
     counts: BTreeMap<String, usize>,
 }
 
@@ -89,7 +89,7 @@ impl Builder<'_> {
     }
 }
 
-/// Numbered from 1, without their endings, blank ones included.
+/// The input's lines, numbered from 1 and without their endings, blank ones included.
 fn lines(mut input: impl BufRead) -> impl Iterator<Item = Result<(usize, String)>> {
     (1..).map_while(move |number| {
         let mut line = Vec::new();
@@ -110,7 +110,7 @@ fn lines(mut input: impl BufRead) -> impl Iterator<Item = Result<(usize, String)
     })
 }
 
-/// A pipe is copied to a file first, because `perf.data` keeps its tables at the end.
+/// Opens the input. A pipe is copied to a file first, because `perf.data` keeps its tables at the end.
 fn open(path: &Path) -> io::Result<File> {
     let mut source = File::open(if path == Path::new("-") { Path::new("/dev/stdin") } else { path })?;
     if source.metadata()?.is_file() {

@@ -44,7 +44,7 @@ fn text(data: &RawData) -> String {
     String::from_utf8_lossy(&data.as_slice()).into()
 }
 
-/// The reader crate panics on some damaged files.
+/// Imports the file, and turns the reader crate's panics on some damaged files into an error.
 pub fn read(input: BufReader<File>, profiles: &Profiles, builder: &mut Builder) -> Result<()> {
     let hook = panic::take_hook();
     panic::set_hook(Box::new(|_| {}));
@@ -69,7 +69,7 @@ fn replay(mut input: BufReader<File>, profiles: &Profiles, builder: &mut Builder
     Ok(())
 }
 
-/// `AuthenticAMD,25,17,1`, or with dashes and a hexadecimal model.
+/// Reads `AuthenticAMD,25,17,1`, or the same with dashes and a hexadecimal model.
 fn cpu_id(text: &str) -> Option<CpuId> {
     let mut parts = text.split([',', '-']);
     let (vendor, family) = (parts.next()?.into(), parts.next()?.parse().ok()?);
@@ -172,7 +172,7 @@ impl Replay {
         Ok(())
     }
 
-    /// A file here lends its names only if it is the one that was recorded.
+    /// Adds a mapping. A file on this host lends its names only if it is the one that was recorded.
     fn map(&mut self, pid: i32, mut mapping: Mapping, build_id: Option<&[u8]>) {
         if mapping.path == "[kernel.kallsyms]_text" && self.same_host {
             let ours = format!("{:016x} T _text", mapping.offset);

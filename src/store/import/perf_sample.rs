@@ -13,7 +13,7 @@ pub struct PerfSample<'r> {
     pub address: u64,
     pub cpu: Option<u32>,
     pub period: Option<u64>,
-    /// Leaf first, with perf's markers of context.
+    /// The call chain, leaf first, with perf's markers of context.
     pub chain: Vec<u64>,
     pub raw: Option<&'r [u8]>,
     pub weight: u32,
@@ -35,7 +35,7 @@ impl<'r> Cursor<'r> {
         Some(if self.big_endian { bytes.fold(0, push) } else { bytes.rev().fold(0, push) })
     }
 
-    /// Zero for a field that is not there.
+    /// Reads a field, which is zero if the format does not have it.
     fn field(&mut self, present: bool, size: u64) -> Option<u64> {
         self.number(if present { size } else { 0 })
     }
@@ -45,7 +45,7 @@ impl<'r> Cursor<'r> {
     }
 }
 
-/// None if the record is shorter than its format says.
+/// Returns `None` if the record is shorter than its format says.
 pub fn parse<'r>(body: &'r [u8], info: &RecordParseInfo) -> Option<PerfSample<'r>> {
     let mut at = Cursor { rest: body, big_endian: info.endian == Endianness::BigEndian };
     let has = |field| info.sample_format.intersects(field);

@@ -38,7 +38,7 @@ pub fn is_header(line: &str) -> bool {
     header(line).is_some()
 }
 
-/// `address symbol+0x1f (module)`.
+/// Reads a line such as `address symbol+0x1f (module)`.
 fn frame(line: &str) -> Option<Frame> {
     let (address, rest) = line.trim().split_once(' ').unwrap_or((line.trim(), ""));
     let address = u64::from_str_radix(address, 16).ok()?;

@@ -36,7 +36,7 @@ pub fn is_csv(path: &Path) -> bool {
         .is_some_and(|ending| ["csv", "tsv", "txt"].iter().any(|known| ending.eq_ignore_ascii_case(known)))
 }
 
-/// The column `label` is never a metric.
+/// Reads a file's figures. The column named by `label` is never a metric.
 pub fn read(path: &Path, label: Option<&str>) -> Result<Vec<OutsideFigure>> {
     let figures = || {
         let mut bytes = Vec::new();

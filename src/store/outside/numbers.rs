@@ -35,7 +35,7 @@ impl<'t> Written<'t> {
             .then_some(written)
     }
 
-    /// None unless the other mark parts the digits in threes.
+    /// The value with this decimal mark, or `None` unless the other mark parts the digits in threes.
     fn with_mark(&self, mark: char) -> Option<f64> {
         let (whole, fraction) = self.digits.split_once(mark).unwrap_or((&self.digits, ""));
         let groups: Vec<&str> = whole.split(if mark == '.' { ',' } else { '.' }).collect();
@@ -63,7 +63,7 @@ impl<'t> Written<'t> {
     }
 }
 
-/// By the first number that can be read in only one way.
+/// The file's decimal mark, judged by the first number that can be read in only one way.
 pub fn decimal_mark<'w>(
     mut numbers: impl Iterator<Item = &'w Written<'w>> + Clone,
     delimiter: u8,

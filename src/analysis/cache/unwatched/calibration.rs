@@ -1,4 +1,4 @@
-//! What our own data showed of the host: the cost of a miss, and the cache that it really gives.
+//! What our own test data, the canary, showed of the host: the cost of a miss, and the cache that it really gives.
 
 use crate::analysis::cache::curve::Line;
 use crate::analysis::statistics::median;
@@ -6,17 +6,18 @@ use crate::model::{Estimate, Round, Rung};
 use std::collections::BTreeMap;
 
 pub const LINE_BYTES: f64 = 64.0;
-/// For a recording with no sparse canary: the most that sparse data was seen to multiply a line's cost by.
+/// The most that sparse data was seen to multiply a line's cost by. It serves for a recording with no sparse canary.
 const USUAL_SPARSE_COST: f64 = 1.8;
 
+/// The extra time that a line costs when it must be fetched again.
 pub struct Penalty {
-    /// For each size of dense canary: its extra time in all, and for each line.
+    /// Each size of dense canary gives its extra time in all, and then its extra time for each line.
     dense: Vec<(f64, f64)>,
     sparse_ns: Option<f64>,
 }
 
 impl Penalty {
-    /// `rounds` have proved their evictions.
+    /// Takes only rounds whose evictions are known to have worked.
     pub fn of(rounds: &[&Round]) -> Option<Penalty> {
         let (mut dense, mut sparse) = (BTreeMap::<u64, Vec<f64>>::new(), Vec::new());
         for canary in rounds.iter().map(|round| round.canary) {
@@ -44,7 +45,8 @@ impl Penalty {
     }
 }
 
-/// The size at which our own loads began to miss, between the two rungs on either side of it.
+/// The buffer size at which our own loads began to miss, interpolated between the two sizes that were timed on either
+/// side of it.
 pub fn host_cache(rounds: &[&Round]) -> Option<Estimate> {
     let missing_ns =
         f64::from(Rung::MISSING) * median(rounds.iter().map(|round| round.canary.flushed.into()))?;

@@ -20,7 +20,7 @@ use crate::model::{Estimate, Method, Observation, Recording};
 use crate::profiles::{Profiles, Sharing};
 
 const CURVE_POINTS: i32 = 16;
-/// The time of an L3 hit over that of a miss, for a method that has no canary.
+/// The time of an L3 hit over that of a miss, taken as 50 cycles over 350 where the method times neither.
 const USUAL_BEST_CASE: f64 = 50.0 / 350.0;
 
 /// The curve of one route, or of all together.
@@ -46,7 +46,7 @@ impl Projector for Scope<'_> {
     }
 }
 
-/// The cost ratio, and why it is only a bound.
+/// The cost ratio with this much cache, and the reason if it is only a bound.
 fn cost(measured: &Measured, route: Option<&str>, cache_bytes: f64) -> (Option<Estimate>, Option<String>) {
     let fits = &measured.fits;
     let (at, cold) = (fits.at(route, cache_bytes), fits.cold_ratio(route));
@@ -73,7 +73,8 @@ fn cost(measured: &Measured, route: Option<&str>, cache_bytes: f64) -> (Option<E
     }
 }
 
-/// Fills in `result` from recordings that all used its method. `kernel_share` is of the time without cache.
+/// Fills in `result` from recordings that all used its method. `kernel_share` is the kernel's share of the time without
+/// cache.
 pub(super) fn describe(
     result: &mut Sensitivity,
     recordings: &[&Recording],

@@ -1,6 +1,6 @@
 //! Fills the caches of the target's CPUs with other data, and checks on data of our own that this worked.
 
-use super::seize::{Gate, on_cpus};
+use super::seize::{SpinBarrier, on_cpus};
 use crate::host::chase::{Chase, LINE, random_loads, read_through, small_pages};
 use crate::host::clock::{now_ns, thread_cpu_ns};
 use crate::host::scheduling::check_realtime;
@@ -10,16 +10,20 @@ use memmap2::MmapMut;
 use std::io;
 use std::ops::Range;
 
-/// Bytes, and the spacing of the lines. They take turns, because the cost of a line depends on both.
+/// A canary is a pointer chase of our own, whose latency shows whether an eviction worked. Each has a size in bytes and
+/// a spacing in lines. They take turns, because the cost of a line depends on both.
 const CANARIES: [(usize, usize); 5] =
     [(256 << 10, 1), (512 << 10, 1), (1 << 20, 1), (2 << 20, 1), (512 << 10, 5)];
-/// Larger than any L2. Some L3s protect hot lines from data that is read only once, so each block is read again.
+/// A block is larger than any L2. Some L3s protect hot lines from data that is read only once, so each block is read
+/// several times.
 const BLOCK_BYTES: usize = 4 << 20;
 const PASSES: Range<usize> = 2..6;
-/// Enough to make the canary as hot as a proxy's hottest data.
+/// This many laps make the canary as hot as a proxy's hottest data.
 const WARMING_LAPS: usize = 6;
+/// Each eviction also times loads in one buffer, a rung, whose size doubles from this until the loads miss.
 const FIRST_RUNG_BYTES: usize = 512 << 10;
 
+/// One eviction, with what it measured of the host.
 pub struct Burst {
     pub start_ns: u64,
     pub sweep_start_ns: u64,
@@ -61,7 +65,7 @@ impl Evictor {
         }
     }
 
-    /// On the caller's own CPU and at its own priority, which pauses nothing.
+    /// Times a sweep on the caller's own CPU and at its own priority, which pauses nothing.
     pub fn time_sweep_ns(&self) -> u64 {
         let start_ns = thread_cpu_ns();
         self.sweep();
@@ -72,7 +76,7 @@ impl Evictor {
     pub fn burst<T: Send>(&mut self, cpus: &[u32], release: impl Fn(u32) -> T + Sync) -> Result<(Burst, T)> {
         self.canaries.rotate_left(1);
         let chase = &self.canaries[0];
-        let gates = [(); 3].map(|()| Gate::new(cpus.len()));
+        let gates = [(); 3].map(|()| SpinBarrier::new(cpus.len()));
         let mut done = on_cpus(cpus, |cpu| {
             let (start_ns, first) = (now_ns(), cpu == cpus[0]);
             let mut canary = Canary { bytes: chase.bytes(), sparse: chase.is_sparse(), ..Canary::default() };
@@ -104,7 +108,7 @@ impl Evictor {
         Ok((Burst { end_ns, ..burst }, released))
     }
 
-    /// Sweeps harder while the canary survives, and climbs the ladder until loads miss.
+    /// Sweeps harder while the canary survives, and doubles the rung's size until its loads miss.
     fn adapt(&mut self, burst: &Burst) {
         self.failures_in_a_row = if burst.canary.proves_eviction() { 0 } else { self.failures_in_a_row + 1 };
         if self.failures_in_a_row == 3 && PASSES.contains(&(self.passes + 1)) {

@@ -59,12 +59,12 @@ impl Evictions {
         })
     }
 
-    /// Pauses the target for at most this share of the run, and spends no round on sampling stacks.
+    /// Limits the pauses to this share of the run, and spends no round on sampling stacks.
     pub fn pausing_at_most(self, share: f64) -> Evictions {
         Evictions { pause_share: Some(share), longest_pause_ns: self.evictor.time_sweep_ns(), ..self }
     }
 
-    /// Where the thread may run within its present domain, its own CPU first.
+    /// The CPUs on which the thread may run within its present L3 domain, its own CPU first.
     fn cpus_of(&self, place: Place) -> Vec<u32> {
         let allowed = process::status_field(place.tid, "Cpus_allowed_list");
         let mut cpus = allowed.and_then(|list| parse_ranges(&list)).unwrap_or_default();
@@ -74,7 +74,7 @@ impl Evictions {
         cpus
     }
 
-    /// The target always keeps at least three quarters of its CPUs' time.
+    /// How long to watch the recovery after a pause. The target always keeps at least three quarters of its CPUs' time.
     fn recovery_ns(&self, pause_ns: u64) -> u64 {
         let (gap_ns, least_ns) =
             (self.subject.gap_ns, (self.subject.gap_ns * SLOW_ROUND.0).min(SLOW_ROUND.1));
@@ -170,7 +170,7 @@ impl Disturbance for Evictions {
         self.evict(session, place.pid, &self.cpus_of(place), is_sampled, found)
     }
 
-    /// It allows for the next pause being twice the longest so far.
+    /// The test allows for the next pause being twice the longest so far.
     fn is_due(&self, elapsed_ns: u64) -> bool {
         let after_next_ns = (self.paused_ns + 2 * self.longest_pause_ns) as f64;
         self.pause_share.is_none_or(|share| after_next_ns <= share * elapsed_ns as f64)

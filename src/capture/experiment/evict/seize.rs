@@ -12,12 +12,12 @@ use std::{io, thread};
 /// No real-time thread spins for longer, whatever becomes of the others.
 const LONGEST_WAIT_NS: u64 = 100_000_000;
 
-/// Holds threads on their CPUs until all have come.
-pub struct Gate(AtomicUsize);
+/// A spinning barrier, which holds threads on their CPUs until all have come.
+pub struct SpinBarrier(AtomicUsize);
 
-impl Gate {
-    pub fn new(threads: usize) -> Gate {
-        Gate(AtomicUsize::new(threads))
+impl SpinBarrier {
+    pub fn new(threads: usize) -> SpinBarrier {
+        SpinBarrier(AtomicUsize::new(threads))
     }
 
     pub fn pass(&self) {

@@ -20,21 +20,22 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 use std::time::Duration;
 
-/// Finest at the small end, where the generations differ. The process's own allocation is added.
+/// The numbers of L3 ways to try. They are finest at the small end, where the generations differ. The process's own
+/// allocation is added.
 const WAYS: [u32; 6] = [0, 1, 2, 4, 8, 12];
 const SETTLE_POLL_NS: u64 = 20_000_000;
 const SETTLE_LIMIT_NS: u64 = 1_500_000_000;
-/// Where occupancy can't be read.
+/// How long to wait after a change of allocation where occupancy can't be read.
 const BLIND_SETTLE_NS: u64 = 300_000_000;
 const REQUESTS_PER_STEP: u64 = 1000;
 const STEP_NS: (u64, u64) = (100_000_000, 400_000_000);
 const SAMPLED_NS: u64 = 20_000_000;
 
-/// The subject, while it is in our group.
+/// The target process, while its threads are in our resctrl group.
 struct Held {
     pid: u32,
     guard: Guard,
-    /// Its allocation before, and the same in bytes.
+    /// The process's allocation before the experiment. `sizes` gives the same in bytes.
     own: Schemata,
     sizes: Schemata,
 }
@@ -45,13 +46,13 @@ pub struct Allocations {
     subject: Subject,
     held: Option<Held>,
     cycle: u32,
-    /// The rest of this cycle.
+    /// The numbers of ways that this cycle has yet to try.
     ways: Vec<u32>,
 }
 
 impl Held {
     fn take(tree: &Resctrl, place: Place) -> Result<Held> {
-        // The lock by which resctrl's users agree not to change it at the same time.
+        // Users of resctrl take this lock, by convention, so as not to change it at the same time.
         let root = File::open(&tree.root)?;
         ensure!(
             (0..20).any(|_| journal::lock(&root, libc::LOCK_EX | libc::LOCK_NB) || {
@@ -106,7 +107,8 @@ impl Held {
         Ok(written.map_err(|error| tree.refused("set the allocation", &error))?)
     }
 
-    /// A mask limits only new lines, so old ones stay until they are replaced. False if they did stay.
+    /// Waits until occupancy is steady within the allocation, because a mask limits only new lines. Returns the last
+    /// occupancy, and whether it settled.
     fn settle(
         &self,
         domain: u32,
@@ -212,7 +214,7 @@ impl Disturbance for Allocations {
             watch.wait(session, SAMPLED_NS);
             let spell = start_ns..now_ns();
             switch(session, false);
-            // Lets the requests of the spell end.
+            // This wait lets the requests that were sampled end.
             watch.wait(session, SAMPLED_NS);
             let mut seen = watch.end(session);
             seen.requests.retain(|request| domain.cpus.contains(&request.cpu));

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-/// By resource and then by domain. With CDP, L3 is the two resources `L3CODE` and `L3DATA`.
+/// The values by resource and then by domain. With code and data prioritisation (CDP), L3 is the two resources `L3CODE`
+/// and `L3DATA`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Schemata(BTreeMap<String, BTreeMap<u32, String>>);
 
@@ -10,7 +11,8 @@ fn is_l3(resource: &str) -> bool {
     ["L3", "L3CODE", "L3DATA"].contains(&resource)
 }
 
-/// The lowest `ways` of the longest run of ones. A run suits Intel, which refuses gaps, as well as AMD.
+/// Keeps the lowest `ways` bits of the mask's longest run of ones. A run suits Intel, which refuses gaps, as well as
+/// AMD.
 fn narrow(mask: u64, ways: u32) -> u64 {
     if ways >= mask.count_ones() {
         return mask;
@@ -28,7 +30,7 @@ fn narrow(mask: u64, ways: u32) -> u64 {
 }
 
 impl Schemata {
-    /// A `size` file has the same form.
+    /// Reads a `schemata` file, or a `size` file, which has the same form.
     pub fn parse(text: &str) -> Option<Schemata> {
         let domain = |pair: &str| {
             pair.split_once('=').and_then(|(id, value)| Some((id.trim().parse().ok()?, value.trim().into())))
@@ -45,7 +47,7 @@ impl Schemata {
         u64::from_str_radix(self.0.get("L3").or(self.0.get("L3DATA"))?.get(&domain)?, radix).ok()
     }
 
-    /// With at most this many of its L3 ways in each domain, and all else as it is.
+    /// The text of this allocation with at most `ways` of its L3 ways in each domain, and all else as it is.
     pub fn with_ways(&self, ways: u32) -> String {
         let line = |(resource, domains): (&String, &BTreeMap<u32, String>)| {
             let pair = |(id, value): (&u32, &String)| match u64::from_str_radix(value, 16) {

@@ -30,7 +30,7 @@ impl Resctrl {
         Err(Unsupported(why))
     }
 
-    /// 0 on AMD, and 1 or 2 on Intel.
+    /// The fewest ways that a group can be given, which is 0 on AMD and 1 or 2 on Intel.
     pub fn fewest_ways(&self) -> Option<u32> {
         let of = |resource| self.read(Path::new("info").join(resource), "min_cbm_bits")?.parse().ok();
         of("L3").or_else(|| of("L3DATA"))
@@ -45,7 +45,7 @@ impl Resctrl {
         OpenOptions::new().write(true).open(self.root.join(group).join(file))?.write_all(text.as_bytes())
     }
 
-    /// With the kernel's own reason.
+    /// The error for a refused command, with the kernel's own reason.
     pub(super) fn refused(&self, what: &str, error: &io::Error) -> Unsupported {
         let status = self.read("info", "last_cmd_status").filter(|status| status != "ok");
         let why = status.unwrap_or_else(|| error.to_string());
@@ -71,7 +71,7 @@ impl Resctrl {
             .collect()
     }
 
-    /// The default group is last.
+    /// All control groups, with the default group last.
     pub(super) fn control_groups(&self) -> Vec<PathBuf> {
         self.folders(Path::new("")).into_iter().chain([PathBuf::new()]).collect()
     }
@@ -90,7 +90,7 @@ impl Resctrl {
         self.control_groups().into_iter().find(owns).unwrap_or_default()
     }
 
-    /// None without monitoring, or while the counter reads `Unavailable`.
+    /// The bytes of L3 that a group holds. It is `None` without monitoring, or while the counter reads `Unavailable`.
     pub(super) fn occupancy(&self, group: &Path, domain: u32) -> Option<u64> {
         self.read(group, &format!("mon_data/mon_L3_{domain:02}/llc_occupancy"))?.parse().ok()
     }
