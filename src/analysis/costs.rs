@@ -129,8 +129,10 @@ mod tests {
             per_probe_hit: Some(1.0),
             ..Event::new("cycles", EventUse::Counted)
         };
-        let silent =
-            Event { unavailable: Some("silent".into()), ..Event::new("l3-misses", EventUse::Counted) };
+        let silent = Event {
+            unavailable: Some(crate::model::Unsupported::because("silent")),
+            ..Event::new("l3-misses", EventUse::Counted)
+        };
         let requests = cycles.len() as u64;
         let counters = [(0, each.clone()), (1, Histogram::from_iter([0]))].into();
         let route = RouteWindow {

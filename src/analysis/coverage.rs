@@ -106,7 +106,10 @@ fn event_report(recording: &Recording, totals: &Totals, name: &str) -> EventRepo
     EventReport {
         name: name.into(),
         status: if working.is_empty() { EventStatus::Unavailable } else { EventStatus::Measured },
-        reason: failed.first().filter(|_| working.is_empty()).and_then(|event| event.unavailable.clone()),
+        reason: failed
+            .first()
+            .filter(|_| working.is_empty())
+            .and_then(|event| event.unavailable.clone().map(String::from)),
         source: working.last().and_then(|event| event.source.clone()),
         samples: named().map(|(index, _)| samples(index)).sum(),
         lost: totals.dropped_samples.get(name).copied().unwrap_or(0),

@@ -4,7 +4,7 @@ use super::cache::Sensitivity;
 use super::costs::{self, RouteCost};
 use super::coverage::{self, CpuAccount, EventReport, Lost, Stacks};
 use super::functions::{self, FunctionCost};
-use super::host::{self, Departure, Memory, Reading};
+use super::host::{self, Departure, Memory, SensorReading};
 use super::latency::{self, Heatmap, Outlasted, Slow};
 use super::memory::{self, Accesses, L3Report, Loads, Region};
 use super::profile::{Filter, Profile};
@@ -39,7 +39,7 @@ pub struct RecordingReport {
     pub host: Host,
     pub departures: Vec<Departure>,
     /// The sensors' readings in each window. It is empty where the host has no sensors.
-    pub conditions: Vec<Reading>,
+    pub conditions: Vec<SensorReading>,
     /// The results of `host --measure`.
     pub memory: Option<Memory>,
     pub program: String,
@@ -235,7 +235,7 @@ impl RecordingReport {
             started_unix_ns: meta.started_unix_ns,
             duration_ns: totals.duration_ns(),
             departures: host::departures(&meta.host, profiles),
-            conditions: host::readings(recording),
+            conditions: host::sensor_readings(recording),
             memory: meta.memory.as_ref().map(|bench| Memory::of(bench, &meta.host)),
             host: meta.host,
             program: meta.program,

@@ -76,9 +76,10 @@ pub fn measure(
     }
     let links = uprobes::attach(programs, std::process::id(), "/proc/self/exe".as_ref(), &places).map_err(
         |error| {
-            Unsupported(format!(
-                "can't attach a uprobe: {error:#}; run with sudo, on a kernel with CONFIG_UPROBE_EVENTS"
-            ))
+            Unsupported::new(
+                format!("can't attach a uprobe: {error:#}"),
+                "run with sudo, on a kernel with CONFIG_UPROBE_EVENTS",
+            )
         },
     )?;
 
@@ -98,7 +99,7 @@ pub fn measure(
     ledger.take_routes(programs);
     closer.close(links);
 
-    let silent = || Unsupported("uprobes attach on this kernel and never fire; boot another kernel".into());
+    let silent = || Unsupported::new("uprobes attach on this kernel and never fire", "boot another kernel");
     let bare_hit_ns = costs.cpu_ns.quantile(0.5).ok_or_else(silent)? / 4.0;
     let counted = costs.counters.iter().filter_map(|(&event, all)| Some((event, all.quantile(0.5)? / 4.0)));
     Ok(ProbeCost {
@@ -145,7 +146,7 @@ fn interrupt_ns() -> Result<f64> {
     /// cost.
     const COLD_CACHE_FACTOR: f64 = 2.0;
     let timer = PerfEvent::own_timer(PERIOD_NS)
-        .map_err(|error| Unsupported(format!("can't sample CPU time: {}", perf::explain(&error))))?;
+        .map_err(|error| perf::explain(&error).within("can't sample CPU time"))?;
     let spin = |timed: bool| {
         timer.set_enabled(timed);
         let before = thread_cpu_ns();

@@ -60,8 +60,8 @@ impl Counters {
             let mut events = Vec::new();
             for &cpu in cpus {
                 let opened = open_group(&group.attrs(), cpu);
-                let opened = opened
-                    .map_err(|e| Unsupported(format!("can't count on CPU {cpu}: {}", perf::explain(&e))))?;
+                let opened =
+                    opened.map_err(|e| perf::explain(&e).within(&format!("can't count on CPU {cpu}")))?;
                 for (event, meter) in opened.iter().zip(first_meter..) {
                     let slot: u32 = (meter - 1) * programs.cpus + cpu;
                     programs.skeleton.maps.cl_counters.update(
@@ -132,17 +132,17 @@ impl Counters {
                 let turns = if group.takes_turns { self.turns() } else { 1 };
                 match judge(&readings, group.displaced_on, turns) {
                     Ok(caveat) => event.caveats.extend(caveat),
-                    Err(why) => event.unavailable = Some(why.into()),
+                    Err(why) => event.unavailable = Some(why),
                 }
             }
         }
     }
 }
 
-fn judge(readings: &[Reading], displaced_on: usize, turns: usize) -> Result<Option<String>, &'static str> {
+fn judge(readings: &[Reading], displaced_on: usize, turns: usize) -> Result<Option<String>, Unsupported> {
     match (readings.iter().any(|reading| reading.value > 0), displaced_on) {
-        (false, 0) => Err("the PMU accepted it and then counted nothing on any CPU"),
-        (false, _) => Err("the PMU's counters are taken; stop other profilers"),
+        (false, 0) => Err(perf::pmu_is_silent()),
+        (false, _) => Err(perf::counters_are_taken()),
         (true, 0) => Ok((turns > 1).then(|| format!("multiplexed: counted in one window out of {turns}"))),
         (true, cpus) => {
             Ok(Some(format!("its counter was taken for a time on {cpus} CPUs; those spans are left out")))
@@ -157,8 +157,8 @@ mod tests {
     #[test]
     fn a_counter_that_was_silent_taken_or_multiplexed_says_so() {
         let reading = |value| [Reading { value, ..Reading::default() }];
-        assert!(judge(&reading(0), 0, 1).unwrap_err().contains("counted nothing"));
-        assert!(judge(&[], 2, 1).unwrap_err().contains("taken"));
+        assert!(judge(&reading(0), 0, 1).unwrap_err().cause.contains("counted nothing"));
+        assert!(judge(&[], 2, 1).unwrap_err().cause.contains("taken"));
         assert!(judge(&reading(5), 1, 1).unwrap().unwrap().contains("left out"));
         assert!(judge(&reading(5), 0, 2).unwrap().unwrap().contains("multiplexed"));
         assert_eq!(judge(&reading(5), 0, 1), Ok(None));

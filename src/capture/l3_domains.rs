@@ -3,7 +3,7 @@
 use super::perf::{self, PerfEvent, Reading};
 use crate::host::Machine;
 use crate::host::event_spec::SpecError;
-use crate::model::{Event, EventUse, L3Domain, L3Traffic};
+use crate::model::{Event, EventUse, L3Domain, L3Traffic, Unsupported};
 use crate::profiles::L3Events;
 use std::collections::BTreeMap;
 
@@ -24,10 +24,11 @@ impl L3Counters {
         let open = |spelling: &str, domain: &L3Domain| {
             let encoding = machine.encode(spelling).map_err(|error| match error {
                 SpecError::Absent(why) if machine.core_pmu().is_some() => {
-                    format!("{why}; try `modprobe amd_uncore`")
+                    Unsupported::new(why, "try `modprobe amd_uncore`")
                 }
-                SpecError::Absent(why) | SpecError::Malformed(why) => why,
-                SpecError::UnknownName => format!("`{spelling}` is no event"),
+                SpecError::Absent(why) => why,
+                SpecError::Malformed(why) => Unsupported::because(why),
+                SpecError::UnknownName => Unsupported::because(format!("`{spelling}` is no event")),
             })?;
             let cpu = domain.cpus.first().copied().unwrap_or(0);
             let event =
@@ -35,7 +36,7 @@ impl L3Counters {
             Ok((event, Reading::default()))
         };
         let group = |domain: &L3Domain| {
-            Ok((domain.id, spellings.iter().map(|s| open(s, domain)).collect::<Result<_, String>>()?))
+            Ok((domain.id, spellings.iter().map(|s| open(s, domain)).collect::<Result<_, Unsupported>>()?))
         };
         let event = Event::new(NAME, EventUse::HostWide);
         match domains.iter().map(group).collect() {
@@ -77,7 +78,9 @@ impl L3Counters {
 
     pub fn review(&self, events: &mut [Event]) {
         for event in events.iter_mut().filter(|event| event.usage == EventUse::HostWide && !self.counted) {
-            event.unavailable.get_or_insert("its counters were taken, or counted nothing".into());
+            event
+                .unavailable
+                .get_or_insert(Unsupported::because("its counters were taken, or counted nothing"));
         }
     }
 }

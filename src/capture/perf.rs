@@ -1,6 +1,7 @@
 //! `perf_event_open`.
 
 use crate::host::event_spec::Encoding;
+use crate::model::Unsupported;
 use perf_event_open_sys::bindings as sys;
 use std::fs::File;
 use std::io::{self, Read};
@@ -8,8 +9,17 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, RawFd};
 
 pub use sys::perf_event_attr as Attr;
 
-pub const OUT_OF_DESCRIPTORS: &str =
-    "this process may not open enough files; raise the limit with `ulimit -n`";
+pub fn out_of_descriptors() -> Unsupported {
+    Unsupported::new("this process may not open enough files", "raise the limit with `ulimit -n`")
+}
+
+pub fn pmu_is_silent() -> Unsupported {
+    Unsupported::because("the PMU accepted it and then counted nothing on any CPU")
+}
+
+pub fn counters_are_taken() -> Unsupported {
+    Unsupported::new("the PMU's counters are taken", "stop other profilers")
+}
 
 pub fn attr(encoding: &Encoding) -> Attr {
     let mut attr = Attr { size: size_of::<Attr>() as u32, type_: encoding.pmu_type, ..Attr::default() };
@@ -101,14 +111,15 @@ fn checked(result: i32) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
-pub fn explain(error: &io::Error) -> String {
+/// What an error from `perf_event_open` means.
+pub fn explain(error: &io::Error) -> Unsupported {
     match error.raw_os_error().unwrap_or(0) {
-        libc::ENOENT | libc::ENODEV => "this host's PMU does not have the event".into(),
-        libc::EOPNOTSUPP => "this host's PMU can't use the event in this way".into(),
-        libc::EBUSY => "the PMU is taken by another program; stop other profilers".into(),
-        libc::EACCES | libc::EPERM => "opening it needs privileges; run with sudo".into(),
-        libc::EMFILE => OUT_OF_DESCRIPTORS.into(),
-        _ => format!("the kernel refused the event: {error}"),
+        libc::ENOENT | libc::ENODEV => Unsupported::because("this host's PMU does not have the event"),
+        libc::EOPNOTSUPP => Unsupported::because("this host's PMU can't use the event in this way"),
+        libc::EBUSY => Unsupported::new("the PMU is taken by another program", "stop other profilers"),
+        libc::EACCES | libc::EPERM => Unsupported::new("opening it needs privileges", "run with sudo"),
+        libc::EMFILE => out_of_descriptors(),
+        _ => Unsupported::because(format!("the kernel refused the event: {error}")),
     }
 }
 

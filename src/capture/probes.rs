@@ -104,7 +104,7 @@ impl Probes {
             layout.chunk_by(|a, b| a.0.binary.id == b.0.binary.id).map(attach).collect();
         links.extend(
             attached
-                .map_err(|error| Unsupported(format!("can't probe process {pid}: {error:#}")))?
+                .map_err(|error| Unsupported::because(format!("can't probe process {pid}: {error:#}")))?
                 .into_iter()
                 .flatten(),
         );

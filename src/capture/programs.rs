@@ -78,7 +78,7 @@ impl Programs {
             LOG.lock().into_iter().for_each(|mut log| log.push_str(&text));
         })));
         let multi_attach = super::multi_attach::works();
-        Programs::try_load(shape, multi_attach).map_err(explain)
+        Ok(Programs::try_load(shape, multi_attach).map_err(explain)?)
     }
 
     fn try_load(shape: LoadOptions, multi_attach: bool) -> libbpf_rs::Result<Programs> {
@@ -199,25 +199,28 @@ impl Programs {
     }
 }
 
-fn explain(error: libbpf_rs::Error) -> anyhow::Error {
+fn explain(error: libbpf_rs::Error) -> Unsupported {
     let log = LOG.lock().map(|log| log.clone()).unwrap_or_default();
     let features = kernel::check_features();
-    let why = if log.contains("PROG LOAD LOG") && features.is_ok() {
+    if log.contains("PROG LOAD LOG") && features.is_ok() {
         let saved = tempfile::Builder::new().prefix("cachelens-verifier-").suffix(".log").tempfile();
         let saved = saved.and_then(|file| std::fs::write(file.path(), &log).and(Ok(file.keep()?.1)));
         let place = saved.map_or("not saved".into(), |path| format!("in {}", path.display()));
-        format!(
-            "this kernel's verifier refused our programs; please report it, with the log, which is {place}"
-        )
+        let fix = format!("please report it, with the log, which is {place}");
+        Unsupported::new("this kernel's verifier refused our programs", fix)
     } else if error.kind() == ErrorKind::PermissionDenied {
-        "the kernel refused to load BPF programs; run with sudo, outside any sandbox that forbids bpf(2)"
-            .into()
+        Unsupported::new(
+            "the kernel refused to load BPF programs",
+            "run with sudo, outside any sandbox that forbids bpf(2)",
+        )
     } else if format!("{error:#}").contains("Too many open files") {
-        super::perf::OUT_OF_DESCRIPTORS.into()
+        super::perf::out_of_descriptors()
     } else if let Err(missing) = features {
-        missing.0
+        missing
     } else {
-        format!("can't load the BPF programs: {error:#}; `cachelens doctor` checks this host")
-    };
-    Unsupported(why).into()
+        Unsupported::new(
+            format!("can't load the BPF programs: {error:#}"),
+            "`cachelens doctor` checks this host",
+        )
+    }
 }

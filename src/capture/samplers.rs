@@ -44,8 +44,7 @@ impl Samplers {
             let name = &plan.events[sampler.event as usize].name;
             let (mut groups, mut _links) = (Vec::new(), Vec::new());
             for &cpu in cpus {
-                let refused =
-                    |e| Unsupported(format!("can't sample {name} on CPU {cpu}: {}", perf::explain(&e)));
+                let refused = |e| perf::explain(&e).within(&format!("can't sample {name} on CPU {cpu}"));
                 let group = open_group(&sampler.attrs(), cpu).map_err(refused)?;
                 // SAFETY: `group` keeps the descriptor open. The link closes the one that it is given, so it gets a copy.
                 let copy =
@@ -148,7 +147,7 @@ impl Samplers {
             }
             match judge(&readings, overflows, sampler.plan.rate) {
                 Ok(caveat) => event.caveats.extend(caveat),
-                Err(why) => event.unavailable = Some(why.into()),
+                Err(why) => event.unavailable = Some(why),
             }
         }
     }
@@ -164,19 +163,17 @@ fn shortfall(readings: &[Reading], overflows: u64, rate: Rate) -> Option<String>
         .then(|| format!("only {} of its samples arrived, so totals are low; raise -c", percent(share)))
 }
 
-fn judge(readings: &[Reading], overflows: u64, rate: Rate) -> Result<Option<String>, &'static str> {
+fn judge(readings: &[Reading], overflows: u64, rate: Rate) -> Result<Option<String>, Unsupported> {
     let sum = |field: fn(&Reading) -> u64| readings.iter().map(|reading| field(reading) as f64).sum::<f64>();
     let share = sum(|reading| reading.running_ns) / sum(|reading| reading.enabled_ns).max(1.0);
     let period = if let Rate::Period(period) = rate { period } else { 1 };
     match overflows {
-        0 if share == 0.0 => Err("the PMU's counters are taken; stop other profilers"),
-        0 if sum(|reading| reading.value) == 0.0 => {
-            Err("the PMU accepted it and then counted nothing on any CPU")
-        }
+        0 if share == 0.0 => Err(perf::counters_are_taken()),
+        0 if sum(|reading| reading.value) == 0.0 => Err(perf::pmu_is_silent()),
         0 if readings.iter().any(|reading| reading.value / 2 > period) => {
-            Err("the PMU counts it and never interrupts")
+            Err(Unsupported::because("the PMU counts it and never interrupts"))
         }
-        0 => Err("it was too rare for one sample; lower the period with -c"),
+        0 => Err(Unsupported::new("it was too rare for one sample", "lower the period with -c")),
         _ => {
             Ok((share < 0.99).then(|| format!("multiplexed: it was sampled {} of the time", percent(share))))
         }

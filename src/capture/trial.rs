@@ -10,9 +10,15 @@ use anyhow::Result;
 /// What a plain recording would get on this host, found without profiling any other process.
 pub struct Trial {
     pub events: Vec<Event>,
-    /// The cost of a hit, and whether `uprobe_multi` is in use.
-    pub probes: Result<(f64, bool)>,
+    pub probes: Result<ProbeTrial>,
     pub verified_instructions: Option<u32>,
+}
+
+/// What probing our own process showed.
+pub struct ProbeTrial {
+    pub hit_ns: f64,
+    /// Whether the kernel has `uprobe_multi`, without which detaching stalls the target.
+    pub multi_attach: bool,
 }
 
 pub fn trial(host: &Host, profiles: &Profiles) -> Result<Trial> {
@@ -25,6 +31,9 @@ pub fn trial(host: &Host, profiles: &Profiles) -> Result<Trial> {
             .as_ref()
             .ok()
             .and_then(|session| session.programs.verified_instructions()),
-        probes: session.map(|session| (session.probes.cost.hit_ns, session.programs.multi_attach)),
+        probes: session.map(|session| ProbeTrial {
+            hit_ns: session.probes.cost.hit_ns,
+            multi_attach: session.programs.multi_attach,
+        }),
     })
 }

@@ -162,7 +162,7 @@ impl CaptureArgs {
             duration: purpose.duration,
         };
         options.selection.processes()?;
-        kernel::usercopy_risk(&Machine::this()).iter().for_each(|risk| warn(risk));
+        kernel::usercopy_risk(&Machine::this()).iter().for_each(|risk| warn(&risk.to_string()));
         Recorder::prepare(options, meta, purpose.experimenter, interrupted, profiles)
     }
 }

@@ -1,5 +1,5 @@
 use super::output::{print, print_json};
-use super::self_test::{self, Reading, Verdict};
+use super::self_test::{self, EventResult, Verdict};
 use crate::capture::Resctrl;
 use crate::capture::{self, Trial};
 use crate::host::event_spec::NO_PMU;
@@ -56,64 +56,69 @@ pub struct Diagnosis {
     /// The most for any of our programs. The kernel's limit is a million.
     verified_instructions: Option<u32>,
     checks: Vec<Check>,
-    self_test: Option<Vec<Reading>>,
+    self_test: Option<Vec<EventResult>>,
 }
 
 impl Check {
-    /// Our messages give the cause, a semicolon, and the fix.
-    fn new(name: &str, status: State, message: &str) -> Check {
-        let parts = message.rsplit_once("; ").filter(|_| status != State::Ok);
-        let (detail, fix) = parts.map_or((message, None), |(cause, fix)| (cause, Some(fix)));
-        let fix =
-            fix.or((message == NO_PMU).then_some("use bare metal, or a virtual machine that is given a PMU"));
-        Check { name: name.into(), status, detail: detail.into(), fix: fix.map(Into::into) }
+    fn ok(name: &str, detail: impl Into<String>) -> Check {
+        Check { name: name.into(), status: State::Ok, detail: detail.into(), fix: None }
+    }
+
+    fn degraded(name: &str, why: Unsupported) -> Check {
+        Check { name: name.into(), status: State::Degraded, detail: why.cause, fix: why.fix }
+    }
+
+    fn unavailable(name: &str, why: Unsupported) -> Check {
+        Check { status: State::Unavailable, ..Check::degraded(name, why) }
     }
 
     fn of(name: &str, result: Result<(), Unsupported>, good: &str) -> Check {
-        result.map_or_else(
-            |why| Check::new(name, State::Unavailable, &why.0),
-            |()| Check::new(name, State::Ok, good),
-        )
+        result.map_or_else(|why| Check::unavailable(name, why), |()| Check::ok(name, good))
     }
 }
 
 fn generation(host: &Host, profiles: &Profiles) -> Check {
-    let (state, message) = match (&host.generation, &candidate_generations(host, profiles)[..]) {
-        (Some(name), _) => (State::Ok, name.clone()),
-        (None, []) => {
-            (State::Degraded, "unrecognised; name it with --generation, or add a host profile".into())
-        }
+    let why = match (&host.generation, &candidate_generations(host, profiles)[..]) {
+        (Some(name), _) => return Check::ok("generation", name),
+        (None, []) => Unsupported::new("unrecognised", "name it with --generation, or add a host profile"),
         (None, several) => {
-            (State::Degraded, format!("could be {}; name it with --generation", several.join(" or ")))
+            Unsupported::new(format!("could be {}", several.join(" or ")), "name it with --generation")
         }
     };
-    Check::new("generation", state, &message)
+    Check::degraded("generation", why)
 }
 
 fn probes(trial: &Trial) -> Check {
-    let (state, message) = match &trial.probes {
-        Ok((hit_ns, true)) => (State::Ok, format!("{} a hit", nanoseconds(*hit_ns))),
-        Ok((hit_ns, false)) => {
-            let cost = nanoseconds(*hit_ns);
-            (
-                State::Degraded,
-                format!("{cost} a hit, and slow to detach without uprobe_multi; use Linux 6.12 or later"),
-            )
+    const NAME: &str = "request probes";
+    match &trial.probes {
+        Ok(probes) if probes.multi_attach => Check::ok(NAME, format!("{} a hit", nanoseconds(probes.hit_ns))),
+        Ok(probes) => {
+            let cause =
+                format!("{} a hit, and slow to detach without uprobe_multi", nanoseconds(probes.hit_ns));
+            Check::degraded(NAME, Unsupported::new(cause, "use Linux 6.12 or later"))
         }
-        Err(error) => (State::Unavailable, format!("{error:#}")),
-    };
-    Check::new("request probes", state, &message)
+        Err(error) => {
+            let why = error.downcast_ref::<Unsupported>().cloned();
+            Check::unavailable(NAME, why.unwrap_or_else(|| Unsupported::because(format!("{error:#}"))))
+        }
+    }
 }
 
 fn event(event: &Event) -> Check {
-    let (state, message) = match (&event.unavailable, event.source.as_deref().unwrap_or_default()) {
-        (Some(why), _) => (State::Unavailable, why.clone()),
-        (None, Event::TSC_SOURCE) => {
-            (State::Degraded, "from the TSC, which ignores the core's clock; use a host with a PMU".into())
-        }
-        (None, source) => (State::Ok, format!("from {source}")),
-    };
-    Check::new(&title(&event.name, event.usage), state, &message)
+    let name = &title(&event.name, event.usage);
+    match (&event.unavailable, event.source.as_deref().unwrap_or_default()) {
+        // A report would repeat this fix for every event, so only the doctor gives it.
+        (Some(why), _) if why.cause == NO_PMU => Check::unavailable(
+            name,
+            Unsupported::new(NO_PMU, "use bare metal, or a virtual machine that is given a PMU"),
+        ),
+        (Some(why), _) => Check::unavailable(name, why.clone()),
+        (None, Event::TSC_SOURCE) => Check::degraded(
+            name,
+            Unsupported::new("from the TSC, which ignores the core's clock", "use a host with a PMU"),
+        ),
+        (None, source) => Check::ok(name, format!("from {source}")),
+    }
 }
 
 fn title(event: &str, usage: EventUse) -> String {
@@ -133,9 +138,7 @@ fn diagnose(profiles: &Profiles) -> Result<Diagnosis> {
     if kernel::check_host(&machine).is_ok() {
         checks.push(Check::of("BPF features", kernel::check_features(), "all that capture needs"));
     }
-    checks.extend(
-        kernel::usercopy_risk(&machine).map(|risk| Check::new("reading user memory", State::Degraded, &risk)),
-    );
+    checks.extend(kernel::usercopy_risk(&machine).map(|risk| Check::degraded("reading user memory", risk)));
     checks.push(probes(&trial));
     checks.extend(trial.events.iter().map(event));
     checks.push(Check::of(
@@ -214,8 +217,8 @@ fn show(diagnosis: &Diagnosis) -> Result<()> {
         let mut head =
             [title(&reading.event, reading.usage), format!("{:?}", reading.verdict).to_lowercase()];
         reading
-            .detail
-            .split("; ")
+            .lines
+            .iter()
             .for_each(|line| table.push(std::mem::take(&mut head).into_iter().chain([line.into()])));
     }
     print(&format!("\nSelf-test of cachelens {}\n{table}", env!("CARGO_PKG_VERSION")))

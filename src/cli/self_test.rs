@@ -29,13 +29,19 @@ pub enum Verdict {
 }
 
 #[derive(Serialize, JsonSchema)]
-pub struct Reading {
+pub struct EventResult {
     pub event: String,
     pub usage: EventUse,
     pub source: Option<String>,
     pub verdict: Verdict,
     /// What the event read, and what it should read.
-    pub detail: String,
+    #[serde(rename = "detail", serialize_with = "as_one_text")]
+    #[schemars(with = "String")]
+    pub lines: Vec<String>,
+}
+
+fn as_one_text<S: serde::Serializer>(lines: &[String], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&lines.join("; "))
 }
 
 /// The child that is recorded.
@@ -48,7 +54,7 @@ pub fn workload(args: WorkloadArgs) -> Result<()> {
     Ok(planted::run(args.bytes.max(1 << 20), RUN_TIME)?)
 }
 
-pub fn run(host: &Host, yes: bool, profiles: &Profiles) -> Result<Vec<Reading>> {
+pub fn run(host: &Host, yes: bool, profiles: &Profiles) -> Result<Vec<EventResult>> {
     let machine = Machine::this();
     kernel::check_host(&machine)?;
     let size = host.l3_domains.iter().map(|domain| 8 * domain.bytes).fold(128 << 20, u64::max).min(1 << 30);
@@ -68,16 +74,16 @@ pub fn run(host: &Host, yes: bool, profiles: &Profiles) -> Result<Vec<Reading>> 
     let files = [(Default::default(), record(size, profiles)?)];
     let (routes, recording) = (Report::new(&files, profiles).recordings.remove(0).routes, &files[0].1);
     let reading = |(index, event): (u32, &Event)| {
-        let (verdict, detail) = match &event.unavailable {
-            Some(why) => (Verdict::Unavailable, why.clone()),
+        let (verdict, lines) = match &event.unavailable {
+            Some(why) => (Verdict::Unavailable, vec![why.to_string()]),
             None => judge(&checks(index, recording, &routes)?),
         };
-        Some(Reading {
+        Some(EventResult {
             event: event.name.clone(),
             usage: event.usage,
             source: event.source.clone(),
             verdict,
-            detail,
+            lines,
         })
     };
     Ok((0..).zip(&recording.meta.events).filter_map(reading).collect())
@@ -112,24 +118,30 @@ fn record(size: u64, profiles: &Profiles) -> Result<Recording> {
     }
 }
 
-/// What is read, the reading, and the readings that are right.
-type Check = (&'static str, Option<f64>, RangeInclusive<f64>);
+/// One figure that an event gave on the planted workloads.
+struct Check {
+    what: &'static str,
+    value: Option<f64>,
+    right: RangeInclusive<f64>,
+    format: fn(f64) -> String,
+}
 
-fn judge(checks: &[Check]) -> (Verdict, String) {
-    let passed = checks.iter().all(|(_, value, right)| value.is_some_and(|value| right.contains(&value)));
-    let line = |(what, value, right): &Check| {
-        let show = if what.starts_with("share") { percent } else { figure };
-        format!(
-            "{what}: {} (should be {} to {})",
-            value.map_or("nothing".into(), show),
-            show(*right.start()),
-            show(*right.end())
-        )
+fn amount(what: &'static str, value: Option<f64>, right: RangeInclusive<f64>) -> Check {
+    Check { what, value, right, format: figure }
+}
+
+fn share(what: &'static str, value: Option<f64>, right: RangeInclusive<f64>) -> Check {
+    Check { what, value, right, format: percent }
+}
+
+fn judge(checks: &[Check]) -> (Verdict, Vec<String>) {
+    let passed = checks.iter().all(|check| check.value.is_some_and(|value| check.right.contains(&value)));
+    let line = |Check { what, value, right, format }: &Check| {
+        let (value, low, high) =
+            (value.map_or("nothing".into(), format), format(*right.start()), format(*right.end()));
+        format!("{what}: {value} (should be {low} to {high})")
     };
-    (
-        if passed { Verdict::Pass } else { Verdict::Fail },
-        checks.iter().map(line).collect::<Vec<_>>().join("; "),
-    )
+    (if passed { Verdict::Pass } else { Verdict::Fail }, checks.iter().map(line).collect())
 }
 
 /// What an event must read, or `None` for an event that has no planted answer.
@@ -146,39 +158,43 @@ fn checks(index: u32, recording: &Recording, routes: &[RouteCost]) -> Option<Vec
     let (loads, rounds) = (LOADS as f64, ROUNDS as f64);
     Some(match (event.usage, event.name.as_str()) {
         (EventUse::Counted, Event::CYCLES) => vec![
-            ("cycles a round of the loop", count(LOOP, rounds), 0.2..=4.0),
-            ("cycles a load of the chase", count(CHASE, loads), 80.0..=3000.0),
+            amount("cycles a round of the loop", count(LOOP, rounds), 0.2..=4.0),
+            amount("cycles a load of the chase", count(CHASE, loads), 80.0..=3000.0),
         ],
         (EventUse::Counted, Event::INSTRUCTIONS) => {
-            vec![(
+            vec![share(
                 "share of the loop's instructions",
                 count(LOOP, rounds * INSTRUCTIONS_PER_ROUND as f64),
                 0.98..=1.02,
             )]
         }
         (EventUse::Counted, Event::L3_MISSES | "dram-fills" | "l2-misses") => vec![
-            ("misses a load of the chase", count(CHASE, loads), 0.6..=2.5),
-            ("misses in the loop, for each of those loads", count(LOOP, loads), 0.0..=0.05),
+            amount("misses a load of the chase", count(CHASE, loads), 0.6..=2.5),
+            amount("misses in the loop, for each of those loads", count(LOOP, loads), 0.0..=0.05),
         ],
         (EventUse::Counted, "page-faults") => {
-            vec![("share of the pages touched", count(TOUCH, FAULTS as f64), 0.99..=1.01)]
+            vec![share("share of the pages touched", count(TOUCH, FAULTS as f64), 0.99..=1.01)]
         }
         (EventUse::Counted, name)
             if recording.meta.memory_stalls.as_ref()?.multiply.iter().any(|part| part == name) =>
         {
             let stalls = |name| route(name)?.ratios.get(&MEMORY_STALLS);
             vec![
-                ("share of the chase stalled", stalls(CHASE), 0.5..=1.0),
-                ("share of the loop stalled", stalls(LOOP), 0.0..=0.1),
+                share("share of the chase stalled", stalls(CHASE), 0.5..=1.0),
+                share("share of the loop stalled", stalls(LOOP), 0.0..=0.1),
             ]
         }
         (EventUse::Sampled, Event::CPU_TIME) => {
             let charged = route(CHASE).map(|chase| chase.cpu_ns.mean * chase.requests as f64);
-            vec![("share of the chase's CPU time", charged.map(|charged| weight(CHASE) / charged), 0.8..=1.2)]
+            vec![share(
+                "share of the chase's CPU time",
+                charged.map(|charged| weight(CHASE) / charged),
+                0.8..=1.2,
+            )]
         }
         (EventUse::Sampled, Event::L3_MISSES) => vec![
-            ("share in the chase", in_chase, 0.9..=1.0),
-            (
+            share("share in the chase", in_chase, 0.9..=1.0),
+            amount(
                 "misses a load of the chase",
                 route(CHASE).map(|chase| weight(CHASE) / loads / chase.requests as f64),
                 0.6..=2.5,
@@ -188,13 +204,13 @@ fn checks(index: u32, recording: &Recording, routes: &[RouteCost]) -> Option<Vec
             let sources = route(CHASE).and_then(|chase| chase.mem_latency.as_ref());
             let dram = sources.and_then(|sources| sources.get("dram").or(sources.get("far-dram")));
             vec![
-                ("share of the chase's loads from DRAM", dram.map(|dram| dram.share), 0.4..=1.0),
-                ("their median cycles", dram.map(|dram| dram.latency.p50), 100.0..=3000.0),
+                share("share of the chase's loads from DRAM", dram.map(|dram| dram.share), 0.4..=1.0),
+                amount("their median cycles", dram.map(|dram| dram.latency.p50), 100.0..=3000.0),
             ]
         }
         (EventUse::HostWide, _) => {
             let misses = recording.total(|window| window.l3.values().map(|l3| l3.misses).sum());
-            vec![(
+            vec![amount(
                 "the host's misses a load of the chase",
                 route(CHASE).map(|chase| misses / loads / chase.requests as f64),
                 0.6..=1e4,

@@ -133,7 +133,7 @@ fn choose(args: &Args, host: &Host, watches: bool) -> Result<(model::Method, Opt
     let named = |method| if is_auto { model::Method::Watch } else { method };
     Ok(match (args.method, Resctrl::open(&args.resctrl)) {
         (Method::Watch, _) if watches => (model::Method::Watch, None),
-        (Method::Resctrl, Err(why)) => Err(Unsupported(format!("{why}; --method evict needs none")))?,
+        (Method::Resctrl, Err(why)) => Err(Unsupported::new(why, "--method evict needs none"))?,
         (_, Ok(tree)) if !asks_to_evict => {
             (named(model::Method::Resctrl), Some(by_allocation(args, host, tree)?))
         }
@@ -157,9 +157,10 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
             // Whoever chose `watch` has not agreed to any pause.
             ensure!(
                 args.method != Method::Watch || args.yes || io::stdin().is_terminal(),
-                Unsupported(format!(
-                    "{why}; pass --yes to fall back on taking cache away, which disturbs the target"
-                ))
+                Unsupported::new(
+                    why,
+                    "pass --yes to fall back on taking cache away, which disturbs the target"
+                )
             );
             warn(&format!(
                 "{why}, so this falls back on taking cache away, whose sizes can be far too small"

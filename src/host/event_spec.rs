@@ -1,7 +1,7 @@
 //! Events as perf spells them: `page-faults`, `rdc43`, `cpu/event=0x43,umask=0xdc/u`, `msr/tsc/`.
 
 use super::Machine;
-use crate::model::{did_you_mean, units::parse_ranges};
+use crate::model::{Event, Unsupported, did_you_mean, units::parse_ranges};
 use perf_event_open_sys::bindings as sys;
 
 pub const NO_PMU: &str = "this host has no hardware PMU, as in most virtual machines";
@@ -48,7 +48,7 @@ pub enum SpecError {
     UnknownName,
     Malformed(String),
     /// The event is well formed, and this host does not have it.
-    Absent(String),
+    Absent(Unsupported),
 }
 
 pub fn generic_names() -> impl Iterator<Item = &'static str> {
@@ -64,9 +64,12 @@ impl Encoding {
     pub fn bias(&self, spelling: &str) -> Option<String> {
         let threshold = self.config[1] & 0xffff;
         if self.ibs && (self.config[0] >> 16 & 1 != 0 || threshold != 0) {
-            return Some("the hardware filters these samples and restarts its period at each one that it drops, so they are no count of misses".into());
+            return Some(format!(
+                "the hardware filters these samples and restarts its period at each one that it drops, so they are {}",
+                Event::FILTERED
+            ));
         }
-        spelling.contains("ldlat").then(|| format!("the hardware picks loads at random and keeps those of over {threshold} cycles, so samples are no count of misses"))
+        spelling.contains("ldlat").then(|| format!("the hardware picks loads at random and keeps those of over {threshold} cycles, so samples are {}", Event::FILTERED))
     }
 
     pub fn is_software(&self) -> bool {
@@ -115,7 +118,9 @@ impl Machine {
         let pmu = if pmu == "cpu" { core.as_deref().ok_or_else(no_pmu)? } else { pmu };
         let pmu_type = self.pmu_file(pmu, "type").and_then(|text| text.parse().ok());
         let absent = || {
-            core.as_ref().map_or_else(no_pmu, |_| SpecError::Absent(format!("this host has no `{pmu}` PMU")))
+            core.as_ref().map_or_else(no_pmu, |_| {
+                SpecError::Absent(Unsupported::because(format!("this host has no `{pmu}` PMU")))
+            })
         };
         let on_core = core.as_deref() == Some(pmu);
         let mut encoding = Encoding {
@@ -149,9 +154,9 @@ impl Machine {
         let Some((word, bits)) = place else {
             let known =
                 ["format", "events"].map(|dir| self.names_in(&format!("{DEVICES}/{pmu}/{dir}"))).concat();
-            return Err(SpecError::Absent(format!(
-                "the `{pmu}` PMU has no `{key}`; {}",
-                did_you_mean(key, known)
+            return Err(SpecError::Absent(Unsupported::new(
+                format!("the `{pmu}` PMU has no `{key}`"),
+                did_you_mean(key, known),
             )));
         };
         if value.checked_shr(bits.len() as u32).is_some_and(|rest| rest != 0) {
@@ -168,7 +173,7 @@ impl Machine {
 }
 
 fn no_pmu() -> SpecError {
-    SpecError::Absent(NO_PMU.into())
+    SpecError::Absent(Unsupported::because(NO_PMU))
 }
 
 fn encode_name(name: &str) -> Result<Encoding, SpecError> {

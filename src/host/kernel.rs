@@ -26,26 +26,31 @@ pub fn check_privilege(machine: &Machine) -> Result<(), Unsupported> {
     if has(CAP_SYS_ADMIN) || has(CAP_BPF) && has(CAP_PERFMON) {
         return Ok(());
     }
-    Err(Unsupported("loading BPF programs needs privileges that this process lacks; run it with sudo, or with CAP_BPF and CAP_PERFMON".into()))
+    Err(Unsupported::new(
+        "loading BPF programs needs privileges that this process lacks",
+        "run it with sudo, or with CAP_BPF and CAP_PERFMON",
+    ))
 }
 
 pub fn check_btf(machine: &Machine) -> Result<(), Unsupported> {
     if machine.path("sys/kernel/btf/vmlinux").exists() {
         return Ok(());
     }
-    Err(Unsupported("this kernel has no BTF; boot one built with CONFIG_DEBUG_INFO_BTF=y".into()))
+    Err(Unsupported::new("this kernel has no BTF", "boot one built with CONFIG_DEBUG_INFO_BTF=y"))
 }
 
 pub fn check_lockdown(machine: &Machine) -> Result<(), Unsupported> {
     if machine.read("sys/kernel/security/lockdown").is_some_and(|modes| modes.contains("[confidentiality]")) {
-        let why = "kernel lockdown is `confidentiality`, which forbids tracing; boot with lockdown=integrity";
-        return Err(Unsupported(why.into()));
+        return Err(Unsupported::new(
+            "kernel lockdown is `confidentiality`, which forbids tracing",
+            "boot with lockdown=integrity",
+        ));
     }
     Ok(())
 }
 
 /// No trial can show this, since it hangs the host. Upstream fixed `copy_from_user_nofault` in 6.1.36, 6.3.10 and 6.4.
-pub fn usercopy_risk(machine: &Machine) -> Option<String> {
+pub fn usercopy_risk(machine: &Machine) -> Option<Unsupported> {
     let release = machine.read("proc/sys/kernel/osrelease")?;
     // Debian's release stays at 6.1.0, and its version has the real one.
     let version = machine.read("proc/sys/kernel/version").unwrap_or_default();
@@ -53,7 +58,7 @@ pub fn usercopy_risk(machine: &Machine) -> Option<String> {
     let numbers: Vec<u32> =
         real.split(|c: char| !c.is_ascii_digit()).take(3).map_while(|part| part.parse().ok()).collect();
     matches!(numbers[..], [6, 1, ..36] | [6, 2, _] | [6, 3, ..10]).then(|| {
-        format!("Linux {release} can hang when a sampler reads user memory, if it has CONFIG_HARDENED_USERCOPY and lacks the fix; use 6.1.36 or later, or 6.4 or later")
+        Unsupported::new(format!("Linux {release} can hang when a sampler reads user memory, if it has CONFIG_HARDENED_USERCOPY and lacks the fix"), "use 6.1.36 or later, or 6.4 or later")
     })
 }
 
@@ -79,7 +84,7 @@ pub fn check_features() -> Result<(), Unsupported> {
     if missing.is_empty() {
         return Ok(());
     }
-    Err(Unsupported(format!("this kernel lacks {}; use Linux 6.1 or later", missing.join(", "))))
+    Err(Unsupported::new(format!("this kernel lacks {}", missing.join(", ")), "use Linux 6.1 or later"))
 }
 
 /// Whether BPF can read a counter together with the time that it ran.
@@ -122,6 +127,8 @@ mod tests {
             root.path(),
             [("sys/kernel/security/lockdown", "none integrity [confidentiality]")],
         );
-        assert!(check_lockdown(&Machine::at(root.path())).unwrap_err().0.contains("lockdown=integrity"));
+        assert!(
+            check_lockdown(&Machine::at(root.path())).unwrap_err().to_string().contains("lockdown=integrity")
+        );
     }
 }

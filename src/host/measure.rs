@@ -48,10 +48,13 @@ pub fn run(machine: &Machine, host: &Host, progress: impl Fn(&str)) -> Result<Me
         .and_then(|text| text.trim_end_matches(" kB").parse::<u64>().ok());
     ensure!(
         free.is_none_or(|kib| kib * 1024 / 2 > bytes_needed(host)),
-        Unsupported(format!(
-            "measuring takes {}, which is over half of the free memory; free some",
-            bytes(bytes_needed(host) as f64)
-        ))
+        Unsupported::new(
+            format!(
+                "measuring takes {}, which is over half of the free memory",
+                bytes(bytes_needed(host) as f64)
+            ),
+            "free some"
+        )
     );
     let cpus = allowed_cpus()?;
     let cpu = *cpus.last().context("this process may use no CPU")?;

@@ -49,9 +49,10 @@ pub fn take_realtime_priority() -> io::Result<()> {
 }
 
 pub fn refused(error: io::Error) -> Unsupported {
-    Unsupported(format!(
-        "evicting needs real-time priority on the target's CPUs ({error}); run with sudo, in a cgroup that has those CPUs and real-time bandwidth"
-    ))
+    Unsupported::new(
+        format!("evicting needs real-time priority on the target's CPUs ({error})"),
+        "run with sudo, in a cgroup that has those CPUs and real-time bandwidth",
+    )
 }
 
 pub fn check_realtime() -> Result<(), Unsupported> {

@@ -1,5 +1,7 @@
 //! What errors need in common.
 
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 use std::fmt;
 
 pub const IDLE_PROXY: &str = "the target is idle: it finished no request; send it traffic while recording";
@@ -7,26 +9,66 @@ pub const IDLE_PROXY: &str = "the target is idle: it finished no request; send i
 pub const UNREADABLE_ROUTES: &str = "the requests have no path where the proxy's profile says, so its offsets are wrong for this build; correct them in a copy of the profile, and pass that as --proxy";
 
 /// This host or these privileges can't do what was asked. Any other error is bad usage or input.
-#[derive(Debug)]
-pub struct Unsupported(pub String);
+///
+/// A recording stores it as one text, which comes back as a cause with no separate fix.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(into = "String", from = "String")]
+pub struct Unsupported {
+    pub cause: String,
+    pub fix: Option<String>,
+}
+
+impl Unsupported {
+    pub fn new(cause: impl Into<String>, fix: impl Into<String>) -> Unsupported {
+        Unsupported { cause: cause.into(), fix: Some(fix.into()) }
+    }
+
+    /// For a cause that the user can do nothing about.
+    pub fn because(cause: impl Into<String>) -> Unsupported {
+        Unsupported { cause: cause.into(), fix: None }
+    }
+
+    /// Puts what failed, such as "can't sample CPU time", before the cause.
+    pub fn within(self, failure: &str) -> Unsupported {
+        Unsupported { cause: format!("{failure}: {}", self.cause), ..self }
+    }
+}
 
 impl fmt::Display for Unsupported {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&self.0)
+        f.write_str(&self.cause)?;
+        self.fix.iter().try_for_each(|fix| write!(f, "; {fix}"))
+    }
+}
+
+impl From<Unsupported> for String {
+    fn from(why: Unsupported) -> String {
+        why.to_string()
+    }
+}
+
+impl From<String> for Unsupported {
+    fn from(text: String) -> Unsupported {
+        Unsupported::because(text)
     }
 }
 
 impl std::error::Error for Unsupported {}
 
+/// "did you mean `name`?", if one of the known names is near enough to the typed one to be a slip.
+pub fn suggestion<S: AsRef<str>>(typed: &str, known: impl IntoIterator<Item = S>) -> Option<String> {
+    let distance = |name: &str| strsim::damerau_levenshtein(&typed.to_lowercase(), &name.to_lowercase());
+    let (distance, nearest) =
+        known.into_iter().map(|name| (distance(name.as_ref()), name.as_ref().to_owned())).min()?;
+    (distance <= (typed.len() / 3).max(1)).then(|| format!("did you mean `{nearest}`?"))
+}
+
 /// The second half of an error about a name: the nearest one, or else what there is to choose from.
 pub fn did_you_mean<S: AsRef<str>>(typed: &str, known: impl IntoIterator<Item = S>) -> String {
-    let mut known: Vec<String> = known.into_iter().map(|name| name.as_ref().to_owned()).collect();
-    known.sort();
-    known.dedup();
-    let distance = |name: &&String| strsim::damerau_levenshtein(&typed.to_lowercase(), &name.to_lowercase());
-    match known.iter().min_by_key(distance) {
-        None => "there are none".into(),
-        Some(near) if distance(&near) <= (typed.len() / 3).max(1) => format!("did you mean `{near}`?"),
-        _ => format!("choose from: {}", known.join(", ")),
+    let known: BTreeSet<String> = known.into_iter().map(|name| name.as_ref().to_owned()).collect();
+    match suggestion(typed, &known) {
+        Some(question) => question,
+        None if known.is_empty() => "there are none".into(),
+        None => format!("choose from: {}", Vec::from_iter(known).join(", ")),
     }
 }

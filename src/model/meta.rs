@@ -1,6 +1,6 @@
 //! What a recording says of itself. The field names are the file format: add with `#[serde(default)]`, never rename.
 
-use super::{Experiment, Host, MemoryBench, StallFormula};
+use super::{Experiment, Host, MemoryBench, StallFormula, Unsupported};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -98,7 +98,7 @@ pub struct Event {
     /// What was really opened, as perf spells it.
     pub source: Option<String>,
     /// Why nothing was measured.
-    pub unavailable: Option<String>,
+    pub unavailable: Option<Unsupported>,
     pub caveats: Vec<String>,
     /// How much of a counted event one probe hit causes.
     pub per_probe_hit: Option<f64>,
@@ -114,6 +114,13 @@ impl Event {
     pub const CACHE_SENSITIVITY: &str = "cache-sensitivity";
     pub const MEM_LATENCY: &str = "mem-latency";
     pub const TSC_SOURCE: &str = "msr/tsc/";
+    /// The end of the caveat of an event whose samples the hardware filters. Files hold it, so it must not change.
+    pub const FILTERED: &str = "no count of misses";
+
+    /// Whether the hardware picked among the samples, so that their number counts nothing.
+    pub fn is_filtered(&self) -> bool {
+        self.caveats.iter().any(|caveat| caveat.ends_with(Event::FILTERED))
+    }
 
     pub fn new(name: &str, usage: EventUse) -> Event {
         let (source, unavailable, per_probe_hit) = (None, None, None);

@@ -20,7 +20,7 @@ mod watch;
 mod window;
 
 pub use band::Band;
-pub use error::{IDLE_PROXY, UNREADABLE_ROUTES, Unsupported, did_you_mean};
+pub use error::{IDLE_PROXY, UNREADABLE_ROUTES, Unsupported, did_you_mean, suggestion};
 pub use estimate::Estimate;
 pub use experiment::{
     Bin, Canary, Experiment, Footprint, Latency, Method, Observation, Rejection, Round, Rung, Step,

@@ -60,8 +60,7 @@ fn describe(profile: &Profile) -> String {
         None => name.clone(),
     };
     let by = if profile.by == Weight::Latency { ", by cycles waited" } else { "" };
-    let uncounted = profile.event.caveats.iter().any(|caveat| caveat.contains("no count"));
-    let bias = if uncounted { ", filtered by the hardware" } else { "" };
+    let bias = if profile.event.is_filtered() { ", filtered by the hardware" } else { "" };
     printable(&format!("{what}{by}: {} samples{bias}", profile.samples()))
 }
 

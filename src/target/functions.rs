@@ -1,7 +1,7 @@
 //! Finds a binary's functions by name.
 
 use super::Binary;
-use crate::model::did_you_mean;
+use crate::model::suggestion;
 use iced_x86::{Decoder, DecoderOptions};
 use object::{Architecture, Object, ObjectSymbol, SymbolKind};
 use std::collections::BTreeMap;
@@ -88,12 +88,8 @@ pub fn calls_in(binary: &Binary, function: u64, size: u64) -> Vec<Call> {
 
 pub fn missing(symbol: &str, binary: &Binary) -> String {
     let similar = functions(binary).into_iter().map(|function| plain_name(function.0));
-    let near = did_you_mean(symbol, similar.filter(|name| name.len().abs_diff(symbol.len()) <= 3));
-    let hint = if near.ends_with('?') {
-        near
-    } else {
-        "it may be inlined or stripped, so choose a function that `nm -C` lists".into()
-    };
+    let hint = suggestion(symbol, similar.filter(|name| name.len().abs_diff(symbol.len()) <= 3))
+        .unwrap_or("it may be inlined or stripped, so choose a function that `nm -C` lists".into());
     format!("unknown symbol: {} has no function `{symbol}`; {hint}", binary.name)
 }
 

@@ -1,7 +1,7 @@
 //! Which processes the user means.
 
 use super::process;
-use crate::model::did_you_mean;
+use crate::model::suggestion;
 use anyhow::{Context, Result, ensure};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
@@ -52,8 +52,8 @@ impl Selection {
                     stat.name == *name || process::executable_name(pid).as_ref() == Some(name)
                 };
                 found.extend(live.iter().filter(named).map(|(pid, _)| pid));
-                let near = did_you_mean(name, live.values().map(|stat| &stat.name));
-                let hint = if near.ends_with('?') { near.as_str() } else { "`ps -e` lists the names" };
+                let hint = suggestion(name, live.values().map(|stat| &stat.name))
+                    .unwrap_or("`ps -e` lists the names".into());
                 ensure!(!found.is_empty(), "no process is named `{name}`; {hint}");
             }
             Selection::Cgroup(path) => {

@@ -3,7 +3,7 @@
 use super::design::Basis;
 use super::{Key, Metric, Uncertain};
 use crate::cost::metrics::LATENCY_PREFIX;
-use crate::model::did_you_mean;
+use crate::model::suggestion;
 use crate::model::units::key;
 use crate::profiles::{Policy, Rule, Within};
 use schemars::JsonSchema;
@@ -108,11 +108,11 @@ impl Ruling {
                 "it was not measured on both sides; a run needs ten requests beyond a percentile".into()
             }
             _ if named().next().is_none() => {
-                let hint = did_you_mean(&rule.metric, metrics.iter().map(|metric| &metric.key.name));
-                let is_typo = hint.starts_with("did") && !rule.metric.starts_with(LATENCY_PREFIX);
+                let hint = suggestion(&rule.metric, metrics.iter().map(|metric| &metric.key.name))
+                    .filter(|_| !rule.metric.starts_with(LATENCY_PREFIX));
                 format!(
                     "it was not measured on both sides{}",
-                    if is_typo { format!("; {hint}") } else { String::new() }
+                    hint.map_or(String::new(), |hint| format!("; {hint}"))
                 )
             }
             Some(route) if !named().any(|metric| on_route(rule, metric)) => {

@@ -111,7 +111,7 @@ impl Experimenter {
             }
             (Ok(watcher), _) => watcher.step(session, found),
             (Err(_), Some(disturbance)) => disturbance.round(session, found),
-            (Err(why), None) => Err(Unsupported(why.0.clone()).into()),
+            (Err(why), None) => Err(why.clone().into()),
         }
     }
 
@@ -120,7 +120,7 @@ impl Experimenter {
         Experiment {
             method: self.method,
             watching: self.watcher.as_ref().ok().map(Watcher::describe),
-            watch_refused: self.watcher.as_ref().err().map(|why| why.0.clone()),
+            watch_refused: self.watcher.as_ref().err().map(Unsupported::to_string),
             ..disturbed.unwrap_or(Experiment::new(self.method))
         }
     }

@@ -3,7 +3,7 @@
 use super::perf::{self, Attr};
 use crate::host::Machine;
 use crate::host::event_spec::{Encoding, SpecError, generic_names};
-use crate::model::{Event, EventUse, StallFormula, did_you_mean};
+use crate::model::{Event, EventUse, StallFormula, Unsupported, did_you_mean};
 use crate::profiles::{EventDef, EventProfile, L3Events, Profiles};
 use anyhow::{Result, bail, ensure};
 use perf_event_open_sys::bindings as sys;
@@ -107,7 +107,7 @@ impl Group {
 }
 
 /// Tries to open a group of events, and says why it does not open.
-pub type Trial<'t> = &'t dyn Fn(&[Attr]) -> Result<(), String>;
+pub type Trial<'t> = &'t dyn Fn(&[Attr]) -> Result<(), Unsupported>;
 
 struct Planner<'p> {
     machine: &'p Machine,
@@ -183,7 +183,7 @@ impl Planner<'_> {
         &mut self,
         name: &str,
         usage: EventUse,
-        build: impl Fn(&Self, u32, Encoding, &EventDef) -> Result<T, String>,
+        build: impl Fn(&Self, u32, Encoding, &EventDef) -> Result<T, Unsupported>,
     ) -> Result<Option<T>> {
         let index = self.plan.events.len() as u32;
         let typed = EventDef { perf: vec![name.into()], ..EventDef::default() };
@@ -213,7 +213,7 @@ impl Planner<'_> {
     }
 
     /// The reason that an event which some other CPU has is unavailable here. A name that no CPU has is an error.
-    fn undefined(&self, name: &str) -> Result<String> {
+    fn undefined(&self, name: &str) -> Result<Unsupported> {
         let known = self.profiles.event_names();
         if !known.contains(&name) {
             bail!(
@@ -222,10 +222,11 @@ impl Planner<'_> {
             );
         }
         Ok(match self.machine.core_pmu() {
-            None => crate::host::event_spec::NO_PMU.into(),
-            Some(_) => {
-                format!("no encoding of it is known for {}; add one with --profiles", self.profile.title)
-            }
+            None => Unsupported::because(crate::host::event_spec::NO_PMU),
+            Some(_) => Unsupported::new(
+                format!("no encoding of it is known for {}", self.profile.title),
+                "add one with --profiles",
+            ),
         })
     }
 
@@ -241,7 +242,10 @@ impl Planner<'_> {
         let sampler = self.resolve(name, EventUse::Sampled, |planner, event, encoding, definition| {
             let rate = rate.or(definition.period.map(Rate::Period)).unwrap_or(Rate::Frequency(DEFAULT_HZ));
             if encoding.ibs && planner.plan.samplers.iter().any(|other| other.encoding.ibs) {
-                return Err("a CPU samples one IBS event at a time; record it separately".into());
+                return Err(Unsupported::new(
+                    "a CPU samples one IBS event at a time",
+                    "record it separately",
+                ));
             }
             let leader = definition.leader.as_ref().and_then(|leader| planner.machine.encode(leader).ok());
             let sampler = Sampler { event, rate: allowed(rate, &encoding), encoding, leader };
@@ -314,7 +318,7 @@ impl Planner<'_> {
                 Err(why) => {
                     for counter in &group.counters {
                         self.plan.events[counter.event as usize].unavailable =
-                            Some(format!("its group does not fit: {why}"));
+                            Some(why.clone().within("its group does not fit"));
                     }
                 }
             }

@@ -124,7 +124,7 @@ fn an_unknown_cpu_gets_the_safe_events_and_a_reason_for_the_rest() {
     let plan = plan_with(&zen6, AMD, &Wanted::default(), &|_| Ok(()));
     assert!(
         plan.events[1].name == "l3-misses"
-            && plan.events[1].unavailable.as_ref().unwrap().contains("no encoding")
+            && plan.events[1].unavailable.as_ref().unwrap().cause.contains("no encoding")
     );
 }
 
@@ -138,7 +138,7 @@ fn filtered_ibs_says_that_it_is_no_count_and_keeps_to_the_hardwares_periods() {
     let plan = plan_with(&x86("AuthenticAMD", 0x1a, 0x11), AMD, &wanted, &|_| Ok(()));
     assert_eq!(spell(plan.samplers[1].attrs()), "11:90000,period=3e0,fields=400");
     assert!(plan.events[1].caveats[0].contains("no count of misses"));
-    assert!(plan.events[2].unavailable.as_ref().unwrap().contains("one IBS event"));
+    assert!(plan.events[2].unavailable.as_ref().unwrap().cause.contains("one IBS event"));
 }
 
 #[test]
@@ -152,5 +152,5 @@ fn a_taken_pmu_is_reported_and_leaves_cpu_time() {
     };
     let plan = plan_with(&x86("AuthenticAMD", 0x19, 0x01), AMD, &Wanted::default(), &busy);
     assert_eq!((plan.samplers.len(), plan.groups.len()), (1, 0));
-    assert!(plan.events[1..].iter().all(|event| event.unavailable.as_ref().unwrap().contains("taken")));
+    assert!(plan.events[1..].iter().all(|event| event.unavailable.as_ref().unwrap().cause.contains("taken")));
 }

@@ -18,7 +18,7 @@ use crate::capture::uprobes::Closer;
 use crate::capture::{counters, tables};
 use crate::host::clock::{now_ns, process_cpu_ns};
 use crate::host::{Machine, kernel};
-use crate::model::{Host, Unsupported};
+use crate::model::Host;
 use crate::profiles::{Profiles, Proxy};
 use crate::target::{HeldCommand, Selection, process};
 use anyhow::{Result, bail, ensure};
@@ -53,7 +53,7 @@ impl Session {
         let plan = plan_events(&machine, profiles, &options.wanted)?;
         kernel::check_host(&machine)?;
         if let Some(why) = &plan.events[0].unavailable {
-            bail!(Unsupported(format!("can't sample CPU time: {why}")));
+            bail!(why.clone().within("can't sample CPU time"));
         }
 
         let unwind_rows = tables::rows_for(&options.selection);

@@ -101,7 +101,7 @@ impl Client {
                 format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{password}"))),
             );
         }
-        let away = |why: String| anyhow::Error::new(Unsupported(why)).context(Transient);
+        let away = |why: String| anyhow::Error::new(Unsupported::because(why)).context(Transient);
         let response = request.send(&body.finish()?[..]).map_err(|error| match error.to_string() {
             why if why.contains("certificate") => {
                 anyhow!("can't trust {}: {why}; name its authority's certificate with --ca-file", self.url)

@@ -59,7 +59,7 @@ impl Held {
                 std::thread::sleep(Duration::from_millis(100));
                 false
             }),
-            Unsupported("another program holds resctrl's lock; wait for it, or use --method evict".into())
+            Unsupported::new("another program holds resctrl's lock", "wait for it, or use --method evict")
         );
         let home = tree
             .control_groups()
@@ -71,9 +71,10 @@ impl Held {
         ensure!(!name.starts_with("cachelens-"), "another experiment has this process; wait for it to end");
         ensure!(
             mode != "exclusive",
-            Unsupported(format!(
-                "the target's resctrl group /{name} is exclusive, so no other may use its ways; use --method evict"
-            ))
+            Unsupported::new(
+                format!("the target's resctrl group /{name} is exclusive, so no other may use its ways"),
+                "use --method evict"
+            )
         );
         let (own, sizes) = (tree.schemata(&giver, "schemata")?, tree.schemata(&giver, "size")?);
         // Threads that were given another allocation keep it.
@@ -152,8 +153,12 @@ impl Disturbance for Allocations {
             none => none.insert(Held::take(&self.tree, place)?),
         };
         held.guard.beat()?;
-        let unknown =
-            || Unsupported(format!("resctrl lists no L3 domain for CPU {}; use --method evict", place.cpu));
+        let unknown = || {
+            Unsupported::new(
+                format!("resctrl lists no L3 domain for CPU {}", place.cpu),
+                "use --method evict",
+            )
+        };
         let domain =
             self.domains.iter().find(|domain| domain.cpus.contains(&place.cpu)).with_context(unknown)?;
         let (mask, full_bytes) =
@@ -161,8 +166,9 @@ impl Disturbance for Allocations {
         let (fewest, all) = (self.tree.fewest_ways().unwrap_or(1), mask.count_ones());
         ensure!(
             fewest < all,
-            Unsupported(
-                "the target already has the least L3 that resctrl can give; use --method evict".into()
+            Unsupported::new(
+                "the target already has the least L3 that resctrl can give",
+                "use --method evict"
             )
         );
         if self.ways.is_empty() {

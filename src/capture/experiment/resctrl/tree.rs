@@ -19,15 +19,17 @@ impl Resctrl {
 
     pub fn open(root: &Path) -> Result<Resctrl, Unsupported> {
         let tree = Resctrl { root: std::path::absolute(root).unwrap_or(root.into()) };
-        let why = match (tree.fewest_ways(), root.join("info").is_dir()) {
-            (Some(_), _) => return Ok(tree),
-            (None, true) => "this CPU can't allocate L3".into(),
-            (None, false) if root.is_dir() => {
-                format!("resctrl is not mounted; run `mount -t resctrl resctrl {}`", root.display())
+        match (tree.fewest_ways(), root.join("info").is_dir()) {
+            (Some(_), _) => Ok(tree),
+            (None, true) => Err(Unsupported::because("this CPU can't allocate L3")),
+            (None, false) if root.is_dir() => Err(Unsupported::new(
+                "resctrl is not mounted",
+                format!("run `mount -t resctrl resctrl {}`", root.display()),
+            )),
+            (None, false) => {
+                Err(Unsupported::because("this host has no resctrl, as is usual in a virtual machine"))
             }
-            (None, false) => "this host has no resctrl, as is usual in a virtual machine".into(),
-        };
-        Err(Unsupported(why))
+        }
     }
 
     /// The fewest ways that a group can be given, which is 0 on AMD and 1 or 2 on Intel.
@@ -49,13 +51,13 @@ impl Resctrl {
     pub(super) fn refused(&self, what: &str, error: &io::Error) -> Unsupported {
         let status = self.read("info", "last_cmd_status").filter(|status| status != "ok");
         let why = status.unwrap_or_else(|| error.to_string());
-        Unsupported(format!("resctrl would not {what}: {why}; use --method evict"))
+        Unsupported::new(format!("resctrl would not {what}: {why}"), "use --method evict")
     }
 
     pub(super) fn schemata(&self, group: &Path, file: &str) -> Result<Schemata> {
         let found = self.read(group, file).and_then(|text| Schemata::parse(&text));
         found.with_context(|| {
-            Unsupported(format!("can't read {}", self.root.join(group).join(file).display()))
+            Unsupported::because(format!("can't read {}", self.root.join(group).join(file).display()))
         })
     }
 

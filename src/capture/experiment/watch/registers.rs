@@ -105,13 +105,15 @@ pub fn string_penalty() -> io::Result<f64> {
 }
 
 pub fn refused(error: &io::Error) -> Unsupported {
-    Unsupported(match error.raw_os_error().unwrap_or(0) {
-        libc::ENOSPC => format!(
+    match error.raw_os_error().unwrap_or(0) {
+        libc::ENOSPC => Unsupported::because(format!(
             "fewer than {WATCHED_WORDS} debug registers are free, because a debugger or another profiler holds some, or the hypervisor offers too few"
-        ),
-        libc::ENOENT | libc::ENODEV | libc::EOPNOTSUPP => "this kernel has no hardware watchpoints".into(),
-        _ => format!("can't set a watchpoint: {}", perf::explain(error)),
-    })
+        )),
+        libc::ENOENT | libc::ENODEV | libc::EOPNOTSUPP => {
+            Unsupported::because("this kernel has no hardware watchpoints")
+        }
+        _ => perf::explain(error).within("can't set a watchpoint"),
+    }
 }
 
 /// Whether watchpoints fire on this host, and whether any thread of these processes has its registers free.
@@ -124,7 +126,7 @@ pub fn check_watchpoints(pids: impl IntoIterator<Item = u32>) -> Result<(), Unsu
     // SAFETY: each pointer comes from a reference. The writes are volatile so that each word gets its own.
     words.iter_mut().for_each(|word| unsafe { std::ptr::from_mut(word).write_volatile(1) });
     if !own.watchpoints.iter().all(|watchpoint| watchpoint.read().is_some_and(|reading| reading.value > 0)) {
-        return Err(Unsupported("the hypervisor accepts watchpoints and never fires them".into()));
+        return Err(Unsupported::because("the hypervisor accepts watchpoints and never fires them"));
     }
 
     // A debugger takes the registers of every thread of its process, and an idle parent says nothing of its workers.

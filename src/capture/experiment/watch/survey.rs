@@ -6,7 +6,7 @@ use crate::capture::programs::{Programs, types};
 use crate::capture::records::Plain;
 use crate::host::Machine;
 use crate::host::clock::{now_ns, thread_cpu_ns};
-use crate::model::{SURVEY_PASSES, Unsupported};
+use crate::model::SURVEY_PASSES;
 use crate::target::resident::{self, Resident};
 use anyhow::Result;
 use libbpf_rs::{MapCore, MapFlags};
@@ -34,8 +34,7 @@ impl Ticks {
             timer.set_program(programs.skeleton.progs.cl_survey.as_fd()).and(Ok(timer))
         };
         let timers: std::io::Result<_> = Machine::this().online_cpus().into_iter().map(open).collect();
-        let refused =
-            |error| Unsupported(format!("can't start the survey's timer: {}", perf::explain(&error)));
+        let refused = |error| perf::explain(&error).within("can't start the survey's timer");
         Ok(Ticks { _timers: timers.map_err(refused)? })
     }
 }
