@@ -1,5 +1,6 @@
 //! A made-up fleet, for tests and benchmarks. Each of its recordings has the label `simulated`.
 
+use crate::analysis::statistics::standard_normal;
 use crate::model::{Histogram, Host, Meta, Recording, RouteWindow, Setting, Window};
 use fastrand::Rng;
 
@@ -8,11 +9,6 @@ const SITES: usize = 20;
 /// Each route, with the CPU time of a request on an idle host.
 const ROUTES: [(&str, f64); 4] = [("/api", 120e3), ("/static", 30e3), ("/ping", 8e3), ("/upload", 400e3)];
 const WINDOW_NS: u64 = 100_000_000_000;
-
-/// From the standard normal distribution.
-pub fn normal(random: &mut Rng) -> f64 {
-    (-2.0 * (1.0 - random.f64()).ln()).sqrt() * (std::f64::consts::TAU * random.f64()).cos()
-}
 
 fn times(random: &mut Rng, requests: u64, mean_ns: f64) -> Histogram {
     let mut times = Histogram::default();
@@ -41,7 +37,7 @@ pub fn fleet(hosts: usize, seed: u64, fault: f64) -> Vec<Recording> {
             ["simulated-a", "simulated-b"][random.usize(..2)]
         };
         let slowdown = if vendor == SLOW_VENDOR { fault } else { 1.0 };
-        let speed = slowdown * (0.015 * normal(&mut random)).exp();
+        let speed = slowdown * (0.015 * standard_normal(&mut random)).exp();
         let settings = [
             ("vendor", vendor),
             ("fabric_mhz", if slowdown > 1.0 { "1333" } else { "1467" }),
@@ -57,7 +53,7 @@ pub fn fleet(hosts: usize, seed: u64, fault: f64) -> Vec<Recording> {
             ..Host::default()
         };
         let window = |index| {
-            let utilisation = (load * slowdown + 0.05 * normal(&mut random)).clamp(0.05, 0.95);
+            let utilisation = (load * slowdown + 0.05 * standard_normal(&mut random)).clamp(0.05, 0.95);
             let route = |(&(_, idle_ns), share): (&(&str, f64), f64)| {
                 let (requests, ns) = (
                     20 * (500.0 * share * utilisation / slowdown).ceil() as u64,

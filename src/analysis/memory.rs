@@ -2,10 +2,10 @@
 
 use super::statistics::ratio;
 use crate::cost::Distribution;
-use crate::model::{Access, Histogram, Recording, Sample, Source};
+use crate::model::{Access, Histogram, L3Traffic, Recording, Sample, Source};
 use schemars::JsonSchema;
 use serde::Serialize;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 const MOST_REGIONS: usize = 12;
 
@@ -124,23 +124,19 @@ pub struct L3Report {
 }
 
 pub fn l3_domains(recording: &Recording) -> Vec<L3Report> {
-    let mut sums: BTreeMap<u32, [f64; 5]> = BTreeMap::new();
-    for window in &recording.windows {
-        for (&domain, l3) in &window.l3 {
-            let counts = [l3.accesses, l3.misses, l3.latency, l3.timed_misses, window.duration_ns];
-            sums.entry(domain)
-                .or_default()
-                .iter_mut()
-                .zip(counts)
-                .for_each(|(sum, count)| *sum += count as f64);
+    let report = |domain: u32| {
+        let sum =
+            |field: fn(&L3Traffic) -> u64| recording.total(|window| window.l3.get(&domain).map_or(0, field));
+        let counted_ns = recording.total(|window| window.l3.get(&domain).map_or(0, |_| window.duration_ns));
+        L3Report {
+            domain,
+            miss_rate: ratio(sum(|l3| l3.misses), sum(|l3| l3.accesses)),
+            misses_per_second: ratio(sum(|l3| l3.misses) * 1e9, counted_ns),
+            miss_latency: ratio(sum(|l3| l3.latency), sum(|l3| l3.timed_misses)),
+            latency_unit: recording.meta.l3_latency_unit.clone(),
         }
-    }
-    let report = |(domain, [accesses, misses, latency, timed, ns]): (u32, [f64; 5])| L3Report {
-        domain,
-        miss_rate: ratio(misses, accesses),
-        misses_per_second: ratio(misses * 1e9, ns),
-        miss_latency: ratio(latency, timed),
-        latency_unit: recording.meta.l3_latency_unit.clone(),
     };
-    sums.into_iter().map(report).collect()
+    let domains: BTreeSet<u32> =
+        recording.windows.iter().flat_map(|window| window.l3.keys().copied()).collect();
+    domains.into_iter().map(report).collect()
 }

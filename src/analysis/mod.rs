@@ -14,7 +14,7 @@ mod memory;
 pub mod outliers;
 mod profile;
 mod report;
-mod statistics;
+pub mod statistics;
 mod workers;
 
 pub use cache::{Basis, Finding, GenerationCost, MissCostSource, Sensitivity, WatchProgress, WatchSummary};

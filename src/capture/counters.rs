@@ -1,6 +1,6 @@
 //! The per-CPU counters that BPF charges to requests.
 
-use super::perf::{self, Attr, PerfEvent, Reading};
+use super::perf::{self, Attr, CounterValue, PerfEvent};
 use super::plan::Plan;
 use super::programs::{LoadOptions, Programs};
 use crate::model::{Event, EventUse, Unsupported};
@@ -139,7 +139,11 @@ impl Counters {
     }
 }
 
-fn judge(readings: &[Reading], displaced_on: usize, turns: usize) -> Result<Option<String>, Unsupported> {
+fn judge(
+    readings: &[CounterValue],
+    displaced_on: usize,
+    turns: usize,
+) -> Result<Option<String>, Unsupported> {
     match (readings.iter().any(|reading| reading.value > 0), displaced_on) {
         (false, 0) => Err(perf::pmu_is_silent()),
         (false, _) => Err(perf::counters_are_taken()),
@@ -156,7 +160,7 @@ mod tests {
 
     #[test]
     fn a_counter_that_was_silent_taken_or_multiplexed_says_so() {
-        let reading = |value| [Reading { value, ..Reading::default() }];
+        let reading = |value| [CounterValue { value, ..CounterValue::default() }];
         assert!(judge(&reading(0), 0, 1).unwrap_err().cause.contains("counted nothing"));
         assert!(judge(&[], 2, 1).unwrap_err().cause.contains("taken"));
         assert!(judge(&reading(5), 1, 1).unwrap().unwrap().contains("left out"));

@@ -1,6 +1,6 @@
 //! Each L3 domain's own counters. They see every process, so they are context and belong to no request.
 
-use super::perf::{self, PerfEvent, Reading};
+use super::perf::{self, CounterValue, PerfEvent};
 use crate::host::Machine;
 use crate::host::event_spec::SpecError;
 use crate::model::{Event, EventUse, L3Domain, L3Traffic, Unsupported};
@@ -12,7 +12,7 @@ const NAME: &str = "l3-domains";
 #[derive(Default)]
 pub struct L3Counters {
     /// Each domain's events, in the order of `L3Traffic`'s fields, each with its last reading.
-    domains: BTreeMap<u32, Vec<(PerfEvent, Reading)>>,
+    domains: BTreeMap<u32, Vec<(PerfEvent, CounterValue)>>,
     latency_scale: u64,
     counted: bool,
 }
@@ -33,7 +33,7 @@ impl L3Counters {
             let cpu = domain.cpus.first().copied().unwrap_or(0);
             let event =
                 PerfEvent::open(perf::attr(&encoding), cpu, None).map_err(|error| perf::explain(&error))?;
-            Ok((event, Reading::default()))
+            Ok((event, CounterValue::default()))
         };
         let group = |domain: &L3Domain| {
             Ok((domain.id, spellings.iter().map(|s| open(s, domain)).collect::<Result<_, Unsupported>>()?))
@@ -51,10 +51,10 @@ impl L3Counters {
 
     /// Each domain's traffic since the last call. A domain whose counters did not run throughout is left out.
     pub fn take(&mut self) -> BTreeMap<u32, L3Traffic> {
-        let advance = |(event, last): &mut (PerfEvent, Reading)| {
+        let advance = |(event, last): &mut (PerfEvent, CounterValue)| {
             let now = event.read()?;
             let then = std::mem::replace(last, now);
-            let stopped = |reading: Reading| reading.enabled_ns.wrapping_sub(reading.running_ns);
+            let stopped = |reading: CounterValue| reading.enabled_ns.wrapping_sub(reading.running_ns);
             now.value.checked_sub(then.value).filter(|_| stopped(now) == stopped(then))
         };
         let mut traffic = BTreeMap::new();

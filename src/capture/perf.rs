@@ -32,7 +32,7 @@ pub fn attr(encoding: &Encoding) -> Attr {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Reading {
+pub struct CounterValue {
     pub value: u64,
     pub enabled_ns: u64,
     pub running_ns: u64,
@@ -100,10 +100,10 @@ impl PerfEvent {
     }
 
     /// None for a pinned event that could not keep its counter.
-    pub fn read(&self) -> Option<Reading> {
+    pub fn read(&self) -> Option<CounterValue> {
         let mut words = [0u64; 3];
         (&self.0).read_exact(bytemuck::cast_slice_mut(&mut words)).ok()?;
-        Some(Reading { value: words[0], enabled_ns: words[1], running_ns: words[2] })
+        Some(CounterValue { value: words[0], enabled_ns: words[1], running_ns: words[2] })
     }
 }
 

@@ -1,7 +1,7 @@
 //! The per-CPU events whose overflows run the sampling program.
 
 use super::counters::open_group;
-use super::perf::{self, PerfEvent, Reading};
+use super::perf::{self, CounterValue, PerfEvent};
 use super::plan::{Plan, Rate, Sampler};
 use super::programs::{Programs, types};
 use crate::model::units::percent;
@@ -155,7 +155,7 @@ impl Samplers {
 
 /// A caveat if too few samples came. The kernel throttles an event that interrupts too often, and then the weights add
 /// up to too little.
-fn shortfall(readings: &[Reading], overflows: u64, rate: Rate) -> Option<String> {
+fn shortfall(readings: &[CounterValue], overflows: u64, rate: Rate) -> Option<String> {
     let Rate::Period(period) = rate else { return None };
     let due: u64 = readings.iter().map(|reading| reading.value / period).sum();
     let share = overflows as f64 / due as f64;
@@ -163,8 +163,9 @@ fn shortfall(readings: &[Reading], overflows: u64, rate: Rate) -> Option<String>
         .then(|| format!("only {} of its samples arrived, so totals are low; raise -c", percent(share)))
 }
 
-fn judge(readings: &[Reading], overflows: u64, rate: Rate) -> Result<Option<String>, Unsupported> {
-    let sum = |field: fn(&Reading) -> u64| readings.iter().map(|reading| field(reading) as f64).sum::<f64>();
+fn judge(readings: &[CounterValue], overflows: u64, rate: Rate) -> Result<Option<String>, Unsupported> {
+    let sum =
+        |field: fn(&CounterValue) -> u64| readings.iter().map(|reading| field(reading) as f64).sum::<f64>();
     let share = sum(|reading| reading.running_ns) / sum(|reading| reading.enabled_ns).max(1.0);
     let period = if let Rate::Period(period) = rate { period } else { 1 };
     match overflows {
@@ -187,7 +188,11 @@ mod tests {
     #[test]
     fn samples_that_never_arrived_are_reported() {
         let missing = |overflows| {
-            shortfall(&[Reading { value: 200_000, ..Reading::default() }], overflows, Rate::Period(1000))
+            shortfall(
+                &[CounterValue { value: 200_000, ..CounterValue::default() }],
+                overflows,
+                Rate::Period(1000),
+            )
         };
         assert!(missing(50).unwrap().contains("25.0%") && missing(199).is_none());
     }
@@ -196,7 +201,7 @@ mod tests {
     fn a_sampler_that_did_not_work_says_how() {
         let verdict = |value, running_ns, overflows| {
             let found =
-                judge(&[Reading { value, enabled_ns: 100, running_ns }], overflows, Rate::Period(1000));
+                judge(&[CounterValue { value, enabled_ns: 100, running_ns }], overflows, Rate::Period(1000));
             found.map_or_else(String::from, Option::unwrap_or_default)
         };
         assert!(verdict(0, 0, 0).contains("taken"));

@@ -153,7 +153,10 @@ impl Tables {
         let (mut value, mut lua) = (types::code_space::default(), None);
         for mapping in &space.mappings {
             let Some((binary, address)) = mapping.binary.as_ref().and_then(|binary| {
-                Some((binary, binary.address_near(mapping.offset, mapping.end - mapping.start)?))
+                Some((
+                    binary,
+                    binary.address_near(mapping.file_offset(mapping.start), mapping.end - mapping.start)?,
+                ))
             }) else {
                 continue;
             };

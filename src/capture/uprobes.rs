@@ -2,6 +2,7 @@
 
 use super::programs::{Programs, types};
 use super::records::Plain;
+use crate::target::FileOffset;
 use anyhow::{Result, ensure};
 use libbpf_rs::{Link, MapCore, MapFlags, UprobeMultiOpts, UprobeOpts};
 use std::path::Path;
@@ -19,18 +20,18 @@ pub fn attach(
     programs: &Programs,
     pid: u32,
     file: &Path,
-    places: &[(u64, u32)],
+    places: &[(FileOffset, u32)],
 ) -> libbpf_rs::Result<Vec<Link>> {
     let progs = &programs.skeleton.progs;
     if programs.multi_attach {
         let (offsets, cookies) =
-            places.iter().map(|&(offset, site)| (offset as usize, u64::from(site))).unzip();
+            places.iter().map(|&(offset, site)| (offset.0 as usize, u64::from(site))).unzip();
         let options = UprobeMultiOpts { offsets, cookies, ..UprobeMultiOpts::default() };
         return Ok(vec![progs.cl_site_multi.attach_uprobe_multi_with_opts(pid as i32, file, "", options)?]);
     }
-    let attach = |&(offset, site): &(u64, u32)| {
+    let attach = |&(offset, site): &(FileOffset, u32)| {
         let options = UprobeOpts { cookie: site.into(), ..UprobeOpts::default() };
-        progs.cl_site.attach_uprobe_with_opts(pid as i32, file, offset as usize, options)
+        progs.cl_site.attach_uprobe_with_opts(pid as i32, file, offset.0 as usize, options)
     };
     places.iter().map(attach).collect()
 }

@@ -72,12 +72,7 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
 }
 
 fn measure(machine: &Machine, host: &Host, yes: bool) -> Result<MemoryBench> {
-    let before = machine.cpu_ticks();
-    std::thread::sleep(Duration::from_millis(500));
-    let busy = before
-        .zip(machine.cpu_ticks())
-        .map(|(then, now)| now.0.saturating_sub(then.0) as f64 / now.1.saturating_sub(then.1).max(1) as f64);
-    if let Some(busy) = busy.filter(|&busy| busy > IDLE) {
+    if let Some(busy) = machine.busy_share(Duration::from_millis(500)).filter(|&busy| busy > IDLE) {
         say(&format!(
             "This host is {} busy. Measuring takes {} of memory, empties the caches and fills the memory bus from every CPU.\n\
              Its other work will run slower, and will spoil the figures.",

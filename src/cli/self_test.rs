@@ -58,12 +58,7 @@ pub fn run(host: &Host, yes: bool, profiles: &Profiles) -> Result<Vec<EventResul
     let machine = Machine::this();
     kernel::check_host(&machine)?;
     let size = host.l3_domains.iter().map(|domain| 8 * domain.bytes).fold(128 << 20, u64::max).min(1 << 30);
-    let before = machine.cpu_ticks();
-    std::thread::sleep(Duration::from_millis(300));
-    let busy = machine
-        .cpu_ticks()
-        .zip(before)
-        .is_some_and(|(now, then)| now.0.saturating_sub(then.0) as f64 > BUSY * (now.1 - then.1) as f64);
+    let busy = machine.busy_share(Duration::from_millis(300)) > Some(BUSY);
     say(&format!(
         "For {} seconds, the self-test reads {} at random on one CPU, which empties its L3.",
         RUN_TIME.as_secs(),

@@ -15,14 +15,31 @@ pub mod sensors;
 mod settings;
 mod topology;
 
-use crate::model::{CpuId, Host, units::parse_ranges};
+use crate::model::{
+    CpuId, Host,
+    units::{parse_ranges, ratio},
+};
 use crate::profiles::Profiles;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 /// The root of `/sys` and `/proc`. Tests point it at a tree shaped like another machine.
 #[derive(Clone)]
 pub struct Machine {
     root: PathBuf,
+}
+
+/// The scheduler's ticks on all CPUs since boot.
+#[derive(Clone, Copy)]
+pub struct CpuTicks {
+    busy: u64,
+    total: u64,
+}
+
+impl CpuTicks {
+    pub fn busy_share_since(self, then: CpuTicks) -> Option<f64> {
+        ratio(self.busy.saturating_sub(then.busy) as f64, self.total.saturating_sub(then.total) as f64)
+    }
 }
 
 impl Machine {
@@ -82,13 +99,20 @@ impl Machine {
         host
     }
 
-    /// Busy and total ticks of all CPUs since boot.
-    pub fn cpu_ticks(&self) -> Option<(u64, u64)> {
+    /// The share of all the CPUs' time that is in use, found by waiting this long.
+    pub fn busy_share(&self, wait: Duration) -> Option<f64> {
+        let before = self.cpu_ticks()?;
+        std::thread::sleep(wait);
+        self.cpu_ticks()?.busy_share_since(before)
+    }
+
+    pub fn cpu_ticks(&self) -> Option<CpuTicks> {
         let stat = self.read("proc/stat")?;
         let fields = stat.lines().next()?.split_whitespace().skip(1).take(8);
         let ticks: Vec<u64> = fields.map(str::parse).collect::<Result<_, _>>().ok()?;
         let total: u64 = ticks.iter().sum();
-        Some((total - ticks.get(3)? - ticks.get(4)?, total))
+        let (idle, waiting_for_io) = (ticks.get(3)?, ticks.get(4)?);
+        Some(CpuTicks { busy: total - idle - waiting_for_io, total })
     }
 }
 

@@ -1,7 +1,7 @@
 //! One instruction to probe, with what the probe does there and where it finds what it reads.
 
 use crate::profiles::{Action, Key, Probe, RouteSource, StatusSource};
-use crate::target::{Binary, prologue};
+use crate::target::{Binary, FileOffset, prologue};
 use anyhow::{Context, Result};
 use object::{Architecture, Object};
 use std::rc::Rc;
@@ -9,7 +9,7 @@ use std::rc::Rc;
 #[derive(Clone)]
 pub struct Site {
     pub binary: Rc<Binary>,
-    pub file_offset: u64,
+    pub file_offset: FileOffset,
     pub symbol: String,
     /// Whether the kernel can't emulate the instruction, so that each hit costs a second trap.
     pub single_stepped: bool,
@@ -121,7 +121,7 @@ impl Site {
             prologue::emulated_site(code, self.arguments(), self.actions == [Action::Suspend])
         });
         Site {
-            file_offset: self.file_offset + distance.unwrap_or(0),
+            file_offset: FileOffset(self.file_offset.0 + distance.unwrap_or(0)),
             single_stepped: is_x86 && distance.is_none(),
             ..self
         }

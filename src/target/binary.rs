@@ -14,6 +14,13 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
+/// A place in a binary's file, which is how uprobes and mappings name code.
+///
+/// It differs from an ELF address, which symbols and unwind tables use, and from an address in a running process.
+/// `Mapping::file_offset` and `Binary::address_of` lead from the last to the first by way of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FileOffset(pub u64);
+
 pub struct Binary {
     /// A number that is distinct for each file opened.
     pub id: u32,
@@ -67,13 +74,13 @@ impl Binary {
         self.elf()?.build_id().ok()?
     }
 
-    pub fn address_of(&self, file_offset: u64) -> Option<u64> {
+    pub fn address_of(&self, FileOffset(file_offset): FileOffset) -> Option<u64> {
         let segment = self.segments.iter().find(|s| file_offset.wrapping_sub(s.offset) < s.size)?;
         segment.address.checked_add(file_offset.checked_sub(segment.offset)?)
     }
 
     /// The ELF address of the start of a mapping of code, which may begin in the page before its segment.
-    pub fn address_near(&self, file_offset: u64, length: u64) -> Option<u64> {
+    pub fn address_near(&self, FileOffset(file_offset): FileOffset, length: u64) -> Option<u64> {
         let overlaps = |s: &&Segment| {
             s.executable
                 && s.offset < file_offset.saturating_add(length)
@@ -85,14 +92,14 @@ impl Binary {
             .map(|s| s.address.wrapping_add(file_offset).wrapping_sub(s.offset))
     }
 
-    pub fn offset_of(&self, elf_address: u64) -> Option<u64> {
+    pub fn offset_of(&self, elf_address: u64) -> Option<FileOffset> {
         let segment = self.segments.iter().find(|s| elf_address.wrapping_sub(s.address) < s.size)?;
-        segment.offset.checked_add(elf_address.checked_sub(segment.address)?)
+        segment.offset.checked_add(elf_address.checked_sub(segment.address)?).map(FileOffset)
     }
 
     /// Up to `length` bytes of the file, from an ELF address.
     pub fn read(&self, elf_address: u64, length: u64) -> Option<&[u8]> {
-        let rest = self.bytes.get(self.offset_of(elf_address)? as usize..)?;
+        let rest = self.bytes.get(self.offset_of(elf_address)?.0 as usize..)?;
         Some(&rest[..rest.len().min(length as usize)])
     }
 }

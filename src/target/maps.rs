@@ -1,6 +1,6 @@
 //! A process's mappings.
 
-use super::{Binaries, Binary, process};
+use super::{Binaries, Binary, FileOffset, process};
 use crate::model::units::bytes;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -15,15 +15,15 @@ pub struct Mapping {
     pub executable: bool,
     pub shared: bool,
     pub path: String,
-    /// Only on a disk's own file system. An overlay may show other numbers than the kernel maps.
+    /// It is known only on a disk's own file system. An overlay may show other numbers than the kernel maps.
     pub inode: Option<u64>,
-    /// Opened only for code.
+    /// The file, which is opened only for code.
     pub binary: Option<Rc<Binary>>,
 }
 
 impl Mapping {
-    pub fn file_offset(&self, address: u64) -> u64 {
-        (address - self.start).wrapping_add(self.offset)
+    pub fn file_offset(&self, address: u64) -> FileOffset {
+        FileOffset((address - self.start).wrapping_add(self.offset))
     }
 
     pub fn module(&self) -> &str {
@@ -31,7 +31,7 @@ impl Mapping {
     }
 }
 
-/// In order of address.
+/// A process's mappings, in order of address.
 #[derive(Clone, Default)]
 pub struct AddressSpace {
     pub mappings: Vec<Mapping>,
@@ -77,7 +77,7 @@ impl AddressSpace {
         }
     }
 
-    /// Replaces whatever it covers.
+    /// Adds a mapping, which replaces whatever it covers.
     pub fn insert(&mut self, new: Mapping) {
         let first = self.mappings.partition_point(|old| old.end <= new.start);
         let after = self.mappings.partition_point(|old| old.start < new.end).max(first);
@@ -87,7 +87,7 @@ impl AddressSpace {
             .filter(|old| old.start < new.start)
             .map(|old| Mapping { end: new.start, ..old.clone() });
         let rest =
-            |old: &Mapping| Mapping { start: new.end, offset: old.file_offset(new.end), ..old.clone() };
+            |old: &Mapping| Mapping { start: new.end, offset: old.file_offset(new.end).0, ..old.clone() };
         let behind = covered.last().filter(|old| old.end > new.end).map(rest);
         self.mappings.splice(first..after, before.into_iter().chain([new]).chain(behind));
     }

@@ -11,7 +11,7 @@ mod selection;
 mod symbols;
 pub mod unwind;
 
-pub use binary::{Binaries, Binary};
+pub use binary::{Binaries, Binary, FileOffset};
 pub use command::HeldCommand;
 pub use maps::{AddressSpace, Mapping};
 pub use selection::Selection;

@@ -1,6 +1,6 @@
 //! Names for addresses, through blazesym.
 
-use super::{AddressSpace, Binaries, Binary};
+use super::{AddressSpace, Binaries, Binary, FileOffset};
 use crate::model::{Frame, FrameKind, Interner};
 use blazesym::symbolize::source::{Elf, Kernel, Source};
 use blazesym::symbolize::{Input, Symbolizer};
@@ -11,7 +11,7 @@ use std::rc::Rc;
 #[derive(PartialEq, Eq, Hash)]
 enum Place {
     Kernel(u64),
-    File { binary: u32, offset: u64 },
+    File { binary: u32, offset: FileOffset },
 }
 
 pub struct Symbols {
@@ -89,7 +89,7 @@ impl Symbols {
             let module = mapping.map_or("[unknown]", |mapping| mapping.module());
             let offset = mapping
                 .filter(|m| m.path.starts_with('/') && m.path != "//anon")
-                .map(|m| m.file_offset(address));
+                .map(|m| m.file_offset(address).0);
             return stack.push(self.frames.intern(native(None, module, offset)));
         };
         let offset = mapping.file_offset(address);
@@ -108,7 +108,7 @@ impl Symbols {
                 None => vec![self.frames.intern(native(
                     None,
                     &binary.name,
-                    Some(function_start(binary, offset).unwrap_or(offset)),
+                    Some(function_start(binary, offset).unwrap_or(offset).0),
                 ))],
             }
         }));
@@ -125,7 +125,7 @@ fn kernel_name(symbolizer: &Symbolizer, address: u64) -> Option<String> {
 }
 
 /// The offset at which the enclosing function starts, so that the samples in one nameless function stay together.
-fn function_start(binary: &Binary, file_offset: u64) -> Option<u64> {
+fn function_start(binary: &Binary, file_offset: FileOffset) -> Option<FileOffset> {
     binary.offset_of(binary.unwind_table().function_at(binary.address_of(file_offset)?)?.start)
 }
 

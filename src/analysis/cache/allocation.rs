@@ -1,7 +1,7 @@
 //! Turns the steps of a resctrl experiment into a curve of cost against cache.
 
 use super::Sizes;
-use super::curve::{Fit, Fits, Line, Measured, Response, monotone_ratios};
+use super::curve::{Bracket, Fit, Fits, Line, Measured, Response, monotone_ratios};
 use super::recovery::Tally;
 use super::rounds::Rounds;
 use crate::analysis::statistics::{median, ratio, ratio_at_one_mix, resample};
@@ -85,20 +85,20 @@ fn fit<'r>(cycles: &[&Cycle<'r>]) -> Option<Fit<'r>> {
             )
         };
         Some(Response {
-            lines: [stairs(1), Line(points.clone()), stairs(0)],
+            lines: Bracket { least: stairs(1), likeliest: Line(points.clone()), most: stairs(0) },
             cold_ratio: ratios[0],
             warm_ns: per(route, |tally| Some(tally.cost_ns), route)?,
             share: per(route, |tally| Some(tally.requests), None)?,
         })
     };
     let all = response(None)?;
-    let knee = all.lines[1].0.iter().position(|point| point.1 <= LEVELLED_RATIO)?;
+    let knee = all.lines.likeliest.0.iter().position(|point| point.1 <= LEVELLED_RATIO)?;
     let below = knee.checked_sub(1).map_or(0.0, |index| sizes[index]);
     let fills = per(None, |tally| tally.fills, None).filter(|&fills| fills > 0.0);
     let names: BTreeSet<&str> = fulls().flat_map(|full| full.routes.keys().copied()).collect();
     Some(Fit {
         routes: names.into_iter().filter_map(|route| Some((route, response(Some(route))?))).collect(),
-        working_set: [below, sizes[knee], sizes[knee]],
+        working_set: Bracket { least: below, likeliest: sizes[knee], most: sizes[knee] },
         least_bytes: sizes[0],
         missing_share: fills.map(|fills| (fills * USUAL_MISS_NS / all.warm_ns).min(1.0)),
         penalty_ns: None,

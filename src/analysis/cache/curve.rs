@@ -5,7 +5,7 @@ use crate::analysis::statistics::{interval, isotonic_decreasing, quantile};
 use crate::model::Estimate;
 use std::collections::BTreeMap;
 
-/// Bytes and cost ratio. Sizes rise and ratios fall. Beyond the last point the ratio is 1.
+/// Points of bytes and cost ratio, joined by straight lines. Sizes rise and ratios fall. Beyond the last point the ratio is 1.
 #[derive(Clone, Debug, Default)]
 pub struct Line(pub Vec<(f64, f64)>);
 
@@ -23,7 +23,38 @@ impl Line {
 }
 
 /// The least, the likeliest and the most that the method's own uncertainty allows.
-pub type Bracket<T> = [T; 3];
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Bracket<T> {
+    pub least: T,
+    pub likeliest: T,
+    pub most: T,
+}
+
+/// One of the three parts of a `Bracket`.
+#[derive(Clone, Copy, PartialEq)]
+pub enum End {
+    Least,
+    Likeliest,
+    Most,
+}
+
+impl<T> Bracket<T> {
+    pub fn from_fn(part: impl Fn(End) -> T) -> Bracket<T> {
+        Bracket { least: part(End::Least), likeliest: part(End::Likeliest), most: part(End::Most) }
+    }
+}
+
+impl<T> std::ops::Index<End> for Bracket<T> {
+    type Output = T;
+
+    fn index(&self, end: End) -> &T {
+        match end {
+            End::Least => &self.least,
+            End::Likeliest => &self.likeliest,
+            End::Most => &self.most,
+        }
+    }
+}
 
 /// The cost ratios nearest to these, each with its weight, that never rise with cache and never fall below 1.
 pub fn monotone_ratios(ratios: impl IntoIterator<Item = (f64, f64)>) -> Vec<f64> {
@@ -35,9 +66,9 @@ pub fn monotone_ratios(ratios: impl IntoIterator<Item = (f64, f64)>) -> Vec<f64>
 pub struct Response {
     pub lines: Bracket<Line>,
     pub cold_ratio: f64,
-    /// CPU time for a request with the cache that it had.
+    /// The CPU time of a request with the cache that it had.
     pub warm_ns: f64,
-    /// Of all requests.
+    /// Its share of all requests.
     pub share: f64,
 }
 
@@ -52,7 +83,7 @@ pub struct Fit<'r> {
     pub missing_share: Option<f64>,
     /// The extra time for each line fetched again.
     pub penalty_ns: Option<f64>,
-    /// False if cost was still falling at the most cache that was measured.
+    /// It is false if cost was still falling at the most cache that was measured.
     pub levelled: bool,
 }
 
@@ -63,12 +94,13 @@ pub struct Fits<'r> {
 }
 
 impl<'r> Fits<'r> {
-    /// From the low end's resampled low to the high end's resampled high, so that both kinds of doubt are in it.
-    pub fn estimate(&self, of: impl Fn(&Fit<'r>, usize) -> Option<f64>) -> Option<Estimate> {
+    /// An interval that holds both the method's bias and its noise: from the 2.5th percentile of the resamples' least
+    /// values to the 97.5th of their most.
+    pub fn estimate(&self, of: impl Fn(&Fit<'r>, End) -> Option<f64>) -> Option<Estimate> {
         let end = |side, q| {
             quantile(self.resampled.iter().filter_map(|fit| of(fit, side)), q).or(of(&self.best, side))
         };
-        Some(Estimate::new(of(&self.best, 1)?, end(0, 0.025)?, end(2, 0.975)?))
+        Some(Estimate::new(of(&self.best, End::Likeliest)?, end(End::Least, 0.025)?, end(End::Most, 0.975)?))
     }
 
     pub fn cold_ratio(&self, route: Option<&str>) -> Option<Estimate> {

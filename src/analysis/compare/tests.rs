@@ -1,6 +1,6 @@
 use super::*;
+use crate::analysis::statistics::standard_normal;
 use crate::model::{EventUse, Histogram, Meta, Recording, RouteWindow, Unfinished, Window};
-use crate::simulation::normal;
 
 /// One second, with each route's requests and what each of them takes.
 fn window(utilisation: f64, routes: &[(u64, f64)]) -> Window {
@@ -50,12 +50,12 @@ fn simulate(
     truth: f64,
     into: &mut [Vec<Recording>; 2],
 ) {
-    let (mut drift, trend, mut noise) = (0.1 * normal(random), 0.001 * normal(random), 0.0);
+    let (mut drift, trend, mut noise) = (0.1 * standard_normal(random), 0.001 * standard_normal(random), 0.0);
     for (turn, &side) in order.iter().enumerate() {
-        let offset = 0.02 * normal(random);
+        let offset = 0.02 * standard_normal(random);
         let mut second = |_| {
-            drift += trend + 0.01 * normal(random);
-            noise = 0.8 * noise + 0.03 * normal(random);
+            drift += trend + 0.01 * standard_normal(random);
+            noise = 0.8 * noise + 0.03 * standard_normal(random);
             window(0.5, &[(1, 1e5 * truth.powi(side as i32) * (drift + offset + noise).exp())])
         };
         into[side].push(run(host, 5 * turn, (0..5).map(&mut second).collect()));

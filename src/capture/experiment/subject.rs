@@ -79,15 +79,15 @@ impl Seen {
 }
 
 /// Makes the kernel send a record for each of one process's requests, and collects those.
-pub struct Watch {
+pub struct RequestTrace {
     seen: Seen,
     lost_before: u64,
 }
 
-impl Watch {
-    pub fn begin(session: &Session, pid: u32) -> Watch {
+impl RequestTrace {
+    pub fn begin(session: &Session, pid: u32) -> RequestTrace {
         session.programs.watched_pid().store(pid, SeqCst);
-        Watch { seen: Seen { pid, ..Seen::default() }, lost_before: lost(session) }
+        RequestTrace { seen: Seen { pid, ..Seen::default() }, lost_before: lost(session) }
     }
 
     /// Collects for this long. It mostly sleeps, because our own work would disturb the cache.
@@ -190,9 +190,9 @@ impl Subject {
         session.wait(Duration::from_nanos(LOOK_NS / 2));
         let busiest = before.into_iter().max_by_key(|&(pid, then)| cpu_ns(pid).saturating_sub(then));
         let pid = busiest.map_or(0, |found| found.0);
-        let mut watch = Watch::begin(session, pid);
-        watch.wait(session, LOOK_NS);
-        let seen = watch.end(session);
+        let mut trace = RequestTrace::begin(session, pid);
+        trace.wait(session, LOOK_NS);
+        let seen = trace.end(session);
         self.follow(&seen);
         let waited = session.elapsed_ns() > IDLE_LIMIT_NS;
         if let Some(calm_ns) = seen.p99_ns().filter(|_| self.latency.before_ns.is_none()) {

@@ -1,17 +1,21 @@
 //! Decides when the probes go in and come out, so that all we cost stays under a share of the target's CPU time.
 //!
-//! It keeps an account. The target's CPU time pays in, and everything that we do draws on it. It only decides, and is
-//! told the time, so a simulation can test it. Times are nanoseconds, and rates are nanoseconds for each nanosecond.
+//! A burst is one spell with the probes in. The governor keeps a token bucket of CPU time: the target's own CPU time
+//! fills it at the budget's share, and everything that we do draws on it. It only decides, and is told the time, so a
+//! simulation can test it. Times are nanoseconds, and rates are nanoseconds for each nanosecond.
 //!
-//! A burst that waits for slow routes is dear, and so rare. It is paid off over time, and meanwhile quick bursts time
-//! the other routes and only count the slow ones.
+//! A full burst waits for slow routes, so it is dear and rare. It is paid off over time, and meanwhile quick bursts
+//! time the other routes and only count the slow ones.
+//!
+//! The constants are design choices. `cargo xtask bench` checks that they keep the budget, and the `nginx-budget` and
+//! `pingora-budget` checks of `cargo xtask validate` that the bursts agree with probing every request.
 
 use crate::model::Budget;
 use std::collections::VecDeque;
 
-/// Leaves room for the error of the calibrated costs.
+/// The governor spends this share of the budget, which leaves room for the error of the calibrated costs.
 const AIM: f64 = 0.92;
-/// One burst may spend what this much time pays in.
+/// One burst may spend the budget of this much time.
 const HORIZON_NS: f64 = 15e9;
 /// With many workers, fewer are probed so that a burst comes about this often.
 const CYCLE_NS: f64 = 1e9;
@@ -22,10 +26,12 @@ pub const SHORTEST_ADMISSION_NS: f64 = 15e6;
 /// A burst's hits must cost at least this, and several times its attaching, or it would measure too little for its price.
 const LEAST_SPEND_NS: f64 = 3e6;
 const SPEND_OVER_ATTACHING: f64 = 3.0;
-/// Closing a link takes a grace period.
+/// Bursts are at least this far apart, because closing a link waits for an RCU grace period.
 const SHORTEST_GAP_NS: f64 = 150e6;
+/// How soon the governor looks again while it waits for traffic or for requests to end.
 const LOOK_AGAIN_NS: f64 = 15e6;
 const LONGEST_SLEEP_NS: f64 = 200e6;
+/// The factors by which sampling may be slowed.
 const SLOWDOWNS: [u64; 4] = [1, 2, 4, 8];
 const REMEMBERED_WINDOWS: usize = 5;
 
@@ -33,38 +39,41 @@ const REMEMBERED_WINDOWS: usize = 5;
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Bill {
     pub duration_ns: f64,
-    /// Without what we added to it.
+    /// The target's CPU time, without what we added to it.
     pub target_ns: f64,
-    /// Hits, the scheduler's program, attaching and detaching.
+    /// The cost of hits, the scheduler's program, attaching and detaching.
     pub probing_ns: f64,
-    /// Interrupts, the sampling program, and naming the samples.
+    /// The cost of interrupts, the sampling program, and naming the samples.
     pub sampling_ns: f64,
     pub other_ns: f64,
 }
 
-/// What can be read in the middle of a window.
+/// What can be read of the probes in the middle of a window.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Reading {
+pub struct ProbeStatus {
     pub now_ns: f64,
-    /// Since the recording began.
+    /// What probing has cost since the recording began.
     pub probing_ns: f64,
+    /// The measured requests that are still open, of those that started in the first `EARLY_NS` of the burst.
     pub early_in_flight: u32,
     pub late_in_flight: u32,
     pub has_traffic: bool,
-    /// Some routes are slow, and some are not.
+    /// Whether some routes are slow and some are not.
     pub has_both_kinds: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Order {
-    /// Nothing to do for this long, unless a burst's last request ends.
+    /// Do nothing for this long, unless a burst's last request ends.
     Wait(f64),
-    /// With about this share of the workers.
+    /// Put the probes in about this share of the workers.
     Attach {
         share: f64,
         is_quick: bool,
     },
+    /// Count new requests as late ones, which do not prolong the burst.
     AdmitLate,
+    /// Admit no more requests, and wait for those in flight.
     Drain,
     Detach,
 }
@@ -79,27 +88,35 @@ enum Phase {
 #[derive(Clone, Copy, Debug)]
 struct Burst {
     phase: Phase,
-    began: Reading,
+    began: ProbeStatus,
     share: f64,
     is_quick: bool,
     attaching_ns: f64,
 }
 
+#[derive(Clone, Copy, Debug, Default)]
+struct BurstCost {
+    spent_ns: f64,
+    /// What it would have cost with every worker probed.
+    with_all_workers_ns: f64,
+}
+
 pub struct Governor {
     pub budget: Budget,
     end_ns: f64,
-    /// As of the last window's end, which is `settled`.
+    /// The unspent budget at the last window's end, when the probes' status was `settled`.
     balance_ns: f64,
-    settled: Reading,
-    /// With the slowdown of sampling that each had.
+    settled: ProbeStatus,
+    /// The latest windows' bills, each with the slowdown of sampling that it had.
     bills: VecDeque<(Bill, u64)>,
     /// The target's rate of CPU use.
     load: f64,
     pub slowdown: u64,
     burst: Option<Burst>,
+    /// No burst begins before this time.
     rested_ns: f64,
-    /// For the last full burst and the last quick one: what it cost, and what it would have with every worker.
-    last_ns: [(f64, f64); 2],
+    last_full: BurstCost,
+    last_quick: BurstCost,
     /// When the last full burst ended.
     borrowed_ns: f64,
     /// The balance at which the next burst begins. It is random, so that bursts keep step with nothing.
@@ -109,32 +126,32 @@ pub struct Governor {
 
 impl Governor {
     pub fn new(budget: Budget, end_ns: f64, random: fastrand::Rng) -> Governor {
-        let (balance_ns, settled, bills, load, burst, rested_ns, last_ns, borrowed_ns, threshold_ns) =
-            Default::default();
         Governor {
             budget,
             end_ns,
-            balance_ns,
-            settled,
-            bills,
-            load,
+            balance_ns: 0.0,
+            settled: ProbeStatus::default(),
+            bills: VecDeque::new(),
+            load: 0.0,
             slowdown: 1,
-            burst,
-            rested_ns,
-            last_ns,
-            borrowed_ns,
-            threshold_ns,
+            burst: None,
+            rested_ns: 0.0,
+            last_full: BurstCost::default(),
+            last_quick: BurstCost::default(),
+            borrowed_ns: 0.0,
+            threshold_ns: 0.0,
             random,
         }
     }
 
     /// What was spent before this is the cost of starting, which no share of a short recording could cover.
-    /// The first samples are the dearest to name, so they start slowly where the probes need the money.
-    pub fn open_account(&mut self, now: Reading, starts_slowly: bool) {
+    /// `starts_slowly` samples at a quarter of the rate at first: new stacks are dear to symbolise, and the first burst
+    /// needs that budget.
+    pub fn open_account(&mut self, now: ProbeStatus, starts_slowly: bool) {
         (self.settled, self.slowdown) = (now, if starts_slowly { SLOWDOWNS[2] } else { 1 });
     }
 
-    /// Before the first window has been billed, or after one in which the target was idle.
+    /// Takes a guess at the load, before the first window has been billed or after one in which the target was idle.
     pub fn guess_load(&mut self, load: f64) {
         self.load = self.load.max(load);
     }
@@ -158,18 +175,18 @@ impl Governor {
         rates.get(rates.len().checked_sub(1)? / 2).copied()
     }
 
-    /// The rate at which money for bursts comes in.
+    /// The rate at which budget for bursts accrues.
     fn spare(&self) -> f64 {
         self.income() - self.upkeep(self.slowdown, true).unwrap_or(self.income() / 2.0)
     }
 
-    fn balance(&self, now: &Reading) -> f64 {
+    fn balance(&self, now: &ProbeStatus) -> f64 {
         self.balance_ns + self.spare() * (now.now_ns - self.settled.now_ns)
             - (now.probing_ns - self.settled.probing_ns)
     }
 
     /// The most that a burst may spend from now on, and still be paid for by the end.
-    fn credit(&self, now: &Reading) -> f64 {
+    fn credit(&self, now: &ProbeStatus) -> f64 {
         self.balance(now) + self.spare() * (self.end_ns - now.now_ns).min(HORIZON_NS)
     }
 
@@ -181,7 +198,7 @@ impl Governor {
     }
 
     /// Takes a window's bill. Sampling may use `sampling_part` of the budget, if it is ours to slow.
-    pub fn settle(&mut self, bill: Bill, now: Reading, sampling_part: Option<f64>) {
+    pub fn settle(&mut self, bill: Bill, now: ProbeStatus, sampling_part: Option<f64>) {
         self.load = bill.target_ns / bill.duration_ns;
         self.bills.truncate(REMEMBERED_WINDOWS - 1);
         self.bills.push_front((bill, self.slowdown));
@@ -201,23 +218,26 @@ impl Governor {
         }
     }
 
-    /// `began` is from before the attaching, so that a burst pays for it.
-    pub fn attached(&mut self, began: Reading, now: Reading, share: f64, is_quick: bool) {
+    /// Starts a burst. `began` is from before the attaching, so that the burst pays for that.
+    pub fn attached(&mut self, began: ProbeStatus, now: ProbeStatus, share: f64, is_quick: bool) {
         let attaching_ns = now.probing_ns - began.probing_ns;
         self.burst = Some(Burst {
             phase: Phase::Early,
-            began: Reading { now_ns: now.now_ns, ..began },
+            began: ProbeStatus { now_ns: now.now_ns, ..began },
             share,
             is_quick,
             attaching_ns,
         });
     }
 
-    pub fn detached(&mut self, now: Reading) {
+    pub fn detached(&mut self, now: ProbeStatus) {
         if let Some(burst) = self.burst.take() {
             let spent_ns = now.probing_ns - burst.began.probing_ns;
-            self.last_ns[usize::from(burst.is_quick)] = (spent_ns, spent_ns / burst.share);
-            if !burst.is_quick {
+            let cost = BurstCost { spent_ns, with_all_workers_ns: spent_ns / burst.share };
+            if burst.is_quick {
+                self.last_quick = cost;
+            } else {
+                self.last_full = cost;
                 self.borrowed_ns = now.now_ns;
             }
             self.threshold_ns = spent_ns.min(self.spare().max(0.0) * CYCLE_NS) * (self.random.f64() - 0.5);
@@ -229,7 +249,7 @@ impl Governor {
         self.burst.is_some_and(|burst| now_ns - burst.began.now_ns < CYCLE_NS / 2.0)
     }
 
-    pub fn decide(&mut self, now: Reading) -> Order {
+    pub fn decide(&mut self, now: ProbeStatus) -> Order {
         let Some(burst) = self.burst else { return self.between_bursts(&now) };
         let (age_ns, spent_ns) = (now.now_ns - burst.began.now_ns, now.probing_ns - burst.began.probing_ns);
         let least_ns = LEAST_SPEND_NS.max((1.0 + SPEND_OVER_ATTACHING) * burst.attaching_ns);
@@ -265,18 +285,19 @@ impl Governor {
     }
 
     /// What is still owed for the last full burst, if half of what comes in goes to that. It is all paid by the end.
-    fn loan(&self, now: &Reading) -> f64 {
-        let left_ns = self.last_ns[0].0 - self.spare() / 2.0 * (now.now_ns - self.borrowed_ns);
+    fn loan(&self, now: &ProbeStatus) -> f64 {
+        let left_ns = self.last_full.spent_ns - self.spare() / 2.0 * (now.now_ns - self.borrowed_ns);
         if now.has_both_kinds { left_ns.min(self.spare() * (self.end_ns - now.now_ns)).max(0.0) } else { 0.0 }
     }
 
-    fn between_bursts(&self, now: &Reading) -> Order {
+    fn between_bursts(&self, now: &ProbeStatus) -> Order {
         let (spare, loan_ns) = (self.spare(), self.loan(now));
-        let affords = |kind: usize| {
-            self.credit(now) >= self.last_ns[kind].0.min(spare * HORIZON_NS / 2.0).max(LEAST_SPEND_NS)
+        let affords = |last: BurstCost| {
+            self.credit(now) >= last.spent_ns.min(spare * HORIZON_NS / 2.0).max(LEAST_SPEND_NS)
         };
-        let is_quick = now.has_both_kinds && (loan_ns > 0.0 || !affords(0));
-        if spare <= 0.0 || !affords(is_quick.into()) {
+        let is_quick = now.has_both_kinds && (loan_ns > 0.0 || !affords(self.last_full));
+        let last = if is_quick { self.last_quick } else { self.last_full };
+        if spare <= 0.0 || !affords(last) {
             return Order::Wait(LONGEST_SLEEP_NS);
         }
         let wait_ns =
@@ -284,10 +305,9 @@ impl Governor {
         if wait_ns > 0.0 {
             return Order::Wait(wait_ns.max(LOOK_AGAIN_NS));
         }
-        let with_all_ns =
-            if is_quick && self.last_ns[1].1 > 0.0 { self.last_ns[1].1 } else { self.last_ns[0].1 };
-        let purse_ns = spare * CYCLE_NS + self.balance(now).max(0.0) / 2.0;
-        Order::Attach { share: (purse_ns / with_all_ns).min(1.0), is_quick }
+        let known = if last.with_all_workers_ns > 0.0 { last } else { self.last_full };
+        let affordable_ns = spare * CYCLE_NS + self.balance(now).max(0.0) / 2.0;
+        Order::Attach { share: (affordable_ns / known.with_all_workers_ns).min(1.0), is_quick }
     }
 }
 

@@ -33,7 +33,7 @@ fn simulate(proxy: Proxy, share: f64, seed: u64) -> Outcome {
     const END_MS: u32 = 30_000;
     let budget = Budget { share, covers_sampling: true };
     let mut governor = Governor::new(budget, f64::from(END_MS) * MS, fastrand::Rng::with_seed(seed));
-    let (mut now, mut bill, mut outcome) = (Reading::default(), Bill::default(), Outcome::default());
+    let (mut now, mut bill, mut outcome) = (ProbeStatus::default(), Bill::default(), Outcome::default());
     let (mut probed, mut closed_ms, mut wake_ns, mut totals) = (Some(1.0), None, 0.0, (0.0, 0.0));
     governor.attached(now, now, 1.0, false);
     let mut slowest_ms = proxy.slowest_ms;
@@ -42,7 +42,7 @@ fn simulate(proxy: Proxy, share: f64, seed: u64) -> Outcome {
         let load = if ms > proxy.idle_ms { proxy.load * proxy.workers } else { 0.0 };
         let mut probing_ns = probed.unwrap_or(0.0) * load * proxy.overhead * MS;
         let began_ms = outcome.bursts[outcome.bursts.len() - 1].0;
-        now = Reading {
+        now = ProbeStatus {
             now_ns: ms * MS,
             probing_ns: now.probing_ns + probing_ns,
             early_in_flight: (ms < began_ms + 5.0 + slowest_ms).into(),

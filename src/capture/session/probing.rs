@@ -1,7 +1,7 @@
 //! Puts the request probes in and takes them out: for good, at the user's word, or in the governor's bursts.
 
 use super::Session;
-use crate::capture::governor::{Order, Reading, SHORTEST_ADMISSION_NS};
+use crate::capture::governor::{Order, ProbeStatus, SHORTEST_ADMISSION_NS};
 use crate::capture::probes::abandon_requests;
 use crate::capture::programs::types::{admission, tally};
 use crate::host::clock::{now_ns, process_cpu_ns, thread_cpu_ns};
@@ -12,31 +12,43 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-/// What a process loses while its code is patched and restored, over the CPU time that the attaching takes us.
+/// What a process loses while its code is patched and restored is taken to be this many times the CPU time that the
+/// attaching takes us.
 const TARGET_LOSS: f64 = 1.0;
-/// The same without `uprobe_multi`, where detaching stalls it.
+/// What each process loses on top without `uprobe_multi`, where detaching stalls it.
 const SLOW_DETACH_NS: u64 = 60_000_000;
 
 /// How long an experiment waits for the requests in flight, as it takes the probes or hands them back.
 const LONGEST_DRAIN_NS: u64 = 100_000_000;
 
+/// The processes that one burst probes.
+struct Chosen {
+    pids: BTreeSet<u32>,
+    /// Their share of the target's work.
+    share: f64,
+}
+
 #[derive(Default)]
 pub struct Probing {
     pub attached: bool,
-    /// Which processes, and their share of the work. None for all, present and future.
-    chosen: Option<(BTreeSet<u32>, f64)>,
+    /// It is `None` while all processes are probed, present and future.
+    chosen: Option<Chosen>,
     admitting_since_ns: Option<u64>,
     paused: bool,
-    /// An experiment has taken the probes from the governor.
+    /// Whether an experiment has taken the probes from the governor.
     is_full: bool,
-    /// Since the recording began, ours and the target's.
+    /// What attaching and detaching have cost us and the target, since the recording began.
     attaching_ns: u64,
     has_traffic: bool,
-    /// By the kernel's number for each route seen since the last full burst began: whether it is slow.
+    /// Whether each route that was seen since the last full burst began is slow, by the kernel's number for it.
     slow_routes: BTreeMap<u32, bool>,
 }
 
 impl Probing {
+    fn is_chosen(&self, pid: u32) -> bool {
+        self.chosen.as_ref().is_none_or(|chosen| chosen.pids.contains(&pid))
+    }
+
     pub fn note_time(&mut self, route: u32, wall_ns: u64) {
         *self.slow_routes.entry(route).or_default() |= wall_ns as f64 > SHORTEST_ADMISSION_NS;
     }
@@ -59,7 +71,7 @@ impl Session {
         }
     }
 
-    /// What a new worker does before its probes are in is a gap.
+    /// Probes a new worker, and counts as lost what it did before its probes were in.
     pub(super) fn examine_newborn(&mut self, pid: u32) {
         self.examine_or_count(pid);
         if self.probing.attached
@@ -71,8 +83,10 @@ impl Session {
     }
 
     pub(super) fn attach(&mut self, pid: u32) -> Result<()> {
-        let is_chosen = self.probing.chosen.as_ref().is_none_or(|chosen| chosen.0.contains(&pid));
-        if !self.probing.attached || !is_chosen || !self.probes.processes().any(|known| known == pid) {
+        if !self.probing.attached
+            || !self.probing.is_chosen(pid)
+            || !self.probes.processes().any(|known| known == pid)
+        {
             return Ok(());
         }
         self.programs.follow_switches(true)?;
@@ -81,8 +95,8 @@ impl Session {
             .or_else(|error| process::live_dir(pid).map_or(Ok(()), |_| Err(error)))
     }
 
-    /// Workers at random, until they do `wanted` of the work.
-    fn choose(&self, wanted: f64) -> Option<(BTreeSet<u32>, f64)> {
+    /// Picks workers at random, until they do `wanted` of the work.
+    fn choose(&self, wanted: f64) -> Option<Chosen> {
         let load = |pid| (pid, self.targets.process(pid).map_or(0, |process| process.recent_cpu_ns) as f64);
         let mut workers: Vec<_> = self.probes.processes().map(load).collect();
         let all: f64 = workers.iter().map(|worker| worker.1).sum();
@@ -94,12 +108,12 @@ impl Session {
                 sum += load;
             }
         }
-        (sum > 0.0).then_some((chosen, sum / all))
+        (sum > 0.0).then_some(Chosen { pids: chosen, share: sum / all })
     }
 
     /// The share of the work that is probed.
     fn share(&self) -> f64 {
-        self.probing.chosen.as_ref().map_or(1.0, |chosen| chosen.1)
+        self.probing.chosen.as_ref().map_or(1.0, |chosen| chosen.share)
     }
 
     /// Counts the time admitted so far, and goes on admitting or not.
@@ -113,7 +127,7 @@ impl Session {
         }
     }
 
-    /// With the probes in place. A new epoch makes each thread forget what it knew.
+    /// Starts measuring requests, once the probes are in place. A new epoch makes each thread forget what it knew.
     pub(super) fn begin_admitting(&mut self) {
         self.programs.in_flight().iter().for_each(|count| count.store(0, SeqCst));
         self.programs.probes_settled().store(0, SeqCst);
@@ -126,7 +140,7 @@ impl Session {
         self.probing.admitting_since_ns = Some(now_ns());
     }
 
-    fn attach_all(&mut self, chosen: Option<(BTreeSet<u32>, f64)>, is_quick: bool) {
+    fn attach_all(&mut self, chosen: Option<Chosen>, is_quick: bool) {
         for (&route, &is_slow) in &self.probing.slow_routes {
             self.programs
                 .untimed_routes()
@@ -138,10 +152,10 @@ impl Session {
             self.probing.slow_routes.clear();
             self.forget_slowest();
         }
-        let (before, before_ns) = (self.reading(), thread_cpu_ns());
+        let (before, before_ns) = (self.probe_status(), thread_cpu_ns());
         (self.probing.attached, self.probing.chosen) = (true, chosen);
         let mut pids: Vec<u32> = self.probes.processes().collect();
-        pids.retain(|pid| self.probing.chosen.as_ref().is_none_or(|chosen| chosen.0.contains(pid)));
+        pids.retain(|&pid| self.probing.is_chosen(pid));
         let failed = pids.iter().filter(|&&pid| self.attach(pid).is_err()).count();
         self.window.lose(Loss::ProcessNotProbed, failed as u64);
         if self.governor.is_some() && self.routes_need_probes() && self.share() > 0.5 {
@@ -154,8 +168,8 @@ impl Session {
         self.tell_governor_attached(before, is_quick);
     }
 
-    pub(super) fn tell_governor_attached(&mut self, before: Reading, is_quick: bool) {
-        let (now, share) = (self.reading(), self.share());
+    pub(super) fn tell_governor_attached(&mut self, before: ProbeStatus, is_quick: bool) {
+        let (now, share) = (self.probe_status(), self.share());
         self.governor.iter_mut().for_each(|governor| governor.attached(before, now, share, is_quick));
     }
 
@@ -188,7 +202,7 @@ impl Session {
             unfinished.cpu_ns += if request.cost.unknown & 1 == 0 { request.cost.value[0] } else { 0 };
         }
         self.charge_attaching(thread_cpu_ns() - before_ns, 0);
-        let now = self.reading();
+        let now = self.probe_status();
         self.governor.iter_mut().for_each(|governor| governor.detached(now));
     }
 
@@ -226,7 +240,7 @@ impl Session {
         self.count_admitted(false);
         let deadline_ns = now_ns() + LONGEST_DRAIN_NS;
         while self.probing.attached && now_ns() < deadline_ns {
-            let now = self.reading();
+            let now = self.probe_status();
             if now.early_in_flight + now.late_in_flight == 0 {
                 break;
             }
@@ -243,16 +257,16 @@ impl Session {
                 .is_some_and(|governor| governor.is_in_short_burst(self.elapsed_ns() as f64))
     }
 
-    pub(super) fn reading(&self) -> Reading {
+    pub(super) fn probe_status(&self) -> ProbeStatus {
         let count = |which: tally| self.programs.tally(which.0);
         let switches_ns = self
             .probes
             .cost
             .switches_ns(count(tally::TALLY_OTHER_SWITCHES), count(tally::TALLY_TARGET_SWITCHES));
-        // It can pass below zero for a moment, if a request ends on one CPU as it is counted on another.
+        // The count can pass below zero for a moment, if a request ends on one CPU as it is counted on another.
         let in_flight =
             |part: admission| (self.programs.in_flight()[part.0 as usize].load(SeqCst) as i32).max(0) as u32;
-        Reading {
+        ProbeStatus {
             now_ns: self.elapsed_ns() as f64,
             probing_ns: (count(tally::TALLY_PROBE_NS) + self.probing.attaching_ns) as f64 + switches_ns,
             early_in_flight: in_flight(admission::ADMIT_EARLY),
@@ -266,11 +280,11 @@ impl Session {
         }
     }
 
-    /// The first burst waits for it.
+    /// Notices the first traffic, which the first burst waits for.
     pub(super) fn look_for_traffic(&mut self) {
         if self.governor.is_some() && self.probes.proxy.is_some() && !self.probing.has_traffic {
             self.probing.has_traffic =
-                self.reading().early_in_flight > 0 || self.served || !self.window.slowest.is_empty();
+                self.probe_status().early_in_flight > 0 || self.served || !self.window.slowest.is_empty();
             self.count_admitted(true);
             self.window.traffic_since =
                 self.probing.has_traffic.then(|| (now_ns(), self.targets.untaken_cpu_ns()));
@@ -285,7 +299,7 @@ impl Session {
             && !self.probing.is_full
         {
             self.look_for_traffic();
-            let now = self.reading();
+            let now = self.probe_status();
             let early_load = self.window.traffic_since.filter(|since| now_ns() > since.0 + 5_000_000);
             let early_load = early_load.map(|(since_ns, cpu_ns)| {
                 self.targets.untaken_cpu_ns().saturating_sub(cpu_ns) as f64 / (now_ns() - since_ns) as f64

@@ -169,7 +169,7 @@ impl Session {
         self.started_ns = now_ns();
         self.window = OpenWindow::new(self.started_ns);
         self.begin_admitting();
-        let now = self.reading();
+        let now = self.probe_status();
         if let Some(governor) = &mut self.governor {
             governor.open_account(now, self.may_slow_sampling && self.probes.proxy.is_some());
             self.samplers.slow_down(governor.slowdown);

@@ -4,8 +4,8 @@ use super::Session;
 use crate::capture::governor::Bill;
 use crate::capture::probes::abandon_requests;
 use crate::capture::slowest;
-use crate::host::Machine;
 use crate::host::clock::{now_ns, process_cpu_ns};
+use crate::host::{CpuTicks, Machine};
 use crate::model::{Batch, Loss, Quantities, SlowRequest, Unfinished, Window};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -22,7 +22,7 @@ const SAMPLING_SHARE_ALONE: f64 = 0.7;
 pub struct OpenWindow {
     start_ns: u64,
     own_cpu_ns: Option<u64>,
-    ticks: Option<(u64, u64)>,
+    ticks: Option<CpuTicks>,
     pub probed_ns: u64,
     pub idle_ns: u64,
     /// When the first traffic came, and the target's CPU time in this window by then.
@@ -31,7 +31,7 @@ pub struct OpenWindow {
     pub attaching_ns: u64,
     /// What the interrupts that an experiment sent took from the target.
     pub interrupts_ns: u64,
-    /// Two parts of our own CPU time.
+    /// The parts of our own CPU time that went on attaching, and on naming samples.
     pub own_attaching_ns: u64,
     pub own_sampling_ns: u64,
     losses: BTreeMap<Loss, u64>,
@@ -71,7 +71,7 @@ impl OpenWindow {
 }
 
 impl Session {
-    /// Until the window should close. That is put off by a short burst, whose few requests it would disturb.
+    /// The time until the window should close. That is put off by a short burst, whose few requests it would disturb.
     pub fn window_left(&self) -> Duration {
         let due_ns = (self.window.start_ns - self.started_ns) / WINDOW_NS * WINDOW_NS
             + WINDOW_NS * (1 + u64::from(self.is_in_burst()));
@@ -83,7 +83,7 @@ impl Session {
         let settled = batch.windows.iter().all(|window| window.probed_ns + 1_000_000 >= window.duration_ns);
         self.programs.probes_settled().store(settled.into(), SeqCst);
         // An experiment's sampling stays as slow as it began, which leaves more of its overhead to the watch.
-        let (now, adjusts_sampling) = (self.reading(), self.may_slow_sampling && !self.is_experiment());
+        let (now, adjusts_sampling) = (self.probe_status(), self.may_slow_sampling && !self.is_experiment());
         if let Some(governor) = &mut self.governor {
             let part =
                 if self.probes.proxy.is_some() { SAMPLING_SHARE_BESIDE_PROBES } else { SAMPLING_SHARE_ALONE };
@@ -93,7 +93,7 @@ impl Session {
         }
         self.instruments.counters.rotate(&self.programs);
         self.targets.free_unused_tables(&self.programs);
-        // Children are followed as they fork. Finding strangers means reading all of /proc.
+        // Children are followed as they fork. Finding unrelated processes that now match means reading all of /proc.
         self.windows_closed += 1;
         if self.selection.is_open()
             && (self.governor.is_none() || self.windows_closed.is_multiple_of(10) || self.processes() == 0)
@@ -149,9 +149,8 @@ impl Session {
             indirect.interrupts_ns += open.interrupts_ns;
         }
         window.own_cpu_ns = self.window.own_cpu_ns.zip(open.own_cpu_ns).map(|(now, then)| now - then);
-        let ticks = self.window.ticks.zip(open.ticks).filter(|(now, then)| now.1 > then.1);
         window.utilisation =
-            ticks.map(|(now, then)| now.0.saturating_sub(then.0) as f64 / (now.1 - then.1) as f64);
+            self.window.ticks.zip(open.ticks).and_then(|(now, then)| now.busy_share_since(then));
         let mut bill = open.bill(&window);
         if self.is_experiment() {
             bill.other_ns = 0.0;

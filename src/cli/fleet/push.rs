@@ -10,7 +10,8 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 /// A batch ends at this many recordings, or once its files have this many bytes.
-const BATCH: (usize, u64) = (200, 4 << 20);
+const BATCH_RECORDINGS: usize = 200;
+const BATCH_BYTES: u64 = 4 << 20;
 const EXAMPLES: &str = "Examples:
   cachelens fleet push recordings/ --url https://clickhouse.example:8443 --credentials secret.txt
   cachelens fleet push today.clens --url http://localhost:8123 --spool /var/spool/cachelens";
@@ -57,7 +58,7 @@ pub struct Batch {
 impl Batch {
     pub fn read(files: &[PathBuf]) -> Batch {
         let (mut batch, mut bytes) = (Batch::default(), 0);
-        for file in files.iter().take(BATCH.0) {
+        for file in files.iter().take(BATCH_RECORDINGS) {
             match store::read(file) {
                 Ok(recording) => {
                     batch.recordings.push(recording);
@@ -66,7 +67,7 @@ impl Batch {
                 Err(error) => batch.unreadable.push((file.clone(), error)),
             }
             bytes += file.metadata().map_or(0, |found| found.len());
-            if bytes > BATCH.1 {
+            if bytes > BATCH_BYTES {
                 break;
             }
         }

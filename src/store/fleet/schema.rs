@@ -7,27 +7,40 @@ use serde::Deserialize;
 const VERSION: u32 = 1;
 const STAMP: &str = "day Date, shard UInt32, attempt UInt64";
 
-/// Each with its other columns, its engine and its order. A push fills them from last to first.
-const TABLES: [(&str, &str, &str, &str); 4] = [
-    (
-        "recordings",
-        "id String, started DateTime, windows UInt32, host String, kind String, label_names Array(String), label_values Array(String), meta String, whole String",
-        "MergeTree",
-        "id",
-    ),
-    (
-        "sums",
-        "level Int8, route String, name String, detail String, value Float64, weight Float64, buckets Array(UInt16), counts Array(UInt64)",
-        "MergeTree",
-        "(name, route, level, attempt)",
-    ),
-    (
-        "samples",
-        "event String, route String, thread String, stack UInt64, lua String, source String, latency Int64, region String, samples UInt64, period Float64",
-        "MergeTree",
-        "(event, route, stack, attempt)",
-    ),
-    ("stacks", "stack UInt64, frames String", "ReplacingMergeTree", "stack"),
+struct Table {
+    name: &'static str,
+    /// The columns that follow `STAMP`.
+    columns: &'static str,
+    engine: &'static str,
+    order: &'static str,
+}
+
+/// A push fills these from last to first.
+const TABLES: [Table; 4] = [
+    Table {
+        name: "recordings",
+        columns: "id String, started DateTime, windows UInt32, host String, kind String, label_names Array(String), label_values Array(String), meta String, whole String",
+        engine: "MergeTree",
+        order: "id",
+    },
+    Table {
+        name: "sums",
+        columns: "level Int8, route String, name String, detail String, value Float64, weight Float64, buckets Array(UInt16), counts Array(UInt64)",
+        engine: "MergeTree",
+        order: "(name, route, level, attempt)",
+    },
+    Table {
+        name: "samples",
+        columns: "event String, route String, thread String, stack UInt64, lua String, source String, latency Int64, region String, samples UInt64, period Float64",
+        engine: "MergeTree",
+        order: "(event, route, stack, attempt)",
+    },
+    Table {
+        name: "stacks",
+        columns: "stack UInt64, frames String",
+        engine: "ReplacingMergeTree",
+        order: "stack",
+    },
 ];
 
 /// A database whose tables are of our version.
@@ -91,7 +104,7 @@ pub fn init(client: &Client, database: &str, cluster: Option<&str>) -> Result<()
             }
         );
     }
-    for (table, columns, engine, order) in TABLES {
+    for Table { name: table, columns, engine, order } in TABLES {
         let create = |suffix| {
             format!("CREATE TABLE IF NOT EXISTS `{database}`.{table}{suffix} ({STAMP}, {columns}) ENGINE =")
         };
@@ -116,7 +129,7 @@ pub fn expire(fleet: &Fleet, unix_s: u64) -> Result<usize> {
         day: String,
     }
     let mut dropped = std::collections::BTreeSet::new();
-    for table in TABLES.map(|table| fleet.local(table.0)) {
+    for table in TABLES.map(|table| fleet.local(table.name)) {
         for Day { day } in
             fleet.client.select(&format!("SELECT DISTINCT day FROM {table} WHERE day < '{}'", day(unix_s)))?
         {

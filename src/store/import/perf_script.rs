@@ -59,11 +59,18 @@ fn frame(line: &str) -> Option<Frame> {
     })
 }
 
+/// A sample whose call chain may have more lines to come.
+struct Open {
+    comm: String,
+    sample: Sample,
+    /// The frame on the sample's own line, which serves if it has no call chain.
+    own: Option<Frame>,
+    frames: Vec<u32>,
+}
+
 pub fn read(input: impl BufRead, builder: &mut Builder) -> Result<()> {
-    /// A sample, with the frame on its own line and then its call chain.
-    type Open = (String, Sample, Option<Frame>, Vec<u32>);
     let close = |open: Option<Open>, builder: &mut Builder| {
-        let Some((comm, sample, own, mut frames)) = open else { return Ok(()) };
+        let Some(Open { comm, sample, own, mut frames }) = open else { return Ok(()) };
         frames.extend(own.filter(|_| frames.is_empty()).map(|own| builder.frame(own)));
         frames.reverse();
         builder.add(&comm, frames, sample)
@@ -76,8 +83,9 @@ pub fn read(input: impl BufRead, builder: &mut Builder) -> Result<()> {
         } else if let Some(header) = header(&line) {
             close(open.take(), builder)?;
             let sample = Sample { event: builder.event(header.event), ..header.sample };
-            open = Some((header.comm.into(), sample, frame(header.rest), Vec::new()));
-        } else if let Some((.., frames)) = open.as_mut().filter(|_| line.starts_with([' ', '\t'])) {
+            open =
+                Some(Open { comm: header.comm.into(), sample, own: frame(header.rest), frames: Vec::new() });
+        } else if let Some(Open { frames, .. }) = open.as_mut().filter(|_| line.starts_with([' ', '\t'])) {
             // Any other indented line is a source position.
             frames.extend(frame(&line).map(|frame| builder.frame(frame)));
         } else if !line.contains("PERF_RECORD_") {

@@ -3,7 +3,7 @@
 use super::calibration::{self, LINE_BYTES, Penalty};
 use super::sizes::Footprints;
 use crate::analysis::cache::Sizes;
-use crate::analysis::cache::curve::{Bracket, Fit, Fits, Line, Measured, Response, monotone_ratios};
+use crate::analysis::cache::curve::{Bracket, End, Fit, Fits, Line, Measured, Response, monotone_ratios};
 use crate::analysis::cache::recovery::{
     Column, Progress, Recovery, SortedRounds, Tally, cold_ratio, columns, sort_rounds,
 };
@@ -49,7 +49,7 @@ fn fit<'r>(rounds: &[&Recovery<'r>], scales: &Scales) -> Option<Fit<'r>> {
     let (working_set, mut sizes) = (bracket(end), Vec::<Bracket<f64>>::new());
     for column in &columns[..=horizon] {
         let (own, before) = (bracket(column.middle), sizes.last().copied().unwrap_or_default());
-        sizes.push([0, 1, 2].map(|side| own[side].max(before[side]).min(working_set[side])));
+        sizes.push(Bracket::from_fn(|side| own[side].max(before[side]).min(working_set[side])));
     }
 
     let warm = |route: Option<&str>, field: &dyn Fn(&Tally) -> Option<f64>| {
@@ -79,10 +79,10 @@ fn fit<'r>(rounds: &[&Recovery<'r>], scales: &Scales) -> Option<Fit<'r>> {
             sizes.iter().zip(&columns).filter_map(|(size, column)| Some((size, ratio(column)?))).unzip();
         let cold_ratio = cold_ratio(&columns, route)?;
         let ratios = monotone_ratios(ratios);
-        let line = |side: usize| {
+        let line = |side: End| {
             // An excess too small to see may last until every page fits.
-            let unseen = if side == 2 { recovered(cold_ratio) } else { 1.0 };
-            let all_pages = scales.footprints.pages_at(f64::MAX).filter(|_| side == 2).unwrap_or(0.0);
+            let unseen = if side == End::Most { recovered(cold_ratio) } else { 1.0 };
+            let all_pages = scales.footprints.pages_at(f64::MAX).filter(|_| side == End::Most).unwrap_or(0.0);
             let ends = [(working_set[side], unseen), (all_pages.max(working_set[side]), 1.0)];
             Line(
                 seen.iter()
@@ -94,7 +94,7 @@ fn fit<'r>(rounds: &[&Recovery<'r>], scales: &Scales) -> Option<Fit<'r>> {
         };
         let warm_ns = warm(route, &|tally| Some(tally.cost_ns))?;
         Some(Response {
-            lines: [0, 1, 2].map(line),
+            lines: Bracket::from_fn(line),
             cold_ratio,
             warm_ns,
             share: requests(route) / requests(None),
@@ -112,7 +112,7 @@ fn fit<'r>(rounds: &[&Recovery<'r>], scales: &Scales) -> Option<Fit<'r>> {
     Some(Fit {
         routes: names.into_iter().filter_map(|route| Some((route, response(Some(route))?))).collect(),
         working_set,
-        least_bytes: sizes[0][1],
+        least_bytes: sizes[0].likeliest,
         missing_share: misses.map(|misses| (misses * penalty_ns / all.warm_ns).min(1.0)),
         penalty_ns: Some(penalty_ns),
         levelled: 2.0 * knee_requests <= columns[columns.len() - 1].end.requests,

@@ -20,15 +20,15 @@ const KERNEL_BIAS: f64 = 2.0;
 
 /// The mean of one point in each series.
 #[derive(Clone, Copy)]
-struct Reading {
+struct MeanFootprint {
     requests: f64,
     bytes: f64,
     error: f64,
 }
 
 pub struct Footprints {
-    surveyed: Vec<Reading>,
-    pages: Vec<Reading>,
+    surveyed: Vec<MeanFootprint>,
+    pages: Vec<MeanFootprint>,
     /// Of the time after an eviction. Neither measure sees the kernel's data.
     kernel_share: Option<f64>,
 }
@@ -51,7 +51,7 @@ impl Footprints {
             let points = Some(nth(&surveys, index))
                 .filter(|points| points.len() >= FEWEST_SURVEYS.max(surveys.len() / 2))?;
             let (bytes, error) = mean_and_error(points.iter().map(|point| point.bytes as f64))?;
-            Some(Reading {
+            Some(MeanFootprint {
                 requests: mean_and_error(points.iter().map(|point| point.requests.into()))?.0,
                 bytes,
                 error,
@@ -60,7 +60,7 @@ impl Footprints {
         let counted = |index| {
             let points = nth(&pages, index);
             let requests = median(points.iter().map(|point| point.requests.into()))?;
-            Some(Reading {
+            Some(MeanFootprint {
                 requests,
                 bytes: median(points.iter().map(|point| point.bytes as f64))?,
                 error: 0.0,
@@ -88,7 +88,7 @@ impl Footprints {
     }
 
     /// Footprints grow about as a power of the requests, so this interpolates on that scale.
-    fn survey_at(&self, requests: f64) -> Option<Reading> {
+    fn survey_at(&self, requests: f64) -> Option<MeanFootprint> {
         let next = self.surveyed.iter().position(|reading| reading.requests > requests)?;
         let (before, after) = (self.surveyed[next.saturating_sub(1)], self.surveyed[next]);
         let log = |requests: f64| (requests + 0.5).ln();
@@ -98,7 +98,7 @@ impl Footprints {
             (log(requests) - log(before.requests)) / (log(after.requests) - log(before.requests))
         };
         let between = |a: f64, b: f64| a + (b - a) * part;
-        Some(Reading {
+        Some(MeanFootprint {
             requests,
             bytes: between(before.bytes, after.bytes),
             error: between(before.error, after.error),
@@ -111,7 +111,9 @@ impl Footprints {
 
     /// `fetched` is what time or a counter gives, and `least` is the least that it can mean.
     pub fn bracket(&self, requests: f64, fetched: f64, least: f64) -> Bracket<f64> {
-        let Some(pages) = self.pages_at(requests) else { return [least, fetched, TIME_BIAS * fetched] };
+        let Some(pages) = self.pages_at(requests) else {
+            return Bracket { least, likeliest: fetched, most: TIME_BIAS * fetched };
+        };
         let (kernel, survey) = (self.kernel_share.unwrap_or(0.0) * fetched, self.survey_at(requests));
         let kernel_most = self.kernel_share.map_or(fetched, |_| KERNEL_BIAS * kernel);
         let likeliest =
@@ -121,7 +123,7 @@ impl Footprints {
         let most = (own_most + kernel_most).max((TIME_BIAS * fetched).min(pages + kernel_most));
         let least =
             survey.map_or(least, |survey| least.max((survey.bytes - 2.0 * survey.error) / SURVEY_WASTE));
-        [least.min(0.9 * likeliest), likeliest, most.max(likeliest)]
+        Bracket { least: least.min(0.9 * likeliest), likeliest, most: most.max(likeliest) }
     }
 
     /// The lines that each request fetches even with nothing evicted, at least. None if all it touches fits in the cache.
@@ -132,10 +134,10 @@ impl Footprints {
         cache_bytes: f64,
     ) -> Option<f64> {
         let all_pages = self.pages.last().filter(|count| count.bytes > cache_bytes)?.bytes / PAGE_BYTES;
-        let growth = |series: &[Reading], late: &dyn Fn(&Reading) -> bool| {
+        let growth = |series: &[MeanFootprint], late: &dyn Fn(&MeanFootprint) -> bool| {
             let pairs =
                 series.windows(2).filter(|pair| late(&pair[0]) && pair[1].requests > pair[0].requests);
-            let each = |pair: &[Reading]| {
+            let each = |pair: &[MeanFootprint]| {
                 (pair[1].bytes - pair[0].bytes - 2.0 * pair[0].error.hypot(pair[1].error))
                     / (pair[1].requests - pair[0].requests)
             };

@@ -260,7 +260,7 @@ impl Model {
                 Some(Timed::Recovery(recovery::columns(rounds).iter().map(|column| column.end).collect()))
             }),
             Some(Timing::Resctrl(fits)) => {
-                fits.resampled.iter().map(|fit| Timed::Steps(fit.all.lines[1].clone())).collect()
+                fits.resampled.iter().map(|fit| Timed::Steps(fit.all.lines.likeliest.clone())).collect()
             }
             None => Vec::new(),
         };

@@ -3,7 +3,7 @@
 mod burst;
 mod seize;
 
-use super::subject::{Place, Seen, Subject, Watch};
+use super::subject::{Place, RequestTrace, Seen, Subject};
 use super::{Disturbance, bins};
 use crate::capture::session::Session;
 use crate::host::clock::now_ns;
@@ -20,11 +20,15 @@ use std::time::Duration;
 const MIN_SWEEP_BYTES: u64 = 64 << 20;
 /// A round lasts for about this many requests, within these times.
 const REQUESTS_PER_ROUND: u64 = 400;
-const ROUND_NS: (u64, u64) = (50_000_000, 200_000_000);
+const SHORTEST_ROUND_NS: u64 = 50_000_000;
+const LONGEST_ROUND_NS: u64 = 200_000_000;
 /// A slow target gets longer, for up to this many requests or this time.
-const SLOW_ROUND: (u64, u64) = (40, 1_000_000_000);
+const SLOW_ROUND_REQUESTS: u64 = 40;
+const LONGEST_SLOW_ROUND_NS: u64 = 1_000_000_000;
+/// Stacks are sampled for about this many requests after an eviction, within these times.
 const SAMPLED_REQUESTS: u64 = 12;
-const SAMPLED_NS: (u64, u64) = (1_500_000, 20_000_000);
+const SHORTEST_SAMPLING_NS: u64 = 1_500_000;
+const LONGEST_SAMPLING_NS: u64 = 20_000_000;
 
 /// Sampling stacks spoils a round's times, so only one round in this many does it.
 const ROUNDS_FOR_EACH_SAMPLED: usize = 3;
@@ -77,8 +81,11 @@ impl Evictions {
     /// How long to watch the recovery after a pause. The target always keeps at least three quarters of its CPUs' time.
     fn recovery_ns(&self, pause_ns: u64) -> u64 {
         let (gap_ns, least_ns) =
-            (self.subject.gap_ns, (self.subject.gap_ns * SLOW_ROUND.0).min(SLOW_ROUND.1));
-        (gap_ns * REQUESTS_PER_ROUND).clamp(ROUND_NS.0, ROUND_NS.1).max(least_ns).max(3 * pause_ns)
+            (self.subject.gap_ns, (self.subject.gap_ns * SLOW_ROUND_REQUESTS).min(LONGEST_SLOW_ROUND_NS));
+        (gap_ns * REQUESTS_PER_ROUND)
+            .clamp(SHORTEST_ROUND_NS, LONGEST_ROUND_NS)
+            .max(least_ns)
+            .max(3 * pause_ns)
     }
 
     fn evict(
@@ -89,8 +96,9 @@ impl Evictions {
         is_sampled: bool,
         found: &mut Batch,
     ) -> Result<()> {
-        let spell_ns = (self.subject.gap_ns * SAMPLED_REQUESTS).clamp(SAMPLED_NS.0, SAMPLED_NS.1);
-        let mut watch = Watch::begin(session, pid);
+        let spell_ns =
+            (self.subject.gap_ns * SAMPLED_REQUESTS).clamp(SHORTEST_SAMPLING_NS, LONGEST_SAMPLING_NS);
+        let mut trace = RequestTrace::begin(session, pid);
         let (samplers, evicting) = (&session.samplers, session.programs.evicting());
         let timers: Vec<_> = cpus.iter().map(|&cpu| (cpu, samplers.fast_timer(cpu))).collect();
         let sample = |cpu: u32, spell_ns: u64| -> Option<Range<u64>> {
@@ -114,8 +122,8 @@ impl Evictions {
         let burst_ns = burst.end_ns - burst.start_ns;
         self.paused_ns += burst_ns;
         self.longest_pause_ns = self.longest_pause_ns.max(burst_ns);
-        watch.wait(session, self.recovery_ns(burst_ns));
-        let mut seen = watch.end(session);
+        trace.wait(session, self.recovery_ns(burst_ns));
+        let mut seen = trace.end(session);
         self.subject.review(&seen, burst_ns);
 
         let rejected = rejection(&seen, &burst, cpus);

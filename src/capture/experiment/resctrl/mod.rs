@@ -6,7 +6,7 @@ mod tree;
 
 pub use tree::Resctrl;
 
-use super::subject::{Place, Subject, Watch};
+use super::subject::{Place, RequestTrace, Subject};
 use super::{Disturbance, bins};
 use crate::capture::session::Session;
 use crate::host::clock::now_ns;
@@ -27,8 +27,10 @@ const SETTLE_POLL_NS: u64 = 20_000_000;
 const SETTLE_LIMIT_NS: u64 = 1_500_000_000;
 /// How long to wait after a change of allocation where occupancy can't be read.
 const BLIND_SETTLE_NS: u64 = 300_000_000;
+/// Each allocation is timed for about this many requests, within these times.
 const REQUESTS_PER_STEP: u64 = 1000;
-const STEP_NS: (u64, u64) = (100_000_000, 400_000_000);
+const SHORTEST_STEP_NS: u64 = 100_000_000;
+const LONGEST_STEP_NS: u64 = 400_000_000;
 const SAMPLED_NS: u64 = 20_000_000;
 
 /// The target process, while its threads are in our resctrl group.
@@ -190,9 +192,12 @@ impl Disturbance for Allocations {
             session.wait(Duration::ZERO);
         };
         let (occupied_bytes, settled) = held.settle(domain.id, allowed_bytes, way_bytes / 4, wait);
-        let (mut watch, start_ns) = (Watch::begin(session, place.pid), now_ns());
-        watch.wait(session, (self.subject.gap_ns * REQUESTS_PER_STEP).clamp(STEP_NS.0, STEP_NS.1));
-        let mut seen = watch.end(session);
+        let (mut trace, start_ns) = (RequestTrace::begin(session, place.pid), now_ns());
+        trace.wait(
+            session,
+            (self.subject.gap_ns * REQUESTS_PER_STEP).clamp(SHORTEST_STEP_NS, LONGEST_STEP_NS),
+        );
+        let mut seen = trace.end(session);
         self.subject.review(&seen, 0);
         seen.requests.retain(|request| request.start_ns > start_ns && domain.cpus.contains(&request.cpu));
         let (cycle, threads, bins) = (self.cycle, seen.threads(), bins::by_route(&seen.requests));
@@ -214,15 +219,15 @@ impl Disturbance for Allocations {
                     .filter_map(|&cpu| session.samplers.fast_timer(cpu))
                     .for_each(|timer| timer.set_enabled(on));
             };
-            let mut watch = Watch::begin(session, place.pid);
+            let mut trace = RequestTrace::begin(session, place.pid);
             switch(session, true);
             let start_ns = now_ns();
-            watch.wait(session, SAMPLED_NS);
+            trace.wait(session, SAMPLED_NS);
             let spell = start_ns..now_ns();
             switch(session, false);
             // This wait lets the requests that were sampled end.
-            watch.wait(session, SAMPLED_NS);
-            let mut seen = watch.end(session);
+            trace.wait(session, SAMPLED_NS);
+            let mut seen = trace.end(session);
             seen.requests.retain(|request| domain.cpus.contains(&request.cpu));
             found.observations.push(seen.sampled(session, ways == fewest, spell));
         }
