@@ -35,8 +35,7 @@ pub struct RecordingArgs {
 /// these.
 pub fn needs_to_write_in(folder: Option<&Path>) -> &'static [Capability] {
     let folder = folder.filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
-    // SAFETY: it has no arguments and can't fail.
-    let is_ours = folder.metadata().is_ok_and(|found| found.uid() == unsafe { libc::geteuid() });
+    let is_ours = folder.metadata().is_ok_and(|found| found.uid() == rustix::process::geteuid().as_raw());
     if is_ours { &[] } else { &[Capability::CAP_DAC_OVERRIDE, Capability::CAP_FOWNER] }
 }
 

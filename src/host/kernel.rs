@@ -97,11 +97,6 @@ pub fn counts_run_delay() -> bool {
     std::path::Path::new("/proc/self/schedstat").exists()
 }
 
-pub fn page_bytes() -> usize {
-    // SAFETY: it only reads a constant of the system.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

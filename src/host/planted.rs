@@ -56,7 +56,7 @@ pub fn run(chase_bytes: usize, time: Duration) -> std::io::Result<()> {
         count_down(ROUNDS);
         cachelens_end();
 
-        let page = super::kernel::page_bytes();
+        let page = rustix::param::page_size();
         let mut fresh = MmapMut::map_anon(FAULTS * page)?;
         let _ = fresh.advise(Advice::NoHugePage);
         cachelens_touch();

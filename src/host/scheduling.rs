@@ -40,7 +40,7 @@ pub fn bind_to_node(memory: &mut [u8], node: u32) -> io::Result<()> {
     })
 }
 
-/// The lowest real-time priority, which is above every ordinary task.
+/// Takes the lowest real-time priority, which is above every ordinary task.
 pub fn take_realtime_priority() -> io::Result<()> {
     // SAFETY: the parameter is valid for the call.
     checked(unsafe {

@@ -2,9 +2,9 @@
 
 use super::spool::{Spool, files_ending, private_folder};
 use anyhow::{Context, Result, anyhow};
+use rustix::fs::{FlockOperation, flock};
 use std::collections::VecDeque;
 use std::fs::{self, File};
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 /// Only files whose names start this way are ever removed.
@@ -26,8 +26,7 @@ impl Archive {
     pub fn open(folder: &Path, cap_bytes: u64, spools: bool) -> Result<Archive> {
         private_folder(folder)?;
         let lock = File::open(folder).with_context(|| format!("can't open {}", folder.display()))?;
-        // SAFETY: it takes only a descriptor, which is open.
-        if unsafe { libc::flock(lock.as_raw_fd(), libc::LOCK_EX | libc::LOCK_NB) } != 0 {
+        if flock(&lock, FlockOperation::NonBlockingLockExclusive).is_err() {
             return Err(anyhow!("another agent is using {}; give each its own --dir", folder.display()));
         }
         let ours = |ending| {

@@ -4,12 +4,12 @@ use super::unwind::UnwindTable;
 use memmap2::Mmap;
 use object::read::elf::ElfFile64;
 use object::{Object, ObjectSegment};
+use rustix::fs::{MemfdFlags, memfd_create};
 use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::AsRawFd;
-use std::os::fd::FromRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -125,12 +125,7 @@ impl Binaries {
     pub fn vdso(&mut self, read_image: fn() -> Option<Vec<u8>>) -> Option<Rc<Binary>> {
         let copy = || {
             let image = read_image()?;
-            // SAFETY: the name is a C string, and a result of 0 or more is a descriptor that nothing else owns.
-            let mut file = unsafe {
-                Some(libc::memfd_create(c"vdso".as_ptr(), libc::MFD_CLOEXEC))
-                    .filter(|&fd| fd >= 0)
-                    .map(|fd| File::from_raw_fd(fd))
-            }?;
+            let mut file = File::from(memfd_create("vdso", MemfdFlags::CLOEXEC).ok()?);
             file.write_all(&image).ok().map(|()| file)
         };
         let id = self.by_inode.len() as u32;

@@ -1,7 +1,6 @@
 //! Which of a process's pages are in memory, from `smaps` and `pagemap`. Reading them changes nothing in the process.
 
 use super::process::{live_dir, read};
-use crate::host::kernel::page_bytes;
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -47,7 +46,7 @@ pub fn list(pid: u32) -> Option<Resident> {
 }
 
 fn add_present_pages(pagemap: &File, addresses: Range<u64>, runs: &mut Vec<Range<u64>>) -> Option<()> {
-    let page_bytes = page_bytes() as u64;
+    let page_bytes = rustix::param::page_size() as u64;
     let pages = addresses.start / page_bytes..addresses.end / page_bytes;
     for first in pages.clone().step_by(PAGES_IN_A_READ as usize) {
         let mut entries = vec![0u64; PAGES_IN_A_READ.min(pages.end - first) as usize];
@@ -115,7 +114,7 @@ mod tests {
 
     #[test]
     fn a_page_is_listed_only_once_it_has_been_touched() {
-        let page = page_bytes();
+        let page = rustix::param::page_size();
         let mut memory = memmap2::MmapMut::map_anon(8 * page).unwrap();
         (memory[2 * page], memory[5 * page]) = (1, 1);
         let runs = list(std::process::id()).unwrap().runs;

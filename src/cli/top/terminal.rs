@@ -5,14 +5,16 @@ use crate::render::top::{self, Choices};
 use anyhow::{Context, Result};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Signal, kill_current_process_group};
 use std::mem::ManuallyDrop;
 use std::time::Duration;
 
-/// Never dropped, because that prints, and so panics, when the terminal has gone.
+/// The inner terminal is never dropped, because that prints, and so panics, when the terminal has gone.
 pub struct Terminal(ManuallyDrop<DefaultTerminal>);
 
 impl Terminal {
-    /// ratatui also gives it back on a panic.
+    /// Takes the terminal. ratatui also gives it back on a panic.
     pub fn enter() -> Result<Terminal> {
         let terminal =
             ratatui::try_init().context("can't use this terminal; pipe the output for plain lines")?;
@@ -23,21 +25,24 @@ impl Terminal {
         self.0.draw(|frame| top::draw(frame, live, choices)).context("can't write to the terminal").map(drop)
     }
 
-    /// Does not wait.
+    /// The next key or other event, if one is waiting.
     pub fn next_event(&self) -> Result<Option<Event>> {
-        let mut input = libc::pollfd { fd: 0, events: libc::POLLIN, revents: 0 };
-        // SAFETY: `input` is one valid entry.
-        unsafe { libc::poll(&mut input, 1, 0) };
+        let stdin = std::io::stdin();
+        let mut input = [PollFd::new(&stdin, PollFlags::IN)];
+        let _ = poll(&mut input, Some(&Timespec::default()));
         // crossterm would read a closed terminal for ever.
-        anyhow::ensure!(input.revents & (libc::POLLHUP | libc::POLLERR) == 0, "the terminal has closed");
+        anyhow::ensure!(
+            !input[0].revents().intersects(PollFlags::HUP | PollFlags::ERR),
+            "the terminal has closed"
+        );
         Ok(event::poll(Duration::ZERO)?.then(event::read).transpose()?)
     }
 
     /// Does what Ctrl-Z does outside raw mode, and returns once the job goes on.
     pub fn suspend(&mut self) -> Result<()> {
         self.leave();
-        // SAFETY: it takes no pointer. The terminal would stop the whole job, `sudo` or a script included.
-        unsafe { libc::kill(0, libc::SIGTSTP) };
+        // The terminal would stop the whole job, `sudo` or a script included.
+        kill_current_process_group(Signal::TSTP)?;
         self.0 = ManuallyDrop::new(ratatui::try_init()?);
         Ok(())
     }

@@ -5,18 +5,19 @@
 
 use super::tree::Resctrl;
 use anyhow::{Context, Result};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{FlockOperation, flock};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 /// An owner that is silent for this long is stopped or stuck. A step takes under half of it.
-const SILENCE_MS: i32 = 10_000;
+const LONGEST_SILENCE: Timespec = Timespec { tv_sec: 10, tv_nsec: 0 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Journal {
@@ -24,18 +25,18 @@ pub struct Journal {
     pub(super) group: PathBuf,
     /// The control group that the threads came from.
     pub(super) home: PathBuf,
-    /// For those that were in one.
+    /// The monitoring group of each thread that was in one.
     pub(super) monitor_groups: BTreeMap<u32, PathBuf>,
 }
 
-/// Emptied at boot, as resctrl is. systemd names a unit's own in the variable.
+/// The folder of journals, which is emptied at boot, as resctrl is. systemd names a unit's own in the variable.
 fn folder() -> PathBuf {
     std::env::var_os("RUNTIME_DIRECTORY").map_or("/run/cachelens".into(), PathBuf::from)
 }
 
-pub(super) fn lock(file: &File, how: i32) -> bool {
-    // SAFETY: the descriptor is open.
-    unsafe { libc::flock(file.as_raw_fd(), how) == 0 }
+/// Takes a file's lock, unless another process holds it.
+pub(super) fn try_lock(file: &File) -> bool {
+    flock(file, FlockOperation::NonBlockingLockExclusive).is_ok()
 }
 
 impl Journal {
@@ -47,7 +48,8 @@ impl Journal {
         for _ in 0..3 {
             self.tree.tasks(&self.group).into_iter().for_each(|tid| send(tid, &self.home));
         }
-        // For all, since an earlier attempt may have got no further. The kernel refuses one that is not at home.
+        // This is tried for every thread, since an earlier attempt may have stopped here. The kernel refuses a thread
+        // that is not in the monitoring group's own control group.
         self.monitor_groups.iter().for_each(|(&tid, group)| send(tid, group));
         let path = self.tree.root.join(&self.group);
         match fs::remove_dir(&path) {
@@ -80,7 +82,7 @@ pub fn replay_abandoned() -> Result<usize> {
     };
     let mut count = 0;
     for path in entries.flatten().map(|entry| entry.path()) {
-        let is_free = || File::open(&path).is_ok_and(|file| lock(&file, libc::LOCK_EX | libc::LOCK_NB));
+        let is_free = || File::open(&path).is_ok_and(|file| try_lock(&file));
         if path.extension().is_some_and(|ending| ending == "journal") && is_free() {
             count += usize::from(replay(&path)?);
         }
@@ -94,9 +96,7 @@ pub fn keep_watch(path: &Path) -> Result<()> {
         // SAFETY: ignoring a signal runs no code.
         unsafe { libc::signal(signal, libc::SIG_IGN) };
     }
-    let mut input = libc::pollfd { fd: 0, events: libc::POLLIN, revents: 0 };
-    // SAFETY: `input` is one valid entry.
-    while unsafe { libc::poll(&mut input, 1, SILENCE_MS) } > 0
+    while poll(&mut [PollFd::new(&io::stdin(), PollFlags::IN)], Some(&LONGEST_SILENCE)) == Ok(1)
         && io::stdin().read(&mut [0; 8192]).is_ok_and(|bytes| bytes > 0)
     {}
     replay(path).map(drop)
@@ -107,7 +107,7 @@ pub struct Guard {
     pub(super) journal: Journal,
     path: PathBuf,
     watchdog: Child,
-    /// Locked for as long as its owner lives.
+    /// The journal's file, which is locked for as long as its owner lives.
     _file: File,
 }
 
@@ -117,13 +117,13 @@ impl Guard {
         let save = || -> Result<File> {
             DirBuilder::new().recursive(true).mode(0o700).create(folder())?;
             let mut file = tempfile::NamedTempFile::new_in(folder())?;
-            lock(file.as_file(), libc::LOCK_EX);
+            flock(&file, FlockOperation::LockExclusive)?;
             file.write_all(&serde_json::to_vec(&journal)?)?;
             Ok(file.persist(&path)?)
         };
         let _file = save().with_context(|| format!("can't write the journal {}", path.display()))?;
         let mut command = Command::new("/proc/self/exe");
-        // In a process group of its own, so that a signal to the terminal's job misses it.
+        // The watchdog gets a process group of its own, so that a signal to the terminal's job misses it.
         command.arg0("cachelens").args(["restore", "--watch"]).arg(&path).process_group(0);
         let watchdog = command
             .stdin(Stdio::piped())

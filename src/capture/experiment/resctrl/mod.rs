@@ -57,7 +57,7 @@ impl Held {
         // Users of resctrl take this lock, by convention, so as not to change it at the same time.
         let root = File::open(&tree.root)?;
         ensure!(
-            (0..20).any(|_| journal::lock(&root, libc::LOCK_EX | libc::LOCK_NB) || {
+            (0..20).any(|_| journal::try_lock(&root) || {
                 std::thread::sleep(Duration::from_millis(100));
                 false
             }),
