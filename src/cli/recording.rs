@@ -4,15 +4,14 @@ use super::capture::{CaptureArgs, Purpose, flag_for};
 use super::output::{Warnings, progress, say, warn};
 use super::steersman::Steersman;
 use crate::capture::{Experimenter, Recorder, Step};
-use crate::host::privilege::Capability;
+use crate::host::privilege::needs_to_write_in;
 use crate::model::units::{figure, nanoseconds};
 use crate::model::{Batch, Host, IDLE_PROXY, Meta, Window};
 use crate::profiles::Profiles;
 use crate::store::Writer;
 use anyhow::{Result, bail};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
@@ -29,14 +28,6 @@ pub struct RecordingArgs {
     force: bool,
     #[command(flatten)]
     pub capture: CaptureArgs,
-}
-
-/// The capabilities that writing in a folder needs. Root renames and removes files in another user's folder only by
-/// these.
-pub fn needs_to_write_in(folder: Option<&Path>) -> &'static [Capability] {
-    let folder = folder.filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
-    let is_ours = folder.metadata().is_ok_and(|found| found.uid() == rustix::process::geteuid().as_raw());
-    if is_ours { &[] } else { &[Capability::CAP_DAC_OVERRIDE, Capability::CAP_FOWNER] }
 }
 
 /// What has been written so far.

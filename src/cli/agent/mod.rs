@@ -6,11 +6,10 @@ mod serve;
 use super::capture::{BudgetArgs, CaptureArgs, Purpose, flag_for, parse_duration};
 use super::fleet::server::AccessArgs;
 use super::output::{Warnings, say, warn};
-use super::recording::needs_to_write_in;
 use crate::capture::Step;
 use crate::host::Machine;
 use crate::host::kernel::check_host;
-use crate::host::privilege::{self, Capability};
+use crate::host::privilege::{self, Capability, needs_to_start_again, needs_to_write_in};
 use crate::model::units::parse_size;
 use crate::profiles::Profiles;
 use crate::render::prometheus::Metrics;
@@ -122,19 +121,6 @@ impl Agent<'_> {
         (0..10 * seconds)
             .take_while(|_| !self.stop.load(SeqCst))
             .for_each(|_| std::thread::sleep(Duration::from_millis(100)));
-    }
-}
-
-/// The capabilities with which the next recording reads the kernel's symbols again, and opens its events.
-fn needs_to_start_again() -> &'static [Capability] {
-    let paranoid = Machine::this()
-        .read("proc/sys/kernel/perf_event_paranoid")
-        .and_then(|level| level.parse::<i32>().ok());
-    // Debian's kernels have a level above 2, at which opening an event takes more.
-    if paranoid > Some(2) {
-        &[Capability::CAP_SYSLOG, Capability::CAP_SYS_ADMIN]
-    } else {
-        &[Capability::CAP_SYSLOG]
     }
 }
 

@@ -3,11 +3,10 @@ mod terminal;
 
 use super::capture::{BudgetArgs, CaptureArgs, Purpose, flag_for, parse_duration};
 use super::output::{Warnings, progress, say, try_print};
-use super::recording::needs_to_write_in;
 use crate::analysis::Live;
 use crate::capture::{Recorder, Step};
 use crate::host::Machine;
-use crate::host::privilege::Capability;
+use crate::host::privilege::{Capability, needs_to_write_in};
 use crate::model::{Meta, Recording};
 use crate::profiles::Profiles;
 use crate::render::top::{self, Choices, Page, Sort};

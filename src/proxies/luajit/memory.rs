@@ -7,6 +7,11 @@ use std::os::unix::fs::FileExt;
 /// A process's `/proc/PID/mem`, or `None` if the process had gone before that could be opened.
 pub struct Memory(Option<File>);
 
+/// The number in up to eight bytes.
+pub fn little_endian(bytes: &[u8]) -> u64 {
+    bytes.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte))
+}
+
 impl Memory {
     pub fn open(pid: u32) -> Memory {
         Memory(process::live_dir(pid).and_then(|dir| File::open(format!("{dir}/mem")).ok()))
@@ -19,12 +24,7 @@ impl Memory {
 
     /// The little-endian number of `size` bytes at `offset` from `base`.
     pub fn number(&self, base: u64, offset: u64, size: u64) -> Option<u64> {
-        Some(
-            self.read(base.checked_add(offset)?, size)?
-                .iter()
-                .rev()
-                .fold(0, |value, &byte| value << 8 | u64::from(byte)),
-        )
+        Some(little_endian(&self.read(base.checked_add(offset)?, size)?))
     }
 
     /// The text of the `GCstr` at this address, up to 512 bytes.

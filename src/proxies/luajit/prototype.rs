@@ -1,6 +1,6 @@
 //! A Lua function's prototype, copied from the target, and the names that its bytecode gives its callees.
 
-use super::memory::Memory;
+use super::memory::{Memory, little_endian};
 
 const HEADER_BYTES: u64 = 104;
 const TYPE_PROTOTYPE: u8 = 7;
@@ -53,8 +53,7 @@ impl Prototype {
     }
 
     fn number(&self, offset: u64, size: usize) -> Option<u64> {
-        let bytes = self.bytes.get(usize::try_from(offset).ok()?..)?.get(..size)?;
-        Some(bytes.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte)))
+        self.bytes.get(usize::try_from(offset).ok()?..)?.get(..size).map(little_endian)
     }
 
     /// The block's bytes from where the pointer at `field` points, to its end.
