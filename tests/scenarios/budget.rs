@@ -32,6 +32,7 @@ fn bursts_measure_a_share_and_wait_for_slow_requests(desk: &Desk) -> Result<()> 
         let per_second = number(&api["requests"]) * 1e9
             / number(&report["duration_ns"])
             / number(&report["measured_share"]);
+        // Quick bursts count requests that they do not time, so the rate has no upper bound in the timed ones.
         assert!(1.001 * number(&api["request_rate"]) >= per_second && per_second > 0.0, "{api}");
         assert!(
             report["cpu"]["budget"]["share"] == 0.04 && number(&report["cpu"]["overhead"]) > 0.0,
@@ -54,7 +55,12 @@ fn the_first_burst_waits_for_traffic(desk: &Desk) -> Result<()> {
     assert!(recorder.stop()?.contains("budget: 1%"));
     let report = desk.report("a.clens")?;
     let ping = route(&report, "/ping")?;
-    assert!(ping["requests"] == 3 && number(&ping["request_rate"]) < 3.0 / 2.2, "{ping}");
+    assert_eq!(ping["requests"], 3);
+    // The one burst waited through the idle time, so that counts as measured.
+    let measured_ns = number(&report["duration_ns"]) * number(&report["measured_share"]);
+    assert!(measured_ns > 2.2e9, "{measured_ns}");
+    assert!((0.999..1.1).contains(&(number(&ping["request_rate"]) * measured_ns / 3e9)), "{ping}");
+    assert!(number(&report["cpu"]["attaching_ns"]) > 0.0, "{}", report["cpu"]);
     Ok(())
 }
 

@@ -162,10 +162,15 @@ impl Session {
             self.samplers.set_bursting(true);
         }
         let own_ns = thread_cpu_ns() - before_ns;
-        let stalls_ns = if self.programs.multi_attach { 0 } else { SLOW_DETACH_NS * pids.len() as u64 };
-        self.charge_attaching(own_ns, (own_ns as f64 * TARGET_LOSS) as u64 + stalls_ns);
+        self.charge_attaching(own_ns, self.target_loss_ns(own_ns, pids.len()));
         self.begin_admitting();
         self.tell_governor_attached(before, is_quick);
+    }
+
+    /// What these processes lose to one burst's attaching and detaching, if the attaching took us `own_ns`.
+    pub(super) fn target_loss_ns(&self, own_ns: u64, processes: usize) -> u64 {
+        let stalls_ns = if self.programs.multi_attach { 0 } else { SLOW_DETACH_NS * processes as u64 };
+        if processes == 0 { 0 } else { (own_ns as f64 * TARGET_LOSS) as u64 + stalls_ns }
     }
 
     pub(super) fn tell_governor_attached(&mut self, before: ProbeStatus, is_quick: bool) {
@@ -173,7 +178,7 @@ impl Session {
         self.governor.iter_mut().for_each(|governor| governor.attached(before, now, share, is_quick));
     }
 
-    fn charge_attaching(&mut self, own_ns: u64, targets_ns: u64) {
+    pub(super) fn charge_attaching(&mut self, own_ns: u64, targets_ns: u64) {
         self.probing.attaching_ns += own_ns + targets_ns;
         self.window.own_attaching_ns += own_ns;
         self.window.attaching_ns += targets_ns;

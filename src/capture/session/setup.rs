@@ -16,7 +16,7 @@ use crate::capture::samples::Samples;
 use crate::capture::targets::Targets;
 use crate::capture::uprobes::Closer;
 use crate::capture::{counters, tables};
-use crate::host::clock::{now_ns, process_cpu_ns};
+use crate::host::clock::{now_ns, process_cpu_ns, thread_cpu_ns};
 use crate::host::{Machine, kernel};
 use crate::model::Host;
 use crate::profiles::{Profiles, Proxy};
@@ -109,8 +109,9 @@ impl Session {
         let why_not_proxy = self.adopt_target()?;
         self.forget_calibration();
         self.probing.attached = true;
-        self.probes.processes().collect::<Vec<_>>().into_iter().try_for_each(|pid| self.attach(pid))?;
-        self.open_first_window();
+        let (pids, before_ns) = (Vec::from_iter(self.probes.processes()), thread_cpu_ns());
+        pids.iter().try_for_each(|&pid| self.attach(pid))?;
+        self.open_first_window(self.target_loss_ns(thread_cpu_ns() - before_ns, pids.len()));
         if let Some(command) = &mut self.command {
             command.release()?;
         }
@@ -162,7 +163,9 @@ impl Session {
     }
 
     /// Starts every clock and count from now, and starts sampling.
-    fn open_first_window(&mut self) {
+    ///
+    /// Our own part of the first attaching is a cost of starting. The target's part is billed to the first burst.
+    fn open_first_window(&mut self, target_loss_ns: u64) {
         self.targets.take_cpu_ns();
         self.instruments.zero_host_readings();
         self.startup_cpu_ns = process_cpu_ns(std::process::id()).map(|ns| ns - self.prepared_at_cpu_ns);
@@ -174,6 +177,7 @@ impl Session {
             governor.open_account(now, self.may_slow_sampling && self.probes.proxy.is_some());
             self.samplers.slow_down(governor.slowdown);
         }
+        self.charge_attaching(0, target_loss_ns);
         self.tell_governor_attached(now, false);
         self.samplers.set_enabled(true);
         self.samplers.set_bursting(self.routes_need_probes());
