@@ -1,10 +1,10 @@
 //! The lab, profiled from end to end or left up for trying things by hand.
 
-use crate::product::Product;
+use crate::product::{self, Product};
 use crate::shell::{self, heading};
 use anyhow::{Result, ensure};
 use lab::{Cpus, Kind, Load, Server};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -12,39 +12,32 @@ const TRAFFIC: &[(&str, u32)] = &[("/api", 8), ("/static", 2), ("/ping", 1), ("/
 const LAB_SECONDS: u64 = 3600;
 
 pub fn run() -> Result<()> {
-    let product = Product::build()?;
+    let product = Product::build_alone()?;
     let dir = lab::target_dir().join("demo");
     std::fs::create_dir_all(&dir)?;
-    let mut files = Vec::new();
-    for (kind, title) in
-        [(Kind::Fl1, "FL1 stand-in (NGINX and LuaJIT)"), (Kind::Fl2, "FL2 stand-in (Pingora)")]
-    {
-        heading(&format!("Profiling the {title}"));
-        let server = Server::start(kind, 1, Cpus::Last)?;
-        Load::run(&server, TRAFFIC, 1)?;
-        let _load = Load::start(&server, TRAFFIC, 120)?;
-        let steps = [
-            ("costs", &["record", "-d", "10s", "--budget", "off"][..]),
-            ("cache", &["sensitivity", "-d", "60s", "--yes"]),
-        ];
-        for (name, args) in steps {
-            let file = dir.join(format!("{}-{name}.clens", kind.name()));
-            let label = format!("lab={title}");
-            shell::run(product.capture(args, &file).args([
-                "-p",
-                &server.pid(),
-                "--count",
-                "page-faults",
-                "--label",
-                &label,
-            ]))?;
-            files.push(file);
-        }
-    }
+    // NGINX needs no build, so its answer comes before the minutes that Pingora takes to compile.
+    let mut files = profile(&product, &dir, Kind::Fl1, "FL1 stand-in (NGINX and LuaJIT)")?;
+    product::build_lab()?;
+    files.extend(profile(&product, &dir, Kind::Fl2, "FL2 stand-in (Pingora)")?);
     heading("The stand-ins, compared");
     shell::run(product.as_user(&["report"]).args(&files))?;
     shell::run(product.as_user(&["report", "--html"]).arg(dir.join("report.html")).args(&files))?;
     gate(&product, &dir.join("gate"))
+}
+
+/// Records one proxy's costs and its cache sensitivity, prints what each shows, and returns the two files.
+fn profile(product: &Product, dir: &Path, kind: Kind, title: &str) -> Result<Vec<PathBuf>> {
+    heading(&format!("Profiling the {title}"));
+    let server = Server::start(kind, 1, Cpus::Last)?;
+    Load::run(&server, TRAFFIC, 1)?;
+    let _load = Load::start(&server, TRAFFIC, 120)?;
+    let flags = ["-p", &server.pid(), "--count", "page-faults", "--label", &format!("lab={title}")];
+    let [costs, cache] = ["costs", "cache"].map(|name| dir.join(format!("{}-{name}.clens", kind.name())));
+    shell::run(product.capture(&["record", "-d", "10s", "--budget", "off"], &costs).args(flags))?;
+    let report = lab::output(product.as_user(&["report"]).arg(&costs))?;
+    println!("{}\n", report.split("\n\n").next().unwrap_or_default());
+    shell::run(product.capture(&["sensitivity", "-d", "60s", "--yes"], &cache).args(flags))?;
+    Ok(vec![costs, cache])
 }
 
 /// Any verdict is a result: the stand-ins are not tuned to pass.

@@ -15,10 +15,15 @@ pub fn build_lab() -> Result<()> {
 }
 
 impl Product {
-    /// `$CACHELENS` names a binary to use in place of a fresh build.
+    /// Builds cachelens and the lab's Pingora proxy.
     pub fn build() -> Result<Product> {
+        let product = Product::build_alone()?;
+        build_lab().map(|()| product)
+    }
+
+    /// Builds only cachelens. `$CACHELENS` names a binary to use in place of a fresh build.
+    pub fn build_alone() -> Result<Product> {
         packages::ensure(&[packages::BUILD, packages::LAB])?;
-        build_lab()?;
         if let Some(path) = std::env::var_os("CACHELENS") {
             return Ok(Product(std::path::absolute(path)?));
         }
