@@ -41,7 +41,7 @@ function work.split()
     return three_parts(1) + one_part(1)
 end
 
--- The order is random. LuaJIT's own profiler samples on the kernel's tick, and a fixed cycle can fall into step with that.
+-- The order is random, because LuaJIT's own profiler samples on the kernel's tick and can fall into step with a cycle.
 -- Each call is by name and is no tail call, because that profiler takes a function's name from its caller.
 function work.mixed()
     local part = math.random(4)
