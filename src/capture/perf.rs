@@ -100,7 +100,7 @@ impl PerfEvent {
         unsafe { libc::ioctl(self.fd(), sys::PERIOD as _, &period) };
     }
 
-    /// None for a pinned event that could not keep its counter.
+    /// Returns `None` for a pinned event that could not keep its counter.
     pub fn read(&self) -> Option<CounterValue> {
         let mut words = [0u64; 3];
         (&self.0).read_exact(bytemuck::cast_slice_mut(&mut words)).ok()?;

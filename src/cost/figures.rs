@@ -10,7 +10,7 @@ impl Quantities {
         self.0.get(&quantity).copied()
     }
 
-    /// For a quantity that every window has.
+    /// A quantity that every window has, or zero if there are no windows.
     pub fn or_zero(&self, quantity: Quantity) -> f64 {
         self.get(quantity).unwrap_or(0.0)
     }
@@ -86,7 +86,7 @@ impl RouteTotals {
 #[derive(Clone, Debug)]
 pub struct MeanRequest {
     pub cpu_ns: f64,
-    /// By the name of each event that was counted.
+    /// The mean count of each event that was counted, by its name.
     pub counts: BTreeMap<String, f64>,
     pub ratios: Ratios,
 }

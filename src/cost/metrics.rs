@@ -13,9 +13,9 @@ use std::collections::BTreeMap;
 /// A figure that follows from the counts of some events.
 pub struct Metric {
     pub name: &'static str,
-    /// For a table's column.
+    /// The heading of its column in a table.
     pub heading: &'static str,
-    /// For the JSON Schema.
+    /// Its description in the JSON Schema.
     pub meaning: &'static str,
     pub unit: Unit,
     value: fn(&EventCounts) -> Option<f64>,
@@ -107,7 +107,7 @@ pub enum Unit {
     Nanoseconds,
     Bytes,
     BytesPerSecond,
-    /// From 0 to 1.
+    /// A share, from 0 to 1.
     Share,
     Ratio,
     Count,
@@ -140,7 +140,7 @@ impl Unit {
 
 /// The counts of a request, or of a function's samples.
 pub struct EventCounts<'a> {
-    /// By the event's name. It gives None for an event that was not measured.
+    /// Gives an event's count by its name, or `None` for an event that was not measured.
     pub count: &'a dyn Fn(&str) -> Option<f64>,
     pub stall_formula: Option<&'a StallFormula>,
 }

@@ -20,7 +20,7 @@ struct Message {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Question {
-    /// In milliwatts.
+    /// The socket's power, in milliwatts.
     Power = 0x04,
     PowerLimit = 0x06,
     /// The fabric's and then the memory's, in MHz.

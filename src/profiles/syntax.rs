@@ -5,7 +5,7 @@ use crate::model::units::key;
 use anyhow::{Result, anyhow, bail};
 use serde::de::DeserializeOwned;
 
-/// Each costs one more parse.
+/// The most keys that may be in another spelling. Each costs one more parse.
 const MOST_RESPELLINGS: usize = 500;
 
 /// A key or a keyword may be in any letter case, with `-` for `_`. Any other unknown one gets a suggestion.

@@ -50,7 +50,7 @@ impl Archive {
         self.folder.join(format!("{PREFIX}{now}.clens.{UNFINISHED}"))
     }
 
-    /// For a file that may be absent, or too short to be of use.
+    /// Finishes a recording that was cut short, or removes it if it is too short to be of use. It may be absent.
     pub fn recover(&mut self, partial: &Path) -> Result<()> {
         if super::read(partial).is_ok_and(|recording| !recording.windows.is_empty()) {
             return self.finish(partial);

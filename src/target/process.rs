@@ -10,7 +10,7 @@ pub struct Stat {
     pub name: String,
     pub parent: u32,
     pub kernel_thread: bool,
-    /// Has exited, with all its threads, and waits for its parent.
+    /// Whether it has exited, with all its threads, and waits for its parent.
     pub dead: bool,
     pub cpu_ticks: u64,
     pub last_cpu: u32,
@@ -32,7 +32,7 @@ pub(super) fn read(path: &str) -> Option<String> {
 fn parse_stat(text: &str) -> Option<Stat> {
     let (head, rest) = text.rsplit_once(") ")?;
     let fields: Vec<&str> = rest.split(' ').collect();
-    // As proc(5) numbers them.
+    // Fields are numbered as in proc(5).
     let number = |field: usize| fields.get(field - 3)?.parse::<u64>().ok();
     Some(Stat {
         name: head.split_once('(')?.1.into(),

@@ -38,14 +38,14 @@ use window::OpenWindow;
 pub struct Options {
     pub selection: Selection,
     pub wanted: Wanted,
-    /// None to recognise one.
+    /// The proxy to probe, or `None` to recognise one.
     pub proxy: Option<Proxy>,
     pub max_routes: u32,
     pub route_rules: Vec<RouteRule>,
     pub by_status: bool,
     pub names_only: bool,
     pub debug_dirs: Vec<std::path::PathBuf>,
-    /// None to probe every request.
+    /// The limit on overhead, or `None` to probe every request.
     pub budget: Option<Budget>,
     /// Lets the governor spend early what it will have by the end.
     pub duration: Option<Duration>,

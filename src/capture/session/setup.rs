@@ -29,7 +29,7 @@ use std::time::Duration;
 /// How long a command may take to load the library, or run the program, that has the symbols.
 const SYMBOL_WAIT_NS: u64 = 2_000_000_000;
 
-/// As in `bpf/records.h`, without `(other)`.
+/// This is `MAX_ROUTES` in `bpf/records.h`, without `(other)`.
 const MOST_ROUTES: u32 = 1024;
 
 /// Chooses the events to sample and to count, by trying each on one CPU.

@@ -130,12 +130,12 @@ pub struct Flamegraphs {
 pub struct Flamegraph {
     pub title: String,
     pub svg: String,
-    /// In pixels.
+    /// The height in pixels.
     pub height: u32,
 }
 
 impl Flamegraphs {
-    /// None if there are no graphs.
+    /// Returns `None` if there are no graphs.
     pub fn part(title: &str, graphs: Vec<Flamegraph>) -> Option<Part> {
         (!graphs.is_empty()).then(|| Part::Flamegraphs(Flamegraphs { title: printable(title), graphs }))
     }

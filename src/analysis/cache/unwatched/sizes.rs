@@ -29,7 +29,7 @@ struct MeanFootprint {
 pub struct Footprints {
     surveyed: Vec<MeanFootprint>,
     pages: Vec<MeanFootprint>,
-    /// Of the time after an eviction. Neither measure sees the kernel's data.
+    /// The kernel's share of the time after an eviction. Neither measure sees the kernel's data.
     kernel_share: Option<f64>,
 }
 

@@ -101,7 +101,7 @@ impl RouteShares {
         RouteShares(shares)
     }
 
-    /// In a cache that a thread fills in this much CPU time.
+    /// A route's share of the misses in a cache that a thread fills in this much CPU time.
     pub fn at(&self, route: usize, ns: f64) -> Share {
         self.0[route][step_at(ns).min(TIMES_NS.len() - 1)]
     }
@@ -120,7 +120,7 @@ pub fn missed_touches<'t, 'r>(touches: &'t [Touch<'r>], model: &Model) -> Vec<(&
         .collect()
 }
 
-/// Those with the most of the misses come first.
+/// The functions that have the most of these misses, largest share first.
 pub fn functions(missed: &[(&Touch, f64)]) -> Vec<FunctionGain> {
     let mut by_leaf = HashMap::<&Frame, (f64, usize)>::new();
     for &(touch, ns) in missed {

@@ -17,9 +17,9 @@ use std::collections::BTreeMap;
 /// A route under this run's traffic, with nothing taken away.
 pub struct Route {
     pub name: String,
-    /// Of all requests.
+    /// The route's share of all requests.
     pub share: f64,
-    /// Without the probes' share.
+    /// The CPU time of a request, without the probes' share.
     pub cpu_ns: f64,
 }
 
@@ -40,7 +40,7 @@ pub struct Evidence<'r> {
     pub unlisted_bytes: f64,
     pub routes: Vec<Route>,
     pub timing: Option<Timing<'r>>,
-    /// Of the requests' cycles, where a PMU counted those stalled on memory.
+    /// The share of the requests' cycles that stalled on memory, where a PMU counted that.
     pub stalled_share: Option<f64>,
 }
 
@@ -133,7 +133,7 @@ fn stalled_share(costs: &[RouteCost]) -> Option<f64> {
 }
 
 impl<'r> Evidence<'r> {
-    /// None if too few lines were watched for any footprint.
+    /// Returns `None` if too few lines were watched for any footprint.
     pub fn of(recordings: &[&'r Recording], timing: Option<Timing<'r>>) -> Option<Evidence<'r>> {
         let lines: Vec<&WatchedLine> = recordings.iter().flat_map(|recording| &recording.watched).collect();
         let typical = |field: fn(&Watching) -> f64| median(watchings(recordings).map(field));

@@ -33,7 +33,7 @@ impl Footprint {
         Footprint(TIMES_NS[..steps].iter().map(|&ns| bytes_at(ns)).collect())
     }
 
-    /// From the bytes that each step adds.
+    /// Builds a footprint from the bytes that each step adds.
     pub fn from_growth(growth: impl Iterator<Item = f64>) -> Footprint {
         let add = |sum: &mut f64, bytes: f64| {
             *sum += bytes;
@@ -67,7 +67,7 @@ impl Footprint {
         step.checked_sub(1).map_or(0.0, |before| self.0[before])
     }
 
-    /// In bytes for each nanosecond.
+    /// How fast the footprint grows in a step, in bytes for each nanosecond.
     pub fn slope(&self, step: usize) -> f64 {
         ((self.0[step] - self.start_bytes(step)) / step_length_ns(step)).max(0.0)
     }

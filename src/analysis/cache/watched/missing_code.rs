@@ -14,13 +14,13 @@ const FEWEST_SAMPLES: usize = 100;
 /// The functions in which enough touches missed this host's cache.
 #[derive(Clone, Copy, Debug)]
 pub struct MissingCode {
-    /// Of the watched threads' CPU time, at the high end of its interval.
+    /// That code's share of the watched threads' CPU time, at the high end of its interval.
     pub time_share: f64,
     pub miss_share: f64,
 }
 
 impl MissingCode {
-    /// None with too few CPU samples, or no misses.
+    /// Returns `None` with too few CPU samples, or no misses.
     pub fn of(recordings: &[&Recording], touches: &[Touch]) -> Option<MissingCode> {
         let missed = || touches.iter().filter(|touch| touch.stratum != Stratum::Cached);
         let mut counts = HashMap::<&Frame, usize>::new();

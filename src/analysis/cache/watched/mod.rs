@@ -36,7 +36,7 @@ use footprint::TIMES_NS;
 use miss_curve::{LEAST_CACHE_BYTES, PLENTY_BYTES};
 use model::{Draw, Model, SURELY_SMALL_BYTES};
 
-/// With fewer, not even the intervals can be trusted.
+/// With fewer watched lines than this, not even the intervals can be trusted.
 const FEWEST_LINES: usize = 60;
 /// With fewer lines touched than this, only a program that is surely small has an answer.
 const FEWEST_TOUCHED: usize = 20;

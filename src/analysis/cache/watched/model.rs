@@ -48,7 +48,7 @@ const STALL_BIAS: Range<f64> = 0.4..1.1;
 #[derive(Clone, Copy)]
 struct Biases {
     size: f64,
-    /// In standard deviations of the error that the bootstrap leaves out.
+    /// The error that the bootstrap leaves out of a small sample, in standard deviations.
     thinness: f64,
     code: f64,
     kernel_data: f64,
@@ -58,7 +58,7 @@ struct Biases {
     request_time: f64,
     /// From 0 to 1, where in its range of doubt the cost of a miss lies. None for its likeliest value.
     miss_cost: Option<f64>,
-    /// In standard errors.
+    /// The error of each route's share of the misses, in standard errors.
     route_share: f64,
     adds_overlooked: bool,
 }
@@ -119,7 +119,7 @@ enum Timed {
 
 /// One self-consistent answer.
 pub struct Draw {
-    /// Of data and code together.
+    /// The miss curve of data and code together.
     pub curve: MissCurve,
     pub working_set: Knee,
     pub code_bytes: f64,
@@ -246,9 +246,9 @@ impl Draw {
 }
 
 pub struct Model {
-    /// With noise alone.
+    /// The draws with sampling noise alone.
     pub plain: Vec<Draw>,
-    /// With the method's biases too.
+    /// The same draws with the method's biases added.
     pub doubted: Vec<Draw>,
 }
 
@@ -290,7 +290,7 @@ impl Model {
         Model { plain, doubted }
     }
 
-    /// For a figure whose draws can have a long tail, as a size's can.
+    /// The median over the draws, for a figure whose draws can have a long tail, as a size's can.
     pub fn median(&self, figure: impl Fn(&Draw) -> f64) -> Estimate {
         interval(median(self.plain.iter().map(&figure)).unwrap_or(0.0), self.doubted.iter().map(&figure))
     }
@@ -306,7 +306,7 @@ impl Model {
         self.median(|draw| draw.working_set.ns - draw.curve.footprint.end_ns()).value >= 0.0
     }
 
-    /// Such a program gives few touches however long it is watched.
+    /// Whether the working set surely fits every generation. Such a program gives few touches however long it is watched.
     pub fn is_surely_small(&self) -> bool {
         self.median(|draw| draw.working_set.bytes).high <= SURELY_SMALL_BYTES
     }

@@ -19,9 +19,9 @@ const MUCH_SOONER: f64 = 4.0;
 /// A watched line that was touched.
 #[derive(Clone, Copy)]
 pub struct InUse {
-    /// The survey's.
+    /// How many of the survey's reads found it in cache.
     pub hits: u8,
-    /// What it stands for.
+    /// The memory that it stands for.
     pub bytes: f64,
     pub waited_ns: f64,
 }
@@ -30,7 +30,7 @@ pub struct InUse {
 pub struct Recapture(Vec<InUse>);
 
 impl Recapture {
-    /// None if the survey sees too little on this host to say what it missed.
+    /// Returns `None` if the survey sees too little on this host to say what it missed.
     pub fn of(mut lines: Vec<InUse>) -> Option<Recapture> {
         let seldom_found = || lines.iter().filter(|line| line.hits <= 1);
         let share_seldom_found =

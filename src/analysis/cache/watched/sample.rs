@@ -30,14 +30,14 @@ pub struct LineSample {
     pub effective_touches: f64,
     /// None where the survey can't tell what it missed, or the watches of the cold stratum show more than that.
     recapture: Option<Recapture>,
-    /// To the lines as they are. Each resample's fit starts from it.
+    /// The fit to the lines as they are. Each resample's fit starts from it.
     fit: Fit,
 }
 
 /// One estimate from a resample of the lines.
 pub struct Resampled {
     pub all: Footprint,
-    /// Of the lines that the survey's first read did not find in this host's cache.
+    /// The footprint of the lines that the survey's first read did not find in this host's cache.
     pub uncached: Footprint,
     /// What could be in use besides, in strata that were watched too little to show it.
     pub overlooked: Footprint,
@@ -46,7 +46,7 @@ pub struct Resampled {
 }
 
 impl LineSample {
-    /// None if too few lines were watched for any footprint.
+    /// Returns `None` if too few lines were watched for any footprint.
     pub fn of(lines: &[&WatchedLine]) -> Option<LineSample> {
         let mut watches = sums_by_step(lines, TIMES_NS.len(), |_| 1.0);
         watches.truncate(
@@ -118,7 +118,7 @@ impl LineSample {
         observed
     }
 
-    /// By the Bayesian bootstrap, which gives each line a random weight with a mean of 1.
+    /// Resamples by the Bayesian bootstrap, which gives each line a random weight with a mean of 1.
     pub fn resample(&self, random: &mut fastrand::Rng) -> Resampled {
         let growth = self.growth(|| -(1.0 - random.f64()).ln());
         let (observed, steps) =

@@ -14,7 +14,7 @@ const LEAST_OVERLOOKED_SHARE: f64 = 1.0 / 16.0;
 
 /// One watched line, in steps of `TIMES_NS`.
 struct History {
-    /// Those that were watched from start to end.
+    /// The number of steps that the watch lasted through.
     steps: usize,
     /// Each step in which words fired, with how many had by its end.
     changes: Vec<(usize, usize)>,

@@ -20,7 +20,7 @@ const MOST_NEARBY: u64 = 4;
 /// One length of watch.
 struct Length {
     ns: f64,
-    /// Of the registers' time.
+    /// The share of the registers' time that watches of this length get.
     share: f64,
 }
 
@@ -70,7 +70,7 @@ impl Allocation {
         outcomes.touched += f64::from(!line.touches_ns.is_empty());
     }
 
-    /// None if all are empty.
+    /// Picks the stratum of the next line, or `None` if all are empty.
     ///
     /// Most lines follow Neyman's allocation: in proportion to size, times the standard deviation of a count of
     /// touches. The rest go by the square root of size, which neither starves a small stratum nor neglects a large one.
@@ -100,7 +100,8 @@ impl Allocation {
         lengths
     }
 
-    /// In the thread's CPU time. It is drawn without regard to the line, so the end of a watch says nothing about it.
+    /// The length of the next watch, in the thread's CPU time. It is drawn without regard to the line, so the end of
+    /// a watch says nothing about that.
     pub fn length_ns(&self, random: &mut fastrand::Rng) -> u64 {
         let lengths = self.lengths();
         let index =

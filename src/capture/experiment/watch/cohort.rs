@@ -147,7 +147,7 @@ impl Strata {
     }
 }
 
-/// None if no weight is above 0.
+/// Picks an index at random, in proportion to its weight. Returns `None` if no weight is above 0.
 pub fn pick_by_weight(
     weights: impl Iterator<Item = f64> + Clone,
     random: &mut fastrand::Rng,

@@ -46,11 +46,11 @@ const AIM: f64 = 0.7;
 const CACHE_HIT_SHARE: f32 = 0.35;
 
 pub struct Watcher {
-    /// By thread id.
+    /// The watched threads, by thread id.
     threads: BTreeMap<u32, WatchedThread>,
-    /// By process id.
+    /// The survey of each busy process, by process id.
     surveys: BTreeMap<u32, Survey>,
-    /// None while the watch is paused.
+    /// The survey's timers, which are closed while the watch is paused.
     ticks: Option<Ticks>,
     busy: BusyThreads,
     allocation: Allocation,

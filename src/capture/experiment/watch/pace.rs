@@ -10,12 +10,12 @@ use crate::capture::programs::types::survey_ticks;
 const SLACK_NS: f64 = 300e6;
 
 pub struct Pace {
-    /// As a share of the target's CPU time.
+    /// The most that the watch may add, as a share of the target's CPU time.
     limit: f64,
     /// The share of a string instruction's time that a watchpoint accounts for.
     string_penalty: f64,
     ticks: survey_ticks,
-    /// Those of the watchpoints and of the ticks.
+    /// The time that the watchpoints' and the timers' interrupts have taken.
     interrupts_ns: f64,
     watched_ns: f64,
     rested_ns: f64,

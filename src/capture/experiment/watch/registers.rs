@@ -22,7 +22,7 @@ pub struct Registers {
 #[derive(Clone, Copy, Default)]
 pub struct Spell {
     pub cpu_ns: u64,
-    /// The kernel clears the registers at each, and later sets them again.
+    /// The thread's context switches. The kernel clears the registers at each, and later sets them again.
     pub switches: u64,
 }
 
@@ -59,7 +59,7 @@ impl Registers {
         Ok(())
     }
 
-    /// Since `watch`.
+    /// What the thread has done since `watch` was called.
     pub fn spell(&self) -> Spell {
         self.leader.read().map_or_else(Spell::default, |reading| Spell {
             cpu_ns: reading.running_ns.saturating_sub(self.before.cpu_ns),
