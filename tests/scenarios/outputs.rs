@@ -7,6 +7,7 @@ use lab::{Cpus, Kind, Load, Server};
 crate::scenarios! {
     a_version_1_recording_opens_whole: [],
     a_watch_that_missed_a_large_set_is_inconclusive: [],
+    a_vague_size_does_not_make_a_generation_safe: [],
     a_stored_watch_of_nginx_gives_its_planted_size: [],
     without_a_pmu_misses_are_unavailable_everywhere: [Root, Nginx, NoPmu],
     text_from_a_target_stays_text: [Root, Nginx],
@@ -54,6 +55,18 @@ fn a_watch_that_missed_a_large_set_is_inconclusive(desk: &Desk) -> Result<()> {
         "{found}"
     );
     assert_eq!(found["generations"].as_array().map(Vec::len), Some(0));
+    Ok(())
+}
+
+/// Pingora makes dependent look-ups in 6 MiB, which better runs put at about twice the cost on Gen 13 that it has on
+/// Gen 12. Here a stray touch in its cold heap made the size read 98 MiB, which both generations would miss alike.
+fn a_vague_size_does_not_make_a_generation_safe(desk: &Desk) -> Result<()> {
+    let file = fixture("v1-watch-vague.clens");
+    let report = desk.report(&file)?;
+    let ratio =
+        &find(&report["sensitivity"]["generations"], "name", "gen13")?["over_predecessor"]["cost_ratio"];
+    assert!(number(&ratio["high"]) > 1.8, "{ratio}");
+    assert!(desk.run(&format!("report {file}"))?.contains("projected to cost from 1.00× to"));
     Ok(())
 }
 

@@ -8,7 +8,7 @@ use crate::model::{Estimate, Method};
 use crate::render::words::{shorten, times};
 
 const NAMED_FUNCTIONS: usize = 3;
-/// A size whose interval spans more than this factor is given only as that interval.
+/// A size whose interval spans more than this factor is given only as that interval, and so is its cost.
 const WIDEST_ROUGH_SIZE: f64 = 2.0;
 
 pub fn of(group: &Group) -> String {
@@ -72,19 +72,22 @@ fn from_curve(found: &Sensitivity, working_set: Estimate) -> String {
         Some(Finding::AlreadyMissing) => format!(" It {}", already_missing(found)),
         Some(Finding::Sensitive) | None => String::new(),
     };
+    let is_rough = working_set.high > WIDEST_ROUGH_SIZE * working_set.low;
     let forecast = densest(&found.generations).and_then(|host| {
         let (ratio, base) = match &host.over_predecessor {
             Some(over) => (over.cost_ratio, over.title.as_str()),
             None => (host.cost_ratio?, "this host"),
         };
+        let is_range = is_rough && ratio.high - ratio.low >= 0.01;
+        let cost =
+            if is_range { format!("from {:.2}× to {:.2}×", ratio.low, ratio.high) } else { times(ratio) };
         let blame = if ratio.low > 1.0 { blame(found, "Most misses are in") } else { String::new() };
         Some(format!(
-            " If each thread's hot data is its own, {} is projected to cost {} what {base} does.{blame}",
-            host.title,
-            times(ratio)
+            " If each thread's hot data is its own, {} is projected to cost {cost} what {base} does.{blame}",
+            host.title
         ))
     });
-    let size = if working_set.high > WIDEST_ROUGH_SIZE * working_set.low {
+    let size = if is_rough {
         format!("between {} and {}", bytes(working_set.low), bytes(working_set.high))
     } else {
         format!("about {}", bytes(working_set.value))

@@ -42,6 +42,8 @@ const FEWEST_LINES: usize = 60;
 const FEWEST_TOUCHED: usize = 20;
 /// A working set of this size is more than a thread's share of cache on Gen 12, which has the most.
 const SURELY_LARGE_BYTES: f64 = 8.0 * 1024.0 * 1024.0;
+/// A size whose interval spans this factor could be anywhere from below a thread's cache on Gen 13 to above Gen 12's.
+const VAGUE_SIZE: f64 = SURELY_LARGE_BYTES / SURELY_SMALL_BYTES;
 const CURVE_POINTS_IN_A_DOUBLING: f64 = 4.0;
 /// A route's curve has one point in this many, since there can be a thousand routes.
 const ROUTE_CURVE_STEP: usize = 2;
@@ -52,6 +54,8 @@ struct Scope<'m> {
     evidence: &'m Evidence<'m>,
     /// The route's index in the evidence.
     route: Option<(usize, &'m RouteShares)>,
+    /// Whether the watch saw too little to say at what size the misses end.
+    size_is_vague: bool,
 }
 
 impl Scope<'_> {
@@ -107,7 +111,17 @@ impl Projector for Scope<'_> {
         let cost = |bytes| self.model.mean(|draw| self.cost_ratio(draw, bytes)).value;
         let paired =
             self.model.mean(|draw| self.cost_ratio(draw, cache_bytes) / self.cost_ratio(draw, base_bytes));
-        Some(Estimate::new(cost(cache_bytes) / cost(base_bytes), paired.low, paired.high))
+        let (mut low, mut high) = (paired.low, paired.high);
+        // All the misses of the smaller cache may then end before the larger, however few of the draws say so.
+        let over_plenty = |bytes| {
+            self.model.mean(|draw| self.cost_ratio(draw, bytes) / self.cost_ratio(draw, PLENTY_BYTES)).high
+        };
+        if self.size_is_vague && cache_bytes < base_bytes {
+            high = high.max(over_plenty(cache_bytes));
+        } else if self.size_is_vague && cache_bytes > base_bytes {
+            low = low.min(1.0 / over_plenty(base_bytes));
+        }
+        Some(Estimate::new(cost(cache_bytes) / cost(base_bytes), low, high))
     }
 
     fn warm_ns(&self) -> Option<f64> {
@@ -165,7 +179,11 @@ fn add_figures(
     model: &Model,
     profiles: &Profiles,
 ) {
-    let all = Scope { model, evidence, route: None };
+    // A single touch in a huge stratum can outweigh all the others, so touches count by their effective number.
+    let size = model.median(|draw| draw.working_set.bytes);
+    let size_is_vague =
+        size.high > VAGUE_SIZE * size.low || evidence.sample.effective_touches < FEWEST_TOUCHED as f64;
+    let all = Scope { model, evidence, route: None, size_is_vague };
     let cold_ratios = evidence.timing.as_ref().map(Timing::cold_ratios).unwrap_or_default();
     result.cold_ratio = cold_ratios.get(&None).copied();
     result.curve = all.curve(1);
