@@ -78,7 +78,7 @@ fn auto_times_a_miss_with_few_pauses(desk: &Desk) -> Result<()> {
 }
 
 fn too_short_a_run_or_too_weak_an_evictor_is_inconclusive(desk: &Desk) -> Result<()> {
-    for (flags, why) in [("-d 200ms", "longer"), ("-d 2s --sweep 4KiB", "canary")] {
+    for (flags, why) in [("-d 200ms", "longer"), ("-d 3s --sweep 4KiB", "canary")] {
         let found = experiment(desk, &chase()?, flags)?;
         assert!(
             found["status"] == "inconclusive" && found["cold_ratio"].is_null() && found["finding"].is_null(),

@@ -35,7 +35,13 @@ impl Rounds {
     pub fn doubt(&self, method: Method) -> Option<String> {
         let Rounds { used, untimed, not_evicted, target_ran, moved, too_few_requests, unsettled, .. } = *self;
         let fewest = if method == Method::Evict { 8 } else { 4 };
-        Some(if not_evicted > used + untimed + too_few_requests {
+        let evictions = used + untimed + not_evicted + target_ran + moved + too_few_requests;
+        // The evictor sweeps harder after its first failures, so a handful of evictions show no cause.
+        let too_few =
+            || format!("only {used} rounds were usable, and {fewest} are needed; run for longer with -d");
+        Some(if method == Method::Evict && evictions < fewest {
+            too_few()
+        } else if not_evicted > used + untimed + too_few_requests {
             format!(
                 "{not_evicted} evictions left the canary in cache, so they prove nothing; try a larger --sweep"
             )
@@ -52,7 +58,21 @@ impl Rounds {
         } else if too_few_requests > used {
             "too few requests came in each round; send the target more traffic".into()
         } else {
-            format!("only {used} rounds were usable, and {fewest} are needed; run for longer with -d")
+            too_few()
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_sweep_is_blamed_only_after_enough_evictions() {
+        let advice = |not_evicted| {
+            Rounds { not_evicted, ..Rounds::default() }.doubt(Method::Evict).unwrap().to_string()
+        };
+        assert!(advice(3).contains("run for longer"));
+        assert!(advice(8).contains("--sweep"));
     }
 }
