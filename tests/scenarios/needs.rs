@@ -43,9 +43,10 @@ impl Need {
         let (met, reason) = match self {
             Need::Root => (lab::is_root(), "needs root"),
             Need::Nginx => (has_lab(), "needs nginx and wrk"),
-            Need::Pingora => {
-                (has_lab() && Kind::Fl2.program().is_some(), "needs nginx, wrk and a release build of fl2")
-            }
+            Need::Pingora => (
+                has_lab() && Kind::Fl2.program().is_some(),
+                "needs nginx, wrk and fl2, which `cargo xtask test` builds",
+            ),
             Need::Browser => (on_path("chromium").is_some(), "needs chromium"),
             Need::Bpftool => (on_path("bpftool").is_some(), "needs bpftool"),
             Need::NoPmu => (!has_pmu(), "needs a host with no PMU"),

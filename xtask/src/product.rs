@@ -2,16 +2,46 @@
 
 use crate::packages;
 use crate::shell::{self, cargo, heading, run};
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde_json::Value;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 pub struct Product(pub PathBuf);
 
 pub fn build_lab() -> Result<()> {
     heading("Building the Pingora proxy");
-    run(&mut cargo(&["build", "--locked", "--release", "-p", "fl2"]))
+    run(&mut cargo(&["build", "--locked", "--profile", "lab", "-p", "fl2"]))
+}
+
+/// The programs that the scenarios need, in the profile for tests.
+pub struct TestPrograms {
+    pub cachelens: PathBuf,
+    pub scenarios: PathBuf,
+}
+
+/// `configure` adds to the command, as a build for another architecture needs.
+pub fn build_scenarios(configure: impl Fn(&mut Command)) -> Result<TestPrograms> {
+    heading("Building cachelens and the scenarios");
+    let mut build = cargo(&[
+        "test",
+        "--locked",
+        "--no-run",
+        "--test",
+        "scenarios",
+        "--message-format",
+        "json-render-diagnostics",
+    ]);
+    configure(&mut build);
+    let messages: Vec<Value> =
+        lab::output(build.stderr(Stdio::inherit()))?.lines().flat_map(serde_json::from_str).collect();
+    let program = |name: &str| {
+        let mut named = messages.iter().filter(|message| message["target"]["name"] == name);
+        named
+            .find_map(|message| message["executable"].as_str().map(PathBuf::from))
+            .context("cargo built no program")
+    };
+    Ok(TestPrograms { cachelens: program("cachelens")?, scenarios: program("scenarios")? })
 }
 
 impl Product {

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use std::ffi::OsStr;
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 /// A command that starts in the repository.
@@ -31,6 +32,17 @@ pub fn cargo(args: &[&str]) -> Command {
     }
     cargo.args(args);
     cargo
+}
+
+/// Makes the command and its children give way at once to any other task.
+pub fn when_idle(command: &mut Command) -> &mut Command {
+    // SAFETY: the closure makes one system call, which is safe after a fork.
+    unsafe {
+        command.pre_exec(|| {
+            libc::sched_setscheduler(0, libc::SCHED_IDLE, &libc::sched_param { sched_priority: 0 });
+            Ok(())
+        })
+    }
 }
 
 pub fn run(command: &mut Command) -> Result<()> {

@@ -1,9 +1,10 @@
-//! The linters, then every test.
+//! The linters and every test.
 
 use crate::shell::{self, cargo, command, heading};
 use crate::{packages, product};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use std::io::IsTerminal;
+use std::process::Output;
 
 pub fn run(filter: &[&str]) -> Result<()> {
     packages::ensure(&[packages::BUILD])?;
@@ -12,15 +13,51 @@ pub fn run(filter: &[&str]) -> Result<()> {
     let installed = install();
     early.map(|build| build.join().expect("it does not panic")).transpose().and(installed)?;
     if filter.is_empty() {
-        lint()?;
+        quick_lints()?;
     }
     product::build_lab()?;
-    heading("Testing");
-    let mut test = cargo(&["test", "--locked", "--no-fail-fast"]);
+    let program = product::build_scenarios(|_| {})?.scenarios;
+    let mut scenarios = command(&program);
     if !lab::is_root() && shell::run(command("sudo").arg("-v")).is_ok() {
-        test.args(["--config", "target.'cfg(all())'.runner = 'sudo -E'"]);
+        scenarios = command("sudo");
+        scenarios.arg("-E").arg(program);
     }
-    shell::run(test.args(filter))
+    heading("Running the scenarios, with clippy and the unit tests in the time that they leave idle");
+    std::thread::scope(|scope| {
+        let background = scope.spawn(|| run_when_idle(filter));
+        let passed = shell::run(scenarios.args(filter));
+        let outputs = background.join().expect("it does not panic")?;
+        heading("Clippy and the unit tests");
+        for output in &outputs {
+            eprint!("{}", String::from_utf8_lossy(&output.stderr));
+            print!("{}", String::from_utf8_lossy(&output.stdout));
+        }
+        ensure!(outputs.iter().all(|output| output.status.success()), "clippy or a unit test failed");
+        passed
+    })
+}
+
+/// The scenarios run one at a time and mostly wait. These jobs take only a CPU that nothing else wants.
+fn run_when_idle(filter: &[&str]) -> Result<Vec<Output>> {
+    let mut jobs = Vec::new();
+    if filter.is_empty() {
+        // Go compiles pprof at its first use, which a scenario would otherwise wait for.
+        let _ = shell::when_idle(command("go").args(["tool", "pprof", "-h"])).output();
+        let mut clippy = cargo(&["clippy", "--quiet", "--locked", "--all-targets"]);
+        clippy.args([
+            "--workspace",
+            "--exclude",
+            "fl2",
+            "--features",
+            "cachelens/bench",
+            "--",
+            "-D",
+            "warnings",
+        ]);
+        jobs.push(clippy);
+    }
+    jobs.push(cargo(&[&["test", "--quiet", "--locked", "--lib"], filter].concat()));
+    jobs.iter_mut().map(|job| Ok(shell::when_idle(job).output()?)).collect()
 }
 
 fn install() -> Result<()> {
@@ -32,7 +69,7 @@ fn install() -> Result<()> {
     Ok(())
 }
 
-fn lint() -> Result<()> {
+fn quick_lints() -> Result<()> {
     heading("Linting");
     for (task, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
         if lab::output(&mut cargo(&[task, "--version"])).is_err() {
@@ -44,16 +81,14 @@ fn lint() -> Result<()> {
     shell::run(command("shellcheck").arg(".ci/run"))?;
     // The build compiles bpf/ with the same flags.
     shell::run(command("sh").args(["-c", "clang -fsyntax-only -Wall -Werror tests/workloads/*.c"]))?;
-    let packages = ["--workspace", "--exclude", "fl2", "--features", "cachelens/bench"];
-    shell::run(
-        cargo(&["clippy", "--locked", "--all-targets"]).args(packages).args(["--", "-D", "warnings"]),
-    )?;
+
     // `cargo clippy` would go through all of Pingora again. This lints against the libraries that are already built.
     for program in ["fl2", "plain"] {
         let mut rustc = cargo(&[
             "rustc",
             "--locked",
-            "--release",
+            "--profile",
+            "lab",
             "-p",
             "fl2",
             "--bin",

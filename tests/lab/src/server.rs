@@ -38,7 +38,7 @@ impl Kind {
     pub fn program(self) -> Option<PathBuf> {
         match self {
             Kind::Fl1 | Kind::Fl1Interpreted | Kind::BareNginx => on_path("nginx"),
-            _ => Some(target_dir().join("release").join(self.name())).filter(|path| path.is_file()),
+            _ => Some(target_dir().join("lab").join(self.name())).filter(|path| path.is_file()),
         }
     }
 }
@@ -67,7 +67,7 @@ impl Setup {
     /// With an origin of its own.
     pub fn start(&self) -> Result<Server> {
         let program = self.program.clone().or(self.kind.program());
-        let program = program.context("install nginx, and run `cargo build --release -p fl2`")?;
+        let program = program.context("install nginx, and run `cargo build --profile lab -p fl2`")?;
         let origin = Server::origin()?;
         let (dir, address) = (folder()?, free_address()?);
         data::write(dir.path())?;

@@ -3,13 +3,14 @@
 mod debian;
 mod image;
 
-use crate::shell::{self, cargo, command, heading};
+use crate::product::TestPrograms;
+use crate::shell::{self, command, heading};
 use crate::{packages, product};
 use anyhow::{Context, Result, ensure};
 use debian::Archive;
 use image::Image;
 use lab::{Cpus, Kind, Running, Workload};
-use serde_json::Value;
+
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -67,32 +68,9 @@ pub fn run(words: &[&str]) -> Result<()> {
     Ok(())
 }
 
-/// cachelens, and then the scenarios.
-fn build(configure: impl Fn(&mut std::process::Command)) -> Result<[PathBuf; 2]> {
-    let mut build = cargo(&[
-        "test",
-        "--locked",
-        "--no-run",
-        "--test",
-        "scenarios",
-        "--message-format",
-        "json-render-diagnostics",
-    ]);
-    configure(&mut build);
-    let messages: Vec<Value> =
-        lab::output(build.stderr(Stdio::inherit()))?.lines().flat_map(serde_json::from_str).collect();
-    let program = |name: &str| {
-        let mut named = messages.iter().filter(|message| message["target"]["name"] == name);
-        named
-            .find_map(|message| message["executable"].as_str().map(PathBuf::from))
-            .context("cargo built no program")
-    };
-    Ok([program("cachelens")?, program("scenarios")?])
-}
-
 fn fill_for_x86(image: &Image) -> Result<PathBuf> {
     product::build_lab()?;
-    let [cachelens, scenarios] = build(|_| {})?;
+    let TestPrograms { cachelens, scenarios } = product::build_scenarios(|_| {})?;
     let lab = [
         Kind::Fl1.program(),
         Kind::Fl2.program(),
@@ -122,12 +100,13 @@ fn fill_for_arm(image: &Image, archive: &Archive) -> Result<PathBuf> {
     for name in ["libz.so", "libz.so.1"] {
         std::fs::copy(libraries.join("lib/aarch64-linux-gnu/libz.so.1"), folder.join(name))?;
     }
-    let programs = build(|cargo| {
+    let TestPrograms { cachelens, scenarios } = product::build_scenarios(|cargo| {
         cargo.args(["--target", ARM]).env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", ARM_COMPILER);
         cargo.env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUSTFLAGS", format!("-L {}", folder.display()));
         cargo.env("CFLAGS_aarch64_unknown_linux_gnu", format!("-I{}/usr/include", libraries.display()));
     })?;
-    programs.iter().try_for_each(|program| image.copy(program))?;
+    image.copy(cachelens)?;
+    image.copy(&scenarios)?;
     for name in
         ["ld-linux-aarch64.so.1", "libc.so.6", "libm.so.6", "libgcc_s.so.1", "libelf.so.1", "libz.so.1"]
     {
@@ -136,7 +115,7 @@ fn fill_for_arm(image: &Image, archive: &Archive) -> Result<PathBuf> {
             .unwrap_or(Path::new("/usr/aarch64-linux-gnu/lib").join(name));
         image.copy_to(&from, &Path::new("/lib").join(name))?;
     }
-    Ok(programs[1].clone())
+    Ok(scenarios)
 }
 
 /// Whether the guest's script succeeded.
