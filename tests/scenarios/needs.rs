@@ -34,6 +34,7 @@ pub enum Need {
     Lld,
     Namespaces,
     Watchpoints,
+    Caches,
 }
 
 impl Need {
@@ -107,6 +108,7 @@ impl Need {
                 "needs Prometheus, which `cargo xtask test` unpacks",
             ),
             Need::Watchpoints => (lab::DebugRegisters::take(0).count() >= 4, "needs four debug registers"),
+            Need::Caches => (!lab::is_emulated(), "needs a real CPU's caches, which an emulator lacks"),
             Need::Go => (on_path("go").is_some(), "needs go, for pprof"),
             Need::Binutils => (on_path("objcopy").is_some(), "needs objcopy"),
             Need::Realtime => {

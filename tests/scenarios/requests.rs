@@ -44,7 +44,7 @@ fn both_proxies_answer_alike(_: &Desk) -> Result<()> {
 }
 
 fn counts_equal_the_clients(desk: &Desk, kind: Kind, proxy: &str) -> Result<()> {
-    let emulated = std::env::var_os(Workload::PREBUILT).is_some();
+    let emulated = lab::is_emulated();
     let server = Server::start(kind, 2, Cpus::Any)?;
     let recorder = desk.start(&format!("record --budget off -p {} -o a.clens", server.pid()))?;
     let client = Load::run(&server, MIXED, if emulated { 15 } else { 3 })?;

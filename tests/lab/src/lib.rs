@@ -33,6 +33,11 @@ pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("the lab is two folders down")
 }
 
+/// Whether this is one of `cargo xtask vm`'s guests, which are many times slower than a real CPU and have no caches.
+pub fn is_emulated() -> bool {
+    std::env::var_os(Workload::PREBUILT).is_some()
+}
+
 pub fn target_dir() -> PathBuf {
     repository().join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
 }
