@@ -14,6 +14,7 @@ mod memory;
 pub mod outliers;
 mod profile;
 mod report;
+mod sentence;
 pub mod statistics;
 mod workers;
 

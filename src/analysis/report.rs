@@ -8,7 +8,7 @@ use super::host::{self, Departure, Memory, SensorReading};
 use super::latency::{self, Heatmap, Outlasted, Slow};
 use super::memory::{self, Accesses, L3Report, Loads, Region};
 use super::profile::{Filter, Profile};
-use super::statistics::ratio_at_one_mix;
+use super::statistics::{ratio, ratio_at_one_mix};
 use super::workers::{self, Domain, Worker};
 use crate::model::units::key;
 use crate::model::{Event, EventUse, Host, LuaMode, Merged, Recording, Totals};
@@ -250,7 +250,7 @@ impl RecordingReport {
             notes: meta.notes,
             imported: meta.imported,
             l3_domains: memory::l3_domains(recording),
-            damage: recording.damage.clone(),
+            damage: recording.damage.map(|damage| damage.to_string()),
             routes: costs::by_route(&[recording]),
             sensitivity: Sensitivity::of(&[recording], profiles),
         }
@@ -258,6 +258,12 @@ impl RecordingReport {
 }
 
 impl Group {
+    /// The CPU time of the average request, without the probes' share. It is `None` if no request was measured.
+    pub fn mean_cpu_ns(&self) -> Option<f64> {
+        let cpu_rate = self.routes.iter().map(|route| route.net_cpu_ns() * route.request_rate).sum();
+        ratio(cpu_rate, self.routes.iter().map(|route| route.request_rate).sum())
+    }
+
     fn new(
         subject: String,
         place: String,

@@ -10,7 +10,7 @@ use crate::model::units::{bytes, figure, percent};
 use crate::model::{Batch, Event, EventUse, Host, Meta, Recording};
 use crate::profiles::{Profiles, Proxy};
 use crate::target::Selection;
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use schemars::JsonSchema;
 use serde::Serialize;
 use std::ops::RangeInclusive;
@@ -106,7 +106,7 @@ fn record(size: u64, profiles: &Profiles) -> Result<Recording> {
         }
         let batch = if last { session.finish() } else { session.close_window() };
         session.describe(&mut meta);
-        recording.append(Batch { meta: Some(meta.clone()), ..batch }).map_err(|why| anyhow!(why))?;
+        recording.append(Batch { meta: Some(meta.clone()), ..batch })?;
         if last {
             return Ok(recording);
         }

@@ -1,6 +1,7 @@
 //! Plain data. Imports nothing else in the crate.
 
 mod band;
+mod damage;
 mod error;
 mod estimate;
 mod experiment;
@@ -20,6 +21,7 @@ mod watch;
 mod window;
 
 pub use band::Band;
+pub use damage::Damage;
 pub use error::{IDLE_PROXY, UNREADABLE_ROUTES, Unsupported, did_you_mean, suggestion};
 pub use estimate::Estimate;
 pub use experiment::{

@@ -1,8 +1,8 @@
 //! What a recording holds. The field names are the file format: add with `#[serde(default)]`, never rename.
 
 use super::{
-    Access, Event, Frame, LuaMode, Meta, Observation, Round, RouteWindow, SlowRequest, Stack, TotalsByLoad,
-    WatchedLine, Window,
+    Access, Damage, Event, Frame, LuaMode, Meta, Observation, Round, RouteWindow, SlowRequest, Stack,
+    TotalsByLoad, WatchedLine, Window,
 };
 use serde::{Deserialize, Serialize};
 
@@ -76,14 +76,14 @@ pub struct Recording {
     pub observations: Vec<Observation>,
     pub watched: Vec<WatchedLine>,
     /// Why the end of the file is missing.
-    pub damage: Option<String>,
+    pub damage: Option<Damage>,
     /// Where a fleet's server has added many recordings up, these take the place of the windows.
     pub fleet_totals: Option<TotalsByLoad>,
 }
 
 impl Recording {
     /// Adds a batch, unless it refers to something that isn't there.
-    pub fn append(&mut self, batch: Batch) -> Result<(), &'static str> {
+    pub fn append(&mut self, batch: Batch) -> Result<(), Damage> {
         let events = batch.meta.as_ref().unwrap_or(&self.meta).events.len();
         let routes = self.routes.len() + batch.routes.len();
         let threads = self.threads.len() + batch.threads.len();
@@ -123,7 +123,7 @@ impl Recording {
             || !batch.watched.iter().all(WatchedLine::is_sound)
             || !bins.all(|bin| below(bin.route, routes) && bin.requests > 0)
         {
-            return Err("it refers to data that the file does not hold");
+            return Err(Damage::DanglingIndex);
         }
 
         if let Some(meta) = batch.meta {

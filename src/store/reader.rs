@@ -1,6 +1,8 @@
+//! Reads recordings. A damaged file gives the whole chunks that come before the damage.
+
 use super::bulk::{Budget, OVERRIDE};
 use super::{MAGIC, MAX_CHUNK_BYTES, VERSION, checksum};
-use crate::model::{Batch, Recording};
+use crate::model::{Batch, Damage, Recording};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -77,46 +79,42 @@ pub(super) fn parse(mut input: impl Read) -> Result<Recording> {
         let appended = chunk(&mut input, index, &mut budget).and_then(|batch| {
             let last = batch.last;
             if index == 0 && batch.meta.is_none() {
-                return Err("its description is missing");
+                return Err(Damage::NoDescription);
             }
             recording.append(batch).map(|()| last)
         });
         match appended {
             Ok(false) => continue,
             Ok(true) => {}
-            Err(TOO_BULKY) => bail!("{TOO_BULKY}; if you trust it, set {OVERRIDE}=1"),
+            Err(why @ Damage::TooBulky) => bail!("{why}; if you trust it, set {OVERRIDE}=1"),
             Err(why) if index == 0 => bail!("nothing in it is whole ({why}); copy it again, or record again"),
-            Err(why) => recording.damage = Some(why.into()),
+            Err(why) => recording.damage = Some(why),
         }
         break;
     }
     Ok(recording)
 }
 
-const CUT_SHORT: &str = "it is cut short";
-const TOO_BULKY: &str = "it would fill over a thousand times its size in memory";
-const DAMAGED: &str = "a chunk is damaged";
-
-fn word(input: &mut impl Read) -> Result<u32, &'static str> {
+fn word(input: &mut impl Read) -> Result<u32, Damage> {
     let mut bytes = [0; 4];
-    input.read_exact(&mut bytes).map(|()| u32::from_le_bytes(bytes)).map_err(|_| CUT_SHORT)
+    input.read_exact(&mut bytes).map(|()| u32::from_le_bytes(bytes)).map_err(|_| Damage::CutShort)
 }
 
-fn chunk(input: &mut impl Read, index: u32, budget: &mut Budget) -> Result<Batch, &'static str> {
+fn chunk(input: &mut impl Read, index: u32, budget: &mut Budget) -> Result<Batch, Damage> {
     let (length, raw_length, sum) = (word(input)?, word(input)?, word(input)?);
     if length.max(raw_length) as usize > MAX_CHUNK_BYTES {
-        return Err("a chunk claims to be over 64 MiB");
+        return Err(Damage::Oversized);
     }
     let mut compressed = Vec::new();
     if input.take(length.into()).read_to_end(&mut compressed).ok() != Some(length as usize) {
-        return Err(CUT_SHORT);
+        return Err(Damage::CutShort);
     }
     if checksum(index, raw_length, &compressed) != sum {
-        return Err(DAMAGED);
+        return Err(Damage::Corrupt);
     }
-    let raw = zstd::bulk::decompress(&compressed, raw_length as usize).map_err(|_| DAMAGED)?;
+    let raw = zstd::bulk::decompress(&compressed, raw_length as usize).map_err(|_| Damage::Corrupt)?;
     if !budget.admits(length.into(), &raw) {
-        return Err(TOO_BULKY);
+        return Err(Damage::TooBulky);
     }
-    rmp_serde::from_slice(&raw).map_err(|_| "a chunk is damaged, or from a later cachelens")
+    rmp_serde::from_slice(&raw).map_err(|_| Damage::Undecodable)
 }

@@ -1,3 +1,5 @@
+//! Writes a recording a chunk at a time, so that any prefix of the file is whole.
+
 use super::{MAGIC, MAX_CHUNK_BYTES, VERSION, checksum};
 use crate::model::{Batch, Recording};
 use anyhow::{Context, Result, anyhow, ensure};

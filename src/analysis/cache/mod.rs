@@ -2,6 +2,7 @@
 
 mod allocation;
 mod curve;
+mod doubt;
 pub(super) mod gains;
 mod projection;
 mod recovery;
@@ -15,6 +16,7 @@ pub use watched::{MissCostSource, WatchProgress};
 use crate::analysis::leaf::leaf;
 use crate::model::{Estimate, Experiment, Latency, Method, Recording, Sample, Watching};
 use crate::profiles::Profiles;
+use doubt::Doubt;
 use gains::{FunctionGain, Gains};
 use rounds::Rounds;
 use schemars::JsonSchema;
@@ -30,6 +32,8 @@ const SENSITIVE_RATIO: f64 = 1.15;
 const CLEARLY_DEARER: f64 = 1.05;
 /// A program is insensitive if the whole interval of that cost ratio is below this.
 const INSENSITIVE_RATIO: f64 = 1.25;
+/// A size is rough if its interval spans more than this factor.
+const ROUGH_SIZE: f64 = 2.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
@@ -148,7 +152,8 @@ pub struct RouteSensitivity {
 pub struct Sensitivity {
     pub status: Status,
     /// Why the result is inconclusive.
-    pub reason: Option<String>,
+    #[schemars(with = "Option<String>")]
+    pub reason: Option<Doubt>,
     pub method: Method,
     pub finding: Option<Finding>,
     /// A request's cost just after an eviction, or with resctrl's fewest ways, over its usual cost. It is null unless
@@ -263,10 +268,18 @@ impl Sensitivity {
     }
 
     /// Why the rounds of this method prove nothing.
-    fn rounds_doubt(&self, method: Method) -> Option<String> {
-        let stopped =
-            |_| "it stopped early at --max-latency; raise that, or take load off the host".to_owned();
-        let doubt = self.rounds.doubt(method);
-        if self.latency.passed_limit() { doubt.map(stopped) } else { doubt }
+    fn rounds_doubt(&self, method: Method) -> Option<Doubt> {
+        let doubt = self.rounds.doubt(method)?;
+        Some(if self.latency.passed_limit() { Doubt::PassedLatencyLimit } else { doubt })
+    }
+
+    /// Whether a request surely costs little more with its cache taken away.
+    pub fn is_flat_when_cold(&self) -> bool {
+        self.cold_ratio.is_some_and(|cold| cold.high < INSENSITIVE_RATIO)
+    }
+
+    /// Whether the working set is too uncertain for its likeliest value to be quoted alone.
+    pub fn has_rough_size(&self) -> bool {
+        self.working_set_bytes.is_some_and(|size| size.high > ROUGH_SIZE * size.low)
     }
 }

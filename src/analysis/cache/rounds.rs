@@ -1,8 +1,13 @@
 //! What became of an experiment's rounds, and whether those that are left prove anything.
 
+use super::doubt::Doubt;
 use crate::model::Method;
 use schemars::JsonSchema;
 use serde::Serialize;
+
+/// A bootstrap's interval means little with fewer timed evictions, or fewer cycles through the allocations, than these.
+const FEWEST_EVICTIONS: usize = 8;
+const FEWEST_CYCLES: usize = 4;
 
 #[derive(Debug, Default, Serialize, JsonSchema)]
 pub struct Rounds {
@@ -32,33 +37,27 @@ impl Rounds {
     }
 
     /// Why the rounds prove nothing. Where most evictions fail, the rest may have passed by chance.
-    pub fn doubt(&self, method: Method) -> Option<String> {
+    pub fn doubt(&self, method: Method) -> Option<Doubt> {
         let Rounds { used, untimed, not_evicted, target_ran, moved, too_few_requests, unsettled, .. } = *self;
-        let fewest = if method == Method::Evict { 8 } else { 4 };
-        let evictions = used + untimed + not_evicted + target_ran + moved + too_few_requests;
+        let needed = if method == Method::Evict { FEWEST_EVICTIONS } else { FEWEST_CYCLES };
+        let evicted = used + untimed + too_few_requests;
         // The evictor sweeps harder after its first failures, so a handful of evictions show no cause.
-        let too_few =
-            || format!("only {used} rounds were usable, and {fewest} are needed; run for longer with -d");
-        Some(if method == Method::Evict && evictions < fewest {
-            too_few()
-        } else if not_evicted > used + untimed + too_few_requests {
-            format!(
-                "{not_evicted} evictions left the canary in cache, so they prove nothing; try a larger --sweep"
-            )
+        Some(if method == Method::Evict && evicted + not_evicted + target_ran + moved < needed {
+            Doubt::TooFewRounds { used, needed }
+        } else if not_evicted > evicted {
+            Doubt::NotEvicted { evictions: not_evicted }
         } else if unsettled > used {
-            format!("the target's occupancy of L3 did not settle at {unsettled} steps; use --method evict")
-        } else if used >= fewest {
+            Doubt::Unsettled { steps: unsettled }
+        } else if used >= needed {
             return None;
         } else if target_ran > used {
-            format!(
-                "the target ran in the middle of {target_ran} evictions; it must not have real-time priority"
-            )
+            Doubt::TargetRan { evictions: target_ran }
         } else if moved > used {
-            format!("the target left its L3 domain at {moved} evictions; pin it, or use --all-domains")
+            Doubt::Moved { evictions: moved }
         } else if too_few_requests > used {
-            "too few requests came in each round; send the target more traffic".into()
+            Doubt::TooFewRequests
         } else {
-            too_few()
+            Doubt::TooFewRounds { used, needed }
         })
     }
 }
@@ -69,10 +68,8 @@ mod tests {
 
     #[test]
     fn the_sweep_is_blamed_only_after_enough_evictions() {
-        let advice = |not_evicted| {
-            Rounds { not_evicted, ..Rounds::default() }.doubt(Method::Evict).unwrap().to_string()
-        };
-        assert!(advice(3).contains("run for longer"));
-        assert!(advice(8).contains("--sweep"));
+        let doubt = |not_evicted| Rounds { not_evicted, ..Rounds::default() }.doubt(Method::Evict);
+        assert_eq!(doubt(3), Some(Doubt::TooFewRounds { used: 0, needed: 8 }));
+        assert_eq!(doubt(8), Some(Doubt::NotEvicted { evictions: 8 }));
     }
 }

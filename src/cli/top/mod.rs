@@ -68,7 +68,7 @@ impl Feed {
             Step::Waited => Ok(News::Nothing),
             // The last window is a sliver of a second, which is worth showing only if it is the only one.
             Step::Closed(batch) if !batch.last || self.recent.windows.is_empty() => {
-                self.recent.append(*batch).map_err(|why| anyhow!(why))?;
+                self.recent.append(*batch)?;
                 Live::trim(&mut self.recent);
                 Ok(News::Window)
             }

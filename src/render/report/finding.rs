@@ -8,21 +8,20 @@ use crate::model::{Estimate, Method};
 use crate::render::words::{shorten, times};
 
 const NAMED_FUNCTIONS: usize = 3;
-/// A size whose interval spans more than this factor is given only as that interval, and so is its cost.
-const WIDEST_ROUGH_SIZE: f64 = 2.0;
 
 pub fn of(group: &Group) -> String {
     let title = &group.title;
-    let requests: f64 = group.routes.iter().map(|route| route.request_rate).sum();
-    let cpu_ns: f64 = group.routes.iter().map(|route| route.net_cpu_ns() * route.request_rate).sum();
     if group.routes.is_empty() && group.functions.is_empty() {
         return format!("{title} has no requests and no stacks.");
-    } else if requests == 0.0 {
-        let cache = group.sensitivity.as_ref().filter(|found| found.watch.is_some());
-        let cache = cache.map_or(".".into(), on_cache);
-        return format!("{title} has stacks only: no request was measured{cache}");
     }
-    let cost = format!("{title} spends {} of CPU on the average request", nanoseconds(cpu_ns / requests));
+    let Some(cpu_ns) = group.mean_cpu_ns() else {
+        let watched = group.sensitivity.as_ref().filter(|found| found.watch.is_some());
+        return format!(
+            "{title} has stacks only: no request was measured{}",
+            watched.map_or(".".into(), on_cache)
+        );
+    };
+    let cost = format!("{title} spends {} of CPU on the average request", nanoseconds(cpu_ns));
     let Some(sensitivity) = &group.sensitivity else {
         let slowest = group.routes.iter().max_by(|a, b| a.wall_ns.mean.total_cmp(&b.wall_ns.mean));
         let why = slowest.and_then(diagnosis).map_or(String::new(), |why| format!(" {why}"));
@@ -43,7 +42,7 @@ fn on_cache(found: &Sensitivity) -> String {
         }
         _ => format!(
             ". Its cache sensitivity is inconclusive: {}.",
-            found.reason.as_deref().unwrap_or_default()
+            found.reason.map(|doubt| doubt.to_string()).unwrap_or_default()
         ),
     }
 }
@@ -72,7 +71,7 @@ fn from_curve(found: &Sensitivity, working_set: Estimate) -> String {
         Some(Finding::AlreadyMissing) => format!(" It {}", already_missing(found)),
         Some(Finding::Sensitive) | None => String::new(),
     };
-    let is_rough = working_set.high > WIDEST_ROUGH_SIZE * working_set.low;
+    let is_rough = found.has_rough_size();
     let forecast = densest(&found.generations).and_then(|host| {
         let (ratio, base) = match &host.over_predecessor {
             Some(over) => (over.cost_ratio, over.title.as_str()),
@@ -106,12 +105,12 @@ fn from_timing(found: &Sensitivity, working_set: Estimate, cold_ratio: Estimate)
                 forecast(found).unwrap_or_default()
             )
         }
-        Some(Finding::Insensitive) if cold_ratio.high >= 1.25 => {
+        Some(Finding::Insensitive) if !found.is_flat_when_cold() => {
             format!(", and hardly depends on cache: it reuses at most {}.", bytes(working_set.high))
         }
         Some(Finding::Insensitive) => format!(", and hardly depends on cache: {cold}."),
         Some(Finding::AlreadyMissing) => format!(", and {}", already_missing(found)),
-        None if found.method == Method::Resctrl && cold_ratio.high < 1.25 => {
+        None if found.method == Method::Resctrl && found.is_flat_when_cold() => {
             format!(". It needs no L3, or has already lost it: {cold}. `--method evict` tells which.")
         }
         None => format!(". The experiment was too noisy for a finding: {cold}. Run it for longer."),

@@ -10,6 +10,7 @@ mod sizes;
 mod tests;
 
 use super::curve::Measured;
+use super::doubt::Doubt;
 use super::projection::{self, Projected, Projector};
 use super::{
     Finding, MISSING_SHARE, Point, RouteSensitivity, Sensitivity, Status, TRIVIAL_BYTES, allocation,
@@ -94,7 +95,7 @@ pub(super) fn describe(
     if result.reason.is_none()
         && measured.and_then(|measured| add_figures(result, measured, profiles)).is_none()
     {
-        result.reason = Some("no curve fits the rounds".into());
+        result.reason = Some(Doubt::NoCurveFits);
     }
     if result.status == Status::Measured {
         let remedy = match experiments(recordings).find_map(|experiment| experiment.watch_refused.as_ref()) {

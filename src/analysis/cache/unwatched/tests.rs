@@ -152,7 +152,7 @@ fn failed_evictions_and_short_runs_are_inconclusive() {
         .for_each(|(round, ns)| round.canary.evicted = ns);
     for (found, why) in [(analyse(&weak), "canary"), (analyse(&CHASE.record(3, true)), "longer")] {
         assert_eq!((found.status, found.finding, found.cold_ratio), (Status::Inconclusive, None, None));
-        assert!(found.reason.unwrap().contains(why));
+        assert!(found.reason.unwrap().to_string().contains(why));
     }
 }
 

@@ -22,6 +22,7 @@ mod words;
 pub use miss_cost::MissCostSource;
 pub use steering::WatchProgress;
 
+use super::doubt::Doubt;
 use super::projection::{self, Projected, Projector};
 use super::{
     DependentSample, Finding, FootprintPoint, Point, RouteSensitivity, Sensitivity, Status, WatchSummary,
@@ -142,34 +143,32 @@ pub(super) fn describe(result: &mut Sensitivity, recordings: &[&Recording], prof
     }
     let lines: usize = recordings.iter().map(|recording| recording.watched.len()).sum();
     let Some(evidence) = Evidence::of(recordings, timing).filter(|_| lines >= FEWEST_LINES) else {
-        result.reason = Some(format!(
-            "only {lines} lines were watched, and {FEWEST_LINES} are needed; run for longer with -d"
-        ));
+        result.reason = Some(Doubt::TooFewLines { watched: lines, needed: FEWEST_LINES });
         return;
     };
-    let (model, touched) = (Model::of(&evidence), evidence.touched_lines());
+    let model = Model::of(&evidence);
     let working_set = model.median(|draw| draw.working_set.bytes);
-    if touched < FEWEST_TOUCHED && !model.is_surely_small() {
-        result.reason = Some(format!(
-            "only {touched} of {lines} watched lines were touched; run for longer with -d, or add traffic"
-        ));
-        return;
-    } else if working_set.low < SURELY_SMALL_BYTES && working_set.high > SURELY_LARGE_BYTES {
-        let [low, high] = [working_set.low, working_set.high].map(bytes);
-        result.reason = Some(format!(
-            "its working set could be anything from {low} to {high}; run for longer with -d, or raise --max-overhead"
-        ));
-        return;
-    } else if evidence.unlisted_bytes > working_set.value / 10.0 {
-        let unlisted = bytes(evidence.unlisted_bytes);
-        result.reason =
-            Some(format!("{unlisted} of its memory is in mappings too large and sparse to sample"));
+    result.reason = size_doubt(&evidence, &model, working_set);
+    if result.reason.is_some() {
         return;
     }
-    (result.status, result.working_set_bytes) = (Status::Measured, Some(working_set));
-    add_figures(result, recordings, &evidence, &model, profiles);
+    add_figures(result, recordings, &evidence, &model, working_set, profiles);
     let was_disturbed = experiments(recordings).any(|experiment| experiment.latency.limit_ns.is_some());
     result.caveats = caveats(&evidence, &model, doubt.filter(|_| was_disturbed), profiles);
+}
+
+/// Why the watched lines give no size that can be relied on.
+fn size_doubt(evidence: &Evidence, model: &Model, working_set: Estimate) -> Option<Doubt> {
+    let touched = evidence.touched_lines();
+    if touched < FEWEST_TOUCHED && !model.is_surely_small() {
+        Some(Doubt::TooFewTouches { touched, watched: evidence.lines.len() })
+    } else if working_set.low < SURELY_SMALL_BYTES && working_set.high > SURELY_LARGE_BYTES {
+        Some(Doubt::SizeUnknown { working_set_bytes: working_set })
+    } else if evidence.unlisted_bytes > working_set.value / 10.0 {
+        Some(Doubt::UnlistedMemory { size_bytes: evidence.unlisted_bytes })
+    } else {
+        None
+    }
 }
 
 fn add_figures(
@@ -177,12 +176,14 @@ fn add_figures(
     recordings: &[&Recording],
     evidence: &Evidence,
     model: &Model,
+    working_set: Estimate,
     profiles: &Profiles,
 ) {
+    result.status = Status::Measured;
+    result.working_set_bytes = Some(working_set);
     // A single touch in a huge stratum can outweigh all the others, so touches count by their effective number.
-    let size = model.median(|draw| draw.working_set.bytes);
-    let size_is_vague =
-        size.high > VAGUE_SIZE * size.low || evidence.sample.effective_touches < FEWEST_TOUCHED as f64;
+    let size_is_vague = working_set.high > VAGUE_SIZE * working_set.low
+        || evidence.sample.effective_touches < FEWEST_TOUCHED as f64;
     let all = Scope { model, evidence, route: None, size_is_vague };
     let cold_ratios = evidence.timing.as_ref().map(Timing::cold_ratios).unwrap_or_default();
     result.cold_ratio = cold_ratios.get(&None).copied();
@@ -235,7 +236,7 @@ fn add_figures(
 fn caveats(
     evidence: &Evidence,
     model: &Model,
-    rounds_doubt: Option<String>,
+    rounds_doubt: Option<Doubt>,
     profiles: &Profiles,
 ) -> Vec<String> {
     let mut caveats = Vec::new();

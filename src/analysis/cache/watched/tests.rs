@@ -324,7 +324,7 @@ fn a_survey_that_finds_nothing_leaves_a_large_heap_in_doubt() {
     {
         let found = analyse(&recording);
         assert!(found.status == Status::Inconclusive && found.generations.is_empty());
-        assert!(found.reason.as_ref().unwrap().contains(why), "{:?}", found.reason);
+        assert!(found.reason.unwrap().to_string().contains(why), "{:?}", found.reason);
     }
 }
 
