@@ -4,12 +4,18 @@ use super::profile::{Filter, Profile};
 use super::statistics::ratio;
 use crate::model::{Quantities, Quantity, Recording, Totals, Window};
 
-/// What to multiply the baseline's weights by, and words such as "per request" that say what the two sides then have in
-/// common.
+/// What to multiply the baseline's weights by, and what the two sides then have in common.
 #[derive(Clone, Copy)]
 pub struct Scale {
     pub factor: f64,
-    pub per: &'static str,
+    pub per: Per,
+}
+
+#[derive(Clone, Copy)]
+pub enum Per {
+    Request,
+    Second,
+    Whole,
 }
 
 /// How much of some recordings a filter covers.
@@ -57,14 +63,14 @@ fn extent(recordings: &[&Recording], filter: &Filter) -> Extent {
 
 impl Scale {
     /// Scales by requests where both sides have them, or else by time, or else to equal totals.
-    pub fn new(base: (&[&Recording], &Profile), new: (&[&Recording], &Profile), filter: &Filter) -> Scale {
-        let (before, after) = (extent(base.0, filter), extent(new.0, filter));
-        let (factor, per) =
-            match (after.requests.zip(before.requests), after.duration_ns.zip(before.duration_ns)) {
-                (Some((new, base)), _) => (new / base, "per request"),
-                (_, Some((new, base))) => (new / base, "per second"),
-                _ => (ratio(new.1.weight(), base.1.weight()).unwrap_or(1.0), "as a share of the whole"),
-            };
-        Scale { factor, per }
+    pub fn new(baseline: &Profile, candidate: &Profile, filter: &Filter) -> Scale {
+        let (before, after) = (extent(&baseline.recordings, filter), extent(&candidate.recordings, filter));
+        if let Some((after, before)) = after.requests.zip(before.requests) {
+            Scale { factor: after / before, per: Per::Request }
+        } else if let Some((after, before)) = after.duration_ns.zip(before.duration_ns) {
+            Scale { factor: after / before, per: Per::Second }
+        } else {
+            Scale { factor: ratio(candidate.weight(), baseline.weight()).unwrap_or(1.0), per: Per::Whole }
+        }
     }
 }

@@ -22,7 +22,7 @@ pub use cache::{Basis, Finding, GenerationCost, MissCostSource, Sensitivity, Wat
 pub use costs::RouteCost;
 pub use coverage::CpuAccount;
 pub use coverage::EventStatus;
-pub use difference::Scale;
+pub use difference::{Per, Scale};
 pub use functions::{FunctionCost, HotFunction};
 pub use host::{Departure, HostReport, Memory};
 pub use latency::{Bottleneck, Outlasted, Slow};

@@ -58,6 +58,7 @@ pub struct Trace<'r> {
 
 #[derive(Debug)]
 pub struct Profile<'r> {
+    pub recordings: Vec<&'r Recording>,
     pub event: &'r Event,
     pub by: Weight,
     pub traces: Vec<Trace<'r>>,
@@ -135,7 +136,7 @@ impl<'r> Profile<'r> {
             "no {} sample matches; filter less, record for longer, or raise -F",
             event.name
         );
-        let profile = Profile { event, by, traces };
+        let profile = Profile { recordings: recordings.into(), event, by, traces };
         ensure!(
             profile.weight() < i64::MAX as f64,
             "the samples' periods add up to over 2^63; use fewer files"

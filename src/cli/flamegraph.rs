@@ -93,7 +93,7 @@ impl DrawnArgs {
             Filter { event: Some(profile.event.name.clone()), weight: Some(profile.by), ..filter.clone() };
         let base =
             (!old.is_empty()).then(|| Profile::new(old, &same)).transpose().context("in the baseline")?;
-        let baseline = base.as_ref().map(|base| (base, Scale::new((old, base), (new, &profile), &filter)));
+        let baseline = base.as_ref().map(|base| (base, Scale::new(base, &profile, &filter)));
         let layout = Layout { inverted: self.inverted, baseline };
 
         let title = [Some(&new[0].meta.program), filter.route.as_ref(), filter.thread.as_ref()];

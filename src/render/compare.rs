@@ -42,7 +42,11 @@ pub fn demand(ruling: &Ruling) -> String {
 
 /// What was found for a rule.
 pub fn evidence(ruling: &Ruling) -> String {
-    let parts = ruling.ratio.map(|ratio| with_interval(ratio, change)).into_iter().chain(ruling.note.clone());
+    let parts = ruling
+        .ratio
+        .map(|ratio| with_interval(ratio, change))
+        .into_iter()
+        .chain(ruling.note.as_ref().map(ToString::to_string));
     parts.collect::<Vec<_>>().join("; ")
 }
 

@@ -2,7 +2,7 @@
 
 use super::document::Flamegraph;
 use super::printable;
-use crate::analysis::{Profile, Scale, Weight};
+use crate::analysis::{Per, Profile, Scale, Weight};
 use crate::model::{Event, FrameKind};
 use anyhow::Result;
 use inferno::flamegraph::color::{Color, PaletteMap};
@@ -100,9 +100,11 @@ pub fn svg(profile: &Profile, title: &str, layout: &Layout) -> Result<String> {
     palette.insert("", colour("", None));
     let mut options = Options::default();
     options.title = printable(title);
-    let key = match &layout.baseline {
-        Some((_, scale)) => format!("Red grew and blue shrank, {}", scale.per),
-        None => "Lua is green, native code orange, the kernel blue".into(),
+    let key = match layout.baseline.map(|(_, scale)| scale.per) {
+        Some(Per::Request) => "Red grew and blue shrank, per request",
+        Some(Per::Second) => "Red grew and blue shrank, per second",
+        Some(Per::Whole) => "Red grew and blue shrank, as a share of the whole",
+        None => "Lua is green, native code orange, the kernel blue",
     };
     options.subtitle = Some(format!("{}. {key}.", describe(profile)));
     options.direction = if layout.inverted { Direction::Inverted } else { Direction::Straight };

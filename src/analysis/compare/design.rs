@@ -3,6 +3,7 @@
 //! Requests in a run share its memory layout, its compiled traces and its neighbours, and runs on a host share the host.
 //! So the unit is the host where a side has several, and otherwise the run.
 
+use super::pair::{Pair, Role};
 use crate::analysis::statistics::{Spread, mean, ratio};
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -86,38 +87,40 @@ fn means_by<'o>(side: &'o [Observation], key: fn(&'o Origin) -> Option<&'o str>)
     all.into_iter().map(|(key, values)| (key, mean(&values))).collect()
 }
 
+pub fn mean_value(side: &[Observation]) -> f64 {
+    mean(&values(side))
+}
+
+fn values(side: &[Observation]) -> Vec<f64> {
+    side.iter().map(|run| run.value).collect()
+}
+
 impl Difference {
-    pub fn between(baseline: &[Observation], candidate: &[Observation]) -> Option<Difference> {
-        let sides = [baseline, candidate];
+    /// Returns `None` where a side has no value.
+    pub fn between(sides: &Pair<Vec<Observation>>) -> Option<Difference> {
         let hosts = sides.map(|side| means_by(side, |origin| Some(&origin.host)));
         if hosts.iter().any(|hosts| hosts.len() > 1) {
-            let apart = || {
-                Difference::unpaired(
-                    hosts.each_ref().map(|hosts| hosts.values().copied().collect()),
-                    Basis::Hosts,
-                )
-            };
-            return Difference::paired(&hosts, Basis::PairedHosts).or_else(apart);
+            let means = hosts.map(|hosts| hosts.values().copied().collect());
+            return Difference::paired(&hosts, Basis::PairedHosts)
+                .or_else(|| Difference::unpaired(means, Basis::Hosts));
         }
-        if let ([base], [new]) = (baseline, candidate) {
+        if let ([base], [new]) = (&sides.baseline[..], &sides.candidate[..]) {
+            let degrees_of_freedom = PARTS as f64 - 1.0;
             let spread = base
                 .error
                 .zip(new.error)
-                .map(|(a, b)| Spread { standard_error: a.hypot(b), degrees_of_freedom: PARTS as f64 - 1.0 });
+                .map(|(a, b)| Spread { standard_error: a.hypot(b), degrees_of_freedom });
             let basis = if spread.is_some() { Basis::WithinRun } else { Basis::Single };
             return Some(Difference { mean: new.value - base.value, spread, basis, units: 1 });
         }
-        Difference::paired(
-            &sides.map(|side| means_by(side, |origin| origin.pair.as_deref())),
-            Basis::PairedRuns,
-        )
-        .or_else(|| {
-            Difference::unpaired(sides.map(|side| side.iter().map(|run| run.value).collect()), Basis::Runs)
-        })
+        let turns = sides.map(|side| means_by(side, |origin| origin.pair.as_deref()));
+        Difference::paired(&turns, Basis::PairedRuns)
+            .or_else(|| Difference::unpaired(sides.map(|side| values(side)), Basis::Runs))
     }
 
     /// The mean of the paired differences. It needs a partner for at least three units in four.
-    fn paired([base, new]: &[BTreeMap<&str, f64>; 2], basis: Basis) -> Option<Difference> {
+    fn paired(means: &Pair<BTreeMap<&str, f64>>, basis: Basis) -> Option<Difference> {
+        let Pair { baseline: base, candidate: new } = means;
         let differences: Vec<f64> =
             base.iter().filter_map(|(key, value)| Some(new.get(key)? - value)).collect();
         let units = Some(differences.len()).filter(|units| 4 * units >= 3 * base.len().max(new.len()))?;
@@ -129,25 +132,25 @@ impl Difference {
     }
 
     /// Welch's interval. A side with one unit is taken to vary as the other does.
-    fn unpaired(sides: [Vec<f64>; 2], basis: Basis) -> Option<Difference> {
-        let units = Some(sides[0].len().min(sides[1].len())).filter(|&units| units > 0)?;
-        let spread = match sides.each_ref().map(|side| Spread::of_mean(side)) {
-            [Some(base), Some(new)] => base.welch(new),
-            [Some(many), None] | [None, Some(many)] => {
+    fn unpaired(sides: Pair<Vec<f64>>, basis: Basis) -> Option<Difference> {
+        let Pair { baseline, candidate } = sides;
+        let units = Some(baseline.len().min(candidate.len())).filter(|&units| units > 0)?;
+        let spread = match (Spread::of_mean(&baseline), Spread::of_mean(&candidate)) {
+            (Some(base), Some(new)) => base.welch(new),
+            (Some(many), None) | (None, Some(many)) => {
                 let count = many.degrees_of_freedom + 1.0;
                 Spread { standard_error: many.standard_error * (count + 1.0).sqrt(), ..many }
             }
-            [None, None] => return None,
+            (None, None) => return None,
         };
-        Some(Difference { mean: mean(&sides[1]) - mean(&sides[0]), spread: Some(spread), basis, units })
+        Some(Difference { mean: mean(&candidate) - mean(&baseline), spread: Some(spread), basis, units })
     }
 
     /// The difference of the logarithms, whose exponential is a ratio. It is `None` where a side is all zeros.
-    pub fn of_logarithms(baseline: &[Observation], candidate: &[Observation]) -> Option<Difference> {
-        let has_zero = baseline.iter().chain(candidate).any(|run| run.value <= 0.0);
-        let [base, new] = [baseline, candidate].map(|side| {
-            let middle = Some(mean(&side.iter().map(|run| run.value).collect::<Vec<_>>()))
-                .filter(|&middle| middle > 0.0)?;
+    pub fn of_logarithms(sides: &Pair<Vec<Observation>>) -> Option<Difference> {
+        let has_zero = sides.iter().flatten().any(|run| run.value <= 0.0);
+        let logarithms = sides.map(|side| {
+            let middle = Some(mean_value(side)).filter(|&middle| middle > 0.0)?;
             // Zero has no logarithm, so the tangent at the side's mean stands in.
             let log = |value: f64| if has_zero { middle.ln() + value / middle - 1.0 } else { value.ln() };
             let convert = |run: &Observation| Observation {
@@ -157,7 +160,7 @@ impl Difference {
             };
             Some(side.iter().map(convert).collect::<Vec<_>>())
         });
-        Difference::between(&base?, &new?).filter(|found| found.mean.exp().is_normal())
+        Difference::between(&logarithms.both()?).filter(|found| found.mean.exp().is_normal())
     }
 
     pub fn interval(&self) -> Option<(f64, f64)> {
@@ -178,22 +181,24 @@ impl Difference {
     }
 }
 
-/// Numbers the pairs, where the sides took turns. Each item is a start time, and the result is in the same order.
-pub fn pair_by_time(starts: [&[u64]; 2]) -> Option<[Vec<Option<usize>>; 2]> {
-    let order: BTreeSet<_> = (0..2)
-        .flat_map(|side| starts[side].iter().enumerate().map(move |(at, &ns)| (ns, side, at)))
-        .collect();
-    let (mut pairs, mut count, mut waiting) =
-        (starts.map(|side| vec![None; side.len()]), 0, None::<(usize, usize)>);
-    for (_, side, at) in order {
+/// Numbers the pairs of runs, where the sides took turns. The result is in the order of `starts_ns`.
+pub fn pair_by_time(starts_ns: &Pair<Vec<u64>>) -> Option<Pair<Vec<Option<usize>>>> {
+    let runs_of = |role| starts_ns[role].iter().enumerate().map(move |(index, &ns)| (ns, role, index));
+    let in_order: BTreeSet<_> = Role::BOTH.into_iter().flat_map(runs_of).collect();
+    let mut numbers = starts_ns.map(|side| vec![None; side.len()]);
+    let mut pairs = 0;
+    let mut waiting: Option<(Role, usize)> = None;
+    for (_, role, index) in in_order {
         waiting = match waiting {
-            Some((other, its)) if other != side => {
-                (pairs[side][at], pairs[other][its]) = (Some(count), Some(count));
-                count += 1;
+            Some((other_role, other_index)) if other_role != role => {
+                numbers[role][index] = Some(pairs);
+                numbers[other_role][other_index] = Some(pairs);
+                pairs += 1;
                 None
             }
-            _ => Some((side, at)),
+            _ => Some((role, index)),
         };
     }
-    (count > 1 && 4 * count > 3 * starts[0].len().max(starts[1].len())).then_some(pairs)
+    let most_runs = starts_ns.baseline.len().max(starts_ns.candidate.len());
+    (pairs > 1 && 4 * pairs > 3 * most_runs).then_some(numbers)
 }

@@ -1,10 +1,13 @@
 //! Candidates against a baseline: ratios with intervals, what else differs, and a policy's verdict.
 
-mod cautions;
+mod caution;
 mod changes;
+mod checks;
 mod design;
 mod mix;
+mod note;
 mod outside;
+mod pair;
 mod recorded;
 mod side;
 #[cfg(test)]
@@ -19,9 +22,11 @@ pub use verdict::{Ruling, Verdict};
 use crate::model::{Band, Event};
 use crate::profiles::{Policy, Profiles};
 use anyhow::{Result, ensure};
-use cautions::HostDeparture;
+use caution::Caution;
 use changes::{FunctionChange, SettingChange};
-use design::{Difference, Observation};
+use checks::HostDeparture;
+use design::{Difference, Observation, mean_value};
+use pair::Pair;
 use recorded::Runs;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -39,8 +44,8 @@ pub struct Key {
     pub outside: bool,
 }
 
-/// Each figure's values in the baseline's runs, and then in the candidate's.
-type Observations = BTreeMap<Key, [Vec<Observation>; 2]>;
+/// Each figure's value in each run of each side.
+type Observations = BTreeMap<Key, Pair<Vec<Observation>>>;
 
 /// A value with its 95% interval, whose ends are null where nothing was repeated.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
@@ -81,7 +86,8 @@ pub struct Candidate {
     pub name: String,
     pub verdict: Option<Verdict>,
     pub rules: Vec<Ruling>,
-    pub warnings: Vec<String>,
+    #[schemars(with = "Vec<String>")]
+    pub warnings: Vec<Caution>,
     /// Metrics that one side lacks, or that are zero throughout a side.
     pub not_compared: BTreeSet<String>,
     pub functions: Vec<FunctionChange>,
@@ -107,7 +113,8 @@ impl Comparison {
         policy: Option<&Policy>,
         profiles: &Profiles,
     ) -> Result<Comparison> {
-        let results = candidates.iter().map(|side| Candidate::new([baseline, side], policy, profiles));
+        let results =
+            candidates.iter().map(|candidate| Candidate::new(Pair { baseline, candidate }, policy, profiles));
         let (candidates, metrics): (Vec<_>, Vec<_>) = results.collect::<Result<_>>()?;
         Ok(Comparison {
             schema: 1,
@@ -122,26 +129,28 @@ impl Comparison {
 
 impl Candidate {
     fn new(
-        sides: [&Side; 2],
+        sides: Pair<&Side>,
         policy: Option<&Policy>,
         profiles: &Profiles,
     ) -> Result<(Candidate, Vec<Metric>)> {
-        let ids: BTreeSet<_> = sides[0].recordings.iter().map(|recording| &recording.meta.id).collect();
+        let ids: BTreeSet<_> = sides.baseline.recordings.iter().map(|recording| &recording.meta.id).collect();
         ensure!(
-            sides[1].recordings.iter().all(|recording| !ids.contains(&recording.meta.id)),
+            sides.candidate.recordings.iter().all(|recording| !ids.contains(&recording.meta.id)),
             "one recording is on both sides, which would hide a difference; give each side its own"
         );
-        let (mut runs, mut observations) = (Runs::of(sides), Observations::new());
+        let mut runs = Runs::of(sides);
+        let mut observations = Observations::new();
         runs.observe(&mut observations);
         recorded::observe_experiments(sides, profiles, &mut observations);
         outside::observe(sides, &mut observations)?;
-        if cautions::mixes_tsc_and_pmu(&runs) {
+        if checks::mixes_tsc_and_pmu(&runs) {
             observations.retain(|key, _| key.outside || key.name != Event::CYCLES);
         }
-        let (name, mut metrics, mut not_compared) = (sides[1].name.clone(), Vec::new(), BTreeSet::new());
-        let mean = |side: &[Observation]| side.iter().map(|run| run.value).sum::<f64>() / side.len() as f64;
-        for (key, [base, new]) in observations {
-            let Some(difference) = Difference::of_logarithms(&base, &new) else {
+        let (name, mut metrics, mut not_compared) =
+            (sides.candidate.name.clone(), Vec::new(), BTreeSet::new());
+
+        for (key, values) in observations {
+            let Some(difference) = Difference::of_logarithms(&values) else {
                 not_compared.insert(key.name);
                 continue;
             };
@@ -149,8 +158,8 @@ impl Candidate {
                 key,
                 candidate: name.clone(),
                 ratio: Uncertain::of(&difference, f64::exp),
-                baseline_value: mean(&base),
-                candidate_value: mean(&new),
+                baseline_value: mean_value(&values.baseline),
+                candidate_value: mean_value(&values.candidate),
                 basis: difference.basis,
                 units: difference.units,
                 difference,
@@ -162,11 +171,11 @@ impl Candidate {
             name,
             verdict,
             rules: rules.unwrap_or_default(),
-            warnings: cautions::all(sides, &runs, &metrics),
+            warnings: checks::cautions(sides, &runs, &metrics),
             not_compared,
             functions: changes::functions(&runs),
             settings: changes::settings(sides),
-            departures: cautions::departing(sides, profiles),
+            departures: checks::departing(sides, profiles),
         };
         Ok((candidate, metrics))
     }

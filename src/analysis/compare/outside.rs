@@ -1,6 +1,7 @@
 //! Turns figures from a CSV file into observations. Each row is a run.
 
 use super::design::{Observation, Origin};
+use super::pair::{Pair, Role};
 use super::{Key, Observations, Side};
 use crate::analysis::statistics::ratio;
 use crate::cost::metrics::{EFFICIENCIES, Efficiency, THROUGHPUT};
@@ -43,16 +44,16 @@ fn value(figure: &OutsideFigure, first: &OutsideFigure, change: Option<&OutsideF
     Ok(value)
 }
 
-pub fn observe(sides: [&Side; 2], into: &mut Observations) -> Result<()> {
+pub fn observe(sides: Pair<&Side>, into: &mut Observations) -> Result<()> {
     let (mut first, mut changes) = (BTreeMap::new(), BTreeMap::new());
     for &figure in sides.iter().flat_map(|side| &side.figures) {
         first.entry(&figure.metric).or_insert(figure);
         changes.extend(is_change(figure).then_some((&figure.metric, figure)));
     }
-    for (side, figures) in sides.iter().map(|side| &side.figures).enumerate() {
+    for role in Role::BOTH {
         // Rows with equal labels are repeats, whose metrics go together in the order given.
         let mut rows = BTreeMap::<_, BTreeMap<&str, Vec<f64>>>::new();
-        for figure in figures {
+        for figure in &sides[role].figures {
             let value = value(figure, first[&figure.metric], changes.get(&figure.metric).copied())?;
             rows.entry((&figure.labels, &figure.route, figure.band))
                 .or_default()
@@ -77,7 +78,7 @@ pub fn observe(sides: [&Side; 2], into: &mut Observations) -> Result<()> {
             };
             for (name, values) in metrics {
                 let key = Key { route: route.clone(), name: name.into(), band, outside: true };
-                into.entry(key).or_default()[side].extend(values.into_iter().map(|value| Observation {
+                into.entry(key).or_default()[role].extend(values.into_iter().map(|value| Observation {
                     origin: origin.clone(),
                     value,
                     error: None,

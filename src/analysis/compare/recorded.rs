@@ -2,6 +2,7 @@
 
 use super::design::{Observation, Origin, PARTS, pair_by_time};
 use super::mix::{Mix, Reweighted, common_mix};
+use super::pair::{Pair, Role};
 use super::{Key, Observations, Side};
 use crate::analysis::statistics::mean_and_error;
 use crate::analysis::{Memory, Sensitivity};
@@ -21,29 +22,29 @@ pub struct Run<'r> {
 
 /// The undisturbed runs of the baseline and of the candidate.
 pub struct Runs<'r> {
-    pub sides: [Vec<Run<'r>>; 2],
-    pub pooled: [Totals; 2],
+    pub sides: Pair<Vec<Run<'r>>>,
+    pub pooled: Pair<Totals>,
     /// The baseline's mix, over the routes that both sides have.
     pub mix: Mix,
     pub bands: Vec<Band>,
 }
 
 /// Gives each run its host and its pair. A `pair` label pairs runs, and without one, runs that took turns are paired.
-fn origins(sides: [&[&Recording]; 2]) -> [Vec<Origin>; 2] {
-    let starts =
-        sides.map(|side| side.iter().map(|recording| recording.meta.started_unix_ns).collect::<Vec<_>>());
-    let timed = pair_by_time([&starts[0], &starts[1]]);
-    let labelled =
-        sides.iter().copied().flatten().all(|recording| recording.meta.labels.contains_key("pair"));
-    [0, 1].map(|side| {
-        let origin = |(at, recording): (usize, &&Recording)| Origin {
+fn origins(sides: &Pair<Vec<&Recording>>) -> Pair<Vec<Origin>> {
+    let by_time = pair_by_time(
+        &sides.map(|side| side.iter().map(|recording| recording.meta.started_unix_ns).collect()),
+    );
+    let is_labelled = sides.iter().flatten().all(|recording| recording.meta.labels.contains_key("pair"));
+    Pair::from_fn(|role| {
+        let origin = |(index, recording): (usize, &&Recording)| Origin {
             host: recording.meta.host.name.clone(),
-            pair: match labelled {
+            pair: match is_labelled {
                 true => recording.meta.labels.get("pair").cloned(),
-                false => timed.as_ref().and_then(|pairs| Some(format!("{:09}", pairs[side][at]?))),
+                // The padding makes the pairs sort in order of time.
+                false => by_time.as_ref().and_then(|numbers| Some(format!("{:09}", numbers[role][index]?))),
             },
         };
-        sides[side].iter().enumerate().map(origin).collect()
+        sides[role].iter().enumerate().map(origin).collect()
     })
 }
 
@@ -83,44 +84,48 @@ fn figures(totals: &Totals, mix: &Mix, side: &Totals, band: Option<Band>) -> BTr
 }
 
 impl<'r> Runs<'r> {
-    pub fn of(sides: [&Side<'r>; 2]) -> Runs<'r> {
-        let undisturbed = sides.map(Side::undisturbed);
-        let origins = origins([&undisturbed[0], &undisturbed[1]]);
-        let sides = [0, 1].map(|side| {
+    pub fn of(sides: Pair<&Side<'r>>) -> Runs<'r> {
+        let undisturbed = sides.map(|side| side.undisturbed());
+        let origins = origins(&undisturbed);
+        let sides = Pair::from_fn(|role| {
             let run = |(&recording, origin): (&&'r Recording, &Origin)| Run {
                 recording,
                 origin: origin.clone(),
                 whole: Totals::of(recording),
             };
-            undisturbed[side].iter().zip(&origins[side]).map(run).collect::<Vec<_>>()
+            undisturbed[role].iter().zip(&origins[role]).map(run).collect::<Vec<_>>()
         });
-        let pooled = sides.each_ref().map(|runs| Totals::pool(runs.iter().map(|run| &run.whole)));
-        Runs { mix: common_mix(&pooled[0], &pooled[1]), bands: Vec::new(), sides, pooled }
+        let pooled = sides.map(|runs| Totals::pool(runs.iter().map(|run| &run.whole)));
+        Runs { mix: common_mix(&pooled.baseline, &pooled.candidate), bands: Vec::new(), sides, pooled }
     }
 
+    /// Adds each run's figures, for the whole run and for each band of utilisation that both sides ran in.
     pub fn observe(&mut self, into: &mut Observations) {
         for band in [None].into_iter().chain(Band::ALL.map(Some)) {
             let in_band = self
                 .sides
-                .each_ref()
                 .map(|runs| runs.iter().map(|run| Totals::in_band(run.recording, band)).collect::<Vec<_>>());
-            let pooled = in_band.each_ref().map(Totals::pool);
-            if (0..2).any(|side| pooled[side].begun() <= LEAST_IN_BAND * self.pooled[side].begun()) {
+            let pooled = in_band.map(Totals::pool);
+            if Role::BOTH
+                .iter()
+                .any(|&role| pooled[role].begun() <= LEAST_IN_BAND * self.pooled[role].begun())
+            {
                 continue;
             }
             self.bands.extend(band);
-            let mix = common_mix(&pooled[0], &pooled[1]);
-            for (side, runs) in self.sides.iter().enumerate() {
-                for (run, own) in runs.iter().zip(&in_band[side]) {
+            let mix = common_mix(&pooled.baseline, &pooled.candidate);
+            for role in Role::BOTH {
+                let runs = &self.sides[role];
+                for (run, own) in runs.iter().zip(&in_band[role]) {
                     // Only a lone run needs to show how much it varies within itself.
                     let parts = if runs.len() == 1 { parts(run.recording, band) } else { Vec::new() };
                     let parts: Vec<_> = parts.iter().map(|part| figures(part, &mix, own, band)).collect();
-                    for (key, value) in figures(own, &mix, &pooled[side], band) {
+                    for (key, value) in figures(own, &mix, &pooled[role], band) {
                         let values = parts.iter().filter_map(|part| part.get(&key).copied());
                         let error = mean_and_error(values.clone())
                             .filter(|_| values.count() > 2)
                             .map(|(_, error)| error);
-                        into.entry(key).or_default()[side].push(Observation {
+                        into.entry(key).or_default()[role].push(Observation {
                             origin: run.origin.clone(),
                             value,
                             error,
@@ -132,38 +137,41 @@ impl<'r> Runs<'r> {
     }
 }
 
-/// Adds the results of `sensitivity` and `host --measure`, which come with intervals of their own.
-pub fn observe_experiments(sides: [&Side; 2], profiles: &Profiles, into: &mut Observations) {
-    let results = |recording: &Recording| {
-        let memory =
-            recording.meta.memory.iter().flat_map(|bench| Memory::of(bench, &recording.meta.host).figures());
-        let mut all: Vec<(Option<String>, String, Estimate)> =
-            memory.map(|(name, found)| (None, name, found)).collect();
-        if let Some(found) = Sensitivity::of(&[recording], profiles) {
-            let overall = [("cold_ratio", found.cold_ratio), ("working_set_bytes", found.working_set_bytes)];
-            all.extend(overall.into_iter().filter_map(|(name, found)| Some((None, name.into(), found?))));
-            all.extend(
-                found
-                    .routes
-                    .into_iter()
-                    .filter_map(|route| Some((Some(route.route), "cold_ratio".into(), route.cold_ratio?))),
-            );
+/// The results of `sensitivity` and `host --measure`, which come with intervals of their own.
+fn experiment_results(recording: &Recording, profiles: &Profiles) -> Vec<(Key, Estimate)> {
+    let key = |name: &str, route| Key { route, name: name.into(), band: None, outside: false };
+    let mut results = Vec::new();
+    if let Some(bench) = &recording.meta.memory {
+        let figures = Memory::of(bench, &recording.meta.host).figures();
+        results.extend(figures.into_iter().map(|(name, estimate)| (key(&name, None), estimate)));
+    }
+    if let Some(found) = Sensitivity::of(&[recording], profiles) {
+        results.extend(found.cold_ratio.map(|ratio| (key("cold_ratio", None), ratio)));
+        results.extend(found.working_set_bytes.map(|size| (key("working_set_bytes", None), size)));
+        for route in found.routes {
+            results.extend(route.cold_ratio.map(|ratio| (key("cold_ratio", Some(route.route)), ratio)));
         }
-        all
-    };
-    let kinds: [fn(&&Recording) -> bool; 2] = [|r| r.meta.memory.is_some(), |r| r.meta.experiment.is_some()];
-    for kind in kinds {
-        let recordings = sides.map(|side| side.recordings.iter().copied().filter(kind).collect::<Vec<_>>());
-        for (side, origins) in origins([&recordings[0], &recordings[1]]).into_iter().enumerate() {
-            for (recording, origin) in recordings[side].iter().zip(origins) {
-                for (route, name, found) in results(recording) {
-                    let observation = Observation {
+    }
+    results
+}
+
+/// Adds the experiments' results. A run is paired only with a run of its own kind.
+pub fn observe_experiments(sides: Pair<&Side>, profiles: &Profiles, into: &mut Observations) {
+    let kinds: [fn(&&Recording) -> bool; 2] =
+        [|run| run.meta.memory.is_some(), |run| run.meta.experiment.is_some()];
+    for is_of_kind in kinds {
+        let recordings = sides.map(|side| side.recordings.iter().copied().filter(is_of_kind).collect());
+        let origins = origins(&recordings);
+        for role in Role::BOTH {
+            for (recording, origin) in recordings[role].iter().zip(&origins[role]) {
+                for (key, Estimate { value, low, high }) in experiment_results(recording, profiles) {
+                    // A 95% interval is about four standard errors wide.
+                    let error = Some((high - low) / 4.0);
+                    into.entry(key).or_default()[role].push(Observation {
                         origin: origin.clone(),
-                        value: found.value,
-                        error: Some((found.high - found.low) / 4.0),
-                    };
-                    into.entry(Key { route, name, band: None, outside: false }).or_default()[side]
-                        .push(observation);
+                        value,
+                        error,
+                    });
                 }
             }
         }

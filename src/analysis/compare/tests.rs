@@ -105,7 +105,9 @@ fn another_mix_of_routes_is_no_change() {
     for name in ["cpu_ns", "latency_p50", "throughput", "requests_per_cpu"] {
         assert!((overall(&found, name, None).unwrap().ratio.value - 1.0).abs() < 1e-6, "{name}");
     }
-    assert!(found.candidates[0].warnings.iter().any(|line| line.contains("mix of routes differs")));
+    assert!(
+        found.candidates[0].warnings.iter().any(|caution| matches!(caution, Caution::DifferentMix { .. }))
+    );
 }
 
 #[test]
@@ -116,7 +118,9 @@ fn latency_is_judged_only_within_a_band() {
     let mut sides = in_turns(3, |side, _| [&calm, &busy][side].clone());
     let found = compare(&sides, Some(policy), &profiles);
     assert_eq!(found.verdict, Some(Verdict::Inconclusive));
-    assert!(found.candidates[0].warnings.iter().any(|line| line.contains("different loads")));
+    assert!(
+        found.candidates[0].warnings.iter().any(|caution| matches!(caution, Caution::DifferentLoads { .. }))
+    );
 
     sides[1].iter_mut().for_each(|run| run.windows.extend([calm.clone(), busy.clone()]));
     let found = compare(&sides, Some(policy), &profiles);

@@ -1,6 +1,7 @@
 //! Holds ratios to a policy.
 
 use super::design::Basis;
+use super::note::Note;
 use super::{Key, Metric, Uncertain};
 use crate::cost::metrics::LATENCY_PREFIX;
 use crate::model::suggestion;
@@ -30,7 +31,8 @@ pub struct Ruling {
     pub ratio: Option<Uncertain>,
     /// Null where an optional rule's metric was not measured.
     pub verdict: Option<Verdict>,
-    pub note: Option<String>,
+    #[schemars(with = "Option<String>")]
+    pub note: Option<Note>,
     /// About how many runs or hosts a side, in all, would settle it.
     pub units_needed: Option<usize>,
 }
@@ -50,75 +52,64 @@ impl Ruling {
         }
     }
 
+    /// Judges a metric. It passes or fails only if its whole interval is on one side of the limits.
     fn on(rule: &Rule, metric: &Metric, min_runs: usize) -> Ruling {
-        let mut ruling = Ruling {
-            ratio: Some(metric.ratio),
+        let Metric { ratio, basis, units, .. } = *metric;
+        let open = Ruling {
+            ratio: Some(ratio),
             verdict: Some(Verdict::Inconclusive),
             ..Ruling::new(rule, metric.key.clone())
         };
-        let (Uncertain { value, low, high }, units) = (metric.ratio, metric.basis.units());
-        // Rounding must not put a figure that equals its limit outside it.
-        let (min, max) =
-            (ruling.min.unwrap_or(0.0) * (1.0 - 1e-9), ruling.max.unwrap_or(f64::INFINITY) * (1.0 + 1e-9));
-        let (low, high) = (low.unwrap_or(value), high.unwrap_or(value));
-        let decided = (min <= low && high <= max)
-            .then_some(Verdict::Pass)
-            .or((high < min || low > max).then_some(Verdict::Fail));
-        let nearest = [min.ln(), max.ln()]
-            .into_iter()
-            .min_by(|a, b| (a - value.ln()).abs().total_cmp(&(b - value.ln()).abs()));
         // One host beside many is judged by how the many vary.
-        let too_few = !metric.key.outside
-            && metric.units < min_runs
-            && !(metric.basis == Basis::Hosts && min_runs <= 2);
-        if too_few || !metric.key.outside && metric.basis == Basis::Single {
-            ruling.units_needed = Some(min_runs.max(2));
-            ruling.note =
-                Some(format!("it needs at least {} {units}, and has {}", min_runs.max(2), metric.units));
-        } else if decided.is_some() {
-            ruling.verdict = decided;
-            ruling.note = match metric.basis {
-                Basis::Single => Some("on outside figures without repeats, so with no interval".into()),
-                Basis::WithinRun => Some("on one run a side, which can't show how runs differ".into()),
-                _ => metric.key.outside.then(|| "on outside figures".into()),
-            };
-        } else {
-            ruling.units_needed = nearest.and_then(|limit| metric.difference.units_to_clear(limit));
-            ruling.note = Some(match ruling.units_needed {
-                Some(needed) => format!(
-                    "about {} more {units} would settle it, if the ratio holds",
-                    needed - metric.units
-                ),
-                None => "it is too near the limit for more data to settle it".into(),
-            });
+        let has_enough_units = units >= min_runs || basis == Basis::Hosts && min_runs <= 2;
+        if !metric.key.outside && (!has_enough_units || basis == Basis::Single) {
+            let needed = min_runs.max(2);
+            let note = Some(Note::TooFewUnits { needed, present: units, basis });
+            return Ruling { units_needed: Some(needed), note, ..open };
         }
-        ruling
+
+        // Rounding must not put a figure that equals its limit outside it.
+        let min = open.min.unwrap_or(0.0) * (1.0 - 1e-9);
+        let max = open.max.unwrap_or(f64::INFINITY) * (1.0 + 1e-9);
+        let (low, high) = (ratio.low.unwrap_or(ratio.value), ratio.high.unwrap_or(ratio.value));
+        let passes = min <= low && high <= max;
+        if passes || high < min || low > max {
+            let note = match basis {
+                Basis::Single => Some(Note::OnOutsideFiguresWithoutRepeats),
+                Basis::WithinRun => Some(Note::OnOneRunEach),
+                _ => metric.key.outside.then_some(Note::OnOutsideFigures),
+            };
+            return Ruling {
+                verdict: Some(if passes { Verdict::Pass } else { Verdict::Fail }),
+                note,
+                ..open
+            };
+        }
+
+        let distance = |limit: f64| (limit.ln() - ratio.value.ln()).abs();
+        let nearest_limit = if distance(min) <= distance(max) { min } else { max };
+        let units_needed = metric.difference.units_to_clear(nearest_limit.ln());
+        let more = units_needed.map(|needed| Note::MoreUnitsWouldSettle { more: needed - units, basis });
+        Ruling { units_needed, note: more.or(Some(Note::TooNearTheLimit)), ..open }
     }
 
     fn unmeasured(rule: &Rule, metrics: &[Metric]) -> Ruling {
         let band = if let Some(Within::Band(band)) = rule.band { Some(band) } else { None };
         let named = || metrics.iter().filter(|metric| key(&metric.key.name) == key(&rule.metric));
-        let why = match &rule.route {
-            _ if named().next().is_none()
-                && key(&rule.metric).starts_with(LATENCY_PREFIX)
-                && metrics
-                    .iter()
-                    .any(|metric| !metric.key.outside && metric.key.name.starts_with(LATENCY_PREFIX)) =>
-            {
-                "it was not measured on both sides; a run needs ten requests beyond a percentile".into()
+        let has_recorded_latency =
+            metrics.iter().any(|metric| !metric.key.outside && metric.key.name.starts_with(LATENCY_PREFIX));
+        let is_latency = key(&rule.metric).starts_with(LATENCY_PREFIX);
+        let why = match (named().next(), &rule.route) {
+            (None, _) if is_latency && has_recorded_latency => Note::TooFewRequestsForPercentile,
+            // One percentile's name is always near another's, and is no slip for it.
+            (None, _) if is_latency => Note::NotMeasured { suggestion: None },
+            (None, _) => Note::NotMeasured {
+                suggestion: suggestion(&rule.metric, metrics.iter().map(|metric| &metric.key.name)),
+            },
+            (_, Some(route)) if !named().any(|metric| on_route(rule, metric)) => {
+                Note::RouteNotShared { route: route.clone() }
             }
-            _ if named().next().is_none() => {
-                let hint = suggestion(&rule.metric, metrics.iter().map(|metric| &metric.key.name))
-                    .filter(|_| !rule.metric.starts_with(LATENCY_PREFIX));
-                format!(
-                    "it was not measured on both sides{}",
-                    hint.map_or(String::new(), |hint| format!("; {hint}"))
-                )
-            }
-            Some(route) if !named().any(|metric| on_route(rule, metric)) => {
-                format!("the sides do not both have it for {route}")
-            }
-            _ => "the sides did not both run in that band of utilisation".into(),
+            _ => Note::BandNotShared,
         };
         let key = Key { route: rule.route.clone(), name: rule.metric.clone(), band, outside: false };
         Ruling {

@@ -67,8 +67,8 @@ pub struct Block {
 }
 
 impl Block {
-    pub fn new(title: &str, table: Table, notes: &[impl AsRef<str>]) -> Block {
-        let notes = notes.iter().map(|note| printable(note.as_ref())).collect();
+    pub fn new(title: &str, table: Table, notes: &[impl ToString]) -> Block {
+        let notes = notes.iter().map(|note| printable(&note.to_string())).collect();
         Block { notes, ..Block::of_table(title, table) }
     }
 
@@ -80,7 +80,7 @@ impl Block {
         }
     }
 
-    pub fn of_notes(title: &str, notes: &[String]) -> Block {
+    pub fn of_notes(title: &str, notes: &[impl ToString]) -> Block {
         Block::new(title, Table::default(), notes)
     }
 

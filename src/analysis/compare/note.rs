@@ -1,0 +1,60 @@
+//! What a ruling says beside its verdict.
+
+use super::design::Basis;
+use crate::analysis::sentence::json_is_sentence;
+use std::fmt;
+
+#[derive(Clone, Debug)]
+pub enum Note {
+    TooFewUnits {
+        needed: usize,
+        present: usize,
+        basis: Basis,
+    },
+    MoreUnitsWouldSettle {
+        more: usize,
+        basis: Basis,
+    },
+    TooNearTheLimit,
+    OnOutsideFigures,
+    OnOutsideFiguresWithoutRepeats,
+    OnOneRunEach,
+    /// It may carry a question such as "did you mean `cpu_ns`?".
+    NotMeasured {
+        suggestion: Option<String>,
+    },
+    TooFewRequestsForPercentile,
+    RouteNotShared {
+        route: String,
+    },
+    BandNotShared,
+}
+
+json_is_sentence!(Note);
+
+impl fmt::Display for Note {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        const NOT_MEASURED: &str = "it was not measured on both sides";
+        match self {
+            Note::TooFewUnits { needed, present, basis } => {
+                write!(f, "it needs at least {needed} {}, and has {present}", basis.units())
+            }
+            Note::MoreUnitsWouldSettle { more, basis } => {
+                write!(f, "about {more} more {} would settle it, if the ratio holds", basis.units())
+            }
+            Note::TooNearTheLimit => write!(f, "it is too near the limit for more data to settle it"),
+            Note::OnOutsideFigures => write!(f, "on outside figures"),
+            Note::OnOutsideFiguresWithoutRepeats => {
+                write!(f, "on outside figures without repeats, so with no interval")
+            }
+            Note::OnOneRunEach => write!(f, "on one run a side, which can't show how runs differ"),
+            Note::NotMeasured { suggestion: None } => write!(f, "{NOT_MEASURED}"),
+            Note::NotMeasured { suggestion: Some(question) } => write!(f, "{NOT_MEASURED}; {question}"),
+            Note::TooFewRequestsForPercentile => {
+                write!(f, "{NOT_MEASURED}; a run needs ten requests beyond a percentile")
+            }
+            Note::RouteNotShared { route } => write!(f, "the sides do not both have it for {route}"),
+            Note::BandNotShared => write!(f, "the sides did not both run in that band of utilisation"),
+        }
+    }
+}
