@@ -46,8 +46,7 @@ pub fn hot_paths(file: &Path) -> Result<()> {
 
     replay(1, file)?;
     let (files, profiles) = (read_all(&[file.into()])?, Profiles::load(None)?);
-    let (report, profile) =
-        (Report::new(&files, &profiles), Profile::new(&[&files[0].1], &Filter::default())?);
+    let (report, profile) = (Report::new(&files, &profiles), Profile::new(&[&files[0]], &Filter::default())?);
     criterion.bench_function("decode a file", |bench| bench.iter(|| read_all(&[file.into()])));
     criterion.bench_function("analyse", |bench| bench.iter(|| Report::new(&files, &profiles)));
     criterion.bench_function("render a flamegraph", |bench| {

@@ -100,11 +100,10 @@ impl RouteCost {
     }
 }
 
-/// The routes that use the most CPU come first.
-pub fn by_route(recordings: &[&Recording]) -> Vec<RouteCost> {
-    let totals = Totals::of_all(recordings);
+/// `totals` are those of `recordings`. The routes that use the most CPU come first.
+pub fn by_route(recordings: &[&Recording], totals: &Totals) -> Vec<RouteCost> {
     let mut costs: Vec<_> =
-        totals.routes.iter().filter_map(|(name, route)| RouteCost::new(name, route, &totals)).collect();
+        totals.routes.iter().filter_map(|(name, route)| RouteCost::new(name, route, totals)).collect();
     let mut accesses = Accesses::by(recordings, Recording::route_of);
     let mut hottest = functions::hottest(recordings, Recording::route_of);
     for cost in &mut costs {
@@ -121,6 +120,10 @@ pub fn by_route(recordings: &[&Recording]) -> Vec<RouteCost> {
 mod tests {
     use super::*;
     use crate::model::{EventUse, Histogram, Meta, RouteWindow, Window};
+
+    fn pooled(recordings: &[&Recording]) -> RouteCost {
+        by_route(recordings, &Totals::of_all(recordings)).remove(0)
+    }
 
     fn recording(source: &str, cycles: &[u64]) -> Recording {
         let each: Histogram = cycles.iter().copied().collect();
@@ -158,14 +161,14 @@ mod tests {
 
     #[test]
     fn hosts_merge_by_histogram_and_rates_use_the_probed_time() {
-        let found = &by_route(&[&recording("cpu-cycles", &[10, 10, 10]), &recording("cpu-cycles", &[50])])[0];
+        let found = &pooled(&[&recording("cpu-cycles", &[10, 10, 10]), &recording("cpu-cycles", &[50])]);
         assert_eq!(found.cpu_ns, Distribution { mean: 20.0, p50: 10.0, p99: 50.0 });
         assert_eq!((found.request_rate, found.net_cpu_ns(), found.net("cycles")), (4.0, 16.0, Some(18.0)));
     }
 
     #[test]
     fn tsc_cycles_never_join_pmu_cycles_and_a_silent_counter_is_null() {
-        let found = &by_route(&[&recording(Event::TSC_SOURCE, &[10]), &recording("cpu-cycles", &[50])])[0];
+        let found = &pooled(&[&recording(Event::TSC_SOURCE, &[10]), &recording("cpu-cycles", &[50])]);
         assert_eq!(
             found.cycles.map(|cycles| (cycles.each.mean, cycles.source)),
             Some((50.0, CycleSource::Pmu))

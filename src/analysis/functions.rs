@@ -50,7 +50,7 @@ fn add_up<'r>(recording: &'r Recording, functions: &mut Functions<'r>, all: &mut
     let key =
         |&frame: &u32| (recording.frames[frame as usize].label(), recording.frames[frame as usize].kind);
     let mut weights: HashMap<(u32, u32), f64> = HashMap::new();
-    let steady = |sample: &&Sample| recording.meta.events[sample.event as usize].usage == EventUse::Sampled;
+    let steady = |sample: &&Sample| recording.event_of(sample).usage == EventUse::Sampled;
     for sample in recording.samples.iter().filter(steady) {
         *weights.entry((sample.event, sample.stack)).or_default() += sample.period as f64;
         if let Some(leaf) =

@@ -12,8 +12,5 @@ fn is_probe(frame: &Frame) -> bool {
 
 /// The innermost frame of the sample's stack. None if the sample landed in one of our own probes.
 pub fn leaf<'r>(recording: &'r Recording, sample: &Sample) -> Option<&'r Frame> {
-    let frames = || {
-        recording.stacks[sample.stack as usize].frames.iter().map(|&frame| &recording.frames[frame as usize])
-    };
-    frames().next_back().filter(|_| !frames().any(is_probe))
+    recording.frames_of(sample).next_back().filter(|_| !recording.frames_of(sample).any(is_probe))
 }

@@ -57,7 +57,7 @@ impl Live {
             meta: recording.meta.clone(),
             duration_ns: totals.duration_ns(),
             measured_share: totals.measured_share(),
-            routes: costs::by_route(&[recording]),
+            routes: costs::by_route(&[recording], &totals),
             outlasted: latency::outlasted(&totals),
             functions: functions::hottest(&[recording], |_, _| Some("")).remove("").unwrap_or_default(),
             slowest: latency::slowest(recording),

@@ -62,7 +62,7 @@ pub struct Regions<'r>(BTreeMap<&'r str, BTreeMap<&'r str, u64>>);
 impl<'r> Regions<'r> {
     pub fn add(&mut self, recording: &'r Recording, sample: &Sample) {
         if let Some(region) = sample.access.and_then(|access| access.region) {
-            let event = self.0.entry(&recording.meta.events[sample.event as usize].name).or_default();
+            let event = self.0.entry(&recording.event_of(sample).name).or_default();
             *event.entry(&recording.regions[region as usize]).or_default() += sample.count();
         }
     }

@@ -68,9 +68,8 @@ impl<'r> Profile<'r> {
     /// Fails, with the reason, rather than give an empty profile.
     pub fn new(recordings: &[&'r Recording], filter: &Filter) -> Result<Profile<'r>> {
         let event = choose_event(recordings, filter.event.as_deref())?;
-        let mut samples = recordings
-            .iter()
-            .flat_map(|r| r.samples.iter().filter(|s| r.meta.events[s.event as usize].name == event.name));
+        let mut samples =
+            recordings.iter().flat_map(|r| r.samples.iter().filter(|s| r.event_of(s).name == event.name));
         let timed = samples.any(|sample| sample.access.is_some_and(|access| access.latency.is_some()));
         let by = filter.weight.unwrap_or(if timed && event.name.ends_with("latency") {
             Weight::Latency
@@ -87,8 +86,7 @@ impl<'r> Profile<'r> {
             .then(|| dependent_samples(recordings, |r, sample| filter.admits(r, sample)));
         for &recording in recordings {
             let wanted = |sample: &&Sample| {
-                recording.meta.events[sample.event as usize].name == event.name
-                    && filter.admits(recording, sample)
+                recording.event_of(sample).name == event.name && filter.admits(recording, sample)
             };
             let weight = |sample: &Sample| match by {
                 Weight::Period => sample.period,
@@ -159,12 +157,11 @@ fn by_stack<'r>(
 ) -> Vec<Trace<'r>> {
     let mut traces = BTreeMap::new();
     for (sample, weight) in weighted {
-        let stack = &recording.stacks[sample.stack as usize];
         let trace = traces.entry((sample.stack, sample.thread, sample.route)).or_insert_with(|| Trace {
             thread: &recording.threads[sample.thread as usize],
             route: recording.route_of(sample),
-            frames: stack.frames.iter().map(|&frame| &recording.frames[frame as usize]).collect(),
-            cut: stack.cut,
+            frames: recording.frames_of(sample).collect(),
+            cut: recording.stacks[sample.stack as usize].cut,
             samples: 0,
             weight: 0,
         });

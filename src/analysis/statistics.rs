@@ -3,6 +3,7 @@
 use crate::model::Estimate;
 pub use crate::model::units::ratio;
 use statrs::distribution::{ContinuousCDF, StudentsT};
+use std::collections::BTreeMap;
 
 const RESAMPLES: usize = 200;
 
@@ -75,11 +76,26 @@ pub fn mean_interval(values: &[f64]) -> Option<Estimate> {
     Some(Estimate::new(mean, mean - margin, mean + margin))
 }
 
-/// The ratio of two costs at one mix of routes. Each item is a route's weight, and its cost above and below.
-pub fn ratio_at_one_mix(routes: impl Iterator<Item = (f64, f64, f64)>) -> Option<f64> {
-    let (above, below) = routes
-        .fold((0.0, 0.0), |sums, (weight, above, below)| (sums.0 + weight * above, sums.1 + weight * below));
-    ratio(above, below)
+#[derive(Clone, Copy, Debug)]
+pub struct Weighted {
+    pub value: f64,
+    pub weight: f64,
+}
+
+/// One set of routes' costs over another's, with both weighed as `base` is. With a `route`, only that one counts.
+pub fn ratio_at_one_mix<Name: Ord + AsRef<str>>(
+    costs: &BTreeMap<Name, Weighted>,
+    base: &BTreeMap<Name, Weighted>,
+    route: Option<&str>,
+) -> Option<f64> {
+    let (mut numerator, mut denominator) = (0.0, 0.0);
+    for (name, base) in base.iter().filter(|(name, _)| route.is_none_or(|route| route == name.as_ref())) {
+        if let Some(cost) = costs.get(name) {
+            numerator += base.weight * cost.value;
+            denominator += base.weight * base.value;
+        }
+    }
+    ratio(numerator, denominator)
 }
 
 /// The statistic of each of many bootstrap resamples. Seeded, so that a report is the same each time.
@@ -95,18 +111,35 @@ pub fn interval(value: f64, resampled: impl Iterator<Item = f64> + Clone) -> Est
     Estimate::new(value, end(0.025), end(0.975))
 }
 
-/// Weighted isotonic regression by pooling adjacent violators. Each item is a value and its weight.
-pub fn isotonic_decreasing(values: impl IntoIterator<Item = (f64, f64)>) -> Vec<f64> {
-    let mut pools: Vec<(f64, f64, usize)> = Vec::new();
-    for (mut mean, mut weight) in values {
-        let mut count = 1;
-        while let Some((before, its_weight, its_count)) = pools.pop_if(|last| last.0 < mean) {
-            mean = (mean * weight + before * its_weight) / (weight + its_weight);
-            (weight, count) = (weight + its_weight, count + its_count);
+/// Interpolates linearly between points `(x, y)` that are in order of x. Before the first point it is level, and from
+/// the last one on it is `None`.
+pub fn interpolate(points: impl IntoIterator<Item = (f64, f64)>, x: f64) -> Option<f64> {
+    let mut before = None;
+    for (x1, y1) in points {
+        if x < x1 {
+            return Some(before.map_or(y1, |(x0, y0)| y0 + (y1 - y0) * (x - x0) / (x1 - x0)));
         }
-        pools.push((mean, weight, count));
+        before = Some((x1, y1));
     }
-    pools.into_iter().flat_map(|(mean, _, count)| std::iter::repeat_n(mean, count)).collect()
+    None
+}
+
+/// Weighted isotonic regression by pooling adjacent violators.
+pub fn isotonic_decreasing(values: impl IntoIterator<Item = Weighted>) -> Vec<f64> {
+    let mut pools: Vec<(Weighted, usize)> = Vec::new();
+    for mut pool in values {
+        let mut count = 1;
+        while let Some((before, its_count)) = pools.pop_if(|(last, _)| last.value < pool.value) {
+            let weight = pool.weight + before.weight;
+            pool = Weighted {
+                value: (pool.value * pool.weight + before.value * before.weight) / weight,
+                weight,
+            };
+            count += its_count;
+        }
+        pools.push((pool, count));
+    }
+    pools.into_iter().flat_map(|(pool, count)| std::iter::repeat_n(pool.value, count)).collect()
 }
 
 /// A standard normal variate, by the Box-Muller transform.

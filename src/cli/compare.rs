@@ -60,7 +60,7 @@ pub struct GateArgs {
 }
 
 struct Inputs {
-    recordings: Vec<(PathBuf, Recording)>,
+    recordings: Vec<Recording>,
     figures: Vec<OutsideFigure>,
 }
 
@@ -76,7 +76,7 @@ impl Inputs {
     fn side(&self, name: &str) -> Side<'_> {
         Side {
             name: name.into(),
-            recordings: self.recordings.iter().map(|file| &file.1).collect(),
+            recordings: self.recordings.iter().collect(),
             figures: self.figures.iter().collect(),
         }
     }

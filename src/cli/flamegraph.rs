@@ -67,32 +67,26 @@ fn parse_offset(text: &str) -> Result<Duration, &'static str> {
     }
 }
 
-fn recordings(files: &[(PathBuf, Recording)]) -> Vec<&Recording> {
-    files.iter().map(|file| &file.1).collect()
-}
-
 pub fn run(args: Args) -> Result<()> {
     let nanoseconds = |time: Duration| time.as_nanos().try_into().unwrap_or(u64::MAX);
     let (from_ns, to_ns) = (args.from.map_or(0, nanoseconds), args.to.map(nanoseconds));
     ensure!(to_ns.is_none_or(|to_ns| from_ns < to_ns), "--from is not before --to; swap them");
     let (files, base_files) = (read_recordings(&args.files)?, read_recordings(&args.diff)?);
-    args.drawn.draw(
-        &recordings(&files),
-        &recordings(&base_files),
-        Filter { pids: args.pid, from_ns, to_ns, ..Filter::default() },
-    )
+    args.drawn.draw(&files, &base_files, Filter { pids: args.pid, from_ns, to_ns, ..Filter::default() })
 }
 
 impl DrawnArgs {
     /// Writes the picture of `new`, or its difference from `old` if that is not empty.
-    pub fn draw(self, new: &[&Recording], old: &[&Recording], more: Filter) -> Result<()> {
+    pub fn draw(self, new: &[Recording], old: &[Recording], more: Filter) -> Result<()> {
         let filter =
             Filter { event: self.event, route: self.route, weight: self.weight, thread: self.thread, ..more };
-        let profile = Profile::new(new, &filter)?;
+        let profile = Profile::new(&Vec::from_iter(new), &filter)?;
         let same =
             Filter { event: Some(profile.event.name.clone()), weight: Some(profile.by), ..filter.clone() };
-        let base =
-            (!old.is_empty()).then(|| Profile::new(old, &same)).transpose().context("in the baseline")?;
+        let base = (!old.is_empty())
+            .then(|| Profile::new(&Vec::from_iter(old), &same))
+            .transpose()
+            .context("in the baseline")?;
         let baseline = base.as_ref().map(|base| (base, Scale::new(base, &profile, &filter)));
         let layout = Layout { inverted: self.inverted, baseline };
 

@@ -89,13 +89,13 @@ pub fn save(path: &Path, bytes: &[u8]) -> Result<()> {
 }
 
 /// Reads recordings, and warns of each file that is not whole.
-pub fn read_recordings(paths: &[PathBuf]) -> Result<Vec<(PathBuf, Recording)>> {
+pub fn read_recordings(paths: &[PathBuf]) -> Result<Vec<Recording>> {
     progress("reading the recordings");
     let files = store::read_all(paths)?;
     progress("analysing");
-    for (path, recording) in &files {
+    for recording in &files {
         if let Some(why) = &recording.damage {
-            warn(&format!("{}: {why}; using its first {} windows", path.display(), recording.windows.len()));
+            warn(&format!("{}: {why}; using its first {} windows", recording.file, recording.windows.len()));
         }
     }
     Ok(files)

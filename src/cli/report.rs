@@ -44,9 +44,9 @@ pub fn run(args: Args, profiles: Profiles) -> Result<()> {
 }
 
 impl ShownArgs {
-    pub fn show(self, files: &[(PathBuf, Recording)], mut profiles: Profiles) -> Result<()> {
+    pub fn show(self, files: &[Recording], mut profiles: Profiles) -> Result<()> {
         for host in self.what_if {
-            let has_curve = files.iter().any(|(_, recording)| recording.meta.experiment.is_some());
+            let has_curve = files.iter().any(|recording| recording.meta.experiment.is_some());
             ensure!(
                 has_curve,
                 "--what-if needs the recording of an experiment; make one with `cachelens sensitivity`"
@@ -59,7 +59,7 @@ impl ShownArgs {
             profiles.generations.push(host);
         }
         if let Some(label) = &self.by {
-            let known: Vec<_> = files.iter().flat_map(|file| file.1.meta.all_labels().into_keys()).collect();
+            let known: Vec<_> = files.iter().flat_map(|file| file.meta.all_labels().into_keys()).collect();
             ensure!(
                 known.contains(&key(label)),
                 "no recording has `{label}`; {}",

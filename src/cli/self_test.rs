@@ -66,8 +66,8 @@ pub fn run(host: &Host, yes: bool, profiles: &Profiles) -> Result<Vec<EventResul
     ));
     super::sensitivity::confirm(yes || !busy)?;
 
-    let files = [(Default::default(), record(size, profiles)?)];
-    let (routes, recording) = (Report::new(&files, profiles).recordings.remove(0).routes, &files[0].1);
+    let files = [record(size, profiles)?];
+    let (routes, recording) = (Report::new(&files, profiles).recordings.remove(0).routes, &files[0]);
     let reading = |(index, event): (u32, &Event)| {
         let (verdict, lines) = match &event.unavailable {
             Some(why) => (Verdict::Unavailable, vec![why.to_string()]),

@@ -64,6 +64,8 @@ impl Batch {
 /// A file's batches, joined. Every index in it is in range.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Recording {
+    /// The path that it was read from, or what a report should call it.
+    pub file: String,
     pub meta: Meta,
     pub routes: Vec<String>,
     pub threads: Vec<String>,
@@ -142,34 +144,32 @@ impl Recording {
         Ok(())
     }
 
+    /// Makes it a recording of its own that begins with its first window, after earlier ones have been dropped.
+    pub fn restart_at_first_window(&mut self) {
+        let from_ns = self.windows.first().map_or(0, |window| window.start_ns);
+        self.samples.iter_mut().for_each(|sample| sample.time_ns -= from_ns);
+        for window in &mut self.windows {
+            window.start_ns -= from_ns;
+            window.slowest.iter_mut().for_each(|slow| slow.start_ns = slow.start_ns.saturating_sub(from_ns));
+        }
+        self.meta.id = Meta::fresh().id;
+        self.meta.started_unix_ns += from_ns;
+    }
+
     /// All of it, as the one chunk of a new file.
     pub fn into_batch(self) -> Batch {
-        let Recording {
-            meta,
-            routes,
-            threads,
-            regions,
-            frames,
-            stacks,
-            windows,
-            samples,
-            rounds,
-            observations,
-            watched,
-            ..
-        } = self;
         Batch {
-            meta: Some(meta),
-            routes,
-            threads,
-            regions,
-            frames,
-            stacks,
-            windows,
-            samples,
-            rounds,
-            observations,
-            watched,
+            meta: Some(self.meta),
+            routes: self.routes,
+            threads: self.threads,
+            regions: self.regions,
+            frames: self.frames,
+            stacks: self.stacks,
+            windows: self.windows,
+            samples: self.samples,
+            rounds: self.rounds,
+            observations: self.observations,
+            watched: self.watched,
             last: true,
         }
     }
@@ -181,6 +181,11 @@ impl Recording {
     /// The samples of CPU time, without those of other events.
     pub fn cpu_samples(&self) -> impl Iterator<Item = &Sample> + Clone {
         self.samples.iter().filter(|sample| self.event_of(sample).name == Event::CPU_TIME)
+    }
+
+    /// The frames of the sample's stack, root first.
+    pub fn frames_of(&self, sample: &Sample) -> impl DoubleEndedIterator<Item = &Frame> + Clone + use<'_> {
+        self.stacks[sample.stack as usize].frames.iter().map(|&frame| &self.frames[frame as usize])
     }
 
     pub fn route_of(&self, sample: &Sample) -> Option<&str> {

@@ -35,7 +35,7 @@ fn show(recording: Recording) {
         Recording { meta: Meta { id: "another".into(), ..recording.meta.clone() }, ..recording.clone() };
     let [base, new] = [&other, &recording].map(|run| Side { recordings: vec![run], ..Side::default() });
     render::compare::document(&Comparison::new(&base, &[new], None, &PROFILES).unwrap()).markdown();
-    let files = [("a".into(), recording)];
+    let files = [recording];
     let report = Report::new(&files, &PROFILES);
     render::report::document(&report).terminal();
     let _ = render::report::html(&report, &report.profiles(&files));
@@ -90,7 +90,7 @@ proptest! {
         std::fs::write(&input, text).unwrap();
         let mut writer = Writer::create(&output, false).unwrap();
         if let Ok(samples) = import(&input, Meta::default(), "samples", &PROFILES, &mut writer) {
-            let recording = read_all(&[output]).unwrap().remove(0).1;
+            let recording = read_all(&[output]).unwrap().remove(0);
             prop_assert_eq!((recording.samples.len(), &recording.damage), (samples, &None));
             show(recording);
         }

@@ -26,7 +26,8 @@ pub fn read(path: &Path) -> Result<Recording> {
         };
         anyhow!("can't open {}: {error}; {fix}", path.display())
     })?;
-    parse(BufReader::new(file)).with_context(|| format!("can't read {}", path.display()))
+    let recording = parse(BufReader::new(file)).with_context(|| format!("can't read {}", path.display()))?;
+    Ok(Recording { file: path.to_string_lossy().into(), ..recording })
 }
 
 /// The files that some paths name. A folder means its `*.clens` files.
@@ -53,11 +54,10 @@ pub fn list(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
 }
 
 /// Reads each recording once, even one that is named twice.
-pub fn read_all(paths: &[PathBuf]) -> Result<Vec<(PathBuf, Recording)>> {
-    let mut recordings: Vec<_> =
-        list(paths)?.into_iter().map(|file| Ok((file.clone(), read(&file)?))).collect::<Result<_>>()?;
+pub fn read_all(paths: &[PathBuf]) -> Result<Vec<Recording>> {
+    let mut recordings: Vec<_> = list(paths)?.iter().map(|file| read(file)).collect::<Result<_>>()?;
     let mut seen = HashSet::new();
-    recordings.retain(|(_, recording)| seen.insert(recording.meta.id.clone()));
+    recordings.retain(|recording| seen.insert(recording.meta.id.clone()));
     Ok(recordings)
 }
 

@@ -1,10 +1,10 @@
 //! Turns the steps of a resctrl experiment into a curve of cost against cache.
 
 use super::Sizes;
-use super::curve::{Bracket, Fit, Fits, Line, Measured, Response, monotone_ratios};
-use super::recovery::Tally;
+use super::curve::{Bracket, Fit, Fits, Knot, Line, Measured, Response, monotone_ratios};
+use super::recovery::{Tally, tallies_of};
 use super::rounds::Rounds;
-use crate::analysis::statistics::{median, ratio, ratio_at_one_mix, resample};
+use crate::analysis::statistics::{Weighted, median, ratio, ratio_at_one_mix, resample};
 use crate::model::{Estimate, Observation, Recording, Step};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -34,21 +34,23 @@ type Cycle<'r> = BTreeMap<u64, Level<'r>>;
 impl Level<'_> {
     /// The cost at this level over the cost at `full`, at the mix of routes that `full` had.
     fn over(&self, full: &Level, route: Option<&str>) -> Option<f64> {
-        let picked = full.routes.iter().filter(|entry| route.is_none_or(|route| route == *entry.0));
-        ratio_at_one_mix(picked.filter_map(|(name, base)| {
-            Some((base.requests, self.routes.get(name)?.each_ns(), base.each_ns()))
-        }))
+        ratio_at_one_mix(&self.costs(), &full.costs(), route)
+    }
+
+    /// What a request of each route cost, weighed by the route's requests.
+    fn costs(&self) -> BTreeMap<&str, Weighted> {
+        self.routes
+            .iter()
+            .map(|(&name, tally)| (name, Weighted { value: tally.each_ns(), weight: tally.requests }))
+            .collect()
     }
 
     fn sum(&self, route: Option<&str>, field: fn(&Tally) -> Option<f64>) -> Option<f64> {
-        self.routes
-            .iter()
-            .filter(|entry| route.is_none_or(|route| route == *entry.0))
-            .map(|entry| field(entry.1))
-            .sum()
+        tallies_of(&self.routes, route).map(field).sum()
     }
 }
 
+/// Fits the curve to the medians over the cycles.
 fn fit<'r>(cycles: &[&Cycle<'r>]) -> Option<Fit<'r>> {
     let allowed: BTreeSet<u64> = cycles.iter().flat_map(|cycle| cycle.keys().copied()).collect();
     let fulls = || cycles.iter().filter_map(|cycle| cycle.values().next_back());
@@ -59,9 +61,10 @@ fn fit<'r>(cycles: &[&Cycle<'r>]) -> Option<Fit<'r>> {
         Some(largest)
     };
     let sizes: Vec<f64> = allowed.iter().map(size).collect::<Option<_>>()?;
-    let per = |route, field, below: Option<&str>| {
+    // This is one route's sum of a field over another's requests, with the process's own allocation.
+    let per_request = |route, field, requests_of: Option<&str>| {
         median(fulls().filter_map(|full| {
-            ratio(full.sum(route, field)?, full.sum(below, |tally| Some(tally.requests))?)
+            ratio(full.sum(route, field)?, full.sum(requests_of, |tally| Some(tally.requests))?)
         }))
     };
     let response = |route: Option<&'r str>| {
@@ -73,28 +76,27 @@ fn fit<'r>(cycles: &[&Cycle<'r>]) -> Option<Fit<'r>> {
             )
         };
         let ratios: Vec<f64> = allowed.iter().map(at).collect::<Option<_>>()?;
-        let points: Vec<_> =
-            sizes.iter().copied().zip(monotone_ratios(ratios.iter().map(|&ratio| (ratio, 1.0)))).collect();
+        let falling = monotone_ratios(ratios.iter().map(|&value| Weighted { value, weight: 1.0 }));
+        let likeliest: Line =
+            sizes.iter().zip(falling).map(|(&bytes, ratio)| Knot { bytes, ratio }).collect();
         // Between two steps the cost may fall at once, or only at the end.
-        let stairs = |side: usize| {
-            Line(
-                points
-                    .windows(2)
-                    .flat_map(|pair| [(pair[0].0, pair[side].1), (pair[1].0, pair[side].1)])
-                    .collect(),
-            )
+        let stairs = |level: fn(f64, f64) -> f64| {
+            let stair = |pair: &[Knot]| {
+                [pair[0], pair[1]].map(|knot| Knot { ratio: level(pair[0].ratio, pair[1].ratio), ..knot })
+            };
+            likeliest.knots.windows(2).flat_map(stair).collect()
         };
         Some(Response {
-            lines: Bracket { least: stairs(1), likeliest: Line(points.clone()), most: stairs(0) },
+            lines: Bracket { least: stairs(f64::min), most: stairs(f64::max), likeliest },
             cold_ratio: ratios[0],
-            warm_ns: per(route, |tally| Some(tally.cost_ns), route)?,
-            share: per(route, |tally| Some(tally.requests), None)?,
+            warm_ns: per_request(route, |tally| Some(tally.cost_ns), route)?,
+            share: per_request(route, |tally| Some(tally.requests), None)?,
         })
     };
     let all = response(None)?;
-    let knee = all.lines.likeliest.0.iter().position(|point| point.1 <= LEVELLED_RATIO)?;
+    let knee = all.lines.likeliest.knots.iter().position(|knot| knot.ratio <= LEVELLED_RATIO)?;
     let below = knee.checked_sub(1).map_or(0.0, |index| sizes[index]);
-    let fills = per(None, |tally| tally.fills, None).filter(|&fills| fills > 0.0);
+    let fills = per_request(None, |tally| tally.fills, None).filter(|&fills| fills > 0.0);
     let names: BTreeSet<&str> = fulls().flat_map(|full| full.routes.keys().copied()).collect();
     Some(Fit {
         routes: names.into_iter().filter_map(|route| Some((route, response(Some(route))?))).collect(),

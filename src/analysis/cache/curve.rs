@@ -1,24 +1,31 @@
 //! Cost against cache, as timing alone finds it: from allocations, or from the recoveries of an unwatched recording.
 
 use super::Sizes;
-use crate::analysis::statistics::{interval, isotonic_decreasing, quantile};
+use crate::analysis::statistics::{Weighted, interpolate, interval, isotonic_decreasing, quantile};
 use crate::model::Estimate;
 use std::collections::BTreeMap;
 
-/// Points of bytes and cost ratio, joined by straight lines. Sizes rise and ratios fall. Beyond the last point the ratio is 1.
+/// A piecewise linear curve of cost ratio against cache. Sizes rise and ratios fall. Beyond the last knot the ratio is 1.
 #[derive(Clone, Debug, Default)]
-pub struct Line(pub Vec<(f64, f64)>);
+pub struct Line {
+    pub knots: Vec<Knot>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Knot {
+    pub bytes: f64,
+    pub ratio: f64,
+}
 
 impl Line {
     pub fn at(&self, bytes: f64) -> f64 {
-        match self.0.iter().position(|point| bytes < point.0) {
-            None => 1.0,
-            Some(0) => self.0[0].1,
-            Some(next) => {
-                let ((x0, y0), (x1, y1)) = (self.0[next - 1], self.0[next]);
-                y0 + (y1 - y0) * (bytes - x0) / (x1 - x0)
-            }
-        }
+        interpolate(self.knots.iter().map(|knot| (knot.bytes, knot.ratio)), bytes).unwrap_or(1.0)
+    }
+}
+
+impl FromIterator<Knot> for Line {
+    fn from_iter<I: IntoIterator<Item = Knot>>(knots: I) -> Line {
+        Line { knots: knots.into_iter().collect() }
     }
 }
 
@@ -56,8 +63,8 @@ impl<T> std::ops::Index<End> for Bracket<T> {
     }
 }
 
-/// The cost ratios nearest to these, each with its weight, that never rise with cache and never fall below 1.
-pub fn monotone_ratios(ratios: impl IntoIterator<Item = (f64, f64)>) -> Vec<f64> {
+/// The cost ratios nearest to these that never rise with cache and never fall below 1.
+pub fn monotone_ratios(ratios: impl IntoIterator<Item = Weighted>) -> Vec<f64> {
     isotonic_decreasing(ratios).into_iter().map(|ratio| ratio.max(1.0)).collect()
 }
 
@@ -138,8 +145,12 @@ mod tests {
 
     #[test]
     fn noise_is_averaged_rather_than_clipped() {
-        assert_eq!(monotone_ratios([(3.0, 1.0), (1.0, 3.0), (2.0, 1.0), (0.9, 1.0)]), [3.0, 1.25, 1.25, 1.0]);
-        let line = Line(vec![(10.0, 3.0), (20.0, 2.0), (20.0, 1.5)]);
+        let ratios = [(3.0, 1.0), (1.0, 3.0), (2.0, 1.0), (0.9, 1.0)]
+            .map(|(value, weight)| Weighted { value, weight });
+        assert_eq!(monotone_ratios(ratios), [3.0, 1.25, 1.25, 1.0]);
+        let line = Line::from_iter(
+            [(10.0, 3.0), (20.0, 2.0), (20.0, 1.5)].map(|(bytes, ratio)| Knot { bytes, ratio }),
+        );
         assert_eq!([0.0, 15.0, 20.0].map(|bytes| line.at(bytes)), [3.0, 2.5, 1.0]);
     }
 }

@@ -26,6 +26,22 @@ struct Gain {
     variance: f64,
 }
 
+/// A time in which one process's stacks were sampled quickly.
+struct Spell {
+    start_ns: u64,
+    end_ns: u64,
+    pid: u32,
+    /// Whether its cache had been taken away.
+    starved: bool,
+}
+
+/// The requests that were served during the spells.
+#[derive(Default)]
+struct Served {
+    with_cache: f64,
+    without_cache: f64,
+}
+
 #[derive(Default)]
 pub struct Gains<'r> {
     by_leaf: HashMap<&'r Frame, Gain>,
@@ -41,48 +57,47 @@ impl<'r> Gains<'r> {
     }
 
     fn add(&mut self, recording: &'r Recording, admits: impl Fn(&Recording, &Sample) -> bool) {
-        // For each route, and for all together, this counts the requests served with cache and then those served
-        // without.
-        let (mut served, mut spells) = (HashMap::<Option<u32>, [f64; 2]>::new(), Vec::new());
+        // The key `None` stands for all routes together.
+        let mut served = HashMap::<Option<u32>, Served>::new();
+        let mut spells = Vec::new();
         for observation in &recording.observations {
             let &Observation::Sampled { pid, starved, start_ns, end_ns, ref requests } = observation else {
                 continue;
             };
-            spells.push((start_ns, end_ns, pid, starved));
+            spells.push(Spell { start_ns, end_ns, pid, starved });
             for (key, &count) in
                 requests.iter().flat_map(|(&route, count)| [(Some(route), count), (None, count)])
             {
-                served.entry(key).or_default()[usize::from(starved)] += f64::from(count);
+                let served = served.entry(key).or_default();
+                *if starved { &mut served.without_cache } else { &mut served.with_cache } += f64::from(count);
             }
         }
-        spells.sort();
-        let is_fast =
-            |sample: &Sample| recording.meta.events[sample.event as usize].usage == EventUse::Experiment;
+        spells.sort_by_key(|spell| spell.start_ns);
+        let is_fast = |sample: &Sample| recording.event_of(sample).usage == EventUse::Experiment;
         for sample in recording.samples.iter().filter(|sample| is_fast(sample) && admits(recording, sample)) {
-            let begun = &spells[..spells.partition_point(|spell| spell.0 <= sample.time_ns)];
-            let spell = begun.last().filter(|spell| sample.time_ns < spell.1 && sample.pid == spell.2);
-            let work = served.get(&sample.route).and_then(|&[fed, starved]| ratio(starved, fed));
-            let (Some(&(.., starved)), Some(work), Some(leaf)) = (spell, work, leaf(recording, sample))
-            else {
+            let begun = &spells[..spells.partition_point(|spell| spell.start_ns <= sample.time_ns)];
+            let spell = begun.last().filter(|spell| sample.time_ns < spell.end_ns && sample.pid == spell.pid);
+            let scale =
+                served.get(&sample.route).and_then(|served| ratio(served.without_cache, served.with_cache));
+            let (Some(spell), Some(scale), Some(leaf)) = (spell, scale, leaf(recording, sample)) else {
                 continue;
             };
-            let (gain, ns) = (
-                self.by_leaf.entry(leaf).or_default(),
-                sample.period as f64 * if starved { 1.0 } else { -work },
-            );
-            *gain = Gain {
-                starved_ns: gain.starved_ns + ns.max(0.0),
-                ns: gain.ns + ns,
-                variance: gain.variance + ns * ns,
-            };
-            self.starved.extend(starved.then_some((recording, sample)));
+            // Time with cache counts against the gain, scaled to the number of requests that were served without.
+            let ns = sample.period as f64 * if spell.starved { 1.0 } else { -scale };
+            let gain = self.by_leaf.entry(leaf).or_default();
+            gain.starved_ns += ns.max(0.0);
+            gain.ns += ns;
+            gain.variance += ns * ns;
+            if spell.starved {
+                self.starved.push((recording, sample));
+            }
         }
     }
 
     /// The kernel's share of the time that was sampled without cache.
     pub fn kernel_share(&self) -> Option<f64> {
         let time = |wanted: fn(FrameKind) -> bool| {
-            self.by_leaf.iter().filter(|entry| wanted(entry.0.kind)).map(|entry| entry.1.starved_ns).sum()
+            self.by_leaf.iter().filter(|(leaf, _)| wanted(leaf.kind)).map(|(_, gain)| gain.starved_ns).sum()
         };
         ratio(time(|kind| kind == FrameKind::Kernel), time(|_| true))
     }
@@ -98,10 +113,12 @@ impl<'r> Gains<'r> {
     pub fn top(&self) -> Vec<FunctionGain> {
         let mut clear: Vec<_> =
             self.by_leaf.iter().filter(|(_, gain)| gain.ns > 2.0 * gain.variance.sqrt()).collect();
-        clear.sort_by(|a, b| b.1.ns.total_cmp(&a.1.ns).then_with(|| a.0.label().cmp(&b.0.label())));
+        clear.sort_by(|(a_leaf, a), (b_leaf, b)| {
+            b.ns.total_cmp(&a.ns).then_with(|| a_leaf.label().cmp(&b_leaf.label()))
+        });
         let net: f64 = self.by_leaf.values().map(|gain| gain.ns).sum();
         // Rounded, because the order of a hash map would otherwise show in the last digits.
-        let all = net.max(clear.iter().map(|entry| entry.1.ns).sum()).round();
+        let all = net.max(clear.iter().map(|(_, gain)| gain.ns).sum()).round();
         let function = |(frame, gain): (&&Frame, &Gain)| {
             let share = |errors: f64| ((gain.ns + errors * gain.variance.sqrt()) / all).clamp(0.0, 1.0);
             FunctionGain {

@@ -1,7 +1,7 @@
 //! Lines up the rounds of an eviction experiment: what the first request cost, the second, and so on.
 
 use super::rounds::Rounds;
-use crate::analysis::statistics::{median, ratio};
+use crate::analysis::statistics::{Weighted, median, ratio};
 use crate::model::{Bin, Recording, Rejection, Round};
 use std::collections::BTreeMap;
 
@@ -33,6 +33,14 @@ impl Tally {
     pub fn each_ns(&self) -> f64 {
         self.cost_ns / self.requests
     }
+}
+
+/// The tally of one route, or with `None` those of all routes.
+pub fn tallies_of<'t>(
+    routes: &'t BTreeMap<&str, Tally>,
+    route: Option<&str>,
+) -> impl Iterator<Item = &'t Tally> {
+    routes.iter().filter(move |(name, _)| route.is_none_or(|route| route == **name)).map(|(_, tally)| tally)
 }
 
 /// The requests at one position of one round.
@@ -143,8 +151,8 @@ impl Progress {
 /// The medians over the rounds at one position, which is a request's place in the order after the eviction.
 pub struct Column<'r> {
     pub ratio: f64,
-    /// Each route's ratio, with the number of rounds behind it.
-    pub routes: BTreeMap<&'r str, (f64, f64)>,
+    /// Each route's ratio, weighed by the number of rounds behind it.
+    pub routes: BTreeMap<&'r str, Weighted>,
     pub middle: Progress,
     pub end: Progress,
 }
@@ -181,7 +189,9 @@ pub fn columns<'r>(rounds: &[&Recovery<'r>]) -> Vec<Column<'r>> {
         Some(Column {
             ratio: median(cells.ratios)?,
             routes: seen
-                .filter_map(|(route, ratios)| Some((route, (median(ratios.clone())?, ratios.len() as f64))))
+                .filter_map(|(route, ratios)| {
+                    Some((route, Weighted { weight: ratios.len() as f64, value: median(ratios)? }))
+                })
                 .collect(),
             middle: Progress::median(&cells.middles)?,
             end: Progress::median(&cells.ends)?,
@@ -192,6 +202,7 @@ pub fn columns<'r>(rounds: &[&Recovery<'r>]) -> Vec<Column<'r>> {
 
 /// The cost of the first whole request after an eviction over its recovered cost, for one route or for all.
 pub fn cold_ratio(columns: &[Column], route: Option<&str>) -> Option<f64> {
-    let ratio = |column: &Column| route.map_or(Some(column.ratio), |route| Some(column.routes.get(route)?.0));
+    let ratio =
+        |column: &Column| route.map_or(Some(column.ratio), |route| Some(column.routes.get(route)?.value));
     columns.iter().take(FIRST_POSITIONS).find_map(ratio)
 }

@@ -189,14 +189,6 @@ impl ChosenArgs {
     }
 }
 
-fn named(recording: Recording) -> (PathBuf, Recording) {
-    let name = recording
-        .meta
-        .merged
-        .map_or_else(|| recording.meta.id.clone(), |merged| format!("{} recordings", merged.recordings));
-    (name.into(), recording)
-}
-
 pub fn run(args: Args, profiles: Profiles) -> Result<ExitCode> {
     match args.command {
         Command::Init { cluster, servers } => servers.url.iter().try_for_each(|url| {
@@ -214,8 +206,7 @@ pub fn run(args: Args, profiles: Profiles) -> Result<ExitCode> {
         }),
         Command::Push(args) => push::run(args),
         Command::Report { shown, chosen } => {
-            let files: Vec<_> =
-                chosen.fetch(shown.by.as_deref(), Grain::Groups)?.into_iter().map(named).collect();
+            let files = chosen.fetch(shown.by.as_deref(), Grain::Groups)?;
             shown.show(&files, profiles)
         }
         Command::Compare { by, against, gate, chosen } => {
@@ -235,7 +226,7 @@ pub fn run(args: Args, profiles: Profiles) -> Result<ExitCode> {
                 chosen.labels.push(label);
                 old = chosen.fetch(None, Grain::Groups)?;
             }
-            drawn.draw(&Vec::from_iter(&new), &Vec::from_iter(&old), Default::default())
+            drawn.draw(&new, &old, Default::default())
         }
         Command::Outliers { least, json, html, chosen } => {
             let found = Outliers::among(&chosen.fetch(None, Grain::HostCosts)?, least);

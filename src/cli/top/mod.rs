@@ -7,11 +7,11 @@ use crate::analysis::Live;
 use crate::capture::{Recorder, Step};
 use crate::host::Machine;
 use crate::host::privilege::{Capability, needs_to_write_in};
-use crate::model::{Meta, Recording};
+use crate::model::Recording;
 use crate::profiles::Profiles;
 use crate::render::top::{self, Choices, Page, Sort};
 use crate::store::Writer;
-use anyhow::{Result, anyhow};
+use anyhow::{Result, ensure};
 use keys::Request;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use std::io::{self, IsTerminal};
@@ -91,16 +91,10 @@ fn print_lines(feed: &mut Feed, choices: &Choices) -> Result<()> {
     }
 }
 
-/// Saves the view in the current folder, under a name that no file has. Its times start from its first window.
+/// Saves the view in the current folder, under a name that no file has.
 fn save(mut recording: Recording) -> Result<String> {
-    let from_ns = recording.windows.first().ok_or(anyhow!("there is nothing to save yet"))?.start_ns;
-    recording.samples.iter_mut().for_each(|sample| sample.time_ns -= from_ns);
-    for window in &mut recording.windows {
-        window.start_ns -= from_ns;
-        window.slowest.iter_mut().for_each(|slow| slow.start_ns = slow.start_ns.saturating_sub(from_ns));
-    }
-    (recording.meta.id, recording.meta.started_unix_ns) =
-        (Meta::fresh().id, recording.meta.started_unix_ns + from_ns);
+    ensure!(!recording.windows.is_empty(), "there is nothing to save yet");
+    recording.restart_at_first_window();
     let free = (1..)
         .map(|number| format!("top-{number}.clens"))
         .find(|name| std::fs::symlink_metadata(name).is_err());

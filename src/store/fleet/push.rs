@@ -49,7 +49,9 @@ fn pack(recording: &Recording) -> Result<String> {
 }
 
 pub(super) fn unpack(text: &str) -> Result<Recording> {
-    reader::parse(&BASE64_STANDARD.decode(text)?[..]).context("can't read a recording in the tables")
+    let recording =
+        reader::parse(&BASE64_STANDARD.decode(text)?[..]).context("can't read a recording in the tables")?;
+    Ok(Recording { file: recording.meta.id.clone(), ..recording })
 }
 
 fn describe(recording: &Recording, is_whole: bool) -> Result<Description<'_>> {

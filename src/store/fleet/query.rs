@@ -217,7 +217,7 @@ fn merged(unit: &Unit, by: Option<&str>) -> Result<Recording> {
         (meta.host.name, meta.host.settings) = (format!("{} hosts", unit.hosts), BTreeMap::new());
     }
     meta.merged = Some(Merged { recordings: unit.summed, hosts: unit.hosts, served: None });
-    Ok(Recording { meta, ..Recording::default() })
+    Ok(Recording { file: format!("{} recordings", unit.summed), meta, ..Recording::default() })
 }
 
 /// The SQL whose values tell a comparison's units apart. An interval needs several units on a side.

@@ -67,7 +67,7 @@ pub fn of(recording: &Recording) -> (Vec<Samples>, Vec<StackText>) {
     for sample in &recording.samples {
         let access = sample.access.unwrap_or_default();
         let kind = Kind {
-            event: recording.meta.events[sample.event as usize].name.clone(),
+            event: recording.event_of(sample).name.clone(),
             route: recording.route_of(sample).unwrap_or_default().into(),
             thread: recording.threads[sample.thread as usize].clone(),
             stack: stacks[sample.stack as usize].stack,

@@ -1,7 +1,6 @@
 //! What our own test data, the canary, showed of the host: the cost of a miss, and the cache that it really gives.
 
-use crate::analysis::cache::curve::Line;
-use crate::analysis::statistics::median;
+use crate::analysis::statistics::{interpolate, median};
 use crate::model::{Estimate, Round, Rung};
 use std::collections::BTreeMap;
 
@@ -11,9 +10,15 @@ const USUAL_SPARSE_COST: f64 = 1.8;
 
 /// The extra time that a line costs when it must be fetched again.
 pub struct Penalty {
-    /// Each size of dense canary gives its extra time in all, and then its extra time for each line.
-    dense: Vec<(f64, f64)>,
+    /// What each size of dense canary took, least in all first. There is at least one.
+    dense: Vec<Refill>,
     sparse_ns: Option<f64>,
+}
+
+/// The extra time that a canary took to come back into cache.
+struct Refill {
+    in_all_ns: f64,
+    per_line_ns: f64,
 }
 
 impl Penalty {
@@ -24,18 +29,19 @@ impl Penalty {
             if canary.sparse { &mut sparse } else { dense.entry(canary.bytes).or_default() }
                 .push(canary.refill.into());
         }
-        let point = |(bytes, refills): (u64, Vec<f64>)| {
-            median(refills).filter(|&each| each > 0.0).map(|each| (each * bytes as f64 / LINE_BYTES, each))
+        let refill = |(bytes, refills): (u64, Vec<f64>)| {
+            let per_line_ns = median(refills).filter(|&ns| ns > 0.0)?;
+            Some(Refill { in_all_ns: per_line_ns * bytes as f64 / LINE_BYTES, per_line_ns })
         };
-        let mut dense: Vec<_> = dense.into_iter().filter_map(point).collect();
-        dense.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let mut dense: Vec<_> = dense.into_iter().filter_map(refill).collect();
+        dense.sort_by(|a, b| a.in_all_ns.total_cmp(&b.in_all_ns));
         (!dense.is_empty()).then(|| Penalty { dense, sparse_ns: median(sparse) })
     }
 
     /// The extra nanoseconds for a line, from the canaries whose extra time in all is nearest to `excess_ns`.
     pub fn per_line(&self, excess_ns: f64) -> f64 {
-        let last = self.dense[self.dense.len() - 1];
-        if excess_ns < last.0 { Line(self.dense.clone()).at(excess_ns) } else { last.1 }
+        let points = self.dense.iter().map(|refill| (refill.in_all_ns, refill.per_line_ns));
+        interpolate(points, excess_ns).unwrap_or(self.dense[self.dense.len() - 1].per_line_ns)
     }
 
     /// The most that a line costs.
@@ -56,7 +62,7 @@ pub fn host_cache(rounds: &[&Round]) -> Option<Estimate> {
     }
     let rungs: Vec<_> =
         rungs.into_iter().filter_map(|(bytes, times)| Some((bytes as f64, median(times)?))).collect();
-    let hits = rungs.iter().take_while(|rung| rung.1 < missing_ns).count();
+    let hits = rungs.iter().take_while(|&&(_, load_ns)| load_ns < missing_ns).count();
     let (low, low_ns) = *rungs.get(hits.checked_sub(1)?)?;
     Some(rungs.get(hits).map_or(Estimate::new(low, low, low), |&(high, high_ns)| {
         Estimate::new(low * (high / low).powf((missing_ns - low_ns) / (high_ns - low_ns)), low, high)

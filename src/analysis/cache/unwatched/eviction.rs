@@ -3,12 +3,14 @@
 use super::calibration::{self, LINE_BYTES, Penalty};
 use super::sizes::Footprints;
 use crate::analysis::cache::Sizes;
-use crate::analysis::cache::curve::{Bracket, End, Fit, Fits, Line, Measured, Response, monotone_ratios};
+use crate::analysis::cache::curve::{
+    Bracket, End, Fit, Fits, Knot, Line, Measured, Response, monotone_ratios,
+};
 use crate::analysis::cache::recovery::{
-    Column, Progress, Recovery, SortedRounds, Tally, cold_ratio, columns, sort_rounds,
+    Column, Progress, Recovery, SortedRounds, Tally, cold_ratio, columns, sort_rounds, tallies_of,
 };
 use crate::analysis::cache::rounds::Rounds;
-use crate::analysis::statistics::{median, resample};
+use crate::analysis::statistics::{Weighted, median, resample};
 use crate::model::Recording;
 use std::collections::BTreeSet;
 
@@ -17,12 +19,14 @@ const RECOVERED: f64 = 0.05;
 /// Time has been seen to give sizes this much too large, after allowing for sparse data.
 const LEAST_SHARE: f64 = 0.85;
 
+/// What turns the extra time after an eviction into bytes.
 struct Scales {
     penalty: Penalty,
     footprints: Footprints,
     host_cache: Option<f64>,
 }
 
+/// The cost ratio at or below which a request has recovered from this cold ratio.
 fn recovered(cold_ratio: f64) -> f64 {
     1.0 + RECOVERED * (cold_ratio - 1.0).clamp(0.0, 1.0)
 }
@@ -52,28 +56,22 @@ fn fit<'r>(rounds: &[&Recovery<'r>], scales: &Scales) -> Option<Fit<'r>> {
         sizes.push(Bracket::from_fn(|side| own[side].max(before[side]).min(working_set[side])));
     }
 
+    // This is a field's value for one request, once the cache has refilled.
     let warm = |route: Option<&str>, field: &dyn Fn(&Tally) -> Option<f64>| {
         let of_round = |round: &&Recovery| {
-            let picked = || {
-                round
-                    .warm
-                    .iter()
-                    .filter(|entry| route.is_none_or(|route| route == *entry.0))
-                    .map(|entry| entry.1)
-            };
-            Some(
-                picked().map(field).sum::<Option<f64>>()? / picked().map(|tally| tally.requests).sum::<f64>(),
-            )
+            let sum: Option<f64> = tallies_of(&round.warm, route).map(field).sum();
+            Some(sum? / tallies_of(&round.warm, route).map(|tally| tally.requests).sum::<f64>())
         };
         median(rounds.iter().filter_map(of_round))
     };
     let requests = |route: Option<&str>| -> f64 {
-        let all = rounds.iter().flat_map(|round| &round.warm);
-        all.filter(|entry| route.is_none_or(|route| route == *entry.0)).map(|entry| entry.1.requests).sum()
+        rounds.iter().flat_map(|round| tallies_of(&round.warm, route)).map(|tally| tally.requests).sum()
     };
     let response = |route: Option<&str>| {
         let ratio = |column: &Column| {
-            route.map_or(Some((column.ratio, 1.0)), |route| column.routes.get(route).copied())
+            route.map_or(Some(Weighted { value: column.ratio, weight: 1.0 }), |route| {
+                column.routes.get(route).copied()
+            })
         };
         let (seen, ratios): (Vec<&Bracket<f64>>, Vec<_>) =
             sizes.iter().zip(&columns).filter_map(|(size, column)| Some((size, ratio(column)?))).unzip();
@@ -83,14 +81,15 @@ fn fit<'r>(rounds: &[&Recovery<'r>], scales: &Scales) -> Option<Fit<'r>> {
             // An excess too small to see may last until every page fits.
             let unseen = if side == End::Most { recovered(cold_ratio) } else { 1.0 };
             let all_pages = scales.footprints.pages_at(f64::MAX).filter(|_| side == End::Most).unwrap_or(0.0);
-            let ends = [(working_set[side], unseen), (all_pages.max(working_set[side]), 1.0)];
-            Line(
-                seen.iter()
-                    .zip(&ratios)
-                    .map(|(size, &ratio)| (size[side], ratio.max(unseen)))
-                    .chain(ends)
-                    .collect(),
-            )
+            let ends = [
+                Knot { bytes: working_set[side], ratio: unseen },
+                Knot { bytes: all_pages.max(working_set[side]), ratio: 1.0 },
+            ];
+            let knots = seen
+                .iter()
+                .zip(&ratios)
+                .map(|(size, &ratio)| Knot { bytes: size[side], ratio: ratio.max(unseen) });
+            knots.chain(ends).collect::<Line>()
         };
         let warm_ns = warm(route, &|tally| Some(tally.cost_ns))?;
         Some(Response {

@@ -9,7 +9,7 @@ use super::touch::{FEWEST_TOUCHES, Share, Touch};
 use crate::analysis::cache::gains::{FunctionGain, MOST_FUNCTIONS};
 use crate::analysis::leaf::leaf;
 use crate::analysis::statistics::{effective_count, ratio};
-use crate::model::{Estimate, Frame, LINE_BYTES, Recording, Sample};
+use crate::model::{Estimate, Frame, LINE_BYTES, Recording};
 use std::collections::{BTreeMap, HashMap};
 
 /// The touches that count for a time are those within this factor of it.
@@ -31,14 +31,6 @@ struct KnownRoutes<'r> {
     by_leaf: HashMap<&'r Frame, BTreeMap<usize, f64>>,
 }
 
-fn frames<'r>(recording: &'r Recording, sample: &Sample) -> Vec<&'r Frame> {
-    recording.stacks[sample.stack as usize]
-        .frames
-        .iter()
-        .map(|&frame| &recording.frames[frame as usize])
-        .collect()
-}
-
 impl RouteShares {
     /// Only some proxies' stacks show their request. Elsewhere a touch outside a burst is shared among the routes that
     /// were sampled in the same code during the bursts, or failing that among all routes by their CPU time.
@@ -56,13 +48,18 @@ impl RouteShares {
             let Some((route, leaf)) = route_of(recording, sample).zip(leaf(recording, sample)) else {
                 continue;
             };
-            *known.by_stack.entry(frames(recording, sample)).or_default().entry(route).or_default() += 1.0;
+            *known
+                .by_stack
+                .entry(recording.frames_of(sample).collect())
+                .or_default()
+                .entry(route)
+                .or_default() += 1.0;
             *known.by_leaf.entry(leaf).or_default().entry(route).or_default() += 1.0;
         }
         let by_time: BTreeMap<usize, f64> =
             routes.iter().map(|route| route.share * route.cpu_ns).enumerate().collect();
         let likely_routes = |touch: &Touch<'r>| {
-            let same_stack = known.by_stack.get(&frames(touch.recording, touch.sample));
+            let same_stack = known.by_stack.get(&touch.recording.frames_of(touch.sample).collect::<Vec<_>>());
             same_stack.or_else(|| known.by_leaf.get(touch.function()?)).unwrap_or(&by_time)
         };
         let routed: Vec<_> = touches

@@ -11,7 +11,7 @@ use crate::analysis::cache::{allocation, watchings};
 use crate::analysis::costs::{self, RouteCost};
 use crate::analysis::statistics::{median, ratio, resample};
 use crate::cost::metrics::MEMORY_STALLS;
-use crate::model::{Estimate, Method, MissTimes, Recording, WatchedLine, Watching};
+use crate::model::{Estimate, Method, MissTimes, Recording, Totals, WatchedLine, Watching};
 use std::collections::BTreeMap;
 
 /// A route under this run's traffic, with nothing taken away.
@@ -137,7 +137,7 @@ impl<'r> Evidence<'r> {
     pub fn of(recordings: &[&'r Recording], timing: Option<Timing<'r>>) -> Option<Evidence<'r>> {
         let lines: Vec<&WatchedLine> = recordings.iter().flat_map(|recording| &recording.watched).collect();
         let typical = |field: fn(&Watching) -> f64| median(watchings(recordings).map(field));
-        let costs = costs::by_route(recordings);
+        let costs = costs::by_route(recordings, &Totals::of_all(recordings));
         let mut routes = timing.as_ref().map_or_else(|| routes_of(&costs), Timing::routes);
         routes.retain(|route| route.share > 0.0 && route.cpu_ns > 0.0);
         routes.sort_by(|a, b| (b.share * b.cpu_ns).total_cmp(&(a.share * a.cpu_ns)));

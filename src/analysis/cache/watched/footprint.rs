@@ -26,7 +26,7 @@ pub fn step_length_ns(step: usize) -> f64 {
 
 /// The bytes at each of the first few `TIMES_NS`, joined by straight lines from 0. It rises ever more slowly.
 #[derive(Clone, Debug, Default)]
-pub struct Footprint(pub Vec<f64>);
+pub struct Footprint(Vec<f64>);
 
 impl Footprint {
     pub fn from_fn(steps: usize, bytes_at: impl Fn(f64) -> f64) -> Footprint {
@@ -50,9 +50,13 @@ impl Footprint {
         Footprint(self.0.iter().map(|bytes| bytes * factor).collect())
     }
 
-    /// Of a program that misses as often at first, and has this many times as much data.
+    /// The footprint of a program that misses as often at first, and has this many times as much data.
     pub fn stretched(&self, factor: f64) -> Footprint {
         Footprint::from_fn(self.0.len(), |ns| factor * self.bytes_at(ns / factor))
+    }
+
+    pub fn steps(&self) -> usize {
+        self.0.len()
     }
 
     pub fn end_ns(&self) -> f64 {

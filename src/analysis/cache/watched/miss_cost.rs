@@ -46,7 +46,7 @@ pub fn most_ns(times: MissTimes, code: Option<MissingCode>, host_rate: f64) -> f
 
 /// Lines that an eviction makes a thread miss in its first `ns`, beyond the `host_rate` that it misses anyway.
 fn refetched_lines(footprint: &Footprint, host_rate: f64, ns: f64) -> f64 {
-    let steps = 0..step_at(ns).min(footprint.0.len());
+    let steps = 0..step_at(ns).min(footprint.steps());
     let falls = |&step: &usize| footprint.slope(step) / (LINE_BYTES as f64) < host_rate;
     let until_ns = steps.clone().find(falls).map_or(ns, |step| (0..step).map(step_length_ns).sum());
     (footprint.bytes_at(until_ns) / LINE_BYTES as f64 - host_rate * until_ns).max(0.0)
@@ -80,11 +80,11 @@ pub fn from_recovery(
     }
 }
 
-/// By least squares over the allocations that resctrl made. None if the curve expects no misses at any of them.
+/// The cost of a miss by least squares over the allocations that resctrl made. It is `None` if the curve expects no
+/// misses at any of them.
 pub fn from_steps(steps: &Line, curve: &MissCurve) -> Option<f64> {
-    let host_rate = curve.at(steps.0.last()?.0);
-    let points =
-        || steps.0.iter().map(|&(bytes, cost_ratio)| (curve.at(bytes) - host_rate, cost_ratio - 1.0));
+    let host_rate = curve.at(steps.knots.last()?.bytes);
+    let points = || steps.knots.iter().map(|knot| (curve.at(knot.bytes) - host_rate, knot.ratio - 1.0));
     ratio(points().map(|(rate, extra)| rate * extra).sum(), points().map(|(rate, _)| rate * rate).sum())
 }
 

@@ -45,14 +45,14 @@ impl MissCurve {
     }
 
     fn last_slope(&self) -> f64 {
-        self.footprint.slope(self.footprint.0.len() - 1)
+        self.footprint.slope(self.footprint.steps() - 1)
     }
 
     /// The least cache with which the misses that more cache would remove are negligible.
     pub fn working_set(&self) -> Knee {
         let (footprint, level) =
             (&self.footprint, (self.at(PLENTY_BYTES) + NEGLIGIBLE_RATE) * LINE_BYTES as f64);
-        match (0..footprint.0.len()).find(|&step| footprint.slope(step) <= level) {
+        match (0..footprint.steps()).find(|&step| footprint.slope(step) <= level) {
             Some(step) => Knee { bytes: footprint.start_bytes(step), ns: step_start_ns(step) },
             None => {
                 let beyond_bytes = (self.resident_bytes - footprint.end_bytes()).max(0.0);

@@ -212,11 +212,11 @@ fn add_figures(
     (result.miss_penalty_ns, result.missing_share) = (Some(miss_ns.value), Some(missing_share));
     (result.host_cache_bytes, result.threads) = (Some(model.median(|draw| draw.host_bytes)), Some(1));
     result.finding = Finding::from_curve(result, missing_share);
-    let steps = model.plain[0].curve.footprint.0.len();
+    let steps = model.plain[0].curve.footprint.steps();
     let footprint_at = |step: usize| FootprintPoint {
         cpu_ns: TIMES_NS[step],
         requests: evidence.request_ns().map(|request_ns| TIMES_NS[step] / request_ns),
-        bytes: model.mean(|draw| draw.curve.footprint.0[step]),
+        bytes: model.mean(|draw| draw.curve.footprint.start_bytes(step + 1)),
     };
     result.watch = Some(WatchSummary {
         lines: evidence.lines.len(),

@@ -148,7 +148,7 @@ impl Draw {
         // Every request runs the code and touches the kernel's data again.
         let code_bytes = biases.code * evidence.user_code_bytes
             + (biases.code + biases.kernel_data) * evidence.kernel_code_bytes;
-        let code = Footprint::from_fn(data.footprint.0.len(), |ns| code_bytes * (ns / request_ns).min(1.0));
+        let code = Footprint::from_fn(data.footprint.steps(), |ns| code_bytes * (ns / request_ns).min(1.0));
         let overlooked = lines.overlooked.scaled(f64::from(biases.adds_overlooked));
         let curve = curve_of(data.footprint.plus(&code).plus(&overlooked), code_bytes);
         let overlooked_bytes =
@@ -190,7 +190,7 @@ impl Draw {
                     .map(|ns| (doubted(ns, &EVICTION_BIAS), MissCostSource::Evictions))
             }
             Timed::Steps(steps) => {
-                self.host_bytes = steps.0.last().map_or(self.host_bytes, |full| full.0);
+                self.host_bytes = steps.knots.last().map_or(self.host_bytes, |full| full.bytes);
                 (self.host_rate, self.steps) = (self.curve.at(self.host_bytes), Some(steps.clone()));
                 miss_cost::from_steps(steps, &self.curve)
                     .map(|ns| (doubted(ns, &TIME_BIAS), MissCostSource::Resctrl))
@@ -237,7 +237,7 @@ impl Draw {
         let rate = self.miss_rate(cache_bytes);
         match self.steps.as_ref().filter(|_| cache_bytes < self.host_bytes) {
             Some(steps) => {
-                let below_steps = (rate - self.miss_rate(steps.0[0].0)).max(0.0);
+                let below_steps = (rate - self.miss_rate(steps.knots[0].bytes)).max(0.0);
                 steps.at(cache_bytes) + self.miss_ns * below_steps
             }
             None => self.cost_of(rate - self.host_rate),

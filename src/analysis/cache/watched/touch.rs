@@ -28,8 +28,7 @@ impl<'r> Touch<'r> {
 pub fn touches<'r>(recordings: &[&'r Recording], lines: &LineSample) -> Vec<Touch<'r>> {
     let mut touches = Vec::new();
     for &recording in recordings {
-        let is_touch =
-            |sample: &&Sample| recording.meta.events[sample.event as usize].usage == EventUse::Experiment;
+        let is_touch = |sample: &&Sample| recording.event_of(sample).usage == EventUse::Experiment;
         let samples = recording.samples.iter().filter(is_touch);
         let samples: HashMap<_, _> = samples.map(|sample| ((sample.tid, sample.time_ns), sample)).collect();
         touches.extend(recording.watched.iter().filter_map(|line| {

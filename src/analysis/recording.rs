@@ -1,0 +1,93 @@
+//! All that a report says of one recording.
+
+use super::cache::Sensitivity;
+use super::costs::{self, RouteCost};
+use super::coverage::{self, CpuAccount, EventReport, Lost, Stacks};
+use super::host::{self, Departure, Memory, SensorReading};
+use super::latency::{self, Heatmap, Outlasted, Slow};
+use super::memory::{self, L3Report};
+use super::workers::{self, Domain, Worker};
+use crate::model::{Host, LuaMode, Merged, Recording, Totals};
+use crate::profiles::Profiles;
+use schemars::JsonSchema;
+use serde::Serialize;
+use std::collections::BTreeMap;
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct RecordingReport {
+    pub id: String,
+    pub file: String,
+    /// This is set in a fleet's report, where one entry is the sum of a group's recordings.
+    pub merged: Option<Merged>,
+    pub started_unix_ns: u64,
+    pub duration_ns: f64,
+    pub host: Host,
+    pub departures: Vec<Departure>,
+    /// The sensors' readings in each window. It is empty where the host has no sensors.
+    pub conditions: Vec<SensorReading>,
+    /// The results of `host --measure`.
+    pub memory: Option<Memory>,
+    pub program: String,
+    pub proxy: Option<String>,
+    pub labels: BTreeMap<String, String>,
+    /// The share of the time for which requests were probed.
+    pub measured_share: f64,
+    pub events: Vec<EventReport>,
+    pub stacks: Stacks,
+    /// The share of all CPU time in each of LuaJIT's modes.
+    pub lua: Option<BTreeMap<LuaMode, f64>>,
+    pub cpu: CpuAccount,
+    pub losses: Vec<Lost>,
+    pub notes: Vec<String>,
+    /// Why the end of the file is missing.
+    pub damage: Option<String>,
+    /// The format that it was imported from.
+    pub imported: Option<String>,
+    pub l3_domains: Vec<L3Report>,
+    pub routes: Vec<RouteCost>,
+    pub outlasted: Vec<Outlasted>,
+    pub slowest: Vec<Slow>,
+    pub heatmap: Option<Heatmap>,
+    pub workers: Vec<Worker>,
+    pub domains: Vec<Domain>,
+    pub sensitivity: Option<Sensitivity>,
+}
+
+impl RecordingReport {
+    pub(super) fn new(recording: &Recording, profiles: &Profiles) -> RecordingReport {
+        let (meta, totals) = (recording.meta.clone(), Totals::of(recording));
+        let is_single = meta.merged.is_none();
+        let (workers, domains) = if is_single { workers::of(recording) } else { Default::default() };
+        RecordingReport {
+            workers,
+            domains,
+            outlasted: latency::outlasted(&totals),
+            slowest: latency::slowest(recording),
+            heatmap: latency::heatmap(recording),
+            merged: meta.merged,
+            id: meta.id,
+            file: recording.file.clone(),
+            started_unix_ns: meta.started_unix_ns,
+            duration_ns: totals.duration_ns(),
+            departures: host::departures(&meta.host, profiles),
+            conditions: host::sensor_readings(recording),
+            memory: meta.memory.as_ref().map(|bench| Memory::of(bench, &meta.host)),
+            host: meta.host,
+            program: meta.program,
+            proxy: meta.proxy,
+            labels: meta.labels,
+            measured_share: totals.measured_share(),
+            events: coverage::events(recording, &totals),
+            stacks: coverage::stacks(recording),
+            lua: coverage::lua_modes(recording),
+            cpu: coverage::cpu_account(recording, &totals, profiles),
+            losses: coverage::losses(&totals),
+            notes: meta.notes,
+            imported: meta.imported,
+            l3_domains: memory::l3_domains(recording),
+            damage: recording.damage.map(|damage| damage.to_string()),
+            routes: costs::by_route(&[recording], &totals),
+            sensitivity: Sensitivity::of(&[recording], profiles),
+        }
+    }
+}
