@@ -1,7 +1,7 @@
 //! What a recording measured, what it lost, and where the target's CPU time went.
 
 use super::statistics::ratio;
-use crate::model::{Budget, Event, EventUse, Loss, LuaMode, Quantity, Recording, Sample, Totals};
+use crate::model::{Budget, Event, EventUse, LuaMode, Quantity, Recording, Sample, Totals};
 use crate::profiles::{Profiles, StackPattern};
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -39,7 +39,7 @@ pub struct Stacks {
 
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Lost {
-    pub name: &'static str,
+    pub name: String,
     pub count: u64,
     pub meaning: &'static str,
 }
@@ -89,7 +89,7 @@ pub fn events(recording: &Recording, totals: &Totals) -> Vec<EventReport> {
 fn event_report(recording: &Recording, totals: &Totals, name: &str) -> EventReport {
     let named = || (0u32..).zip(&recording.meta.events).filter(|(_, event)| event.name == name);
     let (working, failed): (Vec<&Event>, Vec<_>) =
-        named().map(|e| e.1).partition(|e| e.unavailable.is_none());
+        named().map(|(_, event)| event).partition(|event| event.unavailable.is_none());
     let mut caveats: Vec<String> = Vec::new();
     for caveat in working.iter().flat_map(|event| &event.caveats) {
         if !caveats.contains(caveat) {
@@ -130,7 +130,7 @@ pub fn stacks(recording: &Recording) -> Stacks {
         .iter()
         .filter_map(|sample| Some((recording.stacks[sample.stack as usize].cut?, sample)))
     {
-        *cuts.entry(cut.describe()).or_insert(0) += sample.count();
+        *cuts.entry((cut.name(), cut.meaning())).or_insert(0) += sample.count();
     }
     let all = recording.samples.iter().map(Sample::count).sum::<u64>() as f64;
     Stacks {
@@ -181,11 +181,11 @@ fn handshake_share(recording: &Recording, profiles: &Profiles) -> Option<f64> {
 }
 
 pub fn losses(totals: &Totals) -> Vec<Lost> {
-    let lost = |(loss, &count): (&Loss, &u64)| {
-        let (name, meaning) = loss.describe();
-        Lost { name, count, meaning }
-    };
-    totals.losses.iter().map(lost).collect()
+    totals
+        .losses
+        .iter()
+        .map(|(loss, &count)| Lost { name: loss.name(), count, meaning: loss.meaning() })
+        .collect()
 }
 
 pub fn cpu_account(recording: &Recording, totals: &Totals, profiles: &Profiles) -> CpuAccount {

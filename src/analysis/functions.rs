@@ -37,37 +37,51 @@ pub struct Share {
     pub total: f64,
 }
 
+/// What tells functions apart. The same name in two modules is one function.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct Function {
+    name: String,
+    kind: FrameKind,
+}
+
+impl Function {
+    fn of(frame: &Frame) -> Function {
+        Function { name: frame.label(), kind: frame.kind }
+    }
+}
+
+/// One function's samples, added up.
 #[derive(Default)]
-struct Totals<'r> {
+struct Sums<'r> {
+    /// The sums of the samples' periods, by event.
     weights: BTreeMap<&'r str, Share>,
     latencies: Latencies,
     regions: Regions<'r>,
 }
 
-type Functions<'r> = HashMap<(String, FrameKind), Totals<'r>>;
+type Functions<'r> = HashMap<Function, Sums<'r>>;
 
+/// Adds the recording's samples to each function's sums, and to each event's whole weight in `all`.
 fn add_up<'r>(recording: &'r Recording, functions: &mut Functions<'r>, all: &mut BTreeMap<&'r str, f64>) {
-    let key =
-        |&frame: &u32| (recording.frames[frame as usize].label(), recording.frames[frame as usize].kind);
-    let mut weights: HashMap<(u32, u32), f64> = HashMap::new();
-    let steady = |sample: &&Sample| recording.event_of(sample).usage == EventUse::Sampled;
-    for sample in recording.samples.iter().filter(steady) {
-        *weights.entry((sample.event, sample.stack)).or_default() += sample.period as f64;
-        if let Some(leaf) =
-            recording.stacks[sample.stack as usize].frames.last().filter(|_| sample.access.is_some())
-        {
-            let totals = functions.entry(key(leaf)).or_default();
-            totals.latencies.add(sample);
-            totals.regions.add(recording, sample);
+    // Each distinct stack is walked once, through the first sample that has it.
+    let mut weights = HashMap::new();
+    for sample in
+        recording.samples.iter().filter(|sample| recording.event_of(sample).usage == EventUse::Sampled)
+    {
+        let (_, weight) = weights.entry((sample.event, sample.stack)).or_insert((sample, 0.0));
+        *weight += sample.period as f64;
+        if let Some(leaf) = recording.frames_of(sample).next_back().filter(|_| sample.access.is_some()) {
+            let sums = functions.entry(Function::of(leaf)).or_default();
+            sums.latencies.add(sample);
+            sums.regions.add(recording, sample);
         }
     }
-    for ((event, stack), weight) in weights {
-        let (event, frames) =
-            (recording.meta.events[event as usize].name.as_str(), &recording.stacks[stack as usize].frames);
+    for (sample, weight) in weights.into_values() {
+        let event = recording.event_of(sample).name.as_str();
         *all.entry(event).or_default() += weight;
-        let leaf = frames.last().map(key);
+        let leaf = recording.frames_of(sample).next_back().map(Function::of);
         // A recursive function counts once.
-        for function in frames.iter().map(key).collect::<BTreeSet<_>>() {
+        for function in recording.frames_of(sample).map(Function::of).collect::<BTreeSet<_>>() {
             let own = if leaf.as_ref() == Some(&function) { weight } else { 0.0 };
             let share = functions.entry(function).or_default().weights.entry(event).or_default();
             *share = Share { own: share.own + own, total: share.total + weight };
@@ -82,27 +96,27 @@ pub fn top(recordings: &[&Recording]) -> Vec<FunctionCost> {
     let events = recordings.iter().flat_map(|recording| &recording.meta.events);
     let mut chosen = Vec::new();
     for event in events.filter(|event| all.contains_key(event.name.as_str())) {
-        let own = |totals: &Totals| totals.weights.get(event.name.as_str()).map_or(0.0, |weight| weight.own);
-        let mut ranked: Vec<_> = functions.iter().filter(|(_, totals)| own(totals) > 0.0).collect();
-        ranked.sort_by(|a, b| own(b.1).total_cmp(&own(a.1)).then(a.0.cmp(b.0)));
-        for (key, _) in ranked.into_iter().take(MOST_FUNCTIONS) {
-            if !chosen.contains(&key) {
-                chosen.push(key);
+        let own = |sums: &Sums| sums.weights.get(event.name.as_str()).map_or(0.0, |weight| weight.own);
+        let mut ranked: Vec<_> = functions.iter().filter(|(_, sums)| own(sums) > 0.0).collect();
+        ranked.sort_by(|(a, a_sums), (b, b_sums)| own(b_sums).total_cmp(&own(a_sums)).then(a.cmp(b)));
+        for (function, _) in ranked.into_iter().take(MOST_FUNCTIONS) {
+            if !chosen.contains(&function) {
+                chosen.push(function);
             }
         }
     }
     let requests = recordings.iter().map(|recording| cost::served(recording)).sum::<Option<f64>>();
-    let cost = |key: &(String, FrameKind)| {
-        let totals = &functions[key];
+    let cost = |function: &Function| {
+        let sums = &functions[function];
         let own =
-            |event: &str| all.get(event).map(|_| totals.weights.get(event).map_or(0.0, |weight| weight.own));
+            |event: &str| all.get(event).map(|_| sums.weights.get(event).map_or(0.0, |weight| weight.own));
         let share = |(&event, &all): (&&str, &f64)| {
-            let weight = totals.weights.get(event).copied().unwrap_or_default();
+            let weight = sums.weights.get(event).copied().unwrap_or_default();
             Some((event.to_owned(), Share { own: ratio(weight.own, all)?, total: ratio(weight.total, all)? }))
         };
         FunctionCost {
-            name: key.0.clone(),
-            kind: key.1,
+            name: function.name.clone(),
+            kind: function.kind,
             events: all.iter().filter_map(share).collect(),
             ratios: Ratios::of(&EventCounts {
                 count: &own,
@@ -111,8 +125,8 @@ pub fn top(recordings: &[&Recording]) -> Vec<FunctionCost> {
             l3_misses_per_request: own(Event::L3_MISSES)
                 .zip(requests)
                 .and_then(|(misses, requests)| ratio(misses, requests)),
-            mem_latency: totals.latencies.by_source(),
-            regions: totals.regions.top(),
+            mem_latency: sums.latencies.by_source(),
+            regions: sums.regions.top(),
         }
     };
     chosen.into_iter().map(cost).collect()
@@ -126,30 +140,37 @@ pub struct HotFunction {
     pub samples: u64,
 }
 
+#[derive(Default)]
+struct OwnTime {
+    ns: f64,
+    samples: u64,
+}
+
 /// For each key, the functions with the most CPU time of their own. Time in our probes is left out.
 pub fn hottest<'r>(
     recordings: &[&'r Recording],
     key: impl Fn(&'r Recording, &Sample) -> Option<&'r str>,
 ) -> BTreeMap<&'r str, Vec<HotFunction>> {
     const MOST: usize = 8;
-    let mut weights = BTreeMap::<&str, HashMap<&Frame, (f64, u64)>>::new();
+    let mut weights = BTreeMap::<&str, HashMap<&Frame, OwnTime>>::new();
     for &recording in recordings {
         let mut leaves = HashMap::new();
         for sample in recording.cpu_samples() {
             let leaf = *leaves.entry(sample.stack).or_insert_with(|| leaf(recording, sample));
             if let Some((key, leaf)) = key(recording, sample).zip(leaf) {
                 let weight = weights.entry(key).or_default().entry(leaf).or_default();
-                *weight = (weight.0 + sample.period as f64, weight.1 + sample.count());
+                weight.ns += sample.period as f64;
+                weight.samples += sample.count();
             }
         }
     }
-    let rank = |weights: HashMap<&Frame, (f64, u64)>| {
-        let all: f64 = weights.values().map(|weight| weight.0).sum();
+    let rank = |weights: HashMap<&Frame, OwnTime>| {
+        let all: f64 = weights.values().map(|weight| weight.ns).sum();
         let mut ranked: Vec<_> = weights.into_iter().collect();
-        ranked.sort_by(|a, b| {
-            b.1.0.total_cmp(&a.1.0).then_with(|| (&a.0.name, a.0.offset).cmp(&(&b.0.name, b.0.offset)))
+        ranked.sort_by(|(a, a_time), (b, b_time)| {
+            b_time.ns.total_cmp(&a_time.ns).then_with(|| (&a.name, a.offset).cmp(&(&b.name, b.offset)))
         });
-        let hot = |(frame, (ns, samples)): (&Frame, (f64, u64))| {
+        let hot = |(frame, OwnTime { ns, samples }): (&Frame, OwnTime)| {
             Some(HotFunction { name: frame.label(), share: ratio(ns, all)?, samples })
         };
         ranked.into_iter().take(MOST).filter_map(hot).collect()

@@ -128,13 +128,11 @@ impl Memory {
 
     /// Every figure, under the name that a comparison gives it.
     pub fn figures(&self) -> Vec<(String, Estimate)> {
-        let rows = || {
-            self.numa_latency_ns
-                .iter()
-                .flat_map(|(from, row)| row.iter().map(move |(to, &found)| (from == to, found)))
-        };
-        let slowest = |local| {
-            rows().filter(|row| row.0 == local).map(|row| row.1).max_by(|a, b| a.value.total_cmp(&b.value))
+        let slowest = |is_local: bool| {
+            let rows = self.numa_latency_ns.iter();
+            let cells =
+                rows.flat_map(|(from, row)| row.iter().filter(move |(to, _)| (from == *to) == is_local));
+            cells.map(|(_, &latency)| latency).max_by(|a, b| a.value.total_cmp(&b.value))
         };
         let others = [
             ("cache_bytes", self.cache_bytes),

@@ -171,29 +171,23 @@ pub struct Heatmap {
 }
 
 pub fn heatmap(recording: &Recording) -> Option<Heatmap> {
-    let column = |windows: &[Window]| {
+    // A request's row is the logarithm of its time to base 2.
+    let count_by_row = |windows: &[Window]| {
         let mut rows = [0u64; 64];
-        let times = windows
-            .iter()
-            .flat_map(|window| window.routes.values())
-            .flat_map(|route| route.wall_ns.buckets());
-        for (ns, count) in times {
+        let routes = windows.iter().flat_map(|window| window.routes.values());
+        for (ns, count) in routes.flat_map(|route| route.wall_ns.buckets()) {
             let row = &mut rows[(ns as u64).max(1).ilog2() as usize];
             *row = row.saturating_add(count);
         }
-        (
-            windows[0].start_ns,
-            windows.iter().any(|window| window.probed_ns > 0 || !window.routes.is_empty()).then_some(rows),
-        )
+        windows.iter().any(|window| window.probed_ns > 0 || !window.routes.is_empty()).then_some(rows)
     };
-    let columns: Vec<_> =
-        recording.windows.chunks(recording.windows.len().div_ceil(MOST_COLUMNS).max(1)).map(column).collect();
-    let used =
-        || (0..64).filter(|&row| columns.iter().any(|column| column.1.is_some_and(|rows| rows[row] > 0)));
+    let spans = recording.windows.chunks(recording.windows.len().div_ceil(MOST_COLUMNS).max(1));
+    let columns: Vec<_> = spans.clone().map(count_by_row).collect();
+    let used = || (0..64).filter(|&row| columns.iter().flatten().any(|rows| rows[row] > 0));
     let rows = used().next()?..=used().next_back()?;
     Some(Heatmap {
-        start_ns: columns.iter().map(|column| column.0).collect(),
-        requests: columns.iter().map(|column| Some(column.1?[rows.clone()].to_vec())).collect(),
+        start_ns: spans.map(|windows| windows[0].start_ns).collect(),
+        requests: columns.iter().map(|&column| Some(column?[rows.clone()].to_vec())).collect(),
         wall_ns: rows.map(|row| 1 << row).collect(),
     })
 }

@@ -104,7 +104,7 @@ impl<'r> Profile<'r> {
                     let own = gains.iter().filter(|gain| std::ptr::eq(gain.recording, recording));
                     by_stack(
                         recording,
-                        own.map(|gain| (gain.sample, gain.ns as u64)).filter(|entry| entry.1 > 0),
+                        own.map(|gain| (gain.sample, gain.ns as u64)).filter(|&(_, ns)| ns > 0),
                     )
                 }
             });

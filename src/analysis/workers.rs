@@ -46,13 +46,21 @@ struct Sums<'r> {
     runnable_ns: Option<f64>,
 }
 
-/// The sums for each process, thread and L3 domain.
-type Cells<'r> = BTreeMap<(u32, u32, Option<u32>), Sums<'r>>;
+/// One thread, in one of the L3 domains that it ran in.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Place {
+    pid: u32,
+    tid: u32,
+    domain: Option<u32>,
+}
+
+type Cells<'r> = BTreeMap<Place, Sums<'r>>;
 
 fn cells(recording: &Recording) -> Cells<'_> {
     let mut cells = Cells::new();
     for worker in recording.windows.iter().flat_map(|window| &window.workers) {
-        let sums = cells.entry((worker.pid, worker.tid, worker.domain)).or_default();
+        let sums =
+            cells.entry(Place { pid: worker.pid, tid: worker.tid, domain: worker.domain }).or_default();
         sums.requests += worker.requests as f64;
         sums.cpu_ns += worker.cpu_ns as f64;
         sums.running_ns += worker.running_ns as f64;
@@ -62,9 +70,8 @@ fn cells(recording: &Recording) -> Cells<'_> {
     let domain_of: HashMap<u32, u32> =
         domains.flat_map(|domain| domain.cpus.iter().map(|&cpu| (cpu, domain.id))).collect();
     for sample in recording.cpu_samples() {
-        let sums = cells
-            .entry((sample.pid, sample.tid, sample.cpu.and_then(|cpu| domain_of.get(&cpu).copied())))
-            .or_default();
+        let domain = sample.cpu.and_then(|cpu| domain_of.get(&cpu).copied());
+        let sums = cells.entry(Place { pid: sample.pid, tid: sample.tid, domain }).or_default();
         sums.sampled_ns += sample.period as f64;
         sums.name = Some(&recording.threads[sample.thread as usize]);
     }
@@ -87,11 +94,13 @@ pub fn of(recording: &Recording) -> (Vec<Worker>, Vec<Domain>) {
     let (cells, duration_ns) = (cells(recording), recording.total(|window| window.duration_ns));
     let (mut threads, mut domains) =
         (BTreeMap::<_, (BTreeSet<u32>, Vec<&Sums>)>::new(), BTreeMap::<u32, Vec<&Sums>>::new());
-    for (&(pid, tid, domain), sums) in &cells {
-        let thread = threads.entry((pid, tid)).or_default();
-        thread.0.extend(domain);
-        thread.1.push(sums);
-        domain.into_iter().for_each(|domain| domains.entry(domain).or_default().push(sums));
+    for (&Place { pid, tid, domain }, sums) in &cells {
+        let (its_domains, its_sums) = threads.entry((pid, tid)).or_default();
+        its_sums.push(sums);
+        if let Some(domain) = domain {
+            its_domains.insert(domain);
+            domains.entry(domain).or_default().push(sums);
+        }
     }
     let worker = |((pid, tid), (domains, parts)): (_, (_, Vec<&Sums>))| {
         let name = parts.iter().find_map(|part| part.name).map(String::from);

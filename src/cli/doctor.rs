@@ -4,7 +4,7 @@ use crate::capture::Resctrl;
 use crate::capture::{self, Trial};
 use crate::host::event_spec::NO_PMU;
 use crate::host::{Machine, candidate_generations, kernel, scheduling};
-use crate::model::units::{bytes, nanoseconds};
+use crate::model::units::{bytes, nanoseconds, serde_name};
 use crate::model::{Event, EventUse, Host, Unsupported};
 use crate::profiles::Profiles;
 use crate::render::{Table, printable};
@@ -202,7 +202,7 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<ExitCode> {
 fn show(diagnosis: &Diagnosis) -> Result<()> {
     let mut table = Table::of_words(&["check", "status", "detail"]);
     for check in &diagnosis.checks {
-        table.push([check.name.clone(), format!("{:?}", check.status).to_lowercase(), check.detail.clone()]);
+        table.push([check.name.clone(), serde_name(check.status), check.detail.clone()]);
         check.fix.iter().for_each(|fix| table.push([String::new(), String::new(), format!("fix: {fix}")]));
     }
     let verdict = if diagnosis.can_record {
@@ -214,8 +214,7 @@ fn show(diagnosis: &Diagnosis) -> Result<()> {
     let Some(readings) = &diagnosis.self_test else { return Ok(()) };
     let mut table = Table::of_words(&["event", "verdict", "reading"]);
     for reading in readings {
-        let mut head =
-            [title(&reading.event, reading.usage), format!("{:?}", reading.verdict).to_lowercase()];
+        let mut head = [title(&reading.event, reading.usage), serde_name(reading.verdict)];
         reading
             .lines
             .iter()

@@ -1,5 +1,6 @@
 //! What the hardware says about memory.
 
+use super::units::serde_name;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -25,7 +26,7 @@ pub enum Source {
 impl Source {
     /// The JSON key.
     pub fn name(self) -> String {
-        serde_json::to_value(self).ok().and_then(|name| Some(name.as_str()?.to_owned())).unwrap_or_default()
+        serde_name(self)
     }
 }
 

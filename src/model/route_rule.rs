@@ -43,7 +43,7 @@ impl RouteRule {
                 "a host or a path may have 63 bytes; shorten it, or use `*`",
             ),
         ];
-        if let Some((_, why)) = mistakes.iter().find(|mistake| mistake.0) {
+        if let Some((_, why)) = mistakes.iter().find(|(is_made, _)| *is_made) {
             return Err(why.to_string());
         }
         Ok(RouteRule {

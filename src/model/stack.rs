@@ -1,3 +1,4 @@
+use super::units::serde_name;
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -59,15 +60,20 @@ pub enum Cut {
 }
 
 impl Cut {
-    /// The JSON key, and the reason in words.
-    pub fn describe(self) -> (&'static str, &'static str) {
+    /// The JSON key.
+    pub fn name(self) -> String {
+        serde_name(self)
+    }
+
+    /// The reason in words.
+    pub fn meaning(self) -> &'static str {
         match self {
-            Cut::UnknownCode => ("unknown-code", "the code is generated, or was loaded moments before"),
-            Cut::NoRule => ("no-rule", "the code has no .eh_frame entry and keeps no frame pointer"),
-            Cut::UnsupportedRule => ("unsupported-rule", "the code's .eh_frame entry is of a rare kind"),
-            Cut::Unreadable => ("unreadable", "the stack could not be read where the table pointed"),
-            Cut::TooDeep => ("too-deep", "they have over 384 native or 128 Lua frames"),
-            Cut::LuaUnreadable => ("lua-unreadable", "LuaJIT was in the middle of changing its stack"),
+            Cut::UnknownCode => "the code is generated, or was loaded moments before",
+            Cut::NoRule => "the code has no .eh_frame entry and keeps no frame pointer",
+            Cut::UnsupportedRule => "the code's .eh_frame entry is of a rare kind",
+            Cut::Unreadable => "the stack could not be read where the table pointed",
+            Cut::TooDeep => "they have over 384 native or 128 Lua frames",
+            Cut::LuaUnreadable => "LuaJIT was in the middle of changing its stack",
         }
     }
 }

@@ -24,6 +24,11 @@ pub fn key(text: &str) -> String {
     words.collect::<Vec<_>>().join("_").to_lowercase()
 }
 
+/// The word by which files and JSON know an enum's variant. It is empty for anything else, such as `None`.
+pub fn serde_name(variant: impl serde::Serialize) -> String {
+    serde_json::to_value(variant).ok().and_then(|name| Some(name.as_str()?.into())).unwrap_or_default()
+}
+
 /// A list such as `0-11,16-27`.
 pub fn parse_ranges(text: &str) -> Option<Vec<u32>> {
     let mut all = Vec::new();

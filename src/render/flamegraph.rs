@@ -31,7 +31,7 @@ fn fold(
     let baseline = layout.baseline.iter().flat_map(|base| &base.0.traces).map(|trace| (0, trace));
     for (side, trace) in baseline.chain(profile.traces.iter().map(|trace| (1, trace))) {
         let mut names = vec![spell(printable(trace.thread), None)];
-        names.extend(trace.cut.map(|cut| spell(format!("[cut: {}]", cut.describe().0), None)));
+        names.extend(trace.cut.map(|cut| spell(format!("[cut: {}]", cut.name()), None)));
         names.extend(trace.frames.iter().map(|frame| spell(printable(&frame.label()), Some(frame.kind))));
         if layout.inverted {
             names.reverse();

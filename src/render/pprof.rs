@@ -86,7 +86,7 @@ pub fn export(profile: &Profile) -> io::Result<Vec<u8>> {
         .map(|(name, unit)| Pair { first: string(name), second: string(unit) });
     let mut samples = Vec::new();
     for trace in &profile.traces {
-        let cut = trace.cut.map(|cut| (format!("[cut: {}]", cut.describe().0), ""));
+        let cut = trace.cut.map(|cut| (format!("[cut: {}]", cut.name()), ""));
         let frames =
             trace.frames.iter().rev().map(|frame: &&Frame| (frame.label(), frame.module.as_str())).chain(cut);
         let locations = frames

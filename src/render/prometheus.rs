@@ -184,9 +184,7 @@ impl Metrics {
         out.family("target_processes", "The target's processes. It is 0 while the proxy is away.")
             .sample(&[], status.processes as f64);
         out.family("losses_total", "Lost data, by kind.");
-        self.losses
-            .iter()
-            .for_each(|(loss, &count)| out.sample(&[("kind", loss.describe().0)], count as f64));
+        self.losses.iter().for_each(|(loss, &count)| out.sample(&[("kind", &loss.name())], count as f64));
         out.family("dropped_samples_total", "Samples that did not fit the ring buffer.")
             .sample(&[], self.dropped_samples as f64);
         out.family("target_cpu_seconds_total", "The target's CPU time, without what cachelens added.")

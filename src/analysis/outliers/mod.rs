@@ -61,29 +61,24 @@ impl Outliers {
     pub fn among(hosts: &[Recording], least_ratio: f64) -> Outliers {
         let mut kinds = BTreeMap::<_, Vec<&Recording>>::new();
         for host in hosts.iter().filter(|host| host.meta.experiment.is_none()) {
-            let meta = &host.meta;
-            kinds
-                .entry((
-                    meta.proxy.as_ref().unwrap_or(&meta.program),
-                    meta.host.generation.as_ref().unwrap_or(&meta.host.cpu),
-                ))
-                .or_default()
-                .push(host);
+            let proxy = host.meta.proxy.as_ref().unwrap_or(&host.meta.program);
+            let generation = host.meta.host.generation.as_ref().unwrap_or(&host.meta.host.cpu);
+            kinds.entry((proxy, generation)).or_default().push(host);
         }
-        let fleets: Vec<_> = kinds.values().map(|hosts| Fleet::new(hosts)).collect();
-        let limits = Limits { tests: fleets.iter().map(Fleet::tests).sum(), least_ratio };
-        let peers =
-            |(((proxy, generation), hosts), mut fleet): ((&(&String, &String), &Vec<&Recording>), Fleet)| {
-                Peers {
-                    proxy: proxy.to_string(),
-                    generation: generation.to_string(),
-                    hosts: hosts.len(),
-                    hosts_left_out: hosts.len() - fleet.hosts(),
-                    simulated: hosts.iter().any(|host| host.meta.labels.contains_key("simulated")),
-                    groups: fleet.name_groups(&limits),
-                    single_hosts: fleet.name_hosts(&limits).unwrap_or_default(),
-                }
-            };
-        Outliers { schema: 1, tests: limits.tests, fleets: kinds.iter().zip(fleets).map(peers).collect() }
+        let searches: Vec<_> = kinds.values().map(|hosts| Fleet::new(hosts)).collect();
+        let limits = Limits { tests: searches.iter().map(Fleet::tests).sum(), least_ratio };
+        let mut fleets = Vec::new();
+        for (((proxy, generation), hosts), mut search) in kinds.into_iter().zip(searches) {
+            fleets.push(Peers {
+                proxy: proxy.clone(),
+                generation: generation.clone(),
+                hosts: hosts.len(),
+                hosts_left_out: hosts.len() - search.hosts(),
+                simulated: hosts.iter().any(|host| host.meta.labels.contains_key("simulated")),
+                groups: search.name_groups(&limits),
+                single_hosts: search.name_hosts(&limits).unwrap_or_default(),
+            });
+        }
+        Outliers { schema: 1, tests: limits.tests, fleets }
     }
 }

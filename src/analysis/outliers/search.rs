@@ -24,8 +24,17 @@ struct Test {
     spread: Spread,
 }
 
+/// How many hosts have a label's value, among those under suspicion and among the rest.
+#[derive(Default)]
+struct Holders {
+    inside: f64,
+    outside: f64,
+}
+
+/// The hosts of each group, by the name and the value of the label that they share.
 type Groups = BTreeMap<(String, String), BTreeSet<usize>>;
 
+/// The hosts that run one proxy on one generation, and that have peers at their load.
 pub struct Fleet {
     members: Vec<Member>,
     /// The indices in `members` of the hosts that have each label and value.
@@ -48,9 +57,9 @@ impl Fleet {
             .collect();
         let mut groups = Groups::new();
         for (at, member) in members.iter().enumerate() {
-            member.labels.iter().for_each(|(name, value)| {
-                _ = groups.entry((name.clone(), value.clone())).or_default().insert(at)
-            });
+            for label in member.labels.clone() {
+                groups.entry(label).or_default().insert(at);
+            }
         }
         groups.retain(|_, inside| inside.len().min(members.len() - inside.len()) >= SMALLEST_GROUP);
         Fleet { members, groups }
@@ -93,29 +102,33 @@ impl Fleet {
         })
     }
 
+    /// The labels' values that set these hosts apart from the rest.
     fn distinctions(&self, inside: &BTreeSet<usize>) -> Vec<Distinction> {
-        let mut counts = BTreeMap::<_, BTreeMap<_, [f64; 2]>>::new();
+        let mut by_label = BTreeMap::<_, BTreeMap<_, Holders>>::new();
         for (at, member) in self.members.iter().enumerate() {
-            member.labels.iter().for_each(|(name, value)| {
-                counts.entry(name).or_default().entry(value).or_default()
-                    [usize::from(inside.contains(&at))] += 1.0
-            });
+            for (label, value) in &member.labels {
+                let holders = by_label.entry(label).or_default().entry(value).or_default();
+                *if inside.contains(&at) { &mut holders.inside } else { &mut holders.outside } += 1.0;
+            }
         }
-        let (ours, theirs) = (inside.len() as f64, (self.members.len() - inside.len()) as f64);
-        let distinction = |(label, values): (&&String, &BTreeMap<&String, [f64; 2]>)| {
-            let (value, _) = values.iter().find(|(_, [outside, within])| {
-                *within >= APART * ours && *outside <= (1.0 - APART) * theirs
-            })?;
-            let others =
-                values.iter().filter(|other| other.1[0] > 0.0).max_by(|a, b| a.1[0].total_cmp(&b.1[0]));
+        let (suspects, rest) = (inside.len() as f64, (self.members.len() - inside.len()) as f64);
+        let distinction = |(label, values): (&&String, &BTreeMap<&String, Holders>)| {
+            let sets_apart = |holders: &Holders| {
+                holders.inside >= APART * suspects && holders.outside <= (1.0 - APART) * rest
+            };
+            let (value, _) = values.iter().find(|(_, holders)| sets_apart(holders))?;
+            let elsewhere = values.iter().filter(|(_, holders)| holders.outside > 0.0);
+            let commonest = elsewhere.max_by(|(_, a), (_, b)| a.outside.total_cmp(&b.outside));
             // With many values, such as sites, each is rare, and that says nothing about one host.
-            (ours > 1.0 || others?.1[0] >= APART * theirs).then(|| Distinction {
+            let is_telling =
+                suspects > 1.0 || commonest.is_some_and(|(_, holders)| holders.outside >= APART * rest);
+            is_telling.then(|| Distinction {
                 label: label.to_string(),
                 value: value.to_string(),
-                others: others.map(|other| other.0.to_string()),
+                others: commonest.map(|(value, _)| value.to_string()),
             })
         };
-        counts.iter().filter_map(distinction).collect()
+        by_label.iter().filter_map(distinction).collect()
     }
 
     /// Takes each group's excess away once it is named, or every site that is rich in one vendor would be named too.
@@ -124,21 +137,14 @@ impl Fleet {
         while found.len() < MOST_GROUPS {
             let outlier = |((label, value), inside): (&(String, String), _)| {
                 let test = self.test(inside)?;
-                // Of labels that mark the same hosts, the vendor is the best name.
-                Some((
-                    (
-                        test.effect
-                            * (inside.len() as f64 * (self.members.len() - inside.len()) as f64).sqrt(),
-                        label == "vendor",
-                    ),
-                    self.outlier((label, value), inside, &test, limits)?,
-                ))
+                // The group that explains the most variance is named first.
+                let balance = inside.len() as f64 * (self.members.len() - inside.len()) as f64;
+                Some((test.effect * balance.sqrt(), self.outlier((label, value), inside, &test, limits)?))
             };
-            let best = self
-                .groups
-                .iter()
-                .filter_map(outlier)
-                .max_by(|a, b| a.0.0.total_cmp(&b.0.0).then(a.0.1.cmp(&b.0.1)));
+            // Of labels that mark the same hosts, the vendor is the best name.
+            let best = self.groups.iter().filter_map(outlier).max_by(|(a_strength, a), (b_strength, b)| {
+                a_strength.total_cmp(b_strength).then((a.label == "vendor").cmp(&(b.label == "vendor")))
+            });
             let Some((_, best)) = best else { break };
             for &at in &self.groups[&(best.label.clone(), best.value.clone())] {
                 self.members[at].excess -= best.ratio.value.ln();
@@ -155,11 +161,13 @@ impl Fleet {
         const DEVIATIONS_PER_MAD: f64 = 1.4826;
         /// The median absolute deviation is as precise as a standard deviation from this share of the data.
         const EFFICIENCY: f64 = 0.37;
+        /// A median has this many times the variance of a mean, for normal data.
+        const MEDIAN_VARIANCE: f64 = 1.57;
         let (middle, count) =
             (median(self.members.iter().map(|member| member.excess))?, self.members.len() as f64);
         let standard_error = DEVIATIONS_PER_MAD
             * median(self.members.iter().map(|member| (member.excess - middle).abs()))?
-            * (1.0 + 1.57 / count).sqrt();
+            * (1.0 + MEDIAN_VARIANCE / count).sqrt();
         let outlier = |(at, member): (usize, &Member)| {
             self.outlier(
                 ("host", member.labels.get("host")?),
@@ -177,6 +185,7 @@ impl Fleet {
     }
 }
 
+/// What a finding must clear: the correction for this many tests, and a ratio that is worth naming.
 pub struct Limits {
     pub tests: usize,
     pub least_ratio: f64,

@@ -13,7 +13,7 @@ use super::{flamegraph, host};
 use crate::analysis::{Group, Profile, Report, RouteCost};
 use crate::cost::Distribution;
 use crate::model::Event;
-use crate::model::units::{count, nanoseconds};
+use crate::model::units::{count, nanoseconds, serde_name};
 use anyhow::Result;
 use curve::Axes;
 use std::collections::BTreeSet;
@@ -101,7 +101,7 @@ fn costs(group: &Group, report: &Report) -> Option<Block> {
         .to_vec();
     head.extend(counters.iter().map(|&name| match first.cycles {
         Some(cycles) if name == Event::CYCLES => {
-            format!("cycles ({})", format!("{:?}", cycles.source).to_uppercase())
+            format!("cycles ({})", serde_name(cycles.source).to_uppercase())
         }
         _ => name.into(),
     }));

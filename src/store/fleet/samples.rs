@@ -2,6 +2,7 @@
 
 use super::stable_hash;
 use super::sums::index_of;
+use crate::model::units::serde_name;
 use crate::model::{Access, Cut, EventUse, Frame, FrameKind, Interner, Recording, Sample, Stack};
 use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
@@ -46,11 +47,7 @@ pub struct StackText {
 
 type Frames = (Option<Cut>, Vec<(FrameKind, Option<String>, String, Option<u64>)>);
 
-fn word(value: Option<impl Serialize>) -> String {
-    serde_json::to_value(value).ok().and_then(|word| Some(word.as_str()?.into())).unwrap_or_default()
-}
-
-fn from_word<T: DeserializeOwned>(word: String) -> Option<T> {
+fn from_serde_name<T: DeserializeOwned>(word: String) -> Option<T> {
     serde_json::from_value(word.into()).ok()
 }
 
@@ -71,8 +68,8 @@ pub fn of(recording: &Recording) -> (Vec<Samples>, Vec<StackText>) {
             route: recording.route_of(sample).unwrap_or_default().into(),
             thread: recording.threads[sample.thread as usize].clone(),
             stack: stacks[sample.stack as usize].stack,
-            lua: word(sample.lua),
-            source: word(access.source),
+            lua: serde_name(sample.lua),
+            source: serde_name(access.source),
             latency: access.latency.map_or(-1, Into::into),
             region: access.region.map_or(String::new(), |region| recording.regions[region as usize].clone()),
         };
@@ -113,7 +110,7 @@ pub fn restore(mut rows: Vec<Samples>, texts: &HashMap<u64, String>, into: &mut 
         let access = Access {
             address: None,
             latency: kind.latency.try_into().ok(),
-            source: from_word(kind.source),
+            source: from_serde_name(kind.source),
             region,
         };
         into.samples.push(Sample {
@@ -123,7 +120,7 @@ pub fn restore(mut rows: Vec<Samples>, texts: &HashMap<u64, String>, into: &mut 
             period: period as u64,
             stack: stacks[&kind.stack],
             access: Some(access).filter(|access| *access != Access::default()),
-            lua: from_word(kind.lua),
+            lua: from_serde_name(kind.lua),
             others: samples.saturating_sub(1),
             ..Sample::default()
         });

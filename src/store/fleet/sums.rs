@@ -94,10 +94,7 @@ fn host_rows(totals: &Totals, meta: &Meta) -> Vec<Sum> {
         totals.gauges.iter().map(|(gauge, average)| Sum::new(gauge.name(), average.integral, average.ns)),
     );
     rows.extend(
-        totals
-            .losses
-            .iter()
-            .map(|(loss, &count)| Sum::new("loss", count as f64, 0.0).about(loss.describe().0)),
+        totals.losses.iter().map(|(loss, &count)| Sum::new("loss", count as f64, 0.0).about(loss.name())),
     );
     for event in meta.events.iter().filter(|event| event.usage == EventUse::Sampled) {
         let dropped = totals.dropped_samples.get(&event.name);

@@ -36,7 +36,7 @@ impl History {
         let steps = step_at(line.watched_ns as f64).min(most_steps);
         let mut changes: Vec<(usize, usize)> = Vec::new();
         for (step, fired) in line.touches_ns.iter().map(|&ns| step_at(ns as f64)).zip(1..) {
-            changes.pop_if(|last| last.0 == step);
+            changes.pop_if(|&mut (last_step, _)| last_step == step);
             changes.extend((step < steps).then_some((step, fired)));
         }
         History { steps, changes }
@@ -73,7 +73,7 @@ impl StratumSample {
 
     /// The step of each line's first touch.
     pub fn touches(&self) -> impl Iterator<Item = usize> {
-        self.histories.iter().filter_map(|history| Some(history.changes.first()?.0))
+        self.histories.iter().filter_map(|history| history.changes.first().map(|&(step, _)| step))
     }
 
     /// The share of the stratum in each state at the end of each step.
