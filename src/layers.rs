@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 /// Each layer, with all that it may import. `cli` may import any of them.
-const LAYERS: [(&str, &[&str]); 11] = [
+const LAYERS: [(&str, &[&str]); 12] = [
     ("model", &[]),
     ("cost", &["model"]),
     ("decode", &["model"]),
@@ -17,6 +17,7 @@ const LAYERS: [(&str, &[&str]); 11] = [
     ("capture", &["cost", "decode", "host", "model", "profiles", "proxies", "target"]),
     ("store", &["cost", "decode", "host", "model", "profiles", "target"]),
     ("analysis", &["cost", "model", "profiles"]),
+    ("doctor", &["analysis", "capture", "cost", "host", "model", "profiles", "target"]),
     ("render", &["analysis", "cost", "model", "profiles"]),
 ];
 /// These files hold only tests, which may reach into any layer.

@@ -8,6 +8,7 @@ mod capture;
 mod cli;
 mod cost;
 mod decode;
+mod doctor;
 mod host;
 #[cfg(test)]
 mod layers;

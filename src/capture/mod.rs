@@ -33,5 +33,6 @@ pub use experiment::{
 };
 pub use plan::{Rate, Wanted};
 pub use recorder::{Recorder, Step};
-pub use session::{Options, Session};
+pub use routes::RouteOptions;
+pub use session::Options;
 pub use trial::{Trial, trial};

@@ -6,7 +6,25 @@ use libbpf_rs::{MapCore, MapFlags};
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::Ordering::SeqCst;
 
+/// The kernel's number for the route `(other)`.
 const OTHER: u32 = 0;
+/// This is `MAX_ROUTES` in `bpf/records.h`, without `(other)`.
+const MOST_ROUTES: u32 = 1024;
+
+/// How requests are divided into routes.
+#[derive(Default)]
+pub struct RouteOptions {
+    pub max_routes: u32,
+    pub rules: Vec<RouteRule>,
+    pub by_status: bool,
+}
+
+impl RouteOptions {
+    /// The most routes that can have a name of their own. Each rule has one, beside `max_routes`.
+    pub fn most_named(&self) -> u32 {
+        (self.max_routes + self.rules.len() as u32).min(MOST_ROUTES)
+    }
+}
 
 pub struct Routes {
     by_kernel_id: HashMap<u32, String>,
@@ -14,10 +32,11 @@ pub struct Routes {
 }
 
 impl Routes {
-    pub fn new(programs: &mut Programs, rules: &[RouteRule], by_status: bool) -> Routes {
+    pub fn new(programs: &mut Programs, options: &RouteOptions) -> Routes {
         fn padded<const N: usize>(text: &str) -> [u8; N] {
             std::array::from_fn(|at| text.as_bytes().get(at).copied().unwrap_or(0))
         }
+        let &RouteOptions { ref rules, by_status, .. } = options;
         programs.routes_used().store(OTHER + 1, SeqCst);
         programs.by_status().store(by_status.into(), SeqCst);
         programs.rules_need_host().store(rules.iter().any(|rule| !rule.host.is_empty()).into(), SeqCst);
@@ -48,6 +67,7 @@ impl Routes {
         id
     }
 
+    /// The recording's number for a route. It reads the names of new routes from the kernel's table.
     pub fn index(&mut self, programs: &Programs, kernel_id: u32) -> u32 {
         if !self.by_kernel_id.contains_key(&kernel_id) {
             let map = &programs.skeleton.maps.cl_routes;
@@ -57,6 +77,7 @@ impl Routes {
             // A route is numbered before the status classes that divide it.
             for (id, key) in map.keys().filter_map(entry).collect::<BTreeMap<_, _>>() {
                 let name = match key[..] {
+                    // The key of a status class is a zero byte, the class, and at offset 4 its route's number.
                     [0, class, ..] => {
                         let whole = self.by_kernel_id.get(&bytemuck::pod_read_unaligned(&key[4..8]));
                         format!("{} {class}xx", whole.unwrap_or(&self.by_kernel_id[&OTHER]))

@@ -1,6 +1,7 @@
 //! What this host allows, found by trying.
 
 use super::plan::Wanted;
+use super::routes::RouteOptions;
 use super::session::{Options, Session, plan_events};
 use crate::host::Machine;
 use crate::model::{Event, Host};
@@ -23,7 +24,8 @@ pub struct ProbeTrial {
 
 pub fn trial(host: &Host, profiles: &Profiles) -> Result<Trial> {
     let (machine, wanted) = (Machine::this(), Wanted::default());
-    let options = Options { max_routes: 1, ..Options::default() };
+    let options =
+        Options { routes: RouteOptions { max_routes: 1, ..RouteOptions::default() }, ..Options::default() };
     let session = Session::prepare(options, host, profiles);
     Ok(Trial {
         events: plan_events(&machine, profiles, &wanted)?.events,

@@ -121,7 +121,7 @@ impl CaptureArgs {
         self.description
             .meta(Host::default(), profiles)
             .and(self.target.proxy(profiles))
-            .and(self.target.rules())
+            .and(self.target.routes())
             .map(drop)
     }
 
@@ -153,13 +153,12 @@ impl CaptureArgs {
             selection: self.target.selection(),
             wanted,
             proxy: self.target.proxy(profiles)?,
-            max_routes: self.target.max_routes,
-            route_rules: self.target.rules()?,
-            by_status: self.target.by_status,
+            routes: self.target.routes()?,
             names_only: self.names_only,
             debug_dirs: self.debug_dir.clone(),
             budget,
             duration: purpose.duration,
+            window: None,
         };
         options.selection.processes()?;
         kernel::usercopy_risk(&Machine::this()).iter().for_each(|risk| warn(&risk.to_string()));

@@ -1,6 +1,6 @@
 use super::capture::DescriptionArgs;
-use super::output::{print, print_json, progress, save, say};
-use super::sensitivity::confirm;
+use super::output::{confirm, print, print_json, progress, save, say};
+
 use crate::analysis::HostReport;
 use crate::host::{Machine, measure};
 use crate::model::units::{bytes, percent};

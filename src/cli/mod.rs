@@ -16,7 +16,7 @@ mod report;
 mod restore;
 #[cfg(test)]
 mod schemas;
-mod self_test;
+
 mod sensitivity;
 mod steersman;
 mod target;
@@ -65,7 +65,7 @@ enum Command {
     Completions(manual::CompletionsArgs),
     Man(manual::ManArgs),
     #[command(hide = true)]
-    PlantedWorkload(self_test::WorkloadArgs),
+    PlantedWorkload(doctor::WorkloadArgs),
 }
 
 fn dispatch(cli: Cli) -> Result<ExitCode> {
@@ -85,7 +85,7 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
         Command::Completions(args) => manual::completions(args),
         Command::Man(_) => manual::man(),
         Command::Restore(args) => restore::run(args),
-        Command::PlantedWorkload(args) => self_test::workload(args),
+        Command::PlantedWorkload(args) => doctor::run_workload(args),
     }
     .map(|()| ExitCode::SUCCESS)
 }

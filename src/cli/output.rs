@@ -100,3 +100,19 @@ pub fn read_recordings(paths: &[PathBuf]) -> Result<Vec<Recording>> {
     }
     Ok(files)
 }
+
+/// Asks on the terminal whether to go ahead, unless the user has said so already.
+pub fn confirm(yes: bool) -> Result<()> {
+    if yes {
+        return Ok(());
+    }
+    ensure!(io::stdin().is_terminal(), "there is no terminal to ask on; pass --yes to go ahead");
+    say("Go ahead? [y/N]");
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    ensure!(
+        ["y", "yes"].contains(&answer.trim().to_lowercase().as_str()),
+        "not confirmed, so nothing was done"
+    );
+    Ok(())
+}

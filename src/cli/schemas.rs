@@ -20,5 +20,5 @@ fn the_schemas_are_current() {
     check::<crate::analysis::compare::Comparison>("compare");
     check::<crate::analysis::HostReport>("host");
     check::<crate::analysis::outliers::Outliers>("outliers");
-    check::<super::doctor::Diagnosis>("doctor");
+    check::<crate::doctor::Diagnosis>("doctor");
 }

@@ -1,5 +1,5 @@
 use super::capture::{BudgetArgs, Limit, Purpose, parse_duration, parse_limit};
-use super::output::{print, say, warn};
+use super::output::{confirm, print, say, warn};
 use super::recording::RecordingArgs;
 use crate::analysis::Report;
 use crate::capture::{
@@ -175,19 +175,4 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     args.recording.record(host, purpose, profiles)?;
     let files = store::read_all(std::slice::from_ref(&args.recording.output))?;
     print(&render::report::summary(&Report::new(&files, profiles)).terminal())
-}
-
-pub fn confirm(yes: bool) -> Result<()> {
-    if yes {
-        return Ok(());
-    }
-    ensure!(io::stdin().is_terminal(), "there is no terminal to ask on; pass --yes to go ahead");
-    say("Go ahead? [y/N]");
-    let mut answer = String::new();
-    io::stdin().read_line(&mut answer)?;
-    ensure!(
-        ["y", "yes"].contains(&answer.trim().to_lowercase().as_str()),
-        "not confirmed, so nothing was done"
-    );
-    Ok(())
 }

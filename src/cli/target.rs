@@ -1,5 +1,6 @@
 //! The flags that say what to profile.
 
+use crate::capture::RouteOptions;
 use crate::model::RouteRule;
 use crate::profiles::{Profiles, Proxy};
 use crate::target::Selection;
@@ -39,13 +40,13 @@ pub struct TargetArgs {
     request_end: Option<String>,
     /// Routes beyond this many are counted as (other)
     #[arg(long, value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..=1024), help_heading = "Requests")]
-    pub max_routes: u32,
+    max_routes: u32,
     /// Make a route of the requests that match [NAME=][METHOD ][HOST][/PATH]. `*` is any text in a segment, and the first match wins
     #[arg(long, value_name = "RULE", value_parser = RouteRule::parse, conflicts_with = "request_start", help_heading = "Requests")]
     route: Vec<RouteRule>,
     /// Divide each route by the class of its responses' status
     #[arg(long, help_heading = "Requests")]
-    pub by_status: bool,
+    by_status: bool,
 }
 
 impl TargetArgs {
@@ -59,18 +60,14 @@ impl TargetArgs {
         }
     }
 
-    pub fn rules(&self) -> Result<Vec<RouteRule>> {
+    pub fn routes(&self) -> Result<RouteOptions> {
         ensure!(
             self.route.len() <= RouteRule::MOST,
             "there are {} --route rules, and the most is {}; join some with `*`",
             self.route.len(),
             RouteRule::MOST
         );
-        Ok(self.route.clone())
-    }
-
-    pub fn most_routes(&self) -> usize {
-        self.max_routes as usize + self.route.len()
+        Ok(RouteOptions { max_routes: self.max_routes, rules: self.route.clone(), by_status: self.by_status })
     }
 
     pub fn is_command(&self) -> bool {

@@ -7,20 +7,19 @@ pub fn field<'t>(text: &'t str, name: &str) -> Option<&'t str> {
     text.lines()
         .filter_map(|line| line.split_once(':'))
         .find(|(key, _)| key.trim() == name)
-        .map(|f| f.1.trim())
+        .map(|(_, value)| value.trim())
 }
 
-/// The first CPU's model name, where there is one, and its identity.
-pub fn parse(text: &str) -> (Option<String>, CpuId) {
+/// The first CPU's identity.
+pub fn cpu_id(text: &str) -> CpuId {
     let field = |name: &str| field(text, name);
     let number = |name| match field(name)?.strip_prefix("0x") {
         Some(hex) => u32::from_str_radix(hex, 16).ok(),
         None => field(name)?.parse().ok(),
     };
-    let id = CpuId {
+    CpuId {
         vendor: field("vendor_id").or(field("CPU implementer")).unwrap_or_default().into(),
         family: number("cpu family").unwrap_or(0),
         model: number("model").or(number("CPU part")).unwrap_or(0),
-    };
-    (field("model name").map(Into::into), id)
+    }
 }

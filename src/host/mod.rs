@@ -77,13 +77,14 @@ impl Machine {
     }
 
     pub fn cpu_id(&self) -> CpuId {
-        cpuinfo::parse(&self.read("proc/cpuinfo").unwrap_or_default()).1
+        cpuinfo::cpu_id(&self.read("proc/cpuinfo").unwrap_or_default())
     }
 
     /// Describes the host. Its generation is set only if exactly one has this CPU and this many cores.
     pub fn describe(&self, profiles: &Profiles) -> Host {
-        let (model_name, id) = cpuinfo::parse(&self.read("proc/cpuinfo").unwrap_or_default());
-        let events = profiles.events_for(&id);
+        let info = self.read("proc/cpuinfo").unwrap_or_default();
+        let model_name = cpuinfo::field(&info, "model name").map(String::from);
+        let events = profiles.events_for(&cpuinfo::cpu_id(&info));
         let microarchitecture = (!events.is_generic()).then_some(events.title);
         let mut host = Host {
             name: self.read("proc/sys/kernel/hostname").unwrap_or_default(),

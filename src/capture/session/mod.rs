@@ -16,14 +16,14 @@ use super::plan::Wanted;
 use super::probes::Probes;
 use super::programs::Programs;
 use super::records::{Record, Ring};
-use super::routes::Routes;
+use super::routes::{RouteOptions, Routes};
 use super::samplers::Samplers;
 use super::samples::Samples;
 use super::targets::Targets;
 use crate::host::clock::now_ns;
 use crate::host::privilege::{self, Capability};
 use crate::model::units::figure;
-use crate::model::{Budget, Loss, Meta, RouteRule};
+use crate::model::{Budget, Loss, Meta};
 use crate::profiles::Proxy;
 use crate::target::{HeldCommand, Selection};
 use anyhow::Result;
@@ -40,15 +40,15 @@ pub struct Options {
     pub wanted: Wanted,
     /// The proxy to probe, or `None` to recognise one.
     pub proxy: Option<Proxy>,
-    pub max_routes: u32,
-    pub route_rules: Vec<RouteRule>,
-    pub by_status: bool,
+    pub routes: RouteOptions,
     pub names_only: bool,
     pub debug_dirs: Vec<std::path::PathBuf>,
     /// The limit on overhead, or `None` to probe every request.
     pub budget: Option<Budget>,
     /// Lets the governor spend early what it will have by the end.
     pub duration: Option<Duration>,
+    /// The length of a window, if it is not one second.
+    pub window: Option<Duration>,
 }
 
 /// Fields drop in order, so the probes come off before anything that they use.
@@ -73,6 +73,7 @@ pub struct Session {
     pub(super) serving_threads: BTreeSet<u32>,
     pub(super) started_ns: u64,
     window: OpenWindow,
+    window_ns: u64,
     windows_closed: u64,
     probing: Probing,
     governor: Option<Governor>,

@@ -29,8 +29,7 @@ use std::time::Duration;
 /// How long a command may take to load the library, or run the program, that has the symbols.
 const SYMBOL_WAIT_NS: u64 = 2_000_000_000;
 
-/// This is `MAX_ROUTES` in `bpf/records.h`, without `(other)`.
-const MOST_ROUTES: u32 = 1024;
+const USUAL_WINDOW: Duration = Duration::from_secs(1);
 
 /// Chooses the events to sample and to count, by trying each on one CPU.
 pub fn plan_events(machine: &Machine, profiles: &Profiles, wanted: &Wanted) -> Result<Plan> {
@@ -57,10 +56,10 @@ impl Session {
         }
 
         let unwind_rows = tables::rows_for(&options.selection);
-        let route_slots = (options.max_routes + options.route_rules.len() as u32).min(MOST_ROUTES) + 1;
+        let route_slots = options.routes.most_named() + 1;
         let mut programs = Programs::load(counters::shape(&plan, route_slots, unwind_rows))?;
         programs.fill_meter().store(plan.fill_meter().unwrap_or(0), SeqCst);
-        let routes = Routes::new(&mut programs, &options.route_rules, options.by_status);
+        let routes = Routes::new(&mut programs, &options.routes);
         let mut instruments = Instruments::open(plan, &programs, &machine, host)?;
         let mut closer = Closer::default();
         let in_proxy = !options.proxy.as_ref().is_some_and(Proxy::is_custom);
@@ -94,6 +93,7 @@ impl Session {
             serving_threads: BTreeSet::new(),
             started_ns: 0,
             window: OpenWindow::default(),
+            window_ns: options.window.unwrap_or(USUAL_WINDOW).as_nanos() as u64,
             windows_closed: 0,
             probing: Probing::default(),
             governor: options.budget.map(|budget| Governor::new(budget, end_ns, fastrand::Rng::new())),

@@ -11,7 +11,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
-const WINDOW_NS: u64 = 1_000_000_000;
 /// The share of the budget that sampling may use where requests are probed too.
 const SAMPLING_SHARE_BESIDE_PROBES: f64 = 0.3;
 /// Its share where there are only stacks. The rest is for our own process.
@@ -73,8 +72,8 @@ impl OpenWindow {
 impl Session {
     /// The time until the window should close. That is put off by a short burst, whose few requests it would disturb.
     pub fn window_left(&self) -> Duration {
-        let due_ns = (self.window.start_ns - self.started_ns) / WINDOW_NS * WINDOW_NS
-            + WINDOW_NS * (1 + u64::from(self.is_in_burst()));
+        let number = (self.window.start_ns - self.started_ns) / self.window_ns;
+        let due_ns = (number + 1 + u64::from(self.is_in_burst())) * self.window_ns;
         Duration::from_nanos(due_ns.saturating_sub(self.elapsed_ns()))
     }
 

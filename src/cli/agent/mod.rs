@@ -57,6 +57,7 @@ fn parse_cap(text: &str) -> Result<u64, String> {
     Some(parse_size(text)?).filter(|&bytes| bytes >= 64 << 10).ok_or("give 64 KiB or more, like 500MB".into())
 }
 
+/// The metrics, which the recorder and the sender update and the server reads.
 #[derive(Clone)]
 pub struct Shared(Arc<Mutex<Metrics>>);
 
@@ -76,11 +77,13 @@ struct Agent<'a> {
 }
 
 impl Agent<'_> {
+    /// Keeps the folder under its cap, and brings the status up to date. `partial` is the file being written.
     fn publish(&mut self, processes: usize, partial: Option<&Path>) {
-        let (bytes, dropped) = (self.archive.trim(partial), self.archive.dropped_unsent);
-        self.shared.update(|metrics| {
-            (metrics.status.processes, metrics.status.disk_bytes, metrics.status.dropped_unsent) =
-                (processes, bytes, dropped)
+        let disk_bytes = self.archive.trim(partial);
+        self.shared.update(|Metrics { status, .. }| {
+            status.processes = processes;
+            status.disk_bytes = disk_bytes;
+            status.dropped_unsent = self.archive.dropped_unsent;
         });
     }
 
@@ -136,7 +139,7 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     let listener = TcpListener::bind(args.listen)
         .with_context(|| format!("can't listen on {}; choose another --listen", args.listen))?;
     let archive = Archive::open(&args.dir, args.max_disk, client.is_some())?;
-    let shared = Shared(Arc::new(Metrics::new(args.capture.target.most_routes()).into()));
+    let shared = Shared(Arc::new(Metrics::new(args.capture.target.routes()?.most_named() as usize).into()));
     let stop = flag_for(&[SIGINT, SIGTERM, SIGHUP])?;
     say(&format!("serving http://{}/metrics", listener.local_addr()?));
 

@@ -1,9 +1,9 @@
 //! Empties the agent's spool into ClickHouse, on a thread of its own.
 
 use super::Shared;
-use crate::cli::fleet::push::{Backoff, Batch};
+
 use crate::cli::output::{say, warn};
-use crate::store::fleet::Client;
+use crate::store::fleet::{Backoff, Client, Parcel};
 use crate::store::spool::Spool;
 use std::sync::mpsc::Receiver;
 
@@ -17,17 +17,20 @@ pub fn forever(client: Client, database: String, spool: Spool, finished: Receive
         if files.is_empty() && finished.recv().is_err() {
             return;
         }
-        let batch = Batch::read(&files);
-        match batch.send(&client, &database) {
+        let parcel = Parcel::read(&files);
+        match parcel.send(&client, &database) {
             Ok(_) => {
-                batch
+                parcel
                     .unreadable
                     .iter()
-                    .filter(|file| file.0.exists())
-                    .for_each(|(_, error)| warn(&format!("{error:#}")));
-                let mut done = batch.files.iter().chain(batch.unreadable.iter().map(|file| &file.0));
+                    .filter(|skipped| skipped.file.exists())
+                    .for_each(|skipped| warn(&format!("{:#}", skipped.error)));
+                let mut done =
+                    parcel.files.iter().chain(parcel.unreadable.iter().map(|skipped| &skipped.file));
                 if done.all(|file| std::fs::remove_file(file).is_ok() || !file.exists()) {
-                    last_error.take().iter().for_each(|_| say("ClickHouse is taking recordings again"));
+                    if last_error.take().is_some() {
+                        say("ClickHouse is taking recordings again");
+                    }
                     backoff = Backoff::new();
                     continue;
                 }

@@ -1,6 +1,6 @@
 //! The commands that use ClickHouse.
 
-pub mod push;
+mod push;
 pub mod server;
 
 use super::capture::{parse_duration, parse_label};
@@ -221,9 +221,9 @@ pub fn run(args: Args, profiles: Profiles) -> Result<ExitCode> {
         }
         Command::Flamegraph { diff, drawn, mut chosen } => {
             let (new, mut old) = (chosen.fetch(None, Grain::Groups)?, Vec::new());
-            if let Some(label) = diff {
-                chosen.labels.retain(|other| other.0 != label.0);
-                chosen.labels.push(label);
+            if let Some((name, value)) = diff {
+                chosen.labels.retain(|(other, _)| *other != name);
+                chosen.labels.push((name, value));
                 old = chosen.fetch(None, Grain::Groups)?;
             }
             drawn.draw(&new, &old, Default::default())

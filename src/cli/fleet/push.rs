@@ -1,17 +1,13 @@
 use super::server::ServerArgs;
 use crate::cli::capture::parse_duration;
 use crate::cli::output::{progress, say, warn};
-use crate::model::Recording;
 use crate::store;
-use crate::store::fleet::{Client, Fleet, Pushed, is_transient};
+use crate::store::fleet::{Backoff, Client, Parcel, Pushed, is_transient};
 use crate::store::spool::Spool;
 use anyhow::{Result, ensure};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-/// A batch ends at this many recordings, or once its files have this many bytes.
-const BATCH_RECORDINGS: usize = 200;
-const BATCH_BYTES: u64 = 4 << 20;
 const EXAMPLES: &str = "Examples:
   cachelens fleet push recordings/ --url https://clickhouse.example:8443 --credentials secret.txt
   cachelens fleet push today.clens --url http://localhost:8123 --spool /var/spool/cachelens";
@@ -33,99 +29,54 @@ pub struct Args {
     server: ServerArgs,
 }
 
-/// Waits that double, each of a random length so that a fleet does not come back all at once.
-pub struct Backoff(Duration);
-
-impl Backoff {
-    pub fn new() -> Backoff {
-        Backoff(Duration::from_millis(250))
-    }
-
-    pub fn next_wait(&mut self) -> Duration {
-        self.0 = (self.0 * 2).min(Duration::from_secs(300));
-        self.0.mul_f64(0.5 + fastrand::f64() / 2.0)
-    }
-}
-
-/// The recordings that one request to the server carries.
-#[derive(Default)]
-pub struct Batch {
-    pub files: Vec<PathBuf>,
-    recordings: Vec<Recording>,
-    pub unreadable: Vec<(PathBuf, anyhow::Error)>,
-}
-
-impl Batch {
-    pub fn read(files: &[PathBuf]) -> Batch {
-        let (mut batch, mut bytes) = (Batch::default(), 0);
-        for file in files.iter().take(BATCH_RECORDINGS) {
-            match store::read(file) {
-                Ok(recording) => {
-                    batch.recordings.push(recording);
-                    batch.files.push(file.clone());
-                }
-                Err(error) => batch.unreadable.push((file.clone(), error)),
+/// Sends a parcel, and tries again for as long as the user allows while the server is away.
+fn send(parcel: &Parcel, client: &Client, args: &Args) -> Result<Pushed> {
+    let (mut backoff, start) = (Backoff::new(), Instant::now());
+    loop {
+        match parcel.send(client, &args.server.access.database) {
+            Err(error) if is_transient(&error) && start.elapsed() < args.retry_for => {
+                warn(&format!("{error:#}"));
+                std::thread::sleep(backoff.next_wait().min(args.retry_for.saturating_sub(start.elapsed())));
             }
-            bytes += file.metadata().map_or(0, |found| found.len());
-            if bytes > BATCH_BYTES {
-                break;
-            }
-        }
-        batch
-    }
-
-    pub fn send(&self, client: &Client, database: &str) -> Result<Pushed> {
-        if self.recordings.is_empty() {
-            Ok(Pushed::default())
-        } else {
-            Fleet::open(client.clone(), database)?.push(&self.recordings)
+            result => return result,
         }
     }
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let (client, spool) =
-        (args.server.access.client(&args.server.url)?, args.spool.as_deref().map(Spool::open).transpose()?);
-    let waiting = spool.iter().flat_map(Spool::files).collect::<Vec<_>>();
-    let (files, mut done, mut all, mut unreadable) =
-        ([waiting.clone(), store::list(&args.files)?].concat(), 0, Pushed::default(), 0);
+    let client = args.server.access.client(&args.server.url)?;
+    let spool = args.spool.as_deref().map(Spool::open).transpose()?;
+    let spooled: Vec<PathBuf> = spool.iter().flat_map(Spool::files).collect();
+    let files = [spooled.clone(), store::list(&args.files)?].concat();
+    let (mut done, mut unreadable, mut all) = (0, 0, Pushed::default());
     while done < files.len() {
         progress(&format!("{done} of {} recordings", files.len()));
-        let (batch, mut backoff, start) = (Batch::read(&files[done..]), Backoff::new(), Instant::now());
-        let pushed = loop {
-            match (batch.send(&client, &args.server.access.database), &spool) {
-                (Err(error), _) if is_transient(&error) && start.elapsed() < args.retry_for => {
-                    warn(&format!("{error:#}"));
-                    std::thread::sleep(
-                        backoff.next_wait().min(args.retry_for.saturating_sub(start.elapsed())),
-                    );
-                }
-                (Err(error), Some(spool)) if is_transient(&error) => {
-                    files[done.max(waiting.len())..].iter().try_for_each(|file| spool.add(file))?;
-                    warn(&format!("{} recordings wait in the spool for the next push", spool.files().len()));
-                    return Ok(());
-                }
-                (result, _) => break result?,
+        let parcel = Parcel::read(&files[done..]);
+        let pushed = match (send(&parcel, &client, &args), &spool) {
+            (Err(error), Some(spool)) if is_transient(&error) => {
+                files[done.max(spooled.len())..].iter().try_for_each(|file| spool.add(file))?;
+                warn(&format!("{} recordings wait in the spool for the next push", spool.files().len()));
+                return Ok(());
             }
+            (result, _) => result?,
         };
-        for (file, recording) in batch.files.iter().zip(&batch.recordings) {
-            recording.damage.iter().for_each(|why| {
+        for recording in &parcel.recordings {
+            if let Some(why) = recording.damage {
                 warn(&format!(
                     "{}: {why}; sent its first {} windows",
-                    file.display(),
+                    recording.file,
                     recording.windows.len()
-                ))
-            });
+                ));
+            }
         }
-        batch.unreadable.iter().for_each(|(_, error)| warn(&format!("{error:#}")));
-        batch
-            .files
-            .iter()
-            .filter(|file| waiting.binary_search(file).is_ok())
-            .for_each(|file| drop(std::fs::remove_file(file)));
-        (all.new, all.known, unreadable) =
-            (all.new + pushed.new, all.known + pushed.known, unreadable + batch.unreadable.len());
-        done += batch.files.len() + batch.unreadable.len();
+        parcel.unreadable.iter().for_each(|skipped| warn(&format!("{:#}", skipped.error)));
+        for file in parcel.files.iter().filter(|file| spooled.binary_search(file).is_ok()) {
+            let _ = std::fs::remove_file(file);
+        }
+        all.new += pushed.new;
+        all.known += pushed.known;
+        unreadable += parcel.unreadable.len();
+        done += parcel.files.len() + parcel.unreadable.len();
     }
     say(&format!("sent {} recordings; {} were there already", all.new, all.known));
     ensure!(

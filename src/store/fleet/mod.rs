@@ -4,6 +4,7 @@
 //! to the reports as the same `Totals` that they make of a file. The SQL keeps to what ClickHouse 18.16 has.
 
 mod client;
+mod parcel;
 mod push;
 mod query;
 mod samples;
@@ -11,6 +12,7 @@ mod schema;
 mod sums;
 
 pub use client::{Client, Credentials, is_transient};
+pub use parcel::{Backoff, Parcel};
 pub use push::Pushed;
 pub use query::{Grain, Selection};
 pub use schema::{Fleet, expire, init};

@@ -1,13 +1,11 @@
 //! `doctor --self-test`: records planted workloads as any target is recorded, and checks each event's reading.
 
-use super::output::say;
 use crate::analysis::{Report, RouteCost};
-use crate::capture::{Options, Session, Wanted};
+use crate::capture::{Options, Recorder, RouteOptions, Step, Wanted};
 use crate::cost::metrics::MEMORY_STALLS;
-use crate::host::planted::{self, CHASE, END, FAULTS, INSTRUCTIONS_PER_ROUND, LOADS, LOOP, ROUNDS, TOUCH};
-use crate::host::{Machine, kernel};
-use crate::model::units::{bytes, figure, percent};
-use crate::model::{Batch, Event, EventUse, Host, Meta, Recording};
+use crate::host::planted::{CHASE, END, FAULTS, INSTRUCTIONS_PER_ROUND, LOADS, LOOP, ROUNDS, TOUCH};
+use crate::model::units::{figure, percent};
+use crate::model::{Event, EventUse, Host, Meta, Recording};
 use crate::profiles::{Profiles, Proxy};
 use crate::target::Selection;
 use anyhow::Result;
@@ -16,9 +14,9 @@ use serde::Serialize;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-const RUN_TIME: Duration = Duration::from_secs(4);
-/// If more than this share of a host's CPU time is in use, the user is asked first.
-const BUSY: f64 = 0.25;
+pub const RUN_TIME: Duration = Duration::from_secs(4);
+/// Counters take turns from one window to the next, so short windows give each of them several turns.
+const WINDOW: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
@@ -44,30 +42,14 @@ fn as_one_text<S: serde::Serializer>(lines: &[String], serializer: S) -> Result<
     serializer.serialize_str(&lines.join("; "))
 }
 
-/// The child that is recorded.
-#[derive(clap::Args)]
-pub struct WorkloadArgs {
-    bytes: usize,
+/// The size of the pointer chase, which is far beyond the host's L3.
+pub fn chase_bytes(host: &Host) -> u64 {
+    host.l3_domains.iter().map(|domain| 8 * domain.bytes).fold(128 << 20, u64::max).min(1 << 30)
 }
 
-pub fn workload(args: WorkloadArgs) -> Result<()> {
-    Ok(planted::run(args.bytes.max(1 << 20), RUN_TIME)?)
-}
-
-pub fn run(host: &Host, yes: bool, profiles: &Profiles) -> Result<Vec<EventResult>> {
-    let machine = Machine::this();
-    kernel::check_host(&machine)?;
-    let size = host.l3_domains.iter().map(|domain| 8 * domain.bytes).fold(128 << 20, u64::max).min(1 << 30);
-    let busy = machine.busy_share(Duration::from_millis(300)) > Some(BUSY);
-    say(&format!(
-        "For {} seconds, the self-test reads {} at random on one CPU, which empties its L3.",
-        RUN_TIME.as_secs(),
-        bytes(size as f64)
-    ));
-    super::sensitivity::confirm(yes || !busy)?;
-
-    let files = [record(size, profiles)?];
-    let (routes, recording) = (Report::new(&files, profiles).recordings.remove(0).routes, &files[0]);
+pub fn run(host: &Host, profiles: &Profiles) -> Result<Vec<EventResult>> {
+    let recording = &record(host, profiles)?;
+    let routes = Report::new(std::slice::from_ref(recording), profiles).recordings.remove(0).routes;
     let reading = |(index, event): (u32, &Event)| {
         let (verdict, lines) = match &event.unavailable {
             Some(why) => (Verdict::Unavailable, vec![why.to_string()]),
@@ -84,36 +66,33 @@ pub fn run(host: &Host, yes: bool, profiles: &Profiles) -> Result<Vec<EventResul
     Ok((0..).zip(&recording.meta.events).filter_map(reading).collect())
 }
 
-fn record(size: u64, profiles: &Profiles) -> Result<Recording> {
+fn record(host: &Host, profiles: &Profiles) -> Result<Recording> {
     let options = Options {
         selection: Selection::Command(vec![
             std::env::current_exe()?.into(),
             "planted-workload".into(),
-            size.to_string().into(),
+            chase_bytes(host).to_string().into(),
         ]),
         wanted: Wanted { count: vec!["page-faults".into()], ..Wanted::default() },
         proxy: Some(Proxy::from_any(&[CHASE, LOOP, TOUCH], END)),
-        max_routes: 4,
+        routes: RouteOptions { max_routes: 4, ..RouteOptions::default() },
+        window: Some(WINDOW),
         ..Options::default()
     };
-    let mut session = Session::prepare(options, &Machine::this().describe(profiles), profiles)?;
-    session.start()?;
-    let (mut recording, mut meta) = (Recording::default(), Meta::fresh());
+    let meta = Meta { host: host.clone(), ..Meta::fresh() };
+    let mut recorder = Recorder::prepare(options, meta, None, Default::default(), profiles)?;
+    let mut recording = Recording::default();
+    recording.append(recorder.start()?)?;
     loop {
-        let (end_ns, last) = (session.elapsed_ns() + 250_000_000, session.is_over());
-        while !session.is_over() && session.elapsed_ns() < end_ns {
-            session.wait(Duration::from_millis(50));
-        }
-        let batch = if last { session.finish() } else { session.close_window() };
-        session.describe(&mut meta);
-        recording.append(Batch { meta: Some(meta.clone()), ..batch })?;
-        if last {
-            return Ok(recording);
+        match recorder.advance()? {
+            Step::Waited => {}
+            Step::Closed(batch) => recording.append(*batch)?,
+            Step::Ended => return Ok(recording),
         }
     }
 }
 
-/// One figure that an event gave on the planted workloads.
+/// One figure that an event gave on the planted workloads, with the range in which it is right.
 struct Check {
     what: &'static str,
     value: Option<f64>,
