@@ -21,6 +21,8 @@ use types::{action, key_source};
 pub const SITES: u32 = 5;
 /// The requests that are timed for each group of counters.
 const ROUNDS: usize = 600;
+/// Each of them calls `start`, `pause`, `end` and `close`.
+const HITS_IN_A_ROUND: f64 = 4.0;
 /// The most that a proxy's work was seen to multiply a hit's cost by. More than this is a disturbed measurement.
 const MOST_SLOWDOWN: f64 = 2.3;
 
@@ -72,7 +74,7 @@ pub fn measure(
             index,
             &types::site { actions, key_source: key_source::KEY_THREAD.0, ..Default::default() },
         )?;
-        places.push((mapping.file_offset(marker as *const () as u64), index));
+        places.push(uprobes::Place { offset: mapping.file_offset(marker as *const () as u64), site: index });
     }
     let links = uprobes::attach(programs, std::process::id(), "/proc/self/exe".as_ref(), &places).map_err(
         |error| {
@@ -100,8 +102,9 @@ pub fn measure(
     closer.close(links);
 
     let silent = || Unsupported::new("uprobes attach on this kernel and never fire", "boot another kernel");
-    let bare_hit_ns = costs.cpu_ns.quantile(0.5).ok_or_else(silent)? / 4.0;
-    let counted = costs.counters.iter().filter_map(|(&event, all)| Some((event, all.quantile(0.5)? / 4.0)));
+    let bare_hit_ns = costs.cpu_ns.quantile(0.5).ok_or_else(silent)? / HITS_IN_A_ROUND;
+    let counted =
+        costs.counters.iter().filter_map(|(&event, all)| Some((event, all.quantile(0.5)? / HITS_IN_A_ROUND)));
     Ok(ProbeCost {
         hit_ns: busy_hit_ns.clamp(bare_hit_ns, MOST_SLOWDOWN * bare_hit_ns),
         bare_hit_ns,
@@ -132,11 +135,17 @@ fn hit_among_work_ns() -> Result<f64> {
         (thread_cpu_ns() - before) as i64
     };
     // The first request of each kind only settles the caches.
-    let mut settled = |probed| [request(probed), request(probed)][1];
-    let pairs = [(); 61].map(|()| [settled(true), settled(false)]);
-    // It takes the lower quartile, which being pre-empted on a busy host does not move.
-    let usual = |side: usize| *pairs.map(|pair| pair[side]).select_nth_unstable(pairs.len() / 4).1;
-    Ok((usual(0) - usual(1)) as f64 / 4.0)
+    let mut settled = |probed| {
+        request(probed);
+        request(probed)
+    };
+    let (probed, plain): (Vec<_>, Vec<_>) = (0..61).map(|_| (settled(true), settled(false))).unzip();
+    // Being pre-empted on a busy host does not move the lower quartile.
+    let lower_quartile = |mut times: Vec<i64>| {
+        times.sort();
+        times[times.len() / 4]
+    };
+    Ok((lower_quartile(probed) - lower_quartile(plain)) as f64 / HITS_IN_A_ROUND)
 }
 
 /// The cost of one timer interrupt, from doing the same arithmetic with and without a fast timer of our own.

@@ -20,6 +20,7 @@ mod routes;
 mod samplers;
 mod samples;
 mod session;
+mod site_encoding;
 mod slowest;
 mod stacks;
 mod tables;

@@ -5,10 +5,17 @@ use super::stacks::{Stacks, lua_mode};
 use super::targets::Process;
 use crate::decode::{self, Fields};
 use crate::model::{Access, Batch, CpuId, Interner, Sample, Stack};
+use crate::target::process;
 use std::collections::HashMap;
 
 /// A thread that reaches no probe for this long is taken to be serving no request.
 const LONGEST_WAIT_NS: u64 = 3_000_000_000;
+
+struct Asleep {
+    sample: Sample,
+    /// The number of the thread's span, which is its time from one probe hit to the next. It is 0 outside any.
+    span: u32,
+}
 
 #[derive(Default)]
 pub struct Samples {
@@ -16,8 +23,8 @@ pub struct Samples {
     regions: Interner<String>,
     pub names: Stacks,
     off_cpu_event: Option<u32>,
-    /// For each thread that has not run since its off-CPU sample, that sample and its span.
-    asleep: HashMap<u32, (Sample, u32)>,
+    /// The off-CPU sample of each thread that has not run since.
+    asleep: HashMap<u32, Asleep>,
     stacks: Interner<Stack>,
     threads: Interner<String>,
     /// The samples that await the end of their span, which gives their route, by thread and span.
@@ -68,7 +75,7 @@ impl Samples {
             }),
         };
         if Some(head.event) == self.off_cpu_event {
-            self.asleep.insert(head.tid, (sample, head.span));
+            self.asleep.insert(head.tid, Asleep { sample, span: head.span });
         } else {
             self.hold(sample, head.span);
         }
@@ -83,7 +90,7 @@ impl Samples {
 
     /// Completes a thread's off-CPU sample, which stands for its period's worth of sleeps as long as this one.
     pub fn woke(&mut self, tid: u32, time_ns: u64) {
-        if let Some((sample, span)) = self.asleep.remove(&tid) {
+        if let Some(Asleep { sample, span }) = self.asleep.remove(&tid) {
             let period = time_ns.saturating_sub(sample.time_ns).saturating_mul(sample.period);
             self.hold(Sample { period, ..sample }, span);
         }
@@ -91,10 +98,9 @@ impl Samples {
 
     /// Ends every sleep at the end of the recording. A thread that left its CPU for good is not asleep.
     pub fn wake_all(&mut self, time_ns: u64) {
-        let alive = |(tid, held): (&u32, &(Sample, u32))| {
-            crate::target::process::thread_stat(held.0.pid, *tid).map(|_| *tid)
-        };
-        let threads: Vec<u32> = self.asleep.iter().filter_map(alive).collect();
+        let sleepers = self.asleep.values().map(|asleep| &asleep.sample);
+        let alive = sleepers.filter(|sample| process::thread_stat(sample.pid, sample.tid).is_some());
+        let threads: Vec<_> = alive.map(|sample| sample.tid).collect();
         threads.into_iter().for_each(|tid| self.woke(tid, time_ns));
     }
 

@@ -40,7 +40,7 @@ pub fn choose(mut requests: Vec<SlowRequest>) -> Vec<SlowRequest> {
         (*counts.entry(request.route).and_modify(|count| *count += 1).or_insert(0), request)
     };
     let mut ranked: Vec<_> =
-        requests.into_iter().map(rank).filter(|entry| entry.0 < FOR_EACH_ROUTE).collect();
-    ranked.sort_by_key(|entry| entry.0);
-    ranked.into_iter().take(IN_ALL).map(|entry| entry.1).collect()
+        requests.into_iter().map(rank).filter(|&(rank, _)| rank < FOR_EACH_ROUTE).collect();
+    ranked.sort_by_key(|&(rank, _)| rank);
+    ranked.into_iter().take(IN_ALL).map(|(_, request)| request).collect()
 }

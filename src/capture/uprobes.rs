@@ -15,21 +15,22 @@ pub fn write_site(programs: &Programs, index: u32, site: &types::site) -> Result
     Ok(table.update(&index.to_ne_bytes(), site.as_bytes(), MapFlags::ANY)?)
 }
 
-/// Probes one file in one process. `places` are file offsets, each with its index in the table of sites.
-pub fn attach(
-    programs: &Programs,
-    pid: u32,
-    file: &Path,
-    places: &[(FileOffset, u32)],
-) -> libbpf_rs::Result<Vec<Link>> {
+/// An instruction to probe, with its index in the kernel's table of sites.
+pub struct Place {
+    pub offset: FileOffset,
+    pub site: u32,
+}
+
+/// Probes one file in one process.
+pub fn attach(programs: &Programs, pid: u32, file: &Path, places: &[Place]) -> libbpf_rs::Result<Vec<Link>> {
     let progs = &programs.skeleton.progs;
     if programs.multi_attach {
         let (offsets, cookies) =
-            places.iter().map(|&(offset, site)| (offset.0 as usize, u64::from(site))).unzip();
+            places.iter().map(|&Place { offset, site }| (offset.0 as usize, u64::from(site))).unzip();
         let options = UprobeMultiOpts { offsets, cookies, ..UprobeMultiOpts::default() };
         return Ok(vec![progs.cl_site_multi.attach_uprobe_multi_with_opts(pid as i32, file, "", options)?]);
     }
-    let attach = |&(offset, site): &(FileOffset, u32)| {
+    let attach = |&Place { offset, site }: &Place| {
         let options = UprobeOpts { cookie: site.into(), ..UprobeOpts::default() };
         progs.cl_site.attach_uprobe_with_opts(pid as i32, file, offset.0 as usize, options)
     };

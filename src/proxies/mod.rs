@@ -11,7 +11,7 @@ mod search;
 mod site;
 
 pub use search::{find_sites, is_marked};
-pub use site::{Operand, Place, Route, Site, Status};
+pub use site::{Operand, Place, RequestFields, Route, Site, Status};
 
 use crate::profiles::Probe;
 use crate::target::Binary;

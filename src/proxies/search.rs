@@ -9,10 +9,14 @@ use anyhow::{Result, bail};
 use object::{Object, ObjectSection};
 use std::rc::Rc;
 
+pub struct Found {
+    pub sites: Vec<Site>,
+    /// There is one for each optional probe that is there and can't be used.
+    pub notes: Vec<String>,
+}
+
 /// Each probe goes in the first of `binaries` that has its function. The first of all is the executable.
-///
-/// An optional probe that is there and can't be used gives a note.
-pub fn find_sites(proxy: &Proxy, binaries: &[Rc<Binary>]) -> Result<(Vec<Site>, Vec<String>)> {
+pub fn find_sites(proxy: &Proxy, binaries: &[Rc<Binary>]) -> Result<Found> {
     let (mut sites, mut notes) = (Vec::<Site>::new(), Vec::new());
     for probe in &proxy.probes {
         if probe.only_with.is_some()
@@ -51,7 +55,7 @@ pub fn find_sites(proxy: &Proxy, binaries: &[Rc<Binary>]) -> Result<(Vec<Site>, 
         }
     }
     sites.sort_by_key(|site| site.binary.id);
-    Ok((sites, notes))
+    Ok(Found { sites, notes })
 }
 
 /// Whether the binary is this proxy, whatever symbols it has kept.

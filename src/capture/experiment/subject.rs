@@ -119,6 +119,7 @@ impl RequestTrace {
                     tid: raw.tid,
                     start_ns: raw.start_ns,
                     end_ns: raw.end_ns,
+                    // `moment` is the sum of each span's CPU time times its offset, in units of 1,024 ns.
                     centre_ns: raw.start_ns + ((raw.moment / raw.cpu_ns.max(1)) << 10),
                     cpu_ns: raw.cpu_ns,
                     waiting_ns: raw.waiting_ns,
@@ -189,7 +190,7 @@ impl Subject {
         let before: Vec<_> = session.probes.processes().map(|pid| (pid, cpu_ns(pid))).collect();
         session.wait(Duration::from_nanos(LOOK_NS / 2));
         let busiest = before.into_iter().max_by_key(|&(pid, then)| cpu_ns(pid).saturating_sub(then));
-        let pid = busiest.map_or(0, |found| found.0);
+        let pid = busiest.map_or(0, |(pid, _)| pid);
         let mut trace = RequestTrace::begin(session, pid);
         trace.wait(session, LOOK_NS);
         let seen = trace.end(session);

@@ -101,14 +101,20 @@ struct BurstCost {
     with_all_workers_ns: f64,
 }
 
+struct PastBill {
+    bill: Bill,
+    /// The slowdown of sampling in that window.
+    slowdown: u64,
+}
+
 pub struct Governor {
     pub budget: Budget,
     end_ns: f64,
     /// The unspent budget at the last window's end, when the probes' status was `settled`.
     balance_ns: f64,
     settled: ProbeStatus,
-    /// The latest windows' bills, each with the slowdown of sampling that it had.
-    bills: VecDeque<(Bill, u64)>,
+    /// The latest windows' bills, newest first.
+    bills: VecDeque<PastBill>,
     /// The target's rate of CPU use.
     load: f64,
     pub slowdown: u64,
@@ -156,17 +162,20 @@ impl Governor {
         self.load = self.load.max(load);
     }
 
+    /// The rate at which the target's work earns us budget.
     fn income(&self) -> f64 {
         AIM * self.budget.share * self.load
     }
 
+    /// The part of what sampling cost that counts against the budget.
     fn counted_ns(&self, sampling_ns: f64) -> f64 {
         if self.budget.covers_sampling { sampling_ns } else { 0.0 }
     }
 
-    /// The usual rate of what we cost with no probes, were sampling slowed by this much.
+    /// The usual rate of what we cost with no probes, were sampling slowed by this much. It is that of sampling
+    /// alone, unless `with_the_rest` adds the rest of our own process.
     fn upkeep(&self, slowdown: u64, with_the_rest: bool) -> Option<f64> {
-        let rate = |(bill, then): &(Bill, u64)| {
+        let rate = |PastBill { bill, slowdown: then }: &PastBill| {
             let rest_ns = if with_the_rest { bill.other_ns } else { 0.0 };
             (rest_ns + self.counted_ns(bill.sampling_ns) * *then as f64 / slowdown as f64) / bill.duration_ns
         };
@@ -201,7 +210,7 @@ impl Governor {
     pub fn settle(&mut self, bill: Bill, now: ProbeStatus, sampling_part: Option<f64>) {
         self.load = bill.target_ns / bill.duration_ns;
         self.bills.truncate(REMEMBERED_WINDOWS - 1);
-        self.bills.push_front((bill, self.slowdown));
+        self.bills.push_front(PastBill { bill, slowdown: self.slowdown });
         let mut net_ns = self.income() * bill.duration_ns - bill.other_ns - self.counted_ns(bill.sampling_ns);
         if self.spare() < 0.0 {
             // Nothing could be cut, and a debt run up while the target idles would keep us from its next rush.

@@ -111,13 +111,9 @@ impl Session {
 
     /// Gives up every capability that the rest of a recording can do without, and that `more` does not name.
     pub fn drop_privileges(&self, more: &[Capability]) -> Result<()> {
-        let others = [
-            (self.command.is_some(), Capability::CAP_KILL),
-            (!self.programs.multi_attach, Capability::CAP_SYS_ADMIN),
-        ];
-        privilege::keep_only(
-            others.into_iter().filter(|other| other.0).map(|other| other.1).chain(more.iter().copied()),
-        )
+        let to_end_the_command = self.command.is_some().then_some(Capability::CAP_KILL);
+        let to_attach_singly = (!self.programs.multi_attach).then_some(Capability::CAP_SYS_ADMIN);
+        privilege::keep_only(more.iter().copied().chain(to_end_the_command).chain(to_attach_singly))
     }
 
     fn adopt(&mut self, pids: BTreeSet<u32>) -> Vec<u32> {

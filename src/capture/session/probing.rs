@@ -1,6 +1,7 @@
 //! Puts the request probes in and takes them out: for good, at the user's word, or in the governor's bursts.
 
 use super::Session;
+use super::window::TargetClock;
 use crate::capture::governor::{Order, ProbeStatus, SHORTEST_ADMISSION_NS};
 use crate::capture::probes::abandon_requests;
 use crate::capture::programs::types::{admission, tally};
@@ -22,7 +23,7 @@ const SLOW_DETACH_NS: u64 = 60_000_000;
 const LONGEST_DRAIN_NS: u64 = 100_000_000;
 
 /// The processes that one burst probes.
-struct Chosen {
+pub struct Chosen {
     pids: BTreeSet<u32>,
     /// Their share of the target's work.
     share: f64,
@@ -82,7 +83,7 @@ impl Session {
         }
     }
 
-    pub(super) fn attach(&mut self, pid: u32) -> Result<()> {
+    fn attach(&mut self, pid: u32) -> Result<()> {
         if !self.probing.attached
             || !self.probing.is_chosen(pid)
             || !self.probes.processes().any(|known| known == pid)
@@ -99,10 +100,10 @@ impl Session {
     fn choose(&self, wanted: f64) -> Option<Chosen> {
         let load = |pid| (pid, self.targets.process(pid).map_or(0, |process| process.recent_cpu_ns) as f64);
         let mut workers: Vec<_> = self.probes.processes().map(load).collect();
-        let all: f64 = workers.iter().map(|worker| worker.1).sum();
+        let all: f64 = workers.iter().map(|(_, load)| load).sum();
         fastrand::shuffle(&mut workers);
         let (mut chosen, mut sum) = (BTreeSet::new(), 0.0);
-        for (pid, load) in workers.into_iter().filter(|worker| worker.1 > 0.0) {
+        for (pid, load) in workers.into_iter().filter(|&(_, load)| load > 0.0) {
             if sum < wanted * all {
                 chosen.insert(pid);
                 sum += load;
@@ -140,29 +141,34 @@ impl Session {
         self.probing.admitting_since_ns = Some(now_ns());
     }
 
-    fn attach_all(&mut self, chosen: Option<Chosen>, is_quick: bool) {
+    /// Puts the probes in the chosen processes, or with `None` in all of them, and gives the outcome for each.
+    pub(super) fn attach_chosen(&mut self, chosen: Option<Chosen>) -> Vec<Result<()>> {
+        self.probing.attached = true;
+        self.probing.chosen = chosen;
+        let pids: Vec<_> = self.probes.processes().filter(|&pid| self.probing.is_chosen(pid)).collect();
+        pids.into_iter().map(|pid| self.attach(pid)).collect()
+    }
+
+    /// Attaches, bills that, and starts admitting requests. A quick burst only counts the routes that are slow.
+    fn begin_burst(&mut self, chosen: Option<Chosen>, is_quick: bool) {
         for (&route, &is_slow) in &self.probing.slow_routes {
-            self.programs
-                .untimed_routes()
-                .get(route as usize)
-                .into_iter()
-                .for_each(|flag| flag.store((is_quick && is_slow).into(), SeqCst));
+            if let Some(flag) = self.programs.untimed_routes().get(route as usize) {
+                flag.store((is_quick && is_slow).into(), SeqCst);
+            }
         }
         if !is_quick {
             self.probing.slow_routes.clear();
             self.forget_slowest();
         }
         let (before, before_ns) = (self.probe_status(), thread_cpu_ns());
-        (self.probing.attached, self.probing.chosen) = (true, chosen);
-        let mut pids: Vec<u32> = self.probes.processes().collect();
-        pids.retain(|&pid| self.probing.is_chosen(pid));
-        let failed = pids.iter().filter(|&&pid| self.attach(pid).is_err()).count();
+        let outcomes = self.attach_chosen(chosen);
+        let failed = outcomes.iter().filter(|outcome| outcome.is_err()).count();
         self.window.lose(Loss::ProcessNotProbed, failed as u64);
         if self.governor.is_some() && self.routes_need_probes() && self.share() > 0.5 {
             self.samplers.set_bursting(true);
         }
         let own_ns = thread_cpu_ns() - before_ns;
-        self.charge_attaching(own_ns, self.target_loss_ns(own_ns, pids.len()));
+        self.charge_attaching(own_ns, self.target_loss_ns(own_ns, outcomes.len()));
         self.begin_admitting();
         self.tell_governor_attached(before, is_quick);
     }
@@ -204,6 +210,7 @@ impl Session {
             self.probing.note_time(request.route, now - request.start_ns);
             unfinished.requests += 1;
             unfinished.wall_ns += now - request.start_ns;
+            // The first meter is CPU time, and its bit in `unknown` is set if a span of it was lost.
             unfinished.cpu_ns += if request.cost.unknown & 1 == 0 { request.cost.value[0] } else { 0 };
         }
         self.charge_attaching(thread_cpu_ns() - before_ns, 0);
@@ -221,7 +228,7 @@ impl Session {
         if !on {
             self.detach_all();
         } else if !self.probing.attached && self.governor.is_none() {
-            self.attach_all(None, false);
+            self.begin_burst(None, false);
         }
     }
 
@@ -229,7 +236,7 @@ impl Session {
     pub(in crate::capture) fn begin_full_probing(&mut self) {
         self.drain_and_detach();
         (self.probing.is_full, self.probing.has_traffic) = (true, true);
-        self.attach_all(None, false);
+        self.begin_burst(None, false);
         self.programs.admit(admission::ADMIT_LATE);
     }
 
@@ -291,9 +298,12 @@ impl Session {
             self.probing.has_traffic =
                 self.probe_status().early_in_flight > 0 || self.served || !self.window.slowest.is_empty();
             self.count_admitted(true);
-            self.window.traffic_since =
-                self.probing.has_traffic.then(|| (now_ns(), self.targets.untaken_cpu_ns()));
+            self.window.traffic_since = self.probing.has_traffic.then(|| self.read_target_clock());
         }
+    }
+
+    fn read_target_clock(&self) -> TargetClock {
+        TargetClock { now_ns: now_ns(), cpu_ns: self.targets.untaken_cpu_ns() }
     }
 
     /// Does what the governor says, and returns how long it can be left alone.
@@ -305,15 +315,13 @@ impl Session {
         {
             self.look_for_traffic();
             let now = self.probe_status();
-            let early_load = self.window.traffic_since.filter(|since| now_ns() > since.0 + 5_000_000);
-            let early_load = early_load.map(|(since_ns, cpu_ns)| {
-                self.targets.untaken_cpu_ns().saturating_sub(cpu_ns) as f64 / (now_ns() - since_ns) as f64
-            });
+            let early_load =
+                self.window.traffic_since.and_then(|then| self.read_target_clock().load_since(then));
             let Some(governor) = &mut self.governor else { break };
-            early_load.into_iter().for_each(|load| governor.guess_load(load));
+            governor.guess_load(early_load.unwrap_or(0.0));
             match governor.decide(now) {
                 Order::Wait(ns) => return Duration::from_nanos(ns as u64),
-                Order::Attach { share, is_quick } => self.attach_all(self.choose(share), is_quick),
+                Order::Attach { share, is_quick } => self.begin_burst(self.choose(share), is_quick),
                 Order::AdmitLate => self.programs.admit(admission::ADMIT_LATE),
                 Order::Drain => {
                     self.programs.admit(admission::ADMIT_NONE);

@@ -108,10 +108,9 @@ impl Session {
     pub fn start(&mut self) -> Result<()> {
         let why_not_proxy = self.adopt_target()?;
         self.forget_calibration();
-        self.probing.attached = true;
-        let (pids, before_ns) = (Vec::from_iter(self.probes.processes()), thread_cpu_ns());
-        pids.iter().try_for_each(|&pid| self.attach(pid))?;
-        self.open_first_window(self.target_loss_ns(thread_cpu_ns() - before_ns, pids.len()));
+        let before_ns = thread_cpu_ns();
+        let attached: Vec<()> = self.attach_chosen(None).into_iter().collect::<Result<_>>()?;
+        self.open_first_window(self.target_loss_ns(thread_cpu_ns() - before_ns, attached.len()));
         if let Some(command) = &mut self.command {
             command.release()?;
         }

@@ -16,6 +16,22 @@ const SAMPLING_SHARE_BESIDE_PROBES: f64 = 0.3;
 /// Its share where there are only stacks. The rest is for our own process.
 const SAMPLING_SHARE_ALONE: f64 = 0.7;
 
+/// The target's CPU time in the open window, as of one moment.
+#[derive(Clone, Copy)]
+pub struct TargetClock {
+    pub now_ns: u64,
+    pub cpu_ns: u64,
+}
+
+impl TargetClock {
+    /// The CPUs that the target has kept busy since `then`, once enough time has passed to tell.
+    pub fn load_since(self, then: TargetClock) -> Option<f64> {
+        const SHORTEST_NS: u64 = 5_000_000;
+        let elapsed_ns = self.now_ns - then.now_ns;
+        (elapsed_ns > SHORTEST_NS).then(|| self.cpu_ns.saturating_sub(then.cpu_ns) as f64 / elapsed_ns as f64)
+    }
+}
+
 /// What user space counts for the window in progress.
 #[derive(Default)]
 pub struct OpenWindow {
@@ -24,8 +40,8 @@ pub struct OpenWindow {
     ticks: Option<CpuTicks>,
     pub probed_ns: u64,
     pub idle_ns: u64,
-    /// When the first traffic came, and the target's CPU time in this window by then.
-    pub traffic_since: Option<(u64, u64)>,
+    /// The reading from when the first traffic came.
+    pub traffic_since: Option<TargetClock>,
     /// What attaching and detaching took from the target.
     pub attaching_ns: u64,
     /// What the interrupts that an experiment sent took from the target.
@@ -79,6 +95,7 @@ impl Session {
 
     pub fn close_window(&mut self) -> Batch {
         let (batch, bill) = self.take_batch(false);
+        // The probes are settled if they were in for all of the window, give or take a millisecond.
         let settled = batch.windows.iter().all(|window| window.probed_ns + 1_000_000 >= window.duration_ns);
         self.programs.probes_settled().store(settled.into(), SeqCst);
         // An experiment's sampling stays as slow as it began, which leaves more of its overhead to the watch.

@@ -96,6 +96,7 @@ impl Evictor {
             if first {
                 let laps = [(); 5].map(|()| chase.lap());
                 canary.evicted = laps[0];
+                // The first three laps refill the cache, and the last two show what three warm laps would take.
                 canary.refill = laps[..3].iter().sum::<f32>() - 1.5 * (laps[3] + laps[4]);
             }
             let end_ns = now_ns();

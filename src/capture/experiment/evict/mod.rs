@@ -12,6 +12,7 @@ use crate::model::{Batch, Experiment, Host, Method, Rejection, Round};
 use crate::target::process;
 use anyhow::Result;
 use burst::{Burst, Evictor};
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::sleep;
@@ -88,6 +89,7 @@ impl Evictions {
             .max(3 * pause_ns)
     }
 
+    /// Runs one round. With `is_sampled` it samples stacks before and after the eviction, and times no request.
     fn evict(
         &mut self,
         session: &mut Session,
@@ -100,9 +102,10 @@ impl Evictions {
             (self.subject.gap_ns * SAMPLED_REQUESTS).clamp(SHORTEST_SAMPLING_NS, LONGEST_SAMPLING_NS);
         let mut trace = RequestTrace::begin(session, pid);
         let (samplers, evicting) = (&session.samplers, session.programs.evicting());
-        let timers: Vec<_> = cpus.iter().map(|&cpu| (cpu, samplers.fast_timer(cpu))).collect();
+        let timers: BTreeMap<_, _> =
+            cpus.iter().filter_map(|&cpu| Some((cpu, samplers.fast_timer(cpu)?))).collect();
         let sample = |cpu: u32, spell_ns: u64| -> Option<Range<u64>> {
-            let timer = timers.iter().find(|timer| timer.0 == cpu && is_sampled)?.1?;
+            let timer = timers.get(&cpu).filter(|_| is_sampled)?;
             let start_ns = now_ns();
             timer.set_enabled(true);
             sleep(Duration::from_nanos(spell_ns));
@@ -152,6 +155,7 @@ impl Evictions {
     }
 }
 
+/// Why a round proves nothing, if it does not.
 fn rejection(seen: &Seen, burst: &Burst, cpus: &[u32]) -> Option<Rejection> {
     let sweep = burst.sweep_start_ns..burst.end_ns;
     let after = || seen.requests.iter().filter(|request| request.start_ns >= burst.end_ns);

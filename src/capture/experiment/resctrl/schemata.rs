@@ -20,7 +20,7 @@ fn narrow(mask: u64, ways: u32) -> u64 {
     let (start, length) = (0..64)
         .rev()
         .map(|bit| (bit, (mask >> bit).trailing_ones()))
-        .max_by_key(|run| run.1)
+        .max_by_key(|&(_, length)| length)
         .unwrap_or_default();
     if ways <= length {
         return ((1 << ways) - 1) << start;

@@ -31,7 +31,7 @@ struct Outcomes {
 }
 
 impl Outcomes {
-    /// Of a count of touches. A stratum that is likely to be in use starts with a touch to its credit, so that a
+    /// The standard deviation of a count of touches. A stratum that is likely to be in use starts with a touch to its credit, so that a
     /// few unlucky watches do not write it off.
     fn deviation(self, is_likely: bool) -> f64 {
         let touched = if is_likely { self.touched + 1.0 } else { (self.touched - STRAY_TOUCHES).max(0.0) };

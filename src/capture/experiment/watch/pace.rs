@@ -81,7 +81,7 @@ impl Pace {
         self.rested_ns as u64
     }
 
-    /// If so, the lines in progress may finish, and no other may begin.
+    /// While it rests, the lines in progress may finish, and no other may begin.
     pub fn is_resting(&self) -> bool {
         self.is_resting
     }

@@ -21,7 +21,7 @@ const INTERRUPTS_FOR_A_TOUCH: u64 = 2;
 /// How a watch delays its thread.
 #[derive(Clone, Copy)]
 pub struct WatchCost {
-    /// Of one interrupt, outside our own program. Moving the registers at a context switch costs about as much.
+    /// The time of one interrupt, outside our own program. Moving the registers at a context switch costs about as much.
     pub interrupt_ns: u64,
     /// The share of the thread's time that is due to its registers being set.
     pub slowdown: f64,

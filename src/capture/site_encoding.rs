@@ -1,0 +1,85 @@
+//! Puts a probe site in the form that BPF reads: `struct site` in `bpf/records.h`.
+
+use super::probe_cost::ProbeCost;
+use super::programs::types;
+use crate::profiles::{Action, Key};
+use crate::proxies::{Operand, Place, RequestFields, Route, Site, Status};
+use types::{action, key_source, operand_kind, route_source, status_source};
+
+/// `fixed_route` gives the kernel's number for a route that the site always has.
+pub fn encode(site: &Site, cost: &ProbeCost, fixed_route: impl FnOnce(&str) -> u32) -> types::site {
+    let (key, key_offset) = match site.key {
+        Key::Current => (key_source::KEY_CURRENT, 0),
+        Key::Thread => (key_source::KEY_THREAD, 0),
+        Key::Arg0 => (key_source::KEY_ARG0, 0),
+        Key::Suspended => (key_source::KEY_SUSPENDED, 0),
+        Key::Arg1 => (key_source::KEY_ARG1, 0),
+        Key::Arg0Field(offset) => (key_source::KEY_ARG0_FIELD, offset),
+    };
+    let (status, status_offset) = match site.status {
+        Some(Status::Field(offset)) => (status_source::STATUS_ARG0_FIELD, offset),
+        Some(Status::SecondArgument) => (status_source::STATUS_ARG1, 0),
+        None => (status_source::STATUS_NONE, 0),
+    };
+    // A fixed route's number goes where a path's offset would.
+    let only_path = |path| RequestFields { path, ..RequestFields::default() };
+    let (route, fields) = match &site.route {
+        None => (route_source::ROUTE_FIXED, only_path(0)),
+        Some(Route::Named(name)) => (route_source::ROUTE_FIXED, only_path(fixed_route(name))),
+        Some(Route::Fields(fields)) => (route_source::ROUTE_COUNTED_STRING, *fields),
+        &Some(Route::UriSlices([first, second])) => {
+            (route_source::ROUTE_URI_SLICES, RequestFields { host: Some(second), ..only_path(first) })
+        }
+        Some(Route::RequestLine) => (route_source::ROUTE_REQUEST_LINE, only_path(0)),
+        Some(Route::Arguments) => (route_source::ROUTE_ARGUMENTS, only_path(0)),
+    };
+    let operands = site.operands.as_deref().unwrap_or_default();
+    types::site {
+        actions: site.actions.iter().fold(0, |bits, &wanted| bits | bit(wanted).0),
+        key_source: key.0,
+        key_offset,
+        route_source: route.0,
+        route_offset: fields.path,
+        host_offset: fields.host.unwrap_or(0),
+        method_offset: fields.method.unwrap_or(0),
+        protocol_offset: fields.protocol.unwrap_or(0),
+        status_source: status.0,
+        status_offset,
+        is_mark: site.operands.is_some().into(),
+        pad: 0,
+        operands: std::array::from_fn(|index| operands.get(index).map(operand).unwrap_or_default()),
+        cost_ns: cost.hit_ns.round() as u32,
+        step_ns: if site.single_stepped { cost.step_ns.round() as u32 } else { 0 },
+    }
+}
+
+fn operand(found: &Operand) -> types::operand {
+    let (kind, register, value) = match found.place {
+        Place::Constant(value) => (operand_kind::OPERAND_CONSTANT, 0, value),
+        Place::Register(register) => (operand_kind::OPERAND_REGISTER, register, 0),
+        Place::Memory(register, offset) => (operand_kind::OPERAND_MEMORY, register, offset),
+    };
+    types::operand {
+        kind: kind.0,
+        register_offset: 8 * register,
+        unused_bits: 64 - 8 * u16::from(found.bytes),
+        value,
+    }
+}
+
+fn bit(wanted: Action) -> action {
+    match wanted {
+        Action::End => action::ACTION_END,
+        Action::Start => action::ACTION_START,
+        Action::Resume => action::ACTION_RESUME,
+        Action::Suspend => action::ACTION_SUSPEND,
+        Action::Poll => action::ACTION_POLL,
+        Action::Backdate => action::ACTION_BACKDATE,
+        Action::Linger => action::ACTION_LINGER,
+        Action::Tentative => action::ACTION_TENTATIVE,
+        Action::EnterShared => action::ACTION_ENTER_SHARED,
+        Action::LeaveShared => action::ACTION_LEAVE_SHARED,
+        Action::Accept => action::ACTION_ACCEPT,
+        Action::Spawn => action::ACTION_SPAWN,
+    }
+}
