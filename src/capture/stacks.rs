@@ -4,9 +4,10 @@ use super::programs::types::{outcome, tag};
 use super::records::RawSample;
 use super::targets::Process;
 use crate::model::{Cut, LuaMode, Stack};
-use crate::proxies::luajit::{self, Callee, FrameNamer, Vm, VmEntry};
+use crate::proxies::luajit::{self, Call, Callee, FrameNamer, Vm, VmEntry};
 use crate::target::Symbols;
 
+/// The top byte of each word says what the rest of it is.
 const TAG_SHIFT: u32 = 56;
 
 #[derive(Default)]
@@ -87,9 +88,15 @@ impl Stacks {
             let value = word & ((1 << TAG_SHIFT) - 1);
             match tag((word >> TAG_SHIFT) as u32) {
                 tag::TAG_LUA_TRACE => entry.compiled_address = Some(value),
-                tag::TAG_LUA_FUNCTION => entry.calls.push((Callee::Function(value), None)),
-                tag::TAG_LUA_BUILTIN => entry.calls.push((Callee::Builtin(value), None)),
-                tag::TAG_LUA_CALL => entry.calls.last_mut().into_iter().for_each(|call| call.1 = Some(value)),
+                tag::TAG_LUA_FUNCTION => {
+                    entry.calls.push(Call { callee: Callee::Function(value), returns_to: None })
+                }
+                tag::TAG_LUA_BUILTIN => {
+                    entry.calls.push(Call { callee: Callee::Builtin(value), returns_to: None })
+                }
+                tag::TAG_LUA_CALL => {
+                    entry.calls.last_mut().into_iter().for_each(|call| call.returns_to = Some(value))
+                }
                 tag::TAG_LUA_VM => {
                     frames.extend(self.lua.frames(&vm, std::mem::take(&mut entry), &mut self.symbols.frames))
                 }

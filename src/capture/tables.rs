@@ -2,9 +2,9 @@
 
 use super::programs::{Programs, types};
 use super::records::Plain;
-use crate::proxies::{self, luajit::Layout};
-use crate::target::unwind::{Cfa, Rule};
-use crate::target::{AddressSpace, Binaries, Binary, Selection};
+use crate::proxies::{self, luajit, luajit::Layout};
+use crate::target::unwind::{Cfa, Row, Rule};
+use crate::target::{AddressSpace, Binaries, Binary, ElfAddress, Selection};
 use anyhow::Result;
 use libbpf_rs::{MapCore, MapFlags};
 use memmap2::{MmapMut, MmapOptions};
@@ -18,8 +18,8 @@ use types::rule_kind as Kind;
 struct Loaded {
     first_row: u32,
     rows: u32,
-    /// The ELF address that rows count from.
-    base: u64,
+    /// The address that rows count from.
+    base: ElfAddress,
     lua: Option<Layout>,
 }
 
@@ -76,7 +76,7 @@ fn encode(rule: Rule) -> types::rule {
         }
         Cfa::Plt => (Kind::RULE_PLT, 0, 0),
         Cfa::Signal => (Kind::RULE_SIGNAL, 0, 0),
-        Cfa::LuaVm => (Kind::RULE_LUA_VM, 80, 0),
+        Cfa::LuaVm => (Kind::RULE_LUA_VM, luajit::INTERPRETER_FRAME_BYTES, 0),
     };
     types::rule { kind: kind.0, cfa, addend, saved_bp: rule.saved_bp, saved_ra: rule.saved_ra, pad: 0 }
 }
@@ -102,6 +102,7 @@ impl Tables {
         })
     }
 
+    /// The index of a rule in the kernel's table, where it is added if it is new. It is 0 if the table is full.
     fn rule(&mut self, programs: &Programs, rule: Rule) -> u32 {
         let next = self.rules.len() as u32;
         *self.rules.entry(rule).or_insert_with(|| {
@@ -114,6 +115,7 @@ impl Tables {
         })
     }
 
+    /// Gives the kernel a binary's rows, unless it has them already.
     fn binary(&mut self, programs: &Programs, binary: &Binary) -> Loaded {
         let key = binary.build_id().map_or(binary.id.to_ne_bytes().into(), Vec::from);
         if let Some(known) = self.binaries.get(&key) {
@@ -122,14 +124,15 @@ impl Tables {
         let table = binary.unwind_table();
         let lua = proxies::interpreter_in(binary)
             .and_then(|found| found.map_err(|why| self.notes.insert(why)).ok());
-        let (first, base) = (self.rows_used, table.rows.first().map_or(0, |row| row.0));
+        let (first, base) = (self.rows_used, table.first_address());
         let mut rows = Vec::new();
-        for &(address, rule) in table.rows.iter().take_while(|row| row.0 - base <= u32::MAX.into()) {
+        for &Row { address, rule } in
+            table.rows.iter().take_while(|row| row.address.since(base) <= u32::MAX.into())
+        {
             let in_vm = lua.as_ref().is_some_and(|lua| lua.interpreter.contains(&address));
-            rows.push([
-                (address - base) as u32,
-                self.rule(programs, if in_vm { Rule { cfa: Cfa::LuaVm, ..rule } } else { rule }),
-            ]);
+            let rule = self.rule(programs, if in_vm { Rule { cfa: Cfa::LuaVm, ..rule } } else { rule });
+            // The two words are those of `struct row` in `bpf/records.h`.
+            rows.push([address.since(base) as u32, rule]);
         }
         match bytemuck::cast_slice_mut::<u8, [u32; 2]>(&mut self.rows).get_mut(first..first + rows.len()) {
             Some(room) => room.copy_from_slice(&rows),
@@ -152,12 +155,10 @@ impl Tables {
     pub fn install(&mut self, programs: &Programs, pid: u32, space: &AddressSpace, code_pages: u64) -> Code {
         let (mut value, mut lua) = (types::code_space::default(), None);
         for mapping in &space.mappings {
-            let Some((binary, address)) = mapping.binary.as_ref().and_then(|binary| {
-                Some((
-                    binary,
-                    binary.address_near(mapping.file_offset(mapping.start), mapping.end - mapping.start)?,
-                ))
-            }) else {
+            let Some(binary) = &mapping.binary else { continue };
+            let Some(address) =
+                binary.address_near(mapping.file_offset(mapping.start), mapping.end - mapping.start)
+            else {
                 continue;
             };
             let Some(range) = value.ranges.get_mut(value.count as usize) else {
@@ -165,7 +166,7 @@ impl Tables {
                 break;
             };
             let loaded = self.binary(programs, binary);
-            let bias = mapping.start.wrapping_sub(address).wrapping_add(loaded.base);
+            let bias = mapping.start.wrapping_sub(address.since(loaded.base));
             *range = types::code_range {
                 start: mapping.start,
                 end: mapping.end,

@@ -14,7 +14,7 @@ pub use search::{find_sites, is_marked};
 pub use site::{Operand, Place, RequestFields, Route, Site, Status};
 
 use crate::profiles::Probe;
-use crate::target::Binary;
+use crate::target::{Binary, ElfAddress};
 use anyhow::Result;
 use std::rc::Rc;
 
@@ -38,7 +38,7 @@ trait Known {
     }
 }
 
-fn site_at(binary: &Rc<Binary>, probe: &Probe, symbol: &str, elf_address: u64) -> Result<Site> {
+fn site_at(binary: &Rc<Binary>, probe: &Probe, symbol: &str, elf_address: ElfAddress) -> Result<Site> {
     let mut site = Site::new(binary, probe, symbol, elf_address)?;
     KNOWN.iter().try_for_each(|program| program.complete(&mut site, probe))?;
     Ok(site)

@@ -3,8 +3,8 @@
 use super::site::Site;
 use super::{KNOWN, site_at};
 use crate::profiles::{Probe, Proxy};
-use crate::target::Binary;
 use crate::target::functions::{Call, calls_in, copies_of, missing};
+use crate::target::{Binary, ElfAddress};
 use anyhow::{Result, bail};
 use object::{Object, ObjectSection};
 use std::rc::Rc;
@@ -69,13 +69,14 @@ pub fn is_marked(proxy: &Proxy, binary: &Binary) -> bool {
 }
 
 fn sites_in(binary: &Rc<Binary>, probe: &Probe) -> Result<Vec<Site>> {
-    let site = |symbol: &str, elf_address: u64| site_at(binary, probe, symbol, elf_address);
+    let site = |symbol: &str, elf_address: ElfAddress| site_at(binary, probe, symbol, elf_address);
     let mut sites = Vec::new();
     for program in KNOWN {
         sites.extend(program.own_sites(binary, probe)?);
     }
-    for (address, (symbol, size)) in copies_of(binary, &probe.symbols) {
-        let calls = || calls_in(binary, address, size);
+    for (address, function) in copies_of(binary, &probe.symbols) {
+        let (symbol, size) = (function.name, function.size);
+        let calls = || calls_in(binary, function);
         if let Some(callee) = &probe.at_call {
             let targets = copies_of(binary, std::slice::from_ref(callee));
             for call in calls()
@@ -88,7 +89,7 @@ fn sites_in(binary: &Rc<Binary>, probe: &Probe) -> Result<Vec<Site>> {
             for Call { next, .. } in calls().into_iter().filter(|call| call.target.is_none()) {
                 sites.push(
                     site(symbol, next)?
-                        .moved_to_cheap_instruction(next, size.saturating_sub(next.wrapping_sub(address))),
+                        .moved_to_cheap_instruction(next, size.saturating_sub(next.since(address))),
                 );
             }
         } else {

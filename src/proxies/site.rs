@@ -1,9 +1,8 @@
 //! One instruction to probe, with what the probe does there and where it finds what it reads.
 
 use crate::profiles::{Action, Key, Probe, RouteSource, StatusSource};
-use crate::target::{Binary, FileOffset, prologue};
+use crate::target::{Binary, ElfAddress, FileOffset, prologue};
 use anyhow::{Context, Result};
-use object::{Architecture, Object};
 use std::rc::Rc;
 
 #[derive(Clone)]
@@ -72,7 +71,12 @@ pub struct Operand {
 
 impl Site {
     /// Makes a site that has its route and its status only if the profile says in full where they are.
-    pub(super) fn new(binary: &Rc<Binary>, probe: &Probe, symbol: &str, elf_address: u64) -> Result<Site> {
+    pub(super) fn new(
+        binary: &Rc<Binary>,
+        probe: &Probe,
+        symbol: &str,
+        elf_address: ElfAddress,
+    ) -> Result<Site> {
         let route = match probe.route_to_read() {
             Some(RouteSource::Symbol) => Some(Route::Named(symbol.into())),
             Some(RouteSource::RequestLine) => Some(Route::RequestLine),
@@ -114,8 +118,8 @@ impl Site {
     }
 
     /// Moves it forward, within `length` bytes of its ELF address, to an instruction that the kernel emulates.
-    pub(super) fn moved_to_cheap_instruction(self, elf_address: u64, length: u64) -> Site {
-        let is_x86 = self.binary.elf().is_some_and(|elf| elf.architecture() == Architecture::X86_64);
+    pub(super) fn moved_to_cheap_instruction(self, elf_address: ElfAddress, length: u64) -> Site {
+        let is_x86 = self.binary.is_x86();
         let code = self.binary.read(elf_address, length).filter(|_| is_x86);
         let distance = code.and_then(|code| {
             prologue::emulated_site(code, self.arguments(), self.actions == [Action::Suspend])

@@ -1,5 +1,6 @@
 //! An ELF file, held open so that it outlives its process and any deploy that replaces it.
 
+use super::address::{ElfAddress, FileOffset};
 use super::unwind::UnwindTable;
 use memmap2::Mmap;
 use object::read::elf::ElfFile64;
@@ -13,13 +14,6 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
-
-/// A place in a binary's file, which is how uprobes and mappings name code.
-///
-/// It differs from an ELF address, which symbols and unwind tables use, and from an address in a running process.
-/// `Mapping::file_offset` and `Binary::address_of` lead from the last to the first by way of it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct FileOffset(pub u64);
 
 pub struct Binary {
     /// A number that is distinct for each file opened.
@@ -66,6 +60,10 @@ impl Binary {
         ElfFile64::parse(self.bytes()).ok()
     }
 
+    pub fn is_x86(&self) -> bool {
+        self.elf().is_some_and(|elf| elf.architecture() == object::Architecture::X86_64)
+    }
+
     pub fn unwind_table(&self) -> &UnwindTable {
         self.unwind.get_or_init(|| self.elf().map(|elf| UnwindTable::build(&elf)).unwrap_or_default())
     }
@@ -74,13 +72,13 @@ impl Binary {
         self.elf()?.build_id().ok()?
     }
 
-    pub fn address_of(&self, FileOffset(file_offset): FileOffset) -> Option<u64> {
+    pub fn address_of(&self, FileOffset(file_offset): FileOffset) -> Option<ElfAddress> {
         let segment = self.segments.iter().find(|s| file_offset.wrapping_sub(s.offset) < s.size)?;
-        segment.address.checked_add(file_offset.checked_sub(segment.offset)?)
+        segment.address.checked_add(file_offset.checked_sub(segment.offset)?).map(ElfAddress)
     }
 
     /// The ELF address of the start of a mapping of code, which may begin in the page before its segment.
-    pub fn address_near(&self, FileOffset(file_offset): FileOffset, length: u64) -> Option<u64> {
+    pub fn address_near(&self, FileOffset(file_offset): FileOffset, length: u64) -> Option<ElfAddress> {
         let overlaps = |s: &&Segment| {
             s.executable
                 && s.offset < file_offset.saturating_add(length)
@@ -89,16 +87,16 @@ impl Binary {
         self.segments
             .iter()
             .find(overlaps)
-            .map(|s| s.address.wrapping_add(file_offset).wrapping_sub(s.offset))
+            .map(|s| ElfAddress(s.address.wrapping_add(file_offset).wrapping_sub(s.offset)))
     }
 
-    pub fn offset_of(&self, elf_address: u64) -> Option<FileOffset> {
+    pub fn offset_of(&self, ElfAddress(elf_address): ElfAddress) -> Option<FileOffset> {
         let segment = self.segments.iter().find(|s| elf_address.wrapping_sub(s.address) < s.size)?;
         segment.offset.checked_add(elf_address.checked_sub(segment.address)?).map(FileOffset)
     }
 
     /// Up to `length` bytes of the file, from an ELF address.
-    pub fn read(&self, elf_address: u64, length: u64) -> Option<&[u8]> {
+    pub fn read(&self, elf_address: ElfAddress, length: u64) -> Option<&[u8]> {
         let rest = self.bytes.get(self.offset_of(elf_address)?.0 as usize..)?;
         Some(&rest[..rest.len().min(length as usize)])
     }

@@ -1,31 +1,47 @@
 //! Finds a binary's functions by name.
 
 use super::Binary;
+use super::address::ElfAddress;
 use crate::model::suggestion;
 use iced_x86::{Decoder, DecoderOptions};
-use object::{Architecture, Object, ObjectSymbol, SymbolKind};
+use object::{Object, ObjectSymbol, SymbolKind};
 use std::collections::BTreeMap;
 
-fn functions(binary: &Binary) -> Vec<(&str, u64, u64)> {
+#[derive(Clone, Copy)]
+pub struct Function<'n> {
+    pub name: &'n str,
+    pub address: ElfAddress,
+    pub size: u64,
+}
+
+fn functions(binary: &Binary) -> Vec<Function<'_>> {
     let Some(elf) = binary.elf() else { return Vec::new() };
     let defined = elf
         .symbols()
         .chain(elf.dynamic_symbols())
         .filter(|s| s.kind() == SymbolKind::Text && s.is_definition());
-    defined.filter_map(|symbol| Some((symbol.name().ok()?, symbol.address(), symbol.size()))).collect()
+    defined
+        .filter_map(|symbol| {
+            Some(Function {
+                name: symbol.name().ok()?,
+                address: ElfAddress(symbol.address()),
+                size: symbol.size(),
+            })
+        })
+        .collect()
 }
 
-/// Every copy of the wanted functions, by ELF address, with the name that it was wanted by and its size.
-pub fn copies_of<'w>(binary: &Binary, wanted: &'w [String]) -> BTreeMap<u64, (&'w str, u64)> {
+/// Every copy of the wanted functions, by address. Each has the name that it was wanted by.
+pub fn copies_of<'w>(binary: &Binary, wanted: &'w [String]) -> BTreeMap<ElfAddress, Function<'w>> {
     let mut copies = BTreeMap::new();
     let functions = functions(binary);
     for name in wanted {
         let plain = plain_name(name);
         // Demangling every symbol of a large binary is slow, and each mangling keeps the words as they are.
         let last_word = plain.rsplit("::").find(|word| !word.starts_with('{')).unwrap_or(name);
-        for &(symbol, address, size) in &functions {
+        for &Function { name: symbol, address, size } in &functions {
             if symbol == name || symbol.contains(last_word) && plain_name(symbol) == plain {
-                copies.insert(address, (name.as_str(), size));
+                copies.insert(address, Function { name, address, size });
             }
         }
     }
@@ -51,43 +67,46 @@ fn plain_name(symbol: &str) -> String {
 }
 
 pub struct Call {
-    pub address: u64,
+    pub address: ElfAddress,
     /// The address that the call returns to.
-    pub next: u64,
+    pub next: ElfAddress,
     /// The callee's address, or `None` for a call through a pointer.
-    pub target: Option<u64>,
+    pub target: Option<ElfAddress>,
 }
 
-pub fn calls_in(binary: &Binary, function: u64, size: u64) -> Vec<Call> {
-    let code = binary.read(function, size).unwrap_or_default();
-    if binary.elf().is_some_and(|elf| elf.architecture() == Architecture::X86_64) {
-        let calls = Decoder::with_ip(64, code, function, DecoderOptions::NONE)
+/// The call instructions in a function.
+pub fn calls_in(binary: &Binary, function: Function) -> Vec<Call> {
+    let code = binary.read(function.address, function.size).unwrap_or_default();
+    let ElfAddress(start) = function.address;
+    if binary.is_x86() {
+        let calls = Decoder::with_ip(64, code, start, DecoderOptions::NONE)
             .into_iter()
             .filter(|at| at.is_call_near() || at.is_call_near_indirect());
         return calls
             .map(|at| Call {
-                address: at.ip(),
-                next: at.next_ip(),
-                target: at.is_call_near().then(|| at.near_branch_target()),
+                address: ElfAddress(at.ip()),
+                next: ElfAddress(at.next_ip()),
+                target: at.is_call_near().then(|| ElfAddress(at.near_branch_target())),
             })
             .collect();
     }
-    // `bl` has six fixed bits and then a signed distance in words. `blr` is fixed but for its register.
+    // On arm64, `bl` has six fixed bits and then a signed distance in words. `blr` is fixed but for its register.
     let call = |(word, index): (u32, u64)| {
-        let address = function.wrapping_add(4 * index);
+        let address = start.wrapping_add(4 * index);
         let target =
             (word >> 26 == 0b100101).then(|| address.wrapping_add_signed(((word as i32) << 6 >> 4).into()));
         (target.is_some() || word & !0x3e0 == 0xd63f_0000).then_some(Call {
-            address,
-            next: address.wrapping_add(4),
-            target,
+            address: ElfAddress(address),
+            next: ElfAddress(address.wrapping_add(4)),
+            target: target.map(ElfAddress),
         })
     };
     code.chunks_exact(4).map(bytemuck::pod_read_unaligned).zip(0..).filter_map(call).collect()
 }
 
+/// The error for a function that the binary lacks, with the nearest name that it has.
 pub fn missing(symbol: &str, binary: &Binary) -> String {
-    let similar = functions(binary).into_iter().map(|function| plain_name(function.0));
+    let similar = functions(binary).into_iter().map(|function| plain_name(function.name));
     let hint = suggestion(symbol, similar.filter(|name| name.len().abs_diff(symbol.len()) <= 3))
         .unwrap_or("it may be inlined or stripped, so choose a function that `nm -C` lists".into());
     format!("unknown symbol: {} has no function `{symbol}`; {hint}", binary.name)

@@ -1,5 +1,6 @@
 //! The processes under study, and the files that they run. Everything read from them is untrusted.
 
+mod address;
 mod binary;
 mod command;
 pub mod functions;
@@ -11,7 +12,8 @@ mod selection;
 mod symbols;
 pub mod unwind;
 
-pub use binary::{Binaries, Binary, FileOffset};
+pub use address::{ElfAddress, FileOffset};
+pub use binary::{Binaries, Binary};
 pub use command::HeldCommand;
 pub use maps::{AddressSpace, Mapping};
 pub use selection::Selection;

@@ -1,5 +1,6 @@
 //! Names for addresses, through blazesym.
 
+use super::address::ElfAddress;
 use super::{AddressSpace, Binaries, Binary, FileOffset};
 use crate::model::{Frame, FrameKind, Interner};
 use blazesym::symbolize::source::{Elf, Kernel, Source};
@@ -52,12 +53,7 @@ impl Symbols {
         for binary in space.binaries().filter(|binary| binary.name != "[vdso]") {
             self.named_by.entry(binary.id).or_insert_with(|| {
                 let named = debug_file(binary, &self.debug_dirs, &space.root).unwrap_or(binary.clone());
-                names_at(
-                    &self.symbolizer,
-                    &named,
-                    self.names_only,
-                    binary.unwind_table().rows.first().map_or(0, |row| row.0),
-                );
+                names_at(&self.symbolizer, &named, self.names_only, binary.unwind_table().first_address());
                 named
             });
         }
@@ -149,15 +145,23 @@ fn readable(name: &str) -> String {
                 .iter()
                 .any(|start| last.starts_with(start) && last.ends_with('}'))
     };
-    while let Some((outer, _)) = name.rsplit_once("::").filter(|parts| is_body(parts.1)) {
+    while let Some((outer, _)) = name.rsplit_once("::").filter(|(_, last)| is_body(last)) {
         name = outer;
     }
     name.into()
 }
 
-fn names_at(symbolizer: &Symbolizer, binary: &Binary, names_only: bool, address: u64) -> Option<Vec<String>> {
-    let (source, input) =
-        (Source::Elf(Elf { debug_syms: !names_only, ..Elf::new(binary.path()) }), Input::VirtOffset(address));
+/// The function at an address, and then those inlined into it there.
+fn names_at(
+    symbolizer: &Symbolizer,
+    binary: &Binary,
+    names_only: bool,
+    address: ElfAddress,
+) -> Option<Vec<String>> {
+    let (source, input) = (
+        Source::Elf(Elf { debug_syms: !names_only, ..Elf::new(binary.path()) }),
+        Input::VirtOffset(address.0),
+    );
     let symbol = symbolizer.symbolize_single(&source, input).ok()?.into_sym()?;
     // A symbol with no size would lend its name to all the stripped code after it.
     symbol.size.filter(|&size| symbol.offset < size.max(1))?;

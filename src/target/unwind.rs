@@ -1,5 +1,6 @@
 //! Reduces a binary's `.eh_frame` to one small rule for each stretch of code.
 
+use super::address::ElfAddress;
 use gimli::{
     BaseAddresses, CfaRule, CieOrFde, EhFrame, EndianSlice, FrameDescriptionEntry, LittleEndian, Operation,
     Register, RegisterRule, UnwindContext, UnwindSection, UnwindTableRow,
@@ -17,21 +18,28 @@ const BP: Register = if ARM { gimli::AArch64::X29 } else { gimli::X86_64::RBP };
 /// How to find the canonical frame address (CFA), which is where the stack pointer was before the call.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Cfa {
+    /// The code has no entry in `.eh_frame`.
     #[default]
     Missing,
     Unsupported,
+    /// The frame has no caller.
     Outermost,
+    /// It is the stack pointer, or with `from_bp` the frame pointer, plus `offset`.
     Offset {
         from_bp: bool,
         offset: i32,
     },
+    /// It is the word stored at that place, plus `addend`.
     Loaded {
         from_bp: bool,
         offset: i32,
         addend: i32,
     },
+    /// The code is a stub of the procedure linkage table, where it depends on the instruction.
     Plt,
+    /// The frame is a signal's trampoline, which holds the interrupted registers.
     Signal,
+    /// The code is LuaJIT's interpreter.
     LuaVm,
 }
 
@@ -44,12 +52,19 @@ pub struct Rule {
     pub saved_ra: i32,
 }
 
+/// A rule, which holds from its address to that of the next row.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Row {
+    pub address: ElfAddress,
+    pub rule: Rule,
+}
+
 #[derive(Default)]
 pub struct UnwindTable {
-    /// The rules in order of ELF address. Each holds until the next.
-    pub rows: Vec<(u64, Rule)>,
+    /// The rows are in order of address.
+    pub rows: Vec<Row>,
     /// Each function's addresses, in order.
-    pub functions: Vec<Range<u64>>,
+    pub functions: Vec<Range<ElfAddress>>,
 }
 
 impl Rule {
@@ -77,11 +92,11 @@ impl UnwindTable {
             while let Ok(Some(entry)) = entries.next() {
                 let CieOrFde::Fde(partial) = entry else { continue };
                 let Ok(fde) = partial.parse(EhFrame::cie_from_offset) else { continue };
-                functions.push(fde.initial_address()..fde.end_address());
+                functions.push(ElfAddress::range(fde.initial_address(), fde.end_address()));
                 let Ok(mut rows) = fde.rows(&frames, &bases, &mut context) else { continue };
                 while let Ok(Some(row)) = rows.next_row() {
                     spans.push((
-                        row.start_address()..row.end_address(),
+                        ElfAddress::range(row.start_address(), row.end_address()),
                         rule(row, &fde, &frames).unwrap_or(Rule::only(Cfa::Unsupported)),
                     ));
                 }
@@ -92,12 +107,18 @@ impl UnwindTable {
             .into_iter()
             .filter_map(|name| elf.section_by_name(name));
         let stubs = stubs.map(|section| {
-            (section.address()..section.address().saturating_add(section.size()), Rule::entry())
+            (
+                ElfAddress::range(section.address(), section.address().saturating_add(section.size())),
+                Rule::entry(),
+            )
         });
         let trampoline =
             elf.dynamic_symbols().find(|symbol| symbol.name() == Ok("__kernel_rt_sigreturn")).filter(|_| ARM);
         let trampoline = trampoline.map(|symbol| {
-            (symbol.address().saturating_sub(4)..symbol.address().saturating_add(8), Rule::only(Cfa::Signal))
+            (
+                ElfAddress::range(symbol.address().saturating_sub(4), symbol.address().saturating_add(8)),
+                Rule::only(Cfa::Signal),
+            )
         });
         for (range, rule) in stubs.chain(trampoline) {
             if !functions.iter().any(|function| function.start < range.end && range.start < function.end) {
@@ -108,24 +129,30 @@ impl UnwindTable {
         UnwindTable { rows: rows(spans), functions }
     }
 
-    pub fn function_at(&self, address: u64) -> Option<&Range<u64>> {
+    pub fn first_address(&self) -> ElfAddress {
+        self.rows.first().map(|row| row.address).unwrap_or_default()
+    }
+
+    pub fn function_at(&self, address: ElfAddress) -> Option<&Range<ElfAddress>> {
         let after = self.functions.partition_point(|function| function.start <= address);
         self.functions[..after].last().filter(|function| function.contains(&address))
     }
 }
 
-fn rows(mut spans: Vec<(Range<u64>, Rule)>) -> Vec<(u64, Rule)> {
-    spans.retain(|span| !span.0.is_empty());
-    spans.sort_by_key(|span| span.0.start);
-    let mut rows: Vec<(u64, Rule)> = Vec::new();
+/// Lays the spans end to end, with the missing rule in each gap. Where two overlap, the later one wins.
+fn rows(mut spans: Vec<(Range<ElfAddress>, Rule)>) -> Vec<Row> {
+    spans.retain(|(range, _)| !range.is_empty());
+    spans.sort_by_key(|(range, _)| range.start);
+    let mut rows: Vec<Row> = Vec::new();
     for (range, rule) in spans {
-        while rows.pop_if(|last| last.0 >= range.start).is_some() {}
-        rows.extend([(range.start, rule), (range.end, Rule::default())]);
+        while rows.pop_if(|last| last.address >= range.start).is_some() {}
+        rows.extend([Row { address: range.start, rule }, Row { address: range.end, rule: Rule::default() }]);
     }
-    rows.dedup_by_key(|row| row.1);
+    rows.dedup_by_key(|row| row.rule);
     rows
 }
 
+/// Reduces a row of `.eh_frame` to a rule, or gives `None` for a kind that BPF does not follow.
 fn rule(
     row: &UnwindTableRow<usize>,
     fde: &FrameDescriptionEntry<Bytes>,

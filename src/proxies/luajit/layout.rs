@@ -1,16 +1,20 @@
 //! Reads LuaJIT's layout from its interpreter's own instructions, since forks move fields and ship no debug data.
 
-use crate::target::Binary;
-use crate::target::unwind::{Cfa, UnwindTable};
+use crate::target::unwind::{Cfa, Row, UnwindTable};
+use crate::target::{Binary, ElfAddress};
 use memchr::memmem;
 use object::{Object, ObjectSymbol};
 use std::ops::Range;
 
+/// The size of the interpreter's native stack frame, which is `CFRAME_SIZE` in LuaJIT's `lj_frame.h`.
+pub const INTERPRETER_FRAME_BYTES: i32 = 80;
+const LEAST_INTERPRETER_BYTES: u64 = 8192;
+
 /// Where the interpreter is, and the offsets of LuaJIT's fields from its global state.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Layout {
-    /// The ELF addresses of the interpreter's code.
-    pub interpreter: Range<u64>,
+    /// The addresses of the interpreter's code.
+    pub interpreter: Range<ElfAddress>,
     pub dispatch: u32,
     pub vmstate: u32,
     pub cur_l: u32,
@@ -22,15 +26,12 @@ pub struct Layout {
 /// Returns `None` for a binary with no LuaJIT in it, and the reason for one whose stacks can't be walked.
 pub fn find(binary: &Binary, table: &UnwindTable) -> Option<Result<Layout, &'static str>> {
     // The interpreter is one long function with a single unwind rule.
-    let whole = |pair: &&[(u64, _)]| pair[1].0 - pair[0].0 > 8192;
-    let candidates = table
-        .rows
-        .windows(2)
-        .filter(whole)
-        .filter(|pair| pair[0].1.cfa == Cfa::Offset { from_bp: false, offset: 80 });
+    let is_long = |pair: &&[Row]| pair[1].address.since(pair[0].address) > LEAST_INTERPRETER_BYTES;
+    let its_frame = Cfa::Offset { from_bp: false, offset: INTERPRETER_FRAME_BYTES };
+    let candidates = table.rows.windows(2).filter(is_long).filter(|pair| pair[0].rule.cfa == its_frame);
     let derived = candidates
-        .map(|pair| pair[0].0..pair[1].0)
-        .find_map(|range| derive(binary.read(range.start, range.end - range.start)?, range));
+        .map(|pair| pair[0].address..pair[1].address)
+        .find_map(|range| derive(binary.read(range.start, range.end.since(range.start))?, range));
     derived.or_else(|| {
         let elf = binary.elf()?;
         let has_luajit = elf
@@ -50,7 +51,7 @@ fn operand(code: &[u8], before: &[u8], after: &[u8]) -> Option<i32> {
 }
 
 /// Reads the offsets from the interpreter's instructions. It keeps DISPATCH in r14, and the Lua state in rbp.
-fn derive(code: &[u8], interpreter: Range<u64>) -> Option<Result<Layout, &'static str>> {
+fn derive(code: &[u8], interpreter: Range<ElfAddress>) -> Option<Result<Layout, &'static str>> {
     // mov 0x10(%rbp), %r14; add $dispatch, %r14
     let dispatch = operand(code, b"\x4c\x8b\x75\x10\x49\x81\xc6", b"")?;
     let field = |before: &[u8], after: &[u8]| {

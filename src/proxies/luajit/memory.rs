@@ -7,9 +7,31 @@ use std::os::unix::fs::FileExt;
 /// A process's `/proc/PID/mem`, or `None` if the process had gone before that could be opened.
 pub struct Memory(Option<File>);
 
-/// The number in up to eight bytes.
-pub fn little_endian(bytes: &[u8]) -> u64 {
-    bytes.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte))
+/// The type of a garbage-collected object, in its header.
+pub const OBJECT_TYPE: Field = Field::new(9, 1);
+const TYPE_STRING: u64 = 4;
+/// A `GCstr` has its length in its header, and its text after that.
+const STRING_LENGTH: Field = Field::new(20, 4);
+const STRING_HEADER_BYTES: u64 = 24;
+const LONGEST_STRING: u64 = 512;
+
+/// A little-endian number of up to eight bytes, in one of LuaJIT's structures.
+#[derive(Clone, Copy)]
+pub struct Field {
+    offset: u64,
+    bytes: u64,
+}
+
+impl Field {
+    pub const fn new(offset: u64, bytes: u64) -> Field {
+        Field { offset, bytes }
+    }
+
+    /// Reads it from a copy of its structure.
+    pub fn of(self, structure: &[u8]) -> Option<u64> {
+        let bytes = structure.get(usize::try_from(self.offset).ok()?..)?.get(..self.bytes as usize)?;
+        Some(bytes.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte)))
+    }
 }
 
 impl Memory {
@@ -22,14 +44,19 @@ impl Memory {
         self.0.as_ref()?.read_exact_at(&mut bytes, address).ok().map(|()| bytes)
     }
 
-    /// The little-endian number of `size` bytes at `offset` from `base`.
-    pub fn number(&self, base: u64, offset: u64, size: u64) -> Option<u64> {
-        Some(little_endian(&self.read(base.checked_add(offset)?, size)?))
+    /// Reads a field of the structure at this address.
+    pub fn field(&self, address: u64, field: Field) -> Option<u64> {
+        Field::new(0, field.bytes).of(&self.read(address.checked_add(field.offset)?, field.bytes)?)
     }
 
-    /// The text of the `GCstr` at this address, up to 512 bytes.
+    /// The text of the `GCstr` at this address. A long one is cut.
     pub fn string(&self, address: u64) -> Option<String> {
-        let length = self.number(address, 20, 4).filter(|_| self.number(address, 9, 1) == Some(4))?;
-        Some(String::from_utf8_lossy(&self.read(address + 24, length.min(512))?).into())
+        let length = self
+            .field(address, STRING_LENGTH)
+            .filter(|_| self.field(address, OBJECT_TYPE) == Some(TYPE_STRING))?;
+        Some(
+            String::from_utf8_lossy(&self.read(address + STRING_HEADER_BYTES, length.min(LONGEST_STRING))?)
+                .into(),
+        )
     }
 }

@@ -5,14 +5,15 @@ mod memory;
 mod names;
 mod prototype;
 mod source;
+mod trace;
 
-pub use layout::Layout;
-pub use names::Callee;
+pub use layout::{INTERPRETER_FRAME_BYTES, Layout};
+pub use names::{Call, Callee};
 
 use super::Known;
 use crate::model::{Frame, FrameKind, Interner, LuaMode};
 use crate::target::Binary;
-use names::{Call, LuaNames};
+use names::LuaNames;
 use std::collections::HashMap;
 
 /// The collector reuses addresses, so a process's names are kept for only this long.
@@ -59,8 +60,7 @@ pub struct Vm<'l> {
 /// Names the Lua frames of every process.
 #[derive(Default)]
 pub struct FrameNamer {
-    /// Each process's names, with the time at which they began to be collected.
-    processes: HashMap<u32, (u64, LuaNames)>,
+    processes: HashMap<u32, LuaNames>,
 }
 
 impl FrameNamer {
@@ -71,12 +71,11 @@ impl FrameNamer {
 
     /// The frames that stand in for the VM's own native frame, leaf first.
     pub fn frames(&mut self, vm: &Vm, mut entry: VmEntry, interner: &mut Interner<Frame>) -> Vec<u32> {
-        let fresh = || (vm.time_ns, LuaNames::new(vm.pid));
-        let known = self.processes.entry(vm.pid).or_insert_with(fresh);
-        if vm.time_ns > known.0 + NAMES_LIFE_NS {
-            *known = fresh();
+        let fresh = || LuaNames::new(vm.pid, vm.time_ns);
+        let names = self.processes.entry(vm.pid).or_insert_with(fresh);
+        if vm.time_ns > names.since_ns + NAMES_LIFE_NS {
+            *names = fresh();
         }
-        let (_, names) = known;
         if let Some((address, traces)) =
             entry.compiled_address.zip(vm.layout.and_then(|layout| layout.traces))
         {

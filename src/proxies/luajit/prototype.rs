@@ -1,11 +1,21 @@
 //! A Lua function's prototype, copied from the target, and the names that its bytecode gives its callees.
 
-use super::memory::{Memory, little_endian};
+use super::memory::{Field, Memory, OBJECT_TYPE};
 
+/// The fields of `GCproto`, in LuaJIT's `lj_obj.h`. The bytecode follows its header.
 const HEADER_BYTES: u64 = 104;
-const TYPE_PROTOTYPE: u8 = 7;
+const INSTRUCTION_COUNT: Field = Field::new(12, 4);
+const CONSTANTS: Field = Field::new(32, 8);
+const BLOCK_BYTES: Field = Field::new(56, 4);
+const CHUNK_NAME: Field = Field::new(64, 8);
+const FIRST_LINE: Field = Field::new(72, 4);
+const UPVALUE_NAMES: Field = Field::new(88, 8);
+const LOCAL_NAMES: Field = Field::new(96, 8);
+const TYPE_PROTOTYPE: u64 = 7;
 const MOST_BYTES: u64 = 1 << 20;
 
+/// An instruction is an opcode from `lj_bc.h`, and then the operands A, C and B. Operand D is C and B together.
+pub const INSTRUCTION_BYTES: u64 = 4;
 const OP_MOV: u8 = 18;
 const OP_UGET: u8 = 45;
 const OP_GGET: u8 = 54;
@@ -24,16 +34,17 @@ impl Prototype {
     /// Reads the prototype whose first instruction is at this address.
     pub fn at(memory: &Memory, bytecode: u64) -> Option<Prototype> {
         let address = bytecode.checked_sub(HEADER_BYTES)?;
-        let header = Prototype { address, bytes: memory.read(address, HEADER_BYTES)? };
-        let size = header
-            .number(56, 4)
-            .filter(|size| header.bytes[9] == TYPE_PROTOTYPE && (HEADER_BYTES..MOST_BYTES).contains(size))?;
+        let header = memory
+            .read(address, HEADER_BYTES)
+            .filter(|header| OBJECT_TYPE.of(header) == Some(TYPE_PROTOTYPE))?;
+        let size = BLOCK_BYTES.of(&header).filter(|size| (HEADER_BYTES..MOST_BYTES).contains(size))?;
         Some(Prototype { address, bytes: memory.read(address, size)? })
     }
 
     /// Reads the prototype that holds an instruction, by looking back for a function's header.
     pub fn around(memory: &Memory, instruction: u64) -> Option<Prototype> {
         let mut end = instruction.checked_add(4)?;
+        // It looks back a page at a time, through 256 KiB at most.
         for _ in 0..64 {
             let start = end.checked_sub(1)? & !0xfff;
             let page = memory.read(start, end - start)?;
@@ -52,13 +63,9 @@ impl Prototype {
         None
     }
 
-    fn number(&self, offset: u64, size: usize) -> Option<u64> {
-        self.bytes.get(usize::try_from(offset).ok()?..)?.get(..size).map(little_endian)
-    }
-
     /// The block's bytes from where the pointer at `field` points, to its end.
-    fn behind(&self, field: u64) -> Option<&[u8]> {
-        self.bytes.get(usize::try_from(self.number(field, 8)?.checked_sub(self.address)?).ok()?..)
+    fn behind(&self, field: Field) -> Option<&[u8]> {
+        self.bytes.get(usize::try_from(field.of(&self.bytes)?.checked_sub(self.address)?).ok()?..)
     }
 
     pub fn bytecode(&self) -> u64 {
@@ -66,31 +73,36 @@ impl Prototype {
     }
 
     pub fn first_line(&self) -> u64 {
-        self.number(72, 4).unwrap_or(0)
+        FIRST_LINE.of(&self.bytes).unwrap_or(0)
     }
 
     pub fn chunk(&self, memory: &Memory) -> Option<String> {
-        memory.string(self.number(64, 8)?)
+        memory.string(CHUNK_NAME.of(&self.bytes)?)
     }
 
+    /// The number of the instruction at this address, if it is one of this function's.
     fn position(&self, instruction: u64) -> Option<u64> {
-        Some(instruction.checked_sub(self.bytecode())? / 4)
-            .filter(|&position| Some(position) < self.number(12, 4))
+        Some(instruction.checked_sub(self.bytecode())? / INSTRUCTION_BYTES)
+            .filter(|&position| Some(position) < INSTRUCTION_COUNT.of(&self.bytes))
     }
 
     fn instruction(&self, position: u64) -> Option<[u8; 4]> {
-        Some((self.number(HEADER_BYTES + 4 * position, 4)? as u32).to_le_bytes())
+        Some(
+            (Field::new(HEADER_BYTES + INSTRUCTION_BYTES * position, INSTRUCTION_BYTES).of(&self.bytes)?
+                as u32)
+                .to_le_bytes(),
+        )
     }
 
+    /// A string constant. Those that are objects lie before the place that `CONSTANTS` points to, last first.
     fn constant(&self, memory: &Memory, index: u64) -> Option<String> {
-        memory.string(
-            self.number(self.number(32, 8)?.checked_sub(self.address)?.checked_sub(8 * (index + 1))?, 8)?,
-        )
+        let offset = CONSTANTS.of(&self.bytes)?.checked_sub(self.address)?.checked_sub(8 * (index + 1))?;
+        memory.string(Field::new(offset, 8).of(&self.bytes)?)
     }
 
     /// The local variable in a slot. Each has a name, or a number below 7, and then its start and its length.
     fn local(&self, position: u64, mut slot: u8) -> Option<String> {
-        let (mut rest, mut start) = (self.behind(96)?, 0u64);
+        let (mut rest, mut start) = (self.behind(LOCAL_NAMES)?, 0u64);
         loop {
             let length = match *rest.first()? {
                 0 => return None,
@@ -137,8 +149,10 @@ impl Prototype {
                 OP_TGETS => return self.constant(memory, c.into()),
                 OP_UGET => {
                     return Some(
-                        String::from_utf8_lossy(self.behind(88)?.split(|&byte| byte == 0).nth(d as usize)?)
-                            .into(),
+                        String::from_utf8_lossy(
+                            self.behind(UPVALUE_NAMES)?.split(|&byte| byte == 0).nth(d as usize)?,
+                        )
+                        .into(),
                     );
                 }
                 _ => return None,

@@ -3,7 +3,7 @@
 use super::site::{Operand, Place, Site};
 use super::{Known, site_at};
 use crate::profiles::Probe;
-use crate::target::Binary;
+use crate::target::{Binary, ElfAddress};
 use anyhow::{Context, Result, ensure};
 use object::elf::SectionHeader64;
 use object::read::elf::SectionHeader;
@@ -39,7 +39,7 @@ pub struct Marks;
 impl Known for Marks {
     fn own_sites(&self, binary: &Rc<Binary>, probe: &Probe) -> Result<Vec<Site>> {
         let Some(mark) = &probe.mark else { return Ok(Vec::new()) };
-        let site = |(elf_address, operands): (u64, Vec<Operand>)| {
+        let site = |(elf_address, operands): (ElfAddress, Vec<Operand>)| {
             let site = site_at(binary, probe, mark, elf_address)?;
             let (given, needed) = (operands.len(), site.arguments());
             ensure!(needed <= given, "the mark {mark} has {given} arguments, and needs {needed}");
@@ -50,7 +50,7 @@ impl Known for Marks {
 }
 
 /// The address and the arguments of each copy of the mark `provider:name`.
-fn find(binary: &Binary, wanted: &str) -> Result<Vec<(u64, Vec<Operand>)>> {
+fn find(binary: &Binary, wanted: &str) -> Result<Vec<(ElfAddress, Vec<Operand>)>> {
     let Some(elf) = binary.elf() else { return Ok(Vec::new()) };
     let Some(section) = elf.section_by_name(".note.stapsdt") else { return Ok(Vec::new()) };
     let header: &SectionHeader64<Endianness> = section.elf_section_header();
@@ -82,7 +82,7 @@ fn find(binary: &Binary, wanted: &str) -> Result<Vec<(u64, Vec<Operand>)>> {
             let is_code = elf.sections().any(|code| {
                 code.kind() == SectionKind::Text && address.wrapping_sub(code.address()) < code.size()
             });
-            copies.extend(is_code.then_some((address, operands)));
+            copies.extend(is_code.then_some((ElfAddress(address), operands)));
         }
     }
     Ok(copies)

@@ -1,9 +1,9 @@
 //! Where NGINX keeps a request's fields, which changes with its version and its configure flags.
 
 use crate::proxies::site::RequestFields;
-use crate::target::Binary;
+use crate::target::{Binary, ElfAddress};
 use iced_x86::{Decoder, DecoderOptions, Register};
-use object::{Architecture, Object, ObjectSection};
+use object::{Object, ObjectSection};
 use std::collections::HashMap;
 
 const MAX_REQUEST_BYTES: u64 = 4096;
@@ -31,10 +31,12 @@ pub fn request_fields(binary: &Binary, path: u32) -> RequestFields {
 }
 
 /// The offsets of the words that a function reads first, on x86-64.
-fn request_fields_read_by(binary: &Binary, function: u64) -> Option<impl Iterator<Item = u64>> {
+fn request_fields_read_by(binary: &Binary, function: ElfAddress) -> Option<impl Iterator<Item = u64>> {
+    /// A request's first bytes hold its connection, its pool and the like, and none of the fields that are wanted.
     const FIRST_FIELDS_BYTES: u64 = 256;
-    binary.elf().filter(|elf| elf.architecture() == Architecture::X86_64)?;
-    let code = Decoder::new(64, binary.read(function, 160)?, DecoderOptions::NONE).into_iter();
+    const CODE_BYTES: u64 = 160;
+    binary.is_x86().then_some(())?;
+    let code = Decoder::new(64, binary.read(function, CODE_BYTES)?, DecoderOptions::NONE).into_iter();
     let fields = code.filter(|at| {
         at.memory_size().size() == 8 && at.memory_base().is_gpr64() && at.memory_base() != Register::RSP
     });
@@ -58,20 +60,21 @@ pub fn status_offset(binary: &Binary) -> Option<u32> {
 
 /// NGINX's table of variables survives stripping. An entry is the name's length and address, a setter, a getter,
 /// and the getter's argument. `read` gets the last two.
-fn variable(binary: &Binary, name: &str, read: impl Fn(u64, u64) -> Option<u32>) -> Option<u32> {
+fn variable(binary: &Binary, name: &str, read: impl Fn(ElfAddress, u64) -> Option<u32>) -> Option<u32> {
     let elf = binary.elf()?;
     let data = elf.section_by_name(".data")?;
     let relocations = elf.dynamic_relocations().into_iter().flatten();
     let relocated: HashMap<u64, u64> = relocations.map(|(at, to)| (at, to.addend() as u64)).collect();
     let word = |address: u64| match relocated.get(&address) {
         Some(&value) => Some(value),
-        None => Some(u64::from_le_bytes(binary.read(address, 8)?.try_into().ok()?)),
+        None => Some(u64::from_le_bytes(binary.read(ElfAddress(address), 8)?.try_into().ok()?)),
     };
     let text = [name.as_bytes(), b"\0"].concat();
     let offset_in = |entry: u64| {
         let field = |index: u64| word(entry.checked_add(index * 8)?);
-        let named = field(0)? == name.len() as u64 && binary.read(field(1)?, text.len() as u64)? == text;
-        read(field(3).filter(|&getter| named && getter != 0)?, field(4)?)
+        let named =
+            field(0)? == name.len() as u64 && binary.read(ElfAddress(field(1)?), text.len() as u64)? == text;
+        read(ElfAddress(field(3).filter(|&getter| named && getter != 0)?), field(4)?)
     };
     let size = data.data().ok()?.len() as u64;
     (data.address()..data.address().checked_add(size)?).step_by(8).find_map(offset_in)

@@ -7,7 +7,6 @@ use crate::target::Binary;
 use crate::target::functions::copies_of;
 use anyhow::{Context, Result};
 use iced_x86::{Decoder, DecoderOptions, Mnemonic, Register};
-use object::{Architecture, Object};
 
 pub struct Pingora;
 
@@ -28,10 +27,10 @@ impl Known for Pingora {
 ///
 /// `raw_path` reads three slices from `self`: first a copy that is kept only for odd paths, and then these two.
 fn uri_slices(binary: &Binary) -> Option<[u32; 2]> {
-    binary.elf().filter(|elf| elf.architecture() == Architecture::X86_64)?;
+    binary.is_x86().then_some(())?;
     let names = ["pingora_http::RequestHeader::raw_path".into()];
-    let (address, (_, size)) = copies_of(binary, &names).pop_first()?;
-    let code = Decoder::new(64, binary.read(address, size)?, DecoderOptions::NONE).into_iter();
+    let (address, function) = copies_of(binary, &names).pop_first()?;
+    let code = Decoder::new(64, binary.read(address, function.size)?, DecoderOptions::NONE).into_iter();
     let loads = code.filter(|at| {
         at.mnemonic() == Mnemonic::Mov && at.memory_base() == Register::RDI && at.memory_size().size() == 8
     });
