@@ -31,7 +31,7 @@ pub use host::{Departure, HostReport, Memory};
 pub use latency::{Bottleneck, Outlasted, Slow};
 pub use live::Live;
 pub use memory::Loads;
-pub use profile::{Filter, Profile, Weight};
+pub use profile::{Filter, Profile, Trace, Weight};
 pub use recording::RecordingReport;
 pub use report::Report;
 pub use workers::Worker;

@@ -87,7 +87,9 @@ impl DrawnArgs {
             .then(|| Profile::new(&Vec::from_iter(old), &same))
             .transpose()
             .context("in the baseline")?;
-        let baseline = base.as_ref().map(|base| (base, Scale::new(base, &profile, &filter)));
+        let baseline = base
+            .as_ref()
+            .map(|base| flamegraph::Baseline { profile: base, scale: Scale::new(base, &profile, &filter) });
         let layout = Layout { inverted: self.inverted, baseline };
 
         let title = [Some(&new[0].meta.program), filter.route.as_ref(), filter.thread.as_ref()];

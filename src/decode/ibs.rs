@@ -3,6 +3,7 @@
 
 use crate::model::{Access, CpuId, Source};
 
+/// The offsets of the registers in a raw record, which begins with four bytes of capabilities.
 const DATA2: usize = 28;
 const DATA3: usize = 36;
 const LINEAR_ADDRESS: usize = 44;
@@ -13,27 +14,32 @@ pub fn decode(raw: &[u8], cpu: &CpuId) -> Option<Access> {
     let register = |at: usize| Some(u64::from_le_bytes(*raw.get(at..)?.first_chunk()?));
     let (caps, data2, data3) = (u32::from_le_bytes(*raw.first_chunk()?), register(DATA2)?, register(DATA3)?);
     let bit = |n: u32| data3 >> n & 1 != 0;
-    let (load, store, l1_miss, uncached, joined, prefetch) =
-        (bit(0), bit(1), bit(7), bit(13) || bit(14), bit(16), bit(21));
+    let (load, store) = (bit(0), bit(1));
+    let (l1_miss, l2_miss) = (bit(7), bit(20));
+    let uncached = bit(13) || bit(14);
+    // The load joined a miss that was already in flight, or was a software prefetch.
+    let (joined, prefetch) = (bit(16), bit(21));
+    let has_address = bit(17);
     // Erratum 1293: on Milan these two leave DATA2 and the L2-miss bit stale.
     let stale = cpu.family == 0x19 && cpu.model <= 0x0f && (joined || prefetch);
     let source = match () {
         _ if !load && !store => None,
         _ if uncached => Some(Source::Other),
         _ if !l1_miss => Some(Source::L1),
-        _ if !stale && !bit(20) => Some(Source::L2),
+        _ if !stale && !l2_miss => Some(Source::L2),
         _ => beyond_l2(data2, caps & CAPS_ZEN4 != 0)
             .filter(|_| load && !stale)
             .or(joined.then_some(Source::Lfb)),
     };
     Some(Access {
-        address: register(LINEAR_ADDRESS).filter(|_| (load || store) && bit(17)),
+        address: register(LINEAR_ADDRESS).filter(|_| (load || store) && has_address),
         latency: Some((data3 >> 32 & 0xffff) as u32).filter(|&cycles| load && l1_miss && cycles > 0),
         source,
         region: None,
     })
 }
 
+/// Reads the data source, which has two more bits and other values from Zen 4 on.
 fn beyond_l2(data2: u64, zen4: bool) -> Option<Source> {
     let (high, far) = (if zen4 { data2 >> 6 & 3 } else { 0 }, data2 >> 4 & 1 != 0);
     Some(match (high << 3 | data2 & 7, zen4) {

@@ -39,7 +39,7 @@ pub fn measure(cpus: &[u32], array_bytes: usize, repeats: usize) -> io::Result<B
             together.wait();
             let start = now_ns();
             kernel(to, &from[..length], &from[length..]);
-            (start, now_ns())
+            start..now_ns()
         };
         let spans: Vec<_> = KERNELS.iter().cycle().take(repeats * KERNELS.len()).map(time).collect();
         pinned.map(|()| spans)
@@ -55,8 +55,8 @@ pub fn measure(cpus: &[u32], array_bytes: usize, repeats: usize) -> io::Result<B
     })?;
     let mut rates = BTreeMap::<String, Vec<f64>>::new();
     for (turn, &(name, arrays, _)) in KERNELS.iter().cycle().take(repeats * KERNELS.len()).enumerate() {
-        let (start, end) =
-            spans.iter().fold((u64::MAX, 0), |all, own| (all.0.min(own[turn].0), all.1.max(own[turn].1)));
+        let start = spans.iter().map(|own| own[turn].start).min().unwrap_or(0);
+        let end = spans.iter().map(|own| own[turn].end).max().unwrap_or(0);
         rates
             .entry(name.into())
             .or_default()

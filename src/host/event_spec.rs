@@ -7,6 +7,7 @@ use perf_event_open_sys::bindings as sys;
 pub const NO_PMU: &str = "this host has no hardware PMU, as in most virtual machines";
 const DEVICES: &str = "sys/bus/event_source/devices";
 
+/// The events that perf knows by name on every CPU, each with its type of PMU and its number.
 const GENERIC: [(&str, u32, u32); 18] = [
     ("cpu-cycles", sys::PERF_TYPE_HARDWARE, sys::PERF_COUNT_HW_CPU_CYCLES),
     ("cycles", sys::PERF_TYPE_HARDWARE, sys::PERF_COUNT_HW_CPU_CYCLES),
@@ -52,7 +53,7 @@ pub enum SpecError {
 }
 
 pub fn generic_names() -> impl Iterator<Item = &'static str> {
-    GENERIC.iter().map(|event| event.0)
+    GENERIC.iter().map(|&(name, ..)| name)
 }
 
 impl Encoding {
@@ -62,6 +63,7 @@ impl Encoding {
 
     /// A caveat for an event whose samples the hardware filters, so that their number counts nothing.
     pub fn bias(&self, spelling: &str) -> Option<String> {
+        // `config1` holds the least latency that is kept, and bit 16 of IBS's `config` keeps only misses of L3.
         let threshold = self.config[1] & 0xffff;
         if self.ibs && (self.config[0] >> 16 & 1 != 0 || threshold != 0) {
             return Some(format!(
@@ -177,7 +179,10 @@ fn no_pmu() -> SpecError {
 }
 
 fn encode_name(name: &str) -> Result<Encoding, SpecError> {
-    let generic = GENERIC.iter().find(|event| event.0 == name).map(|event| (event.1, u64::from(event.2)));
+    let generic = GENERIC
+        .iter()
+        .find(|(known, ..)| *known == name)
+        .map(|&(_, pmu_type, config)| (pmu_type, config.into()));
     let raw = || {
         let hex = name.strip_prefix('r')?;
         Some((sys::PERF_TYPE_RAW, u64::from_str_radix(hex.trim_start_matches("0x"), 16).ok()?))

@@ -49,12 +49,13 @@ pub fn check_lockdown(machine: &Machine) -> Result<(), Unsupported> {
     Ok(())
 }
 
-/// No trial can show this, since it hangs the host. Upstream fixed `copy_from_user_nofault` in 6.1.36, 6.3.10 and 6.4.
+/// A warning for kernels whose `copy_from_user_nofault` can hang the host. No trial can show that, so this goes by the
+/// version. Upstream fixed it in 6.1.36, 6.3.10 and 6.4.
 pub fn usercopy_risk(machine: &Machine) -> Option<Unsupported> {
     let release = machine.read("proc/sys/kernel/osrelease")?;
     // Debian's release stays at 6.1.0, and its version has the real one.
     let version = machine.read("proc/sys/kernel/version").unwrap_or_default();
-    let real = version.split_once("Debian ").map_or(&*release, |parts| parts.1);
+    let real = version.split_once("Debian ").map_or(&*release, |(_, rest)| rest);
     let numbers: Vec<u32> =
         real.split(|c: char| !c.is_ascii_digit()).take(3).map_while(|part| part.parse().ok()).collect();
     matches!(numbers[..], [6, 1, ..36] | [6, 2, _] | [6, 3, ..10]).then(|| {
@@ -68,7 +69,7 @@ pub fn pid_namespace() -> u32 {
     if inode == INITIAL_PID_NAMESPACE { 0 } else { inode as u32 }
 }
 
-/// Needs privileges.
+/// Whether the kernel has all that our programs use. Finding out needs privileges.
 pub fn check_features() -> Result<(), Unsupported> {
     let helper = |helper| is_helper_supported(ProgramType::PerfEvent, helper).unwrap_or(false);
     let features = [
@@ -80,7 +81,7 @@ pub fn check_features() -> Result<(), Unsupported> {
         ("bpf_loop", helper(BpfHelper::BPF_FUNC_loop)),
     ];
     let missing: Vec<_> =
-        features.into_iter().filter(|feature| !feature.1).map(|feature| feature.0).collect();
+        features.into_iter().filter_map(|(name, is_there)| (!is_there).then_some(name)).collect();
     if missing.is_empty() {
         return Ok(());
     }

@@ -2,7 +2,6 @@
 
 use super::document::{Axis, Block, Chart, Document, Flamegraphs, Part, Point, Table};
 use super::flamegraph::{self, Layout};
-use super::words::ABSENT;
 use crate::analysis::compare::{
     Basis, Candidate, Comparison, Key, Metric, ProfileChange, Ruling, Uncertain, Verdict,
 };
@@ -145,10 +144,7 @@ fn grid<'m>(
     }
     let mut table = Table::new(&[corner], &columns);
     for row in rows {
-        let cells = columns
-            .iter()
-            .map(|column| cells.remove(&(row.clone(), column.clone())).unwrap_or(ABSENT.into()));
-        table.push([row.clone()].into_iter().chain(cells));
+        table.push_named(&row, columns.iter().map(|column| cells.remove(&(row.clone(), column.clone()))));
     }
     table
 }
@@ -258,7 +254,10 @@ pub fn document(all: &Comparison) -> Document {
 /// The comparison as HTML, with a differential flamegraph of each of `changes`.
 pub fn html(all: &Comparison, changes: &[ProfileChange]) -> Result<String> {
     let graph = |change: &ProfileChange| {
-        let layout = Layout { inverted: false, baseline: Some((&change.baseline, change.scale)) };
+        let layout = Layout {
+            inverted: false,
+            baseline: Some(flamegraph::Baseline { profile: &change.baseline, scale: change.scale }),
+        };
         flamegraph::embed(&change.candidate, &format!("{} against {}", change.name, all.baseline), &layout)
     };
     let mut document = document(all);

@@ -2,7 +2,7 @@
 
 use super::document::Flamegraph;
 use super::printable;
-use crate::analysis::{Per, Profile, Scale, Weight};
+use crate::analysis::{Per, Profile, Scale, Trace, Weight};
 use crate::model::{Event, FrameKind};
 use anyhow::Result;
 use inferno::flamegraph::color::{Color, PaletteMap};
@@ -18,29 +18,47 @@ const HASH: &str = "\u{e001}";
 pub struct Layout<'p> {
     /// Leaves first, so that a function's callers hang below it.
     pub inverted: bool,
-    pub baseline: Option<(&'p Profile<'p>, Scale)>,
+    pub baseline: Option<Baseline<'p>>,
 }
 
-/// Each stack with its weight, after the baseline's if there is one. `spell` gets no kind for what is not a frame.
+/// What a differential flamegraph is drawn against.
+#[derive(Clone, Copy)]
+pub struct Baseline<'p> {
+    pub profile: &'p Profile<'p>,
+    pub scale: Scale,
+}
+
+/// Each stack with its weight, after the baseline's if there is one. `label` gives a name its text, and gets no kind for
+/// a name that is not a frame's.
 fn fold(
     profile: &Profile,
     layout: &Layout,
-    mut spell: impl FnMut(String, Option<FrameKind>) -> String,
+    mut label: impl FnMut(String, Option<FrameKind>) -> String,
 ) -> Vec<String> {
-    let mut lines: BTreeMap<String, [u64; 2]> = BTreeMap::new();
-    let baseline = layout.baseline.iter().flat_map(|base| &base.0.traces).map(|trace| (0, trace));
-    for (side, trace) in baseline.chain(profile.traces.iter().map(|trace| (1, trace))) {
-        let mut names = vec![spell(printable(trace.thread), None)];
-        names.extend(trace.cut.map(|cut| spell(format!("[cut: {}]", cut.name()), None)));
-        names.extend(trace.frames.iter().map(|frame| spell(printable(&frame.label()), Some(frame.kind))));
+    #[derive(Default)]
+    struct Weights {
+        before: u64,
+        after: u64,
+    }
+    let mut stack_of = |trace: &Trace| {
+        let mut names = vec![label(printable(trace.thread), None)];
+        names.extend(trace.cut.map(|cut| label(format!("[cut: {}]", cut.name()), None)));
+        names.extend(trace.frames.iter().map(|frame| label(printable(&frame.label()), Some(frame.kind))));
         if layout.inverted {
             names.reverse();
         }
-        lines.entry(names.join(";")).or_default()[side] += trace.weight;
+        names.join(";")
+    };
+    let mut lines = BTreeMap::<String, Weights>::new();
+    for trace in layout.baseline.iter().flat_map(|baseline| &baseline.profile.traces) {
+        lines.entry(stack_of(trace)).or_default().before += trace.weight;
     }
-    let line = |(stack, [before, weight]): (String, [u64; 2])| match &layout.baseline {
-        Some((_, scale)) => format!("{stack} {:.0} {weight}", before as f64 * scale.factor),
-        None => format!("{stack} {weight}"),
+    for trace in &profile.traces {
+        lines.entry(stack_of(trace)).or_default().after += trace.weight;
+    }
+    let line = |(stack, Weights { before, after })| match layout.baseline {
+        Some(baseline) => format!("{stack} {:.0} {after}", before as f64 * baseline.scale.factor),
+        None => format!("{stack} {after}"),
     };
     lines.into_iter().map(line).collect()
 }
@@ -100,7 +118,7 @@ pub fn svg(profile: &Profile, title: &str, layout: &Layout) -> Result<String> {
     palette.insert("", colour("", None));
     let mut options = Options::default();
     options.title = printable(title);
-    let key = match layout.baseline.map(|(_, scale)| scale.per) {
+    let key = match layout.baseline.map(|baseline| baseline.scale.per) {
         Some(Per::Request) => "Red grew and blue shrank, per request",
         Some(Per::Second) => "Red grew and blue shrank, per second",
         Some(Per::Whole) => "Red grew and blue shrank, as a share of the whole",

@@ -1,7 +1,8 @@
 //! A host's description and its measurements.
 
 use super::document::{Axis, Block, Chart, Document, Part, Point, Table};
-use super::words::{ABSENT, with_range};
+use super::words::with_range;
+use crate::analysis::statistics::mean;
 use crate::analysis::{Departure, HostReport, Memory, RecordingReport};
 use crate::model::units::{bytes, figure, nanoseconds};
 use crate::model::{Conditions, Host};
@@ -97,9 +98,8 @@ pub fn memory(memory: &Memory) -> Vec<Block> {
     let mut numa =
         Table::new(&["CPU on"], &nodes.iter().map(|node| format!("memory on {node}")).collect::<Vec<_>>());
     for (from, row) in &memory.numa_latency_ns {
-        let cells =
-            nodes.iter().map(|to| row.get(to).map_or(ABSENT.into(), |found| nanoseconds(found.value)));
-        numa.push([format!("node {from}")].into_iter().chain(cells));
+        let cells = nodes.iter().map(|to| row.get(to).map(|found| nanoseconds(found.value)));
+        numa.push_named(&format!("node {from}"), cells);
     }
 
     let fastest = memory.bandwidth.values().fold(0.0, |most, found| found.value.max(most));
@@ -139,15 +139,12 @@ pub fn of_recording(report: &RecordingReport) -> Vec<Block> {
     let sensors: [(&str, Sensor); 3] =
         [("clock, MHz", |c| c.mhz), ("power, W", |c| c.watts), ("temperature, °C", |c| c.celsius)];
     let mut table = Table::new(&[""], &["least", "mean", "most"]).and(&["over time"]);
-    let mean = |values: &[f64]| values.iter().sum::<f64>() / values.len() as f64;
+
     for (name, sensor) in sensors {
         let values: Vec<f64> =
             report.conditions.iter().filter_map(|reading| sensor(&reading.conditions)).collect();
-        let Some((least, most)) =
-            values.iter().map(|&value| (value, value)).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
-        else {
-            continue;
-        };
+        let Some(least) = values.iter().copied().reduce(f64::min) else { continue };
+        let most = values.iter().copied().fold(least, f64::max);
         let spark = |part: &[f64]| SPARKS[(((mean(part) - least) / (most - least) * 7.0) as usize).min(7)];
         let line = values.chunks(values.len().div_ceil(LONGEST_BAR as usize)).map(spark).collect();
         table.push([name.into(), figure(least), figure(mean(&values)), figure(most), line]);

@@ -11,11 +11,16 @@ use std::path::{Path, PathBuf};
 const PREFIX: &str = "agent-";
 const UNFINISHED: &str = "partial";
 
+struct Kept {
+    file: PathBuf,
+    bytes: u64,
+}
+
 pub struct Archive {
     folder: PathBuf,
     cap_bytes: u64,
-    /// Oldest first, each with its size.
-    kept: VecDeque<(PathBuf, u64)>,
+    /// The finished recordings, oldest first.
+    kept: VecDeque<Kept>,
     pub spool: Option<Spool>,
     pub dropped_unsent: u64,
     _lock: File,
@@ -35,7 +40,7 @@ impl Archive {
             })
         };
         let spool = spools.then(|| Spool::open(&folder.join("unsent"))).transpose()?;
-        let kept = ours(".clens").map(|file| (file.clone(), size(&file))).collect();
+        let kept = ours(".clens").map(|file| Kept { bytes: size(&file), file }).collect();
         let mut archive =
             Archive { folder: folder.into(), cap_bytes, kept, spool, dropped_unsent: 0, _lock: lock };
         ours(UNFINISHED).try_for_each(|file| archive.recover(&file))?;
@@ -70,7 +75,7 @@ impl Archive {
             fs::rename(partial, &whole)
         };
         finish().with_context(|| format!("can't finish {}", partial.display()))?;
-        self.kept.push_back((whole.clone(), size(&whole)));
+        self.kept.push_back(Kept { bytes: size(&whole), file: whole });
         Ok(())
     }
 
@@ -85,8 +90,10 @@ impl Archive {
 
     /// Removes the oldest recordings until the rest fit, and returns the bytes in use. They are sent oldest first too.
     pub fn trim(&mut self, partial: Option<&Path>) -> u64 {
-        let mut used = partial.map_or(0, size) + self.kept.iter().map(|file| file.1).sum::<u64>();
-        while let Some((file, bytes)) = (used > self.cap_bytes).then(|| self.kept.pop_front()).flatten() {
+        let mut used = partial.map_or(0, size) + self.kept.iter().map(|kept| kept.bytes).sum::<u64>();
+        while let Some(Kept { file, bytes }) =
+            (used > self.cap_bytes).then(|| self.kept.pop_front()).flatten()
+        {
             self.dropped_unsent +=
                 u64::from(self.link_to(&file).is_some_and(|link| fs::remove_file(link).is_ok()));
             let _ = fs::remove_file(file);

@@ -1,6 +1,7 @@
 //! A table of words and figures. Its `Display` lines the columns up for a terminal.
 
 use crate::render::printable;
+use crate::render::words::ABSENT;
 use serde::Serialize;
 use std::fmt;
 use unicode_width::UnicodeWidthStr;
@@ -38,6 +39,12 @@ impl Table {
 
     pub fn push(&mut self, cells: impl IntoIterator<Item = String>) {
         self.rows.push(cells.into_iter().map(|cell| printable(&cell)).collect());
+    }
+
+    /// Adds a row whose first cell names it. A figure that is `None` shows as absent.
+    pub fn push_named<C: Into<Option<String>>>(&mut self, name: &str, figures: impl IntoIterator<Item = C>) {
+        let cells = figures.into_iter().map(|figure| figure.into().unwrap_or(ABSENT.into()));
+        self.push([name.into()].into_iter().chain(cells));
     }
 
     pub fn is_empty(&self) -> bool {

@@ -87,14 +87,11 @@ fn routes(found: &Sensitivity) -> Block {
     let mut table = Table::new(&["route"], &head);
     for route in &found.routes {
         let on = |host: &&GenerationCost| {
-            private(&route.generations).find(|cost| cost.name == host.name).map_or(ABSENT.into(), cost_cell)
+            private(&route.generations).find(|cost| cost.name == host.name).map(cost_cell)
         };
-        table.push(
-            [route.route.clone(), nanoseconds(route.warm_cpu_ns)]
-                .into_iter()
-                .chain(cold_head.map(|_| route.cold_ratio.map_or(ABSENT.into(), times)))
-                .chain(hosts.iter().map(on)),
-        );
+        let cold = cold_head.map(|_| route.cold_ratio.map(times));
+        let cpu = [Some(nanoseconds(route.warm_cpu_ns))];
+        table.push_named(&route.route, cpu.into_iter().chain(cold).chain(hosts.iter().map(on)));
     }
     Block::new(
         "Projected cost of each route",
@@ -225,11 +222,7 @@ pub fn published(figures: &[Published]) -> Option<Block> {
     let mut table = Table::new(&["figure"], &hosts);
     for name in names {
         let on = |host: &&String| figures.iter().find(|found| found.title == **host && found.figure == *name);
-        table.push(
-            [name.clone()]
-                .into_iter()
-                .chain(hosts.iter().map(|host| on(host).map_or(ABSENT.into(), |found| found.value.clone()))),
-        );
+        table.push_named(name, hosts.iter().map(|host| on(host).map(|found| found.value.clone())));
     }
     let sources: BTreeSet<_> = figures.iter().map(|figure| format!("From {}.", figure.source)).collect();
     let notes: Vec<_> = sources

@@ -46,11 +46,7 @@ fn latency(group: &Group) -> Block {
     let names = PERCENTILES.map(|percentile| percentile.name);
     let mut table = Table::new(&["route"], &names);
     for route in &group.routes {
-        table.push(
-            [route.route.clone()]
-                .into_iter()
-                .chain(names.map(|name| or_absent(route.wall_percentiles[name], nanoseconds))),
-        );
+        table.push_named(&route.route, names.map(|name| route.wall_percentiles[name].map(nanoseconds)));
     }
     Block::new(
         "Latency",

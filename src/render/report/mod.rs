@@ -8,7 +8,7 @@ pub(super) mod latency;
 mod samples;
 
 use super::document::{Block, Document, Flamegraphs, Part, Section, Table};
-use super::words::{self, ABSENT};
+use super::words::{self};
 use super::{flamegraph, host};
 use crate::analysis::{Group, Profile, Report, RouteCost};
 use crate::cost::Distribution;
@@ -75,9 +75,7 @@ fn side_by_side(groups: &[Group]) -> Block {
     let mut table = Table::new(&[""], &groups.iter().map(title).collect::<Vec<_>>());
     let mut row = |name: String, cell: &dyn Fn(&Group) -> Option<String>| {
         if groups.iter().any(|group| cell(group).is_some()) {
-            table.push(
-                [name].into_iter().chain(groups.iter().map(|group| cell(group).unwrap_or(ABSENT.into()))),
-            );
+            table.push_named(&name, groups.iter().map(cell));
         }
     };
     for name in

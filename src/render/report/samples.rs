@@ -26,8 +26,7 @@ fn efficiency(group: &Group) -> Block {
     let metrics = Ratios::measured_in(group.routes.iter().map(|route| &route.ratios));
     let mut table = Table::new(&["route"], &metrics.iter().map(|metric| metric.heading).collect::<Vec<_>>());
     for route in group.routes.iter().filter(|_| !metrics.is_empty()) {
-        let cells = metrics.iter().map(|metric| route.ratios.format(metric).unwrap_or(ABSENT.into()));
-        table.push([route.route.clone()].into_iter().chain(cells));
+        table.push_named(&route.route, metrics.iter().map(|metric| route.ratios.format(metric)));
     }
     Block::new("Use of the core", table, &["MPKI is misses for each thousand instructions."])
 }
@@ -37,7 +36,7 @@ fn loads(group: &Group) -> Block {
     let routes = group.routes.iter().map(|route| (route.route.as_str(), &route.mem_latency));
     for (name, sources) in [("(all)", &group.mem_latency)].into_iter().chain(routes) {
         let mut sources: Vec<_> = sources.iter().flatten().collect();
-        sources.sort_by(|a, b| a.1.latency.p50.total_cmp(&b.1.latency.p50));
+        sources.sort_by(|(_, a), (_, b)| a.latency.p50.total_cmp(&b.latency.p50));
         for (source, Loads { latency, samples, share }) in sources {
             let cycles = [latency.mean, latency.p50, latency.p99].map(count);
             table.push(
@@ -89,9 +88,9 @@ fn lua(group: &Group, report: &Report) -> Block {
     for recording in report.behind_costs(group) {
         let Some(shares) = &recording.lua else { continue };
         let modes = [LuaMode::Trace, LuaMode::Interpreter, LuaMode::C, LuaMode::Gc, LuaMode::Compiler];
-        let name = file_name(&recording.file);
-        table.push(
-            [name.into()].into_iter().chain(modes.map(|mode| percent(*shares.get(&mode).unwrap_or(&0.0)))),
+        table.push_named(
+            file_name(&recording.file),
+            modes.map(|mode| percent(*shares.get(&mode).unwrap_or(&0.0))),
         );
     }
     Block::new(
@@ -124,8 +123,8 @@ fn functions(functions: &[FunctionCost]) -> Block {
     let mut table = Table::new(&["function"], &head);
     for function in functions {
         let shares = function.events.values().flat_map(|share| [percent(share.own), percent(share.total)]);
-        let rest = columns.iter().map(|(_, cell)| cell(function).unwrap_or(ABSENT.into()));
-        table.push([shorten(&function.name)].into_iter().chain(shares).chain(rest));
+        let rest = columns.iter().map(|(_, cell)| cell(function));
+        table.push_named(&shorten(&function.name), shares.map(Some).chain(rest));
     }
     Block::of_table("Top functions", table)
 }

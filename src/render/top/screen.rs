@@ -114,7 +114,9 @@ pub fn draw(frame: &mut Frame, live: &Live, choices: &Choices) {
     };
     let text = rows.get(selected).and_then(Row::diagnosis).unwrap_or(nothing.into());
     frame.render_widget(Paragraph::new(text).wrap(Wrap { trim: true }).bold(), why);
-    for (area, content) in [(middle, functions), (lower, slow)].iter().filter(|part| !part.1.is_empty()) {
+    for (area, content) in
+        [(middle, functions), (lower, slow)].iter().filter(|(_, content)| !content.is_empty())
+    {
         table(frame, *area, content, accent, &mut TableState::new());
     }
 }

@@ -22,6 +22,7 @@ struct Stamped<'s, T> {
     row: T,
 }
 
+/// A row of the table `recordings`.
 #[derive(Serialize)]
 struct Description<'r> {
     id: &'r str,
@@ -35,6 +36,15 @@ struct Description<'r> {
     meta: String,
     /// The file of an experiment or of `host --measure`, whose results do not add up.
     whole: String,
+}
+
+/// The lines of JSON for each table.
+#[derive(Default)]
+struct Rows {
+    stacks: Vec<u8>,
+    samples: Vec<u8>,
+    sums: Vec<u8>,
+    recordings: Vec<u8>,
 }
 
 fn append<T: Serialize>(to: &mut Vec<u8>, stamp: &Stamp, rows: impl IntoIterator<Item = T>) -> Result<()> {
@@ -96,8 +106,7 @@ impl Fleet {
         let known: HashMap<_, _> =
             self.client.select(&sql)?.into_iter().map(|known: Known| (known.id, known.most)).collect();
 
-        let (mut tables, mut sent) =
-            (["stacks", "samples", "sums", "recordings"].map(|name| (name, Vec::new())), 0);
+        let (mut rows, mut sent) = (Rows::default(), 0);
         for recording in recordings
             .iter()
             .filter(|recording| known.get(&recording.meta.id) < Some(&recording.windows.len()))
@@ -111,14 +120,17 @@ impl Fleet {
             let is_whole = meta.experiment.is_some() || meta.memory.is_some();
             if !is_whole {
                 let (samples, stacks) = samples::of(recording);
-                append(&mut tables[0].1, &stamp, stacks)?;
-                append(&mut tables[1].1, &stamp, samples)?;
-                append(&mut tables[2].1, &stamp, sums::of(recording))?;
+                append(&mut rows.stacks, &stamp, stacks)?;
+                append(&mut rows.samples, &stamp, samples)?;
+                append(&mut rows.sums, &stamp, sums::of(recording))?;
             }
-            append(&mut tables[3].1, &stamp, [describe(recording, is_whole)?])?;
+            append(&mut rows.recordings, &stamp, [describe(recording, is_whole)?])?;
             sent += 1;
         }
-        for (table, rows) in tables.iter().filter(|table| !table.1.is_empty()) {
+        // A recording counts only once it is in `recordings`, so that table is filled last.
+        let Rows { stacks, samples, sums, recordings: described } = rows;
+        let tables = [("stacks", stacks), ("samples", samples), ("sums", sums), ("recordings", described)];
+        for (table, rows) in tables.iter().filter(|(_, rows)| !rows.is_empty()) {
             self.client.insert(&format!("INSERT INTO {} FORMAT JSONEachRow", self.table(table)), rows)?;
         }
         Ok(Pushed { new: sent, known: recordings.len() - sent })

@@ -39,11 +39,14 @@ pub enum Grain {
     HostCosts,
 }
 
+/// A set of recordings that the server adds up into one. It is known by a hash of what they have in common.
 #[derive(Deserialize)]
 struct Unit {
     unit: u64,
+    /// The number of its recordings that add up, which experiments do not.
     summed: u64,
     hosts: usize,
+    /// The description of its newest recording, as JSON.
     newest: String,
     /// The seconds from the start of its first recording to the start of its last.
     span_s: u64,
@@ -56,6 +59,7 @@ struct InUnit<T> {
     row: T,
 }
 
+/// The SQL for a label's value.
 fn label(name: &str) -> String {
     format!("label_values[indexOf(label_names, {})]", literal(&key(name)))
 }
@@ -69,6 +73,7 @@ struct Query<'f> {
 }
 
 impl<'f> Query<'f> {
+    /// `apart` is the SQL for what else keeps units apart, beside their kind and the label `by`.
     fn new(fleet: &'f Fleet, selection: &Selection, apart: &str) -> Query<'f> {
         let (since, until) =
             (selection.since.unwrap_or(0), selection.until.unwrap_or(u64::MAX).min(u32::MAX.into()));
@@ -145,7 +150,7 @@ impl<'f> Query<'f> {
     }
 
     fn add_samples(&self, recordings: &mut [(u64, &mut Recording)]) -> Result<()> {
-        let units: Vec<_> = recordings.iter().map(|recording| recording.0.to_string()).collect();
+        let units: Vec<_> = recordings.iter().map(|(unit, _)| unit.to_string()).collect();
         let (only, keys) =
             (format!("AND unit IN ({})", units.join(", ")), format!("unit, {}", Kind::COLUMNS));
         let mut rows = HashMap::<_, Vec<Samples>>::new();
@@ -179,6 +184,7 @@ impl<'f> Query<'f> {
         })
     }
 
+    /// The recordings that are stored whole, oldest first.
     fn whole(&self) -> Result<Vec<Recording>> {
         #[derive(Deserialize)]
         struct Row {
@@ -253,7 +259,7 @@ impl Fleet {
         let mut recordings =
             units.iter().filter(|unit| unit.summed > 0).map(restore).collect::<Result<Vec<_>>>()?;
         // In the order of their hashes, the first of each side are a fair choice.
-        recordings.sort_by_key(|recording| recording.0);
+        recordings.sort_by_key(|&(unit, _)| unit);
         let mut seen = HashMap::new();
         let mut wanted: Vec<_> = recordings.iter_mut().map(|(unit, recording)| (*unit, recording)).collect();
         wanted.retain(|(_, recording)| {
@@ -265,7 +271,7 @@ impl Fleet {
         if !wanted.is_empty() {
             query.add_samples(&mut wanted)?;
         }
-        let mut all: Vec<_> = recordings.into_iter().map(|recording| recording.1).collect();
+        let mut all: Vec<_> = recordings.into_iter().map(|(_, recording)| recording).collect();
         all.extend(if grain == Grain::HostCosts { Vec::new() } else { query.whole()? });
         all.sort_by_key(|recording| recording.meta.started_unix_ns);
         Ok(all)

@@ -45,6 +45,7 @@ pub struct StackText {
     pub frames: String,
 }
 
+/// A stack as the table stores it: its cut, and each frame's kind, name, module and offset. Tuples keep the JSON short.
 type Frames = (Option<Cut>, Vec<(FrameKind, Option<String>, String, Option<u64>)>);
 
 fn from_serde_name<T: DeserializeOwned>(word: String) -> Option<T> {
@@ -73,8 +74,9 @@ pub fn of(recording: &Recording) -> (Vec<Samples>, Vec<StackText>) {
             latency: access.latency.map_or(-1, Into::into),
             region: access.region.map_or(String::new(), |region| recording.regions[region as usize].clone()),
         };
-        let sum = sums.entry(kind).or_default();
-        *sum = (sum.0 + sample.count(), sum.1 + sample.period as f64);
+        let (samples, period) = sums.entry(kind).or_default();
+        *samples += sample.count();
+        *period += sample.period as f64;
     }
     (sums.into_iter().map(|(kind, (samples, period))| Samples { kind, samples, period }).collect(), stacks)
 }

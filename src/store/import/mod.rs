@@ -72,8 +72,8 @@ impl Builder<'_> {
         self.meta.program = self
             .counts
             .iter()
-            .max_by_key(|thread| thread.1)
-            .map(|thread| thread.0.clone())
+            .max_by_key(|&(_, samples)| samples)
+            .map(|(name, _)| name.clone())
             .unwrap_or_default();
         self.writer.write(&Batch {
             meta: Some(self.meta.clone()),

@@ -17,6 +17,7 @@ use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::panic::{self, AssertUnwindSafe};
 
+/// A call chain holds markers that say whose addresses follow. All of them are at `FIRST_CONTEXT` or above.
 const CONTEXT_KERNEL: u64 = -128i64 as u64;
 const FIRST_CONTEXT: u64 = -4095i64 as u64;
 const DAMAGED: &str = "it is damaged or cut short; check it with `perf report`, or copy it again";
@@ -143,8 +144,8 @@ impl Replay {
                         m.address,
                         m.length,
                         m.page_offset,
-                        m.protection & 4 != 0,
-                        m.flags & 1 != 0,
+                        m.protection & libc::PROT_EXEC as u32 != 0,
+                        m.flags & libc::MAP_SHARED as u32 != 0,
                         &m.path,
                     ),
                     id,
@@ -205,6 +206,7 @@ impl Replay {
             if address >= FIRST_CONTEXT {
                 (in_kernel, leaf) = (address == CONTEXT_KERNEL, true);
             } else {
+                // Each address after a leaf is a return address, and the byte before it is in the call.
                 places.push((in_kernel, address.wrapping_sub((!std::mem::take(&mut leaf)).into())));
             }
         }

@@ -45,7 +45,7 @@ fn frame(line: &str) -> Option<Frame> {
     let rest = rest.replace(" (deleted))", ")");
     let (symbol, path) =
         rest.strip_suffix(')').and_then(|rest| rest.rsplit_once(" (")).unwrap_or((&rest, "[unknown]"));
-    let symbol = symbol.rsplit_once("+0x").map_or(symbol, |parts| parts.0).trim();
+    let symbol = symbol.rsplit_once("+0x").map_or(symbol, |(name, _)| name).trim();
     let file = path.rsplit('/').next().unwrap_or_default();
     let name =
         (!["", "[unknown]"].contains(&symbol)).then(|| format!("{:#}", rustc_demangle::demangle(symbol)));

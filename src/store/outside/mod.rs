@@ -31,6 +31,13 @@ const LABELS: [&str; 12] = [
 ];
 const ABSENT: [&str; 7] = ["", "-", "–", "?", "n/a", "na", "#n/a"];
 
+/// A cell that holds a figure.
+struct Cell<'s> {
+    row: &'s sheet::Row,
+    column: usize,
+    number: Written<'s>,
+}
+
 pub fn is_csv(path: &Path) -> bool {
     path.extension()
         .is_some_and(|ending| ["csv", "tsv", "txt"].iter().any(|known| ending.eq_ignore_ascii_case(known)))
@@ -69,16 +76,18 @@ pub(super) fn parse(bytes: &[u8], file: &str, label: Option<&str>) -> Result<Vec
         .take(rows.first().map_or(0, |row| row.cells.len()))
         .map(|cell| key(cell))
         .collect();
-    if let Some(twice) =
+    if let Some((_, twice)) =
         names.iter().enumerate().find(|(at, name)| !name.is_empty() && names[..*at].contains(name))
     {
-        bail!("two columns are named `{}`; rename one", twice.1);
+        bail!("two columns are named `{twice}`; rename one");
     }
     let column = |name: &str| names.iter().position(|found| found == name);
-    let long = column("metric").zip(column("value"));
+    // A long table has one figure a row, and names its metric in a column. A wide one has a column for each metric.
+    let value_column = column("value").filter(|_| column("metric").is_some());
+    let metric_column = column("metric").filter(|_| value_column.is_some());
     let is_absent = |cell: &str| ABSENT.contains(&cell.to_lowercase().as_str());
-    let holds_figures = |&at: &usize| match long {
-        Some((_, value)) => at == value,
+    let holds_figures = |&at: &usize| match value_column {
+        Some(value) => at == value,
         None => {
             let name = names[at].as_str();
             let is_label = name.is_empty()
@@ -96,7 +105,7 @@ pub(super) fn parse(bytes: &[u8], file: &str, label: Option<&str>) -> Result<Vec
     let is_summary = |cell: &&String| ["total", "sum", "average", "mean"].contains(&key(cell).as_str());
     if let Some((row, word)) = rows
         .last()
-        .filter(|_| long.is_none_or(|long| long.0 != 0))
+        .filter(|_| metric_column != Some(0))
         .and_then(|row| Some((row, row.cells.first().filter(is_summary)?)))
     {
         bail!("line {} is the `{word}` of the rows above, and would count as a run; remove it", row.line);
@@ -111,24 +120,24 @@ pub(super) fn parse(bytes: &[u8], file: &str, label: Option<&str>) -> Result<Vec
                     row.line, names[at]
                 )
             })?;
-            cells.push((row, at, number));
+            cells.push(Cell { row, column: at, number });
         }
     }
     ensure!(
         !cells.is_empty(),
         "it holds no figures; give each metric a column, or use the columns `metric` and `value`"
     );
-    let mark = decimal_mark(cells.iter().map(|cell| &cell.2), delimiter);
-    let figure = |&(row, at, ref number): &(&sheet::Row, usize, Written)| {
+    let mark = decimal_mark(cells.iter().map(|cell| &cell.number), delimiter);
+    let figure = |&Cell { row, column: at, ref number }: &Cell| {
         let is_label = |at: &usize| {
             !figures.contains(at)
-                && long.is_none_or(|long| long.0 != *at)
+                && metric_column != Some(*at)
                 && !names[*at].is_empty()
                 && !row.cells[*at].is_empty()
         };
         let mut labels: BTreeMap<_, _> =
             (0..names.len()).filter(is_label).map(|at| (names[at].clone(), row.cells[at].clone())).collect();
-        let (metric, unit) = metric(long.map_or(&header.cells[at], |long| &row.cells[long.0]));
+        let (metric, unit) = metric(metric_column.map_or(&header.cells[at], |column| &row.cells[column]));
         ensure!(!metric.is_empty(), "the value has no metric; name it");
         let (mut amount, unit) =
             (number.amount(mark)?, labels.remove("unit").map_or(unit, |unit| unit.to_lowercase()));
@@ -146,7 +155,7 @@ pub(super) fn parse(bytes: &[u8], file: &str, label: Option<&str>) -> Result<Vec
             labels,
         })
     };
-    cells.iter().map(|cell| figure(cell).with_context(|| format!("line {}", cell.0.line))).collect()
+    cells.iter().map(|cell| figure(cell).with_context(|| format!("line {}", cell.row.line))).collect()
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 use super::numbers::Written;
 use anyhow::{Context, Result, ensure};
+use std::cmp::Reverse;
 
 const MOST_ROWS: usize = 100_000;
 const MOST_COLUMNS: usize = 256;
@@ -17,6 +18,13 @@ pub struct Sheet {
     pub delimiter: u8,
     pub header: Row,
     pub rows: Vec<Row>,
+}
+
+/// Where the header would be, were the file divided by this delimiter.
+struct HeaderPlace {
+    delimiter: u8,
+    row: usize,
+    cells: usize,
 }
 
 impl Row {
@@ -47,15 +55,16 @@ impl Sheet {
     pub fn parse(text: &str) -> Result<Sheet> {
         let find = |delimiter| {
             let top: Vec<Row> = rows(text, delimiter).take(HEADER_WITHIN + 1).collect();
-            let fits = |&at: &usize| !top[at - 1].has_number() && top[at].has_number();
-            (1..top.len())
+            let fits = |&at: &usize| !top[at].has_number() && top[at + 1].has_number();
+            let widest = (0..top.len().saturating_sub(1))
                 .filter(fits)
-                .map(|at| (top[at - 1].filled(), std::cmp::Reverse(at), delimiter))
-                .max()
+                .max_by_key(|&at| (top[at].filled(), Reverse(at)))?;
+            Some(HeaderPlace { delimiter, row: widest, cells: top[widest].filled() })
         };
-        let (_, std::cmp::Reverse(first), delimiter) = [b',', b';', b'\t', b'|'].into_iter().filter_map(find).max_by_key(|found| (found.0, found.2 == b','))
+        let places = [b',', b';', b'\t', b'|'].into_iter().filter_map(find);
+        let HeaderPlace { delimiter, row, .. } = places.max_by_key(|place| (place.cells, place.delimiter == b','))
             .context("no header with numbers below it; name the columns in the first row, like `config,throughput`")?;
-        let mut rows: Vec<Row> = rows(text, delimiter).skip(first - 1).take(MOST_ROWS + 2).collect();
+        let mut rows: Vec<Row> = rows(text, delimiter).skip(row).take(MOST_ROWS + 2).collect();
         let header = rows.remove(0);
         ensure!(rows.len() <= MOST_ROWS, "it has over {MOST_ROWS} rows; give one row for each run");
         ensure!(
