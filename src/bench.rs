@@ -3,7 +3,7 @@
 use crate::analysis::{Filter, Profile, Report};
 use crate::capture::replay::Replay;
 use crate::host::clock::thread_cpu_ns;
-use crate::model::{Batch, Sample, Window};
+use crate::model::{Batch, RouteId, Sample, Window};
 use crate::profiles::Profiles;
 use crate::render::{self, flamegraph};
 use crate::store::{Writer, read, read_all};
@@ -64,8 +64,10 @@ pub fn simulate_fleet(hosts: usize, real: &Path, dir: &Path) -> Result<()> {
     let real = read(real)?;
     for (number, mut host) in crate::simulation::fleet(hosts, 1, 1.07).into_iter().enumerate() {
         let routes = host.routes.len() as u32;
-        let moved =
-            |sample: &Sample| Sample { route: sample.route.map(|route| route % routes), ..sample.clone() };
+        let moved = |sample: &Sample| Sample {
+            route: sample.route.map(|route| RouteId(route.0 % routes)),
+            ..sample.clone()
+        };
         host.meta.events = real.meta.events.clone();
         (host.frames, host.stacks, host.threads, host.regions) =
             (real.frames.clone(), real.stacks.clone(), real.threads.clone(), real.regions.clone());

@@ -1,7 +1,7 @@
 //! A made-up fleet, for tests and benchmarks. Each of its recordings has the label `simulated`.
 
 use crate::analysis::statistics::standard_normal;
-use crate::model::{Histogram, Host, Meta, Recording, RouteWindow, Setting, Window};
+use crate::model::{Histogram, Host, Meta, Recording, RouteId, RouteWindow, Setting, Window};
 use fastrand::Rng;
 
 pub const SLOW_VENDOR: &str = "simulated-c";
@@ -67,7 +67,7 @@ pub fn fleet(hosts: usize, seed: u64, fault: f64) -> Vec<Recording> {
                     ..RouteWindow::default()
                 }
             };
-            let routes = (0..).zip(ROUTES.iter().zip(mix).map(route)).collect();
+            let routes = (0..).map(RouteId).zip(ROUTES.iter().zip(mix).map(route)).collect();
             Window {
                 start_ns: index * WINDOW_NS,
                 duration_ns: WINDOW_NS,

@@ -119,6 +119,7 @@ pub fn by_route(recordings: &[&Recording], totals: &Totals) -> Vec<RouteCost> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::{EventId, RouteId};
     use crate::model::{EventUse, Histogram, Meta, RouteWindow, Window};
 
     fn pooled(recordings: &[&Recording]) -> RouteCost {
@@ -137,7 +138,7 @@ mod tests {
             ..Event::new("l3-misses", EventUse::Counted)
         };
         let requests = cycles.len() as u64;
-        let counters = [(0, each.clone()), (1, Histogram::from_iter([0]))].into();
+        let counters = [(EventId(0), each.clone()), (EventId(1), Histogram::from_iter([0]))].into();
         let route = RouteWindow {
             requests,
             probe_ns: 4 * requests,
@@ -152,7 +153,7 @@ mod tests {
             routes: vec!["/a".into()],
             windows: vec![Window {
                 probed_ns: 500_000_000,
-                routes: [(0, route)].into(),
+                routes: [(RouteId(0), route)].into(),
                 ..Window::default()
             }],
             ..Recording::default()

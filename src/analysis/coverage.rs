@@ -87,7 +87,7 @@ pub fn events(recording: &Recording, totals: &Totals) -> Vec<EventReport> {
 }
 
 fn event_report(recording: &Recording, totals: &Totals, name: &str) -> EventReport {
-    let named = || (0u32..).zip(&recording.meta.events).filter(|(_, event)| event.name == name);
+    let named = || Event::with_ids(&recording.meta.events).filter(|(_, event)| event.name == name);
     let (working, failed): (Vec<&Event>, Vec<_>) =
         named().map(|(_, event)| event).partition(|event| event.unavailable.is_none());
     let mut caveats: Vec<String> = Vec::new();
@@ -125,10 +125,8 @@ fn event_report(recording: &Recording, totals: &Totals, name: &str) -> EventRepo
 
 pub fn stacks(recording: &Recording) -> Stacks {
     let mut cuts = BTreeMap::new();
-    for (cut, sample) in recording
-        .samples
-        .iter()
-        .filter_map(|sample| Some((recording.stacks[sample.stack as usize].cut?, sample)))
+    for (cut, sample) in
+        recording.samples.iter().filter_map(|sample| Some((recording.stacks[sample.stack].cut?, sample)))
     {
         *cuts.entry((cut.name(), cut.meaning())).or_insert(0) += sample.count();
     }
@@ -156,7 +154,11 @@ fn stacks_with(recording: &Recording, part: &str) -> Vec<bool> {
         .iter()
         .map(|frame| frame.name.as_ref().is_some_and(|name| name.contains(part)))
         .collect();
-    recording.stacks.iter().map(|stack| stack.frames.iter().any(|&frame| has_part[frame as usize])).collect()
+    recording
+        .stacks
+        .iter()
+        .map(|stack| stack.frames.iter().any(|&frame| has_part[frame.0 as usize]))
+        .collect()
 }
 
 /// The share of CPU time in TLS handshakes. TLS libraries are stripped and end their entry points in jumps, so a
@@ -173,7 +175,7 @@ fn handshake_share(recording: &Recording, profiles: &Profiles) -> Option<f64> {
     }
     let on_cpu = recording.cpu_samples();
     // A proxy may serve a request that is already waiting from inside the handshake's handler.
-    let shaking = on_cpu.clone().filter(|sample| inside[sample.stack as usize] && sample.route.is_none());
+    let shaking = on_cpu.clone().filter(|sample| inside[sample.stack.0 as usize] && sample.route.is_none());
     ratio(
         shaking.fold(0.0, |ns, sample| ns + sample.period as f64),
         on_cpu.map(|sample| sample.period as f64).sum(),

@@ -3,7 +3,9 @@
 use super::statistics::ratio;
 use crate::cost::Ratios;
 use crate::cost::metrics::{L3_MPKI, MEMORY_STALLS, PERCENTILES, Percentile};
-use crate::model::{Histogram, Recording, RouteTotals, RouteWindow, SlowRequest, Totals, Window};
+use crate::model::{
+    EventId, Histogram, Pid, Recording, RouteTotals, RouteWindow, SlowRequest, Tid, Totals, Window,
+};
 use schemars::JsonSchema;
 use serde::Serialize;
 use std::cmp::Reverse;
@@ -93,8 +95,8 @@ pub struct Slow {
     pub route: String,
     /// The request's start, since the recording began.
     pub start_ns: u64,
-    pub pid: u32,
-    pub tid: u32,
+    pub pid: Pid,
+    pub tid: Tid,
     pub status: Option<u16>,
     pub wall_ns: u64,
     /// The request's CPU time, probes included.
@@ -111,12 +113,12 @@ pub fn slowest(recording: &Recording) -> Vec<Slow> {
     all.retain(|request| {
         *counts.entry(request.route).and_modify(|count| *count += 1).or_insert(1) <= MOST_SLOW_OF_A_ROUTE
     });
-    let counter = |(&event, &count): (&u32, &u64)| {
-        let event = &recording.meta.events[event as usize];
+    let counter = |(&event, &count): (&EventId, &u64)| {
+        let event = &recording.meta.events[event];
         event.unavailable.is_none().then(|| (event.name.clone(), count))
     };
     let slow = |request: &SlowRequest| Slow {
-        route: recording.routes[request.route as usize].clone(),
+        route: recording.routes[request.route].clone(),
         start_ns: request.start_ns,
         pid: request.pid,
         tid: request.tid,
@@ -196,6 +198,7 @@ pub fn heatmap(recording: &Recording) -> Option<Heatmap> {
 mod tests {
     use super::*;
     use crate::cost::metrics::EventCounts;
+    use crate::model::RouteId;
     use crate::model::StallFormula;
 
     #[test]
@@ -225,8 +228,11 @@ mod tests {
         let route =
             RouteWindow { wall_ns: [1100, 1200, 5000].into_iter().collect(), ..RouteWindow::default() };
         let probed = Window { probed_ns: 1, ..Window::default() };
-        let windows =
-            vec![Window { routes: [(0, route)].into(), ..probed.clone() }, Window::default(), probed];
+        let windows = vec![
+            Window { routes: [(RouteId(0), route)].into(), ..probed.clone() },
+            Window::default(),
+            probed,
+        ];
         let found = heatmap(&Recording { windows, ..Recording::default() }).unwrap();
         assert_eq!(
             (found.wall_ns, found.requests),

@@ -1,7 +1,7 @@
 //! One event's samples, added up by stack.
 
 use super::cache::dependent_samples;
-use crate::model::{Cut, Event, EventUse, Frame, Recording, Sample, did_you_mean};
+use crate::model::{Cut, Event, EventUse, Frame, Pid, Recording, Sample, did_you_mean};
 use anyhow::{Result, bail, ensure};
 use std::collections::BTreeMap;
 
@@ -14,7 +14,7 @@ pub struct Filter {
     pub weight: Option<Weight>,
     /// A thread's name or id.
     pub thread: Option<String>,
-    pub pids: Vec<u32>,
+    pub pids: Vec<Pid>,
     /// The start of the range of time, since each recording began.
     pub from_ns: u64,
     pub to_ns: Option<u64>,
@@ -161,7 +161,7 @@ fn by_stack<'r>(
             thread: &recording.threads[sample.thread as usize],
             route: recording.route_of(sample),
             frames: recording.frames_of(sample).collect(),
-            cut: recording.stacks[sample.stack as usize].cut,
+            cut: recording.stacks[sample.stack].cut,
             samples: 0,
             weight: 0,
         });
@@ -177,7 +177,7 @@ fn choose_event<'r>(recordings: &[&'r Recording], name: Option<&str>) -> Result<
     // An import may have no CPU time.
     let first = recordings
         .iter()
-        .find_map(|r| Some(r.meta.events[r.samples.iter().map(|s| s.event).min()? as usize].name.as_str()));
+        .find_map(|r| Some(r.meta.events[r.samples.iter().map(|s| s.event).min()?].name.as_str()));
     let name = name
         .or(first.filter(|_| sampled().all(|event| event.name != Event::CPU_TIME)))
         .unwrap_or(Event::CPU_TIME);

@@ -1,7 +1,7 @@
 //! The target's work, by thread and by L3 domain.
 
 use super::statistics::ratio;
-use crate::model::Recording;
+use crate::model::{Pid, Recording, Tid};
 use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -20,8 +20,8 @@ pub struct Work {
 
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Worker {
-    pub pid: u32,
-    pub tid: u32,
+    pub pid: Pid,
+    pub tid: Tid,
     pub name: Option<String>,
     pub domains: BTreeSet<u32>,
     #[serde(flatten)]
@@ -49,8 +49,8 @@ struct Sums<'r> {
 /// One thread, in one of the L3 domains that it ran in.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Place {
-    pid: u32,
-    tid: u32,
+    pid: Pid,
+    tid: Tid,
     domain: Option<u32>,
 }
 

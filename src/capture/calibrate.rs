@@ -9,7 +9,7 @@ use super::probe_cost::ProbeCost;
 use super::programs::{Programs, types};
 use super::uprobes::{self, Closer};
 use crate::host::clock::{now_ns, thread_cpu_ns};
-use crate::model::{RouteWindow, Unsupported};
+use crate::model::{Pid, RouteWindow, Unsupported};
 use crate::target::{AddressSpace, Binaries};
 use anyhow::{Context, Result};
 use std::hint::black_box;
@@ -64,8 +64,8 @@ pub fn measure(
         (close, action::ACTION_SUSPEND.0),
         (stepped, action::ACTION_SUSPEND.0),
     ];
-    let space = AddressSpace::read(std::process::id(), &mut Binaries::default())
-        .context("can't read /proc/self/maps")?;
+    let space =
+        AddressSpace::read(Pid::own(), &mut Binaries::default()).context("can't read /proc/self/maps")?;
     let mapping = space.find(start as *const () as u64).context("can't find our own code")?;
     let mut places = Vec::new();
     for (&(marker, actions), index) in markers.iter().zip(0..) {
@@ -76,14 +76,13 @@ pub fn measure(
         )?;
         places.push(uprobes::Place { offset: mapping.file_offset(marker as *const () as u64), site: index });
     }
-    let links = uprobes::attach(programs, std::process::id(), "/proc/self/exe".as_ref(), &places).map_err(
-        |error| {
+    let links =
+        uprobes::attach(programs, Pid::own(), "/proc/self/exe".as_ref(), &places).map_err(|error| {
             Unsupported::new(
                 format!("can't attach a uprobe: {error:#}"),
                 "run with sudo, on a kernel with CONFIG_UPROBE_EVENTS",
             )
-        },
-    )?;
+        })?;
 
     // Each round is a request of four spans, each of which holds one hit and nothing else.
     let mut costs = RouteWindow::default();

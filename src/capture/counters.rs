@@ -3,7 +3,7 @@
 use super::perf::{self, Attr, CounterValue, PerfEvent};
 use super::plan::Plan;
 use super::programs::{LoadOptions, Programs};
-use crate::model::{Event, EventUse, Unsupported};
+use crate::model::{Event, EventId, EventUse, Unsupported};
 use anyhow::Result;
 use libbpf_rs::{MapCore, MapFlags};
 use std::io;
@@ -13,7 +13,7 @@ struct OpenGroup {
     /// For each CPU, the group's leader and then its other events.
     events: Vec<Vec<PerfEvent>>,
     /// The index in the recording's events of each member.
-    event_indices: Vec<u32>,
+    event_indices: Vec<EventId>,
     on_core: bool,
     meters: u32,
     takes_turns: bool,
@@ -37,9 +37,8 @@ pub fn shape(plan: &Plan, routes: u32, unwind_rows: u32) -> LoadOptions {
             .samplers
             .iter()
             .map(|sampler| sampler.event)
-            .find(|&event| plan.events[event as usize].name == Event::OFF_CPU),
-        experiment_event: (0..)
-            .zip(&plan.events)
+            .find(|&event| plan.events[event].name == Event::OFF_CPU),
+        experiment_event: Event::with_ids(&plan.events)
             .find_map(|(index, event)| (event.usage == EventUse::Experiment).then_some(index)),
     }
 }
@@ -128,7 +127,7 @@ impl Counters {
             for (member, &name) in group.event_indices.iter().enumerate() {
                 let readings: Vec<_> =
                     group.events.iter().filter_map(|events| events[member].read()).collect();
-                let event = &mut events[name as usize];
+                let event = &mut events[name];
                 let turns = if group.takes_turns { self.turns() } else { 1 };
                 match judge(&readings, group.displaced_on, turns) {
                     Ok(caveat) => event.caveats.extend(caveat),

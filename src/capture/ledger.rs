@@ -3,7 +3,7 @@
 use super::plan::{MAX_SAMPLERS, Plan};
 use super::probe_cost::ProbeCost;
 use super::programs::{Programs, types};
-use crate::model::{Histogram, Indirect, Loss, RouteWindow, Window};
+use crate::model::{EventId, Histogram, Indirect, Loss, RouteWindow, Window};
 use anyhow::Result;
 use libbpf_rs::MapCore;
 use memmap2::{MmapOptions, MmapRaw};
@@ -47,7 +47,7 @@ impl SharedHistogram {
 }
 
 /// One route's histograms. `events` has the event of each meter after CPU time.
-pub(super) fn take_row(row: &[SharedHistogram], events: &[u32], knows_waiting: bool) -> RouteWindow {
+pub(super) fn take_row(row: &[SharedHistogram], events: &[EventId], knows_waiting: bool) -> RouteWindow {
     let wall_ns = row[column::COLUMN_WALL.0 as usize].take();
     let meters = &row[column::COLUMN_METERS.0 as usize..];
     let counters = events.iter().zip(&meters[1..]).map(|(&event, histogram)| (event, histogram.take()));
@@ -65,7 +65,7 @@ pub(super) fn take_row(row: &[SharedHistogram], events: &[u32], knows_waiting: b
 pub struct Ledger {
     memory: MmapRaw,
     /// The event of each meter after CPU time.
-    pub events: Vec<u32>,
+    pub events: Vec<EventId>,
     pub knows_waiting: bool,
     tallies: HashMap<u32, u64>,
 }
@@ -109,8 +109,8 @@ impl Ledger {
             let now = programs.tally(index);
             now.saturating_sub(self.tallies.insert(index, now).unwrap_or(0))
         };
-        let dropped =
-            (0..MAX_SAMPLERS as u32).map(|event| (event, since(tally::TALLY_SAMPLES_DROPPED.0 + event)));
+        let dropped = (0..MAX_SAMPLERS as u32)
+            .map(|event| (EventId(event), since(tally::TALLY_SAMPLES_DROPPED.0 + event)));
         Window {
             dropped_samples: dropped.filter(|&(_, count)| count > 0).collect(),
             losses: LOSSES

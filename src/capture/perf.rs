@@ -1,7 +1,7 @@
 //! `perf_event_open`.
 
 use crate::host::event_spec::Encoding;
-use crate::model::Unsupported;
+use crate::model::{Tid, Unsupported};
 use perf_event_open_sys::bindings as sys;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::fs::File;
@@ -56,8 +56,8 @@ impl PerfEvent {
     }
 
     /// An event that follows one thread from CPU to CPU. Thread 0 is the caller.
-    pub fn on_thread(attr: Attr, tid: u32, leader: Option<&PerfEvent>) -> io::Result<PerfEvent> {
-        PerfEvent::open_for(attr, tid as i32, -1, leader)
+    pub fn on_thread(attr: Attr, tid: Tid, leader: Option<&PerfEvent>) -> io::Result<PerfEvent> {
+        PerfEvent::open_for(attr, tid.0 as i32, -1, leader)
     }
 
     fn open_for(mut attr: Attr, thread: i32, cpu: i32, leader: Option<&PerfEvent>) -> io::Result<PerfEvent> {

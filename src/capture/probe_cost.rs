@@ -1,5 +1,6 @@
 //! What our probes and interrupts cost on this host, as `calibrate` measures it.
 
+use crate::model::EventId;
 use std::collections::BTreeMap;
 
 #[derive(Clone, Debug)]
@@ -13,7 +14,7 @@ pub struct ProbeCost {
     /// The time of one sampling interrupt, without our program.
     pub interrupt_ns: f64,
     /// How much one hit adds to each counter, by the index of its event.
-    pub counted: BTreeMap<u32, f64>,
+    pub counted: BTreeMap<EventId, f64>,
 }
 
 impl ProbeCost {

@@ -6,7 +6,7 @@ use super::records::Plain;
 use super::routes::Routes;
 use super::uprobes::{self, Closer};
 use super::{calibrate, site_encoding};
-use crate::model::Unsupported;
+use crate::model::{Pid, Unsupported};
 use crate::profiles::Proxy;
 use crate::proxies::{Site, find_sites, is_marked};
 use crate::target::Binary;
@@ -40,7 +40,7 @@ pub struct Probes {
     layouts: HashMap<Vec<u32>, Result<Layout, String>>,
     sites_used: u32,
     /// The processes that run the proxy, by their ids.
-    workers: HashMap<u32, Worker>,
+    workers: HashMap<Pid, Worker>,
     closer: Closer,
     pub notes: BTreeSet<String>,
 }
@@ -65,7 +65,7 @@ impl Probes {
         self.candidates.is_empty()
     }
 
-    pub fn processes(&self) -> impl Iterator<Item = u32> {
+    pub fn processes(&self) -> impl Iterator<Item = Pid> {
         self.workers.keys().copied()
     }
 
@@ -75,7 +75,7 @@ impl Probes {
         &mut self,
         programs: &Programs,
         routes: &mut Routes,
-        pid: u32,
+        pid: Pid,
         binaries: &[Rc<Binary>],
     ) -> Result<Option<String>> {
         let is_named =
@@ -106,7 +106,7 @@ impl Probes {
     }
 
     /// Probes a process. It does nothing to one that is not the proxy, or is probed already.
-    pub fn attach(&mut self, programs: &Programs, pid: u32) -> Result<()> {
+    pub fn attach(&mut self, programs: &Programs, pid: Pid) -> Result<()> {
         let Some(worker) = self.workers.get_mut(&pid).filter(|worker| worker.links.is_empty()) else {
             return Ok(());
         };
@@ -126,7 +126,7 @@ impl Probes {
         Ok(())
     }
 
-    pub fn forget(&mut self, pid: u32) {
+    pub fn forget(&mut self, pid: Pid) {
         if let Some(worker) = self.workers.remove(&pid) {
             self.closer.close(worker.links);
         }
@@ -195,9 +195,9 @@ impl Probes {
 }
 
 /// Takes the open requests of the processes that `gone` picks out of the kernel's table.
-pub fn abandon_requests(programs: &Programs, gone: impl Fn(u32) -> bool) -> Vec<types::request> {
+pub fn abandon_requests(programs: &Programs, gone: impl Fn(Pid) -> bool) -> Vec<types::request> {
     let table = &programs.skeleton.maps.cl_requests;
     let keys = table.keys().take(table.max_entries() as usize);
-    let keys: Vec<_> = keys.filter(|key| gone(types::request_key::from_bytes(key).pid)).collect();
+    let keys: Vec<_> = keys.filter(|key| gone(Pid(types::request_key::from_bytes(key).pid))).collect();
     keys.iter().filter_map(|key| Some(Plain::from_bytes(&table.lookup_and_delete(key).ok()??))).collect()
 }

@@ -1,7 +1,7 @@
 //! Loads the BPF object, and reaches its maps and variables.
 
 use crate::host::kernel;
-use crate::model::Unsupported;
+use crate::model::{EventId, Unsupported};
 use anyhow::Result;
 use libbpf_rs::skel::{OpenSkel, Skel, SkelBuilder};
 use libbpf_rs::{ErrorKind, Link, MapCore, MapFlags, PrintLevel};
@@ -35,9 +35,9 @@ pub struct LoadOptions {
     pub rotating_meters: u32,
     pub routes: u32,
     pub unwind_rows: u32,
-    pub off_cpu_event: Option<u32>,
+    pub off_cpu_event: Option<EventId>,
     /// The index of the experiment's event. The watchpoints' programs are loaded only if there is one.
-    pub experiment_event: Option<u32>,
+    pub experiment_event: Option<EventId>,
 }
 
 pub struct Programs {
@@ -91,8 +91,8 @@ impl Programs {
         constants.pid_namespace = kernel::pid_namespace();
         constants.meter_count = shape.meters;
         constants.rotating_meters = shape.rotating_meters;
-        constants.off_cpu_event = shape.off_cpu_event.unwrap_or(u32::MAX);
-        constants.experiment_event = shape.experiment_event.unwrap_or(0);
+        constants.off_cpu_event = shape.off_cpu_event.map_or(u32::MAX, |event| event.0);
+        constants.experiment_event = shape.experiment_event.map_or(0, |event| event.0);
         constants.route_cap = shape.routes;
         constants.cpu_count = cpus;
         constants.shard_count = shards;

@@ -1,6 +1,7 @@
 //! Reads the ring buffer. `bpf/records.h` defines what is in it.
 
 use super::programs::{Programs, types};
+use crate::model::Pid;
 use anyhow::Result;
 use libbpf_rs::{RingBuffer, RingBufferBuilder};
 use std::cell::RefCell;
@@ -76,9 +77,9 @@ pub enum Record {
     Sample(Box<RawSample>),
     Woke(types::woke_record),
     Span(types::span_record),
-    Fork { pid: u32, parent: u32 },
-    Exec { pid: u32 },
-    Exit { pid: u32, cpu_ns: u64 },
+    Fork { pid: Pid, parent: Pid },
+    Exec { pid: Pid },
+    Exit { pid: Pid, cpu_ns: u64 },
     Request(types::request_record),
     Slow(Box<types::slow_record>),
     Ran { cpu: u32, time_ns: u64 },
@@ -99,9 +100,9 @@ pub(super) fn parse(bytes: &[u8]) -> Option<Record> {
         }
         Kind::RECORD_WOKE => Record::Woke(Plain::from_bytes(bytes)),
         Kind::RECORD_SPAN => Record::Span(Plain::from_bytes(bytes)),
-        Kind::RECORD_FORK => Record::Fork { pid: process().pid, parent: process().parent },
-        Kind::RECORD_EXEC => Record::Exec { pid: process().pid },
-        Kind::RECORD_EXIT => Record::Exit { pid: process().pid, cpu_ns: process().cpu_ns },
+        Kind::RECORD_FORK => Record::Fork { pid: Pid(process().pid), parent: Pid(process().parent) },
+        Kind::RECORD_EXEC => Record::Exec { pid: Pid(process().pid) },
+        Kind::RECORD_EXIT => Record::Exit { pid: Pid(process().pid), cpu_ns: process().cpu_ns },
         Kind::RECORD_REQUEST => Record::Request(request()),
         Kind::RECORD_SLOW => Record::Slow(Box::new(Plain::from_bytes(bytes))),
         Kind::RECORD_RAN => Record::Ran { cpu: request().cpu, time_ns: request().end_ns },

@@ -6,7 +6,9 @@ use super::records::{Plain, Record, parse};
 use super::samples::Samples;
 use super::slowest;
 use super::targets::Process;
-use crate::model::{Batch, Event, EventUse, Histogram, Meta, Window, WorkerWindow};
+use crate::model::{
+    Batch, Event, EventId, EventUse, Histogram, Meta, Pid, RouteId, Tid, Window, WorkerWindow,
+};
 use crate::target::{AddressSpace, Binaries};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
@@ -16,7 +18,7 @@ const REQUESTS: u32 = 1_000_000;
 const SAMPLES_PER_THREAD: u32 = 99;
 const ROUTES: u32 = 64;
 const SHARDS: u32 = 6;
-const COUNTERS: [u32; 6] = [1, 2, 3, 4, 5, 6];
+const COUNTERS: [EventId; 6] = [EventId(1), EventId(2), EventId(3), EventId(4), EventId(5), EventId(6)];
 const COLUMNS: usize = types::column::COLUMN_METERS.0 as usize + 1 + COUNTERS.len();
 /// The number of distinct call paths. Each has `DEPTH` frames, and a leaf that is anywhere in a function.
 const CALL_PATHS: usize = 4000;
@@ -35,8 +37,8 @@ pub struct Replay {
 
 impl Default for Replay {
     fn default() -> Replay {
-        let space = AddressSpace::read(std::process::id(), &mut Binaries::default())
-            .expect("we can read our own maps");
+        let space =
+            AddressSpace::read(Pid::own(), &mut Binaries::default()).expect("we can read our own maps");
         let (code, mut random) =
             (space.find(parse as *const () as u64).expect("this is code"), fastrand::Rng::with_seed(1));
         let places: Vec<u64> = (0..3000).map(|_| random.u64(code.start..code.end - 256)).collect();
@@ -122,8 +124,10 @@ impl Replay {
                 Record::Sample(raw) => {
                     self.samples.add(&raw, self.samples.access(&raw), &self.process, None, 0)
                 }
-                Record::Span(span) => self.samples.span_ended(span.tid, span.span, Some(span.route as u32)),
-                Record::Slow(raw) => slow.push(slowest::decode(&raw, raw.route, 0, &COUNTERS, true)),
+                Record::Span(span) => {
+                    self.samples.span_ended(Tid(span.tid), span.span, Some(RouteId(span.route as u32)))
+                }
+                Record::Slow(raw) => slow.push(slowest::decode(&raw, RouteId(raw.route), 0, &COUNTERS, true)),
                 _ => {}
             }
         }
@@ -133,7 +137,7 @@ impl Replay {
     /// Empties the histograms.
     pub fn merge(&self, window: &mut Window) {
         for (route, row) in (0..ROUTES).cycle().zip(self.histograms.chunks(COLUMNS)) {
-            window.routes.entry(route).or_default().merge(&take_row(row, &COUNTERS, true));
+            window.routes.entry(RouteId(route)).or_default().merge(&take_row(row, &COUNTERS, true));
         }
     }
 
@@ -144,8 +148,8 @@ impl Replay {
         (window.start_ns, window.duration_ns, window.probed_ns) =
             (self.second * 1_000_000_000, 1_000_000_000, 1_000_000_000);
         let worker = |tid| WorkerWindow {
-            pid: 0,
-            tid,
+            pid: Pid(0),
+            tid: Tid(tid),
             domain: Some(tid / 32),
             requests: 2600,
             cpu_ns: 1,

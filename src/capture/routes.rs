@@ -1,7 +1,7 @@
 //! The kernel numbers routes as it meets them. A recording numbers those that it uses.
 
 use super::programs::{Programs, types};
-use crate::model::{Interner, RouteRule};
+use crate::model::{Interner, RouteId, RouteRule};
 use libbpf_rs::{MapCore, MapFlags};
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::Ordering::SeqCst;
@@ -28,7 +28,7 @@ impl RouteOptions {
 
 pub struct Routes {
     by_kernel_id: HashMap<u32, String>,
-    pub names: Interner<String>,
+    pub names: Interner<String, RouteId>,
 }
 
 impl Routes {
@@ -68,7 +68,7 @@ impl Routes {
     }
 
     /// The recording's number for a route. It reads the names of new routes from the kernel's table.
-    pub fn index(&mut self, programs: &Programs, kernel_id: u32) -> u32 {
+    pub fn index(&mut self, programs: &Programs, kernel_id: u32) -> RouteId {
         if !self.by_kernel_id.contains_key(&kernel_id) {
             let map = &programs.skeleton.maps.cl_routes;
             let entry = |key: Vec<u8>| {

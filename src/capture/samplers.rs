@@ -5,7 +5,7 @@ use super::perf::{self, CounterValue, PerfEvent};
 use super::plan::{Plan, Rate, Sampler};
 use super::programs::{Programs, types};
 use crate::model::units::percent;
-use crate::model::{Event, EventUse, Unsupported};
+use crate::model::{Event, EventId, EventUse, Unsupported};
 use anyhow::Result;
 use libbpf_rs::{Link, PerfEventOpts};
 use std::os::fd::{BorrowedFd, IntoRawFd};
@@ -41,7 +41,7 @@ impl Samplers {
     /// Opens the samplers, disabled. A sample names its event by the event's index, which is below `MAX_SAMPLERS`.
     pub fn open(plan: &Plan, programs: &Programs, cpus: &[u32], bursts: bool) -> Result<Samplers> {
         let open = |sampler: &Sampler, role: Role| -> Result<OpenSampler> {
-            let name = &plan.events[sampler.event as usize].name;
+            let name = &plan.events[sampler.event].name;
             let (mut groups, mut _links) = (Vec::new(), Vec::new());
             for &cpu in cpus {
                 let refused = |e| perf::explain(&e).within(&format!("can't sample {name} on CPU {cpu}"));
@@ -49,7 +49,7 @@ impl Samplers {
                 // SAFETY: `group` keeps the descriptor open. The link closes the one that it is given, so it gets a copy.
                 let copy =
                     unsafe { BorrowedFd::borrow_raw(group[group.len() - 1].fd()) }.try_clone_to_owned();
-                let options = PerfEventOpts { cookie: sampler.event.into(), ..PerfEventOpts::default() };
+                let options = PerfEventOpts { cookie: sampler.event.0.into(), ..PerfEventOpts::default() };
                 let program = &programs.skeleton.progs.cl_sample;
                 _links.push(
                     program.attach_perf_event_with_opts(copy.map_err(refused)?.into_raw_fd(), options)?,
@@ -59,7 +59,7 @@ impl Samplers {
             }
             Ok(OpenSampler { plan: sampler.clone(), role, groups, _links })
         };
-        let role = |sampler: &Sampler| match plan.events[sampler.event as usize].usage {
+        let role = |sampler: &Sampler| match plan.events[sampler.event].usage {
             EventUse::Experiment => Role::Experiment,
             _ => Role::Steady,
         };
@@ -90,7 +90,10 @@ impl Samplers {
     /// no time is lost between the two.
     pub fn set_bursting(&self, on: bool) {
         if self.all.iter().any(|sampler| sampler.role == Role::Burst) {
-            self.switch(|sampler| sampler.role == Role::Steady && sampler.plan.event == 0, !on);
+            self.switch(
+                |sampler| sampler.role == Role::Steady && sampler.plan.event == EventId::CPU_TIME,
+                !on,
+            );
             self.switch(|sampler| sampler.role == Role::Burst, on);
         }
     }
@@ -121,8 +124,8 @@ impl Samplers {
     }
 
     /// A sample's real period. The kernel's timer goes on reporting the period that it was opened with.
-    pub fn true_period(&self, event: u32, reported: u64) -> u64 {
-        if event == 0 && self.slowdown > 1 && reported != BURST_PERIOD_NS {
+    pub fn true_period(&self, event: EventId, reported: u64) -> u64 {
+        if event == EventId::CPU_TIME && self.slowdown > 1 && reported != BURST_PERIOD_NS {
             self.timer_period_ns()
         } else {
             reported
@@ -139,8 +142,8 @@ impl Samplers {
     pub fn review(&self, programs: &Programs, events: &mut [Event]) {
         for sampler in self.all.iter().filter(|sampler| !sampler.plan.encoding.is_software()) {
             let readings: Vec<_> = sampler.groups.iter().filter_map(|group| group.last()?.read()).collect();
-            let overflows = programs.tally(types::tally::TALLY_OVERFLOWS.0 + sampler.plan.event);
-            let event = &mut events[sampler.plan.event as usize];
+            let overflows = programs.tally(types::tally::TALLY_OVERFLOWS.0 + sampler.plan.event.0);
+            let event = &mut events[sampler.plan.event];
             // IBS and the load-latency event do not interrupt once for each period of their count.
             if !self.was_slowed && !sampler.plan.encoding.ibs && sampler.plan.encoding.config[1] == 0 {
                 event.caveats.extend(shortfall(&readings, overflows, sampler.plan.rate));

@@ -4,7 +4,7 @@ use super::records::RawSample;
 use super::stacks::{Stacks, lua_mode};
 use super::targets::Process;
 use crate::decode::{self, Fields};
-use crate::model::{Access, Batch, CpuId, Interner, Sample, Stack};
+use crate::model::{Access, Batch, CpuId, EventId, Interner, Pid, RouteId, Sample, Stack, StackId, Tid};
 use crate::target::process;
 use std::collections::HashMap;
 
@@ -22,18 +22,18 @@ pub struct Samples {
     cpu: CpuId,
     regions: Interner<String>,
     pub names: Stacks,
-    off_cpu_event: Option<u32>,
+    off_cpu_event: Option<EventId>,
     /// The off-CPU sample of each thread that has not run since.
-    asleep: HashMap<u32, Asleep>,
-    stacks: Interner<Stack>,
+    asleep: HashMap<Tid, Asleep>,
+    stacks: Interner<Stack, StackId>,
     threads: Interner<String>,
     /// The samples that await the end of their span, which gives their route, by thread and span.
-    waiting: HashMap<(u32, u32), Vec<Sample>>,
+    waiting: HashMap<(Tid, u32), Vec<Sample>>,
     ready: Vec<Sample>,
 }
 
 impl Samples {
-    pub fn new(cpu: CpuId, off_cpu_event: Option<u32>) -> Samples {
+    pub fn new(cpu: CpuId, off_cpu_event: Option<EventId>) -> Samples {
         Samples { cpu, off_cpu_event, ..Samples::default() }
     }
 
@@ -51,7 +51,7 @@ impl Samples {
         raw: &RawSample,
         access: Option<Access>,
         process: &Process,
-        route: Option<u32>,
+        route: Option<RouteId>,
         started_ns: u64,
     ) {
         let (head, space) = (&raw.head, &process.space);
@@ -59,14 +59,14 @@ impl Samples {
         let stack = self.names.name(raw, process);
         let sample = Sample {
             time_ns: head.time_ns.saturating_sub(started_ns),
-            pid: head.pid,
-            tid: head.tid,
+            pid: Pid(head.pid),
+            tid: Tid(head.tid),
             thread: self.threads.intern(String::from_utf8_lossy(name).into()),
             cpu: Some(head.cpu),
             route,
             lua: lua_mode(raw),
             others: 0,
-            event: head.event,
+            event: EventId(head.event),
             period: head.period,
             stack: self.stacks.intern(stack),
             access: access.map(|access| Access {
@@ -74,8 +74,8 @@ impl Samples {
                 ..access
             }),
         };
-        if Some(head.event) == self.off_cpu_event {
-            self.asleep.insert(head.tid, Asleep { sample, span: head.span });
+        if Some(sample.event) == self.off_cpu_event {
+            self.asleep.insert(sample.tid, Asleep { sample, span: head.span });
         } else {
             self.hold(sample, head.span);
         }
@@ -89,7 +89,7 @@ impl Samples {
     }
 
     /// Completes a thread's off-CPU sample, which stands for its period's worth of sleeps as long as this one.
-    pub fn woke(&mut self, tid: u32, time_ns: u64) {
+    pub fn woke(&mut self, tid: Tid, time_ns: u64) {
         if let Some(Asleep { sample, span }) = self.asleep.remove(&tid) {
             let period = time_ns.saturating_sub(sample.time_ns).saturating_mul(sample.period);
             self.hold(Sample { period, ..sample }, span);
@@ -104,7 +104,7 @@ impl Samples {
         threads.into_iter().for_each(|tid| self.woke(tid, time_ns));
     }
 
-    pub fn span_ended(&mut self, tid: u32, span: u32, route: Option<u32>) {
+    pub fn span_ended(&mut self, tid: Tid, span: u32, route: Option<RouteId>) {
         let held = self.waiting.remove(&(tid, span)).unwrap_or_default();
         self.ready.extend(held.into_iter().map(|sample| Sample { route: route.or(sample.route), ..sample }));
     }
@@ -148,7 +148,7 @@ mod tests {
             head.memory.ibs_bytes = raw.len() as u32;
             let raw = RawSample { head, frames: vec![0x1000] };
             samples.add(&raw, samples.access(&raw), &Process::default(), None, 0);
-            samples.span_ended(0, span, Some(route));
+            samples.span_ended(Tid(0), span, Some(RouteId(route)));
         }
         let one = Histogram::from_iter([1]);
         let route = RouteWindow { requests: 1, cpu_ns: one.clone(), wall_ns: one, ..RouteWindow::default() };
@@ -160,14 +160,14 @@ mod tests {
             routes: vec!["/a".into(), "/b".into()],
             windows: vec![Window {
                 probed_ns: 1,
-                routes: [(0, route.clone()), (1, route)].into(),
+                routes: [(RouteId(0), route.clone()), (RouteId(1), route)].into(),
                 ..Window::default()
             }],
             ..samples.take(u64::MAX)
         };
         let mut recording = Recording::default();
         recording.append(batch).unwrap();
-        let files = [(Default::default(), recording)];
+        let files = [recording];
         let report = Report::new(&files, &Profiles::load(None).unwrap());
         let json = serde_json::to_value(&report.recordings[0]).unwrap();
         let mean = |route: usize, source| json["routes"][route]["mem_latency"][source]["mean"].as_f64();

@@ -1,7 +1,7 @@
 //! Keeps a window's slowest requests.
 
 use super::programs::types::slow_record;
-use crate::model::SlowRequest;
+use crate::model::{EventId, Pid, RouteId, SlowRequest, Tid};
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
@@ -12,17 +12,17 @@ const IN_ALL: usize = 24;
 /// `events` has the event of each meter after CPU time.
 pub fn decode(
     raw: &slow_record,
-    route: u32,
+    route: RouteId,
     started_ns: u64,
-    events: &[u32],
+    events: &[EventId],
     knows_waiting: bool,
 ) -> SlowRequest {
     let meter = |index: usize| (raw.unknown >> index & 1 == 0).then_some(raw.values[index]);
     SlowRequest {
         start_ns: raw.start_ns.saturating_sub(started_ns),
         route,
-        pid: raw.pid,
-        tid: raw.tid,
+        pid: Pid(raw.pid),
+        tid: Tid(raw.tid),
         status: (100..600).contains(&raw.status).then_some(raw.status as u16),
         wall_ns: raw.wall_ns,
         cpu_ns: meter(0),

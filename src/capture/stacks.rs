@@ -3,7 +3,7 @@
 use super::programs::types::{outcome, tag};
 use super::records::RawSample;
 use super::targets::Process;
-use crate::model::{Cut, LuaMode, Stack};
+use crate::model::{Cut, FrameId, LuaMode, Pid, Stack};
 use crate::proxies::luajit::{self, Call, Callee, FrameNamer, Vm, VmEntry};
 use crate::target::Symbols;
 
@@ -35,7 +35,7 @@ pub fn lua_mode(raw: &RawSample) -> Option<LuaMode> {
 
 impl Stacks {
     /// Drops what is known of a process that has exited, or runs another program.
-    pub fn forget(&mut self, pid: u32) {
+    pub fn forget(&mut self, pid: Pid) {
         self.lua.forget(pid);
     }
 
@@ -53,7 +53,7 @@ impl Stacks {
 
     /// IBS and PEBS name an instruction that ran some time before the interrupt. If its function is on the stack,
     /// the frames above came later. If not, it has returned since.
-    fn place_leaf(&mut self, address: u64, process: &Process, frames: &mut Vec<u32>) {
+    fn place_leaf(&mut self, address: u64, process: &Process, frames: &mut Vec<FrameId>) {
         let Some(mapping) = process.space.find(address).filter(|mapping| mapping.binary.is_some()) else {
             return;
         };
@@ -74,10 +74,10 @@ impl Stacks {
     }
 
     /// Names the user frames, root first.
-    fn user_frames(&mut self, raw: &RawSample, words: &[u64], process: &Process) -> Vec<u32> {
+    fn user_frames(&mut self, raw: &RawSample, words: &[u64], process: &Process) -> Vec<FrameId> {
         let (head, layout) = (&raw.head, process.code.lua.as_ref());
         let vm = Vm {
-            pid: head.pid,
+            pid: Pid(head.pid),
             time_ns: head.time_ns,
             layout,
             global_state: head.lua_global,
@@ -124,7 +124,7 @@ mod tests {
 
     #[test]
     fn a_precise_leaf_replaces_the_frames_that_came_after_it() {
-        let space = AddressSpace::read(std::process::id(), &mut Binaries::default()).unwrap();
+        let space = AddressSpace::read(Pid::own(), &mut Binaries::default()).unwrap();
         let (process, mut stacks) = (Process::with(space), Stacks::default());
         let [outer, inner, returned] =
             [libc::fork as *const (), libc::getpid as _, libc::getppid as _].map(|f| f as u64);

@@ -2,6 +2,7 @@
 
 use super::programs::{Programs, types};
 use super::records::Plain;
+use crate::model::Pid;
 use crate::proxies::{self, luajit, luajit::Layout};
 use crate::target::unwind::{Cfa, Row, Rule};
 use crate::target::{AddressSpace, Binaries, Binary, ElfAddress, Selection};
@@ -152,7 +153,7 @@ impl Tables {
     }
 
     /// Points a target process at tables for these mappings.
-    pub fn install(&mut self, programs: &Programs, pid: u32, space: &AddressSpace, code_pages: u64) -> Code {
+    pub fn install(&mut self, programs: &Programs, pid: Pid, space: &AddressSpace, code_pages: u64) -> Code {
         let (mut value, mut lua) = (types::code_space::default(), None);
         for mapping in &space.mappings {
             let Some(binary) = &mapping.binary else { continue };
@@ -189,7 +190,7 @@ impl Tables {
         });
         // It fails only for a process that has exited.
         let process = types::process { space, code_pages, ..Default::default() };
-        let _ = maps.cl_targets.update(&pid.to_ne_bytes(), process.as_bytes(), MapFlags::EXIST);
+        let _ = maps.cl_targets.update(&pid.to_key(), process.as_bytes(), MapFlags::EXIST);
         Code { space, lua }
     }
 

@@ -3,6 +3,7 @@
 use super::programs::Programs;
 use super::tables::{Code, Tables};
 use crate::host::clock::{now_ns, process_cpu_ns};
+use crate::model::Pid;
 use crate::target::{AddressSpace, Binaries, Binary};
 use libbpf_rs::{MapCore, MapFlags};
 use std::collections::BTreeMap;
@@ -32,7 +33,7 @@ impl Process {
 
 pub struct Targets {
     pub tables: Tables,
-    processes: BTreeMap<u32, Process>,
+    processes: BTreeMap<Pid, Process>,
     pub binaries: Binaries,
     exited_cpu_ns: u64,
 }
@@ -44,7 +45,7 @@ impl Targets {
     }
 
     /// Reads the mappings, and gives the unwinder the tables for them. Returns false for a process that has gone.
-    fn reload(&mut self, programs: &Programs, pid: u32) -> bool {
+    fn reload(&mut self, programs: &Programs, pid: Pid) -> bool {
         let Some((process, space)) =
             self.processes.get_mut(&pid).zip(AddressSpace::read(pid, &mut self.binaries))
         else {
@@ -64,18 +65,18 @@ impl Targets {
         self.processes.values().any(|process| process.code.lua.is_some())
     }
 
-    pub fn pids(&self) -> Vec<u32> {
+    pub fn pids(&self) -> Vec<Pid> {
         self.processes.keys().copied().collect()
     }
 
-    pub fn contains(&self, pid: u32) -> bool {
+    pub fn contains(&self, pid: Pid) -> bool {
         self.processes.contains_key(&pid)
     }
 
     /// Takes on a process that is already running. Returns false if the kernel's table is full.
-    pub fn adopt(&mut self, programs: &Programs, pid: u32) -> bool {
+    pub fn adopt(&mut self, programs: &Programs, pid: Pid) -> bool {
         let table = &programs.skeleton.maps.cl_targets;
-        if table.update(&pid.to_ne_bytes(), &vec![0; table.value_size() as usize], MapFlags::ANY).is_err() {
+        if table.update(&pid.to_key(), &vec![0; table.value_size() as usize], MapFlags::ANY).is_err() {
             return false;
         }
         // The kernel announces the process's exit only if that comes after the update.
@@ -83,13 +84,13 @@ impl Targets {
             .insert(pid, Process { counted_cpu_ns: process_cpu_ns(pid).unwrap_or(0), ..Process::default() });
         if !self.reload(programs, pid) {
             self.processes.remove(&pid);
-            let _ = table.delete(&pid.to_ne_bytes());
+            let _ = table.delete(&pid.to_key());
         }
         true
     }
 
     /// Adds a child. It may be gone before we look, so it starts with its parent's mappings.
-    pub fn forked(&mut self, pid: u32, parent: u32) {
+    pub fn forked(&mut self, pid: Pid, parent: Pid) {
         let (space, code) = self
             .processes
             .get(&parent)
@@ -98,20 +99,20 @@ impl Targets {
         self.processes.entry(pid).or_insert(Process { space, code, ..Process::default() });
     }
 
-    pub fn executed(&mut self, programs: &Programs, pid: u32) {
+    pub fn executed(&mut self, programs: &Programs, pid: Pid) {
         let process = self.processes.entry(pid).or_default();
         *process = Process { counted_cpu_ns: process.counted_cpu_ns, ..Process::default() };
         self.reload(programs, pid);
     }
 
-    pub fn exited(&mut self, pid: u32, cpu_ns: u64) {
+    pub fn exited(&mut self, pid: Pid, cpu_ns: u64) {
         if let Some(process) = self.processes.remove(&pid) {
             self.exited_cpu_ns += cpu_ns.saturating_sub(process.counted_cpu_ns);
         }
     }
 
     /// Reads the mappings again if the amount of code has changed, and says whether it did.
-    pub fn refresh(&mut self, programs: &Programs, pid: u32, code_pages: u64) -> bool {
+    pub fn refresh(&mut self, programs: &Programs, pid: Pid, code_pages: u64) -> bool {
         let stale = self.processes.get_mut(&pid).filter(|process| process.code_pages != code_pages);
         let Some(process) = stale else { return false };
         process.code_pages = code_pages;
@@ -119,7 +120,7 @@ impl Targets {
     }
 
     /// Whether the mappings name the file that the kernel saw at this address. They are read again if that may help.
-    pub fn agrees(&mut self, programs: &Programs, pid: u32, address: u64, inode: u64) -> bool {
+    pub fn agrees(&mut self, programs: &Programs, pid: Pid, address: u64, inode: u64) -> bool {
         let agrees = |process: &Process| {
             process.space.find(address).and_then(|mapping| mapping.inode).is_none_or(|known| known == inode)
         };
@@ -135,7 +136,7 @@ impl Targets {
     }
 
     /// Reads the mappings again, though not often, if none holds this address of data.
-    pub fn look_for(&mut self, pid: u32, address: Option<u64>) {
+    pub fn look_for(&mut self, pid: Pid, address: Option<u64>) {
         const PAUSE_NS: u64 = 500_000_000;
         let Some((process, address)) = self.processes.get_mut(&pid).zip(address) else { return };
         if address >> 63 == 0
@@ -147,12 +148,12 @@ impl Targets {
         }
     }
 
-    pub fn process(&self, pid: u32) -> Option<&Process> {
+    pub fn process(&self, pid: Pid) -> Option<&Process> {
         self.processes.get(&pid)
     }
 
     /// The executable and then the libraries, or nothing for a process that has gone.
-    pub fn code(&mut self, pid: u32) -> Vec<Rc<Binary>> {
+    pub fn code(&mut self, pid: Pid) -> Vec<Rc<Binary>> {
         let Some(executable) = self.binaries.executable(pid) else { return Vec::new() };
         let libraries = self.process(pid).into_iter().flat_map(|process| process.space.binaries());
         let libraries: Vec<_> = libraries.filter(|library| library.id != executable.id).cloned().collect();

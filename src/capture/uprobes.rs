@@ -2,6 +2,7 @@
 
 use super::programs::{Programs, types};
 use super::records::Plain;
+use crate::model::Pid;
 use crate::target::FileOffset;
 use anyhow::{Result, ensure};
 use libbpf_rs::{Link, MapCore, MapFlags, UprobeMultiOpts, UprobeOpts};
@@ -22,17 +23,22 @@ pub struct Place {
 }
 
 /// Probes one file in one process.
-pub fn attach(programs: &Programs, pid: u32, file: &Path, places: &[Place]) -> libbpf_rs::Result<Vec<Link>> {
+pub fn attach(programs: &Programs, pid: Pid, file: &Path, places: &[Place]) -> libbpf_rs::Result<Vec<Link>> {
     let progs = &programs.skeleton.progs;
     if programs.multi_attach {
         let (offsets, cookies) =
             places.iter().map(|&Place { offset, site }| (offset.0 as usize, u64::from(site))).unzip();
         let options = UprobeMultiOpts { offsets, cookies, ..UprobeMultiOpts::default() };
-        return Ok(vec![progs.cl_site_multi.attach_uprobe_multi_with_opts(pid as i32, file, "", options)?]);
+        return Ok(vec![progs.cl_site_multi.attach_uprobe_multi_with_opts(
+            pid.0 as i32,
+            file,
+            "",
+            options,
+        )?]);
     }
     let attach = |&Place { offset, site }: &Place| {
         let options = UprobeOpts { cookie: site.into(), ..UprobeOpts::default() };
-        progs.cl_site.attach_uprobe_with_opts(pid as i32, file, offset.0 as usize, options)
+        progs.cl_site.attach_uprobe_with_opts(pid.0 as i32, file, offset.0 as usize, options)
     };
     places.iter().map(attach).collect()
 }

@@ -2,7 +2,7 @@
 
 use super::programs::{Programs, types};
 use super::records::Plain;
-use crate::model::{Host, WorkerWindow};
+use crate::model::{Host, Pid, Tid, WorkerWindow};
 use libbpf_rs::{MapCore, MapFlags};
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
@@ -34,8 +34,8 @@ impl Workers {
             }
             let types::worker_key { tid, domain } = Plain::from_bytes(&key);
             windows.push(WorkerWindow {
-                pid: now.pid as u32,
-                tid,
+                pid: Pid(now.pid as u32),
+                tid: Tid(tid),
                 domain: domain.checked_sub(1),
                 requests: now.requests - then.requests,
                 cpu_ns: now.cpu_ns.saturating_sub(then.cpu_ns),

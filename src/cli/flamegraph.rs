@@ -1,7 +1,7 @@
 use super::capture::parse_duration;
 use super::output::{read_recordings, save};
 use crate::analysis::{Filter, Profile, Scale, Weight};
-use crate::model::Recording;
+use crate::model::{Pid, Recording};
 use crate::render::flamegraph::{self, Layout};
 use crate::render::pprof;
 use anyhow::{Context, Result, bail, ensure};
@@ -28,7 +28,7 @@ pub struct Args {
     drawn: DrawnArgs,
     /// Only these processes
     #[arg(short, long, value_delimiter = ',', value_name = "PID[,PID]", help_heading = "Filters")]
-    pid: Vec<u32>,
+    pid: Vec<Pid>,
     /// Only from this long after the recording began
     #[arg(long, value_name = "TIME", value_parser = parse_offset, help_heading = "Filters")]
     from: Option<Duration>,

@@ -1,7 +1,7 @@
 //! The flags that say what to profile.
 
 use crate::capture::RouteOptions;
-use crate::model::RouteRule;
+use crate::model::{Pid, RouteRule};
 use crate::profiles::{Profiles, Proxy};
 use crate::target::Selection;
 use anyhow::{Result, ensure};
@@ -15,7 +15,7 @@ use std::path::PathBuf;
 pub struct TargetArgs {
     /// These processes
     #[arg(short, long, value_delimiter = ',', value_name = "PID[,PID]")]
-    pid: Vec<u32>,
+    pid: Vec<Pid>,
     /// The processes with this name
     #[arg(long)]
     name: Option<String>,

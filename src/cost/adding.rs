@@ -2,7 +2,7 @@
 
 use crate::model::units::ratio;
 use crate::model::{
-    Band, CounterTotals, Event, EventUse, Gauge, Meta, Quantities, Quantity, Recording, RouteTotals,
+    Band, CounterTotals, Event, EventUse, Gauge, Meta, Quantities, Quantity, Recording, RouteId, RouteTotals,
     RouteWindow, TimeAverage, Totals, TotalsByLoad, Unfinished, Window,
 };
 use std::collections::BTreeMap;
@@ -118,7 +118,7 @@ impl Totals {
         windows: impl IntoIterator<Item = &'w Window>,
     ) -> Totals {
         let mut totals = Totals::empty(meta);
-        let mut routes = BTreeMap::<u32, RouteTotals>::new();
+        let mut routes = BTreeMap::<RouteId, RouteTotals>::new();
         for window in windows {
             totals.add_host_figures(meta, window);
             for (&index, times) in &window.routes {
@@ -131,13 +131,13 @@ impl Totals {
         for (index, mut route) in routes {
             let hits_each = probe_hits_each(meta, &route.times);
             for (event, counts) in std::mem::take(&mut route.times.counters) {
-                let event = &meta.events[event as usize];
+                let event = &meta.events[event];
                 if totals.takes_counts_of(event) {
                     let from_probes = event.per_probe_hit.unwrap_or(0.0) * hits_each * counts.count() as f64;
                     route.counters.insert(event.name.clone(), CounterTotals { counts, from_probes });
                 }
             }
-            totals.routes.entry(route_names[index as usize].clone()).or_default().merge(&route);
+            totals.routes.entry(route_names[index].clone()).or_default().merge(&route);
         }
         totals.set_measured_time(totals.quantities.measured_over_probed());
         totals
@@ -161,7 +161,7 @@ impl Totals {
             .iter()
             .for_each(|(&loss, &count)| add_count(self.losses.entry(loss).or_default(), count));
         for (&event, &count) in &window.dropped_samples {
-            if let Some(event) = meta.events.get(event as usize) {
+            if let Some(event) = meta.events.get(event.0 as usize) {
                 add_count(self.dropped_samples.entry(event.name.clone()).or_default(), count);
             }
         }

@@ -165,6 +165,7 @@ pub fn served(recording: &Recording) -> Option<f64> {
 mod tests {
     use super::*;
     use crate::model::{Band, EventUse, Histogram, Meta, RouteWindow, Unfinished, Window};
+    use crate::model::{EventId, RouteId};
     use proptest::prelude::*;
 
     const SECOND_NS: u64 = 1_000_000_000;
@@ -177,15 +178,15 @@ mod tests {
             probe_ns: 10 * requests,
             wall_ns: each(1000),
             cpu_ns: each(100),
-            counters: [(0, each(300))].into(),
+            counters: [(EventId(0), each(300))].into(),
             ..RouteWindow::default()
         };
         Window {
             duration_ns: SECOND_NS,
             probed_ns: SECOND_NS / 10,
             utilisation: Some(utilisation),
-            routes: [(0, route)].into(),
-            unfinished: [(0, Unfinished { requests: outlasted, ..Unfinished::default() })].into(),
+            routes: [(RouteId(0), route)].into(),
+            unfinished: [(RouteId(0), Unfinished { requests: outlasted, ..Unfinished::default() })].into(),
             ..Window::default()
         }
     }

@@ -5,7 +5,7 @@ use crate::capture::{Options, Recorder, RouteOptions, Step, Wanted};
 use crate::cost::metrics::MEMORY_STALLS;
 use crate::host::planted::{CHASE, END, FAULTS, INSTRUCTIONS_PER_ROUND, LOADS, LOOP, ROUNDS, TOUCH};
 use crate::model::units::{figure, percent};
-use crate::model::{Event, EventUse, Host, Meta, Recording};
+use crate::model::{Event, EventId, EventUse, Host, Meta, Recording};
 use crate::profiles::{Profiles, Proxy};
 use crate::target::Selection;
 use anyhow::Result;
@@ -50,7 +50,7 @@ pub fn chase_bytes(host: &Host) -> u64 {
 pub fn run(host: &Host, profiles: &Profiles) -> Result<Vec<EventResult>> {
     let recording = &record(host, profiles)?;
     let routes = Report::new(std::slice::from_ref(recording), profiles).recordings.remove(0).routes;
-    let reading = |(index, event): (u32, &Event)| {
+    let reading = |(index, event): (EventId, &Event)| {
         let (verdict, lines) = match &event.unavailable {
             Some(why) => (Verdict::Unavailable, vec![why.to_string()]),
             None => judge(&checks(index, recording, &routes)?),
@@ -63,7 +63,7 @@ pub fn run(host: &Host, profiles: &Profiles) -> Result<Vec<EventResult>> {
             lines,
         })
     };
-    Ok((0..).zip(&recording.meta.events).filter_map(reading).collect())
+    Ok(Event::with_ids(&recording.meta.events).filter_map(reading).collect())
 }
 
 fn record(host: &Host, profiles: &Profiles) -> Result<Recording> {
@@ -119,8 +119,8 @@ fn judge(checks: &[Check]) -> (Verdict, Vec<String>) {
 }
 
 /// What an event must read, or `None` for an event that has no planted answer.
-fn checks(index: u32, recording: &Recording, routes: &[RouteCost]) -> Option<Vec<Check>> {
-    let event = &recording.meta.events[index as usize];
+fn checks(index: EventId, recording: &Recording, routes: &[RouteCost]) -> Option<Vec<Check>> {
+    let event = &recording.meta.events[index];
     let route = |name: &str| routes.iter().find(|route| route.route == name);
     let count = |name, units: f64| Some(route(name)?.net(&event.name)? / units);
     let weight = |name| {

@@ -1,5 +1,7 @@
 //! The clocks that BPF and the scheduler use.
 
+use crate::model::Pid;
+
 fn read(clock: libc::clockid_t) -> Option<u64> {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: `time` is a valid place for the result.
@@ -13,10 +15,10 @@ pub fn now_ns() -> u64 {
 }
 
 /// The CPU time of all of a process's threads, while it exists.
-pub fn process_cpu_ns(pid: u32) -> Option<u64> {
+pub fn process_cpu_ns(pid: Pid) -> Option<u64> {
     let mut clock = 0;
     // SAFETY: `clock` is a valid place for the result.
-    (unsafe { libc::clock_getcpuclockid(pid as i32, &mut clock) } == 0).then(|| read(clock))?
+    (unsafe { libc::clock_getcpuclockid(pid.0 as i32, &mut clock) } == 0).then(|| read(clock))?
 }
 
 pub fn thread_cpu_ns() -> u64 {

@@ -1,4 +1,5 @@
 use super::Watching;
+use super::ids::{Pid, RouteId};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -107,12 +108,12 @@ pub enum Observation {
     },
     /// A spell in which stacks were sampled quickly, with or without cache. Times are since the recording began.
     Sampled {
-        pid: u32,
+        pid: Pid,
         starved: bool,
         start_ns: u64,
         end_ns: u64,
         /// The requests served in that time, by route.
-        requests: BTreeMap<u32, u32>,
+        requests: BTreeMap<RouteId, u32>,
     },
     Step(Step),
 }
@@ -144,7 +145,7 @@ pub struct Step {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Bin {
     pub position: u16,
-    pub route: u32,
+    pub route: RouteId,
     pub requests: u32,
     pub cpu_ns: u64,
     pub probe_ns: u64,

@@ -1,5 +1,6 @@
 //! Single requests and single workers, which a route's histograms do not show.
 
+use super::ids::{EventId, Pid, RouteId, Tid};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -7,17 +8,17 @@ use std::collections::BTreeMap;
 pub struct SlowRequest {
     /// The request's start, since the recording began.
     pub start_ns: u64,
-    pub route: u32,
-    pub pid: u32,
-    pub tid: u32,
+    pub route: RouteId,
+    pub pid: Pid,
+    pub tid: Tid,
     pub status: Option<u16>,
     pub wall_ns: u64,
     pub cpu_ns: Option<u64>,
     pub probe_ns: u64,
     /// The time for which it was ready to run, and not running.
     pub waiting_ns: Option<u64>,
-    /// What each counter counted for it, by the event's index.
-    pub counters: BTreeMap<u32, u64>,
+    /// What each counter counted for it.
+    pub counters: BTreeMap<EventId, u64>,
 }
 
 /// Requests that a burst admitted and could not afford to wait for. The times are sums, up to that moment.
@@ -31,8 +32,8 @@ pub struct Unfinished {
 /// The requests that ended on one thread in one L3 domain.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct WorkerWindow {
-    pub pid: u32,
-    pub tid: u32,
+    pub pid: Pid,
+    pub tid: Tid,
     pub domain: Option<u32>,
     pub requests: u64,
     /// The requests' CPU time, without the probes' share.

@@ -1,6 +1,6 @@
 //! What a recording says of itself. The field names are the file format: add with `#[serde(default)]`, never rename.
 
-use super::{Experiment, Host, MemoryBench, StallFormula, Unsupported};
+use super::{EventId, Experiment, Host, MemoryBench, StallFormula, Unsupported};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -120,6 +120,11 @@ impl Event {
     /// Whether the hardware picked among the samples, so that their number counts nothing.
     pub fn is_filtered(&self) -> bool {
         self.caveats.iter().any(|caveat| caveat.ends_with(Event::FILTERED))
+    }
+
+    /// Each of these events with its id.
+    pub fn with_ids(events: &[Event]) -> impl Iterator<Item = (EventId, &Event)> + Clone {
+        (0..).map(EventId).zip(events)
     }
 
     pub fn new(name: &str, usage: EventUse) -> Event {

@@ -7,6 +7,7 @@ mod estimate;
 mod experiment;
 mod histogram;
 mod host;
+mod ids;
 mod latency;
 mod loss;
 mod memory;
@@ -29,6 +30,7 @@ pub use experiment::{
 };
 pub use histogram::Histogram;
 pub use host::{Conditions, CpuId, Host, L3Domain, MemoryBench, NumaNode, Setting};
+pub use ids::{EventId, FrameId, Pid, RouteId, StackId, Tid};
 pub use latency::{SlowRequest, Unfinished, WorkerWindow};
 pub use loss::Loss;
 pub use memory::{Access, L3Traffic, Source, StallFormula};

@@ -1,24 +1,25 @@
 //! What a recording holds. The field names are the file format: add with `#[serde(default)]`, never rename.
 
 use super::{
-    Access, Damage, Event, Frame, LuaMode, Meta, Observation, Round, RouteWindow, SlowRequest, Stack,
-    TotalsByLoad, WatchedLine, Window,
+    Access, Damage, Event, EventId, Frame, FrameId, LuaMode, Meta, Observation, Pid, Round, RouteId,
+    RouteWindow, SlowRequest, Stack, StackId, Tid, TotalsByLoad, WatchedLine, Window,
 };
 use serde::{Deserialize, Serialize};
+use std::ops::{Index, IndexMut};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sample {
     /// The sample's time, since the recording began.
     pub time_ns: u64,
-    pub pid: u32,
-    pub tid: u32,
+    pub pid: Pid,
+    pub tid: Tid,
     /// The index of the thread's name.
     pub thread: u32,
     pub cpu: Option<u32>,
-    pub route: Option<u32>,
-    pub event: u32,
+    pub route: Option<RouteId>,
+    pub event: EventId,
     pub period: u64,
-    pub stack: u32,
+    pub stack: StackId,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub access: Option<Access>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -61,6 +62,28 @@ impl Batch {
     }
 }
 
+/// Lets each of a recording's tables be indexed by its own kind of id.
+macro_rules! tables {
+    ($($id:ty => $table:ty),*) => {$(
+        impl Index<$id> for $table {
+            type Output = <$table as Index<usize>>::Output;
+
+            fn index(&self, id: $id) -> &Self::Output {
+                &self[id.0 as usize]
+            }
+        }
+
+        impl IndexMut<$id> for $table {
+            fn index_mut(&mut self, id: $id) -> &mut Self::Output {
+                &mut self[id.0 as usize]
+            }
+        }
+    )*};
+}
+
+tables!(RouteId => Vec<String>, RouteId => [String], EventId => Vec<Event>, EventId => [Event]);
+tables!(StackId => Vec<Stack>, FrameId => Vec<Frame>);
+
 /// A file's batches, joined. Every index in it is in range.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Recording {
@@ -95,22 +118,22 @@ impl Recording {
         let below = |index: u32, limit: usize| (index as usize) < limit;
 
         let sample_ok = |s: &Sample| {
-            below(s.stack, stacks)
-                && below(s.event, events)
+            below(s.stack.0, stacks)
+                && below(s.event.0, events)
                 && below(s.thread, threads)
                 && s.access.and_then(|access| access.region).is_none_or(|region| below(region, regions))
-                && s.route.is_none_or(|route| below(route, routes))
+                && s.route.is_none_or(|route| below(route.0, routes))
         };
-        let route_ok = |(&route, costs): (&u32, &RouteWindow)| {
-            below(route, routes) && costs.counters.keys().all(|&event| below(event, events))
+        let route_ok = |(&route, costs): (&RouteId, &RouteWindow)| {
+            below(route.0, routes) && costs.counters.keys().all(|&event| below(event.0, events))
         };
         let window_ok = |window: &Window| {
             let slow_ok = |slow: &SlowRequest| {
-                below(slow.route, routes) && slow.counters.keys().all(|&event| below(event, events))
+                below(slow.route.0, routes) && slow.counters.keys().all(|&event| below(event.0, events))
             };
             window.routes.iter().all(route_ok)
                 && window.slowest.iter().all(slow_ok)
-                && window.unfinished.keys().all(|&route| below(route, routes))
+                && window.unfinished.keys().all(|&route| below(route.0, routes))
         };
         let stepped = batch.observations.iter().flat_map(|observation| match observation {
             Observation::Step(step) => &step.bins[..],
@@ -119,11 +142,11 @@ impl Recording {
         let evicted = batch.rounds.iter().flat_map(|round| round.interrupted.iter().chain(&round.recovery));
         let mut bins = evicted.chain(stepped);
         if events < self.meta.events.len()
-            || !batch.stacks.iter().flat_map(|stack| &stack.frames).all(|&frame| below(frame, frames))
+            || !batch.stacks.iter().flat_map(|stack| &stack.frames).all(|&frame| below(frame.0, frames))
             || !batch.samples.iter().all(sample_ok)
             || !batch.windows.iter().all(window_ok)
             || !batch.watched.iter().all(WatchedLine::is_sound)
-            || !bins.all(|bin| below(bin.route, routes) && bin.requests > 0)
+            || !bins.all(|bin| below(bin.route.0, routes) && bin.requests > 0)
         {
             return Err(Damage::DanglingIndex);
         }
@@ -175,7 +198,7 @@ impl Recording {
     }
 
     pub fn event_of(&self, sample: &Sample) -> &Event {
-        &self.meta.events[sample.event as usize]
+        &self.meta.events[sample.event]
     }
 
     /// The samples of CPU time, without those of other events.
@@ -185,11 +208,11 @@ impl Recording {
 
     /// The frames of the sample's stack, root first.
     pub fn frames_of(&self, sample: &Sample) -> impl DoubleEndedIterator<Item = &Frame> + Clone + use<'_> {
-        self.stacks[sample.stack as usize].frames.iter().map(|&frame| &self.frames[frame as usize])
+        self.stacks[sample.stack].frames.iter().map(|&frame| &self.frames[frame])
     }
 
     pub fn route_of(&self, sample: &Sample) -> Option<&str> {
-        sample.route.map(|route| self.routes[route as usize].as_str())
+        sample.route.map(|route| self.routes[route].as_str())
     }
 
     /// The sum of a field of the windows, as a float so that no file can overflow it.

@@ -1,3 +1,4 @@
+use super::ids::FrameId;
 use super::units::serde_name;
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
@@ -80,26 +81,26 @@ impl Cut {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Stack {
-    /// The indices of its frames, root first.
-    pub frames: Vec<u32>,
+    /// The root comes first.
+    pub frames: Vec<FrameId>,
     pub cut: Option<Cut>,
 }
 
 /// Numbers values in the order first seen, and hands each new one out once.
-pub struct Interner<T> {
-    ids: HashMap<T, u32>,
+pub struct Interner<T, Id = u32> {
+    ids: HashMap<T, Id>,
     fresh: Vec<T>,
 }
 
-impl<T> Default for Interner<T> {
+impl<T, Id> Default for Interner<T, Id> {
     fn default() -> Self {
         Interner { ids: HashMap::new(), fresh: Vec::new() }
     }
 }
 
-impl<T: Clone + Eq + Hash> Interner<T> {
-    pub fn intern(&mut self, value: T) -> u32 {
-        let next = self.ids.len() as u32;
+impl<T: Clone + Eq + Hash, Id: Copy + From<u32>> Interner<T, Id> {
+    pub fn intern(&mut self, value: T) -> Id {
+        let next = Id::from(self.ids.len() as u32);
         *self.ids.entry(value).or_insert_with_key(|value| {
             self.fresh.push(value.clone());
             next

@@ -1,5 +1,6 @@
 //! What hardware watchpoints saw. The field names are the file format: add with `#[serde(default)]`, never rename.
 
+use super::ids::Tid;
 use serde::{Deserialize, Serialize};
 
 pub const LINE_BYTES: u64 = 64;
@@ -48,7 +49,7 @@ impl Stratum {
 /// One line of memory, watched on one thread. Durations are that thread's CPU time since the watch began.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct WatchedLine {
-    pub tid: u32,
+    pub tid: Tid,
     pub stratum: Stratum,
     /// How many of the survey's reads found it in cache.
     pub hits: u8,

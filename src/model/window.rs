@@ -1,6 +1,8 @@
 //! What a second of a recording holds. The field names are the file format: add with `#[serde(default)]`, never rename.
 
-use super::{Conditions, Histogram, L3Traffic, Loss, SlowRequest, Unfinished, WorkerWindow};
+use super::{
+    Conditions, EventId, Histogram, L3Traffic, Loss, RouteId, SlowRequest, Unfinished, WorkerWindow,
+};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -25,18 +27,18 @@ pub struct Window {
     /// The busy share of all the host's CPUs.
     pub utilisation: Option<f64>,
     pub losses: BTreeMap<Loss, u64>,
-    /// The samples lost, by the event's index.
-    pub dropped_samples: BTreeMap<u32, u64>,
-    pub routes: BTreeMap<u32, RouteWindow>,
+    /// The samples lost.
+    pub dropped_samples: BTreeMap<EventId, u64>,
+    pub routes: BTreeMap<RouteId, RouteWindow>,
     /// The traffic of each L3 domain, by its id.
     pub l3: BTreeMap<u32, L3Traffic>,
     #[serde(default)]
     pub indirect: Option<Indirect>,
     #[serde(default)]
     pub slowest: Vec<SlowRequest>,
-    /// The requests that outlasted their burst, by route.
+    /// The requests that outlasted their burst.
     #[serde(default)]
-    pub unfinished: BTreeMap<u32, Unfinished>,
+    pub unfinished: BTreeMap<RouteId, Unfinished>,
     #[serde(default)]
     pub workers: Vec<WorkerWindow>,
     #[serde(default)]
@@ -76,9 +78,9 @@ pub struct RouteWindow {
     pub waiting_ns: Option<u64>,
     pub wall_ns: Histogram,
     pub cpu_ns: Histogram,
-    /// Each counter's value for a request, by the event's index. A histogram holds only the requests that its counter
+    /// Each counter's value for a request. A histogram holds only the requests that its counter
     /// ran for throughout.
-    pub counters: BTreeMap<u32, Histogram>,
+    pub counters: BTreeMap<EventId, Histogram>,
 }
 
 impl RouteWindow {

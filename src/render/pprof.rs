@@ -73,7 +73,8 @@ struct Function {
 }
 
 pub fn export(profile: &Profile) -> io::Result<Vec<u8>> {
-    let (mut strings, mut places) = (Interner::default(), Interner::default());
+    let mut strings = Interner::<String>::default();
+    let mut places = Interner::<_>::default();
     let mut string = |text: &str| u64::from(strings.intern(printable(text)));
     string("");
     let name = if profile.event.name == Event::CPU_TIME { "cpu" } else { &profile.event.name };

@@ -270,13 +270,14 @@ impl Metrics {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::RouteId;
     use crate::model::RouteWindow;
 
     #[test]
     fn routes_stay_bounded_from_one_recording_to_the_next_and_stay_text() {
         let cpu_ns: Histogram = [4095, 4096].into_iter().collect();
         let window = Window {
-            routes: [(0, RouteWindow { requests: 2, cpu_ns, ..RouteWindow::default() })].into(),
+            routes: [(RouteId(0), RouteWindow { requests: 2, cpu_ns, ..RouteWindow::default() })].into(),
             ..Window::default()
         };
         let mut metrics = Metrics::new(1);

@@ -2,6 +2,7 @@
 
 use super::address::{ElfAddress, FileOffset};
 use super::unwind::UnwindTable;
+use crate::model::Pid;
 use memmap2::Mmap;
 use object::read::elf::ElfFile64;
 use object::{Object, ObjectSegment};
@@ -130,7 +131,7 @@ impl Binaries {
         self.by_inode.entry((0, 0)).or_insert_with(|| Binary::new(id, "[vdso]", copy()?).map(Rc::new)).clone()
     }
 
-    pub fn executable(&mut self, pid: u32) -> Option<Rc<Binary>> {
+    pub fn executable(&mut self, pid: Pid) -> Option<Rc<Binary>> {
         let path = format!("{}/exe", super::process::live_dir(pid)?);
         self.open(Path::new(&path), &super::process::executable_name(pid)?)
     }

@@ -1,5 +1,6 @@
 //! A command that is forked at once and runs only when the probes are ready for it.
 
+use crate::model::Pid;
 use anyhow::{Context, Result, bail};
 use std::ffi::{CString, OsString};
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
@@ -12,7 +13,7 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 pub struct HeldCommand {
-    pub pid: u32,
+    pub pid: Pid,
     pub program: PathBuf,
     go: Option<PipeWriter>,
     exec_error: PipeReader,
@@ -41,7 +42,8 @@ impl HeldCommand {
             }
             pid
         };
-        let pid = u32::try_from(pid).map_err(|_| io::Error::last_os_error()).context("can't fork")?;
+        let pid =
+            u32::try_from(pid).map(Pid).map_err(|_| io::Error::last_os_error()).context("can't fork")?;
         Ok(HeldCommand { pid, program, go: Some(go), exec_error, status: None })
     }
 
@@ -61,7 +63,7 @@ impl HeldCommand {
     pub fn status(&mut self) -> Option<ExitStatus> {
         let mut raw = 0;
         // SAFETY: `raw` is a valid place for the result.
-        if self.status.is_none() && unsafe { libc::waitpid(self.pid as i32, &mut raw, libc::WNOHANG) } > 0 {
+        if self.status.is_none() && unsafe { libc::waitpid(self.pid.0 as i32, &mut raw, libc::WNOHANG) } > 0 {
             self.status = Some(ExitStatus::from_raw(raw));
         }
         self.status
@@ -73,7 +75,7 @@ impl Drop for HeldCommand {
     fn drop(&mut self) {
         if self.status().is_none() {
             // SAFETY: the child is not reaped, so the PID is still its own.
-            unsafe { libc::kill(self.pid as i32, libc::SIGTERM) };
+            unsafe { libc::kill(self.pid.0 as i32, libc::SIGTERM) };
         }
         for _ in 0..100 {
             if self.status().is_some() {

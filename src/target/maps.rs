@@ -1,6 +1,7 @@
 //! A process's mappings.
 
 use super::{Binaries, Binary, FileOffset, process};
+use crate::model::Pid;
 use crate::model::units::bytes;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -40,7 +41,7 @@ pub struct AddressSpace {
 }
 
 impl AddressSpace {
-    pub fn read(pid: u32, binaries: &mut Binaries) -> Option<AddressSpace> {
+    pub fn read(pid: Pid, binaries: &mut Binaries) -> Option<AddressSpace> {
         let dir = process::live_dir(pid)?;
         let mut mappings: Vec<Mapping> =
             process::read(&format!("{dir}/maps"))?.lines().filter_map(parse).collect();

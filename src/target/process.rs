@@ -1,5 +1,6 @@
 //! What `/proc` says of a process.
 
+use crate::model::{Pid, Tid};
 use std::fs;
 
 const PF_KTHREAD: u64 = 0x20_0000;
@@ -8,7 +9,7 @@ const PF_KTHREAD: u64 = 0x20_0000;
 #[derive(Debug, PartialEq)]
 pub struct Stat {
     pub name: String,
-    pub parent: u32,
+    pub parent: Pid,
     pub kernel_thread: bool,
     /// Whether it has exited, with all its threads, and waits for its parent.
     pub dead: bool,
@@ -16,11 +17,11 @@ pub struct Stat {
     pub last_cpu: u32,
 }
 
-pub fn stat(pid: u32) -> Option<Stat> {
+pub fn stat(pid: Pid) -> Option<Stat> {
     parse_stat(&read(&format!("/proc/{pid}/stat"))?)
 }
 
-pub fn thread_stat(pid: u32, tid: u32) -> Option<Stat> {
+pub fn thread_stat(pid: Pid, tid: Tid) -> Option<Stat> {
     parse_stat(&read(&format!("/proc/{pid}/task/{tid}/stat"))?)
 }
 
@@ -36,7 +37,7 @@ fn parse_stat(text: &str) -> Option<Stat> {
     let number = |field: usize| fields.get(field - 3)?.parse::<u64>().ok();
     Some(Stat {
         name: head.split_once('(')?.1.into(),
-        parent: number(4)? as u32,
+        parent: Pid(number(4)? as u32),
         kernel_thread: number(9)? & PF_KTHREAD != 0,
         dead: matches!(fields[0], "Z" | "X") && number(20)? <= 1,
         cpu_ticks: number(14)? + number(15)?,
@@ -44,32 +45,32 @@ fn parse_stat(text: &str) -> Option<Stat> {
     })
 }
 
-fn numbered_entries(dir: &str) -> Vec<u32> {
+fn numbered_entries<Id: std::str::FromStr>(dir: &str) -> Vec<Id> {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }
 
-pub fn all() -> Vec<u32> {
+pub fn all() -> Vec<Pid> {
     numbered_entries("/proc")
 }
 
-pub fn threads(pid: u32) -> Vec<u32> {
+pub fn threads(pid: Pid) -> Vec<Tid> {
     numbered_entries(&format!("/proc/{pid}/task"))
 }
 
-pub fn status_field(id: u32, name: &str) -> Option<String> {
+pub fn status_field(id: Tid, name: &str) -> Option<String> {
     let status = read(&format!("/proc/{id}/status"))?;
     status.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim().into()))
 }
 
 /// A folder of `/proc` that shows the process's memory. The process's own is empty once its main thread exits.
-pub fn live_dir(pid: u32) -> Option<String> {
-    let alive = |id: &u32| fs::read_link(format!("/proc/{id}/exe")).is_ok();
-    let id = Some(pid).filter(alive).or_else(|| threads(pid).into_iter().find(alive))?;
+pub fn live_dir(pid: Pid) -> Option<String> {
+    let alive = |id: &Tid| fs::read_link(format!("/proc/{id}/exe")).is_ok();
+    let id = Some(pid.main_thread()).filter(alive).or_else(|| threads(pid).into_iter().find(alive))?;
     Some(format!("/proc/{id}"))
 }
 
-pub fn executable_name(pid: u32) -> Option<String> {
+pub fn executable_name(pid: Pid) -> Option<String> {
     let path = fs::read_link(format!("{}/exe", live_dir(pid)?)).ok()?;
     Some(base_name(&path.to_string_lossy()).into())
 }
@@ -86,7 +87,10 @@ mod tests {
     fn a_name_may_hold_brackets_and_spaces() {
         let own = read("/proc/self/stat").unwrap();
         let stat = parse_stat(&format!("1 (a) S 9 (b) {}", own.rsplit_once(") ").unwrap().1)).unwrap();
-        assert_eq!((stat.name.as_str(), stat.parent), ("a) S 9 (b", std::os::unix::process::parent_id()));
+        assert_eq!(
+            (stat.name.as_str(), stat.parent),
+            ("a) S 9 (b", Pid(std::os::unix::process::parent_id()))
+        );
         assert!(!stat.dead && !stat.kernel_thread);
     }
 }

@@ -1,6 +1,7 @@
 //! Which of a process's pages are in memory, from `smaps` and `pagemap`. Reading them changes nothing in the process.
 
 use super::process::{live_dir, read};
+use crate::model::Pid;
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -29,7 +30,7 @@ struct Mapping {
 }
 
 /// Returns `None` for a process that has gone.
-pub fn list(pid: u32) -> Option<Resident> {
+pub fn list(pid: Pid) -> Option<Resident> {
     let dir = live_dir(pid)?;
     let (pagemap, mut resident) = (File::open(format!("{dir}/pagemap")).ok()?, Resident::default());
     for Mapping { addresses, resident_bytes } in parse_smaps(&read(&format!("{dir}/smaps"))?) {
@@ -117,7 +118,7 @@ mod tests {
         let page = rustix::param::page_size();
         let mut memory = memmap2::MmapMut::map_anon(8 * page).unwrap();
         (memory[2 * page], memory[5 * page]) = (1, 1);
-        let runs = list(std::process::id()).unwrap().runs;
+        let runs = list(Pid::own()).unwrap().runs;
         let is_listed =
             |index: &usize| runs.iter().any(|run| run.contains(&(memory[index * page..].as_ptr() as u64)));
         assert_eq!((0..8).filter(is_listed).collect::<Vec<_>>(), [2, 5]);

@@ -1,7 +1,7 @@
 //! Which processes the user means.
 
 use super::process;
-use crate::model::suggestion;
+use crate::model::{Pid, suggestion};
 use anyhow::{Context, Result, ensure};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 #[derive(Clone, Debug)]
 pub enum Selection {
-    Pids(Vec<u32>),
+    Pids(Vec<Pid>),
     Name(String),
     Cgroup(PathBuf),
     All,
@@ -30,8 +30,8 @@ impl Selection {
     }
 
     /// The processes that match now, with their descendants. A command has none until it starts.
-    pub fn processes(&self) -> Result<BTreeSet<u32>> {
-        let own = std::process::id();
+    pub fn processes(&self) -> Result<BTreeSet<Pid>> {
+        let own = Pid::own();
         let stats = process::all().into_iter().filter_map(|pid| Some((pid, process::stat(pid)?)));
         let live: BTreeMap<_, _> =
             stats.filter(|(pid, s)| *pid != own && !s.kernel_thread && !s.dead).collect();
@@ -41,14 +41,15 @@ impl Selection {
             Selection::All => found.extend(live.keys()),
             Selection::Pids(ids) => {
                 for id in ids {
-                    let pid = process::status_field(*id, "Tgid").and_then(|pid| pid.parse().ok());
+                    let pid =
+                        process::status_field(id.main_thread(), "Tgid").and_then(|pid| pid.parse().ok());
                     found.insert(pid.filter(|pid| live.contains_key(pid)).with_context(|| {
                         format!("no such process: {id}; find its PID with `pgrep -a NAME`, or use --name")
                     })?);
                 }
             }
             Selection::Name(name) => {
-                let named = |&(&pid, stat): &(&u32, &process::Stat)| {
+                let named = |&(&pid, stat): &(&Pid, &process::Stat)| {
                     stat.name == *name || process::executable_name(pid).as_ref() == Some(name)
                 };
                 found.extend(live.iter().filter(named).map(|(pid, _)| pid));
@@ -69,8 +70,8 @@ impl Selection {
         }
         loop {
             let is_child =
-                |(pid, s): &(&u32, &process::Stat)| found.contains(&s.parent) && !found.contains(pid);
-            let children: Vec<u32> = live.iter().filter(is_child).map(|(&pid, _)| pid).collect();
+                |(pid, s): &(&Pid, &process::Stat)| found.contains(&s.parent) && !found.contains(pid);
+            let children: Vec<Pid> = live.iter().filter(is_child).map(|(&pid, _)| pid).collect();
             if children.is_empty() {
                 return Ok(found);
             }
@@ -79,9 +80,9 @@ impl Selection {
     }
 }
 
-fn cgroup_members(dir: &Path, found: &mut BTreeSet<u32>) {
+fn cgroup_members(dir: &Path, found: &mut BTreeSet<Pid>) {
     let listed = fs::read_to_string(dir.join("cgroup.procs")).unwrap_or_default();
-    found.extend(listed.lines().filter_map(|line| line.parse::<u32>().ok()));
+    found.extend(listed.lines().filter_map(|line| line.parse::<Pid>().ok()));
     for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
         if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
             cgroup_members(&entry.path(), found);

@@ -2,7 +2,7 @@
 
 use super::address::ElfAddress;
 use super::{AddressSpace, Binaries, Binary, FileOffset};
-use crate::model::{Frame, FrameKind, Interner};
+use crate::model::{Frame, FrameId, FrameKind, Interner};
 use blazesym::symbolize::source::{Elf, Kernel, Source};
 use blazesym::symbolize::{Input, Symbolizer};
 use std::collections::HashMap;
@@ -17,8 +17,8 @@ enum Place {
 
 pub struct Symbols {
     symbolizer: Symbolizer,
-    known: HashMap<Place, Vec<u32>>,
-    pub frames: Interner<Frame>,
+    known: HashMap<Place, Vec<FrameId>>,
+    pub frames: Interner<Frame, FrameId>,
     /// Folders that are searched for `.build-id/`, before the target's and the host's `/usr/lib/debug`.
     pub debug_dirs: Vec<PathBuf>,
     /// Whether to leave DWARF unread, and so inlined functions unnamed.
@@ -59,7 +59,7 @@ impl Symbols {
         }
     }
 
-    pub fn push_kernel(&mut self, address: u64, stack: &mut Vec<u32>) {
+    pub fn push_kernel(&mut self, address: u64, stack: &mut Vec<FrameId>) {
         stack.extend(&*self.known.entry(Place::Kernel(address)).or_insert_with(|| {
             let name = kernel_name(&self.symbolizer, address);
             vec![self.frames.intern(Frame {
@@ -72,7 +72,7 @@ impl Symbols {
     }
 
     /// Pushes the function at `address`, and then those inlined into it there.
-    pub fn push_user(&mut self, space: &AddressSpace, address: u64, stack: &mut Vec<u32>) {
+    pub fn push_user(&mut self, space: &AddressSpace, address: u64, stack: &mut Vec<FrameId>) {
         let native = |name, module: &str, offset| Frame {
             kind: FrameKind::Native,
             name,

@@ -222,7 +222,7 @@ mod tests {
             let file = tempfile::NamedTempFile::new().unwrap();
             std::fs::write(&file, bytes).unwrap();
             if let Some(binary) = crate::target::Binaries::default().open(file.path(), "damaged") {
-                prop_assert!(binary.unwind_table().rows.is_sorted_by(|a, b| a.0 < b.0));
+                prop_assert!(binary.unwind_table().rows.is_sorted_by(|a, b| a.address < b.address));
                 crate::proxies::interpreter_in(&binary);
                 prop_assert!(crate::proxies::nginx::layout::variable_offset(&binary, "uri").is_none());
             }
@@ -232,9 +232,9 @@ mod tests {
         #[test]
         fn rows_rise_and_end_with_no_rule(spans in prop::collection::vec((0..200u64, 0..40u64, 1..4i32), 0..20)) {
             let rule = |offset| Rule::only(Cfa::Offset { from_bp: false, offset });
-            let rows = rows(spans.iter().map(|&(start, length, offset)| (start..start + length, rule(offset))).collect());
-            prop_assert!(rows.is_sorted_by(|a, b| a.0 < b.0));
-            prop_assert!(rows.last().is_none_or(|last| last.1 == Rule::default()));
+            let rows = rows(spans.iter().map(|&(start, length, offset)| (ElfAddress::range(start, start + length), rule(offset))).collect());
+            prop_assert!(rows.is_sorted_by(|a, b| a.address < b.address));
+            prop_assert!(rows.last().is_none_or(|last| last.rule == Rule::default()));
         }
     }
 }

@@ -116,9 +116,9 @@ pub fn measure<'r>(recordings: &[&'r Recording], tally: &mut Rounds) -> Option<M
         for observation in &recording.observations {
             let Observation::Step(step) = observation else { continue };
             let mut routes = BTreeMap::<_, Tally>::new();
-            step.bins.iter().for_each(|bin| {
-                routes.entry(recording.routes[bin.route as usize].as_str()).or_default().add(bin)
-            });
+            step.bins
+                .iter()
+                .for_each(|bin| routes.entry(recording.routes[bin.route].as_str()).or_default().add(bin));
             let l2_bytes = recording.meta.host.l2_bytes.unwrap_or(0) as f64 * f64::from(step.threads.max(1));
             let held = step.occupied_bytes.unwrap_or(u64::MAX).min(step.allowed_bytes);
             let level = Level { step, cache_bytes: l2_bytes + held as f64, l2_bytes, routes };

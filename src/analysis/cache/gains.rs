@@ -2,7 +2,7 @@
 
 use crate::analysis::leaf::leaf;
 use crate::analysis::statistics::ratio;
-use crate::model::{Estimate, EventUse, Frame, FrameKind, Observation, Recording, Sample};
+use crate::model::{Estimate, EventUse, Frame, FrameKind, Observation, Pid, Recording, RouteId, Sample};
 use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::HashMap;
@@ -30,7 +30,7 @@ struct Gain {
 struct Spell {
     start_ns: u64,
     end_ns: u64,
-    pid: u32,
+    pid: Pid,
     /// Whether its cache had been taken away.
     starved: bool,
 }
@@ -58,7 +58,7 @@ impl<'r> Gains<'r> {
 
     fn add(&mut self, recording: &'r Recording, admits: impl Fn(&Recording, &Sample) -> bool) {
         // The key `None` stands for all routes together.
-        let mut served = HashMap::<Option<u32>, Served>::new();
+        let mut served = HashMap::<Option<RouteId>, Served>::new();
         let mut spells = Vec::new();
         for observation in &recording.observations {
             let &Observation::Sampled { pid, starved, start_ns, end_ns, ref requests } = observation else {

@@ -65,8 +65,8 @@ pub struct Recovery<'r> {
 
 impl<'r> Recovery<'r> {
     /// Returns `None` if the round had too few requests.
-    pub fn of(round: &Round, routes: &'r [String]) -> Option<Recovery<'r>> {
-        let name = |bin: &Bin| routes[bin.route as usize].as_str();
+    pub fn of(round: &Round, recording: &'r Recording) -> Option<Recovery<'r>> {
+        let name = |bin: &Bin| recording.routes[bin.route].as_str();
         let requests: u64 = round.recovery.iter().map(|bin| u64::from(bin.requests)).sum();
         let (mut warm, mut taken) = (BTreeMap::<_, Tally>::new(), 0);
         for bins in round.recovery.chunk_by(|a, b| a.position == b.position).rev() {
@@ -115,7 +115,7 @@ pub fn sort_rounds<'r>(recordings: &[&'r Recording], tally: &mut Rounds) -> Sort
             None if !round.canary.proves_eviction() => &mut tally.not_evicted,
             None => {
                 proved.push(round);
-                match Recovery::of(round, &recording.routes) {
+                match Recovery::of(round, recording) {
                     Some(recovery) => {
                         timed.push(recovery);
                         &mut tally.used

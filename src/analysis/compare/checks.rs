@@ -8,7 +8,7 @@ use super::recorded::{Run, Runs};
 use super::{Metric, Side};
 use crate::analysis::Departure;
 use crate::analysis::host::departures;
-use crate::model::{Event, EventUse, Gauge};
+use crate::model::{Event, EventUse, Gauge, Pid};
 use crate::profiles::Profiles;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -63,7 +63,7 @@ pub fn mixes_tsc_and_pmu(runs: &Runs) -> bool {
 fn was_never_restarted(side: &[Run]) -> bool {
     let first_worker = |run: &Run| {
         let workers = run.recording.windows.iter().flat_map(|window| &window.workers);
-        workers.map(|worker| worker.pid).filter(|&pid| pid != 0).min()
+        workers.map(|worker| worker.pid).filter(|&pid| pid != Pid(0)).min()
     };
     let [first, _, ..] = side else { return false };
     first_worker(first).is_some()

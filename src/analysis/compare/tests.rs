@@ -1,6 +1,6 @@
 use super::*;
 use crate::analysis::statistics::standard_normal;
-use crate::model::{EventUse, Histogram, Meta, Recording, RouteWindow, Unfinished, Window};
+use crate::model::{EventId, EventUse, Histogram, Meta, Recording, RouteId, RouteWindow, Unfinished, Window};
 
 /// One second, with each route's requests and what each of them takes.
 fn window(utilisation: f64, routes: &[(u64, f64)]) -> Window {
@@ -8,7 +8,7 @@ fn window(utilisation: f64, routes: &[(u64, f64)]) -> Window {
         let each: Histogram = (0..requests).map(|_| ns as u64).collect();
         RouteWindow { requests, cpu_ns: each.clone(), wall_ns: each, ..RouteWindow::default() }
     };
-    let (duration_ns, routes) = (1_000_000_000, (0..).zip(routes.iter().map(route)).collect());
+    let (duration_ns, routes) = (1_000_000_000, (0..).map(RouteId).zip(routes.iter().map(route)).collect());
     Window {
         duration_ns,
         probed_ns: duration_ns,
@@ -170,7 +170,7 @@ fn tsc_cycles_are_never_compared_with_pmu_cycles() {
             run.windows[0]
                 .routes
                 .values_mut()
-                .for_each(|route| route.counters = [(0, route.cpu_ns.clone())].into());
+                .for_each(|route| route.counters = [(EventId(0), route.cpu_ns.clone())].into());
         }
         overall(&compare(&sides, None, &Profiles::load(None).unwrap()), Event::CYCLES, None).is_some()
     };
@@ -181,7 +181,7 @@ fn tsc_cycles_are_never_compared_with_pmu_cycles() {
 fn requests_that_outlast_their_burst_count_in_latency() {
     let stuck = Unfinished { requests: 100, wall_ns: 100 * 1_000_000_000, cpu_ns: 0 };
     let sides = in_turns(3, |side, _| {
-        let unfinished = [(0, stuck)].into_iter().take(side).collect();
+        let unfinished = [(RouteId(0), stuck)].into_iter().take(side).collect();
         Window { unfinished, ..window(0.5, &[(2000, 1e4)]) }
     });
     let policy = "[[rule]]\nmetric = 'latency_p99'\nmax = '+20%'";
@@ -198,7 +198,9 @@ fn a_policy_gates_on_ipc_and_on_misses_per_thousand_instructions() {
             let mut window = window(0.5, &[(20, 1e4)]);
             let counts: [u64; 3] = [[10_000, 20_000, 40], [16_000, 20_000, 100]][side];
             let counters = (0..).zip(counts.map(|count| Histogram::from_iter([count; 20])));
-            window.routes.values_mut().for_each(|route| route.counters = counters.clone().collect());
+            window.routes.values_mut().for_each(|route| {
+                route.counters = counters.clone().map(|(event, counts)| (EventId(event), counts)).collect()
+            });
             window
         });
         for run in sides.iter_mut().flatten() {

@@ -5,7 +5,7 @@ use crate::capture::records::Record;
 use crate::capture::session::Session;
 use crate::host::clock::{now_ns, process_cpu_ns};
 use crate::model::units::nanoseconds;
-use crate::model::{Histogram, IDLE_PROXY, Latency, Observation};
+use crate::model::{Histogram, IDLE_PROXY, Latency, Observation, Pid, RouteId, Tid};
 use anyhow::{Result, bail, ensure};
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -21,9 +21,9 @@ const ENOUGH_REQUESTS: usize = 20_000;
 
 #[derive(Clone, Debug)]
 pub struct Request {
-    pub route: u32,
+    pub route: RouteId,
     pub cpu: u32,
-    pub tid: u32,
+    pub tid: Tid,
     pub start_ns: u64,
     pub end_ns: u64,
     /// The mean time of the request's work. Requests overlap, so neither their starts nor their ends put their work in
@@ -38,7 +38,7 @@ pub struct Request {
 /// What the disturbed process did while its requests were traced.
 #[derive(Default)]
 pub struct Seen {
-    pid: u32,
+    pid: Pid,
     /// The requests, in the order of `centre_ns`.
     pub requests: Vec<Request>,
     /// Each CPU and time at which the process began to run during an eviction.
@@ -49,7 +49,7 @@ pub struct Seen {
 impl Seen {
     /// The number of threads that served at least a quarter as many requests as the busiest.
     pub fn threads(&self) -> u32 {
-        let mut counts = BTreeMap::<u32, usize>::new();
+        let mut counts = BTreeMap::<Tid, usize>::new();
         self.requests.iter().for_each(|request| *counts.entry(request.tid).or_default() += 1);
         let most = counts.values().copied().max().unwrap_or(0);
         counts.values().filter(|&&count| 4 * count >= most).count() as u32
@@ -85,8 +85,8 @@ pub struct RequestTrace {
 }
 
 impl RequestTrace {
-    pub fn begin(session: &Session, pid: u32) -> RequestTrace {
-        session.programs.watched_pid().store(pid, SeqCst);
+    pub fn begin(session: &Session, pid: Pid) -> RequestTrace {
+        session.programs.watched_pid().store(pid.0, SeqCst);
         RequestTrace { seen: Seen { pid, ..Seen::default() }, lost_before: lost(session) }
     }
 
@@ -116,7 +116,7 @@ impl RequestTrace {
                 Record::Request(raw) => self.seen.requests.push(Request {
                     route: session.routes.index(&session.programs, raw.route),
                     cpu: raw.cpu,
-                    tid: raw.tid,
+                    tid: Tid(raw.tid),
                     start_ns: raw.start_ns,
                     end_ns: raw.end_ns,
                     // `moment` is the sum of each span's CPU time times its offset, in units of 1,024 ns.
@@ -139,8 +139,8 @@ fn lost(session: &Session) -> u64 {
 /// Where the subject last served most of its requests.
 #[derive(Clone, Copy)]
 pub struct Place {
-    pub pid: u32,
-    pub tid: u32,
+    pub pid: Pid,
+    pub tid: Tid,
     pub cpu: u32,
 }
 
@@ -190,7 +190,7 @@ impl Subject {
         let before: Vec<_> = session.probes.processes().map(|pid| (pid, cpu_ns(pid))).collect();
         session.wait(Duration::from_nanos(LOOK_NS / 2));
         let busiest = before.into_iter().max_by_key(|&(pid, then)| cpu_ns(pid).saturating_sub(then));
-        let pid = busiest.map_or(0, |(pid, _)| pid);
+        let pid = busiest.map(|(pid, _)| pid).unwrap_or_default();
         let mut trace = RequestTrace::begin(session, pid);
         trace.wait(session, LOOK_NS);
         let seen = trace.end(session);

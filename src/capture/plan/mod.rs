@@ -3,7 +3,7 @@
 use super::perf::{self, Attr};
 use crate::host::Machine;
 use crate::host::event_spec::{Encoding, SpecError, generic_names};
-use crate::model::{Event, EventUse, StallFormula, Unsupported, did_you_mean};
+use crate::model::{Event, EventId, EventUse, StallFormula, Unsupported, did_you_mean};
 use crate::profiles::{EventDef, EventProfile, L3Events, Profiles};
 use anyhow::{Result, bail, ensure};
 use perf_event_open_sys::bindings as sys;
@@ -43,7 +43,7 @@ impl Wanted {
 
 #[derive(Clone, Debug)]
 pub struct Sampler {
-    pub event: u32,
+    pub event: EventId,
     pub encoding: Encoding,
     pub rate: Rate,
     pub leader: Option<Encoding>,
@@ -51,7 +51,7 @@ pub struct Sampler {
 
 #[derive(Clone, Debug)]
 pub struct Counter {
-    pub event: u32,
+    pub event: EventId,
     pub encoding: Encoding,
 }
 
@@ -156,8 +156,7 @@ impl Plan {
     /// The meter that best counts the lines fetched from beyond L3. A meter is the BPF programs' number for CPU time
     /// (0) or for a counter.
     pub fn fill_meter(&self) -> Option<u32> {
-        let meter =
-            |name| self.counters().position(|(_, counter)| self.events[counter.event as usize].name == name);
+        let meter = |name| self.counters().position(|(_, counter)| self.events[counter.event].name == name);
         meter(Event::L3_FILLS).or(meter(Event::L3_MISSES)).map(|index| index as u32 + 1)
     }
 
@@ -183,9 +182,9 @@ impl Planner<'_> {
         &mut self,
         name: &str,
         usage: EventUse,
-        build: impl Fn(&Self, u32, Encoding, &EventDef) -> Result<T, Unsupported>,
+        build: impl Fn(&Self, EventId, Encoding, &EventDef) -> Result<T, Unsupported>,
     ) -> Result<Option<T>> {
-        let index = self.plan.events.len() as u32;
+        let index = EventId(self.plan.events.len() as u32);
         let typed = EventDef { perf: vec![name.into()], ..EventDef::default() };
         let definition = self.profile.events.get(name).unwrap_or(&typed);
         let (mut event, mut built) = (Event::new(name, usage), None);
@@ -252,7 +251,7 @@ impl Planner<'_> {
             (planner.trial)(&sampler.attrs()).map(|()| sampler)
         })?;
         let Some(sampler) = sampler else { return Ok(()) };
-        let event = &mut self.plan.events[sampler.event as usize];
+        let event = &mut self.plan.events[sampler.event];
         event.caveats.extend(sampler.encoding.bias(event.source.as_deref().unwrap_or_default()));
         if rate.is_some_and(|rate| rate != sampler.rate) {
             let reached = match sampler.rate {
@@ -267,10 +266,12 @@ impl Planner<'_> {
 
     /// Adds a much faster copy of the CPU-time sampler.
     fn add_experiment_sampler(&mut self) {
-        let Some(timer) = self.plan.samplers.first().filter(|first| first.event == 0).cloned() else {
+        let Some(timer) =
+            self.plan.samplers.first().filter(|first| first.event == EventId::CPU_TIME).cloned()
+        else {
             return;
         };
-        let event = self.plan.events.len() as u32;
+        let event = EventId(self.plan.events.len() as u32);
         let source = self.plan.events[0].source.clone();
         self.plan.events.push(Event { source, ..Event::new(Event::CACHE_SENSITIVITY, EventUse::Experiment) });
         self.plan.samplers.push(Sampler { event, rate: Rate::Period(EXPERIMENT_PERIOD_NS), ..timer });
@@ -317,7 +318,7 @@ impl Planner<'_> {
                 Ok(()) => self.plan.groups.push(group),
                 Err(why) => {
                     for counter in &group.counters {
-                        self.plan.events[counter.event as usize].unavailable =
+                        self.plan.events[counter.event].unavailable =
                             Some(why.clone().within("its group does not fit"));
                     }
                 }

@@ -52,7 +52,7 @@ impl Instruments {
         let cost = calibrate::measure(programs, &self.ledger, &mut self.counters, closer, in_proxy)?;
         self.ledger.take_tallies(programs, &cost);
         for (&event, &amount) in &cost.counted {
-            let event = &mut self.plan.events[event as usize];
+            let event = &mut self.plan.events[event];
             // The amounts are those of bare hits. Among other work a hit takes longer, and so takes more cycles.
             let slowdown = if event.name == Event::CYCLES { cost.hit_ns / cost.bare_hit_ns } else { 1.0 };
             event.per_probe_hit = Some(amount * slowdown);

@@ -23,7 +23,7 @@ use super::targets::Targets;
 use crate::host::clock::now_ns;
 use crate::host::privilege::{self, Capability};
 use crate::model::units::figure;
-use crate::model::{Budget, Loss, Meta};
+use crate::model::{Budget, Loss, Meta, Pid, Tid};
 use crate::profiles::Proxy;
 use crate::target::{HeldCommand, Selection};
 use anyhow::Result;
@@ -70,7 +70,7 @@ pub struct Session {
     /// Whether any measured request has ended.
     served: bool,
     /// The threads on which a measured request has ended.
-    pub(super) serving_threads: BTreeSet<u32>,
+    pub(super) serving_threads: BTreeSet<Tid>,
     pub(super) started_ns: u64,
     window: OpenWindow,
     window_ns: u64,
@@ -94,7 +94,7 @@ impl Session {
     }
 
     /// The processes that have request probes, or all of the target's if none has.
-    pub(super) fn serving_processes(&self) -> Vec<u32> {
+    pub(super) fn serving_processes(&self) -> Vec<Pid> {
         Some(self.probes.processes().collect::<Vec<_>>())
             .filter(|pids| !pids.is_empty())
             .unwrap_or_else(|| self.targets.pids())
@@ -116,8 +116,8 @@ impl Session {
         privilege::keep_only(more.iter().copied().chain(to_end_the_command).chain(to_attach_singly))
     }
 
-    fn adopt(&mut self, pids: BTreeSet<u32>) -> Vec<u32> {
-        let new: Vec<u32> = pids.into_iter().filter(|&pid| !self.targets.contains(pid)).collect();
+    fn adopt(&mut self, pids: BTreeSet<Pid>) -> Vec<Pid> {
+        let new: Vec<Pid> = pids.into_iter().filter(|&pid| !self.targets.contains(pid)).collect();
         let refused = new.iter().filter(|&&pid| !self.targets.adopt(&self.programs, pid)).count();
         self.window.lose(Loss::ProcessTableFull, refused as u64);
         new

@@ -6,7 +6,7 @@ use crate::capture::governor::{Order, ProbeStatus, SHORTEST_ADMISSION_NS};
 use crate::capture::probes::abandon_requests;
 use crate::capture::programs::types::{admission, tally};
 use crate::host::clock::{now_ns, process_cpu_ns, thread_cpu_ns};
-use crate::model::Loss;
+use crate::model::{Loss, Pid};
 use crate::target::process;
 use anyhow::Result;
 use std::collections::{BTreeMap, BTreeSet};
@@ -24,7 +24,7 @@ const LONGEST_DRAIN_NS: u64 = 100_000_000;
 
 /// The processes that one burst probes.
 pub struct Chosen {
-    pids: BTreeSet<u32>,
+    pids: BTreeSet<Pid>,
     /// Their share of the target's work.
     share: f64,
 }
@@ -46,18 +46,18 @@ pub struct Probing {
 }
 
 impl Probing {
-    fn is_chosen(&self, pid: u32) -> bool {
+    fn is_chosen(&self, pid: Pid) -> bool {
         self.chosen.as_ref().is_none_or(|chosen| chosen.pids.contains(&pid))
     }
 
-    pub fn note_time(&mut self, route: u32, wall_ns: u64) {
-        *self.slow_routes.entry(route).or_default() |= wall_ns as f64 > SHORTEST_ADMISSION_NS;
+    pub fn note_time(&mut self, kernel_route: u32, wall_ns: u64) {
+        *self.slow_routes.entry(kernel_route).or_default() |= wall_ns as f64 > SHORTEST_ADMISSION_NS;
     }
 }
 
 impl Session {
     /// Says why the process is not the proxy, if it isn't.
-    pub(super) fn examine(&mut self, pid: u32) -> Result<Option<String>> {
+    pub(super) fn examine(&mut self, pid: Pid) -> Result<Option<String>> {
         let code = self.targets.code(pid);
         if code.is_empty() {
             return Ok(None);
@@ -66,14 +66,14 @@ impl Session {
         self.attach(pid).map(|()| why)
     }
 
-    pub(super) fn examine_or_count(&mut self, pid: u32) {
+    pub(super) fn examine_or_count(&mut self, pid: Pid) {
         if self.examine(pid).is_err() {
             self.window.lose(Loss::ProcessNotProbed, 1);
         }
     }
 
     /// Probes a new worker, and counts as lost what it did before its probes were in.
-    pub(super) fn examine_newborn(&mut self, pid: u32) {
+    pub(super) fn examine_newborn(&mut self, pid: Pid) {
         self.examine_or_count(pid);
         if self.probing.attached
             && self.probing.chosen.is_none()
@@ -83,7 +83,7 @@ impl Session {
         }
     }
 
-    fn attach(&mut self, pid: u32) -> Result<()> {
+    fn attach(&mut self, pid: Pid) -> Result<()> {
         if !self.probing.attached
             || !self.probing.is_chosen(pid)
             || !self.probes.processes().any(|known| known == pid)

@@ -5,6 +5,7 @@ use crate::capture::records::{RawSample, Record};
 use crate::capture::slowest;
 use crate::capture::targets::Process;
 use crate::host::clock::thread_cpu_ns;
+use crate::model::{EventId, Pid, Tid};
 use std::time::Duration;
 
 /// How often an interpreter's frames are named, which must be done before their memory is reused.
@@ -41,10 +42,12 @@ impl Session {
     pub(super) fn handle(&mut self, record: Record) -> Option<Record> {
         match record {
             Record::Sample(sample) => self.add_sample(*sample),
-            Record::Woke(woke) => self.samples.woke(woke.tid, woke.time_ns.saturating_sub(self.started_ns)),
+            Record::Woke(woke) => {
+                self.samples.woke(Tid(woke.tid), woke.time_ns.saturating_sub(self.started_ns))
+            }
             Record::Span(span) => {
                 let route = u32::try_from(span.route).ok().map(|id| self.routes.index(&self.programs, id));
-                self.samples.span_ended(span.tid, span.span, route);
+                self.samples.span_ended(Tid(span.tid), span.span, route);
             }
             Record::Slow(raw) => {
                 self.probing.note_time(raw.route, raw.wall_ns);
@@ -79,7 +82,7 @@ impl Session {
     }
 
     fn add_sample(&mut self, mut sample: RawSample) {
-        let pid = sample.head.pid;
+        let pid = Pid(sample.head.pid);
         if self.targets.refresh(&self.programs, pid, sample.head.code_pages) {
             self.examine_or_count(pid);
         }
@@ -87,7 +90,7 @@ impl Session {
         if !self.targets.agrees(&self.programs, pid, leaf, sample.head.leaf_inode) {
             sample.forget_user_stack();
         }
-        sample.head.period = self.samplers.true_period(sample.head.event, sample.head.period);
+        sample.head.period = self.samplers.true_period(EventId(sample.head.event), sample.head.period);
         let access = self.samples.access(&sample);
         self.targets.look_for(pid, access.and_then(|access| access.address));
         let route = u32::try_from(sample.head.route).ok().map(|id| self.routes.index(&self.programs, id));

@@ -18,7 +18,7 @@ use crate::capture::uprobes::Closer;
 use crate::capture::{counters, tables};
 use crate::host::clock::{now_ns, process_cpu_ns, thread_cpu_ns};
 use crate::host::{Machine, kernel};
-use crate::model::Host;
+use crate::model::{Host, Pid};
 use crate::profiles::{Profiles, Proxy};
 use crate::target::{HeldCommand, Selection, process};
 use anyhow::{Result, bail, ensure};
@@ -43,7 +43,7 @@ impl Session {
     /// Loads and calibrates, and touches no target yet.
     pub fn prepare(options: Options, host: &Host, profiles: &Profiles) -> Result<Session> {
         let machine = Machine::this();
-        let prepared_at_cpu_ns = process_cpu_ns(std::process::id()).unwrap_or(0);
+        let prepared_at_cpu_ns = process_cpu_ns(Pid::own()).unwrap_or(0);
         let command = match &options.selection {
             Selection::Command(words) => Some(HeldCommand::fork(words)?),
             _ => None,
@@ -167,7 +167,7 @@ impl Session {
     fn open_first_window(&mut self, target_loss_ns: u64) {
         self.targets.take_cpu_ns();
         self.instruments.zero_host_readings();
-        self.startup_cpu_ns = process_cpu_ns(std::process::id()).map(|ns| ns - self.prepared_at_cpu_ns);
+        self.startup_cpu_ns = process_cpu_ns(Pid::own()).map(|ns| ns - self.prepared_at_cpu_ns);
         self.started_ns = now_ns();
         self.window = OpenWindow::new(self.started_ns);
         self.begin_admitting();

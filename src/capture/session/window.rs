@@ -6,7 +6,7 @@ use crate::capture::probes::abandon_requests;
 use crate::capture::slowest;
 use crate::host::clock::{now_ns, process_cpu_ns};
 use crate::host::{CpuTicks, Machine};
-use crate::model::{Batch, Loss, Quantities, SlowRequest, Unfinished, Window};
+use crate::model::{Batch, Loss, Pid, Quantities, RouteId, SlowRequest, Unfinished, Window};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
@@ -50,14 +50,14 @@ pub struct OpenWindow {
     pub own_attaching_ns: u64,
     pub own_sampling_ns: u64,
     losses: BTreeMap<Loss, u64>,
-    pub exited: BTreeSet<u32>,
+    pub exited: BTreeSet<Pid>,
     pub slowest: Vec<SlowRequest>,
-    pub unfinished: BTreeMap<u32, Unfinished>,
+    pub unfinished: BTreeMap<RouteId, Unfinished>,
 }
 
 impl OpenWindow {
     pub fn new(start_ns: u64) -> OpenWindow {
-        let (own_cpu_ns, ticks) = (process_cpu_ns(std::process::id()), Machine::this().cpu_ticks());
+        let (own_cpu_ns, ticks) = (process_cpu_ns(Pid::own()), Machine::this().cpu_ticks());
         OpenWindow { start_ns, own_cpu_ns, ticks, ..OpenWindow::default() }
     }
 

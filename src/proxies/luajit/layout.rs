@@ -88,12 +88,12 @@ mod tests {
             let mut code = b"\x4c\x8b\x75\x10\x49\x81\xc6\x00\x10\0\0\x49\x89\xae\x00\xf2\xff\xff\x41\xc7\x86\x00\xf1\xff\xff\xff\xff\xff\xff".to_vec();
             code.extend(b"\x49\xc7\x86\x08\xf2\xff\xff\0\0\0\0\x48\x8b\x55\x20\x48\x3b\x45\x30\x48\x89\x7c\x24\x10\x48\x89\x65");
             code.push(cframe);
-            derive(&code, 0..1).unwrap()
+            derive(&code, ElfAddress::range(0, 1)).unwrap()
         };
         assert_eq!(
             code(0x50),
             Ok(Layout {
-                interpreter: 0..1,
+                interpreter: ElfAddress::range(0, 1),
                 dispatch: 4096,
                 vmstate: 256,
                 cur_l: 512,

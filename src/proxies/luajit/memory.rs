@@ -1,5 +1,6 @@
 //! Reads a target's memory from outside, without stopping it.
 
+use crate::model::Pid;
 use crate::target::process;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -35,7 +36,7 @@ impl Field {
 }
 
 impl Memory {
-    pub fn open(pid: u32) -> Memory {
+    pub fn open(pid: Pid) -> Memory {
         Memory(process::live_dir(pid).and_then(|dir| File::open(format!("{dir}/mem")).ok()))
     }
 

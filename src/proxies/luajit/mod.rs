@@ -11,7 +11,7 @@ pub use layout::{INTERPRETER_FRAME_BYTES, Layout};
 pub use names::{Call, Callee};
 
 use super::Known;
-use crate::model::{Frame, FrameKind, Interner, LuaMode};
+use crate::model::{Frame, FrameId, FrameKind, Interner, LuaMode, Pid};
 use crate::target::Binary;
 use names::LuaNames;
 use std::collections::HashMap;
@@ -50,7 +50,7 @@ pub struct VmEntry {
 
 /// The VM of one process, at the moment of a sample.
 pub struct Vm<'l> {
-    pub pid: u32,
+    pub pid: Pid,
     pub time_ns: u64,
     pub layout: Option<&'l Layout>,
     pub global_state: u64,
@@ -60,17 +60,22 @@ pub struct Vm<'l> {
 /// Names the Lua frames of every process.
 #[derive(Default)]
 pub struct FrameNamer {
-    processes: HashMap<u32, LuaNames>,
+    processes: HashMap<Pid, LuaNames>,
 }
 
 impl FrameNamer {
     /// Drops what is known of a process that has exited, or runs another program.
-    pub fn forget(&mut self, pid: u32) {
+    pub fn forget(&mut self, pid: Pid) {
         self.processes.remove(&pid);
     }
 
     /// The frames that stand in for the VM's own native frame, leaf first.
-    pub fn frames(&mut self, vm: &Vm, mut entry: VmEntry, interner: &mut Interner<Frame>) -> Vec<u32> {
+    pub fn frames(
+        &mut self,
+        vm: &Vm,
+        mut entry: VmEntry,
+        interner: &mut Interner<Frame, FrameId>,
+    ) -> Vec<FrameId> {
         let fresh = || LuaNames::new(vm.pid, vm.time_ns);
         let names = self.processes.entry(vm.pid).or_insert_with(fresh);
         if vm.time_ns > names.since_ns + NAMES_LIFE_NS {

@@ -3,7 +3,7 @@
 use super::memory::Memory;
 use super::prototype::{INSTRUCTION_BYTES, Prototype};
 use super::{source, trace};
-use crate::model::{Frame, FrameKind, Interner};
+use crate::model::{Frame, FrameId, FrameKind, Interner, Pid};
 use std::collections::HashMap;
 
 /// A frame on Lua's stack.
@@ -26,9 +26,9 @@ pub struct Call {
 pub struct LuaNames {
     /// When these names began to be collected.
     pub since_ns: u64,
-    pid: u32,
+    pid: Pid,
     memory: Memory,
-    frames: HashMap<Call, u32>,
+    frames: HashMap<Call, FrameId>,
     /// The calls that were inlined at each address of each trace.
     inlined: HashMap<(i32, u64), Vec<u64>>,
     /// The bytecode of the function around each instruction.
@@ -36,7 +36,7 @@ pub struct LuaNames {
 }
 
 impl LuaNames {
-    pub fn new(pid: u32, since_ns: u64) -> LuaNames {
+    pub fn new(pid: Pid, since_ns: u64) -> LuaNames {
         let memory = Memory::open(pid);
         LuaNames {
             since_ns,
@@ -48,7 +48,7 @@ impl LuaNames {
         }
     }
 
-    pub fn frame(&mut self, call: Call, frames: &mut Interner<Frame>) -> u32 {
+    pub fn frame(&mut self, call: Call, frames: &mut Interner<Frame, FrameId>) -> FrameId {
         *self.frames.entry(call).or_insert_with(|| {
             // This is the name that the caller's bytecode knows it by.
             let called = || {

@@ -1,5 +1,6 @@
 //! What a chunk's name and its file say about a function.
 
+use crate::model::Pid;
 use std::io::{BufRead, BufReader, Read};
 
 const MOST_SOURCE_BYTES: u64 = 4 << 20;
@@ -19,7 +20,7 @@ pub fn short_name(chunk: &str) -> String {
 
 /// A Lua function has no name of its own, and a tail call hides the one that it was called by. The line that
 /// defines it usually has one.
-pub fn defined_name(pid: u32, chunk: &str, line: u64) -> Option<String> {
+pub fn defined_name(pid: Pid, chunk: &str, line: u64) -> Option<String> {
     let path = chunk.strip_prefix('@')?;
     let path = format!("/proc/{pid}/{}/{path}", if path.starts_with('/') { "root" } else { "cwd" });
     std::fs::metadata(&path).ok().filter(|metadata| metadata.is_file())?;

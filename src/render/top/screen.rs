@@ -134,7 +134,7 @@ mod tests {
         #[test]
         fn any_size_draws_and_a_hostile_route_stays_text(width in 0u16..140, height in 0u16..40, page in 0..3usize) {
             let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/v1-nginx.clens");
-            let mut recording = crate::store::read_all(&[fixture.into()]).unwrap().remove(0).1;
+            let mut recording = crate::store::read_all(&[fixture.into()]).unwrap().remove(0);
             recording.routes[0] = "/\x1b[2J日本".repeat(9);
             let choices = Choices { page: Page::value_variants()[page], ..Choices::default() };
             let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();

@@ -3,7 +3,9 @@
 use super::stable_hash;
 use super::sums::index_of;
 use crate::model::units::serde_name;
-use crate::model::{Access, Cut, EventUse, Frame, FrameKind, Interner, Recording, Sample, Stack};
+use crate::model::{
+    Access, Cut, EventId, EventUse, Frame, FrameKind, Interner, Recording, Sample, Stack, StackId,
+};
 use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -54,7 +56,7 @@ fn from_serde_name<T: DeserializeOwned>(word: String) -> Option<T> {
 
 pub fn of(recording: &Recording) -> (Vec<Samples>, Vec<StackText>) {
     let text = |stack: &Stack| {
-        let frames = stack.frames.iter().map(|&frame| recording.frames[frame as usize].clone());
+        let frames = stack.frames.iter().map(|&frame| recording.frames[frame].clone());
         let frames: Frames =
             (stack.cut, frames.map(|frame| (frame.kind, frame.name, frame.module, frame.offset)).collect());
         let frames = serde_json::to_string(&frames).unwrap_or_default();
@@ -68,7 +70,7 @@ pub fn of(recording: &Recording) -> (Vec<Samples>, Vec<StackText>) {
             event: recording.event_of(sample).name.clone(),
             route: recording.route_of(sample).unwrap_or_default().into(),
             thread: recording.threads[sample.thread as usize].clone(),
-            stack: stacks[sample.stack as usize].stack,
+            stack: stacks[sample.stack.0 as usize].stack,
             lua: serde_name(sample.lua),
             source: serde_name(access.source),
             latency: access.latency.map_or(-1, Into::into),
@@ -105,7 +107,7 @@ pub fn restore(mut rows: Vec<Samples>, texts: &HashMap<u64, String>, into: &mut 
             let named = named
                 .into_iter()
                 .map(|(kind, name, module, offset)| frames.intern(Frame { kind, name, module, offset }));
-            entry.insert(into.stacks.len() as u32);
+            entry.insert(StackId(into.stacks.len() as u32));
             into.stacks.push(Stack { frames: named.collect(), cut });
         }
         let region = Some(kind.region).filter(|name| !name.is_empty()).map(|name| regions.intern(name));
@@ -118,7 +120,7 @@ pub fn restore(mut rows: Vec<Samples>, texts: &HashMap<u64, String>, into: &mut 
         into.samples.push(Sample {
             thread: threads.intern(kind.thread),
             route: (!kind.route.is_empty()).then(|| index_of(&mut into.routes, &kind.route)),
-            event: event as u32,
+            event: EventId(event as u32),
             period: period as u64,
             stack: stacks[&kind.stack],
             access: Some(access).filter(|access| *access != Access::default()),

@@ -3,8 +3,8 @@
 use crate::cost;
 use crate::model::units::ratio;
 use crate::model::{
-    CounterTotals, Event, EventUse, Gauge, Histogram, Meta, Quantity, Recording, RouteTotals, RouteWindow,
-    TimeAverage, Totals, TotalsByLoad, Unfinished,
+    CounterTotals, Event, EventUse, Gauge, Histogram, Meta, Quantity, Recording, RouteId, RouteTotals,
+    RouteWindow, TimeAverage, Totals, TotalsByLoad, Unfinished,
 };
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -159,10 +159,10 @@ pub fn of(recording: &Recording) -> Vec<Sum> {
 }
 
 /// The index of `name`, which is added if it is new.
-pub fn index_of(names: &mut Vec<String>, name: &str) -> u32 {
+pub fn index_of(names: &mut Vec<String>, name: &str) -> RouteId {
     let at = names.iter().position(|known| known == name).unwrap_or(names.len());
     names.extend((at == names.len()).then(|| name.into()));
-    at as u32
+    RouteId(at as u32)
 }
 
 /// `meta` starts as the newest recording's, and gains the events and the notes of all.

@@ -6,7 +6,9 @@ mod perf_sample;
 mod perf_script;
 
 use super::Writer;
-use crate::model::{Batch, Event, EventUse, Frame, Interner, Meta, Sample, Stack, Window};
+use crate::model::{
+    Batch, Event, EventId, EventUse, Frame, FrameId, Interner, Meta, Sample, Stack, StackId, Window,
+};
 use crate::profiles::Profiles;
 use crate::target::Symbols;
 use anyhow::{Context, Result, bail, ensure};
@@ -25,7 +27,7 @@ struct Builder<'w> {
     writer: &'w mut Writer,
     meta: Meta,
     symbols: Symbols,
-    stacks: Interner<Stack>,
+    stacks: Interner<Stack, StackId>,
     threads: Interner<String>,
     regions: Interner<String>,
     samples: Vec<Sample>,
@@ -36,21 +38,21 @@ struct Builder<'w> {
 }
 
 impl Builder<'_> {
-    fn event(&mut self, name: &str) -> u32 {
+    fn event(&mut self, name: &str) -> EventId {
         let events = &mut self.meta.events;
         let index = events.iter().position(|event| event.name == name).unwrap_or_else(|| {
             events.push(Event { source: Some(name.into()), ..Event::new(name, EventUse::Sampled) });
             events.len() - 1
         });
-        index as u32
+        EventId(index as u32)
     }
 
-    fn frame(&mut self, frame: Frame) -> u32 {
+    fn frame(&mut self, frame: Frame) -> FrameId {
         self.symbols.frames.intern(frame)
     }
 
     /// `frames` are root first, and the sample's time is on the input's own clock.
-    fn add(&mut self, thread: &str, frames: Vec<u32>, sample: Sample) -> Result<()> {
+    fn add(&mut self, thread: &str, frames: Vec<FrameId>, sample: Sample) -> Result<()> {
         ensure!(
             frames.len() <= MOST_FRAMES,
             "a stack has over {MOST_FRAMES} frames; check that it is a profile"

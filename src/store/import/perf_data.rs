@@ -4,7 +4,7 @@ use super::Builder;
 use super::perf_sample::{self, PerfSample};
 use crate::decode::{self, Fields};
 use crate::host::Machine;
-use crate::model::{Access, CpuId, Frame, FrameKind, Sample};
+use crate::model::{Access, CpuId, EventId, Frame, FrameKind, Pid, Sample, Tid};
 use crate::profiles::Profiles;
 use crate::target::{AddressSpace, Binaries, Mapping};
 use anyhow::{Context, Result, anyhow};
@@ -23,7 +23,7 @@ const FIRST_CONTEXT: u64 = -4095i64 as u64;
 const DAMAGED: &str = "it is damaged or cut short; check it with `perf report`, or copy it again";
 
 struct Attribute {
-    event: u32,
+    event: EventId,
     period: u64,
     ibs: bool,
 }
@@ -33,8 +33,8 @@ struct Attribute {
 struct Replay {
     cpu: CpuId,
     attributes: Vec<Attribute>,
-    spaces: HashMap<u32, AddressSpace>,
-    names: HashMap<u32, String>,
+    spaces: HashMap<Pid, AddressSpace>,
+    names: HashMap<Tid, String>,
     binaries: Binaries,
     build_ids: HashMap<Vec<u8>, Vec<u8>>,
     same_host: bool,
@@ -152,16 +152,17 @@ impl Replay {
                 );
             }
             Ok(EventRecord::Comm(comm)) => {
-                self.names.insert(comm.tid as u32, text(&comm.name));
+                self.names.insert(Tid(comm.tid as u32), text(&comm.name));
                 if comm.is_execve {
-                    self.spaces.remove(&(comm.pid as u32));
+                    self.spaces.remove(&Pid(comm.pid as u32));
                 }
             }
             Ok(EventRecord::Fork(fork)) => {
-                self.names
-                    .extend(self.names.get(&(fork.ptid as u32)).map(|name| (fork.tid as u32, name.clone())));
-                let parent = self.spaces.get(&(fork.ppid as u32)).filter(|_| fork.pid != fork.ppid);
-                self.spaces.extend(parent.map(|space| (fork.pid as u32, space.clone())));
+                self.names.extend(
+                    self.names.get(&Tid(fork.ptid as u32)).map(|name| (Tid(fork.tid as u32), name.clone())),
+                );
+                let parent = self.spaces.get(&Pid(fork.ppid as u32)).filter(|_| fork.pid != fork.ppid);
+                self.spaces.extend(parent.map(|space| (Pid(fork.pid as u32), space.clone())));
             }
             Ok(EventRecord::Lost(lost)) => {
                 let dropped =
@@ -189,7 +190,7 @@ impl Replay {
                 None => self.same_host && recorded.is_none(),
             });
         }
-        self.spaces.entry(pid as u32).or_default().insert(mapping);
+        self.spaces.entry(Pid(pid as u32)).or_default().insert(mapping);
     }
 
     fn sample(
@@ -232,11 +233,10 @@ impl Replay {
             region: access.address.map(|address| builder.regions.intern(space.region(address))),
             ..access
         });
-        let name = self
-            .names
-            .get(&tid)
-            .cloned()
-            .unwrap_or_else(|| if pid == 0 { "swapper".into() } else { format!(":{}", tid as i32) });
+        let name =
+            self.names.get(&tid).cloned().unwrap_or_else(|| {
+                if pid == Pid(0) { "swapper".into() } else { format!(":{}", tid.0 as i32) }
+            });
         let (event, period) = (attribute.event, sample.period.unwrap_or(attribute.period));
         builder.add(
             &name,

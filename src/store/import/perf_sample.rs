@@ -1,5 +1,6 @@
 //! The body of a `PERF_RECORD_SAMPLE`. The reader crate drops the weight and the data source, which we need.
 
+use crate::model::{Pid, Tid};
 use linux_perf_data::linux_perf_event_reader::{
     BranchSampleFormat, Endianness, RecordParseInfo, SampleFormat as Has,
 };
@@ -7,8 +8,8 @@ use linux_perf_data::linux_perf_event_reader::{
 #[derive(Default)]
 pub struct PerfSample<'r> {
     pub ip: u64,
-    pub pid: u32,
-    pub tid: u32,
+    pub pid: Pid,
+    pub tid: Tid,
     pub time_ns: u64,
     pub address: u64,
     pub cpu: Option<u32>,
@@ -52,8 +53,8 @@ pub fn parse<'r>(body: &'r [u8], info: &RecordParseInfo) -> Option<PerfSample<'r
     at.field(has(Has::IDENTIFIER), 8)?;
     let mut sample = PerfSample {
         ip: at.field(has(Has::IP), 8)?,
-        pid: at.field(has(Has::TID), 4)? as u32,
-        tid: at.field(has(Has::TID), 4)? as u32,
+        pid: Pid(at.field(has(Has::TID), 4)? as u32),
+        tid: Tid(at.field(has(Has::TID), 4)? as u32),
         time_ns: at.field(has(Has::TIME), 8)?,
         address: at.field(has(Has::ADDR), 8)?,
         ..PerfSample::default()

@@ -1,7 +1,7 @@
 //! The text that `perf script` prints, with or without call chains.
 
 use super::{Builder, lines};
-use crate::model::{Frame, FrameKind, Sample};
+use crate::model::{Frame, FrameId, FrameKind, Pid, Sample, Tid};
 use anyhow::{Result, bail};
 use std::io::BufRead;
 
@@ -28,7 +28,14 @@ fn header(line: &str) -> Option<Header<'_>> {
         Some(Header {
             comm: line[..offset(ids)].trim(),
             event: event.strip_suffix(':')?,
-            sample: Sample { time_ns, pid: id(pid)?, tid: id(tid)?, cpu, period, ..Sample::default() },
+            sample: Sample {
+                time_ns,
+                pid: Pid(id(pid)?),
+                tid: Tid(id(tid)?),
+                cpu,
+                period,
+                ..Sample::default()
+            },
             rest: &line[offset(event) + event.len()..],
         })
     })
@@ -65,7 +72,7 @@ struct Open {
     sample: Sample,
     /// The frame on the sample's own line, which serves if it has no call chain.
     own: Option<Frame>,
-    frames: Vec<u32>,
+    frames: Vec<FrameId>,
 }
 
 pub fn read(input: impl BufRead, builder: &mut Builder) -> Result<()> {
@@ -104,7 +111,7 @@ mod tests {
         let found =
             header("  Pingora HTTP 2 41/42 [003] 10.500000:   250 cycles:u:  ff work+0x1 (/bin/a)").unwrap();
         assert_eq!((found.comm, found.event), ("Pingora HTTP 2", "cycles:u"));
-        assert_eq!((found.sample.tid, found.sample.cpu, found.sample.period), (42, Some(3), 250));
+        assert_eq!((found.sample.tid, found.sample.cpu, found.sample.period), (Tid(42), Some(3), 250));
         assert_eq!(frame(found.rest).unwrap().label(), "work");
     }
 }

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::analysis::{Basis, GenerationCost};
-use crate::model::{Bin, Canary, Experiment, Footprint, Round, Rung, Step};
+use crate::model::{Bin, Canary, Experiment, Footprint, Round, RouteId, Rung, Step};
 use crate::profiles::Sharing;
 use proptest::prelude::*;
 
@@ -37,7 +37,14 @@ impl Planted {
             let cpu_ns =
                 (HIT_NS * self.loads * drift + self.seen * MISS_NS * fetched) * (0.98 + 0.04 * random.f64());
             let fills = self.counted.then_some(fetched as u64);
-            Bin { position, route: 0, requests: 1, cpu_ns: cpu_ns as u64 + 900, probe_ns: 900, fills }
+            Bin {
+                position,
+                route: RouteId(0),
+                requests: 1,
+                cpu_ns: cpu_ns as u64 + 900,
+                probe_ns: 900,
+                fills,
+            }
         };
         let bytes = 512 << 10 << (index % 6);
         Round {
@@ -172,7 +179,10 @@ fn stepped(slowdown: f64, holds_mib: u64) -> Sensitivity {
             occupied_bytes: Some(mib.min(holds_mib) << 20),
             settled: true,
             threads: 1,
-            bins: vec![bin(0, 68 + mib as u32, if mib < 4 { slowdown } else { 1.0 }), bin(1, 100, 1.0)],
+            bins: vec![
+                bin(RouteId(0), 68 + mib as u32, if mib < 4 { slowdown } else { 1.0 }),
+                bin(RouteId(1), 100, 1.0),
+            ],
         }));
     }
     analyse(&recording)

@@ -6,7 +6,7 @@
 use super::touch::{FEWEST_TOUCHES, Share, Touch};
 use crate::analysis::leaf::leaf;
 use crate::analysis::statistics::ratio;
-use crate::model::{Frame, Recording, Stratum};
+use crate::model::{Frame, Recording, Stratum, Tid};
 use std::collections::{HashMap, HashSet};
 
 const FEWEST_SAMPLES: usize = 100;
@@ -47,7 +47,7 @@ impl MissingCode {
 
 /// The function and the CPU time of each sample of a watched thread.
 fn cpu_profile(recording: &Recording) -> impl Iterator<Item = (&Frame, f64)> {
-    let watched: HashSet<u32> = recording.watched.iter().map(|line| line.tid).collect();
+    let watched: HashSet<Tid> = recording.watched.iter().map(|line| line.tid).collect();
     let samples = recording.cpu_samples().filter(move |sample| watched.contains(&sample.tid));
     samples.filter_map(|sample| Some((leaf(recording, sample)?, sample.period as f64)))
 }

@@ -3,8 +3,9 @@
 use super::*;
 use crate::analysis::GenerationCost;
 use crate::model::{
-    Bin, Canary, Event, EventUse, Experiment, Frame, FrameKind, LINE_BYTES, MissTimes, Round, SURVEY_PASSES,
-    Sample, Stack, Stratum, WATCHED_WORDS, WORDS_IN_LINE, WatchedLine, Watching,
+    Bin, Canary, Event, EventId, EventUse, Experiment, Frame, FrameId, FrameKind, LINE_BYTES, MissTimes,
+    Round, RouteId, SURVEY_PASSES, Sample, Stack, StackId, Stratum, Tid, WATCHED_WORDS, WORDS_IN_LINE,
+    WatchedLine, Watching,
 };
 use proptest::prelude::*;
 use statrs::distribution::{Binomial, Discrete};
@@ -84,7 +85,7 @@ impl Program {
             watched_words.iter().filter(|&&word| word < self.words_in_use && is_hot && wait_ns < watched_ns);
         let touches_ns = fired.map(|_| wait_ns as u64).collect();
         WatchedLine {
-            tid: 1,
+            tid: Tid(1),
             stratum,
             hits,
             strata_bytes,
@@ -119,7 +120,7 @@ impl Program {
             let extra =
                 (self.misses_per_request(refilled_bytes) - LOADS * (1.0 - self.cached_chance)).max(0.0);
             let cpu_ns = (REQUEST_NS + extra * miss_ns) as u64;
-            Bin { position, route: 0, requests: 1, cpu_ns, probe_ns: 0, fills: None }
+            Bin { position, route: RouteId(0), requests: 1, cpu_ns, probe_ns: 0, fills: None }
         };
         let round = Round {
             burst_ns: 1,
@@ -153,13 +154,19 @@ fn profiled(mut recording: Recording, share: f64) -> Recording {
         offset: None,
     };
     recording.frames = vec![frame("look_up"), frame("parse")];
-    recording.stacks = [0, 1].map(|frame| Stack { frames: vec![frame], cut: None }).into();
+    recording.stacks = [0, 1].map(|frame| Stack { frames: vec![FrameId(frame)], cut: None }).into();
     recording.meta.events = vec![
         Event::new(Event::CPU_TIME, EventUse::Sampled),
         Event::new(Event::CACHE_SENSITIVITY, EventUse::Experiment),
     ];
-    let sample =
-        |time_ns, event, stack| Sample { time_ns, tid: 1, event, stack, period: 1, ..Sample::default() };
+    let sample = |time_ns, event, stack| Sample {
+        time_ns,
+        tid: Tid(1),
+        event: EventId(event),
+        stack: StackId(stack),
+        period: 1,
+        ..Sample::default()
+    };
     let ticks = (0..SAMPLES).map(|tick| sample(tick, 0, u32::from(tick as f64 >= share * SAMPLES as f64)));
     recording.samples = ticks.collect();
     for (line, time_ns) in recording.watched.iter_mut().zip(SAMPLES..) {

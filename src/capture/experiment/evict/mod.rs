@@ -8,7 +8,7 @@ use super::{Disturbance, bins};
 use crate::capture::session::Session;
 use crate::host::clock::now_ns;
 use crate::model::units::parse_ranges;
-use crate::model::{Batch, Experiment, Host, Method, Rejection, Round};
+use crate::model::{Batch, Experiment, Host, Method, Pid, Rejection, Round};
 use crate::target::process;
 use anyhow::Result;
 use burst::{Burst, Evictor};
@@ -93,7 +93,7 @@ impl Evictions {
     fn evict(
         &mut self,
         session: &mut Session,
-        pid: u32,
+        pid: Pid,
         cpus: &[u32],
         is_sampled: bool,
         found: &mut Batch,

@@ -4,6 +4,7 @@
 //! where each came from. Undoing that is idempotent, so the owner, its watchdog and a later run may all try.
 
 use super::tree::Resctrl;
+use crate::model::Tid;
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{FlockOperation, flock};
@@ -26,7 +27,7 @@ pub struct Journal {
     /// The control group that the threads came from.
     pub(super) home: PathBuf,
     /// The monitoring group of each thread that was in one.
-    pub(super) monitor_groups: BTreeMap<u32, PathBuf>,
+    pub(super) monitor_groups: BTreeMap<Tid, PathBuf>,
 }
 
 /// The folder of journals, which is emptied at boot, as resctrl is. systemd names a unit's own in the variable.
@@ -43,7 +44,7 @@ impl Journal {
     /// Only threads that are still in our group move, so one that has gone or was moved by hand is left alone.
     fn undo(&self) -> Result<()> {
         // The thread or its old group may have gone. Removing our group then frees it all the same.
-        let send = |tid: u32, group: &Path| drop(self.tree.write(group, "tasks", &format!("{tid}\n")));
+        let send = |tid: Tid, group: &Path| drop(self.tree.write(group, "tasks", &format!("{tid}\n")));
         // Threads that start meanwhile inherit the group, and go home with the rest.
         for _ in 0..3 {
             self.tree.tasks(&self.group).into_iter().for_each(|tid| send(tid, &self.home));

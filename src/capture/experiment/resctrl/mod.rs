@@ -10,7 +10,7 @@ use super::subject::{Place, RequestTrace, Subject};
 use super::{Disturbance, bins};
 use crate::capture::session::Session;
 use crate::host::clock::now_ns;
-use crate::model::{Batch, Experiment, Host, L3Domain, Method, Observation, Step, Unsupported};
+use crate::model::{Batch, Experiment, Host, L3Domain, Method, Observation, Pid, Step, Unsupported};
 use crate::target::process;
 use anyhow::{Context, Result, ensure};
 use journal::{Guard, Journal};
@@ -35,7 +35,7 @@ const SAMPLED_NS: u64 = 20_000_000;
 
 /// The target process, while its threads are in our resctrl group.
 struct Held {
-    pid: u32,
+    pid: Pid,
     guard: Guard,
     /// The process's allocation before the experiment. `sizes` gives the same in bytes.
     own: Schemata,

@@ -1,8 +1,8 @@
 //! The resctrl file system. A group is named by its path below the root, which is the empty path.
 
 use super::schemata::Schemata;
-use crate::model::Unsupported;
 use crate::model::units::parse_ranges;
+use crate::model::{Tid, Unsupported};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use std::fs::{self, OpenOptions};
@@ -61,7 +61,7 @@ impl Resctrl {
         })
     }
 
-    pub(super) fn tasks(&self, group: &Path) -> Vec<u32> {
+    pub(super) fn tasks(&self, group: &Path) -> Vec<Tid> {
         self.read(group, "tasks").unwrap_or_default().lines().filter_map(|line| line.parse().ok()).collect()
     }
 

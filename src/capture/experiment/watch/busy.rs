@@ -1,5 +1,6 @@
 //! Finds the threads that are worth watching: those that do the target's work.
 
+use crate::model::{Pid, Tid};
 use crate::target::process;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,17 +9,17 @@ const BUSY: f64 = 0.25;
 
 #[derive(Clone, Copy)]
 pub struct Thread {
-    pub pid: u32,
-    pub tid: u32,
+    pub pid: Pid,
+    pub tid: Tid,
 }
 
 /// Each thread's CPU time at the last look, in the scheduler's ticks.
 #[derive(Default)]
-pub struct BusyThreads(BTreeMap<u32, u64>);
+pub struct BusyThreads(BTreeMap<Tid, u64>);
 
 impl BusyThreads {
     /// The busiest come first. In a process where some are known to serve requests, the others are left out.
-    pub fn since_last_look(&mut self, pids: &[u32], serving: &BTreeSet<u32>) -> Vec<Thread> {
+    pub fn since_last_look(&mut self, pids: &[Pid], serving: &BTreeSet<Tid>) -> Vec<Thread> {
         let (before, mut ran) = (std::mem::take(&mut self.0), Vec::new());
         for &pid in pids {
             let tids = process::threads(pid);

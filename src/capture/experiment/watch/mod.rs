@@ -15,7 +15,7 @@ use crate::capture::records::Record;
 use crate::capture::session::Session;
 use crate::host::chase::miss_times;
 use crate::host::clock::now_ns;
-use crate::model::{Batch, CodeLines, IDLE_PROXY, WatchedLine, Watching};
+use crate::model::{Batch, CodeLines, IDLE_PROXY, Pid, Tid, WatchedLine, Watching};
 use allocation::Allocation;
 use anyhow::{Result, ensure};
 use busy::{BusyThreads, Thread};
@@ -46,10 +46,9 @@ const AIM: f64 = 0.7;
 const CACHE_HIT_SHARE: f32 = 0.35;
 
 pub struct Watcher {
-    /// The watched threads, by thread id.
-    threads: BTreeMap<u32, WatchedThread>,
-    /// The survey of each busy process, by process id.
-    surveys: BTreeMap<u32, Survey>,
+    threads: BTreeMap<Tid, WatchedThread>,
+    /// The survey of each busy process.
+    surveys: BTreeMap<Pid, Survey>,
     /// The survey's timers, which are closed while the watch is paused.
     ticks: Option<Ticks>,
     busy: BusyThreads,
@@ -124,7 +123,7 @@ impl Watcher {
         let sleep_ns = due_ns.saturating_sub(now_ns()).min(LONGEST_SLEEP_NS);
         self.note_touches(session.wait_for_records(Duration::from_nanos(sleep_ns)));
         let done = self.threads.iter_mut().filter_map(|(&tid, thread)| thread.is_done().then_some(tid));
-        let done: Vec<u32> = done.collect();
+        let done: Vec<Tid> = done.collect();
         self.end_lines(session, &done, found);
         Ok(())
     }
@@ -138,14 +137,14 @@ impl Watcher {
     fn note_touches(&mut self, records: Vec<Record>) {
         for record in records {
             if let Record::Touch(touch) = record
-                && let Some(thread) = self.threads.get_mut(&touch.tid)
+                && let Some(thread) = self.threads.get_mut(&Tid(touch.tid))
             {
                 thread.note(touch);
             }
         }
     }
 
-    fn end_lines(&mut self, session: &mut Session, tids: &[u32], found: &mut Batch) {
+    fn end_lines(&mut self, session: &mut Session, tids: &[Tid], found: &mut Batch) {
         if tids.is_empty() {
             return;
         }
@@ -194,10 +193,10 @@ impl Watcher {
         let has_worked = self.summary.threads > 0 || session.has_served() || session.probes.proxy.is_none();
         ensure!(has_worked || !busy.is_empty() || session.elapsed_ns() < IDLE_LIMIT_NS, IDLE_PROXY);
         let Some(busiest) = busy.first() else { return Ok(()) };
-        let _ = session.programs.code_pid().compare_exchange(0, busiest.pid, SeqCst, SeqCst);
+        let _ = session.programs.code_pid().compare_exchange(0, busiest.pid.0, SeqCst, SeqCst);
 
         self.threads.retain(|tid, _| busy.iter().any(|thread| thread.tid == *tid));
-        let is_busy = |pid: &u32| busy.iter().any(|thread| thread.pid == *pid);
+        let is_busy = |pid: &Pid| busy.iter().any(|thread| thread.pid == *pid);
         self.surveys
             .iter()
             .filter(|(pid, _)| !is_busy(pid))

@@ -1,16 +1,18 @@
 //! One thread's debug registers, as a group of perf events. They go when their descriptors close, as at `kill -9`.
 
 use crate::capture::perf::{self, Attr, PerfEvent};
-use crate::model::{Unsupported, WATCHED_WORDS};
+use crate::model::{Pid, Tid, Unsupported, WATCHED_WORDS};
 use crate::target::process;
 use perf_event_open_sys::bindings as sys;
 use std::io;
 use std::os::fd::BorrowedFd;
 
 pub const WORD_BYTES: u64 = 8;
+/// `perf_event_open` takes this for the calling thread.
+const CALLER: Tid = Tid(0);
 
 pub struct Registers {
-    tid: u32,
+    tid: Tid,
     /// Fields drop in order, and a watchpoint that outlived its leader would come on by itself.
     watchpoints: Vec<PerfEvent>,
     /// It counts context switches. While it is off, watchpoints join it with no interrupt, and then all start at one instant.
@@ -34,8 +36,7 @@ fn disabled(event_type: u32) -> Attr {
 }
 
 impl Registers {
-    /// Thread 0 is the caller.
-    pub fn open(tid: u32) -> io::Result<Registers> {
+    pub fn open(tid: Tid) -> io::Result<Registers> {
         let attr =
             Attr { config: sys::PERF_COUNT_SW_CONTEXT_SWITCHES.into(), ..disabled(sys::PERF_TYPE_SOFTWARE) };
         let leader = PerfEvent::on_thread(attr, tid, None)?;
@@ -93,7 +94,7 @@ pub fn string_penalty() -> io::Result<f64> {
         crate::host::clock::now_ns() - before_ns
     };
     let mut least_ns = || (0..9).map(|_| clear_ns()).min().unwrap_or(0) as f64;
-    let (free_ns, mut own) = (least_ns(), Registers::open(0)?);
+    let (free_ns, mut own) = (least_ns(), Registers::open(CALLER)?);
     own.watch(unused.each_ref().map(|word| std::ptr::from_ref(word) as u64), None)?;
     Ok((1.0 - free_ns / least_ns().max(1.0)).max(0.0))
 }
@@ -117,12 +118,12 @@ pub fn refused(error: &io::Error) -> Unsupported {
 }
 
 /// Whether watchpoints fire on this host, and whether any thread of these processes has its registers free.
-pub fn check_watchpoints(pids: impl IntoIterator<Item = u32>) -> Result<(), Unsupported> {
+pub fn check_watchpoints(pids: impl IntoIterator<Item = Pid>) -> Result<(), Unsupported> {
     let mut words = [0u64; WATCHED_WORDS];
     let addresses = words.each_ref().map(|word| std::ptr::from_ref(word) as u64);
     let watch = |tid| Registers::open(tid).and_then(|mut open| open.watch(addresses, None).and(Ok(open)));
 
-    let own = watch(0).map_err(|error| refused(&error))?;
+    let own = watch(CALLER).map_err(|error| refused(&error))?;
     // SAFETY: each pointer comes from a reference. The writes are volatile so that each word gets its own.
     words.iter_mut().for_each(|word| unsafe { std::ptr::from_mut(word).write_volatile(1) });
     if !own.watchpoints.iter().all(|watchpoint| watchpoint.read().is_some_and(|reading| reading.value > 0)) {
@@ -131,7 +132,7 @@ pub fn check_watchpoints(pids: impl IntoIterator<Item = u32>) -> Result<(), Unsu
 
     // A debugger takes the registers of every thread of its process, and an idle parent says nothing of its workers.
     let busiest = pids.into_iter().max_by_key(|&pid| process::stat(pid).map(|stat| stat.cpu_ticks));
-    match busiest.map(watch) {
+    match busiest.map(|pid| watch(pid.main_thread())) {
         Some(Err(error)) if error.raw_os_error() != Some(libc::ESRCH) => Err(refused(&error)),
         _ => Ok(()),
     }

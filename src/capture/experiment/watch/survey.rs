@@ -6,7 +6,7 @@ use crate::capture::programs::{Programs, types};
 use crate::capture::records::Plain;
 use crate::host::Machine;
 use crate::host::clock::{now_ns, thread_cpu_ns};
-use crate::model::SURVEY_PASSES;
+use crate::model::{Pid, SURVEY_PASSES};
 use crate::target::resident::{self, Resident};
 use anyhow::Result;
 use libbpf_rs::{MapCore, MapFlags};
@@ -40,7 +40,7 @@ impl Ticks {
 }
 
 pub struct Survey {
-    pid: u32,
+    pid: Pid,
     /// Its index in the kernel's table of surveys.
     pub slot: u32,
     pub resident: Resident,
@@ -53,7 +53,7 @@ pub struct Survey {
 }
 
 impl Survey {
-    pub fn new(pid: u32, slot: u32) -> Survey {
+    pub fn new(pid: Pid, slot: u32) -> Survey {
         let (resident, heat, pending) = Default::default();
         Survey { pid, slot, resident, relist_at_ns: 0, heat, pending, strata: None }
     }
@@ -84,10 +84,10 @@ impl Survey {
         self.pending = self.heat.draw(&self.resident.runs, table.addresses.len(), random);
         table.addresses.iter_mut().zip(&self.pending).for_each(|(address, line)| *address = line.address);
         maps.cl_surveys.update(&slot, table.as_bytes(), MapFlags::ANY)?;
-        Ok(maps.cl_surveyed.update(&self.pid.to_ne_bytes(), &slot, MapFlags::ANY)?)
+        Ok(maps.cl_surveyed.update(&self.pid.to_key(), &slot, MapFlags::ANY)?)
     }
 
     pub fn end(&self, programs: &Programs) {
-        let _ = programs.skeleton.maps.cl_surveyed.delete(&self.pid.to_ne_bytes());
+        let _ = programs.skeleton.maps.cl_surveyed.delete(&self.pid.to_key());
     }
 }

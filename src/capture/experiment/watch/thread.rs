@@ -3,7 +3,7 @@
 use super::registers::{Registers, WORD_BYTES};
 use crate::capture::programs::types::touch_record;
 use crate::host::clock::now_ns;
-use crate::model::{WATCHED_WORDS, WORDS_IN_LINE, WatchedLine};
+use crate::model::{Pid, Tid, WATCHED_WORDS, WORDS_IN_LINE, WatchedLine};
 use std::io;
 use std::os::fd::BorrowedFd;
 
@@ -45,7 +45,7 @@ struct InProgress {
 }
 
 pub struct WatchedThread {
-    pub pid: u32,
+    pub pid: Pid,
     registers: Registers,
     /// The share of the time for which it has lately been on a CPU.
     load: f64,
@@ -53,7 +53,7 @@ pub struct WatchedThread {
 }
 
 impl WatchedThread {
-    pub fn open(pid: u32, tid: u32) -> io::Result<WatchedThread> {
+    pub fn open(pid: Pid, tid: Tid) -> io::Result<WatchedThread> {
         Ok(WatchedThread { pid, registers: Registers::open(tid)?, load: 1.0, current: None })
     }
 
