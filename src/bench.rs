@@ -14,7 +14,9 @@ use std::path::Path;
 
 /// Writes that many seconds, and returns the share of a core that user space took.
 pub fn replay(seconds: u32, file: &Path) -> Result<f64> {
-    let (mut replay, mut writer, mut spent_ns) = (Replay::default(), Writer::create(file, true)?, 0);
+    let mut replay = Replay::default();
+    let mut writer = Writer::create(file, true)?;
+    let mut spent_ns = 0;
     for second in 1..=seconds {
         replay.fill();
         let before_ns = thread_cpu_ns();
@@ -34,8 +36,8 @@ pub fn report(file: &Path) -> Result<f64> {
 
 /// Times each stage of the work on one second's data.
 pub fn hot_paths(file: &Path) -> Result<()> {
-    let (mut criterion, live) =
-        (Criterion::default().sample_size(10).configure_from_args(), RefCell::new(Replay::default()));
+    let mut criterion = Criterion::default().sample_size(10).configure_from_args();
+    let live = RefCell::new(Replay::default());
     let fill = || live.borrow_mut().fill();
     fill();
     criterion.bench_function("decode the ring", |bench| bench.iter(|| live.borrow().decode()));
@@ -45,8 +47,10 @@ pub fn hot_paths(file: &Path) -> Result<()> {
     });
 
     replay(1, file)?;
-    let (files, profiles) = (read_all(&[file.into()])?, Profiles::load(None)?);
-    let (report, profile) = (Report::new(&files, &profiles), Profile::new(&[&files[0]], &Filter::default())?);
+    let files = read_all(&[file.into()])?;
+    let profiles = Profiles::load(None)?;
+    let report = Report::new(&files, &profiles);
+    let profile = Profile::new(&[&files[0]], &Filter::default())?;
     criterion.bench_function("decode a file", |bench| bench.iter(|| read_all(&[file.into()])));
     criterion.bench_function("analyse", |bench| bench.iter(|| Report::new(&files, &profiles)));
     criterion.bench_function("render a flamegraph", |bench| {
@@ -69,8 +73,10 @@ pub fn simulate_fleet(hosts: usize, real: &Path, dir: &Path) -> Result<()> {
             ..sample.clone()
         };
         host.meta.events = real.meta.events.clone();
-        (host.frames, host.stacks, host.threads, host.regions) =
-            (real.frames.clone(), real.stacks.clone(), real.threads.clone(), real.regions.clone());
+        host.frames = real.frames.clone();
+        host.stacks = real.stacks.clone();
+        host.threads = real.threads.clone();
+        host.regions = real.regions.clone();
         host.samples = real.samples.iter().map(moved).collect();
         std::fs::write(dir.join(format!("{number}.clens")), Writer::whole(host)?)?;
     }

@@ -55,10 +55,8 @@ pub fn fleet(hosts: usize, seed: u64, fault: f64) -> Vec<Recording> {
         let window = |index| {
             let utilisation = (load * slowdown + 0.05 * standard_normal(&mut random)).clamp(0.05, 0.95);
             let route = |(&(_, idle_ns), share): (&(&str, f64), f64)| {
-                let (requests, ns) = (
-                    20 * (500.0 * share * utilisation / slowdown).ceil() as u64,
-                    idle_ns * speed * (1.0 + 0.4 * utilisation),
-                );
+                let requests = 20 * (500.0 * share * utilisation / slowdown).ceil() as u64;
+                let ns = idle_ns * speed * (1.0 + 0.4 * utilisation);
                 let cpu_ns = times(&mut random, requests, ns);
                 RouteWindow {
                     requests,

@@ -59,7 +59,8 @@ pub struct RouteCost {
 impl RouteCost {
     /// Leaves out all that comes from samples. It returns `None` for a route that has no timed request.
     fn new(name: &str, route: &RouteTotals, totals: &Totals) -> Option<RouteCost> {
-        let (times, mean) = (&route.times, totals.mean_request(&[(1.0, route)])?);
+        let times = &route.times;
+        let mean = totals.mean_request(&[(1.0, route)])?;
         let counted = |event: &str| Distribution::of(&route.counters.get(event)?.counts);
         let source = if totals.cycles_are_from_tsc() { CycleSource::Tsc } else { CycleSource::Pmu };
         let other_events = totals.counter_sources.keys().filter(|event| *event != Event::CYCLES);
@@ -109,7 +110,8 @@ pub fn by_route(recordings: &[&Recording], totals: &Totals) -> Vec<RouteCost> {
     for cost in &mut costs {
         cost.functions = hottest.remove(cost.route.as_str()).unwrap_or_default();
         let accesses = accesses.remove(cost.route.as_str()).unwrap_or_default();
-        (cost.mem_latency, cost.regions) = (accesses.latencies.by_source(), accesses.regions.top());
+        cost.mem_latency = accesses.latencies.by_source();
+        cost.regions = accesses.regions.top();
     }
     let cpu_rate = |cost: &RouteCost| cost.cpu_ns.mean * cost.request_rate;
     costs.sort_by(|a, b| cpu_rate(b).total_cmp(&cpu_rate(a)));

@@ -140,7 +140,8 @@ pub fn stacks(recording: &Recording) -> Stacks {
 
 /// The share of all CPU-time samples in each of LuaJIT's modes. None if no sample was in Lua.
 pub fn lua_modes(recording: &Recording) -> Option<BTreeMap<LuaMode, f64>> {
-    let (mut shares, all) = (BTreeMap::new(), recording.cpu_samples().map(Sample::count).sum::<u64>() as f64);
+    let mut shares = BTreeMap::new();
+    let all = recording.cpu_samples().map(Sample::count).sum::<u64>() as f64;
     for (mode, sample) in recording.cpu_samples().filter_map(|sample| Some((sample.lua?, sample))) {
         *shares.entry(mode).or_default() += sample.count() as f64 / all;
     }

@@ -41,7 +41,9 @@ fn parts(recording: &Recording, filter: &Filter) -> Vec<(f64, Totals)> {
 }
 
 fn extent(recordings: &[&Recording], filter: &Filter) -> Extent {
-    let (mut timed, mut begun, mut quantities) = (0.0, 0.0, Quantities::default());
+    let mut timed = 0.0;
+    let mut begun = 0.0;
+    let mut quantities = Quantities::default();
     for (share, totals) in recordings.iter().flat_map(|recording| parts(recording, filter)) {
         quantities.add_share_of(&totals.quantities, share);
         for (name, route) in &totals.routes {
@@ -64,7 +66,8 @@ fn extent(recordings: &[&Recording], filter: &Filter) -> Extent {
 impl Scale {
     /// Scales by requests where both sides have them, or else by time, or else to equal totals.
     pub fn new(baseline: &Profile, candidate: &Profile, filter: &Filter) -> Scale {
-        let (before, after) = (extent(&baseline.recordings, filter), extent(&candidate.recordings, filter));
+        let before = extent(&baseline.recordings, filter);
+        let after = extent(&candidate.recordings, filter);
         if let Some((after, before)) = after.requests.zip(before.requests) {
             Scale { factor: after / before, per: Per::Request }
         } else if let Some((after, before)) = after.duration_ns.zip(before.duration_ns) {

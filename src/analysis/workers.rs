@@ -91,9 +91,10 @@ fn work(parts: &[&Sums], duration_ns: f64) -> Work {
 
 /// The work of each thread, busiest first, and that of each L3 domain.
 pub fn of(recording: &Recording) -> (Vec<Worker>, Vec<Domain>) {
-    let (cells, duration_ns) = (cells(recording), recording.total(|window| window.duration_ns));
-    let (mut threads, mut domains) =
-        (BTreeMap::<_, (BTreeSet<u32>, Vec<&Sums>)>::new(), BTreeMap::<u32, Vec<&Sums>>::new());
+    let cells = cells(recording);
+    let duration_ns = recording.total(|window| window.duration_ns);
+    let mut threads = BTreeMap::<_, (BTreeSet<u32>, Vec<&Sums>)>::new();
+    let mut domains = BTreeMap::<u32, Vec<&Sums>>::new();
     for (&Place { pid, tid, domain }, sums) in &cells {
         let (its_domains, its_sums) = threads.entry((pid, tid)).or_default();
         its_sums.push(sums);

@@ -31,7 +31,10 @@ pub fn works() -> bool {
                 ..Default::default()
             };
             let multi = &mut link.__bindgen_anon_1.uprobe_multi;
-            (multi.path, multi.offsets, multi.cnt, multi.pid) = (c"/".as_ptr(), &raw const offset, 1, pid);
+            multi.path = c"/".as_ptr();
+            multi.offsets = &raw const offset;
+            multi.cnt = 1;
+            multi.pid = pid;
             -sys::bpf_link_create(program.as_raw_fd(), -1, sys::BPF_TRACE_UPROBE_MULTI, &link)
         };
         create(0) == libc::EBADF && create(u32::MAX) == libc::EINVAL

@@ -51,7 +51,8 @@ impl PerfEvent {
     pub fn own_timer(period_ns: u64) -> io::Result<PerfEvent> {
         let mut attr =
             Attr { size: size_of::<Attr>() as u32, type_: sys::PERF_TYPE_SOFTWARE, ..Attr::default() };
-        (attr.config, attr.sample_period) = (sys::PERF_COUNT_SW_CPU_CLOCK.into(), period_ns);
+        attr.config = sys::PERF_COUNT_SW_CPU_CLOCK.into();
+        attr.sample_period = period_ns;
         PerfEvent::open_for(attr, 0, -1, None)
     }
 
@@ -61,7 +62,8 @@ impl PerfEvent {
     }
 
     fn open_for(mut attr: Attr, thread: i32, cpu: i32, leader: Option<&PerfEvent>) -> io::Result<PerfEvent> {
-        let (group, flags) = (leader.map_or(-1, PerfEvent::fd), sys::PERF_FLAG_FD_CLOEXEC.into());
+        let group = leader.map_or(-1, PerfEvent::fd);
+        let flags = sys::PERF_FLAG_FD_CLOEXEC.into();
         // SAFETY: `attr` is whole and states its size. A result of 0 or more is a descriptor that nothing else owns.
         unsafe {
             match perf_event_open_sys::perf_event_open(&mut attr, thread, cpu, group, flags) {

@@ -68,8 +68,9 @@ impl RawSample {
     pub fn forget_user_stack(&mut self) {
         self.frames.truncate(self.head.kernel_frames as usize);
         self.frames.push(0);
-        (self.head.outcome, self.head.precise_ip, self.head.lua_global) =
-            (types::outcome::OUTCOME_UNKNOWN_CODE.0, 0, 0);
+        self.head.outcome = types::outcome::OUTCOME_UNKNOWN_CODE.0;
+        self.head.precise_ip = 0;
+        self.head.lua_global = 0;
     }
 }
 

@@ -39,8 +39,8 @@ impl Default for Replay {
     fn default() -> Replay {
         let space =
             AddressSpace::read(Pid::own(), &mut Binaries::default()).expect("we can read our own maps");
-        let (code, mut random) =
-            (space.find(parse as *const () as u64).expect("this is code"), fastrand::Rng::with_seed(1));
+        let code = space.find(parse as *const () as u64).expect("this is code");
+        let mut random = fastrand::Rng::with_seed(1);
         let places: Vec<u64> = (0..3000).map(|_| random.u64(code.start..code.end - 256)).collect();
         let paths = (0..CALL_PATHS)
             .map(|_| (0..DEPTH).map(|_| places[random.usize(..places.len())]).collect())
@@ -145,8 +145,9 @@ impl Replay {
     pub fn batch(&mut self) -> Batch {
         let (mut batch, mut window) = self.receive();
         self.merge(&mut window);
-        (window.start_ns, window.duration_ns, window.probed_ns) =
-            (self.second * 1_000_000_000, 1_000_000_000, 1_000_000_000);
+        window.start_ns = self.second * 1_000_000_000;
+        window.duration_ns = 1_000_000_000;
+        window.probed_ns = 1_000_000_000;
         let worker = |tid| WorkerWindow {
             pid: Pid(0),
             tid: Tid(tid),

@@ -22,12 +22,13 @@ impl Workers {
 
     /// Each thread's work since the last call. An entry that has not changed is freed.
     pub fn take(&mut self, programs: &Programs, knows_waiting: bool) -> Vec<WorkerWindow> {
-        let (table, before, mut windows) =
-            (&programs.skeleton.maps.cl_workers, std::mem::take(&mut self.0), Vec::new());
+        let table = &programs.skeleton.maps.cl_workers;
+        let before = std::mem::take(&mut self.0);
+        let mut windows = Vec::new();
         for key in table.keys().take(table.max_entries() as usize).collect::<Vec<_>>() {
             let Ok(Some(bytes)) = table.lookup(&key, MapFlags::ANY) else { continue };
-            let (now, then) =
-                (types::worker::from_bytes(&bytes), before.get(&key).copied().unwrap_or_default());
+            let now = types::worker::from_bytes(&bytes);
+            let then = before.get(&key).copied().unwrap_or_default();
             if now.requests <= then.requests {
                 let _ = table.delete(&key);
                 continue;

@@ -84,8 +84,8 @@ impl Inputs {
 
 pub fn run(args: Args, profiles: &Profiles) -> Result<ExitCode> {
     let (policy, label) = (args.gate.policy(profiles)?, args.by.as_deref());
-    let (old, new) =
-        (Inputs::read(&args.baseline, label)?, Inputs::read(&[args.files, args.candidate].concat(), label)?);
+    let old = Inputs::read(&args.baseline, label)?;
+    let new = Inputs::read(&[args.files, args.candidate].concat(), label)?;
     let mut candidates = match label {
         Some(label) => new.side("").split(label)?,
         None => vec![new.side("the candidate")],

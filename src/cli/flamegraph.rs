@@ -69,9 +69,11 @@ fn parse_offset(text: &str) -> Result<Duration, &'static str> {
 
 pub fn run(args: Args) -> Result<()> {
     let nanoseconds = |time: Duration| time.as_nanos().try_into().unwrap_or(u64::MAX);
-    let (from_ns, to_ns) = (args.from.map_or(0, nanoseconds), args.to.map(nanoseconds));
+    let from_ns = args.from.map_or(0, nanoseconds);
+    let to_ns = args.to.map(nanoseconds);
     ensure!(to_ns.is_none_or(|to_ns| from_ns < to_ns), "--from is not before --to; swap them");
-    let (files, base_files) = (read_recordings(&args.files)?, read_recordings(&args.diff)?);
+    let files = read_recordings(&args.files)?;
+    let base_files = read_recordings(&args.diff)?;
     args.drawn.draw(&files, &base_files, Filter { pids: args.pid, from_ns, to_ns, ..Filter::default() })
 }
 

@@ -29,7 +29,8 @@ pub fn completions(args: CompletionsArgs) -> Result<()> {
 
 /// Prints one man page, with a section for each command.
 pub fn man() -> Result<()> {
-    let (mut root, mut page) = (Cli::command().disable_help_subcommand(true), Vec::new());
+    let mut root = Cli::command().disable_help_subcommand(true);
+    let mut page = Vec::new();
     root.build();
     let whole = Man::new(root.clone());
     for section in [

@@ -99,8 +99,10 @@ fn warn_of_gaps(meta: &Meta, warnings: &mut Warnings) {
 impl RecordingArgs {
     /// Records until the time is up, the target has gone, the experiment has enough or a signal arrives.
     pub fn record(&self, host: Host, purpose: Purpose, profiles: &Profiles) -> Result<()> {
-        let (interrupted, toggled) = (flag_for(&[SIGINT, SIGTERM, SIGHUP])?, flag_for(&[SIGUSR1])?);
-        let (duration, experimenter) = (purpose.duration, purpose.experimenter.as_ref());
+        let interrupted = flag_for(&[SIGINT, SIGTERM, SIGHUP])?;
+        let toggled = flag_for(&[SIGUSR1])?;
+        let duration = purpose.duration;
+        let experimenter = purpose.experimenter.as_ref();
         let mut steersman = experimenter.is_some_and(Experimenter::watches).then(|| Steersman::new(profiles));
         let mut recorder = self.capture.prepare(host, purpose, interrupted, profiles)?;
         let mut writer = Writer::create(&self.output, self.force)?;
@@ -112,7 +114,8 @@ impl RecordingArgs {
         writer.write(&description)?;
         steersman.iter_mut().for_each(|steersman| steersman.review(&description, &mut recorder));
         announce(&recorder, duration);
-        let (mut written, mut warnings) = (Written::default(), Warnings::default());
+        let mut written = Written::default();
+        let mut warnings = Warnings::default();
         warn_of_gaps(recorder.meta(), &mut warnings);
 
         loop {
@@ -154,7 +157,8 @@ impl RecordingArgs {
         written.check_target_worked(recorder.meta())?;
         writer.keep()?;
         warn_of_gaps(recorder.meta(), &mut warnings);
-        let (path, duration) = (self.output.display(), nanoseconds(written.duration_ns as f64));
+        let path = self.output.display();
+        let duration = nanoseconds(written.duration_ns as f64);
         say(&format!("wrote {path}: {} in {duration}", written.counts()));
         Ok(())
     }

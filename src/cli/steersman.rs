@@ -36,7 +36,8 @@ impl<'p> Steersman<'p> {
         let has_grown = watched_ns > GROWTH * self.reviewed_ns;
         // Once the curve is precise, the run goes on only until it has enough rounds.
         if is_whole && (has_grown || self.progress.steering.is_precise) {
-            (self.progress, self.reviewed_ns) = (WatchProgress::of(&self.so_far, self.profiles), watched_ns);
+            self.progress = WatchProgress::of(&self.so_far, self.profiles);
+            self.reviewed_ns = watched_ns;
             recorder.steer(self.progress.steering);
         }
     }

@@ -201,7 +201,8 @@ impl Totals {
         if let Some(levels) = &recording.fleet_totals {
             return levels.clone();
         }
-        let (mut windows, mut whole) = (BTreeMap::<Option<u8>, Vec<&Window>>::new(), Quantities::default());
+        let mut windows = BTreeMap::<Option<u8>, Vec<&Window>>::new();
+        let mut whole = Quantities::default();
         for window in &recording.windows {
             windows.entry(window.load_level()).or_default().push(window);
             whole.add_share_of(&Quantities::of(window), 1.0);

@@ -7,8 +7,10 @@ pub fn is_load(word: u64) -> bool {
 }
 
 pub fn source(word: u64) -> Option<Source> {
-    let (levels, number, remote, hops) =
-        (word >> 5 & 0x3fff, word >> 33 & 0xf, word >> 37 & 1 != 0, word >> 43 & 7);
+    let levels = word >> 5 & 0x3fff;
+    let number = word >> 33 & 0xf;
+    let remote = word >> 37 & 1 != 0;
+    let hops = word >> 43 & 7;
     let has = |bits| levels & bits != 0;
     let missed = has(0x04) && !has(0x02);
     Some(match number {

@@ -12,7 +12,9 @@ const CAPS_ZEN4: u32 = 1 << 11;
 /// Reads one raw record. Returns `None` if it is too short to hold the registers.
 pub fn decode(raw: &[u8], cpu: &CpuId) -> Option<Access> {
     let register = |at: usize| Some(u64::from_le_bytes(*raw.get(at..)?.first_chunk()?));
-    let (caps, data2, data3) = (u32::from_le_bytes(*raw.first_chunk()?), register(DATA2)?, register(DATA3)?);
+    let caps = u32::from_le_bytes(*raw.first_chunk()?);
+    let data2 = register(DATA2)?;
+    let data3 = register(DATA3)?;
     let bit = |n: u32| data3 >> n & 1 != 0;
     let (load, store) = (bit(0), bit(1));
     let (l1_miss, l2_miss) = (bit(7), bit(20));
@@ -41,7 +43,8 @@ pub fn decode(raw: &[u8], cpu: &CpuId) -> Option<Access> {
 
 /// Reads the data source, which has two more bits and other values from Zen 4 on.
 fn beyond_l2(data2: u64, zen4: bool) -> Option<Source> {
-    let (high, far) = (if zen4 { data2 >> 6 & 3 } else { 0 }, data2 >> 4 & 1 != 0);
+    let high = if zen4 { data2 >> 6 & 3 } else { 0 };
+    let far = data2 >> 4 & 1 != 0;
     Some(match (high << 3 | data2 & 7, zen4) {
         (1, true) => Source::L3,
         (2, true) => Source::OtherCcx,

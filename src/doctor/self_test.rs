@@ -111,8 +111,9 @@ fn share(what: &'static str, value: Option<f64>, right: RangeInclusive<f64>) -> 
 fn judge(checks: &[Check]) -> (Verdict, Vec<String>) {
     let passed = checks.iter().all(|check| check.value.is_some_and(|value| check.right.contains(&value)));
     let line = |Check { what, value, right, format }: &Check| {
-        let (value, low, high) =
-            (value.map_or("nothing".into(), format), format(*right.start()), format(*right.end()));
+        let value = value.map_or("nothing".into(), format);
+        let low = format(*right.start());
+        let high = format(*right.end());
         format!("{what}: {value} (should be {low} to {high})")
     };
     (if passed { Verdict::Pass } else { Verdict::Fail }, checks.iter().map(line).collect())

@@ -27,7 +27,8 @@ fn apply(to: &mut [f64], a: &[f64], b: &[f64], step: impl Fn(f64, f64) -> f64) {
 
 /// Measures bytes a second for each kernel. `array_bytes` is one array, which the CPUs divide between them.
 pub fn measure(cpus: &[u32], array_bytes: usize, repeats: usize) -> io::Result<BTreeMap<String, Vec<f64>>> {
-    let (length, together) = (array_bytes / cpus.len() / 8, Barrier::new(cpus.len()));
+    let length = array_bytes / cpus.len() / 8;
+    let together = Barrier::new(cpus.len());
     let memories = cpus.iter().map(|_| huge_pages(3 * 8 * length)).collect::<io::Result<Vec<_>>>()?;
     let work = |cpu: u32, memory: &mut [u8]| {
         // A thread that fails here must still meet the others at each barrier.

@@ -28,7 +28,9 @@ pub fn huge_pages(bytes: usize) -> io::Result<MmapMut> {
 
 /// Loads any line of `memory` at random, each after the last, and returns the nanoseconds for a load.
 pub fn random_loads(memory: &[u8], loads: u32) -> f32 {
-    let (lines, mut state, start) = ((memory.len() / LINE) as u64, fastrand::u64(..), now_ns());
+    let lines = (memory.len() / LINE) as u64;
+    let mut state = fastrand::u64(..);
+    let start = now_ns();
     for _ in 0..loads {
         let line = ((state >> 32) * lines) >> 32;
         state = state

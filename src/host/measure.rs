@@ -76,7 +76,8 @@ pub fn run(machine: &Machine, host: &Host, progress: impl Fn(&str)) -> Result<Me
         }
     }
     progress("bandwidth");
-    (bench.threads, bench.array_bytes) = (cpus.len() as u32, beyond(host.l3_bytes()));
+    bench.threads = cpus.len() as u32;
+    bench.array_bytes = beyond(host.l3_bytes());
     bench.bandwidth = bandwidth::measure(&cpus, bench.array_bytes as usize, REPEATS)?;
     Ok(bench)
 }

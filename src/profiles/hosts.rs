@@ -163,8 +163,11 @@ impl Generation {
             1..1024 => Err(format!("`{key}` is under 1 KiB; give its unit, {EXAMPLE}")),
             bytes => Ok(bytes.min(1 << 50)),
         };
-        let (cores, domains) = (count("cores", None)?, count("l3-domains", Some(1))?);
-        let (threads, l2, l3) = (count("threads", Some(2 * cores))?, size("l2")?, size("l3")?);
+        let cores = count("cores", None)?;
+        let domains = count("l3-domains", Some(1))?;
+        let threads = count("threads", Some(2 * cores))?;
+        let l2 = size("l2")?;
+        let l3 = size("l3")?;
         if threads < cores || cores % domains != 0 {
             return Err("each core needs a thread, and each L3 domain as many cores as the next".into());
         }

@@ -135,7 +135,9 @@ fn grid<'m>(
     metrics: impl Iterator<Item = &'m Metric>,
     place: impl Fn(&Metric) -> (String, String),
 ) -> Table {
-    let (mut rows, mut columns, mut cells) = (Vec::new(), Vec::new(), BTreeMap::new());
+    let mut rows = Vec::new();
+    let mut columns = Vec::new();
+    let mut cells = BTreeMap::new();
     for metric in metrics {
         let (row, column) = place(metric);
         rows.extend((!rows.contains(&row)).then(|| row.clone()));
@@ -229,7 +231,8 @@ fn chart(heading: &str, metrics: &[&Metric]) -> Option<Chart> {
 }
 
 pub fn document(all: &Comparison) -> Document {
-    let (mut document, mut blocks) = (Document::new("cachelens compare"), Vec::new());
+    let mut document = Document::new("cachelens compare");
+    let mut blocks = Vec::new();
     let has_several = all.candidates.len() > 1;
     if has_several {
         let overall = all.metrics.iter().filter(|metric| metric.key.route.is_none());

@@ -32,8 +32,8 @@ fn outcomes(candidate: &Candidate) -> Vec<Outcome> {
 pub fn xml(comparison: &Comparison) -> String {
     let mut xml = String::from("<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites>\n");
     for candidate in &comparison.candidates {
-        let (name, outcomes) =
-            (escape(&format!("{} against {}", candidate.name, comparison.baseline)), outcomes(candidate));
+        let name = escape(&format!("{} against {}", candidate.name, comparison.baseline));
+        let outcomes = outcomes(candidate);
         let count = |wanted| outcomes.iter().filter(|&&outcome| outcome == wanted).count();
         let (tests, [failures, errors, skipped]) =
             (outcomes.len(), [Outcome::Failed, Outcome::Error, Outcome::Skipped].map(count));
@@ -41,7 +41,8 @@ pub fn xml(comparison: &Comparison) -> String {
             "  <testsuite name=\"{name}\" tests=\"{tests}\" failures=\"{failures}\" errors=\"{errors}\" skipped=\"{skipped}\">\n"
         );
         for (ruling, outcome) in candidate.rules.iter().zip(&outcomes) {
-            let (rule, found) = (escape(&demand(ruling)), escape(&evidence(ruling)));
+            let rule = escape(&demand(ruling));
+            let found = escape(&evidence(ruling));
             let inside = match outcome {
                 Outcome::Passed => format!("<system-out>{found}</system-out>"),
                 Outcome::Failed => format!("<failure message=\"{found}\"/>"),

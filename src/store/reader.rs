@@ -101,7 +101,9 @@ fn word(input: &mut impl Read) -> Result<u32, Damage> {
 }
 
 fn chunk(input: &mut impl Read, index: u32, budget: &mut Budget) -> Result<Batch, Damage> {
-    let (length, raw_length, sum) = (word(input)?, word(input)?, word(input)?);
+    let length = word(input)?;
+    let raw_length = word(input)?;
+    let sum = word(input)?;
     if length.max(raw_length) as usize > MAX_CHUNK_BYTES {
         return Err(Damage::Oversized);
     }

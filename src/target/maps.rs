@@ -65,8 +65,8 @@ impl AddressSpace {
         let Some(mapping) = self.find(address) else {
             return if address >> 63 == 1 { "kernel" } else { "unmapped since" }.into();
         };
-        let (path, size) =
-            (mapping.path.trim_end_matches(" (deleted)"), bytes((mapping.end - mapping.start) as f64));
+        let path = mapping.path.trim_end_matches(" (deleted)");
+        let size = bytes((mapping.end - mapping.start) as f64);
         let in_memory = ["/dev/zero", "/dev/shm/", "/SYSV", "/memfd:", "[anon_shmem"]
             .iter()
             .any(|start| path.starts_with(start));

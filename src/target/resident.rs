@@ -32,7 +32,8 @@ struct Mapping {
 /// Returns `None` for a process that has gone.
 pub fn list(pid: Pid) -> Option<Resident> {
     let dir = live_dir(pid)?;
-    let (pagemap, mut resident) = (File::open(format!("{dir}/pagemap")).ok()?, Resident::default());
+    let pagemap = File::open(format!("{dir}/pagemap")).ok()?;
+    let mut resident = Resident::default();
     for Mapping { addresses, resident_bytes } in parse_smaps(&read(&format!("{dir}/smaps"))?) {
         let bytes = addresses.end - addresses.start;
         if resident_bytes >= bytes {
@@ -64,7 +65,9 @@ fn add_present_pages(pagemap: &File, addresses: Range<u64>, runs: &mut Vec<Range
 }
 
 fn parse_smaps(smaps: &str) -> Vec<Mapping> {
-    let (mut mappings, mut addresses, mut resident_bytes) = (Vec::new(), 0..0, 0);
+    let mut mappings = Vec::new();
+    let mut addresses = 0..0;
+    let mut resident_bytes = 0;
     let span = |line: &str| {
         let (start, end) = line.split(' ').next()?.split_once('-')?;
         Some(u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?)

@@ -158,10 +158,8 @@ fn names_at(
     names_only: bool,
     address: ElfAddress,
 ) -> Option<Vec<String>> {
-    let (source, input) = (
-        Source::Elf(Elf { debug_syms: !names_only, ..Elf::new(binary.path()) }),
-        Input::VirtOffset(address.0),
-    );
+    let source = Source::Elf(Elf { debug_syms: !names_only, ..Elf::new(binary.path()) });
+    let input = Input::VirtOffset(address.0);
     let symbol = symbolizer.symbolize_single(&source, input).ok()?.into_sym()?;
     // A symbol with no size would lend its name to all the stripped code after it.
     symbol.size.filter(|&size| symbol.offset < size.max(1))?;

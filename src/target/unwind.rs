@@ -86,8 +86,8 @@ impl UnwindTable {
         if let Some(section) = elf.section_by_name(".eh_frame") {
             let mut frames = EhFrame::new(section.data().unwrap_or_default(), LittleEndian);
             frames.set_vendor(if ARM { gimli::Vendor::AArch64 } else { gimli::Vendor::Default });
-            let (bases, mut context) =
-                (BaseAddresses::default().set_eh_frame(section.address()), UnwindContext::new());
+            let bases = BaseAddresses::default().set_eh_frame(section.address());
+            let mut context = UnwindContext::new();
             let mut entries = frames.entries(&bases);
             while let Ok(Some(entry)) = entries.next() {
                 let CieOrFde::Fde(partial) = entry else { continue };

@@ -62,7 +62,8 @@ impl Finding {
 
     /// A program that misses already is still sensitive if less cache would make it dearer yet.
     fn from_curve(found: &Sensitivity, missing_share: f64) -> Option<Finding> {
-        let (least, most) = (found.curve.first()?.cost_ratio, found.curve.last()?.cost_ratio);
+        let least = found.curve.first()?.cost_ratio;
+        let most = found.curve.last()?.cost_ratio;
         let by_curve = Finding::from_ratio(least);
         if missing_share >= MISSING_SHARE && by_curve != Some(Finding::Sensitive) {
             Some(Finding::AlreadyMissing)

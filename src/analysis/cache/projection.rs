@@ -73,7 +73,8 @@ pub trait Projector {
 
 pub fn project(curve: &impl Projector, generations: &[Generation]) -> Vec<GenerationCost> {
     let one = |generation: &Generation, sharing| {
-        let (cache_bytes, threads) = (generation.cache_bytes(sharing)?, generation.threads.value);
+        let cache_bytes = generation.cache_bytes(sharing)?;
+        let threads = generation.threads.value;
         let Projected { cost_ratio, misses_per_request, reason } = curve.at(sharing, cache_bytes as f64);
         let rate = |(ratio, warm_ns): (Estimate, f64)| {
             let at = |ratio: f64| f64::from(threads) * 1e9 / (warm_ns * ratio);

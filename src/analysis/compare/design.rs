@@ -71,8 +71,8 @@ pub struct Difference {
 /// The factor that widens a standard error for lag-1 autocorrelation, because drift carries over from one pair of runs
 /// into the next.
 fn serial_factor(values: &[f64], mean: f64) -> f64 {
-    let (count, neighbours) =
-        (values.len() as f64, values.windows(2).map(|pair| (pair[0] - mean) * (pair[1] - mean)));
+    let count = values.len() as f64;
+    let neighbours = values.windows(2).map(|pair| (pair[0] - mean) * (pair[1] - mean));
     let correlation = ratio(neighbours.sum(), values.iter().map(|value| (value - mean).powi(2)).sum());
     // Independent values give an estimate of about -1/n, so that is added back.
     (1.0 + 2.0 * correlation.map_or(0.0, |found| (found + 1.0 / count).max(0.0)) * (count - 1.0) / count)
@@ -124,7 +124,8 @@ impl Difference {
         let differences: Vec<f64> =
             base.iter().filter_map(|(key, value)| Some(new.get(key)? - value)).collect();
         let units = Some(differences.len()).filter(|units| 4 * units >= 3 * base.len().max(new.len()))?;
-        let (mean, mut spread) = (mean(&differences), Spread::of_mean(&differences)?);
+        let mean = mean(&differences);
+        let mut spread = Spread::of_mean(&differences)?;
         if basis == Basis::PairedRuns {
             spread.standard_error *= serial_factor(&differences, mean);
         }

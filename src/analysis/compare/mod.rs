@@ -146,8 +146,9 @@ impl Candidate {
         if checks::mixes_tsc_and_pmu(&runs) {
             observations.retain(|key, _| key.outside || key.name != Event::CYCLES);
         }
-        let (name, mut metrics, mut not_compared) =
-            (sides.candidate.name.clone(), Vec::new(), BTreeSet::new());
+        let name = sides.candidate.name.clone();
+        let mut metrics = Vec::new();
+        let mut not_compared = BTreeSet::new();
 
         for (key, values) in observations {
             let Some(difference) = Difference::of_logarithms(&values) else {

@@ -71,7 +71,8 @@ impl Ruling {
         // Rounding must not put a figure that equals its limit outside it.
         let min = open.min.unwrap_or(0.0) * (1.0 - 1e-9);
         let max = open.max.unwrap_or(f64::INFINITY) * (1.0 + 1e-9);
-        let (low, high) = (ratio.low.unwrap_or(ratio.value), ratio.high.unwrap_or(ratio.value));
+        let low = ratio.low.unwrap_or(ratio.value);
+        let high = ratio.high.unwrap_or(ratio.value);
         let passes = min <= low && high <= max;
         if passes || high < min || low > max {
             let note = match basis {

@@ -111,7 +111,8 @@ impl Fleet {
                 *if inside.contains(&at) { &mut holders.inside } else { &mut holders.outside } += 1.0;
             }
         }
-        let (suspects, rest) = (inside.len() as f64, (self.members.len() - inside.len()) as f64);
+        let suspects = inside.len() as f64;
+        let rest = (self.members.len() - inside.len()) as f64;
         let distinction = |(label, values): (&&String, &BTreeMap<&String, Holders>)| {
             let sets_apart = |holders: &Holders| {
                 holders.inside >= APART * suspects && holders.outside <= (1.0 - APART) * rest
@@ -163,8 +164,8 @@ impl Fleet {
         const EFFICIENCY: f64 = 0.37;
         /// A median has this many times the variance of a mean, for normal data.
         const MEDIAN_VARIANCE: f64 = 1.57;
-        let (middle, count) =
-            (median(self.members.iter().map(|member| member.excess))?, self.members.len() as f64);
+        let middle = median(self.members.iter().map(|member| member.excess))?;
+        let count = self.members.len() as f64;
         let standard_error = DEVIATIONS_PER_MAD
             * median(self.members.iter().map(|member| (member.excess - middle).abs()))?
             * (1.0 + MEDIAN_VARIANCE / count).sqrt();

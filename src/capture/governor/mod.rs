@@ -154,7 +154,8 @@ impl Governor {
     /// `starts_slowly` samples at a quarter of the rate at first: new stacks are dear to symbolise, and the first burst
     /// needs that budget.
     pub fn open_account(&mut self, now: ProbeStatus, starts_slowly: bool) {
-        (self.settled, self.slowdown) = (now, if starts_slowly { SLOWDOWNS[2] } else { 1 });
+        self.settled = now;
+        self.slowdown = if starts_slowly { SLOWDOWNS[2] } else { 1 };
     }
 
     /// Takes a guess at the load, before the first window has been billed or after one in which the target was idle.
@@ -260,7 +261,8 @@ impl Governor {
 
     pub fn decide(&mut self, now: ProbeStatus) -> Order {
         let Some(burst) = self.burst else { return self.between_bursts(&now) };
-        let (age_ns, spent_ns) = (now.now_ns - burst.began.now_ns, now.probing_ns - burst.began.probing_ns);
+        let age_ns = now.now_ns - burst.began.now_ns;
+        let spent_ns = now.probing_ns - burst.began.probing_ns;
         let least_ns = LEAST_SPEND_NS.max((1.0 + SPEND_OVER_ATTACHING) * burst.attaching_ns);
         let most_ns = (self.credit(&now) + spent_ns).max(2.0 * least_ns);
         let (next, order) = match burst.phase {

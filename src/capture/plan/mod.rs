@@ -197,7 +197,9 @@ impl Planner<'_> {
             };
             match encoding.and_then(|encoding| build(self, index, encoding, definition)) {
                 Ok(value) => {
-                    (event.source, event.unavailable, built) = (Some(spelling.clone()), None, Some(value));
+                    event.source = Some(spelling.clone());
+                    event.unavailable = None;
+                    built = Some(value);
                     event.caveats = definition.caveats.clone();
                     if name == "cache-misses" {
                         event.caveats.push("this generic event is an L2 miss on Zen and an L1 miss on Arm; for L3 use l3-misses".into());

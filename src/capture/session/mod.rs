@@ -169,6 +169,7 @@ impl Session {
         }));
         meta.budget =
             self.governor.as_ref().map(|governor| governor.budget).filter(|_| !self.is_experiment());
-        (meta.startup_cpu_ns, meta.routes_need_probes) = (self.startup_cpu_ns, self.routes_need_probes());
+        meta.startup_cpu_ns = self.startup_cpu_ns;
+        meta.routes_need_probes = self.routes_need_probes();
     }
 }

@@ -119,7 +119,8 @@ impl Session {
 
     /// Counts the time admitted so far, and goes on admitting or not.
     pub(super) fn count_admitted(&mut self, goes_on: bool) {
-        let (now, waits) = (now_ns(), self.governor.is_some() && !self.probing.has_traffic);
+        let now = now_ns();
+        let waits = self.governor.is_some() && !self.probing.has_traffic;
         if let Some(since_ns) = self.probing.admitting_since_ns {
             let share = self.share();
             *if waits { &mut self.window.idle_ns } else { &mut self.window.probed_ns } +=
@@ -200,7 +201,8 @@ impl Session {
         self.probes.detach_all();
         let _ = self.programs.follow_switches(false);
         self.samplers.set_bursting(false);
-        let (left, now) = (abandon_requests(&self.programs, |_| true), now_ns());
+        let left = abandon_requests(&self.programs, |_| true);
+        let now = now_ns();
         if self.governor.is_none() {
             self.window.lose(Loss::NoEnd, left.len() as u64);
         }

@@ -51,8 +51,8 @@ impl Session {
             }
             Record::Slow(raw) => {
                 self.probing.note_time(raw.route, raw.wall_ns);
-                let (route, ledger) =
-                    (self.routes.index(&self.programs, raw.route), &self.instruments.ledger);
+                let route = self.routes.index(&self.programs, raw.route);
+                let ledger = &self.instruments.ledger;
                 self.window.slowest.push(slowest::decode(
                     &raw,
                     route,

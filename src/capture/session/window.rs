@@ -57,7 +57,8 @@ pub struct OpenWindow {
 
 impl OpenWindow {
     pub fn new(start_ns: u64) -> OpenWindow {
-        let (own_cpu_ns, ticks) = (process_cpu_ns(Pid::own()), Machine::this().cpu_ticks());
+        let own_cpu_ns = process_cpu_ns(Pid::own());
+        let ticks = Machine::this().cpu_ticks();
         OpenWindow { start_ns, own_cpu_ns, ticks, ..OpenWindow::default() }
     }
 
@@ -99,7 +100,8 @@ impl Session {
         let settled = batch.windows.iter().all(|window| window.probed_ns + 1_000_000 >= window.duration_ns);
         self.programs.probes_settled().store(settled.into(), SeqCst);
         // An experiment's sampling stays as slow as it began, which leaves more of its overhead to the watch.
-        let (now, adjusts_sampling) = (self.probe_status(), self.may_slow_sampling && !self.is_experiment());
+        let now = self.probe_status();
+        let adjusts_sampling = self.may_slow_sampling && !self.is_experiment();
         if let Some(governor) = &mut self.governor {
             let part =
                 if self.probes.proxy.is_some() { SAMPLING_SHARE_BESIDE_PROBES } else { SAMPLING_SHARE_ALONE };
@@ -172,7 +174,8 @@ impl Session {
             bill.other_ns = 0.0;
             self.serving_threads.extend(window.workers.iter().map(|worker| worker.tid));
         }
-        (window.slowest, window.unfinished) = (slowest::choose(open.slowest), open.unfinished);
+        window.slowest = slowest::choose(open.slowest);
+        window.unfinished = open.unfinished;
 
         if last {
             self.samples.wake_all(end_ns - self.started_ns);

@@ -92,7 +92,8 @@ impl Agent<'_> {
         let (args, host) = (self.args, Machine::this().describe(self.profiles));
         let purpose = Purpose { budget: Some(&args.budget), duration: Some(args.rotate), experimenter: None };
         let mut recorder = args.capture.prepare(host, purpose, self.stop.clone(), self.profiles)?;
-        let (mut writer, mut route_names) = (Writer::create_own(path, false)?, Vec::new());
+        let mut writer = Writer::create_own(path, false)?;
+        let mut route_names = Vec::new();
         let description = recorder.start()?;
         recorder
             .session
@@ -151,8 +152,8 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
         let (database, shared) = (args.access.database.clone(), shared.clone());
         spawn(kept, move || sender::forever(client, database, spool, news, shared));
     }
-    let (mut agent, mut has_recorded) =
-        (Agent { args: &args, profiles, archive, shared, stop, warnings: Warnings::default() }, false);
+    let mut agent = Agent { args: &args, profiles, archive, shared, stop, warnings: Warnings::default() };
+    let mut has_recorded = false;
     while !agent.stop.load(SeqCst) {
         agent.publish(0, None);
         if let Err(absent) = selection.processes() {

@@ -210,7 +210,8 @@ pub fn run(args: Args, profiles: Profiles) -> Result<ExitCode> {
             shown.show(&files, profiles)
         }
         Command::Compare { by, against, gate, chosen } => {
-            let (policy, recordings) = (gate.policy(&profiles)?, chosen.fetch(Some(&by), Grain::Units)?);
+            let policy = gate.policy(&profiles)?;
+            let recordings = chosen.fetch(Some(&by), Grain::Units)?;
             let mut sides = Side { recordings: recordings.iter().collect(), ..Side::default() }.split(&by)?;
             return gate.conclude(
                 &take_baseline(&mut sides, against.as_deref())?,

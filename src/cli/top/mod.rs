@@ -107,7 +107,9 @@ fn save(mut recording: Recording) -> Result<String> {
 fn show(feed: &mut Feed, choices: &mut Choices) -> Result<()> {
     let mut terminal = Terminal::enter()?;
     feed.recorder.session.wake_on_input();
-    let (mut live, mut frozen, mut is_stale) = (Live::of(&feed.recent), None, true);
+    let mut live = Live::of(&feed.recent);
+    let mut frozen = None;
+    let mut is_stale = true;
     loop {
         if std::mem::take(&mut is_stale) {
             terminal.draw(&live, choices)?;

@@ -58,8 +58,8 @@ impl LuaNames {
             let described = |bytecode| {
                 let function = Prototype::at(&self.memory, bytecode)?;
                 // A stripped or built-in function has no chunk.
-                let (chunk, line) =
-                    (function.chunk(&self.memory).unwrap_or("=?".into()), function.first_line());
+                let chunk = function.chunk(&self.memory).unwrap_or("=?".into());
+                let line = function.first_line();
                 let name = if line == 0 {
                     Some("main".into())
                 } else {

@@ -45,7 +45,8 @@ pub fn inlined_calls(memory: &Memory, traces: u64, number: i32, address: u64) ->
         snapshots.clone().rfind(|snapshot| CODE_OFFSET.of(snapshot) <= Some(offset)).or(snapshots.next())?;
     let first = FIRST_ENTRY.of(snapshot)?;
     let entries = first..first + ENTRY_COUNT.of(snapshot)?;
-    let (map, instructions) = (memory.field(trace, SNAPSHOT_MAP)?, memory.field(trace, IR_INSTRUCTIONS)?);
+    let map = memory.field(trace, SNAPSHOT_MAP)?;
+    let instructions = memory.field(trace, IR_INSTRUCTIONS)?;
 
     let mut places = Vec::new();
     for index in entries.clone() {

@@ -38,8 +38,8 @@ impl Axis {
     /// One that spans these values. None unless two different ones are above zero.
     pub fn logarithmic(values: impl Iterator<Item = f64>) -> Option<Axis> {
         let positive: Vec<f64> = values.filter(|value| value.is_normal() && *value > 0.0).collect();
-        let (least, most) =
-            (positive.iter().copied().reduce(f64::min)?, positive.iter().copied().reduce(f64::max)?);
+        let least = positive.iter().copied().reduce(f64::min)?;
+        let most = positive.iter().copied().reduce(f64::max)?;
         (most > least).then(|| Axis { is_logarithmic: true, ..Axis::linear(least, most) })
     }
 

@@ -144,7 +144,9 @@ fn watch(watch: &WatchSummary) -> impl Iterator<Item = String> {
 }
 
 fn experiment(found: &Sensitivity) -> Vec<String> {
-    let (rounds, latency, mut lines) = (&found.rounds, &found.latency, Vec::new());
+    let rounds = &found.rounds;
+    let latency = &found.latency;
+    let mut lines = Vec::new();
     if let Some(working_set) = found.working_set_bytes {
         let cold = found.cold_ratio.map_or(String::new(), |cold| format!("Cold ratio {}. ", times(cold)));
         lines.push(format!("{cold}Working set {}. Intervals are 95%.", size(working_set)));

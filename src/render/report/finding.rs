@@ -120,7 +120,8 @@ fn from_timing(found: &Sensitivity, working_set: Estimate, cold_ratio: Estimate)
 fn forecast(found: &Sensitivity) -> Option<String> {
     let route = found.routes.first()?;
     let host = densest(&route.generations).filter(|cost| cost.basis == Basis::Projected)?;
-    let (ratio, blame) = (host.cost_ratio?, blame(found, "Without cache, the most time is gained in"));
+    let ratio = host.cost_ratio?;
+    let blame = blame(found, "Without cache, the most time is gained in");
     Some(format!(
         " On {}'s share of cache, {} is projected to cost {:.2} to {:.2} times as much.{blame}",
         host.title, route.route, ratio.low, ratio.high

@@ -7,7 +7,8 @@ use crate::render::words::file_name;
 
 pub fn block(report: &RecordingReport) -> Block {
     let labels: String = report.labels.iter().map(|(key, value)| format!(", {key}={value}")).collect();
-    let (file, duration) = (file_name(&report.file), nanoseconds(report.duration_ns));
+    let file = file_name(&report.file);
+    let duration = nanoseconds(report.duration_ns);
     Block::of_notes(&format!("Lost or not measured in {file} ({duration}{labels})"), &sentences(report))
 }
 

@@ -153,7 +153,8 @@ fn domain_table(live: &Live) -> Table {
     let mut table =
         Table::new(&["L3 domain"], &["workers", "CPUs", "measured", "CPU each", "no CPU", "miss rate"]);
     for domain in &live.domains {
-        let (work, l3) = (&domain.work, live.l3.iter().find(|l3| l3.domain == domain.domain));
+        let work = &domain.work;
+        let l3 = live.l3.iter().find(|l3| l3.domain == domain.domain);
         table.push([
             domain.domain.to_string(),
             domain.workers.to_string(),

@@ -62,7 +62,8 @@ fn footer(choices: &Choices) -> String {
 pub fn draw(frame: &mut Frame, live: &Live, choices: &Choices) {
     let accent = if choices.colour { Style::new().fg(Color::Cyan).bold() } else { Style::new().bold() };
     let (rows, main) = (choices.routes(live), choices.table(live));
-    let (selected, is_routes) = (choices.selected(&rows), choices.page == Page::Routes);
+    let selected = choices.selected(&rows);
+    let is_routes = choices.page == Page::Routes;
     let warning = live.meta.notes.last().map(|note| printable(note));
     let [top, pages, note, body, bottom] = Layout::vertical(
         [1, 1, 2 * u16::from(warning.is_some())]

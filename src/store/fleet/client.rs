@@ -71,8 +71,8 @@ impl Client {
         let uri = url.parse::<Uri>().ok().filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
         let uri =
             uri.context("--url is not an HTTP address; write it like https://clickhouse.example:8443")?;
-        let (host, secure) =
-            (uri.host().unwrap_or_default().trim_matches(['[', ']']), uri.scheme_str() == Some("https"));
+        let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+        let secure = uri.scheme_str() == Some("https");
         let is_local =
             host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback());
         ensure!(
@@ -110,7 +110,8 @@ impl Client {
                 away(format!("can't reach {}: {why}; check the address, and that the server is up", self.url))
             }
         })?;
-        let (status, reader) = (response.status().as_u16(), response.into_body().into_reader());
+        let status = response.status().as_u16();
+        let reader = response.into_body().into_reader();
         if status == 200 {
             return Ok(reader);
         }

@@ -75,8 +75,8 @@ struct Query<'f> {
 impl<'f> Query<'f> {
     /// `apart` is the SQL for what else keeps units apart, beside their kind and the label `by`.
     fn new(fleet: &'f Fleet, selection: &Selection, apart: &str) -> Query<'f> {
-        let (since, until) =
-            (selection.since.unwrap_or(0), selection.until.unwrap_or(u64::MAX).min(u32::MAX.into()));
+        let since = selection.since.unwrap_or(0);
+        let until = selection.until.unwrap_or(u64::MAX).min(u32::MAX.into());
         let days =
             format!("day >= '{}' AND day <= '{}'", day(since.max(86_400)), day(until.min(4_000_000_000)));
         let mut values = BTreeMap::<_, Vec<_>>::new();
@@ -151,8 +151,8 @@ impl<'f> Query<'f> {
 
     fn add_samples(&self, recordings: &mut [(u64, &mut Recording)]) -> Result<()> {
         let units: Vec<_> = recordings.iter().map(|(unit, _)| unit.to_string()).collect();
-        let (only, keys) =
-            (format!("AND unit IN ({})", units.join(", ")), format!("unit, {}", Kind::COLUMNS));
+        let only = format!("AND unit IN ({})", units.join(", "));
+        let keys = format!("unit, {}", Kind::COLUMNS);
         let mut rows = HashMap::<_, Vec<Samples>>::new();
         for InUnit { unit, row } in self.select(
             &format!("{keys}, sum(samples) AS all_samples, sum(period) AS all_periods"),
@@ -220,7 +220,8 @@ fn merged(unit: &Unit, by: Option<&str>) -> Result<Recording> {
             .into_iter()
             .filter(|(name, _)| name == "simulated" || by.is_some_and(|by| key(by) == *name))
             .collect();
-        (meta.host.name, meta.host.settings) = (format!("{} hosts", unit.hosts), BTreeMap::new());
+        meta.host.name = format!("{} hosts", unit.hosts);
+        meta.host.settings = BTreeMap::new();
     }
     meta.merged = Some(Merged { recordings: unit.summed, hosts: unit.hosts, served: None });
     Ok(Recording { file: format!("{} recordings", unit.summed), meta, ..Recording::default() })

@@ -62,8 +62,8 @@ pub fn of(recording: &Recording) -> (Vec<Samples>, Vec<StackText>) {
         let frames = serde_json::to_string(&frames).unwrap_or_default();
         StackText { stack: stable_hash(&frames), frames }
     };
-    let (stacks, mut sums) =
-        (recording.stacks.iter().map(text).collect::<Vec<_>>(), BTreeMap::<_, (u64, f64)>::new());
+    let stacks = recording.stacks.iter().map(text).collect::<Vec<_>>();
+    let mut sums = BTreeMap::<_, (u64, f64)>::new();
     for sample in &recording.samples {
         let access = sample.access.unwrap_or_default();
         let kind = Kind {
@@ -85,8 +85,10 @@ pub fn of(recording: &Recording) -> (Vec<Samples>, Vec<StackText>) {
 
 /// Fills in the samples of `into`, which already has its events.
 pub fn restore(mut rows: Vec<Samples>, texts: &HashMap<u64, String>, into: &mut Recording) -> Result<()> {
-    let (mut frames, mut threads, mut regions, mut stacks) =
-        (Interner::default(), Interner::default(), Interner::default(), HashMap::new());
+    let mut frames = Interner::default();
+    let mut threads = Interner::default();
+    let mut regions = Interner::default();
+    let mut stacks = HashMap::new();
     rows.sort_by(|a, b| a.kind.cmp(&b.kind));
     for Samples { kind, samples, period } in rows {
         ensure!(
@@ -129,7 +131,8 @@ pub fn restore(mut rows: Vec<Samples>, texts: &HashMap<u64, String>, into: &mut 
             ..Sample::default()
         });
     }
-    (into.frames, into.threads, into.regions) =
-        (frames.take_fresh(), threads.take_fresh(), regions.take_fresh());
+    into.frames = frames.take_fresh();
+    into.threads = threads.take_fresh();
+    into.regions = regions.take_fresh();
     Ok(())
 }

@@ -80,8 +80,8 @@ fn installed(client: &Client, database: &str) -> Result<Option<Installed>> {
 
 /// Makes the tables on one server. It can be run again, and changes nothing that is there.
 pub fn init(client: &Client, database: &str, cluster: Option<&str>) -> Result<()> {
-    let (database, cluster) =
-        (identifier("database", database)?, cluster.map(|name| identifier("cluster", name)).transpose()?);
+    let database = identifier("database", database)?;
+    let cluster = cluster.map(|name| identifier("cluster", name)).transpose()?;
     if let Some(name) = cluster {
         let members: Vec<serde_json::Value> = client
             .select(&format!("SELECT shard_num FROM system.clusters WHERE cluster = {}", literal(name)))?;
@@ -93,7 +93,8 @@ pub fn init(client: &Client, database: &str, cluster: Option<&str>) -> Result<()
     }
     client.execute(&format!("CREATE DATABASE IF NOT EXISTS `{database}`"))?;
     client.execute(&format!("CREATE TABLE IF NOT EXISTS `{database}`.schema_version (version UInt32, cluster String) ENGINE = MergeTree ORDER BY version"))?;
-    let (before, name) = (installed(client, database)?, cluster.unwrap_or_default());
+    let before = installed(client, database)?;
+    let name = cluster.unwrap_or_default();
     if let Some(before) = before.as_ref().filter(|before| before.cluster != name) {
         bail!(
             "`{database}` was made {}; use the same, or another --database",

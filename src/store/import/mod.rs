@@ -64,8 +64,8 @@ impl Builder<'_> {
         let time_ns = sample.time_ns.saturating_sub(*self.first_ns.get_or_insert(sample.time_ns));
         self.window.duration_ns = self.window.duration_ns.max(time_ns);
         *self.counts.entry(thread.into()).or_default() += 1;
-        let (thread, stack) =
-            (self.threads.intern(thread.into()), self.stacks.intern(Stack { frames, cut: None }));
+        let thread = self.threads.intern(thread.into());
+        let stack = self.stacks.intern(Stack { frames, cut: None });
         self.samples.push(Sample { time_ns, thread, stack, ..sample });
         if self.samples.len() >= SAMPLES_PER_CHUNK { self.flush(false) } else { Ok(()) }
     }

@@ -73,7 +73,8 @@ fn replay(mut input: BufReader<File>, profiles: &Profiles, builder: &mut Builder
 /// Reads `AuthenticAMD,25,17,1`, or the same with dashes and a hexadecimal model.
 fn cpu_id(text: &str) -> Option<CpuId> {
     let mut parts = text.split([',', '-']);
-    let (vendor, family) = (parts.next()?.into(), parts.next()?.parse().ok()?);
+    let vendor = parts.next()?.into();
+    let family = parts.next()?.parse().ok()?;
     Some(CpuId {
         vendor,
         family,
@@ -85,9 +86,10 @@ impl Replay {
     fn new(file: &PerfFile, profiles: &Profiles, builder: &mut Builder) -> Replay {
         let field = |found: Result<Option<&str>, _>| found.ok().flatten().map(String::from);
         let cpu = field(file.cpu_id()).and_then(|text| cpu_id(&text)).unwrap_or_default();
-        let (host, events) = (&mut builder.meta.host, profiles.events_for(&cpu));
-        (host.name, host.kernel) =
-            (field(file.hostname()).unwrap_or_default(), field(file.os_release()).unwrap_or_default());
+        let host = &mut builder.meta.host;
+        let events = profiles.events_for(&cpu);
+        host.name = field(file.hostname()).unwrap_or_default();
+        host.kernel = field(file.os_release()).unwrap_or_default();
         host.cpu = field(file.cpu_desc()).unwrap_or(host.cpu.clone());
         host.threads = file.nr_cpus().ok().flatten().map(|cpus| cpus.nr_cpus_online);
         host.microarchitecture = (!events.is_generic()).then_some(events.title);
@@ -200,7 +202,8 @@ impl Replay {
         mut in_kernel: bool,
         builder: &mut Builder,
     ) -> Result<()> {
-        let (attribute, space) = (&self.attributes[attribute], self.spaces.entry(sample.pid).or_default());
+        let attribute = &self.attributes[attribute];
+        let space = self.spaces.entry(sample.pid).or_default();
         let has_chain = sample.chain.iter().any(|&address| address < FIRST_CONTEXT);
         let (mut places, mut leaf) = (Vec::new(), true);
         for &address in if has_chain { &sample.chain[..] } else { std::slice::from_ref(&sample.ip) } {
@@ -237,7 +240,8 @@ impl Replay {
             self.names.get(&tid).cloned().unwrap_or_else(|| {
                 if pid == Pid(0) { "swapper".into() } else { format!(":{}", tid.0 as i32) }
             });
-        let (event, period) = (attribute.event, sample.period.unwrap_or(attribute.period));
+        let event = attribute.event;
+        let period = sample.period.unwrap_or(attribute.period);
         builder.add(
             &name,
             frames,

@@ -139,8 +139,8 @@ pub(super) fn parse(bytes: &[u8], file: &str, label: Option<&str>) -> Result<Vec
             (0..names.len()).filter(is_label).map(|at| (names[at].clone(), row.cells[at].clone())).collect();
         let (metric, unit) = metric(metric_column.map_or(&header.cells[at], |column| &row.cells[column]));
         ensure!(!metric.is_empty(), "the value has no metric; name it");
-        let (mut amount, unit) =
-            (number.amount(mark)?, labels.remove("unit").map_or(unit, |unit| unit.to_lowercase()));
+        let mut amount = number.amount(mark)?;
+        let unit = labels.remove("unit").map_or(unit, |unit| unit.to_lowercase());
         if amount.unit.is_empty() {
             amount.unit = unit;
         }

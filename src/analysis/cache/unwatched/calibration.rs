@@ -24,7 +24,8 @@ struct Refill {
 impl Penalty {
     /// Takes only rounds whose evictions are known to have worked.
     pub fn of(rounds: &[&Round]) -> Option<Penalty> {
-        let (mut dense, mut sparse) = (BTreeMap::<u64, Vec<f64>>::new(), Vec::new());
+        let mut dense = BTreeMap::<u64, Vec<f64>>::new();
+        let mut sparse = Vec::new();
         for canary in rounds.iter().map(|round| round.canary) {
             if canary.sparse { &mut sparse } else { dense.entry(canary.bytes).or_default() }
                 .push(canary.refill.into());

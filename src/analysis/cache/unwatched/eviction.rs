@@ -33,7 +33,8 @@ fn recovered(cold_ratio: f64) -> f64 {
 
 /// The first column that has recovered, and the one at twice as many requests.
 fn knee_and_horizon(columns: &[Column]) -> Option<(usize, usize)> {
-    let (level, last) = (recovered(columns.first()?.ratio), columns.len() - 1);
+    let level = recovered(columns.first()?.ratio);
+    let last = columns.len() - 1;
     let knee = columns.iter().position(|column| column.ratio <= level).unwrap_or(last);
     let horizon = columns.iter().position(|column| column.end.requests >= 2.0 * columns[knee].end.requests);
     Some((knee, horizon.unwrap_or(last)))
@@ -42,17 +43,20 @@ fn knee_and_horizon(columns: &[Column]) -> Option<(usize, usize)> {
 fn fit<'r>(rounds: &[&Recovery<'r>], scales: &Scales) -> Option<Fit<'r>> {
     let columns = columns(rounds);
     let (knee, horizon) = knee_and_horizon(&columns)?;
-    let (end, knee_requests) = (columns[horizon].end, columns[knee].end.requests);
-    let (penalty_ns, sparse_ns) =
-        (scales.penalty.per_line(end.excess_ns), scales.penalty.per_sparse_line(end.excess_ns));
+    let end = columns[horizon].end;
+    let knee_requests = columns[knee].end.requests;
+    let penalty_ns = scales.penalty.per_line(end.excess_ns);
+    let sparse_ns = scales.penalty.per_sparse_line(end.excess_ns);
     let bracket = |at: Progress| {
         let (lines, fewest) =
             at.fills.map_or((at.excess_ns / penalty_ns, at.excess_ns / sparse_ns), |fills| (fills, fills));
         scales.footprints.bracket(at.requests, lines * LINE_BYTES, LEAST_SHARE * fewest * LINE_BYTES)
     };
-    let (working_set, mut sizes) = (bracket(end), Vec::<Bracket<f64>>::new());
+    let working_set = bracket(end);
+    let mut sizes = Vec::<Bracket<f64>>::new();
     for column in &columns[..=horizon] {
-        let (own, before) = (bracket(column.middle), sizes.last().copied().unwrap_or_default());
+        let own = bracket(column.middle);
+        let before = sizes.last().copied().unwrap_or_default();
         sizes.push(Bracket::from_fn(|side| own[side].max(before[side]).min(working_set[side])));
     }
 
@@ -99,10 +103,8 @@ fn fit<'r>(rounds: &[&Recovery<'r>], scales: &Scales) -> Option<Fit<'r>> {
             share: requests(route) / requests(None),
         })
     };
-    let (all, names) = (
-        response(None)?,
-        rounds.iter().flat_map(|round| round.warm.keys().copied()).collect::<BTreeSet<_>>(),
-    );
+    let all = response(None)?;
+    let names = rounds.iter().flat_map(|round| round.warm.keys().copied()).collect::<BTreeSet<_>>();
 
     let inferred = |cache| scales.footprints.steady_misses(knee_requests, end.excess_ns / penalty_ns, cache);
     let misses = warm(None, &|tally| tally.fills)

@@ -109,7 +109,8 @@ pub(super) fn describe(
 
 fn add_figures(result: &mut Sensitivity, measured: Measured, profiles: &Profiles) -> Option<()> {
     let (fits, best) = (&measured.fits, &measured.fits.best);
-    let (cold, size) = (fits.cold_ratio(None)?, fits.estimate(|fit, side| Some(fit.working_set[side]))?);
+    let cold = fits.cold_ratio(None)?;
+    let size = fits.estimate(|fit, side| Some(fit.working_set[side]))?;
     let largest = size.high.max(256.0 * 1024.0);
     let sizes = (1 - CURVE_POINTS..=0).map(|step| (largest * 2f64.powf(f64::from(step) / 3.0)).ceil());
     // Below its smallest step, resctrl measured nothing.
@@ -151,9 +152,13 @@ fn add_figures(result: &mut Sensitivity, measured: Measured, profiles: &Profiles
             .caveats
             .push("Cost was still falling where the experiment ended, so the working set is larger.".into());
     }
-    (result.status, result.cold_ratio, result.working_set_bytes) = (Status::Measured, Some(cold), Some(size));
-    (result.miss_penalty_ns, result.missing_share) = (best.penalty_ns, best.missing_share);
-    (result.host_cache_bytes, result.threads) = (measured.host_cache, Some(measured.threads as u32));
+    result.status = Status::Measured;
+    result.cold_ratio = Some(cold);
+    result.working_set_bytes = Some(size);
+    result.miss_penalty_ns = best.penalty_ns;
+    result.missing_share = best.missing_share;
+    result.host_cache_bytes = measured.host_cache;
+    result.threads = Some(measured.threads as u32);
     result.sizes = measured.sizes;
     Some(())
 }

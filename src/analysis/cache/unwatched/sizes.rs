@@ -90,7 +90,8 @@ impl Footprints {
     /// Footprints grow about as a power of the requests, so this interpolates on that scale.
     fn survey_at(&self, requests: f64) -> Option<MeanFootprint> {
         let next = self.surveyed.iter().position(|reading| reading.requests > requests)?;
-        let (before, after) = (self.surveyed[next.saturating_sub(1)], self.surveyed[next]);
+        let before = self.surveyed[next.saturating_sub(1)];
+        let after = self.surveyed[next];
         let log = |requests: f64| (requests + 0.5).ln();
         let part = if next == 0 {
             0.0
@@ -114,7 +115,8 @@ impl Footprints {
         let Some(pages) = self.pages_at(requests) else {
             return Bracket { least, likeliest: fetched, most: TIME_BIAS * fetched };
         };
-        let (kernel, survey) = (self.kernel_share.unwrap_or(0.0) * fetched, self.survey_at(requests));
+        let kernel = self.kernel_share.unwrap_or(0.0) * fetched;
+        let survey = self.survey_at(requests);
         let kernel_most = self.kernel_share.map_or(fetched, |_| KERNEL_BIAS * kernel);
         let likeliest =
             survey.map_or(fetched, |survey| fetched.max(survey.bytes + kernel)).min(pages + kernel);

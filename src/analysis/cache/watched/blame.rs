@@ -87,8 +87,8 @@ impl RouteShares {
             if near().next().is_none() {
                 spread(&mut bytes, 1.0, &by_time);
             }
-            let (all, count) =
-                (bytes.iter().sum::<f64>(), effective_count(near().map(|(touch, ..)| touch.bytes)));
+            let all = bytes.iter().sum::<f64>();
+            let count = effective_count(near().map(|(touch, ..)| touch.bytes));
             let observations = 1.0 / (1.0 / count + (inferred_bytes / all).powi(2) / INFERRED_OBSERVATIONS);
             shares
                 .iter_mut()
@@ -127,7 +127,8 @@ pub fn functions(missed: &[(&Touch, f64)]) -> Vec<FunctionGain> {
         }
     }
     let weights = || missed.iter().map(|&(_, ns)| ns);
-    let (all_ns, observations) = (weights().sum::<f64>(), effective_count(weights()));
+    let all_ns = weights().sum::<f64>();
+    let observations = effective_count(weights());
     let function = |(frame, (ns, count)): (&Frame, (f64, usize))| {
         let share = Share::of(ratio(ns, all_ns).filter(|_| count >= FEWEST_TOUCHES)?, observations);
         let share = Estimate::new(share.value, share.moved_by(-2.0), share.moved_by(2.0));

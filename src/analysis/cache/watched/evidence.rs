@@ -96,8 +96,8 @@ impl<'r> Timing<'r> {
                 let mut warm = BTreeMap::<&str, Tally>::new();
                 for (name, tally) in timed.iter().flat_map(|round| &round.warm) {
                     let sum = warm.entry(name).or_default();
-                    (sum.requests, sum.cost_ns) =
-                        (sum.requests + tally.requests, sum.cost_ns + tally.cost_ns);
+                    sum.requests += tally.requests;
+                    sum.cost_ns += tally.cost_ns;
                 }
                 let all: f64 = warm.values().map(|tally| tally.requests).sum();
                 let route = |(name, tally): (&str, Tally)| Route {

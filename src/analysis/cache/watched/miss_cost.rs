@@ -71,7 +71,8 @@ pub fn from_recovery(
     let rate = host_rate.max(baseline_rate);
     let lines = |at: &Progress| refetched_lines(footprint, rate, ns(at));
     let all_lines = refetched_lines(footprint, rate, baseline_ns);
-    let (first, end) = (&progress[0], progress.iter().find(|at| lines(at) >= REFILLED * all_lines)?);
+    let first = &progress[0];
+    let end = progress.iter().find(|at| lines(at) >= REFILLED * all_lines)?;
     let later_lines = lines(end) - lines(first);
     if later_lines >= lines(first) / 2.0 {
         ratio((end.excess_ns - first.excess_ns).max(0.0), later_lines)

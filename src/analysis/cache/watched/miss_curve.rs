@@ -50,8 +50,8 @@ impl MissCurve {
 
     /// The least cache with which the misses that more cache would remove are negligible.
     pub fn working_set(&self) -> Knee {
-        let (footprint, level) =
-            (&self.footprint, (self.at(PLENTY_BYTES) + NEGLIGIBLE_RATE) * LINE_BYTES as f64);
+        let footprint = &self.footprint;
+        let level = (self.at(PLENTY_BYTES) + NEGLIGIBLE_RATE) * LINE_BYTES as f64;
         match (0..footprint.steps()).find(|&step| footprint.slope(step) <= level) {
             Some(step) => Knee { bytes: footprint.start_bytes(step), ns: step_start_ns(step) },
             None => {

@@ -63,7 +63,8 @@ impl Scope<'_> {
     /// How much faster than the whole program this scope misses, in a cache of this size.
     fn intensity(&self, draw: &Draw, cache_bytes: f64) -> f64 {
         let Some(((index, shares), all_ns)) = self.route.zip(self.evidence.request_ns()) else { return 1.0 };
-        let (route, filled_ns) = (&self.evidence.routes[index], draw.curve.footprint.ns_to(cache_bytes));
+        let route = &self.evidence.routes[index];
+        let filled_ns = draw.curve.footprint.ns_to(cache_bytes);
         shares.at(index, filled_ns).moved_by(draw.route_share_errors())
             / (route.share * route.cpu_ns / all_ns)
     }
@@ -209,8 +210,10 @@ fn add_figures(
 
     let miss_ns = model.median(|draw| draw.miss_ns);
     let missing_share = model.median(|draw| 1.0 - draw.cost_of(-draw.host_rate)).low;
-    (result.miss_penalty_ns, result.missing_share) = (Some(miss_ns.value), Some(missing_share));
-    (result.host_cache_bytes, result.threads) = (Some(model.median(|draw| draw.host_bytes)), Some(1));
+    result.miss_penalty_ns = Some(miss_ns.value);
+    result.missing_share = Some(missing_share);
+    result.host_cache_bytes = Some(model.median(|draw| draw.host_bytes));
+    result.threads = Some(1);
     result.finding = Finding::from_curve(result, missing_share);
     let steps = model.plain[0].curve.footprint.steps();
     let footprint_at = |step: usize| FootprintPoint {

@@ -191,7 +191,8 @@ impl Draw {
             }
             Timed::Steps(steps) => {
                 self.host_bytes = steps.knots.last().map_or(self.host_bytes, |full| full.bytes);
-                (self.host_rate, self.steps) = (self.curve.at(self.host_bytes), Some(steps.clone()));
+                self.host_rate = self.curve.at(self.host_bytes);
+                self.steps = Some(steps.clone());
                 miss_cost::from_steps(steps, &self.curve)
                     .map(|ns| (doubted(ns, &TIME_BIAS), MissCostSource::Resctrl))
             }
@@ -278,10 +279,11 @@ impl Model {
         draws: usize,
         biases: impl Fn(&mut fastrand::Rng) -> Biases,
     ) -> Model {
-        let (mut random, mut timed) = (fastrand::Rng::with_seed(1), timed.iter().cycle());
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut timed = timed.iter().cycle();
         let pair = |_| {
-            let (lines, timed) =
-                (evidence.sample.resample(&mut random), timed.next().unwrap_or(&Timed::Nothing));
+            let lines = evidence.sample.resample(&mut random);
+            let timed = timed.next().unwrap_or(&Timed::Nothing);
             let [plain, doubted] =
                 [Biases::NONE, biases(&mut random)].map(|biases| Draw::new(evidence, &lines, timed, biases));
             (plain, doubted)

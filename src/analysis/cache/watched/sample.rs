@@ -98,7 +98,8 @@ impl LineSample {
 
     /// The bytes that a line's first touch adds to the footprint, if that came before the footprint's end.
     pub fn bytes_of_touch(&self, line: &WatchedLine) -> Option<f64> {
-        let (own, step) = (&self.strata[line.stratum as usize], step_at(*line.touches_ns.first()? as f64));
+        let own = &self.strata[line.stratum as usize];
+        let step = step_at(*line.touches_ns.first()? as f64);
         ratio(*own.bytes.get(step)?, own.watches[step] as f64)
     }
 
@@ -121,8 +122,8 @@ impl LineSample {
     /// Resamples by the Bayesian bootstrap, which gives each line a random weight with a mean of 1.
     pub fn resample(&self, random: &mut fastrand::Rng) -> Resampled {
         let growth = self.growth(|| -(1.0 - random.f64()).ln());
-        let (observed, steps) =
-            (self.observed(&growth), (self.watches.len() + STEPS_BEYOND).min(TIMES_NS.len()));
+        let observed = self.observed(&growth);
+        let steps = (self.watches.len() + STEPS_BEYOND).min(TIMES_NS.len());
         let without_cached =
             |(seen, cached): (&Observed, &f64)| Observed { bytes: seen.bytes - cached, ..*seen };
         let uncached: Vec<_> =

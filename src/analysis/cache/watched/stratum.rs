@@ -93,7 +93,8 @@ impl StratumSample {
             }
             joining[history.steps][state] -= weight;
         }
-        let (mut watched, mut shares) = (ByWordsFired::default(), ByWordsFired::default());
+        let mut watched = ByWordsFired::default();
+        let mut shares = ByWordsFired::default();
         shares[0] = 1.0;
         let advance = |step: usize| {
             watched.iter_mut().zip(joining[step]).for_each(|(weight, change)| *weight += change);

@@ -32,7 +32,8 @@ pub fn touches<'r>(recordings: &[&'r Recording], lines: &LineSample) -> Vec<Touc
         let samples = recording.samples.iter().filter(is_touch);
         let samples: HashMap<_, _> = samples.map(|sample| ((sample.tid, sample.time_ns), sample)).collect();
         touches.extend(recording.watched.iter().filter_map(|line| {
-            let (sample, bytes) = (samples.get(&(line.tid, line.sample_ns?))?, lines.bytes_of_touch(line)?);
+            let sample = samples.get(&(line.tid, line.sample_ns?))?;
+            let bytes = lines.bytes_of_touch(line)?;
             Some(Touch {
                 recording,
                 sample,

@@ -52,7 +52,8 @@ impl Evictions {
     }
 
     pub fn new(domains: Vec<Vec<u32>>, sweep_bytes: u64, latency_limit: Duration) -> Result<Evictions> {
-        let (evictor, subject) = (Evictor::new(sweep_bytes as usize)?, Subject::new(latency_limit));
+        let evictor = Evictor::new(sweep_bytes as usize)?;
+        let subject = Subject::new(latency_limit);
         Ok(Evictions {
             evictor,
             domains,
@@ -81,8 +82,8 @@ impl Evictions {
 
     /// How long to watch the recovery after a pause. The target always keeps at least three quarters of its CPUs' time.
     fn recovery_ns(&self, pause_ns: u64) -> u64 {
-        let (gap_ns, least_ns) =
-            (self.subject.gap_ns, (self.subject.gap_ns * SLOW_ROUND_REQUESTS).min(LONGEST_SLOW_ROUND_NS));
+        let gap_ns = self.subject.gap_ns;
+        let least_ns = (self.subject.gap_ns * SLOW_ROUND_REQUESTS).min(LONGEST_SLOW_ROUND_NS);
         (gap_ns * REQUESTS_PER_ROUND)
             .clamp(SHORTEST_ROUND_NS, LONGEST_ROUND_NS)
             .max(least_ns)
@@ -101,7 +102,8 @@ impl Evictions {
         let spell_ns =
             (self.subject.gap_ns * SAMPLED_REQUESTS).clamp(SHORTEST_SAMPLING_NS, LONGEST_SAMPLING_NS);
         let mut trace = RequestTrace::begin(session, pid);
-        let (samplers, evicting) = (&session.samplers, session.programs.evicting());
+        let samplers = &session.samplers;
+        let evicting = session.programs.evicting();
         let timers: BTreeMap<_, _> =
             cpus.iter().filter_map(|&cpu| Some((cpu, samplers.fast_timer(cpu)?))).collect();
         let sample = |cpu: u32, spell_ns: u64| -> Option<Range<u64>> {
@@ -140,7 +142,9 @@ impl Evictions {
         seen.requests.retain(|request| request.end_ns > burst.end_ns);
         let (interrupted, recovery) =
             bins::by_position(if is_sampled { &[] } else { &seen.requests }, burst.end_ns);
-        let (canary, rung, threads) = (burst.canary, Some(burst.rung), seen.threads());
+        let canary = burst.canary;
+        let rung = Some(burst.rung);
+        let threads = seen.threads();
         found.rounds.push(Round {
             burst_ns,
             rejected,
@@ -189,7 +193,8 @@ impl Disturbance for Evictions {
     }
 
     fn describe(&self) -> Experiment {
-        let (sweep_bytes, latency) = (self.evictor.sweep_bytes(), self.subject.latency.clone());
+        let sweep_bytes = self.evictor.sweep_bytes();
+        let latency = self.subject.latency.clone();
         Experiment { sweep_bytes, latency, ..Experiment::new(Method::Evict) }
     }
 }

@@ -69,7 +69,8 @@ impl Held {
             .find(|group| tree.tasks(group).contains(&place.tid))
             .unwrap_or_default();
         let giver = if home.as_os_str().is_empty() { tree.owner_of_cpu(place.cpu) } else { home.clone() };
-        let (name, mode) = (giver.to_string_lossy(), tree.read(&giver, "mode").unwrap_or_default());
+        let name = giver.to_string_lossy();
+        let mode = tree.read(&giver, "mode").unwrap_or_default();
         ensure!(!name.starts_with("cachelens-"), "another experiment has this process; wait for it to end");
         ensure!(
             mode != "exclusive",
@@ -78,9 +79,11 @@ impl Held {
                 "use --method evict"
             )
         );
-        let (own, sizes) = (tree.schemata(&giver, "schemata")?, tree.schemata(&giver, "size")?);
+        let own = tree.schemata(&giver, "schemata")?;
+        let sizes = tree.schemata(&giver, "size")?;
         // Threads that were given another allocation keep it.
-        let (mut threads, at_home) = (process::threads(place.pid), tree.tasks(&home));
+        let mut threads = process::threads(place.pid);
+        let at_home = tree.tasks(&home);
         threads.retain(|tid| at_home.contains(tid));
         let mut monitor_groups = BTreeMap::new();
         for group in tree.monitor_groups(&home) {
@@ -123,7 +126,8 @@ impl Held {
         let (start_ns, mut before) = (now_ns(), None);
         loop {
             wait(SETTLE_POLL_NS);
-            let (now, waited_ns) = (tree.occupancy(group, domain), now_ns() - start_ns);
+            let now = tree.occupancy(group, domain);
+            let waited_ns = now_ns() - start_ns;
             let steady = now.zip(before).is_some_and(|(now, before): (u64, u64)| {
                 now <= allowed_bytes + slack_bytes && now.abs_diff(before) <= (now / 50).max(slack_bytes / 4)
             });
@@ -138,7 +142,8 @@ impl Held {
 
 impl Allocations {
     pub fn new(tree: Resctrl, host: &Host, latency_limit: Duration) -> Allocations {
-        let (domains, subject) = (host.l3_domains.clone(), Subject::new(latency_limit));
+        let domains = host.l3_domains.clone();
+        let subject = Subject::new(latency_limit);
         Allocations { tree, domains, subject, held: None, cycle: 0, ways: Vec::new() }
     }
 }
@@ -165,7 +170,8 @@ impl Disturbance for Allocations {
             self.domains.iter().find(|domain| domain.cpus.contains(&place.cpu)).with_context(unknown)?;
         let (mask, full_bytes) =
             held.own.l3(domain.id, 16).zip(held.sizes.l3(domain.id, 10)).with_context(unknown)?;
-        let (fewest, all) = (self.tree.fewest_ways().unwrap_or(1), mask.count_ones());
+        let fewest = self.tree.fewest_ways().unwrap_or(1);
+        let all = mask.count_ones();
         ensure!(
             fewest < all,
             Unsupported::new(
@@ -192,7 +198,8 @@ impl Disturbance for Allocations {
             session.wait(Duration::ZERO);
         };
         let (occupied_bytes, settled) = held.settle(domain.id, allowed_bytes, way_bytes / 4, wait);
-        let (mut trace, start_ns) = (RequestTrace::begin(session, place.pid), now_ns());
+        let mut trace = RequestTrace::begin(session, place.pid);
+        let start_ns = now_ns();
         trace.wait(
             session,
             (self.subject.gap_ns * REQUESTS_PER_STEP).clamp(SHORTEST_STEP_NS, LONGEST_STEP_NS),
@@ -200,7 +207,9 @@ impl Disturbance for Allocations {
         let mut seen = trace.end(session);
         self.subject.review(&seen, 0);
         seen.requests.retain(|request| request.start_ns > start_ns && domain.cpus.contains(&request.cpu));
-        let (cycle, threads, bins) = (self.cycle, seen.threads(), bins::by_route(&seen.requests));
+        let cycle = self.cycle;
+        let threads = seen.threads();
+        let bins = bins::by_route(&seen.requests);
         found.observations.push(Observation::Step(Step {
             cycle,
             allowed_bytes,

@@ -55,7 +55,8 @@ impl Pool {
 
     /// One line from each of `count` equal parts, which has less variance than independent draws.
     fn draw(&self, count: usize, is_in_warm_block: bool, random: &mut fastrand::Rng) -> Vec<Candidate> {
-        let (bytes, mut ranges) = (self.bytes as f64 / count as f64, self.ranges.iter());
+        let bytes = self.bytes as f64 / count as f64;
+        let mut ranges = self.ranges.iter();
         let (mut range, mut passed_bytes) = (0..0, 0);
         let line = |part: usize| {
             let offset = (((part as f64 + random.f64()) * bytes) as u64).min(self.bytes - 1);

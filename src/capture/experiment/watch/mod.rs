@@ -164,7 +164,8 @@ impl Watcher {
     }
 
     fn begin_lines(&mut self, session: &Session) -> Result<()> {
-        let (program, mut failures) = (session.programs.skeleton.progs.cl_touch.as_fd(), Vec::new());
+        let program = session.programs.skeleton.progs.cl_touch.as_fd();
+        let mut failures = Vec::new();
         for (&tid, thread) in self.threads.iter_mut().filter(|(_, thread)| thread.due_ns().is_none()) {
             let Some(strata) = self.surveys.get(&thread.pid).and_then(|survey| survey.strata.as_ref()) else {
                 continue;
@@ -172,7 +173,8 @@ impl Watcher {
             let (strata_bytes, random) = (strata.bytes(), &mut self.random);
             let Some(stratum) = self.allocation.stratum(strata_bytes, random) else { continue };
             let Some(Candidate { address, hits, .. }) = strata.pick(stratum, random) else { continue };
-            let (watched_ns, touches_ns) = (self.allocation.length_ns(random), Vec::new());
+            let watched_ns = self.allocation.length_ns(random);
+            let touches_ns = Vec::new();
             let line =
                 WatchedLine { tid, stratum, hits, strata_bytes, watched_ns, touches_ns, sample_ns: None };
             failures.extend(thread.begin(address, line, program, random).err().map(|error| (tid, error)));

@@ -28,7 +28,8 @@ impl Ticks {
     pub fn start(programs: &Programs) -> Result<Ticks> {
         let mut attr =
             Attr { size: size_of::<Attr>() as u32, type_: sys::PERF_TYPE_SOFTWARE, ..Attr::default() };
-        (attr.config, attr.sample_period) = (sys::PERF_COUNT_SW_CPU_CLOCK.into(), TICK_NS);
+        attr.config = sys::PERF_COUNT_SW_CPU_CLOCK.into();
+        attr.sample_period = TICK_NS;
         let open = |cpu| {
             let timer = PerfEvent::open(attr, cpu, None)?;
             timer.set_program(programs.skeleton.progs.cl_survey.as_fd()).and(Ok(timer))

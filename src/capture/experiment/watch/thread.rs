@@ -101,7 +101,8 @@ impl WatchedThread {
         if current.touches.len() == WATCHED_WORDS || now < current.due_ns {
             return current.touches.len() == WATCHED_WORDS;
         }
-        let (watched_ns, waited_ns) = (self.registers.spell().cpu_ns, now - current.started_ns);
+        let watched_ns = self.registers.spell().cpu_ns;
+        let waited_ns = now - current.started_ns;
         self.load += (watched_ns as f64 / waited_ns as f64 - self.load) / 4.0;
         let due_ns = now + self.wall_ns(planned_ns.saturating_sub(watched_ns));
         self.current.iter_mut().for_each(|current| current.due_ns = due_ns);
