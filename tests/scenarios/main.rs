@@ -88,7 +88,10 @@ fn main() {
             if let Some(reason) = scenario.needs.iter().find_map(|need| need.unmet()) {
                 return Ok(Completion::ignored_with(reason));
             }
-            (scenario.run)(&Desk::new()?).map_err(|error| format!("{error:#}"))?;
+            // The harness lists errors only at the end, which in a guest is a long way off.
+            (scenario.run)(&Desk::new()?)
+                .map_err(|error| format!("{error:#}"))
+                .inspect_err(|error| eprintln!("\n{error}"))?;
             Ok(Completion::Completed)
         })
     });

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use lab::Recorder;
 use serde_json::Value;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -34,6 +35,16 @@ impl Desk {
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(CACHELENS);
         command.current_dir(self.0.path()).args(line.split_whitespace());
+        if lab::is_emulated() {
+            // Starting takes seconds of a guest's only CPU, and several times as long if the load gets an equal share.
+            // SAFETY: the closure makes one system call, which is safe after a fork.
+            unsafe {
+                command.pre_exec(|| {
+                    libc::nice(-10);
+                    Ok(())
+                })
+            };
+        }
         command
     }
 

@@ -23,8 +23,9 @@ const GUESTS: [(&str, &str, &str); 3] = [
     ("6.12", "amd64", "linux-image-6.12-cloud-amd64"),
     ("arm64", "arm64", "linux-image-cloud-arm64"),
 ];
-/// With a thread for each CPU, QEMU can run a breakpoint that the guest's kernel has already patched out, and it panics.
-const X86_MACHINE: &str = "qemu-system-x86_64 -accel tcg,thread=single -cpu max -smp 2";
+/// With a thread for each of two CPUs, QEMU can run a breakpoint that the guest's kernel has already patched out, and it
+/// panics. Two CPUs on one thread wait long for each other's interrupts, so the guest has one.
+const X86_MACHINE: &str = "qemu-system-x86_64 -accel tcg -cpu max -smp 1";
 /// Counting instructions makes the PMU exact, and the guest's clock one nanosecond for each.
 const ARM_MACHINE: &str =
     "qemu-system-aarch64 -M virt -accel tcg -cpu cortex-a72 -smp 1 -icount shift=0,sleep=off";
@@ -57,7 +58,9 @@ pub fn run(words: &[&str]) -> Result<()> {
                 &image.0.join("workloads").join(workload),
             )?;
         }
-        image.copy(lab::repository().join("tests"))?;
+        for folder in ["tests", "examples", "profiles", "docs", "dist", "README.md"] {
+            image.copy(lab::repository().join(folder))?;
+        }
         let script =
             format!("{}=/workloads {} --color never {filters}", Workload::PREBUILT, scenarios.display());
         if !boot(arm, &archive.kernel(kernel)?, &image.pack(&script)?)? {
