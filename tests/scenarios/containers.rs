@@ -118,7 +118,7 @@ fn two_recorders_at_once_are_both_exact(desk: &Desk) -> Result<()> {
     assert_exact(desk, "a.clens", "ngx_").and(assert_exact(desk, "b.clens", "ngx_"))
 }
 
-/// As `docs/privileges.md` lists them.
+/// The capabilities are those that `docs/privileges.md` lists.
 fn the_documented_capabilities_are_enough(desk: &Desk) -> Result<()> {
     const CAPABILITIES: &str = "+bpf,+perfmon,+sys_ptrace,+dac_read_search,+checkpoint_restore,+syslog";
     const USER: u32 = 54_321;

@@ -134,7 +134,7 @@ fn loaded() -> BTreeSet<String> {
         .collect()
 }
 
-/// `KILLS` sets how many.
+/// The environment variable `KILLS` sets how many times cachelens is killed.
 fn kill_9_at_any_moment_leaves_no_trace(desk: &Desk) -> Result<()> {
     let kills = std::env::var("KILLS").map_or(Ok(4), |kills| kills.parse())?;
     let server = Server::start(Kind::Fl1, 2, Cpus::Any)?;

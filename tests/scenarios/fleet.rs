@@ -27,7 +27,7 @@ pub fn init(desk: &Desk, shards: &[Shard], database: &str) -> Result<String> {
     Ok(format!("--database {database} --url {}", shards[0].url()))
 }
 
-/// Apart from rounding, and from which recordings each side lists.
+/// Asserts that two reports are equal, apart from rounding and from which recordings each lists.
 fn assert_same(path: &str, files: &Value, fleet: &Value) {
     match (files, fleet) {
         (Value::Number(_), Value::Number(_)) => assert!(
@@ -135,7 +135,7 @@ fn hundreds_of_recordings_from_one_host_still_give_an_interval(desk: &Desk) -> R
         ))?;
     }
     desk.run(&format!("fleet push old.clens new.clens {server}"))?;
-    // Each gets 120 copies, a minute apart.
+    // Each recording gets 120 copies, a minute apart.
     let recording = "concat(id, toString(n)), started - 60 * n, windows, host, kind, label_names, label_values, meta, whole";
     let sum = "level, route, name, detail, value, weight, buckets, counts";
     for (table, columns) in [("cachelens.recordings_local", recording), ("cachelens.sums_local", sum)] {
@@ -149,7 +149,7 @@ fn hundreds_of_recordings_from_one_host_still_give_an_interval(desk: &Desk) -> R
     Ok(())
 }
 
-/// Each has stacks enough to keep a push busy.
+/// Makes recordings that each have enough stacks to keep a push busy.
 fn import_many(desk: &Desk, count: usize) -> Result<()> {
     std::fs::create_dir(desk.path("files"))?;
     for file in 0..count {

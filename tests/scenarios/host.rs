@@ -72,7 +72,7 @@ fn summary(host: &Value) -> Value {
     ])
 }
 
-/// From hwloc's XML.
+/// Reads one hardware thread from hwloc's XML.
 fn cpu(thread: Node) -> Option<Cpu> {
     let above = |kind| thread.ancestors().find(|node| node.attribute("type") == Some(kind));
     let id = |node: Node| node.attribute("os_index")?.parse().ok();

@@ -53,7 +53,8 @@ macro_rules! scenarios {
 
 fn main() {
     let mut arguments = Arguments::from_args();
-    // They load the machine, and one's evictions would spoil another's.
+    // The scenarios run one at a time, because each loads the machine and one's evictions would spoil
+    // another's.
     arguments.test_threads = Some(1);
     let all = [
         browser::ALL,

@@ -27,7 +27,8 @@ fn its_commands_run(desk: &Desk) -> Result<()> {
     let (server, shards) = (Server::start(Kind::Fl1, 1, Cpus::Last)?, Shard::cluster(2)?);
     let _load = Load::start(&server, &[("/api", 4), ("/static", 1)], 600)?;
     std::os::unix::fs::symlink(repository().join("examples"), desk.path("examples"))?;
-    // Shorter, and aimed only at the lab. Each line may use the files that the lines before it made.
+    // The prelude shortens the commands and aims them only at the lab. Each may use the files that earlier
+    // ones made.
     let prelude = format!(
         r#"sudo() {{ "$@"; }}
         cachelens() {{

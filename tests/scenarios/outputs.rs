@@ -35,7 +35,7 @@ fn a_version_1_recording_opens_whole(desk: &Desk) -> Result<()> {
     Ok(())
 }
 
-/// It has 6 MiB of Lua tables and 0.1 MiB of its own, of which the host kept under a third in cache.
+/// NGINX has 6 MiB of Lua tables and 0.1 MiB of its own, of which the host kept under a third in cache.
 fn a_stored_watch_of_nginx_gives_its_planted_size(desk: &Desk) -> Result<()> {
     let found = desk.report(&fixture("v1-watch.clens"))?["sensitivity"].take();
     let [low, high] = ["low", "high"].map(|end| number(&found["working_set_bytes"][end]) / 1_048_576.0);

@@ -31,7 +31,7 @@ impl Desk {
         Ok(std::fs::write(self.path(name), content)?)
     }
 
-    /// `line` is split at its spaces.
+    /// A cachelens command that runs in this folder. `line` is split at its spaces.
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(CACHELENS);
         command.current_dir(self.0.path()).args(line.split_whitespace());
@@ -94,7 +94,7 @@ impl Desk {
     }
 }
 
-/// It must end with this status and one error that has all these words.
+/// Checks that the command ends with this status, and with one error that has all these words.
 pub fn fails(command: &mut Command, status: i32, words: &[&str]) -> Result<()> {
     let done = command.output()?;
     let said = String::from_utf8_lossy(&done.stderr);
@@ -136,7 +136,7 @@ pub fn assert_faults(report: &Value, name: &str, planted: f64) -> Result<()> {
     Ok(())
 }
 
-/// Not a number where the value is absent, so that every comparison fails.
+/// The value as a number, or NaN where it is absent, so that every comparison fails.
 pub fn number(value: &Value) -> f64 {
     value.as_f64().unwrap_or(f64::NAN)
 }

@@ -51,7 +51,7 @@ impl<'d> Terminal<'d> {
         Ok(self.screen())
     }
 
-    /// Leaves its process id in the file `pid`.
+    /// Starts `top`, and leaves its process id in the file `pid`.
     fn start_top(&self, before: &str, flags: &str) -> Result<()> {
         self.0.write("top.sh", format!("echo $$ >pid; {before} exec {CACHELENS} top {flags}"))?;
         self.press(&["clear; sh top.sh; echo status $?", "Enter"])

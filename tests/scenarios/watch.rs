@@ -17,7 +17,7 @@ crate::scenarios! {
 
 const MIB: f64 = 1_048_576.0;
 
-/// It reads one word of each line, which is the hardest kind of use for a watch to see.
+/// Starts a workload that reads one word of each line, which is the hardest kind of use for a watch to see.
 fn scan() -> Result<Running> {
     Workload::build("requests")?.start(&["scan", "2097152"])
 }

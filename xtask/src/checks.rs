@@ -10,9 +10,9 @@ pub type Check = (&'static str, fn(&mut Bench) -> Result<()>);
 
 pub struct Bench {
     pub product: Product,
-    /// For the files that the checks write.
+    /// The folder for the files that the checks write.
     pub dir: PathBuf,
-    /// For the recording in hand.
+    /// The path of the recording that the current check is making.
     pub file: PathBuf,
     pub verdicts: Verdicts,
 }

@@ -13,7 +13,7 @@ This binary also holds the GNU C Library (LGPL-2.1 or later), libelf (LGPL-3.0 o
 
 ";
 
-/// The binary and the package.
+/// Builds the binary and the package, and returns their paths.
 pub fn run() -> Result<[PathBuf; 2]> {
     packages::ensure(&[packages::BUILD])?;
     heading("Building a static binary");
@@ -41,7 +41,7 @@ pub fn run() -> Result<[PathBuf; 2]> {
     Ok([binary, package])
 }
 
-/// It neither enables nor starts the agent, since only the operator knows its target.
+/// Builds the .deb, which neither enables nor starts the agent, since only the operator knows its target.
 fn package(binary: &Path, out: &Path) -> Result<PathBuf> {
     heading("Packaging it");
     let (root, printed) =
@@ -63,7 +63,7 @@ fn package(binary: &Path, out: &Path) -> Result<PathBuf> {
         ("DEBIAN/control", control.into_bytes(), 0o644),
         ("DEBIAN/conffiles", b"/etc/default/cachelens\n".into(), 0o644),
         ("usr/bin/cachelens", fs::read(binary)?, 0o755),
-        // It may come to hold a password.
+        // The operator may put a password in this file.
         ("etc/default/cachelens", source("dist/default")?, 0o600),
         ("lib/systemd/system/cachelens.service", source("dist/cachelens.service")?, 0o644),
         ("usr/share/cachelens/alerts.yml", source("dist/alerts.yml")?, 0o644),

@@ -1,4 +1,5 @@
-//! The project's tasks. It builds with a bare Rust toolchain, and installs the rest.
+//! The project's tasks. This crate builds with a bare Rust toolchain, and each task installs what else it
+//! needs.
 
 mod bench;
 mod builds;

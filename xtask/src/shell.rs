@@ -21,7 +21,7 @@ pub fn as_root(program: impl AsRef<OsStr>) -> Command {
     sudo
 }
 
-/// Without the variables that `cargo run` sets, which would make build scripts run again.
+/// A cargo command without the variables that `cargo run` sets, which would make build scripts run again.
 pub fn cargo(args: &[&str]) -> Command {
     let mut cargo = command("cargo");
     let names = std::env::vars_os().map(|(name, _)| name);

@@ -7,7 +7,8 @@ use anyhow::{Context, Result};
 use lab::{Cpus, Kind, Load, Server, Setup};
 use std::path::Path;
 
-/// A tool at work, which it stops when dropped. It gives the CPU time of its own that should count.
+/// Returns the CPU time that a running tool has used itself, in nanoseconds. Dropping the closure stops the
+/// tool.
 pub type ToolClock = Box<dyn Fn() -> u64>;
 
 pub struct Twins(pub [Server; 2]);
@@ -22,7 +23,7 @@ impl Twins {
         Ok(Twins([twin("first")?, twin("second")?]))
     }
 
-    /// CPU time for a request with the tool over that without. One figure for each pair.
+    /// Returns, for each pair, the CPU time of a request with the tool divided by that without it.
     pub fn ratios(
         &self,
         routes: &[(&str, u32)],

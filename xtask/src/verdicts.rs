@@ -39,7 +39,7 @@ impl Verdicts {
 
     /// The mean of up to a dozen runs with its 95% interval, all of which must lie under any limit.
     pub fn interval(&mut self, name: &str, runs: &[f64], limit: Option<f64>) {
-        /// Student's t, from two runs on.
+        /// The 97.5% quantiles of Student's t distribution, for 1 to 11 degrees of freedom.
         const T: [f64; 11] = [12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20];
         let (count, mean) = (runs.len() as f64, runs.iter().sum::<f64>() / runs.len() as f64);
         let error = (runs.iter().map(|run| (run - mean).powi(2)).sum::<f64>() / count / (count - 1.0)).sqrt();

@@ -17,7 +17,7 @@ pub struct Shard {
 }
 
 impl Shard {
-    /// Of the user `pusher`. The user `default` has none.
+    /// The password of the user `pusher`. The user `default` has none.
     pub const PASSWORD: &str = "lab:pass word";
 
     pub fn program() -> Option<PathBuf> {
@@ -51,7 +51,7 @@ impl Shard {
         ports.iter().map(start).collect()
     }
 
-    /// Again, after `kill`.
+    /// Starts the server, or starts it again after `kill`.
     pub fn start(&mut self) -> Result<()> {
         let (log, start) = (self.dir.path().join("log"), Instant::now());
         let mut command =

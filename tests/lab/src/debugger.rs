@@ -4,7 +4,7 @@ use perf_event_open_sys::bindings as sys;
 use std::io;
 use std::os::fd::{FromRawFd, OwnedFd};
 
-/// Every register that is free, until it is dropped.
+/// Holds every debug register of a thread that was free, until it is dropped.
 pub struct DebugRegisters(Vec<OwnedFd>);
 
 impl DebugRegisters {
@@ -17,7 +17,7 @@ impl DebugRegisters {
     }
 }
 
-/// It is on an address that no program maps, so it never fires.
+/// Opens a watchpoint on an address that no program maps, so that it never fires.
 fn watchpoint(tid: u32) -> io::Result<OwnedFd> {
     let mut attr = sys::perf_event_attr {
         size: size_of::<sys::perf_event_attr>() as u32,

@@ -33,7 +33,7 @@ fn answer(mut stream: TcpStream, data: &Path) -> Result<()> {
     Ok(stream.write_all(body)?)
 }
 
-/// Returns its URL. It serves until this process ends, and keeps its tables in `data`.
+/// Starts the server and returns its URL. It serves until this process ends, and keeps its tables in `data`.
 pub fn embedded_clickhouse(data: &Path) -> Result<String> {
     let (listener, data) = (TcpListener::bind("127.0.0.1:0")?, data.to_owned());
     let url = format!("http://{}", listener.local_addr()?);

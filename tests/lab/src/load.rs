@@ -50,7 +50,7 @@ impl Load {
             .for_each(|(_, wrk)| wrk.signal(if running { libc::SIGCONT } else { libc::SIGSTOP }));
     }
 
-    /// Ends it early.
+    /// Ends the load early.
     pub fn stop(mut self) -> Result<Totals> {
         self.0.iter_mut().for_each(|(_, wrk)| wrk.signal(libc::SIGINT));
         self.set_running(true);

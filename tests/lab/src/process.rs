@@ -40,7 +40,7 @@ pub struct Running {
 }
 
 impl Running {
-    /// `stop` is the signal that ends it. It also gets that if the calling thread dies.
+    /// `stop` is the signal that ends the process, when the value is dropped or the calling thread dies.
     pub fn start(command: &mut Command, cpus: Cpus, stop: libc::c_int) -> Result<Running> {
         let set = cpus.set();
         // SAFETY: the closure makes only system calls, which are safe after a fork.
@@ -59,7 +59,7 @@ impl Running {
         self.child.id()
     }
 
-    /// To its main thread, which is the one that wrk needs woken.
+    /// Sends the signal to the main thread, because wrk stops only if that thread is woken.
     pub fn signal(&mut self, signal: libc::c_int) {
         if self.is_alive() {
             // SAFETY: the child has not been reaped, so the id is still its own.
@@ -80,7 +80,7 @@ impl Running {
         Ok(self.child.wait()?)
     }
 
-    /// It and its children.
+    /// The ids of the process and of its children.
     pub fn family(&self) -> Vec<u32> {
         let pid = self.pid();
         let is_child = |other: &u32| {
@@ -92,7 +92,7 @@ impl Running {
         std::iter::once(pid).chain(pids.filter(is_child)).collect()
     }
 
-    /// Those of the whole family.
+    /// The ids of the threads of the process and of its children.
     pub fn threads(&self) -> Vec<u32> {
         let tasks = |pid| std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
         self.family()

@@ -36,7 +36,7 @@ impl Recorder {
         }
     }
 
-    /// Waits for it to succeed, and returns all that it said.
+    /// Waits for the command to succeed, and returns all that it wrote to standard error.
     pub fn finish(mut self) -> Result<String> {
         while self.errors.read_line(&mut self.said)? > 0 {}
         let status = self.process.wait(Duration::from_secs(60))?;
@@ -50,7 +50,8 @@ impl Recorder {
         self.expect("probes")
     }
 
-    /// Stops it at a moment when `holds` is true. It is not running while that is asked.
+    /// Leaves the command stopped by SIGSTOP at a moment when `holds` is true. `holds` is called only while
+    /// it is stopped.
     pub fn freeze_when(&mut self, holds: impl Fn() -> bool) -> Result<()> {
         for _ in 0..500 {
             sleep(Duration::from_millis(100));

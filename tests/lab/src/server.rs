@@ -64,7 +64,7 @@ impl Setup {
         Setup { kind, program: None, workers, cpus, regression: 0, tls: false, wrapper: Vec::new() }
     }
 
-    /// With an origin of its own.
+    /// Starts the proxy, with an origin of its own.
     pub fn start(&self) -> Result<Server> {
         let program = self.program.clone().or(self.kind.program());
         let program = program.context("install nginx, and run `cargo build --profile lab -p fl2`")?;
@@ -141,7 +141,7 @@ impl Setup {
 pub struct Server {
     pub process: Running,
     pub address: SocketAddr,
-    /// For TLS.
+    /// The address that serves TLS, if the setup asked for one.
     pub secure: Option<SocketAddr>,
     _origin: Option<Box<Server>>,
     dir: TempDir,
@@ -181,7 +181,7 @@ impl Server {
     fn wait_until(&mut self, ready: impl Fn(&Server) -> bool) -> Result<()> {
         let start = Instant::now();
         while !ready(self) {
-            // Under Valgrind it can take a minute.
+            // Under Valgrind a proxy can take a minute to start.
             if !self.process.is_alive() || start.elapsed() > Duration::from_secs(120) {
                 bail!("a lab server did not start:\n{}", self.log());
             }
@@ -203,7 +203,7 @@ impl Server {
     }
 }
 
-/// NGINX's workers drop root, and must still read it.
+/// Makes a temporary folder that anyone can read, because NGINX's workers drop root.
 fn folder() -> Result<TempDir> {
     Ok(tempfile::Builder::new()
         .prefix("cachelens-lab-")

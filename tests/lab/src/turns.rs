@@ -5,7 +5,7 @@ use anyhow::Result;
 use std::thread::sleep;
 use std::time::Duration;
 
-/// Longer than the slowest route takes.
+/// The wait after a turn, which must outlast the slowest route's requests.
 const DRAIN: Duration = Duration::from_millis(30);
 
 pub struct Turns<'s> {
@@ -33,7 +33,7 @@ impl<'s> Turns<'s> {
         self.cpu_ns += self.server.process.cpu_ns() - before_ns;
     }
 
-    /// The proxy's CPU time, and the requests that it bought.
+    /// Returns the proxy's CPU time in all the turns, and the requests that it served in them.
     pub fn finish(self) -> Result<(f64, Totals)> {
         let before_ns = self.server.process.cpu_ns();
         let totals = self.load.stop()?;

@@ -11,7 +11,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, UNIX_EPOCH};
 
-/// Called after each change, before its maker hears of it.
+/// A function that is called after each change, before the system call that made it returns.
 type Observer = Box<dyn FnMut(&Resctrl) + Send>;
 
 pub struct Mounted {
@@ -36,7 +36,7 @@ impl Mounted {
 struct Server {
     tree: Arc<Mutex<Resctrl>>,
     status: String,
-    /// By inode, less one.
+    /// Each file's path, at the index of its inode number less one.
     paths: Vec<String>,
     observer: Observer,
 }

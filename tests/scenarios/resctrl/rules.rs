@@ -8,7 +8,7 @@ const ALL_WAYS: u64 = 0xffff;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Group {
-    /// By resource and domain.
+    /// The allocation for each resource and domain.
     pub schemata: BTreeMap<(String, u32), u64>,
     pub exclusive: bool,
     pub cpus: String,
@@ -55,7 +55,7 @@ fn all_tasks() -> Vec<u32> {
 }
 
 impl Resctrl {
-    /// This machine's own L3 domains, and one more after a gap.
+    /// A file system with this machine's own L3 domains, and one more after a gap in their ids.
     pub fn new(amd: bool, cdp: bool) -> Resctrl {
         let id = |cpu| {
             fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/cache/index3/id"))
@@ -78,7 +78,7 @@ impl Resctrl {
         if self.cdp { &["L3CODE", "L3DATA"] } else { &["L3"] }
     }
 
-    /// Those of the data of a task, in the first domain.
+    /// The cache ways that a task's data may use, in the first domain.
     pub fn ways_of(&self, tid: u32) -> u32 {
         let group = &self.groups[self.tasks.get(&tid).map_or("", |place| &place.0)];
         group.schemata[&(self.caches()[usize::from(self.cdp)].into(), self.domains[0])].count_ones()
@@ -185,7 +185,7 @@ impl Resctrl {
         Ok(())
     }
 
-    /// Its tasks fall to the default group, not to the one that they came from.
+    /// Removes a group. Its tasks fall to the default group, not to the one that they came from.
     pub fn remove(&mut self, name: &str) -> Result<(), Refusal> {
         self.tasks.retain(|_, place| place.0 != name);
         self.groups.remove(name).map(drop).ok_or((libc::EPERM, "ok".into()))
@@ -211,7 +211,7 @@ impl Resctrl {
         }
     }
 
-    /// All of it or none of it.
+    /// Applies a write to `schemata`, either whole or not at all.
     fn allocate(&mut self, name: &str, text: &str) -> Result<(), Refusal> {
         let mut schemata = self.groups[name].schemata.clone();
         for line in text.lines() {

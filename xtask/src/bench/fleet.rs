@@ -16,7 +16,7 @@ const RECORDINGS_A_DAY: f64 = 288.0;
 pub fn measure(bench: &mut Bench) -> Result<()> {
     packages::unpack_servers()?;
     {
-        // As many samples as five minutes of one core give at 12 Hz.
+        // The recording gets as many samples as five minutes of one core give at 12 Hz.
         let server = Server::start(Kind::Fl1, 1, Cpus::Last)?;
         let _load = Load::start(&server, super::MIXED, 60)?;
         lab::output(&mut bench.product.capture(

@@ -21,7 +21,8 @@ enum Tool {
     Bpftrace,
 }
 
-/// Hits, interrupts and switches, each times its calibrated cost, and our own CPU time.
+/// Checks the overhead that cachelens reports for itself: probe hits, interrupts and context switches, each
+/// times its calibrated cost, and its own CPU time.
 pub fn by_account(bench: &mut Bench) -> Result<()> {
     for kind in PROXIES {
         let server = Server::start(kind, 1, Cpus::Last)?;
@@ -103,7 +104,8 @@ fn watch(bench: &Bench, tool: Tool, kind: Kind, server: &Server, seconds: u64) -
     Ok(Box::new(move || running.cpu_ns()))
 }
 
-/// CPU time for a request with the tool, its own included, over that without. One figure for each pair.
+/// Returns, for each pair, the CPU time of a request with the tool, the tool's own included, divided by that
+/// without it.
 fn ratios(bench: &Bench, tool: Tool, kind: Kind, pairs: usize, seconds: u64) -> Result<Vec<f64>> {
     Twins::start(kind, &bench.dir)?
         .ratios(CHEAPEST, pairs, seconds, |twin| watch(bench, tool, kind, twin, seconds))

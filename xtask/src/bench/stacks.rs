@@ -51,7 +51,7 @@ pub fn compare(Bench { product, file: ours, verdicts, .. }: &mut Bench) -> Resul
             let our_time = seconds(|| {
                 output(product.as_user(&["flamegraph", "-o"]).arg(ours.with_extension("svg")).arg(ours))
             })?;
-            // Only the first of perf's three steps to a picture, so this flatters it.
+            // This times only the first of perf's three steps to a picture, so it flatters perf.
             let their_time = seconds(|| {
                 output(command("sh").args(["-c", "perf script -i \"$0\" >/dev/null"]).arg(&theirs))
             })?;

@@ -6,7 +6,7 @@ use crate::shell::command;
 use crate::verdicts::number;
 use anyhow::{Context, Result};
 
-/// Ours, and likwid's kernel with the same arrays and the same width of instruction.
+/// Each of our benchmarks, and likwid's kernel with the same arrays and the same width of instruction.
 const KERNELS: [(&str, &str); 2] = [("copy", "copy_sse"), ("triad", "stream_sse")];
 
 pub fn compare(bench: &mut Bench) -> Result<()> {

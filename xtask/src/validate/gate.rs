@@ -23,7 +23,7 @@ fn load(servers: &[Server], seconds: u64) -> Result<Vec<Load>> {
     servers.iter().map(|server| Load::start(server, TRAFFIC, seconds)).collect()
 }
 
-/// By the scheduler's CPU time and wrk's counts, with no profiler.
+/// The cost ratio of a planted regression, by the scheduler's CPU time and wrk's counts, with no profiler.
 fn witnessed_ratio(regression: u32) -> Result<f64> {
     let servers = start(&[0, 0, regression])?;
     load(&servers, 1)?.into_iter().try_for_each(|load| load.finish().map(drop))?;

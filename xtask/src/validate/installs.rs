@@ -7,7 +7,7 @@ use lab::{Cpus, Kind, Load, Server};
 use std::path::Path;
 use std::process::Command;
 
-/// With no environment, and so with no compiler to find.
+/// Whether the binary can record and report with no environment, and so with no compiler to find.
 fn records_and_reports(binary: &Path, dir: &Path) -> Result<bool> {
     let server = Server::start(Kind::Fl1, 1, Cpus::Any)?;
     let _load = Load::start(&server, &[("/api", 2)], 60)?;

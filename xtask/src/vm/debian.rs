@@ -16,7 +16,7 @@ impl Archive {
         Archive { architecture, dir: lab::target_dir().join("vm").join(architecture) }
     }
 
-    /// With a state of its own, so that the system's is left alone.
+    /// An apt command with package lists of its own, so that the system's are left alone.
     fn apt(&self, program: &str) -> Command {
         let (mut apt, dir) = (command(program), self.dir.display());
         let options = [
@@ -34,13 +34,14 @@ impl Archive {
         if !self.dir.join("lists/lock").exists() {
             fs::create_dir_all(self.dir.join("lists/partial"))?;
             fs::create_dir_all(self.dir.join("cache"))?;
-            // A source that lacks the architecture fails, and the download says if that matters.
+            // The update fails for a source that lacks the architecture. If that matters, the download fails
+            // too.
             self.apt("apt-get").args(["-qq", "update"]).output()?;
         }
         Ok(())
     }
 
-    /// Into the folder `name`, unless that exists.
+    /// Downloads the packages and unpacks them into the folder `name`, unless that exists.
     pub fn unpack(&self, name: &str, packages: &[&str]) -> Result<PathBuf> {
         let (root, partial) = (self.dir.join(name), self.dir.join("partial"));
         if !root.exists() {

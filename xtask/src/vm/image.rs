@@ -29,7 +29,7 @@ impl Image {
         self.copy_to(path.as_ref(), path.as_ref())
     }
 
-    /// One of this machine's programs, with the libraries that it loads.
+    /// Copies one of this machine's programs, with the libraries that it loads.
     pub fn copy_program(&self, path: impl AsRef<Path>) -> Result<()> {
         let libraries = lab::output(command("ldd").arg(path.as_ref()))?;
         libraries

@@ -98,7 +98,7 @@ fn fill_for_arm(image: &Image, archive: &Archive) -> Result<PathBuf> {
     shell::run(command("rustup").args(["target", "add", ARM]))?;
     let libraries = archive.unpack("libraries", &["libelf-dev", "libelf1", "zlib1g-dev", "zlib1g"])?;
     let folder = libraries.join("usr/lib/aarch64-linux-gnu");
-    // Debian's link to it is absolute.
+    // Debian's libz.so is an absolute link, which points outside the unpacked tree.
     let _ = std::fs::remove_file(folder.join("libz.so"));
     for name in ["libz.so", "libz.so.1"] {
         std::fs::copy(libraries.join("lib/aarch64-linux-gnu/libz.so.1"), folder.join(name))?;
@@ -121,7 +121,7 @@ fn fill_for_arm(image: &Image, archive: &Archive) -> Result<PathBuf> {
     Ok(scenarios)
 }
 
-/// Whether the guest's script succeeded.
+/// Boots a guest, prints its console, and returns whether its script succeeded.
 fn boot(arm: bool, kernel: &Path, initramfs: &Path) -> Result<bool> {
     let (machine, console) = if arm { (ARM_MACHINE, "ttyAMA0") } else { (X86_MACHINE, "ttyS0") };
     let mut qemu = command("timeout");

@@ -25,7 +25,7 @@ enum Shape {
 struct Planted {
     shape: Shape,
     lines: Vec<Line>,
-    /// Of one tenant.
+    /// The cache lines that one tenant uses.
     hot_lines: usize,
     tenants: usize,
 }

@@ -41,13 +41,13 @@ impl<A: HttpServerApp + Send + Sync + 'static> HttpServerApp for Marked<A> {
     }
 }
 
-/// From `request_filter`.
+/// Marks a request's start. Call it from the `request_filter` hook.
 pub fn begin(session: &Session) {
     let path = session.req_header().uri.path();
     probe!(cachelens, begin, CURRENT.get(), path.as_ptr(), path.len());
 }
 
-/// From `logging`.
+/// Marks a request's end. Call it from the `logging` hook.
 pub fn end(session: &Session) {
     probe!(cachelens, end, CURRENT.get(), session.response_written().map_or(0, |head| head.status.as_u16()));
 }

@@ -8,11 +8,11 @@ use tempfile::TempDir;
 #[derive(Clone, Copy)]
 pub struct Cache {
     pub kib: u32,
-    /// cachegrind wants a power of two of sets.
+    /// The associativity, chosen so that the number of sets is a power of two, as cachegrind requires.
     ways: u32,
 }
 
-/// A thread's share on Gen 13, twice that, and its share on Gen 12.
+/// The simulated caches: a thread's share of cache on Gen 13, twice that, and its share on Gen 12.
 pub const CACHES: [Cache; 3] =
     [Cache { kib: 1536, ways: 12 }, Cache { kib: 3072, ways: 12 }, Cache { kib: 6656, ways: 13 }];
 
@@ -36,7 +36,7 @@ impl Simulation {
         ["valgrind", "-q", "--tool=cachegrind", "--cache-sim=yes", &cache, &file].map(String::from).into()
     }
 
-    /// Those of the last level, by instruction fetches, reads and writes. The program must have exited.
+    /// The last-level misses of instruction fetches, reads and writes together. The program must have exited.
     pub fn misses(&self) -> Result<f64> {
         let mut misses = 0.0;
         for entry in fs::read_dir(&self.dir)? {
@@ -53,7 +53,8 @@ impl Simulation {
     }
 }
 
-/// For each of `CACHES`. `run` is given a length of 1 and then of 3, so that starting up cancels in the difference.
+/// Returns the misses of a request in each of `CACHES`. `run` is given a length of 1 and then of 3, so that
+/// the misses of starting up cancel in the difference.
 pub fn misses_per_request(run: impl Fn(&Simulation, u32) -> Result<Counts> + Sync) -> Result<Vec<f64>> {
     let counts = |cache, length| {
         // NGINX's worker drops root before it writes there.

@@ -9,9 +9,9 @@ use lab::{Hot, Kind, Shape, Turns};
 use serde_json::Value;
 use std::time::Duration;
 
-/// As many as a page has lines.
+/// There are as many tenants as a page has cache lines.
 const TENANTS: f64 = 64.0;
-/// Little enough for a shared host to keep in cache, or more tenants would add no misses.
+/// One tenant's data must fit in a shared host's cache, or more tenants would add no misses.
 const TENANT_MIB: f64 = 0.5;
 
 /// The CPU time of a request with every tenant served in turn, over that with one.
@@ -63,7 +63,8 @@ fn gen13_over_gen12(run: &Run) -> [f64; 3] {
         .map(|end| row["over_predecessor"]["cost_ratio"][end].as_f64().unwrap_or(f64::NAN))
 }
 
-/// Dearer is clear when the whole interval is above this, and ruled out when the whole interval is below.
+/// Gen 13 is clearly dearer when the whole interval of the cost ratio is above this, and clearly not when it
+/// is below.
 const DEARER: f64 = 1.1;
 
 pub fn generations(bench: &mut Bench) -> Result<()> {

@@ -15,12 +15,12 @@ use std::time::Duration;
 
 const SHAPES: [Hot; 3] =
     [Hot::new(Shape::Zipf, 12.0), Hot::new(Shape::Sparse, 12.0), Hot::new(Shape::Scan, 4.0)];
-/// Enough to fill the largest simulated cache several times.
+/// This many requests fill the largest simulated cache several times.
 const WARMING_REQUESTS: u32 = 2_000;
-/// A size counts where its misses are over this share of the most at any.
+/// A cache size is checked only if its misses are over this share of the misses at the worst size.
 const TELLING: f64 = 0.1;
 
-/// Ours over cachegrind's, for each run at each size that counts.
+/// Our misses divided by cachegrind's, for each run at each cache size that is checked.
 fn ratios(name: &str, runs: &[Run], simulated: &[f64]) -> Vec<Option<f64>> {
     let (most, mut ratios) = (simulated.iter().copied().fold(0.0, f64::max), Vec::new());
     for (cache, &truth) in CACHES.iter().zip(simulated) {
@@ -87,7 +87,7 @@ pub fn programs(bench: &mut Bench) -> Result<()> {
         let once = |turn| {
             let target =
                 Running::start(&mut on_input(&[], program, input.path()), Cpus::Last, libc::SIGKILL)?;
-            // It builds its tables first.
+            // The program builds its tables before it settles into its requests.
             std::thread::sleep(Duration::from_secs(1));
             let flags = [WATCH, &["--request-start", start, "--request-end", end]].concat();
             Run::of(bench, &format!("{name} {turn}"), target.pid(), &flags)

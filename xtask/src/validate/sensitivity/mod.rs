@@ -19,7 +19,7 @@ const WATCH: &[&str] = &["--method", "watch", "-d", "60s"];
 const AUTO: &[&str] = &["--yes", "-d", "60s"];
 /// Small sizes are touched more often, so they need less time for the same precision.
 const BRIEF_WATCH: &[&str] = &["--method", "watch", "-d", "30s"];
-/// Longer than any run.
+/// The load must outlast the longest run.
 const LOAD_SECONDS: u64 = 120;
 
 /// One run, as the report's entry for its recording. A figure that it lacks is NaN, which passes no check.
@@ -45,7 +45,7 @@ impl Run {
         self.0["duration_ns"].as_f64().unwrap_or(f64::NAN) / 1e9
     }
 
-    /// `end` is `value`, `low` or `high`.
+    /// The working set in bytes. `end` is `value`, `low` or `high`.
     fn size(&self, end: &str) -> f64 {
         self.number(&format!("/working_set_bytes/{end}"))
     }

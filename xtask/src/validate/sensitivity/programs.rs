@@ -6,13 +6,13 @@ use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
 pub struct Program {
-    /// The input's name is added.
+    /// The command line, to which the input file's name is appended.
     pub line: &'static [&'static str],
     /// The functions between which it does one piece of work, which stands for a request.
     pub markers: [&'static str; 2],
-    /// Enough requests to fill the largest simulated cache several times.
+    /// A number of requests that fills the largest simulated cache several times.
     pub warming_requests: u32,
-    /// Enough to last for over a minute.
+    /// A number of requests that lasts for over a minute.
     pub lasting_requests: u32,
     write: fn(&mut dyn Write, &mut fastrand::Rng, u32) -> io::Result<()>,
 }
@@ -73,7 +73,7 @@ fn words(out: &mut dyn Write, random: &mut fastrand::Rng, requests: u32) -> io::
     })
 }
 
-/// An object, and then arrays of 64 of its keys.
+/// Writes jq's input: one large object, and then arrays of 64 of its keys to look up.
 fn key_look_ups(out: &mut dyn Write, random: &mut fastrand::Rng, requests: u32) -> io::Result<()> {
     const KEYS: u32 = 100_000;
     writeln!(out, "{{{}}}", (0..KEYS).map(|key| format!("\"{key}\":1")).collect::<Vec<_>>().join(","))?;

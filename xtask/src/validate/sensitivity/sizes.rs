@@ -7,7 +7,7 @@ use crate::verdicts::spread;
 use anyhow::Result;
 use lab::{Hot, Kind, Load, Shape, Workload};
 
-/// The same route and the same work, on a single item.
+/// The control: the same route does the same work, on a single item.
 const UNPLANTED: Hot = Hot::new(Shape::Chase, 0.0);
 const SIZES_MIB: [f64; 5] = [1.0, 3.0, 6.0, 12.0, 24.0];
 const IN_A_COLD_HEAP: [Hot; 2] = [
@@ -17,7 +17,7 @@ const IN_A_COLD_HEAP: [Hot; 2] = [
 
 /// One run of planted data, beside the truth.
 struct Sized {
-    /// Over the planted size.
+    /// The increase in the working set over the control, divided by the planted size.
     increase: f64,
     holds_truth: bool,
     width: f64,
