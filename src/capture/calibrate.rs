@@ -1,13 +1,15 @@
-//! Measures what a probe costs on this host, by probing ourselves with the real programs.
+//! Measures what a probe hit and a sampling interrupt cost on this host, by probing our own process with the
+//! real BPF programs.
 //!
-//! The kernel's own statistics leave out the trap, which is most of it.
+//! The kernel's BPF run-time statistics can't serve, because they leave out the trap, which is most of the
+//! cost of a hit.
 
 use super::counters::Counters;
 use super::ledger::Ledger;
 use super::perf::{self, PerfEvent};
 use super::probe_cost::ProbeCost;
 use super::programs::{Programs, types};
-use super::uprobes::{self, Closer};
+use super::uprobes::{self, LinkCloser};
 use crate::host::clock::{now_ns, thread_cpu_ns};
 use crate::model::{Pid, RouteWindow, Unsupported};
 use crate::target::{AddressSpace, Binaries};
@@ -17,15 +19,18 @@ use std::os::unix::net::UnixDatagram;
 use std::sync::atomic::Ordering::SeqCst;
 use types::{action, key_source};
 
-/// The indices that calibration takes in the table of sites.
+/// The number of entries that calibration takes at the start of the BPF map of sites (probed instructions).
 pub const SITES: u32 = 5;
-/// The requests that are timed for each group of counters.
-const ROUNDS: usize = 600;
-/// Each of them calls `start`, `pause`, `end` and `close`.
-const HITS_IN_A_ROUND: f64 = 4.0;
-/// The most that a proxy's work was seen to multiply a hit's cost by. More than this is a disturbed measurement.
-const MOST_SLOWDOWN: f64 = 2.3;
+/// The number of dummy requests that are timed for each multiplexed group of counters. More would steady the
+/// medians, and lengthen every start.
+const DUMMY_REQUESTS: usize = 600;
+/// Each dummy request calls `start`, `pause`, `end` and `close`.
+const HITS_PER_REQUEST: f64 = 4.0;
+/// The cap on the cost of a hit among a proxy's work, as a multiple of the cost of back-to-back hits. It is
+/// the largest ratio that was observed, so a larger one is taken for a disturbed measurement.
+const MAX_COLD_HIT_FACTOR: f64 = 2.3;
 
+/// Defines naked functions that do nothing, each from its x86-64 and its arm64 instructions.
 macro_rules! markers {
     ($($name:ident: $x86:literal, $arm:literal;)*) => {$(
         #[unsafe(naked)]
@@ -38,8 +43,8 @@ macro_rules! markers {
     )*};
 }
 
-// These are the functions that we probe. Each begins as real functions do, and they differ so that no linker folds
-// them.
+// These are the functions that we probe. The first four begin as real functions do, and they differ so that
+// no linker folds them. `stepped` begins with an instruction that the kernel must single-step.
 markers! {
     start: "push rax; pop rax", "stp x29, x30, [sp, -16]!; add sp, sp, 16";
     pause: "push rcx; pop rcx", "stp x29, x30, [sp, -32]!; add sp, sp, 32";
@@ -48,13 +53,13 @@ markers! {
     stepped: "test eax, eax", "cmp x0, x0";
 }
 
-/// Measures the costs. A program that is no proxy may be one tight loop, so without `in_proxy` a hit is given only the
-/// least that it can cost.
+/// Measures the costs of probe hits and interrupts. A program that is no proxy may be one tight loop, so
+/// without `in_proxy` a hit is given its least cost, that of back-to-back hits.
 pub fn measure(
     programs: &Programs,
     ledger: &Ledger,
     counters: &mut Counters,
-    closer: &mut Closer,
+    closer: &mut LinkCloser,
     in_proxy: bool,
 ) -> Result<ProbeCost> {
     let markers: [(extern "C" fn(), u32); SITES as usize] = [
@@ -84,13 +89,13 @@ pub fn measure(
             )
         })?;
 
-    // Each round is a request of four spans, each of which holds one hit and nothing else.
+    // A dummy request does no work between its four hits, so all that it is charged is the cost of the hits.
     let mut costs = RouteWindow::default();
     programs.admit(types::admission::ADMIT_ALWAYS);
     programs.probe_epoch().fetch_add(1, SeqCst);
     for _ in 0..counters.turns() {
         close();
-        (0..ROUNDS).for_each(|_| markers[..4].iter().for_each(|(marker, _)| marker()));
+        (0..DUMMY_REQUESTS).for_each(|_| markers[..4].iter().for_each(|(marker, _)| marker()));
         ledger.take_routes(programs).iter().for_each(|(_, route)| costs.merge(route));
         counters.rotate(programs);
     }
@@ -100,12 +105,15 @@ pub fn measure(
     ledger.take_routes(programs);
     closer.close(links);
 
-    let silent = || Unsupported::new("uprobes attach on this kernel and never fire", "boot another kernel");
-    let bare_hit_ns = costs.cpu_ns.quantile(0.5).ok_or_else(silent)? / HITS_IN_A_ROUND;
-    let counted =
-        costs.counters.iter().filter_map(|(&event, all)| Some((event, all.quantile(0.5)? / HITS_IN_A_ROUND)));
+    let never_fired =
+        || Unsupported::new("uprobes attach on this kernel and never fire", "boot another kernel");
+    let bare_hit_ns = costs.cpu_ns.quantile(0.5).ok_or_else(never_fired)? / HITS_PER_REQUEST;
+    let counted = costs
+        .counters
+        .iter()
+        .filter_map(|(&event, all)| Some((event, all.quantile(0.5)? / HITS_PER_REQUEST)));
     Ok(ProbeCost {
-        hit_ns: busy_hit_ns.clamp(bare_hit_ns, MOST_SLOWDOWN * bare_hit_ns),
+        hit_ns: busy_hit_ns.clamp(bare_hit_ns, MAX_COLD_HIT_FACTOR * bare_hit_ns),
         bare_hit_ns,
         step_ns,
         interrupt_ns: interrupt_ns()?,
@@ -113,10 +121,10 @@ pub fn measure(
     })
 }
 
-/// In a proxy, a hit finds its own code and data cold, and leaves the proxy's cold in turn. That can double its
-/// cost, so this times hits between spells of a proxy's kind of work: parsing, look-ups and system calls.
+/// Times a hit between stretches of a proxy's kind of work: parsing, look-ups and system calls. In a proxy, a
+/// hit finds its own code and data cold, and evicts the proxy's in turn, which can double its cost.
 fn hit_among_work_ns() -> Result<f64> {
-    let (near, far) = UnixDatagram::pair()?;
+    let (sender, receiver) = UnixDatagram::pair()?;
     let (mut buffer, heap) = ([0; 8192], vec![1u8; 128 << 10]);
     let mut request = |probed: bool| {
         let before = thread_cpu_ns();
@@ -124,7 +132,7 @@ fn hit_among_work_ns() -> Result<f64> {
             black_box(
                 toml::from_str::<toml::Table>(black_box("host = 'a.example'\nrules = [{ id = 1 }]")).is_ok(),
             );
-            let _ = near.send(&buffer).and_then(|_| far.recv(&mut buffer));
+            let _ = sender.send(&buffer).and_then(|_| receiver.recv(&mut buffer));
             black_box(black_box(&heap).iter().step_by(64).fold(0, |sum, byte| sum ^ byte));
             black_box(std::fs::read("/proc/self/stat").is_ok());
             if probed {
@@ -133,25 +141,27 @@ fn hit_among_work_ns() -> Result<f64> {
         }
         (thread_cpu_ns() - before) as i64
     };
-    // The first request of each kind only settles the caches.
-    let mut settled = |probed| {
+    // The first request of each pair only warms the caches.
+    let mut warm_request = |probed| {
         request(probed);
         request(probed)
     };
-    let (probed, plain): (Vec<_>, Vec<_>) = (0..61).map(|_| (settled(true), settled(false))).unzip();
+    let (probed, unprobed): (Vec<_>, Vec<_>) =
+        (0..61).map(|_| (warm_request(true), warm_request(false))).unzip();
     // Being pre-empted on a busy host does not move the lower quartile.
     let lower_quartile = |mut times: Vec<i64>| {
         times.sort();
         times[times.len() / 4]
     };
-    Ok((lower_quartile(probed) - lower_quartile(plain)) as f64 / HITS_IN_A_ROUND)
+    Ok((lower_quartile(probed) - lower_quartile(unprobed)) as f64 / HITS_PER_REQUEST)
 }
 
 /// The cost of one timer interrupt, from doing the same arithmetic with and without a fast timer of our own.
 fn interrupt_ns() -> Result<f64> {
+    /// The period is short so that many interrupts land in each timed loop.
     const PERIOD_NS: u64 = 100_000;
-    /// At an ordinary rate an interrupt finds its code cold and leaves the target's cold, which is taken to double its
-    /// cost.
+    /// At an ordinary rate an interrupt finds its code cold and evicts the target's, which is assumed to
+    /// double its cost.
     const COLD_CACHE_FACTOR: f64 = 2.0;
     let timer = PerfEvent::own_timer(PERIOD_NS)
         .map_err(|error| perf::explain(&error).within("can't sample CPU time"))?;
@@ -168,6 +178,7 @@ fn interrupt_ns() -> Result<f64> {
     Ok(COLD_CACHE_FACTOR * PERIOD_NS as f64 * shares[shares.len() / 2].max(0.0))
 }
 
+/// The median wall time of a call of `marker`.
 fn median_ns(marker: extern "C" fn()) -> f64 {
     let mut times = [0; 51].map(|_| {
         let before = now_ns();

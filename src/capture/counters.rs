@@ -1,4 +1,8 @@
-//! The per-CPU counters that BPF charges to requests.
+//! Opens the per-CPU perf counters that BPF charges to requests, and multiplexes them.
+//!
+//! BPF numbers the quantities that it charges as meters: meter 0 is CPU time, and the counters follow. If the
+//! PMU is too small for all groups, we rotate them ourselves after each window (about a second), so that BPF
+//! always knows which are counting.
 
 use super::perf::{self, Attr, CounterValue, PerfEvent};
 use super::plan::Plan;
@@ -12,22 +16,26 @@ use std::sync::atomic::Ordering::SeqCst;
 struct OpenGroup {
     /// For each CPU, the group's leader and then its other events.
     events: Vec<Vec<PerfEvent>>,
-    /// The index in the recording's events of each member.
+    /// The id of each member's event in the recording.
     event_indices: Vec<EventId>,
+    /// Whether the group uses the core PMU.
     on_core: bool,
+    /// A bit for the meter of each member.
     meters: u32,
-    takes_turns: bool,
+    is_multiplexed: bool,
     /// The most CPUs on which the group has been found without its hardware counters.
     displaced_on: usize,
 }
 
 pub struct Counters {
     groups: Vec<OpenGroup>,
+    /// The position, among the multiplexed groups, of the group that is counting.
     turn: usize,
 }
 
-pub fn shape(plan: &Plan, routes: u32, unwind_rows: u32) -> LoadOptions {
-    let rotating = plan.counters().zip(1..).filter(|((group, _), _)| group.takes_turns);
+/// Returns the sizes and choices with which the BPF programs must be loaded for this plan.
+pub fn load_options(plan: &Plan, routes: u32, unwind_rows: u32) -> LoadOptions {
+    let rotating = plan.counters().zip(1..).filter(|((group, _), _)| group.is_multiplexed);
     LoadOptions {
         meters: 1 + plan.counters().count() as u32,
         rotating_meters: rotating.map(|(_, meter)| 1 << meter).sum(),
@@ -69,7 +77,7 @@ impl Counters {
                         MapFlags::ANY,
                     )?;
                 }
-                opened[0].set_enabled(!group.takes_turns);
+                opened[0].set_enabled(!group.is_multiplexed);
                 events.push(opened);
             }
             counters.groups.push(OpenGroup {
@@ -77,59 +85,64 @@ impl Counters {
                 event_indices: group.counters.iter().map(|counter| counter.event).collect(),
                 on_core: group.counters[0].encoding.on_core,
                 meters: ((1 << group.counters.len()) - 1) << first_meter,
-                takes_turns: group.takes_turns,
+                is_multiplexed: group.is_multiplexed,
                 displaced_on: 0,
             });
             first_meter += group.counters.len() as u32;
         }
-        counters.give_turn(programs);
+        counters.enable_current_group(programs);
         Ok(counters)
     }
 
+    /// The number of windows in one rotation through the multiplexed groups, which is at least 1.
     pub fn turns(&self) -> usize {
-        self.groups.iter().filter(|group| group.takes_turns).count().max(1)
+        self.groups.iter().filter(|group| group.is_multiplexed).count().max(1)
     }
 
-    /// Gives the hardware to the next group in turn. It is called between windows.
+    /// Gives the hardware to the next multiplexed group, and restarts any other group that lost its counters.
+    /// Call this between windows.
     pub fn rotate(&mut self, programs: &Programs) {
         for group in self.groups.iter_mut().filter(|group| group.on_core) {
             let displaced: Vec<_> = group.events.iter().filter(|events| events[0].read().is_none()).collect();
             group.displaced_on = group.displaced_on.max(displaced.len());
             // A displaced group stays in its error state until it is enabled again.
-            displaced.iter().filter(|_| !group.takes_turns).for_each(|events| events[0].set_enabled(true));
+            displaced.iter().filter(|_| !group.is_multiplexed).for_each(|events| events[0].set_enabled(true));
         }
         if self.turns() > 1 {
             self.turn = (self.turn + 1) % self.turns();
-            self.give_turn(programs);
+            self.enable_current_group(programs);
         }
     }
 
-    /// No span may use a counter while it stops or starts, so the change is announced on both sides.
-    fn give_turn(&self, programs: &Programs) {
-        let announce = |meters| {
+    /// Enables the multiplexed group whose turn it is, and disables the others. BPF must not subtract
+    /// readings from either side of a stop or a start, so it is told of the change both before and after.
+    fn enable_current_group(&self, programs: &Programs) {
+        let publish_active = |meters| {
             programs.active_meters().store(meters, SeqCst);
             programs.rotation().fetch_add(1, SeqCst);
         };
         let switch = |group: &OpenGroup, on| group.events.iter().for_each(|events| events[0].set_enabled(on));
-        let (rotating, resident): (Vec<_>, Vec<_>) = self.groups.iter().partition(|group| group.takes_turns);
-        let always = resident.iter().fold(1, |meters, group| meters | group.meters);
-        announce(always);
+        let (rotating, resident): (Vec<_>, Vec<_>) =
+            self.groups.iter().partition(|group| group.is_multiplexed);
+        let resident_meters = resident.iter().fold(1, |meters, group| meters | group.meters);
+        publish_active(resident_meters);
         rotating.iter().for_each(|group| switch(group, false));
         if let Some(next) = rotating.get(self.turn) {
             switch(next, true);
-            announce(always | next.meters);
+            publish_active(resident_meters | next.meters);
         }
     }
 
-    /// Says which hardware counters did not work, so that their zeros are never shown.
-    pub fn review(&self, events: &mut [Event]) {
+    /// Marks the hardware counters that did not work as unavailable, so that their zeros are never shown, and
+    /// adds a caveat to those that counted for only part of the time.
+    pub fn note_event_faults(&self, events: &mut [Event]) {
         for group in self.groups.iter().filter(|group| group.on_core) {
-            for (member, &name) in group.event_indices.iter().enumerate() {
+            for (member, &id) in group.event_indices.iter().enumerate() {
                 let readings: Vec<_> =
                     group.events.iter().filter_map(|events| events[member].read()).collect();
-                let event = &mut events[name];
-                let turns = if group.takes_turns { self.turns() } else { 1 };
-                match judge(&readings, group.displaced_on, turns) {
+                let event = &mut events[id];
+                let turns = if group.is_multiplexed { self.turns() } else { 1 };
+                match diagnose(&readings, group.displaced_on, turns) {
                     Ok(caveat) => event.caveats.extend(caveat),
                     Err(why) => event.unavailable = Some(why),
                 }
@@ -138,7 +151,8 @@ impl Counters {
     }
 }
 
-fn judge(
+/// Returns why a counter counted nothing, or else a caveat if it counted for only part of the time.
+fn diagnose(
     readings: &[CounterValue],
     displaced_on: usize,
     turns: usize,
@@ -160,10 +174,10 @@ mod tests {
     #[test]
     fn a_counter_that_was_silent_taken_or_multiplexed_says_so() {
         let reading = |value| [CounterValue { value, ..CounterValue::default() }];
-        assert!(judge(&reading(0), 0, 1).unwrap_err().cause.contains("counted nothing"));
-        assert!(judge(&[], 2, 1).unwrap_err().cause.contains("taken"));
-        assert!(judge(&reading(5), 1, 1).unwrap().unwrap().contains("left out"));
-        assert!(judge(&reading(5), 0, 2).unwrap().unwrap().contains("multiplexed"));
-        assert_eq!(judge(&reading(5), 0, 1), Ok(None));
+        assert!(diagnose(&reading(0), 0, 1).unwrap_err().cause.contains("counted nothing"));
+        assert!(diagnose(&[], 2, 1).unwrap_err().cause.contains("taken"));
+        assert!(diagnose(&reading(5), 1, 1).unwrap().unwrap().contains("left out"));
+        assert!(diagnose(&reading(5), 0, 2).unwrap().unwrap().contains("multiplexed"));
+        assert_eq!(diagnose(&reading(5), 0, 1), Ok(None));
     }
 }

@@ -1,4 +1,8 @@
-//! The only module that loads BPF or opens perf events.
+//! Measures running processes and turns the measurements into the batches of a recording. This is the only
+//! module that loads BPF or opens perf events.
+//!
+//! `Recorder` is the entry point. It drives a `Session`, which owns all that is attached to the host and to
+//! the target (the processes being profiled).
 
 mod calibrate;
 mod counters;

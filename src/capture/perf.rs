@@ -1,4 +1,4 @@
-//! `perf_event_open`.
+//! Wraps `perf_event_open(2)` and its ioctls, and turns their errors into advice for the user.
 
 use crate::host::event_spec::Encoding;
 use crate::model::{Tid, Unsupported};
@@ -22,6 +22,7 @@ pub fn counters_are_taken() -> Unsupported {
     Unsupported::new("the PMU's counters are taken", "stop other profilers")
 }
 
+/// Returns the attributes that count the encoded event, with its enabled and running times.
 pub fn attr(encoding: &Encoding) -> Attr {
     let mut attr = Attr { size: size_of::<Attr>() as u32, type_: encoding.pmu_type, ..Attr::default() };
     [attr.config, attr.config1, attr.config2] = encoding.config;
@@ -39,15 +40,16 @@ pub struct CounterValue {
     pub running_ns: u64,
 }
 
-/// An event on one CPU, for all tasks.
+/// An open perf event, which is closed when dropped.
 pub struct PerfEvent(File);
 
 impl PerfEvent {
+    /// Opens an event on one CPU, for all tasks.
     pub fn open(attr: Attr, cpu: u32, leader: Option<&PerfEvent>) -> io::Result<PerfEvent> {
         PerfEvent::open_for(attr, -1, cpu as i32, leader)
     }
 
-    /// Interrupts the calling thread, and does nothing else.
+    /// Opens a timer that interrupts the calling thread and records nothing.
     pub fn own_timer(period_ns: u64) -> io::Result<PerfEvent> {
         let mut attr =
             Attr { size: size_of::<Attr>() as u32, type_: sys::PERF_TYPE_SOFTWARE, ..Attr::default() };
@@ -56,7 +58,7 @@ impl PerfEvent {
         PerfEvent::open_for(attr, 0, -1, None)
     }
 
-    /// An event that follows one thread from CPU to CPU. Thread 0 is the caller.
+    /// Opens an event that follows one thread from CPU to CPU. Thread 0 is the caller.
     pub fn on_thread(attr: Attr, tid: Tid, leader: Option<&PerfEvent>) -> io::Result<PerfEvent> {
         PerfEvent::open_for(attr, tid.0 as i32, -1, leader)
     }
@@ -64,7 +66,8 @@ impl PerfEvent {
     fn open_for(mut attr: Attr, thread: i32, cpu: i32, leader: Option<&PerfEvent>) -> io::Result<PerfEvent> {
         let group = leader.map_or(-1, PerfEvent::fd);
         let flags = sys::PERF_FLAG_FD_CLOEXEC.into();
-        // SAFETY: `attr` is whole and states its size. A result of 0 or more is a descriptor that nothing else owns.
+        // SAFETY: `attr` is whole and states its size. A result of 0 or more is a descriptor that nothing
+        // else owns.
         unsafe {
             match perf_event_open_sys::perf_event_open(&mut attr, thread, cpu, group, flags) {
                 fd @ 0.. => Ok(PerfEvent(File::from_raw_fd(fd))),
@@ -77,10 +80,10 @@ impl PerfEvent {
         self.0.as_raw_fd()
     }
 
-    /// On a leader, this starts or stops its whole group.
+    /// Starts or stops the event. On a group leader, the whole group starts or stops.
     pub fn set_enabled(&self, enabled: bool) {
         use perf_event_open_sys::ioctls::{DISABLE, ENABLE};
-        // SAFETY: both take a perf descriptor and no pointer.
+        // SAFETY: both ioctls take a perf descriptor and no pointer.
         unsafe { if enabled { ENABLE(self.fd(), 0) } else { DISABLE(self.fd(), 0) } };
     }
 
@@ -96,7 +99,8 @@ impl PerfEvent {
         checked(unsafe { perf_event_open_sys::ioctls::REFRESH(self.fd(), 1) })
     }
 
-    /// For a hardware event that was opened with a frequency, this is the new frequency.
+    /// Changes the sampling period. For a hardware event that was opened with a frequency, the kernel takes
+    /// `period` as the new frequency.
     pub fn set_period(&self, period: u64) {
         // SAFETY: the kernel reads one 64-bit value from the pointer.
         unsafe { libc::ioctl(self.fd(), sys::PERIOD as _, &period) };
@@ -114,7 +118,7 @@ fn checked(result: i32) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
-/// What an error from `perf_event_open` means.
+/// Turns an error from `perf_event_open` into a cause and, where there is one, a remedy.
 pub fn explain(error: &io::Error) -> Unsupported {
     match error.raw_os_error().unwrap_or(0) {
         libc::ENOENT | libc::ENODEV => Unsupported::because("this host's PMU does not have the event"),
@@ -126,7 +130,8 @@ pub fn explain(error: &io::Error) -> Unsupported {
     }
 }
 
-/// Each event takes a descriptor on each CPU, which on a large host is far above the usual soft limit.
+/// Raises the soft limit on open files to the hard limit. Each event takes a descriptor on each CPU, which on
+/// a large host is far above the usual soft limit.
 pub fn raise_descriptor_limit() {
     let limit = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });

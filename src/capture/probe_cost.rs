@@ -1,4 +1,4 @@
-//! What our probes and interrupts cost on this host, as `calibrate` measures it.
+//! Holds what our uprobes and sampling interrupts cost on this host, as `calibrate` measures it.
 
 use crate::model::EventId;
 use std::collections::BTreeMap;
@@ -7,9 +7,9 @@ use std::collections::BTreeMap;
 pub struct ProbeCost {
     /// The time of one hit of a request probe, among the work of a proxy.
     pub hit_ns: f64,
-    /// The time of one hit with nothing between it and the next, which is how `counted` is measured.
+    /// The time of one hit when hits come back to back, which is also how `counted` is measured.
     pub bare_hit_ns: f64,
-    /// What a hit costs on top, at an instruction that the kernel single-steps.
+    /// The extra time of a hit at an instruction that the kernel single-steps.
     pub step_ns: f64,
     /// The time of one sampling interrupt, without our program.
     pub interrupt_ns: f64,
@@ -18,10 +18,13 @@ pub struct ProbeCost {
 }
 
 impl ProbeCost {
-    /// The cost of our program on these numbers of context switches. It is too small to time on a live host, so it is
-    /// estimated from a hit, whose program does much the same with no trap: a third of one for the target's threads,
-    /// and a seventh for others, where it returns early.
-    pub fn switches_ns(&self, of_others: u64, of_target: u64) -> f64 {
-        self.bare_hit_ns * (of_others as f64 / 7.0 + of_target as f64 / 3.0)
+    /// Estimates the cost of our `sched_switch` program, given the numbers of context switches that do not
+    /// and that do involve a probed thread.
+    ///
+    /// The cost is too small to time on a live host, so it is estimated from a probe hit, whose program does
+    /// much the same but needs a trap: a third of a hit for the target's threads, and a seventh for other
+    /// threads, where the program returns early.
+    pub fn switches_ns(&self, other_switches: u64, target_switches: u64) -> f64 {
+        self.bare_hit_ns * (other_switches as f64 / 7.0 + target_switches as f64 / 3.0)
     }
 }

@@ -1,10 +1,13 @@
 //! Keeps the request probes attached to each target process that runs the proxy.
+//!
+//! The request probes are the uprobes that follow a request from its start to its end. Each instruction that
+//! gets one is called a site.
 
 use super::probe_cost::ProbeCost;
 use super::programs::{Programs, types};
 use super::records::Plain;
 use super::routes::Routes;
-use super::uprobes::{self, Closer};
+use super::uprobes::{self, LinkCloser};
 use super::{calibrate, site_encoding};
 use crate::model::{Pid, Unsupported};
 use crate::profiles::Proxy;
@@ -15,45 +18,48 @@ use libbpf_rs::{Link, MapCore};
 use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
 
-/// A probe site, with its index in the kernel's table of sites.
-struct Registered {
+/// A probe site, with its index in the BPF map of sites.
+struct RegisteredSite {
     site: Site,
     index: u32,
 }
 
 /// The probe sites of one build of the proxy, in order of binary.
-type Layout = Rc<Vec<Registered>>;
+type SiteList = Rc<Vec<RegisteredSite>>;
 
 /// A process that runs the proxy.
 struct Worker {
-    layout: Layout,
-    /// It has none while it is not probed.
+    site_list: SiteList,
+    /// The links of the process's uprobes. The list is empty while the process is not probed.
     links: Vec<Link>,
 }
 
 pub struct Probes {
     /// The proxy that the user chose, or else the first of `candidates` to be found.
     pub proxy: Option<Proxy>,
+    /// The known proxies to look for. The list is empty if the user chose a proxy.
     candidates: Vec<Proxy>,
     pub cost: ProbeCost,
-    /// What each search for sites found, by the ids of the binaries that it searched.
-    layouts: HashMap<Vec<u32>, Result<Layout, String>>,
+    /// The result of each search for sites, keyed by the ids of the binaries that were searched.
+    site_lists: HashMap<Vec<u32>, Result<SiteList, String>>,
+    /// The number of entries used in the BPF map of sites, including those of the calibration.
     sites_used: u32,
     /// The processes that run the proxy, by their ids.
     workers: HashMap<Pid, Worker>,
-    closer: Closer,
+    closer: LinkCloser,
+    /// Warnings for the user, which are stored with the recording.
     pub notes: BTreeSet<String>,
 }
 
 impl Probes {
-    pub fn new(proxy: Option<Proxy>, known: &[Proxy], cost: ProbeCost, closer: Closer) -> Probes {
+    pub fn new(proxy: Option<Proxy>, known: &[Proxy], cost: ProbeCost, closer: LinkCloser) -> Probes {
         let candidates = if proxy.is_some() { Vec::new() } else { known.into() };
 
         Probes {
             proxy,
             candidates,
             cost,
-            layouts: HashMap::new(),
+            site_lists: HashMap::new(),
             sites_used: calibrate::SITES,
             workers: HashMap::new(),
             closer,
@@ -69,8 +75,8 @@ impl Probes {
         self.workers.keys().copied()
     }
 
-    /// Looks for the proxy in a process, and says why the process is not it, if it isn't. `binaries` starts with its
-    /// executable.
+    /// Looks for the proxy's sites in a process's `binaries`, of which the first is its executable. Returns
+    /// `None` if the process runs the proxy, and otherwise the reason that it does not.
     pub fn identify(
         &mut self,
         programs: &Programs,
@@ -78,43 +84,45 @@ impl Probes {
         pid: Pid,
         binaries: &[Rc<Binary>],
     ) -> Result<Option<String>> {
-        let is_named =
+        let is_proxy_library =
             |binary: &Binary| self.candidates.iter().any(|proxy| proxy.libraries.contains(&binary.name));
-        let searched = binaries
-            .iter()
-            .enumerate()
-            .filter(|(at, binary)| self.is_chosen_by_user() || *at == 0 || is_named(binary));
+        let searched = binaries.iter().enumerate().filter(|(position, binary)| {
+            self.is_chosen_by_user() || *position == 0 || is_proxy_library(binary)
+        });
         let binaries = &searched.map(|(_, binary)| binary.clone()).collect::<Vec<_>>();
         let key: Vec<u32> = binaries.iter().map(|binary| binary.id).collect();
-        if !self.layouts.contains_key(&key) {
-            let layout = match self.find(binaries) {
+        if !self.site_lists.contains_key(&key) {
+            let site_list = match self.find(binaries) {
                 Ok(sites) => Ok(self.register(programs, routes, sites)?),
                 Err(error) => Err(format!("{error:#}")),
             };
-            self.layouts.insert(key.clone(), layout);
+            self.site_lists.insert(key.clone(), site_list);
         }
-        let found = self.layouts[&key].clone();
-        let unchanged =
-            |layout: &Layout| self.workers.get(&pid).is_some_and(|worker| Rc::ptr_eq(&worker.layout, layout));
+        let found = self.site_lists[&key].clone();
+        let unchanged = |site_list: &SiteList| {
+            self.workers.get(&pid).is_some_and(|worker| Rc::ptr_eq(&worker.site_list, site_list))
+        };
         if !found.as_ref().is_ok_and(unchanged) {
             self.forget(pid);
             self.workers.extend(
-                found.iter().map(|layout| (pid, Worker { layout: layout.clone(), links: Vec::new() })),
+                found
+                    .iter()
+                    .map(|site_list| (pid, Worker { site_list: site_list.clone(), links: Vec::new() })),
             );
         }
         Ok(found.err())
     }
 
-    /// Probes a process. It does nothing to one that is not the proxy, or is probed already.
+    /// Attaches the probes to a process, unless the process does not run the proxy or is probed already.
     pub fn attach(&mut self, programs: &Programs, pid: Pid) -> Result<()> {
         let Some(worker) = self.workers.get_mut(&pid).filter(|worker| worker.links.is_empty()) else {
             return Ok(());
         };
         let mut links = Vec::new();
-        for sites in worker.layout.chunk_by(|a, b| a.site.binary.id == b.site.binary.id) {
+        for sites in worker.site_list.chunk_by(|a, b| a.site.binary.id == b.site.binary.id) {
             let places: Vec<_> = sites
                 .iter()
-                .map(|each| uprobes::Place { offset: each.site.file_offset, site: each.index })
+                .map(|entry| uprobes::Place { offset: entry.site.file_offset, site: entry.index })
                 .collect();
             let attached = uprobes::attach(programs, pid, &sites[0].site.binary.path(), &places);
             links
@@ -136,11 +144,12 @@ impl Probes {
         self.workers.values_mut().for_each(|worker| self.closer.close(std::mem::take(&mut worker.links)));
     }
 
-    /// Finds the sites of the recording's proxy. If it has none yet, the first candidate that fits becomes it.
+    /// Finds the sites of the recording's proxy. If no proxy is chosen yet, the first candidate whose sites
+    /// are found is chosen.
     fn find(&mut self, binaries: &[Rc<Binary>]) -> Result<Vec<Site>> {
         let mut found =
             self.proxy.as_ref().map_or(Err(anyhow!("no known proxy")), |proxy| find_sites(proxy, binaries));
-        let mut doubts = Vec::new();
+        let mut warnings = Vec::new();
         for candidate in &self.candidates {
             let (program, title) = (&binaries[0].name, &candidate.title);
             if found.is_ok() {
@@ -148,32 +157,37 @@ impl Probes {
             }
             match (find_sites(candidate, binaries), &self.proxy) {
                 (Ok(sites), None) => (found, self.proxy) = (Ok(sites), Some(candidate.clone())),
-                (Ok(_), Some(_)) => doubts.push(format!("{program} is {title}, and a recording probes one proxy; record it separately")),
+                (Ok(_), Some(_)) => warnings.push(format!("{program} is {title}, and a recording probes one proxy; record it separately")),
                 (Err(error), _) if is_marked(candidate, &binaries[0]) => {
-                    doubts.push(format!("{program} looks like {title}, but has no requests measured: {error}. USDT marks would survive any build"))
+                    warnings.push(format!("{program} looks like {title}, but has no requests measured: {error}. USDT marks would survive any build"))
                 }
                 _ => {}
             }
         }
-        self.notes.extend(found.as_ref().map_or(doubts, |found| found.notes.clone()));
+        self.notes.extend(found.as_ref().map_or(warnings, |found| found.notes.clone()));
         found.map(|found| found.sites)
     }
 
+    /// Whether any site reads the HTTP status of a response.
     pub fn reads_status(&self) -> bool {
-        self.workers.values().flat_map(|worker| worker.layout.iter()).any(|each| each.site.status.is_some())
+        self.workers
+            .values()
+            .flat_map(|worker| worker.site_list.iter())
+            .any(|entry| entry.site.status.is_some())
     }
 
-    /// Writes the sites into the kernel's table, unless the same ones are there already.
-    fn register(&mut self, programs: &Programs, routes: &mut Routes, sites: Vec<Site>) -> Result<Layout> {
+    /// Writes the sites into the BPF map of sites, unless the same ones are there already.
+    fn register(&mut self, programs: &Programs, routes: &mut Routes, sites: Vec<Site>) -> Result<SiteList> {
         let places = |sites: &mut dyn Iterator<Item = &Site>| {
             sites.map(|s| (s.binary.id, s.file_offset)).collect::<Vec<_>>()
         };
-        let same =
-            |layout: &&Layout| places(&mut layout.iter().map(|each| &each.site)) == places(&mut sites.iter());
-        if let Some(known) = self.layouts.values().flatten().find(same) {
+        let same = |site_list: &&SiteList| {
+            places(&mut site_list.iter().map(|entry| &entry.site)) == places(&mut sites.iter())
+        };
+        if let Some(known) = self.site_lists.values().flatten().find(same) {
             return Ok(known.clone());
         }
-        let mut layout = Vec::new();
+        let mut site_list = Vec::new();
         for site in sites {
             if site.route_is_on_stack {
                 programs.stack_route_site().store(self.sites_used, std::sync::atomic::Ordering::SeqCst);
@@ -187,17 +201,18 @@ impl Probes {
             }
             let encoded = site_encoding::encode(&site, &self.cost, |name| routes.fixed(programs, name));
             uprobes::write_site(programs, self.sites_used, &encoded)?;
-            layout.push(Registered { site, index: self.sites_used });
+            site_list.push(RegisteredSite { site, index: self.sites_used });
             self.sites_used += 1;
         }
-        Ok(Rc::new(layout))
+        Ok(Rc::new(site_list))
     }
 }
 
-/// Takes the open requests of the processes that `gone` picks out of the kernel's table.
-pub fn abandon_requests(programs: &Programs, gone: impl Fn(Pid) -> bool) -> Vec<types::request> {
+/// Removes and returns the in-flight requests of the processes for which `should_abandon` is true.
+pub fn abandon_requests(programs: &Programs, should_abandon: impl Fn(Pid) -> bool) -> Vec<types::request> {
     let table = &programs.skeleton.maps.cl_requests;
     let keys = table.keys().take(table.max_entries() as usize);
-    let keys: Vec<_> = keys.filter(|key| gone(Pid(types::request_key::from_bytes(key).pid))).collect();
+    let keys: Vec<_> =
+        keys.filter(|key| should_abandon(Pid(types::request_key::from_bytes(key).pid))).collect();
     keys.iter().filter_map(|key| Some(Plain::from_bytes(&table.lookup_and_delete(key).ok()??))).collect()
 }

@@ -1,4 +1,5 @@
-//! Loads the BPF object, and reaches its maps and variables.
+//! Loads the BPF object, and gives access to its maps and global variables. The variables are documented
+//! where they are declared, in `bpf/`.
 
 use crate::host::kernel;
 use crate::model::{EventId, Unsupported};
@@ -16,41 +17,50 @@ mod skeleton {
 }
 pub use skeleton::types;
 
-/// Each CPU remembers 2^12 searches of the unwind tables, as in `bpf/unwind.h`.
+/// Each CPU caches 2^12 look-ups in the unwind tables. The value must equal `MEMO_BITS` in `bpf/unwind.h`.
 const MEMO_BITS: u32 = 12;
 
-/// The most threads that an experiment watches at once, which is more than Gen 13 runs.
+/// The most threads on which a cache experiment sets watchpoints at once. The largest CPU in `profiles/hosts`
+/// has 384 hardware threads.
 pub const MOST_WATCHED_THREADS: u32 = 512;
-/// These lines hold 4 MiB of code, which is many times what a proxy runs for a request.
+/// The most cache lines of code that an experiment tracks. They hold 4 MiB, which is many times the code that
+/// a proxy runs for a request.
 const MOST_CODE_LINES: u32 = 1 << 16;
 
-static LOG: Mutex<String> = Mutex::new(String::new());
+/// The warnings of libbpf, which include the verifier's log when a program is refused.
+static LIBBPF_LOG: Mutex<String> = Mutex::new(String::new());
 
 /// The sizes and choices that are fixed when the programs load.
 #[derive(Clone, Copy)]
 pub struct LoadOptions {
-    /// The number of things that each request is charged for: CPU time, and then the counters.
+    /// The number of meters, the quantities that each request is charged for: CPU time, then each counter.
     pub meters: u32,
-    /// A bit for each meter whose counter takes turns on the hardware.
+    /// A bit for each meter whose counter is multiplexed with others on the hardware.
     pub rotating_meters: u32,
+    /// The most routes (classes of requests) that get histograms, including the catch-all `(other)`.
     pub routes: u32,
+    /// The capacity of the unwind table that all binaries share.
     pub unwind_rows: u32,
     pub off_cpu_event: Option<EventId>,
-    /// The index of the experiment's event. The watchpoints' programs are loaded only if there is one.
+    /// The cache experiment's sampling event. The experiment's programs are loaded only if there is one.
     pub experiment_event: Option<EventId>,
 }
 
 pub struct Programs {
     pub skeleton: skeleton::CachelensSkel<'static>,
-    pub shape: LoadOptions,
+    pub load_options: LoadOptions,
     /// The number of possible CPUs, online or not.
     pub cpus: u32,
+    /// The number of copies of the histograms. Neighbouring CPUs share a copy, which bounds both memory and
+    /// contention.
     pub shards: u32,
+    /// Whether uprobes are attached with `uprobe_multi`, rather than one by one.
     pub multi_attach: bool,
     globals: *mut types::bss,
     _tracepoints: Vec<Link>,
-    /// The link of the program that runs on every context switch of the host. It is attached only while the probes are.
-    switch: Option<Link>,
+    /// The link of the program that runs on every context switch of the host. The program is attached only
+    /// while the request probes are.
+    switch_link: Option<Link>,
 }
 
 /// Defines an accessor for each variable that the BPF programs read while they run.
@@ -63,25 +73,27 @@ macro_rules! globals {
     )*};
 }
 
+/// Defines an accessor for each global array that is shared with the running BPF programs.
 macro_rules! arrays {
     ($($name:ident: $atomic:ty),*) => {$(
         pub fn $name(&self) -> &[$atomic] {
-            // SAFETY: as for a single variable, and an atomic is laid out as its integer is.
+            // SAFETY: the skeleton keeps `.bss` mapped, Rust reaches this array only through these atomics,
+            // and an atomic has the layout of its integer.
             unsafe { &*(&raw const (*self.globals).$name as *const [_] as *const [$atomic]) }
         }
     )*};
 }
 
 impl Programs {
-    pub fn load(shape: LoadOptions) -> Result<Programs> {
+    pub fn load(options: LoadOptions) -> Result<Programs> {
         libbpf_rs::set_print(Some((PrintLevel::Warn, |_, text| {
-            LOG.lock().into_iter().for_each(|mut log| log.push_str(&text));
+            LIBBPF_LOG.lock().into_iter().for_each(|mut log| log.push_str(&text));
         })));
         let multi_attach = super::multi_attach::works();
-        Ok(Programs::try_load(shape, multi_attach).map_err(explain)?)
+        Ok(Programs::try_load(options, multi_attach).map_err(explain)?)
     }
 
-    fn try_load(shape: LoadOptions, multi_attach: bool) -> libbpf_rs::Result<Programs> {
+    fn try_load(options: LoadOptions, multi_attach: bool) -> libbpf_rs::Result<Programs> {
         let cpus = libbpf_rs::num_possible_cpus()? as u32;
         let shards = (cpus / 32).clamp(1, 6);
         let storage = Box::leak(Box::new(MaybeUninit::uninit()));
@@ -89,33 +101,33 @@ impl Programs {
 
         let constants = open.maps.rodata_data.as_deref_mut().expect("the programs have constants");
         constants.pid_namespace = kernel::pid_namespace();
-        constants.meter_count = shape.meters;
-        constants.rotating_meters = shape.rotating_meters;
-        constants.off_cpu_event = shape.off_cpu_event.map_or(u32::MAX, |event| event.0);
-        constants.experiment_event = shape.experiment_event.map_or(0, |event| event.0);
-        constants.route_cap = shape.routes;
+        constants.meter_count = options.meters;
+        constants.rotating_meters = options.rotating_meters;
+        constants.off_cpu_event = options.off_cpu_event.map_or(u32::MAX, |event| event.0);
+        constants.experiment_event = options.experiment_event.map_or(0, |event| event.0);
+        constants.route_cap = options.routes;
         constants.cpu_count = cpus;
         constants.shard_count = shards;
         constants.reads_running_time = kernel::reads_running_time();
 
-        let columns = types::column::COLUMN_METERS.0 + shape.meters;
-        open.maps.cl_histograms.set_max_entries(2 * shards * shape.routes * columns)?;
-        open.maps.cl_counters.set_max_entries(shape.meters * cpus)?;
-        open.maps.cl_routes.set_max_entries(shape.routes)?;
+        let columns = types::column::COLUMN_METERS.0 + options.meters;
+        open.maps.cl_histograms.set_max_entries(2 * shards * options.routes * columns)?;
+        open.maps.cl_counters.set_max_entries(options.meters * cpus)?;
+        open.maps.cl_routes.set_max_entries(options.routes)?;
         open.maps.cl_requests.set_max_entries((cpus * 1024).clamp(1 << 14, 1 << 18))?;
         open.maps.cl_workers.set_max_entries((cpus * 32).clamp(1 << 10, 1 << 14))?;
-        open.maps.cl_rows.set_max_entries(shape.unwind_rows)?;
+        open.maps.cl_rows.set_max_entries(options.unwind_rows)?;
         open.maps.cl_memos.set_max_entries(cpus << MEMO_BITS)?;
-        open.maps.cl_asleep.set_max_entries(if shape.off_cpu_event.is_some() { 1 << 16 } else { 1 })?;
-        open.progs.cl_woke.set_autoload(shape.off_cpu_event.is_some());
-        let watches = shape.experiment_event.is_some();
-        let if_watching = |entries| if watches { entries } else { 1 };
-        open.maps.cl_surveys.set_max_entries(if_watching(MOST_WATCHED_THREADS))?;
-        open.maps.cl_surveyed.set_max_entries(if_watching(MOST_WATCHED_THREADS))?;
-        open.maps.cl_touched.set_max_entries(if_watching(8 * MOST_WATCHED_THREADS))?;
-        open.maps.cl_code.set_max_entries(if_watching(MOST_CODE_LINES))?;
-        open.progs.cl_survey.set_autoload(watches);
-        open.progs.cl_touch.set_autoload(watches);
+        open.maps.cl_asleep.set_max_entries(if options.off_cpu_event.is_some() { 1 << 16 } else { 1 })?;
+        open.progs.cl_woke.set_autoload(options.off_cpu_event.is_some());
+        let has_experiment = options.experiment_event.is_some();
+        let if_experiment = |entries| if has_experiment { entries } else { 1 };
+        open.maps.cl_surveys.set_max_entries(if_experiment(MOST_WATCHED_THREADS))?;
+        open.maps.cl_surveyed.set_max_entries(if_experiment(MOST_WATCHED_THREADS))?;
+        open.maps.cl_touched.set_max_entries(if_experiment(8 * MOST_WATCHED_THREADS))?;
+        open.maps.cl_code.set_max_entries(if_experiment(MOST_CODE_LINES))?;
+        open.progs.cl_survey.set_autoload(has_experiment);
+        open.progs.cl_touch.set_autoload(has_experiment);
         open.progs.cl_site_multi.set_autoload(multi_attach);
         open.progs.cl_site.set_autoload(!multi_attach);
 
@@ -124,11 +136,20 @@ impl Programs {
         let tracepoints = [&programs.cl_fork, &programs.cl_exec, &programs.cl_exit];
         let _tracepoints = tracepoints
             .into_iter()
-            .chain(shape.off_cpu_event.map(|_| &programs.cl_woke))
+            .chain(options.off_cpu_event.map(|_| &programs.cl_woke))
             .map(|program| program.attach())
             .collect::<Result<_, _>>()?;
         let globals = std::ptr::from_mut(skeleton.maps.bss_data.take().expect("the programs have variables"));
-        Ok(Programs { skeleton, shape, cpus, shards, multi_attach, globals, _tracepoints, switch: None })
+        Ok(Programs {
+            skeleton,
+            load_options: options,
+            cpus,
+            shards,
+            multi_attach,
+            globals,
+            _tracepoints,
+            switch_link: None,
+        })
     }
 
     globals!(
@@ -152,55 +173,62 @@ impl Programs {
 
     arrays!(untimed_routes: AtomicU32, in_flight: AtomicU32, cpu_domains: AtomicU32, slowest: AtomicU64);
 
-    /// The lines of code that ticks have landed in, for user code and then for the kernel's.
+    /// The counts of cache lines of code that an experiment's timer has landed in: user, then kernel.
     pub fn code_lines(&self) -> [types::code_lines; 2] {
         // SAFETY: the skeleton keeps `.bss` mapped, and any bits are valid counts.
         unsafe { (&raw const (*self.globals).code_lines).read_volatile() }
     }
 
+    /// The count and cost of the timer ticks of the survey, the part of an experiment that times reads of the
+    /// target's memory to find which lines are cached.
     pub fn survey_ticks(&self) -> types::survey_ticks {
-        // SAFETY: as above.
+        // SAFETY: the skeleton keeps `.bss` mapped, and any bits are valid counts.
         unsafe { (&raw const (*self.globals).survey_ticks).read_volatile() }
     }
 
-    /// This must be called before any probe is attached.
+    /// Gives BPF the user's `--route` rules. Call this before any probe is attached.
     pub fn set_route_rules(&mut self, rules: &[types::route_rule]) {
-        // SAFETY: the skeleton keeps `.bss` mapped, and no program reads a rule beyond the count, which is still 0.
+        // SAFETY: the skeleton keeps `.bss` mapped, and no program reads a rule beyond the count, which is
+        // still 0.
         let table = unsafe { &mut (*self.globals).route_rules };
         let count = table.iter_mut().zip(rules).map(|(place, rule)| *place = *rule).count();
         self.route_rule_count().store(count as u32, SeqCst);
     }
 
+    /// Attaches or detaches the program that runs on every context switch.
     pub fn follow_switches(&mut self, on: bool) -> Result<()> {
-        if on != self.switch.is_some() {
-            self.switch = on.then(|| self.skeleton.progs.cl_switch.attach()).transpose().map_err(explain)?;
+        if on != self.switch_link.is_some() {
+            self.switch_link =
+                on.then(|| self.skeleton.progs.cl_switch.attach()).transpose().map_err(explain)?;
         }
         Ok(())
     }
 
+    /// Sets whether BPF measures the requests that start from now on, and how it counts them in flight.
     pub fn admit(&self, admission: types::admission) {
         self.admitting().store(admission.0, SeqCst);
     }
 
     /// The most instructions that the verifier went through for any one program.
     pub fn verified_instructions(&self) -> Option<u32> {
-        let of = |fd: i32| {
+        let verified_by_fd = |fd: i32| {
             let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{fd}")).ok()?;
             info.lines().find_map(|line| line.strip_prefix("verified_insns:")?.trim().parse().ok())
         };
         let loaded = self.skeleton.object().progs().filter(|program| program.autoload());
-        loaded.filter_map(|program| of(program.as_fd().as_raw_fd())).max()
+        loaded.filter_map(|program| verified_by_fd(program.as_fd().as_raw_fd())).max()
     }
 
-    /// One of the programs' counters, in total since loading and over all CPUs.
+    /// Reads the counter at `index` of `enum tally`, in total since loading and over all CPUs.
     pub fn tally(&self, index: u32) -> u64 {
         let found = self.skeleton.maps.cl_tallies.lookup_percpu(&index.to_ne_bytes(), MapFlags::ANY);
         found.into_iter().flatten().flatten().map(|bytes| bytemuck::pod_read_unaligned::<u64>(&bytes)).sum()
     }
 }
 
+/// Turns a failure to load or attach a program into a cause and a remedy.
 fn explain(error: libbpf_rs::Error) -> Unsupported {
-    let log = LOG.lock().map(|log| log.clone()).unwrap_or_default();
+    let log = LIBBPF_LOG.lock().map(|log| log.clone()).unwrap_or_default();
     let features = kernel::check_features();
     if log.contains("PROG LOAD LOG") && features.is_ok() {
         let saved = tempfile::Builder::new().prefix("cachelens-verifier-").suffix(".log").tempfile();

@@ -1,4 +1,8 @@
-//! The one loop of a recording: it waits or runs an experiment, closes each window on time, and decides when to end.
+//! Runs the main loop of a recording, which waits or runs a cache experiment, closes each window on time, and
+//! decides when to end.
+//!
+//! A window is about a second of measurements. Each is handed to the caller in a `Batch`, the unit that is
+//! written to the file.
 
 use super::experiment::Experimenter;
 use super::session::{Options, Session};
@@ -9,11 +13,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-/// What one call of `Recorder::advance` came to.
+/// The outcome of one call of `Recorder::advance`.
 pub enum Step {
     /// A moment passed, and the window is still open.
     Waited,
-    /// A window closed. The batch has the recording's description if that has changed.
+    /// A window closed. The batch includes the recording's metadata if the metadata has changed.
     Closed(Box<Batch>),
     /// The last batch has been handed out.
     Ended,
@@ -22,7 +26,7 @@ pub enum Step {
 enum State {
     Recording,
     Stopping,
-    /// It holds whether the experiment put back all that it had changed.
+    /// The last window is closed. The result says whether the experiment undid its changes to the host.
     Finished(Result<()>),
 }
 
@@ -33,14 +37,15 @@ pub struct Recorder {
     findings: Batch,
     meta: Meta,
     duration: Duration,
-    /// A signal handler sets it.
+    /// The flag that a signal handler sets to end the recording.
     interrupted: Arc<AtomicBool>,
+    /// Whether any closed window has held a request.
     has_requests: bool,
     state: State,
 }
 
 impl Recorder {
-    /// Loads and calibrates, and touches no target yet.
+    /// Loads the BPF programs and calibrates the probes' cost, without touching the target processes.
     pub fn prepare(
         options: Options,
         meta: Meta,
@@ -60,32 +65,34 @@ impl Recorder {
         })
     }
 
-    /// Returns once the probes are live, with a first batch that holds only the recording's description.
+    /// Returns once the probes are live, with a first batch that holds only the recording's metadata.
     pub fn start(&mut self) -> Result<Batch> {
         self.session.start()?;
-        self.describe();
+        self.update_meta();
         Ok(Batch { meta: Some(self.meta.clone()), ..Batch::default() })
     }
 
-    /// The description as of the last batch.
+    /// The recording's metadata as of the last batch.
     pub fn meta(&self) -> &Meta {
         &self.meta
     }
 
+    /// Passes the analysis's latest estimates to the experiment, if one is running.
     pub fn steer(&mut self, steering: Steering) {
         self.experimenter.iter_mut().for_each(|experimenter| experimenter.steer(steering));
     }
 
-    /// Makes the next step close the last window.
+    /// Makes the next call of `advance` close the last window.
     pub fn stop(&mut self) {
         if matches!(self.state, State::Recording) {
             self.state = State::Stopping;
         }
     }
 
+    /// Does the next piece of work: waits, takes a step of the experiment, or closes a window.
     pub fn advance(&mut self) -> Result<Step> {
-        if let State::Finished(put_back) = &mut self.state {
-            return std::mem::replace(put_back, Ok(())).map(|()| Step::Ended);
+        if let State::Finished(restored) = &mut self.state {
+            return std::mem::replace(restored, Ok(())).map(|()| Step::Ended);
         }
         let time_left = self.duration.saturating_sub(Duration::from_nanos(self.session.elapsed_ns()));
         let batch = if time_left.is_zero() || self.should_stop() {
@@ -99,14 +106,15 @@ impl Recorder {
             }
             return Ok(Step::Waited);
         };
-        // A wrong offset shows from the first requests on. Later, unreadable paths are the clients' doing.
+        // A wrong offset for the request path shows from the first requests on. Paths that are unreadable
+        // only later were sent that way by clients, so they are no reason to fail.
         ensure!(
             self.has_requests || !batch.windows.iter().any(Window::has_unreadable_routes),
             UNREADABLE_ROUTES
         );
         self.has_requests |= batch.windows.iter().any(|window| window.requests_seen() > 0);
         let before = self.meta.clone();
-        self.describe();
+        self.update_meta();
         let meta = (self.meta != before).then(|| self.meta.clone());
         Ok(Step::Closed(Box::new(Batch { meta, ..batch.with_findings(std::mem::take(&mut self.findings)) })))
     }
@@ -121,7 +129,8 @@ impl Recorder {
             || self.experimenter.as_ref().is_some_and(is_done)
     }
 
-    /// If the experiment can't put something back, the last batch is still handed out, and the next step fails.
+    /// Ends the experiment and closes the last window. If the experiment can't undo a change to the host, the
+    /// batch is still returned, and the next call of `advance` fails.
     fn finish(&mut self) -> Batch {
         self.state = State::Finished(match &mut self.experimenter {
             Some(experimenter) => experimenter.finish(&mut self.session, &mut self.findings),
@@ -130,7 +139,7 @@ impl Recorder {
         self.session.finish()
     }
 
-    fn describe(&mut self) {
+    fn update_meta(&mut self) {
         self.session.describe(&mut self.meta);
         self.meta.experiment = self.experimenter.as_ref().map(Experimenter::describe);
     }

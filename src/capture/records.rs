@@ -1,4 +1,4 @@
-//! Reads the ring buffer. `bpf/records.h` defines what is in it.
+//! Reads and parses the records in the BPF ring buffer. `bpf/records.h` defines their layouts.
 
 use super::programs::{Programs, types};
 use crate::model::Pid;
@@ -14,10 +14,10 @@ use std::time::Duration;
 /// # Safety
 /// Every bit pattern must be a valid value.
 pub unsafe trait Plain: Copy {
-    /// Bytes that are missing at the end read as 0.
+    /// Copies a record from its bytes. Bytes that are missing at the end read as 0.
     fn from_bytes(bytes: &[u8]) -> Self {
         let mut value = std::mem::MaybeUninit::<Self>::zeroed();
-        // SAFETY: the copy stays inside both, and any bytes are a valid `Self`.
+        // SAFETY: the copy stays inside both `bytes` and `value`, and any bytes are a valid `Self`.
         unsafe {
             bytes
                 .as_ptr()
@@ -59,12 +59,13 @@ plain!(
 
 pub struct RawSample {
     pub head: types::sample_head,
-    /// The kernel's, then the user's, each leaf first.
+    /// The kernel frames and then the user frames, each leaf first.
     pub frames: Vec<u64>,
 }
 
 impl RawSample {
-    /// For a stack that was walked with the tables of code that has gone since.
+    /// Replaces the user frames with one unknown frame. Use it for a stack that was walked with the unwind
+    /// tables of code that is no longer mapped there.
     pub fn forget_user_stack(&mut self) {
         self.frames.truncate(self.head.kernel_frames as usize);
         self.frames.push(0);
@@ -74,6 +75,12 @@ impl RawSample {
     }
 }
 
+/// A parsed record. `Woke` ends the sleep of a thread that was sampled as it left its CPU. `Span` names the
+/// route (class of requests) that a sampled thread served between two probe hits. `Slow` is a request that is
+/// among its route's slowest.
+///
+/// Three kinds come only during a cache experiment: `Request` when a request ends, `Ran` when a target thread
+/// is switched onto a CPU, and `Touch` when a watchpoint fires.
 pub enum Record {
     Sample(Box<RawSample>),
     Woke(types::woke_record),
@@ -115,7 +122,7 @@ pub(super) fn parse(bytes: &[u8]) -> Option<Record> {
 pub struct Ring {
     buffer: RingBuffer<'static>,
     inbox: Rc<RefCell<Vec<Record>>>,
-    /// Input on standard input ends a sleep too.
+    /// Whether `take` also stops sleeping when standard input is readable.
     pub wakes_on_input: bool,
 }
 
@@ -133,17 +140,23 @@ impl Ring {
 
     /// Sleeps until an urgent record, a signal or the timeout, and returns all that has arrived.
     pub fn take(&mut self, timeout: Duration) -> Vec<Record> {
-        const MOST_AT_ONCE: usize = 1 << 16;
-        let mut ready =
+        // The limit makes the call return even if BPF sends records as fast as they are read.
+        const MAX_RECORDS_PER_CALL: usize = 1 << 16;
+        let mut poll_fds =
             [self.buffer.epoll_fd(), 0].map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 });
         let time = libc::timespec { tv_sec: timeout.as_secs() as _, tv_nsec: timeout.subsec_nanos().into() };
         if !timeout.is_zero() {
-            // SAFETY: `ready` has at least that many valid entries.
+            // SAFETY: `poll_fds` has two valid entries, and the count passed is one or two.
             unsafe {
-                libc::ppoll(ready.as_mut_ptr(), 1 + u64::from(self.wakes_on_input), &time, std::ptr::null())
+                libc::ppoll(
+                    poll_fds.as_mut_ptr(),
+                    1 + u64::from(self.wakes_on_input),
+                    &time,
+                    std::ptr::null(),
+                )
             };
         }
-        self.buffer.consume_raw_n(MOST_AT_ONCE);
+        self.buffer.consume_raw_n(MAX_RECORDS_PER_CALL);
         self.inbox.take()
     }
 }

@@ -1,4 +1,5 @@
-//! Makes what the kernel would send in one second on a large host, and takes it through the code that a session uses.
+//! Simulates what BPF would send in one second on a large host, and runs it through the code that a real
+//! recording uses. The benchmarks use it to time user space without such a host.
 
 use super::ledger::{SharedHistogram, take_row};
 use super::programs::types;
@@ -13,12 +14,17 @@ use crate::target::{AddressSpace, Binaries};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
+/// The hardware threads of the largest CPU in `profiles/hosts`.
 const THREADS: u32 = 384;
+/// The requests in each second, over all threads.
 const REQUESTS: u32 = 1_000_000;
+/// The samples in each second, at the default rate of 99 Hz.
 const SAMPLES_PER_THREAD: u32 = 99;
 const ROUTES: u32 = 64;
+/// The number of copies of the histograms that a host with this many CPUs gets.
 const SHARDS: u32 = 6;
 const COUNTERS: [EventId; 6] = [EventId(1), EventId(2), EventId(3), EventId(4), EventId(5), EventId(6)];
+/// The number of histograms for each route (class of requests): the fixed ones, CPU time and the counters.
 const COLUMNS: usize = types::column::COLUMN_METERS.0 as usize + 1 + COUNTERS.len();
 /// The number of distinct call paths. Each has `DEPTH` frames, and a leaf that is anywhere in a function.
 const CALL_PATHS: usize = 4000;
@@ -29,8 +35,10 @@ pub struct Replay {
     process: Process,
     /// Each call path's addresses. They are in our own code, which stands in for the proxy's.
     paths: Vec<Vec<u64>>,
+    /// The bytes of each record in the simulated ring buffer.
     ring: Vec<Vec<u8>>,
     histograms: Vec<SharedHistogram>,
+    /// The number of seconds simulated so far.
     second: u64,
     random: fastrand::Rng,
 }
@@ -41,9 +49,9 @@ impl Default for Replay {
             AddressSpace::read(Pid::own(), &mut Binaries::default()).expect("we can read our own maps");
         let code = space.find(parse as *const () as u64).expect("this is code");
         let mut random = fastrand::Rng::with_seed(1);
-        let places: Vec<u64> = (0..3000).map(|_| random.u64(code.start..code.end - 256)).collect();
+        let addresses: Vec<u64> = (0..3000).map(|_| random.u64(code.start..code.end - 256)).collect();
         let paths = (0..CALL_PATHS)
-            .map(|_| (0..DEPTH).map(|_| places[random.usize(..places.len())]).collect())
+            .map(|_| (0..DEPTH).map(|_| addresses[random.usize(..addresses.len())]).collect())
             .collect();
         let empty = |_| SharedHistogram {
             sum: AtomicU64::new(0),
@@ -112,6 +120,7 @@ impl Replay {
         }
     }
 
+    /// Parses the records in the ring, and returns their number.
     pub fn decode(&self) -> usize {
         self.ring.iter().filter_map(|bytes| std::hint::black_box(parse(bytes))).count()
     }
@@ -134,7 +143,7 @@ impl Replay {
         (self.samples.take(u64::MAX), Window { slowest: slowest::choose(slow), ..Window::default() })
     }
 
-    /// Empties the histograms.
+    /// Drains the histograms into `window`.
     pub fn merge(&self, window: &mut Window) {
         for (route, row) in (0..ROUTES).cycle().zip(self.histograms.chunks(COLUMNS)) {
             window.routes.entry(RouteId(route)).or_default().merge(&take_row(row, &COUNTERS, true));

@@ -1,4 +1,7 @@
-//! The kernel numbers routes as it meets them. A recording numbers those that it uses.
+//! Names routes, and maps BPF's numbers for them to the recording's.
+//!
+//! A route is a class of requests whose costs are added up together, usually by path. BPF numbers routes as
+//! it meets them, and a recording numbers only those that it uses.
 
 use super::programs::{Programs, types};
 use crate::model::{Interner, RouteId, RouteRule};
@@ -6,9 +9,9 @@ use libbpf_rs::{MapCore, MapFlags};
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::Ordering::SeqCst;
 
-/// The kernel's number for the route `(other)`.
+/// BPF's number for `(other)`, the route of the requests that get no route of their own.
 const OTHER: u32 = 0;
-/// This is `MAX_ROUTES` in `bpf/records.h`, without `(other)`.
+/// The most named routes, which is `MAX_ROUTES` in `bpf/records.h` less one for `(other)`.
 const MOST_ROUTES: u32 = 1024;
 
 /// How requests are divided into routes.
@@ -16,6 +19,7 @@ const MOST_ROUTES: u32 = 1024;
 pub struct RouteOptions {
     pub max_routes: u32,
     pub rules: Vec<RouteRule>,
+    /// Whether each route is divided by the class of HTTP status, such as 2xx.
     pub by_status: bool,
 }
 
@@ -34,7 +38,7 @@ pub struct Routes {
 impl Routes {
     pub fn new(programs: &mut Programs, options: &RouteOptions) -> Routes {
         fn padded<const N: usize>(text: &str) -> [u8; N] {
-            std::array::from_fn(|at| text.as_bytes().get(at).copied().unwrap_or(0))
+            std::array::from_fn(|index| text.as_bytes().get(index).copied().unwrap_or(0))
         }
         let &RouteOptions { ref rules, by_status, .. } = options;
         programs.routes_used().store(OTHER + 1, SeqCst);
@@ -54,20 +58,22 @@ impl Routes {
         routes
     }
 
-    /// The kernel's number for a route that a site always has.
+    /// Returns BPF's number for a route whose name is known in advance, from a rule or a proxy's profile. A
+    /// new name is given the next number, or that of `(other)` if none is left.
     pub fn fixed(&mut self, programs: &Programs, name: &str) -> u32 {
         if let Some((&id, _)) = self.by_kernel_id.iter().find(|(_, known)| *known == name) {
             return id;
         }
         let id = programs.routes_used().fetch_add(1, SeqCst);
-        if id >= programs.shape.routes {
+        if id >= programs.load_options.routes {
             return OTHER;
         }
         self.by_kernel_id.insert(id, name.into());
         id
     }
 
-    /// The recording's number for a route. It reads the names of new routes from the kernel's table.
+    /// Returns the recording's number for the route that BPF numbers `kernel_id`. The names of new routes are
+    /// read from the BPF map.
     pub fn index(&mut self, programs: &Programs, kernel_id: u32) -> RouteId {
         if !self.by_kernel_id.contains_key(&kernel_id) {
             let map = &programs.skeleton.maps.cl_routes;
@@ -77,10 +83,11 @@ impl Routes {
             // A route is numbered before the status classes that divide it.
             for (id, key) in map.keys().filter_map(entry).collect::<BTreeMap<_, _>>() {
                 let name = match key[..] {
-                    // The key of a status class is a zero byte, the class, and at offset 4 its route's number.
+                    // The key of a status class is a zero byte, the class, and at offset 4 its route's
+                    // number.
                     [0, class, ..] => {
-                        let whole = self.by_kernel_id.get(&bytemuck::pod_read_unaligned(&key[4..8]));
-                        format!("{} {class}xx", whole.unwrap_or(&self.by_kernel_id[&OTHER]))
+                        let undivided = self.by_kernel_id.get(&bytemuck::pod_read_unaligned(&key[4..8]));
+                        format!("{} {class}xx", undivided.unwrap_or(&self.by_kernel_id[&OTHER]))
                     }
                     _ => String::from_utf8_lossy(key.split(|&byte| byte == 0).next().unwrap_or_default())
                         .into(),

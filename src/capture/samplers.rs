@@ -1,4 +1,7 @@
-//! The per-CPU events whose overflows run the sampling program.
+//! Opens and controls the per-CPU perf events whose overflows run the BPF sampling program.
+//!
+//! Under an overhead budget, the request probes are attached only for short periods called bursts. The
+//! CPU-time timer may run faster during a burst, and all sampling may be slowed to save budget.
 
 use super::counters::open_group;
 use super::perf::{self, CounterValue, PerfEvent};
@@ -10,15 +13,17 @@ use anyhow::Result;
 use libbpf_rs::{Link, PerfEventOpts};
 use std::os::fd::{BorrowedFd, IntoRawFd};
 
-/// The timer's period during a burst of probing. Where only measured requests give their samples a route, a burst must
-/// bring enough samples.
+/// The timer's period during a burst. For some proxies a sample can be tied to its request only during a
+/// burst, so even the shortest burst, of 15 ms, must bring several samples.
 const BURST_PERIOD_NS: u64 = 2_000_000;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
+    /// A sampler that runs throughout the recording.
     Steady,
-    /// Stands in for the steady timer during a burst.
+    /// The faster timer that replaces the steady CPU-time timer during a burst.
     Burst,
+    /// The fast timer that a cache experiment switches on when it needs to.
     Experiment,
 }
 
@@ -33,20 +38,23 @@ struct OpenSampler {
 pub struct Samplers {
     all: Vec<OpenSampler>,
     cpus: Vec<u32>,
+    /// The factor by which sampling is slower than planned.
     slowdown: u64,
     was_slowed: bool,
 }
 
 impl Samplers {
-    /// Opens the samplers, disabled. A sample names its event by the event's index, which is below `MAX_SAMPLERS`.
-    pub fn open(plan: &Plan, programs: &Programs, cpus: &[u32], bursts: bool) -> Result<Samplers> {
+    /// Opens the samplers, disabled. A sample names its event by the event's index, which is below
+    /// `MAX_SAMPLERS`.
+    pub fn open(plan: &Plan, programs: &Programs, cpus: &[u32], with_burst_timer: bool) -> Result<Samplers> {
         let open = |sampler: &Sampler, role: Role| -> Result<OpenSampler> {
             let name = &plan.events[sampler.event].name;
             let (mut groups, mut _links) = (Vec::new(), Vec::new());
             for &cpu in cpus {
                 let refused = |e| perf::explain(&e).within(&format!("can't sample {name} on CPU {cpu}"));
                 let group = open_group(&sampler.attrs(), cpu).map_err(refused)?;
-                // SAFETY: `group` keeps the descriptor open. The link closes the one that it is given, so it gets a copy.
+                // SAFETY: `group` keeps the descriptor open. The link closes the one that it is given, so it
+                // gets a copy.
                 let copy =
                     unsafe { BorrowedFd::borrow_raw(group[group.len() - 1].fd()) }.try_clone_to_owned();
                 let options = PerfEventOpts { cookie: sampler.event.0.into(), ..PerfEventOpts::default() };
@@ -65,7 +73,7 @@ impl Samplers {
         };
         let mut all =
             plan.samplers.iter().map(|sampler| open(sampler, role(sampler))).collect::<Result<Vec<_>>>()?;
-        if bursts {
+        if with_burst_timer {
             all.push(open(
                 &Sampler { rate: Rate::Period(BURST_PERIOD_NS), ..plan.samplers[0].clone() },
                 Role::Burst,
@@ -74,7 +82,7 @@ impl Samplers {
         Ok(Samplers { all, cpus: cpus.into(), slowdown: 1, was_slowed: false })
     }
 
-    fn switch(&self, wanted: impl Fn(&OpenSampler) -> bool, on: bool) {
+    fn set_enabled_where(&self, wanted: impl Fn(&OpenSampler) -> bool, on: bool) {
         self.all
             .iter()
             .filter(|sampler| wanted(sampler))
@@ -82,19 +90,20 @@ impl Samplers {
             .for_each(|group| group[0].set_enabled(on));
     }
 
+    /// Enables the steady samplers, or disables every sampler.
     pub fn set_enabled(&self, enabled: bool) {
-        self.switch(|sampler| sampler.role == Role::Steady || !enabled, enabled);
+        self.set_enabled_where(|sampler| sampler.role == Role::Steady || !enabled, enabled);
     }
 
-    /// Switches between the steady timer and the burst's. A timer that is switched off keeps the rest of its period, so
-    /// no time is lost between the two.
+    /// Switches between the steady timer and the burst's. A timer that is switched off keeps the rest of its
+    /// period, so no time is lost between the two.
     pub fn set_bursting(&self, on: bool) {
         if self.all.iter().any(|sampler| sampler.role == Role::Burst) {
-            self.switch(
+            self.set_enabled_where(
                 |sampler| sampler.role == Role::Steady && sampler.plan.event == EventId::CPU_TIME,
                 !on,
             );
-            self.switch(|sampler| sampler.role == Role::Burst, on);
+            self.set_enabled_where(|sampler| sampler.role == Role::Burst, on);
         }
     }
 
@@ -138,17 +147,19 @@ impl Samplers {
         Some(&sampler.groups[self.cpus.iter().position(|&open| open == cpu)?][0])
     }
 
-    /// Says which hardware events were silent or shared their counter.
-    pub fn review(&self, programs: &Programs, events: &mut [Event]) {
+    /// Adds a caveat to each hardware event that was throttled or multiplexed, and marks as unavailable each
+    /// that gave no samples.
+    pub fn note_event_faults(&self, programs: &Programs, events: &mut [Event]) {
         for sampler in self.all.iter().filter(|sampler| !sampler.plan.encoding.is_software()) {
             let readings: Vec<_> = sampler.groups.iter().filter_map(|group| group.last()?.read()).collect();
             let overflows = programs.tally(types::tally::TALLY_OVERFLOWS.0 + sampler.plan.event.0);
             let event = &mut events[sampler.plan.event];
-            // IBS and the load-latency event do not interrupt once for each period of their count.
+            // IBS and the load-latency event, which has its threshold in `config1`, do not interrupt once for
+            // each period of their count.
             if !self.was_slowed && !sampler.plan.encoding.ibs && sampler.plan.encoding.config[1] == 0 {
-                event.caveats.extend(shortfall(&readings, overflows, sampler.plan.rate));
+                event.caveats.extend(throttling_caveat(&readings, overflows, sampler.plan.rate));
             }
-            match judge(&readings, overflows, sampler.plan.rate) {
+            match diagnose(&readings, overflows, sampler.plan.rate) {
                 Ok(caveat) => event.caveats.extend(caveat),
                 Err(why) => event.unavailable = Some(why),
             }
@@ -156,17 +167,18 @@ impl Samplers {
     }
 }
 
-/// A caveat if too few samples came. The kernel throttles an event that interrupts too often, and then the weights add
-/// up to too little.
-fn shortfall(readings: &[CounterValue], overflows: u64, rate: Rate) -> Option<String> {
+/// Returns a caveat if too few samples came for the event's count. The kernel throttles an event that
+/// interrupts too often, and then the samples' weights add up to too little.
+fn throttling_caveat(readings: &[CounterValue], overflows: u64, rate: Rate) -> Option<String> {
     let Rate::Period(period) = rate else { return None };
-    let due: u64 = readings.iter().map(|reading| reading.value / period).sum();
-    let share = overflows as f64 / due as f64;
-    (due >= 100 && share < 0.9)
+    let expected: u64 = readings.iter().map(|reading| reading.value / period).sum();
+    let share = overflows as f64 / expected as f64;
+    (expected >= 100 && share < 0.9)
         .then(|| format!("only {} of its samples arrived, so totals are low; raise -c", percent(share)))
 }
 
-fn judge(readings: &[CounterValue], overflows: u64, rate: Rate) -> Result<Option<String>, Unsupported> {
+/// Returns why an event gave no samples, or else a caveat if the event was multiplexed.
+fn diagnose(readings: &[CounterValue], overflows: u64, rate: Rate) -> Result<Option<String>, Unsupported> {
     let sum =
         |field: fn(&CounterValue) -> u64| readings.iter().map(|reading| field(reading) as f64).sum::<f64>();
     let share = sum(|reading| reading.running_ns) / sum(|reading| reading.enabled_ns).max(1.0);
@@ -191,7 +203,7 @@ mod tests {
     #[test]
     fn samples_that_never_arrived_are_reported() {
         let missing = |overflows| {
-            shortfall(
+            throttling_caveat(
                 &[CounterValue { value: 200_000, ..CounterValue::default() }],
                 overflows,
                 Rate::Period(1000),
@@ -203,8 +215,11 @@ mod tests {
     #[test]
     fn a_sampler_that_did_not_work_says_how() {
         let verdict = |value, running_ns, overflows| {
-            let found =
-                judge(&[CounterValue { value, enabled_ns: 100, running_ns }], overflows, Rate::Period(1000));
+            let found = diagnose(
+                &[CounterValue { value, enabled_ns: 100, running_ns }],
+                overflows,
+                Rate::Period(1000),
+            );
             found.map_or_else(String::from, Option::unwrap_or_default)
         };
         assert!(verdict(0, 0, 0).contains("taken"));

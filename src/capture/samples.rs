@@ -1,4 +1,7 @@
-//! Turns the kernel's samples into the recording's, and holds each until its route is known.
+//! Turns the raw samples from BPF into the recording's samples, and holds each until its route is known.
+//!
+//! A route is a class of requests. A span is a thread's time from one request probe to the next. BPF learns
+//! which request a span served only when the span ends, so a sample waits for the end of its span.
 
 use super::records::RawSample;
 use super::stacks::{Stacks, lua_mode};
@@ -8,23 +11,26 @@ use crate::model::{Access, Batch, CpuId, EventId, Interner, Pid, RouteId, Sample
 use crate::target::process;
 use std::collections::HashMap;
 
-/// A thread that reaches no probe for this long is taken to be serving no request.
+/// How long a sample waits for its span to end. A thread that reaches no probe for this long is taken to be
+/// serving no request. A longer wait would hold more samples in memory.
 const LONGEST_WAIT_NS: u64 = 3_000_000_000;
 
-struct Asleep {
+/// The off-CPU sample of a thread that has not run since, so that the length of its sleep is not yet known.
+struct OpenSleep {
     sample: Sample,
-    /// The number of the thread's span, which is its time from one probe hit to the next. It is 0 outside any.
+    /// The number of the span in which the thread went to sleep, or 0 if it was in none.
     span: u32,
 }
 
 #[derive(Default)]
 pub struct Samples {
     cpu: CpuId,
+    /// The names of the memory regions that sampled data addresses fell in.
     regions: Interner<String>,
     pub names: Stacks,
     off_cpu_event: Option<EventId>,
     /// The off-CPU sample of each thread that has not run since.
-    asleep: HashMap<Tid, Asleep>,
+    asleep: HashMap<Tid, OpenSleep>,
     stacks: Interner<Stack, StackId>,
     threads: Interner<String>,
     /// The samples that await the end of their span, which gives their route, by thread and span.
@@ -37,6 +43,7 @@ impl Samples {
         Samples { cpu, off_cpu_event, ..Samples::default() }
     }
 
+    /// Decodes the memory access that an IBS or PEBS sample describes, if there is one.
     pub fn access(&self, raw: &RawSample) -> Option<Access> {
         let memory = &raw.head.memory;
         let ibs = memory.ibs.get(..memory.ibs_bytes as usize).filter(|ibs| !ibs.is_empty());
@@ -46,6 +53,8 @@ impl Samples {
         )
     }
 
+    /// Names a sample's stack and queues the sample. `route` is the route that BPF found on the stack, if
+    /// any, and `started_ns` is the start of the recording.
     pub fn add(
         &mut self,
         raw: &RawSample,
@@ -75,28 +84,29 @@ impl Samples {
             }),
         };
         if Some(sample.event) == self.off_cpu_event {
-            self.asleep.insert(sample.tid, Asleep { sample, span: head.span });
+            self.asleep.insert(sample.tid, OpenSleep { sample, span: head.span });
         } else {
-            self.hold(sample, head.span);
+            self.queue(sample, head.span);
         }
     }
 
-    fn hold(&mut self, sample: Sample, span: u32) {
+    fn queue(&mut self, sample: Sample, span: u32) {
         if span == 0 {
             return self.ready.push(sample);
         }
         self.waiting.entry((sample.tid, span)).or_default().push(sample);
     }
 
-    /// Completes a thread's off-CPU sample, which stands for its period's worth of sleeps as long as this one.
+    /// Completes a thread's off-CPU sample. One sleep in every `period` is sampled, so the sample's weight
+    /// becomes the length of the sleep times the period.
     pub fn woke(&mut self, tid: Tid, time_ns: u64) {
-        if let Some(Asleep { sample, span }) = self.asleep.remove(&tid) {
+        if let Some(OpenSleep { sample, span }) = self.asleep.remove(&tid) {
             let period = time_ns.saturating_sub(sample.time_ns).saturating_mul(sample.period);
-            self.hold(Sample { period, ..sample }, span);
+            self.queue(Sample { period, ..sample }, span);
         }
     }
 
-    /// Ends every sleep at the end of the recording. A thread that left its CPU for good is not asleep.
+    /// Ends every sleep at the end of the recording. The samples of threads that have exited are left out.
     pub fn wake_all(&mut self, time_ns: u64) {
         let sleepers = self.asleep.values().map(|asleep| &asleep.sample);
         let alive = sleepers.filter(|sample| process::thread_stat(sample.pid, sample.tid).is_some());
@@ -109,11 +119,12 @@ impl Samples {
         self.ready.extend(held.into_iter().map(|sample| Sample { route: route.or(sample.route), ..sample }));
     }
 
-    /// The samples that are settled at `now_ns`, with the tables that they need.
+    /// Returns the samples whose span has ended or has timed out by `now_ns`, with the new names and stacks
+    /// that they refer to.
     pub fn take(&mut self, now_ns: u64) -> Batch {
         for held in self.waiting.values_mut() {
-            let old = held.partition_point(|sample| sample.time_ns + LONGEST_WAIT_NS < now_ns);
-            self.ready.extend(held.drain(..old));
+            let timed_out = held.partition_point(|sample| sample.time_ns + LONGEST_WAIT_NS < now_ns);
+            self.ready.extend(held.drain(..timed_out));
         }
         self.waiting.retain(|_, held| !held.is_empty());
         Batch {

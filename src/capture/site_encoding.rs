@@ -1,4 +1,5 @@
-//! Puts a probe site in the form that BPF reads: `struct site` in `bpf/records.h`.
+//! Encodes a probe site, which is an instruction to probe and what a hit there means for a request, in the
+//! form that BPF reads: `struct site` in `bpf/records.h`.
 
 use super::probe_cost::ProbeCost;
 use super::programs::types;
@@ -6,7 +7,8 @@ use crate::profiles::{Action, Key};
 use crate::proxies::{Operand, Place, RequestFields, Route, Site, Status};
 use types::{action, key_source, operand_kind, route_source, status_source};
 
-/// `fixed_route` gives the kernel's number for a route that the site always has.
+/// Encodes a site. If all of the site's requests belong to one named route (class of requests), `fixed_route`
+/// is called for BPF's number for that route.
 pub fn encode(site: &Site, cost: &ProbeCost, fixed_route: impl FnOnce(&str) -> u32) -> types::site {
     let (key, key_offset) = match site.key {
         Key::Current => (key_source::KEY_CURRENT, 0),
@@ -35,7 +37,7 @@ pub fn encode(site: &Site, cost: &ProbeCost, fixed_route: impl FnOnce(&str) -> u
     };
     let operands = site.operands.as_deref().unwrap_or_default();
     types::site {
-        actions: site.actions.iter().fold(0, |bits, &wanted| bits | bit(wanted).0),
+        actions: site.actions.iter().fold(0, |bits, &wanted| bits | action_bit(wanted).0),
         key_source: key.0,
         key_offset,
         route_source: route.0,
@@ -47,14 +49,15 @@ pub fn encode(site: &Site, cost: &ProbeCost, fixed_route: impl FnOnce(&str) -> u
         status_offset,
         is_mark: site.operands.is_some().into(),
         pad: 0,
-        operands: std::array::from_fn(|index| operands.get(index).map(operand).unwrap_or_default()),
+        operands: std::array::from_fn(|index| operands.get(index).map(encode_operand).unwrap_or_default()),
         cost_ns: cost.hit_ns.round() as u32,
         step_ns: if site.single_stepped { cost.step_ns.round() as u32 } else { 0 },
     }
 }
 
-fn operand(found: &Operand) -> types::operand {
-    let (kind, register, value) = match found.place {
+/// Encodes where a USDT probe keeps one of its arguments.
+fn encode_operand(argument: &Operand) -> types::operand {
+    let (kind, register, value) = match argument.place {
         Place::Constant(value) => (operand_kind::OPERAND_CONSTANT, 0, value),
         Place::Register(register) => (operand_kind::OPERAND_REGISTER, register, 0),
         Place::Memory(register, offset) => (operand_kind::OPERAND_MEMORY, register, offset),
@@ -62,12 +65,12 @@ fn operand(found: &Operand) -> types::operand {
     types::operand {
         kind: kind.0,
         register_offset: 8 * register,
-        unused_bits: 64 - 8 * u16::from(found.bytes),
+        unused_bits: 64 - 8 * u16::from(argument.bytes),
         value,
     }
 }
 
-fn bit(wanted: Action) -> action {
+fn action_bit(wanted: Action) -> action {
     match wanted {
         Action::End => action::ACTION_END,
         Action::Start => action::ACTION_START,

@@ -1,4 +1,4 @@
-//! Turns the words that BPF sends into named frames.
+//! Turns the stack of a raw sample, a list of 64-bit words from BPF, into named native and Lua frames.
 
 use super::programs::types::{outcome, tag};
 use super::records::RawSample;
@@ -7,7 +7,7 @@ use crate::model::{Cut, FrameId, LuaMode, Pid, Stack};
 use crate::proxies::luajit::{self, Call, Callee, FrameNamer, Vm, VmEntry};
 use crate::target::Symbols;
 
-/// The top byte of each word says what the rest of it is.
+/// The top byte of each user word is a tag that says whether the rest is a native address or a Lua value.
 const TAG_SHIFT: u32 = 56;
 
 #[derive(Default)]
@@ -16,7 +16,8 @@ pub struct Stacks {
     lua: FrameNamer,
 }
 
-fn cut(raw: &RawSample) -> Option<Cut> {
+/// Returns why the unwinder stopped early, or `None` for a complete stack.
+fn truncation_cause(raw: &RawSample) -> Option<Cut> {
     Some(match outcome(raw.head.outcome) {
         outcome::OUTCOME_COMPLETE => return None,
         outcome::OUTCOME_UNKNOWN_CODE => Cut::UnknownCode,
@@ -39,21 +40,25 @@ impl Stacks {
         self.lua.forget(pid);
     }
 
+    /// Names a sample's frames, root first.
     pub fn name(&mut self, raw: &RawSample, process: &Process) -> Stack {
         let (kernel, user) = raw.frames.split_at((raw.head.kernel_frames as usize).min(raw.frames.len()));
         let mut frames = self.user_frames(raw, user, process);
         if raw.head.precise_ip != 0 && kernel.is_empty() {
-            self.place_leaf(raw.head.precise_ip, process, &mut frames);
+            self.set_precise_leaf(raw.head.precise_ip, process, &mut frames);
         }
         for (depth, address) in kernel.iter().enumerate().rev() {
             self.symbols.push_kernel(address.wrapping_sub((depth > 0).into()), &mut frames);
         }
-        Stack { frames, cut: cut(raw) }
+        Stack { frames, cut: truncation_cause(raw) }
     }
 
-    /// IBS and PEBS name an instruction that ran some time before the interrupt. If its function is on the stack,
-    /// the frames above came later. If not, it has returned since.
-    fn place_leaf(&mut self, address: u64, process: &Process, frames: &mut Vec<FrameId>) {
+    /// Makes the precise instruction at `address` the leaf of the stack.
+    ///
+    /// IBS and PEBS name an instruction that ran some time before the interrupt. If its function is on the
+    /// stack, the deeper frames were called later and are dropped. Otherwise the function has returned since,
+    /// and is appended.
+    fn set_precise_leaf(&mut self, address: u64, process: &Process, frames: &mut Vec<FrameId>) {
         let Some(mapping) = process.space.find(address).filter(|mapping| mapping.binary.is_some()) else {
             return;
         };

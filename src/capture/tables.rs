@@ -1,4 +1,8 @@
-//! Gives the unwinder in BPF each process's code ranges and each binary's rules.
+//! Fills the BPF maps that the stack unwinder reads: each process's code ranges, and each binary's unwind
+//! table.
+//!
+//! A table is made from `.eh_frame`. Each of its rows gives the rule for finding the caller's frame from one
+//! address on. A process's set of code ranges is called a code space.
 
 use super::programs::{Programs, types};
 use super::records::Plain;
@@ -14,45 +18,54 @@ use std::collections::{BTreeSet, HashMap};
 use std::os::fd::{AsFd, AsRawFd};
 use types::rule_kind as Kind;
 
-/// Where one binary's unwind rows are in the kernel's table.
+/// Where one binary's unwind rows are in the BPF map of rows.
 #[derive(Clone, Default)]
-struct Loaded {
+struct LoadedTable {
     first_row: u32,
     rows: u32,
-    /// The address that rows count from.
+    /// The address to which the rows' addresses are relative.
     base: ElfAddress,
+    /// The layout of LuaJIT, if the binary contains it.
     lua: Option<Layout>,
 }
 
-/// A process's code, as the kernel knows it.
+/// What BPF has been told of a process's code.
 #[derive(Clone, Default)]
 pub struct Code {
+    /// The id of the process's code space, or 0 if it has none.
     pub space: u32,
+    /// The layout of LuaJIT, if the process has it loaded.
     pub lua: Option<Layout>,
 }
 
 pub struct Tables {
     rows: MmapMut,
     rows_used: usize,
+    /// The index of each distinct rule in the BPF map of rules.
     rules: HashMap<Rule, u32>,
     /// The binaries whose rows are loaded, by build id or else by the binary's own id.
-    binaries: HashMap<Vec<u8>, Loaded>,
-    /// The id of each set of code ranges, by its bytes, so that processes with the same code share one.
+    binaries: HashMap<Vec<u8>, LoadedTable>,
+    /// The id of each code space, by its bytes, so that processes with the same code share one.
     spaces: HashMap<Vec<u8>, u32>,
-    /// The last id given out. None is reused, because BPF remembers searches by it.
+    /// The last id given to a code space. No id is reused, because BPF caches look-ups by id.
     last_space: u32,
+    /// Warnings for the user, which are stored with the recording.
     pub notes: BTreeSet<String>,
 }
 
-/// Room for the unwind rows, which is fixed when the programs load. A row is eight bytes.
+/// Estimates how many unwind rows the target needs, since the map's size is fixed when the programs load. A
+/// row takes eight bytes.
 pub fn rows_for(selection: &Selection) -> u32 {
-    const SPARE: u64 = 1 << 20;
-    const MOST: u64 = 8 << 20;
-    /// This is half of what a row takes in `.eh_frame`, which leaves room for an upgrade to a second build.
+    /// The room for code that is loaded later, which takes 8 MiB.
+    const SPARE_ROWS: u64 = 1 << 20;
+    /// The cap, which holds the map to 64 MiB of kernel memory.
+    const MAX_ROWS: u64 = 8 << 20;
+    /// Half of the bytes that a row takes in `.eh_frame`, which leaves room for the target to be upgraded to
+    /// a second build.
     const BYTES_PER_ROW: u64 = 3;
     let pids = match selection {
-        Selection::Command(_) => return 3 * SPARE as u32,
-        Selection::All | Selection::Cgroup(_) => return MOST as u32,
+        Selection::Command(_) => return 3 * SPARE_ROWS as u32,
+        Selection::All | Selection::Cgroup(_) => return MAX_ROWS as u32,
         Selection::Pids(_) | Selection::Name(_) => selection.processes().unwrap_or_default(),
     };
     let (mut binaries, mut sizes) = (Binaries::default(), HashMap::new());
@@ -63,7 +76,7 @@ pub fn rows_for(selection: &Selection) -> u32 {
             });
         }
     }
-    (SPARE + sizes.into_values().flatten().sum::<u64>() / BYTES_PER_ROW).min(MOST) as u32
+    (SPARE_ROWS + sizes.into_values().flatten().sum::<u64>() / BYTES_PER_ROW).min(MAX_ROWS) as u32
 }
 
 fn encode(rule: Rule) -> types::rule {
@@ -85,7 +98,7 @@ fn encode(rule: Rule) -> types::rule {
 impl Tables {
     pub fn new(programs: &Programs) -> Result<Tables> {
         let map = &programs.skeleton.maps.cl_rows;
-        // SAFETY: only this value writes to the map, and only to rows that BPF has not been told of.
+        // SAFETY: only this `Tables` writes to the map, and only to rows that BPF has not been told of.
         let rows = unsafe {
             MmapOptions::new()
                 .len(map.max_entries() as usize * size_of::<types::row>())
@@ -103,8 +116,9 @@ impl Tables {
         })
     }
 
-    /// The index of a rule in the kernel's table, where it is added if it is new. It is 0 if the table is full.
-    fn rule(&mut self, programs: &Programs, rule: Rule) -> u32 {
+    /// Returns a rule's index in the BPF map, and adds the rule if it is new. The index is 0, which means no
+    /// rule, if the map is full.
+    fn rule_index(&mut self, programs: &Programs, rule: Rule) -> u32 {
         let next = self.rules.len() as u32;
         *self.rules.entry(rule).or_insert_with(|| {
             let stored = programs.skeleton.maps.cl_rules.update(
@@ -116,8 +130,8 @@ impl Tables {
         })
     }
 
-    /// Gives the kernel a binary's rows, unless it has them already.
-    fn binary(&mut self, programs: &Programs, binary: &Binary) -> Loaded {
+    /// Copies a binary's rows into the BPF map, unless they are there already.
+    fn load_binary(&mut self, programs: &Programs, binary: &Binary) -> LoadedTable {
         let key = binary.build_id().map_or(binary.id.to_ne_bytes().into(), Vec::from);
         if let Some(known) = self.binaries.get(&key) {
             return known.clone();
@@ -131,7 +145,7 @@ impl Tables {
             table.rows.iter().take_while(|row| row.address.since(base) <= u32::MAX.into())
         {
             let in_vm = lua.as_ref().is_some_and(|lua| lua.interpreter.contains(&address));
-            let rule = self.rule(programs, if in_vm { Rule { cfa: Cfa::LuaVm, ..rule } } else { rule });
+            let rule = self.rule_index(programs, if in_vm { Rule { cfa: Cfa::LuaVm, ..rule } } else { rule });
             // The two words are those of `struct row` in `bpf/records.h`.
             rows.push([address.since(base) as u32, rule]);
         }
@@ -148,13 +162,13 @@ impl Tables {
         self.rows_used += rows.len();
         self.binaries
             .entry(key)
-            .or_insert(Loaded { first_row: first as u32, rows: rows.len() as u32, base, lua })
+            .or_insert(LoadedTable { first_row: first as u32, rows: rows.len() as u32, base, lua })
             .clone()
     }
 
-    /// Points a target process at tables for these mappings.
+    /// Loads the unwind tables for a process's mappings, and tells BPF to use them for that process.
     pub fn install(&mut self, programs: &Programs, pid: Pid, space: &AddressSpace, code_pages: u64) -> Code {
-        let (mut value, mut lua) = (types::code_space::default(), None);
+        let (mut code_space, mut lua) = (types::code_space::default(), None);
         for mapping in &space.mappings {
             let Some(binary) = &mapping.binary else { continue };
             let Some(address) =
@@ -162,11 +176,11 @@ impl Tables {
             else {
                 continue;
             };
-            let Some(range) = value.ranges.get_mut(value.count as usize) else {
+            let Some(range) = code_space.ranges.get_mut(code_space.count as usize) else {
                 self.notes.insert("a process has over 256 libraries, so stacks stop at the rest".into());
                 break;
             };
-            let loaded = self.binary(programs, binary);
+            let loaded = self.load_binary(programs, binary);
             let bias = mapping.start.wrapping_sub(address.since(loaded.base));
             *range = types::code_range {
                 start: mapping.start,
@@ -175,26 +189,26 @@ impl Tables {
                 first_row: loaded.first_row,
                 rows: loaded.rows,
             };
-            value.count += 1;
+            code_space.count += 1;
             lua = lua.or(loaded.lua);
         }
         if let Some(&Layout { dispatch, vmstate, cur_l, jit_base, .. }) = lua.as_ref() {
-            value.lua = types::lua_layout { dispatch, vmstate, cur_l, jit_base };
+            code_space.lua = types::lua_layout { dispatch, vmstate, cur_l, jit_base };
         }
         let maps = &programs.skeleton.maps;
-        let space = *self.spaces.entry(value.as_bytes().into()).or_insert_with(|| {
+        let space = *self.spaces.entry(code_space.as_bytes().into()).or_insert_with(|| {
             self.last_space += 1;
             maps.cl_spaces
-                .update(&self.last_space.to_ne_bytes(), value.as_bytes(), MapFlags::ANY)
+                .update(&self.last_space.to_ne_bytes(), code_space.as_bytes(), MapFlags::ANY)
                 .map_or(0, |()| self.last_space)
         });
-        // It fails only for a process that has exited.
+        // The update fails only for a process that has exited.
         let process = types::process { space, code_pages, ..Default::default() };
         let _ = maps.cl_targets.update(&pid.to_key(), process.as_bytes(), MapFlags::EXIST);
         Code { space, lua }
     }
 
-    /// Frees the ranges that no process uses any more.
+    /// Frees the code spaces whose ids are not in `used`.
     pub fn retain(&mut self, programs: &Programs, used: &BTreeSet<u32>) {
         self.spaces.retain(|_, id| {
             used.contains(id)

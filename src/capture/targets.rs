@@ -1,4 +1,5 @@
-//! The target's processes as they come and go: their mappings and their CPU time.
+//! Tracks the target processes, those being profiled, as they come and go: their mappings, unwind tables and
+//! CPU time.
 
 use super::programs::Programs;
 use super::tables::{Code, Tables};
@@ -13,14 +14,15 @@ use std::rc::Rc;
 pub struct Process {
     pub space: AddressSpace,
     pub code: Code,
-    /// The process's pages of code, as of the sample for which `space` was read.
+    /// The process's number of executable pages, as of the sample for which `space` was read.
     code_pages: u64,
+    /// The process's CPU clock when its time was last taken.
     counted_cpu_ns: u64,
-    /// The process's CPU time in the last window.
+    /// The process's CPU time between the last two calls of `take_cpu_ns`, which are about a second apart.
     pub recent_cpu_ns: u64,
-    /// When the mappings were last read in search of an address of data.
-    looked_ns: u64,
-    /// The inode of the library that was last looked for in vain.
+    /// When the mappings were last read in search of a sampled data address.
+    searched_at_ns: u64,
+    /// The inode of the last library that a sample named and the mappings lacked, or 0.
     missed_inode: u64,
 }
 
@@ -35,6 +37,7 @@ pub struct Targets {
     pub tables: Tables,
     processes: BTreeMap<Pid, Process>,
     pub binaries: Binaries,
+    /// The CPU time of exited processes that `take_cpu_ns` has not yet returned.
     exited_cpu_ns: u64,
 }
 
@@ -44,7 +47,8 @@ impl Targets {
         Ok(Targets { tables: Tables::new(programs)?, processes, binaries, exited_cpu_ns: 0 })
     }
 
-    /// Reads the mappings, and gives the unwinder the tables for them. Returns false for a process that has gone.
+    /// Reads the mappings, and gives the unwinder the tables for them. Returns false for a process that has
+    /// gone.
     fn reload(&mut self, programs: &Programs, pid: Pid) -> bool {
         let Some((process, space)) =
             self.processes.get_mut(&pid).zip(AddressSpace::read(pid, &mut self.binaries))
@@ -60,7 +64,8 @@ impl Targets {
         self.tables.retain(programs, &self.processes.values().map(|process| process.code.space).collect());
     }
 
-    /// Whether any process runs Lua, whose frames get their names from its memory and so can't wait long.
+    /// Whether any process runs Lua. Lua frames are named from the process's memory, so its samples must be
+    /// handled promptly.
     pub fn any_runs_lua(&self) -> bool {
         self.processes.values().any(|process| process.code.lua.is_some())
     }
@@ -73,13 +78,13 @@ impl Targets {
         self.processes.contains_key(&pid)
     }
 
-    /// Takes on a process that is already running. Returns false if the kernel's table is full.
+    /// Starts following a process that is already running. Returns false if the BPF map of targets is full.
     pub fn adopt(&mut self, programs: &Programs, pid: Pid) -> bool {
         let table = &programs.skeleton.maps.cl_targets;
         if table.update(&pid.to_key(), &vec![0; table.value_size() as usize], MapFlags::ANY).is_err() {
             return false;
         }
-        // The kernel announces the process's exit only if that comes after the update.
+        // BPF reports only an exit that comes after the update above. An earlier exit makes `reload` fail.
         self.processes
             .insert(pid, Process { counted_cpu_ns: process_cpu_ns(pid).unwrap_or(0), ..Process::default() });
         if !self.reload(programs, pid) {
@@ -89,7 +94,7 @@ impl Targets {
         true
     }
 
-    /// Adds a child. It may be gone before we look, so it starts with its parent's mappings.
+    /// Adds a child. The child may exit before its mappings can be read, so it starts with its parent's.
     pub fn forked(&mut self, pid: Pid, parent: Pid) {
         let (space, code) = self
             .processes
@@ -99,6 +104,7 @@ impl Targets {
         self.processes.entry(pid).or_insert(Process { space, code, ..Process::default() });
     }
 
+    /// Reads a process's mappings afresh after it has called `exec`.
     pub fn executed(&mut self, programs: &Programs, pid: Pid) {
         let process = self.processes.entry(pid).or_default();
         *process = Process { counted_cpu_ns: process.counted_cpu_ns, ..Process::default() };
@@ -111,7 +117,8 @@ impl Targets {
         }
     }
 
-    /// Reads the mappings again if the amount of code has changed, and says whether it did.
+    /// Reads the mappings again if the number of executable pages has changed. Returns whether they were
+    /// read.
     pub fn refresh(&mut self, programs: &Programs, pid: Pid, code_pages: u64) -> bool {
         let stale = self.processes.get_mut(&pid).filter(|process| process.code_pages != code_pages);
         let Some(process) = stale else { return false };
@@ -119,31 +126,33 @@ impl Targets {
         self.reload(programs, pid)
     }
 
-    /// Whether the mappings name the file that the kernel saw at this address. They are read again if that may help.
-    pub fn agrees(&mut self, programs: &Programs, pid: Pid, address: u64, inode: u64) -> bool {
-        let agrees = |process: &Process| {
+    /// Whether our copy of the mappings has at `address` the file whose `inode` BPF saw there. On a mismatch
+    /// the mappings are read again, unless that has just been tried for the same inode.
+    pub fn maps_inode(&mut self, programs: &Programs, pid: Pid, address: u64, inode: u64) -> bool {
+        let maps_inode = |process: &Process| {
             process.space.find(address).and_then(|mapping| mapping.inode).is_none_or(|known| known == inode)
         };
-        let Some(process) = self.processes.get_mut(&pid).filter(|process| inode != 0 && !agrees(process))
+        let Some(process) = self.processes.get_mut(&pid).filter(|process| inode != 0 && !maps_inode(process))
         else {
             return true;
         };
         if std::mem::replace(&mut process.missed_inode, inode) != inode {
             self.reload(programs, pid);
         }
-        let process = self.processes.get_mut(&pid).filter(|process| agrees(process));
+        let process = self.processes.get_mut(&pid).filter(|process| maps_inode(process));
         process.map(|process| process.missed_inode = 0).is_some()
     }
 
-    /// Reads the mappings again, though not often, if none holds this address of data.
-    pub fn look_for(&mut self, pid: Pid, address: Option<u64>) {
-        const PAUSE_NS: u64 = 500_000_000;
+    /// Reads the mappings again if none holds this user-space data address. Reading them is expensive, so it
+    /// is done at most twice a second for each process.
+    pub fn find_data_mapping(&mut self, pid: Pid, address: Option<u64>) {
+        const MIN_INTERVAL_NS: u64 = 500_000_000;
         let Some((process, address)) = self.processes.get_mut(&pid).zip(address) else { return };
         if address >> 63 == 0
             && process.space.find(address).is_none()
-            && now_ns() > process.looked_ns + PAUSE_NS
+            && now_ns() > process.searched_at_ns + MIN_INTERVAL_NS
         {
-            process.looked_ns = now_ns();
+            process.searched_at_ns = now_ns();
             AddressSpace::read(pid, &mut self.binaries).into_iter().for_each(|space| process.space = space);
         }
     }
@@ -160,7 +169,7 @@ impl Targets {
         [vec![executable], libraries].concat()
     }
 
-    /// The targets' CPU time since the last window.
+    /// The live processes' CPU time since the last call of `take_cpu_ns`.
     pub fn untaken_cpu_ns(&self) -> u64 {
         self.processes
             .iter()

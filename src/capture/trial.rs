@@ -1,4 +1,4 @@
-//! What this host allows, found by trying.
+//! Finds out what a recording could measure on this host, by trying. `cachelens doctor` reports the result.
 
 use super::plan::Wanted;
 use super::routes::RouteOptions;
@@ -12,11 +12,13 @@ use anyhow::Result;
 pub struct Trial {
     pub events: Vec<Event>,
     pub probes: Result<ProbeTrial>,
+    /// The most instructions that the BPF verifier went through for any one program.
     pub verified_instructions: Option<u32>,
 }
 
 /// What probing our own process showed.
 pub struct ProbeTrial {
+    /// The time of one uprobe hit.
     pub hit_ns: f64,
     /// Whether the kernel has `uprobe_multi`, without which detaching stalls the target.
     pub multi_attach: bool,

@@ -1,4 +1,5 @@
-//! Attaches the BPF program for probe sites to one process, by whichever means the kernel has.
+//! Attaches the request-tracking BPF program to the probed instructions, or sites, of one process. It uses
+//! `uprobe_multi` where the kernel has it, and one link for each uprobe elsewhere.
 
 use super::programs::{Programs, types};
 use super::records::Plain;
@@ -9,14 +10,14 @@ use libbpf_rs::{Link, MapCore, MapFlags, UprobeMultiOpts, UprobeOpts};
 use std::path::Path;
 use std::thread::{self, JoinHandle};
 
-/// Tells the site program what to do when the probe with this index is hit.
+/// Tells the BPF program what to do when the site with this index is hit.
 pub fn write_site(programs: &Programs, index: u32, site: &types::site) -> Result<()> {
     let table = &programs.skeleton.maps.cl_sites;
     ensure!(index < table.max_entries(), "the functions to probe have over {index} copies; probe others");
     Ok(table.update(&index.to_ne_bytes(), site.as_bytes(), MapFlags::ANY)?)
 }
 
-/// An instruction to probe, with its index in the kernel's table of sites.
+/// An instruction to probe, with its index in the BPF map of sites.
 pub struct Place {
     pub offset: FileOffset,
     pub site: u32,
@@ -43,22 +44,22 @@ pub fn attach(programs: &Programs, pid: Pid, file: &Path, places: &[Place]) -> l
     places.iter().map(attach).collect()
 }
 
-/// Closes links side by side on threads, because closing one waits for RCU grace periods while the others keep
-/// trapping.
+/// Closes links in parallel, on a thread each. Closing a link waits for RCU grace periods, and closing them
+/// in turn would leave the later probes trapping meanwhile.
 #[derive(Default)]
-pub struct Closer(Vec<JoinHandle<()>>);
+pub struct LinkCloser(Vec<JoinHandle<()>>);
 
-impl Closer {
+impl LinkCloser {
     pub fn close(&mut self, links: Vec<Link>) {
         self.0.retain(|thread| !thread.is_finished());
         for link in links {
-            // If no thread can be had, the link is dropped here.
+            // If the thread can't be spawned, the link is closed on this thread.
             self.0.extend(thread::Builder::new().stack_size(64 << 10).spawn(move || drop(link)));
         }
     }
 }
 
-impl Drop for Closer {
+impl Drop for LinkCloser {
     fn drop(&mut self) {
         self.0.drain(..).for_each(|thread| drop(thread.join()));
     }

@@ -1,4 +1,4 @@
-//! The governor against a simulated proxy, a millisecond at a time.
+//! Tests the governor against a simulated proxy, which advances a millisecond at a time.
 
 use super::*;
 use proptest::prelude::*;
@@ -8,11 +8,13 @@ const MS: f64 = 1e6;
 #[derive(Clone, Copy, Debug)]
 struct Proxy {
     workers: f64,
-    /// Of one worker.
+    /// The share of a CPU that one worker keeps busy.
     load: f64,
-    /// What probes add to it.
+    /// The share by which probes increase a worker's CPU time.
     overhead: f64,
+    /// The latency of the slowest requests.
     slowest_ms: f64,
+    /// The time before the first traffic.
     idle_ms: f64,
     has_quick_routes: bool,
 }
@@ -22,50 +24,55 @@ const BUSY: Proxy =
 
 #[derive(Debug, Default)]
 struct Outcome {
+    /// The total overhead as a share of the target's CPU time.
     cost_share: f64,
-    /// When each burst first admitted a request, for how long it admitted, and its share of the workers.
+    /// For each burst: its start in ms, the ms for which it admitted requests, and its share of the workers.
     bursts: Vec<(f64, f64, f64)>,
+    /// The number of bursts that detached with requests still in flight.
     cut_short: usize,
     needed_share: Option<f64>,
 }
 
+/// Simulates a recording of 30 s with a budget of `share`.
 fn simulate(proxy: Proxy, share: f64, seed: u64) -> Outcome {
     const END_MS: u32 = 30_000;
     let budget = Budget { share, covers_sampling: true };
     let mut governor = Governor::new(budget, f64::from(END_MS) * MS, fastrand::Rng::with_seed(seed));
     let (mut now, mut bill, mut outcome) = (ProbeStatus::default(), Bill::default(), Outcome::default());
-    let (mut probed, mut closed_ms, mut wake_ns, mut totals) = (Some(1.0), None, 0.0, (0.0, 0.0));
+    let (mut probed_share, mut drain_began_ms, mut wake_ns, mut totals) = (Some(1.0), None, 0.0, (0.0, 0.0));
     governor.attached(now, now, 1.0, false);
     let mut slowest_ms = proxy.slowest_ms;
     outcome.bursts.push((proxy.idle_ms, 0.0, 1.0));
     for ms in (1..=END_MS).map(f64::from) {
         let load = if ms > proxy.idle_ms { proxy.load * proxy.workers } else { 0.0 };
-        let mut probing_ns = probed.unwrap_or(0.0) * load * proxy.overhead * MS;
+        let mut probing_ns = probed_share.unwrap_or(0.0) * load * proxy.overhead * MS;
         let began_ms = outcome.bursts[outcome.bursts.len() - 1].0;
         now = ProbeStatus {
             now_ns: ms * MS,
             probing_ns: now.probing_ns + probing_ns,
             early_in_flight: (ms < began_ms + 5.0 + slowest_ms).into(),
-            late_in_flight: closed_ms.is_none_or(|closed| ms < closed + slowest_ms).into(),
+            late_in_flight: drain_began_ms.is_none_or(|drain_began| ms < drain_began + slowest_ms).into(),
             has_traffic: load > 0.0,
-            has_both_kinds: proxy.has_quick_routes,
+            has_slow_and_fast_routes: proxy.has_quick_routes,
         };
         governor.guess_load(load);
-        let drained = probed.is_some() && now.late_in_flight == 0;
-        match if now.now_ns >= wake_ns || drained { governor.decide(now) } else { Order::AdmitLate } {
-            Order::Wait(ns) => wake_ns = now.now_ns + ns.min(1e9),
-            Order::Attach { share: wanted, is_quick } => {
+        let drained = probed_share.is_some() && now.late_in_flight == 0;
+        match if now.now_ns >= wake_ns || drained { governor.decide(now) } else { Decision::AdmitLate } {
+            Decision::Wait(ns) => wake_ns = now.now_ns + ns.min(1e9),
+            Decision::Attach { share: wanted, is_quick } => {
                 slowest_ms = if is_quick { 1.0 } else { proxy.slowest_ms };
                 let (before, workers) = (now, (wanted * proxy.workers).ceil());
                 (now.probing_ns, probing_ns) = (now.probing_ns + workers * MS / 2.0, workers * MS / 2.0);
-                (probed, closed_ms) = (Some(workers / proxy.workers), None);
+                (probed_share, drain_began_ms) = (Some(workers / proxy.workers), None);
                 governor.attached(before, now, workers / proxy.workers, is_quick);
                 outcome.bursts.push((ms, 0.0, workers / proxy.workers));
             }
-            Order::AdmitLate => {}
-            Order::Drain => (closed_ms, outcome.bursts.last_mut().unwrap().1) = (Some(ms), ms - began_ms),
-            Order::Detach => {
-                (probed, outcome.cut_short) = (None, outcome.cut_short + now.late_in_flight as usize);
+            Decision::AdmitLate => {}
+            Decision::Drain => {
+                (drain_began_ms, outcome.bursts.last_mut().unwrap().1) = (Some(ms), ms - began_ms)
+            }
+            Decision::Detach => {
+                (probed_share, outcome.cut_short) = (None, outcome.cut_short + now.late_in_flight as usize);
                 governor.detached(now);
             }
         }

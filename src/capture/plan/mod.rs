@@ -1,4 +1,5 @@
-//! Decides what to open: which encoding serves each name, and which counters share the hardware.
+//! Decides which perf events to open: which encoding serves each event name on this CPU, and how the counted
+//! events are grouped to fit the PMU.
 
 use super::perf::{self, Attr};
 use crate::host::Machine;
@@ -8,13 +9,16 @@ use crate::profiles::{EventDef, EventProfile, L3Events, Profiles};
 use anyhow::{Result, bail, ensure};
 use perf_event_open_sys::bindings as sys;
 
+/// The most sampled events. The value must equal `MAX_SAMPLERS` in `bpf/records.h`.
 pub const MAX_SAMPLERS: usize = 8;
+/// The most counted events, which is `MAX_METERS` in `bpf/records.h` less one for CPU time.
 const MAX_COUNTERS: usize = 15;
-/// The rate is off 100 Hz so that it does not fall into step with timers.
+/// The default sampling rate is just off 100 Hz, so that it does not fall into step with timers.
 const DEFAULT_HZ: u64 = 99;
-/// The kernel's timer goes no faster.
+/// The kernel runs the timer of a software clock event no faster than this.
 const MIN_CLOCK_PERIOD_NS: u64 = 10_000;
-/// An experiment samples this often, so that several samples land in a recovery that lasts a millisecond.
+/// A cache experiment samples this often, so that several samples land in the millisecond or so in which the
+/// target refills the cache after an eviction.
 const EXPERIMENT_PERIOD_NS: u64 = 100_000;
 /// Linux refuses a shorter period for `ibs_op`.
 const MIN_IBS_PERIOD: u64 = 0x90;
@@ -25,7 +29,7 @@ pub enum Rate {
     Period(u64),
 }
 
-/// What the user asked for, beside the defaults.
+/// The events and the sampling rate that the user asked for, beside the defaults.
 #[derive(Clone, Default)]
 pub struct Wanted {
     pub sample: Vec<String>,
@@ -36,6 +40,7 @@ pub struct Wanted {
 }
 
 impl Wanted {
+    /// Whether the user chose the sampled events or their rate.
     pub fn chooses_sampling(&self) -> bool {
         self.rate.is_some() || !self.sample.is_empty()
     }
@@ -46,6 +51,8 @@ pub struct Sampler {
     pub event: EventId,
     pub encoding: Encoding,
     pub rate: Rate,
+    /// An auxiliary event that must lead the sampled event's group, as `mem-loads-aux` must on Sapphire
+    /// Rapids.
     pub leader: Option<Encoding>,
 }
 
@@ -59,11 +66,14 @@ pub struct Counter {
 #[derive(Clone, Debug)]
 pub struct Group {
     pub counters: Vec<Counter>,
-    pub takes_turns: bool,
+    /// Whether the group shares the hardware with other groups, each of which counts for a second in turn.
+    pub is_multiplexed: bool,
 }
 
+/// The perf events to open for a recording.
 #[derive(Default)]
 pub struct Plan {
+    /// Every event that was asked for, available or not, indexed by `EventId`.
     pub events: Vec<Event>,
     pub samplers: Vec<Sampler>,
     pub groups: Vec<Group>,
@@ -106,41 +116,43 @@ impl Group {
     }
 }
 
-/// Tries to open a group of events, and says why it does not open.
-pub type Trial<'t> = &'t dyn Fn(&[Attr]) -> Result<(), Unsupported>;
+/// A function that tries to open a group of events, and returns the reason if the group does not open.
+pub type TryOpen<'t> = &'t dyn Fn(&[Attr]) -> Result<(), Unsupported>;
 
 struct Planner<'p> {
     machine: &'p Machine,
     profiles: &'p Profiles,
     profile: EventProfile,
-    trial: Trial<'p>,
+    try_open: TryOpen<'p>,
     plan: Plan,
 }
 
 impl Plan {
-    pub fn make(machine: &Machine, profiles: &Profiles, wanted: &Wanted, trial: Trial) -> Result<Plan> {
+    pub fn make(machine: &Machine, profiles: &Profiles, wanted: &Wanted, try_open: TryOpen) -> Result<Plan> {
         let profile = profiles.events_for(&machine.cpu_id());
-        let named = !wanted.sample.is_empty();
-        let sampled = distinct(Event::CPU_TIME, if named { &wanted.sample } else { &profile.sample }, &[]);
+        let user_named_events = !wanted.sample.is_empty();
+        let sampled =
+            distinct(Event::CPU_TIME, if user_named_events { &wanted.sample } else { &profile.sample }, &[]);
         let fills = (wanted.experiment && profile.events.contains_key(Event::L3_FILLS))
             .then(|| Event::L3_FILLS.to_owned());
         let counted = distinct(Event::CYCLES, &[fills.as_slice(), &profile.count].concat(), &wanted.count);
-        let most = MAX_SAMPLERS - usize::from(wanted.experiment);
-        ensure!(sampled.len() <= most, "too many -e events; the most is {}", most - 1);
+        let max_sampled = MAX_SAMPLERS - usize::from(wanted.experiment);
+        ensure!(sampled.len() <= max_sampled, "too many -e events; the most is {}", max_sampled - 1);
         ensure!(
             counted.len() <= MAX_COUNTERS,
             "too many --count events; drop {}",
             counted.len() - MAX_COUNTERS
         );
 
-        let mut planner = Planner { machine, profiles, profile, trial, plan: Plan::default() };
+        let mut planner = Planner { machine, profiles, profile, try_open, plan: Plan::default() };
         for name in &sampled {
             let is_cpu_time = name == Event::CPU_TIME;
             let rate = wanted.rate.filter(|rate| {
-                // A frequency would pick context switches by time, and the weights of off-CPU samples would be wrong.
-                let fits = name != Event::OFF_CPU || matches!(rate, Rate::Period(_));
-                fits && wanted.sample.contains(name)
-                    || is_cpu_time && (!named || matches!(rate, Rate::Frequency(_)))
+                // A frequency would pick context switches by time, and the weights of off-CPU samples would
+                // be wrong.
+                let is_suitable = name != Event::OFF_CPU || matches!(rate, Rate::Period(_));
+                is_suitable && wanted.sample.contains(name)
+                    || is_cpu_time && (!user_named_events || matches!(rate, Rate::Frequency(_)))
             });
             planner.add_sampler(name, rate)?;
         }
@@ -153,8 +165,8 @@ impl Plan {
         Ok(Plan { memory_stalls, l3_domains, ..planner.plan })
     }
 
-    /// The meter that best counts the lines fetched from beyond L3. A meter is the BPF programs' number for CPU time
-    /// (0) or for a counter.
+    /// The number of the meter that best counts the lines fetched from beyond L3. Meters are the quantities
+    /// that BPF charges to requests: number 0 is CPU time, and the counters follow.
     pub fn fill_meter(&self) -> Option<u32> {
         let meter = |name| self.counters().position(|(_, counter)| self.events[counter.event].name == name);
         meter(Event::L3_FILLS).or(meter(Event::L3_MISSES)).map(|index| index as u32 + 1)
@@ -166,6 +178,7 @@ impl Plan {
     }
 }
 
+/// Concatenates the event names in order, without duplicates.
 fn distinct(first: &str, second: &[String], third: &[String]) -> Vec<String> {
     let mut names = vec![first.to_owned()];
     for name in second.iter().chain(third) {
@@ -177,7 +190,8 @@ fn distinct(first: &str, second: &[String], third: &[String]) -> Vec<String> {
 }
 
 impl Planner<'_> {
-    /// Adds the event, with the first of its spellings that `build` can use or with the reason that none serves.
+    /// Adds the named event to the plan, and returns what `build` makes of the first of its perf spellings
+    /// that works. If none works, the event is marked unavailable with the first reason.
     fn resolve<T>(
         &mut self,
         name: &str,
@@ -185,15 +199,15 @@ impl Planner<'_> {
         build: impl Fn(&Self, EventId, Encoding, &EventDef) -> Result<T, Unsupported>,
     ) -> Result<Option<T>> {
         let index = EventId(self.plan.events.len() as u32);
-        let typed = EventDef { perf: vec![name.into()], ..EventDef::default() };
-        let definition = self.profile.events.get(name).unwrap_or(&typed);
+        let as_typed = EventDef { perf: vec![name.into()], ..EventDef::default() };
+        let definition = self.profile.events.get(name).unwrap_or(&as_typed);
         let (mut event, mut built) = (Event::new(name, usage), None);
         for spelling in &definition.perf {
             let encoding = match self.machine.encode(spelling) {
                 Ok(encoding) => Ok(encoding),
                 Err(SpecError::Absent(why)) => Err(why),
                 Err(SpecError::Malformed(why)) => bail!("bad event `{spelling}`: {why}"),
-                Err(SpecError::UnknownName) => Err(self.undefined(spelling)?),
+                Err(SpecError::UnknownName) => Err(self.why_undefined(spelling)?),
             };
             match encoding.and_then(|encoding| build(self, index, encoding, definition)) {
                 Ok(value) => {
@@ -213,8 +227,9 @@ impl Planner<'_> {
         Ok(built)
     }
 
-    /// The reason that an event which some other CPU has is unavailable here. A name that no CPU has is an error.
-    fn undefined(&self, name: &str) -> Result<Unsupported> {
+    /// Returns why an event that only other CPUs' profiles define is unavailable here. A name that no profile
+    /// defines is an error.
+    fn why_undefined(&self, name: &str) -> Result<Unsupported> {
         let known = self.profiles.event_names();
         if !known.contains(&name) {
             bail!(
@@ -234,7 +249,7 @@ impl Planner<'_> {
     fn add_sampler(&mut self, name: &str, rate: Option<Rate>) -> Result<()> {
         let limit =
             self.machine.read("proc/sys/kernel/perf_event_max_sample_rate").and_then(|hz| hz.parse().ok());
-        let allowed = |rate, encoding: &Encoding| match rate {
+        let clamp_rate = |rate, encoding: &Encoding| match rate {
             Rate::Frequency(hz) => Rate::Frequency(hz.min(limit.unwrap_or(hz))),
             Rate::Period(ns) if encoding.is_clock() => Rate::Period(ns.max(MIN_CLOCK_PERIOD_NS)),
             Rate::Period(ops) if encoding.ibs => Rate::Period(ops.max(MIN_IBS_PERIOD) & !0xf),
@@ -249,18 +264,18 @@ impl Planner<'_> {
                 ));
             }
             let leader = definition.leader.as_ref().and_then(|leader| planner.machine.encode(leader).ok());
-            let sampler = Sampler { event, rate: allowed(rate, &encoding), encoding, leader };
-            (planner.trial)(&sampler.attrs()).map(|()| sampler)
+            let sampler = Sampler { event, rate: clamp_rate(rate, &encoding), encoding, leader };
+            (planner.try_open)(&sampler.attrs()).map(|()| sampler)
         })?;
         let Some(sampler) = sampler else { return Ok(()) };
         let event = &mut self.plan.events[sampler.event];
         event.caveats.extend(sampler.encoding.bias(event.source.as_deref().unwrap_or_default()));
         if rate.is_some_and(|rate| rate != sampler.rate) {
-            let reached = match sampler.rate {
+            let actual_rate = match sampler.rate {
                 Rate::Frequency(hz) => format!("{hz} Hz"),
                 Rate::Period(period) => format!("a period of {period}"),
             };
-            event.caveats.push(format!("the kernel limits sampling to {reached}"));
+            event.caveats.push(format!("the kernel limits sampling to {actual_rate}"));
         }
         self.plan.samplers.push(sampler);
         Ok(())
@@ -282,13 +297,14 @@ impl Planner<'_> {
     /// Resolves a counted event, and says whether it has a fixed hardware counter of its own.
     fn counter(&mut self, name: &str) -> Result<Option<(Counter, bool)>> {
         self.resolve(name, EventUse::Counted, |planner, event, encoding, definition| {
-            (planner.trial)(&[perf::attr(&encoding)])?;
+            (planner.try_open)(&[perf::attr(&encoding)])?;
             Ok((Counter { event, encoding }, definition.fixed_counter))
         })
     }
 
-    /// Groups the counters. If the hardware is too small for all, the first counter stays on it and the rest take
-    /// turns.
+    /// Groups the counters, each of which comes with whether it has a fixed hardware counter. If the PMU is
+    /// too small for all, the fixed counters (or else the first counter) always count, and the rest are
+    /// multiplexed.
     fn add_groups(&mut self, counters: Vec<(Counter, bool)>) {
         let watchdog = self.machine.read("proc/sys/kernel/nmi_watchdog").as_deref() == Some("1");
         let on_core = self.plan.samplers.iter().filter(|sampler| sampler.encoding.on_core);
@@ -296,27 +312,28 @@ impl Planner<'_> {
         let taken = samplers + usize::from(watchdog && self.profile.watchdog_takes_counter);
         let mut free = self.profile.counters.saturating_sub(taken).max(1);
 
-        let (mut resident, mut general) = (Vec::new(), Vec::new());
+        let (mut resident, mut general_purpose) = (Vec::new(), Vec::new());
         for (counter, fixed) in counters {
             match (counter.encoding.on_core, fixed) {
-                (false, _) => self.plan.groups.push(Group { counters: vec![counter], takes_turns: false }),
+                (false, _) => self.plan.groups.push(Group { counters: vec![counter], is_multiplexed: false }),
                 (true, true) => resident.push(counter),
-                (true, false) => general.push(counter),
+                (true, false) => general_purpose.push(counter),
             }
         }
-        if general.len() <= free {
-            resident.append(&mut general);
+        if general_purpose.len() <= free {
+            resident.append(&mut general_purpose);
         } else if resident.is_empty() && free > 1 {
-            resident.push(general.remove(0));
+            resident.push(general_purpose.remove(0));
             free -= 1;
         }
-        let turns =
-            general.chunks(free).map(|counters| Group { counters: counters.into(), takes_turns: true });
-        for group in [Group { counters: resident, takes_turns: false }].into_iter().chain(turns) {
+        let multiplexed = general_purpose
+            .chunks(free)
+            .map(|counters| Group { counters: counters.into(), is_multiplexed: true });
+        for group in [Group { counters: resident, is_multiplexed: false }].into_iter().chain(multiplexed) {
             if group.counters.is_empty() {
                 continue;
             }
-            match (self.trial)(&group.attrs()) {
+            match (self.try_open)(&group.attrs()) {
                 Ok(()) => self.plan.groups.push(group),
                 Err(why) => {
                     for counter in &group.counters {

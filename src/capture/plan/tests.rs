@@ -1,4 +1,5 @@
-//! The exact attributes and groups for each CPU family, planned against a copy of its sysfs.
+//! Tests the exact perf attributes and groups that are planned for each CPU family, against a mock of its
+//! sysfs.
 
 use super::*;
 use crate::testing::write_tree;
@@ -25,44 +26,49 @@ fn x86(vendor: &str, family: u32, model: u32) -> String {
     format!("vendor_id : {vendor}\ncpu family : {family}\nmodel : {model}\n")
 }
 
-fn plan_with(cpuinfo: &str, pmus: &[(&str, &str)], wanted: &Wanted, trial: Trial) -> Plan {
+fn plan_with(cpuinfo: &str, pmus: &[(&str, &str)], wanted: &Wanted, try_open: TryOpen) -> Plan {
     let dir = tempfile::tempdir().unwrap();
     write_tree(dir.path(), [("proc/cpuinfo", cpuinfo), ("proc/sys/kernel/nmi_watchdog", "1")]);
     write_tree(&dir.path().join("sys/bus/event_source/devices"), pmus.iter().copied());
-    Plan::make(&Machine::at(dir.path()), &Profiles::load(None).unwrap(), wanted, trial).unwrap()
+    Plan::make(&Machine::at(dir.path()), &Profiles::load(None).unwrap(), wanted, try_open).unwrap()
 }
 
-/// Type and config, then each other field that is set.
-fn spell(attrs: Vec<Attr>) -> String {
-    let one = |a: &Attr| {
+/// Formats each event as `type:config`, followed by each other field that is set. All but the type are in
+/// hex.
+fn format_attrs(attrs: Vec<Attr>) -> String {
+    let format_one = |attr: &Attr| {
         assert_eq!(
-            a.exclude_user() | a.exclude_kernel() | a.exclude_hv() | a.exclude_guest() | a.inherit(),
+            attr.exclude_user()
+                | attr.exclude_kernel()
+                | attr.exclude_hv()
+                | attr.exclude_guest()
+                | attr.inherit(),
             0
         );
         let fields = [
-            ("config1", a.config1),
-            ("period", a.sample_period),
-            ("fields", a.sample_type),
-            ("precise", a.precise_ip()),
-            ("freq", a.freq()),
-            ("pinned", a.pinned()),
+            ("config1", attr.config1),
+            ("period", attr.sample_period),
+            ("fields", attr.sample_type),
+            ("precise", attr.precise_ip()),
+            ("freq", attr.freq()),
+            ("pinned", attr.pinned()),
         ];
         let set =
             fields.iter().filter(|field| field.1 != 0).map(|(name, value)| format!(",{name}={value:x}"));
-        format!("{}:{:x}{}", a.type_, a.config, set.collect::<String>())
+        format!("{}:{:x}{}", attr.type_, attr.config, set.collect::<String>())
     };
-    attrs.iter().map(one).collect::<Vec<_>>().join(" ")
+    attrs.iter().map(format_one).collect::<Vec<_>>().join(" ")
 }
 
-/// The samplers after CPU time, then the groups. `~` marks one that takes turns.
+/// Formats the default plan: the samplers other than CPU time, then the groups of counters. `~` marks a
+/// multiplexed group.
 fn default_plan(cpuinfo: &str, pmus: &[(&str, &str)]) -> Vec<String> {
     let plan = plan_with(cpuinfo, pmus, &Wanted::default(), &|_| Ok(()));
-    assert_eq!(spell(plan.samplers[0].attrs()), "1:0,period=63,freq=1");
-    let groups = plan
-        .groups
-        .iter()
-        .map(|group| format!("{}{}", if group.takes_turns { "~" } else { "" }, spell(group.attrs())));
-    plan.samplers[1..].iter().map(|sampler| spell(sampler.attrs())).chain(groups).collect()
+    assert_eq!(format_attrs(plan.samplers[0].attrs()), "1:0,period=63,freq=1");
+    let groups = plan.groups.iter().map(|group| {
+        format!("{}{}", if group.is_multiplexed { "~" } else { "" }, format_attrs(group.attrs()))
+    });
+    plan.samplers[1..].iter().map(|sampler| format_attrs(sampler.attrs())).chain(groups).collect()
 }
 
 const IBS: &str = "11:80000,period=100000,fields=400";
@@ -91,13 +97,14 @@ fn zen_4_and_5_keep_cycles_and_alternate_the_rest() {
 #[test]
 fn intel_samples_with_pebs_and_sapphire_rapids_leads_with_its_auxiliary_event() {
     let latency = "4:1cd,config1=1e,period=7d3,fields=1008028,precise=2";
-    let (old, new, led) = ("~4:60006a3,pinned=1", "~4:9000947,pinned=1", format!("4:8203 {latency}"));
+    let (old_stalls, new_stalls, latency_with_leader) =
+        ("~4:60006a3,pinned=1", "~4:9000947,pinned=1", format!("4:8203 {latency}"));
     for (model, latency, stalls) in [
-        (0x55, latency, old),
-        (0x6a, latency, old),
-        (0x8f, &led, new),
-        (0xcf, &led, new),
-        (0xad, latency, new),
+        (0x55, latency, old_stalls),
+        (0x6a, latency, old_stalls),
+        (0x8f, &latency_with_leader, new_stalls),
+        (0xcf, &latency_with_leader, new_stalls),
+        (0xad, latency, new_stalls),
     ] {
         let expected = [
             "4:20d1,period=4e2b,fields=1008028,precise=2",
@@ -136,7 +143,7 @@ fn filtered_ibs_says_that_it_is_no_count_and_keeps_to_the_hardwares_periods() {
         ..Wanted::default()
     };
     let plan = plan_with(&x86("AuthenticAMD", 0x1a, 0x11), AMD, &wanted, &|_| Ok(()));
-    assert_eq!(spell(plan.samplers[1].attrs()), "11:90000,period=3e0,fields=400");
+    assert_eq!(format_attrs(plan.samplers[1].attrs()), "11:90000,period=3e0,fields=400");
     assert!(plan.events[1].caveats[0].contains("no count of misses"));
     assert!(plan.events[2].unavailable.as_ref().unwrap().cause.contains("one IBS event"));
 }

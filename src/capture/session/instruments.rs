@@ -1,4 +1,5 @@
-//! All that is read once in each window: the kernel's histograms, the counters, the L3 domains and the sensors.
+//! Holds all that is read once in each window (about a second of a recording): the BPF histograms, the perf
+//! counters, the uncore L3 counters and the host's sensors.
 
 use crate::capture::calibrate;
 use crate::capture::counters::Counters;
@@ -8,7 +9,7 @@ use crate::capture::plan::Plan;
 use crate::capture::probe_cost::ProbeCost;
 use crate::capture::programs::Programs;
 use crate::capture::routes::Routes;
-use crate::capture::uprobes::Closer;
+use crate::capture::uprobes::LinkCloser;
 use crate::capture::workers::Workers;
 use crate::host::Machine;
 use crate::host::sensors::Sensors;
@@ -18,6 +19,7 @@ use anyhow::Result;
 pub struct Instruments {
     pub plan: Plan,
     pub counters: Counters,
+    /// The reader of the histograms and the overhead counters that BPF fills.
     pub ledger: Ledger,
     pub sensors: Sensors,
     l3: L3Counters,
@@ -46,21 +48,21 @@ impl Instruments {
     pub fn calibrate(
         &mut self,
         programs: &Programs,
-        closer: &mut Closer,
+        closer: &mut LinkCloser,
         in_proxy: bool,
     ) -> Result<ProbeCost> {
         let cost = calibrate::measure(programs, &self.ledger, &mut self.counters, closer, in_proxy)?;
         self.ledger.take_tallies(programs, &cost);
         for (&event, &amount) in &cost.counted {
             let event = &mut self.plan.events[event];
-            // The amounts are those of bare hits. Among other work a hit takes longer, and so takes more cycles.
+            // The amounts are for back-to-back hits. Among other work a hit takes more cycles.
             let slowdown = if event.name == Event::CYCLES { cost.hit_ns / cost.bare_hit_ns } else { 1.0 };
             event.per_probe_hit = Some(amount * slowdown);
         }
         Ok(cost)
     }
 
-    /// Drops the workers' counts, which hold the calibration's requests.
+    /// Discards the per-thread totals, which hold the calibration's dummy requests.
     pub fn forget_workers(&mut self, programs: &Programs) {
         self.workers.take(programs, false);
     }
@@ -71,7 +73,7 @@ impl Instruments {
         self.sensors.take(0);
     }
 
-    /// A window with all that the kernel has counted since the last one.
+    /// Returns a window with all that BPF and the L3 counters have counted since the last call.
     pub fn take_window(
         &mut self,
         programs: &Programs,
@@ -81,22 +83,22 @@ impl Instruments {
     ) -> Window {
         let mut window = self.ledger.take_tallies(programs, cost);
         window.l3 = self.l3.take();
-        // The histograms have two halves, and the last window must leave nothing in either.
+        // The histograms are double-buffered, and the last window must drain both halves.
         for _ in 0..if is_last { 2 } else { 1 } {
             for (kernel_id, costs) in self.ledger.take_routes(programs) {
                 window.routes.entry(routes.index(programs, kernel_id)).or_default().merge(&costs);
             }
         }
         if !window.routes.is_empty() {
-            window.workers = self.workers.take(programs, self.ledger.knows_waiting);
+            window.workers = self.workers.take(programs, self.ledger.has_run_delay);
         }
         window
     }
 
     /// Marks the events that turned out not to work.
-    pub fn review(&mut self) {
-        self.l3.review(&mut self.plan.events);
-        self.counters.review(&mut self.plan.events);
+    pub fn note_event_faults(&mut self) {
+        self.l3.note_event_faults(&mut self.plan.events);
+        self.counters.note_event_faults(&mut self.plan.events);
     }
 
     pub fn describe(&self, meta: &mut Meta) {

@@ -1,7 +1,9 @@
-//! All that is attached to the target and the host for one recording. A `Recorder` drives it.
+//! Owns all that is attached to the target processes and the host for one recording. A `Recorder` drives the
+//! session.
 //!
-//! `setup` loads and starts it, `receiving` deals with the kernel's records as they come, `probing` puts the request
-//! probes in and takes them out, and `window` turns each second into a batch.
+//! `setup` loads and starts the session, `receiving` handles records from BPF as they come, `probing`
+//! attaches and detaches the request probes, and `window` turns each window (about a second of measurements)
+//! into a batch for the file. `instruments` holds what is read once in each window.
 
 mod instruments;
 mod probing;
@@ -41,29 +43,32 @@ pub struct Options {
     /// The proxy to probe, or `None` to recognise one.
     pub proxy: Option<Proxy>,
     pub routes: RouteOptions,
+    /// Whether frames are named from symbol tables alone, without debug information.
     pub names_only: bool,
     pub debug_dirs: Vec<std::path::PathBuf>,
     /// The limit on overhead, or `None` to probe every request.
     pub budget: Option<Budget>,
-    /// Lets the governor spend early what it will have by the end.
+    /// The planned length of the recording. Knowing it lets the overhead budget be spent ahead of time.
     pub duration: Option<Duration>,
     /// The length of a window, if it is not one second.
     pub window: Option<Duration>,
 }
 
-/// Fields drop in order, so the probes come off before anything that they use.
+/// The state of one recording. Fields drop in order, so the probes are detached before anything that they use
+/// is freed.
 pub struct Session {
     pub(super) probes: Probes,
     pub(super) samplers: Samplers,
     instruments: Instruments,
     ring: Ring,
-    /// The experiment's records that arrived as a window was closing.
+    /// A cache experiment's records that arrived as a window was closing, and that it has not yet been given.
     unclaimed: Vec<Record>,
     pub(super) programs: Programs,
     pub(super) routes: Routes,
     targets: Targets,
     samples: Samples,
     selection: Selection,
+    /// The command that we launch, if the target is one. It is held back until the probes are ready.
     pub command: Option<HeldCommand>,
     /// The name of the target's executable.
     program: String,
@@ -73,11 +78,13 @@ pub struct Session {
     pub(super) serving_threads: BTreeSet<Tid>,
     pub(super) started_ns: u64,
     window: OpenWindow,
+    /// The length of a window.
     window_ns: u64,
     windows_closed: u64,
     probing: Probing,
+    /// The scheduler that keeps overhead within the budget, or `None` if there is no budget.
     governor: Option<Governor>,
-    /// There is a budget, and the user left the rate of sampling to us.
+    /// Whether the governor may slow sampling: there is a budget, and the user chose no events or rate.
     may_slow_sampling: bool,
     /// The budget that would be enough, once the present one has proved too small.
     needed_share: Option<f64>,
@@ -88,9 +95,9 @@ pub struct Session {
 }
 
 impl Session {
-    /// In an experiment the budget is the request probes' alone, and the rest of what we do is not charged to it.
+    /// Whether a cache experiment runs. The budget then leaves out the experiment's own work.
     fn is_experiment(&self) -> bool {
-        self.programs.shape.experiment_event.is_some()
+        self.programs.load_options.experiment_event.is_some()
     }
 
     /// The processes that have request probes, or all of the target's if none has.
@@ -100,7 +107,8 @@ impl Session {
             .unwrap_or_else(|| self.targets.pids())
     }
 
-    /// Counts CPU time that a watch cost the target outside our programs, for the account of our overhead.
+    /// Adds to our overhead the CPU time that an experiment's interrupts cost the target outside our BPF
+    /// programs.
     pub(super) fn charge(&mut self, ns: f64) {
         self.window.interrupts_ns += ns as u64;
     }
@@ -109,13 +117,14 @@ impl Session {
         self.programs.by_status().load(SeqCst) != 0
     }
 
-    /// Gives up every capability that the rest of a recording can do without, and that `more` does not name.
-    pub fn drop_privileges(&self, more: &[Capability]) -> Result<()> {
+    /// Gives up every capability that the rest of a recording can do without, except `also_keep`.
+    pub fn drop_privileges(&self, also_keep: &[Capability]) -> Result<()> {
         let to_end_the_command = self.command.is_some().then_some(Capability::CAP_KILL);
         let to_attach_singly = (!self.programs.multi_attach).then_some(Capability::CAP_SYS_ADMIN);
-        privilege::keep_only(more.iter().copied().chain(to_end_the_command).chain(to_attach_singly))
+        privilege::keep_only(also_keep.iter().copied().chain(to_end_the_command).chain(to_attach_singly))
     }
 
+    /// Starts following those of `pids` that are not yet targets, and returns them.
     fn adopt(&mut self, pids: BTreeSet<Pid>) -> Vec<Pid> {
         let new: Vec<Pid> = pids.into_iter().filter(|&pid| !self.targets.contains(pid)).collect();
         let refused = new.iter().filter(|&&pid| !self.targets.adopt(&self.programs, pid)).count();
@@ -123,12 +132,13 @@ impl Session {
         new
     }
 
-    /// Whether a sample gets its route only while the probes are in, because its stack does not show its request.
+    /// Whether a sample gets its route (class of requests) only while the probes are attached, because this
+    /// proxy's stacks do not show their request.
     fn routes_need_probes(&self) -> bool {
         self.probes.proxy.is_some() && self.programs.stack_route_site().load(SeqCst) == 0
     }
 
-    /// Makes input on standard input end a wait.
+    /// Makes `wait` return as soon as standard input is readable.
     pub fn wake_on_input(&mut self) {
         self.ring.wakes_on_input = true;
     }
@@ -144,6 +154,7 @@ impl Session {
         now_ns() - self.started_ns
     }
 
+    /// The number of target processes.
     pub fn processes(&self) -> usize {
         self.targets.pids().len()
     }
@@ -153,11 +164,12 @@ impl Session {
         self.processes() == 0 && !self.selection.is_open()
     }
 
+    /// Whether any measured request has ended.
     pub fn has_served(&self) -> bool {
         self.served
     }
 
-    /// Fills in what capture knows.
+    /// Fills in the parts of the recording's metadata that the session knows.
     pub fn describe(&self, meta: &mut Meta) {
         meta.program = self.program.clone();
         meta.proxy = self.probes.proxy.as_ref().map(|proxy| proxy.name.clone());

@@ -1,8 +1,13 @@
-//! Puts the request probes in and takes them out: for good, at the user's word, or in the governor's bursts.
+//! Attaches and detaches the request probes: for a whole recording, when the user asks, or in bursts.
+//!
+//! A burst is a short period with the probes attached. The governor schedules bursts so that our overhead
+//! stays within its budget. A burst admits (starts to measure) new requests for a time, and then drains,
+//! which is to wait for the admitted requests to end. A full burst times every route, or class of requests. A
+//! quick burst only counts the requests of slow routes.
 
 use super::Session;
 use super::window::TargetClock;
-use crate::capture::governor::{Order, ProbeStatus, SHORTEST_ADMISSION_NS};
+use crate::capture::governor::{Decision, ProbeStatus, SHORTEST_ADMISSION_NS};
 use crate::capture::probes::abandon_requests;
 use crate::capture::programs::types::{admission, tally};
 use crate::host::clock::{now_ns, process_cpu_ns, thread_cpu_ns};
@@ -13,35 +18,40 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-/// What a process loses while its code is patched and restored is taken to be this many times the CPU time that the
-/// attaching takes us.
-const TARGET_LOSS: f64 = 1.0;
-/// What each process loses on top without `uprobe_multi`, where detaching stalls it.
+/// The time that the target loses while its code is patched and restored, as a multiple of the CPU time that
+/// attaching takes us. The value is an assumption, which `docs/overhead.md` states.
+const TARGET_LOSS_FACTOR: f64 = 1.0;
+/// An estimate of the further time that each process loses on a kernel without `uprobe_multi`, where
+/// detaching stalls the process. Charging it to the budget makes bursts rare on such kernels.
 const SLOW_DETACH_NS: u64 = 60_000_000;
 
-/// How long an experiment waits for the requests in flight, as it takes the probes or hands them back.
+/// How long a cache experiment waits for the requests in flight when it takes over the probes or hands them
+/// back. A longer wait would let slower requests finish, but would delay the experiment.
 const LONGEST_DRAIN_NS: u64 = 100_000_000;
 
 /// The processes that one burst probes.
-pub struct Chosen {
+pub struct ChosenWorkers {
     pids: BTreeSet<Pid>,
-    /// Their share of the target's work.
+    /// The share of the target's CPU time that these processes use.
     share: f64,
 }
 
 #[derive(Default)]
 pub struct Probing {
     pub attached: bool,
-    /// It is `None` while all processes are probed, present and future.
-    chosen: Option<Chosen>,
+    /// The processes to probe, or `None` for all processes, present and future.
+    chosen: Option<ChosenWorkers>,
+    /// While requests are admitted, the start of the time that has not yet been added to a window.
     admitting_since_ns: Option<u64>,
+    /// Whether probing is switched off, by the user or because the recording is ending.
     paused: bool,
-    /// Whether an experiment has taken the probes from the governor.
-    is_full: bool,
+    /// Whether a cache experiment has taken over the probes from the governor.
+    held_by_experiment: bool,
     /// What attaching and detaching have cost us and the target, since the recording began.
     attaching_ns: u64,
+    /// Whether the first request has been seen.
     has_traffic: bool,
-    /// Whether each route that was seen since the last full burst began is slow, by the kernel's number for it.
+    /// Whether each route seen since the last full burst began is slow, by BPF's number for the route.
     slow_routes: BTreeMap<u32, bool>,
 }
 
@@ -50,13 +60,15 @@ impl Probing {
         self.chosen.as_ref().is_none_or(|chosen| chosen.pids.contains(&pid))
     }
 
-    pub fn note_time(&mut self, kernel_route: u32, wall_ns: u64) {
+    /// Marks the route as seen, and as slow if this request outlasted the shortest burst.
+    pub fn note_latency(&mut self, kernel_route: u32, wall_ns: u64) {
         *self.slow_routes.entry(kernel_route).or_default() |= wall_ns as f64 > SHORTEST_ADMISSION_NS;
     }
 }
 
 impl Session {
-    /// Says why the process is not the proxy, if it isn't.
+    /// Looks for the proxy in a process, and probes the process if the probes are attached. Returns the
+    /// reason if the process does not run the proxy.
     pub(super) fn examine(&mut self, pid: Pid) -> Result<Option<String>> {
         let code = self.targets.code(pid);
         if code.is_empty() {
@@ -66,15 +78,17 @@ impl Session {
         self.attach(pid).map(|()| why)
     }
 
-    pub(super) fn examine_or_count(&mut self, pid: Pid) {
+    /// Like `examine`, but counts a failure as lost data instead of returning it.
+    pub(super) fn examine_or_count_loss(&mut self, pid: Pid) {
         if self.examine(pid).is_err() {
             self.window.lose(Loss::ProcessNotProbed, 1);
         }
     }
 
-    /// Probes a new worker, and counts as lost what it did before its probes were in.
-    pub(super) fn examine_newborn(&mut self, pid: Pid) {
-        self.examine_or_count(pid);
+    /// Examines a process that has just been forked, and counts as lost the CPU time that it used before it
+    /// was probed.
+    pub(super) fn examine_forked(&mut self, pid: Pid) {
+        self.examine_or_count_loss(pid);
         if self.probing.attached
             && self.probing.chosen.is_none()
             && self.probes.processes().any(|known| known == pid)
@@ -96,20 +110,21 @@ impl Session {
             .or_else(|error| process::live_dir(pid).map_or(Ok(()), |_| Err(error)))
     }
 
-    /// Picks workers at random, until they do `wanted` of the work.
-    fn choose(&self, wanted: f64) -> Option<Chosen> {
+    /// Picks worker processes at random, until they account for `wanted_share` of the workers' CPU time.
+    /// Returns `None`, which means all processes, if no worker has been busy.
+    fn choose(&self, wanted_share: f64) -> Option<ChosenWorkers> {
         let load = |pid| (pid, self.targets.process(pid).map_or(0, |process| process.recent_cpu_ns) as f64);
         let mut workers: Vec<_> = self.probes.processes().map(load).collect();
         let all: f64 = workers.iter().map(|(_, load)| load).sum();
         fastrand::shuffle(&mut workers);
         let (mut chosen, mut sum) = (BTreeSet::new(), 0.0);
         for (pid, load) in workers.into_iter().filter(|&(_, load)| load > 0.0) {
-            if sum < wanted * all {
+            if sum < wanted_share * all {
                 chosen.insert(pid);
                 sum += load;
             }
         }
-        (sum > 0.0).then_some(Chosen { pids: chosen, share: sum / all })
+        (sum > 0.0).then_some(ChosenWorkers { pids: chosen, share: sum / all })
     }
 
     /// The share of the work that is probed.
@@ -117,19 +132,21 @@ impl Session {
         self.probing.chosen.as_ref().map_or(1.0, |chosen| chosen.share)
     }
 
-    /// Counts the time admitted so far, and goes on admitting or not.
-    pub(super) fn count_admitted(&mut self, goes_on: bool) {
+    /// Adds the time for which requests have been admitted to the open window, scaled by the share of the
+    /// work that is probed. The clock stops unless `keeps_admitting` is set.
+    pub(super) fn count_admitted(&mut self, keeps_admitting: bool) {
         let now = now_ns();
-        let waits = self.governor.is_some() && !self.probing.has_traffic;
+        let awaits_traffic = self.governor.is_some() && !self.probing.has_traffic;
         if let Some(since_ns) = self.probing.admitting_since_ns {
             let share = self.share();
-            *if waits { &mut self.window.idle_ns } else { &mut self.window.probed_ns } +=
+            *if awaits_traffic { &mut self.window.idle_ns } else { &mut self.window.probed_ns } +=
                 ((now - since_ns) as f64 * share) as u64;
-            self.probing.admitting_since_ns = goes_on.then_some(now);
+            self.probing.admitting_since_ns = keeps_admitting.then_some(now);
         }
     }
 
-    /// Starts measuring requests, once the probes are in place. A new epoch makes each thread forget what it knew.
+    /// Starts measuring requests, once the probes are attached. Advancing the epoch makes BPF discard each
+    /// thread's state from earlier bursts.
     pub(super) fn begin_admitting(&mut self) {
         self.programs.in_flight().iter().for_each(|count| count.store(0, SeqCst));
         self.programs.probes_settled().store(0, SeqCst);
@@ -142,16 +159,16 @@ impl Session {
         self.probing.admitting_since_ns = Some(now_ns());
     }
 
-    /// Puts the probes in the chosen processes, or with `None` in all of them, and gives the outcome for each.
-    pub(super) fn attach_chosen(&mut self, chosen: Option<Chosen>) -> Vec<Result<()>> {
+    /// Attaches the probes to the chosen processes, or with `None` to all, and returns the outcome for each.
+    pub(super) fn attach_chosen(&mut self, chosen: Option<ChosenWorkers>) -> Vec<Result<()>> {
         self.probing.attached = true;
         self.probing.chosen = chosen;
         let pids: Vec<_> = self.probes.processes().filter(|&pid| self.probing.is_chosen(pid)).collect();
         pids.into_iter().map(|pid| self.attach(pid)).collect()
     }
 
-    /// Attaches, bills that, and starts admitting requests. A quick burst only counts the routes that are slow.
-    fn begin_burst(&mut self, chosen: Option<Chosen>, is_quick: bool) {
+    /// Attaches the probes, charges the cost of attaching, and starts admitting requests.
+    fn begin_burst(&mut self, chosen: Option<ChosenWorkers>, is_quick: bool) {
         for (&route, &is_slow) in &self.probing.slow_routes {
             if let Some(flag) = self.programs.untimed_routes().get(route as usize) {
                 flag.store((is_quick && is_slow).into(), SeqCst);
@@ -174,10 +191,11 @@ impl Session {
         self.tell_governor_attached(before, is_quick);
     }
 
-    /// What these processes lose to one burst's attaching and detaching, if the attaching took us `own_ns`.
+    /// Estimates the time that this many processes lose to one burst's attaching and detaching, if attaching
+    /// took `own_ns` of our CPU time.
     pub(super) fn target_loss_ns(&self, own_ns: u64, processes: usize) -> u64 {
         let stalls_ns = if self.programs.multi_attach { 0 } else { SLOW_DETACH_NS * processes as u64 };
-        if processes == 0 { 0 } else { (own_ns as f64 * TARGET_LOSS) as u64 + stalls_ns }
+        if processes == 0 { 0 } else { (own_ns as f64 * TARGET_LOSS_FACTOR) as u64 + stalls_ns }
     }
 
     pub(super) fn tell_governor_attached(&mut self, before: ProbeStatus, is_quick: bool) {
@@ -191,6 +209,8 @@ impl Session {
         self.window.attaching_ns += targets_ns;
     }
 
+    /// Detaches the probes, and records the requests still in flight as unfinished, or without a budget as
+    /// lost.
     pub(super) fn detach_all(&mut self) {
         if !std::mem::take(&mut self.probing.attached) {
             return;
@@ -201,18 +221,18 @@ impl Session {
         self.probes.detach_all();
         let _ = self.programs.follow_switches(false);
         self.samplers.set_bursting(false);
-        let left = abandon_requests(&self.programs, |_| true);
+        let in_flight_requests = abandon_requests(&self.programs, |_| true);
         let now = now_ns();
         if self.governor.is_none() {
-            self.window.lose(Loss::NoEnd, left.len() as u64);
+            self.window.lose(Loss::NoEnd, in_flight_requests.len() as u64);
         }
-        for request in left.iter().filter(|_| self.governor.is_some()) {
+        for request in in_flight_requests.iter().filter(|_| self.governor.is_some()) {
             let unfinished =
                 self.window.unfinished.entry(self.routes.index(&self.programs, request.route)).or_default();
-            self.probing.note_time(request.route, now - request.start_ns);
+            self.probing.note_latency(request.route, now - request.start_ns);
             unfinished.requests += 1;
             unfinished.wall_ns += now - request.start_ns;
-            // The first meter is CPU time, and its bit in `unknown` is set if a span of it was lost.
+            // `value[0]` is the request's CPU time, and bit 0 of `unknown` is set if part of that was lost.
             unfinished.cpu_ns += if request.cost.unknown & 1 == 0 { request.cost.value[0] } else { 0 };
         }
         self.charge_attaching(thread_cpu_ns() - before_ns, 0);
@@ -224,7 +244,7 @@ impl Session {
         !self.probing.paused
     }
 
-    /// Takes the request probes out of the target's code, or lets them back. Sampling goes on.
+    /// Detaches the request probes, or allows them to be attached again. Sampling goes on either way.
     pub fn set_probing(&mut self, on: bool) {
         self.probing.paused = !on;
         if !on {
@@ -237,7 +257,7 @@ impl Session {
     /// Probes every request of every process, whatever the budget, until `end_full_probing`.
     pub(in crate::capture) fn begin_full_probing(&mut self) {
         self.drain_and_detach();
-        (self.probing.is_full, self.probing.has_traffic) = (true, true);
+        (self.probing.held_by_experiment, self.probing.has_traffic) = (true, true);
         self.begin_burst(None, false);
         self.programs.admit(admission::ADMIT_LATE);
     }
@@ -245,10 +265,10 @@ impl Session {
     /// Hands the probes back to the governor.
     pub(in crate::capture) fn end_full_probing(&mut self) {
         self.drain_and_detach();
-        self.probing.is_full = false;
+        self.probing.held_by_experiment = false;
     }
 
-    /// Lets the requests in flight end first, so that they are not counted as having outlasted their burst.
+    /// Waits for the requests in flight before detaching, so that they are not counted as unfinished.
     fn drain_and_detach(&mut self) {
         self.programs.admit(admission::ADMIT_NONE);
         self.count_admitted(false);
@@ -263,6 +283,7 @@ impl Session {
         self.detach_all();
     }
 
+    /// Whether a burst is in progress that has seen traffic and began only a short time ago.
     pub(super) fn is_in_burst(&self) -> bool {
         self.probing.has_traffic
             && self
@@ -277,7 +298,8 @@ impl Session {
             .probes
             .cost
             .switches_ns(count(tally::TALLY_OTHER_SWITCHES), count(tally::TALLY_TARGET_SWITCHES));
-        // The count can pass below zero for a moment, if a request ends on one CPU as it is counted on another.
+        // The count can pass below zero for a moment, if a request ends on one CPU as it is counted on
+        // another.
         let in_flight =
             |part: admission| (self.programs.in_flight()[part.0 as usize].load(SeqCst) as i32).max(0) as u32;
         ProbeStatus {
@@ -286,8 +308,9 @@ impl Session {
             early_in_flight: in_flight(admission::ADMIT_EARLY),
             late_in_flight: in_flight(admission::ADMIT_LATE),
             has_traffic: self.probing.has_traffic,
-            // A quick burst counts a slow request as it starts, when it has no status yet.
-            has_both_kinds: !self.splits_by_status()
+            // A quick burst counts a slow request as it starts, when its HTTP status is not yet known. So
+            // there are no quick bursts when routes are split by status.
+            has_slow_and_fast_routes: !self.splits_by_status()
                 && [true, false]
                     .iter()
                     .all(|kind| self.probing.slow_routes.values().any(|is_slow| is_slow == kind)),
@@ -308,12 +331,12 @@ impl Session {
         TargetClock { now_ns: now_ns(), cpu_ns: self.targets.untaken_cpu_ns() }
     }
 
-    /// Does what the governor says, and returns how long it can be left alone.
+    /// Carries out the governor's decisions, and returns the time until the governor must be asked again.
     pub(super) fn govern(&mut self) -> Duration {
         while self.governor.is_some()
             && self.probes.proxy.is_some()
             && !self.probing.paused
-            && !self.probing.is_full
+            && !self.probing.held_by_experiment
         {
             self.look_for_traffic();
             let now = self.probe_status();
@@ -322,14 +345,14 @@ impl Session {
             let Some(governor) = &mut self.governor else { break };
             governor.guess_load(early_load.unwrap_or(0.0));
             match governor.decide(now) {
-                Order::Wait(ns) => return Duration::from_nanos(ns as u64),
-                Order::Attach { share, is_quick } => self.begin_burst(self.choose(share), is_quick),
-                Order::AdmitLate => self.programs.admit(admission::ADMIT_LATE),
-                Order::Drain => {
+                Decision::Wait(ns) => return Duration::from_nanos(ns as u64),
+                Decision::Attach { share, is_quick } => self.begin_burst(self.choose(share), is_quick),
+                Decision::AdmitLate => self.programs.admit(admission::ADMIT_LATE),
+                Decision::Drain => {
                     self.programs.admit(admission::ADMIT_NONE);
                     self.count_admitted(false);
                 }
-                Order::Detach => {
+                Decision::Detach => {
                     self.detach_all();
                     self.window.traffic_since = None;
                     return Duration::ZERO;

@@ -1,4 +1,5 @@
-//! Loads and calibrates a session, finds its target, and puts the probes in.
+//! Starts a session: loads the BPF programs, calibrates their cost, finds the target processes, and attaches
+//! the request probes.
 
 use super::instruments::Instruments;
 use super::probing::Probing;
@@ -14,7 +15,7 @@ use crate::capture::routes::Routes;
 use crate::capture::samplers::Samplers;
 use crate::capture::samples::Samples;
 use crate::capture::targets::Targets;
-use crate::capture::uprobes::Closer;
+use crate::capture::uprobes::LinkCloser;
 use crate::capture::{counters, tables};
 use crate::host::clock::{now_ns, process_cpu_ns, thread_cpu_ns};
 use crate::host::{Machine, kernel};
@@ -26,21 +27,22 @@ use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-/// How long a command may take to load the library, or run the program, that has the symbols.
+/// How long a launched command may take to load the library, or run the program, that has the probed symbols.
+/// A longer wait would allow slower starts, but delay the error for a wrong command.
 const SYMBOL_WAIT_NS: u64 = 2_000_000_000;
 
-const USUAL_WINDOW: Duration = Duration::from_secs(1);
+const DEFAULT_WINDOW: Duration = Duration::from_secs(1);
 
 /// Chooses the events to sample and to count, by trying each on one CPU.
 pub fn plan_events(machine: &Machine, profiles: &Profiles, wanted: &Wanted) -> Result<Plan> {
     let cpu = machine.online_cpus().first().copied().unwrap_or(0);
-    let opens =
+    let try_open =
         |attrs: &[Attr]| counters::open_group(attrs, cpu).map(drop).map_err(|error| perf::explain(&error));
-    Plan::make(machine, profiles, wanted, &opens)
+    Plan::make(machine, profiles, wanted, &try_open)
 }
 
 impl Session {
-    /// Loads and calibrates, and touches no target yet.
+    /// Loads the BPF programs and calibrates the probes' cost, without touching the target processes.
     pub fn prepare(options: Options, host: &Host, profiles: &Profiles) -> Result<Session> {
         let machine = Machine::this();
         let prepared_at_cpu_ns = process_cpu_ns(Pid::own()).unwrap_or(0);
@@ -57,15 +59,15 @@ impl Session {
 
         let unwind_rows = tables::rows_for(&options.selection);
         let route_slots = options.routes.most_named() + 1;
-        let mut programs = Programs::load(counters::shape(&plan, route_slots, unwind_rows))?;
+        let mut programs = Programs::load(counters::load_options(&plan, route_slots, unwind_rows))?;
         programs.fill_meter().store(plan.fill_meter().unwrap_or(0), SeqCst);
         let routes = Routes::new(&mut programs, &options.routes);
         let mut instruments = Instruments::open(plan, &programs, &machine, host)?;
-        let mut closer = Closer::default();
+        let mut closer = LinkCloser::default();
         let in_proxy = !options.proxy.as_ref().is_some_and(Proxy::is_custom);
         let cost = instruments.calibrate(&programs, &mut closer, in_proxy)?;
 
-        let mut samples = Samples::new(machine.cpu_id(), programs.shape.off_cpu_event);
+        let mut samples = Samples::new(machine.cpu_id(), programs.load_options.off_cpu_event);
         samples.names.symbols.debug_dirs = options.debug_dirs;
         samples.names.symbols.names_only = options.names_only;
         samples.names.symbols.load_kernel();
@@ -93,7 +95,7 @@ impl Session {
             serving_threads: BTreeSet::new(),
             started_ns: 0,
             window: OpenWindow::default(),
-            window_ns: options.window.unwrap_or(USUAL_WINDOW).as_nanos() as u64,
+            window_ns: options.window.unwrap_or(DEFAULT_WINDOW).as_nanos() as u64,
             windows_closed: 0,
             probing: Probing::default(),
             governor: options.budget.map(|budget| Governor::new(budget, end_ns, fastrand::Rng::new())),
@@ -104,7 +106,7 @@ impl Session {
         })
     }
 
-    /// Returns once the probes are live.
+    /// Finds the target and starts measuring it. Returns once the probes are live.
     pub fn start(&mut self) -> Result<()> {
         let why_not_proxy = self.adopt_target()?;
         self.forget_calibration();
@@ -123,7 +125,7 @@ impl Session {
         Ok(())
     }
 
-    /// Takes on the target's processes, and says why one of them is not the proxy, if one is not.
+    /// Starts following the target's processes. If one of them does not run the proxy, returns the reason.
     fn adopt_target(&mut self) -> Result<Option<String>> {
         if let Some(command) = &self.command {
             let (pid, path) = (command.pid, command.program.clone());
@@ -134,7 +136,8 @@ impl Session {
                 None => Ok(Some(format!("{} is not an ELF program", self.program))),
             };
         }
-        // It takes two passes, because a child forked during the first is in neither the list nor the kernel's table.
+        // Two passes are needed, because a child that is forked during the first may be in neither the list
+        // of processes nor the BPF map of targets.
         for _ in 0..2 {
             self.adopt(self.selection.processes()?);
         }
@@ -142,15 +145,15 @@ impl Session {
         for pid in self.targets.pids() {
             why_not_proxy = why_not_proxy.or(self.examine(pid)?);
         }
-        let named = self.probes.processes().min().or(self.targets.pids().first().copied());
-        self.program = named.and_then(process::executable_name).unwrap_or_default();
-        for process in self.probes.processes().chain(named).filter_map(|pid| self.targets.process(pid)) {
+        let main_pid = self.probes.processes().min().or(self.targets.pids().first().copied());
+        self.program = main_pid.and_then(process::executable_name).unwrap_or_default();
+        for process in self.probes.processes().chain(main_pid).filter_map(|pid| self.targets.process(pid)) {
             self.samples.names.symbols.load(&process.space);
         }
         Ok(why_not_proxy)
     }
 
-    /// The calibration's own requests are still in the ring and in the kernel's tables.
+    /// Discards the calibration's dummy requests, which are still in the ring buffer and the BPF maps.
     fn forget_calibration(&mut self) {
         for record in self.ring.take(Duration::ZERO) {
             if !matches!(record, Record::Slow(_)) {
@@ -163,7 +166,8 @@ impl Session {
 
     /// Starts every clock and count from now, and starts sampling.
     ///
-    /// Our own part of the first attaching is a cost of starting. The target's part is billed to the first burst.
+    /// Our own cost of the first attaching counts as start-up, which is outside the overhead budget. The
+    /// target's cost, `target_loss_ns`, is charged to the budget.
     fn open_first_window(&mut self, target_loss_ns: u64) {
         self.targets.take_cpu_ns();
         self.instruments.zero_host_readings();
@@ -182,7 +186,8 @@ impl Session {
         self.samplers.set_bursting(self.routes_need_probes());
     }
 
-    /// A command may be a script that runs the proxy, or may load the probed functions from a library.
+    /// Waits until a process runs the proxy that the user chose, and fails if none does. A launched command
+    /// may be a script that runs the proxy, or may load the probed functions from a library.
     fn wait_for_chosen_proxy(&mut self, mut why_not_proxy: Option<String>) -> Result<()> {
         while self.probes.is_chosen_by_user() && self.probes.processes().next().is_none() {
             if self.command.is_none() || self.is_over() || self.elapsed_ns() > SYMBOL_WAIT_NS {

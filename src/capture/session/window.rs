@@ -1,4 +1,8 @@
-//! Closes a window: gathers what the kernel and user space counted, and hands the governor its bill.
+//! Closes a window, which is about a second of a recording. It gathers what BPF and user space counted, and
+//! reports the window's overhead to the governor.
+//!
+//! The governor keeps overhead within a budget, by slowing sampling and by attaching the request probes only
+//! in short bursts.
 
 use super::Session;
 use crate::capture::governor::Bill;
@@ -11,9 +15,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
-/// The share of the budget that sampling may use where requests are probed too.
+/// The share of the budget that sampling may use when requests are probed too. A larger share would give more
+/// stacks and fewer measured requests.
 const SAMPLING_SHARE_BESIDE_PROBES: f64 = 0.3;
-/// Its share where there are only stacks. The rest is for our own process.
+/// The share of the budget that sampling may use when no requests are probed. The rest is for our own
+/// process.
 const SAMPLING_SHARE_ALONE: f64 = 0.7;
 
 /// The target's CPU time in the open window, as of one moment.
@@ -24,11 +30,12 @@ pub struct TargetClock {
 }
 
 impl TargetClock {
-    /// The CPUs that the target has kept busy since `then`, once enough time has passed to tell.
-    pub fn load_since(self, then: TargetClock) -> Option<f64> {
+    /// The number of CPUs that the target has kept busy since `earlier`, once enough time has passed to tell.
+    pub fn load_since(self, earlier: TargetClock) -> Option<f64> {
         const SHORTEST_NS: u64 = 5_000_000;
-        let elapsed_ns = self.now_ns - then.now_ns;
-        (elapsed_ns > SHORTEST_NS).then(|| self.cpu_ns.saturating_sub(then.cpu_ns) as f64 / elapsed_ns as f64)
+        let elapsed_ns = self.now_ns - earlier.now_ns;
+        (elapsed_ns > SHORTEST_NS)
+            .then(|| self.cpu_ns.saturating_sub(earlier.cpu_ns) as f64 / elapsed_ns as f64)
     }
 }
 
@@ -36,22 +43,28 @@ impl TargetClock {
 #[derive(Default)]
 pub struct OpenWindow {
     start_ns: u64,
+    /// Our own CPU clock at the window's start.
     own_cpu_ns: Option<u64>,
+    /// The host's CPU ticks at the window's start.
     ticks: Option<CpuTicks>,
+    /// The time for which new requests were measured, times the share of the target's work that was probed.
     pub probed_ns: u64,
+    /// The time for which the probes waited for the first traffic, which `probed_ns` leaves out.
     pub idle_ns: u64,
-    /// The reading from when the first traffic came.
+    /// The target's clock when the first traffic came, from which its load is first estimated.
     pub traffic_since: Option<TargetClock>,
-    /// What attaching and detaching took from the target.
+    /// The time that the target lost to attaching and detaching.
     pub attaching_ns: u64,
-    /// What the interrupts that an experiment sent took from the target.
+    /// The time that the target lost to a cache experiment's interrupts.
     pub interrupts_ns: u64,
-    /// The parts of our own CPU time that went on attaching, and on naming samples.
+    /// The part of our own CPU time that went on attaching and detaching.
     pub own_attaching_ns: u64,
+    /// The part of our own CPU time that went on symbolising samples.
     pub own_sampling_ns: u64,
     losses: BTreeMap<Loss, u64>,
     pub exited: BTreeSet<Pid>,
     pub slowest: Vec<SlowRequest>,
+    /// The requests that were still in flight when their burst ended.
     pub unfinished: BTreeMap<RouteId, Unfinished>,
 }
 
@@ -62,12 +75,14 @@ impl OpenWindow {
         OpenWindow { start_ns, own_cpu_ns, ticks, ..OpenWindow::default() }
     }
 
+    /// Counts data that was lost, by its cause.
     pub fn lose(&mut self, loss: Loss, count: u64) {
         if count > 0 {
             *self.losses.entry(loss).or_default() += count;
         }
     }
 
+    /// Divides the closed window's overhead into probing, sampling and the rest.
     fn bill(&self, window: &Window) -> Bill {
         let indirect = window.indirect.unwrap_or_default();
         Bill {
@@ -87,19 +102,22 @@ impl OpenWindow {
 }
 
 impl Session {
-    /// The time until the window should close. That is put off by a short burst, whose few requests it would disturb.
+    /// The time until the window should close. Closing is put off during a short burst, because the work
+    /// would disturb the burst's few requests.
     pub fn window_left(&self) -> Duration {
-        let number = (self.window.start_ns - self.started_ns) / self.window_ns;
-        let due_ns = (number + 1 + u64::from(self.is_in_burst())) * self.window_ns;
+        let window_index = (self.window.start_ns - self.started_ns) / self.window_ns;
+        let due_ns = (window_index + 1 + u64::from(self.is_in_burst())) * self.window_ns;
         Duration::from_nanos(due_ns.saturating_sub(self.elapsed_ns()))
     }
 
     pub fn close_window(&mut self) -> Batch {
         let (batch, bill) = self.take_batch(false);
-        // The probes are settled if they were in for all of the window, give or take a millisecond.
+        // The probes are settled if they were attached for the whole window, give or take a millisecond. BPF
+        // can then rely on them for a sample's request, and need not search the stack for it.
         let settled = batch.windows.iter().all(|window| window.probed_ns + 1_000_000 >= window.duration_ns);
         self.programs.probes_settled().store(settled.into(), SeqCst);
-        // An experiment's sampling stays as slow as it began, which leaves more of its overhead to the watch.
+        // In a cache experiment, sampling stays as slow as it began, which leaves more of the allowed
+        // overhead to the watchpoints.
         let now = self.probe_status();
         let adjusts_sampling = self.may_slow_sampling && !self.is_experiment();
         if let Some(governor) = &mut self.governor {
@@ -111,24 +129,26 @@ impl Session {
         }
         self.instruments.counters.rotate(&self.programs);
         self.targets.free_unused_tables(&self.programs);
-        // Children are followed as they fork. Finding unrelated processes that now match means reading all of /proc.
+        // Children are followed as they fork. Finding other processes that now match the selection means
+        // reading all of /proc, so a run with a budget does that only in every tenth window.
         self.windows_closed += 1;
         if self.selection.is_open()
             && (self.governor.is_none() || self.windows_closed.is_multiple_of(10) || self.processes() == 0)
         {
             let joined = self.adopt(self.selection.processes().unwrap_or_default());
-            joined.into_iter().for_each(|pid| self.examine_or_count(pid));
+            joined.into_iter().for_each(|pid| self.examine_or_count_loss(pid));
         }
         batch
     }
 
+    /// Stops probing and sampling, and returns the last batch.
     pub fn finish(&mut self) -> Batch {
         self.look_for_traffic();
         self.set_probing(false);
         self.samplers.set_enabled(false);
         let (batch, _) = self.take_batch(true);
-        self.instruments.review();
-        self.samplers.review(&self.programs, &mut self.instruments.plan.events);
+        self.instruments.note_event_faults();
+        self.samplers.note_event_faults(&self.programs, &mut self.instruments.plan.events);
         batch
     }
 
@@ -166,9 +186,9 @@ impl Session {
             indirect.attaching_ns = open.attaching_ns;
             indirect.interrupts_ns += open.interrupts_ns;
         }
-        window.own_cpu_ns = self.window.own_cpu_ns.zip(open.own_cpu_ns).map(|(now, then)| now - then);
+        window.own_cpu_ns = self.window.own_cpu_ns.zip(open.own_cpu_ns).map(|(now, earlier)| now - earlier);
         window.utilisation =
-            self.window.ticks.zip(open.ticks).and_then(|(now, then)| now.busy_share_since(then));
+            self.window.ticks.zip(open.ticks).and_then(|(now, earlier)| now.busy_share_since(earlier));
         let mut bill = open.bill(&window);
         if self.is_experiment() {
             bill.other_ns = 0.0;
@@ -180,14 +200,15 @@ impl Session {
         if last {
             self.samples.wake_all(end_ns - self.started_ns);
         }
-        // Between bursts no span will end, so no sample need wait for its route.
+        // While the probes are detached no sample can learn which request it belongs to, so none waits.
         let batch =
             self.samples.take(if last || !self.probing.attached { u64::MAX } else { self.elapsed_ns() });
         (Batch { routes: self.routes.names.take_fresh(), windows: vec![window], last, ..batch }, bill)
     }
 
+    /// Resets the latencies that a request must exceed for BPF to send it as one of its route's slowest.
     pub(super) fn forget_slowest(&self) {
-        let used = self.programs.routes_used().load(SeqCst) as usize * slowest::FOR_EACH_ROUTE;
+        let used = self.programs.routes_used().load(SeqCst) as usize * slowest::KEPT_PER_ROUTE;
         self.programs.slowest().iter().take(used).for_each(|time| time.store(0, Relaxed));
     }
 }
