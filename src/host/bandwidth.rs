@@ -1,4 +1,4 @@
-//! The four kernels of STREAM, on every CPU at once.
+//! Measures memory bandwidth with the four kernels of the STREAM benchmark, on every CPU at once.
 
 use super::chase::huge_pages;
 use super::clock::now_ns;
@@ -10,8 +10,8 @@ use std::sync::Barrier;
 
 type Kernel = fn(&mut [f64], &[f64], &[f64]);
 
-/// Each kernel has its name and the number of arrays that it uses. As in STREAM, the read that a store causes is not
-/// counted.
+/// Each kernel has its name and the number of arrays that it uses. As in STREAM, the read that a store causes
+/// is not counted.
 const KERNELS: [(&str, usize, Kernel); 4] = [
     // Adding zero keeps the compiler from calling memcpy, whose stores bypass the cache.
     ("copy", 2, |to, a, _| apply(to, a, a, |a, _| a + 0.0)),
@@ -25,11 +25,12 @@ fn apply(to: &mut [f64], a: &[f64], b: &[f64], step: impl Fn(f64, f64) -> f64) {
     black_box(to);
 }
 
-/// Measures bytes a second for each kernel. `array_bytes` is one array, which the CPUs divide between them.
+/// Measures each kernel's bytes a second, `repeats` times. `array_bytes` is the size of one array, which the
+/// CPUs divide between them.
 pub fn measure(cpus: &[u32], array_bytes: usize, repeats: usize) -> io::Result<BTreeMap<String, Vec<f64>>> {
     let length = array_bytes / cpus.len() / 8;
-    let together = Barrier::new(cpus.len());
-    let memories = cpus.iter().map(|_| huge_pages(3 * 8 * length)).collect::<io::Result<Vec<_>>>()?;
+    let barrier = Barrier::new(cpus.len());
+    let buffers = cpus.iter().map(|_| huge_pages(3 * 8 * length)).collect::<io::Result<Vec<_>>>()?;
     let work = |cpu: u32, memory: &mut [u8]| {
         // A thread that fails here must still meet the others at each barrier.
         let pinned = pin_to(cpu);
@@ -37,16 +38,16 @@ pub fn measure(cpus: &[u32], array_bytes: usize, repeats: usize) -> io::Result<B
         numbers.fill(1.0);
         let (to, from) = numbers.split_at_mut(length);
         let time = |(_, _, kernel): &(&str, usize, Kernel)| {
-            together.wait();
+            barrier.wait();
             let start = now_ns();
             kernel(to, &from[..length], &from[length..]);
             start..now_ns()
         };
-        let spans: Vec<_> = KERNELS.iter().cycle().take(repeats * KERNELS.len()).map(time).collect();
-        pinned.map(|()| spans)
+        let intervals: Vec<_> = KERNELS.iter().cycle().take(repeats * KERNELS.len()).map(time).collect();
+        pinned.map(|()| intervals)
     };
-    let spans = std::thread::scope(|scope| {
-        let threads: Vec<_> = (cpus.iter().zip(memories))
+    let intervals = std::thread::scope(|scope| {
+        let threads: Vec<_> = (cpus.iter().zip(buffers))
             .map(|(&cpu, mut memory)| scope.spawn(move || work(cpu, &mut memory)))
             .collect();
         threads
@@ -55,9 +56,9 @@ pub fn measure(cpus: &[u32], array_bytes: usize, repeats: usize) -> io::Result<B
             .collect::<io::Result<Vec<_>>>()
     })?;
     let mut rates = BTreeMap::<String, Vec<f64>>::new();
-    for (turn, &(name, arrays, _)) in KERNELS.iter().cycle().take(repeats * KERNELS.len()).enumerate() {
-        let start = spans.iter().map(|own| own[turn].start).min().unwrap_or(0);
-        let end = spans.iter().map(|own| own[turn].end).max().unwrap_or(0);
+    for (index, &(name, arrays, _)) in KERNELS.iter().cycle().take(repeats * KERNELS.len()).enumerate() {
+        let start = intervals.iter().map(|of_thread| of_thread[index].start).min().unwrap_or(0);
+        let end = intervals.iter().map(|of_thread| of_thread[index].end).max().unwrap_or(0);
         rates
             .entry(name.into())
             .or_default()

@@ -1,4 +1,5 @@
-//! Memory whose lines form one random cycle, so that each load waits for the one before it.
+//! Times loads from memory, mainly by pointer chasing: the cache lines of a buffer form one random cycle, so
+//! that each load waits for the one before it. A lap is one trip round the cycle.
 
 use crate::host::clock::now_ns;
 use crate::model::MissTimes;
@@ -6,9 +7,10 @@ use memmap2::{Advice, MmapMut};
 use std::hint::black_box;
 use std::io;
 
+/// The bytes in a cache line.
 pub const LINE: usize = 64;
 
-/// Maps ordinary pages, as a proxy's heap has. Each is written, or all would be the kernel's one page of zeros.
+/// Maps ordinary pages, as a proxy's heap has. Each is written, or all would share the kernel's zero page.
 pub fn small_pages(bytes: usize) -> io::Result<MmapMut> {
     let mut memory = MmapMut::map_anon(bytes)?;
     let _ = memory.advise(Advice::NoHugePage);
@@ -26,13 +28,15 @@ pub fn huge_pages(bytes: usize) -> io::Result<MmapMut> {
     Ok(memory)
 }
 
-/// Loads any line of `memory` at random, each after the last, and returns the nanoseconds for a load.
+/// Makes dependent loads of random lines of `memory`, and returns the mean nanoseconds for a load.
 pub fn random_loads(memory: &[u8], loads: u32) -> f32 {
     let lines = (memory.len() / LINE) as u64;
     let mut state = fastrand::u64(..);
     let start = now_ns();
     for _ in 0..loads {
         let line = ((state >> 32) * lines) >> 32;
+        // This is a linear congruential generator. Adding the loaded byte makes the next address depend on
+        // it.
         state = state
             .wrapping_mul(0x5851_f42d_4c95_7f2d)
             .wrapping_add(1 + 2 * u64::from(memory[line as usize * LINE]));
@@ -46,10 +50,12 @@ pub fn read_through(memory: &[u8], step: usize) {
     black_box(black_box(memory).iter().step_by(step).fold(0, |sum: u8, &byte| sum ^ byte));
 }
 
-/// What a miss to memory adds to a load, found by flushing lines of our own. It disturbs no other process.
+/// Measures what a miss to memory adds to a load, by flushing lines of our own. It disturbs no other process.
 pub fn miss_times() -> io::Result<MissTimes> {
-    /// A buffer of this size fits in any L2 and any TLB, so the flush is all that differs between the two laps.
+    /// A buffer of this size fits in any L2 and any TLB, so the flush is all that differs between the two
+    /// laps.
     const BYTES: usize = 128 << 10;
+    /// Enough repeats for a steady lower quartile. More would delay the start of a run.
     const TRIES: usize = 41;
     let added_ns = |chase: &Chase, lap: fn(&Chase) -> f32| {
         let mut tries = [0.0; TRIES].map(|_: f32| {
@@ -57,7 +63,7 @@ pub fn miss_times() -> io::Result<MissTimes> {
             lap(chase) - lap(chase)
         });
         tries.sort_by(f32::total_cmp);
-        // Whatever else the host does can only add to a miss.
+        // The lower quartile is used, because whatever else the host does can only add to a miss.
         tries[TRIES / 4].max(0.0)
     };
     // Lines that lie apart are not brought in by each other's misses.
@@ -65,9 +71,10 @@ pub fn miss_times() -> io::Result<MissTimes> {
     Ok(MissTimes { dependent_ns, streamed_ns: added_ns(&Chase::new(BYTES)?, Chase::scan).min(dependent_ns) })
 }
 
+/// A buffer in which each line of the cycle holds the offset of the next.
 pub struct Chase {
     memory: MmapMut,
-    /// The bytes from each line of the cycle to the next in memory.
+    /// The distance in bytes between neighbouring lines that are part of the cycle.
     stride: usize,
 }
 
@@ -81,6 +88,7 @@ impl Chase {
         Ok(Chase::over(small_pages(bytes * spacing)?, spacing))
     }
 
+    /// Builds a cycle in `memory`, using one line in every `spacing`.
     pub fn over(mut memory: MmapMut, spacing: usize) -> Chase {
         let stride = spacing * LINE;
         let mut order: Vec<usize> = (0..memory.len()).step_by(stride).collect();
@@ -91,6 +99,7 @@ impl Chase {
         Chase { memory, stride }
     }
 
+    /// The cache that the cycle's lines occupy, which leaves out the gaps between them.
     pub fn bytes(&self) -> u64 {
         (self.memory.len() / self.stride * LINE) as u64
     }
@@ -102,7 +111,7 @@ impl Chase {
     /// Makes this many loads from the offset `from`, and returns the offset at which it stopped.
     pub fn follow(&self, from: usize, loads: usize) -> usize {
         let words = bytemuck::cast_slice::<u8, usize>(&self.memory);
-        black_box((0..loads).fold(black_box(from), |at, _| words[at / 8]))
+        black_box((0..loads).fold(black_box(from), |offset, _| words[offset / 8]))
     }
 
     /// Loads each line once, and returns the nanoseconds for a load.

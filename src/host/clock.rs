@@ -1,4 +1,4 @@
-//! The clocks that BPF and the scheduler use.
+//! Reads the clocks that BPF and the scheduler use, in nanoseconds.
 
 use crate::model::Pid;
 
@@ -9,7 +9,7 @@ fn read(clock: libc::clockid_t) -> Option<u64> {
     ok.then(|| time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
 }
 
-/// The clock of `bpf_ktime_get_ns`.
+/// The monotonic time, on the same clock as `bpf_ktime_get_ns`.
 pub fn now_ns() -> u64 {
     read(libc::CLOCK_MONOTONIC).expect("Linux has a monotonic clock")
 }
@@ -21,6 +21,7 @@ pub fn process_cpu_ns(pid: Pid) -> Option<u64> {
     (unsafe { libc::clock_getcpuclockid(pid.0 as i32, &mut clock) } == 0).then(|| read(clock))?
 }
 
+/// The CPU time of the calling thread.
 pub fn thread_cpu_ns() -> u64 {
     read(libc::CLOCK_THREAD_CPUTIME_ID).unwrap_or(0)
 }

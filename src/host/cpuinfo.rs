@@ -1,8 +1,8 @@
-//! `/proc/cpuinfo`, on x86 and on Arm.
+//! Parses `/proc/cpuinfo`, on x86 and on Arm.
 
 use crate::model::CpuId;
 
-/// One field of the first CPU.
+/// The value on the first `name: value` line, which is the first CPU's. `/proc/meminfo` has the same form.
 pub fn field<'t>(text: &'t str, name: &str) -> Option<&'t str> {
     text.lines()
         .filter_map(|line| line.split_once(':'))

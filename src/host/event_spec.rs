@@ -1,4 +1,5 @@
-//! Events as perf spells them: `page-faults`, `rdc43`, `cpu/event=0x43,umask=0xdc/u`, `msr/tsc/`.
+//! Encodes events for `perf_event_open`, from perf's own syntax: `page-faults`, `rdc43`,
+//! `cpu/event=0x43,umask=0xdc/u` or `msr/tsc/`.
 
 use super::Machine;
 use crate::model::{Event, Unsupported, did_you_mean, units::parse_ranges};
@@ -8,7 +9,7 @@ pub const NO_PMU: &str = "this host has no hardware PMU, as in most virtual mach
 const DEVICES: &str = "sys/bus/event_source/devices";
 
 /// The events that perf knows by name on every CPU, each with its type of PMU and its number.
-const GENERIC: [(&str, u32, u32); 18] = [
+const GENERIC_EVENTS: [(&str, u32, u32); 18] = [
     ("cpu-cycles", sys::PERF_TYPE_HARDWARE, sys::PERF_COUNT_HW_CPU_CYCLES),
     ("cycles", sys::PERF_TYPE_HARDWARE, sys::PERF_COUNT_HW_CPU_CYCLES),
     ("instructions", sys::PERF_TYPE_HARDWARE, sys::PERF_COUNT_HW_INSTRUCTIONS),
@@ -18,7 +19,7 @@ const GENERIC: [(&str, u32, u32); 18] = [
     ("branch-misses", sys::PERF_TYPE_HARDWARE, sys::PERF_COUNT_HW_BRANCH_MISSES),
     ("ref-cycles", sys::PERF_TYPE_HARDWARE, sys::PERF_COUNT_HW_REF_CPU_CYCLES),
     ("cpu-clock", sys::PERF_TYPE_SOFTWARE, sys::PERF_COUNT_SW_CPU_CLOCK),
-    // We count by CPU and only while the target runs, so this is the same clock.
+    // We count by CPU and only while the target runs, so `task-clock` is the same as `cpu-clock`.
     ("task-clock", sys::PERF_TYPE_SOFTWARE, sys::PERF_COUNT_SW_CPU_CLOCK),
     ("page-faults", sys::PERF_TYPE_SOFTWARE, sys::PERF_COUNT_SW_PAGE_FAULTS),
     ("faults", sys::PERF_TYPE_SOFTWARE, sys::PERF_COUNT_SW_PAGE_FAULTS),
@@ -34,12 +35,14 @@ const GENERIC: [(&str, u32, u32); 18] = [
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Encoding {
     pub pmu_type: u32,
+    /// The fields `config`, `config1` and `config2`.
     pub config: [u64; 3],
     pub exclude_user: bool,
     pub exclude_kernel: bool,
     pub precise: u8,
-    /// Whether it takes one of the core PMU's counters.
+    /// Whether the event takes one of the core PMU's counters.
     pub on_core: bool,
+    /// Whether the event is from `ibs_op`, AMD's instruction-based sampling.
     pub ibs: bool,
 }
 
@@ -53,7 +56,7 @@ pub enum SpecError {
 }
 
 pub fn generic_names() -> impl Iterator<Item = &'static str> {
-    GENERIC.iter().map(|&(name, ..)| name)
+    GENERIC_EVENTS.iter().map(|&(name, ..)| name)
 }
 
 impl Encoding {
@@ -61,9 +64,11 @@ impl Encoding {
         self.pmu_type == sys::PERF_TYPE_SOFTWARE && self.config[0] == u64::from(sys::PERF_COUNT_SW_CPU_CLOCK)
     }
 
-    /// A caveat for an event whose samples the hardware filters, so that their number counts nothing.
+    /// A caveat for an event whose samples the hardware filters, so that they can't be scaled to a count of
+    /// events. `spelling` is the event in perf's syntax.
     pub fn bias(&self, spelling: &str) -> Option<String> {
-        // `config1` holds the least latency that is kept, and bit 16 of IBS's `config` keeps only misses of L3.
+        // `config1` holds the least latency that is kept, and bit 16 of IBS's `config` keeps only misses of
+        // L3.
         let threshold = self.config[1] & 0xffff;
         if self.ibs && (self.config[0] >> 16 & 1 != 0 || threshold != 0) {
             return Some(format!(
@@ -140,20 +145,20 @@ impl Machine {
         Ok(encoding)
     }
 
-    /// Sets one term's bits. A format file reads like `config:0-7,32-35`: the value's bits go to those places, lowest
-    /// first.
+    /// Sets one term's bits. A format file reads like `config:0-7,32-35`: the value's bits go to those
+    /// positions, lowest first.
     fn apply_term(&self, pmu: &str, term: &str, config: &mut [u64; 3]) -> Result<(), SpecError> {
-        const WORDS: [&str; 3] = ["config", "config1", "config2"];
+        const CONFIG_FIELDS: [&str; 3] = ["config", "config1", "config2"];
         let (key, text) = term.split_once('=').unwrap_or((term, "1"));
         let value = text.strip_prefix("0x").map_or_else(|| text.parse(), |hex| u64::from_str_radix(hex, 16));
         let value = value.map_err(|_| SpecError::Malformed(format!("`{text}` is not a number")))?;
-        let whole = WORDS.contains(&key).then(|| format!("{key}:0-63"));
-        let format = whole.or_else(|| self.pmu_file(pmu, &format!("format/{key}")));
-        let place = format.as_deref().and_then(|format| {
+        let whole_field = CONFIG_FIELDS.contains(&key).then(|| format!("{key}:0-63"));
+        let format = whole_field.or_else(|| self.pmu_file(pmu, &format!("format/{key}")));
+        let location = format.as_deref().and_then(|format| {
             let (word, bits) = format.split_once(':')?;
-            Some((WORDS.iter().position(|name| *name == word)?, parse_ranges(bits)?))
+            Some((CONFIG_FIELDS.iter().position(|name| *name == word)?, parse_ranges(bits)?))
         });
-        let Some((word, bits)) = place else {
+        let Some((word, bits)) = location else {
             let known =
                 ["format", "events"].map(|dir| self.names_in(&format!("{DEVICES}/{pmu}/{dir}"))).concat();
             return Err(SpecError::Absent(Unsupported::new(
@@ -179,7 +184,7 @@ fn no_pmu() -> SpecError {
 }
 
 fn encode_name(name: &str) -> Result<Encoding, SpecError> {
-    let generic = GENERIC
+    let generic = GENERIC_EVENTS
         .iter()
         .find(|(known, ..)| *known == name)
         .map(|&(_, pmu_type, config)| (pmu_type, config.into()));

@@ -1,4 +1,4 @@
-//! What the kernel offers and allows. Features are tried, never inferred from a version.
+//! Checks what the kernel offers and allows. Features are tried, and not inferred from a version.
 
 use super::Machine;
 use crate::model::Unsupported;
@@ -10,10 +10,10 @@ use std::os::unix::fs::MetadataExt;
 const CAP_SYS_ADMIN: u32 = 21;
 const CAP_PERFMON: u32 = 38;
 const CAP_BPF: u32 = 39;
-/// `PROC_PID_INIT_INO`, which the kernel fixes.
+/// The inode of the initial PID namespace, which the kernel fixes as `PROC_PID_INIT_INO`.
 const INITIAL_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
-/// What every command that captures needs from the host.
+/// Checks for what every command that captures needs: privileges, BTF, and no lockdown that forbids tracing.
 pub fn check_host(machine: &Machine) -> Result<(), Unsupported> {
     check_privilege(machine).and(check_btf(machine)).and(check_lockdown(machine))
 }
@@ -49,15 +49,15 @@ pub fn check_lockdown(machine: &Machine) -> Result<(), Unsupported> {
     Ok(())
 }
 
-/// A warning for kernels whose `copy_from_user_nofault` can hang the host. No trial can show that, so this goes by the
-/// version. Upstream fixed it in 6.1.36, 6.3.10 and 6.4.
+/// A warning for kernels whose `copy_from_user_nofault` can hang the host. No trial can show that, so this
+/// goes by the version. Upstream fixed it in 6.1.36, 6.3.10 and 6.4.
 pub fn usercopy_risk(machine: &Machine) -> Option<Unsupported> {
     let release = machine.read("proc/sys/kernel/osrelease")?;
-    // Debian's release stays at 6.1.0, and its version has the real one.
+    // Debian's release string stays at 6.1.0, and the upstream version is in its version string.
     let version = machine.read("proc/sys/kernel/version").unwrap_or_default();
-    let real = version.split_once("Debian ").map_or(&*release, |(_, rest)| rest);
+    let upstream = version.split_once("Debian ").map_or(&*release, |(_, rest)| rest);
     let numbers: Vec<u32> =
-        real.split(|c: char| !c.is_ascii_digit()).take(3).map_while(|part| part.parse().ok()).collect();
+        upstream.split(|c: char| !c.is_ascii_digit()).take(3).map_while(|part| part.parse().ok()).collect();
     matches!(numbers[..], [6, 1, ..36] | [6, 2, _] | [6, 3, ..10]).then(|| {
         Unsupported::new(format!("Linux {release} can hang when a sampler reads user memory, if it has CONFIG_HARDENED_USERCOPY and lacks the fix"), "use 6.1.36 or later, or 6.4 or later")
     })
@@ -69,7 +69,7 @@ pub fn pid_namespace() -> u32 {
     if inode == INITIAL_PID_NAMESPACE { 0 } else { inode as u32 }
 }
 
-/// Whether the kernel has all that our programs use. Finding out needs privileges.
+/// Checks that the kernel has all that our BPF programs use. Finding out needs privileges.
 pub fn check_features() -> Result<(), Unsupported> {
     let helper = |helper| is_helper_supported(ProgramType::PerfEvent, helper).unwrap_or(false);
     let features = [

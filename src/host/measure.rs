@@ -8,34 +8,40 @@ use crate::model::units::bytes;
 use crate::model::{Host, MemoryBench, Unsupported};
 use anyhow::{Context, Result, ensure};
 
+/// How many times each figure is measured, to show its spread. More would lengthen the run in proportion.
 const REPEATS: usize = 7;
-const LOADS: usize = 100_000;
-const SMALLEST: u64 = 8 << 10;
-/// The least size that is taken to be beyond cache, because a guest's L3 may be advertised as less than it is, or not
-/// at all.
+/// The loads in one timing, which are enough to make the cost of reading the clock negligible.
+const LOADS_PER_TIMING: usize = 100_000;
+/// The smallest buffer that is timed, which fits in any L1 data cache.
+const SMALLEST_BYTES: u64 = 8 << 10;
+/// The least size that is taken to be beyond cache, because a guest's L3 may be advertised as less than it
+/// is, or not at all.
 const LEAST_BEYOND_CACHE: u64 = 256 << 20;
 
-fn beyond(cache_bytes: Option<u64>) -> u64 {
+/// A size of buffer that mostly misses a cache of this size. The factor of four is STREAM's rule for its
+/// arrays.
+fn size_beyond_cache(cache_bytes: Option<u64>) -> u64 {
     cache_bytes.unwrap_or(0).saturating_mul(4).max(LEAST_BEYOND_CACHE)
 }
 
-/// The most memory that a measurement takes at once.
+/// The most memory that a measurement takes at once, which is the three arrays of the bandwidth test.
 pub fn bytes_needed(host: &Host) -> u64 {
-    3 * beyond(host.l3_bytes())
+    3 * size_beyond_cache(host.l3_bytes())
 }
 
-/// Times dependent loads in `size` bytes. It uses a thread of its own, so that the caller's affinity stays as it is.
+/// Times dependent loads in `size` bytes, and returns the nanoseconds for a load in each repeat. It uses a
+/// thread of its own, so that the caller's affinity stays as it is.
 fn latencies(cpu: u32, node: Option<u32>, size: u64) -> Result<Vec<f64>> {
     let run = move || {
         pin_to(cpu)?;
         let mut memory = huge_pages(size as usize)?;
         node.map(|node| bind_to_node(&mut memory, node)).transpose()?;
         let chase = Chase::over(memory, 1);
-        let mut at = chase.follow(0, (2 * size as usize / LINE).min(10 * LOADS));
+        let mut offset = chase.follow(0, (2 * size as usize / LINE).min(10 * LOADS_PER_TIMING));
         let mut time = || {
             let start = thread_cpu_ns();
-            at = chase.follow(at, LOADS);
-            (thread_cpu_ns() - start) as f64 / LOADS as f64
+            offset = chase.follow(offset, LOADS_PER_TIMING);
+            (thread_cpu_ns() - start) as f64 / LOADS_PER_TIMING as f64
         };
         Ok((0..REPEATS).map(|_| time()).collect())
     };
@@ -58,10 +64,10 @@ pub fn run(machine: &Machine, host: &Host, progress: impl Fn(&str)) -> Result<Me
     );
     let cpus = allowed_cpus()?;
     let cpu = *cpus.last().context("this process may use no CPU")?;
-    let largest = beyond(host.l3_domains.iter().map(|domain| domain.bytes).max());
+    let largest = size_beyond_cache(host.l3_domains.iter().map(|domain| domain.bytes).max());
     let mut bench = MemoryBench { l1_bytes: topology::l1_data_bytes(machine, cpu), ..MemoryBench::default() };
-    let steps = (0..32).flat_map(|power| [SMALLEST << power, (SMALLEST * 3 / 2) << power]);
-    for size in steps.take_while(|&size| size < largest).chain([largest]) {
+    let sizes = (0..32).flat_map(|power| [SMALLEST_BYTES << power, (SMALLEST_BYTES * 3 / 2) << power]);
+    for size in sizes.take_while(|&size| size < largest).chain([largest]) {
         progress(&format!("latency over {}", bytes(size as f64)));
         bench.ladder.insert(size, latencies(cpu, None, size)?);
     }
@@ -70,14 +76,14 @@ pub fn run(machine: &Machine, host: &Host, progress: impl Fn(&str)) -> Result<Me
         for to in &host.numa_nodes {
             progress(&format!("latency from node {} to node {}", from.id, to.id));
             // A node with no memory, or none that this cgroup may use, stays absent.
-            if let Ok(found) = latencies(cpu, Some(to.id), largest) {
-                bench.numa.entry(from.id).or_default().insert(to.id, found);
+            if let Ok(load_ns) = latencies(cpu, Some(to.id), largest) {
+                bench.numa.entry(from.id).or_default().insert(to.id, load_ns);
             }
         }
     }
     progress("bandwidth");
     bench.threads = cpus.len() as u32;
-    bench.array_bytes = beyond(host.l3_bytes());
+    bench.array_bytes = size_beyond_cache(host.l3_bytes());
     bench.bandwidth = bandwidth::measure(&cpus, bench.array_bytes as usize, REPEATS)?;
     Ok(bench)
 }

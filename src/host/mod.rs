@@ -1,4 +1,5 @@
-//! What this machine is, and what its kernel offers.
+//! Describes this machine and what its kernel offers, mostly from `/sys` and `/proc`, and benchmarks its
+//! memory.
 
 mod bandwidth;
 pub mod chase;
@@ -29,7 +30,7 @@ pub struct Machine {
     root: PathBuf,
 }
 
-/// The scheduler's ticks on all CPUs since boot.
+/// The time of all CPUs since boot, in the clock ticks of `/proc/stat`.
 #[derive(Clone, Copy)]
 pub struct CpuTicks {
     busy: u64,
@@ -37,12 +38,13 @@ pub struct CpuTicks {
 }
 
 impl CpuTicks {
-    pub fn busy_share_since(self, then: CpuTicks) -> Option<f64> {
-        ratio(self.busy.saturating_sub(then.busy) as f64, self.total.saturating_sub(then.total) as f64)
+    pub fn busy_share_since(self, earlier: CpuTicks) -> Option<f64> {
+        ratio(self.busy.saturating_sub(earlier.busy) as f64, self.total.saturating_sub(earlier.total) as f64)
     }
 }
 
 impl Machine {
+    /// The machine that this process runs on.
     pub fn this() -> Machine {
         Machine::at(Path::new("/"))
     }
@@ -80,7 +82,8 @@ impl Machine {
         cpuinfo::cpu_id(&self.read("proc/cpuinfo").unwrap_or_default())
     }
 
-    /// Describes the host. Its generation is set only if exactly one has this CPU and this many cores.
+    /// Describes the host. Its server generation is set only if exactly one in `profiles` has this CPU and
+    /// this many cores.
     pub fn describe(&self, profiles: &Profiles) -> Host {
         let info = self.read("proc/cpuinfo").unwrap_or_default();
         let model_name = cpuinfo::field(&info, "model name").map(String::from);
@@ -100,7 +103,7 @@ impl Machine {
         host
     }
 
-    /// The share of all the CPUs' time that is in use, found by waiting this long.
+    /// Sleeps for `wait`, and returns the share of all the CPUs' time that was in use meanwhile.
     pub fn busy_share(&self, wait: Duration) -> Option<f64> {
         let before = self.cpu_ticks()?;
         std::thread::sleep(wait);
@@ -117,8 +120,11 @@ impl Machine {
     }
 }
 
+/// The names of the server generations in `profiles` that have the host's CPU model and number of cores.
 pub fn candidate_generations<'p>(host: &Host, profiles: &'p Profiles) -> Vec<&'p str> {
-    let fitting =
-        profiles.generations.iter().filter(|g| g.matches(&host.cpu) && Some(g.cores.value) == host.cores);
-    fitting.map(|generation| generation.name.as_str()).collect()
+    let matching = profiles
+        .generations
+        .iter()
+        .filter(|profile| profile.matches(&host.cpu) && Some(profile.cores.value) == host.cores);
+    matching.map(|generation| generation.name.as_str()).collect()
 }

@@ -1,20 +1,30 @@
-//! Workloads whose counts are known in advance. `doctor --self-test` runs them in a child, and records it.
+//! Runs workloads whose event counts are known in advance. `doctor --self-test` runs them in a child process,
+//! records it, and compares the counts.
+//!
+//! Each workload runs between calls of two marker functions, which the self-test probes as the start and the
+//! end of a request.
 
 use super::chase::{Chase, small_pages};
 use memmap2::{Advice, MmapMut};
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
+/// The dependent loads in one run of the pointer chase.
 pub const LOADS: usize = 20_000;
+/// The iterations in one run of the counting loop.
 pub const ROUNDS: u64 = 2_000_000;
+/// Each iteration of the counting loop is a decrement and a branch.
 pub const INSTRUCTIONS_PER_ROUND: u64 = 2;
+/// The fresh pages that one run of the page-fault workload touches. The number is arbitrary.
 pub const FAULTS: usize = 37;
 
+/// Defines each marker function, and a constant with its symbol's name. Each body has its own number, so that
+/// the compiler can't merge the functions.
 macro_rules! markers {
     ($($constant:ident = $name:ident: $number:literal;)*) => {$(
         pub const $constant: &str = stringify!($name);
 
-        /// `build.rs` exports it, so that a stripped binary keeps its name.
+        /// `build.rs` exports this marker, so that a stripped binary keeps its name.
         #[unsafe(no_mangle)]
         #[inline(never)]
         extern "C" fn $name() {
@@ -33,7 +43,7 @@ markers! {
 
 #[inline(never)]
 fn count_down(rounds: u64) {
-    // SAFETY: it changes one register and the flags.
+    // SAFETY: the loop changes only one register and the flags.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         std::arch::asm!("2: dec {0}", "jnz 2b", inout(reg) rounds => _, options(nomem, nostack));
@@ -42,14 +52,15 @@ fn count_down(rounds: u64) {
     }
 }
 
-pub fn run(chase_bytes: usize, time: Duration) -> std::io::Result<()> {
-    let (chase, mut at) = (Chase::new(chase_bytes)?, 0);
-    // Building the chase left its end in cache.
+/// Repeats the three workloads for `duration`.
+pub fn run(chase_bytes: usize, duration: Duration) -> std::io::Result<()> {
+    let (chase, mut offset) = (Chase::new(chase_bytes)?, 0);
+    // Building the chase left part of it in cache, which this is meant to displace.
     drop(small_pages(chase_bytes / 4)?);
     let start = Instant::now();
-    while start.elapsed() < time {
+    while start.elapsed() < duration {
         cachelens_chase();
-        at = chase.follow(at, LOADS);
+        offset = chase.follow(offset, LOADS);
         cachelens_end();
 
         cachelens_loop();

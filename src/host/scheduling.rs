@@ -1,8 +1,9 @@
-//! Where and when the calling thread runs.
+//! Sets the calling thread's CPU affinity and priority, and the NUMA node of its memory.
 
 use crate::model::Unsupported;
 use std::io;
 
+/// Turns the return value of a system call into a result, with `errno` as the error.
 fn checked(result: i32) -> io::Result<()> {
     if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
@@ -48,6 +49,7 @@ pub fn take_realtime_priority() -> io::Result<()> {
     })
 }
 
+/// Explains a failure to pin a thread or to give it real-time priority.
 pub fn refused(error: io::Error) -> Unsupported {
     Unsupported::new(
         format!("evicting needs real-time priority on the target's CPUs ({error})"),
@@ -55,6 +57,7 @@ pub fn refused(error: io::Error) -> Unsupported {
     )
 }
 
+/// Checks that real-time priority is allowed, on a short-lived thread so that the caller's stays as it is.
 pub fn check_realtime() -> Result<(), Unsupported> {
     std::thread::spawn(take_realtime_priority).join().expect("it does not panic").map_err(refused)
 }

@@ -1,31 +1,36 @@
-//! Clock, power and temperature, read once a window.
+//! Reads the CPUs' clock frequency, power and temperature, once for each window (about a second) of a
+//! recording.
 
 use super::Machine;
-use super::hsmp::{Hsmp, Port, Question};
+use super::hsmp::{Hsmp, Port, Query};
 use crate::model::Conditions;
 
-/// Reading every CPU of a large host each second would show in the budget, so they take turns.
+/// How many CPUs' frequencies are read at a time. Reading every CPU of a large host each second would add to
+/// our overhead, so the CPUs take turns.
 const CPUS_AT_ONCE: usize = 8;
 
-struct Package {
+/// The RAPL energy counter of one CPU package.
+struct EnergyCounter {
     file: String,
-    wraps_at: u64,
-    last: u64,
+    wraps_at_uj: u64,
+    last_uj: u64,
 }
 
 pub struct Sensors {
     machine: Machine,
-    clocks: Vec<String>,
-    packages: Vec<Package>,
+    /// The sysfs file that gives each CPU's frequency, in the order in which they take turns.
+    frequency_files: Vec<String>,
+    packages: Vec<EnergyCounter>,
     /// AMD's management port with the number of sockets. It gives the power where there is no energy counter.
     hsmp: Option<(Hsmp, u16)>,
-    thermometers: Vec<String>,
+    /// The hwmon files that give the CPUs' temperatures.
+    temperature_files: Vec<String>,
 }
 
 impl Sensors {
     pub fn open(machine: &Machine, sockets: Option<u32>) -> Sensors {
         let number = |path: &str| machine.read(path)?.parse::<u64>().ok();
-        let named = |class: &str, wanted: fn(&str) -> bool| {
+        let devices_named = |class: &str, wanted: fn(&str) -> bool| {
             let dirs = machine.names_in(&format!("sys/class/{class}")).into_iter();
             let dirs = dirs.map(|dir| format!("sys/class/{class}/{dir}"));
             dirs.filter(|dir| machine.read(&format!("{dir}/name")).is_some_and(|name| wanted(&name)))
@@ -33,54 +38,58 @@ impl Sensors {
         };
         let package = |dir: &String| {
             let file = format!("{dir}/energy_uj");
-            Some(Package {
-                last: number(&file)?,
-                wraps_at: number(&format!("{dir}/max_energy_range_uj"))?,
+            Some(EnergyCounter {
+                last_uj: number(&file)?,
+                wraps_at_uj: number(&format!("{dir}/max_energy_range_uj"))?,
                 file,
             })
         };
         let clock = |cpu| format!("sys/devices/system/cpu/cpu{cpu}/cpufreq/scaling_cur_freq");
-        let mut clocks: Vec<_> = machine.online_cpus().into_iter().map(clock).collect();
-        clocks.retain(|file| machine.path(file).exists());
-        fastrand::shuffle(&mut clocks);
+        let mut frequency_files: Vec<_> = machine.online_cpus().into_iter().map(clock).collect();
+        frequency_files.retain(|file| machine.path(file).exists());
+        fastrand::shuffle(&mut frequency_files);
         // Intel's `intel-rapl-mmio` shows the same package a second time.
-        let zones = named("powercap", |name| name.starts_with("package"));
-        let chips = named("hwmon", |name| ["k10temp", "coretemp"].contains(&name));
+        let zones = devices_named("powercap", |name| name.starts_with("package"));
+        let chips = devices_named("hwmon", |name| ["k10temp", "coretemp"].contains(&name));
         let hsmp = Hsmp::open(machine);
         Sensors {
             machine: machine.clone(),
-            clocks,
+            frequency_files,
             packages: zones.iter().filter(|dir| !dir.contains("mmio")).filter_map(package).collect(),
-            hsmp: hsmp.ask(0, Question::Power).ok().map(|_| (hsmp, sockets.unwrap_or(1) as u16)),
-            thermometers: chips.iter().map(|dir| format!("{dir}/temp1_input")).collect(),
+            hsmp: hsmp.ask(0, Query::Power).ok().map(|_| (hsmp, sockets.unwrap_or(1) as u16)),
+            temperature_files: chips.iter().map(|dir| format!("{dir}/temp1_input")).collect(),
         }
     }
 
-    /// The conditions over the time since the last call.
+    /// The conditions since the last call, which was `duration_ns` ago.
     pub fn take(&mut self, duration_ns: u64) -> Conditions {
         let number = |path: &String| self.machine.read(path)?.parse::<u64>().ok();
-        let turn = self.clocks.len().min(CPUS_AT_ONCE);
-        self.clocks.rotate_left(turn);
-        let khz: Vec<u64> = self.clocks[..turn].iter().filter_map(number).collect();
-        let used = |package: &mut Package| {
-            let (now, before) = (number(&package.file)?, package.last);
-            package.last = now;
-            now.checked_sub(before).or_else(|| Some(package.wraps_at.checked_sub(before)? + now))
+        let count = self.frequency_files.len().min(CPUS_AT_ONCE);
+        self.frequency_files.rotate_left(count);
+        let khz: Vec<u64> = self.frequency_files[..count].iter().filter_map(number).collect();
+        let used_uj = |package: &mut EnergyCounter| {
+            let (now, before) = (number(&package.file)?, package.last_uj);
+            package.last_uj = now;
+            now.checked_sub(before).or_else(|| Some(package.wraps_at_uj.checked_sub(before)? + now))
         };
-        let microjoules = self.packages.iter_mut().map(used).reduce(|all, more| Some(all? + more?)).flatten();
+        let microjoules =
+            self.packages.iter_mut().map(used_uj).reduce(|all, more| Some(all? + more?)).flatten();
         let by_hsmp = || {
             let (hsmp, sockets) = self.hsmp.as_ref()?;
-            (0..*sockets)
-                .map(|socket| Some(f64::from(hsmp.ask(socket, Question::Power).ok()?[0]) / 1e3))
-                .sum()
+            (0..*sockets).map(|socket| Some(f64::from(hsmp.ask(socket, Query::Power).ok()?[0]) / 1e3)).sum()
         };
         Conditions {
             mhz: (!khz.is_empty()).then(|| khz.iter().sum::<u64>() as f64 / khz.len() as f64 / 1e3),
             watts: microjoules
                 .filter(|_| duration_ns > 0)
-                .map(|used| used as f64 * 1e3 / duration_ns as f64)
+                .map(|used_uj| used_uj as f64 * 1e3 / duration_ns as f64)
                 .or_else(by_hsmp),
-            celsius: self.thermometers.iter().filter_map(number).max().map(|milli| milli as f64 / 1e3),
+            celsius: self
+                .temperature_files
+                .iter()
+                .filter_map(number)
+                .max()
+                .map(|millidegrees| millidegrees as f64 / 1e3),
         }
     }
 }

@@ -1,16 +1,16 @@
-//! The settings of the firmware and the kernel that bear on speed.
+//! Reads the settings of the firmware and the kernel that bear on speed.
 
-use super::hsmp::{Port, Question};
+use super::hsmp::{Port, Query};
 use super::{Machine, cpuinfo};
 use crate::model::units::{bytes, figure};
 use crate::model::{Host, Setting};
 use std::collections::{BTreeMap, BTreeSet};
 
-const CPUS: &str = "sys/devices/system/cpu";
+const CPU_DIR: &str = "sys/devices/system/cpu";
 const NO_CPUFREQ: &str = "the kernel does not control the clock here, as in most virtual machines";
 
-/// The value, or why it is unknown.
-type Found = Result<String, String>;
+/// A setting's value, or the reason why it is unknown.
+type Reading = Result<String, String>;
 
 /// Reads every setting. `host` must have its topology filled in.
 pub fn read(machine: &Machine, host: &Host, hsmp: &impl Port) -> BTreeMap<String, Setting> {
@@ -22,20 +22,20 @@ pub fn read(machine: &Machine, host: &Host, hsmp: &impl Port) -> BTreeMap<String
             .filter(|text| !text.is_empty())
             .ok_or("the firmware gives no DMI table".into())
     };
-    let by_socket = |question, word: usize, scale: f64| {
-        let ask = |socket| Ok(figure(f64::from(hsmp.ask(socket as u16, question)?[word]) * scale));
-        (0..host.sockets.unwrap_or(1)).map(ask).collect::<Result<Vec<_>, String>>().map(distinct)
+    let by_socket = |query, word: usize, scale: f64| {
+        let ask = |socket| Ok(figure(f64::from(hsmp.ask(socket as u16, query)?[word]) * scale));
+        (0..host.sockets.unwrap_or(1)).map(ask).collect::<Result<Vec<_>, String>>().map(join_distinct)
     };
-    let found: [(&str, Found); Setting::NAMES.len()] = [
+    let readings: [(&str, Reading); Setting::NAMES.len()] = [
         ("bios", dmi(&["bios_version", "bios_date"])),
         ("boost", boost(machine)),
         ("c_states", c_states(machine)),
         ("determinism", Err("only the firmware's own setup shows it".into())),
-        ("fabric_mhz", by_socket(Question::Clocks, 0, 1.0)),
+        ("fabric_mhz", by_socket(Query::Clocks, 0, 1.0)),
         ("governor", of_each_cpu(machine, "cpufreq/scaling_governor", |name| name).ok_or(NO_CPUFREQ.into())),
         ("huge_pages", huge_pages(machine)),
         ("memory_encryption", encryption(machine, &info)),
-        ("memory_mhz", by_socket(Question::Clocks, 1, 1.0)),
+        ("memory_mhz", by_socket(Query::Clocks, 1, 1.0)),
         (
             "microcode",
             cpuinfo::field(&info, "microcode").map(Into::into).ok_or("/proc/cpuinfo does not give it".into()),
@@ -43,7 +43,7 @@ pub fn read(machine: &Machine, host: &Host, hsmp: &impl Port) -> BTreeMap<String
         ("numa_per_socket", numa_per_socket(host)),
         (
             "power_limit_watts",
-            by_socket(Question::PowerLimit, 0, 1e-3).or_else(|why| rapl_limit(machine).ok_or(why)),
+            by_socket(Query::PowerLimit, 0, 1e-3).or_else(|why| rapl_limit(machine).ok_or(why)),
         ),
         ("product", dmi(&["product_name"])),
         (
@@ -56,9 +56,9 @@ pub fn read(machine: &Machine, host: &Host, hsmp: &impl Port) -> BTreeMap<String
         ("transparent_huge_pages", transparent_huge_pages(machine).ok_or("this kernel has none".into())),
         ("vendor", dmi(&["sys_vendor"])),
     ];
-    found
-        .map(|(name, found)| {
-            (name.into(), Setting { value: found.clone().ok(), reason: found.err(), given: false })
+    readings
+        .map(|(name, reading)| {
+            (name.into(), Setting { value: reading.clone().ok(), reason: reading.err(), given: false })
         })
         .into()
 }
@@ -68,18 +68,22 @@ fn on_or_off(on: bool) -> String {
 }
 
 /// Joins the distinct values, because CPUs and sockets can disagree and that is worth seeing.
-fn distinct(values: impl IntoIterator<Item = String>) -> String {
+fn join_distinct(values: impl IntoIterator<Item = String>) -> String {
     Vec::from_iter(BTreeSet::from_iter(values)).join(" and ")
 }
 
-fn of_each_cpu(machine: &Machine, file: &str, spell: impl Fn(String) -> String) -> Option<String> {
-    let values =
-        machine.online_cpus().into_iter().filter_map(|cpu| machine.read(&format!("{CPUS}/cpu{cpu}/{file}")));
-    Some(distinct(values.map(spell))).filter(|text| !text.is_empty())
+/// Reads a sysfs file of each online CPU, and joins the distinct values after passing each through
+/// `describe`.
+fn of_each_cpu(machine: &Machine, file: &str, describe: impl Fn(String) -> String) -> Option<String> {
+    let values = machine
+        .online_cpus()
+        .into_iter()
+        .filter_map(|cpu| machine.read(&format!("{CPU_DIR}/cpu{cpu}/{file}")));
+    Some(join_distinct(values.map(describe))).filter(|text| !text.is_empty())
 }
 
-fn boost(machine: &Machine) -> Found {
-    let flag = |file: &str, on: &str| Some(on_or_off(machine.read(&format!("{CPUS}/{file}"))? == on));
+fn boost(machine: &Machine) -> Reading {
+    let flag = |file: &str, on: &str| Some(on_or_off(machine.read(&format!("{CPU_DIR}/{file}"))? == on));
     of_each_cpu(machine, "cpufreq/boost", |flag| on_or_off(flag == "1"))
         .or_else(|| flag("cpufreq/boost", "1"))
         .or_else(|| flag("intel_pstate/no_turbo", "0"))
@@ -87,8 +91,8 @@ fn boost(machine: &Machine) -> Found {
 }
 
 /// The idle states that the first CPU may enter.
-fn c_states(machine: &Machine) -> Found {
-    let dir = format!("{CPUS}/cpu{}/cpuidle", machine.online_cpus().first().unwrap_or(&0));
+fn c_states(machine: &Machine) -> Reading {
+    let dir = format!("{CPU_DIR}/cpu{}/cpuidle", machine.online_cpus().first().unwrap_or(&0));
     let states = machine.names_in(&dir);
     let enabled =
         states.iter().filter(|state| machine.read(&format!("{dir}/{state}/disable")).as_deref() != Some("1"));
@@ -101,15 +105,15 @@ fn c_states(machine: &Machine) -> Found {
 }
 
 /// The NUMA nodes in each socket. AMD calls one node over two sockets NPS0, so that gives 0.
-fn numa_per_socket(host: &Host) -> Found {
+fn numa_per_socket(host: &Host) -> Reading {
     let nodes = host.numa_nodes.iter().filter(|node| !node.cpus.is_empty()).count() as u32;
     let sockets = host.sockets.filter(|_| nodes > 0).ok_or("the kernel shows no NUMA nodes")?;
     Ok((nodes / sockets).to_string())
 }
 
-/// The kind of memory encryption. The firmware can encrypt all memory unknown to the kernel (TSME), so no flag does not
-/// mean off.
-fn encryption(machine: &Machine, info: &str) -> Found {
+/// The kind of memory encryption. The firmware can encrypt all memory without the kernel's knowledge (TSME),
+/// so a missing CPU flag does not mean that encryption is off.
+fn encryption(machine: &Machine, info: &str) -> Reading {
     let flags = cpuinfo::field(info, "flags").unwrap_or_default();
     let devices = machine.names_in("sys/bus/pci/devices");
     let tsme =
@@ -124,7 +128,7 @@ fn encryption(machine: &Machine, info: &str) -> Found {
     }
 }
 
-fn huge_pages(machine: &Machine) -> Found {
+fn huge_pages(machine: &Machine) -> Reading {
     let info = machine.read("proc/meminfo").unwrap_or_default();
     let kib =
         cpuinfo::field(&info, "Hugetlb").and_then(|text| text.trim_end_matches(" kB").parse::<f64>().ok());
@@ -150,12 +154,8 @@ mod tests {
     struct SlowSecondSocket;
 
     impl Port for SlowSecondSocket {
-        fn ask(&self, socket: u16, question: Question) -> Result<[u32; 2], String> {
-            Ok(if question == Question::Clocks {
-                [[1467, 1333][usize::from(socket)], 1467]
-            } else {
-                [240_000, 0]
-            })
+        fn ask(&self, socket: u16, query: Query) -> Result<[u32; 2], String> {
+            Ok(if query == Query::Clocks { [[1467, 1333][usize::from(socket)], 1467] } else { [240_000, 0] })
         }
     }
 
@@ -173,7 +173,7 @@ mod tests {
             ],
         );
         write_tree(
-            &root.path().join(CPUS),
+            &root.path().join(CPU_DIR),
             [
                 ("online", "0-1"),
                 ("intel_pstate/no_turbo", "1"),
@@ -185,9 +185,11 @@ mod tests {
             ],
         );
         let host = Host { sockets: Some(2), ..Host::default() };
-        let found = read(&Machine::at(root.path()), &host, &SlowSecondSocket);
-        let known: Vec<_> =
-            found.iter().filter_map(|(name, s)| Some(format!("{name}={}", s.value.as_ref()?))).collect();
+        let readings = read(&Machine::at(root.path()), &host, &SlowSecondSocket);
+        let known: Vec<_> = readings
+            .iter()
+            .filter_map(|(name, setting)| Some(format!("{name}={}", setting.value.as_ref()?)))
+            .collect();
         assert_eq!(
             known,
             [
@@ -211,8 +213,8 @@ mod tests {
     fn what_cannot_be_read_is_unknown_with_a_reason() {
         let root = tempfile::tempdir().unwrap();
         let machine = Machine::at(root.path());
-        let found = read(&machine, &Host::default(), &Hsmp::open(&machine));
-        assert_eq!(Vec::from_iter(found.keys()), Setting::NAMES);
-        assert!(found.values().all(|setting| setting.value.is_none() && setting.reason.is_some()));
+        let readings = read(&machine, &Host::default(), &Hsmp::open(&machine));
+        assert_eq!(Vec::from_iter(readings.keys()), Setting::NAMES);
+        assert!(readings.values().all(|setting| setting.value.is_none() && setting.reason.is_some()));
     }
 }

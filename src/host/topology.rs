@@ -1,4 +1,4 @@
-//! Cores and caches, from sysfs.
+//! Reads the host's sockets, cores, caches and NUMA nodes from sysfs.
 
 use super::Machine;
 use crate::model::{Host, L3Domain, NumaNode, units::parse_size};
@@ -12,7 +12,7 @@ pub fn read(machine: &Machine) -> Host {
     for &cpu in &cpus {
         let dir = format!("sys/devices/system/cpu/cpu{cpu}");
         sockets.extend(machine.read(&format!("{dir}/topology/physical_package_id")));
-        // Core ids repeat from die to die, and sibling lists don't.
+        // Cores are told apart by their lists of siblings, because core IDs repeat from die to die.
         cores.extend(machine.read(&format!("{dir}/topology/thread_siblings_list")));
         for index in 0..8 {
             let path = |name: &str| format!("{dir}/cache/index{index}/{name}");
@@ -57,7 +57,7 @@ mod tests {
     use crate::profiles::Profiles;
     use crate::testing::write_tree;
 
-    /// One socket with SMT, whose L3 ids have gaps.
+    /// Describes a made-up host of one socket with SMT, whose L3 IDs have gaps.
     fn describe(model: &str, cores: u32, cores_per_domain: u32) -> Host {
         let mut files = vec![
             ("proc/cpuinfo".to_owned(), format!("model name\t: {model}")),

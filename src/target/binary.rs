@@ -1,4 +1,4 @@
-//! An ELF file, held open so that it outlives its process and any deploy that replaces it.
+//! Reads ELF files. Each is held open, so that it outlives its process and any deploy that replaces it.
 
 use super::address::{ElfAddress, FileOffset};
 use super::unwind::UnwindTable;
@@ -35,7 +35,8 @@ struct Segment {
 
 impl Binary {
     fn new(id: u32, name: &str, file: File) -> Option<Binary> {
-        // SAFETY: the mapping is only read, as untrusted bytes. The kernel refuses writes to a running program.
+        // SAFETY: the mapping is only read, as untrusted bytes. The kernel refuses writes to a running
+        // program.
         let bytes = unsafe { Mmap::map(&file) }.ok()?;
         let elf: ElfFile64 = ElfFile64::parse(&*bytes).ok()?;
         let segments = elf.segments().map(|s| Segment {
@@ -48,7 +49,7 @@ impl Binary {
         Some(Binary { id, name: name.into(), file, bytes, segments, unwind: OnceCell::new() })
     }
 
-    /// A path that names this very file, whatever has happened to its own.
+    /// A path to the open file, which works even if the original has been deleted or replaced.
     pub fn path(&self) -> PathBuf {
         format!("/proc/self/fd/{}", self.file.as_raw_fd()).into()
     }
@@ -103,7 +104,8 @@ impl Binary {
     }
 }
 
-/// Opens each file once. The key is never a path, which names different files in different containers.
+/// Opens each file once. Files are keyed by device and inode, because one path can name different files in
+/// different containers.
 #[derive(Default)]
 pub struct Binaries {
     by_inode: HashMap<(u64, u64), Option<Rc<Binary>>>,
@@ -111,7 +113,7 @@ pub struct Binaries {
 
 impl Binaries {
     pub fn open(&mut self, path: &Path, name: &str) -> Option<Rc<Binary>> {
-        // Opening a mapped device could have effects.
+        // Only regular files are opened, because opening a mapped device could have side effects.
         path.metadata().ok().filter(|metadata| metadata.is_file())?;
         let file = File::open(path).ok()?;
         let metadata = file.metadata().ok()?;
@@ -120,7 +122,7 @@ impl Binaries {
         entry.or_insert_with(|| Binary::new(id, name, file).map(Rc::new)).clone()
     }
 
-    /// Every 64-bit process has the same vDSO, so `read_image` is called only once.
+    /// The vDSO as a binary. Every 64-bit process has the same one, so `read_image` is called only once.
     pub fn vdso(&mut self, read_image: fn() -> Option<Vec<u8>>) -> Option<Rc<Binary>> {
         let copy = || {
             let image = read_image()?;

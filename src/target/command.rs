@@ -1,4 +1,5 @@
-//! A command that is forked at once and runs only when the probes are ready for it.
+//! Starts a command in two steps: it is forked at once, so that its PID is known, and executes only when the
+//! probes are ready for it.
 
 use crate::model::Pid;
 use anyhow::{Context, Result, bail};
@@ -12,10 +13,13 @@ use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 use std::time::Duration;
 
+/// A child process that waits for `release` before it executes its program.
 pub struct HeldCommand {
     pub pid: Pid,
     pub program: PathBuf,
-    go: Option<PipeWriter>,
+    /// A byte on this pipe lets the child go on. If the pipe closes without one, the child exits.
+    start_pipe: Option<PipeWriter>,
+    /// The child writes `errno` to this pipe if `execv` fails. Success closes the pipe.
     exec_error: PipeReader,
     status: Option<ExitStatus>,
 }
@@ -25,18 +29,19 @@ impl HeldCommand {
         let program = find_program(Path::new(&words[0]))?;
         let path = CString::new(program.as_os_str().as_bytes())?;
         let words: Vec<CString> =
-            words.iter().map(|w| CString::new(w.as_bytes())).collect::<Result<_, _>>()?;
+            words.iter().map(|word| CString::new(word.as_bytes())).collect::<Result<_, _>>()?;
         let argv: Vec<_> = words.iter().map(|word| word.as_ptr()).chain([std::ptr::null()]).collect();
-        let ((wait, go), (exec_error, report)) = (io::pipe()?, io::pipe()?);
-        // SAFETY: the child calls only async-signal-safe functions, on memory prepared above, and never returns.
+        let ((start_reader, start_pipe), (exec_error, error_writer)) = (io::pipe()?, io::pipe()?);
+        // SAFETY: the child calls only async-signal-safe functions, on memory prepared above, and never
+        // returns.
         let pid = unsafe {
             let pid = libc::fork();
             if pid == 0 {
-                libc::close(go.as_raw_fd());
+                libc::close(start_pipe.as_raw_fd());
                 libc::signal(libc::SIGPIPE, libc::SIG_DFL);
-                if libc::read(wait.as_raw_fd(), [0u8].as_mut_ptr().cast(), 1) == 1 {
+                if libc::read(start_reader.as_raw_fd(), [0u8].as_mut_ptr().cast(), 1) == 1 {
                     libc::execv(path.as_ptr(), argv.as_ptr());
-                    libc::write(report.as_raw_fd(), libc::__errno_location().cast(), size_of::<i32>());
+                    libc::write(error_writer.as_raw_fd(), libc::__errno_location().cast(), size_of::<i32>());
                 }
                 libc::_exit(127);
             }
@@ -44,13 +49,13 @@ impl HeldCommand {
         };
         let pid =
             u32::try_from(pid).map(Pid).map_err(|_| io::Error::last_os_error()).context("can't fork")?;
-        Ok(HeldCommand { pid, program, go: Some(go), exec_error, status: None })
+        Ok(HeldCommand { pid, program, start_pipe: Some(start_pipe), exec_error, status: None })
     }
 
-    /// Returns once the program has replaced the forked copy of ourselves.
+    /// Lets the child execute its program, and returns once `execv` has succeeded or failed.
     pub fn release(&mut self) -> Result<()> {
-        if let Some(mut go) = self.go.take() {
-            go.write_all(&[1]).context("the command ended before it could start")?;
+        if let Some(mut start_pipe) = self.start_pipe.take() {
+            start_pipe.write_all(&[1]).context("the command ended before it could start")?;
         }
         let mut errno = [0; 4];
         if self.exec_error.read_exact(&mut errno).is_ok() {
@@ -60,6 +65,7 @@ impl HeldCommand {
         Ok(())
     }
 
+    /// The command's exit status, if it has ended. This never blocks.
     pub fn status(&mut self) -> Option<ExitStatus> {
         let mut raw = 0;
         // SAFETY: `raw` is a valid place for the result.
@@ -94,8 +100,9 @@ fn find_program(name: &Path) -> Result<PathBuf> {
             .map(|dir| dir.join(name))
             .collect()
     };
-    let runnable =
-        |path: &PathBuf| path.metadata().is_ok_and(|m| m.is_file() && m.permissions().mode() & 0o111 != 0);
+    let runnable = |path: &PathBuf| {
+        path.metadata().is_ok_and(|metadata| metadata.is_file() && metadata.permissions().mode() & 0o111 != 0)
+    };
     let found = candidates.into_iter().find(runnable);
     found.with_context(|| format!("can't run `{}`: there is no such program; give its path", name.display()))
 }

@@ -1,4 +1,4 @@
-//! Finds a binary's functions by name.
+//! Finds a binary's functions by name, and the calls that they make.
 
 use super::Binary;
 use super::address::ElfAddress;
@@ -19,7 +19,7 @@ fn functions(binary: &Binary) -> Vec<Function<'_>> {
     let defined = elf
         .symbols()
         .chain(elf.dynamic_symbols())
-        .filter(|s| s.kind() == SymbolKind::Text && s.is_definition());
+        .filter(|symbol| symbol.kind() == SymbolKind::Text && symbol.is_definition());
     defined
         .filter_map(|symbol| {
             Some(Function {
@@ -31,13 +31,15 @@ fn functions(binary: &Binary) -> Vec<Function<'_>> {
         .collect()
 }
 
-/// Every copy of the wanted functions, by address. Each has the name that it was wanted by.
+/// Every copy of the wanted functions, such as generic instances and compiler clones, by address. Each
+/// carries its name as spelled in `wanted`.
 pub fn copies_of<'w>(binary: &Binary, wanted: &'w [String]) -> BTreeMap<ElfAddress, Function<'w>> {
     let mut copies = BTreeMap::new();
     let functions = functions(binary);
     for name in wanted {
         let plain = plain_name(name);
-        // Demangling every symbol of a large binary is slow, and each mangling keeps the words as they are.
+        // Demangling every symbol of a large binary is slow. Both of Rust's manglings keep identifiers as
+        // they are, so only the symbols that contain the last one are demangled.
         let last_word = plain.rsplit("::").find(|word| !word.starts_with('{')).unwrap_or(name);
         for &Function { name: symbol, address, size } in &functions {
             if symbol == name || symbol.contains(last_word) && plain_name(symbol) == plain {
@@ -48,14 +50,15 @@ pub fn copies_of<'w>(binary: &Binary, wanted: &'w [String]) -> BTreeMap<ElfAddre
     copies
 }
 
-/// A name that is the same for both of Rust's manglings, for each instance of a generic, and for a C compiler's clones.
+/// A name that is the same for both of Rust's manglings, for each instance of a generic, and for a C
+/// compiler's clones.
 fn plain_name(symbol: &str) -> String {
     let demangled = format!("{:#}", rustc_demangle::demangle(symbol));
-    let whole = [".isra", ".constprop", ".llvm", ".lto_priv"]
+    let without_suffix = [".isra", ".constprop", ".llvm", ".lto_priv"]
         .iter()
         .fold(demangled.as_str(), |name, suffix| name.split_once(suffix).map_or(name, |(head, _)| head));
     let (mut plain, mut depth) = (String::new(), 0);
-    for c in whole.strip_prefix('<').unwrap_or(whole).chars() {
+    for c in without_suffix.strip_prefix('<').unwrap_or(without_suffix).chars() {
         match c {
             '<' => depth += 1,
             '>' => depth = (depth - 1).max(0),
@@ -66,6 +69,7 @@ fn plain_name(symbol: &str) -> String {
     plain.trim_end_matches("::").into()
 }
 
+/// A call instruction.
 pub struct Call {
     pub address: ElfAddress,
     /// The address that the call returns to.
@@ -81,16 +85,17 @@ pub fn calls_in(binary: &Binary, function: Function) -> Vec<Call> {
     if binary.is_x86() {
         let calls = Decoder::with_ip(64, code, start, DecoderOptions::NONE)
             .into_iter()
-            .filter(|at| at.is_call_near() || at.is_call_near_indirect());
+            .filter(|instruction| instruction.is_call_near() || instruction.is_call_near_indirect());
         return calls
-            .map(|at| Call {
-                address: ElfAddress(at.ip()),
-                next: ElfAddress(at.next_ip()),
-                target: at.is_call_near().then(|| ElfAddress(at.near_branch_target())),
+            .map(|instruction| Call {
+                address: ElfAddress(instruction.ip()),
+                next: ElfAddress(instruction.next_ip()),
+                target: instruction.is_call_near().then(|| ElfAddress(instruction.near_branch_target())),
             })
             .collect();
     }
-    // On arm64, `bl` has six fixed bits and then a signed distance in words. `blr` is fixed but for its register.
+    // On arm64, `bl` has six fixed bits and then a signed distance in words. `blr` is fixed but for its
+    // register.
     let call = |(word, index): (u32, u64)| {
         let address = start.wrapping_add(4 * index);
         let target =

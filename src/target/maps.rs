@@ -1,4 +1,4 @@
-//! A process's mappings.
+//! Reads a process's memory mappings from `/proc/PID/maps`, and finds the one that holds an address.
 
 use super::{Binaries, Binary, FileOffset, process};
 use crate::model::Pid;
@@ -16,9 +16,10 @@ pub struct Mapping {
     pub executable: bool,
     pub shared: bool,
     pub path: String,
-    /// It is known only on a disk's own file system. An overlay may show other numbers than the kernel maps.
+    /// The file's inode, which is kept only if the file system is on a block device. An overlay may show a
+    /// different number from that of the file which the kernel maps.
     pub inode: Option<u64>,
-    /// The file, which is opened only for code.
+    /// The mapped ELF file, which is opened only for executable mappings.
     pub binary: Option<Rc<Binary>>,
 }
 
@@ -27,6 +28,7 @@ impl Mapping {
         FileOffset((address - self.start).wrapping_add(self.offset))
     }
 
+    /// The name under which frames in this mapping are shown.
     pub fn module(&self) -> &str {
         if self.path.is_empty() { "[anonymous]" } else { process::base_name(&self.path) }
     }
@@ -36,7 +38,7 @@ impl Mapping {
 #[derive(Clone, Default)]
 pub struct AddressSpace {
     pub mappings: Vec<Mapping>,
-    /// The process's root directory, as we reach it.
+    /// The path through `/proc` to the process's root directory.
     pub root: String,
 }
 
@@ -83,14 +85,14 @@ impl AddressSpace {
         let first = self.mappings.partition_point(|old| old.end <= new.start);
         let after = self.mappings.partition_point(|old| old.start < new.end).max(first);
         let covered = &self.mappings[first..after];
-        let before = covered
+        let left_remnant = covered
             .first()
             .filter(|old| old.start < new.start)
             .map(|old| Mapping { end: new.start, ..old.clone() });
-        let rest =
+        let part_after_new =
             |old: &Mapping| Mapping { start: new.end, offset: old.file_offset(new.end).0, ..old.clone() };
-        let behind = covered.last().filter(|old| old.end > new.end).map(rest);
-        self.mappings.splice(first..after, before.into_iter().chain([new]).chain(behind));
+        let right_remnant = covered.last().filter(|old| old.end > new.end).map(part_after_new);
+        self.mappings.splice(first..after, left_remnant.into_iter().chain([new]).chain(right_remnant));
     }
 
     pub fn binaries(&self) -> impl Iterator<Item = &Rc<Binary>> {
@@ -98,6 +100,7 @@ impl AddressSpace {
     }
 }
 
+/// Copies the vDSO's image out of our own memory.
 fn own_vdso() -> Option<Vec<u8>> {
     let maps = process::read("/proc/self/maps")?;
     let mapping = maps.lines().filter(|line| line.ends_with("[vdso]")).find_map(parse)?;
@@ -105,6 +108,7 @@ fn own_vdso() -> Option<Vec<u8>> {
     File::open("/proc/self/mem").ok()?.read_exact_at(&mut image, mapping.start).ok().map(|()| image)
 }
 
+/// Parses one line of `/proc/PID/maps`.
 pub(super) fn parse(line: &str) -> Option<Mapping> {
     let fields: Vec<&str> = line.splitn(6, ' ').collect();
     let hex = |text| u64::from_str_radix(text, 16).ok();

@@ -1,4 +1,5 @@
-//! The processes under study, and the files that they run. Everything read from them is untrusted.
+//! Inspects the target: the processes under study, and the files that they run. Everything read from them is
+//! untrusted.
 
 mod address;
 mod binary;

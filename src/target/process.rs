@@ -1,8 +1,9 @@
-//! What `/proc` says of a process.
+//! Reads what `/proc` says of a process and its threads.
 
 use crate::model::{Pid, Tid};
 use std::fs;
 
+/// The flag of a kernel thread, from the kernel's `include/linux/sched.h`.
 const PF_KTHREAD: u64 = 0x20_0000;
 
 /// Fields of `/proc/PID/stat`.
@@ -11,8 +12,9 @@ pub struct Stat {
     pub name: String,
     pub parent: Pid,
     pub kernel_thread: bool,
-    /// Whether it has exited, with all its threads, and waits for its parent.
+    /// Whether the process has exited, with all its threads, and waits to be reaped.
     pub dead: bool,
+    /// The user and system CPU time, in clock ticks.
     pub cpu_ticks: u64,
     pub last_cpu: u32,
 }
@@ -25,7 +27,7 @@ pub fn thread_stat(pid: Pid, tid: Tid) -> Option<Stat> {
     parse_stat(&read(&format!("/proc/{pid}/task/{tid}/stat"))?)
 }
 
-/// Names in `/proc` are bytes, not UTF-8.
+/// Reads a file, replacing any invalid UTF-8, since names in `/proc` may be any bytes.
 pub(super) fn read(path: &str) -> Option<String> {
     fs::read(path).ok().map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
 }
@@ -63,7 +65,8 @@ pub fn status_field(id: Tid, name: &str) -> Option<String> {
     status.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim().into()))
 }
 
-/// A folder of `/proc` that shows the process's memory. The process's own is empty once its main thread exits.
+/// A folder of `/proc` that shows the process's memory. The process's own folder shows none once its main
+/// thread exits, so another thread's is then used.
 pub fn live_dir(pid: Pid) -> Option<String> {
     let alive = |id: &Tid| fs::read_link(format!("/proc/{id}/exe")).is_ok();
     let id = Some(pid.main_thread()).filter(alive).or_else(|| threads(pid).into_iter().find(alive))?;

@@ -1,4 +1,4 @@
-//! Finds the cheap place to probe a function on x86-64.
+//! Finds a cheap instruction on which to put a uprobe, near the start of an x86-64 function.
 //!
 //! The kernel emulates a few instructions and single-steps the rest, which costs over ten times as much.
 
@@ -7,11 +7,15 @@ use iced_x86::{
     Register,
 };
 
-const ARGUMENTS: [Register; 4] = [Register::RDI, Register::RSI, Register::RDX, Register::RCX];
+/// The registers of the first four arguments, in the System V ABI.
+const ARGUMENT_REGISTERS: [Register; 4] = [Register::RDI, Register::RSI, Register::RDX, Register::RCX];
+/// How far into a function the search goes. A prologue is usually shorter, and a later probe would miss more
+/// of the function's work.
 const MAX_INSTRUCTIONS: usize = 24;
 
-/// The offset of an emulated instruction that each call reaches once, with its first `arguments` intact.
-/// A `repeatable` probe may also sit in a compare-and-swap loop, which goes round again only under contention.
+/// The offset of an emulated instruction that each call reaches once, with its first `arguments` arguments
+/// still in their registers. A `repeatable` probe, which may safely fire twice, may also sit in a
+/// compare-and-swap loop, since that goes round again only under contention.
 pub fn emulated_site(code: &[u8], arguments: usize, repeatable: bool) -> Option<u64> {
     let decode = || Decoder::with_ip(64, code, 0, DecoderOptions::NONE).into_iter();
     let mut factory = InstructionInfoFactory::new();
@@ -19,13 +23,13 @@ pub fn emulated_site(code: &[u8], arguments: usize, repeatable: bool) -> Option<
         if is_emulated(&instruction) {
             let site = instruction.ip();
             let loops_back = decode().any(|other| (1..=site).contains(&other.near_branch_target()));
-            let swaps =
+            let has_compare_and_swap =
                 decode().any(|other| other.has_lock_prefix() && other.mnemonic() == Mnemonic::Cmpxchg);
-            return (!loops_back || repeatable && swaps).then_some(site);
+            return (!loops_back || repeatable && has_compare_and_swap).then_some(site);
         }
         let clobbers = factory.info(&instruction).used_registers().iter().any(|used| {
             !matches!(used.access(), OpAccess::Read | OpAccess::CondRead)
-                && ARGUMENTS[..arguments].contains(&used.register().full_register())
+                && ARGUMENT_REGISTERS[..arguments].contains(&used.register().full_register())
         });
         if clobbers || instruction.flow_control() != FlowControl::Next {
             break;
@@ -34,7 +38,8 @@ pub fn emulated_site(code: &[u8], arguments: usize, repeatable: bool) -> Option<
     None
 }
 
-/// See `branch_setup_xol_ops` and `push_setup_xol_ops` in the kernel's `arch/x86/kernel/uprobes.c`.
+/// Whether uprobes emulate the instruction. See `branch_setup_xol_ops` and `push_setup_xol_ops` in the
+/// kernel's `arch/x86/kernel/uprobes.c`.
 fn is_emulated(instruction: &Instruction) -> bool {
     instruction.code() == Code::Push_r64
         || instruction.code() == Code::Nopd
@@ -67,13 +72,13 @@ mod tests {
     }
 
     #[test]
-    fn it_never_passes_the_loss_of_an_argument_that_it_needs() {
+    fn the_probe_never_moves_past_a_write_to_a_needed_argument() {
         let clears_esi = [0x31, 0xf6, 0x53];
         assert_eq!((emulated_site(&clears_esi, 1), emulated_site(&clears_esi, 2)), (Some(2), None));
     }
 
     #[test]
-    fn it_never_enters_a_loop_or_leaves_the_function() {
+    fn the_probe_never_enters_a_loop_or_leaves_the_function() {
         // xor %eax, %eax; 1: inc %eax; jne 1b
         assert_eq!(emulated_site(&[0x31, 0xc0, 0xff, 0xc0, 0x75, 0xfc, 0xc3], 0), None);
         assert_eq!(emulated_site(&[&ENDBR[..], &[0xc3, 0x90]].concat(), 0), None);

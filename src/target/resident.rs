@@ -1,4 +1,5 @@
-//! Which of a process's pages are in memory, from `smaps` and `pagemap`. Reading them changes nothing in the process.
+//! Lists a process's resident pages, from `smaps` and `pagemap`. Reading those changes nothing in the
+//! process.
 
 use super::process::{live_dir, read};
 use crate::model::Pid;
@@ -6,13 +7,16 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-const PRESENT: u64 = 1 << 63;
+/// The bit of a `pagemap` entry that says that the page is in RAM.
+const PAGE_PRESENT: u64 = 1 << 63;
+/// The entries of `pagemap` that are read at once, which bounds the buffer at 128 KiB.
 const PAGES_IN_A_READ: u64 = 1 << 14;
-/// A sparse mapping beyond this size is not listed. `pagemap` has an entry for every page, resident or not, which here
-/// is 128 MiB.
+/// A sparse mapping beyond this size is not listed. `pagemap` has an entry for every page, resident or not,
+/// so a mapping of this size already takes 128 MiB of reading.
 const LARGEST_SPARSE_BYTES: u64 = 64 << 30;
-/// A mapping is sparse if it is this many times the size of its resident part.
-const SPARSE: u64 = 16;
+/// A mapping is sparse if it is over this many times the size of its resident part. The ratio bounds the
+/// entries that are read for each resident page of a huge mapping.
+const SPARSE_RATIO: u64 = 16;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Resident {
@@ -29,7 +33,7 @@ struct Mapping {
     resident_bytes: u64,
 }
 
-/// Returns `None` for a process that has gone.
+/// Lists a process's resident memory, or returns `None` if the process has gone.
 pub fn list(pid: Pid) -> Option<Resident> {
     let dir = live_dir(pid)?;
     let pagemap = File::open(format!("{dir}/pagemap")).ok()?;
@@ -38,7 +42,7 @@ pub fn list(pid: Pid) -> Option<Resident> {
         let bytes = addresses.end - addresses.start;
         if resident_bytes >= bytes {
             resident.runs.push(addresses);
-        } else if bytes > LARGEST_SPARSE_BYTES.max(SPARSE * resident_bytes) {
+        } else if bytes > LARGEST_SPARSE_BYTES.max(SPARSE_RATIO * resident_bytes) {
             resident.unlisted_bytes += resident_bytes;
         } else {
             add_present_pages(&pagemap, addresses, &mut resident.runs)?;
@@ -53,7 +57,7 @@ fn add_present_pages(pagemap: &File, addresses: Range<u64>, runs: &mut Vec<Range
     for first in pages.clone().step_by(PAGES_IN_A_READ as usize) {
         let mut entries = vec![0u64; PAGES_IN_A_READ.min(pages.end - first) as usize];
         pagemap.read_exact_at(bytemuck::cast_slice_mut(&mut entries), first * 8).ok()?;
-        for (page, _) in (first..).zip(entries).filter(|(_, entry)| entry & PRESENT != 0) {
+        for (page, _) in (first..).zip(entries).filter(|(_, entry)| entry & PAGE_PRESENT != 0) {
             let start = page * page_bytes;
             match runs.last_mut().filter(|run| run.end == start) {
                 Some(run) => run.end += page_bytes,
@@ -68,7 +72,7 @@ fn parse_smaps(smaps: &str) -> Vec<Mapping> {
     let mut mappings = Vec::new();
     let mut addresses = 0..0;
     let mut resident_bytes = 0;
-    let span = |line: &str| {
+    let address_range = |line: &str| {
         let (start, end) = line.split(' ').next()?.split_once('-')?;
         Some(u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?)
     };
@@ -81,12 +85,13 @@ fn parse_smaps(smaps: &str) -> Vec<Mapping> {
     for line in smaps.lines() {
         if let Some(flags) = line.strip_prefix("VmFlags:") {
             let has = |wanted: &str| flags.split_whitespace().any(|flag| flag == wanted);
-            // Reading a device's memory can have effects.
+            // Reading a device's memory can have side effects, so I/O, raw-PFN and mixed mappings are left
+            // out.
             if resident_bytes > 0 && has("rd") && !["io", "pf", "mm"].into_iter().any(has) {
                 mappings.push(Mapping { addresses: addresses.clone(), resident_bytes });
             }
-        } else if let Some(found) = span(line) {
-            (addresses, resident_bytes) = (found, 0);
+        } else if let Some(range) = address_range(line) {
+            (addresses, resident_bytes) = (range, 0);
         } else {
             resident_bytes += resident(line).unwrap_or(0);
         }

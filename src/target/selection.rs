@@ -1,4 +1,4 @@
-//! Which processes the user means.
+//! Resolves the user's choice of target, such as a name or a cgroup, to a set of processes.
 
 use super::process;
 use crate::model::{Pid, suggestion};
@@ -24,7 +24,7 @@ impl Default for Selection {
 }
 
 impl Selection {
-    /// Whether a process can join other than by being forked from a member.
+    /// Whether a process can come to match the selection without being forked from one that already does.
     pub fn is_open(&self) -> bool {
         matches!(self, Selection::Name(_) | Selection::Cgroup(_) | Selection::All)
     }
@@ -34,16 +34,16 @@ impl Selection {
         let own = Pid::own();
         let stats = process::all().into_iter().filter_map(|pid| Some((pid, process::stat(pid)?)));
         let live: BTreeMap<_, _> =
-            stats.filter(|(pid, s)| *pid != own && !s.kernel_thread && !s.dead).collect();
-        let mut found = BTreeSet::new();
+            stats.filter(|(pid, stat)| *pid != own && !stat.kernel_thread && !stat.dead).collect();
+        let mut selected = BTreeSet::new();
         match self {
             Selection::Command(_) => {}
-            Selection::All => found.extend(live.keys()),
+            Selection::All => selected.extend(live.keys()),
             Selection::Pids(ids) => {
                 for id in ids {
                     let pid =
                         process::status_field(id.main_thread(), "Tgid").and_then(|pid| pid.parse().ok());
-                    found.insert(pid.filter(|pid| live.contains_key(pid)).with_context(|| {
+                    selected.insert(pid.filter(|pid| live.contains_key(pid)).with_context(|| {
                         format!("no such process: {id}; find its PID with `pgrep -a NAME`, or use --name")
                     })?);
                 }
@@ -52,10 +52,10 @@ impl Selection {
                 let named = |&(&pid, stat): &(&Pid, &process::Stat)| {
                     stat.name == *name || process::executable_name(pid).as_ref() == Some(name)
                 };
-                found.extend(live.iter().filter(named).map(|(pid, _)| pid));
+                selected.extend(live.iter().filter(named).map(|(pid, _)| pid));
                 let hint = suggestion(name, live.values().map(|stat| &stat.name))
                     .unwrap_or("`ps -e` lists the names".into());
-                ensure!(!found.is_empty(), "no process is named `{name}`; {hint}");
+                ensure!(!selected.is_empty(), "no process is named `{name}`; {hint}");
             }
             Selection::Cgroup(path) => {
                 let under_mount = Path::new("/sys/fs/cgroup").join(path.strip_prefix("/").unwrap_or(path));
@@ -63,29 +63,35 @@ impl Selection {
                 let dir = dir.with_context(|| {
                     format!("{} is not a cgroup; give a folder under /sys/fs/cgroup", path.display())
                 })?;
-                cgroup_members(dir, &mut found);
-                found.retain(|pid| live.contains_key(pid));
-                ensure!(!found.is_empty(), "the cgroup {} has no processes; start one in it", dir.display());
+                cgroup_members(dir, &mut selected);
+                selected.retain(|pid| live.contains_key(pid));
+                ensure!(
+                    !selected.is_empty(),
+                    "the cgroup {} has no processes; start one in it",
+                    dir.display()
+                );
             }
         }
         loop {
-            let is_child =
-                |(pid, s): &(&Pid, &process::Stat)| found.contains(&s.parent) && !found.contains(pid);
+            let is_child = |(pid, stat): &(&Pid, &process::Stat)| {
+                selected.contains(&stat.parent) && !selected.contains(pid)
+            };
             let children: Vec<Pid> = live.iter().filter(is_child).map(|(&pid, _)| pid).collect();
             if children.is_empty() {
-                return Ok(found);
+                return Ok(selected);
             }
-            found.extend(children);
+            selected.extend(children);
         }
     }
 }
 
-fn cgroup_members(dir: &Path, found: &mut BTreeSet<Pid>) {
+/// Adds the processes of a cgroup, and of all the cgroups below it.
+fn cgroup_members(dir: &Path, selected: &mut BTreeSet<Pid>) {
     let listed = fs::read_to_string(dir.join("cgroup.procs")).unwrap_or_default();
-    found.extend(listed.lines().filter_map(|line| line.parse::<Pid>().ok()));
+    selected.extend(listed.lines().filter_map(|line| line.parse::<Pid>().ok()));
     for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
         if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-            cgroup_members(&entry.path(), found);
+            cgroup_members(&entry.path(), selected);
         }
     }
 }

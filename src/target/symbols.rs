@@ -1,4 +1,4 @@
-//! Names for addresses, through blazesym.
+//! Turns addresses of kernel and native code into named frames, through blazesym.
 
 use super::address::ElfAddress;
 use super::{AddressSpace, Binaries, Binary, FileOffset};
@@ -9,22 +9,26 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::rc::Rc;
 
+/// An instruction, identified in a way that is the same in every process.
 #[derive(PartialEq, Eq, Hash)]
-enum Place {
+enum Location {
     Kernel(u64),
     File { binary: u32, offset: FileOffset },
 }
 
+/// A symbolizer that looks up each instruction once, and interns the frames.
 pub struct Symbols {
     symbolizer: Symbolizer,
-    known: HashMap<Place, Vec<FrameId>>,
+    /// The frames of each instruction that has been looked up.
+    cache: HashMap<Location, Vec<FrameId>>,
     pub frames: Interner<Frame, FrameId>,
     /// Folders that are searched for `.build-id/`, before the target's and the host's `/usr/lib/debug`.
     pub debug_dirs: Vec<PathBuf>,
     /// Whether to leave DWARF unread, and so inlined functions unnamed.
     pub names_only: bool,
-    /// The file that has each binary's names, by the binary's id.
-    named_by: HashMap<u32, Rc<Binary>>,
+    /// The file that has each binary's symbols, by the binary's ID: its debug file if one is found, or else
+    /// itself.
+    symbol_files: HashMap<u32, Rc<Binary>>,
 }
 
 impl Default for Symbols {
@@ -33,34 +37,39 @@ impl Default for Symbols {
         Symbols {
             symbolizer,
             names_only: false,
-            known: HashMap::new(),
+            cache: HashMap::new(),
             frames: Interner::default(),
             debug_dirs: Vec::new(),
-            named_by: HashMap::new(),
+            symbol_files: HashMap::new(),
         }
     }
 }
 
 impl Symbols {
-    /// Reads the kernel's symbols now. That is slow, and later would hold up the tables of a process that is just
-    /// starting.
+    /// Reads the kernel's symbols now. Reading them is slow, and if left until later could delay the unwind
+    /// tables of a process that is just starting.
     pub fn load_kernel(&self) {
         kernel_name(&self.symbolizer, u64::MAX);
     }
 
-    /// Reads each binary's symbols now, so that the first samples do not have to pay for it.
+    /// Reads each binary's symbols now, so that naming the first samples is not slow.
     pub fn load(&mut self, space: &AddressSpace) {
         for binary in space.binaries().filter(|binary| binary.name != "[vdso]") {
-            self.named_by.entry(binary.id).or_insert_with(|| {
-                let named = debug_file(binary, &self.debug_dirs, &space.root).unwrap_or(binary.clone());
-                names_at(&self.symbolizer, &named, self.names_only, binary.unwind_table().first_address());
-                named
+            self.symbol_files.entry(binary.id).or_insert_with(|| {
+                let symbol_file = debug_file(binary, &self.debug_dirs, &space.root).unwrap_or(binary.clone());
+                names_at(
+                    &self.symbolizer,
+                    &symbol_file,
+                    self.names_only,
+                    binary.unwind_table().first_address(),
+                );
+                symbol_file
             });
         }
     }
 
     pub fn push_kernel(&mut self, address: u64, stack: &mut Vec<FrameId>) {
-        stack.extend(&*self.known.entry(Place::Kernel(address)).or_insert_with(|| {
+        stack.extend(&*self.cache.entry(Location::Kernel(address)).or_insert_with(|| {
             let name = kernel_name(&self.symbolizer, address);
             vec![self.frames.intern(Frame {
                 kind: FrameKind::Kernel,
@@ -89,13 +98,13 @@ impl Symbols {
             return stack.push(self.frames.intern(native(None, module, offset)));
         };
         let offset = mapping.file_offset(address);
-        stack.extend(&*self.known.entry(Place::File { binary: binary.id, offset }).or_insert_with(|| {
-            let named = self.named_by.entry(binary.id).or_insert_with(|| {
+        stack.extend(&*self.cache.entry(Location::File { binary: binary.id, offset }).or_insert_with(|| {
+            let symbol_file = self.symbol_files.entry(binary.id).or_insert_with(|| {
                 debug_file(binary, &self.debug_dirs, &space.root).unwrap_or(binary.clone())
             });
             match binary
                 .address_of(offset)
-                .and_then(|address| names_at(&self.symbolizer, named, self.names_only, address))
+                .and_then(|address| names_at(&self.symbolizer, symbol_file, self.names_only, address))
             {
                 Some(names) => names
                     .into_iter()
@@ -120,24 +129,28 @@ fn kernel_name(symbolizer: &Symbolizer, address: u64) -> Option<String> {
     Some(symbolizer.symbolize_single(&source, Input::AbsAddr(address)).ok()?.into_sym()?.name.into_owned())
 }
 
-/// The offset at which the enclosing function starts, so that the samples in one nameless function stay together.
+/// The offset at which the enclosing function starts, so that the samples in one nameless function stay
+/// together.
 fn function_start(binary: &Binary, file_offset: FileOffset) -> Option<FileOffset> {
     binary.offset_of(binary.unwind_table().function_at(binary.address_of(file_offset)?)?.start)
 }
 
+/// Finds a binary's separate debug file by its build ID: in `dirs`, then under the target's `root`, and then
+/// on the host.
 fn debug_file(binary: &Binary, dirs: &[PathBuf], root: &str) -> Option<Rc<Binary>> {
     let id = binary.build_id()?;
     let hex: String = id.iter().map(|byte| format!("{byte:02x}")).collect();
     let (head, tail) = hex.split_at_checked(2)?;
-    let usual = [root, ""].map(|root| PathBuf::from(format!("{root}/usr/lib/debug")));
+    let standard_dirs = [root, ""].map(|root| PathBuf::from(format!("{root}/usr/lib/debug")));
     let open = |dir: &PathBuf| {
         Binaries::default().open(&dir.join(format!(".build-id/{head}/{tail}.debug")), &binary.name)
     };
-    dirs.iter().chain(&usual).filter_map(open).find(|file| file.build_id() == Some(id))
+    dirs.iter().chain(&standard_dirs).filter_map(open).find(|file| file.build_id() == Some(id))
 }
 
-/// The body of an async function is a closure inside it, and reads best as the function itself.
-fn readable(name: &str) -> String {
+/// Strips trailing closures from a name. The body of an async function is a closure inside it, and reads best
+/// as the function itself.
+fn strip_closures(name: &str) -> String {
     let mut name = name;
     let is_body = |last: &str| {
         last == "{{closure}}"
@@ -163,8 +176,8 @@ fn names_at(
     let symbol = symbolizer.symbolize_single(&source, input).ok()?.into_sym()?;
     // A symbol with no size would lend its name to all the stripped code after it.
     symbol.size.filter(|&size| symbol.offset < size.max(1))?;
-    let inlined = symbol.inlined.iter().map(|function| readable(&function.name));
-    Some([readable(&symbol.name)].into_iter().chain(inlined).collect())
+    let inlined = symbol.inlined.iter().map(|function| strip_closures(&function.name));
+    Some([strip_closures(&symbol.name)].into_iter().chain(inlined).collect())
 }
 
 #[cfg(test)]
@@ -174,8 +187,8 @@ mod tests {
         for name in
             ["<P as T>::serve::{{closure}}::{{closure}}", "<P as T>::serve::{closure#0}", "<P as T>::serve"]
         {
-            assert_eq!(super::readable(name), "<P as T>::serve");
+            assert_eq!(super::strip_closures(name), "<P as T>::serve");
         }
-        assert_eq!(super::readable("poll::<f::{closure#0}>"), "poll::<f::{closure#0}>");
+        assert_eq!(super::strip_closures("poll::<f::{closure#0}>"), "poll::<f::{closure#0}>");
     }
 }

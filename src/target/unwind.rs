@@ -1,4 +1,5 @@
-//! Reduces a binary's `.eh_frame` to one small rule for each stretch of code.
+//! Reduces a binary's `.eh_frame` to one small rule for each range of code, simple enough for the stack
+//! walker in BPF to follow.
 
 use super::address::ElfAddress;
 use gimli::{
@@ -11,9 +12,9 @@ use std::ops::Range;
 
 type Bytes<'b> = EndianSlice<'b, LittleEndian>;
 
-const ARM: bool = cfg!(target_arch = "aarch64");
-const SP: Register = if ARM { gimli::AArch64::SP } else { gimli::X86_64::RSP };
-const BP: Register = if ARM { gimli::AArch64::X29 } else { gimli::X86_64::RBP };
+const IS_ARM64: bool = cfg!(target_arch = "aarch64");
+const SP: Register = if IS_ARM64 { gimli::AArch64::SP } else { gimli::X86_64::RSP };
+const BP: Register = if IS_ARM64 { gimli::AArch64::X29 } else { gimli::X86_64::RBP };
 
 /// How to find the canonical frame address (CFA), which is where the stack pointer was before the call.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -21,21 +22,16 @@ pub enum Cfa {
     /// The code has no entry in `.eh_frame`.
     #[default]
     Missing,
+    /// The entry uses a rule that the stack walker does not follow.
     Unsupported,
     /// The frame has no caller.
     Outermost,
-    /// It is the stack pointer, or with `from_bp` the frame pointer, plus `offset`.
-    Offset {
-        from_bp: bool,
-        offset: i32,
-    },
-    /// It is the word stored at that place, plus `addend`.
-    Loaded {
-        from_bp: bool,
-        offset: i32,
-        addend: i32,
-    },
-    /// The code is a stub of the procedure linkage table, where it depends on the instruction.
+    /// The CFA is the stack pointer, or with `from_bp` the frame pointer, plus `offset`.
+    Offset { from_bp: bool, offset: i32 },
+    /// The CFA is `addend` plus the word in memory at `offset` from the stack pointer, or with `from_bp` from
+    /// the frame pointer.
+    Loaded { from_bp: bool, offset: i32, addend: i32 },
+    /// The code is a stub of the procedure linkage table, where the CFA depends on the position in the stub.
     Plt,
     /// The frame is a signal's trampoline, which holds the interrupted registers.
     Signal,
@@ -43,12 +39,14 @@ pub enum Cfa {
     LuaVm,
 }
 
+/// How to find the caller's frame from one range of code.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Rule {
     pub cfa: Cfa,
-    /// Where the frame pointer is saved, from the CFA, or 0 if it is not. `saved_ra` is the same for the return
-    /// address.
+    /// The offset from the CFA at which the frame pointer is saved, or 0 if it is not saved.
     pub saved_bp: i32,
+    /// The offset from the CFA at which the return address is saved, or 0 if it is still in arm64's link
+    /// register.
     pub saved_ra: i32,
 }
 
@@ -68,13 +66,14 @@ pub struct UnwindTable {
 }
 
 impl Rule {
+    /// A rule with no saved registers.
     fn only(cfa: Cfa) -> Rule {
         Rule { cfa, ..Rule::default() }
     }
 
     /// The rule at a function's first instruction.
     fn entry() -> Rule {
-        let (offset, saved_ra) = if ARM { (0, 0) } else { (8, -8) };
+        let (offset, saved_ra) = if IS_ARM64 { (0, 0) } else { (8, -8) };
         Rule { cfa: Cfa::Offset { from_bp: false, offset }, saved_bp: 0, saved_ra }
     }
 }
@@ -82,10 +81,10 @@ impl Rule {
 impl UnwindTable {
     /// Builds the table, and leaves out the entries that do not parse.
     pub fn build(elf: &ElfFile64) -> UnwindTable {
-        let (mut spans, mut functions) = (Vec::new(), Vec::new());
+        let (mut ranges, mut functions) = (Vec::new(), Vec::new());
         if let Some(section) = elf.section_by_name(".eh_frame") {
             let mut frames = EhFrame::new(section.data().unwrap_or_default(), LittleEndian);
-            frames.set_vendor(if ARM { gimli::Vendor::AArch64 } else { gimli::Vendor::Default });
+            frames.set_vendor(if IS_ARM64 { gimli::Vendor::AArch64 } else { gimli::Vendor::Default });
             let bases = BaseAddresses::default().set_eh_frame(section.address());
             let mut context = UnwindContext::new();
             let mut entries = frames.entries(&bases);
@@ -95,9 +94,9 @@ impl UnwindTable {
                 functions.push(ElfAddress::range(fde.initial_address(), fde.end_address()));
                 let Ok(mut rows) = fde.rows(&frames, &bases, &mut context) else { continue };
                 while let Ok(Some(row)) = rows.next_row() {
-                    spans.push((
+                    ranges.push((
                         ElfAddress::range(row.start_address(), row.end_address()),
-                        rule(row, &fde, &frames).unwrap_or(Rule::only(Cfa::Unsupported)),
+                        reduce_row(row, &fde, &frames).unwrap_or(Rule::only(Cfa::Unsupported)),
                     ));
                 }
             }
@@ -112,8 +111,10 @@ impl UnwindTable {
                 Rule::entry(),
             )
         });
-        let trampoline =
-            elf.dynamic_symbols().find(|symbol| symbol.name() == Ok("__kernel_rt_sigreturn")).filter(|_| ARM);
+        let trampoline = elf
+            .dynamic_symbols()
+            .find(|symbol| symbol.name() == Ok("__kernel_rt_sigreturn"))
+            .filter(|_| IS_ARM64);
         let trampoline = trampoline.map(|symbol| {
             (
                 ElfAddress::range(symbol.address().saturating_sub(4), symbol.address().saturating_add(8)),
@@ -122,11 +123,11 @@ impl UnwindTable {
         });
         for (range, rule) in stubs.chain(trampoline) {
             if !functions.iter().any(|function| function.start < range.end && range.start < function.end) {
-                spans.push((range, rule));
+                ranges.push((range, rule));
             }
         }
         functions.sort_by_key(|function| function.start);
-        UnwindTable { rows: rows(spans), functions }
+        UnwindTable { rows: rows_from_ranges(ranges), functions }
     }
 
     pub fn first_address(&self) -> ElfAddress {
@@ -139,12 +140,13 @@ impl UnwindTable {
     }
 }
 
-/// Lays the spans end to end, with the missing rule in each gap. Where two overlap, the later one wins.
-fn rows(mut spans: Vec<(Range<ElfAddress>, Rule)>) -> Vec<Row> {
-    spans.retain(|(range, _)| !range.is_empty());
-    spans.sort_by_key(|(range, _)| range.start);
+/// Turns ranges of code into sorted rows, with `Cfa::Missing` in each gap. Where two ranges overlap, the one
+/// that starts later wins.
+fn rows_from_ranges(mut ranges: Vec<(Range<ElfAddress>, Rule)>) -> Vec<Row> {
+    ranges.retain(|(range, _)| !range.is_empty());
+    ranges.sort_by_key(|(range, _)| range.start);
     let mut rows: Vec<Row> = Vec::new();
-    for (range, rule) in spans {
+    for (range, rule) in ranges {
         while rows.pop_if(|last| last.address >= range.start).is_some() {}
         rows.extend([Row { address: range.start, rule }, Row { address: range.end, rule: Rule::default() }]);
     }
@@ -153,7 +155,7 @@ fn rows(mut spans: Vec<(Range<ElfAddress>, Rule)>) -> Vec<Row> {
 }
 
 /// Reduces a row of `.eh_frame` to a rule, or gives `None` for a kind that BPF does not follow.
-fn rule(
+fn reduce_row(
     row: &UnwindTableRow<usize>,
     fde: &FrameDescriptionEntry<Bytes>,
     frames: &EhFrame<Bytes>,
@@ -162,7 +164,7 @@ fn rule(
         _ if fde.is_signal_trampoline() => return Some(Rule::only(Cfa::Signal)),
         Some(RegisterRule::Undefined) => return Some(Rule::only(Cfa::Outermost)),
         Some(RegisterRule::Offset(offset)) => offset.try_into().ok()?,
-        None | Some(RegisterRule::SameValue) if ARM => 0,
+        None | Some(RegisterRule::SameValue) if IS_ARM64 => 0,
         _ => return None,
     };
     let saved_bp =
@@ -210,12 +212,13 @@ mod tests {
     proptest! {
         #![proptest_config(crate::testing::seeded())]
 
-        /// A target's binary is untrusted. Any small one will do as the seed.
+        /// A target's binary is untrusted, so damage must cause no panic. Any small binary will do to start
+        /// from.
         #[test]
         fn a_damaged_binary_gives_rows_that_rise(section in prop::sample::select(vec![".eh_frame", ""]), seed: u64) {
             let mut bytes = std::fs::read("/bin/true").unwrap();
             let found = object::File::parse(&*bytes).unwrap().section_by_name(section).and_then(|section| section.file_range());
-            // Without a section it is the headers, which are at both ends.
+            // With no section named, the damage goes to the headers, which are at both ends of the file.
             let (start, length) = found.filter(|range| range.1 > 0).map_or((bytes.len() - 2048, 3072), |range| (range.0 as usize, range.1 as usize));
             let (mut random, size) = (fastrand::Rng::with_seed(seed), bytes.len());
             (0..12).for_each(|_| bytes[(start + random.usize(..length)) % size] = [0, 0xff, random.u8(..)][random.usize(..3)]);
@@ -228,11 +231,11 @@ mod tests {
             }
         }
 
-        /// The search in BPF relies on it, whatever a file's entries claim.
+        /// The binary search in BPF relies on this order, whatever a file's entries claim.
         #[test]
-        fn rows_rise_and_end_with_no_rule(spans in prop::collection::vec((0..200u64, 0..40u64, 1..4i32), 0..20)) {
+        fn rows_rise_and_end_with_no_rule(ranges in prop::collection::vec((0..200u64, 0..40u64, 1..4i32), 0..20)) {
             let rule = |offset| Rule::only(Cfa::Offset { from_bp: false, offset });
-            let rows = rows(spans.iter().map(|&(start, length, offset)| (ElfAddress::range(start, start + length), rule(offset))).collect());
+            let rows = rows_from_ranges(ranges.iter().map(|&(start, length, offset)| (ElfAddress::range(start, start + length), rule(offset))).collect());
             prop_assert!(rows.is_sorted_by(|a, b| a.address < b.address));
             prop_assert!(rows.last().is_none_or(|last| last.rule == Rule::default()));
         }

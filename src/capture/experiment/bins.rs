@@ -1,12 +1,14 @@
-//! Keeps an eviction's records small: its first requests stay one by one, and later ones are summed in ever larger
-//! groups.
+//! Sums traced requests into bins, to keep an experiment's records small.
+//!
+//! Costs change fastest just after an eviction, so the first requests get a bin each, and later ones share
+//! ever larger bins.
 
 use super::subject::Request;
 use crate::model::Bin;
 use std::collections::BTreeMap;
 
-/// The group of the request at this place in the order. It is exact below 8, and then there are four groups to each
-/// doubling.
+/// The position of the bin for the request that came `order` places after the eviction. The scale is
+/// log-linear: exact below 8, and then four positions to each doubling.
 fn position(order: usize) -> u16 {
     match order.checked_ilog2() {
         Some(log @ 3..) => (4 * (log - 1) + (order as u32 >> (log - 2) & 3)) as u16,
@@ -14,7 +16,8 @@ fn position(order: usize) -> u16 {
     }
 }
 
-fn gather<'r>(requests: impl Iterator<Item = (u16, &'r Request)>) -> Vec<Bin> {
+/// Sums the requests that have the same position and route.
+fn sum_into_bins<'r>(requests: impl Iterator<Item = (u16, &'r Request)>) -> Vec<Bin> {
     let mut bins = BTreeMap::new();
     for (position, request) in requests {
         let empty =
@@ -29,16 +32,17 @@ fn gather<'r>(requests: impl Iterator<Item = (u16, &'r Request)>) -> Vec<Bin> {
 }
 
 pub fn by_route(requests: &[Request]) -> Vec<Bin> {
-    gather(requests.iter().map(|request| (0, request)))
+    sum_into_bins(requests.iter().map(|request| (0, request)))
 }
 
-/// Returns the requests that the eviction interrupted, and then the rest.
+/// Returns a bin for each request that the eviction interrupted, and then the later requests' bins by
+/// position.
 pub fn by_position(requests: &[Request], eviction_end_ns: u64) -> (Vec<Bin>, Vec<Bin>) {
-    let (interrupted, whole): (Vec<&Request>, Vec<_>) =
+    let (interrupted, later): (Vec<&Request>, Vec<_>) =
         requests.iter().partition(|request| request.start_ns < eviction_end_ns);
     (
         interrupted.into_iter().flat_map(|request| by_route(std::slice::from_ref(request))).collect(),
-        gather(whole.into_iter().enumerate().map(|(order, request)| (position(order), request))),
+        sum_into_bins(later.into_iter().enumerate().map(|(order, request)| (position(order), request))),
     )
 }
 

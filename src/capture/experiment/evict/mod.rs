@@ -1,9 +1,11 @@
-//! Empties the target's caches, and watches its requests get cheap again.
+//! Empties the caches of one of the target's processes, and times its requests as the caches refill.
+//!
+//! A round is one eviction and the recovery after it. The pause in which the eviction runs is called a burst.
 
 mod burst;
 mod seize;
 
-use super::subject::{Place, RequestTrace, Seen, Subject};
+use super::subject::{Placement, RequestTrace, Subject, Traced};
 use super::{Disturbance, bins};
 use crate::capture::session::Session;
 use crate::host::clock::now_ns;
@@ -18,35 +20,42 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread::sleep;
 use std::time::Duration;
 
+/// The least data that an eviction reads by default. A guest's L3 may be advertised as smaller than it is, or
+/// not at all.
 const MIN_SWEEP_BYTES: u64 = 64 << 20;
-/// A round lasts for about this many requests, within these times.
+/// The recovery is traced for about this many requests, within the two times below. A longer round gives a
+/// steadier recovered cost to compare with, and leaves time for fewer rounds.
 const REQUESTS_PER_ROUND: u64 = 400;
 const SHORTEST_ROUND_NS: u64 = 50_000_000;
 const LONGEST_ROUND_NS: u64 = 200_000_000;
-/// A slow target gets longer, for up to this many requests or this time.
+/// A round of a target with little traffic is extended to this many requests, so that it has some to compare.
+/// The time below limits the extension.
 const SLOW_ROUND_REQUESTS: u64 = 40;
 const LONGEST_SLOW_ROUND_NS: u64 = 1_000_000_000;
-/// Stacks are sampled for about this many requests after an eviction, within these times.
+/// Stacks are sampled for about this many requests after an eviction, within the two times below. A longer
+/// period gives more samples, but the later ones find the cache warm again.
 const SAMPLED_REQUESTS: u64 = 12;
 const SHORTEST_SAMPLING_NS: u64 = 1_500_000;
 const LONGEST_SAMPLING_NS: u64 = 20_000_000;
 
-/// Sampling stacks spoils a round's times, so only one round in this many does it.
-const ROUNDS_FOR_EACH_SAMPLED: usize = 3;
+/// Sampling stacks spoils a round's times, so only one round in this many samples them.
+const ROUNDS_PER_SAMPLED_ROUND: usize = 3;
 
+/// The disturbance that takes cache from the target by eviction.
 pub struct Evictions {
     evictor: Evictor,
-    /// The CPUs that are evicted together.
+    /// The groups of CPUs that are evicted together: each L3 domain, or one group of all CPUs.
     domains: Vec<Vec<u32>>,
     subject: Subject,
     rounds: usize,
-    /// The most of the run for which the target may be paused, where only a few evictions are wanted.
+    /// The largest share of the run for which the target may be paused, if only a few evictions are wanted.
     pause_share: Option<f64>,
     paused_ns: u64,
     longest_pause_ns: u64,
 }
 
 impl Evictions {
+    /// The default for the data that an eviction reads: twice the largest L3.
     pub fn sweep_bytes(host: &Host) -> u64 {
         host.l3_domains.iter().map(|domain| 2 * domain.bytes).fold(MIN_SWEEP_BYTES, u64::max)
     }
@@ -71,81 +80,84 @@ impl Evictions {
     }
 
     /// The CPUs on which the thread may run within its present L3 domain, its own CPU first.
-    fn cpus_of(&self, place: Place) -> Vec<u32> {
-        let allowed = process::status_field(place.tid, "Cpus_allowed_list");
+    fn cpus_to_evict(&self, placement: Placement) -> Vec<u32> {
+        let allowed = process::status_field(placement.tid, "Cpus_allowed_list");
         let mut cpus = allowed.and_then(|list| parse_ranges(&list)).unwrap_or_default();
-        let domain = self.domains.iter().find(|domain| domain.contains(&place.cpu));
-        cpus.retain(|cpu| *cpu != place.cpu && domain.is_some_and(|domain| domain.contains(cpu)));
-        cpus.insert(0, place.cpu);
+        let domain = self.domains.iter().find(|domain| domain.contains(&placement.cpu));
+        cpus.retain(|cpu| *cpu != placement.cpu && domain.is_some_and(|domain| domain.contains(cpu)));
+        cpus.insert(0, placement.cpu);
         cpus
     }
 
-    /// How long to watch the recovery after a pause. The target always keeps at least three quarters of its CPUs' time.
+    /// How long to trace the recovery after a pause. It is at least three times the pause, so the target
+    /// keeps three quarters of its CPUs' time.
     fn recovery_ns(&self, pause_ns: u64) -> u64 {
-        let gap_ns = self.subject.gap_ns;
-        let least_ns = (self.subject.gap_ns * SLOW_ROUND_REQUESTS).min(LONGEST_SLOW_ROUND_NS);
-        (gap_ns * REQUESTS_PER_ROUND)
+        let request_gap_ns = self.subject.request_gap_ns;
+        let least_ns = (self.subject.request_gap_ns * SLOW_ROUND_REQUESTS).min(LONGEST_SLOW_ROUND_NS);
+        (request_gap_ns * REQUESTS_PER_ROUND)
             .clamp(SHORTEST_ROUND_NS, LONGEST_ROUND_NS)
             .max(least_ns)
             .max(3 * pause_ns)
     }
 
-    /// Runs one round. With `is_sampled` it samples stacks before and after the eviction, and times no request.
+    /// Runs one round. With `is_sampled` it samples stacks before and after the eviction, and times no
+    /// request.
     fn evict(
         &mut self,
         session: &mut Session,
         pid: Pid,
         cpus: &[u32],
         is_sampled: bool,
-        found: &mut Batch,
+        batch: &mut Batch,
     ) -> Result<()> {
-        let spell_ns =
-            (self.subject.gap_ns * SAMPLED_REQUESTS).clamp(SHORTEST_SAMPLING_NS, LONGEST_SAMPLING_NS);
+        let sampling_ns =
+            (self.subject.request_gap_ns * SAMPLED_REQUESTS).clamp(SHORTEST_SAMPLING_NS, LONGEST_SAMPLING_NS);
         let mut trace = RequestTrace::begin(session, pid);
         let samplers = &session.samplers;
         let evicting = session.programs.evicting();
         let timers: BTreeMap<_, _> =
             cpus.iter().filter_map(|&cpu| Some((cpu, samplers.fast_timer(cpu)?))).collect();
-        let sample = |cpu: u32, spell_ns: u64| -> Option<Range<u64>> {
+        let sample = |cpu: u32, sampling_ns: u64| -> Option<Range<u64>> {
             let timer = timers.get(&cpu).filter(|_| is_sampled)?;
             let start_ns = now_ns();
             timer.set_enabled(true);
-            sleep(Duration::from_nanos(spell_ns));
+            sleep(Duration::from_nanos(sampling_ns));
             timer.set_enabled(false);
             Some(start_ns..now_ns())
         };
-        let warm = if is_sampled {
-            seize::on_cpus(cpus, |cpu| sample(cpu, 3 * spell_ns))?.swap_remove(0)
+        let warm_period = if is_sampled {
+            seize::on_cpus(cpus, |cpu| sample(cpu, 3 * sampling_ns))?.swap_remove(0)
         } else {
             None
         };
         evicting.store(1, SeqCst);
-        let (burst, cold) = self.evictor.burst(cpus, |cpu| {
+        let (burst, cold_period) = self.evictor.burst(cpus, |cpu| {
             evicting.store(0, SeqCst);
-            sample(cpu, spell_ns)
+            sample(cpu, sampling_ns)
         })?;
         let burst_ns = burst.end_ns - burst.start_ns;
         self.paused_ns += burst_ns;
         self.longest_pause_ns = self.longest_pause_ns.max(burst_ns);
         trace.wait(session, self.recovery_ns(burst_ns));
-        let mut seen = trace.end(session);
-        self.subject.review(&seen, burst_ns);
+        let mut traced = trace.end(session);
+        self.subject.note_round(&traced, burst_ns);
 
-        let rejected = rejection(&seen, &burst, cpus);
-        seen.requests.retain(|request| cpus.contains(&request.cpu));
-        let proved = rejected.is_none() && burst.canary.proves_eviction();
-        if let Some((warm, cold)) = warm.zip(cold).filter(|_| proved) {
-            found
-                .observations
-                .extend([seen.sampled(session, false, warm), seen.sampled(session, true, cold)]);
+        let rejected = rejection(&traced, &burst, cpus);
+        traced.requests.retain(|request| cpus.contains(&request.cpu));
+        let is_proven = rejected.is_none() && burst.canary.proves_eviction();
+        if let Some((warm_period, cold_period)) = warm_period.zip(cold_period).filter(|_| is_proven) {
+            batch.observations.extend([
+                traced.sampled_period(session, false, warm_period),
+                traced.sampled_period(session, true, cold_period),
+            ]);
         }
-        seen.requests.retain(|request| request.end_ns > burst.end_ns);
+        traced.requests.retain(|request| request.end_ns > burst.end_ns);
         let (interrupted, recovery) =
-            bins::by_position(if is_sampled { &[] } else { &seen.requests }, burst.end_ns);
+            bins::by_position(if is_sampled { &[] } else { &traced.requests }, burst.end_ns);
         let canary = burst.canary;
         let rung = Some(burst.rung);
-        let threads = seen.threads();
-        found.rounds.push(Round {
+        let threads = traced.serving_threads();
+        batch.rounds.push(Round {
             burst_ns,
             rejected,
             canary,
@@ -159,34 +171,35 @@ impl Evictions {
     }
 }
 
-/// Why a round proves nothing, if it does not.
-fn rejection(seen: &Seen, burst: &Burst, cpus: &[u32]) -> Option<Rejection> {
+/// Returns the reason to discard a round's measurements, if there is one.
+fn rejection(traced: &Traced, burst: &Burst, cpus: &[u32]) -> Option<Rejection> {
     let sweep = burst.sweep_start_ns..burst.end_ns;
-    let after = || seen.requests.iter().filter(|request| request.start_ns >= burst.end_ns);
-    // A thread that went on elsewhere is no longer timed from the eviction, even if it comes back.
-    let first_here = after().position(|request| cpus.contains(&request.cpu));
-    let came_late = |first: usize| {
-        let tid = after().nth(first).map(|request| request.tid);
-        after().take(first).any(|request| Some(request.tid) == tid)
+    let later_requests = || traced.requests.iter().filter(|request| request.start_ns >= burst.end_ns);
+    // A thread that first served a request on another CPU can't be timed from the eviction, even if it comes
+    // back.
+    let first_on_evicted_cpu = later_requests().position(|request| cpus.contains(&request.cpu));
+    let ran_elsewhere_first = |first: usize| {
+        let tid = later_requests().nth(first).map(|request| request.tid);
+        later_requests().take(first).any(|request| Some(request.tid) == tid)
     };
-    if seen.ran.iter().any(|(cpu, time_ns)| cpus.contains(cpu) && sweep.contains(time_ns)) {
+    if traced.ran_during_eviction.iter().any(|(cpu, time_ns)| cpus.contains(cpu) && sweep.contains(time_ns)) {
         Some(Rejection::TargetRan)
-    } else if first_here.map_or(after().next().is_some(), came_late) {
+    } else if first_on_evicted_cpu.map_or(later_requests().next().is_some(), ran_elsewhere_first) {
         Some(Rejection::Moved)
     } else {
-        seen.records_lost.then_some(Rejection::RecordsLost)
+        traced.records_lost.then_some(Rejection::RecordsLost)
     }
 }
 
 impl Disturbance for Evictions {
-    fn round(&mut self, session: &mut Session, found: &mut Batch) -> Result<()> {
-        let Some(place) = self.subject.locate(session)? else { return Ok(()) };
+    fn round(&mut self, session: &mut Session, batch: &mut Batch) -> Result<()> {
+        let Some(placement) = self.subject.locate(session)? else { return Ok(()) };
         self.rounds += 1;
-        let is_sampled = self.pause_share.is_none() && self.rounds.is_multiple_of(ROUNDS_FOR_EACH_SAMPLED);
-        self.evict(session, place.pid, &self.cpus_of(place), is_sampled, found)
+        let is_sampled = self.pause_share.is_none() && self.rounds.is_multiple_of(ROUNDS_PER_SAMPLED_ROUND);
+        self.evict(session, placement.pid, &self.cpus_to_evict(placement), is_sampled, batch)
     }
 
-    /// The test allows for the next pause being twice the longest so far.
+    /// Whether the pauses would stay within their share, even if the next were twice the longest so far.
     fn is_due(&self, elapsed_ns: u64) -> bool {
         let after_next_ns = (self.paused_ns + 2 * self.longest_pause_ns) as f64;
         self.pause_share.is_none_or(|share| after_next_ns <= share * elapsed_ns as f64)

@@ -1,4 +1,4 @@
-//! Takes CPUs from the target for a few milliseconds.
+//! Takes CPUs from the target for a few milliseconds, by running a real-time thread on each.
 
 use crate::host::clock::now_ns;
 use crate::host::scheduling::{pin_to, refused, take_realtime_priority};
@@ -9,10 +9,11 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::{io, thread};
 
-/// No real-time thread spins for longer, whatever becomes of the others.
-const LONGEST_WAIT_NS: u64 = 100_000_000;
+/// The longest that a thread spins at a barrier. Without a limit, one thread that failed to arrive would
+/// leave the others holding their CPUs at real-time priority for ever.
+const MAX_SPIN_NS: u64 = 100_000_000;
 
-/// A spinning barrier, which holds threads on their CPUs until all have come.
+/// A single-use barrier at which threads spin, so that the target can't run on their CPUs meanwhile.
 pub struct SpinBarrier(AtomicUsize);
 
 impl SpinBarrier {
@@ -20,9 +21,10 @@ impl SpinBarrier {
         SpinBarrier(AtomicUsize::new(threads))
     }
 
-    pub fn pass(&self) {
+    /// Waits until every thread has arrived, or the time limit has passed.
+    pub fn wait(&self) {
         self.0.fetch_sub(1, SeqCst);
-        let deadline = now_ns() + LONGEST_WAIT_NS;
+        let deadline = now_ns() + MAX_SPIN_NS;
         while self.0.load(SeqCst) > 0 && now_ns() < deadline {
             spin_loop();
         }
@@ -38,9 +40,9 @@ pub fn on_cpus<T: Send>(cpus: &[u32], work: impl Fn(u32) -> T + Sync) -> Result<
         all_started.wait();
         pinned.and_then(|()| take_realtime_priority()).map(|()| work(cpu))
     };
-    let done: io::Result<Vec<T>> = thread::scope(|scope| {
+    let results: io::Result<Vec<T>> = thread::scope(|scope| {
         let threads: Vec<_> = cpus.iter().map(|&cpu| scope.spawn(move || run(cpu))).collect();
         threads.into_iter().map(|thread| thread.join().expect("it does not panic")).collect()
     });
-    Ok(done.map_err(refused)?)
+    Ok(results.map_err(refused)?)
 }

@@ -1,7 +1,8 @@
-//! Puts the host's allocation back, whatever ends an experiment.
+//! Restores the host's resctrl groups, however an experiment ends.
 //!
-//! The experiment changes no existing group. It makes one of its own and moves threads into it, after writing down
-//! where each came from. Undoing that is idempotent, so the owner, its watchdog and a later run may all try.
+//! The experiment changes no existing group. It makes one of its own and moves threads into it, after writing
+//! where each came from in a journal file. Undoing that is idempotent, so three parties may all try: the
+//! process that runs the experiment (the owner), a watchdog process that it starts, and a later run.
 
 use super::tree::Resctrl;
 use crate::model::Tid;
@@ -17,12 +18,15 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
-/// An owner that is silent for this long is stopped or stuck. A step takes under half of it.
-const LONGEST_SILENCE: Timespec = Timespec { tv_sec: 10, tv_nsec: 0 };
+/// The watchdog undoes the experiment after this long with no heartbeat, taking the owner to be stopped or
+/// stuck. The owner sends one for each allocation that it tries, which takes under half of this time.
+const HEARTBEAT_TIMEOUT: Timespec = Timespec { tv_sec: 10, tv_nsec: 0 };
 
+/// All that is needed to undo an experiment.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Journal {
     pub(super) tree: Resctrl,
+    /// The control group that the experiment makes.
     pub(super) group: PathBuf,
     /// The control group that the threads came from.
     pub(super) home: PathBuf,
@@ -30,7 +34,8 @@ pub struct Journal {
     pub(super) monitor_groups: BTreeMap<Tid, PathBuf>,
 }
 
-/// The folder of journals, which is emptied at boot, as resctrl is. systemd names a unit's own in the variable.
+/// The folder of journals, which is emptied at boot, as resctrl is. Under systemd it is the unit's runtime
+/// directory.
 fn folder() -> PathBuf {
     std::env::var_os("RUNTIME_DIRECTORY").map_or("/run/cachelens".into(), PathBuf::from)
 }
@@ -41,17 +46,19 @@ pub(super) fn try_lock(file: &File) -> bool {
 }
 
 impl Journal {
-    /// Only threads that are still in our group move, so one that has gone or was moved by hand is left alone.
+    /// Moves the threads back and removes our group. Only threads that are still in our group move, so one
+    /// that has gone or was moved by hand is left alone.
     fn undo(&self) -> Result<()> {
-        // The thread or its old group may have gone. Removing our group then frees it all the same.
-        let send = |tid: Tid, group: &Path| drop(self.tree.write(group, "tasks", &format!("{tid}\n")));
-        // Threads that start meanwhile inherit the group, and go home with the rest.
+        // Errors are ignored, since the thread or its old group may have gone. Removing our group then frees
+        // the thread all the same.
+        let move_thread = |tid: Tid, group: &Path| drop(self.tree.write(group, "tasks", &format!("{tid}\n")));
+        // Threads that start meanwhile inherit our group, so it is listed and emptied several times.
         for _ in 0..3 {
-            self.tree.tasks(&self.group).into_iter().for_each(|tid| send(tid, &self.home));
+            self.tree.tasks(&self.group).into_iter().for_each(|tid| move_thread(tid, &self.home));
         }
-        // This is tried for every thread, since an earlier attempt may have stopped here. The kernel refuses a thread
+        // Every thread is tried, since an earlier attempt may have stopped here. The kernel refuses a thread
         // that is not in the monitoring group's own control group.
-        self.monitor_groups.iter().for_each(|(&tid, group)| send(tid, group));
+        self.monitor_groups.iter().for_each(|(&tid, group)| move_thread(tid, group));
         let path = self.tree.root.join(&self.group);
         match fs::remove_dir(&path) {
             Err(error) if error.kind() != ErrorKind::NotFound => Err(error)
@@ -61,7 +68,7 @@ impl Journal {
     }
 }
 
-/// Undoes the journal in a file and removes it. False if another process already has.
+/// Undoes the journal in a file, and removes the file. Returns false if another process already has.
 fn replay(path: &Path) -> Result<bool> {
     let text = match fs::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
@@ -83,21 +90,22 @@ pub fn replay_abandoned() -> Result<usize> {
     };
     let mut count = 0;
     for path in entries.flatten().map(|entry| entry.path()) {
-        let is_free = || File::open(&path).is_ok_and(|file| try_lock(&file));
-        if path.extension().is_some_and(|ending| ending == "journal") && is_free() {
+        let is_unlocked = || File::open(&path).is_ok_and(|file| try_lock(&file));
+        if path.extension().is_some_and(|extension| extension == "journal") && is_unlocked() {
             count += usize::from(replay(&path)?);
         }
     }
     Ok(count)
 }
 
-/// The watchdog's whole life: waits for its owner to close standard input or fall silent.
+/// Runs the watchdog: waits until the owner closes our standard input or stops sending heartbeats on it, and
+/// then undoes the journal at `path`.
 pub fn keep_watch(path: &Path) -> Result<()> {
     for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
         // SAFETY: ignoring a signal runs no code.
         unsafe { libc::signal(signal, libc::SIG_IGN) };
     }
-    while poll(&mut [PollFd::new(&io::stdin(), PollFlags::IN)], Some(&LONGEST_SILENCE)) == Ok(1)
+    while poll(&mut [PollFd::new(&io::stdin(), PollFlags::IN)], Some(&HEARTBEAT_TIMEOUT)) == Ok(1)
         && io::stdin().read(&mut [0; 8192]).is_ok_and(|bytes| bytes > 0)
     {}
     replay(path).map(drop)
@@ -134,9 +142,13 @@ impl Guard {
         Ok(Guard { journal, path, watchdog, _file })
     }
 
-    pub(super) fn beat(&mut self) -> Result<()> {
-        let beaten = self.watchdog.stdin.as_mut().is_some_and(|pipe| pipe.write_all(b".").is_ok());
-        anyhow::ensure!(beaten, "the watchdog has ended, so the experiment can't go on safely; run it again");
+    /// Tells the watchdog that the owner is still running. Fails if the watchdog has ended.
+    pub(super) fn heartbeat(&mut self) -> Result<()> {
+        let was_sent = self.watchdog.stdin.as_mut().is_some_and(|pipe| pipe.write_all(b".").is_ok());
+        anyhow::ensure!(
+            was_sent,
+            "the watchdog has ended, so the experiment can't go on safely; run it again"
+        );
         Ok(())
     }
 

@@ -1,4 +1,6 @@
-//! Steps one process through allocations of L3, in a resctrl group of our own.
+//! Times one process's requests under several allocations of L3, in a resctrl group of our own.
+//!
+//! Each round is one step, which tries one number of ways. A cycle tries every number once, in random order.
 
 pub mod journal;
 mod schemata;
@@ -6,7 +8,7 @@ mod tree;
 
 pub use tree::Resctrl;
 
-use super::subject::{Place, RequestTrace, Subject};
+use super::subject::{Placement, RequestTrace, Subject};
 use super::{Disturbance, bins};
 use crate::capture::session::Session;
 use crate::host::clock::now_ns;
@@ -20,41 +22,51 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 use std::time::Duration;
 
-/// The numbers of L3 ways to try. They are finest at the small end, where the generations differ. The process's own
-/// allocation is added.
+/// The numbers of L3 ways to try. They are closest at the small end, where host generations differ. The
+/// process's full allocation is tried as well.
 const WAYS: [u32; 6] = [0, 1, 2, 4, 8, 12];
+/// How often L3 occupancy is read after a change of allocation. Two readings that agree count as settled, so
+/// they must be far enough apart for occupancy to move.
 const SETTLE_POLL_NS: u64 = 20_000_000;
+/// The longest wait for occupancy to settle. It keeps a step well within the watchdog's timeout of 10 s.
 const SETTLE_LIMIT_NS: u64 = 1_500_000_000;
-/// How long to wait after a change of allocation where occupancy can't be read.
-const BLIND_SETTLE_NS: u64 = 300_000_000;
-/// Each allocation is timed for about this many requests, within these times.
+/// The fixed wait after a change of allocation, where occupancy can't be read. A longer wait would be surer
+/// to let the cache adjust, and leave time for fewer steps.
+const UNMONITORED_SETTLE_NS: u64 = 300_000_000;
+/// Each allocation is timed for about this many requests, within the two times below. Longer steps are each
+/// more precise, but let the host's speed drift further within a cycle.
 const REQUESTS_PER_STEP: u64 = 1000;
 const SHORTEST_STEP_NS: u64 = 100_000_000;
 const LONGEST_STEP_NS: u64 = 400_000_000;
-const SAMPLED_NS: u64 = 20_000_000;
+/// How long stacks are sampled under the smallest and the full allocation: 200 samples on a busy CPU, at 10
+/// kHz.
+const STACK_SAMPLING_NS: u64 = 20_000_000;
 
 /// The target process, while its threads are in our resctrl group.
-struct Held {
+struct ConfinedProcess {
     pid: Pid,
     guard: Guard,
-    /// The process's allocation before the experiment. `sizes` gives the same in bytes.
-    own: Schemata,
-    sizes: Schemata,
+    /// The process's allocation before the experiment, as masks of ways.
+    original: Schemata,
+    /// The same allocation in bytes.
+    original_bytes: Schemata,
 }
 
+/// The disturbance that takes cache from the target through resctrl.
 pub struct Allocations {
     tree: Resctrl,
     domains: Vec<L3Domain>,
     subject: Subject,
-    held: Option<Held>,
+    confined: Option<ConfinedProcess>,
     cycle: u32,
-    /// The numbers of ways that this cycle has yet to try.
-    ways: Vec<u32>,
+    /// The numbers of ways that this cycle has yet to try. `u32::MAX` stands for the full allocation.
+    untried_ways: Vec<u32>,
 }
 
-impl Held {
-    fn take(tree: &Resctrl, place: Place) -> Result<Held> {
-        // Users of resctrl take this lock, by convention, so as not to change it at the same time.
+impl ConfinedProcess {
+    /// Moves the process's threads into a new group, which starts with the allocation that they had.
+    fn confine(tree: &Resctrl, placement: Placement) -> Result<ConfinedProcess> {
+        // By convention, programs that change resctrl first lock its root folder.
         let root = File::open(&tree.root)?;
         ensure!(
             (0..20).any(|_| journal::try_lock(&root) || {
@@ -66,11 +78,13 @@ impl Held {
         let home = tree
             .control_groups()
             .into_iter()
-            .find(|group| tree.tasks(group).contains(&place.tid))
+            .find(|group| tree.tasks(group).contains(&placement.tid))
             .unwrap_or_default();
-        let giver = if home.as_os_str().is_empty() { tree.owner_of_cpu(place.cpu) } else { home.clone() };
-        let name = giver.to_string_lossy();
-        let mode = tree.read(&giver, "mode").unwrap_or_default();
+        // A thread in the default group gets the allocation of the group that owns its CPU.
+        let source_group =
+            if home.as_os_str().is_empty() { tree.owner_of_cpu(placement.cpu) } else { home.clone() };
+        let name = source_group.to_string_lossy();
+        let mode = tree.read(&source_group, "mode").unwrap_or_default();
         ensure!(!name.starts_with("cachelens-"), "another experiment has this process; wait for it to end");
         ensure!(
             mode != "exclusive",
@@ -79,12 +93,12 @@ impl Held {
                 "use --method evict"
             )
         );
-        let own = tree.schemata(&giver, "schemata")?;
-        let sizes = tree.schemata(&giver, "size")?;
-        // Threads that were given another allocation keep it.
-        let mut threads = process::threads(place.pid);
-        let at_home = tree.tasks(&home);
-        threads.retain(|tid| at_home.contains(tid));
+        let original = tree.schemata(&source_group, "schemata")?;
+        let original_bytes = tree.schemata(&source_group, "size")?;
+        // Threads that are in other control groups keep their allocations.
+        let mut threads = process::threads(placement.pid);
+        let home_threads = tree.tasks(&home);
+        threads.retain(|tid| home_threads.contains(tid));
         let mut monitor_groups = BTreeMap::new();
         for group in tree.monitor_groups(&home) {
             let members = tree.tasks(&group).into_iter().filter(|tid| threads.contains(tid));
@@ -94,8 +108,8 @@ impl Held {
         let group = PathBuf::from(format!("cachelens-{}", std::process::id()));
         let guard = Guard::new(Journal { tree: tree.clone(), group: group.clone(), home, monitor_groups })?;
         fs::create_dir(tree.root.join(&group)).map_err(|error| tree.refused("make a group", &error))?;
-        let held = Held { pid: place.pid, guard, own, sizes };
-        held.allow(u32::MAX)?;
+        let confined = ConfinedProcess { pid: placement.pid, guard, original, original_bytes };
+        confined.limit_ways(u32::MAX)?;
         for tid in threads {
             match tree.write(&group, "tasks", &format!("{tid}\n")) {
                 Err(error) if error.raw_os_error() != Some(libc::ESRCH) => {
@@ -104,17 +118,19 @@ impl Held {
                 _ => {}
             }
         }
-        Ok(held)
+        Ok(confined)
     }
 
-    fn allow(&self, ways: u32) -> Result<()> {
+    /// Narrows the original allocation to at most `ways` ways of L3.
+    fn limit_ways(&self, ways: u32) -> Result<()> {
         let Journal { tree, group, .. } = &self.guard.journal;
-        let written = tree.write(group, "schemata", &self.own.with_ways(ways));
+        let written = tree.write(group, "schemata", &self.original.with_ways(ways));
         Ok(written.map_err(|error| tree.refused("set the allocation", &error))?)
     }
 
-    /// Waits until occupancy is steady within the allocation, because a mask limits only new lines. Returns the last
-    /// occupancy, and whether it settled.
+    /// Waits until occupancy is steady within the allocation, because a mask limits only new lines. Returns
+    /// the last occupancy, and whether it settled. Where occupancy can't be read, a fixed wait counts as
+    /// settled.
     fn settle(
         &self,
         domain: u32,
@@ -123,19 +139,20 @@ impl Held {
         mut wait: impl FnMut(u64),
     ) -> (Option<u64>, bool) {
         let Journal { tree, group, .. } = &self.guard.journal;
-        let (start_ns, mut before) = (now_ns(), None);
+        let (start_ns, mut previous) = (now_ns(), None);
         loop {
             wait(SETTLE_POLL_NS);
-            let now = tree.occupancy(group, domain);
+            let occupancy = tree.occupancy(group, domain);
             let waited_ns = now_ns() - start_ns;
-            let steady = now.zip(before).is_some_and(|(now, before): (u64, u64)| {
-                now <= allowed_bytes + slack_bytes && now.abs_diff(before) <= (now / 50).max(slack_bytes / 4)
+            let steady = occupancy.zip(previous).is_some_and(|(occupancy, previous): (u64, u64)| {
+                occupancy <= allowed_bytes + slack_bytes
+                    && occupancy.abs_diff(previous) <= (occupancy / 50).max(slack_bytes / 4)
             });
-            let blind = now.is_none() && waited_ns > BLIND_SETTLE_NS;
-            if steady || blind || waited_ns > SETTLE_LIMIT_NS {
-                return (now, steady || blind);
+            let waited_unmonitored = occupancy.is_none() && waited_ns > UNMONITORED_SETTLE_NS;
+            if steady || waited_unmonitored || waited_ns > SETTLE_LIMIT_NS {
+                return (occupancy, steady || waited_unmonitored);
             }
-            before = now;
+            previous = occupancy;
         }
     }
 }
@@ -144,73 +161,79 @@ impl Allocations {
     pub fn new(tree: Resctrl, host: &Host, latency_limit: Duration) -> Allocations {
         let domains = host.l3_domains.clone();
         let subject = Subject::new(latency_limit);
-        Allocations { tree, domains, subject, held: None, cycle: 0, ways: Vec::new() }
+        Allocations { tree, domains, subject, confined: None, cycle: 0, untried_ways: Vec::new() }
     }
 }
 
 impl Disturbance for Allocations {
-    fn round(&mut self, session: &mut Session, found: &mut Batch) -> Result<()> {
-        let place = self.subject.locate(session)?;
-        if self.held.as_ref().map(|held| held.pid) != place.map(|place| place.pid) {
+    fn round(&mut self, session: &mut Session, batch: &mut Batch) -> Result<()> {
+        let placement = self.subject.locate(session)?;
+        if self.confined.as_ref().map(|confined| confined.pid) != placement.map(|placement| placement.pid) {
             self.finish()?;
         }
-        let Some(place) = place else { return Ok(()) };
-        let held = match &mut self.held {
-            Some(held) => held,
-            none => none.insert(Held::take(&self.tree, place)?),
+        let Some(placement) = placement else { return Ok(()) };
+        let confined = match &mut self.confined {
+            Some(confined) => confined,
+            none => none.insert(ConfinedProcess::confine(&self.tree, placement)?),
         };
-        held.guard.beat()?;
-        let unknown = || {
+        confined.guard.heartbeat()?;
+        let unknown_domain = || {
             Unsupported::new(
-                format!("resctrl lists no L3 domain for CPU {}", place.cpu),
+                format!("resctrl lists no L3 domain for CPU {}", placement.cpu),
                 "use --method evict",
             )
         };
-        let domain =
-            self.domains.iter().find(|domain| domain.cpus.contains(&place.cpu)).with_context(unknown)?;
-        let (mask, full_bytes) =
-            held.own.l3(domain.id, 16).zip(held.sizes.l3(domain.id, 10)).with_context(unknown)?;
-        let fewest = self.tree.fewest_ways().unwrap_or(1);
-        let all = mask.count_ones();
+        let domain = self
+            .domains
+            .iter()
+            .find(|domain| domain.cpus.contains(&placement.cpu))
+            .with_context(unknown_domain)?;
+        let (mask, full_bytes) = confined
+            .original
+            .l3(domain.id, 16)
+            .zip(confined.original_bytes.l3(domain.id, 10))
+            .with_context(unknown_domain)?;
+        let min_ways = self.tree.fewest_ways().unwrap_or(1);
+        let all_ways = mask.count_ones();
         ensure!(
-            fewest < all,
+            min_ways < all_ways,
             Unsupported::new(
                 "the target already has the least L3 that resctrl can give",
                 "use --method evict"
             )
         );
-        if self.ways.is_empty() {
-            self.ways = WAYS
+        if self.untried_ways.is_empty() {
+            self.untried_ways = WAYS
                 .into_iter()
-                .filter(|&ways| fewest < ways && ways < all)
-                .chain([fewest, u32::MAX])
+                .filter(|&ways| min_ways < ways && ways < all_ways)
+                .chain([min_ways, u32::MAX])
                 .collect();
-            fastrand::shuffle(&mut self.ways);
+            fastrand::shuffle(&mut self.untried_ways);
             self.cycle += 1;
         }
-        let ways = self.ways.pop().unwrap_or(all).min(all);
-        let way_bytes = full_bytes / u64::from(all);
-        let allowed_bytes = if ways == all { full_bytes } else { way_bytes * u64::from(ways) };
+        let ways = self.untried_ways.pop().unwrap_or(all_ways).min(all_ways);
+        let way_bytes = full_bytes / u64::from(all_ways);
+        let allowed_bytes = if ways == all_ways { full_bytes } else { way_bytes * u64::from(ways) };
 
-        held.allow(if ways == all { u32::MAX } else { ways })?;
+        confined.limit_ways(if ways == all_ways { u32::MAX } else { ways })?;
         let wait = |ns| {
             std::thread::sleep(Duration::from_nanos(ns));
             session.wait(Duration::ZERO);
         };
-        let (occupied_bytes, settled) = held.settle(domain.id, allowed_bytes, way_bytes / 4, wait);
-        let mut trace = RequestTrace::begin(session, place.pid);
+        let (occupied_bytes, settled) = confined.settle(domain.id, allowed_bytes, way_bytes / 4, wait);
+        let mut trace = RequestTrace::begin(session, placement.pid);
         let start_ns = now_ns();
         trace.wait(
             session,
-            (self.subject.gap_ns * REQUESTS_PER_STEP).clamp(SHORTEST_STEP_NS, LONGEST_STEP_NS),
+            (self.subject.request_gap_ns * REQUESTS_PER_STEP).clamp(SHORTEST_STEP_NS, LONGEST_STEP_NS),
         );
-        let mut seen = trace.end(session);
-        self.subject.review(&seen, 0);
-        seen.requests.retain(|request| request.start_ns > start_ns && domain.cpus.contains(&request.cpu));
+        let mut traced = trace.end(session);
+        self.subject.note_round(&traced, 0);
+        traced.requests.retain(|request| request.start_ns > start_ns && domain.cpus.contains(&request.cpu));
         let cycle = self.cycle;
-        let threads = seen.threads();
-        let bins = bins::by_route(&seen.requests);
-        found.observations.push(Observation::Step(Step {
+        let threads = traced.serving_threads();
+        let bins = bins::by_route(&traced.requests);
+        batch.observations.push(Observation::Step(Step {
             cycle,
             allowed_bytes,
             full_bytes,
@@ -220,25 +243,25 @@ impl Disturbance for Allocations {
             bins,
         }));
 
-        if settled && (ways == fewest || ways == all) {
-            let switch = |session: &Session, on| {
+        if settled && (ways == min_ways || ways == all_ways) {
+            let set_sampling = |session: &Session, on| {
                 domain
                     .cpus
                     .iter()
                     .filter_map(|&cpu| session.samplers.fast_timer(cpu))
                     .for_each(|timer| timer.set_enabled(on));
             };
-            let mut trace = RequestTrace::begin(session, place.pid);
-            switch(session, true);
+            let mut trace = RequestTrace::begin(session, placement.pid);
+            set_sampling(session, true);
             let start_ns = now_ns();
-            trace.wait(session, SAMPLED_NS);
-            let spell = start_ns..now_ns();
-            switch(session, false);
+            trace.wait(session, STACK_SAMPLING_NS);
+            let period = start_ns..now_ns();
+            set_sampling(session, false);
             // This wait lets the requests that were sampled end.
-            trace.wait(session, SAMPLED_NS);
-            let mut seen = trace.end(session);
-            seen.requests.retain(|request| domain.cpus.contains(&request.cpu));
-            found.observations.push(seen.sampled(session, ways == fewest, spell));
+            trace.wait(session, STACK_SAMPLING_NS);
+            let mut traced = trace.end(session);
+            traced.requests.retain(|request| domain.cpus.contains(&request.cpu));
+            batch.observations.push(traced.sampled_period(session, ways == min_ways, period));
         }
         Ok(())
     }
@@ -248,11 +271,11 @@ impl Disturbance for Allocations {
     }
 
     fn rest(&mut self) -> Result<()> {
-        self.held.as_ref().map_or(Ok(()), |held| held.allow(u32::MAX))
+        self.confined.as_ref().map_or(Ok(()), |confined| confined.limit_ways(u32::MAX))
     }
 
     fn finish(&mut self) -> Result<()> {
-        self.ways.clear();
-        self.held.take().map_or(Ok(()), |mut held| held.guard.undo())
+        self.untried_ways.clear();
+        self.confined.take().map_or(Ok(()), |mut confined| confined.guard.undo())
     }
 }

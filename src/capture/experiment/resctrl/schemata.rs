@@ -1,9 +1,9 @@
-//! A resctrl group's allocation, in the kernel's text form.
+//! Parses, narrows and writes a resctrl group's allocation, in the text form of the kernel's `schemata` file.
 
 use std::collections::BTreeMap;
 
-/// The values by resource and then by domain. With code and data prioritisation (CDP), L3 is the two resources `L3CODE`
-/// and `L3DATA`.
+/// A group's values, by resource and then by domain. With code and data prioritisation (CDP), L3 is the two
+/// resources `L3CODE` and `L3DATA`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Schemata(BTreeMap<String, BTreeMap<u32, String>>);
 
@@ -11,8 +11,8 @@ fn is_l3(resource: &str) -> bool {
     ["L3", "L3CODE", "L3DATA"].contains(&resource)
 }
 
-/// Keeps the lowest `ways` bits of the mask's longest run of ones. A run suits Intel, which refuses gaps, as well as
-/// AMD.
+/// Reduces a mask to `ways` bits, taken from the low end of its longest run of ones. Intel refuses a mask
+/// with gaps, and AMD accepts either kind.
 fn narrow(mask: u64, ways: u32) -> u64 {
     if ways >= mask.count_ones() {
         return mask;
@@ -42,7 +42,8 @@ impl Schemata {
         text.lines().filter(|line| !line.trim().is_empty()).map(resource).collect::<Option<_>>().map(Schemata)
     }
 
-    /// L3's value in a domain, or with CDP that of its data.
+    /// The value for L3 in a domain, or with CDP that for `L3DATA`. `radix` is 16 for a mask and 10 for a
+    /// size.
     pub fn l3(&self, domain: u32, radix: u32) -> Option<u64> {
         u64::from_str_radix(self.0.get("L3").or(self.0.get("L3DATA"))?.get(&domain)?, radix).ok()
     }
@@ -67,10 +68,10 @@ mod tests {
 
     #[test]
     fn cdp_padding_and_gaps_in_ids_survive() {
-        let found =
+        let actual =
             Schemata::parse("    MB:0=2048;4=  64\nL3CODE:0=ffff;4=0ff0\nL3DATA:0=ffff;4=00f0\n").unwrap();
-        assert_eq!(found.with_ways(2), "L3CODE:0=3;4=30\nL3DATA:0=3;4=30\nMB:0=2048;4=64\n");
-        assert_eq!((found.l3(4, 16), found.l3(1, 16)), (Some(0xf0), None));
+        assert_eq!(actual.with_ways(2), "L3CODE:0=3;4=30\nL3DATA:0=3;4=30\nMB:0=2048;4=64\n");
+        assert_eq!((actual.l3(4, 16), actual.l3(1, 16)), (Some(0xf0), None));
     }
 
     proptest! {
@@ -80,9 +81,9 @@ mod tests {
         fn a_narrower_mask_stays_inside_and_adds_no_gap(mask in 0u64..1 << 20, ways in 0u32..21) {
             let has_gap = |mask: u64| mask != 0 && (mask >> mask.trailing_zeros()).trailing_ones() != mask.count_ones();
             for mask in [mask, (mask.next_power_of_two() - 1) << 3] {
-                let found = narrow(mask, ways);
-                prop_assert_eq!((found & !mask, found.count_ones()), (0, ways.min(mask.count_ones())));
-                prop_assert!(has_gap(mask) || !has_gap(found));
+                let actual = narrow(mask, ways);
+                prop_assert_eq!((actual & !mask, actual.count_ones()), (0, ways.min(mask.count_ones())));
+                prop_assert!(has_gap(mask) || !has_gap(actual));
             }
         }
     }

@@ -1,4 +1,7 @@
-//! Decides which stratum the next line comes from, and how long it is watched.
+//! Decides which stratum the next watched cache line comes from, and how long it is watched.
+//!
+//! A stratum is a group of lines that the survey's timed reads found in cache about equally often. The reuse
+//! time is the CPU time in which a thread touches its working set.
 
 use super::cohort::pick_by_weight;
 use crate::model::{Stratum, WatchedLine};
@@ -7,23 +10,30 @@ use crate::model::{Stratum, WatchedLine};
 const SHORTEST_WATCH_NS: f64 = 5e6;
 /// A longer watch would leave too few lines in a run.
 const LONGEST_WATCH_NS: f64 = 1e9;
-/// Some watches last this long however small the working set seems. Otherwise a quick part of it can hide a slow one.
+/// Some watches last at least this long, however small the working set seems. Otherwise data that is reused
+/// quickly could hide data that is reused slowly.
 const LEAST_LONG_WATCH_NS: f64 = 80e6;
-const FIRST_REUSE_NS: f64 = 40e6;
-/// The share of the lines that go to strata whatever their record, so that none is written off.
-const EXPLORING: f64 = 0.2;
-/// This many touches do not make a doubtful stratum promising. A huge one would otherwise take every line after its first.
+/// The reuse time that is assumed until the analysis estimates it. It lies well inside the range of watch
+/// lengths, so a few steps reach either end.
+const INITIAL_REUSE_NS: f64 = 40e6;
+/// The share of the lines whose stratum is picked without regard to earlier results, so that no stratum is
+/// written off. A larger share would waste more watches on cold memory.
+const EXPLORATION_SHARE: f64 = 0.2;
+/// The touched lines that are discounted in a stratum that is unlikely to be in use. A huge one would
+/// otherwise take every watch after its first touch.
 const STRAY_TOUCHES: f64 = 2.0;
-/// Lines that never hit are doubtful even beside ones that did, if there are over this many times as many of them.
-const MOST_NEARBY: u64 = 4;
+/// Lines that never hit in cache, but lie near ones that did, count as likely to be in use unless they
+/// outnumber the lines that hit by more than this factor. So many would be mostly cold memory.
+const MAX_NEARBY_RATIO: u64 = 4;
 
 /// One length of watch.
-struct Length {
+struct WatchLength {
     ns: f64,
     /// The share of the registers' time that watches of this length get.
     share: f64,
 }
 
+/// How many of one stratum's lines were watched, and how many of those were touched.
 #[derive(Clone, Copy, Default)]
 struct Outcomes {
     watched: f64,
@@ -31,22 +41,24 @@ struct Outcomes {
 }
 
 impl Outcomes {
-    /// The standard deviation of a count of touches. A stratum that is likely to be in use starts with a touch to its credit, so that a
-    /// few unlucky watches do not write it off.
-    fn deviation(self, is_likely: bool) -> f64 {
-        let touched = if is_likely { self.touched + 1.0 } else { (self.touched - STRAY_TOUCHES).max(0.0) };
+    /// Estimates the standard deviation of a line's count of touches, as the root of the rate. A stratum that
+    /// is likely to be in use is credited with one touch, so that a few unlucky watches do not write it off.
+    fn standard_deviation(self, is_likely_in_use: bool) -> f64 {
+        let touched =
+            if is_likely_in_use { self.touched + 1.0 } else { (self.touched - STRAY_TOUCHES).max(0.0) };
         (touched / (self.watched + 2.0)).sqrt()
     }
 }
 
 /// Whether the survey gives reason to think that much of this stratum is in use.
-fn is_likely(stratum: Stratum, bytes: [u64; Stratum::COUNT]) -> bool {
+fn is_likely_in_use(stratum: Stratum, bytes: [u64; Stratum::COUNT]) -> bool {
     let reused = [Stratum::Cached, Stratum::OftenCached, Stratum::OnceCached, Stratum::Stray];
     let reused_bytes: u64 = reused.iter().map(|&stratum| bytes[stratum as usize]).sum();
     reused.contains(&stratum)
-        || stratum == Stratum::NearCached && bytes[stratum as usize] <= MOST_NEARBY * reused_bytes
+        || stratum == Stratum::NearCached && bytes[stratum as usize] <= MAX_NEARBY_RATIO * reused_bytes
 }
 
+/// The state that decides how the watches are divided among strata and lengths.
 pub struct Allocation {
     reuse_ns: f64,
     outcomes: [Outcomes; Stratum::COUNT],
@@ -54,17 +66,18 @@ pub struct Allocation {
 
 impl Allocation {
     pub fn new() -> Allocation {
-        Allocation { reuse_ns: FIRST_REUSE_NS, outcomes: Default::default() }
+        Allocation { reuse_ns: INITIAL_REUSE_NS, outcomes: Default::default() }
     }
 
-    /// It moves by steps, since the first estimates rest on a handful of touches.
+    /// Moves towards a new estimate of the reuse time by a limited step, since the first estimates rest on a
+    /// handful of touches.
     pub fn aim_at(&mut self, reuse_ns: f64) {
         self.reuse_ns = reuse_ns
             .clamp(self.reuse_ns / 1.5, 3.0 * self.reuse_ns)
             .clamp(SHORTEST_WATCH_NS, LONGEST_WATCH_NS);
     }
 
-    pub fn learn(&mut self, line: &WatchedLine) {
+    pub fn note_outcome(&mut self, line: &WatchedLine) {
         let outcomes = &mut self.outcomes[line.stratum as usize];
         outcomes.watched += 1.0;
         outcomes.touched += f64::from(!line.touches_ns.is_empty());
@@ -72,37 +85,39 @@ impl Allocation {
 
     /// Picks the stratum of the next line, or `None` if all are empty.
     ///
-    /// Most lines follow Neyman's allocation: in proportion to size, times the standard deviation of a count of
-    /// touches. The rest go by the square root of size, which neither starves a small stratum nor neglects a large one.
-    pub fn stratum(&self, bytes: [u64; Stratum::COUNT], random: &mut fastrand::Rng) -> Option<Stratum> {
+    /// Most lines follow Neyman's allocation: in proportion to size, times the standard deviation of a count
+    /// of touches. The rest go by the square root of size, which neither starves a small stratum nor neglects
+    /// a large one.
+    pub fn pick_stratum(&self, bytes: [u64; Stratum::COUNT], random: &mut fastrand::Rng) -> Option<Stratum> {
         let neyman = Stratum::ALL.into_iter().map(|stratum| {
             bytes[stratum as usize] as f64
-                * self.outcomes[stratum as usize].deviation(is_likely(stratum, bytes))
+                * self.outcomes[stratum as usize].standard_deviation(is_likely_in_use(stratum, bytes))
         });
-        let proven = if random.f64() < EXPLORING { None } else { pick_by_weight(neyman, random) };
+        let by_neyman = if random.f64() < EXPLORATION_SHARE { None } else { pick_by_weight(neyman, random) };
         let index =
-            proven.or_else(|| pick_by_weight(bytes.iter().map(|&bytes| (bytes as f64).sqrt()), random))?;
+            by_neyman.or_else(|| pick_by_weight(bytes.iter().map(|&bytes| (bytes as f64).sqrt()), random))?;
         Some(Stratum::ALL[index])
     }
 
-    /// Short watches give the curve at small sizes, middling ones the working set, and long ones what lies beyond it.
-    fn lengths(&self) -> Vec<Length> {
+    /// The lengths to choose from. Short watches give the miss curve at small sizes, middling ones the
+    /// working set, and long ones what lies beyond it.
+    fn lengths(&self) -> Vec<WatchLength> {
         let halves = (2..).map(|halvings| self.reuse_ns / f64::from(1 << halvings));
         let short: Vec<f64> =
             halves.take_while(|&ns| ns > SHORTEST_WATCH_NS).chain([SHORTEST_WATCH_NS]).collect();
         let mut lengths: Vec<_> =
-            short.iter().map(|&ns| Length { ns, share: 0.2 / short.len() as f64 }).collect();
-        lengths.push(Length { ns: (0.65 * self.reuse_ns).max(SHORTEST_WATCH_NS), share: 0.55 });
-        lengths.push(Length {
+            short.iter().map(|&ns| WatchLength { ns, share: 0.2 / short.len() as f64 }).collect();
+        lengths.push(WatchLength { ns: (0.65 * self.reuse_ns).max(SHORTEST_WATCH_NS), share: 0.55 });
+        lengths.push(WatchLength {
             ns: (1.5 * self.reuse_ns).clamp(LEAST_LONG_WATCH_NS, LONGEST_WATCH_NS),
             share: 0.25,
         });
         lengths
     }
 
-    /// The length of the next watch, in the thread's CPU time. It is drawn without regard to the line, so the end of
-    /// a watch says nothing about that.
-    pub fn length_ns(&self, random: &mut fastrand::Rng) -> u64 {
+    /// Picks the length of the next watch, in the thread's CPU time. The length is independent of the line,
+    /// so a watch that ends untouched is non-informative censoring.
+    pub fn pick_length_ns(&self, random: &mut fastrand::Rng) -> u64 {
         let lengths = self.lengths();
         let index =
             pick_by_weight(lengths.iter().map(|length| length.share / length.ns), random).unwrap_or(0);
@@ -114,7 +129,8 @@ impl Allocation {
 mod tests {
     use super::*;
 
-    /// The share of the lines that go to `Stratum::NearCached`, once twenty of its watches have found nothing.
+    /// The share of the lines that go to `Stratum::NearCached`, once twenty of its watches have found
+    /// nothing.
     fn share_after_bad_luck(near_bytes: u64) -> f64 {
         let (mut allocation, mut bytes) = (Allocation::new(), [0; Stratum::COUNT]);
         (bytes[Stratum::Cached as usize], bytes[Stratum::NearCached as usize]) = (1 << 20, near_bytes);
@@ -122,13 +138,13 @@ mod tests {
         allocation.outcomes[Stratum::Cached as usize] = Outcomes { watched: 100.0, touched: 30.0 };
         allocation.outcomes[Stratum::NearCached as usize] = Outcomes { watched: 20.0, touched: 0.0 };
         let mut random = fastrand::Rng::with_seed(1);
-        let is_near = |_: &u32| allocation.stratum(bytes, &mut random) == Some(Stratum::NearCached);
+        let is_near = |_: &u32| allocation.pick_stratum(bytes, &mut random) == Some(Stratum::NearCached);
         (0..1000).filter(is_near).count() as f64 / 1000.0
     }
 
     #[test]
     fn bad_luck_writes_off_a_huge_stratum_and_not_a_likely_one() {
         assert!(share_after_bad_luck(3 << 20) > 0.4, "{}", share_after_bad_luck(3 << 20));
-        assert!(share_after_bad_luck(200 << 20) < EXPLORING, "{}", share_after_bad_luck(200 << 20));
+        assert!(share_after_bad_luck(200 << 20) < EXPLORATION_SHARE, "{}", share_after_bad_luck(200 << 20));
     }
 }

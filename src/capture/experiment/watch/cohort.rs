@@ -1,39 +1,43 @@
-//! Draws a random cohort of a process's resident lines, and sorts it into strata by what the survey found.
+//! Draws a cohort (a random sample) of a process's resident cache lines, and sorts it into strata by the
+//! results of the survey, which times reads of each line to see whether it is in cache.
 //!
-//! This is two-phase sampling. Timing a read is cheap, so the cohort is large. Watching a line is dear, so only a few
-//! of the cohort are watched, and most of those are from the strata that look hot.
+//! This is two-phase sampling. Timing a read is cheap, so the cohort is large. A watchpoint on a line is
+//! expensive, so only a few of the cohort are watched, and most of those are from the strata that look hot.
 
 use crate::model::{LINE_BYTES, SURVEY_PASSES, Stratum};
 use std::collections::HashMap;
 use std::ops::Range;
 
 /// Memory is divided into about this many blocks, so that each gets a few reads from every cohort.
-const BLOCKS: u64 = 256;
+const TARGET_BLOCK_COUNT: u64 = 256;
+/// The floor on a block's size, which keeps a small process's blocks from being only a page or two.
 const SMALLEST_BLOCK_BYTES: u64 = 64 << 10;
-/// What is left of a block's counts after each cohort. The hot part of a heap can move.
-const MEMORY: f64 = 0.9;
-/// A block is warm if the survey found more than this share of its lines in cache, and more than one stray line.
+/// The factor by which a block's counts decay after each cohort. The hot part of a heap can move, so the
+/// counts reflect about the last ten cohorts.
+const HEAT_DECAY: f64 = 0.9;
+/// A block is warm if the survey found more than this share of its lines in cache, and more than one line.
+/// The share is low because a busy host keeps only part of the hot data in cache.
 const WARM_SHARE: f64 = 0.1;
 
 /// A line of the cohort.
 #[derive(Clone, Copy, Debug)]
 pub struct Candidate {
     pub address: u64,
-    /// The memory that it stands for.
+    /// The line's sampling weight: the bytes of resident memory that it stands for.
     bytes: f64,
     is_in_warm_block: bool,
-    /// The survey's reads that found it in cache.
+    /// How many of the survey's reads found the line in cache.
     pub hits: u8,
 }
 
-/// The lines of one block that were lately surveyed.
+/// Decaying counts of one block's lines that were surveyed, and of those that were found in cache.
 #[derive(Clone, Copy, Default)]
 struct Heat {
     lines: f64,
     cached: f64,
 }
 
-/// What has been learnt of where a process keeps its hot data.
+/// Where a process's lines have lately been found in cache, by block of addresses.
 #[derive(Default)]
 pub struct HeatMap {
     block_bytes: u64,
@@ -53,7 +57,7 @@ impl Pool {
         self.ranges.push(range);
     }
 
-    /// One line from each of `count` equal parts, which has less variance than independent draws.
+    /// Draws one line from each of `count` equal parts, which has less variance than independent draws.
     fn draw(&self, count: usize, is_in_warm_block: bool, random: &mut fastrand::Rng) -> Vec<Candidate> {
         let bytes = self.bytes as f64 / count as f64;
         let mut ranges = self.ranges.iter();
@@ -76,10 +80,12 @@ impl HeatMap {
         self.blocks.get(&block).is_some_and(|heat| heat.cached > (WARM_SHARE * heat.lines).max(1.0))
     }
 
-    /// At least half of the cohort is from warm blocks, where there are any. Empty if no memory is resident.
+    /// Draws a cohort of `count` lines from the resident ranges `runs`, or none if those are empty. At least
+    /// half are from warm blocks, where there are any.
     pub fn draw(&mut self, runs: &[Range<u64>], count: usize, random: &mut fastrand::Rng) -> Vec<Candidate> {
         let resident_bytes: u64 = runs.iter().map(|run| run.end - run.start).sum();
-        let wanted_bytes = (resident_bytes / BLOCKS).next_power_of_two().max(SMALLEST_BLOCK_BYTES);
+        let wanted_bytes =
+            (resident_bytes / TARGET_BLOCK_COUNT).next_power_of_two().max(SMALLEST_BLOCK_BYTES);
         if wanted_bytes > 2 * self.block_bytes {
             *self = HeatMap { block_bytes: wanted_bytes, ..HeatMap::default() };
         }
@@ -104,16 +110,17 @@ impl HeatMap {
         cohort
     }
 
-    /// `cached` has a bit for each of the survey's passes that found a line in cache, the first pass lowest.
+    /// Sorts a surveyed cohort into strata, and updates the blocks' counts. For each line, `cached` has a bit
+    /// for each of the survey's passes that found it in cache, the first pass lowest.
     pub fn stratify(&mut self, cohort: &[Candidate], cached: &[u16]) -> Strata {
         for heat in self.blocks.values_mut() {
-            *heat = Heat { lines: MEMORY * heat.lines, cached: MEMORY * heat.cached };
+            *heat = Heat { lines: HEAT_DECAY * heat.lines, cached: HEAT_DECAY * heat.cached };
         }
         let mut strata = Strata::default();
-        for (&line, &found) in cohort.iter().zip(cached) {
-            let line = Candidate { hits: found.count_ones() as u8, ..line };
+        for (&line, &hit_mask) in cohort.iter().zip(cached) {
+            let line = Candidate { hits: hit_mask.count_ones() as u8, ..line };
             let stratum = match line.hits {
-                _ if found & 1 == 1 => Stratum::Cached,
+                _ if hit_mask & 1 == 1 => Stratum::Cached,
                 hits if hits + 2 >= SURVEY_PASSES => Stratum::Kept,
                 2.. => Stratum::OftenCached,
                 1 if line.is_in_warm_block => Stratum::OnceCached,
@@ -121,7 +128,7 @@ impl HeatMap {
                 0 if line.is_in_warm_block => Stratum::NearCached,
                 0 => Stratum::Cold,
             };
-            let was_cached = found != 0 && stratum != Stratum::Kept;
+            let was_cached = hit_mask != 0 && stratum != Stratum::Kept;
             let heat = self.blocks.entry(line.address / self.block_bytes).or_default();
             *heat = Heat { lines: heat.lines + 1.0, cached: heat.cached + f64::from(was_cached) };
             strata.0[stratum as usize].push(line);
@@ -140,7 +147,8 @@ impl Strata {
         self.0.each_ref().map(|lines| lines.iter().map(|line| line.bytes).sum::<f64>().round() as u64)
     }
 
-    /// A line's chance is in proportion to the memory that it stands for, so all of the stratum's are equally likely.
+    /// Picks one of a stratum's lines in proportion to its weight, so that all of the memory in the stratum
+    /// is equally likely to be watched.
     pub fn pick(&self, stratum: Stratum, random: &mut fastrand::Rng) -> Option<Candidate> {
         let lines = &self.0[stratum as usize];
         let index = pick_by_weight(lines.iter().map(|line| line.bytes), random)?;
@@ -153,10 +161,10 @@ pub fn pick_by_weight(
     weights: impl Iterator<Item = f64> + Clone,
     random: &mut fastrand::Rng,
 ) -> Option<usize> {
-    let mut left = random.f64() * weights.clone().sum::<f64>();
+    let mut remaining = random.f64() * weights.clone().sum::<f64>();
     weights.into_iter().position(|weight| {
-        left -= weight;
-        left < 0.0
+        remaining -= weight;
+        remaining < 0.0
     })
 }
 
@@ -179,8 +187,8 @@ mod tests {
             for _ in 0..20 {
                 let cohort = heat.draw(&runs, 1024, &mut random);
                 prop_assert!(cohort.iter().all(|line| runs.iter().any(|run| run.contains(&line.address))));
-                let found = |line: &Candidate| u16::from(hot.contains(&line.address) && random.bool());
-                let strata = heat.stratify(&cohort, &cohort.iter().map(found).collect::<Vec<_>>());
+                let hit_mask_of = |line: &Candidate| u16::from(hot.contains(&line.address) && random.bool());
+                let strata = heat.stratify(&cohort, &cohort.iter().map(hit_mask_of).collect::<Vec<_>>());
                 prop_assert!(strata.bytes().iter().sum::<u64>().abs_diff((4 + cold_mib) * MIB) < 8);
                 let in_hot = || cohort.iter().filter(|line| hot.contains(&line.address));
                 hot_bytes += in_hot().map(|line| line.bytes).sum::<f64>() / 20.0;

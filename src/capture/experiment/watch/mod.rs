@@ -1,4 +1,9 @@
-//! Watches sampled lines of the target's memory with the debug registers of each busy thread. It pauses nothing.
+//! Watches sampled cache lines of the target's memory with the debug registers of each busy thread, to learn
+//! how soon each line is touched. The target is never paused.
+//!
+//! Most lines are cold, so a survey first times reads of random lines from a timer, and sorts them into
+//! strata by how often they were in cache. Most watches then go to the strata that look hot. The watcher
+//! rests for as much of the run as keeps its overhead within a limit.
 
 mod allocation;
 mod busy;
@@ -26,51 +31,64 @@ use std::collections::btree_map::{BTreeMap, Entry};
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
-use survey::{Survey, Ticks};
+use survey::{Survey, SurveyTimers};
 use thread::{Finished, WatchCost, WatchedThread};
 
-/// How often the busy threads are listed, while there are none and once there are some.
-const FIRST_LOOKS_NS: u64 = 100_000_000;
-const LATER_LOOKS_NS: u64 = 2_000_000_000;
+/// How often the busy threads are listed while there are none, so that watching starts promptly.
+const IDLE_THREAD_SCAN_NS: u64 = 100_000_000;
+/// How often the busy threads are listed once there are some. Each listing reads `/proc` for every thread.
+const BUSY_THREAD_SCAN_NS: u64 = 2_000_000_000;
+/// How often each survey is checked for completion. One takes about a second, so little time is lost between
+/// them.
 const SURVEY_POLL_NS: u64 = 100_000_000;
-/// A watch can end early, when all of its words have fired. This is how soon that is noticed.
+/// A watch ends early when all of its watchpoints have fired, which is noticed within this time. A shorter
+/// sleep would reuse the registers sooner, and wake us more often.
 const LONGEST_SLEEP_NS: u64 = 8_000_000;
-const REST: Duration = Duration::from_millis(50);
+/// How long one step sleeps while the watcher rests. The caller can do nothing else meanwhile.
+const REST_STEP: Duration = Duration::from_millis(50);
+/// A proxy that has done no work this long into the recording is reported as idle. A longer wait would suit
+/// slower traffic, and delay the error.
 const IDLE_LIMIT_NS: u64 = 3_000_000_000;
-/// A watchpoint's interrupt sets no timer and takes no sample, so it costs this share of one that does.
-const BRIEF_INTERRUPT: f64 = 1.0 / 3.0;
-/// The watch aims at this share of its limit. Its account of its own cost leaves out the cache that its interrupts take,
-/// and `cargo xtask validate watch-overhead` finds the true cost about a fifth higher.
-const AIM: f64 = 0.7;
-/// A read that waits for less than this share of a miss came from a cache.
+/// The estimated cost of a watchpoint's interrupt, as a share of a sampling interrupt's. It is less because
+/// it sets no timer and takes no sample.
+const WATCHPOINT_INTERRUPT_SHARE: f64 = 1.0 / 3.0;
+/// The watcher aims at this share of its overhead limit. Its estimate of its own cost leaves out the cache
+/// that its interrupts take, and `cargo xtask validate watch-overhead` finds the true cost about a fifth
+/// higher.
+const TARGET_SHARE_OF_LIMIT: f64 = 0.7;
+/// The survey counts a read as a cache hit if it waits for less than this share of a miss to memory. The
+/// threshold has to lie above a hit in L3, and well below a miss.
 const CACHE_HIT_SHARE: f32 = 0.35;
 
+/// Runs the surveys and the watches of all busy threads.
 pub struct Watcher {
     threads: BTreeMap<Tid, WatchedThread>,
     /// The survey of each busy process.
     surveys: BTreeMap<Pid, Survey>,
-    /// The survey's timers, which are closed while the watch is paused.
-    ticks: Option<Ticks>,
+    /// The survey's timers, which are closed while the watcher rests or is paused.
+    survey_timers: Option<SurveyTimers>,
     busy: BusyThreads,
+    /// Chooses the stratum and the length of each watch.
     allocation: Allocation,
+    /// Decides when to rest.
     pace: Pace,
-    next_look_ns: u64,
+    next_thread_scan_ns: u64,
     next_survey_ns: u64,
     summary: Watching,
     random: fastrand::Rng,
 }
 
 impl Watcher {
-    /// `limit` is the most that it may add to the target's CPU time, as a share of that.
+    /// `limit` is the most that watching may add to the target's CPU time, as a share of that time.
     pub fn new(limit: f64) -> Result<Watcher> {
         Ok(Watcher {
             threads: BTreeMap::new(),
             surveys: BTreeMap::new(),
-            ticks: None,
+            survey_timers: None,
             busy: BusyThreads::default(),
             allocation: Allocation::new(),
-            pace: Pace::new(AIM * limit, string_penalty()?),
-            next_look_ns: 0,
+            pace: Pace::new(TARGET_SHARE_OF_LIMIT * limit, string_penalty()?),
+            next_thread_scan_ns: 0,
             next_survey_ns: 0,
             summary: Watching { miss_times: miss_times()?, ..Watching::default() },
             random: fastrand::Rng::new(),
@@ -81,20 +99,21 @@ impl Watcher {
         Watching { rested_ns: self.pace.rested_ns(), ..self.summary.clone() }
     }
 
-    /// Fits the length of later watches to the time in which a thread touches its working set.
+    /// Fits the length of later watches to `reuse_ns`, the CPU time in which a thread touches its working
+    /// set.
     pub(super) fn aim_at(&mut self, reuse_ns: f64) {
         self.allocation.aim_at(reuse_ns);
     }
 
-    /// Watches or rests for a moment, and adds the lines that are done.
-    pub(super) fn step(&mut self, session: &mut Session, found: &mut Batch) -> Result<()> {
+    /// Watches or rests briefly, and adds the lines whose watches have ended to `batch`.
+    pub(super) fn step(&mut self, session: &mut Session, batch: &mut Batch) -> Result<()> {
         let start_ns = now_ns();
         if self.pace.is_resting() && self.threads.values().all(|thread| thread.due_ns().is_none()) {
-            self.ticks = None;
-            session.wait(REST);
+            self.survey_timers = None;
+            session.wait(REST_STEP);
             self.pace.rested_for(now_ns() - start_ns);
         } else {
-            self.watch(session, found)?;
+            self.watch(session, batch)?;
             let ticks = session.programs.survey_ticks();
             session.charge(self.pace.count_ticks(ticks, session.probes.cost.interrupt_ns));
             self.pace.watched_for(now_ns() - start_ns);
@@ -102,14 +121,14 @@ impl Watcher {
         Ok(())
     }
 
-    /// Gives each free thread a line, and sleeps until one is due.
-    fn watch(&mut self, session: &mut Session, found: &mut Batch) -> Result<()> {
-        if self.ticks.is_none() {
+    /// Gives each free thread a line to watch, sleeps briefly, and ends the watches that are done.
+    fn watch(&mut self, session: &mut Session, batch: &mut Batch) -> Result<()> {
+        if self.survey_timers.is_none() {
             let hit_ns = CACHE_HIT_SHARE * self.summary.miss_times.dependent_ns;
             session.programs.cache_hit_ns().store(hit_ns as u32, SeqCst);
-            self.ticks = Some(Ticks::start(&session.programs)?);
+            self.survey_timers = Some(SurveyTimers::start(&session.programs)?);
         }
-        if now_ns() >= self.next_look_ns {
+        if now_ns() >= self.next_thread_scan_ns {
             self.follow_busy_threads(session)?;
         }
         if now_ns() >= self.next_survey_ns {
@@ -124,14 +143,14 @@ impl Watcher {
         self.note_touches(session.wait_for_records(Duration::from_nanos(sleep_ns)));
         let done = self.threads.iter_mut().filter_map(|(&tid, thread)| thread.is_done().then_some(tid));
         let done: Vec<Tid> = done.collect();
-        self.end_lines(session, &done, found);
+        self.end_lines(session, &done, batch);
         Ok(())
     }
 
     /// Cuts every watch short and stops the survey, until the next step.
-    pub(super) fn pause(&mut self, session: &mut Session, found: &mut Batch) {
-        self.ticks = None;
-        self.end_lines(session, &self.threads.keys().copied().collect::<Vec<_>>(), found);
+    pub(super) fn pause(&mut self, session: &mut Session, batch: &mut Batch) {
+        self.survey_timers = None;
+        self.end_lines(session, &self.threads.keys().copied().collect::<Vec<_>>(), batch);
     }
 
     fn note_touches(&mut self, records: Vec<Record>) {
@@ -139,30 +158,33 @@ impl Watcher {
             if let Record::Touch(touch) = record
                 && let Some(thread) = self.threads.get_mut(&Tid(touch.tid))
             {
-                thread.note(touch);
+                thread.note_touch(touch);
             }
         }
     }
 
-    fn end_lines(&mut self, session: &mut Session, tids: &[Tid], found: &mut Batch) {
+    /// Ends these threads' watches, accounts for their cost, and adds their lines to `batch`.
+    fn end_lines(&mut self, session: &mut Session, tids: &[Tid], batch: &mut Batch) {
         if tids.is_empty() {
             return;
         }
         tids.iter().for_each(|tid| self.threads.get_mut(tid).into_iter().for_each(WatchedThread::release));
         self.note_touches(session.receive(Duration::ZERO));
-        let interrupt_ns = (BRIEF_INTERRUPT * session.probes.cost.interrupt_ns) as u64;
+        let interrupt_ns = (WATCHPOINT_INTERRUPT_SHARE * session.probes.cost.interrupt_ns) as u64;
         let cost = WatchCost { interrupt_ns, slowdown: self.pace.slowdown() };
         for tid in tids {
-            let finished = self.threads.get_mut(tid).and_then(|thread| thread.take(cost, session.started_ns));
+            let finished =
+                self.threads.get_mut(tid).and_then(|thread| thread.finish(cost, session.started_ns));
             let Some(Finished { line, interrupts_ns, handler_ns }) = finished else { continue };
             // The session has counted the handler's time already, as sampling.
             session.charge(interrupts_ns as f64);
             self.pace.charge_interrupts((interrupts_ns + handler_ns) as f64);
-            self.allocation.learn(&line);
-            found.watched.push(line);
+            self.allocation.note_outcome(&line);
+            batch.watched.push(line);
         }
     }
 
+    /// Starts a watch on each thread that has none, once its process has been surveyed.
     fn begin_lines(&mut self, session: &Session) -> Result<()> {
         let program = session.programs.skeleton.progs.cl_touch.as_fd();
         let mut failures = Vec::new();
@@ -171,15 +193,15 @@ impl Watcher {
                 continue;
             };
             let (strata_bytes, random) = (strata.bytes(), &mut self.random);
-            let Some(stratum) = self.allocation.stratum(strata_bytes, random) else { continue };
+            let Some(stratum) = self.allocation.pick_stratum(strata_bytes, random) else { continue };
             let Some(Candidate { address, hits, .. }) = strata.pick(stratum, random) else { continue };
-            let watched_ns = self.allocation.length_ns(random);
+            let watched_ns = self.allocation.pick_length_ns(random);
             let touches_ns = Vec::new();
             let line =
                 WatchedLine { tid, stratum, hits, strata_bytes, watched_ns, touches_ns, sample_ns: None };
             failures.extend(thread.begin(address, line, program, random).err().map(|error| (tid, error)));
         }
-        // A thread that has exited or lost its registers is left out until the next look.
+        // A thread that has exited or lost its registers is left out until the busy threads are next listed.
         for (tid, error) in failures {
             self.threads.remove(&tid);
             let has_exited = error.raw_os_error() == Some(libc::ESRCH);
@@ -188,10 +210,12 @@ impl Watcher {
         Ok(())
     }
 
+    /// Lists the busy threads, and opens or closes registers and surveys to match.
     fn follow_busy_threads(&mut self, session: &Session) -> Result<()> {
-        let mut busy = self.busy.since_last_look(&session.serving_processes(), &session.serving_threads);
+        let mut busy = self.busy.since_last_call(&session.serving_processes(), &session.serving_threads);
         busy.truncate(MOST_WATCHED_THREADS as usize);
-        self.next_look_ns = now_ns() + if busy.is_empty() { FIRST_LOOKS_NS } else { LATER_LOOKS_NS };
+        self.next_thread_scan_ns =
+            now_ns() + if busy.is_empty() { IDLE_THREAD_SCAN_NS } else { BUSY_THREAD_SCAN_NS };
         let has_worked = self.summary.threads > 0 || session.has_served() || session.probes.proxy.is_none();
         ensure!(has_worked || !busy.is_empty() || session.elapsed_ns() < IDLE_LIMIT_NS, IDLE_PROXY);
         let Some(busiest) = busy.first() else { return Ok(()) };
@@ -221,6 +245,8 @@ impl Watcher {
         Ok(())
     }
 
+    /// Restarts each survey that has finished, and updates the counts of the lines of code that its timer
+    /// hit.
     fn advance_surveys(&mut self, session: &Session) -> Result<()> {
         self.next_survey_ns = now_ns() + SURVEY_POLL_NS;
         let processes = self.surveys.len();

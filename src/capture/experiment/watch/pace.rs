@@ -1,19 +1,24 @@
-//! Rests the watch for as much of the run as keeps its cost to the target within a limit.
+//! Decides when the watchpoints rest (are left unset), to keep their cost to the target within a limit.
 //!
-//! Interrupts are only part of that cost. Some CPUs copy and clear memory a word at a time while any watchpoint is set,
-//! which can slow a proxy that moves large buffers by a fifth.
+//! Interrupts are only part of that cost. On some CPUs, string instructions (`rep movs` and `rep stos`) work
+//! a word at a time while any watchpoint is set, which can slow a proxy that moves large buffers by a fifth.
+//! The time in those instructions is estimated from the ticks of the survey's timer, which samples the target
+//! while it is watched.
 
 use super::survey::TICK_NS;
 use crate::capture::programs::types::survey_ticks;
 
-/// The watch runs on until it owes this much rest, or has this much to spare, so that it seldom stops and starts.
-const SLACK_NS: f64 = 300e6;
+/// The hysteresis: watching stops once this much rest is owed, and resumes with this much to spare. A smaller
+/// value would follow the limit more closely, and stop and start more often.
+const HYSTERESIS_NS: f64 = 300e6;
 
 pub struct Pace {
     /// The most that the watch may add, as a share of the target's CPU time.
     limit: f64,
     /// The share of a string instruction's time that a watchpoint accounts for.
     string_penalty: f64,
+    /// BPF's totals for the timer ticks that landed in the target: their number, how many were in string
+    /// instructions, and the time that their handler took.
     ticks: survey_ticks,
     /// The time that the watchpoints' and the timers' interrupts have taken.
     interrupts_ns: f64,
@@ -39,49 +44,54 @@ impl Pace {
         self.interrupts_ns += ns;
     }
 
-    /// Takes the totals so far, and returns what slow string instructions have cost since the last call.
+    /// Takes BPF's totals so far, and returns the nanoseconds that slowed string instructions have cost since
+    /// the last call.
     pub fn count_ticks(&mut self, ticks: survey_ticks, interrupt_ns: f64) -> f64 {
-        let before_ns = self.strings_ns();
+        let before_ns = self.string_delay_ns();
         self.interrupts_ns += ticks.count.saturating_sub(self.ticks.count) as f64 * interrupt_ns;
         self.ticks = ticks;
-        self.strings_ns() - before_ns
+        self.string_delay_ns() - before_ns
     }
 
-    fn strings_ns(&self) -> f64 {
+    /// The CPU time that the target has lost so far to slowed string instructions.
+    fn string_delay_ns(&self) -> f64 {
         (self.ticks.in_strings * TICK_NS) as f64 * self.string_penalty
     }
 
+    /// `ns` as a share of the target's CPU time while watched. The floor on that time steadies the first
+    /// estimates.
     fn share_of_time(&self, ns: f64) -> f64 {
-        ns / ((self.ticks.count * TICK_NS) as f64).max(SLACK_NS)
+        ns / ((self.ticks.count * TICK_NS) as f64).max(HYSTERESIS_NS)
     }
 
     /// The share of a watched thread's CPU time that it would not have spent unwatched, outside interrupts.
     pub fn slowdown(&self) -> f64 {
-        self.share_of_time(self.strings_ns())
+        self.share_of_time(self.string_delay_ns())
     }
 
-    /// The rest that would bring the whole run so far down to the limit.
-    fn owed_ns(&self) -> f64 {
-        let cost = self.share_of_time(self.interrupts_ns + self.ticks.handler_ns as f64 + self.strings_ns());
+    /// The further rest that would bring the overhead of the whole run so far down to the limit.
+    fn rest_owed_ns(&self) -> f64 {
+        let cost =
+            self.share_of_time(self.interrupts_ns + self.ticks.handler_ns as f64 + self.string_delay_ns());
         // What the watch adds is measured against the time that is left for the target's own work.
         self.watched_ns * (cost / self.limit - (1.0 - cost)) - self.rested_ns
     }
 
     pub fn watched_for(&mut self, ns: u64) {
         self.watched_ns += ns as f64;
-        self.is_resting |= self.owed_ns() > SLACK_NS;
+        self.is_resting |= self.rest_owed_ns() > HYSTERESIS_NS;
     }
 
     pub fn rested_for(&mut self, ns: u64) {
         self.rested_ns += ns as f64;
-        self.is_resting &= self.owed_ns() > -SLACK_NS;
+        self.is_resting &= self.rest_owed_ns() > -HYSTERESIS_NS;
     }
 
     pub fn rested_ns(&self) -> u64 {
         self.rested_ns as u64
     }
 
-    /// While it rests, the lines in progress may finish, and no other may begin.
+    /// Whether to rest. The watches in progress may then finish, and no other may begin.
     pub fn is_resting(&self) -> bool {
         self.is_resting
     }
@@ -91,7 +101,7 @@ impl Pace {
 mod tests {
     use super::*;
 
-    /// What the watch adds over a minute, for a target that it slows by this share while it runs.
+    /// The overhead over a minute, for a target that loses `string_share` of its time while it is watched.
     fn overhead(limit: f64, string_share: f64) -> f64 {
         let (mut pace, mut ticks, mut added_ns) = (Pace::new(limit, 1.0), survey_ticks::default(), 0.0);
         let steps = 60_000_000_000 / TICK_NS;
@@ -109,7 +119,7 @@ mod tests {
     }
 
     #[test]
-    fn a_dear_watch_rests_down_to_its_limit_and_a_cheap_one_never_rests() {
+    fn a_costly_watch_rests_down_to_its_limit_and_a_cheap_one_never_rests() {
         for string_share in [0.05, 0.2, 0.6] {
             assert!((overhead(0.03, string_share) - 0.03).abs() < 0.001, "{}", overhead(0.03, string_share));
         }

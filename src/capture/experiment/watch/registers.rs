@@ -1,4 +1,6 @@
-//! One thread's debug registers, as a group of perf events. They go when their descriptors close, as at `kill -9`.
+//! Sets one thread's debug registers, through a group of perf events.
+//!
+//! The kernel frees the registers when the descriptors close, so even `kill -9` leaves no watchpoint behind.
 
 use crate::capture::perf::{self, Attr, PerfEvent};
 use crate::model::{Pid, Tid, Unsupported, WATCHED_WORDS};
@@ -7,28 +9,32 @@ use perf_event_open_sys::bindings as sys;
 use std::io;
 use std::os::fd::BorrowedFd;
 
+/// The most that one debug register covers.
 pub const WORD_BYTES: u64 = 8;
-/// `perf_event_open` takes this for the calling thread.
-const CALLER: Tid = Tid(0);
+/// The thread ID by which `perf_event_open` means the calling thread.
+const CALLING_THREAD: Tid = Tid(0);
 
 pub struct Registers {
     tid: Tid,
-    /// Fields drop in order, and a watchpoint that outlived its leader would come on by itself.
+    /// These are declared before `leader` so that they drop first. A watchpoint that outlived its leader
+    /// would come on by itself.
     watchpoints: Vec<PerfEvent>,
-    /// It counts context switches. While it is off, watchpoints join it with no interrupt, and then all start at one instant.
+    /// The group's leader, which counts context switches. While it is disabled, watchpoints join the group
+    /// with no interrupt, and enabling it starts them all at one instant.
     leader: PerfEvent,
-    before: Spell,
+    /// The leader's totals at the start of the current watch.
+    baseline: Activity,
 }
 
 /// What a thread did while its registers were set.
 #[derive(Clone, Copy, Default)]
-pub struct Spell {
+pub struct Activity {
     pub cpu_ns: u64,
     /// The thread's context switches. The kernel clears the registers at each, and later sets them again.
     pub switches: u64,
 }
 
-fn disabled(event_type: u32) -> Attr {
+fn disabled_attr(event_type: u32) -> Attr {
     let mut attr = Attr { size: size_of::<Attr>() as u32, type_: event_type, ..Attr::default() };
     attr.read_format = (sys::PERF_FORMAT_TOTAL_TIME_ENABLED | sys::PERF_FORMAT_TOTAL_TIME_RUNNING).into();
     attr.set_disabled(1);
@@ -37,18 +43,21 @@ fn disabled(event_type: u32) -> Attr {
 
 impl Registers {
     pub fn open(tid: Tid) -> io::Result<Registers> {
-        let attr =
-            Attr { config: sys::PERF_COUNT_SW_CONTEXT_SWITCHES.into(), ..disabled(sys::PERF_TYPE_SOFTWARE) };
+        let attr = Attr {
+            config: sys::PERF_COUNT_SW_CONTEXT_SWITCHES.into(),
+            ..disabled_attr(sys::PERF_TYPE_SOFTWARE)
+        };
         let leader = PerfEvent::on_thread(attr, tid, None)?;
-        Ok(Registers { tid, watchpoints: Vec::new(), leader, before: Spell::default() })
+        Ok(Registers { tid, watchpoints: Vec::new(), leader, baseline: Activity::default() })
     }
 
-    /// Each fires once, at the next read or write of its word by the thread or by the kernel on its behalf.
+    /// Sets a watchpoint on each word. Each fires once and runs `program`, at the next read or write of its
+    /// word by the thread or by the kernel on its behalf.
     ///
     /// The events are new each time. Linux does not restart one that has reached its limit and is then moved.
     pub fn watch(&mut self, words: [u64; WATCHED_WORDS], program: Option<BorrowedFd>) -> io::Result<()> {
         let open = |address| {
-            let mut attr = disabled(sys::PERF_TYPE_BREAKPOINT);
+            let mut attr = disabled_attr(sys::PERF_TYPE_BREAKPOINT);
             (attr.bp_type, attr.sample_period) = (sys::HW_BREAKPOINT_RW, 1);
             (attr.config1, attr.config2) = (address, WORD_BYTES);
             let watchpoint = PerfEvent::on_thread(attr, self.tid, Some(&self.leader))?;
@@ -61,42 +70,43 @@ impl Registers {
     }
 
     /// What the thread has done since `watch` was called.
-    pub fn spell(&self) -> Spell {
-        self.leader.read().map_or_else(Spell::default, |reading| Spell {
-            cpu_ns: reading.running_ns.saturating_sub(self.before.cpu_ns),
-            switches: reading.value.saturating_sub(self.before.switches),
+    pub fn activity(&self) -> Activity {
+        self.leader.read().map_or_else(Activity::default, |reading| Activity {
+            cpu_ns: reading.running_ns.saturating_sub(self.baseline.cpu_ns),
+            switches: reading.value.saturating_sub(self.baseline.switches),
         })
     }
 
-    /// Frees the registers.
-    pub fn release(&mut self) -> Spell {
+    /// Frees the registers, and returns what the thread did while they were set.
+    pub fn release(&mut self) -> Activity {
         self.leader.set_enabled(false);
         self.watchpoints.clear();
-        let spell = self.spell();
-        self.before.cpu_ns += spell.cpu_ns;
-        self.before.switches += spell.switches;
-        spell
+        let activity = self.activity();
+        self.baseline.cpu_ns += activity.cpu_ns;
+        self.baseline.switches += activity.switches;
+        activity
     }
 }
 
-/// The share of a long string instruction's time that is due to a watchpoint being set, wherever it is.
+/// Measures the share of the time of a long `rep stosb` that is due to a watchpoint on unrelated memory.
 #[cfg(target_arch = "x86_64")]
 pub fn string_penalty() -> io::Result<f64> {
     let (mut buffer, unused) = ([0u8; 4096], [0u64; WATCHED_WORDS]);
     let mut clear_ns = || {
         let before_ns = crate::host::clock::now_ns();
         for _ in 0..16 {
-            // SAFETY: it writes exactly the buffer, and the direction flag is clear on entry to any `asm!`.
+            // SAFETY: the instruction writes exactly the buffer, and the direction flag is clear on entry to
+            // any `asm!`.
             unsafe {
                 std::arch::asm!("rep stosb", inout("rdi") buffer.as_mut_ptr() => _, inout("rcx") buffer.len() => _, in("al") 0u8);
             }
         }
         crate::host::clock::now_ns() - before_ns
     };
-    let mut least_ns = || (0..9).map(|_| clear_ns()).min().unwrap_or(0) as f64;
-    let (free_ns, mut own) = (least_ns(), Registers::open(CALLER)?);
+    let mut fastest_ns = || (0..9).map(|_| clear_ns()).min().unwrap_or(0) as f64;
+    let (unwatched_ns, mut own) = (fastest_ns(), Registers::open(CALLING_THREAD)?);
     own.watch(unused.each_ref().map(|word| std::ptr::from_ref(word) as u64), None)?;
-    Ok((1.0 - free_ns / least_ns().max(1.0)).max(0.0))
+    Ok((1.0 - unwatched_ns / fastest_ns().max(1.0)).max(0.0))
 }
 
 /// Only x86-64 has string instructions.
@@ -105,6 +115,7 @@ pub fn string_penalty() -> io::Result<f64> {
     Ok(0.0)
 }
 
+/// Explains an error from setting a watchpoint.
 pub fn refused(error: &io::Error) -> Unsupported {
     match error.raw_os_error().unwrap_or(0) {
         libc::ENOSPC => Unsupported::because(format!(
@@ -123,14 +134,15 @@ pub fn check_watchpoints(pids: impl IntoIterator<Item = Pid>) -> Result<(), Unsu
     let addresses = words.each_ref().map(|word| std::ptr::from_ref(word) as u64);
     let watch = |tid| Registers::open(tid).and_then(|mut open| open.watch(addresses, None).and(Ok(open)));
 
-    let own = watch(CALLER).map_err(|error| refused(&error))?;
+    let own = watch(CALLING_THREAD).map_err(|error| refused(&error))?;
     // SAFETY: each pointer comes from a reference. The writes are volatile so that each word gets its own.
     words.iter_mut().for_each(|word| unsafe { std::ptr::from_mut(word).write_volatile(1) });
     if !own.watchpoints.iter().all(|watchpoint| watchpoint.read().is_some_and(|reading| reading.value > 0)) {
         return Err(Unsupported::because("the hypervisor accepts watchpoints and never fires them"));
     }
 
-    // A debugger takes the registers of every thread of its process, and an idle parent says nothing of its workers.
+    // One thread is enough to try, since a debugger takes the registers of every thread of its process. The
+    // busiest process is chosen, since an idle parent says nothing of its workers.
     let busiest = pids.into_iter().max_by_key(|&pid| process::stat(pid).map(|stat| stat.cpu_ticks));
     match busiest.map(|pid| watch(pid.main_thread())) {
         Some(Err(error)) if error.raw_os_error() != Some(libc::ESRCH) => Err(refused(&error)),

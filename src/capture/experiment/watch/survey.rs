@@ -1,4 +1,8 @@
-//! Keeps a freshly surveyed cohort of lines for each watched process. `bpf/survey.h` does the timing.
+//! Surveys each watched process, to guess which of its cache lines are in use.
+//!
+//! A survey takes a cohort (a random sample of resident lines), and a timer in `bpf/survey.h` times several
+//! reads of each line. A quick read came from a cache. The results sort the cohort into strata, from which
+//! lines are picked to watch, and then the next cohort is drawn.
 
 use super::cohort::{Candidate, HeatMap, Strata};
 use crate::capture::perf::{self, Attr, PerfEvent};
@@ -13,19 +17,22 @@ use libbpf_rs::{MapCore, MapFlags};
 use perf_event_open_sys::bindings as sys;
 use std::os::fd::AsFd;
 
-/// About 250 Hz, and out of step with the kernel's own tick.
+/// The period of the survey's timer. It is about 250 Hz, and out of step with the kernel's own tick.
 pub const TICK_NS: u64 = 4_037_000;
-/// A process's pages are listed again after this long, or later if that would take over its share of our time.
+/// The least time between listings of a process's resident pages, which change slowly.
 const RELIST_NS: u64 = 2_000_000_000;
+/// The most of one CPU that listing pages may take, over all processes. A large process is listed less often
+/// to stay within it.
 const RELIST_CPU_SHARE: f64 = 0.005;
 
-/// The timers that run the survey, one on each CPU. A thread's own timer would cost it at every context switch.
-pub struct Ticks {
+/// The timers that run the survey, one on each CPU. A thread's own timer would cost it at every context
+/// switch.
+pub struct SurveyTimers {
     _timers: Vec<PerfEvent>,
 }
 
-impl Ticks {
-    pub fn start(programs: &Programs) -> Result<Ticks> {
+impl SurveyTimers {
+    pub fn start(programs: &Programs) -> Result<SurveyTimers> {
         let mut attr =
             Attr { size: size_of::<Attr>() as u32, type_: sys::PERF_TYPE_SOFTWARE, ..Attr::default() };
         attr.config = sys::PERF_COUNT_SW_CPU_CLOCK.into();
@@ -36,20 +43,21 @@ impl Ticks {
         };
         let timers: std::io::Result<_> = Machine::this().online_cpus().into_iter().map(open).collect();
         let refused = |error| perf::explain(&error).within("can't start the survey's timer");
-        Ok(Ticks { _timers: timers.map_err(refused)? })
+        Ok(SurveyTimers { _timers: timers.map_err(refused)? })
     }
 }
 
+/// The survey of one process.
 pub struct Survey {
     pid: Pid,
-    /// Its index in the kernel's table of surveys.
+    /// The survey's index in the BPF map `cl_surveys`.
     pub slot: u32,
     pub resident: Resident,
     relist_at_ns: u64,
     heat: HeatMap,
-    /// The cohort that the kernel is timing.
+    /// The cohort that BPF is timing.
     pending: Vec<Candidate>,
-    /// The last one that it finished.
+    /// The last cohort that BPF finished, by stratum.
     pub strata: Option<Strata>,
 }
 
@@ -59,7 +67,8 @@ impl Survey {
         Survey { pid, slot, resident, relist_at_ns: 0, heat, pending, strata: None }
     }
 
-    /// Takes the pending cohort if the kernel has finished it, and starts the next. `processes` share our time.
+    /// If BPF has finished the pending cohort, sorts it into strata and starts the next. `processes` is the
+    /// number being surveyed, which share the CPU time allowed for listing pages.
     pub fn advance(
         &mut self,
         programs: &Programs,
@@ -78,8 +87,9 @@ impl Survey {
         if now_ns() >= self.relist_at_ns {
             let before_ns = thread_cpu_ns();
             self.resident = resident::list(self.pid).unwrap_or_default();
-            let affordable_ns = (thread_cpu_ns() - before_ns) as f64 * processes as f64 / RELIST_CPU_SHARE;
-            self.relist_at_ns = now_ns() + RELIST_NS.max(affordable_ns as u64);
+            let affordable_interval_ns =
+                (thread_cpu_ns() - before_ns) as f64 * processes as f64 / RELIST_CPU_SHARE;
+            self.relist_at_ns = now_ns() + RELIST_NS.max(affordable_interval_ns as u64);
         }
         let mut table = types::survey::from_bytes(&[]);
         self.pending = self.heat.draw(&self.resident.runs, table.addresses.len(), random);

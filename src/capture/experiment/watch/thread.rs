@@ -1,4 +1,7 @@
-//! The watch on one thread: the line that its registers are on, and when to move them.
+//! Watches one cache line at a time on one thread, and decides when each watch is over.
+//!
+//! A touch is the first access to a watched word. Its time is measured in the thread's CPU time, and
+//! corrected for the delay that watching causes.
 
 use super::registers::{Registers, WORD_BYTES};
 use crate::capture::programs::types::touch_record;
@@ -7,39 +10,48 @@ use crate::model::{Pid, Tid, WATCHED_WORDS, WORDS_IN_LINE, WatchedLine};
 use std::io;
 use std::os::fd::BorrowedFd;
 
-/// A thread that has all but stopped running keeps its line for no longer than this, beyond the planned time.
-const PATIENCE_NS: u64 = 3_000_000_000;
-/// Asking for a thread's CPU time interrupts it, so the wait is this much longer than should be needed.
-const MARGIN: f64 = 1.05;
-/// The least share of a CPU that a thread is assumed to get.
-const LEAST_LOAD: f64 = 0.02;
-/// The interrupts that one line costs its thread's CPU: to start, read and stop the group, and to close each event.
-const INTERRUPTS_FOR_A_LINE: u64 = 3 + WATCHED_WORDS as u64;
-/// A touch costs its thread the debug trap, and then the interrupt by which the kernel switches the watchpoint off.
-const INTERRUPTS_FOR_A_TOUCH: u64 = 2;
+/// The most wall time by which a watch may outlast its planned length. Without it, a thread that has all but
+/// stopped running would never finish its line.
+const MAX_OVERRUN_NS: u64 = 3_000_000_000;
+/// Reading a thread's CPU time interrupts it, so the wait is stretched by this factor to make a second
+/// reading rare.
+const WAIT_MARGIN: f64 = 1.05;
+/// The least share of a CPU that a thread is assumed to get, which bounds a wait at about 50 times the CPU
+/// time that remains.
+const MIN_CPU_SHARE: f64 = 0.02;
+/// The interrupts that one line costs its thread's CPU: to start, read and stop the group of perf events, and
+/// to close each watchpoint.
+const INTERRUPTS_PER_LINE: u64 = 3 + WATCHED_WORDS as u64;
+/// A touch costs its thread the debug trap, and then the interrupt by which the kernel switches the
+/// watchpoint off.
+const INTERRUPTS_PER_TOUCH: u64 = 2;
 
 /// How a watch delays its thread.
 #[derive(Clone, Copy)]
 pub struct WatchCost {
-    /// The time of one interrupt, outside our own program. Moving the registers at a context switch costs about as much.
+    /// The time of one interrupt, outside our BPF program. Moving the registers at a context switch costs
+    /// about as much.
     pub interrupt_ns: u64,
-    /// The share of the thread's time that is due to its registers being set.
+    /// The share of the thread's time that is lost because string instructions run slower under a watchpoint.
     pub slowdown: f64,
 }
 
-/// A line that is done, and what it cost its thread.
+/// A line whose watch is over, and what the watch cost its thread.
 pub struct Finished {
     pub line: WatchedLine,
     pub interrupts_ns: u64,
+    /// The time in the BPF program that handled the touches.
     pub handler_ns: u64,
 }
 
 struct InProgress {
-    /// Its `watched_ns` is as planned, and its touches are not filled in.
+    /// The result so far. `watched_ns` is the planned length until `release`, and `touches_ns` is empty.
     line: WatchedLine,
+    /// The addresses of the watched words.
     words: [u64; WATCHED_WORDS],
     touches: Vec<touch_record>,
     started_ns: u64,
+    /// When to check whether the thread has run for the planned time.
     due_ns: u64,
     switches: u64,
 }
@@ -47,17 +59,17 @@ struct InProgress {
 pub struct WatchedThread {
     pub pid: Pid,
     registers: Registers,
-    /// The share of the time for which it has lately been on a CPU.
-    load: f64,
+    /// A moving average of the share of the time for which the thread is on a CPU.
+    cpu_share: f64,
     current: Option<InProgress>,
 }
 
 impl WatchedThread {
     pub fn open(pid: Pid, tid: Tid) -> io::Result<WatchedThread> {
-        Ok(WatchedThread { pid, registers: Registers::open(tid)?, load: 1.0, current: None })
+        Ok(WatchedThread { pid, registers: Registers::open(tid)?, cpu_share: 1.0, current: None })
     }
 
-    /// When it next needs attention, if it is watching a line.
+    /// When the watch should next be checked, or `None` if no line is being watched.
     pub fn due_ns(&self) -> Option<u64> {
         self.current.as_ref().map(|current| current.due_ns)
     }
@@ -80,12 +92,14 @@ impl WatchedThread {
         Ok(())
     }
 
+    /// The wall time to wait for the thread to run for `cpu_ns`.
     fn wall_ns(&self, cpu_ns: u64) -> u64 {
-        (MARGIN * cpu_ns as f64 / self.load.max(LEAST_LOAD)) as u64
+        (WAIT_MARGIN * cpu_ns as f64 / self.cpu_share.max(MIN_CPU_SHARE)) as u64
     }
 
-    /// A word can fire again in the moment before the kernel switches its watchpoint off.
-    pub fn note(&mut self, touch: touch_record) {
+    /// Keeps the first touch of each watched word. A word can fire again in the moment before the kernel
+    /// switches its watchpoint off.
+    pub fn note_touch(&mut self, touch: touch_record) {
         if let Some(current) = &mut self.current
             && current.words.contains(&touch.address)
             && current.touches.iter().all(|earlier| earlier.address != touch.address)
@@ -94,44 +108,45 @@ impl WatchedThread {
         }
     }
 
-    /// Whether the line has been watched for as long as was planned, or has nothing more to show.
+    /// Whether the line has been watched for as long as was planned, or all of its watchpoints have fired.
     pub fn is_done(&mut self) -> bool {
         let Some(current) = &self.current else { return false };
         let (now, planned_ns) = (now_ns(), current.line.watched_ns);
         if current.touches.len() == WATCHED_WORDS || now < current.due_ns {
             return current.touches.len() == WATCHED_WORDS;
         }
-        let watched_ns = self.registers.spell().cpu_ns;
+        let watched_ns = self.registers.activity().cpu_ns;
         let waited_ns = now - current.started_ns;
-        self.load += (watched_ns as f64 / waited_ns as f64 - self.load) / 4.0;
+        self.cpu_share += (watched_ns as f64 / waited_ns as f64 - self.cpu_share) / 4.0;
         let due_ns = now + self.wall_ns(planned_ns.saturating_sub(watched_ns));
         self.current.iter_mut().for_each(|current| current.due_ns = due_ns);
-        watched_ns >= planned_ns || waited_ns > planned_ns + PATIENCE_NS
+        watched_ns >= planned_ns || waited_ns > planned_ns + MAX_OVERRUN_NS
     }
 
-    /// Frees the registers. Touches up to this moment may still be on their way, so `take` is a step of its own.
+    /// Frees the registers. Touches may still be in the ring buffer, so the caller drains it before `finish`.
     pub fn release(&mut self) {
         if let Some(current) = &mut self.current {
-            let spell = self.registers.release();
-            current.switches = spell.switches;
+            let activity = self.registers.release();
+            current.switches = activity.switches;
             // A line whose words have all fired would have shown nothing more in the rest of its time.
             if current.touches.len() < WATCHED_WORDS {
-                current.line.watched_ns = current.line.watched_ns.min(spell.cpu_ns);
+                current.line.watched_ns = current.line.watched_ns.min(activity.cpu_ns);
             }
         }
     }
 
-    /// The line, with the times that it would have had if the watch cost nothing. `origin_ns` is the recording's start.
-    pub fn take(&mut self, cost: WatchCost, origin_ns: u64) -> Option<Finished> {
+    /// Returns the line, with the times that it would have had if the watch cost nothing. `origin_ns` is the
+    /// recording's start.
+    pub fn finish(&mut self, cost: WatchCost, origin_ns: u64) -> Option<Finished> {
         let InProgress { line, touches, switches, .. } = self.current.take()?;
         let at_full_speed = |ns: u64| (ns as f64 * (1.0 - cost.slowdown)) as u64;
-        let in_time = undisturbed_times(&touches, INTERRUPTS_FOR_A_TOUCH * cost.interrupt_ns)
+        let within_watch = undisturbed_times(&touches, INTERRUPTS_PER_TOUCH * cost.interrupt_ns)
             .into_iter()
             .filter(|&ns| ns <= line.watched_ns);
-        let touches_ns: Vec<u64> = in_time.map(at_full_speed).collect();
+        let touches_ns: Vec<u64> = within_watch.map(at_full_speed).collect();
         let sample_ns = touches.first().and_then(|first| first.sample_ns.checked_sub(origin_ns));
         let sample_ns = sample_ns.filter(|_| !touches_ns.is_empty());
-        let interrupts = INTERRUPTS_FOR_A_LINE + INTERRUPTS_FOR_A_TOUCH * touches.len() as u64 + switches;
+        let interrupts = INTERRUPTS_PER_LINE + INTERRUPTS_PER_TOUCH * touches.len() as u64 + switches;
         Some(Finished {
             line: WatchedLine { sample_ns, touches_ns, watched_ns: at_full_speed(line.watched_ns), ..line },
             interrupts_ns: interrupts * cost.interrupt_ns,
