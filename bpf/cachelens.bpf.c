@@ -1,11 +1,14 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-/* One object, because the sampler and the request probes share each thread's state. */
+/*
+ * The root of the BPF object, which includes every program. They are compiled as one object because the stack
+ * sampler and the request probes share each thread's state.
+ */
 #include "sampling.h"
 #include "watch.h"
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";
 
-/* Types reach the generated skeleton only through a variable. */
+/* A type appears in the generated Rust skeleton only if a variable uses it, so each gets a dummy one. */
 #define EXPORT(kind, name) kind name *const volatile export_##name SEC(".rodata.types")
 EXPORT(enum, tally);
 EXPORT(enum, action);

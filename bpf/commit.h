@@ -1,16 +1,25 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* Counts a request that has ended: by route, by worker, among the slowest, and for an experiment. */
+/*
+ * Commits a request that has ended: adds it to the histograms of its route (its class of requests) and to its
+ * worker thread's totals. The request is also sent to user space if it is among the slowest, or if a cache
+ * experiment is studying its process.
+ */
 #pragma once
 
 #include "histograms.h"
 #include "threads.h"
 
-u32 admitting; /* enum admission */
+u32 admitting; /* the `enum admission` that new requests get */
+/*
+ * The numbers of unfinished requests from the early and the late part of the current burst, which is a short
+ * period of probing under an overhead budget. The index is an `enum admission`.
+ */
 u32 in_flight[ADMIT_ALWAYS];
-/* The meter that counts lines fetched from beyond L3, or 0. */
+/* The index in `cost.value` of the counter of cache lines fetched from beyond L3, or 0 if there is none. */
 u32 fill_meter;
-/* The longest times of each route in this window. User space empties it. */
+/* The longest wall times of each route. User space clears them for each reporting interval. */
 u64 slowest[MAX_ROUTES * SLOWEST_KEPT];
+/* The L3 cache domain of each CPU. */
 u32 cpu_domains[MAX_CPUS];
 
 struct {
@@ -20,14 +29,15 @@ struct {
 	__type(value, struct worker);
 } cl_workers SEC(".maps");
 
-/* Counts a request out of flight, and wakes user space when a burst has nothing more to wait for. */
-static __always_inline void release(u32 admission)
+/* Decrements `in_flight`, and wakes user space when the last request of a closed part of a burst ends. */
+static __always_inline void remove_from_in_flight(u32 admission)
 {
 	u32 kind = RECORD_DRAINED;
 
 	if (admission >= ADMIT_ALWAYS)
 		return;
-	if (__sync_fetch_and_add(admission == ADMIT_EARLY ? &in_flight[ADMIT_EARLY] : &in_flight[ADMIT_LATE], -1) == 1 &&
+	if (__sync_fetch_and_add(admission == ADMIT_EARLY ? &in_flight[ADMIT_EARLY] : &in_flight[ADMIT_LATE],
+				 -1) == 1 &&
 	    READ_ONCE(admitting) != admission)
 		emit(&kind, sizeof(kind), true);
 }
@@ -60,11 +70,14 @@ __noinline int add_to_worker(struct thread *t)
 	return 0;
 }
 
-/* Sends a request that is among its route's slowest. It must be 3% slower than the one that it displaces, which bounds the records. */
+/*
+ * Sends a request that is among its route's slowest. The request must be 3% slower than the one that it
+ * displaces, which bounds the number of records.
+ */
 __noinline int send_if_slow(struct thread *t, u64 wall_ns)
 {
 	struct slow_record *record;
-	u64 *kept, *least, route;
+	u64 *kept, *fastest, route;
 
 	if (!t)
 		return 0;
@@ -72,13 +85,13 @@ __noinline int send_if_slow(struct thread *t, u64 wall_ns)
 	barrier_var(route);
 	if (route >= MAX_ROUTES)
 		return 0;
-	least = kept = &slowest[route * SLOWEST_KEPT];
+	fastest = kept = &slowest[route * SLOWEST_KEPT];
 	for (u32 i = 1; i < SLOWEST_KEPT; i++)
-		if (kept[i] < *least)
-			least = &kept[i];
-	if (wall_ns <= *least + *least / 32)
+		if (kept[i] < *fastest)
+			fastest = &kept[i];
+	if (wall_ns <= *fastest + *fastest / 32)
 		return 0;
-	*least = wall_ns;
+	*fastest = wall_ns;
 	record = bpf_ringbuf_reserve(&cl_ring, sizeof(*record), 0);
 	if (!record) {
 		tally(TALLY_RING_FULL, 1);
@@ -99,6 +112,7 @@ __noinline int send_if_slow(struct thread *t, u64 wall_ns)
 	return 0;
 }
 
+/* Sends a request to the cache experiment, unless its CPU time (bit 0 of `unknown`) is incomplete. */
 __noinline int send_request(struct thread *t)
 {
 	struct request_record record = { .kind = RECORD_REQUEST, .fills = -1 };
@@ -121,7 +135,7 @@ __noinline int send_request(struct thread *t)
 	return 0;
 }
 
-/* Counts the request that ended on this thread, if one is waiting. */
+/* Commits the request that ended on this thread, if there is one that is not yet committed. */
 __noinline int commit(struct thread *t)
 {
 	u64 wall_ns, off_cpu_ns;
@@ -130,7 +144,7 @@ __noinline int commit(struct thread *t)
 		return 0;
 	t->closing_key = 0;
 	wall_ns = t->closing_ns - t->request.start_ns;
-	/* The first and last spans reach outside the request's own start and end. */
+	/* Work just before the start and after the end is charged too, so CPU time can exceed wall time. */
 	off_cpu_ns = wall_ns > t->request.cost.value[0] ? wall_ns - t->request.cost.value[0] : 0;
 	if (t->request.waiting_ns > off_cpu_ns)
 		t->request.waiting_ns = off_cpu_ns;
@@ -139,7 +153,7 @@ __noinline int commit(struct thread *t)
 	histograms_add(t->request.route, wall_ns, t->request.waiting_ns, &t->request.cost);
 	add_to_worker(t);
 	send_if_slow(t, wall_ns);
-	release(t->request.admission);
+	remove_from_in_flight(t->request.admission);
 	if (READ_ONCE(watched_pid) == t->pid)
 		send_request(t);
 	return 0;

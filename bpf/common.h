@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* The ring buffer, the loss counters and process ids. */
+/*
+ * Holds what every program shares: the ring buffer to user space, the tallies (counters of lost data and of
+ * the profiler's own overhead), and the translation of process ids into the profiler's PID namespace.
+ */
 #pragma once
 
 #include "records.h"
@@ -7,16 +10,22 @@
 #include <bpf/bpf_core_read.h>
 
 #define READ_ONCE(x) (*(volatile typeof(x) *)&(x))
+/*
+ * The deepest nesting at which the profiler's PID namespace is found. The kernel allows 32 levels, but each
+ * one is a loop iteration to verify, and containers rarely nest more than a few.
+ */
 #define MAX_PID_NAMESPACE_DEPTH 8
 
 /* The inode of the profiler's PID namespace, or 0 for the initial one. */
 const volatile u32 pid_namespace;
 
+/* Carries every record to user space. Its 4 MiB trade locked memory against drops between two polls. */
 struct {
 	__uint(type, BPF_MAP_TYPE_RINGBUF);
 	__uint(max_entries, 1 << 22);
 } cl_ring SEC(".maps");
 
+/* The running totals, indexed by `enum tally`. */
 struct {
 	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
 	__uint(max_entries, TALLY_COUNT);
@@ -28,15 +37,19 @@ static __always_inline void tally(u32 which, u64 amount)
 {
 	u64 *total = bpf_map_lookup_elem(&cl_tallies, &which);
 
-	/* Atomic, because a sampling interrupt may land inside a probe on the same CPU. */
+	/* The add is atomic because a sampling interrupt may land inside a probe on the same CPU. */
 	if (total)
 		__sync_fetch_and_add(total, amount);
 }
 
-/* User space polls. Waking it costs the target more than the record does, so only urgent ones do. */
+/*
+ * Sends a record, and returns false if the ring is full. A wake-up costs the target more than the record
+ * does, so user space polls, and is woken only for an urgent record or a ring that is half full.
+ */
 static __always_inline bool emit(void *record, u64 size, bool urgent)
 {
-	if (bpf_ringbuf_query(&cl_ring, BPF_RB_AVAIL_DATA) > bpf_ringbuf_query(&cl_ring, BPF_RB_RING_SIZE) / 2)
+	if (bpf_ringbuf_query(&cl_ring, BPF_RB_AVAIL_DATA) >
+	    bpf_ringbuf_query(&cl_ring, BPF_RB_RING_SIZE) / 2)
 		urgent = true;
 	return !bpf_ringbuf_output(&cl_ring, record, size, urgent ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP);
 }

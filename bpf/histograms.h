@@ -1,16 +1,23 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* Per-route histograms. The buckets are those of `src/model/histogram.rs`. */
+/*
+ * Adds each finished request's costs to the histograms of its route (its class of requests), in a map that
+ * user space has mapped. A route has a column, or histogram, for wall time and for each meter (CPU time or a
+ * perf counter). The buckets must match those of `src/model/histogram.rs`.
+ */
 #pragma once
 
 #include "meters.h"
 #include "routes.h"
 
-/* Neighbouring CPUs share a copy, which bounds both the memory and the contention. */
+/*
+ * The number of copies of the histograms. Neighbouring CPUs share a copy, or shard, which bounds both the
+ * memory and the contention.
+ */
 const volatile u32 shard_count = 1;
-/* The half that the probes write. User space empties the other. */
+/* The map is double-buffered. The probes write this half, 0 or 1, while user space empties the other. */
 u32 live_half;
 
-/* Indexed by half, shard, route and column. */
+/* The histograms, indexed by half, shard, route and column. */
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
 	__uint(map_flags, BPF_F_MMAPABLE);
@@ -19,9 +26,10 @@ struct {
 	__type(value, struct histogram);
 } cl_histograms SEC(".maps");
 
+/* The buckets are log-linear: exact below 64, and then 32 to each power of two. */
 static __always_inline u64 bucket_of(u64 value)
 {
-	u64 rest = value, log = 0;
+	u64 rest = value, exponent = 0;
 
 	if (value < 64)
 		return value;
@@ -30,12 +38,12 @@ static __always_inline u64 bucket_of(u64 value)
 		u64 step = rest >> bits ? bits : 0;
 
 		rest >>= step;
-		log += step;
+		exponent += step;
 	}
-	return 64 + (log - 6) * 32 + (value >> (log - 5) & 31);
+	return 64 + (exponent - 6) * 32 + (value >> (exponent - 5) & 31);
 }
 
-/* A global function, so that it is verified once. */
+/* Counts a value in one histogram. The function is global so that the verifier checks it only once. */
 __noinline int histogram_add(u32 index, u64 value)
 {
 	struct histogram *histogram = bpf_map_lookup_elem(&cl_histograms, &index);
@@ -59,6 +67,7 @@ static __always_inline void sum_add(u32 index, u64 value)
 		__sync_fetch_and_add(&histogram->sum, value);
 }
 
+/* The index of a route's first histogram, in the live half and in this CPU's shard. */
 static __always_inline u32 first_column(u32 route)
 {
 	u32 shard = bpf_get_smp_processor_id() * shard_count / cpu_count;

@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* The kernel types in use. CO-RE relocates each field by name, so only the names and widths matter. */
+/*
+ * Declares the few kernel types and constants that the programs use, in place of a generated vmlinux.h. CO-RE
+ * relocates each field by name, so only the names and widths matter.
+ */
 #pragma once
 
 typedef unsigned char __u8, u8;
@@ -13,7 +16,7 @@ typedef long long __s64, s64;
 typedef _Bool bool;
 enum { false, true };
 
-/* The BPF system call's ABI. */
+/* These values are ABI, from the kernel's include/uapi/linux/bpf.h. */
 enum {
 	BPF_MAP_TYPE_HASH = 1,
 	BPF_MAP_TYPE_ARRAY = 2,
@@ -33,6 +36,7 @@ enum {
 #define BPF_RB_AVAIL_DATA 0
 #define BPF_RB_RING_SIZE 1
 
+/* These values are ABI, from the kernel's include/uapi/linux/perf_event.h. */
 #define PERF_SAMPLE_ADDR (1 << 3)
 #define PERF_SAMPLE_RAW (1 << 10)
 #define PERF_SAMPLE_WEIGHT_TYPE (1 << 14 | 1 << 24)

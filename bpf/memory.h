@@ -1,13 +1,19 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* Copies a sample's memory fields. `src/decode` interprets them. */
+/*
+ * Copies the data address, data source, latency and AMD IBS registers out of a perf sample. `src/decode`
+ * interprets them.
+ */
 #pragma once
 
 #include "common.h"
 
-#define IBS_DATA3 36
-#define IBS_LOAD_MISSED_L1 0x81
+#define IBS_DATA3 36 /* the byte offset of the IBS_OP_DATA3 register in an IBS raw record */
+#define IBS_LOAD_MISSED_L1 0x81 /* the bits IbsLdOp (0) and IbsDcMiss (7) of that register */
 
-/* False for an IBS sample of anything but a load that missed L1. Nearly all are, and they need no stack. */
+/*
+ * Fills in `out`. Returns false for an IBS sample of anything but a load that missed L1. Nearly all IBS
+ * samples are of other operations, and dropping them here saves walking their stacks.
+ */
 static __always_inline bool read_memory_fields(struct bpf_perf_event_data *ctx, struct memory_fields *out)
 {
 	struct perf_sample_data *data = BPF_CORE_READ((struct bpf_perf_event_data_kern *)ctx, data);

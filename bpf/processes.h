@@ -4,6 +4,9 @@
 
 #include "common.h"
 
+/*
+ * The target processes, by id in the profiler's PID namespace. A process beyond the limit is tallied as lost.
+ */
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
 	__uint(max_entries, 16384);
@@ -16,16 +19,16 @@ int cl_fork(u64 *ctx)
 {
 	struct task_struct *parent = (void *)ctx[0], *child = (void *)ctx[1];
 	struct process_record record = { .kind = RECORD_FORK };
-	struct process *known;
+	struct process *parent_state;
 
 	if (child->tgid == parent->tgid)
 		return 0;
 	record.parent = process_id(parent);
-	known = bpf_map_lookup_elem(&cl_targets, &record.parent);
-	if (!known)
+	parent_state = bpf_map_lookup_elem(&cl_targets, &record.parent);
+	if (!parent_state)
 		return 0;
 	record.pid = process_id(child);
-	if (bpf_map_update_elem(&cl_targets, &record.pid, known, BPF_ANY))
+	if (bpf_map_update_elem(&cl_targets, &record.pid, parent_state, BPF_ANY))
 		tally(TALLY_PROCESS_TABLE_FULL, 1);
 	else
 		emit_or_tally(&record, sizeof(record), true);

@@ -1,73 +1,96 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* Everything that crosses between BPF and user space. Fixed-width fields, explicit padding. */
+/*
+ * Defines the data that crosses between BPF and user space, with fixed-width fields and explicit padding.
+ *
+ * A site is a probed instruction in the target. A span is a thread's time between two hits of sites, and is
+ * charged to one request or to none. A meter is a quantity that is charged: meter 0 is CPU time, and the
+ * others are perf counters. A route is a class of requests, by default the first segment of their path.
+ */
 #pragma once
 
 #include "kernel.h"
 
-#define MAX_METERS 16 /* CPU time, then the perf counters */
-#define MAX_SAMPLERS 8
-#define ROUTE_BYTES 48
-#define BUCKETS 1280
-#define MAX_FRAMES 512
-#define MAX_RANGES 256
-#define MAX_RULES 65536
-#define SURVEY_PASSES 12
-#define SURVEY_LINES 1024
-#define MAX_CPUS 4096
-#define MAX_ROUTES 1025
-#define SLOWEST_KEPT 3
-#define MAX_ROUTE_RULES 32
-#define PATTERN_BYTES 64
-#define MARK_ARGUMENTS 3
+/* Unless a source is given, each limit below trades capacity against map memory and verifier work. */
+#define MAX_METERS 16 /* CPU time, then the perf counters; each needs a bit in a u32 mask */
+#define MAX_SAMPLERS 8 /* perf events that are sampled at once */
+#define ROUTE_BYTES 48 /* the longest name of a route */
+#define BUCKETS 1280 /* per histogram: 64 exact values, then 32 for each power of two up to 2^44 */
+#define MAX_FRAMES 512 /* kernel, native and Lua frames in one sample */
+#define MAX_RANGES 256 /* code ranges per process; the binary search needs a power of two */
+#define MAX_RULES 65536 /* distinct unwind rules, over all binaries */
+#define SURVEY_PASSES 12 /* timed reads of each cache line; each needs a bit in `survey.cached` */
+#define SURVEY_LINES 1024 /* cache lines in one `struct survey` */
+#define MAX_CPUS 4096 /* entries in the table of each CPU's L3 domain */
+#define MAX_ROUTES 1025 /* 1024 named routes, and the catch-all route `(other)` */
+#define SLOWEST_KEPT 3 /* slowest requests that are tracked for each route */
+#define MAX_ROUTE_RULES 32 /* --route rules given by the user */
+#define PATTERN_BYTES 64 /* a --route rule's host or path pattern, with its final 0 */
+#define MARK_ARGUMENTS 3 /* the most that a USDT mark needs: `begin` has an id, a path and a length */
 
+/* The indexes of the counters of overhead and of lost data. */
 enum tally {
 	TALLY_PROBE_HITS,
-	TALLY_PROBE_NS,
-	TALLY_SAMPLING_NS,
-	TALLY_INTERRUPTS, /* of any task but the idle one */
-	TALLY_OTHER_SWITCHES,
-	TALLY_TARGET_SWITCHES,
+	TALLY_PROBE_NS, /* the calibrated cost of the probe hits */
+	TALLY_SAMPLING_NS, /* time spent in the perf-event programs */
+	TALLY_INTERRUPTS, /* the profiler's interrupts of any task but the idle one */
+	TALLY_OTHER_SWITCHES, /* context switches that involve no probed thread */
+	TALLY_TARGET_SWITCHES, /* context switches to or from a probed thread */
 	TALLY_RING_FULL,
 	TALLY_REQUEST_TABLE_FULL,
 	TALLY_PROCESS_TABLE_FULL,
 	TALLY_WORKER_TABLE_FULL,
-	TALLY_NO_START,
-	TALLY_NO_END,
+	TALLY_NO_START, /* requests that were seen to end but not to start */
+	TALLY_NO_END, /* requests whose key was reused before they were seen to end */
 	TALLY_ROUTE_UNREADABLE,
 	TALLY_ROUTE_TABLE_FULL,
-	TALLY_RULE_UNDECIDED,
-	TALLY_COUNTER_DISCARDED,
-	/* One of each for every sampled event. */
+	TALLY_RULE_UNDECIDED, /* --route rules skipped because the method or the host was unreadable */
+	TALLY_COUNTER_DISCARDED, /* spans in which a counter failed or did not run */
+	/* Each of the next two is the first of MAX_SAMPLERS counters, one for each sampled event. */
 	TALLY_SAMPLES_DROPPED,
-	TALLY_OVERFLOWS = TALLY_SAMPLES_DROPPED + MAX_SAMPLERS, /* in any process */
+	TALLY_OVERFLOWS = TALLY_SAMPLES_DROPPED + MAX_SAMPLERS, /* overflows in any process, target or not */
 	TALLY_COUNT = TALLY_OVERFLOWS + MAX_SAMPLERS,
 };
 
 /* What reaching a probe site means. A site may have several, which apply in this order. */
 enum action {
-	ACTION_END = 1,
-	ACTION_START = 2,
-	ACTION_RESUME = 4,
-	ACTION_SUSPEND = 8,
-	ACTION_POLL = 16,
+	ACTION_END = 1, /* The request ends. */
+	ACTION_START = 2, /* The request starts. */
+	ACTION_RESUME = 4, /* The thread starts to work on the request again. */
+	ACTION_SUSPEND = 8, /* The thread stops working on the request for now. */
+	ACTION_POLL = 16, /* The event loop has polled for ready requests. */
 	/* With START or RESUME: the work since the last site was this request's. */
 	ACTION_BACKDATE = 32,
-	/* With END: the request also pays for the rest of its slice. */
+	/* With END: the request is also charged for the thread's work up to the next switch of request. */
 	ACTION_LINGER = 64,
 	/* With START or END: the site is also reached when there is nothing to start or end. */
 	ACTION_TENTATIVE = 128,
-	/* These four stand alone. The work between the first two is no request's, and the span around it goes on. */
+	/*
+	 * The last four actions are never combined with others. Work between ENTER_SHARED and LEAVE_SHARED,
+	 * such as a TLS handshake, is charged to no request, and the span around that work continues.
+	 */
 	ACTION_ENTER_SHARED = 256,
 	ACTION_LEAVE_SHARED = 512,
-	/* The thread has accepted a request, which starts in the next task that it spawns. */
+	/* ACCEPT reads the route of a new request, which starts at SPAWN, in the next async task. */
 	ACTION_ACCEPT = 1024,
 	ACTION_SPAWN = 2048,
 };
 
+/*
+ * Where a site finds its request's key, the value that identifies a request while it is in flight. CURRENT is
+ * the key of the thread's running request, and SUSPENDED is the key that the thread last suspended.
+ */
 enum key_source { KEY_CURRENT, KEY_THREAD, KEY_ARG0, KEY_ARG0_FIELD, KEY_ARG1, KEY_SUSPENDED };
 
-enum route_source { ROUTE_FIXED, ROUTE_COUNTED_STRING, ROUTE_REQUEST_LINE, ROUTE_URI_SLICES, ROUTE_ARGUMENTS };
+/*
+ * Where a site finds its request's route. FIXED is a constant, COUNTED_STRING is a length and a pointer in
+ * NGINX's request, REQUEST_LINE is raw HTTP/1 text, URI_SLICES is a Rust URI, and ARGUMENTS is a pointer and
+ * a length that are passed to the site.
+ */
+enum route_source {
+	ROUTE_FIXED, ROUTE_COUNTED_STRING, ROUTE_REQUEST_LINE, ROUTE_URI_SLICES, ROUTE_ARGUMENTS
+};
 
+/* Where a site that ends a request finds the HTTP status. */
 enum status_source { STATUS_NONE, STATUS_ARG0_FIELD, STATUS_ARG1 };
 
 /* Where a USDT mark keeps an argument. */
@@ -75,35 +98,38 @@ enum operand_kind { OPERAND_CONSTANT, OPERAND_REGISTER, OPERAND_MEMORY };
 
 struct operand {
 	u32 kind;
-	u16 register_offset; /* in struct registers */
-	u16 unused_bits;
+	u16 register_offset; /* the register's byte offset in `struct registers` */
+	u16 unused_bits; /* the high bits to clear, for an argument narrower than 64 bits */
 	s64 value; /* the constant, or the displacement */
 };
 
-/* What to do at one probed instruction. Offsets are from its first argument, and 0 where the field is not known. */
+/*
+ * What to do at one probed instruction. Each offset is from the address in the site's first argument, and is
+ * 0 where the field's place is not known.
+ */
 struct site {
-	u32 actions;
+	u32 actions; /* a mask of `enum action` */
 	u32 key_source;
 	u32 key_offset;
 	u32 route_source;
-	u32 route_offset; /* the route itself for ROUTE_FIXED */
+	u32 route_offset; /* the path's offset, or the route's number for ROUTE_FIXED */
 	u32 host_offset;
 	u32 method_offset;
 	u32 protocol_offset;
 	u32 status_source;
 	u32 status_offset;
-	u32 cost_ns;
-	u32 step_ns; /* single-stepping, which follows the program */
-	u32 is_mark; /* its arguments are in `operands`, and not where a call puts them */
+	u32 cost_ns; /* the calibrated cost of one hit */
+	u32 step_ns; /* the cost of single-stepping the instruction, paid after the BPF program returns */
+	u32 is_mark; /* whether the site is a USDT mark, whose arguments `operands` locates */
 	u32 pad;
 	struct operand operands[MARK_ARGUMENTS];
 };
 
-/* One of the user's --route rules. Each text ends with a 0, and an empty one matches anything. */
+/* One of the user's --route rules. Each pattern ends with a 0, and an empty one matches anything. */
 struct route_rule {
 	u32 route;
 	u32 pad;
-	u64 method;
+	u64 method; /* the method's first eight letters, or 0 for any method */
 	u8 host[PATTERN_BYTES];
 	u8 path[PATTERN_BYTES];
 };
@@ -115,8 +141,8 @@ struct request_key {
 };
 
 /*
- * A route's name, padded with zeros. A route that --by-status has divided has no text of its own: its first byte is 0,
- * its second is the class of status, and the four from index 4 are the number of the undivided route.
+ * A route's name, padded with zeros. A route that --by-status has divided has no text of its own: its first
+ * byte is 0, its second is the class of status, and the four from index 4 are the undivided route's number.
  */
 struct route_name {
 	u8 text[ROUTE_BYTES];
@@ -127,26 +153,35 @@ struct histogram {
 	u32 buckets[BUCKETS];
 };
 
-/* A route has one histogram for each of these, and then one for each meter. Three use only their sums. */
+/*
+ * A route has one histogram for each column, and one for each meter from COLUMN_METERS on. Only the sum is
+ * used in PROBE_NS (the probes' cost), WAITING_NS (time ready but not running) and UNTIMED (the number of
+ * requests that were counted but not measured).
+ */
 enum column { COLUMN_WALL, COLUMN_PROBE_NS, COLUMN_WAITING_NS, COLUMN_UNTIMED, COLUMN_METERS };
 
-/* Which new requests are measured: none, those of a burst's early or late part, or all because there are no bursts. */
+/*
+ * Whether new requests are measured. Under an overhead budget the probes are attached only for short periods,
+ * called bursts. Requests from a burst's early and late parts are counted apart, so that user space can tell
+ * when the early ones have all ended. ADMIT_ALWAYS applies when there are no bursts.
+ */
 enum admission { ADMIT_NONE, ADMIT_EARLY, ADMIT_LATE, ADMIT_ALWAYS };
 
 struct worker_key {
 	u32 tid;
-	u32 domain;
+	u32 domain; /* the L3 domain, which is a set of CPUs that share an L3 cache */
 };
 
 /* Totals, for the requests that ended on one thread in one L3 domain. */
 struct worker {
 	u64 pid;
 	u64 requests;
-	u64 cpu_ns; /* without the probes' share */
-	u64 running_ns; /* the thread's own, in requests or not */
-	u64 runnable_ns; /* the thread's own, waiting for a CPU */
+	u64 cpu_ns; /* the requests' CPU time, less the probes' cost */
+	u64 running_ns; /* the thread's CPU time, in requests or not */
+	u64 runnable_ns; /* the thread's time on a run queue */
 };
 
+/* The first field of every record in the ring buffer. */
 enum record_kind {
 	RECORD_SAMPLE,
 	RECORD_SPAN,
@@ -154,51 +189,53 @@ enum record_kind {
 	RECORD_EXEC,
 	RECORD_EXIT,
 	RECORD_REQUEST,
-	RECORD_RAN,
+	RECORD_RAN, /* A thread of the process under a cache-eviction experiment was switched in. */
 	RECORD_WOKE,
 	RECORD_SLOW,
 	RECORD_TOUCH,
-	RECORD_DRAINED, /* only a kind: the last request of one admission has ended */
+	/* The last request of one part of a burst has ended. The record has no other field. */
+	RECORD_DRAINED,
 };
 
 /* What a sample knows of a memory access. A field that the kernel left unset is 0. */
 struct memory_fields {
 	u64 address;
 	u64 data_source;
-	u32 weight;
-	u32 ibs_bytes;
-	u8 ibs[56]; /* the capabilities, then the registers up to the linear address */
+	u32 weight; /* the load's latency */
+	u32 ibs_bytes; /* the bytes of `ibs` that are filled in */
+	u8 ibs[56]; /* AMD IBS's raw record: the capabilities, then the registers up to the linear address */
 };
 
-/* How to find a frame's caller. The CFA is the stack pointer before the call. */
+/* How to find a frame's caller. The CFA (canonical frame address) is the stack pointer before the call. */
 enum rule_kind {
 	RULE_MISSING,
 	RULE_UNSUPPORTED,
 	RULE_OUTERMOST,
-	RULE_SP, /* the CFA is at `cfa` from this register */
-	RULE_BP,
-	RULE_SP_DEREF, /* the CFA is `addend` plus the word at `cfa` from this register */
-	RULE_BP_DEREF,
-	RULE_PLT,
-	RULE_SIGNAL,
-	RULE_LUA_VM,
+	RULE_SP, /* The CFA is the stack pointer plus `cfa`. */
+	RULE_BP, /* The CFA is the frame pointer plus `cfa`. */
+	RULE_SP_DEREF, /* The CFA is `addend` plus the word at the stack pointer plus `cfa`. */
+	RULE_BP_DEREF, /* The CFA is `addend` plus the word at the frame pointer plus `cfa`. */
+	RULE_PLT, /* The code is an x86-64 PLT entry. */
+	RULE_SIGNAL, /* The code is the signal trampoline. */
+	RULE_LUA_VM, /* The code is LuaJIT's interpreter. */
 };
 
 struct rule {
 	u32 kind;
 	s32 cfa;
 	s32 addend;
-	s32 saved_bp; /* from the CFA, or 0 where the register is unchanged */
-	s32 saved_ra; /* from the CFA, or 0 where it is still in the link register */
+	s32 saved_bp; /* the saved frame pointer's offset from the CFA, or 0 if the register is unchanged */
+	s32 saved_ra; /* the return address's offset from the CFA, or 0 if it is in the link register */
 	u32 pad;
 };
 
 /* A row of an unwind table. Rows are in order of address, and each holds until the next. */
 struct row {
 	u32 address;
-	u32 rule;
+	u32 rule; /* an index into the map of `struct rule` */
 };
 
+/* One executable mapping of a process, and the unwind rows that cover it. */
 struct code_range {
 	u64 start;
 	u64 end;
@@ -215,7 +252,10 @@ struct lua_layout {
 	u32 jit_base;
 };
 
-/* A process's ranges of code. It never changes once it is in use, and processes with the same code share it. */
+/*
+ * A process's code ranges, in order of address. A code space never changes once it is in use, and processes
+ * with the same code share one.
+ */
 struct code_space {
 	u32 count;
 	u32 pad;
@@ -224,12 +264,13 @@ struct code_space {
 };
 
 struct process {
-	u64 code_pages; /* as of its last sample */
-	u64 lua_global; /* the last one seen */
-	u32 space;
+	u64 code_pages; /* the process's executable pages (`mm->exec_vm`) at its last sample */
+	u64 lua_global; /* the address of the LuaJIT global state that was last seen */
+	u32 space; /* the key of the process's `struct code_space`, or 0 if it has none yet */
 	u32 pad;
 };
 
+/* How a stack walk ended. OUTCOME_RUNNING is the result of a step after which the walk continues. */
 enum outcome {
 	OUTCOME_RUNNING,
 	OUTCOME_COMPLETE,
@@ -241,14 +282,17 @@ enum outcome {
 	OUTCOME_LUA_UNREADABLE,
 };
 
-/* The top byte of a user frame's word. The Lua frames of a call into the VM come before that call's own frame. */
+/*
+ * The kind of a user frame, kept in the top byte of the frame's word. The Lua frames of a call into the
+ * LuaJIT VM come before that call's own TAG_LUA_VM frame.
+ */
 enum tag {
 	TAG_NATIVE,
 	TAG_LUA_VM,
-	TAG_LUA_TRACE, /* an address in compiled code */
-	TAG_LUA_FUNCTION, /* the address of its bytecode */
-	TAG_LUA_BUILTIN, /* its number */
-	TAG_LUA_CALL, /* the bytecode after the call of the frame before */
+	TAG_LUA_TRACE, /* an address in JIT-compiled code */
+	TAG_LUA_FUNCTION, /* the address of a Lua function's bytecode */
+	TAG_LUA_BUILTIN, /* the number of a built-in function */
+	TAG_LUA_CALL, /* the bytecode address that the preceding frame returns to */
 };
 
 struct sample_head {
@@ -258,17 +302,18 @@ struct sample_head {
 	u32 pid;
 	u32 tid;
 	u32 cpu;
-	u32 span; /* 0 when no span record will follow */
+	u32 span; /* the span that was sampled, or 0 if no `struct span_record` will follow */
 	u64 period;
-	u64 code_pages; /* changes when the process maps or unmaps code */
+	u64 code_pages; /* `mm->exec_vm`, which changes when the process maps or unmaps code */
 	u8 comm[16];
 	u32 kernel_frames;
 	u32 user_frames;
 	u32 outcome;
-	s32 route; /* found on the stack, or -1 */
-	u64 precise_ip; /* where the hardware names another user instruction than the registers do */
-	u64 leaf_inode; /* of the library that the user stack ends in, or 0 */
-	u64 lua_global; /* 0 unless the stack passes through the VM */
+	s32 route; /* the route of a request that was found on the stack, or -1 */
+	/* The user address that a precise event reports, or 0 if the registers agree with it. */
+	u64 precise_ip;
+	u64 leaf_inode; /* the inode of the library that holds the innermost user frame, or 0 */
+	u64 lua_global; /* LuaJIT's global state, or 0 unless the stack passes through the VM */
 	s32 lua_vmstate;
 	u32 pad;
 	struct memory_fields memory;
@@ -280,30 +325,34 @@ struct sample_record {
 	u64 frames[MAX_FRAMES];
 };
 
-/* Names the route of a span that was sampled. NGINX says whose work it did only afterwards. */
+/*
+ * Names the route of a span that was sampled. The sample itself can't, because NGINX shows which request it
+ * was working on only when the span ends.
+ */
 struct span_record {
 	u32 kind;
 	u32 tid;
 	u32 span;
-	s32 route; /* -1 for none */
+	s32 route; /* -1 if the span belongs to no request */
 };
 
-/* A thread that was sampled as it left its CPU is back. */
+/* Reports that a thread which was sampled as it left its CPU is running again. */
 struct woke_record {
 	u32 kind;
 	u32 tid;
 	u64 time_ns;
 };
 
+/* Reports a fork, an exec or an exit. */
 struct process_record {
 	u32 kind;
 	u32 pid;
 	u32 parent;
 	u32 pad;
-	u64 cpu_ns; /* at exit */
+	u64 cpu_ns; /* the process's total CPU time, for RECORD_EXIT only */
 };
 
-/* Sent only during an experiment. RECORD_RAN uses `cpu` and `end_ns` alone. */
+/* One finished request, sent only during a cache experiment. RECORD_RAN uses only `cpu` and `end_ns`. */
 struct request_record {
 	u32 kind;
 	u32 route;
@@ -313,17 +362,22 @@ struct request_record {
 	u64 end_ns;
 	u64 cpu_ns;
 	u64 waiting_ns;
-	u64 moment; /* each span's nanoseconds, times the request's age in units of 1024 ns */
+	/*
+	 * The sum over spans of CPU nanoseconds times the request's age, with the age in units of 1024 ns.
+	 * Dividing by `cpu_ns` gives the mean age at which the request ran.
+	 */
+	u64 moment;
 	u32 tid;
-	s32 fills; /* lines fetched from beyond L3, or -1 */
+	s32 fills; /* cache lines fetched from beyond L3, or -1 if they were not counted */
 };
 
+/* A request that is among the slowest of its route. */
 struct slow_record {
 	u32 kind;
 	u32 route;
 	u32 pid;
 	u32 tid;
-	u32 status; /* 0 where it is not known */
+	u32 status; /* the HTTP status, or 0 where it is not known */
 	u32 probe_ns;
 	u32 unknown; /* a bit for each meter whose value is incomplete */
 	u32 pad;
@@ -333,31 +387,31 @@ struct slow_record {
 	u64 values[MAX_METERS];
 };
 
-/* A watchpoint has fired. */
+/* Reports that a hardware watchpoint has fired. */
 struct touch_record {
 	u32 kind;
 	u32 tid;
 	u64 address;
 	u64 running_ns; /* the thread's CPU time since the watchpoint was set */
-	u64 handler_ns; /* what our own program then added to that */
-	u64 sample_ns; /* the time of the sample that has its stack, or 0 */
+	u64 handler_ns; /* the CPU time that the BPF handler then added */
+	u64 sample_ns; /* the timestamp of the sample that holds this access's stack, or 0 */
 };
 
-/* Some lines of one process, each of which is read once in every pass. */
+/* A survey times reads of some of a process's cache lines, once each per pass, to see which are cached. */
 struct survey {
-	u64 reads; /* so far */
+	u64 reads; /* the reads made so far, over all passes */
 	u64 addresses[SURVEY_LINES];
 	u16 cached[SURVEY_LINES]; /* a bit for each pass that found the line in cache */
 };
 
-/* The survey's ticks that have landed in the target. */
+/* Totals for the survey's timer ticks that have landed in the target. */
 struct survey_ticks {
 	u64 count;
-	u64 in_strings; /* in a repeated string instruction */
+	u64 in_strings; /* ticks that landed in `rep movs` or `rep stos` */
 	u64 handler_ns;
 };
 
-/* Lines of code, by the number of timer ticks that have landed in each. */
+/* Counts of the cache lines that hold code, by the number of timer ticks that have landed in each. */
 struct code_lines {
 	u32 at_least_once;
 	u32 at_least_twice;

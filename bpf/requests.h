@@ -2,19 +2,25 @@
 /*
  * Charges each request for its own work.
  *
- * The probe sites cut a thread's running time into spans. Each span goes to exactly one request or to none.
- * A request is found by a key that the proxy keeps for its whole life (a connection, a task), so its account
- * follows it from thread to thread.
+ * The probed instructions, or sites, cut a thread's running time into spans. Each span is charged to exactly
+ * one request or to none. A request is found by a key that the proxy keeps for the request's whole life (a
+ * connection, a task), so its account follows it from thread to thread. Under an overhead budget, the probes
+ * are attached only for short periods, called bursts.
  */
 #pragma once
 
 #include "commit.h"
 
+/*
+ * After this many polls in a row from deeper in the stack, that depth is taken for the event loop's. A lower
+ * limit would recover sooner from one unusually shallow call, but mistake request code more often.
+ */
 #define MAX_DEEPER_POLLS 1000
 
-/* By route: this burst is too short for its requests, so it only counts them. */
+/* A flag for each route whose requests would outlast this burst, and so are counted but not measured. */
 u32 untimed_routes[MAX_ROUTES];
 
+/* The requests in flight. User space sets the size. */
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
 	__uint(max_entries, 1);
@@ -30,22 +36,25 @@ static __always_inline void add_cost(struct cost *to, struct cost *more)
 	to->probe_ns += more->probe_ns;
 }
 
-static __always_inline struct request *open_request(struct thread *t, u64 id)
+static __always_inline struct request *find_request(struct thread *t, u64 id)
 {
 	struct request_key key = { .id = id, .pid = t->pid };
 
 	return id ? bpf_map_lookup_elem(&cl_requests, &key) : NULL;
 }
 
-/* Gives the span that just ended to the request with this key, if there is one. */
-__noinline int charge(struct thread *t, u64 id)
+/*
+ * Charges the span that just ended to the request with this key, if there is one, and begins the next span.
+ * If a stack was sampled in the span, tells user space the span's route.
+ */
+__noinline int charge_span(struct thread *t, u64 id)
 {
 	struct span_record record = { .kind = RECORD_SPAN, .route = -1 };
 	struct request *request;
 
 	if (!t)
 		return 0;
-	request = id && id == t->closing_key ? &t->request : open_request(t, id);
+	request = id && id == t->closing_key ? &t->request : find_request(t, id);
 	if (request) {
 		u64 middle_ns = t->waits.span_end_ns - t->span_cost.value[0] / 2;
 
@@ -65,10 +74,11 @@ __noinline int charge(struct thread *t, u64 id)
 	return 0;
 }
 
+/* Moves a request from the table to `t->request`, where it can still be charged until it is committed. */
 static __always_inline void end_request(struct thread *t, struct site *site, u64 id, u64 time_ns)
 {
 	struct request_key key = { .id = id, .pid = t->pid };
-	struct request *request = open_request(t, id);
+	struct request *request = find_request(t, id);
 
 	if (request) {
 		commit(t);
@@ -76,7 +86,8 @@ static __always_inline void end_request(struct thread *t, struct site *site, u64
 		if (site->status_source == STATUS_ARG1)
 			t->request.status = t->arguments[1];
 		else if (site->status_source == STATUS_ARG0_FIELD)
-			bpf_probe_read_user(&t->request.status, sizeof(u16), (void *)t->arguments[0] + site->status_offset);
+			bpf_probe_read_user(&t->request.status, sizeof(u16),
+					    (void *)t->arguments[0] + site->status_offset);
 		t->closing_key = id;
 		t->closing_ns = time_ns;
 		bpf_map_delete_elem(&cl_requests, &key);
@@ -97,7 +108,10 @@ static __always_inline s32 route_at(struct thread *t, struct site *site)
 	case ROUTE_ARGUMENTS:
 		return route_of_text(&t->scratch, arguments[1], arguments[2]);
 	case ROUTE_REQUEST_LINE:
-		/* Rust has no fixed ABI. Where it passes a pointer for the result first, the slice comes one later. */
+		/*
+		 * Rust has no fixed ABI. If a pointer for the result is passed first, the slice comes one
+		 * argument later. A value of 2^24 or more is taken for the slice's address, not its length.
+		 */
 		if (arguments[2] >> 24)
 			return route_of_request_line(&t->scratch, arguments[2], arguments[3]);
 		return route_of_request_line(&t->scratch, arguments[1], arguments[2]);
@@ -106,7 +120,8 @@ static __always_inline s32 route_at(struct thread *t, struct site *site)
 	}
 }
 
-__noinline int only_counted(u32 route)
+/* Counts a request and returns true, if this burst does not measure the request's route. */
+__noinline int count_if_untimed(u32 route)
 {
 	u64 index = route;
 
@@ -117,7 +132,10 @@ __noinline int only_counted(u32 route)
 	return true;
 }
 
-/* Inlined, because Linux 6.1 takes no map value from a global function's argument. */
+/*
+ * Opens a request's account. It is inlined because Linux 6.1 refuses a map value that comes from a global
+ * function's argument.
+ */
 static __always_inline void start_request(struct thread *t, struct site *site, u64 id, u64 time_ns)
 {
 	struct request_key key = { .id = id, .pid = t->pid };
@@ -127,19 +145,19 @@ static __always_inline void start_request(struct thread *t, struct site *site, u
 
 	commit(t);
 	if (!id)
-		return; /* the probes went live in the middle of this slice */
-	stale = open_request(t, id);
+		return; /* The key is unknown, because the probes went live while this request was running. */
+	stale = find_request(t, id);
 	if (stale) {
 		if (site->actions & ACTION_TENTATIVE)
 			return;
 		tally(TALLY_NO_END, 1);
-		release(stale->admission);
+		remove_from_in_flight(stale->admission);
 		bpf_map_delete_elem(&cl_requests, &key);
 	}
 	if (admission == ADMIT_NONE)
 		return;
-	route = site->actions & ACTION_SPAWN ? t->accepted - 1 : route_at(t, site);
-	if (route == ROUTE_INCOMPLETE || only_counted(route))
+	route = site->actions & ACTION_SPAWN ? t->accepted_route - 1 : route_at(t, site);
+	if (route == ROUTE_INCOMPLETE || count_if_untimed(route))
 		return;
 	__builtin_memset(&t->request, 0, sizeof(t->request));
 	t->request.start_ns = t->request.last_ns = time_ns;
@@ -148,7 +166,8 @@ static __always_inline void start_request(struct thread *t, struct site *site, u
 	if (bpf_map_update_elem(&cl_requests, &key, &t->request, BPF_ANY))
 		tally(TALLY_REQUEST_TABLE_FULL, 1);
 	else if (admission != ADMIT_ALWAYS)
-		__sync_fetch_and_add(admission == ADMIT_EARLY ? &in_flight[ADMIT_EARLY] : &in_flight[ADMIT_LATE], 1);
+		__sync_fetch_and_add(admission == ADMIT_EARLY ? &in_flight[ADMIT_EARLY] : &in_flight[ADMIT_LATE],
+				     1);
 }
 
 static __always_inline void read_arguments(struct thread *t, struct site *site, struct registers *regs)
@@ -184,26 +203,33 @@ static __always_inline u64 key_at(struct thread *t, struct site *site)
 	case KEY_ARG1:
 		return t->arguments[1];
 	case KEY_SUSPENDED:
-		return t->suspended;
+		return t->suspended_key;
 	case KEY_ARG0_FIELD:
 		bpf_probe_read_user(&id, sizeof(id), (void *)t->arguments[0] + site->key_offset);
 		return id;
 	default:
-		return t->current;
+		return t->current_key;
 	}
 }
 
-/* Neither action ends a span, so the hit's cost is left for the next site to charge. */
-static __always_inline int hand_over(struct thread *t, struct site *site)
+/*
+ * Handles ACTION_ACCEPT, which notes a new request's route, and ACTION_SPAWN, which starts that request.
+ * Neither action ends a span, so the hit's cost is left for the next site to charge.
+ */
+static __always_inline int accept_or_spawn(struct thread *t, struct site *site)
 {
-	t->step_ns += site->cost_ns + site->step_ns;
-	if (site->actions & ACTION_SPAWN && t->accepted)
+	t->deferred_probe_ns += site->cost_ns + site->step_ns;
+	if (site->actions & ACTION_SPAWN && t->accepted_route)
 		start_request(t, site, key_at(t, site), bpf_ktime_get_ns());
-	t->accepted = site->actions & ACTION_ACCEPT && READ_ONCE(admitting) != ADMIT_NONE ? route_at(t, site) + 1 : 0;
+	t->accepted_route =
+		site->actions & ACTION_ACCEPT && READ_ONCE(admitting) != ADMIT_NONE ? route_at(t, site) + 1 : 0;
 	return 0;
 }
 
-/* Keeps shared work out of the span around it, whose request is not known until that ends. True if it is dealt with. */
+/*
+ * Keeps shared work, which belongs to no request, out of the span that it interrupts. That span's request is
+ * not known until the span ends, so its cost is put on hold. Returns true if the hit needs no more handling.
+ */
 __noinline int hold_around_shared_work(struct thread *t, u32 actions)
 {
 	u32 holding;
@@ -213,21 +239,22 @@ __noinline int hold_around_shared_work(struct thread *t, u32 actions)
 	holding = t->holding;
 	if (holding == HOLDING_INSIDE) {
 		if (actions & ACTION_LEAVE_SHARED) {
-			charge(t, 0);
+			charge_span(t, 0);
 			__builtin_memset(&t->span_cost, 0, sizeof(t->span_cost));
 		}
 		t->span = t->held_span;
 		t->sampled_span = t->held_sampled_span;
 	}
 	if (holding != HOLDING_NOTHING)
-		add_cost(&t->span_cost, &t->held);
+		add_cost(&t->span_cost, &t->held_cost);
 	t->holding = HOLDING_NOTHING;
 	if (!(actions & (ACTION_ENTER_SHARED | ACTION_LEAVE_SHARED)))
 		return false;
-	t->held = t->span_cost;
+	t->held_cost = t->span_cost;
 	t->holding = actions & ACTION_ENTER_SHARED ? HOLDING_INSIDE : HOLDING_AFTER;
 	if (actions & ACTION_ENTER_SHARED) {
 		t->held_span = t->span;
+		/* The shared work gets a span number of its own, far from the thread's serial numbers. */
 		t->span = ~t->span ?: 1;
 		t->held_sampled_span = t->sampled_span;
 	}
@@ -244,6 +271,7 @@ static __always_inline bool from_event_loop(struct thread *t, u64 sp)
 	return true;
 }
 
+/* Handles one hit of a site: reads the thread's CPU time and counters, and applies the site's actions. */
 static __always_inline int reach_site(struct registers *regs)
 {
 	u32 index = bpf_get_attach_cookie(regs), epoch = READ_ONCE(probe_epoch), actions;
@@ -269,57 +297,62 @@ static __always_inline int reach_site(struct registers *regs)
 
 	read_arguments(t, site, regs);
 	if (actions & (ACTION_ACCEPT | ACTION_SPAWN))
-		return t->epoch == epoch ? hand_over(t, site) : 0;
-	t->accepted = 0;
+		return t->epoch == epoch ? accept_or_spawn(t, site) : 0;
+	t->accepted_route = 0;
 
-	/* Between bursts the scheduler's program is detached too, so the thread may still seem to be away. */
+	/* Between bursts the sched_switch program is detached too, so the thread may still seem off-CPU. */
 	if (t->epoch != epoch) {
 		t->meters.switches += t->meters.switches & 1;
 		t->meters.failed_at_switch = t->meters.failed_at_last = 0;
 	}
 	time_ns = meters_advance(&t->meters, &t->span_cost);
-	t->span_cost.probe_ns = site->cost_ns + t->step_ns;
-	t->step_ns = site->step_ns;
-	waits_advance(&t->waits, task, time_ns, t->span_cost.unknown & 1 ? 0 : t->span_cost.value[0], actions & ACTION_POLL);
+	t->span_cost.probe_ns = site->cost_ns + t->deferred_probe_ns;
+	t->deferred_probe_ns = site->step_ns;
+	waits_advance(&t->waits, task, time_ns, t->span_cost.unknown & 1 ? 0 : t->span_cost.value[0],
+		      actions & ACTION_POLL);
 	if (t->epoch != epoch) {
 		/* Nothing is known of the time before a thread's first site. */
 		__builtin_memset(&t->span_cost, 0, sizeof(t->span_cost));
 		waits_reset(&t->waits, task, time_ns);
-		t->current = t->suspended = t->closing_key = t->holding = 0;
+		t->current_key = t->suspended_key = t->closing_key = t->holding = 0;
 		t->pid = process_id(task);
 		t->tid = thread_id(task);
 		t->span++;
 		t->epoch = epoch;
 	}
 
-	if ((t->holding || actions & (ACTION_ENTER_SHARED | ACTION_LEAVE_SHARED)) && hold_around_shared_work(t, actions))
+	if ((t->holding || actions & (ACTION_ENTER_SHARED | ACTION_LEAVE_SHARED)) &&
+	    hold_around_shared_work(t, actions))
 		return 0;
-	/* What came before was reading and decoding frames for all of the connection's streams. */
+	/*
+	 * On HTTP/2 or HTTP/3, the preceding work decoded frames for all of the connection's streams, so it
+	 * is not backdated to this request.
+	 */
 	if (actions & ACTION_BACKDATE && is_multiplexed(site, t->arguments[0]))
 		actions &= ~ACTION_BACKDATE;
 
 	id = key_at(t, site);
 	if (actions & ACTION_END) {
 		end_request(t, site, id, time_ns);
-		charge(t, id);
+		charge_span(t, id);
 		if (!(actions & ACTION_LINGER))
 			commit(t);
 	} else if (!(actions & ACTION_BACKDATE)) {
-		charge(t, actions & ACTION_SUSPEND ? id : t->current);
+		charge_span(t, actions & ACTION_SUSPEND ? id : t->current_key);
 	}
 	if (actions & ACTION_START)
 		start_request(t, site, id, time_ns);
 	if (actions & ACTION_BACKDATE)
-		charge(t, id);
+		charge_span(t, id);
 	if (actions & (ACTION_RESUME | ACTION_SUSPEND | ACTION_POLL))
 		commit(t);
 	if (actions & ACTION_SUSPEND)
-		t->suspended = id;
-	t->current = actions & (ACTION_SUSPEND | ACTION_POLL) ? 0 : id;
+		t->suspended_key = id;
+	t->current_key = actions & (ACTION_SUSPEND | ACTION_POLL) ? 0 : id;
 	return 0;
 }
 
-/* The same program twice, because the kernel fixes the way of attaching at load. Only one is loaded. */
+/* The program is defined twice because the kernel fixes the attach type at load. Only one is loaded. */
 SEC("uprobe.multi")
 int cl_site_multi(struct registers *regs)
 {

@@ -1,19 +1,24 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* Reads a request's route from the target, and gives each distinct one a small number. */
+/*
+ * Reads a request's route from the target's memory, and gives each distinct route a small number. A route is
+ * a class of requests: the first --route rule that matches, or else the first segment of the path. A site is
+ * a probed instruction.
+ */
 #pragma once
 
 #include "patterns.h"
 
-#define ROUTE_OTHER 0
-#define ROUTE_INCOMPLETE (-1)
-#define MAX_SITES 4096
-#define LONGEST_PATH (1 << 20)
+#define ROUTE_OTHER 0 /* the catch-all route, for a path that is unreadable or finds the table full */
+#define ROUTE_INCOMPLETE (-1) /* too little of the request has arrived to tell its route */
+#define MAX_SITES 4096 /* sites over all builds of the target; a generous bound, since each is small */
+#define MAX_PATH_BYTES (1 << 20) /* a greater length is taken for a misread field, not a real path */
 
-const volatile u32 route_cap = 1;
+const volatile u32 route_cap = 1; /* the most routes that can be numbered */
 u32 routes_used;
-u32 rules_need_host;
-u32 by_status;
+u32 rules_need_host; /* whether any --route rule has a host pattern */
+u32 by_status; /* whether --by-status divides each route by class of HTTP status */
 
+/* The sites, indexed by the uprobe's attach cookie. */
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
 	__uint(max_entries, MAX_SITES);
@@ -21,6 +26,7 @@ struct {
 	__type(value, struct site);
 } cl_sites SEC(".maps");
 
+/* The number of each route, by its name. */
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
 	__uint(max_entries, 1);
@@ -28,9 +34,10 @@ struct {
 	__type(value, u32);
 } cl_routes SEC(".maps");
 
+/* Returns the number of the route with this name, and assigns the next number if the name is new. */
 static __always_inline u32 intern_route(struct route_name *found)
 {
-	/* Linux 6.1 takes no map key from a global function's argument. */
+	/* Linux 6.1 refuses a map key that comes from a global function's argument, hence the copy. */
 	struct route_name copy = *found, *name = &copy;
 	u32 *known = bpf_map_lookup_elem(&cl_routes, name), id;
 
@@ -49,7 +56,9 @@ static __always_inline u32 intern_route(struct route_name *found)
 	return ROUTE_OTHER;
 }
 
-/* The route of those of `route`'s requests that have this class of status. One with no status stays in `route`. */
+/*
+ * Returns the subdivision of `route` for this class of status (2xx, 5xx), or `route` if there is no status.
+ */
 __noinline int route_with_status(struct route_scratch *s, u32 route, u32 status)
 {
 	if (!s || route == ROUTE_OTHER || status < 100 || status > 599)
@@ -60,20 +69,20 @@ __noinline int route_with_status(struct route_scratch *s, u32 route, u32 status)
 	return intern_route(&s->name);
 }
 
-static __always_inline bool read_text(u8 *to, u64 address, u64 length, u64 most)
+static __always_inline bool read_text(u8 *to, u64 address, u64 length, u64 max_length)
 {
 	barrier_var(length);
-	if (length > most)
-		length = most;
+	if (length > max_length)
+		length = max_length;
 	return !bpf_probe_read_user(to, length, (void *)address);
 }
 
-static __always_inline bool read_line(struct route_scratch *s, u64 address, u64 length, bool raw)
+static __always_inline bool read_line(struct route_scratch *s, u64 address, u64 length, bool is_raw_http)
 {
 	s->length = length < LINE_BYTES ? length : LINE_BYTES;
-	s->raw = raw;
-	s->method = s->host[0] = s->at = 0;
-	return length && length < LONGEST_PATH && read_text(s->line, address, length, LINE_BYTES);
+	s->is_raw_http = is_raw_http;
+	s->method = s->host[0] = s->path_at = 0;
+	return length && length < MAX_PATH_BYTES && read_text(s->line, address, length, LINE_BYTES);
 }
 
 __noinline int read_host(struct route_scratch *s, u64 address, u64 length)
@@ -89,49 +98,49 @@ static __always_inline void set_method(struct route_scratch *s, u64 letters, u64
 	s->method = length >= 8 ? letters : letters & ((1ULL << 8 * length) - 1);
 }
 
-/* Moves `at` to the next `wanted` byte. A global function, so that it is verified once. */
-__noinline int seek(struct route_scratch *s, u32 length, u8 wanted)
+/* Moves `path_at` to the next `wanted` byte. The function is global so that it is verified only once. */
+__noinline int seek_byte(struct route_scratch *s, u32 length, u8 wanted)
 {
 	if (!s)
 		return false;
 	for (u32 i = 0; i < LINE_BYTES; i++) {
-		u32 at = READ_ONCE(s->at);
+		u32 at = READ_ONCE(s->path_at);
 
 		if (at >= length)
 			break;
 		if (s->line[at % LINE_BYTES] == wanted)
 			return true;
-		s->at = at + 1;
+		s->path_at = at + 1;
 	}
 	return false;
 }
 
-/* Copies the path's first segment from `at`. Returns whether its end was seen. */
-__noinline int copy_segment(struct route_scratch *s, u32 length, bool raw)
+/* Copies the path's first segment, from `path_at`, into `name`. Returns false if the text ran out first. */
+__noinline int copy_segment(struct route_scratch *s, u32 length, bool is_raw_http)
 {
 	if (!s)
 		return false;
 	__builtin_memset(&s->name, 0, sizeof(s->name));
 	for (u32 i = 0; i < ROUTE_BYTES; i++) {
-		u32 at = READ_ONCE(s->at) + i;
+		u32 at = READ_ONCE(s->path_at) + i;
 		u8 c = s->line[at % LINE_BYTES];
 
 		if (at >= length)
 			return false;
-		if ((c == '/' && i) || c == '?' || c == '#' || c == ';' || (raw && c <= ' '))
+		if ((c == '/' && i) || c == '?' || c == '#' || c == ';' || (is_raw_http && c <= ' '))
 			return true;
 		s->name.text[i] = c;
 	}
 	return true;
 }
 
-static __always_inline s32 unreadable(void)
+static __always_inline s32 tally_unreadable(void)
 {
 	tally(TALLY_ROUTE_UNREADABLE, 1);
 	return ROUTE_OTHER;
 }
 
-/* The route of a path that is whole in `line`, or longer than it. */
+/* Returns the route of the path in `line`, which holds either the whole path or as much as fits. */
 __noinline int route_of_path(struct route_scratch *s)
 {
 	int route;
@@ -141,7 +150,7 @@ __noinline int route_of_path(struct route_scratch *s)
 	route = READ_ONCE(route_rule_count) ? route_by_rules(s) : -1;
 	if (route >= 0)
 		return route;
-	copy_segment(s, s->length, s->raw);
+	copy_segment(s, s->length, s->is_raw_http);
 	return intern_route(&s->name);
 }
 
@@ -150,52 +159,62 @@ __noinline int route_of_fields(struct route_scratch *s, struct site *site, u64 r
 {
 	u64 string[2], letters;
 
-	if (!s || !site || bpf_probe_read_user(string, sizeof(string), (void *)request + site->route_offset) ||
+	if (!s || !site ||
+	    bpf_probe_read_user(string, sizeof(string), (void *)request + site->route_offset) ||
 	    !read_line(s, string[1], string[0], false) || s->line[0] != '/')
-		return unreadable();
+		return tally_unreadable();
 	if (READ_ONCE(route_rule_count)) {
-		if (site->host_offset && !bpf_probe_read_user(string, sizeof(string), (void *)request + site->host_offset))
+		if (site->host_offset &&
+		    !bpf_probe_read_user(string, sizeof(string), (void *)request + site->host_offset))
 			read_host(s, string[1], string[0]);
-		if (site->method_offset && !bpf_probe_read_user(string, sizeof(string), (void *)request + site->method_offset) &&
+		if (site->method_offset &&
+		    !bpf_probe_read_user(string, sizeof(string), (void *)request + site->method_offset) &&
 		    !bpf_probe_read_user(&letters, sizeof(letters), (void *)string[1]))
 			set_method(s, letters, string[0]);
 	}
 	return route_of_path(s);
 }
 
-/* Whether NGINX's request shares its connection with others: the 2 of "HTTP/2.0". */
+/*
+ * Whether an NGINX request shares its connection with others, judged by the major version in its protocol
+ * string, such as "HTTP/2.0". The string's pointer follows its 8-byte length.
+ */
 static __always_inline bool is_multiplexed(struct site *site, u64 request)
 {
 	u64 text = 0;
 	u8 major = 0;
 
-	if (site->protocol_offset && !bpf_probe_read_user(&text, sizeof(text), (void *)request + site->protocol_offset + 8))
+	if (site->protocol_offset &&
+	    !bpf_probe_read_user(&text, sizeof(text), (void *)request + site->protocol_offset + 8))
 		bpf_probe_read_user(&major, 1, (void *)text + 5);
 	return major == '2' || major == '3';
 }
 
-/* Reads the route from a Rust URI's path and authority, each a pointer and a length. The compiler chooses which comes first. */
+/*
+ * Reads the route from a Rust URI's path and authority, each a pointer and a length. The compiler chooses
+ * their order, so the one that starts with a slash is taken for the path.
+ */
 __noinline int route_of_slices(struct route_scratch *s, struct site *site, u64 header)
 {
-	u64 a[2], b[2];
+	u64 first[2], second[2];
 
-	if (!s || !site || bpf_probe_read_user(a, sizeof(a), (void *)header + site->route_offset) ||
-	    bpf_probe_read_user(b, sizeof(b), (void *)header + site->host_offset))
-		return unreadable();
-	if (read_line(s, a[0], a[1], false) && s->line[0] == '/')
-		read_host(s, b[0], b[1]);
-	else if (read_line(s, b[0], b[1], false) && s->line[0] == '/')
-		read_host(s, a[0], a[1]);
+	if (!s || !site || bpf_probe_read_user(first, sizeof(first), (void *)header + site->route_offset) ||
+	    bpf_probe_read_user(second, sizeof(second), (void *)header + site->host_offset))
+		return tally_unreadable();
+	if (read_line(s, first[0], first[1], false) && s->line[0] == '/')
+		read_host(s, second[0], second[1]);
+	else if (read_line(s, second[0], second[1], false) && s->line[0] == '/')
+		read_host(s, first[0], first[1]);
 	else
-		return unreadable();
+		return tally_unreadable();
 	return route_of_path(s);
 }
 
-/* A mark gives a path, or a name of its own choosing. */
+/* Reads the route from a USDT mark's text, which is either a path or the route's own name. */
 __noinline int route_of_text(struct route_scratch *s, u64 address, u64 length)
 {
 	if (!s || !read_line(s, address, length, false) || !s->line[0])
-		return unreadable();
+		return tally_unreadable();
 	if (s->line[0] == '/')
 		return route_of_path(s);
 	__builtin_memset(&s->name, 0, sizeof(s->name));
@@ -203,22 +222,23 @@ __noinline int route_of_text(struct route_scratch *s, u64 address, u64 length)
 	return intern_route(&s->name);
 }
 
-/* Looks through one piece of an HTTP/1 header, and returns where the Host field's value starts in it, or 0. */
+/* Returns where the Host field's value starts in one piece of an HTTP/1 header, or 0. */
 __noinline int find_host(struct route_scratch *s, u64 address, u64 length)
 {
 	const u64 wanted = 0x0a686f73743a, lower_case = 0x2020202000; /* "\nhost:" */
-	u64 last = 0;
+	u64 last_bytes = 0;
 
 	if (!s || !read_text(s->host, address, length, LINE_BYTES))
 		return 0;
 	for (u32 i = 0; i < LINE_BYTES && i < length; i++) {
-		last = last << 8 | s->host[i];
-		if (((last & 0xffffffffffff) | lower_case) == wanted)
+		last_bytes = last_bytes << 8 | s->host[i];
+		if (((last_bytes & 0xffffffffffff) | lower_case) == wanted)
 			return i + 1;
 	}
 	return 0;
 }
 
+/* Finds the Host field in an HTTP/1 header, a piece at a time, and reads its value into `host`. */
 __noinline int read_host_field(struct route_scratch *s, u64 address, u64 length)
 {
 	/* The pieces overlap, so that none splits the field's name. */
@@ -232,37 +252,40 @@ __noinline int read_host_field(struct route_scratch *s, u64 address, u64 length)
 		at += piece;
 		bpf_probe_read_user(&first, 1, (void *)address + at);
 		at += first == ' ';
-		return at < length ? read_host(s, address + at, length - at < LINE_BYTES ? length - at : LINE_BYTES - 1) : 0;
+		return at < length ?
+			read_host(s, address + at, length - at < LINE_BYTES ? length - at : LINE_BYTES - 1) :
+			0;
 	}
 	return 0;
 }
 
 /* Reads the route from the bytes of an HTTP/1 request, which may have arrived only in part. */
-__noinline int route_of_request_line(struct route_scratch *s, u64 address, u64 whole)
+__noinline int route_of_request_line(struct route_scratch *s, u64 address, u64 total_length)
 {
 	u32 length;
 	bool found;
 
-	if (!s || !read_line(s, address, whole, true))
-		return whole ? unreadable() : ROUTE_INCOMPLETE;
+	if (!s || !read_line(s, address, total_length, true))
+		return total_length ? tally_unreadable() : ROUTE_INCOMPLETE;
 	length = READ_ONCE(s->length);
-	found = seek(s, length, ' ');
-	set_method(s, *(u64 *)s->line, s->at++);
-	if (found && s->at < length && s->line[s->at % LINE_BYTES] != '/') {
-		if ((s->line[s->at % LINE_BYTES] | 0x20) != 'h')
-			return ROUTE_OTHER; /* `OPTIONS *`, CONNECT */
-		/* The absolute form: the path starts at the third slash. */
-		seek(s, length, '/');
-		s->at += 2;
-		found = seek(s, length, '/');
+	found = seek_byte(s, length, ' ');
+	set_method(s, *(u64 *)s->line, s->path_at++);
+	if (found && s->path_at < length && s->line[s->path_at % LINE_BYTES] != '/') {
+		if ((s->line[s->path_at % LINE_BYTES] | 0x20) != 'h')
+			return ROUTE_OTHER; /* `OPTIONS *` and CONNECT have no path. */
+		/* In the absolute form, `http://host/path`, the path starts at the third slash. */
+		seek_byte(s, length, '/');
+		s->path_at += 2;
+		found = seek_byte(s, length, '/');
 	}
 	if (!found || !copy_segment(s, length, true))
-		return length < LINE_BYTES && s->line[(length - 1) % LINE_BYTES] != '\n' ? ROUTE_INCOMPLETE : ROUTE_OTHER;
+		return length < LINE_BYTES && s->line[(length - 1) % LINE_BYTES] != '\n' ?
+			ROUTE_INCOMPLETE : ROUTE_OTHER;
 	if (!READ_ONCE(route_rule_count))
 		return intern_route(&s->name);
 	if (length < LINE_BYTES && s->line[(length - 1) % LINE_BYTES] != '\n')
 		return ROUTE_INCOMPLETE;
 	if (READ_ONCE(rules_need_host))
-		read_host_field(s, address, whole);
+		read_host_field(s, address, total_length);
 	return route_of_path(s);
 }

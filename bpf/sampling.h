@@ -1,5 +1,9 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* Sends a stack for each perf event that overflows in a target. */
+/*
+ * Sends a stack sample to user space whenever a perf event overflows in a target process. A sample carries
+ * the number of its span, the thread's time between two request probes, so that user space can later match it
+ * to the route (the class of requests) that was being served.
+ */
 #pragma once
 
 #include "memory.h"
@@ -8,13 +12,14 @@
 #include "requests.h"
 #include "unwind.h"
 
+/* Deeper kernel stacks are cut, which leaves most of a sample's MAX_FRAMES for user code. */
 #define MAX_KERNEL_FRAMES 64
-#define BREAKPOINT 0xcc
+#define BREAKPOINT 0xcc /* x86's int3, which a uprobe writes over the probed instruction */
 
 /* The index of the event that samples threads as they leave their CPU. */
 const volatile u32 off_cpu_event = MAX_SAMPLERS;
 
-/* The probes have been live for long enough to have seen nearly every request start. */
+/* Set once the request probes have been live long enough to have seen nearly every open request start. */
 u32 probes_settled;
 
 /* Perf-event programs never nest on a CPU, so one buffer for each is enough. */
@@ -25,7 +30,10 @@ struct {
 	__type(value, struct walk);
 } cl_scratch SEC(".maps");
 
-/* The threads whose off-CPU samples await their end: the profiler's id for each, by the kernel's. */
+/*
+ * The threads that were sampled as they left their CPU and have not run since. The key is the kernel's thread
+ * id, and the value is the id in the profiler's PID namespace.
+ */
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
 	__uint(max_entries, 1);
@@ -33,7 +41,10 @@ struct {
 	__type(value, u32);
 } cl_asleep SEC(".maps");
 
-static __always_inline u32 claim_span(struct task_struct *task)
+/*
+ * Marks the thread's running span as sampled and returns its number, or 0 if the thread is not being probed.
+ */
+static __always_inline u32 mark_span_sampled(struct task_struct *task)
 {
 	struct thread *t = bpf_task_storage_get(&cl_threads, task, NULL, 0);
 
@@ -47,7 +58,7 @@ static __always_inline void start_walk(struct walk *w, struct registers *user, u
 	w->pc = pc;
 	w->sp = user->sp;
 	w->bp = user->bp;
-	w->used = w->sample.head.kernel_frames;
+	w->frame_count = w->sample.head.kernel_frames;
 	w->lua.global = lua_global;
 #if defined(__TARGET_ARCH_x86)
 	w->lua.dispatch_register = user->r14;
@@ -57,19 +68,26 @@ static __always_inline void start_walk(struct walk *w, struct registers *user, u
 #endif
 }
 
-/* Walks from the registers as they were on entering the kernel, which a precise event's own are not. */
-static __always_inline void walk_user_stack(struct walk *w, struct task_struct *task, struct process *process, u64 ip)
+/*
+ * Walks the user stack from the registers that were saved on entry to the kernel. The event's own registers
+ * won't do, because a precise event changes them. `ip` is the address that the event reports.
+ */
+static __always_inline void walk_user_stack(struct walk *w, struct task_struct *task, struct process *process,
+					    u64 ip)
 {
 	struct code_space *space;
 	struct registers *user = &w->user;
-	u64 stepped;
+	u64 offset_in_copy;
 
 	bpf_probe_read_kernel(user, sizeof(*user), (void *)bpf_task_pt_regs(task));
 	w->sample.head.precise_ip = ip != user->ip && !(ip >> 63) ? ip : 0;
-	/* A uprobe runs some instructions from a copy. */
-	stepped = user->ip - BPF_CORE_READ(task, utask, xol_vaddr);
-	if (stepped < 16)
-		user->ip = BPF_CORE_READ(task, utask, vaddr) + stepped;
+	/*
+	 * A uprobe single-steps some instructions out of line. An address in that copy, which is at most 16
+	 * bytes long, is mapped back to the original.
+	 */
+	offset_in_copy = user->ip - BPF_CORE_READ(task, utask, xol_vaddr);
+	if (offset_in_copy < 16)
+		user->ip = BPF_CORE_READ(task, utask, vaddr) + offset_in_copy;
 
 	w->space = process->space;
 	space = bpf_map_lookup_elem(&cl_spaces, &w->space);
@@ -79,8 +97,12 @@ static __always_inline void walk_user_stack(struct walk *w, struct task_struct *
 	start_walk(w, user, user->ip, process->lua_global);
 	unwind(w);
 #if defined(__TARGET_ARCH_x86)
-	/* Early in a uprobe's trap, the address is past an instruction that has not run. */
-	if (w->sample.head.outcome != OUTCOME_COMPLETE && ip >> 63 && (u8)word_at(user->ip - 1) == BREAKPOINT) {
+	/*
+	 * Early in a uprobe's trap, the saved address is just past the breakpoint, although the probed
+	 * instruction has not run. So a failed walk is tried again from the breakpoint itself.
+	 */
+	if (w->sample.head.outcome != OUTCOME_COMPLETE && ip >> 63 &&
+	    (u8)word_at(user->ip - 1) == BREAKPOINT) {
 		start_walk(w, user, user->ip - 1, process->lua_global);
 		unwind(w);
 	}
@@ -95,7 +117,10 @@ static long read_inode(struct task_struct *task, struct vm_area_struct *mapping,
 	return 0;
 }
 
-/* The inode of the library at `ip`, or 0. One can give way to another of the same size and address between two samples. */
+/*
+ * Returns the inode of the library at `ip`, or 0. User space needs it because one library can replace another
+ * of the same size, at the same address, between two samples.
+ */
 static __always_inline u64 library_at(struct task_struct *task, u64 ip)
 {
 	u64 inode = 0;
@@ -105,7 +130,7 @@ static __always_inline u64 library_at(struct task_struct *task, u64 ip)
 	return inode;
 }
 
-/* Returns the sample's time, or 0 if the current task gave none. */
+/* Samples the current task's stack. Returns the sample's timestamp, or 0 if no sample was taken. */
 static __always_inline u64 send_sample(struct bpf_perf_event_data *ctx, u32 event, bool with_memory_fields)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
@@ -115,7 +140,7 @@ static __always_inline u64 send_sample(struct bpf_perf_event_data *ctx, u32 even
 	struct sample_head *head;
 	bool remapped;
 	long size;
-	u64 used;
+	u64 frame_count;
 
 	tally(TALLY_OVERFLOWS + event, 1);
 	if (kernel_tid)
@@ -133,14 +158,14 @@ static __always_inline u64 send_sample(struct bpf_perf_event_data *ctx, u32 even
 	head->pid = pid;
 	head->tid = thread_id(task);
 	head->cpu = bpf_get_smp_processor_id();
-	head->span = claim_span(task);
+	head->span = mark_span_sampled(task);
 	head->period = ctx->sample_period;
 	head->code_pages = BPF_CORE_READ(task, mm, exec_vm);
 	bpf_get_current_comm(head->comm, sizeof(head->comm));
 
 	size = bpf_get_stack(ctx, w->sample.frames, MAX_KERNEL_FRAMES * 8, 0);
 	head->kernel_frames = size > 0 ? (u64)size / 8 : 0;
-	w->used = head->kernel_frames;
+	w->frame_count = head->kernel_frames;
 	head->outcome = OUTCOME_COMPLETE;
 	head->lua_global = head->precise_ip = head->leaf_inode = 0;
 	head->route = -1;
@@ -148,23 +173,26 @@ static __always_inline u64 send_sample(struct bpf_perf_event_data *ctx, u32 even
 	if (head->code_pages) {
 		walk_user_stack(w, task, process, ctx->regs.ip);
 		head->leaf_inode = library_at(task, w->user.ip);
-		/* The search adds half to a sample's cost, so it runs only where a span may not know its request. */
+		/*
+		 * Searching the stack for a request adds half to a sample's cost, so it is done only where
+		 * the probes may not know the span's request.
+		 */
 		if ((!head->span || !READ_ONCE(probes_settled)) && READ_ONCE(stack_route_site) &&
 		    head->outcome == OUTCOME_COMPLETE)
 			head->route = route_on_stack(w);
 	}
-	used = READ_ONCE(w->used);
-	barrier_var(used);
-	if (used > MAX_FRAMES)
+	frame_count = READ_ONCE(w->frame_count);
+	barrier_var(frame_count);
+	if (frame_count > MAX_FRAMES)
 		return 0;
-	head->user_frames = used - head->kernel_frames;
+	head->user_frames = frame_count - head->kernel_frames;
 
-	/* New code must be looked up while the process is still there. */
+	/* A change of mappings wakes user space, which must read them while the process still exists. */
 	remapped = process->code_pages != head->code_pages;
 	if (remapped)
 		process->code_pages = head->code_pages;
 	if ((event == off_cpu_event && bpf_map_update_elem(&cl_asleep, &kernel_tid, &head->tid, BPF_ANY)) ||
-	    !emit(&w->sample, __builtin_offsetof(struct sample_record, frames) + used * 8, remapped))
+	    !emit(&w->sample, __builtin_offsetof(struct sample_record, frames) + frame_count * 8, remapped))
 		tally(TALLY_SAMPLES_DROPPED + head->event, 1);
 	tally(TALLY_SAMPLING_NS, bpf_ktime_get_ns() - head->time_ns);
 	return head->time_ns;
@@ -177,10 +205,12 @@ int cl_sample(struct bpf_perf_event_data *ctx)
 	return 0;
 }
 
+/* Reports when a thread that was sampled as it left its CPU runs again, which ends its off-CPU time. */
 SEC("tp_btf/sched_switch")
 int cl_woke(u64 *ctx)
 {
-	u32 kernel_tid = ((struct task_struct *)ctx[2])->pid, *tid = bpf_map_lookup_elem(&cl_asleep, &kernel_tid);
+	u32 kernel_tid = ((struct task_struct *)ctx[2])->pid,
+	    *tid = bpf_map_lookup_elem(&cl_asleep, &kernel_tid);
 	struct woke_record record = { .kind = RECORD_WOKE };
 
 	if (!tid)

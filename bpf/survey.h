@@ -1,23 +1,26 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * Guesses which of a target's lines are in use, so that few watchpoints are wasted on cold memory.
+ * The survey estimates which of a target's cache lines are in use, so that few hardware watchpoints are
+ * wasted on cold memory.
  *
- * A timer tick that lands in the target times reads of a few of its lines, on its own CPU. A quick read came from a
- * cache. The same tick notes the line of code that it interrupted, because a watchpoint sees no instruction fetch.
+ * A timer tick that lands in the target times reads of a few of the target's lines, on the same CPU. A quick
+ * read came from a cache. The same tick counts the cache line of the instruction that it interrupted, because
+ * a watchpoint sees no instruction fetch.
  */
 #pragma once
 
 #include "common.h"
 
-#define HALF_PAGE 2048
-#define LINE_SHIFT 6
+#define HALF_PAGE 2048 /* half of the smallest page, 4 KiB */
+#define LINE_SHIFT 6 /* log2 of a cache line's 64 bytes */
+/* The lines timed in one tick. More would finish a survey sooner, but stall the target longer each time. */
 #define READS_PER_TICK 48
 
-/* A read that waits for less than this came from a cache. */
+/* A read that is slower than a certain hit by less than this many nanoseconds came from a cache. */
 u32 cache_hit_ns;
-/* The one process whose lines of code are counted. Others may have the same code at other addresses. */
+/* The one process whose code is counted. Other processes may have the same code at other addresses. */
 u32 code_pid;
-/* For user code and then for the kernel's. */
+/* The counts of cache lines that hold code: user code at index 0, and kernel code at index 1. */
 struct code_lines code_lines[2];
 struct survey_ticks survey_ticks;
 
@@ -36,7 +39,7 @@ struct {
 	__type(value, u32);
 } cl_surveyed SEC(".maps");
 
-/* The ticks that have landed in each line of code. */
+/* The number of ticks that have landed in each cache line of code, by the line's address >> LINE_SHIFT. */
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
 	__uint(max_entries, 1);
@@ -45,8 +48,8 @@ struct {
 } cl_code SEC(".maps");
 
 /*
- * Loads one byte and throws it away. The helper for strings uses a plain load. The usual one uses `rep movsb`, whose
- * microcode hides half of a miss on Zen 3 while any watchpoint is set.
+ * Loads one byte and throws it away. bpf_probe_read_user_str uses a plain load. bpf_probe_read_user uses `rep
+ * movsb`, whose microcode hides half of a miss's latency on Zen 3 while any watchpoint is set.
  */
 static __always_inline bool load_byte(u64 address)
 {
@@ -67,12 +70,15 @@ __noinline int is_cached(u64 address)
 {
 	s64 first, second, third;
 
-	/* This loads the page's translation, from too far away for a prefetcher to bring the line too. */
+	/* Warm the TLB by reading the same page, too far from the line for a prefetcher to fetch it. */
 	if (!load_byte(address ^ HALF_PAGE))
 		return false;
 	bpf_ktime_get_ns();
 	first = time_a_read(address);
-	/* Both of these hit. If there were only one, any delay to it would make a miss look like a hit. */
+	/*
+	 * Two more reads give the time of a hit. With only one, a delay to it would make a miss look like a
+	 * hit.
+	 */
 	second = time_a_read(address);
 	third = time_a_read(address);
 	return first - (second < third ? second : third) < (s64)READ_ONCE(cache_hit_ns);
@@ -81,14 +87,14 @@ __noinline int is_cached(u64 address)
 __noinline int survey_next_line(u32 slot)
 {
 	struct survey *survey = bpf_map_lookup_elem(&cl_surveys, &slot);
-	u64 read, line;
+	u64 read_number, line;
 
 	if (!survey || READ_ONCE(survey->reads) >= SURVEY_PASSES * SURVEY_LINES)
 		return 0;
-	read = __sync_fetch_and_add(&survey->reads, 1);
-	line = read % SURVEY_LINES;
-	if (read < SURVEY_PASSES * SURVEY_LINES && is_cached(survey->addresses[line]))
-		survey->cached[line] |= 1 << read / SURVEY_LINES;
+	read_number = __sync_fetch_and_add(&survey->reads, 1);
+	line = read_number % SURVEY_LINES;
+	if (read_number < SURVEY_PASSES * SURVEY_LINES && is_cached(survey->addresses[line]))
+		survey->cached[line] |= 1 << read_number / SURVEY_LINES;
 	return 0;
 }
 
@@ -114,14 +120,16 @@ static __always_inline void count_code_line(u64 ip)
 __noinline int is_in_string_instruction(u64 ip)
 {
 #if defined(__TARGET_ARCH_x86)
-	enum { REP = 0xf3, REX_W = 0x48, MOVS = 0xa4, STOS = 0xaa, LONGEST = 3 };
-	u8 code[2 * LONGEST];
-	void *from = (void *)(ip - LONGEST);
+	/* The longest form is REP, REX.W, opcode. */
+	enum { REP = 0xf3, REX_W = 0x48, MOVS = 0xa4, STOS = 0xaa, MAX_BYTES = 3 };
+	u8 code[2 * MAX_BYTES];
+	void *from = (void *)(ip - MAX_BYTES);
 
-	if (ip >> 63 ? bpf_probe_read_kernel(code, sizeof(code), from) : bpf_probe_read_user(code, sizeof(code), from))
+	if (ip >> 63 ? bpf_probe_read_kernel(code, sizeof(code), from) :
+		       bpf_probe_read_user(code, sizeof(code), from))
 		return false;
 #pragma unroll
-	for (u32 at = 0; at <= LONGEST; at++) {
+	for (u32 at = 0; at <= MAX_BYTES; at++) {
 		/* The lowest bit of the opcode is the operand's size. */
 		u8 opcode = (code[at + 1] == REX_W ? code[at + 2] : code[at + 1]) & ~1;
 

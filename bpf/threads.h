@@ -1,53 +1,67 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* What is kept for each probed thread, and the scheduler's part in keeping it. */
+/*
+ * Keeps the state of each probed thread, and updates it at context switches.
+ *
+ * A site is a probed instruction. A span is a thread's time between two hits of sites, and its cost is read
+ * from meters: CPU time and perf counters. A key is the value that identifies a request in flight.
+ */
 #pragma once
 
 #include "meters.h"
 #include "routes.h"
 #include "waits.h"
 
-/* Odd while the probes count. A change makes every thread's earlier state stale. */
+/*
+ * User space increments the epoch as measuring starts and stops, so it is odd while the probes measure. A
+ * thread's state from an earlier epoch is stale.
+ */
 u32 probe_epoch;
-/* The process whose requests are sent one by one, during an experiment. */
+/* The process whose requests are sent to user space one by one, during a cache experiment. */
 u32 watched_pid;
+/* Set while an experiment evicts the cache, so that user space learns whether `watched_pid` ran meanwhile. */
 u32 evicting;
 
+/* The account of one request in flight. */
 struct request {
 	u64 start_ns;
-	u64 last_ns; /* the end of its last span */
-	u64 waiting_ns;
-	u64 moment;
+	u64 last_ns; /* when the request's last span ended */
+	u64 waiting_ns; /* time for which the request was ready but did not run */
+	u64 moment; /* the sum over spans of CPU time times the request's age, in units of 1024 ns */
 	u32 route;
 	u16 status;
-	u16 admission;
+	u16 admission; /* the `enum admission` that was in force when the request started */
 	struct cost cost;
 };
 
+/*
+ * Shared work, such as a TLS handshake, belongs to no request. The span that it interrupts is put on hold,
+ * and the thread is then either inside the shared work or after it.
+ */
 enum holding { HOLDING_NOTHING, HOLDING_INSIDE, HOLDING_AFTER };
 
 struct thread {
 	struct meters meters;
-	struct cost span_cost;
-	struct cost held; /* of the span around shared work */
+	struct cost span_cost; /* the cost of the span that has just ended */
+	struct cost held_cost; /* the cost so far of the span that is on hold */
 	u32 held_span;
 	u32 held_sampled_span;
 	u32 holding; /* enum holding */
-	u32 accepted; /* one more than the route of a request that awaits its task, or 0 */
-	u64 arguments[4];
+	u32 accepted_route; /* one more than the route of a request that awaits its async task, or 0 */
+	u64 arguments[4]; /* the arguments of the site that is being handled */
 	struct waits waits;
-	u64 current; /* the key that the running span belongs to, where that is known in advance */
-	u64 suspended; /* the key of the last suspend */
-	u64 closing_key; /* of `request`, once it has ended and until its slice does */
-	u64 closing_ns;
-	struct request request;
-	u64 poll_sp;
-	u32 deeper_polls;
-	u32 step_ns; /* of the last site */
+	u64 current_key; /* the key of the running span's request, or 0 if that is not known in advance */
+	u64 suspended_key; /* the key of the request that was last suspended */
+	u64 closing_key; /* the key of `request` while that has ended but is still being charged, or 0 */
+	u64 closing_ns; /* when `request` ended */
+	struct request request; /* the request that has just ended; also scratch space for a new one */
+	u64 poll_sp; /* the stack pointer at the event loop's poll */
+	u32 deeper_polls; /* consecutive polls that came from deeper in the stack than `poll_sp` */
+	u32 deferred_probe_ns; /* probe cost left for the next site to charge, such as a single step */
 	u32 epoch;
 	u32 pid;
 	u32 tid;
-	u32 span;
-	u32 sampled_span; /* written by the sampler */
+	u32 span; /* the serial number of the running span */
+	u32 sampled_span; /* the last span in which a stack was sampled; the sampler writes it */
 	struct route_scratch scratch;
 };
 
@@ -58,6 +72,7 @@ struct {
 	__type(value, struct thread);
 } cl_threads SEC(".maps");
 
+/* Pauses the meters of a probed thread that leaves its CPU, and resumes those of one that arrives. */
 SEC("tp_btf/sched_switch")
 int cl_switch(u64 *ctx)
 {
@@ -66,7 +81,10 @@ int cl_switch(u64 *ctx)
 	u64 time_ns;
 
 	if (!leaving) {
-		/* Keeps clang from merging the two tests into arithmetic on pointers, which Linux 6.1 refuses. */
+		/*
+		 * The barrier stops clang from merging the two tests into pointer arithmetic, which Linux 6.1
+		 * refuses.
+		 */
 		barrier_var(arriving);
 		if (!arriving) {
 			tally(TALLY_OTHER_SWITCHES, 1);

@@ -4,20 +4,24 @@
 
 #include "proxies/luajit.h"
 
+/* Bounds the time of one walk, and leaves room in a sample's MAX_FRAMES for kernel and Lua frames. */
 #define MAX_NATIVE_FRAMES 384
+/* Each CPU caches 2^12 searches, in 64 KiB. `src/capture/programs.rs` sizes the map with the same number. */
 #define MEMO_BITS 12
-#define MOST_FRAME_BYTES (1 << 20)
+/* A frame that seems larger than this is taken for a misread stack, and ends the walk. */
+#define MAX_FRAME_BYTES (1 << 20)
 
 #if defined(__TARGET_ARCH_x86)
-/* From the stack pointer at the signal trampoline to the saved registers. */
+/* The offsets of the saved registers in the kernel's signal frame, from the trampoline's stack pointer. */
 enum { SIGNAL_BP = 120, SIGNAL_SP = 160, SIGNAL_PC = 168, SIGNAL_LR = 0 };
-#define CODE_POINTER (~0ULL)
+#define CODE_POINTER_MASK (~0ULL)
 #else
 enum { SIGNAL_BP = 544, SIGNAL_LR = 552, SIGNAL_SP = 560, SIGNAL_PC = 568 };
-/* Pointer authentication signs the rest. */
-#define CODE_POINTER ((1ULL << 48) - 1)
+/* Pointer authentication keeps a signature in the bits of a return address above the low 48. */
+#define CODE_POINTER_MASK ((1ULL << 48) - 1)
 #endif
 
+/* The rows of every binary's unwind table, each of which gives the rule for a range of addresses. */
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
 	__uint(map_flags, BPF_F_MMAPABLE);
@@ -26,6 +30,7 @@ struct {
 	__type(value, struct row);
 } cl_rows SEC(".maps");
 
+/* The distinct unwind rules, which rows refer to by index. */
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
 	__uint(max_entries, MAX_RULES);
@@ -33,6 +38,7 @@ struct {
 	__type(value, struct rule);
 } cl_rules SEC(".maps");
 
+/* The code spaces. Each lists the executable mappings of one or more processes. */
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
 	__uint(map_flags, BPF_F_NO_PREALLOC);
@@ -41,7 +47,7 @@ struct {
 	__type(value, struct code_space);
 } cl_spaces SEC(".maps");
 
-/* A cache of recent searches. Return addresses repeat, and a search costs twenty cache misses. */
+/* A cached result of `search_rule`. Return addresses repeat, and a search costs twenty cache misses. */
 struct memo {
 	u64 pc;
 	u32 space;
@@ -55,9 +61,12 @@ struct {
 	__type(value, struct memo);
 } cl_memos SEC(".maps");
 
-#define NOT_CODE (-1)
+#define NOT_CODE (-1) /* in place of a rule's index: the address is in no known mapping */
 
-/* Halves the rows from `low` to `high`, keeping at `low` the last one that starts at or before `address`. */
+/*
+ * Takes one step of a binary search of the rows from `low` to `high`, keeping at `low` the last one that
+ * starts at or before `address`. Returns false when the search is over.
+ */
 __noinline int narrow_rows(struct walk *w, u32 address)
 {
 	struct row *row;
@@ -74,9 +83,10 @@ __noinline int narrow_rows(struct walk *w, u32 address)
 	return true;
 }
 
+/* Returns the index of the rule for `pc`, 0 if no row covers it, or NOT_CODE. */
 __noinline int search_rule(struct walk *w, u64 pc)
 {
-	/* Linux 6.1 takes no map key from a global function's argument. */
+	/* Linux 6.1 refuses a map key that comes from a global function's argument, hence the copy. */
 	u32 key = w ? w->space : 0;
 	struct code_space *space = bpf_map_lookup_elem(&cl_spaces, &key);
 	struct code_range *range;
@@ -99,6 +109,7 @@ __noinline int search_rule(struct walk *w, u64 pc)
 		return NOT_CODE;
 	w->low = range->first_row;
 	w->high = range->first_row + range->rows;
+	/* The verifier needs a bound, and 24 steps search 2^24 rows. */
 	for (u32 i = 0; i < 24 && narrow_rows(w, pc - range->bias); i++)
 		;
 	key = w->low;
@@ -106,6 +117,9 @@ __noinline int search_rule(struct walk *w, u64 pc)
 	return row && range->rows && row->address <= pc - range->bias ? row->rule : 0;
 }
 
+/*
+ * Calls `search_rule` through this CPU's direct-mapped cache, which is indexed by a Fibonacci hash of `pc`.
+ */
 static __always_inline s32 find_rule(struct walk *w, u64 pc)
 {
 	u32 slot = bpf_get_smp_processor_id() << MEMO_BITS | pc * 0x9e3779b97f4a7c15 >> (64 - MEMO_BITS);
@@ -123,13 +137,14 @@ static __always_inline s32 find_rule(struct walk *w, u64 pc)
 
 static __always_inline int leave_signal_frame(struct walk *w)
 {
-	w->bp_at = w->sp + SIGNAL_BP;
+	w->saved_bp_address = w->sp + SIGNAL_BP;
 	w->lr = word_at(w->sp + SIGNAL_LR);
-	w->exact = true;
-	return read_word(&w->pc, w->sp + SIGNAL_PC) && read_word(&w->sp, w->sp + SIGNAL_SP) ? OUTCOME_RUNNING : OUTCOME_UNREADABLE;
+	w->pc_is_exact = true;
+	return read_word(&w->pc, w->sp + SIGNAL_PC) && read_word(&w->sp, w->sp + SIGNAL_SP) ?
+		OUTCOME_RUNNING : OUTCOME_UNREADABLE;
 }
 
-/* Moves to the caller by `w->rule`. */
+/* Moves the walk to the caller's frame by applying `w->rule`. `cfa` is DWARF's canonical frame address. */
 __noinline int leave_frame(struct walk *w)
 {
 	u64 cfa;
@@ -155,27 +170,29 @@ __noinline int leave_frame(struct walk *w)
 		cfa = word_at(frame_pointer(w) + w->rule.cfa) + w->rule.addend;
 		break;
 	case RULE_PLT:
-		/* Each entry pushes one word, at its eleventh byte. */
+		/* A PLT entry is 16 bytes long, and has pushed one more word from its offset 11 on. */
 		cfa = w->sp + ((w->pc & 15) >= 11 ? 16 : 8);
 		break;
 	default:
 		return OUTCOME_UNSUPPORTED;
 	}
-	if (cfa - w->sp > MOST_FRAME_BYTES)
+	if (cfa - w->sp > MAX_FRAME_BYTES)
 		return OUTCOME_UNREADABLE;
 	if (w->rule.kind == RULE_BP_DEREF)
-		w->bp_at = w->bp; /* a realigned frame saves it where it points */
+		/* A realigned frame saves the caller's frame pointer where its own points. */
+		w->saved_bp_address = w->bp;
 	else if (w->rule.saved_bp)
-		w->bp_at = cfa + w->rule.saved_bp;
-	if (w->rule.saved_ra ? !read_word(&w->lr, cfa + w->rule.saved_ra) : !w->exact)
+		w->saved_bp_address = cfa + w->rule.saved_bp;
+	if (w->rule.saved_ra ? !read_word(&w->lr, cfa + w->rule.saved_ra) : !w->pc_is_exact)
 		return OUTCOME_UNREADABLE;
-	w->pc = w->lr & CODE_POINTER;
+	w->pc = w->lr & CODE_POINTER_MASK;
 	w->sp = cfa;
-	w->exact = false;
+	w->pc_is_exact = false;
 	return OUTCOME_RUNNING;
 }
 
-static __always_inline void use_rule(struct walk *w, u32 kind, s32 cfa)
+/* Sets a rule for a frame that has the return address and the saved frame pointer as its top two words. */
+static __always_inline void use_standard_frame_rule(struct walk *w, u32 kind, s32 cfa)
 {
 	w->rule.kind = kind;
 	w->rule.cfa = cfa;
@@ -183,10 +200,10 @@ static __always_inline void use_rule(struct walk *w, u32 kind, s32 cfa)
 	w->rule.saved_ra = -8;
 }
 
-/* Sends one native frame, after any Lua frames that it holds. */
+/* Appends one native frame to the sample, after any Lua frames that it holds, and moves to its caller. */
 __noinline int unwind_step(struct walk *w)
 {
-	int lua = OUTCOME_UNKNOWN_CODE, outcome;
+	int lua_outcome = OUTCOME_UNKNOWN_CODE, outcome;
 	struct rule *rule;
 	s32 index;
 	u64 pc;
@@ -194,19 +211,19 @@ __noinline int unwind_step(struct walk *w)
 	if (!w)
 		return OUTCOME_UNSUPPORTED;
 	/* A return address belongs to the instruction after the call, which may be another function's. */
-	pc = w->pc - !w->exact;
+	pc = w->pc - !w->pc_is_exact;
 	index = find_rule(w, pc);
 	rule = bpf_map_lookup_elem(&cl_rules, &index);
 	if (w->lua.layout.dispatch && (!rule || rule->kind == RULE_LUA_VM))
-		lua = lua_unwind(w, !rule);
-	if (!push_frame(w, lua == OUTCOME_UNKNOWN_CODE ? TAG_NATIVE : TAG_LUA_VM, pc))
+		lua_outcome = lua_unwind(w, !rule);
+	if (!push_frame(w, lua_outcome == OUTCOME_UNKNOWN_CODE ? TAG_NATIVE : TAG_LUA_VM, pc))
 		return OUTCOME_TOO_DEEP;
 	w->outer_sp[w->depth++ % OUTER_FRAMES] = w->sp;
 
-	if (lua != OUTCOME_UNKNOWN_CODE) {
-		if (lua != OUTCOME_COMPLETE)
-			w->sample.head.outcome = lua;
-		use_rule(w, RULE_LUA_VM, CFRAME_BYTES);
+	if (lua_outcome != OUTCOME_UNKNOWN_CODE) {
+		if (lua_outcome != OUTCOME_COMPLETE)
+			w->sample.head.outcome = lua_outcome;
+		use_standard_frame_rule(w, RULE_LUA_VM, CFRAME_BYTES);
 		return leave_frame(w);
 	}
 	if (rule && rule->kind != RULE_MISSING) {
@@ -214,21 +231,21 @@ __noinline int unwind_step(struct walk *w)
 		return leave_frame(w);
 	}
 	/* Go and most JIT compilers have no tables, and keep a frame pointer. */
-	use_rule(w, RULE_BP, 16);
+	use_standard_frame_rule(w, RULE_BP, 16);
 	outcome = w->space ? leave_frame(w) : OUTCOME_UNREADABLE;
 	return outcome == OUTCOME_RUNNING ? outcome : rule ? OUTCOME_NO_RULE : OUTCOME_UNKNOWN_CODE;
 }
 
-/* Fills in the frames from `used` on, and the outcome. */
+/* Appends the user stack's frames to the sample, and sets the sample's outcome. */
 __noinline int unwind(struct walk *w)
 {
 	int outcome = OUTCOME_TOO_DEEP;
 
 	if (!w)
 		return 0;
-	w->bp_at = w->depth = w->lua.calls = w->sample.head.lua_global = 0;
+	w->saved_bp_address = w->depth = w->lua.vm_entries = w->sample.head.lua_global = 0;
 	w->sample.head.outcome = OUTCOME_COMPLETE;
-	w->exact = true;
+	w->pc_is_exact = true;
 	for (u32 i = 0; i < MAX_NATIVE_FRAMES; i++) {
 		int step = unwind_step(w);
 

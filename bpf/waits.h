@@ -1,27 +1,32 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * Tells the time for which a request could have run from the time for which it was blocked.
+ * Separates the time for which a request was ready but did not run from the time for which it was blocked. A
+ * span is a thread's time between two probe hits.
  *
- * Nothing marks the moment at which a request becomes ready. If its thread was asleep, that is when the thread woke.
- * If not, it is somewhere between the event loop's last two polls, so the middle is used.
+ * Nothing marks the moment at which a request becomes ready. If its thread was asleep, that moment is when
+ * the thread woke. Otherwise it lies between the event loop's last two polls, and the midpoint is used.
  */
 #pragma once
 
 #include "common.h"
 
-/* A gap shorter than this is no sleep, but only the disagreement of the clocks. */
+/*
+ * Time that is neither on a CPU nor on a run queue counts as sleep only above this length. A shorter gap is
+ * put down to disagreement between the scheduler's clock and the probes'.
+ */
 #define SHORTEST_SLEEP_NS 5000
 
+/* The timing of one thread's last span and of its event loop. */
 struct waits {
 	u64 span_start_ns;
 	u64 span_end_ns;
-	u64 span_delay_ns; /* on a run queue */
-	u64 run_delay; /* the scheduler's total, at the end of the span */
-	u64 woke_ns;
-	u64 poll_ns; /* 0 until the event loop has polled */
-	u64 ready_ns; /* of the requests that the loop is now serving */
-	u64 running_ns; /* these two since the thread's last request */
-	u64 runnable_ns;
+	u64 span_delay_ns; /* the span's time on a run queue */
+	u64 run_delay; /* the scheduler's total of run-queue time, at the end of the span */
+	u64 woke_ns; /* when the thread last woke from sleep */
+	u64 poll_ns; /* when the event loop last polled, or 0 if it has not */
+	u64 ready_ns; /* when the requests that the loop is now serving became ready */
+	u64 running_ns; /* CPU time since the thread last finished a request */
+	u64 runnable_ns; /* run-queue time since the thread last finished a request */
 };
 
 static __always_inline u64 run_delay(struct task_struct *task)
@@ -36,7 +41,9 @@ static __always_inline void waits_reset(struct waits *w, struct task_struct *tas
 	w->run_delay = run_delay(task);
 }
 
-static __always_inline void waits_advance(struct waits *w, struct task_struct *task, u64 time_ns, u64 cpu_ns, bool polls)
+/* Ends a span that used `cpu_ns`. `is_poll` says whether the span ends at the event loop's poll. */
+static __always_inline void waits_advance(struct waits *w, struct task_struct *task, u64 time_ns, u64 cpu_ns,
+					  bool is_poll)
 {
 	u64 delay = run_delay(task);
 
@@ -48,17 +55,18 @@ static __always_inline void waits_advance(struct waits *w, struct task_struct *t
 	w->runnable_ns += w->span_delay_ns;
 	if (time_ns - w->span_start_ns > cpu_ns + w->span_delay_ns + SHORTEST_SLEEP_NS)
 		w->ready_ns = w->woke_ns = time_ns - cpu_ns - w->span_delay_ns;
-	if (!polls)
+	if (!is_poll)
 		return;
 	if (w->woke_ns <= w->poll_ns)
 		w->ready_ns = w->poll_ns ? (w->poll_ns + time_ns) / 2 : time_ns;
 	w->poll_ns = time_ns;
 }
 
-/* How long the request that owns the last span was ready and did not run. It had last run at `last_ns`. */
+/* How long the last span's request was ready and did not run. The request had last run at `last_ns`. */
 static __always_inline u64 waited_ns(struct waits *w, u64 last_ns)
 {
 	u64 ready_ns = w->ready_ns > last_ns ? w->ready_ns : last_ns;
 
-	return w->span_delay_ns + (w->poll_ns && w->span_start_ns > ready_ns ? w->span_start_ns - ready_ns : 0);
+	return w->span_delay_ns +
+	       (w->poll_ns && w->span_start_ns > ready_ns ? w->span_start_ns - ready_ns : 0);
 }

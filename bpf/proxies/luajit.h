@@ -1,32 +1,47 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* Walks LuaJIT's own stack (GC64, x86-64). It sends addresses alone, and `src/proxies/luajit` names them. */
+/*
+ * Walks LuaJIT's own stack (GC64, x86-64). The sample gets only addresses, which `src/proxies/luajit` names.
+ * The layouts are those of LuaJIT 2.1's lj_obj.h and lj_frame.h.
+ */
 #pragma once
 
 #include "../walk.h"
 
+/* The most Lua frames in one call into the VM, which bounds a sample's time and the verifier's work. */
 #define MAX_LUA_FRAMES 128
-#define LUA_POINTER ((1ULL << 47) - 1)
+#define LUA_POINTER_MASK ((1ULL << 47) - 1) /* A GC64 value keeps its type above a 47-bit pointer. */
 #define VMSTATE_INTERPRETER (-1)
 
-/* The native frame of a call into the VM. Compiled code and the VM's helpers keep a little more below it. */
-#define CFRAME_RESULTS 8
-#define CFRAME_STATE 16
+/* A C frame is the native frame of a call into the VM. Two of its slots and its size follow, in bytes. */
+#define CFRAME_RESULTS 8 /* the offset of the number of results that the caller wants */
+#define CFRAME_STATE 16 /* the offset of the lua_State pointer */
 #define CFRAME_BYTES 80
-#define CFRAME_MOST_BELOW 4096
+/*
+ * Compiled code and the VM's helpers keep a little data below the C frame. A C frame that is further than
+ * this from the stack pointer is taken to belong to another call or another thread.
+ */
+#define MAX_BYTES_BELOW_CFRAME 4096
 
-/* lua_State and GCfunc, in words. */
-enum { STATE_HEAD = 1, STATE_GLOBAL = 2, STATE_BASE = 4, STATE_STACK_END = 6, STATE_STACK = 7, STATE_CFRAME = 10 };
+/* The offsets of fields in lua_State and GCfunc, in words. HEAD is the word that holds the object's type. */
+enum {
+	STATE_HEAD = 1, STATE_GLOBAL = 2, STATE_BASE = 4,
+	STATE_STACK_END = 6, STATE_STACK = 7, STATE_CFRAME = 10
+};
 enum { FUNCTION_HEAD = 1, FUNCTION_BYTECODE = 4 };
 #define TYPE_OF(head) ((head) >> 8 & 0xff)
 #define TYPE_THREAD 6
 #define TYPE_FUNCTION 8
 
-/* The low bits of a frame's link. A call from Lua has the caller's bytecode address, whose low two are clear. */
+/*
+ * A frame's link is the word below its base, whose low bits give the kind of frame. In a call from Lua, the
+ * link is the caller's bytecode address, whose low two bits are clear.
+ */
 #define LINK_FROM_C 1
-#define LINK_CONTINUATION 2 /* a metamethod, or a call between two traces; the caller's address is below the frame */
+/* A continuation is a metamethod, or a call between two traces. The caller's address is below the frame. */
+#define LINK_CONTINUATION 2
 #define LINK_VARARG 3
 
-/* Loads a state's stack, if that is what `state` is. */
+/* Points the walk at the stack of the lua_State at `state`. Returns false if no lua_State is there. */
 static __always_inline bool lua_enter(struct walk *w, u64 state)
 {
 	if (bpf_probe_read_user(w->words, sizeof(w->words), (void *)state) ||
@@ -45,8 +60,11 @@ static __always_inline bool lua_on_stack(struct walk *w, u64 base)
 	return base >= w->lua.stack + 16 && base <= w->lua.stack_end && !(base & 7);
 }
 
-/* The native frame of the state that `global` is running, if this thread is just below it. */
-__noinline int lua_running(struct walk *w, u64 global)
+/*
+ * Enters the lua_State that `global` is running, and moves `sp` to that state's C frame. Returns false unless
+ * the C frame is just above this thread's stack pointer.
+ */
+__noinline int lua_enter_running(struct walk *w, u64 global)
 {
 	u64 state, cframe;
 
@@ -56,31 +74,35 @@ __noinline int lua_running(struct walk *w, u64 global)
 	if (!lua_enter(w, state) || w->lua.global != global)
 		return false;
 	cframe = word_at(state + STATE_CFRAME * 8) & ~3ULL;
-	if (cframe - w->sp > CFRAME_MOST_BELOW)
+	if (cframe - w->sp > MAX_BYTES_BELOW_CFRAME)
 		return false;
 	w->sp = cframe;
 	return true;
 }
 
-/* Sends one Lua frame. Returns OUTCOME_RUNNING until it reaches the one that C called. */
+/* Appends one Lua frame to the sample. Returns OUTCOME_RUNNING until it reaches the frame that C called. */
 __noinline int lua_step(struct walk *w)
 {
-	u64 link, kind, size, head;
+	u64 link, function_id, size, head;
 
 	if (!w || w->lua.base <= w->lua.floor)
 		return OUTCOME_COMPLETE;
 	if (!lua_on_stack(w, w->lua.base) || bpf_probe_read_user(w->words, 16, (void *)w->lua.base - 16))
 		return OUTCOME_LUA_UNREADABLE;
 	link = w->words[1];
-	/* A function with variable arguments has two frames. A metamethod's continuation may have a dummy. */
+	/* A variadic function has two frames, and one is skipped. A continuation may have a dummy frame. */
 	if ((link & 7) != LINK_VARARG) {
-		if (bpf_probe_read_user(w->words, 40, (void *)(w->words[0] & LUA_POINTER)))
+		if (bpf_probe_read_user(w->words, 40, (void *)(w->words[0] & LUA_POINTER_MASK)))
 			return OUTCOME_LUA_UNREADABLE;
 		head = w->words[FUNCTION_HEAD];
-		kind = head >> 16 & 0xff;
-		/* Kind 1 is a C function, which has a native frame of its own. */
-		if (TYPE_OF(head) == TYPE_FUNCTION && kind != 1) {
-			push_frame(w, kind ? TAG_LUA_BUILTIN : TAG_LUA_FUNCTION, kind ?: w->words[FUNCTION_BYTECODE]);
+		function_id = head >> 16 & 0xff;
+		/*
+		 * An id of 0 is a Lua function, and 1 is a C function, which has its own native frame. Higher
+		 * ids are built-in functions.
+		 */
+		if (TYPE_OF(head) == TYPE_FUNCTION && function_id != 1) {
+			push_frame(w, function_id ? TAG_LUA_BUILTIN : TAG_LUA_FUNCTION,
+				   function_id ?: w->words[FUNCTION_BYTECODE]);
 			if (!(link & 3))
 				push_frame(w, TAG_LUA_CALL, link);
 			else if ((link & 7) == LINK_CONTINUATION)
@@ -100,7 +122,10 @@ __noinline int lua_step(struct walk *w)
 	return (link & 3) == LINK_FROM_C ? OUTCOME_COMPLETE : OUTCOME_RUNNING;
 }
 
-/* The state keeps its base up to date only while C runs. */
+/*
+ * Finds the base of the innermost Lua frame. The lua_State's own `base` is up to date only while C code runs.
+ * Compiled code keeps the base in `jit_base`, and the interpreter keeps it in a register.
+ */
 static __always_inline void lua_find_base(struct walk *w, bool compiled)
 {
 	s32 vmstate = word_at(w->lua.global + w->lua.layout.vmstate);
@@ -111,9 +136,9 @@ static __always_inline void lua_find_base(struct walk *w, bool compiled)
 	if ((compiled || vmstate >= 0) && lua_on_stack(w, jit_base)) {
 		w->lua.base = jit_base;
 		if (compiled)
-			push_frame(w, TAG_LUA_TRACE, w->pc - !w->exact);
+			push_frame(w, TAG_LUA_TRACE, w->pc - !w->pc_is_exact);
 	} else if (vmstate == VMSTATE_INTERPRETER) {
-		/* Around a call of a helper, the interpreter parks it in the frame pointer. */
+		/* While it calls a helper, the interpreter keeps the base in the frame pointer. */
 		if (!w->depth && lua_on_stack(w, w->lua.base_register))
 			w->lua.base = w->lua.base_register;
 		else if (lua_on_stack(w, frame_pointer(w)))
@@ -122,32 +147,35 @@ static __always_inline void lua_find_base(struct walk *w, bool compiled)
 }
 
 /*
- * At the interpreter or at code that may be compiled Lua: sends the Lua frames of this call into the VM, and
- * moves `sp` to its native frame. Returns OUTCOME_UNKNOWN_CODE if the code is not Lua's after all.
+ * Appends the Lua frames of one call into the VM, and moves `sp` to that call's C frame. `pc` is in the
+ * interpreter or, if `compiled`, in unknown code that may be JIT-compiled Lua. Returns OUTCOME_UNKNOWN_CODE
+ * if the code is not Lua's after all.
  */
 __noinline int lua_unwind(struct walk *w, bool compiled)
 {
-	u64 known, state;
+	u64 last_global, state;
 	s32 results;
 
 	if (!w)
 		return OUTCOME_UNKNOWN_CODE;
-	known = w->lua.global;
+	last_global = w->lua.global;
 	state = word_at(w->sp + CFRAME_STATE);
-	if (!w->lua.calls && (lua_running(w, known) || lua_running(w, w->lua.dispatch_register - w->lua.layout.dispatch) ||
-			      (!compiled && lua_enter(w, state) && lua_running(w, w->lua.global)))) {
+	if (!w->lua.vm_entries &&
+	    (lua_enter_running(w, last_global) ||
+	     lua_enter_running(w, w->lua.dispatch_register - w->lua.layout.dispatch) ||
+	     (!compiled && lua_enter(w, state) && lua_enter_running(w, w->lua.global)))) {
 		lua_find_base(w, compiled);
 	} else if (compiled) {
 		return OUTCOME_UNKNOWN_CODE;
-	} else if (!w->lua.calls || state != w->lua.state) {
-		/* In the few instructions that build or leave the native frame, there is no state to find. */
+	} else if (!w->lua.vm_entries || state != w->lua.state) {
+		/* The few instructions that build or leave the C frame have no lua_State to find. */
 		if (!lua_enter(w, state))
 			return OUTCOME_COMPLETE;
-		if (!w->lua.calls)
+		if (!w->lua.vm_entries)
 			lua_find_base(w, false);
 	}
-	w->lua.calls++;
-	/* A protected C call notes how high the stack was, since it may have no Lua frame. */
+	w->lua.vm_entries++;
+	/* A protected C call may have no Lua frame, so it saves the stack's height as a negative count. */
 	results = word_at(w->sp + CFRAME_RESULTS);
 	w->lua.floor = w->lua.stack + (results < 0 ? 8 - (s64)results : 16);
 	for (u32 i = 0; i < MAX_LUA_FRAMES; i++) {

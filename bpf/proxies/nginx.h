@@ -1,34 +1,45 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* Finds the request that an NGINX stack is serving, with no probe. */
+/*
+ * Finds the request that an NGINX stack is serving, with no probe, by looking for a pointer to an
+ * ngx_http_request_t among the registers that the stack's frames have saved. The result is the request's
+ * route, the number of its class of requests.
+ */
 #pragma once
 
 #include "../walk.h"
 
-#define REQUEST_SIGNATURE 0x50545448 /* "HTTP" */
-#define SAVED_REGISTERS 6
+#define REQUEST_SIGNATURE 0x50545448 /* "HTTP", the first field of ngx_http_request_t */
+#define SAVED_REGISTERS 6 /* the callee-saved registers of the x86-64 System V ABI */
 
-/* The site at which a request starts, or 0 if the target's stacks do not show their request. */
+/*
+ * The index in `cl_sites` of the probe at which a request starts, which has the offsets of the request's
+ * fields. It is 0 if the target's stacks do not show their request.
+ */
 u32 stack_route_site;
 
-/* The route of `request`, or -1 unless it is live: what its connection's `data` points to, or the parent of that. */
+/*
+ * Returns the route of `request`, or -1 unless it is a live request. A live request's connection has a `data`
+ * that points to the request itself, or to another request such as its subrequest.
+ */
 __noinline int route_of_request(struct walk *w, u64 request)
 {
 	u32 index = READ_ONCE(stack_route_site);
 	struct site *site;
-	u64 head[2], active;
+	u64 head[2], connection_data;
 
+	/* A request is on the heap: aligned to 16 bytes, in user space, and over 1 MiB from the stack. */
 	if (!w || request & 15 || request < 1 << 16 || request >> 47 || request - w->sp + (1 << 20) < 2 << 20)
 		return -1;
 	if (bpf_probe_read_user(head, sizeof(head), (void *)request) || (u32)head[0] != REQUEST_SIGNATURE)
 		return -1;
-	active = word_at(head[1]);
-	if (active != request && (u32)word_at(active) != REQUEST_SIGNATURE)
+	connection_data = word_at(head[1]);
+	if (connection_data != request && (u32)word_at(connection_data) != REQUEST_SIGNATURE)
 		return -1;
 	site = bpf_map_lookup_elem(&cl_sites, &index);
 	return site && word_at(request + site->route_offset) ? route_of_fields(&w->route, site, request) : -1;
 }
 
-/* Looks at the registers that the frame below `sp` saved for its caller. */
+/* Tries each register that the function called from the frame at `sp` pushed below its return address. */
 __noinline int route_of_frame(struct walk *w, u64 sp)
 {
 	if (!w || bpf_probe_read_user(w->words, SAVED_REGISTERS * 8, (void *)sp - 8 - SAVED_REGISTERS * 8))
@@ -45,7 +56,7 @@ __noinline int route_of_frame(struct walk *w, u64 sp)
 /* Searches from the outermost frame in, because inner frames hold leftovers from other requests. */
 __noinline int route_on_stack(struct walk *w)
 {
-	/* The outermost are the C library's, main's and the process cycle's. */
+	/* The four outermost frames are skipped: they are the C library's, main's and the process cycle's. */
 	for (u32 i = 5; w && i <= OUTER_FRAMES && i < READ_ONCE(w->depth); i++) {
 		int route = route_of_frame(w, w->outer_sp[(READ_ONCE(w->depth) - i) % OUTER_FRAMES]);
 
