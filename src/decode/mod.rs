@@ -1,4 +1,5 @@
-//! What a memory sample's fields mean. Live capture and import share this. Imports only `model`.
+//! Decodes a memory sample's fields into the access's address, latency and source in the memory hierarchy.
+//! Live capture and the import of `perf.data` share this module.
 
 mod data_source;
 pub mod ibs;
@@ -9,12 +10,16 @@ use crate::model::{Access, CpuId};
 #[derive(Default)]
 pub struct Fields<'s> {
     pub address: u64,
+    /// The sample's `PERF_SAMPLE_WEIGHT`, which for a load is its latency.
     pub weight: u32,
+    /// The sample's `union perf_mem_data_src`.
     pub data_source: u64,
-    /// The raw record of an IBS op sample.
+    /// The raw record of an op sample from AMD's Instruction-Based Sampling (IBS).
     pub ibs: Option<&'s [u8]>,
 }
 
+/// Decodes the IBS registers if there are any, and otherwise the kernel's generic fields. Returns `None` if
+/// the sample says nothing of an access.
 pub fn access(fields: &Fields, cpu: &CpuId) -> Option<Access> {
     let access = fields.ibs.and_then(|raw| ibs::decode(raw, cpu)).unwrap_or_else(|| {
         let is_load = data_source::is_load(fields.data_source);

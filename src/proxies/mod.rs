@@ -1,7 +1,8 @@
-//! All that is known of particular programs, one folder each. Their BPF is in `bpf/proxies/`.
+//! Holds what cachelens knows of particular programs, one folder each. Their BPF is in `bpf/proxies/`.
 //!
-//! A proxy's profile says which functions to probe. What a profile can't say, because it changes from build to build,
-//! is read from the binary by that program's `Known`.
+//! A proxy's profile, a TOML file, says which functions to probe. This module turns the profile into sites:
+//! the instructions to probe, each with its actions. What a profile can't say, because it changes from build
+//! to build, is read from the binary by that program's implementation of `Known`.
 
 pub mod luajit;
 mod marks;
@@ -20,27 +21,29 @@ use std::rc::Rc;
 
 const KNOWN: [&dyn Known; 4] = [&nginx::Nginx, &pingora::Pingora, &luajit::LuaJit, &marks::Marks];
 
-/// Every known program is asked about every probe and binary, and does nothing with those that are not its own.
+/// The support for one particular program. Every implementation is asked about every probe and binary, and
+/// ignores those that are not its own.
 trait Known {
     /// The sites of a probe that names something other than functions.
-    fn own_sites(&self, _binary: &Rc<Binary>, _probe: &Probe) -> Result<Vec<Site>> {
+    fn non_function_sites(&self, _binary: &Rc<Binary>, _probe: &Probe) -> Result<Vec<Site>> {
         Ok(Vec::new())
     }
 
-    /// Fills in where this build keeps a request's route and status.
-    fn complete(&self, _site: &mut Site, _probe: &Probe) -> Result<()> {
+    /// Fills in where this build keeps a request's route (its class, read from its path) and HTTP status.
+    fn fill_in_offsets(&self, _site: &mut Site, _probe: &Probe) -> Result<()> {
         Ok(())
     }
 
-    /// The interpreter in a binary, or the reason why its stacks can't be walked.
+    /// The layout of the interpreter in a binary, or the reason why its stacks can't be walked.
     fn interpreter(&self, _binary: &Binary) -> Option<Result<luajit::Layout, String>> {
         None
     }
 }
 
+/// Makes the site at an address, and lets each known program add the offsets that it reads from the binary.
 fn site_at(binary: &Rc<Binary>, probe: &Probe, symbol: &str, elf_address: ElfAddress) -> Result<Site> {
     let mut site = Site::new(binary, probe, symbol, elf_address)?;
-    KNOWN.iter().try_for_each(|program| program.complete(&mut site, probe))?;
+    KNOWN.iter().try_for_each(|program| program.fill_in_offsets(&mut site, probe))?;
     Ok(site)
 }
 

@@ -1,4 +1,5 @@
-//! Turns a proxy's profile into places in its binaries.
+//! Finds the instructions to probe, or sites, in a proxy's binaries. The proxy's profile names them by
+//! function or by USDT mark.
 
 use super::site::Site;
 use super::{KNOWN, site_at};
@@ -9,14 +10,14 @@ use anyhow::{Result, bail};
 use object::{Object, ObjectSection};
 use std::rc::Rc;
 
-pub struct Found {
+pub struct FoundSites {
     pub sites: Vec<Site>,
-    /// There is one for each optional probe that is there and can't be used.
+    /// A message for each optional probe whose function is present but can't be used.
     pub notes: Vec<String>,
 }
 
-/// Each probe goes in the first of `binaries` that has its function. The first of all is the executable.
-pub fn find_sites(proxy: &Proxy, binaries: &[Rc<Binary>]) -> Result<Found> {
+/// Finds the sites of each probe in the first of `binaries` that has any. `binaries[0]` is the executable.
+pub fn find_sites(proxy: &Proxy, binaries: &[Rc<Binary>]) -> Result<FoundSites> {
     let (mut sites, mut notes) = (Vec::<Site>::new(), Vec::new());
     for probe in &proxy.probes {
         if probe.only_with.is_some()
@@ -42,9 +43,9 @@ pub fn find_sites(proxy: &Proxy, binaries: &[Rc<Binary>]) -> Result<Found> {
             (None, None) => bail!(missing(&probe.symbols[0], &binaries[0])),
         };
         for site in found {
-            let same =
+            let same_instruction =
                 |other: &&Site| other.binary.id == site.binary.id && other.file_offset == site.file_offset;
-            if let Some(other) = sites.iter().find(same) {
+            if let Some(other) = sites.iter().find(same_instruction) {
                 bail!(
                     "the linker folded `{}` and `{}` into one function; probe others",
                     other.symbol,
@@ -55,24 +56,26 @@ pub fn find_sites(proxy: &Proxy, binaries: &[Rc<Binary>]) -> Result<Found> {
         }
     }
     sites.sort_by_key(|site| site.binary.id);
-    Ok(Found { sites, notes })
+    Ok(FoundSites { sites, notes })
 }
 
-/// Whether the binary is this proxy, whatever symbols it has kept.
+/// Whether the binary's `.rodata` holds the text that identifies this proxy, which survives stripping.
 pub fn is_marked(proxy: &Proxy, binary: &Binary) -> bool {
-    let constants = binary.elf().and_then(|elf| elf.section_by_name(".rodata")?.data().ok());
+    let rodata = binary.elf().and_then(|elf| elf.section_by_name(".rodata")?.data().ok());
     proxy
         .marker
         .as_ref()
-        .zip(constants)
+        .zip(rodata)
         .is_some_and(|(text, data)| memchr::memmem::find(data, text.as_bytes()).is_some())
 }
 
+/// The sites of one probe in one binary: at each function's entry, at its calls to `at_call`, or, with
+/// `after_callbacks`, where its indirect calls return.
 fn sites_in(binary: &Rc<Binary>, probe: &Probe) -> Result<Vec<Site>> {
     let site = |symbol: &str, elf_address: ElfAddress| site_at(binary, probe, symbol, elf_address);
     let mut sites = Vec::new();
     for program in KNOWN {
-        sites.extend(program.own_sites(binary, probe)?);
+        sites.extend(program.non_function_sites(binary, probe)?);
     }
     for (address, function) in copies_of(binary, &probe.symbols) {
         let (symbol, size) = (function.name, function.size);
@@ -89,11 +92,11 @@ fn sites_in(binary: &Rc<Binary>, probe: &Probe) -> Result<Vec<Site>> {
             for Call { next, .. } in calls().into_iter().filter(|call| call.target.is_none()) {
                 sites.push(
                     site(symbol, next)?
-                        .moved_to_cheap_instruction(next, size.saturating_sub(next.since(address))),
+                        .moved_to_emulated_instruction(next, size.saturating_sub(next.since(address))),
                 );
             }
         } else {
-            sites.push(site(symbol, address)?.moved_to_cheap_instruction(address, size));
+            sites.push(site(symbol, address)?.moved_to_emulated_instruction(address, size));
         }
     }
     Ok(sites)

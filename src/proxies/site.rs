@@ -1,4 +1,5 @@
-//! One instruction to probe, with what the probe does there and where it finds what it reads.
+//! Describes a site: one instruction to probe, with what the probe does there and where it finds the
+//! request's key, route and status. A route is a class of requests, usually read from the path.
 
 use crate::profiles::{Action, Key, Probe, RouteSource, StatusSource};
 use crate::target::{Binary, ElfAddress, FileOffset, prologue};
@@ -13,31 +14,35 @@ pub struct Site {
     /// Whether the kernel can't emulate the instruction, so that each hit costs a second trap.
     pub single_stepped: bool,
     pub actions: Vec<Action>,
+    /// Where the site finds the value that identifies its request while that is in flight.
     pub key: Key,
     /// Only a site that starts a request has a route.
     pub route: Option<Route>,
-    /// A sampled stack holds a pointer to its request, so a sample can find its route while no probe is in.
+    /// Whether sampled stacks hold a pointer to their request, so that a sample can find its route while no
+    /// probe is attached.
     pub route_is_on_stack: bool,
     pub status: Option<Status>,
-    /// Where a USDT mark's arguments are. It is `None` for a function, whose arguments follow the calling convention.
+    /// Where a USDT mark's arguments are, or `None` for a function, which follows the calling convention.
     pub operands: Option<Vec<Operand>>,
 }
 
 /// Where a site finds its request's route. Each offset is from the first argument.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Route {
+    /// Every request that starts at the site has this route.
     Named(String),
+    /// The first argument points to a request structure, such as NGINX's.
     Fields(RequestFields),
     /// The second and third arguments are the address and the length of an HTTP/1 request.
     RequestLine,
-    /// The offsets of the URI's path and of its authority, in either order. Each is a pointer and then a length.
+    /// The offsets of the URI's path and authority, in either order. Each is a pointer and then a length.
     UriSlices([u32; 2]),
     /// The second and third arguments are the address and the length of a path, or of a name.
     Arguments,
 }
 
-/// The offsets of a request's strings, each of which is a length and then a pointer.
-/// Only `--route` rules and HTTP/2 need those other than the path.
+/// The offsets of a request's strings, each of which is a length and then a pointer. The host and the method
+/// serve only `--route` rules, and the protocol only tells HTTP/2 and later from HTTP/1.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct RequestFields {
     pub path: u32,
@@ -49,20 +54,21 @@ pub struct RequestFields {
 /// Where a site that ends a request finds the response's status.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Status {
-    /// At this offset from the first argument.
+    /// The status is a 16-bit field at this offset from the first argument.
     Field(u32),
     SecondArgument,
 }
 
-/// Where an argument is. A register goes by its index among those that the kernel saves.
+/// Where a USDT mark's argument is. A register is given by its index in the kernel's `struct pt_regs`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Place {
     Constant(i64),
     Register(u16),
+    /// A base register and a displacement.
     Memory(u16, i64),
 }
 
-/// An argument that is not where the calling convention would put it.
+/// The size and the place of one argument of a USDT mark.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Operand {
     pub bytes: u8,
@@ -70,7 +76,8 @@ pub struct Operand {
 }
 
 impl Site {
-    /// Makes a site that has its route and its status only if the profile says in full where they are.
+    /// Makes a site from a profile's probe. The route and the status are left as `None` if their offsets must
+    /// be read from the binary.
     pub(super) fn new(
         binary: &Rc<Binary>,
         probe: &Probe,
@@ -106,8 +113,8 @@ impl Site {
         })
     }
 
-    /// How many of the first arguments it reads.
-    pub(super) fn arguments(&self) -> usize {
+    /// How many leading arguments the probe reads at this site.
+    pub(super) fn argument_count(&self) -> usize {
         match (&self.route, self.key, self.status) {
             (Some(Route::RequestLine), ..) => 4,
             (Some(Route::Arguments), ..) => 3,
@@ -117,12 +124,13 @@ impl Site {
         }
     }
 
-    /// Moves it forward, within `length` bytes of its ELF address, to an instruction that the kernel emulates.
-    pub(super) fn moved_to_cheap_instruction(self, elf_address: ElfAddress, length: u64) -> Site {
+    /// Moves the site forward, within `length` bytes of `elf_address`, to an instruction that the kernel
+    /// emulates. If x86-64 code has none, the site stays and is marked as single-stepped, which costs more.
+    pub(super) fn moved_to_emulated_instruction(self, elf_address: ElfAddress, length: u64) -> Site {
         let is_x86 = self.binary.is_x86();
         let code = self.binary.read(elf_address, length).filter(|_| is_x86);
         let distance = code.and_then(|code| {
-            prologue::emulated_site(code, self.arguments(), self.actions == [Action::Suspend])
+            prologue::emulated_site(code, self.argument_count(), self.actions == [Action::Suspend])
         });
         Site {
             file_offset: FileOffset(self.file_offset.0 + distance.unwrap_or(0)),

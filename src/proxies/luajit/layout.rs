@@ -1,4 +1,5 @@
-//! Reads LuaJIT's layout from its interpreter's own instructions, since forks move fields and ship no debug data.
+//! Reads the offsets of LuaJIT's fields from its interpreter's own instructions, since forks of LuaJIT move
+//! fields and ship no debug data.
 
 use crate::target::unwind::{Cfa, Row, UnwindTable};
 use crate::target::{Binary, ElfAddress};
@@ -8,30 +9,37 @@ use std::ops::Range;
 
 /// The size of the interpreter's native stack frame, which is `CFRAME_SIZE` in LuaJIT's `lj_frame.h`.
 pub const INTERPRETER_FRAME_BYTES: i32 = 80;
-const LEAST_INTERPRETER_BYTES: u64 = 8192;
+/// The least code under one unwind rule that may be the interpreter. The limit only saves searching ordinary
+/// functions, since the instruction patterns decide.
+const MIN_INTERPRETER_BYTES: u64 = 8192;
 
 /// Where the interpreter is, and the offsets of LuaJIT's fields from its global state.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Layout {
     /// The addresses of the interpreter's code.
     pub interpreter: Range<ElfAddress>,
+    /// The offset of the dispatch table, which the VM keeps a pointer to in r14.
     pub dispatch: u32,
+    /// The offset of the field that says what the VM is doing.
     pub vmstate: u32,
+    /// The offset of the pointer to the running `lua_State`.
     pub cur_l: u32,
+    /// The offset of the Lua frame's base while compiled code runs.
     pub jit_base: u32,
     /// The offset of the table of traces, which a build with no compiler lacks.
     pub traces: Option<u32>,
 }
 
-/// Returns `None` for a binary with no LuaJIT in it, and the reason for one whose stacks can't be walked.
+/// Finds LuaJIT's layout in a binary. Returns `None` if the binary has no LuaJIT, and an error with the
+/// reason if its Lua stacks can't be walked.
 pub fn find(binary: &Binary, table: &UnwindTable) -> Option<Result<Layout, &'static str>> {
     // The interpreter is one long function with a single unwind rule.
-    let is_long = |pair: &&[Row]| pair[1].address.since(pair[0].address) > LEAST_INTERPRETER_BYTES;
-    let its_frame = Cfa::Offset { from_bp: false, offset: INTERPRETER_FRAME_BYTES };
-    let candidates = table.rows.windows(2).filter(is_long).filter(|pair| pair[0].rule.cfa == its_frame);
+    let is_long = |pair: &&[Row]| pair[1].address.since(pair[0].address) > MIN_INTERPRETER_BYTES;
+    let interpreter_cfa = Cfa::Offset { from_bp: false, offset: INTERPRETER_FRAME_BYTES };
+    let candidates = table.rows.windows(2).filter(is_long).filter(|pair| pair[0].rule.cfa == interpreter_cfa);
     let derived = candidates
         .map(|pair| pair[0].address..pair[1].address)
-        .find_map(|range| derive(binary.read(range.start, range.end.since(range.start))?, range));
+        .find_map(|range| layout_from_code(binary.read(range.start, range.end.since(range.start))?, range));
     derived.or_else(|| {
         let elf = binary.elf()?;
         let has_luajit = elf
@@ -43,22 +51,24 @@ pub fn find(binary: &Binary, table: &UnwindTable) -> Option<Result<Layout, &'sta
 }
 
 /// The 32-bit operand between two byte patterns.
-fn operand(code: &[u8], before: &[u8], after: &[u8]) -> Option<i32> {
+fn operand_between(code: &[u8], before: &[u8], after: &[u8]) -> Option<i32> {
     memmem::find_iter(code, before).find_map(|at| {
         let (value, rest) = code[at + before.len()..].split_first_chunk()?;
         rest.starts_with(after).then_some(i32::from_le_bytes(*value))
     })
 }
 
-/// Reads the offsets from the interpreter's instructions. It keeps DISPATCH in r14, and the Lua state in rbp.
-fn derive(code: &[u8], interpreter: Range<ElfAddress>) -> Option<Result<Layout, &'static str>> {
+/// Reads the offsets from the interpreter's instructions, which keep DISPATCH in r14 and the Lua state in
+/// rbp. Returns `None` if the code is not LuaJIT's interpreter.
+fn layout_from_code(code: &[u8], interpreter: Range<ElfAddress>) -> Option<Result<Layout, &'static str>> {
     // mov 0x10(%rbp), %r14; add $dispatch, %r14
-    let dispatch = operand(code, b"\x4c\x8b\x75\x10\x49\x81\xc6", b"")?;
+    let dispatch = operand_between(code, b"\x4c\x8b\x75\x10\x49\x81\xc6", b"")?;
     let field = |before: &[u8], after: &[u8]| {
-        u32::try_from(dispatch.checked_add(operand(code, before, after)?)?).ok()
+        u32::try_from(dispatch.checked_add(operand_between(code, before, after)?)?).ok()
     };
-    // What `bpf/proxies/luajit.h` takes as fixed: L->cframe, L->base, L->maxstack, and the state's slot in the native frame.
-    let fixed: [&[u8]; 4] =
+    // These instructions confirm the offsets that `bpf/proxies/luajit.h` takes as fixed: L->cframe, L->base,
+    // L->maxstack, and the state's slot in the native frame.
+    let fixed_offset_patterns: [&[u8]; 4] =
         [b"\x48\x89\x65\x50", b"\x48\x8b\x55\x20", b"\x48\x3b\x45\x30", b"\x48\x89\x7c\x24\x10"];
     let layout = || {
         Some(Layout {
@@ -74,8 +84,12 @@ fn derive(code: &[u8], interpreter: Range<ElfAddress>) -> Option<Result<Layout, 
             traces: field(b"\x49\x8b\x8e", b"\x48\x8b\x04\xc1\x48\x8b\x40\x58"),
         })
     };
-    let fits = fixed.iter().all(|pattern| memmem::find(code, pattern).is_some());
-    Some(layout().filter(|_| fits).ok_or("its lua_State or its interpreter differs from LuaJIT 2.1's"))
+    let has_fixed_offsets = fixed_offset_patterns.iter().all(|pattern| memmem::find(code, pattern).is_some());
+    Some(
+        layout()
+            .filter(|_| has_fixed_offsets)
+            .ok_or("its lua_State or its interpreter differs from LuaJIT 2.1's"),
+    )
 }
 
 #[cfg(test)]
@@ -88,7 +102,7 @@ mod tests {
             let mut code = b"\x4c\x8b\x75\x10\x49\x81\xc6\x00\x10\0\0\x49\x89\xae\x00\xf2\xff\xff\x41\xc7\x86\x00\xf1\xff\xff\xff\xff\xff\xff".to_vec();
             code.extend(b"\x49\xc7\x86\x08\xf2\xff\xff\0\0\0\0\x48\x8b\x55\x20\x48\x3b\x45\x30\x48\x89\x7c\x24\x10\x48\x89\x65");
             code.push(cframe);
-            derive(&code, ElfAddress::range(0, 1)).unwrap()
+            layout_from_code(&code, ElfAddress::range(0, 1)).unwrap()
         };
         assert_eq!(
             code(0x50),

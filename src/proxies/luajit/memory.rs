@@ -1,4 +1,4 @@
-//! Reads a target's memory from outside, without stopping it.
+//! Reads LuaJIT's structures from a target's memory, through `/proc` and without stopping the target.
 
 use crate::model::Pid;
 use crate::target::process;
@@ -10,11 +10,13 @@ pub struct Memory(Option<File>);
 
 /// The type of a garbage-collected object, in its header.
 pub const OBJECT_TYPE: Field = Field::new(9, 1);
+/// The `OBJECT_TYPE` of a string, which is `~LJ_TSTR` in LuaJIT's `lj_obj.h`.
 const TYPE_STRING: u64 = 4;
 /// A `GCstr` has its length in its header, and its text after that.
 const STRING_LENGTH: Field = Field::new(20, 4);
 const STRING_HEADER_BYTES: u64 = 24;
-const LONGEST_STRING: u64 = 512;
+/// The most that is read of a string. Names and paths are short, but a chunk's name can be its whole source.
+const MAX_STRING_BYTES: u64 = 512;
 
 /// A little-endian number of up to eight bytes, in one of LuaJIT's structures.
 #[derive(Clone, Copy)]
@@ -28,7 +30,7 @@ impl Field {
         Field { offset, bytes }
     }
 
-    /// Reads it from a copy of its structure.
+    /// Reads the field from a copy of its structure.
     pub fn of(self, structure: &[u8]) -> Option<u64> {
         let bytes = structure.get(usize::try_from(self.offset).ok()?..)?.get(..self.bytes as usize)?;
         Some(bytes.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte)))
@@ -56,7 +58,7 @@ impl Memory {
             .field(address, STRING_LENGTH)
             .filter(|_| self.field(address, OBJECT_TYPE) == Some(TYPE_STRING))?;
         Some(
-            String::from_utf8_lossy(&self.read(address + STRING_HEADER_BYTES, length.min(LONGEST_STRING))?)
+            String::from_utf8_lossy(&self.read(address + STRING_HEADER_BYTES, length.min(MAX_STRING_BYTES))?)
                 .into(),
         )
     }

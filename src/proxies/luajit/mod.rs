@@ -1,4 +1,5 @@
-//! LuaJIT. `bpf/proxies/luajit.h` walks its stack and sends addresses, which are named here.
+//! Names the Lua frames in samples of LuaJIT. `bpf/proxies/luajit.h` walks the Lua stack and sends only
+//! addresses, which this module looks up in the target's memory.
 
 mod layout;
 mod memory;
@@ -16,8 +17,9 @@ use crate::target::Binary;
 use names::LuaNames;
 use std::collections::HashMap;
 
-/// The collector reuses addresses, so a process's names are kept for only this long.
-const NAMES_LIFE_NS: u64 = 10_000_000_000;
+/// How long a process's names are cached. Lua's garbage collector reuses addresses, so a longer life risks
+/// wrong names, and a shorter one costs more reads of the target's memory.
+const NAME_CACHE_LIFE_NS: u64 = 10_000_000_000;
 
 pub struct LuaJit;
 
@@ -42,7 +44,7 @@ pub fn mode(vmstate: i32) -> LuaMode {
 /// What BPF found of one call from native code into the VM.
 #[derive(Default)]
 pub struct VmEntry {
-    /// The leaf comes first.
+    /// The Lua frames, innermost first.
     pub calls: Vec<Call>,
     /// The address in compiled code, if a trace was running.
     pub compiled_address: Option<u64>,
@@ -53,7 +55,9 @@ pub struct Vm<'l> {
     pub pid: Pid,
     pub time_ns: u64,
     pub layout: Option<&'l Layout>,
+    /// The address of LuaJIT's `global_State` in the process.
     pub global_state: u64,
+    /// The running trace's number, or a negative code for what else the VM was doing.
     pub vmstate: i32,
 }
 
@@ -78,13 +82,18 @@ impl FrameNamer {
     ) -> Vec<FrameId> {
         let fresh = || LuaNames::new(vm.pid, vm.time_ns);
         let names = self.processes.entry(vm.pid).or_insert_with(fresh);
-        if vm.time_ns > names.since_ns + NAMES_LIFE_NS {
+        if vm.time_ns > names.since_ns + NAME_CACHE_LIFE_NS {
             *names = fresh();
         }
         if let Some((address, traces)) =
             entry.compiled_address.zip(vm.layout.and_then(|layout| layout.traces))
         {
-            names.expand(&mut entry.calls, vm.global_state.wrapping_add(traces.into()), vm.vmstate, address);
+            names.add_inlined_calls(
+                &mut entry.calls,
+                vm.global_state.wrapping_add(traces.into()),
+                vm.vmstate,
+                address,
+            );
         }
         if entry.calls.is_empty() {
             let frame =

@@ -1,4 +1,5 @@
-//! A Lua function's prototype, copied from the target, and the names that its bytecode gives its callees.
+//! Reads a Lua function's prototype (its bytecode, constants and debug data) from the target, and finds the
+//! names by which the bytecode refers to the functions that it calls.
 
 use super::memory::{Field, Memory, OBJECT_TYPE};
 
@@ -11,10 +12,13 @@ const CHUNK_NAME: Field = Field::new(64, 8);
 const FIRST_LINE: Field = Field::new(72, 4);
 const UPVALUE_NAMES: Field = Field::new(88, 8);
 const LOCAL_NAMES: Field = Field::new(96, 8);
+/// The `OBJECT_TYPE` of a prototype, which is `~LJ_TPROTO`.
 const TYPE_PROTOTYPE: u64 = 7;
-const MOST_BYTES: u64 = 1 << 20;
+/// A prototype that claims to be larger is taken for a misread, which bounds what one lookup copies.
+const MAX_PROTOTYPE_BYTES: u64 = 1 << 20;
 
-/// An instruction is an opcode from `lj_bc.h`, and then the operands A, C and B. Operand D is C and B together.
+/// An instruction is an opcode from `lj_bc.h`, and then the one-byte operands A, C and B. Operand D is C and
+/// B together.
 pub const INSTRUCTION_BYTES: u64 = 4;
 const OP_MOV: u8 = 18;
 const OP_UGET: u8 = 45;
@@ -37,14 +41,15 @@ impl Prototype {
         let header = memory
             .read(address, HEADER_BYTES)
             .filter(|header| OBJECT_TYPE.of(header) == Some(TYPE_PROTOTYPE))?;
-        let size = BLOCK_BYTES.of(&header).filter(|size| (HEADER_BYTES..MOST_BYTES).contains(size))?;
+        let size =
+            BLOCK_BYTES.of(&header).filter(|size| (HEADER_BYTES..MAX_PROTOTYPE_BYTES).contains(size))?;
         Some(Prototype { address, bytes: memory.read(address, size)? })
     }
 
     /// Reads the prototype that holds an instruction, by looking back for a function's header.
-    pub fn around(memory: &Memory, instruction: u64) -> Option<Prototype> {
+    pub fn containing(memory: &Memory, instruction: u64) -> Option<Prototype> {
         let mut end = instruction.checked_add(4)?;
-        // It looks back a page at a time, through 256 KiB at most.
+        // The search goes back one 4 KiB page at a time, through 256 KiB at most.
         for _ in 0..64 {
             let start = end.checked_sub(1)? & !0xfff;
             let page = memory.read(start, end - start)?;
@@ -64,7 +69,7 @@ impl Prototype {
     }
 
     /// The block's bytes from where the pointer at `field` points, to its end.
-    fn behind(&self, field: Field) -> Option<&[u8]> {
+    fn bytes_from(&self, field: Field) -> Option<&[u8]> {
         self.bytes.get(usize::try_from(field.of(&self.bytes)?.checked_sub(self.address)?).ok()?..)
     }
 
@@ -76,7 +81,8 @@ impl Prototype {
         FIRST_LINE.of(&self.bytes).unwrap_or(0)
     }
 
-    pub fn chunk(&self, memory: &Memory) -> Option<String> {
+    /// The name of the chunk, the unit of source that defines the function. It is usually `@` and a path.
+    pub fn chunk_name(&self, memory: &Memory) -> Option<String> {
         memory.string(CHUNK_NAME.of(&self.bytes)?)
     }
 
@@ -94,15 +100,17 @@ impl Prototype {
         )
     }
 
-    /// A string constant. Those that are objects lie before the place that `CONSTANTS` points to, last first.
-    fn constant(&self, memory: &Memory, index: u64) -> Option<String> {
+    /// Reads a string constant. Garbage-collected constants lie before the place that `CONSTANTS` points to,
+    /// in reverse order.
+    fn string_constant(&self, memory: &Memory, index: u64) -> Option<String> {
         let offset = CONSTANTS.of(&self.bytes)?.checked_sub(self.address)?.checked_sub(8 * (index + 1))?;
         memory.string(Field::new(offset, 8).of(&self.bytes)?)
     }
 
-    /// The local variable in a slot. Each has a name, or a number below 7, and then its start and its length.
-    fn local(&self, position: u64, mut slot: u8) -> Option<String> {
-        let (mut rest, mut start) = (self.behind(LOCAL_NAMES)?, 0u64);
+    /// The name of the local variable that is in a stack slot at an instruction. In the debug data each
+    /// variable has a name, or a byte below 7 if it is internal, and then the start and length of its scope.
+    fn local_name(&self, position: u64, mut slot: u8) -> Option<String> {
+        let (mut rest, mut start) = (self.bytes_from(LOCAL_NAMES)?, 0u64);
         loop {
             let length = match *rest.first()? {
                 0 => return None,
@@ -117,40 +125,44 @@ impl Prototype {
             let end = start.saturating_add(gimli::Reader::read_uleb128(&mut numbers).ok()?);
             rest = numbers.slice();
             if position < end {
-                let Some(later) = slot.checked_sub(1) else {
+                let Some(slots_left) = slot.checked_sub(1) else {
                     return (length > 0).then(|| String::from_utf8_lossy(name).into());
                 };
-                slot = later;
+                slot = slots_left;
             }
         }
     }
 
-    /// What the call instruction at this address calls its callee, as a Lua traceback would.
-    pub fn callee(&self, memory: &Memory, call: u64) -> Option<String> {
+    /// The name of the function that the call instruction at this address calls, found as a Lua traceback
+    /// finds it: by looking back for the instruction that loaded the function's stack slot.
+    pub fn callee_name(&self, memory: &Memory, call: u64) -> Option<String> {
         let mut position = self.position(call)?;
         let [op, mut slot, ..] = self.instruction(position).filter(|code| OP_CALLS.contains(&code[0]))?;
         slot = slot.checked_sub(if op == OP_ITERC { 3 } else { 0 })?;
         loop {
-            if let Some(name) = self.local(position, slot) {
+            if let Some(name) = self.local_name(position, slot) {
                 return Some(name);
             }
-            // Below 18 are comparisons, and from 46 to 50 and from 60 on, A is not a result.
-            let writes = |&at: &u64| {
-                self.instruction(at).is_some_and(|[op, a, ..]| {
-                    a == slot && matches!(op, 18..=45 | 51..=54 | 56..=59 | 65 | 66)
+            // The listed opcodes write their result to slot A. Those below 18 are comparisons and tests, and
+            // the gaps are instructions that store to upvalues, globals or tables.
+            let writes_slot = |&at: &u64| {
+                self.instruction(at).is_some_and(|[op, operand_a, ..]| {
+                    operand_a == slot && matches!(op, 18..=45 | 51..=54 | 56..=59 | 65 | 66)
                 })
             };
-            position = (1..position).rev().find(writes)?;
-            let [op, _, c, b] = self.instruction(position)?;
-            let d = u64::from(u16::from_le_bytes([c, b]));
+            position = (1..position).rev().find(writes_slot)?;
+            let [op, _, operand_c, operand_b] = self.instruction(position)?;
+            let operand_d = u64::from(u16::from_le_bytes([operand_c, operand_b]));
             match op {
-                OP_MOV => slot = c,
-                OP_GGET => return self.constant(memory, d),
-                OP_TGETS => return self.constant(memory, c.into()),
+                OP_MOV => slot = operand_c,
+                OP_GGET => return self.string_constant(memory, operand_d),
+                OP_TGETS => return self.string_constant(memory, operand_c.into()),
                 OP_UGET => {
                     return Some(
                         String::from_utf8_lossy(
-                            self.behind(UPVALUE_NAMES)?.split(|&byte| byte == 0).nth(d as usize)?,
+                            self.bytes_from(UPVALUE_NAMES)?
+                                .split(|&byte| byte == 0)
+                                .nth(operand_d as usize)?,
                         )
                         .into(),
                     );

@@ -1,11 +1,13 @@
-//! Finds the calls that a compiled trace has inlined, from its snapshots. The layouts are those of LuaJIT's `lj_jit.h`.
+//! Finds the calls that a trace, a piece of JIT-compiled code, has inlined. They are read from the trace's
+//! snapshots, which describe Lua's stack at each exit. The layouts are those of LuaJIT's `lj_jit.h`.
 
 use super::memory::{Field, Memory};
 
 /// The fields of the table of traces, in `jit_State`.
 const TRACES: Field = Field::new(0, 8);
 const TRACE_COUNT: Field = Field::new(12, 4);
-const MOST_TRACES: u64 = 65_536;
+/// LuaJIT keeps a trace's number in 16 bits.
+const MAX_TRACES: u64 = 65_536;
 
 /// The fields of `GCtrace`.
 const SNAPSHOT_COUNT: Field = Field::new(10, 2);
@@ -15,28 +17,32 @@ const SNAPSHOT_MAP: Field = Field::new(56, 8);
 const CODE_BYTES: Field = Field::new(84, 4);
 const CODE: Field = Field::new(88, 8);
 
-/// The fields of `SnapShot`, which says what Lua's stack would hold if the trace were left at some place in its code.
+/// The fields of `SnapShot`, which says what Lua's stack would hold if the trace exited at some place.
 const SNAPSHOT_BYTES: u64 = 12;
 const FIRST_ENTRY: Field = Field::new(0, 4);
 const CODE_OFFSET: Field = Field::new(6, 2);
 const ENTRY_COUNT: Field = Field::new(10, 1);
 
-/// An entry of the snapshot map has a stack slot in its top byte, then flags, and then the number of an instruction.
+/// An entry of the snapshot map has a stack slot in its top byte, then flags, and then the number of an
+/// instruction in the trace's intermediate representation (IR).
 const ENTRY_BYTES: u64 = 4;
 const ENTRY_IS_FRAME: u64 = 0x1_0000;
 
-/// The return address of each inlined call, outermost first and 0 where Lua did not make it, and then the instruction at
-/// which the trace would resume. `traces` is the address of the pointer to the table of traces.
+/// Returns bytecode addresses for the machine code at `address`: the return address of each inlined call,
+/// outermost first and 0 where Lua did not make the call, and then the instruction at which the interpreter
+/// would resume. `traces` is the address of the pointer to the table of traces, and `number` is the running
+/// trace's number, or negative if that is not known.
 pub fn inlined_calls(memory: &Memory, traces: u64, number: i32, address: u64) -> Option<Vec<u64>> {
     let table = memory.field(traces, TRACES)?;
-    let holding = |number: u64| {
+    let offset_in_trace = |number: u64| {
         let trace = memory.field(table, Field::new(8 * number, 8)).filter(|&trace| trace != 0)?;
         let offset = address.checked_sub(memory.field(trace, CODE)?)?;
         (offset < memory.field(trace, CODE_BYTES)?).then_some((trace, offset))
     };
     // The garbage collector overwrites the running trace's number, so then every trace is searched.
-    let any = || (1..memory.field(traces, TRACE_COUNT)?.min(MOST_TRACES)).find_map(holding);
-    let (trace, offset) = u64::try_from(number).ok().and_then(holding).or_else(any)?;
+    let search_all_traces =
+        || (1..memory.field(traces, TRACE_COUNT)?.min(MAX_TRACES)).find_map(offset_in_trace);
+    let (trace, offset) = u64::try_from(number).ok().and_then(offset_in_trace).or_else(search_all_traces)?;
 
     let snapshots = memory
         .read(memory.field(trace, SNAPSHOTS)?, SNAPSHOT_BYTES * memory.field(trace, SNAPSHOT_COUNT)?)?;
@@ -48,21 +54,22 @@ pub fn inlined_calls(memory: &Memory, traces: u64, number: i32, address: u64) ->
     let map = memory.field(trace, SNAPSHOT_MAP)?;
     let instructions = memory.field(trace, IR_INSTRUCTIONS)?;
 
-    let mut places = Vec::new();
+    let mut bytecode_addresses = Vec::new();
     for index in entries.clone() {
         let entry = memory.field(map, Field::new(ENTRY_BYTES * index, ENTRY_BYTES))?;
         let (slot, instruction) = (entry >> 24, entry & 0xffff);
         // The first two slots are the frame that the trace began in.
         if entry & ENTRY_IS_FRAME != 0 && slot > 1 {
-            // A frame's link is a 64-bit constant, which follows the instruction that the entry names. Its low bits give
-            // the kind of frame: 0 for a call from Lua, and 3 for the extra frame of a variadic function.
+            // A frame's link is a 64-bit constant, which follows the IR instruction that the entry names. Its
+            // low bits give the kind of frame: 0 for a call from Lua, and 3 for the extra frame of a variadic
+            // function.
             let link = memory.field(instructions, Field::new(8 * (instruction + 1), 8))?;
             if link & 7 != 3 {
-                places.push(if link & 3 == 0 { link } else { 0 });
+                bytecode_addresses.push(if link & 3 == 0 { link } else { 0 });
             }
         }
     }
     // After the entries comes the instruction's address, above one byte for the base slot.
-    places.push(memory.field(map, Field::new(ENTRY_BYTES * entries.end, 8))? >> 8);
-    Some(places)
+    bytecode_addresses.push(memory.field(map, Field::new(ENTRY_BYTES * entries.end, 8))? >> 8);
+    Some(bytecode_addresses)
 }

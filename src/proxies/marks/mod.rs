@@ -1,4 +1,5 @@
-//! Any program with USDT marks, which are listed in its binary's `.note.stapsdt`.
+//! Supports any program that has USDT marks (static probes), which its binary lists in `.note.stapsdt`. Each
+//! copy of a mark becomes a site, an instruction to probe.
 
 use super::site::{Operand, Place, Site};
 use super::{Known, site_at};
@@ -10,7 +11,8 @@ use object::read::elf::SectionHeader;
 use object::{Architecture, Endianness, Object, ObjectSection, SectionKind};
 use std::rc::Rc;
 
-/// The registers in the order in which the kernel saves them. Each row has the names of one, widest first.
+/// The registers in the order of the kernel's `struct pt_regs`. Each row has one register's names, widest
+/// first. The empty rows are slots that no argument can be in.
 const X86_REGISTERS: [&str; 20] = [
     "r15 r15d r15w r15b",
     "r14 r14d r14w r14b",
@@ -37,20 +39,20 @@ const X86_REGISTERS: [&str; 20] = [
 pub struct Marks;
 
 impl Known for Marks {
-    fn own_sites(&self, binary: &Rc<Binary>, probe: &Probe) -> Result<Vec<Site>> {
+    fn non_function_sites(&self, binary: &Rc<Binary>, probe: &Probe) -> Result<Vec<Site>> {
         let Some(mark) = &probe.mark else { return Ok(Vec::new()) };
         let site = |(elf_address, operands): (ElfAddress, Vec<Operand>)| {
             let site = site_at(binary, probe, mark, elf_address)?;
-            let (given, needed) = (operands.len(), site.arguments());
+            let (given, needed) = (operands.len(), site.argument_count());
             ensure!(needed <= given, "the mark {mark} has {given} arguments, and needs {needed}");
             Ok(Site { operands: Some(operands), ..site })
         };
-        find(binary, mark)?.into_iter().map(site).collect()
+        find_mark(binary, mark)?.into_iter().map(site).collect()
     }
 }
 
 /// The address and the arguments of each copy of the mark `provider:name`.
-fn find(binary: &Binary, wanted: &str) -> Result<Vec<(ElfAddress, Vec<Operand>)>> {
+fn find_mark(binary: &Binary, wanted: &str) -> Result<Vec<(ElfAddress, Vec<Operand>)>> {
     let Some(elf) = binary.elf() else { return Ok(Vec::new()) };
     let Some(section) = elf.section_by_name(".note.stapsdt") else { return Ok(Vec::new()) };
     let header: &SectionHeader64<Endianness> = section.elf_section_header();
@@ -58,8 +60,9 @@ fn find(binary: &Binary, wanted: &str) -> Result<Vec<(ElfAddress, Vec<Operand>)>
     for note in
         header.notes(elf.endian(), elf.data()).ok().flatten().into_iter().flatten().map_while(Result::ok)
     {
-        let Some((words, text)) = note.desc().split_at_checked(24) else { continue };
-        let [address, base, semaphore]: [u64; 3] = bytemuck::pod_read_unaligned(words);
+        // A note has three 8-byte addresses, and then three strings that each end with a 0.
+        let Some((addresses, text)) = note.desc().split_at_checked(24) else { continue };
+        let [address, base, semaphore]: [u64; 3] = bytemuck::pod_read_unaligned(addresses);
         let text = String::from_utf8_lossy(text);
         let [provider, name, arguments, ..] = text.split('\0').collect::<Vec<_>>()[..] else { continue };
         if wanted.split_once(':') == Some((provider, name)) {
@@ -67,17 +70,17 @@ fn find(binary: &Binary, wanted: &str) -> Result<Vec<(ElfAddress, Vec<Operand>)>
                 semaphore == 0,
                 "the mark {wanted} has a semaphore, and cachelens writes nothing to a target; build it without one"
             );
-            let operands = operands(arguments, elf.architecture() == Architecture::Aarch64);
+            let operands = parse_operands(arguments, elf.architecture() == Architecture::Aarch64);
             let operands = operands.with_context(|| {
                 format!(
                     "can't read `{arguments}`, the arguments of the mark {wanted}; pass it local variables"
                 )
             })?;
-            // Prelinking moves the code and this section together, and leaves the note as it was.
-            let moved = elf
+            // Prelinking moves the code and `.stapsdt.base` together, and leaves the note as it was.
+            let prelink_shift = elf
                 .section_by_name(".stapsdt.base")
                 .map_or(0, |section| section.address().wrapping_sub(base));
-            let address = address.wrapping_add(moved);
+            let address = address.wrapping_add(prelink_shift);
             // The note of a function that the linker dropped stays, with an address near 0.
             let is_code = elf.sections().any(|code| {
                 code.kind() == SectionKind::Text && address.wrapping_sub(code.address()) < code.size()
@@ -88,16 +91,16 @@ fn find(binary: &Binary, wanted: &str) -> Result<Vec<(ElfAddress, Vec<Operand>)>
     Ok(copies)
 }
 
-/// Reads a mark's arguments, which look like `8@%rdi -4@16(%rsp) 4@$200` on x86-64 and `8@x0 -4@[sp, 16] 4@200` on
-/// arm64.
-fn operands(text: &str, arm: bool) -> Option<Vec<Operand>> {
-    let register = |name: &str| match arm {
+/// Parses a mark's arguments, which look like `8@%rdi -4@16(%rsp) 4@$200` on x86-64 and `8@x0 -4@[sp, 16]
+/// 4@200` on arm64.
+fn parse_operands(text: &str, is_arm64: bool) -> Option<Vec<Operand>> {
+    let register = |name: &str| match is_arm64 {
         true if name == "sp" => Some(31),
         true => name.strip_prefix(['x', 'w'])?.parse().ok().filter(|&number| number < 31),
         false => X86_REGISTERS
             .iter()
             .position(|names| names.split_whitespace().any(|known| name.strip_prefix('%') == Some(known)))
-            .map(|at| at as u16),
+            .map(|index| index as u16),
     };
     let number =
         |text: &str| if text.is_empty() { Some(0) } else { text.trim_start_matches(['$', '#']).parse().ok() };
@@ -129,8 +132,13 @@ mod tests {
 
     #[test]
     fn both_architectures_spellings_are_read_and_others_refused() {
-        let places = |text, arm| {
-            Some(operands(text, arm)?.iter().map(|found| (found.bytes, found.place)).collect::<Vec<_>>())
+        let places = |text, is_arm64| {
+            Some(
+                parse_operands(text, is_arm64)?
+                    .iter()
+                    .map(|found| (found.bytes, found.place))
+                    .collect::<Vec<_>>(),
+            )
         };
         assert_eq!(
             places("8@%rdi -4@-16(%rsp) 2@$200", false),

@@ -1,4 +1,5 @@
-//! NGINX. `bpf/proxies/nginx.h` finds the request that one of its stacks is serving.
+//! Supports NGINX: completes each site, or probed instruction, with the offsets at which this build keeps a
+//! request's path and status. `bpf/proxies/nginx.h` uses the same offsets to find a sampled stack's request.
 
 pub mod layout;
 
@@ -11,14 +12,14 @@ use anyhow::{Context, Result, ensure};
 pub struct Nginx;
 
 impl Known for Nginx {
-    fn complete(&self, site: &mut Site, probe: &Probe) -> Result<()> {
+    fn fill_in_offsets(&self, site: &mut Site, probe: &Probe) -> Result<()> {
         if probe.status == Some(StatusSource::Nginx) {
             site.status = layout::status_offset(&site.binary).map(Status::Field);
         }
         let path = match probe.route_to_read() {
-            Some(RouteSource::NginxVariable(variable)) => offset_of(&site.binary, variable)?,
+            Some(RouteSource::NginxVariable(variable)) => required_variable_offset(&site.binary, variable)?,
             Some(&RouteSource::Arg0String(offset)) if site.symbol.starts_with("ngx_") => {
-                checked(&site.binary, offset)?
+                checked_path_offset(&site.binary, offset)?
             }
             _ => return Ok(()),
         };
@@ -28,24 +29,24 @@ impl Known for Nginx {
     }
 }
 
-fn offset_of(binary: &Binary, variable: &str) -> Result<u32> {
+fn required_variable_offset(binary: &Binary, variable: &str) -> Result<u32> {
     layout::variable_offset(binary, variable).with_context(|| {
         let name = &binary.name;
         format!("can't find where {name} keeps ${variable}; give its offset in a proxy profile, as route = {{ arg0-string = OFFSET }}")
     })
 }
 
-/// The path's offset as a profile gives it, unless the binary's own table of variables says otherwise.
-fn checked(binary: &Binary, offset: u32) -> Result<u32> {
-    let known: Vec<u32> = ["uri", "request_uri"]
+/// Returns the path's offset as a profile gives it, or fails if the binary's table of variables disagrees.
+fn checked_path_offset(binary: &Binary, offset: u32) -> Result<u32> {
+    let path_offsets: Vec<u32> = ["uri", "request_uri"]
         .iter()
         .filter_map(|variable| layout::variable_offset(binary, variable))
         .collect();
     ensure!(
-        known.is_empty() || known.contains(&offset),
+        path_offsets.is_empty() || path_offsets.contains(&offset),
         "the profile puts the path at offset {offset}, and {}'s own code puts it at {}; correct the profile",
         binary.name,
-        known[0]
+        path_offsets[0]
     );
     Ok(offset)
 }
