@@ -166,7 +166,8 @@ static __always_inline void start_request(struct thread *t, struct site *site, u
 	if (bpf_map_update_elem(&cl_requests, &key, &t->request, BPF_ANY))
 		tally(TALLY_REQUEST_TABLE_FULL, 1);
 	else if (admission != ADMIT_ALWAYS)
-		__sync_fetch_and_add(admission == ADMIT_EARLY ? &in_flight[ADMIT_EARLY] : &in_flight[ADMIT_LATE],
+		__sync_fetch_and_add(admission == ADMIT_EARLY ? &in_flight[ADMIT_EARLY] :
+								&in_flight[ADMIT_LATE],
 				     1);
 }
 
@@ -222,7 +223,8 @@ static __always_inline int accept_or_spawn(struct thread *t, struct site *site)
 	if (site->actions & ACTION_SPAWN && t->accepted_route)
 		start_request(t, site, key_at(t, site), bpf_ktime_get_ns());
 	t->accepted_route =
-		site->actions & ACTION_ACCEPT && READ_ONCE(admitting) != ADMIT_NONE ? route_at(t, site) + 1 : 0;
+		site->actions & ACTION_ACCEPT && READ_ONCE(admitting) != ADMIT_NONE ?
+			route_at(t, site) + 1 : 0;
 	return 0;
 }
 
