@@ -1,4 +1,4 @@
-//! What a request costs, by route.
+//! Works out what a request costs on each route, which is a class of requests such as a path prefix.
 
 use super::functions::{self, HotFunction};
 use super::latency::{self, Bottleneck, Split};
@@ -19,6 +19,7 @@ pub enum CycleSource {
 
 #[derive(Clone, Copy, Debug, Serialize, JsonSchema)]
 pub struct Cycles {
+    /// The distribution of the cycles in one request.
     #[serde(flatten)]
     pub each: Distribution,
     pub source: CycleSource,
@@ -27,9 +28,10 @@ pub struct Cycles {
 #[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct RouteCost {
     pub route: String,
-    /// The number of requests that were measured.
+    /// The number of requests that were timed.
     pub requests: u64,
-    /// Requests per second of probed time, on one host. It includes those that a burst counted and did not time.
+    /// Requests per second of probed time, on one host. It includes requests that were counted but not timed,
+    /// because the period of probing was too short for them.
     pub request_rate: f64,
     pub cpu_ns: Distribution,
     pub wall_ns: Distribution,
@@ -49,15 +51,18 @@ pub struct RouteCost {
     pub probe_counts: BTreeMap<String, f64>,
     /// The cycles that each sampled load took, by the level that served it.
     pub mem_latency: Option<BTreeMap<String, Loads>>,
+    /// The memory mappings that the route's sampled accesses fell in most often.
     pub regions: Vec<Region>,
     #[serde(flatten)]
     pub ratios: Ratios,
+    /// The mean request, without the probes' share.
     #[serde(skip)]
     mean: MeanRequest,
 }
 
 impl RouteCost {
-    /// Leaves out all that comes from samples. It returns `None` for a route that has no timed request.
+    /// Builds the figures that come from probes, and leaves empty those that come from samples. Returns
+    /// `None` for a route that has no timed request.
     fn new(name: &str, route: &RouteTotals, totals: &Totals) -> Option<RouteCost> {
         let times = &route.times;
         let mean = totals.mean_request(&[(1.0, route)])?;
@@ -101,7 +106,7 @@ impl RouteCost {
     }
 }
 
-/// `totals` are those of `recordings`. The routes that use the most CPU come first.
+/// Each route's cost, with the routes that use the most CPU first. `totals` must be those of `recordings`.
 pub fn by_route(recordings: &[&Recording], totals: &Totals) -> Vec<RouteCost> {
     let mut costs: Vec<_> =
         totals.routes.iter().filter_map(|(name, route)| RouteCost::new(name, route, totals)).collect();

@@ -1,4 +1,5 @@
-//! What a recording measured, what it lost, and where the target's CPU time went.
+//! Reports what a recording measured, what it lost, and where the CPU time of the target (the profiled
+//! program) went.
 
 use super::statistics::ratio;
 use crate::model::{Budget, Event, EventUse, LuaMode, Quantity, Recording, Sample, Totals};
@@ -19,24 +20,28 @@ pub struct EventReport {
     pub name: String,
     /// An event is measured if either its sampling or its counting was.
     pub status: EventStatus,
+    /// Why the event is unavailable, if it is.
     pub reason: Option<String>,
-    /// What was really opened, as perf spells it.
+    /// The event that was really opened, as perf spells it.
     pub source: Option<String>,
     pub samples: u64,
+    /// The number of the event's samples that were dropped.
     pub lost: u64,
-    /// The uses of the event that worked.
+    /// The ways in which the event was successfully measured, such as sampling and counting.
     pub uses: Vec<EventUse>,
     pub caveats: Vec<String>,
 }
 
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Stacks {
-    /// The share of the stacks that reach their thread's entry. It is null with no samples.
+    /// The share of the sampled stacks that reach their thread's entry point. It is null with no samples, and
+    /// for a recording imported from another tool.
     pub complete: Option<f64>,
-    /// The other stacks, by the reason for which they end early.
+    /// The incomplete stacks, by the reason for which they end early.
     pub cut: Vec<Lost>,
 }
 
+/// One way in which data was lost or a stack was cut short, and how often it happened.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Lost {
     pub name: String,
@@ -53,29 +58,31 @@ pub struct CpuAccount {
     pub requests_ns: Option<f64>,
     /// The time that was spent while the probes were live, and charged to no request.
     pub unattributed_ns: Option<f64>,
-    /// The share of the target's sampled CPU time that went on TLS handshakes. It is part of what no request is charged.
+    /// The share of the target's sampled CPU time that went on TLS handshakes, which no request is charged
+    /// for.
     pub handshake_share: Option<f64>,
     pub probe_hits: u64,
+    /// The CPU time that the probe hits cost.
     pub probe_ns: f64,
-    /// The time in our sampling program, without the interrupt.
+    /// The time in the profiler's BPF sampling program, without the interrupts that ran it.
     pub sampling_ns: Option<f64>,
     /// The CPU time of the profiler's own process.
     pub own_ns: Option<f64>,
     /// The time of sampling interrupts, on every CPU that was not idle.
     pub interrupts_ns: Option<f64>,
-    /// The time of our program that runs on every context switch of the host.
+    /// The time in the profiler's BPF program that runs on every context switch of the host.
     pub switches_ns: Option<f64>,
-    /// What attaching and detaching took from the target.
+    /// The CPU time that attaching and detaching the probes took from the target.
     pub attaching_ns: Option<f64>,
     /// All that the profiler cost, over what the target would have used without it.
     pub overhead: Option<f64>,
     /// The profiler's own CPU time before the recording began. `overhead` leaves it out.
     pub startup_ns: Option<u64>,
-    /// This is null if every request was probed.
+    /// The limit on overhead that the recording ran under. It is null if every request was probed.
     pub budget: Option<Budget>,
 }
 
-/// One entry for each name, although an event may be both sampled and counted.
+/// Reports on each event once, even if it was both sampled and counted.
 pub fn events(recording: &Recording, totals: &Totals) -> Vec<EventReport> {
     let mut reports: Vec<EventReport> = Vec::new();
     for event in &recording.meta.events {
@@ -123,6 +130,7 @@ fn event_report(recording: &Recording, totals: &Totals, name: &str) -> EventRepo
     }
 }
 
+/// Counts the samples whose stacks were unwound completely, and those that were cut short.
 pub fn stacks(recording: &Recording) -> Stacks {
     let mut cuts = BTreeMap::new();
     for (cut, sample) in
@@ -162,23 +170,25 @@ fn stacks_with(recording: &Recording, part: &str) -> Vec<bool> {
         .collect()
 }
 
-/// The share of CPU time in TLS handshakes. TLS libraries are stripped and end their entry points in jumps, so a
-/// handshake is known by its callers.
+/// The share of CPU time in TLS handshakes. TLS libraries are stripped and their entry points end in tail
+/// calls, so a handshake is recognised by the proxy's functions that call it.
 fn handshake_share(recording: &Recording, profiles: &Profiles) -> Option<f64> {
     let by_name = StackPattern { with: vec!["handshake".into()], without: Vec::new() };
-    let mut inside = vec![false; recording.stacks.len()];
+    let mut in_handshake = vec![false; recording.stacks.len()];
     for pattern in profiles.proxies.iter().filter_map(|proxy| proxy.handshake.as_ref()).chain([&by_name]) {
         let [with, without] = [&pattern.with, &pattern.without]
             .map(|parts| parts.iter().map(|part| stacks_with(recording, part)).collect::<Vec<_>>());
-        for (stack, is_inside) in inside.iter_mut().enumerate() {
-            *is_inside |= with.iter().all(|has| has[stack]) && !without.iter().any(|has| has[stack]);
+        for (stack, is_handshake) in in_handshake.iter_mut().enumerate() {
+            *is_handshake |= with.iter().all(|has| has[stack]) && !without.iter().any(|has| has[stack]);
         }
     }
     let on_cpu = recording.cpu_samples();
-    // A proxy may serve a request that is already waiting from inside the handshake's handler.
-    let shaking = on_cpu.clone().filter(|sample| inside[sample.stack.0 as usize] && sample.route.is_none());
+    // A proxy may serve a waiting request from inside the handshake's handler, so samples with a route are
+    // left out.
+    let handshake_samples =
+        on_cpu.clone().filter(|sample| in_handshake[sample.stack.0 as usize] && sample.route.is_none());
     ratio(
-        shaking.fold(0.0, |ns, sample| ns + sample.period as f64),
+        handshake_samples.fold(0.0, |ns, sample| ns + sample.period as f64),
         on_cpu.map(|sample| sample.period as f64).sum(),
     )
 }

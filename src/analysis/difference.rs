@@ -1,31 +1,38 @@
-//! Puts two profiles on one scale, so that more traffic does not read as more cost.
+//! Puts the two profiles of a differential flamegraph on one scale, so that more traffic does not read as
+//! more cost.
 
 use super::profile::{Filter, Profile};
 use super::statistics::ratio;
 use crate::model::{Quantities, Quantity, Recording, Totals, Window};
 
-/// What to multiply the baseline's weights by, and what the two sides then have in common.
+/// How the baseline's profile is normalised to the candidate's.
 #[derive(Clone, Copy)]
 pub struct Scale {
+    /// The factor by which the baseline's weights are multiplied.
     pub factor: f64,
     pub per: Per,
 }
 
+/// What the two profiles have in common after scaling.
 #[derive(Clone, Copy)]
 pub enum Per {
+    /// The same number of requests.
     Request,
+    /// The same duration.
     Second,
+    /// The same total weight.
     Whole,
 }
 
-/// How much of some recordings a filter covers.
+/// The requests and the time that a filter covers in some recordings.
 struct Extent {
     requests: Option<f64>,
     duration_ns: Option<f64>,
 }
 
-/// The recording's totals in a few parts, each with the share of it that lies in the filter's time.
-fn parts(recording: &Recording, filter: &Filter) -> Vec<(f64, Totals)> {
+/// Splits the recording where the filter's time range begins and ends. Each part's totals come with the share
+/// of that part that lies in the range.
+fn split_at_range(recording: &Recording, filter: &Filter) -> Vec<(f64, Totals)> {
     if filter.from_ns == 0 && filter.to_ns.is_none() {
         return vec![(1.0, Totals::of(recording))];
     }
@@ -44,7 +51,7 @@ fn extent(recordings: &[&Recording], filter: &Filter) -> Extent {
     let mut timed = 0.0;
     let mut begun = 0.0;
     let mut quantities = Quantities::default();
-    for (share, totals) in recordings.iter().flat_map(|recording| parts(recording, filter)) {
+    for (share, totals) in recordings.iter().flat_map(|recording| split_at_range(recording, filter)) {
         quantities.add_share_of(&totals.quantities, share);
         for (name, route) in &totals.routes {
             if filter.route.as_ref().is_none_or(|wanted| wanted == name) {
@@ -53,7 +60,8 @@ fn extent(recordings: &[&Recording], filter: &Filter) -> Extent {
             }
         }
     }
-    // Where only timed requests give their samples a route, a route's samples stand for those requests alone.
+    // In some recordings a sample has a route only if its request was timed. A route's samples then stand for
+    // the timed requests alone, and not for all that were served.
     let only_timed =
         filter.route.is_some() && recordings.iter().all(|recording| recording.meta.routes_need_probes);
     let requests = if only_timed { Some(timed) } else { quantities.scale_up(begun) };

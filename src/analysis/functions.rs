@@ -1,4 +1,7 @@
-//! The functions that each sampled event falls in.
+//! Ranks functions by their share of each sampled event.
+//!
+//! A sample's weight is its period: the number of events that it stands for. A function's "own" weight is
+//! what perf calls self, and leaves out its callees.
 
 use super::leaf::leaf;
 use super::memory::{Latencies, Loads, Region, Regions};
@@ -10,8 +13,8 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-/// The most functions that are listed for each event.
-const MOST_FUNCTIONS: usize = 15;
+/// The most functions that are listed for each event. The limit only keeps the table readable.
+const MAX_FUNCTIONS_PER_EVENT: usize = 15;
 
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct FunctionCost {
@@ -19,25 +22,28 @@ pub struct FunctionCost {
     pub kind: FrameKind,
     /// The function's share of each sampled event.
     pub events: BTreeMap<String, Share>,
-    /// These come from the function's own samples, where the events that they need were sampled.
+    /// Ratios such as IPC, from the function's own samples. Each needs its events to have been sampled.
     #[serde(flatten)]
     pub ratios: Ratios,
-    /// The function's own misses, divided by all requests.
+    /// The L3 misses in the function itself, divided by all requests served.
     pub l3_misses_per_request: Option<f64>,
+    /// The latency of the function's sampled loads, by the level of cache or memory that served them.
     pub mem_latency: Option<BTreeMap<String, Loads>>,
+    /// The memory mappings that the function's sampled accesses fell in most often.
     pub regions: Vec<Region>,
 }
 
 /// A function's share of an event's whole weight.
 #[derive(Clone, Copy, Debug, Default, Serialize, JsonSchema)]
 pub struct Share {
+    /// The share in the function itself, without its callees.
     #[serde(rename = "self")]
     pub own: f64,
-    /// The share together with all that the function calls.
+    /// The share in the function and in all that it calls.
     pub total: f64,
 }
 
-/// What tells functions apart. The same name in two modules is one function.
+/// A function's identity. Frames with the same name and kind are one function, even in different modules.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 struct Function {
     name: String,
@@ -52,17 +58,21 @@ impl Function {
 
 /// One function's samples, added up.
 #[derive(Default)]
-struct Sums<'r> {
+struct FunctionSums<'r> {
     /// The sums of the samples' periods, by event.
     weights: BTreeMap<&'r str, Share>,
     latencies: Latencies,
     regions: Regions<'r>,
 }
 
-type Functions<'r> = HashMap<Function, Sums<'r>>;
+type Functions<'r> = HashMap<Function, FunctionSums<'r>>;
 
-/// Adds the recording's samples to each function's sums, and to each event's whole weight in `all`.
-fn add_up<'r>(recording: &'r Recording, functions: &mut Functions<'r>, all: &mut BTreeMap<&'r str, f64>) {
+/// Adds the recording's samples to each function's sums, and to each event's total in `event_totals`.
+fn add_samples<'r>(
+    recording: &'r Recording,
+    functions: &mut Functions<'r>,
+    event_totals: &mut BTreeMap<&'r str, f64>,
+) {
     // Each distinct stack is walked once, through the first sample that has it.
     let mut weights = HashMap::new();
     for sample in
@@ -78,7 +88,7 @@ fn add_up<'r>(recording: &'r Recording, functions: &mut Functions<'r>, all: &mut
     }
     for (sample, weight) in weights.into_values() {
         let event = recording.event_of(sample).name.as_str();
-        *all.entry(event).or_default() += weight;
+        *event_totals.entry(event).or_default() += weight;
         let leaf = recording.frames_of(sample).next_back().map(Function::of);
         // A recursive function counts once.
         for function in recording.frames_of(sample).map(Function::of).collect::<BTreeSet<_>>() {
@@ -89,17 +99,19 @@ fn add_up<'r>(recording: &'r Recording, functions: &mut Functions<'r>, all: &mut
     }
 }
 
-/// The functions with the most weight of their own in any event, ordered by the first event.
+/// The functions with the most weight of their own in any event. Those of the first event come first,
+/// heaviest first, and each later event adds those that are not yet listed.
 pub fn top(recordings: &[&Recording]) -> Vec<FunctionCost> {
-    let (mut functions, mut all) = (Functions::new(), BTreeMap::new());
-    recordings.iter().for_each(|recording| add_up(recording, &mut functions, &mut all));
+    let (mut functions, mut event_totals) = (Functions::new(), BTreeMap::new());
+    recordings.iter().for_each(|recording| add_samples(recording, &mut functions, &mut event_totals));
     let events = recordings.iter().flat_map(|recording| &recording.meta.events);
     let mut chosen = Vec::new();
-    for event in events.filter(|event| all.contains_key(event.name.as_str())) {
-        let own = |sums: &Sums| sums.weights.get(event.name.as_str()).map_or(0.0, |weight| weight.own);
+    for event in events.filter(|event| event_totals.contains_key(event.name.as_str())) {
+        let own =
+            |sums: &FunctionSums| sums.weights.get(event.name.as_str()).map_or(0.0, |weight| weight.own);
         let mut ranked: Vec<_> = functions.iter().filter(|(_, sums)| own(sums) > 0.0).collect();
         ranked.sort_by(|(a, a_sums), (b, b_sums)| own(b_sums).total_cmp(&own(a_sums)).then(a.cmp(b)));
-        for (function, _) in ranked.into_iter().take(MOST_FUNCTIONS) {
+        for (function, _) in ranked.into_iter().take(MAX_FUNCTIONS_PER_EVENT) {
             if !chosen.contains(&function) {
                 chosen.push(function);
             }
@@ -108,16 +120,20 @@ pub fn top(recordings: &[&Recording]) -> Vec<FunctionCost> {
     let requests = recordings.iter().map(|recording| cost::served(recording)).sum::<Option<f64>>();
     let cost = |function: &Function| {
         let sums = &functions[function];
-        let own =
-            |event: &str| all.get(event).map(|_| sums.weights.get(event).map_or(0.0, |weight| weight.own));
-        let share = |(&event, &all): (&&str, &f64)| {
+        let own = |event: &str| {
+            event_totals.get(event).map(|_| sums.weights.get(event).map_or(0.0, |weight| weight.own))
+        };
+        let share = |(&event, &event_total): (&&str, &f64)| {
             let weight = sums.weights.get(event).copied().unwrap_or_default();
-            Some((event.to_owned(), Share { own: ratio(weight.own, all)?, total: ratio(weight.total, all)? }))
+            Some((
+                event.to_owned(),
+                Share { own: ratio(weight.own, event_total)?, total: ratio(weight.total, event_total)? },
+            ))
         };
         FunctionCost {
             name: function.name.clone(),
             kind: function.kind,
-            events: all.iter().filter_map(share).collect(),
+            events: event_totals.iter().filter_map(share).collect(),
             ratios: Ratios::of(&EventCounts {
                 count: &own,
                 stall_formula: recordings[0].meta.memory_stalls.as_ref(),
@@ -146,12 +162,14 @@ struct OwnTime {
     samples: u64,
 }
 
-/// For each key, the functions with the most CPU time of their own. Time in our probes is left out.
+/// Groups the CPU-time samples by `key`, such as their route, and lists the functions with the most time of
+/// their own in each group. Samples with no key, and samples in cachelens's probes, are left out.
 pub fn hottest<'r>(
     recordings: &[&'r Recording],
     key: impl Fn(&'r Recording, &Sample) -> Option<&'r str>,
 ) -> BTreeMap<&'r str, Vec<HotFunction>> {
-    const MOST: usize = 8;
+    /// The length of each list, which is short because every route has one.
+    const MAX_FUNCTIONS_PER_KEY: usize = 8;
     let mut weights = BTreeMap::<&str, HashMap<&Frame, OwnTime>>::new();
     for &recording in recordings {
         let mut leaves = HashMap::new();
@@ -173,7 +191,7 @@ pub fn hottest<'r>(
         let hot = |(frame, OwnTime { ns, samples }): (&Frame, OwnTime)| {
             Some(HotFunction { name: frame.label(), share: ratio(ns, all)?, samples })
         };
-        ranked.into_iter().take(MOST).filter_map(hot).collect()
+        ranked.into_iter().take(MAX_FUNCTIONS_PER_KEY).filter_map(hot).collect()
     };
     weights.into_iter().map(|(key, weights)| (key, rank(weights))).collect()
 }

@@ -1,4 +1,4 @@
-//! The recordings of one proxy on one host generation, pooled.
+//! Pools the recordings of one proxy on one server generation into a group, which a report treats as a unit.
 
 use super::cache::Sensitivity;
 use super::costs::{self, RouteCost};
@@ -19,9 +19,10 @@ use std::collections::{BTreeMap, BTreeSet};
 pub struct Group {
     /// A title for people to read.
     pub title: String,
-    /// The two halves of the title: what ran, and where.
+    /// The first half of the title: the proxy or program that ran.
     #[serde(skip)]
     pub subject: String,
+    /// The second half of the title: the kind of host that it ran on.
     #[serde(skip)]
     pub place: String,
     pub proxy: Option<String>,
@@ -31,22 +32,28 @@ pub struct Group {
     pub hosts: usize,
     /// The indices of the group's entries in the report's `recordings`.
     pub recordings: Vec<usize>,
-    /// The recordings that `routes` comes from. An experiment's recording is used only where there is no other.
+    /// The indices of the recordings that `routes` comes from. A cache experiment disturbs costs, so its
+    /// recording is used only where there is no other.
     pub cost_recordings: Vec<usize>,
     pub routes: Vec<RouteCost>,
     pub functions: Vec<FunctionCost>,
     /// The latency of all sampled loads, whether or not they have a route.
     pub mem_latency: Option<BTreeMap<String, Loads>>,
+    /// The memory mappings that sampled accesses fell in most often.
     pub regions: Vec<Region>,
+    /// How cost depends on the cache available. It is null without a cache experiment.
     pub sensitivity: Option<Sensitivity>,
 }
 
-/// What the recordings of a group have in common. Unrecognised programs stay apart by name, and unrecognised hosts by CPU.
+/// The key by which recordings are grouped. Unrecognised programs are told apart by name, and unrecognised
+/// hosts by CPU.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Identity {
+    /// The title of the proxy, or the name of the program.
     subject: String,
+    /// The title of the server generation, or a description of the CPU.
     place: String,
-    /// Their value of the label that divides the groups.
+    /// The recordings' value of the label that `--by` names.
     label: Option<String>,
 }
 
@@ -70,12 +77,13 @@ impl Identity {
 }
 
 impl Group {
-    /// The CPU time of the average request, without the probes' share. It is `None` if no request was measured.
+    /// The CPU time of the average request, without the probes' share. It is `None` if no request was timed.
     pub fn mean_cpu_ns(&self) -> Option<f64> {
         let cpu_rate = self.routes.iter().map(|route| route.net_cpu_ns() * route.request_rate).sum();
         ratio(cpu_rate, self.routes.iter().map(|route| route.request_rate).sum())
     }
 
+    /// Pools the recordings whose indices in `files` are `members`.
     pub(super) fn new(
         identity: Identity,
         label_name: Option<&str>,
@@ -92,13 +100,13 @@ impl Group {
             members.iter().copied().filter(|&i| files[i].meta.experiment.is_none()).collect();
         let cost_recordings = if undisturbed.is_empty() { members.clone() } else { undisturbed };
         let all = pick(&members);
-        let behind_costs = pick(&cost_recordings);
-        let accesses = Accesses::of(&behind_costs);
+        let cost_sources = pick(&cost_recordings);
+        let accesses = Accesses::of(&cost_sources);
         Group {
             title: format!("{subject} on {place}"),
             subject,
             place,
-            functions: functions::top(&behind_costs),
+            functions: functions::top(&cost_sources),
             mem_latency: accesses.latencies.by_source(),
             regions: accesses.regions.top(),
             proxy: all[0].meta.proxy.clone(),
@@ -108,7 +116,7 @@ impl Group {
                 || all.iter().map(|recording| &recording.meta.host.name).collect::<BTreeSet<_>>().len(),
                 |merged| merged.hosts,
             ),
-            routes: costs::by_route(&behind_costs, &Totals::of_all(&behind_costs)),
+            routes: costs::by_route(&cost_sources, &Totals::of_all(&cost_sources)),
             sensitivity: Sensitivity::of(&all, profiles),
             recordings: members,
             cost_recordings,
@@ -116,25 +124,27 @@ impl Group {
     }
 }
 
-/// Where one program was recorded on two generations, sets the measured ratio of its costs beside the projected one.
+/// A cache experiment projects a program's cost onto other server generations. Where the program was also
+/// recorded on one of them, this sets the measured ratio of costs beside the projected one.
 pub(super) fn add_measured_ratios(groups: &mut [Group], files: &[Recording]) {
     let all: Vec<_> = groups.iter().map(|group| UndisturbedCosts::of(group, files)).collect();
-    for (group, here) in groups.iter_mut().zip(&all) {
+    for (group, own_costs) in groups.iter_mut().zip(&all) {
         let Some(Sensitivity { generations, routes, .. }) = &mut group.sensitivity else { continue };
         let by_route = routes.iter_mut().map(|route| (Some(route.route.as_str()), &mut route.generations));
         for (route, costs) in by_route.chain([(None, generations)]) {
             for cost in costs {
-                let there = all.iter().find(|there| there.is_same_program_on(here, &cost.name));
+                let other_costs = all.iter().find(|other| other.is_same_program_on(own_costs, &cost.name));
                 cost.measured_ratio =
-                    there.and_then(|there| ratio_at_one_mix(&there.routes, &here.routes, route));
+                    other_costs.and_then(|other| ratio_at_one_mix(&other.routes, &own_costs.routes, route));
             }
         }
     }
 }
 
-/// What a group's routes cost with no cache taken away.
+/// What a group's routes cost while no experiment was taking cache away.
 struct UndisturbedCosts<'r> {
     meta: &'r Meta,
+    /// Each route's CPU time for a request, weighted by its traffic.
     routes: BTreeMap<String, Weighted>,
 }
 
@@ -160,6 +170,7 @@ impl<'r> UndisturbedCosts<'r> {
         UndisturbedCosts { meta: &files[group.recordings[0]].meta, routes }
     }
 
+    /// Whether these costs are of the same program as `other`, and were recorded on `generation`.
     fn is_same_program_on(&self, other: &UndisturbedCosts, generation: &str) -> bool {
         let meta = self.meta;
         meta.proxy == other.meta.proxy

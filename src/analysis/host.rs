@@ -1,4 +1,5 @@
-//! A host against its generation's profile, and what measuring its memory found.
+//! Checks a host against the profile of its server generation, which lists the settings that it should have.
+//! It also summarises the memory benchmarks of `cachelens host --measure`, and the sensors' readings.
 
 use super::statistics::{mean_interval, median};
 use crate::model::{Conditions, Estimate, Host, MemoryBench, Recording};
@@ -7,13 +8,15 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::BTreeMap;
 
+/// The JSON of `cachelens host`.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct HostReport {
+    /// The version of this JSON format.
     pub schema: u32,
     #[serde(flatten)]
     pub host: Host,
     pub departures: Vec<Departure>,
-    /// This is null without `--measure`.
+    /// The results of the memory benchmarks. It is null without `--measure`.
     pub memory: Option<Memory>,
 }
 
@@ -28,16 +31,17 @@ impl HostReport {
     }
 }
 
-/// Where a host differs from its generation's profile.
+/// A setting in which a host differs from its generation's profile.
 #[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct Departure {
     pub setting: String,
     pub found: String,
     pub expected: String,
+    /// Where the expected value comes from.
     pub source: String,
 }
 
-/// The host's departures from its profile. A setting that is unknown is never one.
+/// The settings in which the host differs from its generation's profile. Unknown settings are skipped.
 pub fn departures(host: &Host, profiles: &Profiles) -> Vec<Departure> {
     let Some(generation) = host.generation.as_ref().and_then(|name| profiles.generation(name).ok()) else {
         return Vec::new();
@@ -54,7 +58,8 @@ pub fn departures(host: &Host, profiles: &Profiles) -> Vec<Departure> {
     generation.expectations().into_iter().filter_map(check).collect()
 }
 
-/// Tools round a clock of 1466.67 MHz either way.
+/// Whether two values of a setting match. Numbers may differ by 0.1%, because tools round a clock such as
+/// 1466.67 MHz either way.
 fn agree(found: &str, wanted: &str) -> bool {
     match (found.parse::<f64>(), wanted.parse::<f64>()) {
         (Ok(found), Ok(wanted)) => (found - wanted).abs() <= 0.001 * wanted,
@@ -62,71 +67,79 @@ fn agree(found: &str, wanted: &str) -> bool {
     }
 }
 
+/// The latency and bandwidth that the memory benchmarks measured.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Memory {
     /// The latency of a dependent load in buffers of each size.
     pub ladder: Vec<LadderStep>,
-    /// The nanoseconds of a load, by `l1`, `l2`, `l3` and `dram`. A level that `ladder` does not show is left out.
+    /// The latency of a load from each of `l1`, `l2`, `l3` and `dram`. A level is left out if no size in
+    /// `ladder` falls clearly within it.
     pub latency_ns: BTreeMap<&'static str, Estimate>,
-    /// The size at which latency is halfway to DRAM's: the cache that one thread really gets.
+    /// The buffer size at which latency is halfway to DRAM's: the cache that one thread really gets.
     pub cache_bytes: Option<Estimate>,
-    /// The nanoseconds of a load, by the node of the CPU and then by that of the memory.
+    /// The latency of a load, by the NUMA node of the CPU and then by that of the memory.
     pub numa_latency_ns: BTreeMap<u32, BTreeMap<u32, Estimate>>,
     /// Bytes a second on all `threads`, for each of the STREAM benchmark's loops.
     pub bandwidth: BTreeMap<String, Estimate>,
     pub threads: u32,
 }
 
+/// The latency of a dependent load in a buffer of one size.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct LadderStep {
     pub bytes: u64,
     pub latency_ns: Estimate,
 }
 
-/// One repeat in several is disturbed by something else on the host, so the value is the median.
-fn summary(repeats: &[f64]) -> Option<Estimate> {
-    let spread = mean_interval(repeats)?;
+/// The median of a benchmark's repeats, which resists the odd repeat that something else on the host
+/// disturbs. The interval is as wide as the mean's 95% interval, but stops at the lowest repeat.
+fn median_estimate(repeats: &[f64]) -> Option<Estimate> {
+    let interval = mean_interval(repeats)?;
     let value = median(repeats.iter().copied())?;
-    let half = (spread.high - spread.low) / 2.0;
+    let margin = (interval.high - interval.low) / 2.0;
     Some(Estimate::new(
         value,
-        (value - half).max(repeats.iter().copied().fold(value, f64::min)),
-        value + half,
+        (value - margin).max(repeats.iter().copied().fold(value, f64::min)),
+        value + margin,
     ))
 }
 
 impl Memory {
     pub fn of(bench: &MemoryBench, host: &Host) -> Memory {
         let ladder: Vec<_> = (bench.ladder.iter())
-            .filter_map(|(&bytes, repeats)| Some(LadderStep { bytes, latency_ns: summary(repeats)? }))
+            .filter_map(|(&bytes, repeats)| Some(LadderStep { bytes, latency_ns: median_estimate(repeats)? }))
             .collect();
-        let cache_bytes = cache(&ladder);
-        let within = |least: u64, most: Option<u64>| {
-            let steps: Vec<_> =
-                ladder.iter().filter(|step| step.bytes >= least && Some(step.bytes) <= most).collect();
+        let cache_bytes = effective_cache_size(&ladder);
+        let middle_latency_between = |min_bytes: u64, max_bytes: Option<u64>| {
+            let steps: Vec<_> = ladder
+                .iter()
+                .filter(|step| step.bytes >= min_bytes && Some(step.bytes) <= max_bytes)
+                .collect();
             steps.get(steps.len() / 2).map(|step| step.latency_ns)
         };
-        let past = |bytes: Option<u64>| bytes.map_or(u64::MAX, |bytes| bytes.saturating_mul(2));
+        let doubled = |bytes: Option<u64>| bytes.map_or(u64::MAX, |bytes| bytes.saturating_mul(2));
+        // Latency changes gradually near a cache's size, so each level keeps a factor of two clear of the
+        // sizes of L1 and L2.
         let levels = [
-            ("l1", within(0, bench.l1_bytes.map(|bytes| bytes / 2))),
-            ("l2", within(past(bench.l1_bytes), host.l2_bytes.map(|bytes| bytes / 2))),
-            ("l3", within(past(host.l2_bytes), cache_bytes.map(|bytes| bytes.low as u64))),
+            ("l1", middle_latency_between(0, bench.l1_bytes.map(|bytes| bytes / 2))),
+            ("l2", middle_latency_between(doubled(bench.l1_bytes), host.l2_bytes.map(|bytes| bytes / 2))),
+            ("l3", middle_latency_between(doubled(host.l2_bytes), cache_bytes.map(|bytes| bytes.low as u64))),
             ("dram", ladder.last().map(|step| step.latency_ns)),
         ];
-        fn summaries<K: Ord + Clone>(all: &BTreeMap<K, Vec<f64>>) -> BTreeMap<K, Estimate> {
-            all.iter().filter_map(|(key, repeats)| Some((key.clone(), summary(repeats)?))).collect()
+        fn median_estimates<K: Ord + Clone>(all: &BTreeMap<K, Vec<f64>>) -> BTreeMap<K, Estimate> {
+            all.iter().filter_map(|(key, repeats)| Some((key.clone(), median_estimate(repeats)?))).collect()
         }
         Memory {
             latency_ns: levels.into_iter().filter_map(|(name, found)| Some((name, found?))).collect(),
-            numa_latency_ns: bench.numa.iter().map(|(&from, row)| (from, summaries(row))).collect(),
-            bandwidth: summaries(&bench.bandwidth),
+            numa_latency_ns: bench.numa.iter().map(|(&from, row)| (from, median_estimates(row))).collect(),
+            bandwidth: median_estimates(&bench.bandwidth),
             threads: bench.threads,
             cache_bytes,
             ladder,
         }
     }
 
-    /// Every figure, under the name that a comparison gives it.
+    /// Every figure, under its name as a metric of `cachelens compare`.
     pub fn figures(&self) -> Vec<(String, Estimate)> {
         let slowest = |is_local: bool| {
             let rows = self.numa_latency_ns.iter();
@@ -146,18 +159,18 @@ impl Memory {
     }
 }
 
-/// The size at which latency is halfway between the first step's and the last's. Its interval is the two steps on
-/// either side.
-fn cache(ladder: &[LadderStep]) -> Option<Estimate> {
+/// The buffer size at which latency is halfway between the smallest buffer's and the largest's. Its interval
+/// runs between the measured sizes on either side.
+fn effective_cache_size(ladder: &[LadderStep]) -> Option<Estimate> {
     let halfway = (ladder.first()?.latency_ns.value + ladder.last()?.latency_ns.value) / 2.0;
     let below = ladder.iter().position(|step| step.latency_ns.value > halfway)?.checked_sub(1)?;
     let (low, high) = (&ladder[below], ladder.get(below + 1)?);
-    let part = (halfway - low.latency_ns.value) / (high.latency_ns.value - low.latency_ns.value);
+    let fraction = (halfway - low.latency_ns.value) / (high.latency_ns.value - low.latency_ns.value);
     let (low, high) = (low.bytes as f64, high.bytes as f64);
-    Some(Estimate::new(low + part * (high - low), low, high))
+    Some(Estimate::new(low + fraction * (high - low), low, high))
 }
 
-/// The sensors' readings in one window.
+/// The sensors' readings in one window, which is about a second of a recording.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct SensorReading {
     /// The window's start, since the recording began.
@@ -167,8 +180,10 @@ pub struct SensorReading {
 }
 
 pub fn sensor_readings(recording: &Recording) -> Vec<SensorReading> {
-    let read = recording.windows.iter().filter(|window| window.conditions != Conditions::default());
-    read.map(|window| SensorReading { start_ns: window.start_ns, conditions: window.conditions }).collect()
+    let with_readings = recording.windows.iter().filter(|window| window.conditions != Conditions::default());
+    with_readings
+        .map(|window| SensorReading { start_ns: window.start_ns, conditions: window.conditions })
+        .collect()
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Where requests spend their time, and the slowest of them.
+//! Shows where requests spend their time: its split, the bottleneck, the slowest requests, and a heatmap.
 
 use super::statistics::ratio;
 use crate::cost::Ratios;
@@ -11,19 +11,24 @@ use serde::Serialize;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
-const MOST_SLOW_OF_A_ROUTE: usize = 5;
-/// The most columns of the heatmap.
-const MOST_COLUMNS: usize = 60;
-/// A route is missing cache if this share of its cycles stall on memory or, without that figure, if it has
-/// `MISSES_PER_THOUSAND` instructions.
-const STALLED_SHARE: f64 = 0.4;
-const MISSES_PER_THOUSAND: f64 = 10.0;
-/// Workers that spend this share of their runnable time without a CPU are short of one.
-const STARVED_SHARE: f64 = 0.25;
+/// The most slow requests that are listed for a route, so that one slow route does not fill the list.
+const MAX_SLOW_PER_ROUTE: usize = 5;
+/// The most columns of the heatmap. A longer recording puts several of its one-second windows in each.
+const MAX_HEATMAP_COLUMNS: usize = 60;
+/// A route is memory-bound if this share of its cycles stall on memory. The value is a judgement: a lower one
+/// would blame the cache for routes that mostly compute.
+const MEMORY_BOUND_STALL_SHARE: f64 = 0.4;
+/// Where stalls were not counted, a route is memory-bound at this many L3 misses per thousand instructions.
+/// The value is a rule of thumb.
+const MEMORY_BOUND_MPKI: f64 = 10.0;
+/// Workers are short of CPU if they wait for one during this share of their running and runnable time. The
+/// value is a judgement: a lower one would blame other threads for ordinary preemption.
+const CPU_STARVED_SHARE: f64 = 0.25;
 
 /// Three parts of a request's time, in nanoseconds, which add up to the time from its start to its end.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct Split {
+    /// The request was running on a CPU.
     pub running_ns: f64,
     /// The request was ready to run, while its thread had no CPU or served other requests.
     pub waiting_ns: f64,
@@ -38,11 +43,13 @@ impl Split {
         Split { running_ns, waiting_ns, blocked_ns: wall_ns - running_ns - waiting_ns }
     }
 
+    /// The split of a route's mean request. Returns `None` if its waiting time was not measured.
     pub fn of(route: &RouteWindow) -> Option<Split> {
         let waiting_ns = ratio(route.waiting_ns? as f64, route.requests as f64)?;
         Some(Split::new(route.wall_ns.mean()?, route.cpu_ns.mean()?, waiting_ns))
     }
 
+    /// The shares of the time spent running, waiting and blocked, in that order.
     pub fn shares(&self) -> [f64; 3] {
         let parts = [self.running_ns, self.waiting_ns, self.blocked_ns];
         parts.map(|part| ratio(part, parts.iter().sum()).unwrap_or(0.0))
@@ -53,29 +60,32 @@ impl Split {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Bottleneck {
-    /// Without a PMU this includes cache misses.
+    /// The request is running. Without a PMU this includes cache misses.
     Computing,
+    /// The request is running, and often stalled on memory.
     MissingCache,
-    /// Other threads have its worker's CPU.
+    /// Other threads have the CPU that the request's worker needs.
     WaitingForCpu,
-    /// Its worker is busy with other requests.
+    /// The request's worker is busy with other requests.
     Queued,
+    /// The request is waiting for the origin, the client, a timer or a lock.
     Blocked,
 }
 
 impl Bottleneck {
+    /// `runnable_share` is the share of the workers' running and runnable time spent waiting for a CPU.
     pub fn of(split: Split, ratios: &Ratios, runnable_share: Option<f64>) -> Bottleneck {
-        let misses = ratios
+        let is_memory_bound = ratios
             .get(&MEMORY_STALLS)
-            .map(|share| share >= STALLED_SHARE)
-            .or(ratios.get(&L3_MPKI).map(|each| each >= MISSES_PER_THOUSAND));
+            .map(|share| share >= MEMORY_BOUND_STALL_SHARE)
+            .or(ratios.get(&L3_MPKI).map(|mpki| mpki >= MEMORY_BOUND_MPKI));
         if split.blocked_ns >= split.running_ns.max(split.waiting_ns) {
             Bottleneck::Blocked
-        } else if runnable_share >= Some(STARVED_SHARE) && 2.0 * split.waiting_ns >= split.running_ns {
+        } else if runnable_share >= Some(CPU_STARVED_SHARE) && 2.0 * split.waiting_ns >= split.running_ns {
             Bottleneck::WaitingForCpu
         } else if split.waiting_ns > split.running_ns {
             Bottleneck::Queued
-        } else if misses == Some(true) {
+        } else if is_memory_bound == Some(true) {
             Bottleneck::MissingCache
         } else {
             Bottleneck::Computing
@@ -83,6 +93,7 @@ impl Bottleneck {
     }
 }
 
+/// Each reported percentile by its name, or `None` where too few requests lie beyond it.
 pub fn percentiles(times: &Histogram) -> BTreeMap<&'static str, Option<f64>> {
     let value = |percentile: &Percentile| {
         times.quantile(1.0 - percentile.beyond).filter(|_| percentile.is_known_from(times.count() as f64))
@@ -90,6 +101,7 @@ pub fn percentiles(times: &Histogram) -> BTreeMap<&'static str, Option<f64>> {
     PERCENTILES.iter().map(|percentile| (percentile.name, value(percentile))).collect()
 }
 
+/// One of a route's slowest requests.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Slow {
     pub route: String,
@@ -111,7 +123,7 @@ pub fn slowest(recording: &Recording) -> Vec<Slow> {
     all.sort_by_key(|request| Reverse(request.wall_ns));
     let mut counts = HashMap::new();
     all.retain(|request| {
-        *counts.entry(request.route).and_modify(|count| *count += 1).or_insert(1) <= MOST_SLOW_OF_A_ROUTE
+        *counts.entry(request.route).and_modify(|count| *count += 1).or_insert(1) <= MAX_SLOW_PER_ROUTE
     });
     let counter = |(&event, &count): (&EventId, &u64)| {
         let event = &recording.meta.events[event];
@@ -134,15 +146,16 @@ pub fn slowest(recording: &Recording) -> Vec<Slow> {
     all.into_iter().map(slow).collect()
 }
 
-/// Requests that outlasted their burst. They count in their route's rate, and not in its times.
+/// A route's requests that were still in flight at the end of their burst (a short period of probing). They
+/// count in the route's rate, and not in its times.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Outlasted {
     pub route: String,
     pub requests: u64,
-    /// The mean time that they had taken by the end of the burst.
+    /// The mean time that the requests had taken by the end of the burst.
     pub wall_ns: f64,
     pub cpu_ns: f64,
-    /// The rate of all the route's requests, for a route that has no other figures.
+    /// The rate of all the route's requests. It is shown for a route that has no timed request.
     #[serde(skip)]
     pub request_rate: Option<f64>,
 }
@@ -166,7 +179,7 @@ pub fn outlasted(totals: &Totals) -> Vec<Outlasted> {
 pub struct Heatmap {
     /// The start of each column, since the recording began.
     pub start_ns: Vec<u64>,
-    /// The least time of each row, which ends at twice that.
+    /// The lower bound of each row's latency. A row ends at twice its lower bound.
     pub wall_ns: Vec<u64>,
     /// The counts by column and then by row. A column in which nothing was measured is null.
     pub requests: Vec<Option<Vec<u64>>>,
@@ -183,12 +196,13 @@ pub fn heatmap(recording: &Recording) -> Option<Heatmap> {
         }
         windows.iter().any(|window| window.probed_ns > 0 || !window.routes.is_empty()).then_some(rows)
     };
-    let spans = recording.windows.chunks(recording.windows.len().div_ceil(MOST_COLUMNS).max(1));
-    let columns: Vec<_> = spans.clone().map(count_by_row).collect();
-    let used = || (0..64).filter(|&row| columns.iter().flatten().any(|rows| rows[row] > 0));
-    let rows = used().next()?..=used().next_back()?;
+    let windows_by_column =
+        recording.windows.chunks(recording.windows.len().div_ceil(MAX_HEATMAP_COLUMNS).max(1));
+    let columns: Vec<_> = windows_by_column.clone().map(count_by_row).collect();
+    let used_rows = || (0..64).filter(|&row| columns.iter().flatten().any(|rows| rows[row] > 0));
+    let rows = used_rows().next()?..=used_rows().next_back()?;
     Some(Heatmap {
-        start_ns: spans.map(|windows| windows[0].start_ns).collect(),
+        start_ns: windows_by_column.map(|windows| windows[0].start_ns).collect(),
         requests: columns.iter().map(|&column| Some(column?[rows.clone()].to_vec())).collect(),
         wall_ns: rows.map(|row| 1 << row).collect(),
     })

@@ -1,4 +1,7 @@
-//! The last few seconds of a recording that is still going.
+//! Summarises the last few seconds of a recording that is still going, for `cachelens top`.
+//!
+//! A recording grows by one window of counts each second. Requests may be probed only in bursts (short
+//! periods with the probes live), so a window can have no timed request.
 
 use super::costs::{self, RouteCost};
 use super::functions::{self, HotFunction};
@@ -8,30 +11,36 @@ use super::workers::{self, Domain, Worker};
 use crate::model::units::ratio;
 use crate::model::{Meta, Quantity, Recording, Totals};
 
+/// The number of windows that the view usually covers. More would steady the figures, and show a change
+/// later.
 const SHOWN_WINDOWS: usize = 10;
-/// The view reaches back for the last burst that timed every route, but no further than this.
-const MOST_WINDOWS: usize = 60;
+/// The view reaches back to the last burst that timed every route, but no further than this many windows,
+/// beyond which the figures would be too stale to call live.
+const MAX_WINDOWS: usize = 60;
 
 pub struct Live {
     pub meta: Meta,
     pub duration_ns: f64,
+    /// The share of the time for which requests were probed.
     pub measured_share: f64,
     pub routes: Vec<RouteCost>,
+    /// The requests that were still in flight when their burst ended.
     pub outlasted: Vec<Outlasted>,
     /// The hottest functions of all samples, whether or not those have a route.
     pub functions: Vec<HotFunction>,
     pub slowest: Vec<Slow>,
     pub workers: Vec<Worker>,
+    /// The program's work in each L3 domain: a set of CPUs that share an L3 cache.
     pub domains: Vec<Domain>,
     pub l3: Vec<L3Report>,
-    /// The CPUs that the target kept busy.
+    /// The mean number of CPUs that the profiled program kept busy.
     pub target_cpus: Option<f64>,
-    /// What cachelens cost, as a share of the target's CPU time.
+    /// What cachelens cost, as a share of the CPU time that the program would have used without it.
     pub overhead: Option<f64>,
 }
 
 impl Live {
-    /// Drops what is too old to show.
+    /// Drops the windows and samples that are too old to show.
     pub fn trim(recording: &mut Recording) {
         let windows = &recording.windows;
         let last_burst = windows
@@ -44,7 +53,7 @@ impl Live {
             .len()
             .saturating_sub(SHOWN_WINDOWS)
             .min(last_burst)
-            .max(windows.len().saturating_sub(MOST_WINDOWS));
+            .max(windows.len().saturating_sub(MAX_WINDOWS));
         recording.windows.drain(..first);
         let start_ns = recording.windows.first().map_or(0, |window| window.start_ns);
         recording.samples.retain(|sample| sample.time_ns >= start_ns);

@@ -1,4 +1,5 @@
-//! Where loads are served from, which memory is missed, and what each L3 domain sees.
+//! Summarises sampled memory accesses: the level that served each load, and the mapping that each address
+//! fell in. It also reports the traffic of each L3 domain (a set of CPUs that share an L3 cache).
 
 use super::statistics::ratio;
 use crate::cost::Distribution;
@@ -7,19 +8,21 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
 
-const MOST_REGIONS: usize = 12;
+/// The most memory mappings that are listed for each event. The limit only keeps the table readable.
+const MAX_REGIONS_PER_EVENT: usize = 12;
 
-/// The sampled loads that one level served.
+/// The sampled loads that one level of cache or memory served.
 #[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Loads {
     /// The loads' latency, in cycles.
     #[serde(flatten)]
     pub latency: Distribution,
     pub samples: u64,
-    /// Their share of all sampled loads.
+    /// These loads' share of all sampled loads.
     pub share: f64,
 }
 
+/// Histograms of load latency in cycles, by the level of cache or memory that served the load.
 #[derive(Default)]
 pub struct Latencies(BTreeMap<Option<Source>, Histogram>);
 
@@ -45,13 +48,13 @@ impl Latencies {
     }
 }
 
-/// The samples of one event that fell in one mapping.
+/// The samples of one event whose data address fell in one memory mapping.
 #[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Region {
     pub event: String,
     pub region: String,
     pub samples: u64,
-    /// Their share of the event's samples that have an address.
+    /// This mapping's share of the event's samples that have an address.
     pub share: f64,
 }
 
@@ -79,12 +82,13 @@ impl<'r> Regions<'r> {
             };
             let mut found: Vec<_> = regions.iter().map(region).collect();
             found.sort_by_key(|region| std::cmp::Reverse(region.samples));
-            found.into_iter().take(MOST_REGIONS)
+            found.into_iter().take(MAX_REGIONS_PER_EVENT)
         };
         self.0.iter().flat_map(of_event).collect()
     }
 }
 
+/// The latencies and the memory mappings of some sampled accesses.
 #[derive(Default)]
 pub struct Accesses<'r> {
     pub latencies: Latencies,
@@ -96,6 +100,7 @@ impl<'r> Accesses<'r> {
         Accesses::by(recordings, |_, _| Some("")).remove("").unwrap_or_default()
     }
 
+    /// Groups the sampled accesses by `key`, such as their route. Samples with no key are left out.
     pub fn by(
         recordings: &[&'r Recording],
         key: impl Fn(&'r Recording, &Sample) -> Option<&'r str>,
@@ -119,6 +124,7 @@ pub struct L3Report {
     pub domain: u32,
     pub miss_rate: Option<f64>,
     pub misses_per_second: Option<f64>,
+    /// The mean latency of a miss, in `latency_unit`.
     pub miss_latency: Option<f64>,
     pub latency_unit: Option<String>,
 }

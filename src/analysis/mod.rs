@@ -1,4 +1,7 @@
-//! Pure functions from recordings and profiles to results. The structs here are the JSON of `report`.
+//! Computes results from recordings, and from the TOML profiles that describe hosts and proxies.
+//!
+//! Everything here is a pure function, so it needs no privilege. The structs are the JSON that commands
+//! print.
 
 mod cache;
 pub mod compare;

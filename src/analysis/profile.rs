@@ -1,11 +1,11 @@
-//! One event's samples, added up by stack.
+//! Adds one event's samples up by stack, to make the profile that a flamegraph or a pprof file shows.
 
 use super::cache::dependent_samples;
 use crate::model::{Cut, Event, EventUse, Frame, Pid, Recording, Sample, did_you_mean};
 use anyhow::{Result, bail, ensure};
 use std::collections::BTreeMap;
 
-/// Which samples to use.
+/// The conditions that a sample must meet to be in a profile.
 #[derive(Clone, Debug, Default)]
 pub struct Filter {
     /// The event, which is CPU time if none is named.
@@ -15,8 +15,9 @@ pub struct Filter {
     /// A thread's name or id.
     pub thread: Option<String>,
     pub pids: Vec<Pid>,
-    /// The start of the range of time, since each recording began.
+    /// The start of the time range, in nanoseconds since each recording began.
     pub from_ns: u64,
+    /// The end of the time range, which is exclusive. `None` is the end of each recording.
     pub to_ns: Option<u64>,
 }
 
@@ -51,6 +52,7 @@ pub struct Trace<'r> {
     pub route: Option<&'r str>,
     /// The frames, root first.
     pub frames: Vec<&'r Frame>,
+    /// Why the stack ends before its thread's entry point, if it does.
     pub cut: Option<Cut>,
     pub samples: u64,
     pub weight: u64,
@@ -60,30 +62,35 @@ pub struct Trace<'r> {
 pub struct Profile<'r> {
     pub recordings: Vec<&'r Recording>,
     pub event: &'r Event,
+    /// What the traces' weights measure.
     pub by: Weight,
     pub traces: Vec<Trace<'r>>,
 }
 
 impl<'r> Profile<'r> {
-    /// Fails, with the reason, rather than give an empty profile.
+    /// Builds the profile of the samples that pass `filter`. If none does, the error says why.
     pub fn new(recordings: &[&'r Recording], filter: &Filter) -> Result<Profile<'r>> {
         let event = choose_event(recordings, filter.event.as_deref())?;
-        let mut samples =
-            recordings.iter().flat_map(|r| r.samples.iter().filter(|s| r.event_of(s).name == event.name));
-        let timed = samples.any(|sample| sample.access.is_some_and(|access| access.latency.is_some()));
-        let by = filter.weight.unwrap_or(if timed && event.name.ends_with("latency") {
+        let mut samples = recordings.iter().flat_map(|recording| {
+            recording.samples.iter().filter(|sample| recording.event_of(sample).name == event.name)
+        });
+        let has_latencies =
+            samples.any(|sample| sample.access.is_some_and(|access| access.latency.is_some()));
+        let by = filter.weight.unwrap_or(if has_latencies && event.name.ends_with("latency") {
             Weight::Latency
         } else {
             Weight::Period
         });
         ensure!(
-            timed || by == Weight::Period,
+            has_latencies || by == Weight::Period,
             "{} samples have no latency; record with `-e mem-latency` on IBS or PEBS",
             event.name
         );
         let mut traces = Vec::new();
+        // In the profile of a cache experiment, a sample weighs the part of its CPU time that depends on
+        // cache.
         let gains = (event.usage == EventUse::Experiment)
-            .then(|| dependent_samples(recordings, |r, sample| filter.admits(r, sample)));
+            .then(|| dependent_samples(recordings, |recording, sample| filter.admits(recording, sample)));
         for &recording in recordings {
             let wanted = |sample: &&Sample| {
                 recording.event_of(sample).name == event.name && filter.admits(recording, sample)
@@ -101,10 +108,10 @@ impl<'r> Profile<'r> {
                     recording.samples.iter().filter(wanted).map(|sample| (sample, weight(sample))),
                 ),
                 Some(gains) => {
-                    let own = gains.iter().filter(|gain| std::ptr::eq(gain.recording, recording));
+                    let in_recording = gains.iter().filter(|gain| std::ptr::eq(gain.recording, recording));
                     by_stack(
                         recording,
-                        own.map(|gain| (gain.sample, gain.ns as u64)).filter(|&(_, ns)| ns > 0),
+                        in_recording.map(|gain| (gain.sample, gain.ns as u64)).filter(|&(_, ns)| ns > 0),
                     )
                 }
             });
@@ -171,15 +178,17 @@ fn by_stack<'r>(
     traces.into_values().collect()
 }
 
+/// Finds the sampled event with this name. The default is CPU time.
 fn choose_event<'r>(recordings: &[&'r Recording], name: Option<&str>) -> Result<&'r Event> {
     let events = || recordings.iter().flat_map(|recording| &recording.meta.events);
     let sampled = || events().filter(|event| matches!(event.usage, EventUse::Sampled | EventUse::Experiment));
-    // An import may have no CPU time.
-    let first = recordings
-        .iter()
-        .find_map(|r| Some(r.meta.events[r.samples.iter().map(|s| s.event).min()?].name.as_str()));
+    // A recording imported from another tool may lack CPU time. Its first event with samples is then the
+    // default.
+    let first_with_samples = recordings.iter().find_map(|recording| {
+        Some(recording.meta.events[recording.samples.iter().map(|sample| sample.event).min()?].name.as_str())
+    });
     let name = name
-        .or(first.filter(|_| sampled().all(|event| event.name != Event::CPU_TIME)))
+        .or(first_with_samples.filter(|_| sampled().all(|event| event.name != Event::CPU_TIME)))
         .unwrap_or(Event::CPU_TIME);
     if let Some(event) = sampled().find(|event| event.name == name && event.unavailable.is_none()) {
         return Ok(event);

@@ -1,4 +1,4 @@
-//! All that a report says of one recording.
+//! Gathers all that a report says about one recording.
 
 use super::cache::Sensitivity;
 use super::costs::{self, RouteCost};
@@ -22,8 +22,9 @@ pub struct RecordingReport {
     pub started_unix_ns: u64,
     pub duration_ns: f64,
     pub host: Host,
+    /// The settings in which the host differs from the profile of its server generation.
     pub departures: Vec<Departure>,
-    /// The sensors' readings in each window. It is empty where the host has no sensors.
+    /// The sensors' readings, about once a second. The list is empty where the host has no sensors.
     pub conditions: Vec<SensorReading>,
     /// The results of `host --measure`.
     pub memory: Option<Memory>,
@@ -37,19 +38,24 @@ pub struct RecordingReport {
     /// The share of all CPU time in each of LuaJIT's modes.
     pub lua: Option<BTreeMap<LuaMode, f64>>,
     pub cpu: CpuAccount,
+    /// The ways in which data was lost, with a count of each.
     pub losses: Vec<Lost>,
     pub notes: Vec<String>,
-    /// Why the end of the file is missing.
+    /// Why the end of the file is missing, if it is.
     pub damage: Option<String>,
-    /// The format that it was imported from.
+    /// The format that the recording was imported from, if another tool made it.
     pub imported: Option<String>,
+    /// The cache traffic of each L3 domain: a set of CPUs that share an L3 cache.
     pub l3_domains: Vec<L3Report>,
     pub routes: Vec<RouteCost>,
+    /// The requests that were still in flight when a period of probing ended.
     pub outlasted: Vec<Outlasted>,
     pub slowest: Vec<Slow>,
     pub heatmap: Option<Heatmap>,
     pub workers: Vec<Worker>,
+    /// The program's work in each L3 domain.
     pub domains: Vec<Domain>,
+    /// How cost depends on the cache available. It is null without a cache experiment.
     pub sensitivity: Option<Sensitivity>,
 }
 

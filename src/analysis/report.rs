@@ -1,4 +1,5 @@
-//! The whole report: each recording, and then each proxy on each host generation.
+//! Builds the whole report: an entry for each recording, and a group for each proxy on each server
+//! generation.
 
 use super::group::{Group, Identity, add_measured_ratios};
 use super::profile::{Filter, Profile};
@@ -12,10 +13,12 @@ use std::collections::BTreeMap;
 /// The JSON of `cachelens report`.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Report {
+    /// The version of this JSON format.
     pub schema: u32,
     pub recordings: Vec<RecordingReport>,
     pub groups: Vec<Group>,
-    /// What others measured on the generations, where there is a projection to set beside it.
+    /// Others' published measurements of the server generations. The list is empty unless the report projects
+    /// costs onto those generations.
     pub published: Vec<Published>,
 }
 
@@ -33,7 +36,7 @@ impl Report {
         let group = |(identity, members)| Group::new(identity, label, members, files, profiles);
         let mut groups: Vec<Group> = members.into_iter().map(group).collect();
         add_measured_ratios(&mut groups, files);
-        let projects = groups
+        let has_projection = groups
             .iter()
             .filter_map(|group| group.sensitivity.as_ref())
             .any(|found| !found.generations.is_empty());
@@ -44,7 +47,7 @@ impl Report {
             published: profiles
                 .generations
                 .iter()
-                .filter(|_| projects)
+                .filter(|_| has_projection)
                 .flat_map(|generation| generation.published())
                 .collect(),
         }
@@ -55,7 +58,8 @@ impl Report {
         group.cost_recordings.iter().map(|&index| &self.recordings[index])
     }
 
-    /// For each group, a profile of each event that has samples. `files` are those that the report was made from.
+    /// For each group, a profile of each event that has samples. `files` must be the recordings that the
+    /// report was made from.
     pub fn profiles<'r>(&self, files: &'r [Recording]) -> Vec<Vec<Profile<'r>>> {
         let profile = |indices: &[usize], event: &str| {
             let recordings: Vec<&Recording> = indices.iter().map(|&index| &files[index]).collect();

@@ -1,6 +1,6 @@
-//! A reason is an enum in the code, and a sentence in the JSON.
+//! Lets a warning or a reason be an enum in the code, and a sentence in the JSON.
 
-/// Makes a type's JSON the text that its `Display` gives.
+/// Implements `Serialize` for a type as the text that its `Display` gives.
 macro_rules! json_is_sentence {
     ($reason:ty) => {
         impl serde::Serialize for $reason {

@@ -1,13 +1,16 @@
-//! Order statistics and resampling.
+//! Provides the statistics that the analyses share: quantiles, t intervals, the bootstrap, interpolation and
+//! isotonic regression.
 
 use crate::model::Estimate;
 pub use crate::model::units::ratio;
 use statrs::distribution::{ContinuousCDF, StudentsT};
 use std::collections::BTreeMap;
 
+/// The number of bootstrap resamples. It leaves five beyond each end of a 95% interval. More would steady the
+/// ends, and slow each report.
 const RESAMPLES: usize = 200;
 
-/// Interpolates between the nearest ranks. Values that are not finite are left out.
+/// The quantile `q`, interpolated between the nearest ranks. Values that are not finite are left out.
 pub fn quantile(values: impl IntoIterator<Item = f64>, q: f64) -> Option<f64> {
     let mut sorted: Vec<f64> = values.into_iter().filter(|value| value.is_finite()).collect();
     sorted.sort_by(f64::total_cmp);
@@ -21,7 +24,7 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     quantile(values, 0.5)
 }
 
-/// The mean and its standard error, which needs two values.
+/// The mean and its standard error. Returns `None` for fewer than two values.
 pub fn mean_and_error(values: impl Iterator<Item = f64> + Clone) -> Option<(f64, f64)> {
     let count = values.clone().count() as f64;
     let mean = ratio(values.clone().sum(), count)?;
@@ -36,7 +39,7 @@ pub struct Spread {
 }
 
 impl Spread {
-    /// The spread of a sample's mean, which needs two values.
+    /// The spread of a sample's mean. Returns `None` for fewer than two values.
     pub fn of_mean(values: &[f64]) -> Option<Spread> {
         let (_, standard_error) = mean_and_error(values.iter().copied())?;
         Some(Spread { standard_error, degrees_of_freedom: values.len() as f64 - 1.0 })
@@ -60,7 +63,7 @@ impl Spread {
         self.standard_error * self.distribution().map_or(f64::NAN, |t| t.inverse_cdf(0.975))
     }
 
-    /// The one-sided p-value of an estimate that is this far above zero.
+    /// The one-sided p-value of `effect`, against the hypothesis that the true effect is zero.
     pub fn p_value(self, effect: f64) -> f64 {
         let statistic = effect / self.standard_error;
         self.distribution().filter(|_| !statistic.is_nan()).map_or(1.0, |t| t.sf(statistic))
@@ -72,6 +75,7 @@ pub fn mean(values: &[f64]) -> f64 {
     values.iter().sum::<f64>() / values.len() as f64
 }
 
+/// The mean with its 95% t interval. Returns `None` for fewer than two values.
 pub fn mean_interval(values: &[f64]) -> Option<Estimate> {
     let (mean, margin) = (mean(values), Spread::of_mean(values)?.margin());
     Some(Estimate::new(mean, mean - margin, mean + margin))
@@ -83,7 +87,9 @@ pub struct Weighted {
     pub weight: f64,
 }
 
-/// One set of routes' costs over another's, with both weighed as `base` is. With a `route`, only that one counts.
+/// The weighted mean of the routes' `costs` over that of their costs in `base`. Both means use the weights in
+/// `base`, so that a different mix of traffic does not move the ratio. If `route` is given, only that route
+/// counts.
 pub fn ratio_at_one_mix<Name: Ord + AsRef<str>>(
     costs: &BTreeMap<Name, Weighted>,
     base: &BTreeMap<Name, Weighted>,
@@ -99,21 +105,22 @@ pub fn ratio_at_one_mix<Name: Ord + AsRef<str>>(
     ratio(numerator, denominator)
 }
 
-/// The statistic of each of many bootstrap resamples. Seeded, so that a report is the same each time.
+/// Computes `statistic` on each bootstrap resample of `units`. The seed is fixed, so that a report is the
+/// same each time.
 pub fn resample<'u, T, S>(units: &'u [T], statistic: impl Fn(&[&'u T]) -> Option<S>) -> Vec<S> {
     let mut random = fastrand::Rng::with_seed(1);
     let mut draw = || units.iter().map(|_| &units[random.usize(..units.len())]).collect::<Vec<_>>();
     (0..RESAMPLES).filter_map(|_| statistic(&draw())).collect()
 }
 
-/// `value`, with the middle 95% of its resampled values.
+/// The bootstrap percentile interval: `value`, with the middle 95% of its resampled values.
 pub fn interval(value: f64, resampled: impl Iterator<Item = f64> + Clone) -> Estimate {
     let end = |q| quantile(resampled.clone(), q).unwrap_or(value);
     Estimate::new(value, end(0.025), end(0.975))
 }
 
-/// Interpolates linearly between points `(x, y)` that are in order of x. Before the first point it is level, and from
-/// the last one on it is `None`.
+/// Interpolates linearly between points `(x, y)` that are in order of x. Returns the first y before the first
+/// point, and `None` from the last point on.
 pub fn interpolate(points: impl IntoIterator<Item = (f64, f64)>, x: f64) -> Option<f64> {
     let mut before = None;
     for (x1, y1) in points {
@@ -125,18 +132,18 @@ pub fn interpolate(points: impl IntoIterator<Item = (f64, f64)>, x: f64) -> Opti
     None
 }
 
-/// Weighted isotonic regression by pooling adjacent violators.
+/// Fits a non-increasing series by weighted isotonic regression, pooling adjacent violators.
 pub fn isotonic_decreasing(values: impl IntoIterator<Item = Weighted>) -> Vec<f64> {
     let mut pools: Vec<(Weighted, usize)> = Vec::new();
     for mut pool in values {
         let mut count = 1;
-        while let Some((before, its_count)) = pools.pop_if(|(last, _)| last.value < pool.value) {
+        while let Some((before, before_count)) = pools.pop_if(|(last, _)| last.value < pool.value) {
             let weight = pool.weight + before.weight;
             pool = Weighted {
                 value: (pool.value * pool.weight + before.value * before.weight) / weight,
                 weight,
             };
-            count += its_count;
+            count += before_count;
         }
         pools.push((pool, count));
     }

@@ -1,4 +1,4 @@
-//! The target's work, by thread and by L3 domain.
+//! Divides the profiled program's work by thread, and by L3 domain (a set of CPUs that share an L3 cache).
 
 use super::statistics::ratio;
 use crate::model::{Pid, Recording, Tid};
@@ -6,15 +6,16 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+/// The work done by one thread, or in one L3 domain.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Work {
-    /// The CPUs that were kept busy, by the samples.
+    /// The mean number of CPUs that were kept busy, estimated from the CPU-time samples.
     pub cpus: Option<f64>,
     /// The number of requests that were measured.
     pub requests: u64,
     /// The mean CPU time of a request, without the probes' share.
     pub cpu_ns: Option<f64>,
-    /// Of the time for which it could run, the share for which it had no CPU.
+    /// The share of the running and runnable time that was spent waiting for a CPU.
     pub runnable_share: Option<f64>,
 }
 
@@ -23,6 +24,7 @@ pub struct Worker {
     pub pid: Pid,
     pub tid: Tid,
     pub name: Option<String>,
+    /// The ids of the L3 domains that the thread ran in.
     pub domains: BTreeSet<u32>,
     #[serde(flatten)]
     pub work: Work,
@@ -31,6 +33,7 @@ pub struct Worker {
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Domain {
     pub domain: u32,
+    /// The number of threads that ran in this L3 domain.
     pub workers: usize,
     #[serde(flatten)]
     pub work: Work,
@@ -48,19 +51,21 @@ struct Sums<'r> {
 
 /// One thread, in one of the L3 domains that it ran in.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Place {
+struct ThreadInDomain {
     pid: Pid,
     tid: Tid,
     domain: Option<u32>,
 }
 
-type Cells<'r> = BTreeMap<Place, Sums<'r>>;
+type SumsByThreadInDomain<'r> = BTreeMap<ThreadInDomain, Sums<'r>>;
 
-fn cells(recording: &Recording) -> Cells<'_> {
-    let mut cells = Cells::new();
+/// Adds up the requests, scheduler times and samples of each thread in each L3 domain.
+fn add_up(recording: &Recording) -> SumsByThreadInDomain<'_> {
+    let mut all_sums = SumsByThreadInDomain::new();
     for worker in recording.windows.iter().flat_map(|window| &window.workers) {
-        let sums =
-            cells.entry(Place { pid: worker.pid, tid: worker.tid, domain: worker.domain }).or_default();
+        let sums = all_sums
+            .entry(ThreadInDomain { pid: worker.pid, tid: worker.tid, domain: worker.domain })
+            .or_default();
         sums.requests += worker.requests as f64;
         sums.cpu_ns += worker.cpu_ns as f64;
         sums.running_ns += worker.running_ns as f64;
@@ -71,11 +76,11 @@ fn cells(recording: &Recording) -> Cells<'_> {
         domains.flat_map(|domain| domain.cpus.iter().map(|&cpu| (cpu, domain.id))).collect();
     for sample in recording.cpu_samples() {
         let domain = sample.cpu.and_then(|cpu| domain_of.get(&cpu).copied());
-        let sums = cells.entry(Place { pid: sample.pid, tid: sample.tid, domain }).or_default();
+        let sums = all_sums.entry(ThreadInDomain { pid: sample.pid, tid: sample.tid, domain }).or_default();
         sums.sampled_ns += sample.period as f64;
         sums.name = Some(&recording.threads[sample.thread as usize]);
     }
-    cells
+    all_sums
 }
 
 fn work(parts: &[&Sums], duration_ns: f64) -> Work {
@@ -91,15 +96,15 @@ fn work(parts: &[&Sums], duration_ns: f64) -> Work {
 
 /// The work of each thread, busiest first, and that of each L3 domain.
 pub fn of(recording: &Recording) -> (Vec<Worker>, Vec<Domain>) {
-    let cells = cells(recording);
+    let all_sums = add_up(recording);
     let duration_ns = recording.total(|window| window.duration_ns);
     let mut threads = BTreeMap::<_, (BTreeSet<u32>, Vec<&Sums>)>::new();
     let mut domains = BTreeMap::<u32, Vec<&Sums>>::new();
-    for (&Place { pid, tid, domain }, sums) in &cells {
-        let (its_domains, its_sums) = threads.entry((pid, tid)).or_default();
-        its_sums.push(sums);
+    for (&ThreadInDomain { pid, tid, domain }, sums) in &all_sums {
+        let (thread_domains, thread_sums) = threads.entry((pid, tid)).or_default();
+        thread_sums.push(sums);
         if let Some(domain) = domain {
-            its_domains.insert(domain);
+            thread_domains.insert(domain);
             domains.entry(domain).or_default().push(sums);
         }
     }

@@ -1,4 +1,8 @@
-//! Adds windows up into totals, and totals into larger ones.
+//! Adds a recording's windows (about a second of counts each) up into `Totals`, and merges `Totals`.
+//!
+//! To limit overhead, requests may be probed only in bursts: short periods with the probes live. The probed
+//! time is the length of those periods. A request that is still in flight at the end of its burst has
+//! "outlasted" it, and is counted apart from the timed requests.
 
 use crate::model::units::ratio;
 use crate::model::{
@@ -8,6 +12,7 @@ use crate::model::{
 use std::collections::BTreeMap;
 
 impl Quantities {
+    /// The window's times and counts that belong to no single route.
     pub fn of(window: &Window) -> Quantities {
         let mut quantities = Quantities::default();
         let amounts = [
@@ -36,7 +41,8 @@ impl Quantities {
         quantities
     }
 
-    /// Takes the target to have been as busy while it was probed as in the rest of the time.
+    /// Estimates the target's CPU time during the probed time, assuming that it was as busy then as in the
+    /// rest of the time.
     pub fn estimate_probed_cpu(&mut self) {
         let share = ratio(self.or_zero(Quantity::Probed), self.or_zero(Quantity::Duration));
         if let Some((cpu_ns, share)) = self.get(Quantity::TargetCpu).zip(share) {
@@ -48,7 +54,7 @@ impl Quantities {
         *self.0.entry(quantity).or_default() += amount;
     }
 
-    /// Adds this share of each of the other's quantities.
+    /// Adds `share` times each of `other`'s quantities.
     pub fn add_share_of(&mut self, other: &Quantities, share: f64) {
         other.0.iter().for_each(|(&quantity, amount)| self.add(quantity, share * amount));
     }
@@ -73,7 +79,8 @@ fn add_outlasted(total: &mut Unfinished, more: Unfinished) {
 
 impl RouteTotals {
     pub fn merge(&mut self, other: &RouteTotals) {
-        // A route whose requests all outlasted their bursts has no waiting time, and must not hide that of others.
+        // If all of `other`'s requests outlasted their bursts, its waiting time is unknown. Merging its empty
+        // times would make the sum's waiting time unknown too.
         if other.times != RouteWindow::default() {
             self.times.merge(&other.times);
         }
@@ -87,7 +94,7 @@ impl RouteTotals {
 }
 
 impl Totals {
-    /// Totals with nothing in them yet, for the events of this recording.
+    /// Totals with nothing in them yet, for the events that `meta` lists.
     pub fn empty(meta: &Meta) -> Totals {
         let mut totals = Totals { stall_formula: meta.memory_stalls.clone(), ..Totals::default() };
         for event in meta.events.iter().filter(|event| event.usage == EventUse::Counted) {
@@ -96,22 +103,24 @@ impl Totals {
         totals
     }
 
-    /// Counts from different sources are never added. The first source wins, but a PMU's cycles replace the TSC's.
+    /// Chooses the one source (the counter really opened) whose counts of `event` these totals hold, since
+    /// counts from different sources can't be added. The first source wins, except that a PMU's cycles
+    /// replace the TSC's, whose counts are then dropped.
     fn offer_source(&mut self, event: &str, source: Option<&String>) {
         let chosen = self.counter_sources.entry(event.into()).or_default();
-        let gives_way = chosen.as_deref().is_none_or(|chosen| chosen == Event::TSC_SOURCE);
-        if gives_way && source.is_some() && source != chosen.as_ref() {
+        let is_replaceable = chosen.as_deref().is_none_or(|chosen| chosen == Event::TSC_SOURCE);
+        if is_replaceable && source.is_some() && source != chosen.as_ref() {
             *chosen = source.cloned();
             self.routes.values_mut().for_each(|route| drop(route.counters.remove(event)));
         }
     }
 
-    /// Whether this event's counts belong in these totals.
+    /// Whether `event` was available and comes from the source that these totals hold counts of.
     pub fn takes_counts_of(&self, event: &Event) -> bool {
         event.unavailable.is_none() && self.counter_sources.get(&event.name) == Some(&event.source)
     }
 
-    /// `route_names` are those that the windows' indices refer to.
+    /// Adds up some windows. `route_names` gives the name of each `RouteId` in them.
     pub fn of_windows<'w>(
         meta: &Meta,
         route_names: &[String],
@@ -120,7 +129,7 @@ impl Totals {
         let mut totals = Totals::empty(meta);
         let mut routes = BTreeMap::<RouteId, RouteTotals>::new();
         for window in windows {
-            totals.add_host_figures(meta, window);
+            totals.add_whole_window_figures(meta, window);
             for (&index, times) in &window.routes {
                 routes.entry(index).or_default().times.merge(times);
             }
@@ -129,11 +138,12 @@ impl Totals {
             }
         }
         for (index, mut route) in routes {
-            let hits_each = probe_hits_each(meta, &route.times);
+            let hits_per_request = probe_hits_per_request(meta, &route.times);
             for (event, counts) in std::mem::take(&mut route.times.counters) {
                 let event = &meta.events[event];
                 if totals.takes_counts_of(event) {
-                    let from_probes = event.per_probe_hit.unwrap_or(0.0) * hits_each * counts.count() as f64;
+                    let from_probes =
+                        event.per_probe_hit.unwrap_or(0.0) * hits_per_request * counts.count() as f64;
                     route.counters.insert(event.name.clone(), CounterTotals { counts, from_probes });
                 }
             }
@@ -143,7 +153,8 @@ impl Totals {
         totals
     }
 
-    fn add_host_figures(&mut self, meta: &Meta, window: &Window) {
+    /// Adds what belongs to no single route: the window's times, the host's readings, and the lost data.
+    fn add_whole_window_figures(&mut self, meta: &Meta, window: &Window) {
         self.quantities.add_share_of(&Quantities::of(window), 1.0);
         let readings = [
             (Gauge::Utilisation, window.utilisation),
@@ -167,8 +178,10 @@ impl Totals {
         }
     }
 
-    fn set_measured_time(&mut self, over_probed: f64) {
-        let measured_ns = over_probed * self.quantities.or_zero(Quantity::Probed);
+    /// Sets the time that request rates are divided by: the probed time, plus its share of the wait for the
+    /// first traffic.
+    fn set_measured_time(&mut self, measured_over_probed: f64) {
+        let measured_ns = measured_over_probed * self.quantities.or_zero(Quantity::Probed);
         self.quantities.0.insert(Quantity::Measured, measured_ns);
     }
 
@@ -181,7 +194,8 @@ impl Totals {
         Totals::pool(&each)
     }
 
-    /// The totals of the time for which the host's utilisation was in this band. None stands for all of the time.
+    /// The totals of the time for which the host's CPU utilisation was in `band` (low, medium or high).
+    /// `None` selects all of the time.
     pub fn in_band(recording: &Recording, band: Option<Band>) -> Totals {
         let Recording { meta, routes, windows, fleet_totals, .. } = recording;
         match fleet_totals {
@@ -196,7 +210,9 @@ impl Totals {
         }
     }
 
-    /// The levels share the idle time by their probed time, so that they add up to the totals of the whole recording.
+    /// The totals at each level of load, which is a 5% step of the host's CPU utilisation. The levels share
+    /// the wait for the first traffic in proportion to their probed time, so that they add up to the totals
+    /// of the whole recording.
     pub fn by_load(recording: &Recording) -> TotalsByLoad {
         if let Some(levels) = &recording.fleet_totals {
             return levels.clone();
@@ -215,6 +231,7 @@ impl Totals {
         windows.into_iter().map(add_up).collect()
     }
 
+    /// Merges several totals into one.
     pub fn pool<'t>(parts: impl IntoIterator<Item = &'t Totals>) -> Totals {
         let mut all = Totals::default();
         parts.into_iter().for_each(|part| all.merge(part));
@@ -243,8 +260,8 @@ impl Totals {
     }
 }
 
-/// The probe hits in a route's mean request.
-fn probe_hits_each(meta: &Meta, times: &RouteWindow) -> f64 {
+/// The mean number of probe hits in one of a route's requests: the probes' time over the cost of one hit.
+fn probe_hits_per_request(meta: &Meta, times: &RouteWindow) -> f64 {
     let hits = meta.probe_hit_ns.and_then(|hit_ns| ratio(times.probe_ns as f64, hit_ns));
     hits.and_then(|hits| ratio(hits, times.requests as f64)).unwrap_or(0.0)
 }

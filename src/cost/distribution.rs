@@ -1,4 +1,4 @@
-//! The summary of a histogram that reports give.
+//! Summarises a histogram as the mean, median and 99th percentile that reports give.
 
 use crate::model::Histogram;
 use schemars::JsonSchema;

@@ -1,4 +1,8 @@
-//! The definitions: requests served, time measured, a request's cost without the probes' share, and our overhead.
+//! Defines the basic figures: requests served, time measured, a request's net cost, and cachelens's overhead.
+//!
+//! The target is the profiled program. To limit overhead, its requests may be probed only in bursts: short
+//! periods with the probes live, whose length is the probed time. A net figure has the probes' own cost
+//! subtracted.
 
 use super::metrics::{self, EventCounts, Ratios};
 use crate::model::units::ratio;
@@ -10,7 +14,7 @@ impl Quantities {
         self.0.get(&quantity).copied()
     }
 
-    /// A quantity that every window has, or zero if there are no windows.
+    /// The quantity, or zero if it is absent. This suits quantities that are absent only from empty totals.
     pub fn or_zero(&self, quantity: Quantity) -> f64 {
         self.get(quantity).unwrap_or(0.0)
     }
@@ -20,37 +24,39 @@ impl Quantities {
         self.or_zero(Quantity::Duration) - self.or_zero(Quantity::Idle)
     }
 
+    /// The factor that adds to the probed time its share of the wait for the first traffic.
     pub(super) fn measured_over_probed(&self) -> f64 {
         ratio(self.or_zero(Quantity::Duration), self.active_ns()).unwrap_or(1.0)
     }
 
-    /// The requests in the whole time, judged by those that began in the part that was probed.
+    /// Extrapolates from the `requests` that began in the probed time to the requests in the whole time.
     pub fn scale_up(&self, requests: f64) -> Option<f64> {
         ratio(requests * self.active_ns(), self.or_zero(Quantity::Probed))
     }
 
-    /// The time that our programs spent in the target's threads, which the scheduler counts as the target's.
+    /// The time that our BPF programs spent in the target's threads, which the scheduler counts as the
+    /// target's.
     fn in_target_ns(&self) -> f64 {
         self.or_zero(Quantity::Probes) + self.or_zero(Quantity::Sampling)
     }
 
-    /// The CPU time that the target would have used without us.
+    /// The CPU time that the target would have used without cachelens.
     pub fn target_alone_ns(&self) -> Option<f64> {
         Some((self.get(Quantity::TargetCpu)? - self.in_target_ns()).max(0.0))
     }
 
-    /// All the CPU time that we cost, in the target and outside it.
+    /// All the CPU time that cachelens cost, in the target and outside it.
     pub fn overhead_ns(&self) -> Option<f64> {
         let outside = [Quantity::Interrupts, Quantity::Switches, Quantity::Attaching, Quantity::OwnCpu];
         Some(self.in_target_ns() + outside.into_iter().map(|part| self.get(part)).sum::<Option<f64>>()?)
     }
 
-    /// What we cost, as a share of what the target would have used without us.
+    /// The CPU time that cachelens cost, as a share of what the target would have used without it.
     pub fn overhead_share(&self) -> Option<f64> {
         ratio(self.overhead_ns()?, self.target_alone_ns()?)
     }
 
-    /// Of the time for which the workers could run, the share for which they had no CPU.
+    /// The share of the workers' running and runnable time that they spent waiting for a CPU.
     pub fn runnable_share(&self) -> Option<f64> {
         let runnable_ns = self.get(Quantity::Runnable)?;
         ratio(runnable_ns, runnable_ns + self.or_zero(Quantity::Running))
@@ -65,7 +71,8 @@ impl CounterTotals {
 }
 
 impl RouteTotals {
-    /// Every request that began in the probed time: those that were timed, only counted, or outlasted their burst.
+    /// The number of requests that began in the probed time, whether they were timed, only counted, or still
+    /// in flight when their burst ended.
     pub fn begun(&self) -> f64 {
         self.times.counted() + self.outlasted.requests as f64
     }
@@ -76,6 +83,7 @@ impl RouteTotals {
         ratio(net_ns as f64, self.times.cpu_ns.count() as f64)
     }
 
+    /// The mean count of `event` in a request, without the probes' share.
     fn net_count(&self, event: &str) -> Option<f64> {
         let counter = self.counters.get(event)?;
         ratio(counter.net_sum(), counter.counts.count() as f64)
@@ -92,7 +100,7 @@ pub struct MeanRequest {
 }
 
 impl MeanRequest {
-    /// Each figure that was measured, by the name that policies use.
+    /// The name, as policies spell it, and the value of each metric that was measured.
     pub fn metrics(&self) -> Vec<(String, f64)> {
         let mut all = vec![(metrics::CPU_TIME.to_owned(), self.cpu_ns)];
         all.extend(self.counts.clone());
@@ -108,6 +116,8 @@ impl Totals {
         self.quantities.or_zero(Quantity::Duration)
     }
 
+    /// The time that request rates are divided by: the probed time, plus its share of the wait for the first
+    /// traffic.
     pub fn measured_ns(&self) -> f64 {
         self.quantities.or_zero(Quantity::Measured)
     }
@@ -122,11 +132,12 @@ impl Totals {
         self.routes.values().map(RouteTotals::begun).sum()
     }
 
-    /// The rate of these requests, for each second on one host.
+    /// Turns a number of requests that began in the probed time into a rate for one host.
     pub fn per_second(&self, requests: f64) -> Option<f64> {
         ratio(1e9 * requests, self.measured_ns())
     }
 
+    /// The time-weighted mean of a reading of the whole host, such as its power.
     pub fn gauge(&self, gauge: Gauge) -> Option<f64> {
         self.gauges.get(&gauge).and_then(|average| ratio(average.integral, average.ns))
     }
@@ -135,14 +146,15 @@ impl Totals {
         self.counter_sources.get(Event::CYCLES).and_then(Option::as_deref) == Some(Event::TSC_SOURCE)
     }
 
-    /// For a mix of routes, each with its share of the requests. None unless each of them was timed.
+    /// The weighted mean request of several routes. `mix` pairs each route with its share of the requests.
+    /// Returns `None` unless every route has a timed request.
     pub fn mean_request(&self, mix: &[(f64, &RouteTotals)]) -> Option<MeanRequest> {
         let mean = |figure: &dyn Fn(&RouteTotals) -> Option<f64>| -> Option<f64> {
             mix.iter().map(|&(share, route)| Some(share * figure(route)?)).sum()
         };
         let count = |event: &String| Some((event.clone(), mean(&|route| route.net_count(event))?));
         let counts: BTreeMap<String, f64> = mix.first()?.1.counters.keys().filter_map(count).collect();
-        // The TSC ignores the core's clock, so no ratio may take its ticks for cycles.
+        // The TSC ticks at a fixed rate whatever the core's clock, so ratios such as IPC must not use it.
         let is_usable = |event: &str| event != Event::CYCLES || !self.cycles_are_from_tsc();
         let ratios = Ratios::of(&EventCounts {
             count: &|event| counts.get(event).copied().filter(|_| is_usable(event)),
@@ -152,7 +164,7 @@ impl Totals {
     }
 }
 
-/// The requests in the whole of a recording, probed or not.
+/// The estimated number of requests in the whole of a recording, probed or not.
 pub fn served(recording: &Recording) -> Option<f64> {
     if let Some(merged) = recording.meta.merged {
         return merged.served;
@@ -170,15 +182,16 @@ mod tests {
 
     const SECOND_NS: u64 = 1_000_000_000;
 
-    /// A tenth of it is probed. Each request takes 100 ns and 300 cycles, with 10 ns and 30 cycles from its two hits.
+    /// A second of which a tenth is probed. Each request takes 100 ns and 300 cycles, of which 10 ns and 30
+    /// cycles come from its two probe hits.
     fn window(requests: u64, outlasted: u64, utilisation: f64) -> Window {
-        let each = |value| (0..requests).map(|_| value).collect::<Histogram>();
+        let histogram_of = |value| (0..requests).map(|_| value).collect::<Histogram>();
         let route = RouteWindow {
             requests,
             probe_ns: 10 * requests,
-            wall_ns: each(1000),
-            cpu_ns: each(100),
-            counters: [(EventId(0), each(300))].into(),
+            wall_ns: histogram_of(1000),
+            cpu_ns: histogram_of(100),
+            counters: [(EventId(0), histogram_of(300))].into(),
             ..RouteWindow::default()
         };
         Window {

@@ -1,7 +1,7 @@
-//! The list of metrics, by the names that policies and the JSON use.
+//! Lists the metrics, by the names that policies (the limits that `compare` enforces) and the JSON use.
 //!
-//! A request's metrics are its CPU time, its count of each event, and the `RATIOS` of those counts. One more entry in
-//! `RATIOS` gives a new metric to reports, `top`, policies, Prometheus and the fleet.
+//! A request's metrics are its CPU time, its count of each event, and the `RATIOS` of those counts. One more
+//! entry in `RATIOS` gives a new metric to reports, `top`, policies, Prometheus and the fleet.
 
 use crate::model::units::{self, ratio};
 use crate::model::{Event, Gauge, StallFormula};
@@ -13,9 +13,9 @@ use std::collections::BTreeMap;
 /// A figure that follows from the counts of some events.
 pub struct Metric {
     pub name: &'static str,
-    /// The heading of its column in a table.
+    /// The heading of the metric's column in a table.
     pub heading: &'static str,
-    /// Its description in the JSON Schema.
+    /// The metric's description in the JSON Schema.
     pub meaning: &'static str,
     pub unit: Unit,
     value: fn(&EventCounts) -> Option<f64>,
@@ -51,14 +51,14 @@ pub const RATIOS: &[Metric] = &[
 
 pub const CPU_TIME: &str = "cpu_ns";
 pub const THROUGHPUT: &str = "throughput";
-/// A percentile's name follows this, as in `latency_p99`.
+/// The start of each latency metric's name. A percentile's name follows, as in `latency_p99`.
 pub const LATENCY_PREFIX: &str = "latency_";
 
-/// Throughput over one of the host's gauges.
+/// A metric that divides throughput by a gauge: a reading of the whole host, such as its power.
 pub struct Efficiency {
     pub name: &'static str,
     pub gauge: Gauge,
-    /// What the gauge is multiplied by first. Utilisation counts in per cent.
+    /// The factor that is applied to the gauge before dividing. It turns utilisation into per cent.
     pub scale: f64,
 }
 
@@ -70,7 +70,7 @@ pub const EFFICIENCIES: [Efficiency; 2] = [
 impl Gauge {
     pub const ALL: [Gauge; 3] = [Gauge::Utilisation, Gauge::Watts, Gauge::Megahertz];
 
-    /// A fleet's tables store this name too.
+    /// The gauge's name as a metric. The fleet's ClickHouse tables store it, so it must not change.
     pub fn name(self) -> &'static str {
         match self {
             Gauge::Utilisation => "utilisation",
@@ -96,7 +96,8 @@ pub const PERCENTILES: [Percentile; 5] = [
 ];
 
 impl Percentile {
-    /// A percentile is given only with ten requests beyond it.
+    /// Whether this many requests are enough to report the percentile. At least ten must lie beyond it, so
+    /// that one or two stray requests do not set its value.
     pub fn is_known_from(&self, requests: f64) -> bool {
         requests * self.beyond >= 10.0
     }
@@ -114,7 +115,8 @@ pub enum Unit {
 }
 
 impl Unit {
-    /// The metrics of experiments, which are in no list, carry their unit at the end of their name.
+    /// The unit of the metric with this name. A metric that is not in `RATIOS`, such as an experiment's
+    /// result, shows its unit in its name.
     pub fn of(metric: &str) -> Unit {
         match RATIOS.iter().find(|known| known.name == metric) {
             Some(known) => known.unit,
@@ -138,10 +140,11 @@ impl Unit {
     }
 }
 
-/// The counts of a request, or of a function's samples.
+/// The event counts of a request, or of a function's samples, from which `RATIOS` are computed.
 pub struct EventCounts<'a> {
     /// Gives an event's count by its name, or `None` for an event that was not measured.
     pub count: &'a dyn Fn(&str) -> Option<f64>,
+    /// The CPU's formula for the share of cycles stalled on memory, if it has one.
     pub stall_formula: Option<&'a StallFormula>,
 }
 
@@ -169,7 +172,7 @@ impl Ratios {
         self.get(metric).map(|value| metric.unit.format(value))
     }
 
-    /// The metrics that at least one of these has a value for.
+    /// The metrics that have a value in at least one of `all`.
     pub fn measured_in<'r>(all: impl Iterator<Item = &'r Ratios> + Clone) -> Vec<&'static Metric> {
         RATIOS.iter().filter(|metric| all.clone().any(|ratios| ratios.get(metric).is_some())).collect()
     }

@@ -1,6 +1,8 @@
-//! The one place where a recording's sums become figures, and the list of metrics. It imports only `model`.
+//! Turns a recording's sums into figures, and lists the metrics. This module imports only `model`.
 //!
-//! Reports, `top`, policies, Prometheus and the fleet all go from windows to `Totals`, and from those to figures here.
+//! A recording is a series of windows, each holding about a second of counts. Reports, `top`, policies,
+//! Prometheus and the fleet all add windows up into `Totals` and take their figures from here, so that they
+//! agree.
 
 mod adding;
 mod distribution;

@@ -1,10 +1,13 @@
-//! The warnings that a comparison can carry, and their sentences. `checks` finds those that apply.
+//! Defines the warnings that a comparison can carry, and their text. The `checks` module finds those that
+//! apply.
 
 use super::pair::{Pair, Role};
 use crate::analysis::sentence::json_is_sentence;
 use crate::model::units::{count, percent};
 use std::fmt;
 
+/// A reason to doubt a comparison. A side is the baseline or the candidate, outside figures come from a CSV
+/// file, and a band is a range of the host's CPU utilisation.
 #[derive(Clone, Debug)]
 pub enum Caution {
     NeverRestarted,
@@ -21,12 +24,13 @@ pub enum Caution {
     DifferentOutsideLoads {
         utilisation_ratio: f64,
     },
-    /// This share of one side's requests is on routes that the other side lacks, of which a few are named.
+    /// `share` of one side's requests are on routes that the other side lacks. `routes` names a few of them.
     UnsharedRoutes {
         side: Role,
         share: f64,
         routes: Vec<String>,
     },
+    /// `moved_share` of the requests would have to change route for both sides to have the same proportions.
     DifferentMix {
         moved_share: f64,
     },
@@ -35,9 +39,11 @@ pub enum Caution {
         counter: String,
         sources: Vec<String>,
     },
+    /// A side's only usable recordings are of cache experiments, which disturb costs.
     AllDisturbed {
         side: String,
     },
+    /// Only some runs had a limit on the profiler's overhead.
     OnlySomeBudgeted,
 }
 

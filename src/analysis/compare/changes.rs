@@ -1,4 +1,5 @@
-//! What else differs between the sides: functions, and the hosts' settings.
+//! Finds what could explain a difference between the baseline and a candidate (the two sides): the functions
+//! whose CPU time changed, and the host settings that differ.
 
 use super::Side;
 use super::design::{Difference, Observation, mean_value};
@@ -13,9 +14,11 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-const MOST_FUNCTIONS: usize = 10;
+/// The most changed functions that are listed. The limit only keeps the table readable.
+const MAX_FUNCTIONS: usize = 10;
 
-/// A function's own sampled CPU time on each side, in nanoseconds for a request of the common mix.
+/// A function's sampled self time on each side, in nanoseconds for a request. Routes are weighted by their
+/// shares of the baseline's requests.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct FunctionChange {
     pub name: String,
@@ -24,18 +27,19 @@ pub struct FunctionChange {
     pub change_ns: super::Uncertain,
 }
 
-/// Each function's own CPU time for a request of the common mix. It is `None` for a run with no samples.
-fn own_time(run: &Run, runs: &Runs) -> Option<BTreeMap<String, f64>> {
+/// Each function's self time for a request, with routes weighted by their shares of the baseline's requests.
+/// Returns `None` for a run with no samples.
+fn self_time_per_request(run: &Run, runs: &Runs) -> Option<BTreeMap<String, f64>> {
     let (recording, own_mix) = (run.recording, own_mix(&run.whole));
     let requests = cost::served(recording).filter(|&requests| requests > 0.0)?;
     recording.cpu_samples().next()?;
     let mut by_stack = HashMap::new();
     for sample in recording.cpu_samples() {
-        let reweighed = recording
+        let mix_weight = recording
             .route_of(sample)
             .and_then(|route| ratio(*runs.mix.get(route).unwrap_or(&0.0), *own_mix.get(route)?));
         let (_, ns) = by_stack.entry(sample.stack).or_insert((sample, 0.0));
-        *ns += sample.period as f64 * reweighed.unwrap_or(1.0);
+        *ns += sample.period as f64 * mix_weight.unwrap_or(1.0);
     }
     let mut times = BTreeMap::new();
     for (frame, ns) in by_stack.into_values().filter_map(|(sample, ns)| Some((leaf(recording, sample)?, ns)))
@@ -49,9 +53,9 @@ fn own_time(run: &Run, runs: &Runs) -> Option<BTreeMap<String, f64>> {
 
 /// The functions whose time changed the most, largest change first.
 pub fn functions(runs: &Runs) -> Vec<FunctionChange> {
-    let sampled = runs
-        .sides
-        .map(|side| side.iter().filter_map(|run| Some((run, own_time(run, runs)?))).collect::<Vec<_>>());
+    let sampled = runs.sides.map(|side| {
+        side.iter().filter_map(|run| Some((run, self_time_per_request(run, runs)?))).collect::<Vec<_>>()
+    });
     let names: BTreeSet<&String> = sampled.iter().flatten().flat_map(|(_, times)| times.keys()).collect();
     let change = |name: &String| {
         let observe = |(run, times): &(&Run, BTreeMap<String, f64>)| {
@@ -70,7 +74,7 @@ pub fn functions(runs: &Runs) -> Vec<FunctionChange> {
         candidate_ns: means.candidate,
         change_ns: super::Uncertain::of(&difference, |ns| ns),
     };
-    ranked.into_iter().take(MOST_FUNCTIONS).map(describe).collect()
+    ranked.into_iter().take(MAX_FUNCTIONS).map(describe).collect()
 }
 
 /// The CPU profiles of a candidate and its baseline, for a differential flamegraph.
@@ -96,7 +100,8 @@ impl<'r> ProfileChange<'r> {
     }
 }
 
-/// A setting's values among each side's hosts. A side's set is empty where the setting is unknown on all of its hosts.
+/// A setting's values among each side's hosts. A side's set is empty where the setting is unknown on all of
+/// its hosts.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct SettingChange {
     pub name: String,

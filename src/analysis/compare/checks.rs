@@ -1,4 +1,5 @@
-//! Looks for what could make a ratio mean less than it seems to.
+//! Checks a comparison for flaws that could make a ratio mislead: in the experiment's design, in the load, in
+//! the traffic, or in how the counters were read. The two sides are the baseline and the candidate.
 
 use super::caution::Caution;
 use super::design::Basis;
@@ -14,13 +15,16 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
 
-/// Two loads differ if the ratio of their utilisations, or of their request rates, is beyond this.
-const DIFFERENT_LOAD: f64 = 1.15;
-/// Two mixes of routes differ if this share of the requests would have to change route to make them equal.
-const DIFFERENT_MIX: f64 = 0.05;
-/// Nearly idle hosts differ by any ratio, so utilisations must also be this far apart.
-const LEAST_UTILISATION_GAP: f64 = 0.03;
-const MOST_ROUTES_NAMED: usize = 5;
+/// A warning is given if the sides' utilisations, or their request rates, differ by more than this ratio. The
+/// value is a judgement: a lower one would warn of ordinary variation between runs.
+const MAX_LOAD_RATIO: f64 = 1.15;
+/// A warning is given if more than this share of the requests would have to change route to give both sides
+/// the same mix of routes (the total variation distance). The value is a judgement.
+const MAX_MIX_SHIFT: f64 = 0.05;
+/// Nearly idle hosts can differ by any ratio, so utilisations must also be this far apart to earn a warning.
+const MIN_UTILISATION_GAP: f64 = 0.03;
+/// The most routes that one warning lists, so that it stays a sentence.
+const MAX_ROUTES_NAMED: usize = 5;
 
 /// A setting in which some hosts differ from their generation's profile.
 #[derive(Debug, Serialize, JsonSchema)]
@@ -30,7 +34,7 @@ pub struct HostDeparture {
     pub departure: Departure,
 }
 
-pub fn departing(sides: Pair<&Side>, profiles: &Profiles) -> Vec<HostDeparture> {
+pub fn host_departures(sides: Pair<&Side>, profiles: &Profiles) -> Vec<HostDeparture> {
     let mut all: Vec<HostDeparture> = Vec::new();
     for host in sides.iter().flat_map(|side| side.hosts()) {
         for departure in departures(&host, profiles) {
@@ -44,7 +48,7 @@ pub fn departing(sides: Pair<&Side>, profiles: &Profiles) -> Vec<HostDeparture> 
 }
 
 /// For each counter, the events that were opened for it in any run.
-pub fn sources<'r>(runs: &Runs<'r>) -> BTreeMap<&'r str, BTreeSet<&'r str>> {
+pub fn counter_sources<'r>(runs: &Runs<'r>) -> BTreeMap<&'r str, BTreeSet<&'r str>> {
     let mut all = BTreeMap::<_, BTreeSet<_>>::new();
     let events = runs.sides.iter().flatten().flat_map(|run| &run.recording.meta.events);
     for event in events.filter(|event| event.usage == EventUse::Counted && event.unavailable.is_none()) {
@@ -53,23 +57,24 @@ pub fn sources<'r>(runs: &Runs<'r>) -> BTreeMap<&'r str, BTreeSet<&'r str>> {
     all
 }
 
+/// Whether some runs counted cycles with the TSC, and others with the PMU.
 pub fn mixes_tsc_and_pmu(runs: &Runs) -> bool {
-    sources(runs)
+    counter_sources(runs)
         .get(Event::CYCLES)
         .is_some_and(|sources| sources.len() > 1 && sources.contains(Event::TSC_SOURCE))
 }
 
 /// Whether a side has several runs, and all are of one process on one host.
 fn was_never_restarted(side: &[Run]) -> bool {
-    let first_worker = |run: &Run| {
+    let lowest_worker_pid = |run: &Run| {
         let workers = run.recording.windows.iter().flat_map(|window| &window.workers);
         workers.map(|worker| worker.pid).filter(|&pid| pid != Pid(0)).min()
     };
     let [first, _, ..] = side else { return false };
-    first_worker(first).is_some()
-        && side
-            .iter()
-            .all(|run| run.origin.host == first.origin.host && first_worker(run) == first_worker(first))
+    lowest_worker_pid(first).is_some()
+        && side.iter().all(|run| {
+            run.origin.host == first.origin.host && lowest_worker_pid(run) == lowest_worker_pid(first)
+        })
 }
 
 /// Whether the same side ran first in each pair of runs that did not overlap.
@@ -83,33 +88,35 @@ fn has_fixed_order(runs: &Runs) -> bool {
     runs.sides.baseline.iter().filter_map(baseline_ran_first).collect::<BTreeSet<_>>().len() == 1
 }
 
-fn of_design(runs: &Runs, metrics: &[Metric]) -> Vec<Caution> {
+fn design_cautions(runs: &Runs, metrics: &[Metric]) -> Vec<Caution> {
     let overall = || metrics.iter().filter(|metric| metric.key.route.is_none() && metric.key.band.is_none());
-    let recorded_has = |basis| overall().any(|metric| metric.basis == basis && !metric.key.outside);
+    let has_recorded_basis = |basis| overall().any(|metric| metric.basis == basis && !metric.key.outside);
     let hosts = runs.sides.map(|side| side.iter().map(|run| &run.origin.host).collect::<BTreeSet<_>>());
     let checks = [
         (Caution::NeverRestarted, runs.sides.iter().any(|side| was_never_restarted(side))),
-        (Caution::OneRunEach, recorded_has(Basis::WithinRun) || recorded_has(Basis::Single)),
+        (Caution::OneRunEach, has_recorded_basis(Basis::WithinRun) || has_recorded_basis(Basis::Single)),
         (
             Caution::OutsideWithoutRepeats,
             overall().any(|metric| metric.basis == Basis::Single && metric.key.outside),
         ),
-        (Caution::NotInTurns, recorded_has(Basis::Runs)),
-        (Caution::SameSideAlwaysFirst, recorded_has(Basis::PairedRuns) && has_fixed_order(runs)),
+        (Caution::NotInTurns, has_recorded_basis(Basis::Runs)),
+        (Caution::SameSideAlwaysFirst, has_recorded_basis(Basis::PairedRuns) && has_fixed_order(runs)),
         (Caution::OneHostEach, hosts.iter().all(|side| side.len() == 1) && hosts.baseline != hosts.candidate),
     ];
     checks.into_iter().filter_map(|(caution, applies)| applies.then_some(caution)).collect()
 }
 
-fn of_load(runs: &Runs, metrics: &[Metric]) -> Vec<Caution> {
-    let differs = |ratio: f64| ratio.ln().abs() > DIFFERENT_LOAD.ln();
+/// Warns if the sides ran at different loads, or share no band (low, medium or high) of CPU utilisation.
+fn load_cautions(runs: &Runs, metrics: &[Metric]) -> Vec<Caution> {
+    let differs = |ratio: f64| ratio.ln().abs() > MAX_LOAD_RATIO.ln();
     let utilisation = runs.pooled.map(|side| side.gauge(Gauge::Utilisation)).both();
     let rates = runs.pooled.map(|side| side.per_second(side.begun())).both();
     let mut cautions = Vec::new();
     if let Some((utilisation, rates)) = utilisation.zip(rates) {
         let Pair { baseline, candidate } = utilisation;
-        let is_busier = differs(candidate / baseline) && (candidate - baseline).abs() > LEAST_UTILISATION_GAP;
-        if is_busier || differs(rates.candidate / rates.baseline) {
+        let utilisation_differs =
+            differs(candidate / baseline) && (candidate - baseline).abs() > MIN_UTILISATION_GAP;
+        if utilisation_differs || differs(rates.candidate / rates.baseline) {
             cautions.push(Caution::DifferentLoads { utilisation, requests_per_second: rates });
         }
         if runs.bands.is_empty() {
@@ -124,13 +131,13 @@ fn of_load(runs: &Runs, metrics: &[Metric]) -> Vec<Caution> {
     cautions
 }
 
-fn of_traffic(runs: &Runs) -> Vec<Caution> {
+/// Warns if the sides served different routes, or the same routes in different proportions.
+fn traffic_cautions(runs: &Runs) -> Vec<Caution> {
     let mixes = runs.pooled.map(own_mix);
     let mut cautions = Vec::new();
     for side in Role::BOTH {
         let unshared = || mixes[side].iter().filter(|(route, _)| !runs.mix.contains_key(*route));
-        let routes: Vec<String> =
-            unshared().take(MOST_ROUTES_NAMED).map(|(route, _)| route.clone()).collect();
+        let routes: Vec<String> = unshared().take(MAX_ROUTES_NAMED).map(|(route, _)| route.clone()).collect();
         if !routes.is_empty() && mixes.iter().all(|mix| !mix.is_empty()) {
             cautions.push(Caution::UnsharedRoutes {
                 side,
@@ -141,15 +148,17 @@ fn of_traffic(runs: &Runs) -> Vec<Caution> {
     }
     let gap = |(route, share): (&String, &f64)| (share - mixes.candidate.get(route).unwrap_or(&0.0)).abs();
     let moved_share = runs.mix.iter().map(gap).sum::<f64>() / 2.0;
-    if moved_share > DIFFERENT_MIX {
+    if moved_share > MAX_MIX_SHIFT {
         cautions.push(Caution::DifferentMix { moved_share });
     }
     cautions
 }
 
+/// All the warnings that apply to a comparison.
 pub fn cautions(sides: Pair<&Side>, runs: &Runs, metrics: &[Metric]) -> Vec<Caution> {
-    let mut cautions = [of_design(runs, metrics), of_load(runs, metrics), of_traffic(runs)].concat();
-    for (counter, sources) in sources(runs).into_iter().filter(|(_, sources)| sources.len() > 1) {
+    let mut cautions =
+        [design_cautions(runs, metrics), load_cautions(runs, metrics), traffic_cautions(runs)].concat();
+    for (counter, sources) in counter_sources(runs).into_iter().filter(|(_, sources)| sources.len() > 1) {
         cautions.push(if counter == Event::CYCLES && mixes_tsc_and_pmu(runs) {
             Caution::TscAndPmuCycles
         } else {

@@ -1,7 +1,9 @@
-//! Turns one value for each run into a difference between the sides, with its interval.
+//! Turns one value for each run into a difference between the two sides (baseline and candidate), with its
+//! interval. The experiment's design decides which t interval applies.
 //!
-//! Requests in a run share its memory layout, its compiled traces and its neighbours, and runs on a host share the host.
-//! So the unit is the host where a side has several, and otherwise the run.
+//! Requests in a run share its memory layout, its JIT-compiled traces and its neighbours, and runs on a host
+//! share the host, so neither is independent. The statistical unit is therefore the host where a side has
+//! several, and otherwise the run.
 
 use super::pair::{Pair, Role};
 use crate::analysis::statistics::{Spread, mean, ratio};
@@ -9,15 +11,18 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
 
-/// A lone run is cut into this many parts, to see how much it varies within itself.
-pub const PARTS: usize = 5;
-/// Beyond this many runs or hosts, a verdict says that more data would not settle it.
-const MOST_UNITS_ASKED: usize = 1000;
+/// A lone run is cut into this many consecutive batches, whose scatter gives its standard error (the method
+/// of batch means). More batches would be shorter, and so more correlated.
+pub const BATCHES_PER_RUN: usize = 5;
+/// The most runs or hosts that a verdict suggests, unless ten times the present number is more. Beyond that,
+/// the verdict says that more data would not settle it.
+const MAX_UNITS_SUGGESTED: usize = 1000;
 
 /// Where a value was measured.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Origin {
     pub host: String,
+    /// A name shared by the baseline's run and the candidate's run that were made together or in turn.
     pub pair: Option<String>,
 }
 
@@ -26,27 +31,31 @@ pub struct Origin {
 pub struct Observation {
     pub origin: Origin,
     pub value: f64,
-    /// The standard error from within the run.
+    /// The standard error of `value`, estimated from the variation within the run.
     pub error: Option<f64>,
 }
 
-/// What an interval rests on.
+/// The design of the experiment, which decides how an interval is computed. A side is the baseline or the
+/// candidate.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Basis {
     /// Each host ran both sides.
     PairedHosts,
+    /// The sides ran on different hosts.
     Hosts,
     /// The sides took turns, or ran at the same time.
     PairedRuns,
+    /// Each side ran on one host, and the runs could not be paired.
     Runs,
-    /// One run a side. The interval leaves out how runs differ.
+    /// Each side has one run. The interval leaves out how runs differ.
     WithinRun,
-    /// One figure a side, and no interval.
+    /// Each side has one figure, so there is no interval.
     Single,
 }
 
 impl Basis {
+    /// The words that follow a number of units in a message.
     pub fn units(self) -> &'static str {
         match self {
             Basis::PairedHosts => "hosts",
@@ -61,24 +70,25 @@ impl Basis {
 #[derive(Clone, Copy, Debug)]
 pub struct Difference {
     pub mean: f64,
-    /// This is `None` where nothing was repeated.
+    /// The standard error of `mean`. It is `None` where nothing was repeated.
     pub spread: Option<Spread>,
     pub basis: Basis,
     /// The number of runs, pairs or hosts, on the side that has fewer.
     pub units: usize,
 }
 
-/// The factor that widens a standard error for lag-1 autocorrelation, because drift carries over from one pair of runs
-/// into the next.
-fn serial_factor(values: &[f64], mean: f64) -> f64 {
+/// The factor that widens a standard error for lag-1 autocorrelation, because drift carries over from one
+/// pair of runs into the next.
+fn autocorrelation_factor(values: &[f64], mean: f64) -> f64 {
     let count = values.len() as f64;
-    let neighbours = values.windows(2).map(|pair| (pair[0] - mean) * (pair[1] - mean));
-    let correlation = ratio(neighbours.sum(), values.iter().map(|value| (value - mean).powi(2)).sum());
+    let lagged_products = values.windows(2).map(|pair| (pair[0] - mean) * (pair[1] - mean));
+    let correlation = ratio(lagged_products.sum(), values.iter().map(|value| (value - mean).powi(2)).sum());
     // Independent values give an estimate of about -1/n, so that is added back.
     (1.0 + 2.0 * correlation.map_or(0.0, |found| (found + 1.0 / count).max(0.0)) * (count - 1.0) / count)
         .sqrt()
 }
 
+/// The mean of a side's values for each `key`, such as the host. Runs with no key are left out.
 fn means_by<'o>(side: &'o [Observation], key: fn(&'o Origin) -> Option<&'o str>) -> BTreeMap<&'o str, f64> {
     let mut all = BTreeMap::<_, Vec<f64>>::new();
     for (key, value) in side.iter().filter_map(|run| Some((key(&run.origin)?, run.value))) {
@@ -96,7 +106,7 @@ fn values(side: &[Observation]) -> Vec<f64> {
 }
 
 impl Difference {
-    /// Returns `None` where a side has no value.
+    /// Computes the difference by the design that fits the runs. Returns `None` where a side has no value.
     pub fn between(sides: &Pair<Vec<Observation>>) -> Option<Difference> {
         let hosts = sides.map(|side| means_by(side, |origin| Some(&origin.host)));
         if hosts.iter().any(|hosts| hosts.len() > 1) {
@@ -105,7 +115,7 @@ impl Difference {
                 .or_else(|| Difference::unpaired(means, Basis::Hosts));
         }
         if let ([base], [new]) = (&sides.baseline[..], &sides.candidate[..]) {
-            let degrees_of_freedom = PARTS as f64 - 1.0;
+            let degrees_of_freedom = BATCHES_PER_RUN as f64 - 1.0;
             let spread = base
                 .error
                 .zip(new.error)
@@ -113,8 +123,8 @@ impl Difference {
             let basis = if spread.is_some() { Basis::WithinRun } else { Basis::Single };
             return Some(Difference { mean: new.value - base.value, spread, basis, units: 1 });
         }
-        let turns = sides.map(|side| means_by(side, |origin| origin.pair.as_deref()));
-        Difference::paired(&turns, Basis::PairedRuns)
+        let by_pair = sides.map(|side| means_by(side, |origin| origin.pair.as_deref()));
+        Difference::paired(&by_pair, Basis::PairedRuns)
             .or_else(|| Difference::unpaired(sides.map(|side| values(side)), Basis::Runs))
     }
 
@@ -127,7 +137,7 @@ impl Difference {
         let mean = mean(&differences);
         let mut spread = Spread::of_mean(&differences)?;
         if basis == Basis::PairedRuns {
-            spread.standard_error *= serial_factor(&differences, mean);
+            spread.standard_error *= autocorrelation_factor(&differences, mean);
         }
         Some(Difference { mean, spread: Some(spread), basis, units })
     }
@@ -138,59 +148,66 @@ impl Difference {
         let units = Some(baseline.len().min(candidate.len())).filter(|&units| units > 0)?;
         let spread = match (Spread::of_mean(&baseline), Spread::of_mean(&candidate)) {
             (Some(base), Some(new)) => base.welch(new),
-            (Some(many), None) | (None, Some(many)) => {
-                let count = many.degrees_of_freedom + 1.0;
-                Spread { standard_error: many.standard_error * (count + 1.0).sqrt(), ..many }
+            (Some(repeated), None) | (None, Some(repeated)) => {
+                let count = repeated.degrees_of_freedom + 1.0;
+                Spread { standard_error: repeated.standard_error * (count + 1.0).sqrt(), ..repeated }
             }
             (None, None) => return None,
         };
         Some(Difference { mean: mean(&candidate) - mean(&baseline), spread: Some(spread), basis, units })
     }
 
-    /// The difference of the logarithms, whose exponential is a ratio. It is `None` where a side is all zeros.
+    /// The difference of the logarithms, whose exponential is a ratio. Returns `None` where a side is all
+    /// zeros.
     pub fn of_logarithms(sides: &Pair<Vec<Observation>>) -> Option<Difference> {
         let has_zero = sides.iter().flatten().any(|run| run.value <= 0.0);
         let logarithms = sides.map(|side| {
-            let middle = Some(mean_value(side)).filter(|&middle| middle > 0.0)?;
-            // Zero has no logarithm, so the tangent at the side's mean stands in.
-            let log = |value: f64| if has_zero { middle.ln() + value / middle - 1.0 } else { value.ln() };
+            let side_mean = Some(mean_value(side)).filter(|&side_mean| side_mean > 0.0)?;
+            // Zero has no logarithm. If any value is zero, all use the tangent at their side's mean.
+            let log =
+                |value: f64| if has_zero { side_mean.ln() + value / side_mean - 1.0 } else { value.ln() };
             let convert = |run: &Observation| Observation {
                 origin: run.origin.clone(),
                 value: log(run.value),
-                error: run.error.map(|error| error / middle),
+                error: run.error.map(|error| error / side_mean),
             };
             Some(side.iter().map(convert).collect::<Vec<_>>())
         });
         Difference::between(&logarithms.both()?).filter(|found| found.mean.exp().is_normal())
     }
 
+    /// The ends of the 95% interval.
     pub fn interval(&self) -> Option<(f64, f64)> {
         self.spread.map(|spread| (self.mean - spread.margin(), self.mean + spread.margin()))
     }
 
-    /// The units with which the interval would clear `limit`, if the mean and the scatter stayed as they are.
+    /// The number of runs, pairs or hosts with which the interval would exclude `limit`, if the mean and the
+    /// scatter stayed as they are.
     pub fn units_to_clear(&self, limit: f64) -> Option<usize> {
-        let now = self.spread?;
+        let current = self.spread?;
         let clears = |count: &usize| {
             let growth = *count as f64 / self.units as f64;
-            let degrees_of_freedom = (now.degrees_of_freedom + 1.0) * growth - 1.0;
-            let then = Spread { standard_error: now.standard_error / growth.sqrt(), degrees_of_freedom };
-            then.margin() < (self.mean - limit).abs()
+            let degrees_of_freedom = (current.degrees_of_freedom + 1.0) * growth - 1.0;
+            let projected =
+                Spread { standard_error: current.standard_error / growth.sqrt(), degrees_of_freedom };
+            projected.margin() < (self.mean - limit).abs()
         };
-        let counts: Vec<usize> = (self.units + 1..=MOST_UNITS_ASKED.max(10 * self.units)).collect();
+        let counts: Vec<usize> = (self.units + 1..=MAX_UNITS_SUGGESTED.max(10 * self.units)).collect();
         counts.get(counts.partition_point(|count| !clears(count))).copied()
     }
 }
 
-/// Numbers the pairs of runs, where the sides took turns. The result is in the order of `starts_ns`.
+/// Pairs each run with an adjacent run of the other side, and gives each run its pair's number, in the order
+/// of `starts_ns`. Returns `None` unless the sides took turns: there must be several pairs, covering over
+/// three quarters of each side's runs.
 pub fn pair_by_time(starts_ns: &Pair<Vec<u64>>) -> Option<Pair<Vec<Option<usize>>>> {
     let runs_of = |role| starts_ns[role].iter().enumerate().map(move |(index, &ns)| (ns, role, index));
     let in_order: BTreeSet<_> = Role::BOTH.into_iter().flat_map(runs_of).collect();
     let mut numbers = starts_ns.map(|side| vec![None; side.len()]);
     let mut pairs = 0;
-    let mut waiting: Option<(Role, usize)> = None;
+    let mut unpaired_run: Option<(Role, usize)> = None;
     for (_, role, index) in in_order {
-        waiting = match waiting {
+        unpaired_run = match unpaired_run {
             Some((other_role, other_index)) if other_role != role => {
                 numbers[role][index] = Some(pairs);
                 numbers[other_role][other_index] = Some(pairs);

@@ -1,4 +1,5 @@
-//! A run's figures at a given mix of routes, so that other traffic does not read as a change in cost.
+//! Computes a run's figures at a given mix (each route's share of the requests), so that a change in traffic
+//! does not read as a change in cost. A side is all the runs of the baseline, or of the candidate.
 
 use crate::cost::MeanRequest;
 use crate::cost::metrics::{EFFICIENCIES, LATENCY_PREFIX, PERCENTILES, Percentile, THROUGHPUT};
@@ -6,8 +7,9 @@ use crate::model::units::ratio;
 use crate::model::{Gauge, Histogram, RouteTotals, Totals, Unfinished};
 use std::collections::BTreeMap;
 
-/// A run may borrow its side's figures for rare routes that it lacks, up to this share of the mix.
-const MOST_BORROWED: f64 = 0.2;
+/// A run that lacks some rare routes may borrow its side's pooled figures for them, up to this share of the
+/// mix. Borrowed figures are the same in every run, so more would understate how runs vary.
+const MAX_BORROWED_SHARE: f64 = 0.2;
 
 /// Each route's share of the requests.
 pub type Mix = BTreeMap<String, f64>;
@@ -28,6 +30,7 @@ pub fn common_mix(totals: &Totals, other: &Totals) -> Mix {
     common().filter_map(|(name, route)| Some((name.clone(), ratio(route.begun(), all)?))).collect()
 }
 
+/// The mix that `totals` really served, over its timed routes.
 pub fn own_mix(totals: &Totals) -> Mix {
     common_mix(totals, totals)
 }
@@ -35,7 +38,7 @@ pub fn own_mix(totals: &Totals) -> Mix {
 /// A run, or a part of one, with its routes weighed by a mix that need not be its own.
 pub struct Reweighted<'t> {
     pub totals: &'t Totals,
-    /// The totals of all the runs of its side, from which it borrows the routes that it lacks.
+    /// The pooled totals of the run's side, from which the run borrows the routes that it lacks.
     pub side: &'t Totals,
     pub mix: &'t Mix,
 }
@@ -49,14 +52,15 @@ impl Reweighted<'_> {
             Some((share, timed(self.totals, name).or(timed(self.side, name))?))
         };
         let routes: Option<Vec<_>> = self.mix.iter().map(route).collect();
-        routes.filter(|_| borrowed <= MOST_BORROWED).unwrap_or_default()
+        routes.filter(|_| borrowed <= MAX_BORROWED_SHARE).unwrap_or_default()
     }
 
     pub fn mean_request(&self) -> Option<MeanRequest> {
         self.totals.mean_request(&self.routes())
     }
 
-    /// A request that outlasted its burst counts with the time that it had taken by then, which is the least it took.
+    /// The percentiles of latency. A request that was still in flight when probing paused ("outlasted")
+    /// counts with the mean time that such requests had taken by then, which is a lower bound.
     pub fn latencies(&self) -> Figures {
         let observed =
             |route: &RouteTotals| route.times.wall_ns.count() as f64 + route.outlasted.requests as f64;
@@ -64,9 +68,9 @@ impl Reweighted<'_> {
         let mut shares_by_ns = BTreeMap::<u64, f64>::new();
         for (share, route) in self.routes() {
             let Unfinished { requests: outlasted, wall_ns, .. } = route.outlasted;
-            let at_least = ratio(wall_ns as f64, outlasted as f64).map(|ns| (ns, outlasted));
+            let outlasted_bucket = ratio(wall_ns as f64, outlasted as f64).map(|ns| (ns, outlasted));
             let share_of_each = share / observed(route);
-            for (ns, count) in route.times.wall_ns.buckets().chain(at_least) {
+            for (ns, count) in route.times.wall_ns.buckets().chain(outlasted_bucket) {
                 *shares_by_ns.entry(ns as u64).or_default() += share_of_each * count as f64;
             }
         }
@@ -86,7 +90,8 @@ impl Reweighted<'_> {
         PERCENTILES.iter().filter(|percentile| percentile.is_known_from(requests)).filter_map(value).collect()
     }
 
-    /// Requests count by the CPU time that they take, so that a cheaper mix does not read as more throughput.
+    /// The rate of requests at this mix that would take the CPU time that the run's requests took. A cheaper
+    /// mix therefore does not read as more throughput.
     fn throughput(&self) -> Option<f64> {
         let as_served =
             Reweighted { totals: self.totals, side: self.side, mix: &own_mix(self.totals) }.mean_request()?;
@@ -96,7 +101,8 @@ impl Reweighted<'_> {
         )
     }
 
-    /// The figures of the host as a whole: its throughput, its gauges, and its throughput over each gauge.
+    /// The figures of the host as a whole: its throughput, its gauges (utilisation, power and clock), and its
+    /// throughput over utilisation and over power.
     pub fn host_figures(&self) -> Figures {
         let throughput = self.throughput();
         let mut figures = vec![(THROUGHPUT, throughput)];

@@ -1,4 +1,8 @@
-//! Candidates against a baseline: ratios with intervals, what else differs, and a policy's verdict.
+//! Compares candidates with a baseline. It gives each metric's ratio with an interval, lists what else
+//! differs, and judges the ratios by a policy: a set of rules that limit them.
+//!
+//! The baseline and a candidate are the two sides. Each has runs, which are recordings, or rows of "outside"
+//! figures that another tool measured and a CSV file supplies.
 
 mod caution;
 mod changes;
@@ -35,12 +39,12 @@ use std::collections::{BTreeMap, BTreeSet};
 /// Names one figure of a comparison.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
 pub struct Key {
-    /// This is null for all routes together, at the baseline's mix.
+    /// The route, or null for all routes together, weighted by their shares of the baseline's requests.
     pub route: Option<String>,
     pub name: String,
-    /// The band of utilisation, or null for the whole run.
+    /// The range of the host's CPU utilisation that the figure covers, or null for the whole run.
     pub band: Option<Band>,
-    /// Whether it comes from a CSV file. Outside and recorded figures are never compared with each other.
+    /// Whether the figure comes from a CSV file. Such figures are never compared with recorded ones.
     pub outside: bool,
 }
 
@@ -56,6 +60,7 @@ pub struct Uncertain {
 }
 
 impl Uncertain {
+    /// `convert` is applied to the mean and to each end of the interval, for example to undo a logarithm.
     fn of(difference: &Difference, convert: fn(f64) -> f64) -> Uncertain {
         let (low, high) =
             difference.interval().map(|(low, high)| (convert(low), convert(high).min(f64::MAX))).unzip();
@@ -63,6 +68,7 @@ impl Uncertain {
     }
 }
 
+/// One figure of a candidate, beside the baseline's.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Metric {
     #[serde(flatten)]
@@ -75,8 +81,9 @@ pub struct Metric {
     pub baseline_value: f64,
     pub candidate_value: f64,
     pub basis: Basis,
-    /// The runs, pairs or hosts behind it, on the side that has fewer.
+    /// The number of runs, pairs of runs or hosts behind the ratio, on the side that has fewer.
     pub units: usize,
+    /// The logarithm of `ratio`, with its standard error.
     #[serde(skip)]
     difference: Difference,
 }
@@ -90,13 +97,17 @@ pub struct Candidate {
     pub warnings: Vec<Caution>,
     /// Metrics that one side lacks, or that are zero throughout a side.
     pub not_compared: BTreeSet<String>,
+    /// The functions whose CPU time changed the most.
     pub functions: Vec<FunctionChange>,
+    /// The host settings that differ between the sides.
     pub settings: Vec<SettingChange>,
+    /// The settings in which hosts of either side differ from the profile of their server generation.
     pub departures: Vec<HostDeparture>,
 }
 
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Comparison {
+    /// The version of this JSON format.
     pub schema: u32,
     /// The worst of the candidates' verdicts. It is null without a policy.
     pub verdict: Option<Verdict>,
@@ -176,7 +187,7 @@ impl Candidate {
             not_compared,
             functions: changes::functions(&runs),
             settings: changes::settings(sides),
-            departures: checks::departing(sides, profiles),
+            departures: checks::host_departures(sides, profiles),
         };
         Ok((candidate, metrics))
     }

@@ -1,9 +1,11 @@
-//! What a ruling says beside its verdict.
+//! Defines the notes that explain or qualify the verdict on one rule of a policy, and their text.
 
 use super::design::Basis;
 use crate::analysis::sentence::json_is_sentence;
 use std::fmt;
 
+/// A remark on a verdict. Units are the runs, pairs of runs or hosts behind a ratio. Outside figures come
+/// from a CSV file, and a band is a range of the host's CPU utilisation.
 #[derive(Clone, Debug)]
 pub enum Note {
     TooFewUnits {
@@ -19,7 +21,8 @@ pub enum Note {
     OnOutsideFigures,
     OnOutsideFiguresWithoutRepeats,
     OnOneRunEach,
-    /// It may carry a question such as "did you mean `cpu_ns`?".
+    /// The baseline or the candidate lacks the metric. `suggestion` is a question such as "did you mean
+    /// `cpu_ns`?".
     NotMeasured {
         suggestion: Option<String>,
     },

@@ -1,4 +1,5 @@
-//! Turns figures from a CSV file into observations. Each row is a run.
+//! Turns "outside" figures, which another tool measured and a CSV file supplies, into observations to
+//! compare. Each row of the file counts as one run.
 
 use super::design::{Observation, Origin};
 use super::pair::{Pair, Role};
@@ -9,13 +10,20 @@ use crate::model::{Gauge, OutsideFigure};
 use anyhow::{Result, ensure};
 use std::collections::BTreeMap;
 
-/// Whether a figure is a relative change. A spreadsheet drops the sign of +62%, but leaves the baseline at 0%.
+/// Whether a figure is a relative change: a percentage that has a sign, or is zero. A spreadsheet drops the
+/// sign of +62%, but still leaves the baseline at 0%.
 fn is_change(figure: &OutsideFigure) -> bool {
     figure.amount.unit == "%" && (figure.amount.signed || figure.amount.value == 0.0)
 }
 
-/// `first` is the first figure of its metric on either side, and `change` any that is written as a change.
-fn value(figure: &OutsideFigure, first: &OutsideFigure, change: Option<&OutsideFigure>) -> Result<f64> {
+/// The figure as a number that can be divided by others of its metric, so that +62% becomes 1.62. `first` is
+/// the metric's first figure on either side, which sets the unit. `change` is any of its figures that is
+/// written as a relative change.
+fn comparable_value(
+    figure: &OutsideFigure,
+    first: &OutsideFigure,
+    change: Option<&OutsideFigure>,
+) -> Result<f64> {
     let (OutsideFigure { place, metric, amount, .. }, unit) = (figure, figure.amount.unit.as_str());
     let value = match change {
         Some(_) if unit == "%" => 1.0 + amount.value / 100.0,
@@ -44,6 +52,8 @@ fn value(figure: &OutsideFigure, first: &OutsideFigure, change: Option<&OutsideF
     Ok(value)
 }
 
+/// Adds both sides' outside figures to `into`. Efficiencies, such as requests per watt, are derived where a
+/// row has their inputs and does not give them itself.
 pub fn observe(sides: Pair<&Side>, into: &mut Observations) -> Result<()> {
     let (mut first, mut changes) = (BTreeMap::new(), BTreeMap::new());
     for &figure in sides.iter().flat_map(|side| &side.figures) {
@@ -51,10 +61,12 @@ pub fn observe(sides: Pair<&Side>, into: &mut Observations) -> Result<()> {
         changes.extend(is_change(figure).then_some((&figure.metric, figure)));
     }
     for role in Role::BOTH {
-        // Rows with equal labels are repeats, whose metrics go together in the order given.
+        // Rows with equal labels are repeats. Each metric's values keep the file's order, so that the values
+        // of one repeat share an index.
         let mut rows = BTreeMap::<_, BTreeMap<&str, Vec<f64>>>::new();
         for figure in &sides[role].figures {
-            let value = value(figure, first[&figure.metric], changes.get(&figure.metric).copied())?;
+            let value =
+                comparable_value(figure, first[&figure.metric], changes.get(&figure.metric).copied())?;
             rows.entry((&figure.labels, &figure.route, figure.band))
                 .or_default()
                 .entry(&figure.metric)

@@ -1,4 +1,4 @@
-//! One value for the baseline, and one for the candidate.
+//! Holds one value for each side of a comparison: the baseline and the candidate.
 
 use std::ops::{Index, IndexMut};
 

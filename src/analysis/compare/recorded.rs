@@ -1,6 +1,9 @@
-//! Each recording's value of each metric, at one mix of routes.
+//! Takes each metric's value from each recording (a run) of the baseline and the candidate (the two sides).
+//!
+//! All runs are weighted to one mix, which is each route's share of the requests. Latency is also taken
+//! within each band: a low, medium or high range of the host's CPU utilisation.
 
-use super::design::{Observation, Origin, PARTS, pair_by_time};
+use super::design::{BATCHES_PER_RUN, Observation, Origin, pair_by_time};
 use super::mix::{Mix, Reweighted, common_mix};
 use super::pair::{Pair, Role};
 use super::{Key, Observations, Side};
@@ -11,25 +14,30 @@ use crate::model::{Band, Estimate, Recording, RouteTotals, Totals};
 use crate::profiles::Profiles;
 use std::collections::BTreeMap;
 
-/// A band is compared if it holds this share of each side's requests.
-const LEAST_IN_BAND: f64 = 0.1;
+/// A band is compared only if it holds more than this share of each side's requests, so that a brief spell at
+/// an unusual load does not decide a verdict.
+const MIN_SHARE_IN_BAND: f64 = 0.1;
 
 pub struct Run<'r> {
     pub recording: &'r Recording,
     pub origin: Origin,
+    /// The totals of the whole run, at every utilisation.
     pub whole: Totals,
 }
 
-/// The undisturbed runs of the baseline and of the candidate.
+/// The runs of the baseline and of the candidate, without those that a cache experiment disturbed.
 pub struct Runs<'r> {
     pub sides: Pair<Vec<Run<'r>>>,
+    /// The totals of all of each side's runs.
     pub pooled: Pair<Totals>,
     /// The baseline's mix, over the routes that both sides have.
     pub mix: Mix,
+    /// The bands that both sides ran in. The list is empty until `observe` fills it.
     pub bands: Vec<Band>,
 }
 
-/// Gives each run its host and its pair. A `pair` label pairs runs, and without one, runs that took turns are paired.
+/// Gives each run its host and its pair. If every run has a `pair` label, that pairs them. Otherwise runs
+/// that took turns are paired.
 fn origins(sides: &Pair<Vec<&Recording>>) -> Pair<Vec<Origin>> {
     let by_time = pair_by_time(
         &sides.map(|side| side.iter().map(|recording| recording.meta.started_unix_ns).collect()),
@@ -48,22 +56,25 @@ fn origins(sides: &Pair<Vec<&Recording>>) -> Pair<Vec<Origin>> {
     })
 }
 
-/// The totals of each of a recording's consecutive parts. A fleet's sum has no windows, and so no parts.
-fn parts(recording: &Recording, band: Option<Band>) -> Vec<Totals> {
+/// Cuts a recording into consecutive batches of its one-second windows, and adds each batch up. A recording
+/// that ClickHouse summed for a fleet has no windows, so its batches are empty.
+fn batches(recording: &Recording, band: Option<Band>) -> Vec<Totals> {
     let windows = &recording.windows;
-    let part = |index: usize| {
-        let own = &windows[index * windows.len() / PARTS..(index + 1) * windows.len() / PARTS];
-        let in_band = own.iter().filter(|window| Band::admits(band, window.utilisation));
+    let batch = |index: usize| {
+        let in_batch =
+            &windows[index * windows.len() / BATCHES_PER_RUN..(index + 1) * windows.len() / BATCHES_PER_RUN];
+        let in_band = in_batch.iter().filter(|window| Band::admits(band, window.utilisation));
         Totals::of_windows(&recording.meta, &recording.routes, in_band)
     };
-    (0..PARTS).map(part).collect()
+    (0..BATCHES_PER_RUN).map(batch).collect()
 }
 
-/// The metrics of all routes together and of each. Within a band, latency is the only metric.
+/// The metrics of all routes together and of each route. Within a band, latency is the only metric. `side`
+/// supplies the figures of routes that `totals` lacks.
 fn figures(totals: &Totals, mix: &Mix, side: &Totals, band: Option<Band>) -> BTreeMap<Key, f64> {
-    let each_alone = mix.keys().map(|route| (Some(route), Mix::from([(route.clone(), 1.0)])));
+    let single_route_mixes = mix.keys().map(|route| (Some(route), Mix::from([(route.clone(), 1.0)])));
     let mut found = BTreeMap::new();
-    for (route, mix) in [(None, mix.clone())].into_iter().chain(each_alone) {
+    for (route, mix) in [(None, mix.clone())].into_iter().chain(single_route_mixes) {
         let run = Reweighted { totals, side, mix: &mix };
         let mut values = run.latencies();
         if band.is_none() {
@@ -108,7 +119,7 @@ impl<'r> Runs<'r> {
             let pooled = in_band.map(Totals::pool);
             if Role::BOTH
                 .iter()
-                .any(|&role| pooled[role].begun() <= LEAST_IN_BAND * self.pooled[role].begun())
+                .any(|&role| pooled[role].begun() <= MIN_SHARE_IN_BAND * self.pooled[role].begun())
             {
                 continue;
             }
@@ -116,12 +127,13 @@ impl<'r> Runs<'r> {
             let mix = common_mix(&pooled.baseline, &pooled.candidate);
             for role in Role::BOTH {
                 let runs = &self.sides[role];
-                for (run, own) in runs.iter().zip(&in_band[role]) {
+                for (run, run_totals) in runs.iter().zip(&in_band[role]) {
                     // Only a lone run needs to show how much it varies within itself.
-                    let parts = if runs.len() == 1 { parts(run.recording, band) } else { Vec::new() };
-                    let parts: Vec<_> = parts.iter().map(|part| figures(part, &mix, own, band)).collect();
-                    for (key, value) in figures(own, &mix, &pooled[role], band) {
-                        let values = parts.iter().filter_map(|part| part.get(&key).copied());
+                    let batches = if runs.len() == 1 { batches(run.recording, band) } else { Vec::new() };
+                    let batches: Vec<_> =
+                        batches.iter().map(|batch| figures(batch, &mix, run_totals, band)).collect();
+                    for (key, value) in figures(run_totals, &mix, &pooled[role], band) {
+                        let values = batches.iter().filter_map(|batch| batch.get(&key).copied());
                         let error = mean_and_error(values.clone())
                             .filter(|_| values.count() > 2)
                             .map(|(_, error)| error);
@@ -137,7 +149,7 @@ impl<'r> Runs<'r> {
     }
 }
 
-/// The results of `sensitivity` and `host --measure`, which come with intervals of their own.
+/// The results of `cachelens sensitivity` and `cachelens host --measure`, which have intervals of their own.
 fn experiment_results(recording: &Recording, profiles: &Profiles) -> Vec<(Key, Estimate)> {
     let key = |name: &str, route| Key { route, name: name.into(), band: None, outside: false };
     let mut results = Vec::new();
@@ -155,7 +167,8 @@ fn experiment_results(recording: &Recording, profiles: &Profiles) -> Vec<(Key, E
     results
 }
 
-/// Adds the experiments' results. A run is paired only with a run of its own kind.
+/// Adds the results of memory benchmarks and cache experiments. A run is paired only with a run of its own
+/// kind.
 pub fn observe_experiments(sides: Pair<&Side>, profiles: &Profiles, into: &mut Observations) {
     let kinds: [fn(&&Recording) -> bool; 2] =
         [|run| run.meta.memory.is_some(), |run| run.meta.experiment.is_some()];

@@ -1,4 +1,4 @@
-//! What one side of a comparison is made of.
+//! Holds the data of one side of a comparison, which is the baseline or a candidate.
 
 use crate::model::units::key;
 use crate::model::{Host, OutsideFigure, Recording, Setting, Totals, did_you_mean};
@@ -9,20 +9,21 @@ use std::collections::BTreeMap;
 pub struct Side<'r> {
     pub name: String,
     pub recordings: Vec<&'r Recording>,
+    /// The figures that another tool measured, from a CSV file.
     pub figures: Vec<&'r OutsideFigure>,
 }
 
 impl<'r> Side<'r> {
-    /// One side for each value of the label, in the order first seen.
+    /// Splits the data into one side for each value of `label`, in the order first seen.
     pub fn split(self, label: &str) -> Result<Vec<Side<'r>>> {
-        fn place<'s, 'r>(
+        fn find_or_add_side<'s, 'r>(
             sides: &'s mut Vec<Side<'r>>,
             label: &str,
             labels: &BTreeMap<String, String>,
-            what: &str,
+            description: &str,
         ) -> Result<&'s mut Side<'r>> {
             let Some(value) = labels.get(&key(label)) else {
-                bail!("{what} has no `{label}`; {}", did_you_mean(label, labels.keys()));
+                bail!("{description} has no `{label}`; {}", did_you_mean(label, labels.keys()));
             };
             let at = sides.iter().position(|side| side.is_named(value)).unwrap_or(sides.len());
             sides.extend((at == sides.len()).then(|| Side { name: value.clone(), ..Side::default() }));
@@ -30,11 +31,14 @@ impl<'r> Side<'r> {
         }
         let mut sides = Vec::new();
         for recording in self.recordings {
-            let what = format!("a recording of {} on {}", recording.meta.program, recording.meta.host.name);
-            place(&mut sides, label, &recording.meta.all_labels(), &what)?.recordings.push(recording);
+            let description =
+                format!("a recording of {} on {}", recording.meta.program, recording.meta.host.name);
+            find_or_add_side(&mut sides, label, &recording.meta.all_labels(), &description)?
+                .recordings
+                .push(recording);
         }
         for figure in self.figures {
-            place(&mut sides, label, &figure.labels, &figure.place)?.figures.push(figure);
+            find_or_add_side(&mut sides, label, &figure.labels, &figure.place)?.figures.push(figure);
         }
         Ok(sides)
     }
@@ -43,7 +47,7 @@ impl<'r> Side<'r> {
         self.name.to_lowercase() == name.trim().to_lowercase()
     }
 
-    /// The recordings that have requests and that no experiment disturbed.
+    /// The recordings that have requests, and in which no cache experiment disturbed their cost.
     pub fn undisturbed(&self) -> Vec<&'r Recording> {
         let has_requests = |recording: &Recording| {
             Totals::of(recording).routes.values().any(|route| route.times.counted() > 0.0)
@@ -55,7 +59,8 @@ impl<'r> Side<'r> {
             .collect()
     }
 
-    /// The side's hosts. A row of outside figures describes one, by its columns that are named after settings.
+    /// The side's hosts. A CSV row describes a host through those of its columns that are named after
+    /// settings.
     pub fn hosts(&self) -> Vec<Host> {
         let described = |figure: &&OutsideFigure| {
             let settings = figure.labels.iter().filter(|(name, _)| Setting::NAMES.contains(&name.as_str()));

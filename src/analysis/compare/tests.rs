@@ -1,8 +1,12 @@
+//! Tests comparisons and their verdicts on synthetic recordings whose true ratio is known. Side 0 is the
+//! baseline, and side 1 is the candidate.
+
 use super::*;
 use crate::analysis::statistics::standard_normal;
 use crate::model::{EventId, EventUse, Histogram, Meta, Recording, RouteId, RouteWindow, Unfinished, Window};
 
-/// One second, with each route's requests and what each of them takes.
+/// One second of a recording. `routes` gives each route's number of requests, and the nanoseconds that each
+/// request takes.
 fn window(utilisation: f64, routes: &[(u64, f64)]) -> Window {
     let route = |&(requests, ns): &(u64, f64)| {
         let each: Histogram = (0..requests).map(|_| ns as u64).collect();
@@ -18,6 +22,7 @@ fn window(utilisation: f64, routes: &[(u64, f64)]) -> Window {
     }
 }
 
+/// A recording on the host with this number, which starts at `second`.
 fn run(host: usize, second: usize, windows: Vec<Window>) -> Recording {
     let mut meta = Meta {
         id: format!("{host} {second}"),
@@ -35,6 +40,7 @@ fn compare(sides: &[Vec<Recording>; 2], policy: Option<&str>, profiles: &Profile
         .unwrap()
 }
 
+/// The recorded metric with this name, for all routes together.
 fn overall<'c>(found: &'c Comparison, name: &str, band: Option<Band>) -> Option<&'c Metric> {
     found
         .metrics
@@ -42,12 +48,13 @@ fn overall<'c>(found: &'c Comparison, name: &str, band: Option<Band>) -> Option<
         .find(|metric| metric.key == Key { route: None, name: name.into(), band, outside: false })
 }
 
-/// A host whose speed wanders, trends, and is correlated from second to second. Each run has an offset of its own.
+/// Adds one host's runs to `into`, for the sides in `order`. The host's speed wanders, trends, and is
+/// correlated from second to second, and each run has an offset of its own.
 fn simulate(
     random: &mut fastrand::Rng,
     host: usize,
     order: &[usize],
-    truth: f64,
+    true_ratio: f64,
     into: &mut [Vec<Recording>; 2],
 ) {
     let (mut drift, trend, mut noise) = (0.1 * standard_normal(random), 0.001 * standard_normal(random), 0.0);
@@ -56,7 +63,7 @@ fn simulate(
         let mut second = |_| {
             drift += trend + 0.01 * standard_normal(random);
             noise = 0.8 * noise + 0.03 * standard_normal(random);
-            window(0.5, &[(1, 1e5 * truth.powi(side as i32) * (drift + offset + noise).exp())])
+            window(0.5, &[(1, 1e5 * true_ratio.powi(side as i32) * (drift + offset + noise).exp())])
         };
         into[side].push(run(host, 5 * turn, (0..5).map(&mut second).collect()));
     }
@@ -91,7 +98,7 @@ fn intervals_cover_the_truth_under_drifting_autocorrelated_noise() {
     }
 }
 
-/// Runs in the order A B B A, each of one window.
+/// Makes runs of one window each, in the order A B B A. `window` is given the side and the pair's number.
 fn in_turns(pairs: usize, window: impl Fn(usize, usize) -> Window) -> [Vec<Recording>; 2] {
     [0, 1].map(|side| {
         (0..pairs).map(|pair| run(0, 2 * pair + (side + pair) % 2, vec![window(side, pair)])).collect()

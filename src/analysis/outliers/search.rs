@@ -1,17 +1,25 @@
-//! Tests each group of hosts, and then each host, against the rest.
+//! Tests whether each group of hosts, and then each single host, costs more than the rest. A group is the
+//! hosts that share a label's value, such as a vendor.
 
 use super::{Distinction, Outlier, cost};
 use crate::analysis::statistics::{Spread, mean, median};
 use crate::model::{Estimate, Recording};
 use std::collections::{BTreeMap, BTreeSet};
 
-/// The chance of naming anything in a healthy fleet. Every test gets an equal part of it.
-const FALSE_ALARM: f64 = 0.01;
-const SMALLEST_GROUP: usize = 3;
-const MOST_GROUPS: usize = 10;
-/// A value sets hosts apart if this share of them have it, and as great a share of the others do not.
-const APART: f64 = 0.8;
+/// The chance of reporting any outlier in a healthy fleet. Bonferroni's correction divides it among the
+/// tests.
+const FAMILY_WISE_ERROR_RATE: f64 = 0.01;
+/// The fewest hosts that a group, and the rest of the fleet, must each have. Fewer give almost no estimate of
+/// their variance.
+const MIN_GROUP_SIZE: usize = 3;
+/// The most groups that are reported for a fleet. Each one repeats every group's test, so this bounds the
+/// time.
+const MAX_GROUPS_REPORTED: usize = 10;
+/// A label's value sets some hosts apart if this share of them have it, and as great a share of the others do
+/// not. The share is below 1 so that a few exceptions do not hide a lead.
+const DISTINCTIVE_SHARE: f64 = 0.8;
 
+/// One host of a fleet.
 struct Member {
     labels: BTreeMap<String, String>,
     /// The logarithm of the host's cost over its peers'.
@@ -24,9 +32,9 @@ struct Test {
     spread: Spread,
 }
 
-/// How many hosts have a label's value, among those under suspicion and among the rest.
+/// How many hosts have a label's value, inside the group under test and outside it.
 #[derive(Default)]
-struct Holders {
+struct ValueCounts {
     inside: f64,
     outside: f64,
 }
@@ -42,11 +50,12 @@ pub struct Fleet {
 }
 
 impl Fleet {
-    pub fn hosts(&self) -> usize {
+    pub fn host_count(&self) -> usize {
         self.members.len()
     }
 
-    pub fn tests(&self) -> usize {
+    /// The number of hypotheses to be tested: one for each host, and one for each group.
+    pub fn test_count(&self) -> usize {
         self.members.len() + self.groups.len()
     }
 
@@ -61,7 +70,7 @@ impl Fleet {
                 groups.entry(label).or_default().insert(at);
             }
         }
-        groups.retain(|_, inside| inside.len().min(members.len() - inside.len()) >= SMALLEST_GROUP);
+        groups.retain(|_, inside| inside.len().min(members.len() - inside.len()) >= MIN_GROUP_SIZE);
         Fleet { members, groups }
     }
 
@@ -82,17 +91,21 @@ impl Fleet {
         (label, value): (&str, &str),
         inside: &BTreeSet<usize>,
         test: &Test,
-        limits: &Limits,
+        thresholds: &Thresholds,
     ) -> Option<Outlier> {
-        let p = (test.effect >= limits.least_ratio.ln())
-            .then(|| test.spread.p_value(test.effect) * limits.tests as f64);
-        let p = p.filter(|&p| p < FALSE_ALARM)?;
-        let half = test.spread.margin();
+        let p = (test.effect >= thresholds.least_ratio.ln())
+            .then(|| test.spread.p_value(test.effect) * thresholds.tests as f64);
+        let p = p.filter(|&p| p < FAMILY_WISE_ERROR_RATE)?;
+        let margin = test.spread.margin();
         Some(Outlier {
             label: label.into(),
             value: value.into(),
             hosts: inside.iter().filter_map(|&at| self.members[at].labels.get("host").cloned()).collect(),
-            ratio: Estimate::new(test.effect.exp(), (test.effect - half).exp(), (test.effect + half).exp()),
+            ratio: Estimate::new(
+                test.effect.exp(),
+                (test.effect - margin).exp(),
+                (test.effect + margin).exp(),
+            ),
             p,
             set_apart_by: self
                 .distinctions(inside)
@@ -102,28 +115,30 @@ impl Fleet {
         })
     }
 
-    /// The labels' values that set these hosts apart from the rest.
+    /// The labels' values that set the hosts in `inside` apart from the rest.
     fn distinctions(&self, inside: &BTreeSet<usize>) -> Vec<Distinction> {
-        let mut by_label = BTreeMap::<_, BTreeMap<_, Holders>>::new();
+        let mut by_label = BTreeMap::<_, BTreeMap<_, ValueCounts>>::new();
         for (at, member) in self.members.iter().enumerate() {
             for (label, value) in &member.labels {
-                let holders = by_label.entry(label).or_default().entry(value).or_default();
-                *if inside.contains(&at) { &mut holders.inside } else { &mut holders.outside } += 1.0;
+                let counts = by_label.entry(label).or_default().entry(value).or_default();
+                *if inside.contains(&at) { &mut counts.inside } else { &mut counts.outside } += 1.0;
             }
         }
         let suspects = inside.len() as f64;
         let rest = (self.members.len() - inside.len()) as f64;
-        let distinction = |(label, values): (&&String, &BTreeMap<&String, Holders>)| {
-            let sets_apart = |holders: &Holders| {
-                holders.inside >= APART * suspects && holders.outside <= (1.0 - APART) * rest
+        let distinction = |(label, values): (&&String, &BTreeMap<&String, ValueCounts>)| {
+            let sets_apart = |counts: &ValueCounts| {
+                counts.inside >= DISTINCTIVE_SHARE * suspects
+                    && counts.outside <= (1.0 - DISTINCTIVE_SHARE) * rest
             };
-            let (value, _) = values.iter().find(|(_, holders)| sets_apart(holders))?;
-            let elsewhere = values.iter().filter(|(_, holders)| holders.outside > 0.0);
+            let (value, _) = values.iter().find(|(_, counts)| sets_apart(counts))?;
+            let elsewhere = values.iter().filter(|(_, counts)| counts.outside > 0.0);
             let commonest = elsewhere.max_by(|(_, a), (_, b)| a.outside.total_cmp(&b.outside));
-            // With many values, such as sites, each is rare, and that says nothing about one host.
-            let is_telling =
-                suspects > 1.0 || commonest.is_some_and(|(_, holders)| holders.outside >= APART * rest);
-            is_telling.then(|| Distinction {
+            // Where a label has many values, as a data centre's name does, every value is rare. So a single
+            // host's value counts only if most other hosts agree on a different one.
+            let is_informative = suspects > 1.0
+                || commonest.is_some_and(|(_, counts)| counts.outside >= DISTINCTIVE_SHARE * rest);
+            is_informative.then(|| Distinction {
                 label: label.to_string(),
                 value: value.to_string(),
                 others: commonest.map(|(value, _)| value.to_string()),
@@ -132,17 +147,21 @@ impl Fleet {
         by_label.iter().filter_map(distinction).collect()
     }
 
-    /// Takes each group's excess away once it is named, or every site that is rich in one vendor would be named too.
-    pub fn name_groups(&mut self, limits: &Limits) -> Vec<Outlier> {
+    /// Finds groups by forward selection. Each group's excess is subtracted from its hosts once it is found,
+    /// or else every data centre with many hosts from a slow vendor would be reported too.
+    pub fn find_outlying_groups(&mut self, thresholds: &Thresholds) -> Vec<Outlier> {
         let mut found = Vec::new();
-        while found.len() < MOST_GROUPS {
+        while found.len() < MAX_GROUPS_REPORTED {
             let outlier = |((label, value), inside): (&(String, String), _)| {
                 let test = self.test(inside)?;
-                // The group that explains the most variance is named first.
-                let balance = inside.len() as f64 * (self.members.len() - inside.len()) as f64;
-                Some((test.effect * balance.sqrt(), self.outlier((label, value), inside, &test, limits)?))
+                // The group that explains the most variance is reported first.
+                let size_weight = inside.len() as f64 * (self.members.len() - inside.len()) as f64;
+                Some((
+                    test.effect * size_weight.sqrt(),
+                    self.outlier((label, value), inside, &test, thresholds)?,
+                ))
             };
-            // Of labels that mark the same hosts, the vendor is the best name.
+            // When several labels select the same hosts, the tie goes to `vendor`.
             let best = self.groups.iter().filter_map(outlier).max_by(|(a_strength, a), (b_strength, b)| {
                 a_strength.total_cmp(b_strength).then((a.label == "vendor").cmp(&(b.label == "vendor")))
             });
@@ -155,29 +174,29 @@ impl Fleet {
         found
     }
 
-    /// Finds single hosts by their distance from the median, in median absolute deviations, which the outliers
-    /// themselves do not move.
-    pub fn name_hosts(&self, limits: &Limits) -> Option<Vec<Outlier>> {
+    /// Finds single hosts by their distance from the median, in median absolute deviations (MAD), which the
+    /// outliers themselves do not move.
+    pub fn find_outlying_hosts(&self, thresholds: &Thresholds) -> Option<Vec<Outlier>> {
         /// For normal data, the standard deviation is this many median absolute deviations.
         const DEVIATIONS_PER_MAD: f64 = 1.4826;
         /// The median absolute deviation is as precise as a standard deviation from this share of the data.
-        const EFFICIENCY: f64 = 0.37;
+        const MAD_EFFICIENCY: f64 = 0.37;
         /// A median has this many times the variance of a mean, for normal data.
         const MEDIAN_VARIANCE: f64 = 1.57;
-        let middle = median(self.members.iter().map(|member| member.excess))?;
+        let median_excess = median(self.members.iter().map(|member| member.excess))?;
         let count = self.members.len() as f64;
         let standard_error = DEVIATIONS_PER_MAD
-            * median(self.members.iter().map(|member| (member.excess - middle).abs()))?
+            * median(self.members.iter().map(|member| (member.excess - median_excess).abs()))?
             * (1.0 + MEDIAN_VARIANCE / count).sqrt();
         let outlier = |(at, member): (usize, &Member)| {
             self.outlier(
                 ("host", member.labels.get("host")?),
                 &[at].into(),
                 &Test {
-                    effect: member.excess - middle,
-                    spread: Spread { standard_error, degrees_of_freedom: EFFICIENCY * count },
+                    effect: member.excess - median_excess,
+                    spread: Spread { standard_error, degrees_of_freedom: MAD_EFFICIENCY * count },
                 },
-                limits,
+                thresholds,
             )
         };
         let mut found: Vec<_> = self.members.iter().enumerate().filter_map(outlier).collect();
@@ -186,8 +205,9 @@ impl Fleet {
     }
 }
 
-/// What a finding must clear: the correction for this many tests, and a ratio that is worth naming.
-pub struct Limits {
+/// What an outlier must clear: significance after correcting for `tests` tests, and a cost ratio of at least
+/// `least_ratio`.
+pub struct Thresholds {
     pub tests: usize,
     pub least_ratio: f64,
 }

@@ -1,12 +1,15 @@
+//! Tests the search for outliers on simulated fleets, with and without a planted fault.
+
 use super::*;
 use crate::simulation::{SLOW_VENDOR, fleet};
 
+/// Each outlier, as `label=value`.
 fn named(found: &Outliers) -> Vec<String> {
     found
         .fleets
         .iter()
         .flat_map(|peers| peers.groups.iter().chain(&peers.single_hosts))
-        .map(|one| format!("{}={}", one.label, one.value))
+        .map(|outlier| format!("{}={}", outlier.label, outlier.value))
         .collect()
 }
 
