@@ -1,13 +1,16 @@
-//! Cost against cache, as timing alone finds it: from allocations, or from the recoveries of an unwatched recording.
+//! Holds curves of cost against cache size that come from timing alone, by resctrl or by eviction.
+//!
+//! A *cost ratio* is a request's CPU time over its CPU time with no cache taken away.
 
 use super::Sizes;
 use crate::analysis::statistics::{Weighted, interpolate, interval, isotonic_decreasing, quantile};
 use crate::model::Estimate;
 use std::collections::BTreeMap;
 
-/// A piecewise linear curve of cost ratio against cache. Sizes rise and ratios fall. Beyond the last knot the ratio is 1.
+/// A piecewise linear curve of cost ratio against cache size. Along the knots, sizes rise and ratios fall.
+/// Beyond the last knot the ratio is 1.
 #[derive(Clone, Debug, Default)]
-pub struct Line {
+pub struct CostCurve {
     pub knots: Vec<Knot>,
 }
 
@@ -17,19 +20,19 @@ pub struct Knot {
     pub ratio: f64,
 }
 
-impl Line {
+impl CostCurve {
     pub fn at(&self, bytes: f64) -> f64 {
         interpolate(self.knots.iter().map(|knot| (knot.bytes, knot.ratio)), bytes).unwrap_or(1.0)
     }
 }
 
-impl FromIterator<Knot> for Line {
-    fn from_iter<I: IntoIterator<Item = Knot>>(knots: I) -> Line {
-        Line { knots: knots.into_iter().collect() }
+impl FromIterator<Knot> for CostCurve {
+    fn from_iter<I: IntoIterator<Item = Knot>>(knots: I) -> CostCurve {
+        CostCurve { knots: knots.into_iter().collect() }
     }
 }
 
-/// The least, the likeliest and the most that the method's own uncertainty allows.
+/// A best estimate, with the lower and upper bounds that the method's systematic error allows.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Bracket<T> {
     pub least: T,
@@ -68,46 +71,54 @@ pub fn monotone_ratios(ratios: impl IntoIterator<Item = Weighted>) -> Vec<f64> {
     isotonic_decreasing(ratios).into_iter().map(|ratio| ratio.max(1.0)).collect()
 }
 
-/// The response of one route, or of all together.
+/// How the cost of one route, or of all routes together, depends on cache size.
 #[derive(Clone, Debug)]
 pub struct Response {
-    pub lines: Bracket<Line>,
+    pub curves: Bracket<CostCurve>,
+    /// The cost ratio just after an eviction, or at resctrl's smallest allocation.
     pub cold_ratio: f64,
-    /// The CPU time of a request with the cache that it had.
+    /// The CPU time of a request with no cache taken away.
     pub warm_ns: f64,
-    /// Its share of all requests.
+    /// The route's share of all requests.
     pub share: f64,
 }
 
+/// The curves and the working set that one set of evictions or resctrl cycles gives.
 #[derive(Debug)]
 pub struct Fit<'r> {
     pub all: Response,
     pub routes: BTreeMap<&'r str, Response>,
+    /// The working set, in bytes.
     pub working_set: Bracket<f64>,
-    /// Nothing was measured with less cache than this.
+    /// The smallest cache size at which cost was measured.
     pub least_bytes: f64,
-    /// The share of its time that a request spends on misses anyway, at least.
+    /// A lower bound on the share of a request's time that goes on misses with no cache taken away.
     pub missing_share: Option<f64>,
     /// The extra time for each line fetched again.
     pub penalty_ns: Option<f64>,
-    /// It is false if cost was still falling at the most cache that was measured.
+    /// Whether cost had stopped falling by the largest cache size that was measured.
     pub levelled: bool,
 }
 
-/// A fit to all the data, and fits to resamples of it.
+/// A fit to all the data, and fits to bootstrap resamples of the data.
 pub struct Fits<'r> {
     pub best: Fit<'r>,
     pub resampled: Vec<Fit<'r>>,
 }
 
 impl<'r> Fits<'r> {
-    /// An interval that holds both the method's bias and its noise: from the 2.5th percentile of the resamples' least
-    /// values to the 97.5th of their most.
-    pub fn estimate(&self, of: impl Fn(&Fit<'r>, End) -> Option<f64>) -> Option<Estimate> {
+    /// Estimates a figure with an interval that covers both bias and noise: from the 2.5th percentile of the
+    /// resamples' lower bounds to the 97.5th percentile of their upper bounds.
+    pub fn estimate(&self, figure: impl Fn(&Fit<'r>, End) -> Option<f64>) -> Option<Estimate> {
         let end = |side, q| {
-            quantile(self.resampled.iter().filter_map(|fit| of(fit, side)), q).or(of(&self.best, side))
+            quantile(self.resampled.iter().filter_map(|fit| figure(fit, side)), q)
+                .or(figure(&self.best, side))
         };
-        Some(Estimate::new(of(&self.best, End::Likeliest)?, end(End::Least, 0.025)?, end(End::Most, 0.975)?))
+        Some(Estimate::new(
+            figure(&self.best, End::Likeliest)?,
+            end(End::Least, 0.025)?,
+            end(End::Most, 0.975)?,
+        ))
     }
 
     pub fn cold_ratio(&self, route: Option<&str>) -> Option<Estimate> {
@@ -115,8 +126,9 @@ impl<'r> Fits<'r> {
         Some(interval(self.best.response(route)?.cold_ratio, resampled))
     }
 
+    /// The cost ratio with a cache of this size, for one route or with `None` for all routes.
     pub fn at(&self, route: Option<&str>, bytes: f64) -> Option<Estimate> {
-        self.estimate(|fit, side| Some(fit.response(route)?.lines[side].at(bytes)))
+        self.estimate(|fit, side| Some(fit.response(route)?.curves[side].at(bytes)))
     }
 }
 
@@ -130,12 +142,16 @@ impl Fit<'_> {
 pub struct Measured<'r> {
     pub fits: Fits<'r>,
     pub sizes: Sizes,
-    /// Whether anything but time limits its sizes from above.
+    /// Whether the sizes have an upper bound, from page counts or from resctrl. Timing an eviction gives
+    /// none.
     pub bounded: bool,
+    /// The bytes of cache that the host really gave the process.
     pub host_cache: Option<Estimate>,
-    /// Whether all that it touches fits in that, so that more would not help.
+    /// Whether all that the process touches fits in `host_cache`, so that more cache would not help.
     pub fits_host: bool,
-    pub best_case: Option<f64>,
+    /// The lowest cost ratio that more cache could give: the time of a hit over that of a miss, if timed.
+    pub best_case_ratio: Option<f64>,
+    /// The number of threads whose data the sizes add together.
     pub threads: f64,
 }
 
@@ -148,7 +164,7 @@ mod tests {
         let ratios = [(3.0, 1.0), (1.0, 3.0), (2.0, 1.0), (0.9, 1.0)]
             .map(|(value, weight)| Weighted { value, weight });
         assert_eq!(monotone_ratios(ratios), [3.0, 1.25, 1.25, 1.0]);
-        let line = Line::from_iter(
+        let line = CostCurve::from_iter(
             [(10.0, 3.0), (20.0, 2.0), (20.0, 1.5)].map(|(bytes, ratio)| Knot { bytes, ratio }),
         );
         assert_eq!([0.0, 15.0, 20.0].map(|bytes| line.at(bytes)), [3.0, 2.5, 1.0]);

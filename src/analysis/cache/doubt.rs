@@ -1,4 +1,7 @@
-//! The reasons for which an experiment gives no answer. Each one's sentence ends with what to do.
+//! Lists the reasons for which a cache experiment can be inconclusive, each with its message to the user.
+//!
+//! A *round* is one eviction, or one cycle through resctrl's allocations. The *canary* is a buffer of the
+//! profiler's own, which is timed after each eviction to show that the eviction worked.
 
 use crate::analysis::sentence::json_is_sentence;
 use crate::model::Estimate;

@@ -1,4 +1,5 @@
-//! The time that each function gains when cache is taken away, from stacks sampled with it and without.
+//! Finds the CPU time that each function gains when cache is taken away, by comparing stacks that were
+//! sampled with and without cache.
 
 use crate::analysis::leaf::leaf;
 use crate::analysis::statistics::ratio;
@@ -7,13 +8,15 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::HashMap;
 
+/// The most functions that a report lists. Ten keep the table short, and a flamegraph shows the rest.
 pub const MOST_FUNCTIONS: usize = 10;
 
+/// A function whose CPU time depends on cache.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct FunctionGain {
     pub name: String,
     pub kind: FrameKind,
-    /// The function's own part of the time that depends on cache.
+    /// The function's share of all the time that depends on cache, not counting its callees.
     pub share: Estimate,
 }
 
@@ -21,27 +24,29 @@ pub struct FunctionGain {
 struct Gain {
     /// The function's sampled time while cache was taken away.
     starved_ns: f64,
-    /// That time, less what the same number of requests took with cache.
+    /// The gain: `starved_ns`, less the function's time for the same number of requests with cache.
     ns: f64,
+    /// The sampling variance of the gain, with the samples taken as Poisson counts.
     variance: f64,
 }
 
-/// A time in which one process's stacks were sampled quickly.
-struct Spell {
+/// An interval in which one process's stacks were sampled at the experiment's high rate.
+struct SampledInterval {
     start_ns: u64,
     end_ns: u64,
     pid: Pid,
-    /// Whether its cache had been taken away.
+    /// Whether the process's cache had been taken away.
     starved: bool,
 }
 
-/// The requests that were served during the spells.
+/// The number of requests that were served during the sampled intervals.
 #[derive(Default)]
 struct Served {
     with_cache: f64,
     without_cache: f64,
 }
 
+/// The time that each leaf function gained.
 #[derive(Default)]
 pub struct Gains<'r> {
     by_leaf: HashMap<&'r Frame, Gain>,
@@ -59,12 +64,12 @@ impl<'r> Gains<'r> {
     fn add(&mut self, recording: &'r Recording, admits: impl Fn(&Recording, &Sample) -> bool) {
         // The key `None` stands for all routes together.
         let mut served = HashMap::<Option<RouteId>, Served>::new();
-        let mut spells = Vec::new();
+        let mut intervals = Vec::new();
         for observation in &recording.observations {
             let &Observation::Sampled { pid, starved, start_ns, end_ns, ref requests } = observation else {
                 continue;
             };
-            spells.push(Spell { start_ns, end_ns, pid, starved });
+            intervals.push(SampledInterval { start_ns, end_ns, pid, starved });
             for (key, &count) in
                 requests.iter().flat_map(|(&route, count)| [(Some(route), count), (None, count)])
             {
@@ -72,23 +77,31 @@ impl<'r> Gains<'r> {
                 *if starved { &mut served.without_cache } else { &mut served.with_cache } += f64::from(count);
             }
         }
-        spells.sort_by_key(|spell| spell.start_ns);
-        let is_fast = |sample: &Sample| recording.event_of(sample).usage == EventUse::Experiment;
-        for sample in recording.samples.iter().filter(|sample| is_fast(sample) && admits(recording, sample)) {
-            let begun = &spells[..spells.partition_point(|spell| spell.start_ns <= sample.time_ns)];
-            let spell = begun.last().filter(|spell| sample.time_ns < spell.end_ns && sample.pid == spell.pid);
+        intervals.sort_by_key(|interval| interval.start_ns);
+        let is_experiment_sample = |sample: &Sample| recording.event_of(sample).usage == EventUse::Experiment;
+        for sample in recording
+            .samples
+            .iter()
+            .filter(|sample| is_experiment_sample(sample) && admits(recording, sample))
+        {
+            let begun =
+                &intervals[..intervals.partition_point(|interval| interval.start_ns <= sample.time_ns)];
+            let interval = begun
+                .last()
+                .filter(|interval| sample.time_ns < interval.end_ns && sample.pid == interval.pid);
             let scale =
                 served.get(&sample.route).and_then(|served| ratio(served.without_cache, served.with_cache));
-            let (Some(spell), Some(scale), Some(leaf)) = (spell, scale, leaf(recording, sample)) else {
+            let (Some(interval), Some(scale), Some(leaf)) = (interval, scale, leaf(recording, sample)) else {
                 continue;
             };
-            // Time with cache counts against the gain, scaled to the number of requests that were served without.
-            let ns = sample.period as f64 * if spell.starved { 1.0 } else { -scale };
+            // Time with cache counts against the gain, scaled to the number of requests that were served
+            // without.
+            let ns = sample.period as f64 * if interval.starved { 1.0 } else { -scale };
             let gain = self.by_leaf.entry(leaf).or_default();
             gain.starved_ns += ns.max(0.0);
             gain.ns += ns;
             gain.variance += ns * ns;
-            if spell.starved {
+            if interval.starved {
                 self.starved.push((recording, sample));
             }
         }
@@ -102,31 +115,31 @@ impl<'r> Gains<'r> {
         ratio(time(|kind| kind == FrameKind::Kernel), time(|_| true))
     }
 
-    /// The part of a function's time without cache that it would not have spent with it. A rarely sampled function
-    /// gains by chance as often as it loses, so one standard error comes off.
+    /// The share of a function's time without cache that it would not have spent with cache. One standard
+    /// error is subtracted, so that a rarely sampled function is not credited with a chance gain.
     pub fn gained_share(&self, leaf: &Frame) -> f64 {
-        let sure = |gain: &Gain| ratio((gain.ns - gain.variance.sqrt()).max(0.0), gain.starved_ns);
-        self.by_leaf.get(leaf).and_then(sure).unwrap_or(0.0)
+        let lower_share = |gain: &Gain| ratio((gain.ns - gain.variance.sqrt()).max(0.0), gain.starved_ns);
+        self.by_leaf.get(leaf).and_then(lower_share).unwrap_or(0.0)
     }
 
     /// The functions whose gain is over twice its sampling error, largest first.
     pub fn top(&self) -> Vec<FunctionGain> {
-        let mut clear: Vec<_> =
+        let mut significant: Vec<_> =
             self.by_leaf.iter().filter(|(_, gain)| gain.ns > 2.0 * gain.variance.sqrt()).collect();
-        clear.sort_by(|(a_leaf, a), (b_leaf, b)| {
+        significant.sort_by(|(a_leaf, a), (b_leaf, b)| {
             b.ns.total_cmp(&a.ns).then_with(|| a_leaf.label().cmp(&b_leaf.label()))
         });
         let net: f64 = self.by_leaf.values().map(|gain| gain.ns).sum();
         // Rounded, because the order of a hash map would otherwise show in the last digits.
-        let all = net.max(clear.iter().map(|(_, gain)| gain.ns).sum()).round();
+        let total_ns = net.max(significant.iter().map(|(_, gain)| gain.ns).sum()).round();
         let function = |(frame, gain): (&&Frame, &Gain)| {
-            let share = |errors: f64| ((gain.ns + errors * gain.variance.sqrt()) / all).clamp(0.0, 1.0);
+            let share = |errors: f64| ((gain.ns + errors * gain.variance.sqrt()) / total_ns).clamp(0.0, 1.0);
             FunctionGain {
                 name: frame.label(),
                 kind: frame.kind,
                 share: Estimate::new(share(0.0), share(-2.0), share(2.0)),
             }
         };
-        clear.into_iter().take(MOST_FUNCTIONS).map(function).collect()
+        significant.into_iter().take(MOST_FUNCTIONS).map(function).collect()
     }
 }

@@ -1,4 +1,9 @@
-//! How much of a request's cost depends on cache, and what that means for each host generation.
+//! Works out how much of a request's cost depends on cache, and projects that cost onto each host generation.
+//!
+//! An experiment does one or both of two things. It *watches* sampled cache lines with hardware watchpoints,
+//! which gives the program's miss curve (see `watched`). Or it takes cache away, by evicting it or by
+//! narrowing the L3 allocation with resctrl, and times the requests. `unwatched` serves recordings that have
+//! only such timings. A *cost ratio* is a request's CPU time over its usual CPU time on the recorded host.
 
 mod allocation;
 mod curve;
@@ -22,18 +27,21 @@ use rounds::Rounds;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-/// Data this small stays in L1 on any host, and our own probes bring about as much with them.
+/// A working set up to this size is negligible. It is about the size of an L1 cache, and the probes
+/// themselves touch about as much.
 const TRIVIAL_BYTES: f64 = 64.0 * 1024.0;
-/// The least share of a request's time on misses at which it has already lost its cache.
+/// A program that spends this share of its time on misses, with no cache taken away, can be reported as
+/// `AlreadyMissing`. This threshold and the next three define the findings, and are judgements.
 const MISSING_SHARE: f64 = 0.2;
-/// A program is sensitive if it costs this many times as much with no cache, and its whole interval is above
-/// `CLEARLY_DEARER`.
+/// The cost ratio without cache from which a program is sensitive.
 const SENSITIVE_RATIO: f64 = 1.15;
-const CLEARLY_DEARER: f64 = 1.05;
-/// A program is insensitive if the whole interval of that cost ratio is below this.
+/// The ratio's whole interval must also be above this, so that noise alone can't make a program sensitive.
+const SENSITIVE_LOWER_BOUND: f64 = 1.05;
+/// A program is insensitive if the whole interval of its cost ratio without cache is below this.
 const INSENSITIVE_RATIO: f64 = 1.25;
-/// A size is rough if its interval spans more than this factor.
-const ROUGH_SIZE: f64 = 2.0;
+/// A working set whose interval spans more than this factor is quoted as a range, since one value would
+/// mislead.
+const ROUGH_SIZE_FACTOR: f64 = 2.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
@@ -53,18 +61,19 @@ pub enum Finding {
 impl Finding {
     /// Judges the cost ratio with no cache, or with the least cache that was measured.
     fn from_ratio(starved: Estimate) -> Option<Finding> {
-        if starved.value >= SENSITIVE_RATIO && starved.low > CLEARLY_DEARER {
+        if starved.value >= SENSITIVE_RATIO && starved.low > SENSITIVE_LOWER_BOUND {
             Some(Finding::Sensitive)
         } else {
             (starved.high < INSENSITIVE_RATIO).then_some(Finding::Insensitive)
         }
     }
 
-    /// A program that misses already is still sensitive if less cache would make it dearer yet.
+    /// Judges a miss curve from watched lines. A program that already spends much of its time on misses is
+    /// still `Sensitive` if less cache would raise its cost further.
     fn from_curve(found: &Sensitivity, missing_share: f64) -> Option<Finding> {
-        let least = found.curve.first()?.cost_ratio;
-        let most = found.curve.last()?.cost_ratio;
-        let by_curve = Finding::from_ratio(least);
+        let smallest_cache_ratio = found.curve.first()?.cost_ratio;
+        let largest_cache_ratio = found.curve.last()?.cost_ratio;
+        let by_curve = Finding::from_ratio(smallest_cache_ratio);
         if missing_share >= MISSING_SHARE && by_curve != Some(Finding::Sensitive) {
             Some(Finding::AlreadyMissing)
         } else if by_curve == Some(Finding::Insensitive) && found.working_set_bytes?.high <= TRIVIAL_BYTES {
@@ -74,8 +83,9 @@ impl Finding {
         {
             Some(Finding::Sensitive)
         } else {
-            // With a wide interval on the cost of a miss, it may be flat only because it misses everything here.
-            by_curve.filter(|_| most.low > 1.0 - MISSING_SHARE)
+            // A curve can also be flat because the program misses at every size up to this host's. So a
+            // program is insensitive only if the largest cache would surely save it little.
+            by_curve.filter(|_| largest_cache_ratio.low > 1.0 - MISSING_SHARE)
         }
     }
 }
@@ -85,11 +95,11 @@ impl Finding {
 pub struct Point {
     pub cache_bytes: u64,
     pub cost_ratio: Estimate,
-    /// These misses are modelled, never counted.
+    /// The cache misses of one request. They are modelled, never counted.
     pub misses_per_request: Option<Estimate>,
 }
 
-/// What one thread touches in some of its CPU time, on average.
+/// One point of the footprint: the distinct bytes that a thread touches in `cpu_ns` of CPU time, on average.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct FootprintPoint {
     pub cpu_ns: f64,
@@ -101,18 +111,20 @@ pub struct FootprintPoint {
 /// What the watchpoints found.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct WatchSummary {
+    /// The number of cache lines that were watched.
     pub lines: usize,
     pub touched_lines: usize,
     /// The most threads that were watched at once.
     pub threads: u32,
-    /// The time for which the watch rested, to stay within `--max-overhead`.
+    /// The time for which no watchpoints were set, to stay within `--max-overhead`.
     pub rested_ns: u64,
     /// The memory of one process that the lines were drawn from.
     pub resident_bytes: f64,
     /// The part of the working set that is code. Its interval also covers the kernel's data.
     pub code_bytes: Estimate,
     pub footprint: Vec<FootprintPoint>,
-    /// Always `modelled`: every count of misses under `sensitivity` comes from the footprint, and none from a PMU.
+    /// Always `modelled`: every count of misses under `sensitivity` comes from the footprint, and none from a
+    /// PMU.
     pub misses_are: &'static str,
     /// The modelled misses with the cache that this host gave.
     pub host_misses_per_request: Option<Estimate>,
@@ -121,10 +133,10 @@ pub struct WatchSummary {
     pub miss_cost_source: MissCostSource,
 }
 
-/// The working set in bytes, by each measure that a recording with no watched lines had.
+/// Separate estimates of the working set, in bytes, for an eviction experiment that watched no lines.
 #[derive(Debug, Default, Serialize, JsonSchema)]
 pub struct Sizes {
-    /// The size inferred from the time of refilling. It is too small for prefetched data.
+    /// The size inferred from the extra time taken to refill the cache. It is too small for prefetched data.
     pub by_time: Option<f64>,
     /// The size from a counter of lines fetched from beyond L3.
     pub by_fills: Option<f64>,
@@ -139,16 +151,17 @@ pub struct RouteSensitivity {
     pub route: String,
     /// The route's share of all requests.
     pub share: f64,
-    /// A request's CPU time with the cache that it had, without the probes' share.
+    /// A request's CPU time with no cache taken away, less the cost of the probes.
     pub warm_cpu_ns: f64,
-    /// A request's cost just after an eviction over its usual cost. It is null unless the route was seen soon after
-    /// one.
+    /// A request's cost just after an eviction over its usual cost. It is null unless the route was seen soon
+    /// after one.
     pub cold_ratio: Option<Estimate>,
     /// The route's cost against cache. It is empty unless lines were watched.
     pub curve: Vec<Point>,
     pub generations: Vec<GenerationCost>,
 }
 
+/// The result of a cache experiment: the working set, cost against cache size, and each generation's cost.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Sensitivity {
     pub status: Status,
@@ -157,43 +170,45 @@ pub struct Sensitivity {
     pub reason: Option<Doubt>,
     pub method: Method,
     pub finding: Option<Finding>,
-    /// A request's cost just after an eviction, or with resctrl's fewest ways, over its usual cost. It is null unless
-    /// cache was taken away.
+    /// A request's cost just after an eviction, or with resctrl's fewest ways, over its usual cost. It is
+    /// null unless cache was taken away.
     pub cold_ratio: Option<Estimate>,
     pub working_set_bytes: Option<Estimate>,
-    /// This is null unless lines were watched.
+    /// What the watchpoints found. It is null unless lines were watched.
     pub watch: Option<WatchSummary>,
     pub sizes: Sizes,
-    /// The cache that this host really gave, however much it advertises. For a watched program it is the part of its
-    /// data that stayed in cache.
+    /// The cache that this host really gave, however much it advertises. For a watched program it is the part
+    /// of its data that stayed in cache.
     pub host_cache_bytes: Option<Estimate>,
     /// The number of threads whose data the sizes add together.
     pub threads: Option<u32>,
-    /// The least share of a request's time that goes on misses when no cache is taken away.
+    /// A lower bound on the share of a request's time that goes on misses when no cache is taken away.
     pub missing_share: Option<f64>,
     pub curve: Vec<Point>,
     pub generations: Vec<GenerationCost>,
     pub assumptions: Vec<&'static str>,
-    /// The routes that use the most CPU come first.
+    /// The results for each route, with the routes that use the most CPU first.
     pub routes: Vec<RouteSensitivity>,
-    /// The functions that gain the most time without cache come first.
+    /// The functions that slow down the most without cache, largest share first.
     pub functions: Vec<FunctionGain>,
+    /// The CPU time that one miss adds.
     pub miss_penalty_ns: Option<f64>,
     pub rounds: Rounds,
-    /// The latency of the recording that was disturbed the most.
+    /// The p99 request latency before and during the experiment, from the recording where it was worst.
     pub latency: Latency,
     pub caveats: Vec<String>,
 }
 
-/// A sample, with the CPU time that it stands for and that depends on cache.
+/// A stack sample, weighted by cache-dependent CPU time.
 pub(super) struct DependentSample<'r> {
     pub recording: &'r Recording,
     pub sample: &'r Sample,
+    /// The cache-dependent CPU time that the sample stands for.
     pub ns: f64,
 }
 
-/// Weighs samples by the time that their stacks gained while cache was taken away, where that was sampled, or else by
-/// modelled misses.
+/// Weighs the samples that `admits` accepts by the time that their leaf function gained while cache was taken
+/// away. If no function clearly gained and lines were watched, the weights come from modelled misses.
 pub(super) fn dependent_samples<'r>(
     recordings: &[&'r Recording],
     admits: impl Fn(&Recording, &Sample) -> bool,
@@ -215,13 +230,14 @@ fn experiments<'r>(recordings: &[&'r Recording]) -> impl Iterator<Item = &'r Exp
     recordings.iter().filter_map(|recording| recording.meta.experiment.as_ref())
 }
 
+/// The host measurements and totals of each recording that used watchpoints.
 fn watchings<'r>(recordings: &[&'r Recording]) -> impl Iterator<Item = &'r Watching> {
     experiments(recordings).filter_map(|experiment| experiment.watching.as_ref())
 }
 
 impl Sensitivity {
-    /// Pools the best kind of experiment that there is: watched ones, or else those by resctrl, or else those by
-    /// eviction. None if there was no experiment.
+    /// Pools the recordings of the best kind of experiment present: watched lines, or else resctrl, or else
+    /// eviction. Returns `None` if there was no experiment.
     pub fn of(recordings: &[&Recording], profiles: &Profiles) -> Option<Sensitivity> {
         let rank = |recording: &Recording| {
             let experiment = recording.meta.experiment.as_ref()?;
@@ -268,7 +284,7 @@ impl Sensitivity {
         Some(result)
     }
 
-    /// Why the rounds of this method prove nothing.
+    /// Why the evictions or resctrl cycles are not enough for an answer, or `None` if they are enough.
     fn rounds_doubt(&self, method: Method) -> Option<Doubt> {
         let doubt = self.rounds.doubt(method)?;
         Some(if self.latency.passed_limit() { Doubt::PassedLatencyLimit } else { doubt })
@@ -281,6 +297,6 @@ impl Sensitivity {
 
     /// Whether the working set is too uncertain for its likeliest value to be quoted alone.
     pub fn has_rough_size(&self) -> bool {
-        self.working_set_bytes.is_some_and(|size| size.high > ROUGH_SIZE * size.low)
+        self.working_set_bytes.is_some_and(|size| size.high > ROUGH_SIZE_FACTOR * size.low)
     }
 }

@@ -1,4 +1,5 @@
-//! Reads each host generation's cost off a curve.
+//! Projects a request's cost onto each host generation, by reading a curve of cost against cache size at the
+//! cache that one thread has on that generation.
 
 use crate::model::Estimate;
 use crate::profiles::{Generation, Sharing};
@@ -12,6 +13,7 @@ pub const ASSUMPTIONS: [&str; 4] = [
     "Requests per host count only the CPU time of requests, at full utilisation",
 ];
 
+/// Whether a generation's cost was read off the curve, or is only bounded because the curve can't give it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Basis {
@@ -25,13 +27,15 @@ pub struct GenerationCost {
     pub name: String,
     pub title: String,
     pub sharing: Sharing,
+    /// The cache that one thread has on this generation, with this sharing.
     pub cache_bytes: u64,
     /// Whether a figure behind `cache_bytes` is unconfirmed.
     pub unconfirmed: bool,
     pub threads: u32,
     pub basis: Basis,
+    /// A request's CPU time on this generation over its CPU time as recorded.
     pub cost_ratio: Option<Estimate>,
-    /// These misses are modelled, never counted.
+    /// The cache misses of one request. They are modelled, never counted.
     pub misses_per_request: Option<Estimate>,
     /// The cost over that on the generation which this one replaces, with the same sharing.
     pub over_predecessor: Option<RelativeCost>,
@@ -39,12 +43,13 @@ pub struct GenerationCost {
     pub reason: Option<String>,
     /// The rate that the whole host could serve, at equal clock and IPC.
     pub requests_per_second: Option<Estimate>,
-    /// The ratio that a recording on that generation shows, at the same mix of routes. It includes any change of clock
-    /// and IPC.
+    /// The ratio that a recording on that generation shows, at the same mix of routes. It includes any change
+    /// of clock and IPC.
     pub measured_ratio: Option<f64>,
 }
 
-/// A cost over that on another generation. Its interval leaves out the errors that the two have in common.
+/// One generation's cost over that of the generation named here. The interval leaves out the errors that the
+/// two have in common.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct RelativeCost {
     pub name: String,
@@ -52,7 +57,7 @@ pub struct RelativeCost {
     pub cost_ratio: Estimate,
 }
 
-/// What a curve says of one amount of cache.
+/// The cost and the misses that a curve gives for one cache size.
 pub struct Projected {
     pub cost_ratio: Option<Estimate>,
     pub misses_per_request: Option<Estimate>,
@@ -72,7 +77,7 @@ pub trait Projector {
 }
 
 pub fn project(curve: &impl Projector, generations: &[Generation]) -> Vec<GenerationCost> {
-    let one = |generation: &Generation, sharing| {
+    let cost_on = |generation: &Generation, sharing| {
         let cache_bytes = generation.cache_bytes(sharing)?;
         let threads = generation.threads.value;
         let Projected { cost_ratio, misses_per_request, reason } = curve.at(sharing, cache_bytes as f64);
@@ -80,7 +85,7 @@ pub fn project(curve: &impl Projector, generations: &[Generation]) -> Vec<Genera
             let at = |ratio: f64| f64::from(threads) * 1e9 / (warm_ns * ratio);
             Estimate::new(at(ratio.value), at(ratio.high), at(ratio.low))
         };
-        let over = |base: &Generation| {
+        let relative_to = |base: &Generation| {
             let cost_ratio = curve.relative_cost(cache_bytes as f64, base.cache_bytes(sharing)? as f64)?;
             Some(RelativeCost { name: base.name.clone(), title: base.title.clone(), cost_ratio })
         };
@@ -94,7 +99,7 @@ pub fn project(curve: &impl Projector, generations: &[Generation]) -> Vec<Genera
             basis: if reason.is_some() { Basis::Bound } else { Basis::Projected },
             cost_ratio,
             misses_per_request,
-            over_predecessor: generations.iter().find(|base| generation.replaces(base)).and_then(over),
+            over_predecessor: generations.iter().find(|base| generation.replaces(base)).and_then(relative_to),
             reason,
             requests_per_second: cost_ratio.zip(curve.warm_ns()).map(rate),
             measured_ratio: None,
@@ -102,7 +107,9 @@ pub fn project(curve: &impl Projector, generations: &[Generation]) -> Vec<Genera
     };
     generations
         .iter()
-        .flat_map(|generation| [Sharing::Private, Sharing::Shared].map(|sharing| one(generation, sharing)))
+        .flat_map(|generation| {
+            [Sharing::Private, Sharing::Shared].map(|sharing| cost_on(generation, sharing))
+        })
         .flatten()
         .collect()
 }

@@ -1,27 +1,32 @@
-//! What became of an experiment's rounds, and whether those that are left prove anything.
+//! Counts the outcomes of an experiment's rounds, and decides whether enough of them were usable. A *round*
+//! is one eviction, or one cycle through resctrl's allocations of L3.
 
 use super::doubt::Doubt;
 use crate::model::Method;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-/// A bootstrap's interval means little with fewer timed evictions, or fewer cycles through the allocations, than these.
+/// The fewest timed evictions that give an answer. A bootstrap's interval means little with fewer.
 const FEWEST_EVICTIONS: usize = 8;
+/// The fewest resctrl cycles that give an answer. A cycle times every allocation, so fewer are needed.
 const FEWEST_CYCLES: usize = 4;
 
+/// The outcomes of an experiment's evictions or resctrl cycles.
 #[derive(Debug, Default, Serialize, JsonSchema)]
 pub struct Rounds {
     /// The evictions that were timed, or the cycles through resctrl's allocations.
     pub used: usize,
     /// The evictions after which stacks or lines were sampled, and so no request was timed.
     pub untimed: usize,
-    /// The evictions that left our own test data in cache.
+    /// The evictions that failed: the canary, a buffer of the profiler's own, stayed in cache.
     pub not_evicted: usize,
     /// The evictions during which the target ran.
     pub target_ran: usize,
     /// The evictions after which the target went on in another L3 domain.
     pub moved: usize,
+    /// The evictions whose records from the kernel were partly lost.
     pub records_lost: usize,
+    /// The evictions or allocations that had too few requests to time.
     pub too_few_requests: usize,
     /// The allocations at which the target's occupancy of L3 did not settle.
     pub unsettled: usize,
@@ -36,12 +41,13 @@ impl Rounds {
         self.longest_pause_ns = self.longest_pause_ns.max(pause_ns);
     }
 
-    /// Why the rounds prove nothing. Where most evictions fail, the rest may have passed by chance.
+    /// Why the rounds are not enough for an answer, or `None` if they are enough. Where most evictions fail,
+    /// the rest are not trusted, since they may have passed by chance.
     pub fn doubt(&self, method: Method) -> Option<Doubt> {
         let Rounds { used, untimed, not_evicted, target_ran, moved, too_few_requests, unsettled, .. } = *self;
         let needed = if method == Method::Evict { FEWEST_EVICTIONS } else { FEWEST_CYCLES };
         let evicted = used + untimed + too_few_requests;
-        // The evictor sweeps harder after its first failures, so a handful of evictions show no cause.
+        // The evictor reads more memory after its first failures, so a few failures do not yet show a cause.
         Some(if method == Method::Evict && evicted + not_evicted + target_ran + moved < needed {
             Doubt::TooFewRounds { used, needed }
         } else if not_evicted > evicted {

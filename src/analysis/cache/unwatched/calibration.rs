@@ -1,28 +1,35 @@
-//! What our own test data, the canary, showed of the host: the cost of a miss, and the cache that it really gives.
+//! Calibrates the host during an eviction experiment: what a miss costs, and how much cache the host really
+//! gives.
+//!
+//! Each *round* is one eviction. The *canary* is a pointer chase in the profiler's own memory, timed before
+//! and after the eviction. A dense canary has adjacent lines, and a sparse one has lines too far apart for a
+//! miss to fetch another. A *rung* is the load latency in one of a series of ever larger buffers.
 
 use crate::analysis::statistics::{interpolate, median};
 use crate::model::{Estimate, Round, Rung};
 use std::collections::BTreeMap;
 
 pub const LINE_BYTES: f64 = 64.0;
-/// The most that sparse data was seen to multiply a line's cost by. It serves for a recording with no sparse canary.
-const USUAL_SPARSE_COST: f64 = 1.8;
+/// The cost of a sparse line over that of a dense one, for a recording with no sparse canary. It is the
+/// largest such factor that was seen.
+const ASSUMED_SPARSE_FACTOR: f64 = 1.8;
 
 /// The extra time that a line costs when it must be fetched again.
 pub struct Penalty {
-    /// What each size of dense canary took, least in all first. There is at least one.
+    /// The refill of each size of dense canary, in order of total time. There is at least one.
     dense: Vec<Refill>,
+    /// The extra time for each line of the sparse canary.
     sparse_ns: Option<f64>,
 }
 
 /// The extra time that a canary took to come back into cache.
 struct Refill {
-    in_all_ns: f64,
+    total_ns: f64,
     per_line_ns: f64,
 }
 
 impl Penalty {
-    /// Takes only rounds whose evictions are known to have worked.
+    /// The caller must pass only rounds whose evictions are known to have worked.
     pub fn of(rounds: &[&Round]) -> Option<Penalty> {
         let mut dense = BTreeMap::<u64, Vec<f64>>::new();
         let mut sparse = Vec::new();
@@ -32,28 +39,29 @@ impl Penalty {
         }
         let refill = |(bytes, refills): (u64, Vec<f64>)| {
             let per_line_ns = median(refills).filter(|&ns| ns > 0.0)?;
-            Some(Refill { in_all_ns: per_line_ns * bytes as f64 / LINE_BYTES, per_line_ns })
+            Some(Refill { total_ns: per_line_ns * bytes as f64 / LINE_BYTES, per_line_ns })
         };
         let mut dense: Vec<_> = dense.into_iter().filter_map(refill).collect();
-        dense.sort_by(|a, b| a.in_all_ns.total_cmp(&b.in_all_ns));
+        dense.sort_by(|a, b| a.total_ns.total_cmp(&b.total_ns));
         (!dense.is_empty()).then(|| Penalty { dense, sparse_ns: median(sparse) })
     }
 
-    /// The extra nanoseconds for a line, from the canaries whose extra time in all is nearest to `excess_ns`.
+    /// The extra nanoseconds for a line, interpolated between the canaries whose total refill time is nearest
+    /// to `excess_ns`.
     pub fn per_line(&self, excess_ns: f64) -> f64 {
-        let points = self.dense.iter().map(|refill| (refill.in_all_ns, refill.per_line_ns));
+        let points = self.dense.iter().map(|refill| (refill.total_ns, refill.per_line_ns));
         interpolate(points, excess_ns).unwrap_or(self.dense[self.dense.len() - 1].per_line_ns)
     }
 
-    /// The most that a line costs.
+    /// The extra nanoseconds for a line of sparse data, which is the most that a line costs.
     pub fn per_sparse_line(&self, excess_ns: f64) -> f64 {
         let dense_ns = self.per_line(excess_ns);
-        self.sparse_ns.map_or(USUAL_SPARSE_COST * dense_ns, |sparse_ns| sparse_ns.max(dense_ns))
+        self.sparse_ns.map_or(ASSUMED_SPARSE_FACTOR * dense_ns, |sparse_ns| sparse_ns.max(dense_ns))
     }
 }
 
-/// The buffer size at which our own loads began to miss, interpolated between the two sizes that were timed on either
-/// side of it.
+/// The cache that the host really gives: the buffer size at which loads began to miss, interpolated between
+/// the rungs on either side.
 pub fn host_cache(rounds: &[&Round]) -> Option<Estimate> {
     let missing_ns =
         f64::from(Rung::MISSING) * median(rounds.iter().map(|round| round.canary.flushed.into()))?;
@@ -70,7 +78,7 @@ pub fn host_cache(rounds: &[&Round]) -> Option<Estimate> {
     }))
 }
 
-/// The time of a hit over that of a miss. No amount of cache can bring a cost below this share of itself.
-pub fn best_case(rounds: &[&Round]) -> Option<f64> {
+/// The time of a hit over that of a miss. No amount of cache can cut a request's cost by a larger factor.
+pub fn best_case_ratio(rounds: &[&Round]) -> Option<f64> {
     median(rounds.iter().map(|round| (round.canary.hot / round.canary.evicted).into()))
 }

@@ -1,7 +1,8 @@
-//! Cache sensitivity from timing alone, for a recording with no watched lines.
+//! Estimates cache sensitivity from timing alone, for a recording that has no hardware watchpoint data.
 //!
-//! That is one from a release that had no watchpoints, or from a host that withheld them. Timing shows only what the
-//! host kept in cache, so these sizes can be far too small.
+//! Such a recording comes from a host that withheld the debug registers, or from a release that did not use
+//! them. Timing shows only what the host kept in cache, so these sizes can be far too small. A *cost ratio*
+//! is a request's CPU time over its CPU time with no cache taken away.
 
 mod calibration;
 mod eviction;
@@ -20,9 +21,11 @@ use crate::model::units::bytes;
 use crate::model::{Estimate, Method, Observation, Recording};
 use crate::profiles::{Profiles, Sharing};
 
+/// The points of the reported curve. At three to a doubling, they span a factor of 32 in cache size.
 const CURVE_POINTS: i32 = 16;
-/// The time of an L3 hit over that of a miss, taken as 50 cycles over 350 where the method times neither.
-const USUAL_BEST_CASE: f64 = 50.0 / 350.0;
+/// The lowest cost ratio that more cache could give, if the method did not time it: an L3 hit of about 50
+/// cycles over a miss of about 350.
+const ASSUMED_BEST_CASE_RATIO: f64 = 50.0 / 350.0;
 
 /// The curve of one route, or of all together.
 struct Scope<'m> {
@@ -32,9 +35,9 @@ struct Scope<'m> {
 
 impl Projector for Scope<'_> {
     fn at(&self, sharing: Sharing, cache_bytes: f64) -> Projected {
-        // The curve is of all the threads that were disturbed together.
-        let together = if sharing == Sharing::Private { self.measured.threads } else { 1.0 };
-        let (cost_ratio, reason) = cost(self.measured, self.route, together * cache_bytes);
+        // The curve covers the data of all the disturbed threads, so private caches are added together.
+        let cache_count = if sharing == Sharing::Private { self.measured.threads } else { 1.0 };
+        let (cost_ratio, reason) = cost(self.measured, self.route, cache_count * cache_bytes);
         Projected { cost_ratio, misses_per_request: None, reason }
     }
 
@@ -56,7 +59,11 @@ fn cost(measured: &Measured, route: Option<&str>, cache_bytes: f64) -> (Option<E
         return (loose, Some("time alone does not bound the working set from above".into()));
     };
     if cache_bytes > host.value {
-        let best = if measured.fits_host { 1.0 } else { measured.best_case.unwrap_or(USUAL_BEST_CASE) };
+        let best = if measured.fits_host {
+            1.0
+        } else {
+            measured.best_case_ratio.unwrap_or(ASSUMED_BEST_CASE_RATIO)
+        };
         let why =
             format!("this host gave only {}, so the gain from more was not measured", bytes(host.value));
         (Some(Estimate::new(1.0, best, 1.0)), Some(why))
@@ -74,8 +81,8 @@ fn cost(measured: &Measured, route: Option<&str>, cache_bytes: f64) -> (Option<E
     }
 }
 
-/// Fills in `result` from recordings that all used its method. `kernel_share` is the kernel's share of the time without
-/// cache.
+/// Fills in `result` from recordings that all used `result.method`. `kernel_share` is the kernel's share of
+/// the CPU time that was sampled without cache.
 pub(super) fn describe(
     result: &mut Sensitivity,
     recordings: &[&Recording],
@@ -141,7 +148,7 @@ fn add_figures(result: &mut Sensitivity, measured: Measured, profiles: &Profiles
         });
     }
     result.routes.sort_by(|a, b| (b.share * b.warm_cpu_ns).total_cmp(&(a.share * a.warm_cpu_ns)));
-    result.finding = find(result.method, &measured, cold, size);
+    result.finding = finding_of(result.method, &measured, cold, size);
     if !measured.bounded {
         result.caveats.push(
             "Sizes are inferred from time, so data that the CPU prefetches reads far too small.".into(),
@@ -163,7 +170,7 @@ fn add_figures(result: &mut Sensitivity, measured: Measured, profiles: &Profiles
     Some(())
 }
 
-fn find(method: Method, measured: &Measured, cold: Estimate, size: Estimate) -> Option<Finding> {
+fn finding_of(method: Method, measured: &Measured, cold: Estimate, size: Estimate) -> Option<Finding> {
     let missing = measured.fits.best.missing_share;
     // A flat curve from resctrl is the same for a process that needs no L3 and for one that overflows it.
     let may_overflow = method == Method::Resctrl && missing.is_none() && !measured.fits_host;

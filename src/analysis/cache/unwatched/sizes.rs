@@ -1,6 +1,9 @@
-//! How much data a number of requests touch, by each measure that an older recording has, and what they allow together.
+//! Bounds the footprint, the data that a number of requests touch, with two measures that some recordings
+//! hold.
 //!
-//! Nothing records these measures now. Their biases stay as they were, so that such a recording keeps its values.
+//! A *survey* timed reads of sampled lines after an eviction, to count those that were back in cache. A *page
+//! count* gives the pages referenced since their accessed bits were cleared. Capture does not record either,
+//! and the constants here are fixed so that a file that has them always gives the same report.
 
 use super::calibration::LINE_BYTES;
 use crate::analysis::cache::curve::Bracket;
@@ -8,21 +11,26 @@ use crate::analysis::statistics::{mean_and_error, median};
 use crate::model::{Footprint, Observation};
 
 const PAGE_BYTES: f64 = 4096.0;
+/// The fewest surveys whose mean and standard error are used. Two would give almost no idea of the error.
 const FEWEST_SURVEYS: usize = 3;
-/// A survey misses lines that were fetched and have already been lost again.
-const SURVEY_BIAS: f64 = 1.15;
-/// It also counts lines that were prefetched and never used, such as each line's neighbour.
-const SURVEY_WASTE: f64 = 2.0;
-/// Time has been seen to give sizes this much too small, even for data that no prefetcher can follow.
-const TIME_BIAS: f64 = 1.25;
-/// The kernel's data is known only from time, which misses what is prefetched.
-const KERNEL_BIAS: f64 = 2.0;
+/// Raises the upper bound from a survey, which misses lines that were fetched and then lost again.
+const SURVEY_UNDERCOUNT: f64 = 1.15;
+/// Divides the lower bound from a survey, which also counts prefetched lines that were never used. An
+/// adjacent-line prefetcher can double the count.
+const SURVEY_OVERCOUNT: f64 = 2.0;
+/// Raises the upper bound from timing, which has been seen to give sizes too small by this factor even for
+/// data that no prefetcher can follow.
+const TIMING_UNDERCOUNT: f64 = 1.25;
+/// Raises the upper bound on the kernel's data, whose size comes only from timing and so leaves out
+/// prefetched lines. The factor is a judgement.
+const KERNEL_UNDERCOUNT: f64 = 2.0;
 
-/// The mean of one point in each series.
+/// The footprint after a number of requests, averaged over repeated surveys or page counts.
 #[derive(Clone, Copy)]
 struct MeanFootprint {
     requests: f64,
     bytes: f64,
+    /// The standard error of `bytes`.
     error: f64,
 }
 
@@ -33,7 +41,7 @@ pub struct Footprints {
     kernel_share: Option<f64>,
 }
 
-fn nth<'s>(series: &[&'s [Footprint]], index: usize) -> Vec<&'s Footprint> {
+fn nth_of_each<'s>(series: &[&'s [Footprint]], index: usize) -> Vec<&'s Footprint> {
     series.iter().filter_map(|points| points.get(index)).collect()
 }
 
@@ -48,7 +56,7 @@ impl Footprints {
             }
         }
         let surveyed = |index| {
-            let points = Some(nth(&surveys, index))
+            let points = Some(nth_of_each(&surveys, index))
                 .filter(|points| points.len() >= FEWEST_SURVEYS.max(surveys.len() / 2))?;
             let (bytes, error) = mean_and_error(points.iter().map(|point| point.bytes as f64))?;
             Some(MeanFootprint {
@@ -58,7 +66,7 @@ impl Footprints {
             })
         };
         let counted = |index| {
-            let points = nth(&pages, index);
+            let points = nth_of_each(&pages, index);
             let requests = median(points.iter().map(|point| point.requests.into()))?;
             Some(MeanFootprint {
                 requests,
@@ -73,12 +81,12 @@ impl Footprints {
         }
     }
 
-    /// Whether anything but time limits a size from above.
+    /// Whether there are page counts, which bound a size from above. Timing alone does not.
     pub fn is_bounded(&self) -> bool {
         !self.pages.is_empty()
     }
 
-    /// The first count of pages that covers this many requests, or else the last.
+    /// The bytes of the first page count that covers this many requests, or else of the last count.
     pub fn pages_at(&self, requests: f64) -> Option<f64> {
         self.pages
             .iter()
@@ -87,7 +95,7 @@ impl Footprints {
             .map(|count| count.bytes)
     }
 
-    /// Footprints grow about as a power of the requests, so this interpolates on that scale.
+    /// The surveyed footprint after this many requests, interpolated in the logarithm of the requests.
     fn survey_at(&self, requests: f64) -> Option<MeanFootprint> {
         let next = self.surveyed.iter().position(|reading| reading.requests > requests)?;
         let before = self.surveyed[next.saturating_sub(1)];
@@ -110,25 +118,27 @@ impl Footprints {
         self.survey_at(requests).map(|reading| reading.bytes)
     }
 
-    /// `fetched` is what time or a counter gives, and `least` is the least that it can mean.
+    /// Estimates and bounds the footprint of this many requests. `fetched` is the bytes that timing or a fill
+    /// counter gives, and `least` is the lower bound from the same source.
     pub fn bracket(&self, requests: f64, fetched: f64, least: f64) -> Bracket<f64> {
         let Some(pages) = self.pages_at(requests) else {
-            return Bracket { least, likeliest: fetched, most: TIME_BIAS * fetched };
+            return Bracket { least, likeliest: fetched, most: TIMING_UNDERCOUNT * fetched };
         };
         let kernel = self.kernel_share.unwrap_or(0.0) * fetched;
         let survey = self.survey_at(requests);
-        let kernel_most = self.kernel_share.map_or(fetched, |_| KERNEL_BIAS * kernel);
+        let kernel_most = self.kernel_share.map_or(fetched, |_| KERNEL_UNDERCOUNT * kernel);
         let likeliest =
             survey.map_or(fetched, |survey| fetched.max(survey.bytes + kernel)).min(pages + kernel);
-        let own_most =
-            survey.map_or(pages, |survey| pages.min(SURVEY_BIAS * (survey.bytes + 2.0 * survey.error)));
-        let most = (own_most + kernel_most).max((TIME_BIAS * fetched).min(pages + kernel_most));
+        let user_most =
+            survey.map_or(pages, |survey| pages.min(SURVEY_UNDERCOUNT * (survey.bytes + 2.0 * survey.error)));
+        let most = (user_most + kernel_most).max((TIMING_UNDERCOUNT * fetched).min(pages + kernel_most));
         let least =
-            survey.map_or(least, |survey| least.max((survey.bytes - 2.0 * survey.error) / SURVEY_WASTE));
+            survey.map_or(least, |survey| least.max((survey.bytes - 2.0 * survey.error) / SURVEY_OVERCOUNT));
         Bracket { least: least.min(0.9 * likeliest), likeliest, most: most.max(likeliest) }
     }
 
-    /// The lines that each request fetches even with nothing evicted, at least. None if all it touches fits in the cache.
+    /// A lower bound on the lines that each request misses with nothing evicted. Returns `None` if all the
+    /// touched pages fit in the cache.
     pub fn steady_misses(
         &self,
         recovered_requests: f64,
@@ -136,19 +146,20 @@ impl Footprints {
         cache_bytes: f64,
     ) -> Option<f64> {
         let all_pages = self.pages.last().filter(|count| count.bytes > cache_bytes)?.bytes / PAGE_BYTES;
-        let growth = |series: &[MeanFootprint], late: &dyn Fn(&MeanFootprint) -> bool| {
+        let growth = |series: &[MeanFootprint], is_late: &dyn Fn(&MeanFootprint) -> bool| {
             let pairs =
-                series.windows(2).filter(|pair| late(&pair[0]) && pair[1].requests > pair[0].requests);
-            let each = |pair: &[MeanFootprint]| {
+                series.windows(2).filter(|pair| is_late(&pair[0]) && pair[1].requests > pair[0].requests);
+            let slope = |pair: &[MeanFootprint]| {
                 (pair[1].bytes - pair[0].bytes - 2.0 * pair[0].error.hypot(pair[1].error))
                     / (pair[1].requests - pair[0].requests)
             };
-            pairs.map(each).fold(0.0, f64::max)
+            pairs.map(slope).fold(0.0, f64::max)
         };
         // Lines that still arrive once cost has recovered were arriving before the eviction too.
         let by_survey =
             growth(&self.surveyed, &|reading| reading.requests >= recovered_requests) / LINE_BYTES;
-        // Each new page is at least one new line. Those that the eviction made no dearer were not in cache.
+        // Each new page is at least one new line. Lines that cost no extra time after the eviction were not
+        // in cache before it.
         let by_pages = growth(&self.pages, &|count| count.bytes > cache_bytes) / PAGE_BYTES;
         Some(by_survey.max(by_pages * (1.0 - refetched_lines / all_pages)))
     }

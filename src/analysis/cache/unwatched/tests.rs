@@ -1,4 +1,5 @@
-//! Simulated experiments, whose answers are known in closed form.
+//! Tests the timing-only analysis on simulated eviction and resctrl experiments, whose answers are known in
+//! closed form.
 
 use super::*;
 use crate::analysis::{Basis, GenerationCost};
@@ -11,21 +12,24 @@ const HIT_NS: f64 = 5.0;
 const MISS_NS: f64 = 100.0;
 const HOST_CACHE: f64 = 8.0 * MIB;
 
-/// Requests of uniform random loads over `bytes`.
+/// A simulated program, each of whose requests makes `loads` uniform random loads over `bytes`.
 #[derive(Clone, Copy)]
-struct Planted {
+struct Program {
     bytes: f64,
     loads: f64,
     /// The share of a miss's time that shows. Prefetching hides the rest.
-    seen: f64,
-    /// Bytes of pages for each byte used.
-    spread: f64,
+    exposed_share: f64,
+    /// The bytes of touched pages for each byte that is used.
+    page_spread: f64,
+    /// Whether a PMU counts the lines that are fetched.
     counted: bool,
 }
 
-const CHASE: Planted = Planted { bytes: MIB, loads: 2000.0, seen: 1.0, spread: 1.0, counted: false };
+const POINTER_CHASE: Program =
+    Program { bytes: MIB, loads: 2000.0, exposed_share: 1.0, page_spread: 1.0, counted: false };
 
-impl Planted {
+impl Program {
+    /// The distinct bytes that this many requests touch.
     fn touched(&self, requests: f64) -> f64 {
         self.bytes * (1.0 - (-requests * self.loads * 64.0 / self.bytes).exp())
     }
@@ -34,8 +38,8 @@ impl Planted {
         let drift = 0.8 + 0.4 * random.f64();
         let mut request = |position: u16| {
             let fetched = (self.touched(f64::from(position) + 1.0) - self.touched(position.into())) / 64.0;
-            let cpu_ns =
-                (HIT_NS * self.loads * drift + self.seen * MISS_NS * fetched) * (0.98 + 0.04 * random.f64());
+            let cpu_ns = (HIT_NS * self.loads * drift + self.exposed_share * MISS_NS * fetched)
+                * (0.98 + 0.04 * random.f64());
             let fills = self.counted.then_some(fetched as u64);
             Bin {
                 position,
@@ -75,7 +79,7 @@ impl Planted {
                 bytes: (scale * self.touched(requests.into())) as u64,
             }))
         };
-        let all = Footprint { requests: 1, bytes: (self.spread * self.bytes) as u64 };
+        let all = Footprint { requests: 1, bytes: (self.page_spread * self.bytes) as u64 };
         recording.observations.push(Observation::Pages { pause_ns: 1, counts: vec![all] });
         recording
             .observations
@@ -94,11 +98,15 @@ fn analyse(recording: &Recording) -> Sensitivity {
     Sensitivity::of(&[recording], &Profiles::load(None).unwrap()).unwrap()
 }
 
-fn on<'g>(generations: &'g [GenerationCost], name: &str, sharing: Sharing) -> &'g GenerationCost {
+fn generation_cost<'g>(
+    generations: &'g [GenerationCost],
+    name: &str,
+    sharing: Sharing,
+) -> &'g GenerationCost {
     generations.iter().find(|cost| cost.name == name && cost.sharing == sharing).unwrap()
 }
 
-fn holds(estimate: Option<Estimate>, truth: f64) -> bool {
+fn covers(estimate: Option<Estimate>, truth: f64) -> bool {
     estimate.is_some_and(|estimate| (estimate.low..=estimate.high).contains(&truth))
 }
 
@@ -107,30 +115,31 @@ proptest! {
 
     #[test]
     fn random_loads_give_their_size_and_the_closed_form(mib in 2.0..4.0, share in 0.15..0.3) {
-        let planted = Planted { bytes: mib * MIB, loads: mib * MIB / 64.0 * share, ..CHASE };
-        let found = analyse(&planted.record(12, true));
-        prop_assert!((found.working_set_bytes.unwrap().value / planted.bytes - 1.0).abs() < 0.03);
-        let (gen13, truth) = (on(&found.generations, "gen13", Sharing::Private), 1.0 + (1.0 - 1.5 / mib) * MISS_NS / HIT_NS);
-        prop_assert!(gen13.basis == Basis::Projected && holds(gen13.cost_ratio, truth), "{gen13:?}");
-        prop_assert!(holds(gen13.requests_per_second, 384e9 / (HIT_NS * planted.loads * truth)));
+        let program = Program { bytes: mib * MIB, loads: mib * MIB / 64.0 * share, ..POINTER_CHASE };
+        let found = analyse(&program.record(12, true));
+        prop_assert!((found.working_set_bytes.unwrap().value / program.bytes - 1.0).abs() < 0.03);
+        let gen13 = generation_cost(&found.generations, "gen13", Sharing::Private);
+        let truth = 1.0 + (1.0 - 1.5 / mib) * MISS_NS / HIT_NS;
+        prop_assert!(gen13.basis == Basis::Projected && covers(gen13.cost_ratio, truth), "{gen13:?}");
+        prop_assert!(covers(gen13.requests_per_second, 384e9 / (HIT_NS * program.loads * truth)));
     }
 }
 
 #[test]
 fn prefetched_data_is_sized_by_a_counter_or_a_survey_and_bounded_by_pages() {
-    let hidden = Planted { seen: 0.1, spread: 8.0, ..CHASE };
-    let size = |planted: Planted, surveyed| analyse(&planted.record(12, surveyed)).working_set_bytes.unwrap();
+    let hidden = Program { exposed_share: 0.1, page_spread: 8.0, ..POINTER_CHASE };
+    let size = |program: Program, surveyed| analyse(&program.record(12, surveyed)).working_set_bytes.unwrap();
     let (paged, surveyed, counted) =
-        (size(hidden, false), size(hidden, true), size(Planted { counted: true, ..hidden }, false));
-    assert!([paged, surveyed, counted].into_iter().all(|size| holds(Some(size), MIB)));
+        (size(hidden, false), size(hidden, true), size(Program { counted: true, ..hidden }, false));
+    assert!([paged, surveyed, counted].into_iter().all(|size| covers(Some(size), MIB)));
     assert!(paged.value < 0.2 * MIB && paged.high >= 8.0 * MIB && surveyed.high < 1.5 * MIB);
     assert!((surveyed.value / MIB - 1.0).abs() < 0.1 && counted.low > 0.8 * MIB);
 }
 
 #[test]
 fn nothing_is_projected_above_the_cache_that_the_host_gave() {
-    let found = analyse(&CHASE.record(12, true));
-    assert!(found.finding == Some(Finding::Sensitive) && holds(found.host_cache_bytes, HOST_CACHE));
+    let found = analyse(&POINTER_CHASE.record(12, true));
+    assert!(found.finding == Some(Finding::Sensitive) && covers(found.host_cache_bytes, HOST_CACHE));
     assert!(found.curve.is_sorted_by(|a, b| a.cost_ratio.value >= b.cost_ratio.value));
     for cost in &found.generations {
         assert_eq!(cost.basis == Basis::Bound, cost.cache_bytes as f64 > HOST_CACHE, "{cost:?}");
@@ -140,7 +149,7 @@ fn nothing_is_projected_above_the_cache_that_the_host_gave() {
 #[test]
 fn the_same_flat_recovery_is_insensitive_or_already_missing_by_what_it_touches() {
     for (bytes, finding) in [(MIB, Finding::Insensitive), (256.0 * MIB, Finding::AlreadyMissing)] {
-        let mut recording = Planted { bytes, ..CHASE }.record(12, true);
+        let mut recording = Program { bytes, ..POINTER_CHASE }.record(12, true);
         recording
             .rounds
             .iter_mut()
@@ -152,19 +161,20 @@ fn the_same_flat_recovery_is_insensitive_or_already_missing_by_what_it_touches()
 
 #[test]
 fn failed_evictions_and_short_runs_are_inconclusive() {
-    let mut weak = CHASE.record(40, true);
+    let mut weak = POINTER_CHASE.record(40, true);
     weak.rounds[10..]
         .iter_mut()
         .zip([9.0, f32::NAN].into_iter().cycle())
         .for_each(|(round, ns)| round.canary.evicted = ns);
-    for (found, why) in [(analyse(&weak), "canary"), (analyse(&CHASE.record(3, true)), "longer")] {
+    for (found, why) in [(analyse(&weak), "canary"), (analyse(&POINTER_CHASE.record(3, true)), "longer")] {
         assert_eq!((found.status, found.finding, found.cold_ratio), (Status::Inconclusive, None, None));
         assert!(found.reason.unwrap().to_string().contains(why));
     }
 }
 
-/// `/a` costs `slowdown` times as much below 4 MiB of L3, and `/b` never changes. The mix and the clock both drift.
-fn stepped(slowdown: f64, holds_mib: u64) -> Sensitivity {
+/// Analyses a resctrl experiment in which `/a` costs `slowdown` times as much below 4 MiB of L3, and `/b`
+/// never changes. The mix of routes and the host's speed both drift.
+fn analyse_resctrl(slowdown: f64, occupied_mib: u64) -> Sensitivity {
     let mut recording = blank(Method::Resctrl);
     recording.meta.host.l2_bytes = Some(1 << 20);
     for (cycle, mib) in (1..6).flat_map(|cycle| [0, 2, 4, 32].map(|mib| (cycle, mib))) {
@@ -176,7 +186,7 @@ fn stepped(slowdown: f64, holds_mib: u64) -> Sensitivity {
             cycle,
             allowed_bytes: mib << 20,
             full_bytes: 32 << 20,
-            occupied_bytes: Some(mib.min(holds_mib) << 20),
+            occupied_bytes: Some(mib.min(occupied_mib) << 20),
             settled: true,
             threads: 1,
             bins: vec![
@@ -190,10 +200,14 @@ fn stepped(slowdown: f64, holds_mib: u64) -> Sensitivity {
 
 #[test]
 fn steps_give_each_route_its_own_cost_at_an_equal_mix() {
-    let found = stepped(3.0, 8);
-    let gen13 = |generations| on(generations, "gen13", Sharing::Private).cost_ratio.unwrap().value;
+    let found = analyse_resctrl(3.0, 8);
+    let gen13 =
+        |generations| generation_cost(generations, "gen13", Sharing::Private).cost_ratio.unwrap().value;
     let of = |route| gen13(&found.routes.iter().find(|found| found.route == route).unwrap().generations);
     assert_eq!([gen13(&found.generations), of("/a"), of("/b")], [2.0, 3.0, 1.0]);
     assert_eq!(found.working_set_bytes, Some(Estimate::new(5.0 * MIB, 3.0 * MIB, 5.0 * MIB)));
-    assert_eq!((stepped(1.0, 8).finding, stepped(1.0, 32).finding), (Some(Finding::Insensitive), None));
+    assert_eq!(
+        (analyse_resctrl(1.0, 8).finding, analyse_resctrl(1.0, 32).finding),
+        (Some(Finding::Insensitive), None)
+    );
 }

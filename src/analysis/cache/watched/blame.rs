@@ -1,6 +1,8 @@
-//! Which routes and which code miss, from the stack of each watched line's first touch.
+//! Attributes misses to routes and functions, from the stack of the first touch of each watched cache line.
 //!
-//! Touches that came after a wait of about t are a sample of the misses in a cache that holds the footprint of t.
+//! A touch that came about t after its watchpoint was set would miss in a cache that holds only what the
+//! thread touches in t (the *footprint* of t). So such touches are a sample of the misses in a cache of that
+//! size.
 
 use super::evidence::Evidence;
 use super::footprint::{TIMES_NS, step_at};
@@ -12,19 +14,21 @@ use crate::analysis::statistics::{effective_count, ratio};
 use crate::model::{Estimate, Frame, LINE_BYTES, Recording};
 use std::collections::{BTreeMap, HashMap};
 
-/// The touches that count for a time are those within this factor of it.
-const BAND: f64 = 3.0;
-/// A route that is inferred from a stack is trusted as far as this many observations would be, however many it had.
+/// A touch counts for a time if its wait is within this factor of that time. A larger factor gives more
+/// touches, but blurs the cache size that they stand for.
+const WAIT_TOLERANCE_FACTOR: f64 = 3.0;
+/// Routes that are inferred from stacks count as at most this many observations, because more touches do not
+/// reduce the error of the inference. The value is a judgement.
 const INFERRED_OBSERVATIONS: f64 = 10.0;
 
 fn is_near(touch: &Touch, ns: f64) -> bool {
-    (ns / BAND..ns * BAND).contains(&touch.waited_ns)
+    (ns / WAIT_TOLERANCE_FACTOR..ns * WAIT_TOLERANCE_FACTOR).contains(&touch.waited_ns)
 }
 
-/// For each route of the evidence, its share of the misses at each step of the footprint.
+/// Each route's share of the misses, indexed as `Evidence::routes` is and then by time step of the footprint.
 pub struct RouteShares(Vec<Vec<Share>>);
 
-/// The routes of the samples that have one, by their stack and by their leaf.
+/// Counts of the samples whose route is known, for each route index, by whole stack and by leaf function.
 #[derive(Default)]
 struct KnownRoutes<'r> {
     by_stack: HashMap<Vec<&'r Frame>, BTreeMap<usize, f64>>,
@@ -32,8 +36,9 @@ struct KnownRoutes<'r> {
 }
 
 impl RouteShares {
-    /// Only some proxies' stacks show their request. Elsewhere a touch outside a burst is shared among the routes that
-    /// were sampled in the same code during the bursts, or failing that among all routes by their CPU time.
+    /// Only some proxies' stacks show their request. For other proxies, a route is known only during a burst,
+    /// while the request probes are attached. A touch with no route is shared among the routes that were
+    /// sampled in the same code, or failing that among all routes by their CPU time.
     pub fn of<'r>(recordings: &[&'r Recording], evidence: &Evidence<'r>) -> RouteShares {
         let Evidence { routes, touches, .. } = evidence;
         if routes.len() == 1 {
@@ -93,7 +98,7 @@ impl RouteShares {
             shares
                 .iter_mut()
                 .zip(bytes)
-                .for_each(|(own, bytes)| own.push(Share::of(bytes / all, observations)));
+                .for_each(|(route_shares, bytes)| route_shares.push(Share::of(bytes / all, observations)));
         }
         RouteShares(shares)
     }
@@ -104,16 +109,18 @@ impl RouteShares {
     }
 }
 
-/// A sample of the misses in a cache of half the working set, each with the time that it stands for in a second.
+/// The touches that would miss in a cache of half the working set. Each comes with the nanoseconds of misses
+/// that it stands for in a second of CPU time.
 pub fn missed_touches<'t, 'r>(touches: &'t [Touch<'r>], model: &Model) -> Vec<(&'t Touch<'r>, f64)> {
     let half_bytes = model.median(|draw| (draw.working_set.bytes + draw.code_bytes) / 2.0).value;
     let ns = model.median(|draw| draw.curve.footprint.ns_to(half_bytes)).value.max(TIMES_NS[0]);
-    let ns_for_a_byte =
-        1e9 * model.median(|draw| draw.miss_ns).value / LINE_BYTES as f64 / (ns * BAND - ns / BAND);
+    let ns_per_byte = 1e9 * model.median(|draw| draw.miss_ns).value
+        / LINE_BYTES as f64
+        / (ns * WAIT_TOLERANCE_FACTOR - ns / WAIT_TOLERANCE_FACTOR);
     touches
         .iter()
         .filter(|touch| is_near(touch, ns))
-        .map(|touch| (touch, touch.bytes * ns_for_a_byte))
+        .map(|touch| (touch, touch.bytes * ns_per_byte))
         .collect()
 }
 

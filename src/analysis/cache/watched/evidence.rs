@@ -1,11 +1,13 @@
-//! Gathers what a set of recordings holds for the model: lines, request costs, and the rounds of any disturbance.
+//! Gathers the model's inputs from a set of recordings: the cache lines that had watchpoints, the cost of
+//! each route, and the timings of any *disturbance*, which is a series of evictions or of resctrl
+//! allocations.
 
 use super::miss_curve::code_bytes;
 use super::missing_code::MissingCode;
 use super::sample::LineSample;
 use super::touch::{self, Touch};
 use crate::analysis::cache::curve::Fits;
-use crate::analysis::cache::recovery::{self, Column, Recovery, Tally};
+use crate::analysis::cache::recovery::{self, PositionMedians, Recovery, Tally};
 use crate::analysis::cache::rounds::Rounds;
 use crate::analysis::cache::{allocation, watchings};
 use crate::analysis::costs::{self, RouteCost};
@@ -14,16 +16,16 @@ use crate::cost::metrics::MEMORY_STALLS;
 use crate::model::{Estimate, Method, MissTimes, Recording, Totals, WatchedLine, Watching};
 use std::collections::BTreeMap;
 
-/// A route under this run's traffic, with nothing taken away.
+/// A route under this run's traffic, with no cache taken away.
 pub struct Route {
     pub name: String,
     /// The route's share of all requests.
     pub share: f64,
-    /// The CPU time of a request, without the probes' share.
+    /// The CPU time of a request, less the cost of the probes.
     pub cpu_ns: f64,
 }
 
-/// The rounds of a disturbance, once there are enough of them.
+/// The timings of a disturbance that had enough usable evictions or resctrl cycles.
 pub enum Timing<'r> {
     Evictions(Vec<Recovery<'r>>),
     Resctrl(Fits<'r>),
@@ -31,13 +33,18 @@ pub enum Timing<'r> {
 
 pub struct Evidence<'r> {
     pub lines: Vec<&'r WatchedLine>,
+    /// The same lines as a stratified sample, which estimates the bytes touched in a given time.
     pub sample: LineSample,
+    /// The first touches for which a stack was recorded.
     pub touches: Vec<Touch<'r>>,
+    /// The functions that miss on this host, whose CPU time caps the cost of a miss.
     pub missing_code: Option<MissingCode>,
     pub miss_times: MissTimes,
     pub user_code_bytes: f64,
     pub kernel_code_bytes: f64,
+    /// The resident memory in mappings too large and sparse to sample.
     pub unlisted_bytes: f64,
+    /// The routes, with those that use the most CPU first.
     pub routes: Vec<Route>,
     pub timing: Option<Timing<'r>>,
     /// The share of the requests' cycles that stalled on memory, where a PMU counted that.
@@ -45,7 +52,8 @@ pub struct Evidence<'r> {
 }
 
 impl<'r> Timing<'r> {
-    /// Fills in `rounds` whether or not they are enough. Allocations are preferred, since they time a steady state.
+    /// Counts the outcomes in `rounds`, and returns `None` if too few were usable. resctrl is preferred to
+    /// evictions, since it times a steady state.
     pub fn of(recordings: &[&'r Recording], rounds: &mut Rounds) -> Option<Timing<'r>> {
         let fits = allocation::measure(recordings, rounds).map(|measured| measured.fits);
         if let Some(fits) = fits.filter(|_| rounds.doubt(Method::Resctrl).is_none()) {
@@ -54,11 +62,12 @@ impl<'r> Timing<'r> {
             return None;
         }
         *rounds = Rounds::default();
-        let timed = recovery::sort_rounds(recordings, rounds).timed;
+        let timed = recovery::classify_rounds(recordings, rounds).timed;
         rounds.doubt(Method::Evict).is_none().then_some(Timing::Evictions(timed))
     }
 
-    /// For all routes together under None, and for each that was seen soon enough after the cache was taken.
+    /// The cost with cache taken away over the usual cost, for each route that was timed then. The key `None`
+    /// stands for all routes together.
     pub fn cold_ratios(&self) -> BTreeMap<Option<&'r str>, Estimate> {
         match self {
             Timing::Resctrl(fits) => {
@@ -66,11 +75,11 @@ impl<'r> Timing<'r> {
                 routes.filter_map(|route| Some((route, fits.cold_ratio(route)?))).collect()
             }
             Timing::Evictions(timed) => {
-                let best = recovery::columns(&timed.iter().collect::<Vec<_>>());
-                let resampled = resample(timed, |rounds| Some(recovery::columns(rounds)));
-                let routes = best.iter().flat_map(|column| column.routes.keys()).map(|&route| Some(route));
+                let best = recovery::medians_by_position(&timed.iter().collect::<Vec<_>>());
+                let resampled = resample(timed, |rounds| Some(recovery::medians_by_position(rounds)));
+                let routes = best.iter().flat_map(|medians| medians.routes.keys()).map(|&route| Some(route));
                 let estimate = |route| {
-                    let of = |columns: &Vec<Column>| recovery::cold_ratio(columns, route);
+                    let of = |positions: &Vec<PositionMedians>| recovery::cold_ratio(positions, route);
                     let values = resampled.iter().filter_map(of);
                     Some((route, crate::analysis::statistics::interval(of(&best)?, values)))
                 };
@@ -79,7 +88,7 @@ impl<'r> Timing<'r> {
         }
     }
 
-    /// The recording's own route costs include the requests that were disturbed, and these do not.
+    /// Each route's cost from undisturbed requests only. The recording's own totals include disturbed ones.
     fn routes(&self) -> Vec<Route> {
         match self {
             Timing::Resctrl(fits) => {
@@ -103,7 +112,7 @@ impl<'r> Timing<'r> {
                 let route = |(name, tally): (&str, Tally)| Route {
                     name: name.into(),
                     share: tally.requests / all,
-                    cpu_ns: tally.each_ns(),
+                    cpu_ns: tally.mean_ns(),
                 };
                 warm.into_iter().map(route).collect()
             }
@@ -136,13 +145,13 @@ impl<'r> Evidence<'r> {
     /// Returns `None` if too few lines were watched for any footprint.
     pub fn of(recordings: &[&'r Recording], timing: Option<Timing<'r>>) -> Option<Evidence<'r>> {
         let lines: Vec<&WatchedLine> = recordings.iter().flat_map(|recording| &recording.watched).collect();
-        let typical = |field: fn(&Watching) -> f64| median(watchings(recordings).map(field));
+        let median_of = |field: fn(&Watching) -> f64| median(watchings(recordings).map(field));
         let costs = costs::by_route(recordings, &Totals::of_all(recordings));
         let mut routes = timing.as_ref().map_or_else(|| routes_of(&costs), Timing::routes);
         routes.retain(|route| route.share > 0.0 && route.cpu_ns > 0.0);
         routes.sort_by(|a, b| (b.share * b.cpu_ns).total_cmp(&(a.share * a.cpu_ns)));
-        let dependent_ns = typical(|watching| watching.miss_times.dependent_ns.into())?.max(1.0) as f32;
-        let streamed_ns = typical(|watching| watching.miss_times.streamed_ns.into())? as f32;
+        let dependent_ns = median_of(|watching| watching.miss_times.dependent_ns.into())?.max(1.0) as f32;
+        let streamed_ns = median_of(|watching| watching.miss_times.streamed_ns.into())? as f32;
         let sample = LineSample::of(&lines)?;
         let touches = touch::touches(recordings, &sample);
         Some(Evidence {
@@ -150,9 +159,9 @@ impl<'r> Evidence<'r> {
             sample,
             touches,
             miss_times: MissTimes { dependent_ns, streamed_ns: streamed_ns.clamp(0.1, dependent_ns) },
-            user_code_bytes: typical(|watching| code_bytes(watching.user_code))?,
-            kernel_code_bytes: typical(|watching| code_bytes(watching.kernel_code))?,
-            unlisted_bytes: typical(|watching| watching.unlisted_bytes as f64)?,
+            user_code_bytes: median_of(|watching| code_bytes(watching.user_code))?,
+            kernel_code_bytes: median_of(|watching| code_bytes(watching.kernel_code))?,
+            unlisted_bytes: median_of(|watching| watching.unlisted_bytes as f64)?,
             stalled_share: stalled_share(&costs),
             lines,
             routes,

@@ -1,13 +1,18 @@
-//! The footprint: how many bytes a thread touches in a given amount of its CPU time, on average.
+//! Represents the footprint: the distinct bytes that a thread touches in a given amount of its CPU time, on
+//! average. It is held on a logarithmic grid of times, whose intervals are called *steps*.
 
 use std::sync::LazyLock;
 
+/// The end of the first step. A watchpoint's trap takes several microseconds, so finer times would mean
+/// little.
 const FIRST_TIME_NS: f64 = 16e3;
+/// Each step ends 19% later than the one before. A finer grid would slow the fit, for detail that a few
+/// hundred touches can't show.
 const STEPS_IN_A_DOUBLING: f64 = 4.0;
-/// They reach 2 s, which is beyond the longest watch.
+/// This many steps reach 2 s. A line is watched for at most 1 s of CPU time.
 const STEPS: usize = 69;
 
-/// The CPU times at which a footprint has values. Step `n` runs from the time before it, or from 0, to time `n`.
+/// The CPU time at which each step ends. Step 0 starts at time 0.
 pub static TIMES_NS: LazyLock<[f64; STEPS]> =
     LazyLock::new(|| std::array::from_fn(|step| FIRST_TIME_NS * (step as f64 / STEPS_IN_A_DOUBLING).exp2()));
 
@@ -24,7 +29,8 @@ pub fn step_length_ns(step: usize) -> f64 {
     TIMES_NS[step] - step_start_ns(step)
 }
 
-/// The bytes at each of the first few `TIMES_NS`, joined by straight lines from 0. It rises ever more slowly.
+/// The bytes touched by each of the first few `TIMES_NS`, joined by straight lines from 0. The curve is
+/// concave.
 #[derive(Clone, Debug, Default)]
 pub struct Footprint(Vec<f64>);
 
@@ -76,7 +82,7 @@ impl Footprint {
         ((self.0[step] - self.start_bytes(step)) / step_length_ns(step)).max(0.0)
     }
 
-    /// Beyond its end it stays level.
+    /// The bytes touched in this much CPU time. Beyond its last step, the footprint stays level.
     pub fn bytes_at(&self, ns: f64) -> f64 {
         match step_at(ns) {
             step if step < self.0.len() => {
@@ -86,12 +92,12 @@ impl Footprint {
         }
     }
 
-    /// The step in which it grows past this size, if it ever does.
+    /// The step in which the footprint grows past this size, if it ever does.
     pub fn step_past(&self, bytes: f64) -> Option<usize> {
         Some(self.0.partition_point(|&end_bytes| end_bytes <= bytes)).filter(|&step| step < self.0.len())
     }
 
-    /// The time that it takes to grow past this size, or its end if it never does.
+    /// The CPU time that the footprint takes to grow past this size, or its end time if it never does.
     pub fn ns_to(&self, bytes: f64) -> f64 {
         let within = |step| step_start_ns(step) + (bytes - self.start_bytes(step)) / self.slope(step);
         self.step_past(bytes).map_or(self.end_ns(), within)

@@ -1,7 +1,9 @@
-//! Bounds the cost of a miss by the CPU profile. A thread stalls at the load that missed, so this host's misses can't
-//! take more time than the functions that make them.
+//! Bounds the cost of a miss by the CPU profile. A thread stalls at the load that missed, so this host's
+//! misses can't take more time than the functions that make them.
 //!
-//! This matters where the host already misses most of the time, since an eviction then adds too little to time.
+//! The bound matters where the host already misses most of the time, since an eviction then adds too little
+//! to measure. A *touch* is the first access to a cache line that had a watchpoint. It counts as a miss if
+//! the line was not in cache when first sampled.
 
 use super::touch::{FEWEST_TOUCHES, Share, Touch};
 use crate::analysis::leaf::leaf;
@@ -9,13 +11,15 @@ use crate::analysis::statistics::ratio;
 use crate::model::{Frame, Recording, Stratum, Tid};
 use std::collections::{HashMap, HashSet};
 
+/// The fewest CPU samples that give a bound. With 100, a share's standard error is at most five points.
 const FEWEST_SAMPLES: usize = 100;
 
-/// The functions in which enough touches missed this host's cache.
+/// The functions that miss in this host's cache, taken together. Each has at least `FEWEST_TOUCHES` misses.
 #[derive(Clone, Copy, Debug)]
 pub struct MissingCode {
-    /// That code's share of the watched threads' CPU time, at the high end of its interval.
+    /// Those functions' share of the watched threads' CPU time, at the high end of its interval.
     pub time_share: f64,
+    /// Those functions' share of this host's misses.
     pub miss_share: f64,
 }
 
@@ -29,19 +33,22 @@ impl MissingCode {
         }
         let is_missing =
             |function: &Frame| counts.get(function).is_some_and(|&count| count >= FEWEST_TOUCHES);
-        let own = missed().filter(|touch| touch.function().is_some_and(is_missing));
-        let miss_share = ratio(own.map(|touch| touch.bytes).sum(), missed().map(|touch| touch.bytes).sum())?;
+        let attributed = missed().filter(|touch| touch.function().is_some_and(is_missing));
+        let miss_share =
+            ratio(attributed.map(|touch| touch.bytes).sum(), missed().map(|touch| touch.bytes).sum())?;
 
         let profile: Vec<_> = recordings.iter().flat_map(|recording| cpu_profile(recording)).collect();
-        let own_ns = profile.iter().filter(|(function, _)| is_missing(function)).map(|&(_, ns)| ns).sum();
-        let share = ratio(own_ns, profile.iter().map(|&(_, ns)| ns).sum())?;
+        let attributed_ns =
+            profile.iter().filter(|(function, _)| is_missing(function)).map(|&(_, ns)| ns).sum();
+        let share = ratio(attributed_ns, profile.iter().map(|&(_, ns)| ns).sum())?;
         let time_share = Share::of(share, profile.len() as f64).moved_by(2.0);
         (profile.len() >= FEWEST_SAMPLES).then_some(MissingCode { time_share, miss_share })
     }
 
     /// The most that the average miss can cost, if one in any other function costs `elsewhere_ns`.
-    pub fn most_ns(self, host_rate: f64, elsewhere_ns: f64) -> f64 {
-        ratio(self.time_share, host_rate).unwrap_or(f64::INFINITY) + (1.0 - self.miss_share) * elsewhere_ns
+    pub fn most_ns(self, host_miss_rate: f64, elsewhere_ns: f64) -> f64 {
+        ratio(self.time_share, host_miss_rate).unwrap_or(f64::INFINITY)
+            + (1.0 - self.miss_share) * elsewhere_ns
     }
 }
 

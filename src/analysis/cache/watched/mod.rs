@@ -1,6 +1,10 @@
-//! Cache sensitivity from watched lines: the program's miss curve, priced by this host's cost of a miss.
+//! Estimates cache sensitivity from hardware watchpoints: the program's miss curve, times the cost of a miss.
 //!
-//! `docs/sensitivity.md` follows one example through these steps.
+//! A *watch* sets watchpoints on one sampled cache line and notes when a thread first *touches* it. The
+//! touches give the *footprint*, the distinct bytes touched in a given CPU time, whose slope is the miss
+//! rate. A *disturbance* (evictions, or resctrl's allocations) times what a miss costs. Each figure is
+//! computed in many Monte Carlo *draws*, which give its interval. `docs/sensitivity.md` follows one example
+//! through these steps.
 
 mod blame;
 mod evidence;
@@ -34,34 +38,40 @@ use crate::profiles::{Profiles, Sharing};
 use blame::RouteShares;
 use evidence::{Evidence, Timing};
 use footprint::TIMES_NS;
-use miss_curve::{LEAST_CACHE_BYTES, PLENTY_BYTES};
+use miss_curve::{LEAST_CACHE_BYTES, MOST_CACHE_BYTES};
 use model::{Draw, Model, SURELY_SMALL_BYTES};
 
-/// With fewer watched lines than this, not even the intervals can be trusted.
+/// The fewest watched lines that give an answer. The value is a judgement: with fewer, the bootstrap's
+/// intervals are themselves unreliable.
 const FEWEST_LINES: usize = 60;
-/// With fewer lines touched than this, only a program that is surely small has an answer.
+/// The fewest touched lines that give an answer, unless the working set is surely small. A count of 20
+/// already has a Poisson error of over a fifth.
 const FEWEST_TOUCHED: usize = 20;
-/// A working set of this size is more than a thread's share of cache on Gen 12, which has the most.
+/// A working set of this size exceeds a thread's share of cache even on Gen 12, which is 6.5 MiB.
 const SURELY_LARGE_BYTES: f64 = 8.0 * 1024.0 * 1024.0;
-/// A size whose interval spans this factor could be anywhere from below a thread's cache on Gen 13 to above Gen 12's.
-const VAGUE_SIZE: f64 = SURELY_LARGE_BYTES / SURELY_SMALL_BYTES;
+/// A working set is vague if its interval spans this factor, which is more than the whole range of a thread's
+/// cache across the host generations.
+const VAGUE_SIZE_FACTOR: f64 = SURELY_LARGE_BYTES / SURELY_SMALL_BYTES;
+/// The reported curve's points for each doubling of cache size. The footprint has the same resolution in
+/// time.
 const CURVE_POINTS_IN_A_DOUBLING: f64 = 4.0;
 /// A route's curve has one point in this many, since there can be a thousand routes.
-const ROUTE_CURVE_STEP: usize = 2;
+const ROUTE_CURVE_STRIDE: usize = 2;
 
 /// The figures for all requests, or for one route's.
 struct Scope<'m> {
     model: &'m Model,
     evidence: &'m Evidence<'m>,
-    /// The route's index in the evidence.
+    /// The route's index in `evidence.routes`, with every route's share of the misses. `None` means all
+    /// requests.
     route: Option<(usize, &'m RouteShares)>,
     /// Whether the watch saw too little to say at what size the misses end.
     size_is_vague: bool,
 }
 
 impl Scope<'_> {
-    /// How much faster than the whole program this scope misses, in a cache of this size.
-    fn intensity(&self, draw: &Draw, cache_bytes: f64) -> f64 {
+    /// This route's miss rate over the whole program's, in a cache of this size. It is 1 for all requests.
+    fn relative_miss_rate(&self, draw: &Draw, cache_bytes: f64) -> f64 {
         let Some(((index, shares), all_ns)) = self.route.zip(self.evidence.request_ns()) else { return 1.0 };
         let route = &self.evidence.routes[index];
         let filled_ns = draw.curve.footprint.ns_to(cache_bytes);
@@ -70,7 +80,7 @@ impl Scope<'_> {
     }
 
     fn miss_rate(&self, draw: &Draw, cache_bytes: f64) -> f64 {
-        draw.miss_rate(cache_bytes) * self.intensity(draw, draw.usable_bytes(cache_bytes))
+        draw.miss_rate(cache_bytes) * self.relative_miss_rate(draw, draw.usable_bytes(cache_bytes))
     }
 
     fn cost_ratio(&self, draw: &Draw, cache_bytes: f64) -> f64 {
@@ -78,10 +88,12 @@ impl Scope<'_> {
             return draw.cost_ratio(cache_bytes);
         }
         draw.cost_of(
-            self.miss_rate(draw, cache_bytes) - draw.host_rate * self.intensity(draw, draw.host_bytes),
+            self.miss_rate(draw, cache_bytes)
+                - draw.host_miss_rate * self.relative_miss_rate(draw, draw.host_bytes),
         )
     }
 
+    /// Converts a rate for each nanosecond of CPU time into a count for each request.
     fn per_request(&self, rate: impl Fn(&Draw) -> f64) -> Option<Estimate> {
         let request_ns = self.warm_ns()?;
         Some(self.model.mean(|draw| rate(draw) * request_ns * draw.request_time_bias()))
@@ -98,7 +110,7 @@ impl Scope<'_> {
     fn curve(&self, step: usize) -> Vec<Point> {
         let sizes =
             (0..).step_by(step).map(|n| LEAST_CACHE_BYTES * (n as f64 / CURVE_POINTS_IN_A_DOUBLING).exp2());
-        sizes.take_while(|&bytes| bytes <= PLENTY_BYTES).map(|bytes| self.point(bytes)).collect()
+        sizes.take_while(|&bytes| bytes <= MOST_CACHE_BYTES).map(|bytes| self.point(bytes)).collect()
     }
 }
 
@@ -114,14 +126,17 @@ impl Projector for Scope<'_> {
         let paired =
             self.model.mean(|draw| self.cost_ratio(draw, cache_bytes) / self.cost_ratio(draw, base_bytes));
         let (mut low, mut high) = (paired.low, paired.high);
-        // All the misses of the smaller cache may then end before the larger, however few of the draws say so.
-        let over_plenty = |bytes| {
-            self.model.mean(|draw| self.cost_ratio(draw, bytes) / self.cost_ratio(draw, PLENTY_BYTES)).high
+        // With a vague working set, every miss of the smaller cache may be gone in the larger one, however
+        // few of the draws say so. The interval is widened to allow for that.
+        let most_over_largest_cache = |bytes| {
+            self.model
+                .mean(|draw| self.cost_ratio(draw, bytes) / self.cost_ratio(draw, MOST_CACHE_BYTES))
+                .high
         };
         if self.size_is_vague && cache_bytes < base_bytes {
-            high = high.max(over_plenty(cache_bytes));
+            high = high.max(most_over_largest_cache(cache_bytes));
         } else if self.size_is_vague && cache_bytes > base_bytes {
-            low = low.min(1.0 / over_plenty(base_bytes));
+            low = low.min(1.0 / most_over_largest_cache(base_bytes));
         }
         Some(Estimate::new(cost(cache_bytes) / cost(base_bytes), low, high))
     }
@@ -182,8 +197,9 @@ fn add_figures(
 ) {
     result.status = Status::Measured;
     result.working_set_bytes = Some(working_set);
-    // A single touch in a huge stratum can outweigh all the others, so touches count by their effective number.
-    let size_is_vague = working_set.high > VAGUE_SIZE * working_set.low
+    // A single touch in a huge stratum can outweigh all the others, so touches count by their effective
+    // number.
+    let size_is_vague = working_set.high > VAGUE_SIZE_FACTOR * working_set.low
         || evidence.sample.effective_touches < FEWEST_TOUCHED as f64;
     let all = Scope { model, evidence, route: None, size_is_vague };
     let cold_ratios = evidence.timing.as_ref().map(Timing::cold_ratios).unwrap_or_default();
@@ -200,7 +216,7 @@ fn add_figures(
             share: route.share,
             warm_cpu_ns: route.cpu_ns,
             cold_ratio: cold_ratios.get(&Some(route.name.as_str())).copied(),
-            curve: scope.curve(ROUTE_CURVE_STEP),
+            curve: scope.curve(ROUTE_CURVE_STRIDE),
             generations: projection::project(&scope, &profiles.generations),
         });
     }
@@ -209,13 +225,13 @@ fn add_figures(
     }
 
     let miss_ns = model.median(|draw| draw.miss_ns);
-    let missing_share = model.median(|draw| 1.0 - draw.cost_of(-draw.host_rate)).low;
+    let missing_share = model.median(|draw| 1.0 - draw.cost_of(-draw.host_miss_rate)).low;
     result.miss_penalty_ns = Some(miss_ns.value);
     result.missing_share = Some(missing_share);
     result.host_cache_bytes = Some(model.median(|draw| draw.host_bytes));
     result.threads = Some(1);
     result.finding = Finding::from_curve(result, missing_share);
-    let steps = model.plain[0].curve.footprint.steps();
+    let steps = model.noise_only[0].curve.footprint.steps();
     let footprint_at = |step: usize| FootprintPoint {
         cpu_ns: TIMES_NS[step],
         requests: evidence.request_ns().map(|request_ns| TIMES_NS[step] / request_ns),
@@ -230,7 +246,7 @@ fn add_figures(
         code_bytes: model.median(|draw| draw.code_bytes),
         footprint: (0..steps).step_by(2).map(footprint_at).collect(),
         misses_are: "modelled",
-        host_misses_per_request: all.per_request(|draw| draw.host_rate),
+        host_misses_per_request: all.per_request(|draw| draw.host_miss_rate),
         miss_cost_ns: miss_ns,
         miss_cost_source: model.source(),
     });
@@ -263,7 +279,8 @@ fn caveats(
     caveats
 }
 
-/// A sample of the touches that miss in half of the working set, each with the time that it stands for in a second.
+/// The stacks of the touches that would miss in a cache of half the working set. Each is weighted by the
+/// nanoseconds of misses that it stands for in a second of CPU time.
 pub(super) fn missed_samples<'r>(recordings: &[&'r Recording]) -> Vec<DependentSample<'r>> {
     let timing = Timing::of(recordings, &mut Default::default());
     let Some(evidence) = Evidence::of(recordings, timing) else { return Vec::new() };

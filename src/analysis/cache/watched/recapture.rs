@@ -1,28 +1,34 @@
-//! Estimates the lines in use that the survey never found in cache, by capture and recapture.
+//! Estimates, by capture and recapture, the cache lines in use that the survey never found in cache.
 //!
-//! A small hot set that is scattered through a large heap may be in cache only a tenth of the time, so some of its lines
-//! miss at every read. They are too rare among the cold lines for a watch to find. But the number of hits that a line in
-//! use gets is binomial, and the lines with one, two or three say how many had none.
+//! The *survey* times `SURVEY_PASSES` reads of each sampled line, and a *hit* is a read that found the line
+//! in cache. A small hot set that is scattered through a large heap may be in cache only a tenth of the time,
+//! so some of its lines get no hit. They are too rare among the cold lines for watchpoints to find. But a
+//! line's number of hits is binomial, so the lines with a few hits say how many had none.
 
 use crate::analysis::statistics::{median, ratio};
 use crate::model::SURVEY_PASSES;
 
-/// Lines with more hits than this are hotter than the ones that get missed, and say nothing about them.
+/// Lines with more hits than this are left out, since they are hotter than the lines that get none. A higher
+/// limit would use more lines, but bias the estimate downwards.
 const MOST_HITS: u8 = 4;
-/// Where more than this share of the memory in use had one hit or none, the survey may have missed much,
-const MOST_SELDOM_FOUND: f64 = 0.25;
-/// and this many lines with a few hits are needed to say how much.
+/// If more than this share of the memory in use had one hit or none, the survey may have missed much, and the
+/// estimate needs `FEWEST_RECAPTURED` lines. The share is a judgement.
+const MOST_SELDOM_FOUND_SHARE: f64 = 0.25;
+/// The lines with 2 to `MOST_HITS` hits that such an estimate needs. With ten, an interval can still miss the
+/// true size.
 const FEWEST_RECAPTURED: usize = 20;
-/// A line that is touched this many times sooner than those is hotter than they are.
-const MUCH_SOONER: f64 = 4.0;
+/// A line that is touched this many times sooner than the median line with one hit or none is left out, as
+/// hotter. The factor is wide because waits scatter even among equally hot lines.
+const HOTTER_WAIT_FACTOR: f64 = 4.0;
 
-/// A watched line that was touched.
+/// A line that had a watchpoint and was touched.
 #[derive(Clone, Copy)]
 pub struct InUse {
-    /// How many of the survey's reads found it in cache.
+    /// The number of the survey's reads that found the line in cache.
     pub hits: u8,
-    /// The memory that it stands for.
+    /// The memory that the line stands for in the sample.
     pub bytes: f64,
+    /// The CPU time from setting the watchpoint to the first touch.
     pub waited_ns: f64,
 }
 
@@ -30,36 +36,38 @@ pub struct InUse {
 pub struct Recapture(Vec<InUse>);
 
 impl Recapture {
-    /// Returns `None` if the survey sees too little on this host to say what it missed.
+    /// Returns `None` if the survey found too few lines repeatedly to estimate how many it missed.
     pub fn of(mut lines: Vec<InUse>) -> Option<Recapture> {
         let seldom_found = || lines.iter().filter(|line| line.hits <= 1);
         let share_seldom_found =
             ratio(seldom_found().map(|line| line.bytes).sum(), lines.iter().map(|line| line.bytes).sum())?;
-        if share_seldom_found <= MOST_SELDOM_FOUND {
+        if share_seldom_found <= MOST_SELDOM_FOUND_SHARE {
             return lines.iter().any(|line| line.hits > 1).then_some(Recapture(lines));
         }
-        let usual_ns = median(seldom_found().map(|line| line.waited_ns))?;
-        lines.retain(|line| MUCH_SOONER * line.waited_ns >= usual_ns);
+        let median_wait_ns = median(seldom_found().map(|line| line.waited_ns))?;
+        lines.retain(|line| HOTTER_WAIT_FACTOR * line.waited_ns >= median_wait_ns);
         let recaptured = lines.iter().filter(|line| (2..=MOST_HITS).contains(&line.hits)).count();
         (recaptured >= FEWEST_RECAPTURED).then_some(Recapture(lines))
     }
 
-    /// The lines in use that had no hit, for each that had one and not at the first read.
-    pub fn missed_for_a_stray(&self, mut weight_of_a_line: impl FnMut() -> f64) -> f64 {
-        // With odds r of a hit, (k + 1) times the lines with k + 1 hits is r (n - k) times those with k.
-        let (mut above, mut below) = (0.0, 0.0);
+    /// The number of lines in use that had no hit, for each *stray*: a line whose only hit came after the
+    /// first read. `line_weight` gives each line's bootstrap weight.
+    pub fn missed_per_stray(&self, mut line_weight: impl FnMut() -> f64) -> f64 {
+        // With n reads and odds r of a hit, (k + 1) times the lines with k + 1 hits is r (n - k) times the
+        // lines with k hits. Summing each side over k estimates r.
+        let (mut odds_numerator, mut odds_denominator) = (0.0, 0.0);
         for &InUse { hits, bytes, .. } in &self.0 {
-            let bytes = bytes * weight_of_a_line();
+            let bytes = bytes * line_weight();
             if (2..=MOST_HITS).contains(&hits) {
-                above += f64::from(hits) * bytes;
+                odds_numerator += f64::from(hits) * bytes;
             }
             if (1..MOST_HITS).contains(&hits) {
-                below += f64::from(SURVEY_PASSES - hits) * bytes;
+                odds_denominator += f64::from(SURVEY_PASSES - hits) * bytes;
             }
         }
         // One more average line with two hits keeps the odds above 0, as in Chapman's estimator.
         let mean_bytes = self.0.iter().map(|line| line.bytes).sum::<f64>() / self.0.len() as f64;
-        below / (above + 2.0 * mean_bytes) / f64::from(SURVEY_PASSES - 1)
+        odds_denominator / (odds_numerator + 2.0 * mean_bytes) / f64::from(SURVEY_PASSES - 1)
     }
 }
 
@@ -82,7 +90,7 @@ mod tests {
                 (1..=SURVEY_PASSES).flat_map(|hits| vec![hits; lines(hits)]).chain([SURVEY_PASSES; 9999]);
             let recapture = Recapture::of(touched.map(|hits| in_use(hits, 1e6)).collect()).unwrap();
             let strays = lines(1) as f64 * f64::from(SURVEY_PASSES - 1) / f64::from(SURVEY_PASSES);
-            let missed = strays * recapture.missed_for_a_stray(|| 1.0);
+            let missed = strays * recapture.missed_per_stray(|| 1.0);
             assert!((missed / lines(0) as f64 - 1.0).abs() < 0.01, "{hit_chance}: {missed}");
         }
     }

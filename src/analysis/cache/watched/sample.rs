@@ -1,4 +1,8 @@
-//! Joins the strata into one footprint, as often as the intervals need.
+//! Combines a stratified sample of cache lines into one footprint, and resamples it for the intervals.
+//!
+//! The *footprint* is the distinct bytes touched in a given CPU time, on a grid of time *steps*. The *survey*
+//! times reads of sampled lines, and sorts them into *strata* by how often they were in cache. A *watch* then
+//! sets watchpoints on one line, and notes its first *touch*.
 
 use super::fit::{Fit, Observed};
 use super::footprint::{Footprint, TIMES_NS, step_at};
@@ -8,27 +12,31 @@ use crate::analysis::statistics::{effective_count, ratio};
 use crate::model::{Stratum, WatchedLine};
 use statrs::distribution::{DiscreteCDF, Poisson};
 
-/// Touches count up to the last time that this many watches reached.
+/// Touches count only up to the last step that this many watches lasted through. Beyond that, a single touch
+/// would stand for too much memory.
 const FEWEST_WATCHES: f64 = 5.0;
-/// The fit is followed for one doubling of time beyond that.
-const STEPS_BEYOND: usize = 4;
-/// The strata that look cold may hold up to this much more for each byte that the survey found elsewhere,
-const MOST_UNFOUND: f64 = 0.1;
-/// and up to this many times what it is known to have missed, since lines are not all equally easy to find.
-const MOST_UNEVEN: f64 = 1.0;
-/// The survey's account of the cold stratum stands unless the touches seen there are less likely than this.
-const REFUTED: f64 = 0.05;
+/// The fitted footprint is extrapolated this many steps further, which is one doubling of time.
+const EXTRAPOLATED_STEPS: usize = 4;
+/// Bounds the unseen data in a stratum that looks cold, as a share of all the data that was found in use. The
+/// value is a judgement: a larger one widens the interval of every program with a large heap.
+const UNSEEN_SHARE_OF_FOUND: f64 = 0.1;
+/// Adds to that bound this multiple of the data estimated to be in use in the cold stratum. Capture and
+/// recapture reads low when lines are not all equally easy to find.
+const UNSEEN_MULTIPLE_OF_COLD: f64 = 1.0;
+/// The significance level at which the cold stratum's touches reject its capture-recapture estimate.
+const SIGNIFICANCE_LEVEL: f64 = 0.05;
 
 /// The bytes that each stratum adds in each step.
 type Growth = [Vec<f64>; Stratum::COUNT];
 
 pub struct LineSample {
     strata: [StratumSample; Stratum::COUNT],
-    /// For each step, the watches of any stratum that lasted through it.
+    /// For each step, the number of watches of any stratum that lasted through it.
     watches: Vec<f64>,
-    /// As many touches of equal weight would be as precise as those that were seen.
+    /// The effective sample size: the number of equally weighted touches that would be as precise.
     pub effective_touches: f64,
-    /// None where the survey can't tell what it missed, or the watches of the cold stratum show more than that.
+    /// The capture-recapture estimate of the lines in use that the survey never found in cache. It is `None`
+    /// if the survey found too little, or if the watches of the cold stratum refute it.
     recapture: Option<Recapture>,
     /// The fit to the lines as they are. Each resample's fit starts from it.
     fit: Fit,
@@ -39,9 +47,10 @@ pub struct Resampled {
     pub all: Footprint,
     /// The footprint of the lines that the survey's first read did not find in this host's cache.
     pub uncached: Footprint,
-    /// What could be in use besides, in strata that were watched too little to show it.
+    /// The footprint of data that could also be in use, in strata that were watched too little to show it.
     pub overlooked: Footprint,
-    /// The working set of that. It may be reused far more slowly than the data that was seen.
+    /// The working set of the overlooked data, which may be reused far more slowly than the data that was
+    /// seen.
     pub overlooked_bytes: f64,
 }
 
@@ -65,27 +74,32 @@ impl LineSample {
         let watched = Stratum::ALL
             .into_iter()
             .filter(|&stratum| stratum != Stratum::Cold || sample.recapture.is_none());
-        let weights = watched.map(|stratum| &sample.strata[stratum as usize]).flat_map(|own| {
-            own.touches().map(|step| own.bytes[step] * sample.watches[step] / own.watches[step] as f64)
+        let weights = watched.map(|stratum| &sample.strata[stratum as usize]).flat_map(|stratum_sample| {
+            stratum_sample.touches().map(|step| {
+                stratum_sample.bytes[step] * sample.watches[step] / stratum_sample.watches[step] as f64
+            })
         });
         sample.effective_touches = effective_count(weights.collect::<Vec<_>>().into_iter());
         sample.fit = Fit::of(&sample.observed(&sample.growth(|| 1.0)));
         Some(sample)
     }
 
-    /// Whether the cold stratum had too many touches to hold only what the survey would have missed by chance.
+    /// Whether the cold stratum had too many touches to hold only what the survey would have missed by
+    /// chance.
     fn refutes(&self, recapture: &Recapture) -> bool {
         let found = |stratum: Stratum| self.strata[stratum as usize].growth(|| 1.0).iter().sum::<f64>();
         let touches = self.strata[Stratum::Cold as usize].touches().count() as u64;
-        let expected = touches as f64 * found(Stratum::Stray) * recapture.missed_for_a_stray(|| 1.0)
+        let expected = touches as f64 * found(Stratum::Stray) * recapture.missed_per_stray(|| 1.0)
             / found(Stratum::Cold);
-        touches > 0 && Poisson::new(expected).ok().is_none_or(|count| count.sf(touches - 1) < REFUTED)
+        touches > 0
+            && Poisson::new(expected).ok().is_none_or(|count| count.sf(touches - 1) < SIGNIFICANCE_LEVEL)
     }
 
-    fn growth(&self, mut weight_of_a_line: impl FnMut() -> f64) -> Growth {
-        let mut growth = self.strata.each_ref().map(|own| own.growth(&mut weight_of_a_line));
-        if let Some(missed) = self.recapture.as_ref().map(|found| found.missed_for_a_stray(weight_of_a_line))
-        {
+    /// The bytes that each stratum adds in each step. With a capture-recapture estimate, the cold stratum's
+    /// are scaled from those of `Stratum::Stray`, the lines that the survey found in cache only once.
+    fn growth(&self, mut line_weight: impl FnMut() -> f64) -> Growth {
+        let mut growth = self.strata.each_ref().map(|stratum_sample| stratum_sample.growth(&mut line_weight));
+        if let Some(missed) = self.recapture.as_ref().map(|found| found.missed_per_stray(line_weight)) {
             growth[Stratum::Cold as usize] =
                 growth[Stratum::Stray as usize].iter().map(|bytes| bytes * missed).collect();
         }
@@ -98,16 +112,18 @@ impl LineSample {
 
     /// The bytes that a line's first touch adds to the footprint, if that came before the footprint's end.
     pub fn bytes_of_touch(&self, line: &WatchedLine) -> Option<f64> {
-        let own = &self.strata[line.stratum as usize];
+        let stratum_sample = &self.strata[line.stratum as usize];
         let step = step_at(*line.touches_ns.first()? as f64);
-        ratio(*own.bytes.get(step)?, own.watches[step] as f64)
+        ratio(*stratum_sample.bytes.get(step)?, stratum_sample.watches[step] as f64)
     }
 
-    /// A stratum that no watch covered in a step is taken to have grown as the others did.
+    /// Sums the strata into the fit's input. A stratum that no watch covered in a step is taken to have grown
+    /// as the others did.
     fn observed(&self, growth: &Growth) -> Vec<Observed> {
         let found = growth.each_ref().map(|steps| steps.iter().sum::<f64>());
         let in_step = |(step, watches): (usize, &f64)| {
-            let covered = self.strata.iter().zip(found).filter(|(own, _)| own.watches[step] > 0);
+            let covered =
+                self.strata.iter().zip(found).filter(|(stratum_sample, _)| stratum_sample.watches[step] > 0);
             let coverage = ratio(covered.map(|(_, bytes)| bytes).sum(), found.iter().sum()).unwrap_or(1.0);
             let bytes = ratio(growth.iter().map(|steps| steps[step]).sum(), coverage).unwrap_or(0.0);
             Observed { bytes, touches_per_byte: watches * coverage }
@@ -123,7 +139,7 @@ impl LineSample {
     pub fn resample(&self, random: &mut fastrand::Rng) -> Resampled {
         let growth = self.growth(|| -(1.0 - random.f64()).ln());
         let observed = self.observed(&growth);
-        let steps = (self.watches.len() + STEPS_BEYOND).min(TIMES_NS.len());
+        let steps = (self.watches.len() + EXTRAPOLATED_STEPS).min(TIMES_NS.len());
         let without_cached =
             |(seen, cached): (&Observed, &f64)| Observed { bytes: seen.bytes - cached, ..*seen };
         let uncached: Vec<_> =
@@ -138,15 +154,16 @@ impl LineSample {
         }
     }
 
-    /// The strata that look cold can be far too large to rule out by watching, so a survey that works bounds them too.
+    /// Draws the data that could be in use unseen in each stratum. The strata that look cold can be far too
+    /// large to rule out by watching, so they are also capped where there is a capture-recapture estimate.
     fn overlooked(
         &self,
         found: [f64; Stratum::COUNT],
         end_ns: f64,
         random: &mut fastrand::Rng,
     ) -> [Overlooked; Stratum::COUNT] {
-        let most_bytes =
-            MOST_UNFOUND * found.iter().sum::<f64>() + MOST_UNEVEN * found[Stratum::Cold as usize];
+        let most_bytes = UNSEEN_SHARE_OF_FOUND * found.iter().sum::<f64>()
+            + UNSEEN_MULTIPLE_OF_COLD * found[Stratum::Cold as usize];
         let bound_bytes = if self.recapture.is_some() { most_bytes * random.f64() } else { f64::INFINITY };
         Stratum::ALL.map(|stratum| {
             let more = self.strata[stratum as usize].overlooked(found[stratum as usize], random);

@@ -1,4 +1,7 @@
-//! Tells a watch that is under way how long to watch each line, and when it has enough.
+//! Analyses a watchpoint experiment while it runs, to tell it how long to watch each cache line and when to
+//! stop.
+//!
+//! The thresholds are judgements that trade the length of a run against the width of its intervals.
 
 use super::evidence::{Evidence, Timing};
 use super::miss_cost::MissCostSource;
@@ -9,39 +12,41 @@ use crate::analysis::statistics::quantile;
 use crate::model::{Estimate, Recording, Steering};
 use crate::profiles::{Profiles, Sharing};
 
-/// With fewer lines, the intervals themselves are too noisy to stop by.
+/// A run goes on until this many lines were watched. With fewer, the intervals are too noisy to stop by.
 const FEWEST_LINES: usize = 300;
-/// With fewer touches, every resample can agree on a size that is far from the truth.
+/// A run goes on until this many lines were touched, unless the working set is surely small. With fewer,
+/// every resample can agree on a size that is far from the truth.
 const FEWEST_TOUCHED: usize = 100;
-/// From the low end of the working set's interval to the high end, without the biases that no run can remove.
-const USEFUL_WIDTH: f64 = 1.25;
-/// The misses on each generation must be known to within this share of themselves,
-const USEFUL_SHARE: f64 = 0.25;
-/// or this share of those with the least cache,
-const USEFUL_SHARE_OF_MOST: f64 = 0.06;
-/// or so closely that the doubt is under this share of the CPU time, were every miss waited for.
-const NEGLIGIBLE_TIME: f64 = 0.02;
+/// The working set is precise once the high end of its interval is within this factor of the low end. That
+/// interval leaves out the biases that no run can remove.
+const PRECISE_SIZE_FACTOR: f64 = 1.25;
+/// A host generation's miss rate is precise once its margin of error is within this share of the rate.
+const PRECISE_SHARE_OF_RATE: f64 = 0.25;
+/// A miss rate is also precise once its margin is within this share of the rate with the smallest cache.
+const PRECISE_SHARE_OF_PEAK: f64 = 0.06;
+/// A miss rate is also precise once its margin is worth under this share of the CPU time, at full latency.
+const NEGLIGIBLE_TIME_SHARE: f64 = 0.02;
 
-/// How far a watch has come.
+/// The result so far of a watchpoint experiment that is still running.
 #[derive(Default)]
 pub struct WatchProgress {
     pub steering: Steering,
-    /// Its interval leaves out the method's biases.
+    /// The working set so far. Its interval leaves out the method's biases.
     pub working_set_bytes: Option<Estimate>,
 }
 
-/// Whether a longer run would make the curve much more useful for these generations.
+/// Whether the curve is precise enough at each generation's cache size that a longer run would add little.
 pub(super) fn is_precise(evidence: &Evidence, noise: &Model, profiles: &Profiles) -> bool {
     let size = noise.median(|draw| draw.working_set.bytes);
-    let most = noise.mean(|draw| draw.miss_rate(LEAST_CACHE_BYTES + draw.code_bytes)).value;
+    let peak_rate = noise.mean(|draw| draw.miss_rate(LEAST_CACHE_BYTES + draw.code_bytes)).value;
     let is_known = |cache_bytes: u64| {
         let rate = noise.mean(|draw| draw.miss_rate(cache_bytes as f64));
-        let negligible = NEGLIGIBLE_TIME / f64::from(evidence.miss_times.dependent_ns);
+        let negligible = NEGLIGIBLE_TIME_SHARE / f64::from(evidence.miss_times.dependent_ns);
         (rate.high - rate.low) / 2.0
-            <= (USEFUL_SHARE * rate.value).max(USEFUL_SHARE_OF_MOST * most).max(negligible)
+            <= (PRECISE_SHARE_OF_RATE * rate.value).max(PRECISE_SHARE_OF_PEAK * peak_rate).max(negligible)
     };
     evidence.lines.len() >= FEWEST_LINES
-        && size.high <= (USEFUL_WIDTH * size.low).max(LEAST_CACHE_BYTES)
+        && size.high <= (PRECISE_SIZE_FACTOR * size.low).max(LEAST_CACHE_BYTES)
         && profiles.generations.iter().filter_map(|host| host.cache_bytes(Sharing::Private)).all(is_known)
         // An extrapolated size is narrow only because the resident memory caps it.
         && !noise.is_extrapolated()
@@ -57,8 +62,8 @@ impl WatchProgress {
         };
         let noise = Model::of_noise(&evidence);
         let steering = Steering {
-            // Watches that are too short cost more than those that are too long.
-            reuse_ns: quantile(noise.plain.iter().map(|draw| draw.working_set.ns), 0.75),
+            // The upper quartile is used, because watching too briefly loses more than watching too long.
+            reuse_ns: quantile(noise.noise_only.iter().map(|draw| draw.working_set.ns), 0.75),
             is_precise: is_precise(&evidence, &noise, profiles),
             has_stalls: noise.source() == MissCostSource::Stalls,
             has_rounds,

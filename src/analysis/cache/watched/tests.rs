@@ -1,4 +1,8 @@
-//! Simulated watches, whose answers are known in closed form.
+//! Tests the watchpoint analysis on simulated programs, whose answers are known in closed form.
+//!
+//! A *watch* notes when one sampled cache line is first touched. The *survey* times several reads of each
+//! line beforehand, and sorts the lines into *strata* by their *hits*, the reads that found the line in
+//! cache.
 
 use super::*;
 use crate::analysis::GenerationCost;
@@ -20,14 +24,14 @@ const DEPENDENT_NS: f32 = 100.0;
 struct Program {
     hot_bytes: f64,
     cold_bytes: f64,
-    /// In a cycle, and not at random.
+    /// Whether the hot lines are visited in a cycle. Otherwise they are visited at random.
     scans: bool,
     words_in_use: usize,
-    /// That a hot line is in this host's cache at any moment.
+    /// The chance that a hot line is in this host's cache at any moment.
     cached_chance: f64,
 }
 
-const CHASE: Program = Program {
+const POINTER_CHASE: Program = Program {
     hot_bytes: 6.0 * MIB,
     cold_bytes: 12.0 * MIB,
     scans: false,
@@ -36,6 +40,7 @@ const CHASE: Program = Program {
 };
 
 impl Program {
+    /// The mean time between visits to a hot line.
     fn period_ns(&self) -> f64 {
         self.hot_bytes / LINE_BYTES as f64 / LOADS * REQUEST_NS
     }
@@ -59,7 +64,8 @@ impl Program {
         (0..SURVEY_PASSES).flat_map(groups).collect()
     }
 
-    /// A fifth of the lines come from the cold stratum, and the rest are hot.
+    /// Simulates the watch of one line. A fifth of the lines come from the cold stratum, and the rest are
+    /// hot.
     fn line(
         &self,
         watched_ns: f64,
@@ -95,7 +101,7 @@ impl Program {
         }
     }
 
-    /// The longest of the watches last for this many of the times between visits to a line.
+    /// Simulates a recording of this many lines. The longest watches last for `periods` times `period_ns`.
     fn watch(&self, lines: usize, periods: f64, seed: u64) -> Recording {
         let (mut recording, mut random) = (Recording::default(), fastrand::Rng::with_seed(seed));
         let (groups, miss_times) =
@@ -180,11 +186,11 @@ fn analyse(recording: &Recording) -> Sensitivity {
     Sensitivity::of(&[recording], &Profiles::load(None).unwrap()).unwrap()
 }
 
-fn private<'s>(found: &'s Sensitivity, name: &str) -> &'s GenerationCost {
+fn private_cost<'s>(found: &'s Sensitivity, name: &str) -> &'s GenerationCost {
     found.generations.iter().find(|cost| cost.name == name && cost.sharing == Sharing::Private).unwrap()
 }
 
-fn holds(estimate: Estimate, truth: f64) -> bool {
+fn covers(estimate: Estimate, truth: f64) -> bool {
     (estimate.low..=estimate.high).contains(&truth)
 }
 
@@ -205,21 +211,21 @@ proptest! {
     ) {
         let program = Program { hot_bytes: mib * MIB, cold_bytes: 50.0 * mib * MIB, scans, words_in_use, cached_chance };
         let size = analyse(&program.watch(3000, 5.0, seed)).working_set_bytes.unwrap();
-        prop_assert!(is_near(size.value, program.hot_bytes, 0.12) && holds(size, program.hot_bytes), "{size:?}");
+        prop_assert!(is_near(size.value, program.hot_bytes, 0.12) && covers(size, program.hot_bytes), "{size:?}");
     }
 }
 
 #[test]
 fn random_look_ups_miss_along_a_line_and_a_scan_falls_off_a_cliff() {
     for scans in [false, true] {
-        let program = Program { hot_bytes: 2.0 * MIB, scans, ..CHASE };
+        let program = Program { hot_bytes: 2.0 * MIB, scans, ..POINTER_CHASE };
         let found = analyse(&program.evict(program.watch(3000, 5.0, 1), 50.0));
         for point in &found.curve {
             let (misses, filled) =
                 (point.misses_per_request.unwrap(), point.cache_bytes as f64 / program.hot_bytes);
             let truth = program.misses_per_request(point.cache_bytes as f64);
-            let is_right =
-                (misses.value - truth).abs() < 0.1 * LOADS && holds(misses, truth.max(misses.value.min(3.0)));
+            let is_right = (misses.value - truth).abs() < 0.1 * LOADS
+                && covers(misses, truth.max(misses.value.min(3.0)));
             assert!(is_right || (0.8..1.25).contains(&filled), "{point:?} should be {truth}");
         }
     }
@@ -228,7 +234,7 @@ fn random_look_ups_miss_along_a_line_and_a_scan_falls_off_a_cliff() {
 #[test]
 fn evictions_give_the_cost_of_a_miss_even_where_prefetching_hides_most_of_it() {
     for (scans, miss_ns) in [(false, 90.0), (true, 4.0)] {
-        let program = Program { hot_bytes: 2.0 * MIB, scans, ..CHASE };
+        let program = Program { hot_bytes: 2.0 * MIB, scans, ..POINTER_CHASE };
         let found = analyse(&program.evict(program.watch(3000, 5.0, 2), miss_ns));
         let watch = found.watch.as_ref().unwrap();
         assert_eq!(watch.miss_cost_source, MissCostSource::Evictions);
@@ -238,23 +244,26 @@ fn evictions_give_the_cost_of_a_miss_even_where_prefetching_hides_most_of_it() {
 
 #[test]
 fn a_generation_with_more_cache_than_this_host_is_cheaper() {
-    let program = Program { hot_bytes: 4.0 * MIB, cached_chance: 0.75, ..CHASE };
+    let program = Program { hot_bytes: 4.0 * MIB, cached_chance: 0.75, ..POINTER_CHASE };
     let found = analyse(&program.evict(program.watch(3000, 5.0, 3), 90.0));
     let cost =
         |cache_bytes| 1.0 + (program.misses_per_request(cache_bytes) - 0.25 * LOADS) * 90.0 / REQUEST_NS;
-    let (gen12, gen13) = (private(&found, "gen12"), private(&found, "gen13"));
+    let (gen12, gen13) = (private_cost(&found, "gen12"), private_cost(&found, "gen13"));
     for generation in [gen12, gen13] {
         let (ratio, truth) = (generation.cost_ratio.unwrap(), cost(generation.cache_bytes as f64));
-        assert!(is_near(ratio.value, truth, 0.06) && holds(ratio, truth), "{generation:?} should be {truth}");
+        assert!(
+            is_near(ratio.value, truth, 0.06) && covers(ratio, truth),
+            "{generation:?} should be {truth}"
+        );
     }
     let over = gen13.over_predecessor.as_ref().unwrap();
     let truth = cost(gen13.cache_bytes as f64) / cost(gen12.cache_bytes as f64);
-    assert!(over.name == "gen12" && holds(over.cost_ratio, truth) && over.cost_ratio.low > 1.1, "{over:?}");
+    assert!(over.name == "gen12" && covers(over.cost_ratio, truth) && over.cost_ratio.low > 1.1, "{over:?}");
 }
 
 #[test]
 fn without_a_timed_miss_the_cost_runs_from_a_prefetched_one_to_a_page_walk() {
-    let found = analyse(&CHASE.watch(900, 5.0, 4));
+    let found = analyse(&POINTER_CHASE.watch(900, 5.0, 4));
     let watch = found.watch.as_ref().unwrap();
     assert_eq!(
         (watch.miss_cost_source, watch.miss_cost_ns.value),
@@ -266,7 +275,7 @@ fn without_a_timed_miss_the_cost_runs_from_a_prefetched_one_to_a_page_walk() {
 
 #[test]
 fn misses_take_no_more_time_than_the_code_that_makes_them() {
-    let program = Program { cached_chance: 0.2, ..CHASE };
+    let program = Program { cached_chance: 0.2, ..POINTER_CHASE };
     let saved_with_plenty = |recording| 1.0 - analyse(&recording).curve.last().unwrap().cost_ratio.value;
     let watched = program.watch(1500, 5.0, 6);
     assert!(saved_with_plenty(watched.clone()) > 0.4);
@@ -277,14 +286,14 @@ fn misses_take_no_more_time_than_the_code_that_makes_them() {
 proptest! {
     #![proptest_config(ProptestConfig { cases: 32, ..crate::testing::seeded() })]
 
-    /// A file may hold anything.
+    /// A damaged file may hold any number, and the analysis must still give a finite or inconclusive result.
     #[test]
     fn extreme_numbers_give_a_report(
         every in prop::sample::select(vec![1, 3, 100]),
         field in 0..6,
         number in prop::sample::select(vec![0, 1, u32::MAX.into(), u64::MAX]),
     ) {
-        let mut recording = profiled(CHASE.watch(200, 5.0, 7), 0.5);
+        let mut recording = profiled(POINTER_CHASE.watch(200, 5.0, 7), 0.5);
         let watching = recording.meta.experiment.as_mut().unwrap().watching.as_mut().unwrap();
         for line in recording.watched.iter_mut().step_by(every) {
             match field {
@@ -306,9 +315,9 @@ proptest! {
 #[test]
 fn watches_that_end_too_soon_do_not_give_a_small_size() {
     for seed in 0..8 {
-        let found = analyse(&CHASE.watch(1500, 0.3, seed));
+        let found = analyse(&POINTER_CHASE.watch(1500, 0.3, seed));
         assert!(
-            found.working_set_bytes.is_none_or(|size| size.high > CHASE.hot_bytes),
+            found.working_set_bytes.is_none_or(|size| size.high > POINTER_CHASE.hot_bytes),
             "{:?}",
             found.working_set_bytes
         );
@@ -317,17 +326,17 @@ fn watches_that_end_too_soon_do_not_give_a_small_size() {
 
 #[test]
 fn with_few_touches_the_interval_still_holds_the_size() {
-    let program = Program { cached_chance: 0.1, ..CHASE };
+    let program = Program { cached_chance: 0.1, ..POINTER_CHASE };
     let sizes = (0..20).filter_map(|seed| analyse(&program.watch(100, 6.0, seed)).working_set_bytes);
-    let held: Vec<bool> = sizes.map(|size| holds(size, program.hot_bytes)).collect();
-    assert!(held.len() >= 15 && held.iter().filter(|&&holds| !holds).count() <= 1, "{held:?}");
+    let held: Vec<bool> = sizes.map(|size| covers(size, program.hot_bytes)).collect();
+    assert!(held.len() >= 15 && held.iter().filter(|&&covers| !covers).count() <= 1, "{held:?}");
 }
 
 #[test]
 fn a_survey_that_finds_nothing_leaves_a_large_heap_in_doubt() {
-    let blind = Program { cold_bytes: 2000.0 * MIB, cached_chance: 0.0, ..CHASE };
+    let blind = Program { cold_bytes: 2000.0 * MIB, cached_chance: 0.0, ..POINTER_CHASE };
     for (recording, why) in
-        [(blind.watch(600, 5.0, 5), "were touched"), (CHASE.watch(30, 5.0, 5), "are needed")]
+        [(blind.watch(600, 5.0, 5), "were touched"), (POINTER_CHASE.watch(30, 5.0, 5), "are needed")]
     {
         let found = analyse(&recording);
         assert!(found.status == Status::Inconclusive && found.generations.is_empty());
@@ -338,7 +347,7 @@ fn a_survey_that_finds_nothing_leaves_a_large_heap_in_doubt() {
 #[test]
 fn a_watch_goes_on_while_its_size_is_extrapolated() {
     let profiles = Profiles::load(None).unwrap();
-    let scan = Program { hot_bytes: 64.0 * MIB, cold_bytes: MIB, scans: true, ..CHASE };
+    let scan = Program { hot_bytes: 64.0 * MIB, cold_bytes: MIB, scans: true, ..POINTER_CHASE };
     let stops = |periods| WatchProgress::of(&scan.watch(6000, periods, 1), &profiles).steering.is_precise;
     assert_eq!([stops(0.3), stops(4.0)], [false, true]);
 }

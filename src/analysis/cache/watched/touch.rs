@@ -1,21 +1,23 @@
-//! The first touch of each watched line, with the stack that made it.
+//! Pairs the first touch (read or write) of each cache line that had a watchpoint with the stack that made
+//! it.
 
 use super::sample::LineSample;
 use crate::analysis::leaf::leaf;
 use crate::model::{EventUse, Frame, Recording, Sample, Stratum};
 use std::collections::HashMap;
 
-/// A function is named only with this many touches.
+/// The fewest touches for which misses are attributed to a function. Fewer could be chance.
 pub const FEWEST_TOUCHES: usize = 5;
 
 /// The first touch of a watched line.
 pub struct Touch<'r> {
     pub recording: &'r Recording,
     pub sample: &'r Sample,
+    /// The line's sampling group, by how often timed reads found it in cache.
     pub stratum: Stratum,
-    /// The CPU time from the start of its watch.
+    /// The thread's CPU time from setting the watchpoint to the touch.
     pub waited_ns: f64,
-    /// What it adds to the footprint.
+    /// The memory that the line stands for in the sample.
     pub bytes: f64,
 }
 
@@ -60,6 +62,7 @@ impl Share {
         Share { value, error: (shrunk * (1.0 - shrunk) / (observations + 1.0)).sqrt() }
     }
 
+    /// The share plus this many standard errors, kept between 0 and 1.
     pub fn moved_by(self, errors: f64) -> f64 {
         (self.value + errors * self.error).clamp(0.0, 1.0)
     }
