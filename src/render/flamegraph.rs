@@ -1,4 +1,4 @@
-//! Folded stacks, and the SVG that inferno draws from them.
+//! Turns a profile into folded stacks, and into a flamegraph SVG that the inferno crate draws from them.
 
 use super::document::Flamegraph;
 use super::printable;
@@ -16,20 +16,21 @@ const HASH: &str = "\u{e001}";
 /// How to lay a profile out.
 #[derive(Default)]
 pub struct Layout<'p> {
-    /// Leaves first, so that a function's callers hang below it.
+    /// Whether stacks start from their leaves, so that a function's callers hang below it.
     pub inverted: bool,
     pub baseline: Option<Baseline<'p>>,
 }
 
-/// What a differential flamegraph is drawn against.
+/// The profile that a differential flamegraph is drawn against, and how to scale its weights to match.
 #[derive(Clone, Copy)]
 pub struct Baseline<'p> {
     pub profile: &'p Profile<'p>,
     pub scale: Scale,
 }
 
-/// Each stack with its weight, after the baseline's if there is one. `label` gives a name its text, and gets no kind for
-/// a name that is not a frame's.
+/// Returns a line for each distinct stack: `STACK WEIGHT`, or `STACK BASELINE_WEIGHT WEIGHT` in a
+/// differential flamegraph. `label` formats each name in a stack. Its `FrameKind` is `None` for the thread's
+/// name, and for the `[cut: …]` marker of a truncated stack.
 fn fold(
     profile: &Profile,
     layout: &Layout,
@@ -63,25 +64,27 @@ fn fold(
     lines.into_iter().map(line).collect()
 }
 
-/// The format has no way to quote its separator, so a `;` in a name becomes `:`.
+/// Returns the profile as folded stacks. The format can't quote its separator, so a `;` in a name becomes
+/// `:`.
 pub fn folded(profile: &Profile, layout: &Layout) -> String {
     fold(profile, layout, |name, _| name.replace(';', ":")).join("\n") + "\n"
 }
 
 fn describe(profile: &Profile) -> String {
     let Event { name, source, .. } = profile.event;
-    let what = match source.as_ref().filter(|source| *source != name) {
+    let subject = match source.as_ref().filter(|source| *source != name) {
         _ if name == Event::CPU_TIME => "CPU time".into(),
         _ if name == Event::OFF_CPU => "Time off the CPU".into(),
         _ if name == Event::CACHE_SENSITIVITY => "CPU time that depends on cache".into(),
         Some(source) => format!("{name}, from {source}"),
         None => name.clone(),
     };
-    let by = if profile.by == Weight::Latency { ", by cycles waited" } else { "" };
+    let weighting = if profile.by == Weight::Latency { ", by cycles waited" } else { "" };
     let bias = if profile.event.is_filtered() { ", filtered by the hardware" } else { "" };
-    printable(&format!("{what}{by}: {} samples{bias}", profile.samples()))
+    printable(&format!("{subject}{weighting}: {} samples{bias}", profile.samples()))
 }
 
+/// The unit of the profile's weights.
 pub fn unit<'p>(profile: &Profile<'p>) -> &'p str {
     match profile.event.name.as_str() {
         _ if profile.by == Weight::Latency => "cycles",
@@ -90,7 +93,7 @@ pub fn unit<'p>(profile: &Profile<'p>) -> &'p str {
     }
 }
 
-/// A colour for the kind, in a shade that the name picks.
+/// Picks a hue by the kind of frame, and a shade by a hash of the name, so that neighbours look different.
 fn colour(name: &str, kind: Option<FrameKind>) -> Color {
     let shade = (crc32fast::hash(name.as_bytes()) % 45) as u8;
     let (r, g, b) = match kind {
@@ -105,26 +108,27 @@ fn colour(name: &str, kind: Option<FrameKind>) -> Color {
 pub fn svg(profile: &Profile, title: &str, layout: &Layout) -> Result<String> {
     let mut palette = PaletteMap::default();
     let lines = fold(profile, layout, |name, kind| {
-        // inferno hides these endings. They part equal names of different kinds, and keep a last word from being read as a count.
-        let ending = match kind {
+        // inferno hides these suffixes. They keep apart frames of different kinds that share a name, and stop
+        // a name's last word from being read as a count.
+        let suffix = match kind {
             Some(FrameKind::Kernel) => "_[k]",
             Some(FrameKind::Lua) => "_[j]",
             _ => "_[w]",
         };
-        let spelt = name.replace(';', SEMICOLON).replace('#', HASH) + ending;
-        palette.insert(&spelt, colour(&name, kind));
-        spelt
+        let escaped = name.replace(';', SEMICOLON).replace('#', HASH) + suffix;
+        palette.insert(&escaped, colour(&name, kind));
+        escaped
     });
     palette.insert("", colour("", None));
     let mut options = Options::default();
     options.title = printable(title);
-    let key = match layout.baseline.map(|baseline| baseline.scale.per) {
+    let legend = match layout.baseline.map(|baseline| baseline.scale.per) {
         Some(Per::Request) => "Red grew and blue shrank, per request",
         Some(Per::Second) => "Red grew and blue shrank, per second",
         Some(Per::Whole) => "Red grew and blue shrank, as a share of the whole",
         None => "Lua is green, native code orange, the kernel blue",
     };
-    options.subtitle = Some(format!("{}. {key}.", describe(profile)));
+    options.subtitle = Some(format!("{}. {legend}.", describe(profile)));
     options.direction = if layout.inverted { Direction::Inverted } else { Direction::Straight };
     options.count_name = printable(unit(profile));
     options.palette_map = Some(&mut palette);
@@ -135,7 +139,7 @@ pub fn svg(profile: &Profile, title: &str, layout: &Layout) -> Result<String> {
     Ok(String::from_utf8(svg)?.replace(SEMICOLON, ";").replace(HASH, "#"))
 }
 
-/// The SVG without its XML prologue, to go inside a page.
+/// Draws the SVG without its XML prologue, for embedding in an HTML page.
 pub fn embed(profile: &Profile, title: &str, layout: &Layout) -> Result<Flamegraph> {
     let svg = svg(profile, title, layout)?;
     let svg = &svg[svg.find("<svg").unwrap_or(0)..];

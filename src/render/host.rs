@@ -1,4 +1,5 @@
-//! A host's description and its measurements.
+//! Lays out a host's topology, settings, sensor readings and memory benchmarks, for `cachelens host` and for
+//! reports. A generation is a model of server, whose profile lists the settings that it should have.
 
 use super::document::{Axis, Block, Chart, Document, Part, Point, Table};
 use super::words::with_range;
@@ -8,7 +9,7 @@ use crate::model::units::{bytes, figure, nanoseconds};
 use crate::model::{Conditions, Host};
 use std::collections::{BTreeMap, BTreeSet};
 
-/// The characters in the longest bar.
+/// The most characters in a bar or a sparkline: half of an 80-column terminal, which leaves room for figures.
 const LONGEST_BAR: f64 = 40.0;
 
 pub fn document(report: &HostReport) -> Document {
@@ -17,37 +18,38 @@ pub fn document(report: &HostReport) -> Document {
         host.generation.as_ref().map_or("of no known generation".into(), |name| format!("a {name} host"));
     let mut document = Document::new("cachelens host");
     document.add_finding(&format!("{} ({}) is {generation}.", host.name, host.cpu));
-    report.departures.iter().for_each(|found| document.add_finding(&departure(found)));
+    report.departures.iter().for_each(|departure| document.add_finding(&describe_departure(departure)));
     document.parts.extend(report.memory.iter().filter_map(latency_chart).map(Part::Chart));
     document.parts.extend([topology(host), settings(host)].map(Part::Block));
-    document.parts.extend(report.memory.iter().flat_map(memory).map(Part::Block));
+    document.parts.extend(report.memory.iter().flat_map(memory_blocks).map(Part::Block));
     document
 }
 
-pub fn departure(found: &Departure) -> String {
-    let Departure { setting, found, expected, source } = found;
+/// States how one of the host's settings differs from its generation's profile.
+pub fn describe_departure(departure: &Departure) -> String {
+    let Departure { setting, found, expected, source } = departure;
     format!("{setting} is {found}, and this generation should have {expected} (source: {source}).")
 }
 
 fn topology(host: &Host) -> Block {
-    let mut kinds = BTreeMap::<_, u32>::new();
+    let mut domain_counts = BTreeMap::<_, u32>::new();
     host.l3_domains
         .iter()
-        .for_each(|domain| *kinds.entry((domain.bytes, domain.cpus.len())).or_default() += 1);
-    let domains: Vec<_> = kinds
+        .for_each(|domain| *domain_counts.entry((domain.bytes, domain.cpus.len())).or_default() += 1);
+    let domains: Vec<_> = domain_counts
         .iter()
         .map(|((size, cpus), count)| format!("{count} × {} for {cpus} threads", bytes(*size as f64)))
         .collect();
     let (mut table, facts) = (Table::of_words(&["", ""]), host.facts());
     let rows =
         ["kernel", "sockets", "cores", "threads", "l2", "l3"].map(|name| (name, facts.get(name).cloned()));
-    let more = [
+    let more_rows = [
         ("l3 domains", Some(domains.join(", ")).filter(|_| !domains.is_empty())),
         ("NUMA nodes", Some(host.numa_nodes.len().to_string()).filter(|_| !host.numa_nodes.is_empty())),
         ("microarchitecture", host.microarchitecture.clone()),
     ];
     rows.into_iter()
-        .chain(more)
+        .chain(more_rows)
         .for_each(|(name, value)| table.push([name.into(), value.unwrap_or("unknown".into())]));
     Block::of_table("Topology", table)
 }
@@ -68,7 +70,9 @@ fn bar(share: f64) -> String {
     "█".repeat((LONGEST_BAR * share).ceil().clamp(0.0, LONGEST_BAR) as usize)
 }
 
-pub fn memory(memory: &Memory) -> Vec<Block> {
+/// The tables of the memory benchmarks: load latency by size of data (the ladder), load latency between NUMA
+/// nodes, and the bandwidth of each benchmark kernel.
+pub fn memory_blocks(memory: &Memory) -> Vec<Block> {
     let slowest = memory.ladder.iter().fold(0.0, |most, step| step.latency_ns.value.max(most));
     let mut ladder = Table::new(&[], &["over", "a load"]).and(&[""]);
     for step in &memory.ladder {
@@ -98,17 +102,17 @@ pub fn memory(memory: &Memory) -> Vec<Block> {
     let mut numa =
         Table::new(&["CPU on"], &nodes.iter().map(|node| format!("memory on {node}")).collect::<Vec<_>>());
     for (from, row) in &memory.numa_latency_ns {
-        let cells = nodes.iter().map(|to| row.get(to).map(|found| nanoseconds(found.value)));
+        let cells = nodes.iter().map(|to| row.get(to).map(|estimate| nanoseconds(estimate.value)));
         numa.push_named(&format!("node {from}"), cells);
     }
 
-    let fastest = memory.bandwidth.values().fold(0.0, |most, found| found.value.max(most));
+    let fastest = memory.bandwidth.values().fold(0.0, |most, estimate| estimate.value.max(most));
     let mut bandwidth = Table::new(&["kernel"], &["GB/s"]).and(&[""]);
-    for (kernel, &found) in &memory.bandwidth {
+    for (kernel, &estimate) in &memory.bandwidth {
         bandwidth.push([
             kernel.clone(),
-            with_range(found, |rate| figure(rate / 1e9)),
-            bar(found.value / fastest),
+            with_range(estimate, |rate| figure(rate / 1e9)),
+            bar(estimate.value / fastest),
         ]);
     }
     vec![
@@ -132,12 +136,16 @@ fn latency_chart(memory: &Memory) -> Option<Chart> {
     Some(chart)
 }
 
-/// The host's part of a recording's report.
+/// The blocks about the host in a recording's report: sensor readings, unexpected settings and any memory
+/// benchmarks.
 pub fn of_recording(report: &RecordingReport) -> Vec<Block> {
     const SPARKS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
     type Sensor = fn(&Conditions) -> Option<f64>;
-    let sensors: [(&str, Sensor); 3] =
-        [("clock, MHz", |c| c.mhz), ("power, W", |c| c.watts), ("temperature, °C", |c| c.celsius)];
+    let sensors: [(&str, Sensor); 3] = [
+        ("clock, MHz", |reading| reading.mhz),
+        ("power, W", |reading| reading.watts),
+        ("temperature, °C", |reading| reading.celsius),
+    ];
     let mut table = Table::new(&[""], &["least", "mean", "most"]).and(&["over time"]);
 
     for (name, sensor) in sensors {
@@ -145,12 +153,13 @@ pub fn of_recording(report: &RecordingReport) -> Vec<Block> {
             report.conditions.iter().filter_map(|reading| sensor(&reading.conditions)).collect();
         let Some(least) = values.iter().copied().reduce(f64::min) else { continue };
         let most = values.iter().copied().fold(least, f64::max);
-        let spark = |part: &[f64]| SPARKS[(((mean(part) - least) / (most - least) * 7.0) as usize).min(7)];
-        let line = values.chunks(values.len().div_ceil(LONGEST_BAR as usize)).map(spark).collect();
-        table.push([name.into(), figure(least), figure(mean(&values)), figure(most), line]);
+        let spark = |chunk: &[f64]| SPARKS[(((mean(chunk) - least) / (most - least) * 7.0) as usize).min(7)];
+        let sparkline = values.chunks(values.len().div_ceil(LONGEST_BAR as usize)).map(spark).collect();
+        table.push([name.into(), figure(least), figure(mean(&values)), figure(most), sparkline]);
     }
-    let departures: Vec<_> = report.departures.iter().map(departure).collect();
-    let shown = !table.is_empty() || !departures.is_empty();
-    let own = shown.then(|| Block::new(&format!("The host {}", report.host.name), table, &departures));
-    own.into_iter().chain(report.memory.iter().flat_map(memory)).collect()
+    let departures: Vec<_> = report.departures.iter().map(describe_departure).collect();
+    let has_content = !table.is_empty() || !departures.is_empty();
+    let sensor_block =
+        has_content.then(|| Block::new(&format!("The host {}", report.host.name), table, &departures));
+    sensor_block.into_iter().chain(report.memory.iter().flat_map(memory_blocks)).collect()
 }

@@ -1,6 +1,7 @@
-//! A policy's rulings as JUnit XML. An inconclusive rule is an error, so that no CI system shows it as passed.
+//! Writes a comparison's verdicts as JUnit XML, with a test suite for each candidate and a test case for each
+//! rule of the policy. An inconclusive rule is an error, so that no CI system shows it as passed.
 
-use super::compare::{demand, evidence};
+use super::compare::{describe_result, describe_rule};
 use super::printable;
 use crate::analysis::compare::{Candidate, Comparison, Ruling, Verdict};
 
@@ -17,7 +18,8 @@ enum Outcome {
 }
 
 fn outcomes(candidate: &Candidate) -> Vec<Outcome> {
-    // If every rule is optional and none was measured, the candidate is inconclusive, and some case must show it.
+    // If every rule is optional and none was measured, the candidate is inconclusive although no rule is. The
+    // unmeasured rules then count as errors, or the suite would look like a pass.
     let is_unexplained = candidate.verdict == Some(Verdict::Inconclusive)
         && candidate.rules.iter().all(|ruling| ruling.verdict != Some(Verdict::Inconclusive));
     let outcome = |ruling: &Ruling| match ruling.verdict {
@@ -41,15 +43,16 @@ pub fn xml(comparison: &Comparison) -> String {
             "  <testsuite name=\"{name}\" tests=\"{tests}\" failures=\"{failures}\" errors=\"{errors}\" skipped=\"{skipped}\">\n"
         );
         for (ruling, outcome) in candidate.rules.iter().zip(&outcomes) {
-            let rule = escape(&demand(ruling));
-            let found = escape(&evidence(ruling));
-            let inside = match outcome {
-                Outcome::Passed => format!("<system-out>{found}</system-out>"),
-                Outcome::Failed => format!("<failure message=\"{found}\"/>"),
-                Outcome::Error => format!("<error type=\"inconclusive\" message=\"{found}\"/>"),
-                Outcome::Skipped => format!("<skipped message=\"{found}\"/>"),
+            let rule = escape(&describe_rule(ruling));
+            let result = escape(&describe_result(ruling));
+            let child_element = match outcome {
+                Outcome::Passed => format!("<system-out>{result}</system-out>"),
+                Outcome::Failed => format!("<failure message=\"{result}\"/>"),
+                Outcome::Error => format!("<error type=\"inconclusive\" message=\"{result}\"/>"),
+                Outcome::Skipped => format!("<skipped message=\"{result}\"/>"),
             };
-            xml += &format!("    <testcase classname=\"{name}\" name=\"{rule}\">{inside}</testcase>\n");
+            xml +=
+                &format!("    <testcase classname=\"{name}\" name=\"{rule}\">{child_element}</testcase>\n");
         }
         xml += "  </testsuite>\n";
     }

@@ -1,6 +1,8 @@
-//! Results as people and other tools read them. Text from a target or a user stays text in each format.
+//! Formats results for people and for other tools. Each format escapes text that comes from the profiled
+//! program or the user, so that it is never read as markup or as a terminal command.
 //!
-//! `report`, `compare`, `host` and `outliers` each turn a result into a `Document`, which any format can draw.
+//! `report`, `compare`, `host` and `outliers` each turn a result into a `Document`, which can be drawn as
+//! plain text, Markdown or HTML.
 
 pub mod compare;
 mod document;

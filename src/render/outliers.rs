@@ -1,16 +1,24 @@
-//! A fleet's outliers.
+//! Lays out the result of `cachelens fleet outliers`: the hosts, and groups of hosts, whose requests take
+//! more CPU time than those of their peers (the hosts with the same proxy and server generation).
 
 use super::document::{Block, Document, Part, Table};
 use super::words::times;
 use crate::analysis::outliers::{Outlier, Outliers};
 
-const MOST_HOSTS: usize = 25;
+/// The most single hosts in a table, which keeps it to about a screenful. `--json` lists them all.
+const MAX_SINGLE_HOSTS: usize = 25;
 
-fn apart(found: &Outlier) -> String {
-    let each = found.set_apart_by.iter().map(|by| {
-        format!("{}={} (others: {})", by.label, by.value, by.others.as_deref().unwrap_or("unknown"))
+/// Lists the labels and settings in which an outlier differs from its peers, with the peers' values.
+fn distinguishing_labels(outlier: &Outlier) -> String {
+    let labels = outlier.set_apart_by.iter().map(|difference| {
+        format!(
+            "{}={} (others: {})",
+            difference.label,
+            difference.value,
+            difference.others.as_deref().unwrap_or("unknown")
+        )
     });
-    each.collect::<Vec<_>>().join(", ")
+    labels.collect::<Vec<_>>().join(", ")
 }
 
 pub fn document(outliers: &Outliers) -> Document {
@@ -28,7 +36,7 @@ pub fn document(outliers: &Outliers) -> Document {
                 let why = if worst.set_apart_by.is_empty() {
                     "No setting sets it apart".into()
                 } else {
-                    format!("Set apart by {}", apart(worst))
+                    format!("Set apart by {}", distinguishing_labels(worst))
                 };
                 format!(
                     "{title}: {}={} takes {} the CPU time of its peers. {why}.",
@@ -43,14 +51,14 @@ pub fn document(outliers: &Outliers) -> Document {
             None => format!("{title}: nothing stands out."),
         });
         let mut table = Table::new(&["who"], &["hosts", "CPU for a request", "p"]).and(&["set apart by"]);
-        for found in peers.groups.iter().chain(peers.single_hosts.iter().take(MOST_HOSTS)) {
-            let p = if found.p < 1e-6 { "under 1e-6".into() } else { format!("{:.0e}", found.p) };
+        for outlier in peers.groups.iter().chain(peers.single_hosts.iter().take(MAX_SINGLE_HOSTS)) {
+            let p = if outlier.p < 1e-6 { "under 1e-6".into() } else { format!("{:.0e}", outlier.p) };
             table.push([
-                format!("{}={}", found.label, found.value),
-                found.hosts.len().to_string(),
-                times(found.ratio),
+                format!("{}={}", outlier.label, outlier.value),
+                outlier.hosts.len().to_string(),
+                times(outlier.ratio),
                 p,
-                apart(found),
+                distinguishing_labels(outlier),
             ]);
         }
         let mut notes = vec![format!(
@@ -64,7 +72,7 @@ pub fn document(outliers: &Outliers) -> Document {
             )
         }));
         notes.extend(
-            (peers.single_hosts.len() > MOST_HOSTS)
+            (peers.single_hosts.len() > MAX_SINGLE_HOSTS)
                 .then(|| format!("--json has all {} single hosts.", peers.single_hosts.len())),
         );
         document.parts.push(Part::Block(Block::new(&title, table, &notes)));

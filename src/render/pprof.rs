@@ -1,4 +1,5 @@
-//! pprof's gzipped protocol buffer. The messages hold only the fields that we write.
+//! Exports a profile in pprof's format, a gzipped protocol buffer. The structs mirror the messages of pprof's
+//! `profile.proto`, with only the fields that cachelens writes. A name is an index into the string table.
 
 use super::{flamegraph, printable};
 use crate::analysis::Profile;
@@ -8,7 +9,7 @@ use prost::Message;
 use std::io::{self, Write};
 
 #[derive(Message)]
-struct Document {
+struct ProfileMessage {
     #[prost(message, repeated, tag = "1")]
     sample_types: Vec<Pair>,
     #[prost(message, repeated, tag = "2")]
@@ -23,7 +24,8 @@ struct Document {
     strings: Vec<String>,
 }
 
-/// A type and its unit, a label's key and its value, or a function and a line.
+/// Stands for three messages that have the same encoding: `ValueType` (a type and its unit), `Label` (a key
+/// and its value) and `Line` (a function's id and a line number).
 #[derive(Clone, Message)]
 struct Pair {
     #[prost(uint64, tag = "1")]
@@ -43,7 +45,8 @@ struct Sample {
     labels: Vec<Pair>,
 }
 
-/// Says that the names are there, so that pprof looks for no binary.
+/// The profile's one mapping. It declares that functions are already named, so that pprof looks for no
+/// binary.
 #[derive(Message)]
 struct Mapping {
     #[prost(uint64, tag = "1")]
@@ -74,9 +77,10 @@ struct Function {
 
 pub fn export(profile: &Profile) -> io::Result<Vec<u8>> {
     let mut strings = Interner::<String>::default();
-    let mut places = Interner::<_>::default();
-    let mut string = |text: &str| u64::from(strings.intern(printable(text)));
-    string("");
+    let mut function_ids = Interner::<_>::default();
+    let mut intern = |text: &str| u64::from(strings.intern(printable(text)));
+    // pprof requires the string table to start with the empty string.
+    intern("");
     let name = if profile.event.name == Event::CPU_TIME { "cpu" } else { &profile.event.name };
     let unit = match flamegraph::unit(profile) {
         "ns" => "nanoseconds",
@@ -84,19 +88,20 @@ pub fn export(profile: &Profile) -> io::Result<Vec<u8>> {
         _ => "count",
     };
     let sample_types = [("samples", "count"), (name, unit)]
-        .map(|(name, unit)| Pair { first: string(name), second: string(unit) });
+        .map(|(name, unit)| Pair { first: intern(name), second: intern(unit) });
     let mut samples = Vec::new();
     for trace in &profile.traces {
+        // A truncated stack gets a root frame that says why it ends early.
         let cut = trace.cut.map(|cut| (format!("[cut: {}]", cut.name()), ""));
         let frames =
             trace.frames.iter().rev().map(|frame: &&Frame| (frame.label(), frame.module.as_str())).chain(cut);
         let locations = frames
-            .map(|(name, module)| u64::from(places.intern((string(&name), string(module)))) + 1)
+            .map(|(name, module)| u64::from(function_ids.intern((intern(&name), intern(module)))) + 1)
             .collect();
         let labels = [("thread", Some(trace.thread)), ("route", trace.route)];
         let labels = labels
             .iter()
-            .filter_map(|&(key, value)| Some(Pair { first: string(key), second: string(value?) }));
+            .filter_map(|&(key, value)| Some(Pair { first: intern(key), second: intern(value?) }));
         samples.push(Sample {
             locations,
             values: vec![trace.samples, trace.weight],
@@ -104,13 +109,13 @@ pub fn export(profile: &Profile) -> io::Result<Vec<u8>> {
         });
     }
     let functions: Vec<_> =
-        (1..).zip(places.take_fresh()).map(|(id, (name, file))| Function { id, name, file }).collect();
+        (1..).zip(function_ids.take_fresh()).map(|(id, (name, file))| Function { id, name, file }).collect();
     let location = |function: &Function| Location {
         id: function.id,
         mapping: 1,
         lines: vec![Pair { first: function.id, second: 0 }],
     };
-    let document = Document {
+    let message = ProfileMessage {
         sample_types: sample_types.into(),
         samples,
         mappings: vec![Mapping { id: 1, has_functions: true }],
@@ -119,6 +124,6 @@ pub fn export(profile: &Profile) -> io::Result<Vec<u8>> {
         strings: strings.take_fresh(),
     };
     let mut gzip = GzEncoder::new(Vec::new(), flate2::Compression::default());
-    gzip.write_all(&document.encode_to_vec())?;
+    gzip.write_all(&message.encode_to_vec())?;
     gzip.finish()
 }

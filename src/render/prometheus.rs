@@ -1,4 +1,6 @@
-//! Running totals, in Prometheus's text format. No label has more values than the routes' cap or a fixed list.
+//! Keeps the agent's running totals, and writes them in Prometheus's text format. A window, about a second of
+//! a recording, is added at a time. Cardinality is bounded: routes are capped, and every other label takes
+//! its values from a fixed list.
 
 use super::printable;
 use crate::cost::Ratios;
@@ -8,21 +10,26 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::ops::RangeInclusive;
 
-const OTHER: &str = "(other)";
-/// The buckets' bounds, as powers of two in nanoseconds. Each is a bound of our own histograms too.
+/// The label that all routes beyond the cap share.
+const OVERFLOW_ROUTE: &str = "(other)";
+/// The bucket bounds for a request's CPU time, as powers of two in nanoseconds: 4 µs to 268 ms. A power of
+/// two is also a bucket bound of the recorded histograms, so the counts are exact.
 const CPU_POWERS: RangeInclusive<u32> = 12..=28;
+/// The bucket bounds for a request's latency, as powers of two in nanoseconds: 16 µs to 34 s.
 const WALL_POWERS: RangeInclusive<u32> = 14..=35;
 
-/// One route's running totals. They are floats, since an agent can run for longer than 64 bits of nanoseconds add up
-/// to.
+/// One route's running totals. They are floats, because a long-running agent could overflow a 64-bit sum of
+/// nanoseconds.
 #[derive(Default)]
 struct Route {
+    /// The requests that began while the probes were attached.
     begun: f64,
+    /// The part of `cpu` that the probes themselves took.
     probe_ns: f64,
-    cpu: Times,
-    wall: Times,
+    cpu: TimeHistogram,
+    wall: TimeHistogram,
     events: BTreeMap<String, EventSum>,
-    /// The ratios of the last window in which a request was timed.
+    /// The counter ratios, such as IPC, of the last window in which a request was timed.
     ratios: Option<Ratios>,
 }
 
@@ -34,18 +41,18 @@ struct EventSum {
 }
 
 #[derive(Default)]
-struct Times {
-    /// The requests, by the power of two that is next below their time in nanoseconds.
+struct TimeHistogram {
+    /// The number of requests for each value of floor(log2(nanoseconds)).
     counts: BTreeMap<u32, u64>,
     sum_ns: f64,
 }
 
-impl Times {
-    fn add(&mut self, more: &Histogram) {
-        for (ns, count) in more.buckets() {
+impl TimeHistogram {
+    fn add(&mut self, added: &Histogram) {
+        for (ns, count) in added.buckets() {
             *self.counts.entry((ns as u64).max(1).ilog2()).or_default() += count;
         }
-        self.sum_ns += more.sum() as f64;
+        self.sum_ns += added.sum() as f64;
     }
 
     fn count_below(&self, power: u32) -> f64 {
@@ -54,26 +61,29 @@ impl Times {
 }
 
 impl Route {
-    fn add(&mut self, more: &RouteTotals, window: &Totals) {
-        self.begun += more.begun();
-        self.probe_ns += more.times.probe_ns as f64;
-        self.cpu.add(&more.times.cpu_ns);
-        self.wall.add(&more.times.wall_ns);
-        for (event, counter) in &more.counters {
+    fn add(&mut self, added: &RouteTotals, window: &Totals) {
+        self.begun += added.begun();
+        self.probe_ns += added.times.probe_ns as f64;
+        self.cpu.add(&added.times.cpu_ns);
+        self.wall.add(&added.times.wall_ns);
+        for (event, counter) in &added.counters {
             let sum = self.events.entry(event.clone()).or_default();
             sum.events += counter.net_sum();
             sum.requests += counter.counts.count() as f64;
         }
-        self.ratios = window.mean_request(&[(1.0, more)]).map(|mean| mean.ratios).or(self.ratios.take());
+        self.ratios = window.mean_request(&[(1.0, added)]).map(|mean| mean.ratios).or(self.ratios.take());
     }
 }
 
-/// What the agent knows beside its windows.
+/// The agent's own state, which it exports beside the measurements.
 #[derive(Default)]
 pub struct Status {
+    /// The number of processes being profiled.
     pub processes: usize,
     pub disk_bytes: u64,
+    /// The recordings that are waiting to be sent to ClickHouse.
     pub unsent: usize,
+    /// The recordings that the disk cap removed before they were sent.
     pub dropped_unsent: u64,
     pub push_failures: u64,
 }
@@ -81,18 +91,20 @@ pub struct Status {
 #[derive(Default)]
 pub struct Metrics {
     pub status: Status,
-    most_routes: usize,
+    max_routes: usize,
     meta: Meta,
     routes: BTreeMap<String, Route>,
     losses: BTreeMap<Loss, u64>,
     dropped_samples: u64,
+    /// The time for which the request probes were attached.
     probed_ns: f64,
+    /// The profiled program's CPU time, without what cachelens added.
     target_ns: f64,
     overhead_ns: f64,
     startup_ns: f64,
 }
 
-/// The text so far, and the family whose samples come next.
+/// A response being written: the text so far, and the name of the metric family whose samples come next.
 #[derive(Default)]
 struct Exposition {
     text: String,
@@ -125,7 +137,7 @@ impl Exposition {
         let _ = writeln!(self.text, "{}{suffix}{labels} {value}", self.family);
     }
 
-    fn histogram(&mut self, route: &str, times: &Times, powers: RangeInclusive<u32>) {
+    fn histogram(&mut self, route: &str, times: &TimeHistogram, powers: RangeInclusive<u32>) {
         for power in powers {
             let bound = ((1u64 << power) as f64 / 1e9).to_string();
             self.sample_of_part("_bucket", &[("route", route), ("le", &bound)], times.count_below(power));
@@ -138,10 +150,11 @@ impl Exposition {
 }
 
 impl Metrics {
-    pub fn new(most_routes: usize) -> Metrics {
-        Metrics { most_routes, ..Metrics::default() }
+    pub fn new(max_routes: usize) -> Metrics {
+        Metrics { max_routes, ..Metrics::default() }
     }
 
+    /// Takes the current recording's metadata, and counts its start-up cost if the recording is new.
     pub fn describe(&mut self, meta: &Meta) {
         if self.meta.id != meta.id {
             self.startup_ns += meta.startup_cpu_ns.unwrap_or(0) as f64;
@@ -149,14 +162,18 @@ impl Metrics {
         self.meta = meta.clone();
     }
 
-    /// Adds one window. `route_names` are those of the recording that was last described.
+    /// Adds one window. `route_names`, indexed by route id, belong to the recording last passed to
+    /// `describe`.
     pub fn add(&mut self, window: &Window, route_names: &[String]) {
         let totals = Totals::of_windows(&self.meta, route_names, [window]);
-        for (name, more) in &totals.routes {
+        for (name, added) in &totals.routes {
             let name = printable(name);
-            let named_routes = self.routes.len() - usize::from(self.routes.contains_key(OTHER));
-            let has_room = self.routes.contains_key(&name) || named_routes < self.most_routes;
-            self.routes.entry(if has_room { name } else { OTHER.into() }).or_default().add(more, &totals);
+            let named_routes = self.routes.len() - usize::from(self.routes.contains_key(OVERFLOW_ROUTE));
+            let has_room = self.routes.contains_key(&name) || named_routes < self.max_routes;
+            self.routes
+                .entry(if has_room { name } else { OVERFLOW_ROUTE.into() })
+                .or_default()
+                .add(added, &totals);
         }
         totals.losses.iter().for_each(|(&loss, count)| *self.losses.entry(loss).or_default() += count);
         self.dropped_samples += totals.dropped_samples.values().sum::<u64>();
@@ -175,12 +192,12 @@ impl Metrics {
 
     fn write_agent(&self, out: &mut Exposition) {
         let Metrics { meta, status, .. } = self;
-        let about = [
+        let info_labels = [
             ("version", env!("CARGO_PKG_VERSION")),
             ("proxy", meta.proxy.as_deref().unwrap_or_default()),
             ("generation", meta.host.generation.as_deref().unwrap_or_default()),
         ];
-        out.family("info", "What is being recorded.").sample(&about, 1.0);
+        out.family("info", "What is being recorded.").sample(&info_labels, 1.0);
         out.family("target_processes", "The target's processes. It is 0 while the proxy is away.")
             .sample(&[], status.processes as f64);
         out.family("losses_total", "Lost data, by kind.");

@@ -1,6 +1,7 @@
-//! Makes untrusted text harmless.
+//! Escapes untrusted text, such as a route or a symbol name, so that it is safe to print.
 
-/// Spells out whatever a terminal would obey, XML would refuse, or would reorder the line.
+/// Escapes control characters, which a terminal would obey; Unicode line separators and bidirectional
+/// controls, which would break or reorder the line; and U+FFFE and U+FFFF, which XML forbids.
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
@@ -15,7 +16,7 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
-/// The same for our own messages, which may have several lines.
+/// Escapes as `printable` does but keeps line breaks, for cachelens's own messages.
 pub fn printable_lines(text: &str) -> String {
     text.lines().map(printable).collect::<Vec<_>>().join("\n")
 }

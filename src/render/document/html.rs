@@ -1,4 +1,4 @@
-//! Draws a document as one page that needs no network.
+//! Draws a document as one self-contained HTML page, by filling in the template `page.html`.
 
 use super::Document;
 use anyhow::Result;
@@ -7,7 +7,7 @@ use minijinja::{Environment, Value, context};
 impl Document {
     pub fn html(&self) -> Result<String> {
         let values = context! { version => env!("CARGO_PKG_VERSION"), ..Value::from_serialize(self) };
-        // The ending of the template's name turns escaping on.
+        // minijinja escapes HTML because the template's name ends in `.html`.
         Ok(Environment::new().render_named_str("page.html", include_str!("page.html"), values)?)
     }
 }

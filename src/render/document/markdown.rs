@@ -2,7 +2,8 @@
 
 use super::{Block, Document, Part};
 
-/// A review tool would otherwise obey the links, images and mentions in a route's name.
+/// Escapes Markdown syntax, so that a code review tool does not turn a route's name into a link, an image or
+/// a mention. A zero-width space after `@` breaks a mention.
 fn escape(text: &str) -> String {
     let escaped = |c| match c {
         '@' => "@&#8203;".into(),
@@ -16,14 +17,15 @@ fn row(cells: &[String]) -> String {
     format!("| {} |\n", cells.iter().map(|cell| escape(cell)).collect::<Vec<_>>().join(" | "))
 }
 
+/// Draws a block. Charts, heatmaps and flamegraphs have no Markdown form, and are left out.
 fn draw(part: &Part) -> String {
     let Part::Block(Block { title, table, notes }) = part else { return String::new() };
     let mut text = format!("### {}\n\n", escape(title));
     if let Some(table) = table {
-        let rule: String =
+        let alignment_row: String =
             table.numeric.iter().map(|&numeric| if numeric { "--:|" } else { "---|" }).collect();
         let rows: String = table.rows.iter().map(|cells| row(cells)).collect();
-        text += &format!("{}|{rule}\n{rows}\n", row(&table.head));
+        text += &format!("{}|{alignment_row}\n{rows}\n", row(&table.head));
     }
     text.extend(notes.iter().map(|note| format!("- {}\n", escape(note))));
     text + if notes.is_empty() { "" } else { "\n" }

@@ -1,6 +1,8 @@
-//! One model of a result's headings, sentences, tables and charts, which the terminal, Markdown and HTML each draw.
+//! Defines `Document`, a format-neutral model of a result's headings, sentences, tables and charts. The
+//! submodules draw it as plain text, Markdown or HTML.
 //!
-//! Every constructor passes its text through `printable`, so that a format need only escape its own syntax.
+//! Every constructor passes its text through `printable`, which escapes control characters, so that a format
+//! need only escape its own syntax.
 
 mod chart;
 mod html;
@@ -17,12 +19,12 @@ use serde::Serialize;
 #[derive(Default, Serialize)]
 pub struct Document {
     title: &'static str,
-    /// The answer, which comes first.
+    /// The sentences that state the main result, which are drawn first.
     findings: Vec<String>,
     pub parts: Vec<Part>,
-    /// They follow the parts, and a wide page sets them side by side.
+    /// Titled groups of parts, drawn after `parts`. A wide HTML page sets them side by side.
     pub sections: Vec<Section>,
-    /// It follows the sections.
+    /// The parts that are drawn last, after `sections`.
     pub appendix: Vec<Part>,
 }
 
@@ -48,7 +50,7 @@ impl Section {
     }
 }
 
-/// A format leaves out the kinds of part that it can't draw. HTML draws them all.
+/// One element of a document. HTML draws every kind, and the other formats leave out those that they can't.
 #[derive(Serialize)]
 #[serde(tag = "kind", content = "content", rename_all = "kebab-case")]
 pub enum Part {
@@ -92,17 +94,18 @@ impl Block {
         !self.has_rows() && self.notes.is_empty()
     }
 
-    /// Puts the name of what it is about before its title.
-    pub fn about(self, subject: &str) -> Block {
+    /// Changes the block's title to `SUBJECT: TITLE`.
+    pub fn with_title_prefix(self, subject: &str) -> Block {
         Block { title: format!("{}: {}", printable(subject), self.title), ..self }
     }
 }
 
-/// Requests, by when they ended and how long they took.
+/// A latency heatmap. Time runs from left to right, each row is a range of latency, and a cell's shade shows
+/// how many requests fell in it.
 #[derive(Serialize)]
 pub struct Heatmap {
     title: String,
-    /// The time at the right edge.
+    /// The label for the time at the right edge.
     end: String,
     rows: Vec<HeatmapRow>,
 }
@@ -110,7 +113,7 @@ pub struct Heatmap {
 #[derive(Serialize)]
 pub struct HeatmapRow {
     pub label: String,
-    /// Each is from 0 to 1, or None where nothing was measured.
+    /// The shade of each cell, from 0 to 1, or `None` where nothing was measured.
     pub shades: Vec<Option<f64>>,
 }
 

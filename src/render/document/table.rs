@@ -1,4 +1,4 @@
-//! A table of words and figures. Its `Display` lines the columns up for a terminal.
+//! Defines a table of text and numeric columns. Its `Display` lines the columns up for a terminal.
 
 use crate::render::printable;
 use crate::render::words::ABSENT;
@@ -9,39 +9,44 @@ use unicode_width::UnicodeWidthStr;
 #[derive(Debug, Default, Serialize)]
 pub struct Table {
     pub(in crate::render) head: Vec<String>,
-    /// For each column, whether it holds figures, which are set to the right.
+    /// For each column, whether it holds numbers, which are right-aligned.
     pub(in crate::render) numeric: Vec<bool>,
     pub(in crate::render) rows: Vec<Vec<String>>,
 }
 
 impl Table {
-    /// The columns of words come first.
-    pub fn new<S: AsRef<str>>(words: &[&str], figures: &[S]) -> Table {
-        let head: Vec<_> =
-            words.iter().copied().chain(figures.iter().map(S::as_ref)).map(printable).collect();
+    /// Makes an empty table whose text columns come before its numeric ones.
+    pub fn new<S: AsRef<str>>(text_headings: &[&str], numeric_headings: &[S]) -> Table {
+        let head: Vec<_> = text_headings
+            .iter()
+            .copied()
+            .chain(numeric_headings.iter().map(S::as_ref))
+            .map(printable)
+            .collect();
         Table {
-            numeric: (0..head.len()).map(|column| column >= words.len()).collect(),
+            numeric: (0..head.len()).map(|column| column >= text_headings.len()).collect(),
             head,
             rows: Vec::new(),
         }
     }
 
-    /// Adds columns of words after the figures.
-    pub fn and(mut self, words: &[&str]) -> Table {
-        self.head.extend(words.iter().copied().map(printable));
+    /// Appends text columns.
+    pub fn and(mut self, headings: &[&str]) -> Table {
+        self.head.extend(headings.iter().copied().map(printable));
         self.numeric.resize(self.head.len(), false);
         self
     }
 
-    pub fn of_words(words: &[&str]) -> Table {
-        Table::default().and(words)
+    /// Makes an empty table that has only text columns.
+    pub fn of_words(headings: &[&str]) -> Table {
+        Table::default().and(headings)
     }
 
     pub fn push(&mut self, cells: impl IntoIterator<Item = String>) {
         self.rows.push(cells.into_iter().map(|cell| printable(&cell)).collect());
     }
 
-    /// Adds a row whose first cell names it. A figure that is `None` shows as absent.
+    /// Adds a row whose first cell is `name`. A figure that is `None` shows as `n/a`.
     pub fn push_named<C: Into<Option<String>>>(&mut self, name: &str, figures: impl IntoIterator<Item = C>) {
         let cells = figures.into_iter().map(|figure| figure.into().unwrap_or(ABSENT.into()));
         self.push([name.into()].into_iter().chain(cells));
@@ -54,13 +59,14 @@ impl Table {
 
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        const WIDEST: usize = 200;
+        /// The widest that a column is padded, so that one very long cell does not stretch every row.
+        const MAX_PADDED_WIDTH: usize = 200;
         let head = Some(&self.head).filter(|head| head.iter().any(|name| !name.is_empty()));
         let lines = || head.into_iter().chain(&self.rows);
         let width =
             |column: usize| lines().filter_map(|line| line.get(column)).map(|cell| cell.width()).max();
         let widths: Vec<usize> =
-            (0..self.head.len()).map(|column| width(column).unwrap_or(0).min(WIDEST)).collect();
+            (0..self.head.len()).map(|column| width(column).unwrap_or(0).min(MAX_PADDED_WIDTH)).collect();
         for line in lines() {
             let cells = line.iter().zip(&widths).zip(&self.numeric);
             let padded = cells.map(|((cell, &width), &numeric)| {

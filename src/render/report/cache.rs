@@ -1,4 +1,9 @@
-//! The parts of a report that come from a cache experiment.
+//! Lays out the parts of a report that come from `cachelens sensitivity`, which measures how a request's cost
+//! depends on cache and projects that cost onto each generation (model of server).
+//!
+//! The experiment has two parts. The watch puts hardware watchpoints on sampled cache lines, to find the miss
+//! curve. Rounds take cache away, by eviction or by resctrl, to time a miss. The cold ratio is a request's
+//! CPU time with its cache taken away, over its usual CPU time.
 
 use crate::analysis::{Basis, GenerationCost, MissCostSource, Sensitivity, WatchSummary};
 use crate::model::Method;
@@ -9,7 +14,8 @@ use crate::render::words::{ABSENT, shorten, size, times, with_range};
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-pub(super) fn private(generations: &[GenerationCost]) -> impl Iterator<Item = &GenerationCost> {
+/// Keeps the projections which assume that each thread's hot data is its own, and not shared with others.
+pub(super) fn with_private_data(generations: &[GenerationCost]) -> impl Iterator<Item = &GenerationCost> {
     generations.iter().filter(|cost| cost.sharing == Sharing::Private)
 }
 
@@ -21,10 +27,10 @@ fn cost_cell(cost: &GenerationCost) -> String {
     }
 }
 
-pub fn blocks(found: &Sensitivity) -> Vec<Block> {
-    let tables = [generations(found), routes(found), functions(found)];
+pub fn blocks(sensitivity: &Sensitivity) -> Vec<Block> {
+    let tables = [generations_block(sensitivity), routes_block(sensitivity), functions_block(sensitivity)];
     let tables = tables.into_iter().filter(Block::has_rows);
-    [Block::of_notes("Cache sensitivity", &experiment(found))].into_iter().chain(tables).collect()
+    [Block::of_notes("Cache sensitivity", &experiment_notes(sensitivity))].into_iter().chain(tables).collect()
 }
 
 fn rate_cell(cost: &GenerationCost) -> Option<String> {
@@ -36,7 +42,7 @@ fn rate_cell(cost: &GenerationCost) -> Option<String> {
     })
 }
 
-fn generations(found: &Sensitivity) -> Block {
+fn generations_block(sensitivity: &Sensitivity) -> Block {
     type Cell = fn(&GenerationCost) -> Option<String>;
     let all_columns: [(&str, Cell); 6] = [
         ("cache", |cost| Some(bytes(cost.cache_bytes as f64))),
@@ -48,10 +54,11 @@ fn generations(found: &Sensitivity) -> Block {
         ("requests per s", rate_cell),
         ("measured", |cost| cost.measured_ratio.map(|ratio| format!("{ratio:.2}×"))),
     ];
-    let has_values = |(_, cell): &(&str, Cell)| found.generations.iter().any(|cost| cell(cost).is_some());
+    let has_values =
+        |(_, cell): &(&str, Cell)| sensitivity.generations.iter().any(|cost| cell(cost).is_some());
     let (head, cells): (Vec<&str>, Vec<Cell>) = all_columns.into_iter().filter(has_values).unzip();
     let mut table = Table::new(&["generation", "hot data"], &head);
-    let mut costs: Vec<_> = found.generations.iter().collect();
+    let mut costs: Vec<_> = sensitivity.generations.iter().collect();
     costs.sort_by_key(|cost| (cost.sharing != Sharing::Private, Reverse(cost.threads)));
     for cost in costs {
         let title = format!("{}{}", cost.title, if cost.unconfirmed { " *" } else { "" });
@@ -59,39 +66,42 @@ fn generations(found: &Sensitivity) -> Block {
         let figures = cells.iter().map(|cell| cell(cost).unwrap_or(ABSENT.into()));
         table.push([title, sharing.into()].into_iter().chain(figures));
     }
-    let measured = found.generations.iter().any(|cost| cost.measured_ratio.is_some());
+    let measured = sensitivity.generations.iter().any(|cost| cost.measured_ratio.is_some());
     let mut notes = vec!["Cache is one thread's L2 and L3, if its hot data is its own or shared by all. * rests on an unconfirmed figure.".into()];
-    notes.extend(found.watch.as_ref().map(|_| {
+    notes.extend(sensitivity.watch.as_ref().map(|_| {
         "Cost is a request's CPU time over that on this host. Misses are for a request, and come from the miss curve: none was counted.".into()
     }));
-    let reasons: BTreeSet<_> = found.generations.iter().filter_map(|cost| cost.reason.as_ref()).collect();
+    let reasons: BTreeSet<_> =
+        sensitivity.generations.iter().filter_map(|cost| cost.reason.as_ref()).collect();
     notes.extend(reasons.into_iter().map(|why| format!("Where there is only a bound, {why}.")));
     notes.extend(measured.then(|| {
         "A measured cost includes the changes of clock and IPC, and a projected one does not.".into()
     }));
-    notes.extend(found.assumptions.iter().map(|assumption| format!("{assumption}.")));
+    notes.extend(sensitivity.assumptions.iter().map(|assumption| format!("{assumption}.")));
     Block::new("Projected cost on each generation", table, &notes)
 }
 
-/// Each route's cost on the densest generations, one for each amount of private cache.
-fn routes(found: &Sensitivity) -> Block {
-    const MOST_HOSTS: usize = 3;
+/// Tabulates each route's projected cost on the generations with the most threads, one for each distinct size
+/// of a thread's cache.
+fn routes_block(sensitivity: &Sensitivity) -> Block {
+    /// Each generation is a wide column, so more than this would not fit a terminal.
+    const MAX_GENERATIONS: usize = 3;
     let mut hosts: Vec<_> =
-        private(&found.generations).filter(|cost| cost.basis == Basis::Projected).collect();
+        with_private_data(&sensitivity.generations).filter(|cost| cost.basis == Basis::Projected).collect();
     hosts.sort_by_key(|cost| Reverse(cost.threads));
     let mut sizes = BTreeSet::new();
-    hosts.retain(|cost| sizes.insert(cost.cache_bytes) && sizes.len() <= MOST_HOSTS);
-    let cold_head = found.cold_ratio.map(|_| "cold");
+    hosts.retain(|cost| sizes.insert(cost.cache_bytes) && sizes.len() <= MAX_GENERATIONS);
+    let cold_head = sensitivity.cold_ratio.map(|_| "cold");
     let head: Vec<&str> =
         ["CPU"].into_iter().chain(cold_head).chain(hosts.iter().map(|host| host.title.as_str())).collect();
     let mut table = Table::new(&["route"], &head);
-    for route in &found.routes {
-        let on = |host: &&GenerationCost| {
-            private(&route.generations).find(|cost| cost.name == host.name).map(cost_cell)
+    for route in &sensitivity.routes {
+        let cost_on = |host: &&GenerationCost| {
+            with_private_data(&route.generations).find(|cost| cost.name == host.name).map(cost_cell)
         };
         let cold = cold_head.map(|_| route.cold_ratio.map(times));
         let cpu = [Some(nanoseconds(route.warm_cpu_ns))];
-        table.push_named(&route.route, cpu.into_iter().chain(cold).chain(hosts.iter().map(on)));
+        table.push_named(&route.route, cpu.into_iter().chain(cold).chain(hosts.iter().map(cost_on)));
     }
     Block::new(
         "Projected cost of each route",
@@ -102,9 +112,9 @@ fn routes(found: &Sensitivity) -> Block {
     )
 }
 
-fn functions(found: &Sensitivity) -> Block {
+fn functions_block(sensitivity: &Sensitivity) -> Block {
     let mut table = Table::new(&["function"], &["share", "from", "to"]);
-    for function in &found.functions {
+    for function in &sensitivity.functions {
         let share = function.share;
         table.push([shorten(&function.name), percent(share.value), percent(share.low), percent(share.high)]);
     }
@@ -115,14 +125,14 @@ fn functions(found: &Sensitivity) -> Block {
     )
 }
 
-fn watch(watch: &WatchSummary) -> impl Iterator<Item = String> {
+fn watch_notes(watch: &WatchSummary) -> impl Iterator<Item = String> {
     let source = match watch.miss_cost_source {
         MissCostSource::Evictions => "by the time that evictions added",
         MissCostSource::Resctrl => "by the time that fewer ways of L3 added",
         MissCostSource::Stalls => "by the cycles stalled on memory",
         MissCostSource::Latency => "judged by this host's memory latency alone",
     };
-    let rested = (watch.rested_ns > 0).then(|| {
+    let throttling_note = (watch.rested_ns > 0).then(|| {
         format!(
             "The watch rested for {}, to stay within --max-overhead.",
             nanoseconds(watch.rested_ns as f64)
@@ -140,38 +150,40 @@ fn watch(watch: &WatchSummary) -> impl Iterator<Item = String> {
         format!("A miss costs {}, {source}.", with_range(watch.miss_cost_ns, nanoseconds)),
     ]
     .into_iter()
-    .chain(rested)
+    .chain(throttling_note)
 }
 
-fn experiment(found: &Sensitivity) -> Vec<String> {
-    let rounds = &found.rounds;
-    let latency = &found.latency;
+/// The sentences that give the experiment's results, how they were obtained, and their caveats.
+fn experiment_notes(sensitivity: &Sensitivity) -> Vec<String> {
+    let rounds = &sensitivity.rounds;
+    let latency = &sensitivity.latency;
     let mut lines = Vec::new();
-    if let Some(working_set) = found.working_set_bytes {
-        let cold = found.cold_ratio.map_or(String::new(), |cold| format!("Cold ratio {}. ", times(cold)));
+    if let Some(working_set) = sensitivity.working_set_bytes {
+        let cold =
+            sensitivity.cold_ratio.map_or(String::new(), |cold| format!("Cold ratio {}. ", times(cold)));
         lines.push(format!("{cold}Working set {}. Intervals are 95%.", size(working_set)));
     }
-    lines.extend(found.watch.iter().flat_map(watch));
+    lines.extend(sensitivity.watch.iter().flat_map(watch_notes));
     let sizes = [
-        (found.sizes.by_time, "time"),
-        (found.sizes.by_fills, "fill counts"),
-        (found.sizes.by_survey, "survey"),
-        (found.sizes.by_pages, "pages"),
+        (sensitivity.sizes.by_time, "time"),
+        (sensitivity.sizes.by_fills, "fill counts"),
+        (sensitivity.sizes.by_survey, "survey"),
+        (sensitivity.sizes.by_pages, "pages"),
     ];
     let sizes: Vec<_> =
-        sizes.iter().filter_map(|(size, by)| Some(format!("{} by {by}", bytes((*size)?)))).collect();
+        sizes.iter().filter_map(|(size, method)| Some(format!("{} by {method}", bytes((*size)?)))).collect();
     lines.extend((sizes.len() > 1).then(|| format!("The working set reads {}.", sizes.join(", "))));
     lines.extend(
-        found
+        sensitivity
             .threads
             .filter(|&threads| threads > 1)
             .map(|threads| format!("Sizes are for {threads} threads together.")),
     );
-    lines.extend(found.host_cache_bytes.map(|cache| match found.watch {
+    lines.extend(sensitivity.host_cache_bytes.map(|cache| match sensitivity.watch {
         Some(_) => format!("This host kept about {} of it in cache.", bytes(cache.value)),
         None => format!("This host gave the target up to {} of cache.", bytes(cache.value)),
     }));
-    let others = [
+    let unused_rounds = [
         (rounds.untimed, "sampled instead"),
         (rounds.not_evicted, "failed to evict"),
         (rounds.target_ran, "let the target run"),
@@ -180,22 +192,26 @@ fn experiment(found: &Sensitivity) -> Vec<String> {
         (rounds.too_few_requests, "had too few requests"),
         (rounds.unsettled, "did not settle"),
     ];
-    let others: String =
-        others.iter().filter(|(n, _)| *n > 0).map(|(n, why)| format!(", {n} {why}")).collect();
-    if rounds.paused_ns > 0.0 || found.method == Method::Evict {
-        lines.push(format!("Evictions: {} used{others}.", rounds.used));
-    } else if rounds.used > 0 || !others.is_empty() || found.method == Method::Resctrl {
-        lines.push(format!("Cycles through the allocations: {} used{others}.", rounds.used));
+    let unused_rounds: String = unused_rounds
+        .iter()
+        .filter(|(rounds_count, _)| *rounds_count > 0)
+        .map(|(rounds_count, why)| format!(", {rounds_count} {why}"))
+        .collect();
+    if rounds.paused_ns > 0.0 || sensitivity.method == Method::Evict {
+        lines.push(format!("Evictions: {} used{unused_rounds}.", rounds.used));
+    } else if rounds.used > 0 || !unused_rounds.is_empty() || sensitivity.method == Method::Resctrl {
+        lines.push(format!("Cycles through the allocations: {} used{unused_rounds}.", rounds.used));
     }
-    lines.extend(disturbance(found));
+    lines.extend(describe_disturbance(sensitivity));
     lines.extend(
         latency.passed_limit().then(|| "That passed --max-latency, so the experiment stopped early.".into()),
     );
-    lines.into_iter().chain(found.caveats.iter().cloned()).collect()
+    lines.into_iter().chain(sensitivity.caveats.iter().cloned()).collect()
 }
 
-pub fn disturbance(found: &Sensitivity) -> Option<String> {
-    let (rounds, latency) = (&found.rounds, &found.latency);
+/// States how long the experiment paused the profiled program, and what that did to its p99 latency.
+pub fn describe_disturbance(sensitivity: &Sensitivity) -> Option<String> {
+    let (rounds, latency) = (&sensitivity.rounds, &sensitivity.latency);
     let paused = (rounds.paused_ns > 0.0).then(|| {
         format!(
             "The target was paused for {} in all, and for {} at most.",
@@ -213,6 +229,7 @@ pub fn disturbance(found: &Sensitivity) -> Option<String> {
     [paused, slowed].into_iter().flatten().reduce(|a, b| format!("{a} {b}"))
 }
 
+/// Tabulates the figures that others have published for each generation, with their sources.
 pub fn published(figures: &[Published]) -> Option<Block> {
     let (mut hosts, mut names) = (Vec::new(), BTreeSet::new());
     for figure in figures {
@@ -223,8 +240,9 @@ pub fn published(figures: &[Published]) -> Option<Block> {
     }
     let mut table = Table::new(&["figure"], &hosts);
     for name in names {
-        let on = |host: &&String| figures.iter().find(|found| found.title == **host && found.figure == *name);
-        table.push_named(name, hosts.iter().map(|host| on(host).map(|found| found.value.clone())));
+        let figure_on =
+            |host: &&String| figures.iter().find(|entry| entry.title == **host && entry.figure == *name);
+        table.push_named(name, hosts.iter().map(|host| figure_on(host).map(|entry| entry.value.clone())));
     }
     let sources: BTreeSet<_> = figures.iter().map(|figure| format!("From {}.", figure.source)).collect();
     let notes: Vec<_> = sources

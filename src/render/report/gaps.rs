@@ -1,4 +1,8 @@
-//! What a recording lost or did not measure, and what it cost.
+//! Writes the part of a report that lists what a recording lost or did not measure, and cachelens's own
+//! overhead.
+//!
+//! To keep within its overhead budget, cachelens attaches the request probes only for short bursts. A request
+//! has outlasted its burst if it was still in flight when the probes were detached.
 
 use crate::analysis::{CpuAccount, EventStatus, RecordingReport};
 use crate::model::units::{count, figure, nanoseconds, percent};
@@ -12,7 +16,7 @@ pub fn block(report: &RecordingReport) -> Block {
     Block::of_notes(&format!("Lost or not measured in {file} ({duration}{labels})"), &sentences(report))
 }
 
-fn overhead(cpu: &CpuAccount) -> Option<String> {
+fn describe_overhead(cpu: &CpuAccount) -> Option<String> {
     let Some(share) = cpu.overhead else {
         return Some(format!("cachelens itself used {} of CPU.", nanoseconds(cpu.own_ns?)));
     };
@@ -60,14 +64,16 @@ fn sentences(report: &RecordingReport) -> Vec<String> {
         report.stacks.cut.iter().map(|cut| format!("{} stacks are cut: {}.", cut.count, cut.meaning)),
     );
     let cpu = &report.cpu;
-    if let Some((all, unattributed)) = cpu.target_ns.filter(|&all| all > 0.0).zip(cpu.unattributed_ns) {
+    if let Some((target_ns, unattributed)) =
+        cpu.target_ns.filter(|&target_ns| target_ns > 0.0).zip(cpu.unattributed_ns)
+    {
         lines.push(format!(
             "Requests were probed {} of the time. Of the target's {} of CPU, {} belongs to no request, and the probes' {} hits cost {}.",
             percent(report.measured_share),
-            nanoseconds(all),
-            percent(unattributed / all),
+            nanoseconds(target_ns),
+            percent(unattributed / target_ns),
             count(cpu.probe_hits as f64),
-            percent(cpu.probe_ns / all),
+            percent(cpu.probe_ns / target_ns),
         ));
     }
     lines.extend(cpu.handshake_share.filter(|&share| share > 0.0).map(|share| {
@@ -76,10 +82,10 @@ fn sentences(report: &RecordingReport) -> Vec<String> {
             percent(share)
         )
     }));
-    lines.extend(overhead(cpu));
-    lines.extend(report.outlasted.iter().map(|late| {
-        let (route, wall) = (&late.route, nanoseconds(late.wall_ns));
-        format!("{} requests for {route} outlasted their burst, at {wall} on average, so its times are low; raise --budget.", late.requests)
+    lines.extend(describe_overhead(cpu));
+    lines.extend(report.outlasted.iter().map(|outlasted| {
+        let (route, wall) = (&outlasted.route, nanoseconds(outlasted.wall_ns));
+        format!("{} requests for {route} outlasted their burst, at {wall} on average, so its times are low; raise --budget.", outlasted.requests)
     }));
     lines.extend(report.losses.iter().map(|lost| format!("{} {}.", lost.count, lost.meaning)));
     lines.extend(report.notes.iter().map(|note| format!("{note}.")));

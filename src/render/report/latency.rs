@@ -1,4 +1,5 @@
-//! The parts of a report that say why requests are slow.
+//! Lays out the parts of a report that say why requests are slow: latency percentiles, the split of latency
+//! into running, waiting and blocked time, the slowest requests, the busiest workers and a heatmap.
 
 use crate::analysis::{Bottleneck, Group, RecordingReport, Report, RouteCost, Slow, Worker};
 use crate::cost::metrics::{L3_MPKI, MEMORY_STALLS, PERCENTILES};
@@ -6,9 +7,10 @@ use crate::model::units::{count, figure, nanoseconds, percent};
 use crate::render::document::{Block, Heatmap, HeatmapRow, Table};
 use crate::render::words::{ABSENT, file_name, or_absent, shorten};
 
-const MOST_ROWS: usize = 12;
+/// The most rows in the tables of slow requests and of workers, which would otherwise fill the report.
+const MAX_ROWS: usize = 12;
 
-pub fn cause(bottleneck: Bottleneck) -> &'static str {
+pub fn bottleneck_label(bottleneck: Bottleneck) -> &'static str {
     match bottleneck {
         Bottleneck::Computing => "computing",
         Bottleneck::MissingCache => "missing cache",
@@ -18,16 +20,16 @@ pub fn cause(bottleneck: Bottleneck) -> &'static str {
     }
 }
 
-/// Why one route takes as long as it does.
+/// States a route's mean latency and its main cause.
 pub fn diagnosis(route: &RouteCost) -> Option<String> {
     let [running, waiting, blocked] = route.split?.shares().map(|share| format!("{:.0}%", 100.0 * share));
-    let place = route
+    let hottest_function = route
         .functions
         .first()
         .map_or(String::new(), |hot| format!(", most of all in {}", shorten(&hot.name)));
     let why = match route.bottleneck? {
-        Bottleneck::Computing => format!("computing ({running}){place}"),
-        Bottleneck::MissingCache => format!("running and missing cache ({running}){place}"),
+        Bottleneck::Computing => format!("computing ({running}){hottest_function}"),
+        Bottleneck::MissingCache => format!("running and missing cache ({running}){hottest_function}"),
         Bottleneck::WaitingForCpu => format!("waiting for a CPU that other threads have ({waiting})"),
         Bottleneck::Queued => format!("queued behind other requests in its worker ({waiting})"),
         Bottleneck::Blocked => format!("blocked on the origin, the client or a timer ({blocked})"),
@@ -36,13 +38,14 @@ pub fn diagnosis(route: &RouteCost) -> Option<String> {
 }
 
 pub fn blocks(group: &Group, report: &Report) -> Vec<Block> {
-    let own = report.behind_costs(group);
-    let all =
-        [latency(group), split(group)].into_iter().chain(own.flat_map(|one| [slowest(one), workers(one)]));
+    let recordings = report.behind_costs(group);
+    let all = [percentiles_block(group), time_split_block(group)]
+        .into_iter()
+        .chain(recordings.flat_map(|recording| [slowest_block(recording), workers_block(recording)]));
     all.filter(Block::has_rows).collect()
 }
 
-fn latency(group: &Group) -> Block {
+fn percentiles_block(group: &Group) -> Block {
     let names = PERCENTILES.map(|percentile| percentile.name);
     let mut table = Table::new(&["route"], &names);
     for route in &group.routes {
@@ -55,18 +58,18 @@ fn latency(group: &Group) -> Block {
     )
 }
 
-fn split(group: &Group) -> Block {
+fn time_split_block(group: &Group) -> Block {
     let mut table = Table::new(&["route"], &["mean", "running", "waiting", "blocked"])
         .and(&["mostly", "hottest function"]);
     for (route, split) in group.routes.iter().filter_map(|route| Some((route, route.split?))) {
-        let words = [
-            route.bottleneck.map(|found| cause(found).into()),
+        let text_cells = [
+            route.bottleneck.map(|bottleneck| bottleneck_label(bottleneck).into()),
             route.functions.first().map(|hot| shorten(&hot.name)),
         ];
         let cells = [route.route.clone(), nanoseconds(route.wall_ns.mean)]
             .into_iter()
             .chain(split.shares().map(percent));
-        table.push(cells.chain(words.map(|word| word.unwrap_or(ABSENT.into()))));
+        table.push(cells.chain(text_cells.map(|word| word.unwrap_or(ABSENT.into()))));
     }
     let mut notes = vec!["A waiting request is ready, and its thread has no CPU or is serving others."];
     if group
@@ -79,6 +82,7 @@ fn split(group: &Group) -> Block {
     Block::new("Where the time goes", table, &notes)
 }
 
+/// Tabulates single slow requests. `with_counters` adds a column for each counter of the first request.
 pub fn slow_table<'s>(requests: impl Iterator<Item = &'s Slow> + Clone, with_counters: bool) -> Table {
     let first = requests.clone().next().filter(|_| with_counters);
     let counters: Vec<&str> =
@@ -89,12 +93,12 @@ pub fn slow_table<'s>(requests: impl Iterator<Item = &'s Slow> + Clone, with_cou
     );
     for slow in requests {
         let parts = [
-            slow.split.map(|s| s.running_ns),
-            slow.split.map(|s| s.waiting_ns),
-            slow.split.map(|s| s.blocked_ns),
+            slow.split.map(|split| split.running_ns),
+            slow.split.map(|split| split.waiting_ns),
+            slow.split.map(|split| split.blocked_ns),
         ];
         let status = slow.status.map_or(ABSENT.into(), |status| status.to_string());
-        let head = [
+        let leading_cells = [
             slow.route.clone(),
             format!("{:.1} s", slow.start_ns as f64 / 1e9),
             slow.tid.to_string(),
@@ -102,26 +106,27 @@ pub fn slow_table<'s>(requests: impl Iterator<Item = &'s Slow> + Clone, with_cou
             nanoseconds(slow.wall_ns as f64),
         ];
         let counts =
-            counters.iter().map(|&name| or_absent(slow.counters.get(name).map(|&all| all as f64), count));
-        table.push(head.into_iter().chain(parts.map(|part| or_absent(part, nanoseconds))).chain(counts));
+            counters.iter().map(|&name| or_absent(slow.counters.get(name).map(|&total| total as f64), count));
+        table.push(
+            leading_cells.into_iter().chain(parts.map(|part| or_absent(part, nanoseconds))).chain(counts),
+        );
     }
     table
 }
 
-fn titled(title: &str, report: &RecordingReport) -> String {
+fn title_with_file(title: &str, report: &RecordingReport) -> String {
     format!("{title} in {}", file_name(&report.file))
 }
 
-/// Each route's two slowest.
-fn slowest(report: &RecordingReport) -> Block {
-    let all = &report.slowest;
-    let shown = all
-        .iter()
-        .enumerate()
-        .filter(|(index, slow)| all[..*index].iter().filter(|other| other.route == slow.route).count() < 2);
+/// Tabulates each route's two slowest requests.
+fn slowest_block(report: &RecordingReport) -> Block {
+    let requests = &report.slowest;
+    let shown = requests.iter().enumerate().filter(|(index, slow)| {
+        requests[..*index].iter().filter(|other| other.route == slow.route).count() < 2
+    });
     Block::of_table(
-        &titled("Slowest requests", report),
-        slow_table(shown.map(|(_, slow)| slow).take(MOST_ROWS), true),
+        &title_with_file("Slowest requests", report),
+        slow_table(shown.map(|(_, slow)| slow).take(MAX_ROWS), true),
     )
 }
 
@@ -148,26 +153,27 @@ pub fn worker_table<'w>(workers: impl Iterator<Item = &'w Worker>) -> Table {
     table
 }
 
-fn workers(report: &RecordingReport) -> Block {
-    let table = worker_table(report.workers.iter().filter(|worker| worker.work.requests > 0).take(MOST_ROWS));
+fn workers_block(report: &RecordingReport) -> Block {
+    let table = worker_table(report.workers.iter().filter(|worker| worker.work.requests > 0).take(MAX_ROWS));
     Block::new(
-        &titled("Busiest workers", report),
+        &title_with_file("Busiest workers", report),
         table,
         &["No CPU is the share of its runnable time for which other threads ran."],
     )
 }
 
-/// Draws the slowest row first. Bursts measure unequal times, so each column is shaded against its own largest count.
+/// Makes the heatmap of latency over time, with the slowest row first. The probes are attached for a
+/// different length of time in each column, so each is shaded, on a log scale, against its own largest count.
 pub fn heatmap(report: &RecordingReport) -> Option<Heatmap> {
-    let counted = report.heatmap.as_ref().filter(|counted| counted.requests.len() > 1)?;
+    let histogram = report.heatmap.as_ref().filter(|histogram| histogram.requests.len() > 1)?;
     let shade = |counts: &Vec<u64>, row: usize| {
-        let most = counts.iter().copied().max().unwrap_or(0).max(1);
-        (100.0 * ((counts[row] as f64).ln_1p() / (most as f64).ln_1p())).ceil() / 100.0
+        let peak = counts.iter().copied().max().unwrap_or(0).max(1);
+        (100.0 * ((counts[row] as f64).ln_1p() / (peak as f64).ln_1p())).ceil() / 100.0
     };
     let row = |(row, &ns): (usize, &u64)| HeatmapRow {
         label: nanoseconds(ns as f64),
-        shades: counted.requests.iter().map(|column| Some(shade(column.as_ref()?, row))).collect(),
+        shades: histogram.requests.iter().map(|column| Some(shade(column.as_ref()?, row))).collect(),
     };
-    let rows = counted.wall_ns.iter().enumerate().rev().map(row).collect();
-    Some(Heatmap::new(&titled("Latency over time", report), nanoseconds(report.duration_ns), rows))
+    let rows = histogram.wall_ns.iter().enumerate().rev().map(row).collect();
+    Some(Heatmap::new(&title_with_file("Latency over time", report), nanoseconds(report.duration_ns), rows))
 }

@@ -1,4 +1,6 @@
-//! What a report shows, in order: each group's finding, the groups side by side, and then each group's evidence.
+//! Lays out `cachelens report`. A group is the recordings of one proxy on one generation (model) of server.
+//! The report gives each group's summary, then the groups side by side, and then a section of detail for
+//! each.
 
 mod cache;
 mod curve;
@@ -18,9 +20,10 @@ use anyhow::Result;
 use curve::Axes;
 use std::collections::BTreeSet;
 
+/// Starts a document with each group's summary.
 fn with_findings(report: &Report) -> Document {
     let mut document = Document::new("cachelens report");
-    report.groups.iter().for_each(|group| document.add_finding(&finding::of(group)));
+    report.groups.iter().for_each(|group| document.add_finding(&finding::summarise(group)));
     document
 }
 
@@ -34,7 +37,7 @@ pub fn document(report: &Report) -> Document {
     document
 }
 
-/// The report as HTML, with a flamegraph of each of each group's `profiles`.
+/// Draws the report as HTML, with flamegraphs. `profiles` holds a list of profiles for each group, in order.
 pub fn html(report: &Report, profiles: &[Vec<Profile>]) -> Result<String> {
     let mut document = document(report);
     for (group, profiles) in report.groups.iter().zip(profiles) {
@@ -46,20 +49,20 @@ pub fn html(report: &Report, profiles: &[Vec<Profile>]) -> Result<String> {
     document.html()
 }
 
-/// What an experiment found, and what it did to its target.
+/// The short result that `cachelens sensitivity` prints: what it found, and how it disturbed the program.
 pub fn summary(report: &Report) -> Document {
     let mut document = with_findings(report);
-    for found in report.groups.iter().filter_map(|group| group.sensitivity.as_ref()) {
-        cache::disturbance(found).iter().for_each(|sentence| document.add_finding(sentence));
+    for sensitivity in report.groups.iter().filter_map(|group| group.sensitivity.as_ref()) {
+        cache::describe_disturbance(sensitivity).iter().for_each(|sentence| document.add_finding(sentence));
     }
     document
 }
 
 fn section(group: &Group, report: &Report, axes: Option<&Axes>) -> Section {
     let recordings = || group.recordings.iter().map(|&index| &report.recordings[index]);
-    let curve = axes.zip(group.sensitivity.as_ref()).and_then(|(axes, found)| axes.chart(found));
+    let curve = axes.zip(group.sensitivity.as_ref()).and_then(|(axes, sensitivity)| axes.chart(sensitivity));
     let mut parts = Vec::from_iter(curve.map(Part::Chart));
-    parts.extend(costs(group, report).map(Part::Block));
+    parts.extend(request_cost_block(group, report).map(Part::Block));
     parts.extend(group.sensitivity.iter().flat_map(cache::blocks).map(Part::Block));
     parts.extend(latency::blocks(group, report).into_iter().map(Part::Block));
     parts.extend(report.behind_costs(group).filter_map(latency::heatmap).map(Part::Heatmap));
@@ -73,7 +76,7 @@ fn side_by_side(groups: &[Group]) -> Block {
     let one_place = groups.iter().all(|group| group.place == groups[0].place);
     let title = |group: &Group| if one_place { group.subject.clone() } else { group.title.clone() };
     let mut table = Table::new(&[""], &groups.iter().map(title).collect::<Vec<_>>());
-    let mut row = |name: String, cell: &dyn Fn(&Group) -> Option<String>| {
+    let mut add_row = |name: String, cell: &dyn Fn(&Group) -> Option<String>| {
         if groups.iter().any(|group| cell(group).is_some()) {
             table.push_named(&name, groups.iter().map(cell));
         }
@@ -81,16 +84,17 @@ fn side_by_side(groups: &[Group]) -> Block {
     for name in
         groups.iter().flat_map(|group| &group.routes).map(|route| &route.route).collect::<BTreeSet<_>>()
     {
-        let cpu =
-            |group: &Group| Some(nanoseconds(group.routes.iter().find(|r| r.route == *name)?.net_cpu_ns()));
-        row(format!("CPU for {name}"), &cpu);
+        let cpu = |group: &Group| {
+            Some(nanoseconds(group.routes.iter().find(|cost| cost.route == *name)?.net_cpu_ns()))
+        };
+        add_row(format!("CPU for {name}"), &cpu);
     }
-    row("Cold ratio".into(), &|group| group.sensitivity.as_ref()?.cold_ratio.map(words::times));
-    row("Working set".into(), &|group| group.sensitivity.as_ref()?.working_set_bytes.map(words::size));
+    add_row("Cold ratio".into(), &|group| group.sensitivity.as_ref()?.cold_ratio.map(words::times));
+    add_row("Working set".into(), &|group| group.sensitivity.as_ref()?.working_set_bytes.map(words::size));
     Block::of_table("Side by side", table)
 }
 
-fn costs(group: &Group, report: &Report) -> Option<Block> {
+fn request_cost_block(group: &Group, report: &Report) -> Option<Block> {
     let first = group.routes.first()?;
     let counters: Vec<&str> =
         [Event::CYCLES].into_iter().chain(first.counters.keys().map(String::as_str)).collect();
@@ -108,8 +112,8 @@ fn costs(group: &Group, report: &Report) -> Option<Block> {
         let RouteCost { cpu_ns: Distribution { p50, p99, .. }, wall_ns, .. } = *route;
         let times = [route.net_cpu_ns(), route.probe_ns, p50, p99, wall_ns.p50, wall_ns.p99].map(nanoseconds);
         let counts = counters.iter().map(|name| route.net(name).map_or("unavailable".into(), count));
-        let names = [route.route.clone(), route.requests.to_string(), count(route.request_rate)];
-        table.push(names.into_iter().chain(times).chain(counts));
+        let leading_cells = [route.route.clone(), route.requests.to_string(), count(route.request_rate)];
+        table.push(leading_cells.into_iter().chain(times).chain(counts));
     }
     let mut notes = vec!["CPU and counters are means without the probes' share. The percentiles include it."];
     if report.behind_costs(group).any(|recording| recording.sensitivity.is_some()) {

@@ -1,4 +1,5 @@
-//! The parts of a report that come from samples: functions, loads and memory.
+//! Lays out the parts of a report that come from samples and counters: counter ratios, load latency, memory
+//! regions, L3 domains (the CPUs that share an L3), top functions and time in LuaJIT.
 
 use crate::analysis::{FunctionCost, Group, Loads, Report};
 use crate::cost::Ratios;
@@ -9,20 +10,20 @@ use crate::render::document::{Block, Table};
 use crate::render::words::{ABSENT, file_name, or_absent, shorten};
 use std::collections::BTreeMap;
 
-/// The blocks that have something to show.
+/// Returns the tables that have at least one row.
 pub fn blocks(group: &Group, report: &Report) -> Vec<Block> {
     let all = [
-        efficiency(group),
-        loads(group),
-        regions(group),
+        counter_ratios(group),
+        load_latency(group),
+        memory_regions(group),
         l3_domains(group, report),
         functions(&group.functions),
-        lua(group, report),
+        luajit_modes(group, report),
     ];
     all.into_iter().filter(Block::has_rows).collect()
 }
 
-fn efficiency(group: &Group) -> Block {
+fn counter_ratios(group: &Group) -> Block {
     let metrics = Ratios::measured_in(group.routes.iter().map(|route| &route.ratios));
     let mut table = Table::new(&["route"], &metrics.iter().map(|metric| metric.heading).collect::<Vec<_>>());
     for route in group.routes.iter().filter(|_| !metrics.is_empty()) {
@@ -31,7 +32,7 @@ fn efficiency(group: &Group) -> Block {
     Block::new("Use of the core", table, &["MPKI is misses for each thousand instructions."])
 }
 
-fn loads(group: &Group) -> Block {
+fn load_latency(group: &Group) -> Block {
     let mut table = Table::new(&["route", "served from"], &["samples", "share", "mean", "p50", "p99"]);
     let routes = group.routes.iter().map(|route| (route.route.as_str(), &route.mem_latency));
     for (name, sources) in [("(all)", &group.mem_latency)].into_iter().chain(routes) {
@@ -51,7 +52,7 @@ fn loads(group: &Group) -> Block {
     )
 }
 
-fn regions(group: &Group) -> Block {
+fn memory_regions(group: &Group) -> Block {
     let mut table = Table::new(&["event", "memory"], &["samples", "share"]);
     for region in &group.regions {
         table.push([
@@ -83,7 +84,7 @@ fn l3_domains(group: &Group, report: &Report) -> Block {
     Block::new("L3 domains", table, &["These count every process on the domain."])
 }
 
-fn lua(group: &Group, report: &Report) -> Block {
+fn luajit_modes(group: &Group, report: &Report) -> Block {
     let mut table = Table::new(&["recording"], &["traces", "interpreter", "C", "collector", "compiler"]);
     for recording in report.behind_costs(group) {
         let Some(shares) = &recording.lua else { continue };
@@ -100,6 +101,7 @@ fn lua(group: &Group, report: &Report) -> Block {
     )
 }
 
+/// The mean load latency in cycles over all data sources, each weighted by its share of the loads.
 fn mean_latency(sources: &BTreeMap<String, Loads>) -> f64 {
     sources.values().map(|loads| loads.share * loads.latency.mean).sum()
 }

@@ -1,10 +1,14 @@
-//! The live view: what it shows, for a terminal to draw or a pipe to print.
+//! Builds the content of `cachelens top`, the live view, for `screen` to draw or `plain` to print.
+//!
+//! To keep within its overhead budget, cachelens attaches the request probes only for short bursts. A request
+//! has outlasted its burst if it was still in flight when the probes were detached, so only a lower bound on
+//! its latency is known.
 
 mod screen;
 
 pub use screen::draw;
 
-use super::report::latency::{cause, diagnosis, slow_table, worker_table};
+use super::report::latency::{bottleneck_label, diagnosis, slow_table, worker_table};
 use super::words::{ABSENT, or_absent, shorten};
 use super::{Table, printable};
 use crate::analysis::{HotFunction, Live, Outlasted, RouteCost};
@@ -12,6 +16,7 @@ use crate::cost::Ratios;
 use crate::model::Event;
 use crate::model::units::{count, figure, nanoseconds, percent};
 
+/// The tabs of the live view. A domain is a set of CPUs that share an L3.
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
 pub enum Page {
     #[default]
@@ -20,6 +25,7 @@ pub enum Page {
     Domains,
 }
 
+/// The orders in which routes can be listed.
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
 pub enum Sort {
     #[default]
@@ -30,18 +36,20 @@ pub enum Sort {
     Name,
 }
 
-/// What the user has chosen.
+/// The state of the live view that the user controls.
 #[derive(Default)]
 pub struct Choices {
     pub page: Page,
     pub sort: Sort,
     pub filter: String,
+    /// Whether keys are going into the filter.
     pub is_typing: bool,
-    /// A route, by name, so that the selection stays on it when the order changes.
+    /// The selected route. It is kept by name, so that the selection follows it when the order changes.
     pub route: Option<String>,
     /// The rows scrolled past, on the pages of workers and of domains.
     pub scroll: usize,
     pub paused: bool,
+    /// A message that replaces the key help in the footer until the next key.
     pub message: Option<String>,
     pub colour: bool,
 }
@@ -55,20 +63,27 @@ pub struct Row<'l> {
 
 impl Row<'_> {
     fn rate(&self) -> Option<f64> {
-        self.cost.map(|cost| cost.request_rate).or(self.outlasted.and_then(|late| late.request_rate))
+        self.cost
+            .map(|cost| cost.request_rate)
+            .or(self.outlasted.and_then(|outlasted| outlasted.request_rate))
     }
 
-    /// How long its outlasting requests had taken, if they are enough to hide its p99.
-    fn at_least_ns(&self) -> Option<f64> {
-        let hides = |late: &&Outlasted| {
-            self.cost
-                .is_none_or(|cost| 100 * late.requests > cost.requests && late.wall_ns > cost.wall_ns.p99)
+    /// The mean time that the outlasted requests had taken, if they make the measured p99 too low: they
+    /// number over 1% of the measured requests and took longer than that p99, or no request was measured.
+    fn p99_lower_bound_ns(&self) -> Option<f64> {
+        let hides_p99 = |outlasted: &&Outlasted| {
+            self.cost.is_none_or(|cost| {
+                100 * outlasted.requests > cost.requests && outlasted.wall_ns > cost.wall_ns.p99
+            })
         };
-        self.outlasted.filter(hides).map(|late| late.wall_ns)
+        self.outlasted.filter(hides_p99).map(|outlasted| outlasted.wall_ns)
     }
 
     fn cells(&self) -> [String; 8] {
-        let waits = self.outlasted.filter(|late| 2.0 * late.cpu_ns < late.wall_ns).map(|_| "not running");
+        let not_running = self
+            .outlasted
+            .filter(|outlasted| 2.0 * outlasted.cpu_ns < outlasted.wall_ns)
+            .map(|_| "not running");
         [
             self.name.into(),
             or_absent(self.rate(), count),
@@ -76,40 +91,53 @@ impl Row<'_> {
             or_absent(self.cost.and_then(|cost| cost.net(Event::CYCLES)), count),
             or_absent(self.cost.and_then(|cost| cost.net(Event::L3_MISSES)), count),
             or_absent(self.cost.map(|cost| cost.wall_ns.p50), nanoseconds),
-            self.at_least_ns().map_or(or_absent(self.cost.map(|cost| cost.wall_ns.p99), nanoseconds), |ns| {
-                format!(">{}", nanoseconds(ns))
-            }),
-            self.cost.and_then(|cost| cost.bottleneck).map(cause).or(waits).unwrap_or(ABSENT).into(),
+            self.p99_lower_bound_ns()
+                .map_or(or_absent(self.cost.map(|cost| cost.wall_ns.p99), nanoseconds), |ns| {
+                    format!(">{}", nanoseconds(ns))
+                }),
+            self.cost
+                .and_then(|cost| cost.bottleneck)
+                .map(bottleneck_label)
+                .or(not_running)
+                .unwrap_or(ABSENT)
+                .into(),
         ]
     }
 
     fn diagnosis(&self) -> Option<String> {
-        let cut = self.outlasted.zip(self.at_least_ns()).map(|(late, ns)| {
-            let (cpu, wall) = (nanoseconds(late.cpu_ns), nanoseconds(ns));
-            format!("{} requests for {} outlasted a burst, having run for {cpu} of {wall}. A larger budget waits longer.", late.requests, self.name)
+        let outlasted_note = self.outlasted.zip(self.p99_lower_bound_ns()).map(|(outlasted, ns)| {
+            let (cpu, wall) = (nanoseconds(outlasted.cpu_ns), nanoseconds(ns));
+            format!("{} requests for {} outlasted a burst, having run for {cpu} of {wall}. A larger budget waits longer.", outlasted.requests, self.name)
         });
-        cut.or_else(|| diagnosis(self.cost?)).map(|text| printable(&text))
+        outlasted_note.or_else(|| diagnosis(self.cost?)).map(|text| printable(&text))
     }
 }
 
 impl Choices {
-    fn admits(&self, text: &str) -> bool {
+    fn matches_filter(&self, text: &str) -> bool {
         text.to_lowercase().contains(&self.filter.to_lowercase())
     }
 
+    /// Returns the routes that match the filter, in the chosen order.
     pub fn routes<'l>(&self, live: &'l Live) -> Vec<Row<'l>> {
-        let late = |name: &str| live.outlasted.iter().find(|late| late.route == name);
+        let outlasted_for = |name: &str| live.outlasted.iter().find(|outlasted| outlasted.route == name);
         let mut rows: Vec<_> = live
             .routes
             .iter()
-            .map(|cost| Row { name: &cost.route, cost: Some(cost), outlasted: late(&cost.route) })
+            .map(|cost| Row { name: &cost.route, cost: Some(cost), outlasted: outlasted_for(&cost.route) })
             .collect();
-        let only_late =
-            live.outlasted.iter().filter(|late| live.routes.iter().all(|cost| cost.route != late.route));
-        rows.extend(only_late.map(|late| Row { name: &late.route, cost: None, outlasted: Some(late) }));
-        rows.retain(|row| self.admits(row.name));
+        let only_outlasted = live
+            .outlasted
+            .iter()
+            .filter(|outlasted| live.routes.iter().all(|cost| cost.route != outlasted.route));
+        rows.extend(only_outlasted.map(|outlasted| Row {
+            name: &outlasted.route,
+            cost: None,
+            outlasted: Some(outlasted),
+        }));
+        rows.retain(|row| self.matches_filter(row.name));
         let key = |row: &Row| match self.sort {
-            Sort::P99 => row.at_least_ns().or(row.cost.map(|cost| cost.wall_ns.p99)),
+            Sort::P99 => row.p99_lower_bound_ns().or(row.cost.map(|cost| cost.wall_ns.p99)),
             Sort::Rate => row.rate(),
             Sort::Cpu => row.cost.map(RouteCost::net_cpu_ns),
             Sort::Misses => row.cost.and_then(|cost| cost.net(Event::L3_MISSES)),
@@ -119,6 +147,7 @@ impl Choices {
         rows
     }
 
+    /// Returns the index of the selected route in `rows`, or 0 if it is not there.
     pub fn selected(&self, rows: &[Row]) -> usize {
         rows.iter().position(|row| Some(row.name) == self.route.as_deref()).unwrap_or(0)
     }
@@ -132,9 +161,11 @@ impl Choices {
                     .and(&["mostly"])
                     .and(&ratios.iter().map(|metric| metric.heading).collect::<Vec<_>>());
                 for row in self.routes(live) {
-                    let more =
+                    let ratio_cells =
                         ratios.iter().map(|metric| row.cost.and_then(|cost| cost.ratios.format(metric)));
-                    table.push(row.cells().into_iter().chain(more.map(|cell| cell.unwrap_or(ABSENT.into()))));
+                    table.push(
+                        row.cells().into_iter().chain(ratio_cells.map(|cell| cell.unwrap_or(ABSENT.into()))),
+                    );
                 }
                 table
             }
@@ -142,7 +173,7 @@ impl Choices {
                 let text = |worker: &&crate::analysis::Worker| {
                     format!("{} {} {}", worker.name.as_deref().unwrap_or(""), worker.pid, worker.tid)
                 };
-                worker_table(live.workers.iter().filter(|worker| self.admits(&text(worker))))
+                worker_table(live.workers.iter().filter(|worker| self.matches_filter(&text(worker))))
             }
             Page::Domains => domain_table(live),
         }
@@ -196,7 +227,7 @@ fn heading(live: &Live) -> String {
     ))
 }
 
-/// One refresh, for output that is not a terminal.
+/// Formats one refresh as plain text, for output that is not a terminal.
 pub fn plain(live: &Live, choices: &Choices) -> String {
     let (rows, table) = (choices.routes(live), choices.table(live));
     let mut text = heading(live) + "\n";

@@ -1,4 +1,4 @@
-//! Draws the live view on a terminal of any size.
+//! Draws the live view of `cachelens top` with ratatui, on a terminal of any size.
 
 use super::{Choices, Page, Row, details, heading};
 use crate::analysis::Live;
@@ -10,25 +10,27 @@ use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{self, Paragraph, TableState, Wrap};
 
-/// The first column gives way when the terminal is narrow, down to this.
-const NARROWEST_NAME: u16 = 10;
+/// The least width to which a narrow terminal shrinks the column of names. Below this, names would be hard to
+/// tell apart, so columns are dropped from the right instead.
+const MIN_NAME_WIDTH: u16 = 10;
 
-fn table(frame: &mut Frame, area: Rect, table: &Table, accent: Style, state: &mut TableState) {
+fn draw_table(frame: &mut Frame, area: Rect, table: &Table, accent: Style, state: &mut TableState) {
     let width = |column: usize| {
         let cells =
             std::iter::once(&table.head).chain(&table.rows).map(|line| Span::raw(&line[column]).width());
         cells.max().unwrap_or(0).min(area.width.into()) as u16
     };
     let mut widths: Vec<u16> = (0..table.head.len()).map(width).collect();
-    let others = widths[1..].iter().fold(0, |all: u16, width| all.saturating_add(width + 1));
-    widths[0] = widths[0].min(area.width.saturating_sub(others).max(NARROWEST_NAME));
-    // A figure that was cut would read as another, so a column shows whole or not at all.
+    let other_columns_width = widths[1..].iter().fold(0, |total: u16, width| total.saturating_add(width + 1));
+    widths[0] = widths[0].min(area.width.saturating_sub(other_columns_width).max(MIN_NAME_WIDTH));
+    // A truncated number would read as a different number, so a column is shown whole or not at all.
     while widths.len() > 1
         && widths.iter().map(|&width| u32::from(width) + 1).sum::<u32>() > u32::from(area.width) + 1
     {
         widths.pop();
     }
-    let roomy = widths.iter().map(|&width| u32::from(width) + 2).sum::<u32>() <= u32::from(area.width) + 2;
+    let fits_double_spacing =
+        widths.iter().map(|&width| u32::from(width) + 2).sum::<u32>() <= u32::from(area.width) + 2;
     let row = |cells: &Vec<String>| {
         let aligned = |(cell, &numeric): (&String, &bool)| {
             if numeric { Line::from(cell.clone()).right_aligned() } else { Line::from(cell.clone()) }
@@ -38,13 +40,15 @@ fn table(frame: &mut Frame, area: Rect, table: &Table, accent: Style, state: &mu
     let widget = widgets::Table::new(table.rows.iter().map(row), widths.clone())
         .header(row(&table.head).style(accent));
     frame.render_stateful_widget(
-        widget.column_spacing(1 + u16::from(roomy)).row_highlight_style(Style::new().reversed()),
+        widget
+            .column_spacing(1 + u16::from(fits_double_spacing))
+            .row_highlight_style(Style::new().reversed()),
         area,
         state,
     );
 }
 
-fn name(value: impl ValueEnum) -> String {
+fn value_name(value: impl ValueEnum) -> String {
     value.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
 }
 
@@ -54,18 +58,18 @@ fn footer(choices: &Choices) -> String {
         Some(message) => message.clone(),
         None => format!(
             "q quit  tab view  s sort:{}  / filter  space pause  w save  +/- budget",
-            name(choices.sort)
+            value_name(choices.sort)
         ),
     }
 }
 
 pub fn draw(frame: &mut Frame, live: &Live, choices: &Choices) {
     let accent = if choices.colour { Style::new().fg(Color::Cyan).bold() } else { Style::new().bold() };
-    let (rows, main) = (choices.routes(live), choices.table(live));
+    let (rows, main_table) = (choices.routes(live), choices.table(live));
     let selected = choices.selected(&rows);
     let is_routes = choices.page == Page::Routes;
     let warning = live.meta.notes.last().map(|note| printable(note));
-    let [top, pages, note, body, bottom] = Layout::vertical(
+    let [heading_area, tabs_area, warning_area, body, footer_area] = Layout::vertical(
         [1, 1, 2 * u16::from(warning.is_some())]
             .map(Constraint::Length)
             .into_iter()
@@ -73,10 +77,10 @@ pub fn draw(frame: &mut Frame, live: &Live, choices: &Choices) {
     )
     .areas(frame.area());
 
-    frame.render_widget(Line::from(heading(live)).bold(), top);
+    frame.render_widget(Line::from(heading(live)).bold(), heading_area);
     let tab = |&page: &Page| {
         Span::styled(
-            format!(" {} ", name(page)),
+            format!(" {} ", value_name(page)),
             if page == choices.page { accent.reversed() } else { Style::new() },
         )
     };
@@ -85,27 +89,33 @@ pub fn draw(frame: &mut Frame, live: &Live, choices: &Choices) {
     tabs.extend(
         (!choices.filter.is_empty()).then(|| Span::raw(printable(&format!("  filter: {}", choices.filter)))),
     );
-    frame.render_widget(Line::from(tabs), pages);
-    frame.render_widget(Paragraph::new(warning.unwrap_or_default()).wrap(Wrap { trim: true }), note);
-    frame.render_widget(Line::from(printable(&footer(choices))), bottom);
+    frame.render_widget(Line::from(tabs), tabs_area);
+    frame.render_widget(Paragraph::new(warning.unwrap_or_default()).wrap(Wrap { trim: true }), warning_area);
+    frame.render_widget(Line::from(printable(&footer(choices))), footer_area);
     if !is_routes {
-        return table(frame, body, &main, accent, &mut TableState::new().with_offset(choices.scroll));
+        return draw_table(
+            frame,
+            body,
+            &main_table,
+            accent,
+            &mut TableState::new().with_offset(choices.scroll),
+        );
     }
 
     let [functions, slow] = details(live, rows.get(selected));
     let height = |table: &Table| if table.is_empty() { 0 } else { table.rows.len().min(1000) as u16 + 2 };
     let slow_height = if body.height >= 16 { height(&slow).saturating_sub(1) } else { 0 };
     let routes_height =
-        height(&main).min((body.height / 2).max(body.height.saturating_sub(slow_height + 12)));
-    let [upper, why, middle, lower] = Layout::vertical([
+        height(&main_table).min((body.height / 2).max(body.height.saturating_sub(slow_height + 12)));
+    let [routes_area, diagnosis_area, functions_area, slow_area] = Layout::vertical([
         Constraint::Length(routes_height),
         Constraint::Length(2),
         Constraint::Fill(1),
         Constraint::Length(slow_height),
     ])
     .areas(body);
-    table(frame, upper, &main, accent, &mut TableState::new().with_selected(selected));
-    let nothing = match &live.meta.proxy {
+    draw_table(frame, routes_area, &main_table, accent, &mut TableState::new().with_selected(selected));
+    let placeholder = match &live.meta.proxy {
         None => {
             "This is no known proxy, so it has stacks only. --request-start and --request-end name its requests."
         }
@@ -113,12 +123,12 @@ pub fn draw(frame: &mut Frame, live: &Live, choices: &Choices) {
         Some(_) if rows.is_empty() => "No route matches the filter. Esc clears it.",
         Some(_) => "",
     };
-    let text = rows.get(selected).and_then(Row::diagnosis).unwrap_or(nothing.into());
-    frame.render_widget(Paragraph::new(text).wrap(Wrap { trim: true }).bold(), why);
+    let text = rows.get(selected).and_then(Row::diagnosis).unwrap_or(placeholder.into());
+    frame.render_widget(Paragraph::new(text).wrap(Wrap { trim: true }).bold(), diagnosis_area);
     for (area, content) in
-        [(middle, functions), (lower, slow)].iter().filter(|(_, content)| !content.is_empty())
+        [(functions_area, functions), (slow_area, slow)].iter().filter(|(_, content)| !content.is_empty())
     {
-        table(frame, *area, content, accent, &mut TableState::new());
+        draw_table(frame, *area, content, accent, &mut TableState::new());
     }
 }
 
