@@ -6,6 +6,8 @@ use std::path::PathBuf;
 fn main() {
     println!("cargo:rerun-if-changed=bpf");
     println!("cargo:rerun-if-changed=profiles");
+    // `doctor --self-test` probes these functions of `src/host/planted.rs`. Exporting them keeps their names
+    // in a stripped binary.
     for marker in ["chase", "loop", "touch", "end"] {
         println!("cargo:rustc-link-arg-bins=-Wl,--export-dynamic-symbol=cachelens_{marker}");
     }

@@ -1,4 +1,5 @@
-//! What `benches/` measures, on a simulated host of 384 threads at a million requests a second.
+//! Provides the workloads that `benches/` times. Most run on a simulated host of 384 threads that serves a
+//! million requests a second.
 
 use crate::analysis::{Filter, Profile, Report};
 use crate::capture::replay::Replay;
@@ -12,7 +13,8 @@ use criterion::{BatchSize, Criterion};
 use std::cell::RefCell;
 use std::path::Path;
 
-/// Writes that many seconds, and returns the share of a core that user space took.
+/// Records `seconds` of simulated traffic into `file`. Returns the share of one core that cachelens's
+/// user-space work took, without the time spent making the traffic up.
 pub fn replay(seconds: u32, file: &Path) -> Result<f64> {
     let mut replay = Replay::default();
     let mut writer = Writer::create(file, true)?;
@@ -26,7 +28,7 @@ pub fn replay(seconds: u32, file: &Path) -> Result<f64> {
     writer.keep().map(|()| spent_ns as f64 / 1e9 / f64::from(seconds))
 }
 
-/// The seconds of CPU time from a file to its report.
+/// Returns the CPU time, in seconds, to read a recording, analyse it and format its text report.
 pub fn report(file: &Path) -> Result<f64> {
     let before_ns = thread_cpu_ns();
     let report = Report::new(&read_all(&[file.into()])?, &Profiles::load(None)?);
@@ -37,13 +39,17 @@ pub fn report(file: &Path) -> Result<f64> {
 /// Times each stage of the work on one second's data.
 pub fn hot_paths(file: &Path) -> Result<()> {
     let mut criterion = Criterion::default().sample_size(10).configure_from_args();
-    let live = RefCell::new(Replay::default());
-    let fill = || live.borrow_mut().fill();
+    let simulator = RefCell::new(Replay::default());
+    let fill = || simulator.borrow_mut().fill();
     fill();
-    criterion.bench_function("decode the ring", |bench| bench.iter(|| live.borrow().decode()));
-    criterion.bench_function("symbolise", |bench| bench.iter(|| live.borrow_mut().receive()));
+    criterion.bench_function("decode the ring", |bench| bench.iter(|| simulator.borrow().decode()));
+    criterion.bench_function("symbolise", |bench| bench.iter(|| simulator.borrow_mut().receive()));
     criterion.bench_function("merge histograms", |bench| {
-        bench.iter_batched(fill, |()| live.borrow().merge(&mut Window::default()), BatchSize::PerIteration)
+        bench.iter_batched(
+            fill,
+            |()| simulator.borrow().merge(&mut Window::default()),
+            BatchSize::PerIteration,
+        )
     });
 
     replay(1, file)?;
@@ -63,13 +69,14 @@ pub fn hot_paths(file: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Writes a simulated fleet with one slow vendor, one file a host. Each gets the stacks of a real recording.
+/// Writes a recording for each host of a simulated fleet in which one vendor's hosts are 7% slower. Every
+/// host gets a copy of the samples and stacks of the recording at `real`.
 pub fn simulate_fleet(hosts: usize, real: &Path, dir: &Path) -> Result<()> {
     let real = read(real)?;
     for (number, mut host) in crate::simulation::fleet(hosts, 1, 1.07).into_iter().enumerate() {
-        let routes = host.routes.len() as u32;
-        let moved = |sample: &Sample| Sample {
-            route: sample.route.map(|route| RouteId(route.0 % routes)),
+        let route_count = host.routes.len() as u32;
+        let with_valid_route = |sample: &Sample| Sample {
+            route: sample.route.map(|route| RouteId(route.0 % route_count)),
             ..sample.clone()
         };
         host.meta.events = real.meta.events.clone();
@@ -77,7 +84,7 @@ pub fn simulate_fleet(hosts: usize, real: &Path, dir: &Path) -> Result<()> {
         host.stacks = real.stacks.clone();
         host.threads = real.threads.clone();
         host.regions = real.regions.clone();
-        host.samples = real.samples.iter().map(moved).collect();
+        host.samples = real.samples.iter().map(with_valid_route).collect();
         std::fs::write(dir.join(format!("{number}.clens")), Writer::whole(host)?)?;
     }
     Ok(())

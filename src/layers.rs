@@ -1,11 +1,13 @@
-//! Holds the source to its layers, and holds that no modules import each other in a circle.
+//! Tests the crate's structure by reading its source: each top-level module (a layer) imports only the layers
+//! that it is allowed to, and no modules import each other in a cycle.
 //!
-//! A folder's files may use what its `mod.rs` defines. Every other import counts, at each level of folders.
+//! Imports are compared between siblings, at each level of folders. A file's use of what its own folder's
+//! `mod.rs` defines does not count.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-/// Each layer, with all that it may import. `cli` may import any of them.
+/// Each layer, with the layers that it may import. `cli` is not listed, because it may import any of them.
 const LAYERS: [(&str, &[&str]); 12] = [
     ("model", &[]),
     ("cost", &["model"]),
@@ -25,9 +27,9 @@ const TEST_FILES: [&str; 4] = ["tests", "fuzz", "layers", "testing"];
 
 /// The names from the crate's root down to a module or an item.
 type ItemPath = Vec<String>;
-/// Each module's source.
+/// Each module's source text, without its comment lines and its tests.
 type Sources = BTreeMap<ItemPath, String>;
-/// Each pair is an importer and what it imports, which are in the same folder.
+/// Pairs of an importing module and the sibling module that it imports.
 type Imports = BTreeSet<(ItemPath, ItemPath)>;
 
 fn read_sources(folder: &Path, module: &[String], sources: &mut Sources) {
@@ -50,8 +52,8 @@ fn read_sources(folder: &Path, module: &[String], sources: &mut Sources) {
     }
 }
 
-/// Each path of a `use` statement's tree, such as `a::{b, c::d};`.
-fn flatten(tree: &str) -> Vec<ItemPath> {
+/// Expands a `use` tree, such as `a::{b, c::d};`, into its paths.
+fn flatten_use_tree(tree: &str) -> Vec<ItemPath> {
     let (mut paths, mut path, mut prefix_lengths) = (Vec::new(), ItemPath::new(), Vec::new());
     for piece in tree.split_inclusive(['{', '}', ',', ';']) {
         let (names, delimiter) = piece.split_at(piece.len() - 1);
@@ -70,52 +72,54 @@ fn flatten(tree: &str) -> Vec<ItemPath> {
     paths
 }
 
-/// The crate's own items that a module names, in `use` statements or in full.
+/// Returns the crate's own items that a module refers to, in `use` statements or by qualified paths.
 fn items_named_by(module: &[String], sources: &Sources) -> Vec<ItemPath> {
     let text = &sources[module];
-    let starts = ["\nuse ", "\npub use "].into_iter().flat_map(|keyword| text.split(keyword).skip(1));
-    let imported = starts.flat_map(|rest| flatten(rest.split_inclusive(';').next().unwrap_or_default()));
+    let use_statements = ["\nuse ", "\npub use "].into_iter().flat_map(|keyword| text.split(keyword).skip(1));
+    let imported = use_statements
+        .flat_map(|rest| flatten_use_tree(rest.split_inclusive(';').next().unwrap_or_default()));
     let words = text.split(|c: char| !c.is_alphanumeric() && c != '_' && c != ':');
-    let in_full = words.filter(|word| word.starts_with("crate::") || word.starts_with("super::"));
+    let qualified_paths = words.filter(|word| word.starts_with("crate::") || word.starts_with("super::"));
     let from_root = |path: ItemPath| {
-        let ups = path.iter().take_while(|name| *name == "super").count();
-        let is_own = ups > 0 || sources.contains_key(&[module, &path[..1]].concat());
+        let super_count = path.iter().take_while(|name| *name == "super").count();
+        let is_in_crate = super_count > 0 || sources.contains_key(&[module, &path[..1]].concat());
         match path[0].as_str() {
             "crate" => Some(path[1..].to_vec()),
-            _ => is_own.then(|| [&module[..module.len() - ups], &path[ups..]].concat()),
+            _ => is_in_crate.then(|| [&module[..module.len() - super_count], &path[super_count..]].concat()),
         }
     };
     imported
-        .chain(in_full.map(|word| word.split("::").map(String::from).collect()))
+        .chain(qualified_paths.map(|word| word.split("::").map(String::from).collect()))
         .filter_map(from_root)
         .collect()
 }
 
 /// The module that defines an item, through any re-exports.
-fn home_of(item: &[String], sources: &Sources) -> ItemPath {
+fn defining_module(item: &[String], sources: &Sources) -> ItemPath {
     let depth = (0..=item.len()).rfind(|&depth| sources.contains_key(&item[..depth])).unwrap();
     let (module, name) = (&item[..depth], item.get(depth));
-    let is_source =
+    let is_re_export =
         |path: &ItemPath| path.len() > depth + 1 && path.starts_with(module) && path.last() == name;
-    let source = items_named_by(module, sources).into_iter().find(is_source);
-    source.filter(|path| path != item).map_or(module.to_vec(), |path| home_of(&path, sources))
+    let re_export = items_named_by(module, sources).into_iter().find(is_re_export);
+    re_export.filter(|path| path != item).map_or(module.to_vec(), |path| defining_module(&path, sources))
 }
 
 fn imports(sources: &Sources) -> Imports {
     let mut imports = Imports::new();
     for module in sources.keys() {
-        for home in items_named_by(module, sources).iter().map(|item| home_of(item, sources)) {
-            let shared = module.iter().zip(&home).take_while(|(a, b)| a == b).count();
-            if shared < module.len().min(home.len()) {
-                imports.insert((module[..=shared].to_vec(), home[..=shared].to_vec()));
+        for definer in items_named_by(module, sources).iter().map(|item| defining_module(item, sources)) {
+            let common_depth = module.iter().zip(&definer).take_while(|(a, b)| a == b).count();
+            if common_depth < module.len().min(definer.len()) {
+                imports.insert((module[..=common_depth].to_vec(), definer[..=common_depth].to_vec()));
             }
         }
     }
     imports
 }
 
-/// Strips the imports that lead nowhere or come from nowhere. What is left lies on circles, or between two.
-fn circles(mut imports: Imports) -> Vec<String> {
+/// Returns the imports that lie on a cycle, or between two cycles. It repeatedly removes each import whose
+/// source nothing imports, or whose destination imports nothing.
+fn cycles(mut imports: Imports) -> Vec<String> {
     loop {
         let (importers, imported): (BTreeSet<_>, BTreeSet<_>) = imports.iter().cloned().unzip();
         let before = imports.len();
@@ -129,7 +133,7 @@ fn circles(mut imports: Imports) -> Vec<String> {
     }
 }
 
-fn own_imports() -> Imports {
+fn crate_imports() -> Imports {
     let mut sources = Sources::new();
     read_sources(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"), &[], &mut sources);
     imports(&sources)
@@ -137,12 +141,12 @@ fn own_imports() -> Imports {
 
 #[test]
 fn no_modules_import_each_other_in_a_circle() {
-    assert_eq!(circles(own_imports()), [""; 0]);
+    assert_eq!(cycles(crate_imports()), [""; 0]);
 }
 
 #[test]
 fn each_layer_imports_only_what_it_may() {
-    let imports = own_imports();
+    let imports = crate_imports();
     assert!(imports.contains(&(vec!["render".into()], vec!["analysis".into()])));
     for (from, to) in imports.iter().filter(|(from, _)| from.len() == 1) {
         let allowed = LAYERS.iter().find(|(layer, _)| *layer == from[0]);
@@ -163,5 +167,5 @@ fn a_circle_through_a_re_export_is_found() {
     ];
     let sources: Sources =
         modules.map(|(path, text)| (path.split_whitespace().map(String::from).collect(), text.into())).into();
-    assert_eq!(circles(imports(&sources)), ["a::first -> a::second", "a::second -> a::first"]);
+    assert_eq!(cycles(imports(&sources)), ["a::first -> a::second", "a::second -> a::first"]);
 }

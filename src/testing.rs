@@ -1,11 +1,12 @@
-//! Helpers for the unit tests.
+//! Provides helpers that the unit tests share.
 
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::{Config, RngSeed};
 use std::path::Path;
 
-/// Property tests that take the same quick course on every run. `FUZZ_CASES` makes it longer.
+/// Configures proptest with a fixed seed, so that every run tries the same cases. The default of 128 cases
+/// keeps the tests quick, and the environment variable `FUZZ_CASES` overrides it.
 pub fn seeded() -> Config {
     let cases = std::env::var("FUZZ_CASES").ok().and_then(|cases| cases.parse().ok());
     Config {
@@ -25,11 +26,11 @@ pub fn write_tree<P: AsRef<Path>, T: AsRef<str>>(root: &Path, files: impl IntoIt
     }
 }
 
-/// `seed` with a few bytes changed, cut out, or copied from elsewhere in it.
-pub fn mutated(seed: Vec<u8>) -> impl Strategy<Value = Vec<u8>> {
+/// Generates copies of `original` with a few bytes changed, removed, or copied from elsewhere in it.
+pub fn mutated(original: Vec<u8>) -> impl Strategy<Value = Vec<u8>> {
     prop::collection::vec((any::<Index>(), any::<Index>(), any::<u8>(), 0..8u8), 1..6).prop_map(
         move |edits| {
-            let mut bytes = seed.clone();
+            let mut bytes = original.clone();
             for (at, from, byte, kind) in edits {
                 let (at, from) = (at.index(bytes.len()), from.index(bytes.len()));
                 let piece = bytes[from..bytes.len().min(from + usize::from(byte % 32))].to_vec();

@@ -1,4 +1,5 @@
-//! The flags that say what to measure, which `record`, `sensitivity` and `top` share.
+//! Defines the flags that say what to measure, which `record`, `sensitivity`, `top` and `agent` share, and
+//! makes a `Recorder` from them. The target is the program being profiled.
 
 use super::output::warn;
 use super::target::TargetArgs;
@@ -14,7 +15,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-const USUAL_BUDGET: f64 = 0.01;
+/// The default limit on cachelens's overhead, as a share of the target's CPU time. It is meant to be low
+/// enough to leave on in production, and `cargo xtask bench` measures the overhead that results.
+const DEFAULT_BUDGET: f64 = 0.01;
 
 #[derive(clap::Args)]
 pub struct CaptureArgs {
@@ -57,7 +60,7 @@ pub struct DescriptionArgs {
 }
 
 impl DescriptionArgs {
-    /// The description of a recording that starts now.
+    /// Makes the metadata of a recording that starts now, from `host` and these flags.
     pub fn meta(&self, mut host: Host, profiles: &Profiles) -> Result<Meta> {
         if let Some(name) = &self.generation {
             host.generation = Some(profiles.generation(name)?.name.clone());
@@ -81,6 +84,7 @@ fn parse_setting(text: &str) -> Result<(String, Setting), String> {
     Ok((name, Setting::given(value)))
 }
 
+/// A limit on overhead, as a share of the target's CPU time.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Limit {
     Off,
@@ -95,19 +99,21 @@ pub struct BudgetArgs {
 }
 
 impl BudgetArgs {
-    /// A watch has the usual budget, and all of it is for the request probes.
+    /// The budget while `sensitivity` uses watchpoints: the default share, all of it for the request probes.
     pub const FOR_PROBES: BudgetArgs = BudgetArgs { budget: None };
 }
 
-/// What a command adds to the flags.
+/// The settings of a recording that each command decides for itself, beside the shared flags.
 pub struct Purpose<'a> {
+    /// The overhead budget's flag, or `None` to record with no budget.
     pub budget: Option<&'a BudgetArgs>,
     pub duration: Option<Duration>,
+    /// The cache experiment to run during the recording, if any.
     pub experimenter: Option<Experimenter>,
 }
 
-/// A flag that is set when any of these signals arrives.
-pub fn flag_for(signals: &[i32]) -> Result<Arc<AtomicBool>> {
+/// Returns a flag that is set when any of these signals arrives.
+pub fn signal_flag(signals: &[i32]) -> Result<Arc<AtomicBool>> {
     let flag = Arc::default();
     for &signal in signals {
         signal_hook::flag::register(signal, Arc::clone(&flag))?;
@@ -116,7 +122,7 @@ pub fn flag_for(signals: &[i32]) -> Result<Arc<AtomicBool>> {
 }
 
 impl CaptureArgs {
-    /// Checks what can be checked while there is no target.
+    /// Validates the flags that can be checked before the target is running.
     pub fn check(&self, profiles: &Profiles) -> Result<()> {
         self.description
             .meta(Host::default(), profiles)
@@ -125,7 +131,7 @@ impl CaptureArgs {
             .map(drop)
     }
 
-    /// Checks everything that can be checked before the target is touched.
+    /// Validates the flags, checks that the target exists, and makes a recorder that has not yet started.
     pub fn prepare(
         &self,
         host: Host,
@@ -144,7 +150,7 @@ impl CaptureArgs {
         let budget = purpose.budget.and_then(|args| match args.budget {
             None => {
                 let covers_sampling = !wanted.chooses_sampling() && !wanted.experiment;
-                Some(Budget { share: USUAL_BUDGET, covers_sampling })
+                Some(Budget { share: DEFAULT_BUDGET, covers_sampling })
             }
             Some(Limit::Share(share)) => Some(Budget { share, covers_sampling: true }),
             Some(Limit::Off) => None,
@@ -186,17 +192,17 @@ pub fn parse_label(text: &str) -> Result<(String, String), &'static str> {
 /// Reads a time such as `30s`. A bare number is seconds.
 pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    let found = seconds.or_else(|| humantime::parse_duration(text).ok());
-    found.filter(|time| !time.is_zero()).ok_or("write a time above zero, like 30s, 500ms or 2m")
+    let duration = seconds.or_else(|| humantime::parse_duration(text).ok());
+    duration.filter(|time| !time.is_zero()).ok_or("write a time above zero, like 30s, 500ms or 2m")
 }
 
 /// Splits lists of events at their commas, except those inside `pmu/…/`.
 fn split_events(lists: &[String]) -> Vec<String> {
     let split = |list: &String| {
-        let mut inside = false;
+        let mut inside_pmu = false;
         let parts = list.split(|c| {
-            inside ^= c == '/';
-            c == ',' && !inside
+            inside_pmu ^= c == '/';
+            c == ',' && !inside_pmu
         });
         parts.map(|name| name.trim().to_owned()).collect::<Vec<_>>()
     };

@@ -1,3 +1,7 @@
+//! Implements `cachelens compare`. A side is a set of recordings and CSV figures: one side is the baseline,
+//! and the others are candidates. The gate judges each candidate by a policy's limits, and sets the exit
+//! status.
+
 use super::output::{print, print_json, read_recordings, save};
 use super::{FAILED, INCONCLUSIVE};
 use crate::analysis::compare::{Comparison, ProfileChange, Side, Verdict};
@@ -9,7 +13,9 @@ use anyhow::{Context, Result, ensure};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-const MOST_CANDIDATES: usize = 64;
+/// The most candidates in one comparison. Each adds a column and a set of tables, so more than this suggests
+/// that `--by` names a label with a value for each host or run.
+const MAX_CANDIDATES: usize = 64;
 const EXAMPLES: &str = "Examples:
   cachelens compare --baseline old/ --candidate new/
   cachelens compare --baseline gen12/ --candidate gen13/ --policy fl2-on-gen13 --junit gate.xml
@@ -61,16 +67,17 @@ pub struct GateArgs {
 
 struct Inputs {
     recordings: Vec<Recording>,
+    /// The figures that were read from CSV files.
     figures: Vec<OutsideFigure>,
 }
 
 impl Inputs {
     fn read(paths: &[PathBuf], label: Option<&str>) -> Result<Inputs> {
-        let (tables, others): (Vec<_>, Vec<_>) =
+        let (csv_paths, recording_paths): (Vec<_>, Vec<_>) =
             paths.iter().cloned().partition(|path| outside::is_csv(path));
         let figures =
-            tables.iter().map(|path| outside::read(path, label)).collect::<Result<Vec<_>>>()?.concat();
-        Ok(Inputs { recordings: read_recordings(&others)?, figures })
+            csv_paths.iter().map(|path| outside::read(path, label)).collect::<Result<Vec<_>>>()?.concat();
+        Ok(Inputs { recordings: read_recordings(&recording_paths)?, figures })
     }
 
     fn side(&self, name: &str) -> Side<'_> {
@@ -84,31 +91,32 @@ impl Inputs {
 
 pub fn run(args: Args, profiles: &Profiles) -> Result<ExitCode> {
     let (policy, label) = (args.gate.policy(profiles)?, args.by.as_deref());
-    let old = Inputs::read(&args.baseline, label)?;
-    let new = Inputs::read(&[args.files, args.candidate].concat(), label)?;
+    let baseline_inputs = Inputs::read(&args.baseline, label)?;
+    let other_inputs = Inputs::read(&[args.files, args.candidate].concat(), label)?;
     let mut candidates = match label {
-        Some(label) => new.side("").split(label)?,
-        None => vec![new.side("the candidate")],
+        Some(label) => other_inputs.side("").split(label)?,
+        None => vec![other_inputs.side("the candidate")],
     };
     let baseline = if args.baseline.is_empty() {
         take_baseline(&mut candidates, args.against.as_deref())?
     } else {
-        old.side("the baseline")
+        baseline_inputs.side("the baseline")
     };
-    args.gate.conclude(&baseline, &candidates, policy.as_ref(), profiles)
+    args.gate.compare_and_report(&baseline, &candidates, policy.as_ref(), profiles)
 }
 
+/// Removes and returns the side that has this name, or the first side if no name is given.
 pub fn take_baseline<'r>(sides: &mut Vec<Side<'r>>, name: Option<&str>) -> Result<Side<'r>> {
     ensure!(
         sides.len() > 1,
         "everything has the same value of --by, so there is nothing to compare; choose another label"
     );
     let Some(name) = name else { return Ok(sides.remove(0)) };
-    let at = sides.iter().position(|side| side.is_named(name));
-    let at = at.with_context(|| {
+    let index = sides.iter().position(|side| side.is_named(name));
+    let index = index.with_context(|| {
         format!("no side is named `{name}`; {}", did_you_mean(name, sides.iter().map(|side| &side.name)))
     })?;
-    Ok(sides.remove(at))
+    Ok(sides.remove(index))
 }
 
 impl GateArgs {
@@ -116,7 +124,8 @@ impl GateArgs {
         self.policy.as_deref().map(|name| profiles.policy(name)).transpose()
     }
 
-    pub fn conclude(
+    /// Compares the sides, writes each output that was asked for, and returns the verdict as an exit status.
+    pub fn compare_and_report(
         &self,
         baseline: &Side,
         candidates: &[Side],
@@ -124,8 +133,8 @@ impl GateArgs {
         profiles: &Profiles,
     ) -> Result<ExitCode> {
         ensure!(
-            candidates.len() <= MOST_CANDIDATES,
-            "--by makes {} sides, and the most is {MOST_CANDIDATES}; choose a label with fewer values",
+            candidates.len() <= MAX_CANDIDATES,
+            "--by makes {} sides, and the most is {MAX_CANDIDATES}; choose a label with fewer values",
             candidates.len()
         );
         let comparison = Comparison::new(baseline, candidates, policy, profiles)?;

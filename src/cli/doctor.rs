@@ -1,3 +1,6 @@
+//! Implements `cachelens doctor`, which prints what this host can measure, and the hidden command that runs
+//! the self-test's workloads (small programs whose event counts are known in advance).
+
 use super::output::{confirm, print, print_json, say};
 use crate::doctor::self_test::{self, EventResult, Verdict};
 use crate::doctor::{Diagnosis, diagnose, title};
@@ -10,8 +13,9 @@ use anyhow::{Context, Result};
 use std::process::ExitCode;
 use std::time::Duration;
 
-/// If more than this share of a host's CPU time is in use, the self-test asks first.
-const BUSY: f64 = 0.25;
+/// The CPU utilisation above which the self-test asks before it runs. The test empties one L3 for a few
+/// seconds, which matters only on a host that is doing real work.
+const BUSY_CPU_SHARE: f64 = 0.25;
 
 /// Say what this host can measure, what it can't, and the fix
 #[derive(clap::Args)]
@@ -32,7 +36,7 @@ pub struct Args {
 }
 
 fn describe(host: &Host) -> String {
-    let known = |value: Option<String>| value.unwrap_or("unknown".into());
+    let or_unknown = |value: Option<String>| value.unwrap_or("unknown".into());
     let l3 = host
         .l3_domains
         .first()
@@ -41,10 +45,10 @@ fn describe(host: &Host) -> String {
         "{} ({}), {} cores, {} threads, L2 {}, L3 {}, Linux {}",
         host.cpu,
         host.microarchitecture.as_deref().unwrap_or("no event profile"),
-        known(host.cores.map(|n| n.to_string())),
-        known(host.threads.map(|n| n.to_string())),
-        known(host.l2_bytes.map(|n| bytes(n as f64))),
-        known(l3),
+        or_unknown(host.cores.map(|n| n.to_string())),
+        or_unknown(host.threads.map(|n| n.to_string())),
+        or_unknown(host.l2_bytes.map(|n| bytes(n as f64))),
+        or_unknown(l3),
         host.kernel,
     ))
 }
@@ -67,7 +71,7 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<ExitCode> {
 fn run_self_test(host: &Host, yes: bool, profiles: &Profiles) -> Result<Vec<EventResult>> {
     let machine = Machine::this();
     kernel::check_host(&machine)?;
-    let is_busy = machine.busy_share(Duration::from_millis(300)) > Some(BUSY);
+    let is_busy = machine.busy_share(Duration::from_millis(300)) > Some(BUSY_CPU_SHARE);
     say(&format!(
         "For {} seconds, the self-test reads {} at random on one CPU, which empties its L3.",
         self_test::RUN_TIME.as_secs(),
@@ -102,11 +106,10 @@ fn show(diagnosis: &Diagnosis) -> Result<()> {
     let Some(readings) = &diagnosis.self_test else { return Ok(()) };
     let mut table = Table::of_words(&["event", "verdict", "reading"]);
     for reading in readings {
-        let mut head = [title(&reading.event, reading.usage), serde_name(reading.verdict)];
-        reading
-            .lines
-            .iter()
-            .for_each(|line| table.push(std::mem::take(&mut head).into_iter().chain([line.into()])));
+        let mut first_row_cells = [title(&reading.event, reading.usage), serde_name(reading.verdict)];
+        reading.lines.iter().for_each(|line| {
+            table.push(std::mem::take(&mut first_row_cells).into_iter().chain([line.into()]))
+        });
     }
     print(&format!("\nSelf-test of cachelens {}\n{table}", env!("CARGO_PKG_VERSION")))
 }

@@ -1,3 +1,6 @@
+//! Implements `cachelens flamegraph`, which writes the stacks of recordings as an SVG, as folded stacks or
+//! for pprof.
+
 use super::capture::parse_duration;
 use super::output::{read_recordings, save};
 use crate::analysis::{Filter, Profile, Scale, Weight};
@@ -25,7 +28,7 @@ pub struct Args {
     #[arg(long, value_name = "BASE")]
     diff: Vec<PathBuf>,
     #[command(flatten)]
-    drawn: DrawnArgs,
+    drawn: DrawArgs,
     /// Only these processes
     #[arg(short, long, value_delimiter = ',', value_name = "PID[,PID]", help_heading = "Filters")]
     pid: Vec<Pid>,
@@ -38,7 +41,7 @@ pub struct Args {
 }
 
 #[derive(clap::Args)]
-pub struct DrawnArgs {
+pub struct DrawArgs {
     /// Its ending picks the format: .svg, .folded or .pb.gz (pprof)
     #[arg(short, long, value_name = "OUT")]
     output: PathBuf,
@@ -59,6 +62,7 @@ pub struct DrawnArgs {
     thread: Option<String>,
 }
 
+/// Parses a time from the start of a recording. Unlike a duration, it may be zero.
 fn parse_offset(text: &str) -> Result<Duration, &'static str> {
     if text.trim_end_matches(['m', 's']).parse() == Ok(0.0) {
         Ok(Duration::ZERO)
@@ -77,16 +81,27 @@ pub fn run(args: Args) -> Result<()> {
     args.drawn.draw(&files, &base_files, Filter { pids: args.pid, from_ns, to_ns, ..Filter::default() })
 }
 
-impl DrawnArgs {
-    /// Writes the picture of `new`, or its difference from `old` if that is not empty.
-    pub fn draw(self, new: &[Recording], old: &[Recording], more: Filter) -> Result<()> {
-        let filter =
-            Filter { event: self.event, route: self.route, weight: self.weight, thread: self.thread, ..more };
-        let profile = Profile::new(&Vec::from_iter(new), &filter)?;
-        let same =
+impl DrawArgs {
+    /// Writes the flamegraph of `recordings`, as a difference from `base_recordings` if there are any.
+    /// `other_filters` supplies the filters that are not among these flags.
+    pub fn draw(
+        self,
+        recordings: &[Recording],
+        base_recordings: &[Recording],
+        other_filters: Filter,
+    ) -> Result<()> {
+        let filter = Filter {
+            event: self.event,
+            route: self.route,
+            weight: self.weight,
+            thread: self.thread,
+            ..other_filters
+        };
+        let profile = Profile::new(&Vec::from_iter(recordings), &filter)?;
+        let base_filter =
             Filter { event: Some(profile.event.name.clone()), weight: Some(profile.by), ..filter.clone() };
-        let base = (!old.is_empty())
-            .then(|| Profile::new(&Vec::from_iter(old), &same))
+        let base = (!base_recordings.is_empty())
+            .then(|| Profile::new(&Vec::from_iter(base_recordings), &base_filter))
             .transpose()
             .context("in the baseline")?;
         let baseline = base
@@ -94,7 +109,7 @@ impl DrawnArgs {
             .map(|base| flamegraph::Baseline { profile: base, scale: Scale::new(base, &profile, &filter) });
         let layout = Layout { inverted: self.inverted, baseline };
 
-        let title = [Some(&new[0].meta.program), filter.route.as_ref(), filter.thread.as_ref()];
+        let title = [Some(&recordings[0].meta.program), filter.route.as_ref(), filter.thread.as_ref()];
         let title = title.into_iter().flatten().cloned().collect::<Vec<_>>().join(" ");
         let name = self.output.to_string_lossy().to_lowercase();
         let bytes = if name.ends_with(".svg") {

@@ -1,3 +1,5 @@
+//! Implements `cachelens host`, which describes a host and can benchmark its memory.
+
 use super::capture::DescriptionArgs;
 use super::output::{confirm, print, print_json, progress, save, say};
 
@@ -12,8 +14,9 @@ use anyhow::{Result, ensure};
 use std::path::PathBuf;
 use std::time::Duration;
 
-/// A host that is busier than this has work that measuring would slow.
-const IDLE: f64 = 0.1;
+/// The CPU utilisation above which `--measure` asks before it runs. It is low, because the benchmarks load
+/// every CPU: they slow any other work, and that work spoils their figures.
+const BUSY_CPU_SHARE: f64 = 0.1;
 const EXAMPLES: &str = "Examples:
   cachelens host
   cachelens host --generation genx --setting fabric_mhz=1333 --setting memory_mhz=1467
@@ -72,7 +75,7 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
 }
 
 fn measure(machine: &Machine, host: &Host, yes: bool) -> Result<MemoryBench> {
-    if let Some(busy) = machine.busy_share(Duration::from_millis(500)).filter(|&busy| busy > IDLE) {
+    if let Some(busy) = machine.busy_share(Duration::from_millis(500)).filter(|&busy| busy > BUSY_CPU_SHARE) {
         say(&format!(
             "This host is {} busy. Measuring takes {} of memory, empties the caches and fills the memory bus from every CPU.\n\
              Its other work will run slower, and will spoil the figures.",

@@ -1,3 +1,5 @@
+//! Implements `cachelens import`, which converts perf's output or folded stacks into a recording.
+
 use super::capture::DescriptionArgs;
 use super::output::{progress, say};
 use crate::model::Host;
@@ -32,8 +34,13 @@ pub struct Args {
 }
 
 pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
-    let same = args.input.canonicalize().is_ok_and(|input| args.output.canonicalize().ok() == Some(input));
-    ensure!(!same, "{} is the input, and would be lost; choose another name", args.output.display());
+    let output_is_input =
+        args.input.canonicalize().is_ok_and(|input| args.output.canonicalize().ok() == Some(input));
+    ensure!(
+        !output_is_input,
+        "{} is the input, and would be lost; choose another name",
+        args.output.display()
+    );
     let meta = args.description.meta(Host { cpu: "unknown CPU".into(), ..Host::default() }, profiles)?;
     let mut writer = Writer::create(&args.output, args.force)?;
     fail_cleanly_on_abort(writer.path())?;
@@ -44,12 +51,14 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     Ok(())
 }
 
-/// The `perf.data` reader allocates whatever size a file claims, and a failed allocation aborts.
+/// Handles SIGABRT by removing the unfinished output and exiting with an error message. The `perf.data`
+/// reader allocates whatever size a damaged file claims, and a failed allocation aborts the process.
 fn fail_cleanly_on_abort(partial: &Path) -> Result<()> {
     const MESSAGE: &str =
         "error: the input claims more data than fits in memory, so it is damaged; copy it again\n";
     let partial = CString::new(partial.as_os_str().as_bytes())?;
-    // SAFETY: the handler makes only system calls, on memory that it owns.
+    // SAFETY: the handler calls only `unlink`, `write` and `_exit`, which are async-signal-safe, and passes
+    // them only a constant and a string that it owns.
     unsafe {
         signal_hook::low_level::register(libc::SIGABRT, move || {
             libc::unlink(partial.as_ptr());

@@ -1,4 +1,4 @@
-//! The shell completions and the man page, both made from the command line's own definition.
+//! Generates the shell completions and the man page from clap's definition of the command line.
 
 use super::Cli;
 use super::output::print;
@@ -32,7 +32,7 @@ pub fn man() -> Result<()> {
     let mut root = Cli::command().disable_help_subcommand(true);
     let mut page = Vec::new();
     root.build();
-    let whole = Man::new(root.clone());
+    let root_man = Man::new(root.clone());
     for section in [
         Man::render_title,
         Man::render_name_section,
@@ -40,9 +40,10 @@ pub fn man() -> Result<()> {
         Man::render_description_section,
         Man::render_options_section,
     ] {
-        section(&whole, &mut page)?;
+        section(&root_man, &mut page)?;
     }
     let mut text = String::from_utf8(page)?;
+    // This escapes help text for roff, and turns filling off (`.nf`) so that its lines stay as they are.
     let verbatim = |help: String| {
         format!(
             ".PP\n.nf\n\\&{}\n.fi\n",
@@ -50,9 +51,9 @@ pub fn man() -> Result<()> {
         )
     };
     text.extend(root.get_after_help().map(|help| verbatim(help.to_string())));
-    let nested =
+    let commands =
         root.get_subcommands().flat_map(|command| std::iter::once(command).chain(command.get_subcommands()));
-    for command in nested.filter(|command| !command.is_hide_set() && command.get_name() != "help") {
+    for command in commands.filter(|command| !command.is_hide_set() && command.get_name() != "help") {
         let (man, mut part) = (Man::new(command.clone()), Vec::new());
         for section in
             [Man::render_description_section, Man::render_synopsis_section, Man::render_options_section]

@@ -1,4 +1,5 @@
-//! One file for each command: parse, call, print.
+//! Defines the command line, and maps errors to exit statuses. Each command has a module that parses its
+//! flags, calls the library and prints the result.
 
 mod agent;
 mod capture;
@@ -29,9 +30,13 @@ use clap::{Parser, Subcommand};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+/// The exit status when a comparison fails its policy, which the help calls the gate.
 const FAILED: u8 = 1;
+/// The exit status for bad usage or input. clap uses the same number for its own errors.
 const BAD_INPUT: u8 = 2;
+/// The exit status when a comparison neither passes nor fails its policy.
 const INCONCLUSIVE: u8 = 3;
+/// The exit status when this host, or the user's privileges, can't do what was asked.
 const UNSUPPORTED: u8 = 4;
 
 /// Measures what each request costs in a running proxy, and how much of that depends on cache

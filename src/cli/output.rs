@@ -1,4 +1,5 @@
-//! Results go to standard output or a file, and everything else to standard error.
+//! Handles the commands' input and output. Results go to standard output or a file, and progress, warnings
+//! and questions go to standard error.
 
 use crate::model::Recording;
 use crate::render::{printable, printable_lines};
@@ -10,22 +11,23 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-static SHOWS_PROGRESS: AtomicBool = AtomicBool::new(false);
+static IS_PROGRESS_SHOWN: AtomicBool = AtomicBool::new(false);
 
-/// Shows a line on a terminal, which lasts until anything else is said.
+/// Shows a status line if standard error is a terminal. The next output erases the line.
 pub fn progress(message: &str) {
     if io::stderr().is_terminal() && std::env::var_os("TERM").is_none_or(|name| name != "dumb") {
-        SHOWS_PROGRESS.store(true, Relaxed);
+        IS_PROGRESS_SHOWN.store(true, Relaxed);
         let _ = write!(io::stderr(), "\r{}\x1b[K", printable(message));
     }
 }
 
 fn clear_progress() {
-    if SHOWS_PROGRESS.swap(false, Relaxed) {
+    if IS_PROGRESS_SHOWN.swap(false, Relaxed) {
         let _ = write!(io::stderr(), "\r\x1b[K");
     }
 }
 
+/// Prints a message to standard error.
 pub fn say(message: &str) {
     clear_progress();
     let _ = writeln!(io::stderr(), "{}", printable_lines(message));
@@ -35,12 +37,14 @@ pub fn warn(message: &str) {
     say(&format!("warning: {message}"));
 }
 
-/// Remembers what it has warned of, since a recording's notes come again with each window.
+/// The warnings that have been printed. A recording's notes are offered again every second, and each should
+/// be printed only once.
 #[derive(Default)]
 pub struct Warnings(BTreeSet<String>);
 
 impl Warnings {
-    /// It falls silent after a thousand, so that an agent's memory stays bounded.
+    /// Prints a warning unless it has been printed before. After a thousand different warnings it prints no
+    /// more, so that a long-running agent's memory stays bounded.
     pub fn warn_once(&mut self, message: &str) {
         if self.0.len() < 1000 && self.0.insert(message.into()) {
             warn(message);
@@ -48,7 +52,7 @@ impl Warnings {
     }
 }
 
-/// Prints, and returns false once the reader has closed the pipe, as `head` does. That is no error.
+/// Prints to standard output. Returns false, and no error, if the reader has closed the pipe as `head` does.
 pub fn try_print(text: &str) -> Result<bool> {
     clear_progress();
     match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {
@@ -65,17 +69,19 @@ pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
     print(&(serde_json::to_string_pretty(value)? + "\n"))
 }
 
-/// Writes something that can be made again. It replaces an older one whole or not at all, and never a recording.
+/// Writes an output file, such as a report. It replaces an existing regular file atomically, and refuses to
+/// overwrite a recording, which could not be made again.
 pub fn save(path: &Path, bytes: &[u8]) -> Result<()> {
     let shown = path.display();
     ensure!(!store::is_recording(path), "{shown} is a recording, and would be lost; choose another name");
     let replace = || {
         let target = path.canonicalize().unwrap_or(path.into());
-        let old = target.metadata().ok();
-        if old.as_ref().is_some_and(|old| !old.is_file()) {
+        let existing = target.metadata().ok();
+        if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
             return std::fs::write(&target, bytes);
         }
-        let permissions = old.map_or(PermissionsExt::from_mode(0o666), |old| old.permissions());
+        let permissions =
+            existing.map_or(PermissionsExt::from_mode(0o666), |existing| existing.permissions());
         let folder = target.parent().unwrap_or(Path::new("."));
         let mut file = tempfile::Builder::new().permissions(permissions).tempfile_in(folder)?;
         file.write_all(bytes)?;
@@ -88,7 +94,7 @@ pub fn save(path: &Path, bytes: &[u8]) -> Result<()> {
     Ok(())
 }
 
-/// Reads recordings, and warns of each file that is not whole.
+/// Reads recordings, and warns of each file that is truncated or damaged.
 pub fn read_recordings(paths: &[PathBuf]) -> Result<Vec<Recording>> {
     progress("reading the recordings");
     let files = store::read_all(paths)?;
@@ -101,7 +107,7 @@ pub fn read_recordings(paths: &[PathBuf]) -> Result<Vec<Recording>> {
     Ok(files)
 }
 
-/// Asks on the terminal whether to go ahead, unless the user has said so already.
+/// Asks on the terminal whether to go ahead, unless `--yes` was given. Any answer but yes is an error.
 pub fn confirm(yes: bool) -> Result<()> {
     if yes {
         return Ok(());

@@ -1,3 +1,5 @@
+//! Implements `cachelens record`, which profiles a program into one recording file.
+
 use super::capture::{BudgetArgs, Purpose, parse_duration};
 use super::recording::RecordingArgs;
 use crate::host::Machine;
@@ -5,6 +7,8 @@ use crate::profiles::Profiles;
 use anyhow::Result;
 use std::time::Duration;
 
+/// How long to record a program that is already running. Longer gives more samples, and a longer wait.
+/// `cargo xtask validate` checks the default mode's accuracy on runs of this length.
 const DEFAULT_DURATION: Duration = Duration::from_secs(30);
 const EXAMPLES: &str = "Examples:
   cachelens record --name nginx -d 30s -o nginx.clens

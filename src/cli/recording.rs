@@ -1,8 +1,9 @@
-//! Records into one file, for `record` and `sensitivity`, and says how it is going.
+//! Runs the loop that records into one file, for `record` and `sensitivity`, and reports its progress. The
+//! target is the program being profiled, and a batch holds about a second of its measurements.
 
-use super::capture::{CaptureArgs, Purpose, flag_for};
+use super::capture::{CaptureArgs, Purpose, signal_flag};
 use super::output::{Warnings, progress, say, warn};
-use super::steersman::Steersman;
+use super::steersman::WatchFeedback;
 use crate::capture::{Experimenter, Recorder, Step};
 use crate::host::privilege::needs_to_write_in;
 use crate::model::units::{figure, nanoseconds};
@@ -15,7 +16,9 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-/// A proxy that finishes no request and uses less of a CPU than this is idle.
+/// The share of one CPU below which a proxy that finished no request counts as idle. Above it, the likelier
+/// explanation is that the probes are on the wrong functions. The value only chooses between the two, and
+/// leaves room for an idle proxy's timers.
 const IDLE_CPU_SHARE: f64 = 0.01;
 
 #[derive(clap::Args)]
@@ -30,7 +33,7 @@ pub struct RecordingArgs {
     pub capture: CaptureArgs,
 }
 
-/// What has been written so far.
+/// The totals of what has been written to the recording so far.
 #[derive(Default)]
 struct Written {
     requests: u64,
@@ -77,8 +80,8 @@ fn announce(recorder: &Recorder, duration: Option<Duration>) {
     let until =
         duration.map_or("until it exits".into(), |time| format!("for {}", humantime::format_duration(time)));
     let budget = budget.map_or(String::new(), |budget| {
-        let beside = if budget.covers_sampling { "" } else { " beside the sampling" };
-        format!(", budget: {}%{beside}", figure(100.0 * budget.share))
+        let sampling_note = if budget.covers_sampling { "" } else { " beside the sampling" };
+        format!(", budget: {}%{sampling_note}", figure(100.0 * budget.share))
     });
     let processes = recorder.session.processes();
     say(&format!(
@@ -86,6 +89,7 @@ fn announce(recorder: &Recorder, duration: Option<Duration>) {
     ));
 }
 
+/// Warns, once each, of the events that are unavailable and of the recording's notes.
 fn warn_of_gaps(meta: &Meta, warnings: &mut Warnings) {
     for event in &meta.events {
         event
@@ -97,29 +101,30 @@ fn warn_of_gaps(meta: &Meta, warnings: &mut Warnings) {
 }
 
 impl RecordingArgs {
-    /// Records until the time is up, the target has gone, the experiment has enough or a signal arrives.
+    /// Records until the time is up, the target exits, the experiment has enough data or a signal arrives.
     pub fn record(&self, host: Host, purpose: Purpose, profiles: &Profiles) -> Result<()> {
-        let interrupted = flag_for(&[SIGINT, SIGTERM, SIGHUP])?;
-        let toggled = flag_for(&[SIGUSR1])?;
+        let interrupted = signal_flag(&[SIGINT, SIGTERM, SIGHUP])?;
+        let toggle_requested = signal_flag(&[SIGUSR1])?;
         let duration = purpose.duration;
         let experimenter = purpose.experimenter.as_ref();
-        let mut steersman = experimenter.is_some_and(Experimenter::watches).then(|| Steersman::new(profiles));
+        let mut feedback =
+            experimenter.is_some_and(Experimenter::watches).then(|| WatchFeedback::new(profiles));
         let mut recorder = self.capture.prepare(host, purpose, interrupted, profiles)?;
         let mut writer = Writer::create(&self.output, self.force)?;
-        let description = recorder.start()?;
-        // An experiment goes on changing the target's scheduling and allocation.
+        let first_batch = recorder.start()?;
+        // A cache experiment keeps its privileges, to go on changing scheduling and cache allocation.
         if recorder.meta().experiment.is_none() {
             recorder.session.drop_privileges(needs_to_write_in(self.output.parent()))?;
         }
-        writer.write(&description)?;
-        steersman.iter_mut().for_each(|steersman| steersman.review(&description, &mut recorder));
+        writer.write(&first_batch)?;
+        feedback.iter_mut().for_each(|feedback| feedback.review(&first_batch, &mut recorder));
         announce(&recorder, duration);
         let mut written = Written::default();
         let mut warnings = Warnings::default();
         warn_of_gaps(recorder.meta(), &mut warnings);
 
         loop {
-            if toggled.swap(false, SeqCst) {
+            if toggle_requested.swap(false, SeqCst) {
                 let attaches = !recorder.session.is_probing();
                 recorder.session.set_probing(attaches);
                 say(if attaches { "probes attached" } else { "probes detached" });
@@ -131,19 +136,20 @@ impl RecordingArgs {
             };
             writer.write(&batch)?;
             written.add(&batch);
+            // The file is kept only once it has something worth reading.
             if written.requests > 0 || written.samples > 0 && recorder.meta().proxy.is_none() {
                 writer.keep()?;
             }
             if batch.last {
                 continue;
             }
-            steersman.iter_mut().for_each(|steersman| steersman.review(&batch, &mut recorder));
+            feedback.iter_mut().for_each(|feedback| feedback.review(&batch, &mut recorder));
             warn_of_gaps(recorder.meta(), &mut warnings);
-            // A command shares the terminal, so no progress is drawn over its output.
+            // A command that cachelens launched shares the terminal, so no progress is drawn over its output.
             if recorder.session.command.is_none() {
-                let of = duration.map_or(String::new(), |time| format!(" of {}", time.as_secs()));
-                let so_far = steersman.as_ref().and_then(Steersman::progress).unwrap_or(written.counts());
-                progress(&format!("{}{of} s: {so_far}", written.duration_ns / 1_000_000_000));
+                let of_total = duration.map_or(String::new(), |time| format!(" of {}", time.as_secs()));
+                let so_far = feedback.as_ref().and_then(WatchFeedback::progress).unwrap_or(written.counts());
+                progress(&format!("{}{of_total} s: {so_far}", written.duration_ns / 1_000_000_000));
             }
         }
 

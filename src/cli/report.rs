@@ -1,3 +1,5 @@
+//! Implements `cachelens report`, which analyses recordings and prints the result as text, JSON or HTML.
+
 use super::output::{print, print_json, read_recordings, save};
 use crate::analysis::Report;
 use crate::model::units::key;
@@ -20,11 +22,11 @@ pub struct Args {
     #[arg(required = true, value_name = "FILE|DIR")]
     files: Vec<PathBuf>,
     #[command(flatten)]
-    shown: ShownArgs,
+    shown: ReportArgs,
 }
 
 #[derive(clap::Args)]
-pub struct ShownArgs {
+pub struct ReportArgs {
     /// Also divide the groups by this label or host setting
     #[arg(long, value_name = "LABEL")]
     pub by: Option<String>,
@@ -43,7 +45,8 @@ pub fn run(args: Args, profiles: Profiles) -> Result<()> {
     args.shown.show(&read_recordings(&args.files)?, profiles)
 }
 
-impl ShownArgs {
+impl ReportArgs {
+    /// Analyses the recordings, with any `--what-if` hosts added, and writes the report in the chosen format.
     pub fn show(self, files: &[Recording], mut profiles: Profiles) -> Result<()> {
         for host in self.what_if {
             let has_curve = files.iter().any(|recording| recording.meta.experiment.is_some());

@@ -1,3 +1,9 @@
+//! Implements `cachelens restore`. Before `sensitivity` limits a program's cache through resctrl, it writes a
+//! journal of how to undo that. This command replays the journals of runs that were killed.
+//!
+//! With the hidden `--watch` flag it is the watchdog: a process that replays one run's journal if that run
+//! dies.
+
 use super::output::say;
 use crate::capture::journal;
 use anyhow::Result;

@@ -1,4 +1,5 @@
-//! Holds the published JSON Schemas to the structs. `UPDATE_SCHEMAS=1 cargo test` rewrites them.
+//! Tests that the JSON Schemas in `docs/schemas` match the structs that the commands print.
+//! `UPDATE_SCHEMAS=1 cargo test` rewrites the files.
 
 use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;

@@ -1,3 +1,10 @@
+//! Implements `cachelens sensitivity`, which measures how the cost of the target (the profiled program)
+//! depends on cache.
+//!
+//! The experiment has two parts. The watch puts hardware watchpoints on sampled cache lines, to find the miss
+//! curve. A disturbance takes cache away, by eviction or by resctrl, to time a miss. This file chooses the
+//! parts, and asks the user before any disturbance.
+
 use super::capture::{BudgetArgs, Limit, Purpose, parse_duration, parse_limit};
 use super::output::{confirm, print, say, warn};
 use super::recording::RecordingArgs;
@@ -20,11 +27,14 @@ const EXAMPLES: &str = "Examples:
   cachelens sensitivity --name nginx --method watch -d 3m -o nginx-cache.clens
   cachelens sensitivity -p 1234 -d 10s --max-latency 100ms --yes -o proxy-cache.clens";
 
-/// The most of a run for which `auto` pauses the target.
+/// The largest share of a run for which `--method auto` may pause the target to evict its caches. More
+/// evictions would time a miss more precisely, and delay more requests. `cargo xtask validate` measures the
+/// share that results.
 const AUTO_PAUSE_SHARE: f64 = 0.01;
 
-/// The part of `--max-overhead` that is kept for the request probes and the CPU samples.
-const PROBES_AND_SAMPLING: f64 = 0.015;
+/// The part of `--max-overhead` that the watchpoints may not use: the request probes' default budget of 1%,
+/// and 0.5% for CPU samples.
+const PROBES_AND_SAMPLING_SHARE: f64 = 0.015;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Method {
@@ -78,6 +88,7 @@ fn parse_overhead(text: &str) -> Result<f64, &'static str> {
     }
 }
 
+/// Parses the number of bytes that each eviction reads in order to displace the target's data.
 fn parse_sweep(text: &str) -> Result<u64, String> {
     let size = parse_size(text)?;
     (4 << 10..=4 << 30)
@@ -86,7 +97,8 @@ fn parse_sweep(text: &str) -> Result<u64, String> {
         .ok_or("give a size from 4 KiB to 4 GiB, like 128MiB".into())
 }
 
-/// Asks the user, and sets up evictions. `pause_share` limits them to that share of the run.
+/// Asks the user for consent, and sets up evictions. `pause_share` limits their pauses to that share of the
+/// run.
 fn by_eviction(args: &Args, host: &Host, pause_share: Option<f64>) -> Result<Box<dyn Disturbance>> {
     let sweep_bytes = args.sweep.unwrap_or(Evictions::sweep_bytes(host));
     say(&format!(
@@ -113,7 +125,8 @@ fn by_eviction(args: &Args, host: &Host, pause_share: Option<f64>) -> Result<Box
     }))
 }
 
-fn by_allocation(args: &Args, host: &Host, tree: Resctrl) -> Result<Box<dyn Disturbance>> {
+/// Asks the user for consent, and sets up limits on the target's ways of L3 through resctrl.
+fn by_allocation(args: &Args, host: &Host, resctrl: Resctrl) -> Result<Box<dyn Disturbance>> {
     say(&format!(
         "For up to {}, this limits the target's busiest process to parts of its L3, down to the least that the CPU allows.\n\
          Its requests run slower. Its allocation is put back however this ends.",
@@ -123,23 +136,29 @@ fn by_allocation(args: &Args, host: &Host, tree: Resctrl) -> Result<Box<dyn Dist
     if journal::replay_abandoned()? > 0 {
         warn("an earlier run had left its cache limits in place; they are now undone");
     }
-    Ok(Box::new(Allocations::new(tree, host, args.max_latency)))
+    Ok(Box::new(Allocations::new(resctrl, host, args.max_latency)))
 }
 
-/// The method that will really run, and its disturbance if it has one.
-fn choose(args: &Args, host: &Host, watches: bool) -> Result<(model::Method, Option<Box<dyn Disturbance>>)> {
+/// Resolves `--method` against what this host supports. Returns the method to note in the recording, and the
+/// disturbance if there is one.
+fn choose_method(
+    args: &Args,
+    host: &Host,
+    can_watch: bool,
+) -> Result<(model::Method, Option<Box<dyn Disturbance>>)> {
     let asks_to_evict = args.method == Method::Evict || args.sweep.is_some() || args.all_domains;
-    let is_auto = args.method == Method::Auto && watches;
-    let named = |method| if is_auto { model::Method::Watch } else { method };
+    let is_auto = args.method == Method::Auto && can_watch;
+    let recorded_method = |method| if is_auto { model::Method::Watch } else { method };
     Ok(match (args.method, Resctrl::open(&args.resctrl)) {
-        (Method::Watch, _) if watches => (model::Method::Watch, None),
+        (Method::Watch, _) if can_watch => (model::Method::Watch, None),
         (Method::Resctrl, Err(why)) => Err(Unsupported::new(why, "--method evict needs none"))?,
-        (_, Ok(tree)) if !asks_to_evict => {
-            (named(model::Method::Resctrl), Some(by_allocation(args, host, tree)?))
+        (_, Ok(resctrl)) if !asks_to_evict => {
+            (recorded_method(model::Method::Resctrl), Some(by_allocation(args, host, resctrl)?))
         }
-        _ => {
-            (named(model::Method::Evict), Some(by_eviction(args, host, is_auto.then_some(AUTO_PAUSE_SHARE))?))
-        }
+        _ => (
+            recorded_method(model::Method::Evict),
+            Some(by_eviction(args, host, is_auto.then_some(AUTO_PAUSE_SHARE))?),
+        ),
     })
 }
 
@@ -152,7 +171,7 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     kernel::check_host(&Machine::this())?;
     let host = Machine::this().describe(profiles);
     let watcher = match check_watchpoints(pids) {
-        Ok(()) => Ok(Watcher::new(args.max_overhead - PROBES_AND_SAMPLING)?),
+        Ok(()) => Ok(Watcher::new(args.max_overhead - PROBES_AND_SAMPLING_SHARE)?),
         Err(why) => {
             // Whoever chose `watch` has not agreed to any pause.
             ensure!(
@@ -168,7 +187,7 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
             Err(why)
         }
     };
-    let (method, disturbance) = choose(&args, &host, watcher.is_ok())?;
+    let (method, disturbance) = choose_method(&args, &host, watcher.is_ok())?;
     let experimenter = Experimenter::new(method, watcher, disturbance);
     let budget = experimenter.watches().then_some(&BudgetArgs::FOR_PROBES);
     let purpose = Purpose { budget, duration: Some(args.duration), experimenter: Some(experimenter) };

@@ -1,4 +1,7 @@
-//! Feeds the analysis of an experiment back into it while it runs, since capture can't call on analysis itself.
+//! Analyses a cache experiment while it runs, and feeds the estimates back to the recorder. They steer the
+//! watch (hardware watchpoints on sampled cache lines), and end it once the miss curve is precise.
+//!
+//! The command has to carry them, because the `capture` module may not import `analysis`.
 
 use crate::analysis::WatchProgress;
 use crate::capture::Recorder;
@@ -6,38 +9,40 @@ use crate::model::units::bytes;
 use crate::model::{Batch, Recording};
 use crate::profiles::Profiles;
 
-/// The analysis runs again once the time watched has grown by this factor, so a long run spends little on it.
-const GROWTH: f64 = 1.1;
+/// The factor by which the time watched must grow before the analysis runs again. A run's number of analyses
+/// is then logarithmic in its length, and an estimate lags the data by about a tenth at most.
+const REANALYSIS_GROWTH: f64 = 1.1;
 
-pub struct Steersman<'p> {
+pub struct WatchFeedback<'p> {
     profiles: &'p Profiles,
-    /// What has been written, without its samples.
+    /// The recording so far, without its samples, stacks and frames.
     so_far: Recording,
     progress: WatchProgress,
     /// The time that had been watched at the last analysis.
-    reviewed_ns: f64,
+    analysed_ns: f64,
 }
 
-impl<'p> Steersman<'p> {
-    pub fn new(profiles: &'p Profiles) -> Steersman<'p> {
-        Steersman {
+impl<'p> WatchFeedback<'p> {
+    pub fn new(profiles: &'p Profiles) -> WatchFeedback<'p> {
+        WatchFeedback {
             profiles,
             so_far: Recording::default(),
             progress: WatchProgress::default(),
-            reviewed_ns: 0.0,
+            analysed_ns: 0.0,
         }
     }
 
-    /// Takes each batch as it is written.
+    /// Adds a batch that has just been written and, if an analysis is due, gives the recorder new estimates.
     pub fn review(&mut self, batch: &Batch, recorder: &mut Recorder) {
         let (frames, stacks, samples) = Default::default();
-        let is_whole = self.so_far.append(Batch { frames, stacks, samples, ..batch.clone() }).is_ok();
+        let was_appended = self.so_far.append(Batch { frames, stacks, samples, ..batch.clone() }).is_ok();
         let watched_ns: f64 = self.so_far.watched.iter().map(|line| line.watched_ns as f64).sum();
-        let has_grown = watched_ns > GROWTH * self.reviewed_ns;
-        // Once the curve is precise, the run goes on only until it has enough rounds.
-        if is_whole && (has_grown || self.progress.steering.is_precise) {
+        let has_grown = watched_ns > REANALYSIS_GROWTH * self.analysed_ns;
+        // Once the curve is precise, the run waits only for enough rounds of taking cache away to time a
+        // miss. Every batch is then analysed, so that the run ends promptly.
+        if was_appended && (has_grown || self.progress.steering.is_precise) {
             self.progress = WatchProgress::of(&self.so_far, self.profiles);
-            self.reviewed_ns = watched_ns;
+            self.analysed_ns = watched_ns;
             recorder.steer(self.progress.steering);
         }
     }

@@ -1,4 +1,5 @@
-//! The flags that say what to profile.
+//! Defines the flags that choose the target (the processes to profile), and that say how to find its requests
+//! and group them into routes.
 
 use crate::capture::RouteOptions;
 use crate::model::{Pid, RouteRule};
@@ -70,10 +71,12 @@ impl TargetArgs {
         Ok(RouteOptions { max_routes: self.max_routes, rules: self.route.clone(), by_status: self.by_status })
     }
 
+    /// Whether cachelens launches the target itself, from a command after `--`.
     pub fn is_command(&self) -> bool {
         !self.command.is_empty()
     }
 
+    /// Returns the proxy profile that the flags give, or `None` to have the proxy recognised from its binary.
     pub fn proxy(&self, profiles: &Profiles) -> Result<Option<Proxy>> {
         match (&self.request_start, &self.request_end) {
             (Some(start), Some(end)) => Ok(Some(Proxy::between(start, end))),

@@ -1,4 +1,5 @@
-//! Finds out what this host can measure, what it can't, and the fix.
+//! Runs the checks of `cachelens doctor`: finds out what this host can measure, what it can't, and how to fix
+//! each gap.
 
 pub mod self_test;
 
@@ -22,21 +23,25 @@ pub enum State {
     Unavailable,
 }
 
+/// The result of checking one thing that cachelens needs from the host.
 #[derive(Serialize, JsonSchema)]
 pub struct Check {
     pub name: String,
     pub status: State,
-    /// What was found. Where something is missing, the reason.
+    /// What the check found or, if the feature is degraded or unavailable, the reason.
     pub detail: String,
+    /// What the user can do about a degraded or unavailable feature.
     pub fix: Option<String>,
 }
 
 #[derive(Serialize, JsonSchema)]
 pub struct Diagnosis {
+    /// The version of this JSON format.
     schema: u32,
     pub host: Host,
     pub can_record: bool,
-    /// The most for any of our programs. The kernel's limit is a million.
+    /// The most instructions that the BPF verifier processed for any one of cachelens's programs. The
+    /// kernel's limit is a million.
     verified_instructions: Option<u32>,
     pub checks: Vec<Check>,
     pub self_test: Option<Vec<EventResult>>,
@@ -55,12 +60,13 @@ impl Check {
         Check { status: State::Unavailable, ..Check::degraded(name, why) }
     }
 
-    fn of(name: &str, result: Result<(), Unsupported>, good: &str) -> Check {
-        result.map_or_else(|why| Check::unavailable(name, why), |()| Check::ok(name, good))
+    fn from_result(name: &str, result: Result<(), Unsupported>, ok_detail: &str) -> Check {
+        result.map_or_else(|why| Check::unavailable(name, why), |()| Check::ok(name, ok_detail))
     }
 }
 
-fn generation(host: &Host, profiles: &Profiles) -> Check {
+/// Checks that the host matches exactly one generation, which is a model of server that has a profile.
+fn check_generation(host: &Host, profiles: &Profiles) -> Check {
     let why = match (&host.generation, &candidate_generations(host, profiles)[..]) {
         (Some(name), _) => return Check::ok("generation", name),
         (None, []) => Unsupported::new("unrecognised", "name it with --generation, or add a host profile"),
@@ -71,7 +77,8 @@ fn generation(host: &Host, profiles: &Profiles) -> Check {
     Check::degraded("generation", why)
 }
 
-fn probes(trial: &Trial) -> Check {
+/// Reports whether a trial load of the BPF programs could attach uprobes, and what one hit costs.
+fn check_probes(trial: &Trial) -> Check {
     const NAME: &str = "request probes";
     match &trial.probes {
         Ok(probes) if probes.multi_attach => Check::ok(NAME, format!("{} a hit", nanoseconds(probes.hit_ns))),
@@ -87,7 +94,7 @@ fn probes(trial: &Trial) -> Check {
     }
 }
 
-fn event(event: &Event) -> Check {
+fn check_event(event: &Event) -> Check {
     let name = &title(&event.name, event.usage);
     match (&event.unavailable, event.source.as_deref().unwrap_or_default()) {
         // A report would repeat this fix for every event, so only the doctor gives it.
@@ -104,39 +111,39 @@ fn event(event: &Event) -> Check {
     }
 }
 
-/// An event's name with its use, since one event may be both sampled and counted.
+/// Labels an event as sampled or counted, since one event may be used in both ways.
 pub fn title(event: &str, usage: EventUse) -> String {
     format!("{event} ({})", if usage == EventUse::Sampled { "sampled" } else { "counted" })
 }
 
-/// Tries everything that capture needs. It profiles no other process.
+/// Tries every kernel and hardware feature that recording needs. It profiles no other process.
 pub fn diagnose(profiles: &Profiles) -> Result<Diagnosis> {
     let machine = Machine::this();
     let host = machine.describe(profiles);
     let trial = capture::trial(&host, profiles)?;
     let mut checks = vec![
-        generation(&host, profiles),
-        Check::of("privileges", kernel::check_privilege(&machine), "enough to load BPF programs"),
-        Check::of("kernel types", kernel::check_btf(&machine), "BTF is present"),
-        Check::of("lockdown", kernel::check_lockdown(&machine), "tracing is allowed"),
+        check_generation(&host, profiles),
+        Check::from_result("privileges", kernel::check_privilege(&machine), "enough to load BPF programs"),
+        Check::from_result("kernel types", kernel::check_btf(&machine), "BTF is present"),
+        Check::from_result("lockdown", kernel::check_lockdown(&machine), "tracing is allowed"),
     ];
     if kernel::check_host(&machine).is_ok() {
-        checks.push(Check::of("BPF features", kernel::check_features(), "all that capture needs"));
+        checks.push(Check::from_result("BPF features", kernel::check_features(), "all that capture needs"));
     }
     checks.extend(kernel::usercopy_risk(&machine).map(|risk| Check::degraded("reading user memory", risk)));
-    checks.push(probes(&trial));
-    checks.extend(trial.events.iter().map(event));
-    checks.push(Check::of(
+    checks.push(check_probes(&trial));
+    checks.extend(trial.events.iter().map(check_event));
+    checks.push(Check::from_result(
         "sensitivity by watchpoints",
         capture::check_watchpoints([]),
         "four debug registers are free, and fire",
     ));
-    checks.push(Check::of(
+    checks.push(Check::from_result(
         "sensitivity by eviction",
         scheduling::check_realtime(),
         "real-time priority is allowed",
     ));
-    checks.push(Check::of(
+    checks.push(Check::from_result(
         "sensitivity by resctrl",
         Resctrl::open(Resctrl::USUAL_ROOT.as_ref()).map(drop),
         "L3 can be allocated",

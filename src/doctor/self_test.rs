@@ -1,4 +1,8 @@
-//! `doctor --self-test`: records planted workloads as any target is recorded, and checks each event's reading.
+//! Implements `doctor --self-test`: records a child process that runs planted workloads, whose counts are
+//! known in advance, and checks that each event reads what it should.
+//!
+//! Each workload is recorded as a route of its own. `CHASE` is a pointer chase of `LOADS` loads that miss L3,
+//! `LOOP` is `ROUNDS` iterations of a loop that touches no memory, and `TOUCH` faults in `FAULTS` new pages.
 
 use crate::analysis::{Report, RouteCost};
 use crate::capture::{Options, Recorder, RouteOptions, Step, Wanted};
@@ -14,8 +18,10 @@ use serde::Serialize;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+/// How long the workloads run: 16 windows, so that every counter gets turns and the user's wait is short.
 pub const RUN_TIME: Duration = Duration::from_secs(4);
-/// Counters take turns from one window to the next, so short windows give each of them several turns.
+/// The interval at which the recorder closes its totals. Counters that do not fit the PMU together take turns
+/// from one window to the next, so short windows give each of them several turns.
 const WINDOW: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
@@ -42,7 +48,8 @@ fn as_one_text<S: serde::Serializer>(lines: &[String], serializer: S) -> Result<
     serializer.serialize_str(&lines.join("; "))
 }
 
-/// The size of the pointer chase, which is far beyond the host's L3.
+/// The size of the pointer chase: eight times the largest L3, so that nearly every load misses, but kept
+/// between 128 MiB and 1 GiB.
 pub fn chase_bytes(host: &Host) -> u64 {
     host.l3_domains.iter().map(|domain| 8 * domain.bytes).fold(128 << 20, u64::max).min(1 << 30)
 }
@@ -92,86 +99,92 @@ fn record(host: &Host, profiles: &Profiles) -> Result<Recording> {
     }
 }
 
-/// One figure that an event gave on the planted workloads, with the range in which it is right.
+/// One figure that an event gave on the planted workloads, with the range in which it passes.
 struct Check {
     what: &'static str,
     value: Option<f64>,
-    right: RangeInclusive<f64>,
+    expected: RangeInclusive<f64>,
     format: fn(f64) -> String,
 }
 
-fn amount(what: &'static str, value: Option<f64>, right: RangeInclusive<f64>) -> Check {
-    Check { what, value, right, format: figure }
+fn amount_check(what: &'static str, value: Option<f64>, expected: RangeInclusive<f64>) -> Check {
+    Check { what, value, expected, format: figure }
 }
 
-fn share(what: &'static str, value: Option<f64>, right: RangeInclusive<f64>) -> Check {
-    Check { what, value, right, format: percent }
+fn share_check(what: &'static str, value: Option<f64>, expected: RangeInclusive<f64>) -> Check {
+    Check { what, value, expected, format: percent }
 }
 
 fn judge(checks: &[Check]) -> (Verdict, Vec<String>) {
-    let passed = checks.iter().all(|check| check.value.is_some_and(|value| check.right.contains(&value)));
-    let line = |Check { what, value, right, format }: &Check| {
+    let passed = checks.iter().all(|check| check.value.is_some_and(|value| check.expected.contains(&value)));
+    let line = |Check { what, value, expected, format }: &Check| {
         let value = value.map_or("nothing".into(), format);
-        let low = format(*right.start());
-        let high = format(*right.end());
+        let low = format(*expected.start());
+        let high = format(*expected.end());
         format!("{what}: {value} (should be {low} to {high})")
     };
     (if passed { Verdict::Pass } else { Verdict::Fail }, checks.iter().map(line).collect())
 }
 
-/// What an event must read, or `None` for an event that has no planted answer.
-fn checks(index: EventId, recording: &Recording, routes: &[RouteCost]) -> Option<Vec<Check>> {
-    let event = &recording.meta.events[index];
+/// Returns the checks for an event, or `None` if no workload has a known answer for it.
+///
+/// The ranges are judgements. They are tight for exact counts, such as instructions and page faults, and wide
+/// where the answer depends on the CPU, so that they catch a wrong event and pass any right one.
+fn checks(event_id: EventId, recording: &Recording, routes: &[RouteCost]) -> Option<Vec<Check>> {
+    let event = &recording.meta.events[event_id];
     let route = |name: &str| routes.iter().find(|route| route.route == name);
-    let count = |name, units: f64| Some(route(name)?.net(&event.name)? / units);
-    let weight = |name| {
-        let samples =
-            recording.samples.iter().filter(|s| s.event == index && recording.route_of(s) == Some(name));
+    let count_per = |name, units: f64| Some(route(name)?.net(&event.name)? / units);
+    let sampled_total = |name| {
+        let samples = recording
+            .samples
+            .iter()
+            .filter(|sample| sample.event == event_id && recording.route_of(sample) == Some(name));
         samples.map(|sample| sample.period as f64).sum::<f64>()
     };
-    let in_chase = Some(weight(CHASE) / (weight(CHASE) + weight(LOOP))).filter(|share| share.is_finite());
+    let chase_share = Some(sampled_total(CHASE) / (sampled_total(CHASE) + sampled_total(LOOP)))
+        .filter(|share| share.is_finite());
     let (loads, rounds) = (LOADS as f64, ROUNDS as f64);
     Some(match (event.usage, event.name.as_str()) {
         (EventUse::Counted, Event::CYCLES) => vec![
-            amount("cycles a round of the loop", count(LOOP, rounds), 0.2..=4.0),
-            amount("cycles a load of the chase", count(CHASE, loads), 80.0..=3000.0),
+            amount_check("cycles a round of the loop", count_per(LOOP, rounds), 0.2..=4.0),
+            amount_check("cycles a load of the chase", count_per(CHASE, loads), 80.0..=3000.0),
         ],
         (EventUse::Counted, Event::INSTRUCTIONS) => {
-            vec![share(
+            vec![share_check(
                 "share of the loop's instructions",
-                count(LOOP, rounds * INSTRUCTIONS_PER_ROUND as f64),
+                count_per(LOOP, rounds * INSTRUCTIONS_PER_ROUND as f64),
                 0.98..=1.02,
             )]
         }
         (EventUse::Counted, Event::L3_MISSES | "dram-fills" | "l2-misses") => vec![
-            amount("misses a load of the chase", count(CHASE, loads), 0.6..=2.5),
-            amount("misses in the loop, for each of those loads", count(LOOP, loads), 0.0..=0.05),
+            amount_check("misses a load of the chase", count_per(CHASE, loads), 0.6..=2.5),
+            amount_check("misses in the loop, for each of those loads", count_per(LOOP, loads), 0.0..=0.05),
         ],
         (EventUse::Counted, "page-faults") => {
-            vec![share("share of the pages touched", count(TOUCH, FAULTS as f64), 0.99..=1.01)]
+            vec![share_check("share of the pages touched", count_per(TOUCH, FAULTS as f64), 0.99..=1.01)]
         }
         (EventUse::Counted, name)
             if recording.meta.memory_stalls.as_ref()?.multiply.iter().any(|part| part == name) =>
         {
             let stalls = |name| route(name)?.ratios.get(&MEMORY_STALLS);
             vec![
-                share("share of the chase stalled", stalls(CHASE), 0.5..=1.0),
-                share("share of the loop stalled", stalls(LOOP), 0.0..=0.1),
+                share_check("share of the chase stalled", stalls(CHASE), 0.5..=1.0),
+                share_check("share of the loop stalled", stalls(LOOP), 0.0..=0.1),
             ]
         }
         (EventUse::Sampled, Event::CPU_TIME) => {
-            let charged = route(CHASE).map(|chase| chase.cpu_ns.mean * chase.requests as f64);
-            vec![share(
+            let measured_ns = route(CHASE).map(|chase| chase.cpu_ns.mean * chase.requests as f64);
+            vec![share_check(
                 "share of the chase's CPU time",
-                charged.map(|charged| weight(CHASE) / charged),
+                measured_ns.map(|measured_ns| sampled_total(CHASE) / measured_ns),
                 0.8..=1.2,
             )]
         }
         (EventUse::Sampled, Event::L3_MISSES) => vec![
-            share("share in the chase", in_chase, 0.9..=1.0),
-            amount(
+            share_check("share in the chase", chase_share, 0.9..=1.0),
+            amount_check(
                 "misses a load of the chase",
-                route(CHASE).map(|chase| weight(CHASE) / loads / chase.requests as f64),
+                route(CHASE).map(|chase| sampled_total(CHASE) / loads / chase.requests as f64),
                 0.6..=2.5,
             ),
         ],
@@ -179,13 +192,13 @@ fn checks(index: EventId, recording: &Recording, routes: &[RouteCost]) -> Option
             let sources = route(CHASE).and_then(|chase| chase.mem_latency.as_ref());
             let dram = sources.and_then(|sources| sources.get("dram").or(sources.get("far-dram")));
             vec![
-                share("share of the chase's loads from DRAM", dram.map(|dram| dram.share), 0.4..=1.0),
-                amount("their median cycles", dram.map(|dram| dram.latency.p50), 100.0..=3000.0),
+                share_check("share of the chase's loads from DRAM", dram.map(|dram| dram.share), 0.4..=1.0),
+                amount_check("their median cycles", dram.map(|dram| dram.latency.p50), 100.0..=3000.0),
             ]
         }
         (EventUse::HostWide, _) => {
             let misses = recording.total(|window| window.l3.values().map(|l3| l3.misses).sum());
-            vec![amount(
+            vec![amount_check(
                 "the host's misses a load of the chase",
                 route(CHASE).map(|chase| misses / loads / chase.requests as f64),
                 0.6..=1e4,

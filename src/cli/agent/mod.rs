@@ -1,9 +1,13 @@
-//! Records without end. Each recording has a session of its own, so tables, routes and calibration never grow stale.
+//! Implements `cachelens agent`, which records continuously into a folder, serves Prometheus metrics and
+//! sends finished recordings to ClickHouse.
+//!
+//! Capture starts afresh for each recording, so that unwind tables, routes and the calibration of the probes'
+//! cost never grow stale.
 
 mod sender;
 mod serve;
 
-use super::capture::{BudgetArgs, CaptureArgs, Purpose, flag_for, parse_duration};
+use super::capture::{BudgetArgs, CaptureArgs, Purpose, parse_duration, signal_flag};
 use super::fleet::server::AccessArgs;
 use super::output::{Warnings, say, warn};
 use crate::capture::Step;
@@ -37,7 +41,7 @@ pub struct Args {
     #[arg(long, value_name = "TIME", default_value = "5m", value_parser = parse_duration)]
     rotate: Duration,
     /// Remove the oldest recordings to stay under this
-    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = parse_cap)]
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = parse_disk_cap)]
     max_disk: u64,
     /// Where to serve /metrics
     #[arg(long, value_name = "ADDRESS:PORT", default_value = "127.0.0.1:9464")]
@@ -53,15 +57,15 @@ pub struct Args {
     access: AccessArgs,
 }
 
-fn parse_cap(text: &str) -> Result<u64, String> {
+fn parse_disk_cap(text: &str) -> Result<u64, String> {
     Some(parse_size(text)?).filter(|&bytes| bytes >= 64 << 10).ok_or("give 64 KiB or more, like 500MB".into())
 }
 
 /// The metrics, which the recorder and the sender update and the server reads.
 #[derive(Clone)]
-pub struct Shared(Arc<Mutex<Metrics>>);
+pub struct SharedMetrics(Arc<Mutex<Metrics>>);
 
-impl Shared {
+impl SharedMetrics {
     fn update<T>(&self, change: impl FnOnce(&mut Metrics) -> T) -> T {
         change(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
     }
@@ -70,14 +74,15 @@ impl Shared {
 struct Agent<'a> {
     args: &'a Args,
     profiles: &'a Profiles,
+    /// The folder of recordings, with its spool of those that are still to be sent.
     archive: Archive,
-    shared: Shared,
+    shared: SharedMetrics,
     stop: Arc<AtomicBool>,
     warnings: Warnings,
 }
 
 impl Agent<'_> {
-    /// Keeps the folder under its cap, and brings the status up to date. `partial` is the file being written.
+    /// Trims the folder to its size cap, and updates the status metrics. `partial` is the file being written.
     fn publish(&mut self, processes: usize, partial: Option<&Path>) {
         let disk_bytes = self.archive.trim(partial);
         self.shared.update(|Metrics { status, .. }| {
@@ -87,18 +92,19 @@ impl Agent<'_> {
         });
     }
 
-    /// Makes one recording. It ends early if the target goes, so that what comes back is described afresh.
+    /// Makes one recording. It ends early if the file grows too large, or if the proxy exits, so that a
+    /// restarted proxy gets a recording with fresh metadata.
     fn record(&mut self, path: &Path) -> Result<()> {
         let (args, host) = (self.args, Machine::this().describe(self.profiles));
         let purpose = Purpose { budget: Some(&args.budget), duration: Some(args.rotate), experimenter: None };
         let mut recorder = args.capture.prepare(host, purpose, self.stop.clone(), self.profiles)?;
         let mut writer = Writer::create_own(path, false)?;
         let mut route_names = Vec::new();
-        let description = recorder.start()?;
+        let first_batch = recorder.start()?;
         recorder
             .session
             .drop_privileges(&[needs_to_write_in(Some(&args.dir)), needs_to_start_again()].concat())?;
-        writer.write(&description)?;
+        writer.write(&first_batch)?;
         say(&format!("recording {} into {}", recorder.meta().program, path.with_extension("").display()));
         loop {
             if recorder.session.processes() == 0 || self.archive.is_too_large(path) {
@@ -121,7 +127,7 @@ impl Agent<'_> {
         }
     }
 
-    fn rest(&self, seconds: u32) {
+    fn sleep_unless_stopped(&self, seconds: u32) {
         (0..10 * seconds)
             .take_while(|_| !self.stop.load(SeqCst))
             .for_each(|_| std::thread::sleep(Duration::from_millis(100)));
@@ -140,53 +146,61 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     let listener = TcpListener::bind(args.listen)
         .with_context(|| format!("can't listen on {}; choose another --listen", args.listen))?;
     let archive = Archive::open(&args.dir, args.max_disk, client.is_some())?;
-    let shared = Shared(Arc::new(Metrics::new(args.capture.target.routes()?.most_named() as usize).into()));
-    let stop = flag_for(&[SIGINT, SIGTERM, SIGHUP])?;
+    let shared =
+        SharedMetrics(Arc::new(Metrics::new(args.capture.target.routes()?.most_named() as usize).into()));
+    let stop = signal_flag(&[SIGINT, SIGTERM, SIGHUP])?;
     say(&format!("serving http://{}/metrics", listener.local_addr()?));
 
-    let (finished, news) = mpsc::sync_channel(1);
-    let kept = needs_to_write_in(Some(&args.dir));
-    let served = shared.clone();
-    spawn(&[], move || serve::forever(listener, || served.update(|metrics| metrics.text())));
+    let (notify_finished, finished) = mpsc::sync_channel(1);
+    let write_capabilities = needs_to_write_in(Some(&args.dir));
+    let served_metrics = shared.clone();
+    spawn_unprivileged(&[], move || {
+        serve::serve_forever(listener, || served_metrics.update(|metrics| metrics.text()))
+    });
     if let Some((client, spool)) = client.zip(archive.spool.clone()) {
         let (database, shared) = (args.access.database.clone(), shared.clone());
-        spawn(kept, move || sender::forever(client, database, spool, news, shared));
+        spawn_unprivileged(write_capabilities, move || {
+            sender::send_forever(client, database, spool, finished, shared)
+        });
     }
     let mut agent = Agent { args: &args, profiles, archive, shared, stop, warnings: Warnings::default() };
     let mut has_recorded = false;
     while !agent.stop.load(SeqCst) {
         agent.publish(0, None);
         if let Err(absent) = selection.processes() {
+            // A name or a cgroup can match a new process later, but a list of pids never will.
             if !selection.is_open() {
                 ensure!(has_recorded, absent);
                 break;
             }
             agent.warnings.warn_once(&format!("waiting for the target: {absent:#}"));
-            agent.rest(1);
+            agent.sleep_unless_stopped(1);
             continue;
         }
         let path = agent.archive.next_path();
         match agent.record(&path).and_then(|()| agent.archive.finish(&path)) {
             Ok(()) => has_recorded = true,
             Err(error) if !has_recorded && selection.processes().is_ok() => return Err(error),
-            // A full disk or a restart may pass, and starting a session costs too much to do in a tight loop.
+            // A full disk or a restarting proxy may be temporary, so the agent tries again. If the proxy is
+            // still there it waits first, because starting a capture costs too much to do in a tight loop.
             Err(error) => {
                 warn(&format!("{error:#}"));
                 agent.archive.recover(&path).unwrap_or_else(|error| warn(&format!("{error:#}")));
-                agent.rest(if selection.processes().is_ok() { 30 } else { 0 });
+                agent.sleep_unless_stopped(if selection.processes().is_ok() { 30 } else { 0 });
             }
         }
-        let _ = finished.try_send(());
+        let _ = notify_finished.try_send(());
     }
-    // What is still unsent after this waits for the next start.
+    // The sender gets five seconds to finish. Anything still unsent is sent when the agent next starts.
     let is_sending = || agent.archive.spool.as_ref().is_some_and(|spool| !spool.files().is_empty());
     (0..50).take_while(|_| is_sending()).for_each(|_| std::thread::sleep(Duration::from_millis(100)));
     Ok(())
 }
 
-/// Starts a thread that talks to the network, and so keeps none of capture's capabilities.
-fn spawn(kept: &'static [Capability], work: impl FnOnce() + Send + 'static) {
-    std::thread::spawn(move || match privilege::keep_exactly(kept.iter().copied()) {
+/// Starts a thread that drops all but `capabilities` before it works. Threads that talk to the network must
+/// not keep the privileges that capture needs.
+fn spawn_unprivileged(capabilities: &'static [Capability], work: impl FnOnce() + Send + 'static) {
+    std::thread::spawn(move || match privilege::keep_exactly(capabilities.iter().copied()) {
         Ok(()) => work(),
         Err(error) => warn(&format!("{error:#}")),
     });

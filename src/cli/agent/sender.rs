@@ -1,15 +1,23 @@
-//! Empties the agent's spool into ClickHouse, on a thread of its own.
+//! Sends the agent's finished recordings to ClickHouse, on a thread of its own. They wait in a spool folder,
+//! and are removed from it once the server has them.
 
-use super::Shared;
+use super::SharedMetrics;
 
 use crate::cli::output::{say, warn};
 use crate::store::fleet::{Backoff, Client, Parcel};
 use crate::store::spool::Spool;
 use std::sync::mpsc::Receiver;
 
-/// Sends until `finished`, which has a message for each new recording, closes. Even a lasting error is tried again,
-/// since it may be mended.
-pub fn forever(client: Client, database: String, spool: Spool, finished: Receiver<()>, shared: Shared) {
+/// Sends the spooled recordings, a parcel (one HTTP request's worth) at a time. `finished` gets a message for
+/// each new recording, and the loop ends when that channel is closed and the spool is empty. Even an error
+/// that looks permanent is retried, since an operator may fix its cause.
+pub fn send_forever(
+    client: Client,
+    database: String,
+    spool: Spool,
+    finished: Receiver<()>,
+    shared: SharedMetrics,
+) {
     let (mut backoff, mut last_error) = (Backoff::new(), None);
     loop {
         let files = spool.files();
@@ -25,9 +33,9 @@ pub fn forever(client: Client, database: String, spool: Spool, finished: Receive
                     .iter()
                     .filter(|skipped| skipped.file.exists())
                     .for_each(|skipped| warn(&format!("{:#}", skipped.error)));
-                let mut done =
+                let mut handled_files =
                     parcel.files.iter().chain(parcel.unreadable.iter().map(|skipped| &skipped.file));
-                if done.all(|file| std::fs::remove_file(file).is_ok() || !file.exists()) {
+                if handled_files.all(|file| std::fs::remove_file(file).is_ok() || !file.exists()) {
                     if last_error.take().is_some() {
                         say("ClickHouse is taking recordings again");
                     }

@@ -1,4 +1,7 @@
-//! The commands that use ClickHouse.
+//! Implements `cachelens fleet`, whose subcommands keep many hosts' recordings in ClickHouse and query them.
+//!
+//! The server adds recordings up to a chosen `Grain`, and the sums come back as `Recording`s, so the reports
+//! share their code with those for files.
 
 mod push;
 pub mod server;
@@ -53,9 +56,9 @@ enum Command {
     )]
     Report {
         #[command(flatten)]
-        shown: report::ShownArgs,
+        shown: report::ReportArgs,
         #[command(flatten)]
-        chosen: ChosenArgs,
+        chosen: SelectionArgs,
     },
     /// Compare the values of a label, as `compare` does for files
     #[command(
@@ -71,7 +74,7 @@ enum Command {
         #[command(flatten)]
         gate: GateArgs,
         #[command(flatten)]
-        chosen: ChosenArgs,
+        chosen: SelectionArgs,
     },
     /// Draw a flamegraph, as `flamegraph` does for files
     #[command(
@@ -82,9 +85,9 @@ enum Command {
         #[arg(long, value_name = "K=V", value_parser = parse_label)]
         diff: Option<(String, String)>,
         #[command(flatten)]
-        drawn: flamegraph::DrawnArgs,
+        drawn: flamegraph::DrawArgs,
         #[command(flatten)]
-        chosen: ChosenArgs,
+        chosen: SelectionArgs,
     },
     /// Find hosts, and groups of hosts, whose requests cost more than their peers'
     #[command(
@@ -101,7 +104,7 @@ enum Command {
         #[arg(long, value_name = "OUT")]
         html: Option<PathBuf>,
         #[command(flatten)]
-        chosen: ChosenArgs,
+        chosen: SelectionArgs,
     },
     /// Drop old days
     #[command(after_help = "Examples:\n  cachelens fleet expire --keep 30d --url http://localhost:8123")]
@@ -125,7 +128,7 @@ struct EachServerArgs {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Recordings")]
-struct ChosenArgs {
+struct SelectionArgs {
     /// Only those that began at this time or later: 6h for six hours ago, or a date and time in UTC
     #[arg(long, value_name = "TIME", value_parser = parse_moment)]
     since: Option<u64>,
@@ -139,21 +142,25 @@ struct ChosenArgs {
     server: ServerArgs,
 }
 
+/// Returns the Unix time, in seconds, of the moment that was `time` ago.
 fn seconds_ago(time: Duration) -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().saturating_sub(time).as_secs()
 }
 
+/// Parses a UTC date, a date and time, or an age such as `6h`, into Unix seconds.
 fn parse_moment(text: &str) -> Result<u64, &'static str> {
-    let ending = match text.trim().len() {
+    // `YYYY-MM-DD` has 10 characters, and `YYYY-MM-DD HH:MM` has 16.
+    let omitted_time = match text.trim().len() {
         10 => " 00:00:00",
         16 => ":00",
         _ => "",
     };
-    let dated = humantime::parse_rfc3339_weak(&format!("{}{ending}", text.trim()))
+    let absolute = humantime::parse_rfc3339_weak(&format!("{}{omitted_time}", text.trim()))
         .ok()
         .and_then(|time| time.duration_since(UNIX_EPOCH).ok());
-    let found = dated.map(|time| time.as_secs()).or(humantime::parse_duration(text).ok().map(seconds_ago));
-    found.ok_or("write it like 6h, 2d, 2026-03-01 or '2026-03-01 14:30'")
+    let unix_seconds =
+        absolute.map(|time| time.as_secs()).or(humantime::parse_duration(text).ok().map(seconds_ago));
+    unix_seconds.ok_or("write it like 6h, 2d, 2026-03-01 or '2026-03-01 14:30'")
 }
 
 /// Reads a time of a day or more. Elsewhere a bare number is seconds, which here would drop everything.
@@ -164,6 +171,7 @@ fn parse_days(text: &str) -> Result<Duration, &'static str> {
         .ok_or("write a day or more with its unit, like 30d")
 }
 
+/// Parses a percentage into a ratio, so that `2%` gives 1.02.
 fn parse_excess(text: &str) -> Result<f64, &'static str> {
     let percent = text.trim().strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok());
     percent
@@ -172,7 +180,7 @@ fn parse_excess(text: &str) -> Result<f64, &'static str> {
         .ok_or("write a percentage, like 2%")
 }
 
-impl ChosenArgs {
+impl SelectionArgs {
     fn fetch(&self, by: Option<&str>, grain: Grain) -> Result<Vec<Recording>> {
         ensure!(
             self.since.zip(self.until).is_none_or(|(since, until)| since < until),
@@ -213,7 +221,7 @@ pub fn run(args: Args, profiles: Profiles) -> Result<ExitCode> {
             let policy = gate.policy(&profiles)?;
             let recordings = chosen.fetch(Some(&by), Grain::Units)?;
             let mut sides = Side { recordings: recordings.iter().collect(), ..Side::default() }.split(&by)?;
-            return gate.conclude(
+            return gate.compare_and_report(
                 &take_baseline(&mut sides, against.as_deref())?,
                 &sides,
                 policy.as_ref(),
@@ -230,10 +238,14 @@ pub fn run(args: Args, profiles: Profiles) -> Result<ExitCode> {
             drawn.draw(&new, &old, Default::default())
         }
         Command::Outliers { least, json, html, chosen } => {
-            let found = Outliers::among(&chosen.fetch(None, Grain::HostCosts)?, least);
-            html.map(|path| save(&path, render::outliers::document(&found).html()?.as_bytes()))
+            let outliers = Outliers::among(&chosen.fetch(None, Grain::HostCosts)?, least);
+            html.map(|path| save(&path, render::outliers::document(&outliers).html()?.as_bytes()))
                 .transpose()?;
-            if json { print_json(&found) } else { print(&render::outliers::document(&found).terminal()) }
+            if json {
+                print_json(&outliers)
+            } else {
+                print(&render::outliers::document(&outliers).terminal())
+            }
         }
     }
     .map(|()| ExitCode::SUCCESS)

@@ -1,3 +1,6 @@
+//! Implements `cachelens fleet push`, which sends recordings to ClickHouse a parcel (one HTTP request's
+//! worth) at a time. If the server is unreachable, `--spool` keeps copies for the next push.
+
 use super::server::ServerArgs;
 use crate::cli::capture::parse_duration;
 use crate::cli::output::{progress, say, warn};
@@ -29,7 +32,7 @@ pub struct Args {
     server: ServerArgs,
 }
 
-/// Sends a parcel, and tries again for as long as the user allows while the server is away.
+/// Sends a parcel, and retries after transient errors until `--retry-for` has passed.
 fn send(parcel: &Parcel, client: &Client, args: &Args) -> Result<Pushed> {
     let (mut backoff, start) = (Backoff::new(), Instant::now());
     loop {
@@ -48,7 +51,7 @@ pub fn run(args: Args) -> Result<()> {
     let spool = args.spool.as_deref().map(Spool::open).transpose()?;
     let spooled: Vec<PathBuf> = spool.iter().flat_map(Spool::files).collect();
     let files = [spooled.clone(), store::list(&args.files)?].concat();
-    let (mut done, mut unreadable, mut all) = (0, 0, Pushed::default());
+    let (mut done, mut unreadable, mut total) = (0, 0, Pushed::default());
     while done < files.len() {
         progress(&format!("{done} of {} recordings", files.len()));
         let parcel = Parcel::read(&files[done..]);
@@ -73,12 +76,12 @@ pub fn run(args: Args) -> Result<()> {
         for file in parcel.files.iter().filter(|file| spooled.binary_search(file).is_ok()) {
             let _ = std::fs::remove_file(file);
         }
-        all.new += pushed.new;
-        all.known += pushed.known;
+        total.new += pushed.new;
+        total.known += pushed.known;
         unreadable += parcel.unreadable.len();
         done += parcel.files.len() + parcel.unreadable.len();
     }
-    say(&format!("sent {} recordings; {} were there already", all.new, all.known));
+    say(&format!("sent {} recordings; {} were there already", total.new, total.known));
     ensure!(
         unreadable == 0,
         "{unreadable} files could not be read, and were not sent; see the warnings above"

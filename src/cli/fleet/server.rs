@@ -1,11 +1,11 @@
-//! The flags that name a ClickHouse server.
+//! Defines the flags that say how to reach a ClickHouse server, and connects with them.
 
 use crate::store::fleet::{Client, Credentials, Fleet};
 use anyhow::{Context, Result};
 use std::io::Read;
 use std::path::PathBuf;
 
-/// Everything but the address.
+/// The ClickHouse flags other than the server's address.
 #[derive(clap::Args)]
 #[command(next_help_heading = "ClickHouse")]
 pub struct AccessArgs {

@@ -1,7 +1,10 @@
+//! Implements `cachelens top`, the live view. It refreshes each time the recorder closes a window (a second
+//! of measurements): on the whole screen at a terminal, and otherwise as plain lines.
+
 mod keys;
 mod terminal;
 
-use super::capture::{BudgetArgs, CaptureArgs, Purpose, flag_for, parse_duration};
+use super::capture::{BudgetArgs, CaptureArgs, Purpose, parse_duration, signal_flag};
 use super::output::{Warnings, progress, say, try_print};
 use crate::analysis::Live;
 use crate::capture::{Recorder, Step};
@@ -12,7 +15,7 @@ use crate::profiles::Profiles;
 use crate::render::top::{self, Choices, Page, Sort};
 use crate::store::Writer;
 use anyhow::{Result, ensure};
-use keys::Request;
+use keys::Action;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use std::io::{self, IsTerminal};
 use std::time::Duration;
@@ -54,8 +57,9 @@ struct Feed {
     recent: Recording,
 }
 
+/// What happened during one call of `Feed::advance`.
 #[derive(PartialEq)]
-enum News {
+enum Update {
     Nothing,
     Window,
     End,
@@ -63,16 +67,16 @@ enum News {
 
 impl Feed {
     /// Waits for a moment, or until a window closes.
-    fn advance(&mut self) -> Result<News> {
+    fn advance(&mut self) -> Result<Update> {
         match self.recorder.advance()? {
-            Step::Waited => Ok(News::Nothing),
+            Step::Waited => Ok(Update::Nothing),
             // The last window is a sliver of a second, which is worth showing only if it is the only one.
             Step::Closed(batch) if !batch.last || self.recent.windows.is_empty() => {
                 self.recent.append(*batch)?;
                 Live::trim(&mut self.recent);
-                Ok(News::Window)
+                Ok(Update::Window)
             }
-            Step::Closed(_) | Step::Ended => Ok(News::End),
+            Step::Closed(_) | Step::Ended => Ok(Update::End),
         }
     }
 }
@@ -81,9 +85,9 @@ fn print_lines(feed: &mut Feed, choices: &Choices) -> Result<()> {
     let mut warnings = Warnings::default();
     loop {
         match feed.advance()? {
-            News::Nothing => continue,
-            News::Window => feed.recent.meta.notes.iter().for_each(|note| warnings.warn_once(note)),
-            News::End => return Ok(()),
+            Update::Nothing => continue,
+            Update::Window => feed.recent.meta.notes.iter().for_each(|note| warnings.warn_once(note)),
+            Update::End => return Ok(()),
         }
         if !try_print(&top::plain(&Live::of(&feed.recent), choices))? {
             return Ok(());
@@ -95,48 +99,49 @@ fn print_lines(feed: &mut Feed, choices: &Choices) -> Result<()> {
 fn save(mut recording: Recording) -> Result<String> {
     ensure!(!recording.windows.is_empty(), "there is nothing to save yet");
     recording.restart_at_first_window();
-    let free = (1..)
+    let unused_name = (1..)
         .map(|number| format!("top-{number}.clens"))
         .find(|name| std::fs::symlink_metadata(name).is_err());
-    let name = free.expect("the numbers do not end");
+    let name = unused_name.expect("the numbers do not end");
     let mut writer = Writer::create(name.as_ref(), false)?;
     writer.write(&recording.into_batch())?;
     writer.keep().map(|()| name)
 }
 
-fn show(feed: &mut Feed, choices: &mut Choices) -> Result<()> {
+fn run_interactive(feed: &mut Feed, choices: &mut Choices) -> Result<()> {
     let mut terminal = Terminal::enter()?;
     feed.recorder.session.wake_on_input();
     let mut live = Live::of(&feed.recent);
-    let mut frozen = None;
-    let mut is_stale = true;
+    let mut paused_recording = None;
+    let mut needs_redraw = true;
     loop {
-        if std::mem::take(&mut is_stale) {
+        if std::mem::take(&mut needs_redraw) {
             terminal.draw(&live, choices)?;
         }
-        let news = feed.advance()?;
-        if news == News::End {
+        let update = feed.advance()?;
+        if update == Update::End {
             return Ok(());
-        } else if news == News::Window && frozen.is_none() {
-            (live, is_stale) = (Live::of(&feed.recent), true);
+        } else if update == Update::Window && paused_recording.is_none() {
+            (live, needs_redraw) = (Live::of(&feed.recent), true);
         }
         while let Some(event) = terminal.next_event()? {
-            is_stale = true;
+            needs_redraw = true;
             match keys::apply(event, choices, &live) {
-                Some(Request::Quit) => return Ok(()),
-                Some(Request::Suspend) => {
-                    // Nothing could end a burst while we are stopped.
+                Some(Action::Quit) => return Ok(()),
+                Some(Action::Suspend) => {
+                    // The probes are detached first, since a stopped cachelens could not detach them to keep
+                    // within its overhead budget.
                     feed.recorder.session.set_probing(false);
                     terminal.suspend()?;
                     feed.recorder.session.set_probing(true);
                 }
-                Some(Request::TogglePause) => frozen = choices.paused.then(|| feed.recent.clone()),
-                Some(Request::ScaleBudget(factor)) => {
+                Some(Action::TogglePause) => paused_recording = choices.paused.then(|| feed.recent.clone()),
+                Some(Action::ScaleBudget(factor)) => {
                     feed.recorder.session.scale_budget(factor);
                     feed.recorder.session.describe(&mut live.meta);
                 }
-                Some(Request::Save) => {
-                    let saved = save(frozen.as_ref().unwrap_or(&feed.recent).clone());
+                Some(Action::Save) => {
+                    let saved = save(paused_recording.as_ref().unwrap_or(&feed.recent).clone());
                     choices.message =
                         Some(saved.map_or_else(|error| format!("{error:#}"), |name| format!("saved {name}")));
                 }
@@ -147,14 +152,15 @@ fn show(feed: &mut Feed, choices: &mut Choices) -> Result<()> {
 }
 
 pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
-    let interrupted = flag_for(&[SIGINT, SIGTERM, SIGHUP, SIGQUIT])?;
+    let interrupted = signal_flag(&[SIGINT, SIGTERM, SIGHUP, SIGQUIT])?;
     progress("attaching");
     let purpose = Purpose { budget: Some(&args.budget), duration: args.duration, experimenter: None };
     let mut recorder =
         args.capture.prepare(Machine::this().describe(profiles), purpose, interrupted, profiles)?;
     recorder.start()?;
-    // `w` saves in the current folder, for whoever typed `sudo`.
+    // The `w` key saves a file in the current folder, and hands its ownership to the user who ran `sudo`.
     recorder.session.drop_privileges(&[needs_to_write_in(None), &[Capability::CAP_CHOWN]].concat())?;
+    // Printing nothing erases the progress line.
     try_print("")?;
     let mut feed =
         Feed { recent: Recording { meta: recorder.meta().clone(), ..Recording::default() }, recorder };
@@ -166,11 +172,11 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
         colour,
         ..Choices::default()
     };
-    // A command would fight for the terminal, so it gets plain lines.
+    // A command that cachelens launched shares the terminal, so the view falls back to plain lines.
     let has_terminal =
         io::stdout().is_terminal() && io::stdin().is_terminal() && !args.capture.target.is_command();
     if has_terminal && std::env::var_os("TERM").is_none_or(|name| name != "dumb") {
-        show(&mut feed, &mut choices)?;
+        run_interactive(&mut feed, &mut choices)?;
     } else {
         print_lines(&mut feed, &choices)?;
     }

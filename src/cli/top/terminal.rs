@@ -1,4 +1,4 @@
-//! Holds the terminal for the live view, and gives it back however the view ends.
+//! Puts the terminal in raw, full-screen mode for `cachelens top`, and restores it however the view ends.
 
 use crate::analysis::Live;
 use crate::render::top::{self, Choices};
@@ -10,11 +10,12 @@ use rustix::process::{Signal, kill_current_process_group};
 use std::mem::ManuallyDrop;
 use std::time::Duration;
 
-/// The inner terminal is never dropped, because that prints, and so panics, when the terminal has gone.
+/// A guard that restores the terminal when dropped. It never drops ratatui's terminal, whose destructor
+/// prints, and so panics, if the terminal has closed.
 pub struct Terminal(ManuallyDrop<DefaultTerminal>);
 
 impl Terminal {
-    /// Takes the terminal. ratatui also gives it back on a panic.
+    /// Enters raw, full-screen mode. ratatui also installs a panic hook that restores the terminal.
     pub fn enter() -> Result<Terminal> {
         let terminal =
             ratatui::try_init().context("can't use this terminal; pipe the output for plain lines")?;
@@ -38,10 +39,11 @@ impl Terminal {
         Ok(event::poll(Duration::ZERO)?.then(event::read).transpose()?)
     }
 
-    /// Does what Ctrl-Z does outside raw mode, and returns once the job goes on.
+    /// Suspends the job as Ctrl-Z does outside raw mode, and returns once the job is resumed.
     pub fn suspend(&mut self) -> Result<()> {
         self.leave();
-        // The terminal would stop the whole job, `sudo` or a script included.
+        // The signal goes to the whole process group, as the terminal's would, so that `sudo` or a calling
+        // script stops too.
         kill_current_process_group(Signal::TSTP)?;
         self.0 = ManuallyDrop::new(ratatui::try_init()?);
         Ok(())
