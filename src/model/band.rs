@@ -1,7 +1,10 @@
+//! Divides a host's CPU utilisation into three ranges, called bands. Queues grow with utilisation, so
+//! latencies are comparable only within one band.
+
 use schemars::JsonSchema;
 use serde::Serialize;
 
-/// A range of a host's CPU utilisation. Queues grow with utilisation, so latency compares only within one.
+/// A range of a host's CPU utilisation: low is under 30%, and high is 60% or more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Band {
@@ -15,11 +18,12 @@ impl Band {
     pub const EXPLANATION: &str =
         "A band is the host's CPU utilisation: low is under 30%, and high is 60% or more.";
 
+    /// The band of a utilisation, which is a share from 0 to 1.
     pub fn of(utilisation: f64) -> Band {
         Band::ALL[usize::from(utilisation >= 0.3) + usize::from(utilisation >= 0.6)]
     }
 
-    /// Whether a utilisation is in `band`. With no band, every one is, even one that is unknown.
+    /// Whether `utilisation` is in `band`. A `band` of `None` admits any utilisation, even an unknown one.
     pub fn admits(band: Option<Band>, utilisation: Option<f64>) -> bool {
         band.is_none() || utilisation.map(Band::of) == band
     }

@@ -1,4 +1,5 @@
-//! The reasons for which a file's chunk, and all after it, can't be used.
+//! Lists the ways in which a recording file can be damaged. A file is a series of checksummed chunks, and a
+//! reader stops at the first chunk that it can't use.
 
 use std::fmt;
 
@@ -7,11 +8,13 @@ pub enum Damage {
     CutShort,
     Corrupt,
     Oversized,
-    /// The chunk is whole, and does not hold a batch that this release can read.
+    /// The chunk's checksum is right, but this release can't decode its contents.
     Undecodable,
+    /// The first chunk does not hold the recording's metadata.
     NoDescription,
     /// An index in the chunk is beyond the table that it refers to.
     DanglingIndex,
+    /// The file would take far more memory than its size justifies, as a decompression bomb does.
     TooBulky,
 }
 

@@ -1,16 +1,19 @@
-//! What errors need in common.
+//! Holds the errors that several modules report, and suggests corrections for mistyped names.
 
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::fmt;
 
+/// The message for a recording in which no request finished.
 pub const IDLE_PROXY: &str = "the target is idle: it finished no request; send it traffic while recording";
 
+/// The message for a recording in which most requests' paths could not be read from the proxy's memory.
 pub const UNREADABLE_ROUTES: &str = "the requests have no path where the proxy's profile says, so its offsets are wrong for this build; correct them in a copy of the profile, and pass that as --proxy";
 
-/// This host or these privileges can't do what was asked. Any other error is bad usage or input.
+/// The error for something that this host, or the user's privileges, can't do. Any other error means bad
+/// usage or bad input.
 ///
-/// A recording stores it as one text, which comes back as a cause with no separate fix.
+/// A recording stores the error as one string, which is read back as a `cause` with no separate `fix`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(into = "String", from = "String")]
 pub struct Unsupported {
@@ -23,7 +26,7 @@ impl Unsupported {
         Unsupported { cause: cause.into(), fix: Some(fix.into()) }
     }
 
-    /// For a cause that the user can do nothing about.
+    /// Makes an error with no fix, for a cause that the user can do nothing about.
     pub fn because(cause: impl Into<String>) -> Unsupported {
         Unsupported { cause: cause.into(), fix: None }
     }
@@ -55,7 +58,8 @@ impl From<String> for Unsupported {
 
 impl std::error::Error for Unsupported {}
 
-/// "did you mean `name`?", if one of the known names is near enough to the typed one to be a slip.
+/// Returns "did you mean `name`?" if a known name is near enough to the typed one to suggest a typo: within
+/// one edit for every three bytes typed.
 pub fn suggestion<S: AsRef<str>>(typed: &str, known: impl IntoIterator<Item = S>) -> Option<String> {
     let distance = |name: &str| strsim::damerau_levenshtein(&typed.to_lowercase(), &name.to_lowercase());
     let (distance, nearest) =
@@ -63,7 +67,7 @@ pub fn suggestion<S: AsRef<str>>(typed: &str, known: impl IntoIterator<Item = S>
     (distance <= (typed.len() / 3).max(1)).then(|| format!("did you mean `{nearest}`?"))
 }
 
-/// The second half of an error about a name: the nearest one, or else what there is to choose from.
+/// The advice that ends an error about an unknown name: the nearest known name, or else a list of them all.
 pub fn did_you_mean<S: AsRef<str>>(typed: &str, known: impl IntoIterator<Item = S>) -> String {
     let known: BTreeSet<String> = known.into_iter().map(|name| name.as_ref().to_owned()).collect();
     match suggestion(typed, &known) {

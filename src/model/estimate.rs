@@ -1,3 +1,5 @@
+//! Defines the form in which analyses report an uncertain value.
+
 use schemars::JsonSchema;
 use serde::Serialize;
 

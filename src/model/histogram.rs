@@ -1,3 +1,6 @@
+//! Defines the histogram that holds each per-request cost. All histograms have the same buckets, so they
+//! merge by addition, across time and across hosts.
+
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -6,21 +9,26 @@ use std::collections::BTreeMap;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Histogram {
     sum: u64,
+    /// The count in each bucket that is not empty, by the bucket's index.
     buckets: BTreeMap<u16, u64>,
 }
 
 impl Histogram {
+    /// The number of buckets, equal to `BUCKETS` in `bpf/records.h`. The 64 exact buckets and 38 powers of
+    /// two reach 2^44, which is 4.9 hours in nanoseconds. Larger values go in the last bucket.
     pub const BUCKETS: usize = 1280;
 
+    /// Builds a histogram from the count of every bucket, in order of index.
     pub fn from_buckets(sum: u64, counts: impl IntoIterator<Item = u64>) -> Histogram {
         Histogram { sum, buckets: (0..).zip(counts).filter(|&(_, count)| count > 0).collect() }
     }
 
-    /// Each item is a bucket's number and its count.
+    /// Builds a histogram from pairs of a bucket's index and its count.
     pub fn from_sparse(sum: u64, counts: impl IntoIterator<Item = (u16, u64)>) -> Histogram {
         Histogram { sum, buckets: counts.into_iter().collect() }
     }
 
+    /// The index and the count of each bucket in use.
     pub fn sparse(&self) -> impl Iterator<Item = (u16, u64)> {
         self.buckets.iter().map(|(&bucket, &count)| (bucket, count))
     }
@@ -50,9 +58,9 @@ impl Histogram {
         self.buckets.values().fold(0, |total, &count| total.saturating_add(count))
     }
 
-    /// The middle of each bucket in use, with its count.
+    /// The midpoint and the count of each bucket in use.
     pub fn buckets(&self) -> impl Iterator<Item = (f64, u64)> {
-        self.buckets.iter().map(|(&bucket, &count)| (middle(bucket), count))
+        self.buckets.iter().map(|(&bucket, &count)| (bucket_midpoint(bucket), count))
     }
 
     /// The width of the bucket that holds this value.
@@ -68,24 +76,24 @@ impl Histogram {
         (self.count() > 0).then(|| self.sum as f64 / self.count() as f64)
     }
 
-    /// The middle of the bucket that holds the nearest-rank quantile.
-    pub fn quantile(&self, q: f64) -> Option<f64> {
-        let rank = (q * self.count() as f64).ceil().max(1.0);
-        let mut seen = 0.0;
+    /// The midpoint of the bucket that holds the nearest-rank quantile, or `None` if the histogram is empty.
+    pub fn quantile(&self, probability: f64) -> Option<f64> {
+        let rank = (probability * self.count() as f64).ceil().max(1.0);
+        let mut cumulative = 0.0;
         let found = self.buckets.iter().find(|&(_, &count)| {
-            seen += count as f64;
-            seen >= rank
+            cumulative += count as f64;
+            cumulative >= rank
         });
-        found.map(|(&bucket, _)| middle(bucket))
+        found.map(|(&bucket, _)| bucket_midpoint(bucket))
     }
 }
 
-fn middle(bucket: u16) -> f64 {
+fn bucket_midpoint(bucket: u16) -> f64 {
     match bucket.checked_sub(64) {
         None => f64::from(bucket),
-        Some(above) => {
-            let width = 2f64.powi(i32::from(above / 32) + 1);
-            f64::from(32 + above % 32) * width + (width - 1.0) / 2.0
+        Some(log_bucket) => {
+            let width = 2f64.powi(i32::from(log_bucket / 32) + 1);
+            f64::from(32 + log_bucket % 32) * width + (width - 1.0) / 2.0
         }
     }
 }

@@ -1,3 +1,5 @@
+//! Describes the machine that a recording was made on: its topology, settings, sensors and memory benchmarks.
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -9,13 +11,14 @@ pub struct Host {
     pub kernel: String,
     pub cpu: String,
     pub microarchitecture: Option<String>,
-    /// This is null when the host is unrecognised.
+    /// The name of the server generation whose profile matches the CPU, or null if none does.
     pub generation: Option<String>,
     pub sockets: Option<u32>,
     pub cores: Option<u32>,
     pub threads: Option<u32>,
+    /// The size of one core's L2 cache.
     pub l2_bytes: Option<u64>,
-    /// The L3 caches as they are advertised. A guest often gets much less.
+    /// The L3 caches at their advertised sizes. A virtual machine often gets much less.
     pub l3_domains: Vec<L3Domain>,
     #[serde(default)]
     pub numa_nodes: Vec<NumaNode>,
@@ -24,12 +27,13 @@ pub struct Host {
 }
 
 impl Host {
-    /// All that is known and could set this host apart from another, by name.
+    /// The host's known hardware, kernel and settings as text, by name. Hosts are grouped and compared by
+    /// these facts.
     pub fn facts(&self) -> BTreeMap<String, String> {
         let text = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
         let count = |count: Option<u32>| count.map(|count| count.to_string());
         let size = |size: Option<u64>| size.map(|size| super::units::bytes(size as f64));
-        let shape = [
+        let basic_facts = [
             ("cpu", text(&self.cpu)),
             ("generation", self.generation.clone()),
             ("kernel", text(&self.kernel)),
@@ -40,7 +44,7 @@ impl Host {
             ("l3", size(self.l3_bytes())),
         ];
         let settings = self.settings.iter().map(|(name, setting)| (name.as_str(), setting.value.clone()));
-        shape
+        basic_facts
             .into_iter()
             .chain(settings)
             .filter_map(|(name, value)| Some((name.to_owned(), value?)))
@@ -52,17 +56,18 @@ impl Host {
     }
 }
 
-/// A choice of the firmware or the kernel that bears on speed.
+/// A firmware or kernel setting that affects performance.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Setting {
     pub value: Option<String>,
     /// Why the value is unknown.
     pub reason: Option<String>,
-    /// Whether the user gave the value, which cachelens then did not read.
+    /// Whether the user supplied the value, so that cachelens did not read it from the host.
     pub given: bool,
 }
 
 impl Setting {
+    /// The names of all the settings that a host can have.
     pub const NAMES: [&str; 16] = [
         "bios",
         "boost",
@@ -82,6 +87,7 @@ impl Setting {
         "vendor",
     ];
 
+    /// A setting whose value the user supplied.
     pub fn given(value: &str) -> Setting {
         Setting { value: Some(value.into()), reason: None, given: true }
     }
@@ -93,10 +99,10 @@ pub struct NumaNode {
     pub cpus: Vec<u32>,
 }
 
-/// What the host's sensors said over one window. Each is null where there is no sensor.
+/// The host's sensor readings over about one second. A reading is null where the host has no such sensor.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Conditions {
-    /// The mean clock of some CPUs.
+    /// The mean clock frequency of a sample of the CPUs.
     pub mhz: Option<f64>,
     /// The power of all sockets.
     pub watts: Option<f64>,
@@ -107,14 +113,16 @@ pub struct Conditions {
 /// What `host --measure` found. Each list holds repeats of one measurement.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct MemoryBench {
-    /// The nanoseconds for a load that waits for the one before it, by the bytes that it roams over.
+    /// The latency of a dependent load in nanoseconds, by the size of the buffer in bytes.
     pub ladder: BTreeMap<u64, Vec<f64>>,
     pub l1_bytes: Option<u64>,
-    /// The latency beyond cache, by the node of the CPU and then by that of the memory.
+    /// The latency of a load that misses every cache, by the CPU's NUMA node and then by the memory's.
     pub numa: BTreeMap<u32, BTreeMap<u32, Vec<f64>>>,
     /// Bytes a second, for each of the STREAM benchmark's loops.
     pub bandwidth: BTreeMap<String, Vec<f64>>,
+    /// The number of threads that ran the STREAM loops.
     pub threads: u32,
+    /// The size of each STREAM array.
     pub array_bytes: u64,
 }
 
@@ -126,7 +134,8 @@ pub struct L3Domain {
     pub cpus: Vec<u32>,
 }
 
-/// What decides a CPU's event encodings. On Arm the vendor is the implementer and the model is the part.
+/// The identity of a CPU model, which decides its PMU event encodings. On Arm, the vendor is the implementer
+/// code and the model is the part number.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct CpuId {
     pub vendor: String,

@@ -1,4 +1,5 @@
-//! The numbers that name things. Each kind has a type, so that one can't be passed for another. Files hold the bare number.
+//! Defines a type for each kind of numeric id, so that one kind can't be passed for another. Files hold the
+//! bare number.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -37,17 +38,19 @@ ids! {
     Pid;
     /// A thread's id.
     Tid;
-    /// A route's place in a recording's `routes`. BPF numbers routes in another order, with a bare `u32`.
+    /// The index of a route (a class of requests) in a recording's `routes`. BPF numbers routes in another
+    /// order, with a bare `u32`.
     RouteId;
-    /// An event's place in a recording's `events`.
+    /// An event's index in a recording's `events`.
     EventId;
-    /// A stack's place in a recording's `stacks`.
+    /// A stack's index in a recording's `stacks`.
     StackId;
-    /// A frame's place in a recording's `frames`.
+    /// A frame's index in a recording's `frames`.
     FrameId;
 }
 
 impl Pid {
+    /// The id of the cachelens process.
     pub fn own() -> Pid {
         Pid(std::process::id())
     }
@@ -64,6 +67,6 @@ impl Pid {
 }
 
 impl EventId {
-    /// Capture always samples CPU time, and gives it the first place.
+    /// The id of the CPU time event, which capture always samples and lists first.
     pub const CPU_TIME: EventId = EventId(0);
 }

@@ -1,7 +1,10 @@
+//! Names the ways in which capture can lose data, so that each is counted and reported.
+
 use super::units::serde_name;
 use serde::{Deserialize, Serialize};
 
-/// Every way to lose data, other than dropped samples and cut stacks, which are counted by event.
+/// A way to lose data, which `Loss::meaning` explains. Dropped samples and truncated stacks are not here,
+/// since they are counted by event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Loss {
@@ -20,12 +23,12 @@ pub enum Loss {
 }
 
 impl Loss {
-    /// The JSON key.
+    /// The loss's name as a JSON key.
     pub fn name(self) -> String {
         serde_name(self)
     }
 
-    /// What one count means.
+    /// The words that follow the count in a report.
     pub fn meaning(self) -> &'static str {
         match self {
             Loss::RingFull => "records dropped because the ring buffer was full",

@@ -1,4 +1,7 @@
-//! What a recording says of itself. The field names are the file format: add with `#[serde(default)]`, never rename.
+//! Defines a recording's metadata: its host, its target, its events and how it was made. The probes are the
+//! uprobes that time the target's requests.
+//!
+//! The field names are the file format: add a field with `#[serde(default)]`, and never rename one.
 
 use super::{EventId, Experiment, Host, MemoryBench, StallFormula, Unsupported};
 use schemars::JsonSchema;
@@ -7,35 +10,42 @@ use std::collections::BTreeMap;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Meta {
+    /// A unique id, which keeps a recording from being counted twice.
     pub id: String,
     pub started_unix_ns: u64,
+    /// The name and version of the program that made the recording.
     pub tool: String,
     pub host: Host,
     /// The name of the program recorded.
     pub program: String,
+    /// The name of the proxy profile that placed the probes, if there were any.
     pub proxy: Option<String>,
     pub labels: BTreeMap<String, String>,
-    /// Samples and windows refer to these by index.
+    /// The events that were asked for. An `EventId` is an index into this list.
     pub events: Vec<Event>,
     /// The calibrated cost of one probe hit.
     pub probe_hit_ns: Option<f64>,
     pub experiment: Option<Experiment>,
     pub memory_stalls: Option<StallFormula>,
+    /// The unit in which the PMU counts the latency of L3 misses.
     pub l3_latency_unit: Option<String>,
-    /// The format that it was imported from.
+    /// The format of the file that the recording was imported from, if it was imported.
     pub imported: Option<String>,
     pub notes: Vec<String>,
     #[serde(default)]
     pub budget: Option<Budget>,
-    /// Our own CPU time before the first window: loading, calibrating, and reading the target's binaries.
+    /// The CPU time that cachelens used before it began to record: loading BPF, calibrating, and reading the
+    /// target's binaries.
     #[serde(default)]
     pub startup_cpu_ns: Option<u64>,
-    /// Whether a sample has a route only if its request was measured.
+    /// Whether a sample's route (its class of request) is known only while the probes are attached, because
+    /// the target's stacks do not show their request.
     #[serde(default)]
     pub routes_need_probes: bool,
+    /// The results of `host --measure`.
     #[serde(default)]
     pub memory: Option<MemoryBench>,
-    /// This is set only for a fleet's sum, and is never in a file.
+    /// What was added up, if ClickHouse made this recording from many. This field is never written to a file.
     #[serde(skip)]
     pub merged: Option<Merged>,
 }
@@ -45,20 +55,23 @@ pub struct Meta {
 pub struct Merged {
     pub recordings: u64,
     pub hosts: usize,
-    /// The requests served, judged in each recording by the part that was probed.
+    /// The number of requests served, extrapolated in each recording from the part that was probed.
     pub served: Option<f64>,
 }
 
+/// The limit on the overhead of cachelens.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Budget {
     /// The most that cachelens may cost, as a share of the target's CPU time.
     pub share: f64,
-    /// This is false where the user chose the sampling and left the budget as it was.
+    /// Whether the cost of sampling counts against the budget. It does not if the user kept the default
+    /// budget, and either chose the sampling or ran an experiment.
     pub covers_sampling: bool,
 }
 
 impl Meta {
-    /// All that a recording can be grouped by. Its own labels override the host's facts.
+    /// Every name and value that recordings can be grouped by. The user's labels override facts about the
+    /// host.
     pub fn all_labels(&self) -> BTreeMap<String, String> {
         let known = [
             ("host", Some(&self.host.name)),
@@ -71,7 +84,7 @@ impl Meta {
         all
     }
 
-    /// An empty description with a new id, starting now.
+    /// Empty metadata with a new id, and with the present as its start time.
     pub fn fresh() -> Meta {
         let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
         let random = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), now);
@@ -80,22 +93,26 @@ impl Meta {
     }
 }
 
+/// How an event was measured.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum EventUse {
+    /// The event triggers stack samples.
     Sampled,
+    /// The event is counted for each request.
     Counted,
     /// The event is counted for all processes together.
     HostWide,
-    /// The event is sampled only in short spells of an experiment.
+    /// The event is sampled only in short periods of a cache sensitivity experiment.
     Experiment,
 }
 
+/// An event that a recording sampled or counted, or tried to.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Event {
     pub name: String,
     pub usage: EventUse,
-    /// What was really opened, as perf spells it.
+    /// The perf event that was opened for this name, in perf's syntax.
     pub source: Option<String>,
     /// Why nothing was measured.
     pub unavailable: Option<Unsupported>,
@@ -113,16 +130,18 @@ impl Event {
     pub const L3_FILLS: &str = "l3-fills";
     pub const CACHE_SENSITIVITY: &str = "cache-sensitivity";
     pub const MEM_LATENCY: &str = "mem-latency";
+    /// The `source` of cycles that were read from the time stamp counter, for want of a PMU.
     pub const TSC_SOURCE: &str = "msr/tsc/";
-    /// The end of the caveat of an event whose samples the hardware filters. Files hold it, so it must not change.
+    /// The closing words of the caveat that marks an event whose samples the hardware filters. Files hold
+    /// this text, so it must not change.
     pub const FILTERED: &str = "no count of misses";
 
-    /// Whether the hardware picked among the samples, so that their number counts nothing.
+    /// Whether the hardware discarded some samples, so that their number does not measure the event's count.
     pub fn is_filtered(&self) -> bool {
         self.caveats.iter().any(|caveat| caveat.ends_with(Event::FILTERED))
     }
 
-    /// Each of these events with its id.
+    /// Pairs each event with its id, which is its index in `events`.
     pub fn with_ids(events: &[Event]) -> impl Iterator<Item = (EventId, &Event)> + Clone {
         (0..).map(EventId).zip(events)
     }

@@ -1,4 +1,5 @@
-//! Plain data. Imports nothing else in the crate.
+//! The data types that capture, storage and analysis share: what a recording holds, and the totals that are
+//! made from it. This module imports nothing else in the crate.
 
 mod band;
 mod damage;

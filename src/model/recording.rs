@@ -1,4 +1,7 @@
-//! What a recording holds. The field names are the file format: add with `#[serde(default)]`, never rename.
+//! Defines a recording, and the batches in which it is written. A window is about one second of counts, and a
+//! route is a class of requests, usually named by the first segment of the path.
+//!
+//! The field names are the file format: add a field with `#[serde(default)]`, and never rename one.
 
 use super::{
     Access, Damage, Event, EventId, Frame, FrameId, LuaMode, Meta, Observation, Pid, Round, RouteId,
@@ -7,63 +10,79 @@ use super::{
 use serde::{Deserialize, Serialize};
 use std::ops::{Index, IndexMut};
 
+/// One stack sample of one event.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sample {
     /// The sample's time, since the recording began.
     pub time_ns: u64,
     pub pid: Pid,
     pub tid: Tid,
-    /// The index of the thread's name.
+    /// The index of the thread's name in the recording's `threads`.
     pub thread: u32,
     pub cpu: Option<u32>,
+    /// The route of the request that the thread was serving, if that is known.
     pub route: Option<RouteId>,
     pub event: EventId,
+    /// The amount of the event that this sample stands for, as in perf.
     pub period: u64,
     pub stack: StackId,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub access: Option<Access>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lua: Option<LuaMode>,
-    /// The number of other samples that were merged into this one, whose periods it includes. It is never in a file.
+    /// The number of other samples that were merged into this one, whose periods `period` includes. This
+    /// field is never written to a file.
     #[serde(skip)]
     pub others: u64,
 }
 
 impl Sample {
+    /// The number of samples that this one stands for, itself included.
     pub fn count(&self) -> u64 {
         self.others.saturating_add(1)
     }
 }
 
-/// One chunk of a file. Its tables continue those of the batches before it.
+/// The contents of one chunk of a file. Each list holds only what is new, and its indices continue from those
+/// of earlier batches.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Batch {
-    /// A description here replaces any earlier one.
+    /// The recording's metadata, which replaces that of any earlier batch.
     pub meta: Option<Meta>,
     pub routes: Vec<String>,
+    /// The names of threads.
     pub threads: Vec<String>,
+    /// The names of the memory mappings that sampled data addresses fall in.
     pub regions: Vec<String>,
     pub frames: Vec<Frame>,
     pub stacks: Vec<Stack>,
     pub windows: Vec<Window>,
     pub samples: Vec<Sample>,
+    /// The cache evictions of a sensitivity experiment, each with the requests that followed it.
     pub rounds: Vec<Round>,
     pub observations: Vec<Observation>,
+    /// The cache lines that an experiment observed with hardware watchpoints.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub watched: Vec<WatchedLine>,
+    /// Whether this batch ends the recording. A file without such a batch was cut short.
     pub last: bool,
 }
 
 impl Batch {
-    /// Adds what an experiment has put in `found`.
-    pub fn with_findings(self, found: Batch) -> Batch {
-        Batch { rounds: found.rounds, observations: found.observations, watched: found.watched, ..self }
+    /// Returns this batch with the experiment results of `findings` in place of its own.
+    pub fn with_findings(self, findings: Batch) -> Batch {
+        Batch {
+            rounds: findings.rounds,
+            observations: findings.observations,
+            watched: findings.watched,
+            ..self
+        }
     }
 }
 
 /// Lets each of a recording's tables be indexed by its own kind of id.
-macro_rules! tables {
+macro_rules! index_by_id {
     ($($id:ty => $table:ty),*) => {$(
         impl Index<$id> for $table {
             type Output = <$table as Index<usize>>::Output;
@@ -81,13 +100,14 @@ macro_rules! tables {
     )*};
 }
 
-tables!(RouteId => Vec<String>, RouteId => [String], EventId => Vec<Event>, EventId => [Event]);
-tables!(StackId => Vec<Stack>, FrameId => Vec<Frame>);
+index_by_id!(RouteId => Vec<String>, RouteId => [String], EventId => Vec<Event>, EventId => [Event]);
+index_by_id!(StackId => Vec<Stack>, FrameId => Vec<Frame>);
 
-/// A file's batches, joined. Every index in it is in range.
+/// All of a file's batches joined together, with every index checked to be in range. The lists have the same
+/// meanings as those of `Batch`.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Recording {
-    /// The path that it was read from, or what a report should call it.
+    /// The path that the recording was read from, or else a name for reports to use.
     pub file: String,
     pub meta: Meta,
     pub routes: Vec<String>,
@@ -102,12 +122,13 @@ pub struct Recording {
     pub watched: Vec<WatchedLine>,
     /// Why the end of the file is missing.
     pub damage: Option<Damage>,
-    /// Where a fleet's server has added many recordings up, these take the place of the windows.
+    /// Totals that take the place of `windows`, when ClickHouse has added many hosts' recordings up into this
+    /// one.
     pub fleet_totals: Option<TotalsByLoad>,
 }
 
 impl Recording {
-    /// Adds a batch, unless it refers to something that isn't there.
+    /// Adds a batch, or fails without a change if the batch has an index out of range or an impossible value.
     pub fn append(&mut self, batch: Batch) -> Result<(), Damage> {
         let events = batch.meta.as_ref().unwrap_or(&self.meta).events.len();
         let routes = self.routes.len() + batch.routes.len();
@@ -115,38 +136,42 @@ impl Recording {
         let regions = self.regions.len() + batch.regions.len();
         let frames = self.frames.len() + batch.frames.len();
         let stacks = self.stacks.len() + batch.stacks.len();
-        let below = |index: u32, limit: usize| (index as usize) < limit;
+        let in_range = |index: u32, limit: usize| (index as usize) < limit;
 
-        let sample_ok = |s: &Sample| {
-            below(s.stack.0, stacks)
-                && below(s.event.0, events)
-                && below(s.thread, threads)
-                && s.access.and_then(|access| access.region).is_none_or(|region| below(region, regions))
-                && s.route.is_none_or(|route| below(route.0, routes))
+        let sample_ok = |sample: &Sample| {
+            in_range(sample.stack.0, stacks)
+                && in_range(sample.event.0, events)
+                && in_range(sample.thread, threads)
+                && sample
+                    .access
+                    .and_then(|access| access.region)
+                    .is_none_or(|region| in_range(region, regions))
+                && sample.route.is_none_or(|route| in_range(route.0, routes))
         };
         let route_ok = |(&route, costs): (&RouteId, &RouteWindow)| {
-            below(route.0, routes) && costs.counters.keys().all(|&event| below(event.0, events))
+            in_range(route.0, routes) && costs.counters.keys().all(|&event| in_range(event.0, events))
         };
         let window_ok = |window: &Window| {
             let slow_ok = |slow: &SlowRequest| {
-                below(slow.route.0, routes) && slow.counters.keys().all(|&event| below(event.0, events))
+                in_range(slow.route.0, routes) && slow.counters.keys().all(|&event| in_range(event.0, events))
             };
             window.routes.iter().all(route_ok)
                 && window.slowest.iter().all(slow_ok)
-                && window.unfinished.keys().all(|&route| below(route.0, routes))
+                && window.unfinished.keys().all(|&route| in_range(route.0, routes))
         };
-        let stepped = batch.observations.iter().flat_map(|observation| match observation {
+        let step_bins = batch.observations.iter().flat_map(|observation| match observation {
             Observation::Step(step) => &step.bins[..],
             _ => &[],
         });
-        let evicted = batch.rounds.iter().flat_map(|round| round.interrupted.iter().chain(&round.recovery));
-        let mut bins = evicted.chain(stepped);
+        let round_bins =
+            batch.rounds.iter().flat_map(|round| round.interrupted.iter().chain(&round.recovery));
+        let mut bins = round_bins.chain(step_bins);
         if events < self.meta.events.len()
-            || !batch.stacks.iter().flat_map(|stack| &stack.frames).all(|&frame| below(frame.0, frames))
+            || !batch.stacks.iter().flat_map(|stack| &stack.frames).all(|&frame| in_range(frame.0, frames))
             || !batch.samples.iter().all(sample_ok)
             || !batch.windows.iter().all(window_ok)
             || !batch.watched.iter().all(WatchedLine::is_sound)
-            || !bins.all(|bin| below(bin.route.0, routes) && bin.requests > 0)
+            || !bins.all(|bin| in_range(bin.route.0, routes) && bin.requests > 0)
         {
             return Err(Damage::DanglingIndex);
         }
@@ -167,7 +192,8 @@ impl Recording {
         Ok(())
     }
 
-    /// Makes it a recording of its own that begins with its first window, after earlier ones have been dropped.
+    /// Gives the recording a new id, and shifts its times so that its first window starts at 0. Call this
+    /// after dropping earlier windows and their samples.
     pub fn restart_at_first_window(&mut self) {
         let from_ns = self.windows.first().map_or(0, |window| window.start_ns);
         self.samples.iter_mut().for_each(|sample| sample.time_ns -= from_ns);
@@ -179,7 +205,7 @@ impl Recording {
         self.meta.started_unix_ns += from_ns;
     }
 
-    /// All of it, as the one chunk of a new file.
+    /// Converts the whole recording into one batch, to be the only chunk of a new file.
     pub fn into_batch(self) -> Batch {
         Batch {
             meta: Some(self.meta),

@@ -1,4 +1,8 @@
-/// Gives its name to the requests that it matches. An empty part matches anything.
+//! Parses the `--route` option. A route is a class of requests whose costs are reported together, and a rule
+//! defines one by method, host and path.
+
+/// A pattern that assigns the requests it matches to the route `name`. An empty method, host or path matches
+/// anything.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct RouteRule {
     pub name: String,
@@ -8,9 +12,10 @@ pub struct RouteRule {
 }
 
 impl RouteRule {
-    /// This limit and the next are those of `bpf/records.h`.
+    /// The maximum number of rules, equal to `MAX_ROUTE_RULES` in `bpf/records.h`.
     pub const MOST: usize = 32;
-    const LONGEST_PATTERN: usize = 63;
+    /// The longest host or path: `PATTERN_BYTES` in `bpf/records.h`, less the terminating zero.
+    const MAX_PATTERN_BYTES: usize = 63;
 
     /// Reads `[NAME=][METHOD ][HOST][/PATH]`.
     pub fn parse(text: &str) -> Result<RouteRule, String> {
@@ -19,31 +24,31 @@ impl RouteRule {
         let named = text.split_once('=').filter(|(name, _)| !name.contains('?'));
         let (name, pattern) =
             named.map_or((text.trim(), text.trim()), |(name, pattern)| (name.trim(), pattern.trim()));
-        let (method, place) = match pattern.split_whitespace().collect::<Vec<_>>()[..] {
+        let (method, url) = match pattern.split_whitespace().collect::<Vec<_>>()[..] {
             [word] if METHODS.contains(&word.to_uppercase().as_str()) => (word, ""),
-            [place] => ("", place),
-            [method, place] if method.bytes().all(|byte| byte.is_ascii_alphabetic()) => (method, place),
+            [url] => ("", url),
+            [method, url] if method.bytes().all(|byte| byte.is_ascii_alphabetic()) => (method, url),
             _ => return Err("write it as [NAME=][METHOD ][HOST][/PATH], like /api/v2 or 'uploads=POST *.example.com/files'".into()),
         };
-        let place = place.strip_prefix("https://").or(place.strip_prefix("http://")).unwrap_or(place);
-        let (host, path) = place.split_at(place.find('/').unwrap_or(place.len()));
+        let url = url.strip_prefix("https://").or(url.strip_prefix("http://")).unwrap_or(url);
+        let (host, path) = url.split_at(url.find('/').unwrap_or(url.len()));
         let mistakes = [
             (name.is_empty(), "the name before `=` is empty; give one"),
             (
-                place.contains(['?', '#', ';']),
+                url.contains(['?', '#', ';']),
                 "cachelens never reads queries or parameters; match on the path alone",
             ),
             (
-                place.contains(['^', '$', '(', '[', '{', '\\', '|']) || place.contains("**"),
+                url.contains(['^', '$', '(', '[', '{', '\\', '|']) || url.contains("**"),
                 "it is no regular expression; `*` stands for any text within one segment",
             ),
             (host.contains(':'), "hosts are matched without their port; leave it out"),
             (
-                host.len().max(path.len()) > RouteRule::LONGEST_PATTERN,
+                host.len().max(path.len()) > RouteRule::MAX_PATTERN_BYTES,
                 "a host or a path may have 63 bytes; shorten it, or use `*`",
             ),
         ];
-        if let Some((_, why)) = mistakes.iter().find(|(is_made, _)| *is_made) {
+        if let Some((_, why)) = mistakes.iter().find(|(applies, _)| *applies) {
             return Err(why.to_string());
         }
         Ok(RouteRule {

@@ -1,3 +1,5 @@
+//! Defines call stacks and their frames, and the interner that lets a recording store each of them once.
+
 use super::ids::FrameId;
 use super::units::serde_name;
 use serde::{Deserialize, Serialize};
@@ -14,21 +16,24 @@ pub enum FrameKind {
     Lua,
 }
 
-/// What LuaJIT was doing.
+/// What the LuaJIT VM was doing when a sample was taken.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, schemars::JsonSchema,
 )]
 #[serde(rename_all = "kebab-case")]
 pub enum LuaMode {
+    /// The VM was running JIT-compiled code.
     Trace,
     Interpreter,
+    /// The VM was in a C function that Lua had called.
     C,
+    /// The VM was collecting garbage.
     Gc,
-    /// It was leaving a compiled trace, or making one.
+    /// The VM was compiling a trace, or exiting from one.
     Compiler,
 }
 
-/// A function, or a place in a module that has no name.
+/// A stack frame: a named function, or else an offset in a module.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Frame {
     pub kind: FrameKind,
@@ -48,7 +53,7 @@ impl Frame {
     }
 }
 
-/// Why a stack does not reach its thread's entry.
+/// Why unwinding stopped before it reached the thread's entry point. `Cut::meaning` explains each reason.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Cut {
@@ -61,7 +66,7 @@ pub enum Cut {
 }
 
 impl Cut {
-    /// The JSON key.
+    /// The reason's name as a JSON key.
     pub fn name(self) -> String {
         serde_name(self)
     }
@@ -81,14 +86,16 @@ impl Cut {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Stack {
-    /// The root comes first.
+    /// The frames, root first.
     pub frames: Vec<FrameId>,
+    /// Why the stack is truncated, or `None` if it is complete.
     pub cut: Option<Cut>,
 }
 
-/// Numbers values in the order first seen, and hands each new one out once.
+/// Gives each distinct value an id, counting from 0 in the order first seen.
 pub struct Interner<T, Id = u32> {
     ids: HashMap<T, Id>,
+    /// The values first seen since the last call of `take_fresh`.
     fresh: Vec<T>,
 }
 
@@ -107,6 +114,7 @@ impl<T: Clone + Eq + Hash, Id: Copy + From<u32>> Interner<T, Id> {
         })
     }
 
+    /// Returns the values first seen since the last call, in order of id.
     pub fn take_fresh(&mut self) -> Vec<T> {
         std::mem::take(&mut self.fresh)
     }

@@ -1,6 +1,7 @@
-//! Quantities as people type and read them.
+//! Parses sizes, names and ranges as people type them, and formats quantities for people to read.
 
-/// `32 MB`, `1.375MiB`, `512k`. Cache sizes are powers of two, so a megabyte is 2^20 bytes however it is spelt.
+/// Parses a size such as `32 MB`, `1.375MiB` or `512k` into bytes. Cache sizes are powers of two, so a
+/// megabyte is 2^20 bytes however it is spelt.
 pub fn parse_size(text: &str) -> Result<u64, String> {
     let text = text.trim();
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
@@ -17,19 +18,21 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
     }
 }
 
-/// The name of a metric, a setting or a column, however its case and its gaps were typed.
+/// Normalises the name of a metric, a setting or a column to `lower_snake_case`.
 pub fn key(text: &str) -> String {
     let words =
         text.split(|c: char| c.is_whitespace() || c == '-' || c == '_').filter(|word| !word.is_empty());
     words.collect::<Vec<_>>().join("_").to_lowercase()
 }
 
-/// The word by which files and JSON know an enum's variant. It is empty for anything else, such as `None`.
+/// The name under which serde writes an enum's unit variant. The result is empty for a value that is not
+/// written as a string, such as `None`.
 pub fn serde_name(variant: impl serde::Serialize) -> String {
     serde_json::to_value(variant).ok().and_then(|name| Some(name.as_str()?.into())).unwrap_or_default()
 }
 
-/// A list such as `0-11,16-27`.
+/// Parses a list in the kernel's cpulist format, such as `0-11,16-27`. Numbers must be below 65,536, so that
+/// a bad range can't fill memory.
 pub fn parse_ranges(text: &str) -> Option<Vec<u32>> {
     let mut all = Vec::new();
     for part in text.trim().split(',').filter(|part| !part.is_empty()) {
@@ -39,19 +42,20 @@ pub fn parse_ranges(text: &str) -> Option<Vec<u32>> {
     Some(all)
 }
 
-/// A quotient that is absent where it would be infinite.
-pub fn ratio(above: f64, below: f64) -> Option<f64> {
-    (below > 0.0).then(|| above / below)
+/// The quotient, or `None` unless the denominator is positive.
+pub fn ratio(numerator: f64, denominator: f64) -> Option<f64> {
+    (denominator > 0.0).then(|| numerator / denominator)
 }
 
-/// Three significant digits, with no trailing zeros.
+/// Formats a number to about three significant digits, with no trailing zeros after the decimal point.
 pub fn figure(value: f64) -> String {
     let decimals = (2.0 - value.abs().log10().floor()).clamp(0.0, 4.0) as usize;
     let text = format!("{value:.decimals$}");
     if text.contains('.') { text.trim_end_matches('0').trim_end_matches('.').into() } else { text }
 }
 
-fn scaled(mut value: f64, step: f64, units: &[&str]) -> String {
+/// Formats `value` in the largest of `units` that it reaches. Each unit is `step` times the one before.
+fn format_with_unit(mut value: f64, step: f64, units: &[&str]) -> String {
     let mut unit = 0;
     while value.abs() >= step - 0.5 && unit + 1 < units.len() {
         value /= step;
@@ -61,15 +65,15 @@ fn scaled(mut value: f64, step: f64, units: &[&str]) -> String {
 }
 
 pub fn bytes(value: f64) -> String {
-    scaled(value, 1024.0, &[" B", " KiB", " MiB", " GiB"])
+    format_with_unit(value, 1024.0, &[" B", " KiB", " MiB", " GiB"])
 }
 
 pub fn nanoseconds(value: f64) -> String {
-    scaled(value, 1000.0, &[" ns", " µs", " ms", " s"])
+    format_with_unit(value, 1000.0, &[" ns", " µs", " ms", " s"])
 }
 
 pub fn count(value: f64) -> String {
-    scaled(value, 1000.0, &["", "k", "M", "G"])
+    format_with_unit(value, 1000.0, &["", "k", "M", "G"])
 }
 
 pub fn percent(share: f64) -> String {

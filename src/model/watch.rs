@@ -1,35 +1,45 @@
-//! What hardware watchpoints saw. The field names are the file format: add with `#[serde(default)]`, never rename.
+//! Holds what hardware watchpoints saw of the target's memory, from which its working set is estimated.
+//!
+//! A survey first times a few reads of sampled cache lines, and sorts the lines into strata by which reads
+//! hit in cache. The watch then sets watchpoints on lines from each stratum, and notes when each is first
+//! touched.
+//!
+//! The field names are the file format: add a field with `#[serde(default)]`, and never rename one.
 
 use super::ids::Tid;
 use serde::{Deserialize, Serialize};
 
+/// The size of a cache line on x86-64 and on Arm's Neoverse cores.
 pub const LINE_BYTES: u64 = 64;
-/// A debug register covers one word of 8 bytes.
+/// The number of 8-byte words in a cache line. A debug register covers one such word.
 pub const WORDS_IN_LINE: usize = 8;
-/// x86-64 has this many debug registers, and arm64 servers have at least as many.
+/// The number of a line's words that are watched at once. x86-64 has four debug registers, and arm64 servers
+/// have at least as many.
 pub const WATCHED_WORDS: usize = 4;
-/// The survey times this many reads of each line, as in `bpf/records.h`.
+/// The number of times that the survey reads each line, equal to `SURVEY_PASSES` in `bpf/records.h`.
 pub const SURVEY_PASSES: u8 = 12;
 
 /// A group of lines that are about equally likely to be in use, judged by timing a few reads of each.
 ///
-/// Strata only decide where the watchpoints go. A poor guess widens the interval and does not move the answer.
+/// Strata only decide where the watchpoints go. A poor grouping widens the confidence interval, and does not
+/// bias the estimate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Stratum {
-    /// The first read found it in cache.
+    /// The first read found the line in cache.
     Cached,
-    /// The first read missed, and nearly all later ones hit. The survey's own reads may be what kept it there.
+    /// The first read missed, and nearly all later ones hit. The survey's own reads may have kept the line in
+    /// cache.
     Kept,
     /// The first read missed, and several later ones hit.
     OftenCached,
     /// Only one later read hit, and lines nearby were in cache.
     OnceCached,
-    /// Only one later read hit, and those nearby missed.
+    /// Only one later read hit, and lines nearby were not in cache.
     Stray,
     /// Every read missed, but lines nearby were in cache.
     NearCached,
-    /// Every read missed, and so did those nearby.
+    /// Every read missed, and lines nearby were not in cache.
     Cold,
 }
 
@@ -51,19 +61,19 @@ impl Stratum {
 pub struct WatchedLine {
     pub tid: Tid,
     pub stratum: Stratum,
-    /// How many of the survey's reads found it in cache.
+    /// How many of the survey's reads found the line in cache.
     pub hits: u8,
     /// The size of each stratum when this line was picked. Together they are the process's resident memory.
     pub strata_bytes: [u64; Stratum::COUNT],
     pub watched_ns: u64,
-    /// The first touch of each watched word that had one, earliest first.
+    /// The time of the first touch of each watched word that was touched, earliest first.
     pub touches_ns: Vec<u64>,
     /// The `time_ns` of the sample that holds the stack of the first touch.
     pub sample_ns: Option<u64>,
 }
 
 impl WatchedLine {
-    /// Whether it could have come from a watch. A file may hold anything.
+    /// Whether a real watch could have produced these touches. A damaged file may hold anything.
     pub fn is_sound(&self) -> bool {
         self.touches_ns.len() <= WATCHED_WORDS && self.touches_ns.is_sorted()
     }
@@ -79,36 +89,40 @@ pub struct Watching {
     pub threads: u32,
     /// Resident memory in mappings too large and sparse to list. No watchpoint was put there.
     pub unlisted_bytes: u64,
-    /// The time for which the watch rested, to stay within its limit on overhead.
+    /// The time for which the watch was paused, to stay within its limit on overhead.
     pub rested_ns: u64,
 }
 
 /// What a miss to memory adds to a load on this host, at the two extremes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct MissTimes {
-    /// Each load waits for the one before it.
+    /// The time of a miss when each load waits for the one before it.
     pub dependent_ns: f32,
-    /// The loads are in order of address, so the prefetchers run ahead of them.
+    /// The time of a miss when the loads are in order of address, so that the prefetchers run ahead of them.
     pub streamed_ns: f32,
 }
 
-/// The lines of code in which timer samples landed.
+/// The number of cache lines of code in which timer samples landed. Watchpoints see no instruction fetches,
+/// so the code's size is estimated from these counts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct CodeLines {
+    /// The lines with at least one sample.
     pub seen: u32,
+    /// The lines with exactly one sample.
     pub seen_once: u32,
+    /// The lines with exactly two samples.
     pub seen_twice: u32,
 }
 
-/// What the analysis so far tells the rest of a watch.
+/// Feedback from the analysis of the data so far, which guides the rest of the experiment.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Steering {
     /// The CPU time in which a thread touches its working set, once that is known.
     pub reuse_ns: Option<f64>,
-    /// More lines would not make the curve much more useful.
+    /// Whether the miss curve is precise enough that watching more lines would add little.
     pub is_precise: bool,
-    /// Stall counts give the cost of a miss, so the target need not be disturbed.
+    /// Whether stall counters give the cost of a miss, so that the target need not be disturbed.
     pub has_stalls: bool,
-    /// The evictions or allocations so far give the cost of a miss.
+    /// Whether the cache evictions or resctrl allocations so far give the cost of a miss.
     pub has_rounds: bool,
 }

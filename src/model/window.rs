@@ -1,4 +1,9 @@
-//! What a second of a recording holds. The field names are the file format: add with `#[serde(default)]`, never rename.
+//! Defines a window, which holds the counts of about one second of a recording.
+//!
+//! Uprobes (the probes) time the target's requests. To limit overhead, they may be attached only for short
+//! periods, called bursts. A route is a class of requests, usually named by the first segment of the path.
+//!
+//! The field names are the file format: add a field with `#[serde(default)]`, and never rename one.
 
 use super::{
     Conditions, EventId, Histogram, L3Traffic, Loss, RouteId, SlowRequest, Unfinished, WorkerWindow,
@@ -12,31 +17,35 @@ pub struct Window {
     /// The window's start, since the recording began.
     pub start_ns: u64,
     pub duration_ns: u64,
-    /// The time for which requests were admitted, times the share of the workers that were probed.
+    /// The time in which new requests were accepted for measurement, multiplied by the share of the workers
+    /// that were probed.
     pub probed_ns: u64,
     /// The time spent waiting for the first traffic, which `probed_ns` leaves out.
     #[serde(default)]
     pub idle_ns: u64,
     pub probe_hits: u64,
+    /// The estimated CPU time of all the probe hits.
     pub probe_ns: u64,
-    /// The time in our sampling program, without the interrupts that ran it.
+    /// The time in the BPF sampling program, without the interrupts that ran it.
     pub sampling_ns: u64,
     /// The target's CPU time, by the scheduler's count.
     pub target_cpu_ns: Option<u64>,
+    /// The CPU time of the cachelens process.
     pub own_cpu_ns: Option<u64>,
     /// The busy share of all the host's CPUs.
     pub utilisation: Option<f64>,
     pub losses: BTreeMap<Loss, u64>,
-    /// The samples lost.
+    /// The number of samples lost, by event.
     pub dropped_samples: BTreeMap<EventId, u64>,
     pub routes: BTreeMap<RouteId, RouteWindow>,
-    /// The traffic of each L3 domain, by its id.
+    /// The traffic of each L3 cache, by the id of its domain (the CPUs that share it).
     pub l3: BTreeMap<u32, L3Traffic>,
     #[serde(default)]
     pub indirect: Option<Indirect>,
+    /// The slowest few requests of each route.
     #[serde(default)]
     pub slowest: Vec<SlowRequest>,
-    /// The requests that outlasted their burst.
+    /// The requests that were still in flight when their burst ended.
     #[serde(default)]
     pub unfinished: BTreeMap<RouteId, Unfinished>,
     #[serde(default)]
@@ -46,7 +55,8 @@ pub struct Window {
 }
 
 impl Window {
-    /// The window's utilisation in steps of 5%, from 0 to 19. No level straddles two bands.
+    /// The window's CPU utilisation in steps of 5%, from 0 to 19. No step straddles the 30% and 60%
+    /// boundaries between the bands in which latency is compared.
     pub fn load_level(&self) -> Option<u8> {
         self.utilisation.map(|share| (share * 20.0).clamp(0.0, 19.0) as u8)
     }
@@ -57,7 +67,9 @@ impl Window {
         timed.chain(self.unfinished.values().map(|route| route.requests)).sum()
     }
 
-    /// Whether most paths were unreadable, as they are when an offset is wrong. The rest may then be wrong too.
+    /// Whether most requests' paths were unreadable, as happens when the proxy's profile has a wrong struct
+    /// offset. The paths that were read may then be wrong too. The thresholds are a judgement, set so that a
+    /// few malformed requests do not raise the alarm.
     pub fn has_unreadable_routes(&self) -> bool {
         let unreadable = self.losses.get(&Loss::RouteUnreadable).copied().unwrap_or(0);
         unreadable >= 4
@@ -65,32 +77,35 @@ impl Window {
     }
 }
 
+/// The costs of one route's requests in one window.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RouteWindow {
+    /// The number of requests that were timed.
     pub requests: u64,
     /// Further requests, which started in a burst too short for this route and were only counted.
     #[serde(default)]
     pub untimed: u64,
     /// What the probes cost, summed over the requests.
     pub probe_ns: u64,
-    /// The sum over the requests, of the time for which they were ready and did not run.
+    /// The time for which the requests were ready to run and not running, summed over them.
     #[serde(default)]
     pub waiting_ns: Option<u64>,
     pub wall_ns: Histogram,
     pub cpu_ns: Histogram,
-    /// Each counter's value for a request. A histogram holds only the requests that its counter
-    /// ran for throughout.
+    /// The count per request of each counted event. A histogram holds only the requests for which its counter
+    /// ran throughout.
     pub counters: BTreeMap<EventId, Histogram>,
 }
 
 impl RouteWindow {
+    /// The number of requests, timed or not.
     pub fn counted(&self) -> f64 {
         self.requests as f64 + self.untimed as f64
     }
 
     pub fn merge(&mut self, other: &RouteWindow) {
-        let before = if self.requests == 0 { Some(0) } else { self.waiting_ns };
-        self.waiting_ns = before.zip(other.waiting_ns).map(|(all, more)| all.saturating_add(more));
+        let waiting_so_far = if self.requests == 0 { Some(0) } else { self.waiting_ns };
+        self.waiting_ns = waiting_so_far.zip(other.waiting_ns).map(|(all, more)| all.saturating_add(more));
         self.requests = self.requests.saturating_add(other.requests);
         self.untimed = self.untimed.saturating_add(other.untimed);
         self.probe_ns = self.probe_ns.saturating_add(other.probe_ns);
@@ -102,12 +117,13 @@ impl RouteWindow {
     }
 }
 
-/// Costs that no clock of ours sees. Each is a count times what one was found to cost.
+/// Overheads of cachelens that it can't time directly, and so estimates.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Indirect {
+    /// The time of the interrupts that drive sampling: their number, times a calibrated cost.
     pub interrupts_ns: u64,
-    /// The time of our program that runs on every context switch of the host.
+    /// The time of the BPF program that runs on every context switch of the host.
     pub switches_ns: u64,
-    /// What attaching and detaching take from the target.
+    /// The CPU time that attaching and detaching the probes takes from the target.
     pub attaching_ns: u64,
 }

@@ -1,4 +1,5 @@
-//! What an event's name means on each CPU.
+//! Parses event profiles, which map portable event names such as `l3-misses` to each CPU model's PMU
+//! encodings.
 
 use super::Profile;
 use crate::model::{CpuId, StallFormula};
@@ -6,6 +7,7 @@ use anyhow::{Result, ensure};
 use serde::Deserialize;
 use std::collections::BTreeMap;
 
+/// The name of the profile whose events are valid on any CPU.
 pub const GENERIC: &str = "generic";
 
 #[derive(Clone, Debug, Deserialize)]
@@ -16,32 +18,35 @@ pub struct EventProfile {
     pub title: String,
     #[serde(default)]
     cpus: Vec<Cpus>,
-    /// General-purpose counters for each hardware thread that any of these events can use.
+    /// The number of general-purpose counters in each hardware thread that any of these events can use.
     pub counters: usize,
-    /// Whether the NMI watchdog, when on, leaves one fewer.
+    /// Whether the NMI watchdog, when it is on, occupies one of those counters.
     pub watchdog_takes_counter: bool,
-    /// What a plain `record` samples and counts, beside CPU time and cycles.
+    /// The events that `record` samples by default, beside CPU time.
     pub sample: Vec<String>,
-    /// The counted events, in order of priority. Neighbours share a group when the counters must take turns.
+    /// The events that `record` counts by default, beside cycles, in order of priority. Neighbours in the
+    /// list share a group when the counters must be multiplexed.
     pub count: Vec<String>,
     pub memory_stalls: Option<StallFormula>,
     pub l3_domains: Option<L3Events>,
     pub events: BTreeMap<String, EventDef>,
 }
 
-/// What each L3 domain counts, for every process on it.
+/// The events that each L3 cache's own PMU counts, for all processes together.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct L3Events {
     pub accesses: String,
     pub misses: String,
-    /// The mean latency of a miss is this, times `latency_scale`, over `latency_requests`.
+    /// The event that sums the latency of misses. The mean latency is its count, times `latency_scale`,
+    /// divided by the count of `latency_requests`.
     pub latency_sum: String,
     pub latency_requests: String,
     pub latency_scale: u32,
     pub latency_unit: String,
 }
 
+/// A set of CPU models that a profile applies to.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Cpus {
@@ -52,6 +57,7 @@ struct Cpus {
     models: Vec<[u32; 2]>,
 }
 
+/// How to open one named event.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct EventDef {
@@ -61,11 +67,11 @@ pub struct EventDef {
     pub source: String,
     #[serde(default)]
     pub caveats: Vec<String>,
-    /// Events between samples, unless `-c` or `-F` says otherwise.
+    /// The number of events between samples, unless `-c` or `-F` says otherwise.
     pub period: Option<u64>,
-    /// An event that must lead its group when it is sampled, on hosts that have that event.
+    /// The event that must lead the perf group when this one is sampled, on hosts that have that leader.
     pub leader: Option<String>,
-    /// Whether it has a fixed counter of its own, and so takes no general-purpose one.
+    /// Whether the event has a fixed counter of its own, and so takes no general-purpose one.
     #[serde(default)]
     pub fixed_counter: bool,
 }

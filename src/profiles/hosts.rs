@@ -1,4 +1,5 @@
-//! Host generations.
+//! Parses host profiles. Each describes one generation of server (its CPU, caches and expected settings),
+//! onto which a measured cost can be projected.
 
 use super::Profile;
 use crate::model::units::{bytes, parse_size};
@@ -8,16 +9,19 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
+/// A value from a host profile, with a citation.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Figure<T> {
     pub value: T,
     /// A key of the profile's `sources`.
     source: String,
+    /// Whether the value is an assumption that no source confirms.
     #[serde(default)]
     unconfirmed: bool,
 }
 
+/// A number of bytes, which a profile writes like `32 MB`.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Size(pub u64);
@@ -30,13 +34,14 @@ impl TryFrom<String> for Size {
     }
 }
 
+/// One model of server. An L3 domain is a set of cores that share an L3 cache.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Generation {
     #[serde(skip)]
     pub name: String,
     pub title: String,
-    /// The name of the generation before it, which its cost is also given against.
+    /// The name of the generation that this one replaces. Reports compare the costs of the two.
     pub(super) predecessor: Option<String>,
     /// Words that the CPU's model name holds, in this order.
     pub cpu: Figure<String>,
@@ -49,7 +54,7 @@ pub struct Generation {
     base_ghz: Option<Figure<f64>>,
     boost_ghz: Option<Figure<f64>>,
     tdp_watts: Option<Figure<f64>>,
-    /// What each setting should be: a value, or `same as` and another setting.
+    /// The expected value of each firmware or kernel setting, or `same as` and the name of another setting.
     #[serde(default)]
     expected: BTreeMap<String, Figure<String>>,
     /// The figures that others published, by what was measured.
@@ -58,11 +63,13 @@ pub struct Generation {
     sources: BTreeMap<String, String>,
 }
 
-/// A figure as its source gave it. Nothing is fitted to it.
+/// A published figure about a generation, as its source gave it. Reports only quote it, and no model is
+/// fitted to it.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Published {
     pub generation: String,
     pub title: String,
+    /// What was measured.
     pub figure: String,
     pub value: String,
     pub source: String,
@@ -87,7 +94,7 @@ impl Generation {
         self.predecessor.as_ref().is_some_and(|name| name.trim().eq_ignore_ascii_case(&other.name))
     }
 
-    /// L2 plus L3 for one running thread, on a busy host.
+    /// The bytes of L2 and L3 that one thread can use when every hardware thread is busy.
     pub fn cache_bytes(&self, sharing: Sharing) -> Option<u64> {
         let l2 = self.l2_per_core.as_ref()?.value.0;
         let l3 = self.l3_per_domain.as_ref()?.value.0;
@@ -110,31 +117,33 @@ impl Generation {
         })
     }
 
-    /// What a host of this generation should have, by the names of `Host::facts`, each with its source.
+    /// The confirmed values that a host of this generation should have, each with its source. The keys are
+    /// those of `Host::facts`.
     pub fn expectations(&self) -> BTreeMap<&str, (String, &str)> {
         fn entry<'g, T>(
-            of: &'g Generation,
+            generation: &'g Generation,
             figure: Option<&Figure<T>>,
-            spell: fn(&T) -> String,
+            to_text: fn(&T) -> String,
         ) -> Option<(String, &'g str)> {
             let figure = figure.filter(|figure| !figure.unconfirmed)?;
-            Some((spell(&figure.value), of.sources.get(&figure.source)?))
+            Some((to_text(&figure.value), generation.sources.get(&figure.source)?))
         }
         let size = |size: &Size| bytes(size.0 as f64);
-        let built = [
+        let hardware = [
             ("cores", entry(self, Some(&self.cores), u32::to_string)),
             ("threads", entry(self, Some(&self.threads), u32::to_string)),
             ("l2", entry(self, self.l2_per_core.as_ref(), size)),
             ("l3", entry(self, self.l3_total.as_ref(), size)),
         ];
-        let set = self
+        let settings = self
             .expected
             .iter()
             .map(|(name, figure)| (name.as_str(), entry(self, Some(figure), String::clone)));
-        built.into_iter().chain(set).filter_map(|(name, found)| Some((name, found?))).collect()
+        hardware.into_iter().chain(settings).filter_map(|(name, found)| Some((name, found?))).collect()
     }
 
-    /// A host with no profile, as `cores=256,l2=1MB,l3=512MB` with perhaps `threads`, `l3-domains` and `name`.
+    /// Parses the hypothetical host of `--what-if`, such as `cores=256,l2=1MB,l3=512MB`. The keys `threads`,
+    /// `l3-domains` and `name` are optional.
     pub fn what_if(text: &str) -> Result<Generation, String> {
         const KEYS: [&str; 6] = ["name", "cores", "threads", "l2", "l3", "l3-domains"];
         const EXAMPLE: &str = "like cores=256,l2=1MB,l3=512MB";
@@ -149,17 +158,17 @@ impl Generation {
                 return Err(format!("`{key}` is given twice; keep one"));
             }
         }
-        let needed =
+        let required =
             |key: &str| given.get(key).copied().ok_or(format!("`{key}` is missing; write it {EXAMPLE}"));
-        let count = |key: &str, usual: Option<u32>| match (needed(key), usual) {
-            (Err(_), Some(usual)) => Ok(usual),
+        let count = |key: &str, default: Option<u32>| match (required(key), default) {
+            (Err(_), Some(default)) => Ok(default),
             (text, _) => text?
                 .parse()
                 .ok()
                 .filter(|count| (1..1 << 16).contains(count))
                 .ok_or(format!("`{key}` must be a whole number above 0")),
         };
-        let size = |key: &str| match parse_size(needed(key)?)? {
+        let size = |key: &str| match parse_size(required(key)?)? {
             1..1024 => Err(format!("`{key}` is under 1 KiB; give its unit, {EXAMPLE}")),
             bytes => Ok(bytes.min(1 << 50)),
         };

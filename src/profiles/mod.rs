@@ -1,4 +1,6 @@
-//! Reads `profiles/*/*.toml`: embedded in the binary, and overridden file by file with `--profiles DIR`.
+//! Loads the profiles, which are TOML files that describe server generations, proxies, PMU events and
+//! pass/fail policies. Those in `profiles/*/*.toml` are embedded in the binary, and `--profiles DIR`
+//! overrides them file by file.
 
 mod events;
 mod hosts;
@@ -23,13 +25,15 @@ use std::io::Read;
 use std::path::Path;
 
 static EMBEDDED: Dir = include_dir!("$CARGO_MANIFEST_DIR/profiles");
+/// The largest profile that is read. Real ones have a few KiB, so the limit only stops a wrong file early.
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
-/// One kind of profile. Its name is that of its file.
+/// One kind of profile. Each profile is named after its file.
 trait Profile: DeserializeOwned {
+    /// The folder under `profiles/` that holds this kind.
     const FOLDER: &str;
 
-    /// Takes the name, and checks what the types can't.
+    /// Stores the profile's name after parsing, and makes the checks that deserialisation can't.
     fn finish(&mut self, name: &str) -> Result<()>;
 }
 
@@ -58,8 +62,8 @@ impl Profiles {
             policies: load_kind(overrides)?,
         };
         for generation in &profiles.generations {
-            let named = generation.predecessor.as_ref().map(|name| profiles.generation(name.trim()));
-            named
+            let predecessor = generation.predecessor.as_ref().map(|name| profiles.generation(name.trim()));
+            predecessor
                 .transpose()
                 .with_context(|| format!("bad `predecessor` in the profile of {}", generation.name))?;
         }
@@ -67,25 +71,27 @@ impl Profiles {
     }
 
     pub fn generation(&self, name: &str) -> Result<&Generation> {
-        self.generations.iter().find(|g| g.name.eq_ignore_ascii_case(name)).ok_or_else(|| {
-            anyhow!(
-                "unknown generation `{name}`; {}",
-                did_you_mean(name, self.generations.iter().map(|g| &g.name))
-            )
-        })
+        self.generations.iter().find(|generation| generation.name.eq_ignore_ascii_case(name)).ok_or_else(
+            || {
+                anyhow!(
+                    "unknown generation `{name}`; {}",
+                    did_you_mean(name, self.generations.iter().map(|generation| &generation.name))
+                )
+            },
+        )
     }
 
-    /// A proxy by its name, or from a file.
+    /// The proxy profile with this name, or else the one in the file at this path.
     pub fn proxy(&self, name: &str) -> Result<Proxy> {
-        named_or_read(name, "proxy", &self.proxies, |proxy| &proxy.name)
+        find_or_read_file(name, "proxy", &self.proxies, |proxy| &proxy.name)
     }
 
-    /// A policy by its name, or from a file.
+    /// The policy with this name, or else the one in the file at this path.
     pub fn policy(&self, name: &str) -> Result<Policy> {
-        named_or_read(name, "policy", &self.policies, |policy| &policy.name)
+        find_or_read_file(name, "policy", &self.policies, |policy| &policy.name)
     }
 
-    /// This CPU's events, on top of those that are safe everywhere.
+    /// The event profile that matches this CPU, with any generic events that it does not define itself.
     pub fn events_for(&self, cpu: &CpuId) -> EventProfile {
         let generic = self.events.iter().find(|profile| profile.name == events::GENERIC);
         let generic = generic.expect("the generic profile is embedded");
@@ -96,14 +102,17 @@ impl Profiles {
         chosen
     }
 
-    /// The names that mean something on at least one CPU.
+    /// The names of the events that at least one CPU's profile knows. A name may appear more than once.
     pub fn event_names(&self) -> Vec<&str> {
-        let names = self.events.iter().flat_map(|p| p.events.keys().chain(&p.sample).chain(&p.count));
+        let names = self
+            .events
+            .iter()
+            .flat_map(|profile| profile.events.keys().chain(&profile.sample).chain(&profile.count));
         names.map(String::as_str).collect()
     }
 }
 
-fn named_or_read<P: Profile + Clone>(
+fn find_or_read_file<P: Profile + Clone>(
     name: &str,
     kind: &str,
     known: &[P],
@@ -116,27 +125,27 @@ fn named_or_read<P: Profile + Clone>(
     }
 }
 
-fn stem(path: &Path) -> String {
+fn profile_name(path: &Path) -> String {
     path.file_stem().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
-/// Reads all profiles of one kind. The user's files come first, so they also win where the first match counts.
+/// Reads all profiles of one kind. The user's come first, so that a search for the first match prefers them.
 fn load_kind<P: Profile>(overrides: Option<&Path>) -> Result<Vec<P>> {
-    let mut own = BTreeMap::new();
+    let mut user_profiles = BTreeMap::new();
     if let Some(dir) = overrides.map(|dir| dir.join(P::FOLDER)).filter(|dir| dir.is_dir()) {
         for entry in fs::read_dir(&dir).with_context(|| format!("can't list {}", dir.display()))? {
             let path = entry?.path();
             if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")) {
-                own.insert(stem(&path), read_file(&path)?);
+                user_profiles.insert(profile_name(&path), read_file(&path)?);
             }
         }
     }
     let files = EMBEDDED.get_dir(P::FOLDER).into_iter().flat_map(Dir::files);
     let embedded: Vec<P> = files
-        .filter(|file| !own.contains_key(&stem(file.path())))
+        .filter(|file| !user_profiles.contains_key(&profile_name(file.path())))
         .map(|file| parse(file.path(), file.contents()))
         .collect::<Result<_>>()?;
-    Ok(own.into_values().chain(embedded).collect())
+    Ok(user_profiles.into_values().chain(embedded).collect())
 }
 
 fn read_file<P: Profile>(path: &Path) -> Result<P> {
@@ -151,7 +160,7 @@ fn read_file<P: Profile>(path: &Path) -> Result<P> {
 fn parse<P: Profile>(path: &Path, bytes: &[u8]) -> Result<P> {
     let parsed = || -> Result<P> {
         let mut profile: P = syntax::parse(bytes)?;
-        profile.finish(&stem(path))?;
+        profile.finish(&profile_name(path))?;
         Ok(profile)
     };
     parsed().with_context(|| format!("bad profile {}", path.display()))

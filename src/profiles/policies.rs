@@ -1,4 +1,5 @@
-//! The limits that a candidate must keep, against its baseline.
+//! Parses policies. A policy is a set of limits on how a candidate's metrics may differ from a baseline's,
+//! and `compare --policy` turns it into a verdict of pass, fail or inconclusive.
 
 use super::Profile;
 use crate::model::Band;
@@ -11,39 +12,47 @@ pub struct Policy {
     #[serde(skip)]
     pub name: String,
     pub title: Option<String>,
-    /// The runs, or hosts, that each side needs before recordings decide a rule.
-    #[serde(default = "two")]
+    /// The number of runs, or hosts, that baseline and candidate each need before recordings can decide a
+    /// rule.
+    #[serde(default = "default_min_runs")]
     pub min_runs: usize,
     #[serde(default, rename = "rule", alias = "rules")]
     pub rules: Vec<Rule>,
 }
 
+/// The limits on one metric.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Rule {
     pub metric: String,
-    /// The route, where `*` is each route on its own and `None` is all of them together.
+    /// The route (class of requests) that the rule covers. `*` means each route on its own, and `None` means
+    /// all routes together.
     pub route: Option<String>,
+    /// The range of CPU utilisation that the rule covers. `None` means each range in which both sides ran.
     pub band: Option<Within>,
     min: Option<Limit>,
     max: Option<Limit>,
-    #[serde(default = "yes")]
+    /// Whether the policy can't pass unless this rule's metric was measured.
+    #[serde(default = "required_by_default")]
     pub required: bool,
     /// Where the limit comes from.
     pub source: Option<String>,
 }
 
-fn two() -> usize {
+/// Two runs are the fewest that show the variation from run to run.
+fn default_min_runs() -> usize {
     2
 }
 
-fn yes() -> bool {
+fn required_by_default() -> bool {
     true
 }
 
+/// The part of a run that a rule is judged on.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub enum Within {
+    /// Only the time in which the host's CPU utilisation was in this range.
     Band(Band),
     /// The whole run, whatever its utilisation.
     All,
@@ -61,7 +70,7 @@ impl TryFrom<String> for Within {
     }
 }
 
-/// A limit on the candidate's value over the baseline's.
+/// A limit on the ratio of the candidate's value to the baseline's.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "toml::Value")]
 struct Limit(f64);
@@ -90,8 +99,8 @@ impl TryFrom<toml::Value> for Limit {
                     "`{shown}` could be a rise, a fall or a share; give its sign, like \"+{change}%\""
                 ));
             }
-            (_, Some(times)) => number(times),
-            // A ratio so far from 1 is more often a percentage or a share that lost its sign.
+            (_, Some(factor)) => number(factor),
+            // A bare number so far from 1 is more likely a percentage or a share than a ratio.
             _ if number(&text).is_some_and(|ratio| !(0.5..=3.0).contains(&ratio)) => {
                 return Err(format!(
                     "`{shown}` would mean {shown} times the baseline; write a change like \"+15%\", or \"{shown}x\" if that is meant"
@@ -107,6 +116,7 @@ impl TryFrom<toml::Value> for Limit {
 }
 
 impl Rule {
+    /// The lower and the upper limit, as ratios of the candidate's value to the baseline's.
     pub fn limits(&self) -> (Option<f64>, Option<f64>) {
         (self.min.map(|limit| limit.0), self.max.map(|limit| limit.0))
     }

@@ -1,4 +1,6 @@
-//! Where a proxy's requests start, pause and end.
+//! Parses proxy profiles, which name the functions at which a proxy's requests start, pause and end, so that
+//! uprobes can be put there. A profile also says where to read a request's route: the class, usually taken
+//! from its path, under which its costs are reported.
 
 use super::Profile;
 use anyhow::{Result, ensure};
@@ -10,46 +12,49 @@ pub struct Proxy {
     #[serde(skip)]
     pub name: String,
     pub title: String,
-    /// Text whose presence marks a binary as this proxy even with no symbols, so that we can say so.
+    /// A string that identifies a binary as this proxy even if it is stripped, so that an error can name the
+    /// proxy.
     pub marker: Option<String>,
-    /// The file names of libraries that may hold its functions.
+    /// The file names of shared libraries that may hold the proxy's functions.
     #[serde(default)]
     pub libraries: Vec<String>,
-    /// The stacks that are in a TLS handshake, beside those with `handshake` in a function's name.
+    /// A pattern for the stacks that are in a TLS handshake, beside those with `handshake` in a function's
+    /// name.
     pub handshake: Option<StackPattern>,
     pub probes: Vec<Probe>,
 }
 
-/// A test on a stack, in which each string is a part of a function's name.
+/// A test on a stack, in which each string is a substring of a function's name.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct StackPattern {
-    /// A stack must have all of these.
+    /// The substrings that must all appear in the stack.
     pub with: Vec<String>,
-    /// A stack must have none of these.
+    /// The substrings that must not appear in the stack.
     #[serde(default)]
     pub without: Vec<String>,
 }
 
+/// A place to put uprobes, and what reaching it means for the request.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Probe {
     /// The functions to probe. Every copy of each is probed, and at least one must exist.
     #[serde(default)]
     pub symbols: Vec<String>,
-    /// Probe their calls to this function, and not their entries.
+    /// If set, the probes go where `symbols` call this function, and not at their entries.
     pub at_call: Option<String>,
-    /// Probe where their calls through a pointer return, and not their entries.
+    /// If set, the probes go where the indirect calls in `symbols` return, and not at their entries.
     #[serde(default)]
     pub after_callbacks: bool,
-    /// A USDT mark, as `provider:name`, in place of symbols.
+    /// A USDT probe, as `provider:name`, to use in place of `symbols`.
     pub mark: Option<String>,
     pub actions: Vec<Action>,
     #[serde(default)]
     pub key: Key,
     #[serde(default)]
     pub route: RouteSource,
-    /// Where an end finds the response's status.
+    /// Where a probe that ends a request finds the response's HTTP status.
     pub status: Option<StatusSource>,
     /// Whether a build may lack the function.
     #[serde(default)]
@@ -65,31 +70,42 @@ impl Probe {
     }
 }
 
+/// Where the response's HTTP status is, among the probed function's arguments.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum StatusSource {
-    /// The field of the first argument that `$status` reads.
+    /// The status is the field of the first argument that NGINX's `$status` variable reads.
     Nginx,
-    /// At this offset from the first argument.
+    /// The status is at this offset from the address in the first argument.
     Arg0Field(u32),
     Arg1,
 }
 
-/// What reaching a probe means. `enum action` in `bpf/records.h` explains each.
+/// What reaching a probe means for a request. The variants match `enum action` in `bpf/records.h`.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Action {
     End,
     Start,
+    /// The thread takes up work on a request that had paused.
     Resume,
+    /// The thread stops work on a request that has not ended.
     Suspend,
+    /// The thread's event loop polls for I/O.
     Poll,
+    /// With `Start` or `Resume`: the work since the thread's previous probe was this request's too.
     Backdate,
+    /// With `End`: the request is also charged for the rest of the thread's current slice of work.
     Linger,
+    /// With `Start` or `End`: the probe is also reached when there is no request to start or end.
     Tentative,
+    /// Work that belongs to no request begins, such as a TLS handshake.
     EnterShared,
+    /// The work that `EnterShared` began is over.
     LeaveShared,
+    /// The thread has accepted a request, which starts in the next task that the thread spawns.
     Accept,
+    /// The thread spawns a task.
     Spawn,
 }
 
@@ -97,18 +113,20 @@ pub enum Action {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Key {
-    /// Whatever the thread last started or resumed.
+    /// The request is the one that the thread last started or resumed.
     #[default]
     Current,
-    /// Whatever it last suspended.
+    /// The request is the one that the thread last suspended.
     Suspended,
+    /// The thread's id identifies the request.
     Thread,
     Arg0,
     Arg1,
-    /// The pointer at this offset from the first argument.
+    /// The pointer at this offset from the address in the first argument identifies the request.
     Arg0Field(u32),
 }
 
+/// Where a probe reads the path or the name that decides a request's route.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum RouteSource {
@@ -127,10 +145,11 @@ pub enum RouteSource {
     Arguments,
 }
 
+/// The name of a profile that is built from functions named on the command line.
 pub const CUSTOM: &str = "custom";
 
 impl Proxy {
-    /// Whether it is a pair of functions that the user named, in what may be any kind of program.
+    /// Whether the profile was built from functions that the user named. The target may then be any program.
     pub fn is_custom(&self) -> bool {
         self.name == CUSTOM
     }
@@ -158,7 +177,7 @@ impl Proxy {
         }
     }
 
-    /// Each of `starts` begins a request, which the one `end` ends.
+    /// A proxy whose requests begin at a call of any function in `starts`, and finish at a call of `end`.
     pub fn from_any(starts: &[&str], end: &str) -> Proxy {
         let mut proxy = Proxy::between(starts[0], end);
         proxy.probes[0].symbols = starts.iter().map(|&start| start.into()).collect();
@@ -173,7 +192,7 @@ impl Profile for Proxy {
         self.name = name.into();
         for (action, word) in [(Action::Start, "start"), (Action::End, "end")] {
             ensure!(
-                self.probes.iter().any(|p| p.actions.contains(&action)),
+                self.probes.iter().any(|probe| probe.actions.contains(&action)),
                 "no probe has the action `{word}`"
             );
         }
