@@ -1,17 +1,18 @@
-//! The agent's folder: its recordings under a cap, and a spool of links to those not yet sent.
+//! Manages the folder in which the long-running agent keeps its recordings. The oldest are removed to stay
+//! under a size cap. The spool, a subfolder, has a hard link to each one not yet sent to ClickHouse.
 
-use super::spool::{Spool, files_ending, private_folder};
+use super::spool::{Spool, create_private_folder, files_with_suffix};
 use anyhow::{Context, Result, anyhow};
 use rustix::fs::{FlockOperation, flock};
 use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-/// Only files whose names start this way are ever removed.
+/// The start of the name of every file that the agent writes. No other file is ever removed.
 const PREFIX: &str = "agent-";
-const UNFINISHED: &str = "partial";
+const PARTIAL_EXTENSION: &str = "partial";
 
-struct Kept {
+struct FinishedFile {
     file: PathBuf,
     bytes: u64,
 }
@@ -20,30 +21,33 @@ pub struct Archive {
     folder: PathBuf,
     cap_bytes: u64,
     /// The finished recordings, oldest first.
-    kept: VecDeque<Kept>,
+    finished: VecDeque<FinishedFile>,
     pub spool: Option<Spool>,
+    /// The number of recordings that the cap removed before they were sent.
     pub dropped_unsent: u64,
+    /// The open folder, whose `flock` keeps a second agent out.
     _lock: File,
 }
 
 impl Archive {
-    /// Finishes whatever an agent that was killed left unfinished.
-    pub fn open(folder: &Path, cap_bytes: u64, spools: bool) -> Result<Archive> {
-        private_folder(folder)?;
+    /// Opens and locks the folder, and recovers any recording that a killed agent left unfinished.
+    pub fn open(folder: &Path, cap_bytes: u64, use_spool: bool) -> Result<Archive> {
+        create_private_folder(folder)?;
         let lock = File::open(folder).with_context(|| format!("can't open {}", folder.display()))?;
         if flock(&lock, FlockOperation::NonBlockingLockExclusive).is_err() {
             return Err(anyhow!("another agent is using {}; give each its own --dir", folder.display()));
         }
-        let ours = |ending| {
-            files_ending(folder, ending).into_iter().filter(|file| {
+        let agent_files = |suffix| {
+            files_with_suffix(folder, suffix).into_iter().filter(|file| {
                 file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(PREFIX.as_bytes()))
             })
         };
-        let spool = spools.then(|| Spool::open(&folder.join("unsent"))).transpose()?;
-        let kept = ours(".clens").map(|file| Kept { bytes: size(&file), file }).collect();
+        let spool = use_spool.then(|| Spool::open(&folder.join("unsent"))).transpose()?;
+        let finished =
+            agent_files(".clens").map(|file| FinishedFile { bytes: file_size(&file), file }).collect();
         let mut archive =
-            Archive { folder: folder.into(), cap_bytes, kept, spool, dropped_unsent: 0, _lock: lock };
-        ours(UNFINISHED).try_for_each(|file| archive.recover(&file))?;
+            Archive { folder: folder.into(), cap_bytes, finished, spool, dropped_unsent: 0, _lock: lock };
+        agent_files(PARTIAL_EXTENSION).try_for_each(|file| archive.recover(&file))?;
         Ok(archive)
     }
 
@@ -52,10 +56,11 @@ impl Archive {
         let now = humantime::format_rfc3339_millis(std::time::SystemTime::now())
             .to_string()
             .replace([':', '-', '.'], "");
-        self.folder.join(format!("{PREFIX}{now}.clens.{UNFINISHED}"))
+        self.folder.join(format!("{PREFIX}{now}.clens.{PARTIAL_EXTENSION}"))
     }
 
-    /// Finishes a recording that was cut short, or removes it if it is too short to be of use. It may be absent.
+    /// Finishes a recording that was cut short, or removes it if it holds no whole second of data. The file
+    /// need not exist.
     pub fn recover(&mut self, partial: &Path) -> Result<()> {
         if super::read(partial).is_ok_and(|recording| !recording.windows.is_empty()) {
             return self.finish(partial);
@@ -64,38 +69,43 @@ impl Archive {
         Ok(())
     }
 
+    /// Syncs a completed recording, links it into the spool, and gives it its final name.
     pub fn finish(&mut self, partial: &Path) -> Result<()> {
-        let whole = partial.with_extension("");
+        let final_path = partial.with_extension("");
         let finish = || {
             File::open(partial)?.sync_all()?;
             // The link comes first, so that no kill can leave a recording that will never be sent.
-            if let Some(link) = self.link_to(&whole).filter(|link| !link.exists()) {
+            if let Some(link) = self.spool_link(&final_path).filter(|link| !link.exists()) {
                 fs::hard_link(partial, link)?;
             }
-            fs::rename(partial, &whole)
+            fs::rename(partial, &final_path)
         };
         finish().with_context(|| format!("can't finish {}", partial.display()))?;
-        self.kept.push_back(Kept { bytes: size(&whole), file: whole });
+        self.finished.push_back(FinishedFile { bytes: file_size(&final_path), file: final_path });
         Ok(())
     }
 
-    fn link_to(&self, file: &Path) -> Option<PathBuf> {
-        Some(self.spool.as_ref()?.place(file.file_name()?))
+    /// The path of a recording's link in the spool, if there is a spool.
+    fn spool_link(&self, file: &Path) -> Option<PathBuf> {
+        Some(self.spool.as_ref()?.path_of(file.file_name()?))
     }
 
-    /// Whether a recording has grown so large that it should end.
+    /// Whether the recording in progress should end because it has a quarter of the cap. The rest of the cap
+    /// is left for finished recordings.
     pub fn is_too_large(&self, partial: &Path) -> bool {
-        size(partial) > self.cap_bytes / 4
+        file_size(partial) > self.cap_bytes / 4
     }
 
-    /// Removes the oldest recordings until the rest fit, and returns the bytes in use. They are sent oldest first too.
+    /// Removes the oldest recordings, sent or not, until the rest and the one in progress fit under the cap.
+    /// Returns the bytes in use.
     pub fn trim(&mut self, partial: Option<&Path>) -> u64 {
-        let mut used = partial.map_or(0, size) + self.kept.iter().map(|kept| kept.bytes).sum::<u64>();
-        while let Some(Kept { file, bytes }) =
-            (used > self.cap_bytes).then(|| self.kept.pop_front()).flatten()
+        let mut used =
+            partial.map_or(0, file_size) + self.finished.iter().map(|finished| finished.bytes).sum::<u64>();
+        while let Some(FinishedFile { file, bytes }) =
+            (used > self.cap_bytes).then(|| self.finished.pop_front()).flatten()
         {
             self.dropped_unsent +=
-                u64::from(self.link_to(&file).is_some_and(|link| fs::remove_file(link).is_ok()));
+                u64::from(self.spool_link(&file).is_some_and(|link| fs::remove_file(link).is_ok()));
             let _ = fs::remove_file(file);
             used -= bytes;
         }
@@ -103,8 +113,8 @@ impl Archive {
     }
 }
 
-fn size(file: &Path) -> u64 {
-    file.metadata().map_or(0, |found| found.len())
+fn file_size(file: &Path) -> u64 {
+    file.metadata().map_or(0, |metadata| metadata.len())
 }
 
 #[cfg(test)]
@@ -125,7 +135,7 @@ mod tests {
         fs::remove_file(dir.path().join("unsent/agent-0.clens")).unwrap();
         assert_eq!((archive.trim(None), archive.dropped_unsent), (200, 1));
         assert_eq!(
-            files_ending(dir.path(), ".clens"),
+            files_with_suffix(dir.path(), ".clens"),
             ["a-users.clens", "agent-2.clens", "agent-3.clens"].map(|name| dir.path().join(name))
         );
     }

@@ -1,42 +1,50 @@
-//! Refuses a small file that would fill memory, before anything is built from it.
+//! Guards against decompression bombs. It estimates the memory that each chunk of a recording file will take
+//! once decoded, so that a small file that would fill memory is refused before it is decoded.
 
 use rmp::Marker;
 
-/// Any file may unpack to this much, and to `FOR_EACH_BYTE` more for each of its bytes. A busy recording needs under
-/// 100 for each.
-const ALLOWANCE: u64 = 96 << 20;
-const FOR_EACH_BYTE: u64 = 1000;
-pub const OVERRIDE: &str = "CACHELENS_TRUST";
+/// The memory that any file may take once decoded, however small it is. The value exceeds the 64 MiB limit on
+/// one chunk, and is still harmless to allocate.
+const BASE_ALLOWANCE_BYTES: u64 = 96 << 20;
+/// The further memory allowed for each compressed byte. A busy recording needs under 100, so the margin is
+/// tenfold.
+const ALLOWANCE_PER_FILE_BYTE: u64 = 1000;
+/// The environment variable that lifts the limit.
+pub const TRUST_ENV_VAR: &str = "CACHELENS_TRUST";
 
-pub struct Budget(Option<u64>);
+/// The bytes of memory that the rest of a file may take, or `None` if there is no limit.
+pub struct MemoryBudget(Option<u64>);
 
-impl Budget {
-    pub fn new() -> Budget {
-        Budget(std::env::var_os(OVERRIDE).is_none().then_some(ALLOWANCE))
+impl MemoryBudget {
+    pub fn new() -> MemoryBudget {
+        MemoryBudget(std::env::var_os(TRUST_ENV_VAR).is_none().then_some(BASE_ALLOWANCE_BYTES))
     }
 
-    /// Takes a chunk's weight from what is left, and returns false if the chunk is too bulky.
-    pub fn admits(&mut self, compressed_bytes: u64, raw: &[u8]) -> bool {
-        let Some(left) = &mut self.0 else { return true };
-        let allowed = left.saturating_add(FOR_EACH_BYTE * compressed_bytes);
-        allowed.checked_sub(weight(raw, allowed)).map(|rest| *left = rest).is_some()
+    /// Charges a decompressed chunk to the budget, and returns false if the budget can't cover it.
+    pub fn try_spend(&mut self, compressed_bytes: u64, raw: &[u8]) -> bool {
+        let Some(remaining) = &mut self.0 else { return true };
+        let allowed = remaining.saturating_add(ALLOWANCE_PER_FILE_BYTE * compressed_bytes);
+        allowed.checked_sub(decoded_bytes(raw, allowed)).map(|rest| *remaining = rest).is_some()
     }
 }
 
-/// About the memory that this MessagePack takes once read, or a little over `most`. The costs are of the largest type that each can become.
-fn weight(mut raw: &[u8], most: u64) -> u64 {
+/// Estimates the memory that this MessagePack takes once decoded, and stops counting just past `limit`. Each
+/// value is charged the size of the largest Rust type that it can become.
+fn decoded_bytes(mut raw: &[u8], limit: u64) -> u64 {
     let mut total = raw.len() as u64;
-    while let Some((&first, rest)) = raw.split_first().filter(|_| total <= most) {
-        let length = |bytes: usize| {
+    while let Some((&first, rest)) = raw.split_first().filter(|_| total <= limit) {
+        // A long string is a big-endian length of `bytes` bytes and then its data. This gives the size of
+        // both.
+        let prefixed_length = |bytes: usize| {
             bytes + rest.iter().take(bytes).fold(0, |length, &byte| length << 8 | usize::from(byte))
         };
         let (skipped, cost) = match Marker::from_u8(first) {
             Marker::FixStr(0) => (0, 32),
             // Short strings are mostly the names of fields, which are not kept.
             Marker::FixStr(bytes) => (bytes.into(), if bytes < 3 { 56 } else { 8 }),
-            Marker::Str8 | Marker::Bin8 => (length(1), 56),
-            Marker::Str16 | Marker::Bin16 => (length(2), 56),
-            Marker::Str32 | Marker::Bin32 => (length(4), 56),
+            Marker::Str8 | Marker::Bin8 => (prefixed_length(1), 56),
+            Marker::Str16 | Marker::Bin16 => (prefixed_length(2), 56),
+            Marker::Str32 | Marker::Bin32 => (prefixed_length(4), 56),
             Marker::FixMap(fields) | Marker::FixArray(fields) => (0, if fields > 12 { 512 } else { 128 }),
             Marker::Map16 | Marker::Array16 => (2, 512),
             Marker::Map32 | Marker::Array32 => (4, 512),

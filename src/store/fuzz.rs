@@ -1,4 +1,5 @@
-//! Mutates a good input for each parser of ours, and takes what still parses all the way to its output.
+//! Fuzzes the parsers. Each test mutates a valid input, and takes whatever still parses through analysis and
+//! rendering, which must not panic.
 
 use super::*;
 use crate::analysis::Report;
@@ -13,24 +14,25 @@ use std::sync::LazyLock;
 
 const FIXTURE: &[u8] = include_bytes!("../../tests/fixtures/v1-nginx.clens");
 static PROFILES: LazyLock<Profiles> = LazyLock::new(|| Profiles::load(None).unwrap());
-static WHOLE: LazyLock<Recording> = LazyLock::new(|| reader::parse(FIXTURE).unwrap());
+static PARSED: LazyLock<Recording> = LazyLock::new(|| reader::parse(FIXTURE).unwrap());
 
-/// With true checksums, so that the damage reaches what lies behind them.
-fn file_of(chunks: &[&[u8]]) -> Vec<u8> {
+/// Builds a file whose checksums are right, so that damage in the chunks reaches the decoder.
+fn file_with_chunks(chunks: &[&[u8]]) -> Vec<u8> {
     let mut file = [&MAGIC[..], &VERSION.to_le_bytes()].concat();
     for (raw, index) in chunks.iter().zip(0..) {
-        let packed = zstd::bulk::compress(raw, 1).unwrap();
+        let compressed = zstd::bulk::compress(raw, 1).unwrap();
         file.extend(
-            [packed.len() as u32, raw.len() as u32, checksum(index, raw.len() as u32, &packed)]
+            [compressed.len() as u32, raw.len() as u32, checksum(index, raw.len() as u32, &compressed)]
                 .map(u32::to_le_bytes)
                 .as_flattened(),
         );
-        file.extend(packed);
+        file.extend(compressed);
     }
     file
 }
 
-fn show(recording: Recording) {
+/// Renders a comparison and a report of the recording, and discards them.
+fn render_reports(recording: Recording) {
     let other =
         Recording { meta: Meta { id: "another".into(), ..recording.meta.clone() }, ..recording.clone() };
     let [base, new] = [&other, &recording].map(|run| Side { recordings: vec![run], ..Side::default() });
@@ -41,11 +43,13 @@ fn show(recording: Recording) {
     let _ = render::report::html(&report, &report.profiles(&files));
 }
 
-fn numbers<'v>(value: &'v mut Value, found: &mut Vec<&'v mut Value>) {
+/// Collects the numbers in a JSON tree. Only the first few items of each array are visited, so that long
+/// arrays do not crowd out the other fields.
+fn collect_numbers<'v>(value: &'v mut Value, found: &mut Vec<&'v mut Value>) {
     match value {
         Value::Number(_) => found.push(value),
-        Value::Array(items) => items.iter_mut().take(3).for_each(|item| numbers(item, found)),
-        Value::Object(fields) => fields.values_mut().take(40).for_each(|field| numbers(field, found)),
+        Value::Array(items) => items.iter_mut().take(3).for_each(|item| collect_numbers(item, found)),
+        Value::Object(fields) => fields.values_mut().take(40).for_each(|field| collect_numbers(field, found)),
         _ => {}
     }
 }
@@ -54,20 +58,20 @@ proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn a_recordings_contents(raw in mutated(rmp_serde::to_vec_named(&WHOLE.clone().into_batch()).unwrap())) {
-        reader::parse(&file_of(&[&raw])[..]).into_iter().for_each(show);
+    fn mutated_messagepack_does_not_panic(raw in mutated(rmp_serde::to_vec_named(&PARSED.clone().into_batch()).unwrap())) {
+        reader::parse(&file_with_chunks(&[&raw])[..]).into_iter().for_each(render_reports);
     }
 
     #[test]
-    fn a_recordings_numbers(undisturbed: bool, edits in prop::collection::vec((any::<prop::sample::Index>(), prop::sample::select(vec![0, 1, 65_535, u32::MAX.into(), u64::MAX])), 1..4)) {
-        let mut batch = WHOLE.clone().into_batch();
-        batch.meta.iter_mut().filter(|_| undisturbed).for_each(|meta| meta.experiment = None);
+    fn extreme_numbers_do_not_panic(drop_experiment: bool, edits in prop::collection::vec((any::<prop::sample::Index>(), prop::sample::select(vec![0, 1, 65_535, u32::MAX.into(), u64::MAX])), 1..4)) {
+        let mut batch = PARSED.clone().into_batch();
+        batch.meta.iter_mut().filter(|_| drop_experiment).for_each(|meta| meta.experiment = None);
         let (mut tree, mut found) = (serde_json::to_value(batch).unwrap(), Vec::new());
-        numbers(&mut tree, &mut found);
+        collect_numbers(&mut tree, &mut found);
         edits.into_iter().for_each(|(at, number)| **at.get_mut(&mut found) = number.into());
         let mut recording = Recording::default();
         if serde_json::from_value(tree).is_ok_and(|batch| recording.append(batch).is_ok()) {
-            show(recording);
+            render_reports(recording);
         }
     }
 
@@ -76,7 +80,7 @@ proptest! {
         let (mut bytes, at) = (FIXTURE.to_vec(), at.index(FIXTURE.len()));
         if flip % 4 == 0 { bytes.truncate(at) } else { bytes[at] ^= flip }
         if let Ok(part) = reader::parse(&bytes[..]) {
-            prop_assert!(part.damage.is_some() && WHOLE.windows.starts_with(&part.windows) && WHOLE.samples.starts_with(&part.samples));
+            prop_assert!(part.damage.is_some() && PARSED.windows.starts_with(&part.windows) && PARSED.samples.starts_with(&part.samples));
         }
     }
 
@@ -92,7 +96,7 @@ proptest! {
         if let Ok(samples) = import(&input, Meta::default(), "samples", &PROFILES, &mut writer) {
             let recording = read_all(&[output]).unwrap().remove(0);
             prop_assert_eq!((recording.samples.len(), &recording.damage), (samples, &None));
-            show(recording);
+            render_reports(recording);
         }
     }
 
@@ -114,6 +118,8 @@ proptest! {
 #[test]
 fn a_decompression_bomb_is_refused() {
     let count = MAX_CHUNK_BYTES - 64;
+    // Both chunks are MessagePack maps with one key, `routes`: an array of `count` empty strings, and an
+    // array of one string of `count` bytes.
     let empty_routes =
         [&b"\x81\xa6routes\xdd"[..], &(count as u32).to_be_bytes(), &vec![0xa0; count]].concat();
     let long_name =
@@ -122,6 +128,11 @@ fn a_decompression_bomb_is_refused() {
         rmp_serde::to_vec_named(&crate::model::Batch { meta: Some(Meta::default()), ..Default::default() })
             .unwrap();
     for chunks in [&[&first[..], &empty_routes][..], &[&first, &long_name, &long_name]] {
-        assert!(reader::parse(&file_of(chunks)[..]).unwrap_err().to_string().contains(bulk::OVERRIDE));
+        assert!(
+            reader::parse(&file_with_chunks(chunks)[..])
+                .unwrap_err()
+                .to_string()
+                .contains(bulk::TRUST_ENV_VAR)
+        );
     }
 }

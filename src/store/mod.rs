@@ -1,4 +1,7 @@
-//! The recording file. `docs/recording.md` describes the format.
+//! Stores recordings, in files and in ClickHouse, and imports other tools' data.
+//!
+//! A recording file is a magic number, a version, and a series of checksummed chunks. Each chunk is one
+//! `Batch` as zstd-compressed MessagePack. `docs/recording.md` describes the format.
 
 mod archive;
 mod bulk;
@@ -16,9 +19,12 @@ pub use import::import;
 pub use reader::{is_recording, list, read, read_all};
 pub use writer::Writer;
 
+/// The first bytes of a file. As in PNG, the CR, LF and Ctrl-Z expose a transfer that translated the file as
+/// text.
 const MAGIC: &[u8; 8] = b"CLENS\r\n\x1a";
 const VERSION: u32 = 1;
-/// The largest chunk, compressed or not. A second of a 384-thread host is about 4 MiB.
+/// The largest chunk, compressed or not, which bounds what a damaged length can make a reader allocate. A
+/// second of a 384-thread host is about 4 MiB.
 const MAX_CHUNK_BYTES: usize = 64 << 20;
 
 /// A chunk's CRC, which also covers its lengths and its place in the file.
@@ -74,9 +80,11 @@ mod tests {
     #[test]
     fn no_changed_byte_gives_a_wrong_number() {
         let whole = three_windows();
-        for (at, flip) in (0..whole.len()).flat_map(|at| [(at, 1), (at, 0x80), (at, 0xff)]) {
+        for (offset, flipped_bits) in
+            (0..whole.len()).flat_map(|offset| [(offset, 1), (offset, 0x80), (offset, 0xff)])
+        {
             let mut bytes = whole.clone();
-            bytes[at] ^= flip;
+            bytes[offset] ^= flipped_bits;
             assert_prefix_or_error(&bytes);
         }
     }

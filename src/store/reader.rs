@@ -1,6 +1,7 @@
-//! Reads recordings. A damaged file gives the whole chunks that come before the damage.
+//! Reads recording files. A file is a series of checksummed chunks, so a damaged one still yields the chunks
+//! that come before the damage.
 
-use super::bulk::{Budget, OVERRIDE};
+use super::bulk::{MemoryBudget, TRUST_ENV_VAR};
 use super::{MAGIC, MAX_CHUNK_BYTES, VERSION, checksum};
 use crate::model::{Batch, Damage, Recording};
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -30,7 +31,7 @@ pub fn read(path: &Path) -> Result<Recording> {
     Ok(Recording { file: path.to_string_lossy().into(), ..recording })
 }
 
-/// The files that some paths name. A folder means its `*.clens` files.
+/// Expands paths into recording files. A folder stands for the `*.clens` files in it.
 pub fn list(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for path in paths {
@@ -63,8 +64,11 @@ pub fn read_all(paths: &[PathBuf]) -> Result<Vec<Recording>> {
 
 pub(super) fn parse(mut input: impl Read) -> Result<Recording> {
     let mut magic = [0; MAGIC.len()];
-    let version =
-        input.read_exact(&mut magic).ok().filter(|()| magic == *MAGIC).and_then(|()| word(&mut input).ok());
+    let version = input
+        .read_exact(&mut magic)
+        .ok()
+        .filter(|()| magic == *MAGIC)
+        .and_then(|()| read_u32(&mut input).ok());
     match version {
         Some(VERSION) => {}
         Some(other) => {
@@ -74,9 +78,9 @@ pub(super) fn parse(mut input: impl Read) -> Result<Recording> {
             bail!("it is not a cachelens recording; make one with `cachelens record` or `cachelens import`")
         }
     }
-    let (mut recording, mut budget) = (Recording::default(), Budget::new());
+    let (mut recording, mut budget) = (Recording::default(), MemoryBudget::new());
     for index in 0.. {
-        let appended = chunk(&mut input, index, &mut budget).and_then(|batch| {
+        let appended = read_chunk(&mut input, index, &mut budget).and_then(|batch| {
             let last = batch.last;
             if index == 0 && batch.meta.is_none() {
                 return Err(Damage::NoDescription);
@@ -86,7 +90,7 @@ pub(super) fn parse(mut input: impl Read) -> Result<Recording> {
         match appended {
             Ok(false) => continue,
             Ok(true) => {}
-            Err(why @ Damage::TooBulky) => bail!("{why}; if you trust it, set {OVERRIDE}=1"),
+            Err(why @ Damage::TooBulky) => bail!("{why}; if you trust it, set {TRUST_ENV_VAR}=1"),
             Err(why) if index == 0 => bail!("nothing in it is whole ({why}); copy it again, or record again"),
             Err(why) => recording.damage = Some(why),
         }
@@ -95,15 +99,15 @@ pub(super) fn parse(mut input: impl Read) -> Result<Recording> {
     Ok(recording)
 }
 
-fn word(input: &mut impl Read) -> Result<u32, Damage> {
+fn read_u32(input: &mut impl Read) -> Result<u32, Damage> {
     let mut bytes = [0; 4];
     input.read_exact(&mut bytes).map(|()| u32::from_le_bytes(bytes)).map_err(|_| Damage::CutShort)
 }
 
-fn chunk(input: &mut impl Read, index: u32, budget: &mut Budget) -> Result<Batch, Damage> {
-    let length = word(input)?;
-    let raw_length = word(input)?;
-    let sum = word(input)?;
+fn read_chunk(input: &mut impl Read, index: u32, budget: &mut MemoryBudget) -> Result<Batch, Damage> {
+    let length = read_u32(input)?;
+    let raw_length = read_u32(input)?;
+    let stored_checksum = read_u32(input)?;
     if length.max(raw_length) as usize > MAX_CHUNK_BYTES {
         return Err(Damage::Oversized);
     }
@@ -111,11 +115,11 @@ fn chunk(input: &mut impl Read, index: u32, budget: &mut Budget) -> Result<Batch
     if input.take(length.into()).read_to_end(&mut compressed).ok() != Some(length as usize) {
         return Err(Damage::CutShort);
     }
-    if checksum(index, raw_length, &compressed) != sum {
+    if checksum(index, raw_length, &compressed) != stored_checksum {
         return Err(Damage::Corrupt);
     }
     let raw = zstd::bulk::decompress(&compressed, raw_length as usize).map_err(|_| Damage::Corrupt)?;
-    if !budget.admits(length.into(), &raw) {
+    if !budget.try_spend(length.into(), &raw) {
         return Err(Damage::TooBulky);
     }
     rmp_serde::from_slice(&raw).map_err(|_| Damage::Undecodable)

@@ -1,4 +1,4 @@
-//! A folder of recordings that are still to be sent.
+//! Manages a spool: a folder of recordings that are waiting to be sent to ClickHouse.
 
 use anyhow::{Context, Result};
 use std::fs;
@@ -8,30 +8,32 @@ use std::path::{Path, PathBuf};
 #[derive(Clone)]
 pub struct Spool(PathBuf);
 
-pub fn private_folder(path: &Path) -> Result<()> {
+/// Creates a folder that only its owner can enter, unless the folder exists.
+pub fn create_private_folder(path: &Path) -> Result<()> {
     let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(path);
     made.with_context(|| format!("can't make the folder {}; give one that you can write to", path.display()))
 }
 
-/// A folder's files with this ending, in order of name.
-pub fn files_ending(folder: &Path, ending: &str) -> Vec<PathBuf> {
+/// A folder's files whose names end with `suffix`, in order of name.
+pub fn files_with_suffix(folder: &Path, suffix: &str) -> Vec<PathBuf> {
     let mut files: Vec<_> =
         fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
-    files.retain(|file| file.to_string_lossy().ends_with(ending));
+    files.retain(|file| file.to_string_lossy().ends_with(suffix));
     files.sort();
     files
 }
 
 impl Spool {
     pub fn open(folder: &Path) -> Result<Spool> {
-        private_folder(folder).map(|()| Spool(folder.into()))
+        create_private_folder(folder).map(|()| Spool(folder.into()))
     }
 
     pub fn files(&self) -> Vec<PathBuf> {
-        files_ending(&self.0, ".clens")
+        files_with_suffix(&self.0, ".clens")
     }
 
-    pub fn place(&self, name: impl AsRef<Path>) -> PathBuf {
+    /// The path that a file of this name has in the spool.
+    pub fn path_of(&self, name: impl AsRef<Path>) -> PathBuf {
         self.0.join(name)
     }
 
@@ -42,7 +44,7 @@ impl Spool {
             std::io::copy(&mut fs::File::open(file)?, &mut copy)?;
             copy.as_file().sync_all()?;
             anyhow::Ok(
-                copy.persist(self.place(format!("{}.clens", crate::model::Meta::fresh().id))).map(drop)?,
+                copy.persist(self.path_of(format!("{}.clens", crate::model::Meta::fresh().id))).map(drop)?,
             )
         };
         add().with_context(|| format!("can't copy {} into {}", file.display(), self.0.display()))

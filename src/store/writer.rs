@@ -1,4 +1,5 @@
-//! Writes a recording a chunk at a time, so that any prefix of the file is whole.
+//! Writes a recording file one checksummed chunk at a time, so that a file cut short by a crash can still be
+//! read up to its last whole chunk.
 
 use super::{MAGIC, MAX_CHUNK_BYTES, VERSION, checksum};
 use crate::model::{Batch, Recording};
@@ -9,27 +10,32 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use zstd::bulk::Compressor;
 
+/// The zstd level. The value is a judgement: a higher level gives smaller files, but its CPU time counts as
+/// the profiler's overhead.
 const COMPRESSION_LEVEL: i32 = 6;
 
-/// Appends chunks. The file is removed again unless it is kept.
+/// Appends chunks to a new file. Dropping the writer removes the file, unless `keep` was called.
 pub struct Writer {
     file: File,
     path: PathBuf,
-    /// The file that this one replaces once it is kept.
+    /// The existing file that `keep` will replace with this one.
     replaces: Option<PathBuf>,
-    /// The compressor is kept, because making one costs more than compressing a quiet second.
+    /// The compressor, which is reused because making one costs more than compressing a quiet second's data.
     compressor: Compressor<'static>,
+    /// The number of chunks written so far.
     chunks: u32,
     kept: bool,
 }
 
 impl Writer {
+    /// Creates a file that belongs to the user who ran `sudo`, if any. With `force`, the file may replace an
+    /// existing one.
     pub fn create(path: &Path, force: bool) -> Result<Writer> {
         Writer::create_own(path, force).inspect(|writer| give_to_sudo_user(&writer.file))
     }
 
-    /// Creates a file that stays ours, for a process that will link and read it again once it has given up its
-    /// capabilities.
+    /// Creates a file that belongs to this process's user, for a process that will link and read the file
+    /// again after giving up its capabilities.
     pub fn create_own(path: &Path, force: bool) -> Result<Writer> {
         let shown = path.display();
         let exists = path.symlink_metadata().is_ok();
@@ -53,14 +59,14 @@ impl Writer {
     }
 
     pub fn write(&mut self, batch: &Batch) -> Result<()> {
-        let chunk = chunk(&mut self.compressor, self.chunks, batch)?;
+        let chunk = encode_chunk(&mut self.compressor, self.chunks, batch)?;
         self.chunks += 1;
         self.append(&chunk)
     }
 
-    /// The bytes of a file with one chunk.
+    /// Encodes a whole recording as the bytes of a file with one chunk.
     pub fn whole(recording: Recording) -> Result<Vec<u8>> {
-        let chunk = chunk(&mut Compressor::new(COMPRESSION_LEVEL)?, 0, &recording.into_batch())?;
+        let chunk = encode_chunk(&mut Compressor::new(COMPRESSION_LEVEL)?, 0, &recording.into_batch())?;
         Ok([&MAGIC[..], &VERSION.to_le_bytes(), &chunk].concat())
     }
 
@@ -72,12 +78,12 @@ impl Writer {
         })
     }
 
-    /// Where the file is until it is kept.
+    /// The file's present path, which is a temporary one while the file is waiting to replace another.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// From now on the file stays, whatever happens.
+    /// Makes the file permanent, even if a later write fails, and moves it over any file that it replaces.
     pub fn keep(&mut self) -> Result<()> {
         self.kept = true;
         if let Some(old) = self.replaces.take() {
@@ -89,7 +95,7 @@ impl Writer {
     }
 }
 
-fn chunk(compressor: &mut Compressor, index: u32, batch: &Batch) -> Result<Vec<u8>> {
+fn encode_chunk(compressor: &mut Compressor, index: u32, batch: &Batch) -> Result<Vec<u8>> {
     let raw = rmp_serde::to_vec_named(batch)?;
     ensure!(
         raw.len() <= MAX_CHUNK_BYTES,
@@ -108,7 +114,8 @@ impl Drop for Writer {
     }
 }
 
-/// A recording is private, and reports need no privilege, so it belongs to whoever typed `sudo`.
+/// Makes the user who ran `sudo` the file's owner. Only the owner can read a recording, and reports should
+/// need no privilege.
 fn give_to_sudo_user(file: &File) {
     let id = |name| std::env::var(name).ok()?.parse().ok();
     if let Some(user) = id("SUDO_UID") {

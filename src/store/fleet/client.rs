@@ -1,4 +1,4 @@
-//! ClickHouse's HTTP interface.
+//! Sends SQL to ClickHouse over its HTTP interface, and tells errors that are worth a retry from the rest.
 
 use crate::model::Unsupported;
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -11,14 +11,16 @@ use std::time::Duration;
 use ureq::http::Uri;
 use ureq::tls::{Certificate, PemItem, RootCerts, TlsConfig};
 
-/// The server's codes for a wrong name, wrong SQL, wrong credentials and no right to write. Trying again won't help.
-const LASTING: [u32; 12] = [16, 47, 60, 62, 81, 164, 170, 192, 193, 194, 497, 516];
+/// ClickHouse's error codes for a wrong name, wrong SQL, wrong credentials and no right to write. Trying
+/// again won't help with these.
+const PERMANENT_ERROR_CODES: [u32; 12] = [16, 47, 60, 62, 81, 164, 170, 192, 193, 194, 497, 516];
 
-/// An insert must reach its shard before it is acknowledged, and a query must not fail after its status is sent.
+/// The settings of every request. An insert must reach its shard before it is acknowledged, a query must not
+/// fail after its HTTP status is sent, and 64-bit integers must be JSON numbers.
 const SETTINGS: &str =
     "insert_distributed_sync=1&wait_end_of_query=1&output_format_json_quote_64bit_integers=0";
 
-/// The server is away or overloaded.
+/// The error context that marks a server as unreachable or overloaded.
 #[derive(Debug)]
 struct Transient;
 
@@ -28,11 +30,12 @@ impl std::fmt::Display for Transient {
     }
 }
 
+/// Whether the request that gave this error may succeed if it is tried again.
 pub fn is_transient(error: &anyhow::Error) -> bool {
     error.is::<Transient>()
 }
 
-/// A user and a password. It has no `Debug`, so that no message can hold it.
+/// A user name and a password. The type has no `Debug`, so that no message can print the password.
 #[derive(Clone)]
 pub struct Credentials {
     pub user: String,
@@ -46,7 +49,8 @@ pub struct Client {
     credentials: Option<Credentials>,
 }
 
-fn roots(ca_file: Option<&Path>) -> Result<Vec<Certificate<'static>>> {
+/// The certificates to trust: those in `ca_file`, or else the system's.
+fn root_certificates(ca_file: Option<&Path>) -> Result<Vec<Certificate<'static>>> {
     let Some(path) = ca_file else {
         return Ok(rustls_native_certs::load_native_certs()
             .certs
@@ -79,7 +83,7 @@ impl Client {
             secure || is_local || credentials.is_none(),
             "{url} would get the password in the clear; use https://"
         );
-        let roots = RootCerts::new_with_certs(&if secure { roots(ca_file)? } else { Vec::new() });
+        let roots = RootCerts::new_with_certs(&if secure { root_certificates(ca_file)? } else { Vec::new() });
         let config = ureq::Agent::config_builder()
             .tls_config(TlsConfig::builder().root_certs(roots).build())
             .http_status_as_error(false)
@@ -101,38 +105,42 @@ impl Client {
                 format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{password}"))),
             );
         }
-        let away = |why: String| anyhow::Error::new(Unsupported::because(why)).context(Transient);
+        let transient_error = |why: String| anyhow::Error::new(Unsupported::because(why)).context(Transient);
         let response = request.send(&body.finish()?[..]).map_err(|error| match error.to_string() {
             why if why.contains("certificate") => {
                 anyhow!("can't trust {}: {why}; name its authority's certificate with --ca-file", self.url)
             }
-            why => {
-                away(format!("can't reach {}: {why}; check the address, and that the server is up", self.url))
-            }
+            why => transient_error(format!(
+                "can't reach {}: {why}; check the address, and that the server is up",
+                self.url
+            )),
         })?;
         let status = response.status().as_u16();
         let reader = response.into_body().into_reader();
         if status == 200 {
             return Ok(reader);
         }
-        let mut said = Vec::new();
-        let _ = reader.take(4096).read_to_end(&mut said);
-        let mut said = String::from_utf8_lossy(&said).split_whitespace().collect::<Vec<_>>().join(" ");
+        let mut error_text = Vec::new();
+        let _ = reader.take(4096).read_to_end(&mut error_text);
+        let mut error_text =
+            String::from_utf8_lossy(&error_text).split_whitespace().collect::<Vec<_>>().join(" ");
         if let Some(credentials) = self.credentials.as_ref().filter(|given| !given.password.is_empty()) {
-            said = said.replace(&credentials.password, "…");
+            error_text = error_text.replace(&credentials.password, "…");
         }
-        let code = said
+        let code = error_text
             .split_once("Code: ")
             .and_then(|(_, rest)| rest.split([',', '.']).next()?.parse::<u32>().ok());
-        let why = format!("{} answered {status}: {}", self.url, said.chars().take(400).collect::<String>());
+        let why =
+            format!("{} answered {status}: {}", self.url, error_text.chars().take(400).collect::<String>());
+        // 60 and 81 are an unknown table and an unknown database. 192 to 194 and 516 are failed logins.
         match code {
             Some(60 | 81) => bail!("{why}; check --database, or run `cachelens fleet init`"),
             Some(192..=194 | 516) => {
                 bail!("{} refused the user or the password; check --credentials", self.url)
             }
-            Some(code) if LASTING.contains(&code) => bail!(why),
+            Some(code) if PERMANENT_ERROR_CODES.contains(&code) => bail!(why),
             _ if status < 500 && ![408, 429].contains(&status) => bail!(why),
-            _ => Err(away(why)),
+            _ => Err(transient_error(why)),
         }
     }
 

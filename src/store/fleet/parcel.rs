@@ -1,4 +1,5 @@
-//! Sending files a parcel at a time, and waiting between tries.
+//! Groups recording files into parcels, each of which is sent to ClickHouse in one push, and times the
+//! retries of a push that fails.
 
 use super::client::Client;
 use super::push::Pushed;
@@ -9,16 +10,20 @@ use anyhow::Result;
 use std::path::PathBuf;
 use std::time::Duration;
 
-/// A parcel ends at this many recordings, or once its files have this many bytes.
-const MOST_RECORDINGS: usize = 200;
-const MOST_BYTES: u64 = 4 << 20;
+/// The most recordings in a parcel. This limit and the next are judgements: ClickHouse prefers few large
+/// inserts, but a whole parcel is decoded in memory, and is sent again after a failure.
+const MAX_RECORDINGS: usize = 200;
+/// The total size of files after which a parcel takes no more.
+const MAX_PARCEL_BYTES: u64 = 4 << 20;
 
+/// A file that could not be read as a recording.
 pub struct Unreadable {
     pub file: PathBuf,
     pub error: anyhow::Error,
 }
 
-/// Waits that double, each of a random length so that a fleet does not come back all at once.
+/// Exponential backoff from half a second to five minutes. Each wait has random jitter, so that many hosts do
+/// not all retry at once.
 pub struct Backoff(Duration);
 
 impl Backoff {
@@ -32,19 +37,20 @@ impl Backoff {
     }
 }
 
-/// The recordings that one request to the server carries.
+/// The recordings that are sent in one push.
 #[derive(Default)]
 pub struct Parcel {
+    /// The file that each of `recordings` was read from.
     pub files: Vec<PathBuf>,
     pub recordings: Vec<Recording>,
     pub unreadable: Vec<Unreadable>,
 }
 
 impl Parcel {
-    /// Reads as many of the first files as fit.
+    /// Reads files from the start of the list until the parcel is full.
     pub fn read(files: &[PathBuf]) -> Parcel {
         let (mut parcel, mut bytes) = (Parcel::default(), 0);
-        for file in files.iter().take(MOST_RECORDINGS) {
+        for file in files.iter().take(MAX_RECORDINGS) {
             match reader::read(file) {
                 Ok(recording) => {
                     parcel.recordings.push(recording);
@@ -52,8 +58,8 @@ impl Parcel {
                 }
                 Err(error) => parcel.unreadable.push(Unreadable { file: file.clone(), error }),
             }
-            bytes += file.metadata().map_or(0, |found| found.len());
-            if bytes > MOST_BYTES {
+            bytes += file.metadata().map_or(0, |metadata| metadata.len());
+            if bytes > MAX_PARCEL_BYTES {
                 break;
             }
         }

@@ -1,4 +1,5 @@
-//! Sends recordings, so that each counts once however often it is sent and wherever a push breaks off.
+//! Sends recordings to ClickHouse, so that each counts once however often it is sent and wherever a push
+//! breaks off.
 
 use super::{Fleet, Stamp, day, literal, samples, stable_hash, sums};
 use crate::model::Recording;
@@ -8,12 +9,15 @@ use base64::prelude::*;
 use serde::{Deserialize, Serialize};
 use std::collections::{HashMap, HashSet};
 
+/// The number of recordings that a push sent (`new`), and that it skipped because the server had them
+/// (`known`).
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Pushed {
     pub new: usize,
     pub known: usize,
 }
 
+/// A row with the columns that all tables share: its day, its shard and the id of the push attempt.
 #[derive(Serialize)]
 struct Stamped<'s, T> {
     #[serde(flatten)]
@@ -24,17 +28,19 @@ struct Stamped<'s, T> {
 
 /// A row of the table `recordings`.
 #[derive(Serialize)]
-struct Description<'r> {
+struct RecordingRow<'r> {
     id: &'r str,
     started: u32,
+    /// The recording's length in windows, each of which is about a second.
     windows: usize,
     host: &'r str,
-    /// What the report groups it by.
+    /// The proxy and the hardware, as JSON. Recordings of different kinds are never added together.
     kind: String,
     label_names: Vec<String>,
     label_values: Vec<String>,
     meta: String,
-    /// The file of an experiment or of `host --measure`, whose results do not add up.
+    /// The whole file in base64, for an experiment or `host --measure`, whose results can't be added up. The
+    /// string is empty for any other recording.
     whole: String,
 }
 
@@ -54,23 +60,25 @@ fn append<T: Serialize>(to: &mut Vec<u8>, stamp: &Stamp, rows: impl IntoIterator
     Ok(())
 }
 
+/// Encodes a recording as a file in base64, for the column `whole`.
 fn pack(recording: &Recording) -> Result<String> {
     Ok(BASE64_STANDARD.encode(Writer::whole(recording.clone())?))
 }
 
+/// Decodes a recording from the column `whole`.
 pub(super) fn unpack(text: &str) -> Result<Recording> {
     let recording =
         reader::parse(&BASE64_STANDARD.decode(text)?[..]).context("can't read a recording in the tables")?;
     Ok(Recording { file: recording.meta.id.clone(), ..recording })
 }
 
-fn describe(recording: &Recording, is_whole: bool) -> Result<Description<'_>> {
+fn recording_row(recording: &Recording, store_whole_file: bool) -> Result<RecordingRow<'_>> {
     let (meta, host) = (&recording.meta, &recording.meta.host);
     let program = Some(&meta.program)
         .filter(|_| meta.proxy.as_deref().is_none_or(|proxy| proxy == crate::profiles::CUSTOM_PROXY));
     let hardware = host.generation.is_none().then_some((&host.cpu, &host.microarchitecture));
     let (label_names, label_values) = meta.all_labels().into_iter().unzip();
-    Ok(Description {
+    Ok(RecordingRow {
         id: &meta.id,
         started: (meta.started_unix_ns / 1_000_000_000).try_into().unwrap_or(u32::MAX),
         windows: recording.windows.len(),
@@ -79,26 +87,28 @@ fn describe(recording: &Recording, is_whole: bool) -> Result<Description<'_>> {
         label_names,
         label_values,
         meta: serde_json::to_string(meta)?,
-        whole: if is_whole { pack(recording)? } else { String::new() },
+        whole: if store_whole_file { pack(recording)? } else { String::new() },
     })
 }
 
 impl Fleet {
-    /// Makes one try at sending. A recording that has grown since it was last sent takes the place of its shorter self.
+    /// Makes one attempt to send the recordings. One that has grown since it was last sent replaces the
+    /// shorter version.
     pub fn push(&self, recordings: &[Recording]) -> Result<Pushed> {
         #[derive(Deserialize)]
         struct Known {
             id: String,
+            /// The most windows in any version of the recording that the server has.
             most: usize,
         }
-        let list = |items: HashSet<String>| Vec::from_iter(items).join(", ");
-        let days = list(
+        let sql_list = |items: HashSet<String>| Vec::from_iter(items).join(", ");
+        let days = sql_list(
             recordings
                 .iter()
                 .map(|recording| format!("'{}'", day(recording.meta.started_unix_ns / 1_000_000_000)))
                 .collect(),
         );
-        let ids = list(recordings.iter().map(|recording| literal(&recording.meta.id)).collect());
+        let ids = sql_list(recordings.iter().map(|recording| literal(&recording.meta.id)).collect());
         let sql = format!(
             "SELECT id, max(windows) AS most FROM {} WHERE day IN ({days}) AND id IN ({ids}) GROUP BY id",
             self.table("recordings")
@@ -117,19 +127,20 @@ impl Fleet {
                 shard: stable_hash(&meta.id) as u32,
                 attempt: stable_hash(&crate::model::Meta::fresh().id),
             };
-            let is_whole = meta.experiment.is_some() || meta.memory.is_some();
-            if !is_whole {
-                let (samples, stacks) = samples::of(recording);
+            let store_whole_file = meta.experiment.is_some() || meta.memory.is_some();
+            if !store_whole_file {
+                let (samples, stacks) = samples::to_rows(recording);
                 append(&mut rows.stacks, &stamp, stacks)?;
                 append(&mut rows.samples, &stamp, samples)?;
-                append(&mut rows.sums, &stamp, sums::of(recording))?;
+                append(&mut rows.sums, &stamp, sums::to_rows(recording))?;
             }
-            append(&mut rows.recordings, &stamp, [describe(recording, is_whole)?])?;
+            append(&mut rows.recordings, &stamp, [recording_row(recording, store_whole_file)?])?;
             sent += 1;
         }
         // A recording counts only once it is in `recordings`, so that table is filled last.
-        let Rows { stacks, samples, sums, recordings: described } = rows;
-        let tables = [("stacks", stacks), ("samples", samples), ("sums", sums), ("recordings", described)];
+        let Rows { stacks, samples, sums, recordings: recording_rows } = rows;
+        let tables =
+            [("stacks", stacks), ("samples", samples), ("sums", sums), ("recordings", recording_rows)];
         for (table, rows) in tables.iter().filter(|(_, rows)| !rows.is_empty()) {
             self.client.insert(&format!("INSERT INTO {} FORMAT JSONEachRow", self.table(table)), rows)?;
         }

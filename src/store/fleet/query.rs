@@ -1,6 +1,11 @@
-//! Has the server add recordings up, and returns each sum as a recording with totals in place of windows.
+//! Has ClickHouse add recordings up, and returns each sum as a recording that has totals in place of
+//! per-second data.
+//!
+//! A unit is a set of recordings that are added up into one. The recordings of experiments and memory
+//! benchmarks can't be added up, so they are stored and fetched as whole files. A side is one of the groups
+//! that a comparison sets against each other.
 
-use super::samples::{self, Kind, Samples, StackText};
+use super::samples::{self, SampleKey, SampleRow, StackRow};
 use super::sums::{self, Sum};
 use super::{Fleet, day, literal, push};
 use crate::model::units::key;
@@ -10,48 +15,58 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use std::collections::{BTreeMap, HashMap};
 
-/// The newest this many recordings of experiments are fetched.
-const MOST_WHOLE: usize = 100;
-/// A comparison of up to this many recordings keeps them apart.
-const MOST_RUNS: u64 = 200;
-/// With more, and one host a side, a side's recordings are added up in about this many periods of equal length.
-const PERIODS: u64 = 20;
-/// On each side of a comparison, this many runs or hosts give their stacks.
-const MOST_WITH_STACKS: usize = 32;
+/// The most whole files that a query fetches, newest first. This limit and the next three are judgements that
+/// trade detail against the size of the server's answer.
+const MAX_WHOLE_FILES: usize = 100;
+/// The most recordings that a comparison treats as a unit each.
+const MAX_SEPARATE_RUNS: u64 = 200;
+/// The number of equal periods into which a side's recordings are added up, when a comparison has over
+/// `MAX_SEPARATE_RUNS` recordings and only one host on each side.
+const PERIODS_PER_SIDE: u64 = 20;
+/// The most units on each side of a comparison whose stack samples are fetched.
+const MAX_UNITS_WITH_STACKS: usize = 32;
 
+/// Which recordings a query covers, and how they are grouped.
 #[derive(Clone, Default)]
 pub struct Selection {
-    /// The range of times at which a recording began, in seconds since 1970.
+    /// The earliest start of a recording, in Unix seconds.
     pub since: Option<u64>,
+    /// The time before which a recording must have started, in Unix seconds.
     pub until: Option<u64>,
-    /// A label that is named twice may have either value.
+    /// The labels that a recording must have, as names and values. A label that is named twice may have
+    /// either value.
     pub labels: Vec<(String, String)>,
+    /// The label whose values divide the recordings into groups.
     pub by: Option<String>,
 }
 
-/// What a query keeps apart, beside the proxy, the generation and the label `by`.
+/// How finely a query divides recordings into units. Recordings that differ in their proxy, their server
+/// generation or the label `Selection::by` are never added together.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Grain {
+    /// The recordings are divided no further.
     Groups,
-    /// Runs or hosts.
+    /// Each run, host or period is a unit, as a comparison needs for its confidence intervals.
     Units,
-    /// Hosts, with only their requests' CPU time.
+    /// Each host is a unit, and only its requests' CPU time is fetched.
     HostCosts,
 }
 
-/// A set of recordings that the server adds up into one. It is known by a hash of what they have in common.
+/// A summary of the recordings in one unit.
 #[derive(Deserialize)]
 struct Unit {
+    /// The unit's id, which is a hash of what its recordings have in common.
     unit: u64,
-    /// The number of its recordings that add up, which experiments do not.
+    /// The number of the unit's recordings that are added up, which leaves out those stored whole.
     summed: u64,
     hosts: usize,
-    /// The description of its newest recording, as JSON.
+    /// The metadata of the unit's newest recording, as JSON.
     newest: String,
-    /// The seconds from the start of its first recording to the start of its last.
+    /// The seconds from the start of the unit's first recording to the start of its last.
     span_s: u64,
 }
 
+/// A row of a query's result, with the id of the unit that it belongs to.
 #[derive(Deserialize)]
 struct InUnit<T> {
     unit: u64,
@@ -64,20 +79,24 @@ fn label(name: &str) -> String {
     format!("label_values[indexOf(label_names, {})]", literal(&key(name)))
 }
 
-/// One selection, whose recordings are each given a unit.
+/// The SQL fragments that restrict any table to the selected recordings, and give each row its unit.
 struct Query<'f> {
     fleet: &'f Fleet,
-    days: String,
-    /// The attempt that counts for each recording, and its unit. It runs on each shard, beside that shard's rows.
-    chosen: String,
+    /// The condition on the partition key, `day`.
+    day_filter: String,
+    /// A join that keeps one push attempt for each recording, the most complete, and adds the column `unit`.
+    /// The join runs on each shard, against that shard's own rows.
+    join_clause: String,
 }
 
 impl<'f> Query<'f> {
-    /// `apart` is the SQL for what else keeps units apart, beside their kind and the label `by`.
-    fn new(fleet: &'f Fleet, selection: &Selection, apart: &str) -> Query<'f> {
+    /// Builds the query. `unit_key` is an SQL expression whose values divide units further, beside the column
+    /// `kind` (the proxy and the hardware) and the label `by`.
+    fn new(fleet: &'f Fleet, selection: &Selection, unit_key: &str) -> Query<'f> {
         let since = selection.since.unwrap_or(0);
         let until = selection.until.unwrap_or(u64::MAX).min(u32::MAX.into());
-        let days =
+        // The bounds keep both dates well inside the range of ClickHouse's `Date` type.
+        let day_filter =
             format!("day >= '{}' AND day <= '{}'", day(since.max(86_400)), day(until.min(4_000_000_000)));
         let mut values = BTreeMap::<_, Vec<_>>::new();
         selection
@@ -87,20 +106,20 @@ impl<'f> Query<'f> {
         let labels: String =
             values.iter().map(|(label, values)| format!(" AND {label} IN ({})", values.join(", "))).collect();
         let by = selection.by.as_deref().map_or("''".into(), label);
-        let chosen = format!(
-            "ALL INNER JOIN (SELECT best AS attempt, unit FROM (SELECT argMax(attempt, (windows, attempt)) AS best, any(cityHash64(kind, {by}, {apart})) AS unit \
-             FROM {} WHERE {days} AND toUInt32(started) >= {since} AND toUInt32(started) < {until}{labels} GROUP BY id)) AS chosen USING attempt",
+        let join_clause = format!(
+            "ALL INNER JOIN (SELECT best AS attempt, unit FROM (SELECT argMax(attempt, (windows, attempt)) AS best, any(cityHash64(kind, {by}, {unit_key})) AS unit \
+             FROM {} WHERE {day_filter} AND toUInt32(started) >= {since} AND toUInt32(started) < {until}{labels} GROUP BY id)) AS chosen USING attempt",
             fleet.local("recordings")
         );
-        Query { fleet, days, chosen }
+        Query { fleet, day_filter, join_clause }
     }
 
-    fn select<T: DeserializeOwned>(&self, columns: &str, table: &str, rest: &str) -> Result<Vec<T>> {
+    fn select<T: DeserializeOwned>(&self, columns: &str, table: &str, clauses: &str) -> Result<Vec<T>> {
         self.fleet.client.select(&format!(
-            "SELECT {columns} FROM {} {} WHERE {} {rest}",
+            "SELECT {columns} FROM {} {} WHERE {} {clauses}",
             self.fleet.table(table),
-            self.chosen,
-            self.days
+            self.join_clause,
+            self.day_filter
         ))
     }
 
@@ -110,6 +129,7 @@ impl<'f> Query<'f> {
         self.select(columns, "recordings", "GROUP BY unit")
     }
 
+    /// The summed rows of the table `sums`, by unit.
     fn sums(&self, grain: Grain) -> Result<HashMap<u64, Vec<Sum>>> {
         #[derive(Deserialize)]
         struct Row {
@@ -123,8 +143,8 @@ impl<'f> Query<'f> {
             #[serde(default)]
             histogram: (Vec<u16>, Vec<u64>),
         }
-        let (histogram, only) = match grain {
-            Grain::HostCosts => ("", format!("AND name IN ({})", sums::COST_NAMES)),
+        let (histogram, filter_clause) = match grain {
+            Grain::HostCosts => ("", format!("AND name IN ({})", sums::COST_ROW_NAMES)),
             _ => (", sumMap(buckets, counts) AS histogram", String::new()),
         };
         let keys = "unit, level, route, name, detail";
@@ -132,7 +152,7 @@ impl<'f> Query<'f> {
         for row in self.select(
             &format!("{keys}, sum(value) AS total, sum(weight) AS `over`{histogram}"),
             "sums",
-            &format!("{only} GROUP BY {keys}"),
+            &format!("{filter_clause} GROUP BY {keys}"),
         )? {
             let Row { unit, level, route, name, detail, total, over, histogram: (buckets, counts) } = row;
             all.entry(unit).or_default().push(Sum {
@@ -149,35 +169,37 @@ impl<'f> Query<'f> {
         Ok(all)
     }
 
+    /// Fetches the stack samples of each unit, and adds them to the recording that is paired with the unit's
+    /// id.
     fn add_samples(&self, recordings: &mut [(u64, &mut Recording)]) -> Result<()> {
         let units: Vec<_> = recordings.iter().map(|(unit, _)| unit.to_string()).collect();
-        let only = format!("AND unit IN ({})", units.join(", "));
-        let keys = format!("unit, {}", Kind::COLUMNS);
-        let mut rows = HashMap::<_, Vec<Samples>>::new();
+        let filter_clause = format!("AND unit IN ({})", units.join(", "));
+        let keys = format!("unit, {}", SampleKey::COLUMNS);
+        let mut rows = HashMap::<_, Vec<SampleRow>>::new();
         for InUnit { unit, row } in self.select(
             &format!("{keys}, sum(samples) AS all_samples, sum(period) AS all_periods"),
             "samples",
-            &format!("{only} GROUP BY {keys}"),
+            &format!("{filter_clause} GROUP BY {keys}"),
         )? {
             rows.entry(unit).or_default().push(row);
         }
-        let used = format!(
-            "SELECT stack FROM {} {} WHERE {} {only}",
+        let used_stacks = format!(
+            "SELECT stack FROM {} {} WHERE {} {filter_clause}",
             self.fleet.local("samples"),
-            self.chosen,
-            self.days
+            self.join_clause,
+            self.day_filter
         );
         let sql = format!(
-            "SELECT stack, any(frames) AS text FROM {} WHERE {} AND stack IN ({used}) GROUP BY stack",
+            "SELECT stack, any(frames) AS text FROM {} WHERE {} AND stack IN ({used_stacks}) GROUP BY stack",
             self.fleet.table("stacks"),
-            self.days
+            self.day_filter
         );
         let texts = self
             .fleet
             .client
             .select(&sql)?
             .into_iter()
-            .map(|text: StackText| (text.stack, text.frames))
+            .map(|text: StackRow| (text.stack, text.frames))
             .collect();
         recordings.iter_mut().try_for_each(|(unit, recording)| {
             samples::restore(rows.remove(unit).unwrap_or_default(), &texts, recording)
@@ -185,7 +207,7 @@ impl<'f> Query<'f> {
     }
 
     /// The recordings that are stored whole, oldest first.
-    fn whole(&self) -> Result<Vec<Recording>> {
+    fn whole_recordings(&self) -> Result<Vec<Recording>> {
         #[derive(Deserialize)]
         struct Row {
             whole: String,
@@ -193,25 +215,26 @@ impl<'f> Query<'f> {
         let rows: Vec<Row> = self.select(
             "whole",
             "recordings",
-            &format!("AND whole != '' ORDER BY started DESC, id DESC LIMIT {}", MOST_WHOLE + 1),
+            &format!("AND whole != '' ORDER BY started DESC, id DESC LIMIT {}", MAX_WHOLE_FILES + 1),
         )?;
         let mut recordings = rows
             .iter()
-            .take(MOST_WHOLE)
+            .take(MAX_WHOLE_FILES)
             .rev()
             .map(|row| push::unpack(&row.whole))
             .collect::<Result<Vec<_>>>()?;
-        if let Some(first) = recordings.first_mut().filter(|_| rows.len() > MOST_WHOLE) {
+        if let Some(first) = recordings.first_mut().filter(|_| rows.len() > MAX_WHOLE_FILES) {
             first.meta.notes.push(format!(
-                "only the newest {MOST_WHOLE} experiments are used; choose a shorter time for the others"
+                "only the newest {MAX_WHOLE_FILES} experiments are used; choose a shorter time for the others"
             ));
         }
         Ok(recordings)
     }
 }
 
-/// The newest recording's description, without what need not hold for the others.
-fn merged(unit: &Unit, by: Option<&str>) -> Result<Recording> {
+/// An empty recording for a unit. Its metadata is that of the unit's newest recording, without the labels and
+/// settings that may differ between the unit's hosts.
+fn merged_recording(unit: &Unit, by: Option<&str>) -> Result<Recording> {
     let mut meta: Meta = serde_json::from_str(&unit.newest)
         .context("a recording in the tables is from a later cachelens; upgrade")?;
     if unit.hosts > 1 {
@@ -227,19 +250,21 @@ fn merged(unit: &Unit, by: Option<&str>) -> Result<Recording> {
     Ok(Recording { file: format!("{} recordings", unit.summed), meta, ..Recording::default() })
 }
 
-/// The SQL whose values tell a comparison's units apart. An interval needs several units on a side.
-fn units_of_comparison(sides: &[Unit]) -> String {
-    if sides.iter().map(|side| side.summed).sum::<u64>() <= MOST_RUNS {
+/// The SQL expression whose values tell a comparison's units apart. A confidence interval needs several units
+/// on each side.
+fn comparison_unit_key(sides: &[Unit]) -> String {
+    if sides.iter().map(|side| side.summed).sum::<u64>() <= MAX_SEPARATE_RUNS {
         "id".into()
     } else if sides.iter().any(|side| side.hosts > 1) {
         "host".into()
     } else {
-        let period_s = 1 + sides.iter().map(|side| side.span_s).max().unwrap_or(0) / PERIODS;
+        let period_s = 1 + sides.iter().map(|side| side.span_s).max().unwrap_or(0) / PERIODS_PER_SIDE;
         format!("intDiv(toUInt32(started), {period_s})")
     }
 }
 
 impl Fleet {
+    /// Returns one recording for each unit of the selection, and any that are stored whole, oldest first.
     pub fn fetch(&self, selection: &Selection, grain: Grain) -> Result<Vec<Recording>> {
         let mut query = Query::new(self, selection, if grain == Grain::HostCosts { "host" } else { "''" });
         let mut units = query.units()?;
@@ -248,32 +273,34 @@ impl Fleet {
             "no recording matches; check --since, --until and --where, or send some with `cachelens fleet push`"
         );
         if grain == Grain::Units {
-            query = Query::new(self, selection, &units_of_comparison(&units));
+            query = Query::new(self, selection, &comparison_unit_key(&units));
             units = query.units()?;
         }
         let (mut sums, by) = (query.sums(grain)?, selection.by.as_deref());
         let restore = |unit: &Unit| {
-            let mut recording = merged(unit, by)?;
+            let mut recording = merged_recording(unit, by)?;
             sums::restore(sums.remove(&unit.unit).unwrap_or_default(), &mut recording)?;
             Ok((unit.unit, recording))
         };
         let mut recordings =
             units.iter().filter(|unit| unit.summed > 0).map(restore).collect::<Result<Vec<_>>>()?;
-        // In the order of their hashes, the first of each side are a fair choice.
+        // A unit's id is a hash, so in this order the first units of each side are an unbiased sample.
         recordings.sort_by_key(|&(unit, _)| unit);
-        let mut seen = HashMap::new();
-        let mut wanted: Vec<_> = recordings.iter_mut().map(|(unit, recording)| (*unit, recording)).collect();
-        wanted.retain(|(_, recording)| {
-            let count =
-                seen.entry(by.and_then(|by| recording.meta.all_labels().remove(&key(by)))).or_insert(0);
+        let mut units_by_side = HashMap::new();
+        let mut with_stacks: Vec<_> =
+            recordings.iter_mut().map(|(unit, recording)| (*unit, recording)).collect();
+        with_stacks.retain(|(_, recording)| {
+            let count = units_by_side
+                .entry(by.and_then(|by| recording.meta.all_labels().remove(&key(by))))
+                .or_insert(0);
             *count += 1;
-            grain == Grain::Groups || grain == Grain::Units && *count <= MOST_WITH_STACKS
+            grain == Grain::Groups || grain == Grain::Units && *count <= MAX_UNITS_WITH_STACKS
         });
-        if !wanted.is_empty() {
-            query.add_samples(&mut wanted)?;
+        if !with_stacks.is_empty() {
+            query.add_samples(&mut with_stacks)?;
         }
         let mut all: Vec<_> = recordings.into_iter().map(|(_, recording)| recording).collect();
-        all.extend(if grain == Grain::HostCosts { Vec::new() } else { query.whole()? });
+        all.extend(if grain == Grain::HostCosts { Vec::new() } else { query.whole_recordings()? });
         all.sort_by_key(|recording| recording.meta.started_unix_ns);
         Ok(all)
     }

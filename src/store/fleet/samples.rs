@@ -1,7 +1,8 @@
-//! A recording's samples as rows that add up, and such sums as samples again.
+//! Converts a recording's stack samples into rows of the ClickHouse tables `samples` and `stacks`, which the
+//! server can add up across recordings, and converts the summed rows back into samples.
 
 use super::stable_hash;
-use super::sums::index_of;
+use super::sums::intern_route;
 use crate::model::units::serde_name;
 use crate::model::{
     Access, Cut, EventId, EventUse, Frame, FrameKind, Interner, Recording, Sample, Stack, StackId,
@@ -12,61 +13,71 @@ use serde::{Deserialize, Serialize};
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 
-/// What the samples of one row have in common. A text is empty, and the latency is -1, where they have none.
+/// The columns by which samples are grouped into rows. Where the samples have no value, a string is empty and
+/// the latency is -1.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Kind {
+pub struct SampleKey {
     event: String,
     route: String,
     thread: String,
+    /// The hash of the stack, which is its key in the table `stacks`.
     stack: u64,
+    /// What the LuaJIT VM was doing.
     lua: String,
+    /// The level of cache or memory that served the sampled load.
     source: String,
     latency: i64,
+    /// The name of the mapping that holds the sampled data address.
     region: String,
 }
 
-impl Kind {
+impl SampleKey {
     pub const COLUMNS: &str = "event, route, thread, stack, lua, source, latency, region";
 }
 
+/// One row of the table `samples`: the number of samples with one key, and the sum of their periods. The
+/// aliases are the names that a query gives to the sums.
 #[derive(Serialize, Deserialize)]
-pub struct Samples {
+pub struct SampleRow {
     #[serde(flatten)]
-    kind: Kind,
+    kind: SampleKey,
     #[serde(alias = "all_samples")]
     samples: u64,
     #[serde(alias = "all_periods")]
     period: f64,
 }
 
+/// One row of the table `stacks`.
 #[derive(Serialize, Deserialize)]
-pub struct StackText {
+pub struct StackRow {
+    /// The hash of `frames`.
     pub stack: u64,
-    /// `Frames`, as JSON.
+    /// `StoredStack`, as JSON.
     #[serde(alias = "text")]
     pub frames: String,
 }
 
-/// A stack as the table stores it: its cut, and each frame's kind, name, module and offset. Tuples keep the JSON short.
-type Frames = (Option<Cut>, Vec<(FrameKind, Option<String>, String, Option<u64>)>);
+/// A stack as the table stores it: why it is truncated, if it is, and each frame's kind, name, module and
+/// offset. Tuples keep the JSON short.
+type StoredStack = (Option<Cut>, Vec<(FrameKind, Option<String>, String, Option<u64>)>);
 
 fn from_serde_name<T: DeserializeOwned>(word: String) -> Option<T> {
     serde_json::from_value(word.into()).ok()
 }
 
-pub fn of(recording: &Recording) -> (Vec<Samples>, Vec<StackText>) {
+pub fn to_rows(recording: &Recording) -> (Vec<SampleRow>, Vec<StackRow>) {
     let text = |stack: &Stack| {
         let frames = stack.frames.iter().map(|&frame| recording.frames[frame].clone());
-        let frames: Frames =
+        let frames: StoredStack =
             (stack.cut, frames.map(|frame| (frame.kind, frame.name, frame.module, frame.offset)).collect());
         let frames = serde_json::to_string(&frames).unwrap_or_default();
-        StackText { stack: stable_hash(&frames), frames }
+        StackRow { stack: stable_hash(&frames), frames }
     };
     let stacks = recording.stacks.iter().map(text).collect::<Vec<_>>();
     let mut sums = BTreeMap::<_, (u64, f64)>::new();
     for sample in &recording.samples {
         let access = sample.access.unwrap_or_default();
-        let kind = Kind {
+        let kind = SampleKey {
             event: recording.event_of(sample).name.clone(),
             route: recording.route_of(sample).unwrap_or_default().into(),
             thread: recording.threads[sample.thread as usize].clone(),
@@ -80,17 +91,22 @@ pub fn of(recording: &Recording) -> (Vec<Samples>, Vec<StackText>) {
         *samples += sample.count();
         *period += sample.period as f64;
     }
-    (sums.into_iter().map(|(kind, (samples, period))| Samples { kind, samples, period }).collect(), stacks)
+    (sums.into_iter().map(|(kind, (samples, period))| SampleRow { kind, samples, period }).collect(), stacks)
 }
 
-/// Fills in the samples of `into`, which already has its events.
-pub fn restore(mut rows: Vec<Samples>, texts: &HashMap<u64, String>, into: &mut Recording) -> Result<()> {
+/// Fills in the samples of `into`, which must already have its events. `stack_json` holds each stack's
+/// frames, by the stack's hash.
+pub fn restore(
+    mut rows: Vec<SampleRow>,
+    stack_json: &HashMap<u64, String>,
+    into: &mut Recording,
+) -> Result<()> {
     let mut frames = Interner::default();
     let mut threads = Interner::default();
     let mut regions = Interner::default();
     let mut stacks = HashMap::new();
     rows.sort_by(|a, b| a.kind.cmp(&b.kind));
-    for Samples { kind, samples, period } in rows {
+    for SampleRow { kind, samples, period } in rows {
         ensure!(
             period < i64::MAX as f64,
             "the samples add up to over 250 years; choose a shorter time, or fewer hosts with --where"
@@ -100,17 +116,17 @@ pub fn restore(mut rows: Vec<Samples>, texts: &HashMap<u64, String>, into: &mut 
             .events
             .iter()
             .position(|event| event.name == kind.event && event.usage == EventUse::Sampled);
-        let (Some(event), Some(text)) = (event, texts.get(&kind.stack)) else {
+        let (Some(event), Some(text)) = (event, stack_json.get(&kind.stack)) else {
             anyhow::bail!("the tables changed during the query; run it again");
         };
         if let Entry::Vacant(entry) = stacks.entry(kind.stack) {
-            let (cut, named): Frames =
+            let (cut, stored_frames): StoredStack =
                 serde_json::from_str(text).context("a stack in the tables is damaged")?;
-            let named = named
+            let frame_ids = stored_frames
                 .into_iter()
                 .map(|(kind, name, module, offset)| frames.intern(Frame { kind, name, module, offset }));
             entry.insert(StackId(into.stacks.len() as u32));
-            into.stacks.push(Stack { frames: named.collect(), cut });
+            into.stacks.push(Stack { frames: frame_ids.collect(), cut });
         }
         let region = Some(kind.region).filter(|name| !name.is_empty()).map(|name| regions.intern(name));
         let access = Access {
@@ -121,7 +137,7 @@ pub fn restore(mut rows: Vec<Samples>, texts: &HashMap<u64, String>, into: &mut 
         };
         into.samples.push(Sample {
             thread: threads.intern(kind.thread),
-            route: (!kind.route.is_empty()).then(|| index_of(&mut into.routes, &kind.route)),
+            route: (!kind.route.is_empty()).then(|| intern_route(&mut into.routes, &kind.route)),
             event: EventId(event as u32),
             period: period as u64,
             stack: stacks[&kind.stack],

@@ -1,21 +1,24 @@
-//! The tables, and their version.
+//! Creates the ClickHouse tables, checks their version, and drops old data from them.
 
 use super::{Client, day, literal};
 use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
 
+/// The version of the tables' layout, which the table `schema_version` records.
 const VERSION: u32 = 1;
-const STAMP: &str = "day Date, shard UInt32, attempt UInt64";
+/// The columns that begin every table: the partition key, the sharding key, and the id of the push attempt.
+const COMMON_COLUMNS: &str = "day Date, shard UInt32, attempt UInt64";
 
 struct Table {
     name: &'static str,
-    /// The columns that follow `STAMP`.
+    /// The columns that follow `COMMON_COLUMNS`.
     columns: &'static str,
     engine: &'static str,
     order: &'static str,
 }
 
-/// A push fills these from last to first.
+/// The tables of data. A push fills them from last to first, since a recording counts once it is in
+/// `recordings`.
 const TABLES: [Table; 4] = [
     Table {
         name: "recordings",
@@ -43,7 +46,8 @@ const TABLES: [Table; 4] = [
     },
 ];
 
-/// A database whose tables are of our version.
+/// A connection to a database of many hosts' recordings, whose tables have the version that this release
+/// uses.
 #[derive(Clone)]
 pub struct Fleet {
     pub(super) client: Client,
@@ -51,26 +55,29 @@ pub struct Fleet {
     is_sharded: bool,
 }
 
+/// A row of the table `schema_version`. `cluster` is empty on a single server.
 #[derive(Deserialize)]
-struct Installed {
+struct SchemaVersion {
     version: u32,
     cluster: String,
 }
 
-fn identifier<'n>(what: &str, name: &'n str) -> Result<&'n str> {
+/// Returns `name` if it is safe to put in SQL unescaped. `what` says what it names, for the error.
+fn checked_identifier<'n>(what: &str, name: &'n str) -> Result<&'n str> {
     let is_plain = !name.is_empty()
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_' || byte == b'-');
     ensure!(is_plain, "`{name}` can't be the name of the {what}; use letters, digits, `_` and `-`");
     Ok(name)
 }
 
-fn installed(client: &Client, database: &str) -> Result<Option<Installed>> {
-    let found: Option<Installed> = client
+/// Reads the version of the database's tables, and fails if it is not `VERSION`.
+fn schema_version(client: &Client, database: &str) -> Result<Option<SchemaVersion>> {
+    let found: Option<SchemaVersion> = client
         .select(&format!(
             "SELECT version, cluster FROM `{database}`.schema_version ORDER BY version DESC LIMIT 1"
         ))?
         .pop();
-    if let Some(Installed { version, .. }) = found.as_ref().filter(|found| found.version != VERSION) {
+    if let Some(SchemaVersion { version, .. }) = found.as_ref().filter(|found| found.version != VERSION) {
         bail!(
             "the tables in `{database}` have version {version}, and this cachelens uses {VERSION}; upgrade cachelens"
         );
@@ -78,10 +85,10 @@ fn installed(client: &Client, database: &str) -> Result<Option<Installed>> {
     Ok(found)
 }
 
-/// Makes the tables on one server. It can be run again, and changes nothing that is there.
+/// Creates the tables on one server. Running it again changes nothing that already exists.
 pub fn init(client: &Client, database: &str, cluster: Option<&str>) -> Result<()> {
-    let database = identifier("database", database)?;
-    let cluster = cluster.map(|name| identifier("cluster", name)).transpose()?;
+    let database = checked_identifier("database", database)?;
+    let cluster = cluster.map(|name| checked_identifier("cluster", name)).transpose()?;
     if let Some(name) = cluster {
         let members: Vec<serde_json::Value> = client
             .select(&format!("SELECT shard_num FROM system.clusters WHERE cluster = {}", literal(name)))?;
@@ -93,21 +100,23 @@ pub fn init(client: &Client, database: &str, cluster: Option<&str>) -> Result<()
     }
     client.execute(&format!("CREATE DATABASE IF NOT EXISTS `{database}`"))?;
     client.execute(&format!("CREATE TABLE IF NOT EXISTS `{database}`.schema_version (version UInt32, cluster String) ENGINE = MergeTree ORDER BY version"))?;
-    let before = installed(client, database)?;
+    let existing = schema_version(client, database)?;
     let name = cluster.unwrap_or_default();
-    if let Some(before) = before.as_ref().filter(|before| before.cluster != name) {
+    if let Some(existing) = existing.as_ref().filter(|existing| existing.cluster != name) {
         bail!(
             "`{database}` was made {}; use the same, or another --database",
-            if before.cluster.is_empty() {
+            if existing.cluster.is_empty() {
                 "with no --cluster".into()
             } else {
-                format!("with --cluster {}", before.cluster)
+                format!("with --cluster {}", existing.cluster)
             }
         );
     }
     for Table { name: table, columns, engine, order } in TABLES {
         let create = |suffix| {
-            format!("CREATE TABLE IF NOT EXISTS `{database}`.{table}{suffix} ({STAMP}, {columns}) ENGINE =")
+            format!(
+                "CREATE TABLE IF NOT EXISTS `{database}`.{table}{suffix} ({COMMON_COLUMNS}, {columns}) ENGINE ="
+            )
         };
         client.execute(&format!("{} {engine} PARTITION BY day ORDER BY {order}", create("_local")))?;
         if cluster.is_some() {
@@ -117,13 +126,13 @@ pub fn init(client: &Client, database: &str, cluster: Option<&str>) -> Result<()
             ))?;
         }
     }
-    before.map_or_else(
+    existing.map_or_else(
         || client.execute(&format!("INSERT INTO `{database}`.schema_version VALUES ({VERSION}, '{name}')")),
         |_| Ok(()),
     )
 }
 
-/// Drops the days before that of `unix_s` from one server, and returns how many it had.
+/// Drops one server's data from before the day of `unix_s`, and returns the number of days dropped.
 pub fn expire(fleet: &Fleet, unix_s: u64) -> Result<usize> {
     #[derive(Deserialize)]
     struct Day {
@@ -134,9 +143,10 @@ pub fn expire(fleet: &Fleet, unix_s: u64) -> Result<usize> {
         for Day { day } in
             fleet.client.select(&format!("SELECT DISTINCT day FROM {table} WHERE day < '{}'", day(unix_s)))?
         {
-            fleet
-                .client
-                .execute(&format!("ALTER TABLE {table} DROP PARTITION '{}'", identifier("day", &day)?))?;
+            fleet.client.execute(&format!(
+                "ALTER TABLE {table} DROP PARTITION '{}'",
+                checked_identifier("day", &day)?
+            ))?;
             dropped.insert(day);
         }
     }
@@ -145,17 +155,18 @@ pub fn expire(fleet: &Fleet, unix_s: u64) -> Result<usize> {
 
 impl Fleet {
     pub fn open(client: Client, database: &str) -> Result<Fleet> {
-        let Some(found) = installed(&client, identifier("database", database)?)? else {
+        let Some(found) = schema_version(&client, checked_identifier("database", database)?)? else {
             bail!("the tables in `{database}` are not all there; run `cachelens fleet init`");
         };
         Ok(Fleet { client, database: database.into(), is_sharded: !found.cluster.is_empty() })
     }
 
-    /// The part of a table on whichever server runs the query.
+    /// The SQL name of the part of a table that is on whichever server runs the query.
     pub(super) fn local(&self, table: &str) -> String {
         format!("`{}`.{table}_local", self.database)
     }
 
+    /// The SQL name of a whole table, across all shards.
     pub(super) fn table(&self, table: &str) -> String {
         if self.is_sharded { format!("`{}`.{table}", self.database) } else { self.local(table) }
     }

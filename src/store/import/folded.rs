@@ -1,28 +1,30 @@
-//! Folded stacks: `root;caller;leaf 12`.
+//! Imports folded stacks, the input format of `flamegraph.pl`. Each line is a stack and its weight, such as
+//! `root;caller;leaf 12`. The suffix `_[k]` marks a kernel frame.
 
 use super::{Builder, lines};
 use crate::model::{Frame, FrameKind, Sample};
 use anyhow::{Context, Result};
 use std::io::BufRead;
 
+/// Splits a line into its stack and its weight.
 fn parse(line: &str) -> Option<(&str, u64)> {
     let (stack, weight) = line.rsplit_once([' ', '\t'])?;
-    let fraction = || {
+    let rounded_float = || {
         weight
             .parse::<f64>()
             .ok()
             .filter(|weight| (0.0..1e19).contains(weight))
             .map(|weight| weight.round() as u64)
     };
-    Some((stack.trim_end(), weight.parse().ok().or_else(fraction)?))
+    Some((stack.trim_end(), weight.parse().ok().or_else(rounded_float)?))
 }
 
 pub fn read(input: impl BufRead, event: &str, builder: &mut Builder) -> Result<()> {
     let event = builder.event(event);
     for line in lines(input) {
         let (number, line) = line?;
-        let comment = line.starts_with("# ") || line.starts_with('#') && parse(&line).is_none();
-        if line.is_empty() || comment {
+        let is_comment = line.starts_with("# ") || line.starts_with('#') && parse(&line).is_none();
+        if line.is_empty() || is_comment {
             continue;
         }
         let (stack, period) = parse(&line).with_context(|| {

@@ -1,4 +1,5 @@
-//! Other profilers' files, as recordings.
+//! Converts other profilers' files into recordings. It detects and reads `perf.data`, the text of
+//! `perf script`, and folded stacks.
 
 mod folded;
 mod perf_data;
@@ -17,10 +18,14 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::path::Path;
 
+/// The number of samples that are written as one chunk of the file. The value is a judgement: larger chunks
+/// compress better, but take more memory and must stay under the format's 64 MiB limit.
 const SAMPLES_PER_CHUNK: usize = 20_000;
-const MOST_FRAMES: usize = 1 << 16;
-const MOST_EVENTS: usize = 4096;
-const LONGEST_LINE: u64 = 16 << 20;
+/// The deepest stack that is accepted. This limit and the next two are far above what a real profile needs,
+/// and bound the memory and time that a wrong or hostile file can take.
+const MAX_STACK_FRAMES: usize = 1 << 16;
+const MAX_EVENTS: usize = 4096;
+const MAX_LINE_BYTES: u64 = 16 << 20;
 
 /// Collects samples from any format, and writes them a chunk at a time.
 struct Builder<'w> {
@@ -29,15 +34,19 @@ struct Builder<'w> {
     symbols: Symbols,
     stacks: Interner<Stack, StackId>,
     threads: Interner<String>,
+    /// The names of the memory mappings that sampled data addresses fall in.
     regions: Interner<String>,
     samples: Vec<Sample>,
+    /// The recording's only window (period of counts), which covers the whole input.
     window: Window,
+    /// The time of the first sample, on the input's own clock.
     first_ns: Option<u64>,
     /// The number of samples, by thread name.
     counts: BTreeMap<String, usize>,
 }
 
 impl Builder<'_> {
+    /// The id of the event with this name, which is added if it is new.
     fn event(&mut self, name: &str) -> EventId {
         let events = &mut self.meta.events;
         let index = events.iter().position(|event| event.name == name).unwrap_or_else(|| {
@@ -51,16 +60,13 @@ impl Builder<'_> {
         self.symbols.frames.intern(frame)
     }
 
-    /// `frames` are root first, and the sample's time is on the input's own clock.
+    /// Adds a sample. `frames` are root first, and the sample's time is on the input's own clock.
     fn add(&mut self, thread: &str, frames: Vec<FrameId>, sample: Sample) -> Result<()> {
         ensure!(
-            frames.len() <= MOST_FRAMES,
-            "a stack has over {MOST_FRAMES} frames; check that it is a profile"
+            frames.len() <= MAX_STACK_FRAMES,
+            "a stack has over {MAX_STACK_FRAMES} frames; check that it is a profile"
         );
-        ensure!(
-            self.meta.events.len() <= MOST_EVENTS,
-            "it has over {MOST_EVENTS} events; keep those to draw"
-        );
+        ensure!(self.meta.events.len() <= MAX_EVENTS, "it has over {MAX_EVENTS} events; keep those to draw");
         let time_ns = sample.time_ns.saturating_sub(*self.first_ns.get_or_insert(sample.time_ns));
         self.window.duration_ns = self.window.duration_ns.max(time_ns);
         *self.counts.entry(thread.into()).or_default() += 1;
@@ -70,6 +76,7 @@ impl Builder<'_> {
         if self.samples.len() >= SAMPLES_PER_CHUNK { self.flush(false) } else { Ok(()) }
     }
 
+    /// Writes what is new as one chunk. The program is named after the thread with the most samples.
     fn flush(&mut self, last: bool) -> Result<()> {
         self.meta.program = self
             .counts
@@ -95,9 +102,9 @@ impl Builder<'_> {
 fn lines(mut input: impl BufRead) -> impl Iterator<Item = Result<(usize, String)>> {
     (1..).map_while(move |number| {
         let mut line = Vec::new();
-        match input.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line) {
+        match input.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line) {
             Ok(0) => None,
-            Ok(length) if length as u64 == LONGEST_LINE => Some(Err(anyhow::anyhow!(
+            Ok(length) if length as u64 == MAX_LINE_BYTES => Some(Err(anyhow::anyhow!(
                 "line {number} is over 16 MiB, which no stack needs; check that it is a profile"
             ))),
             Ok(_) if line.trim_ascii_end().contains(&b'\r') => Some(Err(anyhow::anyhow!(
@@ -123,7 +130,8 @@ fn open(path: &Path) -> io::Result<File> {
     copy.rewind().map(|()| copy)
 }
 
-/// Returns the number of samples. `folded_event` names what folded stacks count, since they do not say.
+/// Imports the file at `path` into `writer`, and returns the number of samples. `folded_event` names the
+/// event that folded stacks count, since that format does not say.
 pub fn import(
     path: &Path,
     meta: Meta,
@@ -140,18 +148,18 @@ pub fn import(
     let read = |builder: &mut Builder| {
         let head = input.fill_buf()?;
         let text = String::from_utf8_lossy(head);
-        let first = text
+        let first_line = text
             .lines()
             .map(|line| line.trim_start_matches('\u{feff}'))
             .find(|line| !line.trim().is_empty() && !line.starts_with('#'));
-        let first = first.unwrap_or_default().trim_end();
+        let first_line = first_line.unwrap_or_default().trim_end();
         if head.starts_with(b"PERFILE2") || head.starts_with(b"2ELIFREP") {
             perf_data::read(input, profiles, builder).map(|()| "perf.data")
         } else if head.starts_with(super::MAGIC) {
             bail!("it is a recording already; give it to `cachelens report`")
         } else if head.contains(&0) {
             bail!("it is not perf.data or UTF-8 text; unpack it, or save it as UTF-8")
-        } else if perf_script::is_header(first) {
+        } else if perf_script::is_header(first_line) {
             perf_script::read(input, builder).map(|()| "perf script")
         } else {
             folded::read(input, folded_event, builder).map(|()| "folded stacks")

@@ -1,4 +1,5 @@
-//! `perf.data`, as a file or a pipe, compressed or not.
+//! Imports `perf.data`, in file or pipe format, compressed or not. It replays the mmap, comm and fork records
+//! to learn each process's address space, and symbolises the samples against that.
 
 use super::Builder;
 use super::perf_sample::{self, PerfSample};
@@ -17,27 +18,35 @@ use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::panic::{self, AssertUnwindSafe};
 
-/// A call chain holds markers that say whose addresses follow. All of them are at `FIRST_CONTEXT` or above.
+/// `PERF_CONTEXT_KERNEL`, the marker in a call chain that says that kernel addresses follow.
 const CONTEXT_KERNEL: u64 = -128i64 as u64;
+/// `PERF_CONTEXT_MAX`. Any entry of a call chain at or above this value is a marker, and not an address.
 const FIRST_CONTEXT: u64 = -4095i64 as u64;
 const DAMAGED: &str = "it is damaged or cut short; check it with `perf report`, or copy it again";
 
+/// What the import needs from one `perf_event_attr`.
 struct Attribute {
     event: EventId,
+    /// The period of a sample that does not carry its own.
     period: u64,
+    /// Whether the event is AMD's `ibs_op`, whose raw data holds the IBS registers.
     ibs: bool,
 }
 
-/// The recorded machine, as its records describe it.
+/// The state of the recorded machine, as the records so far describe it.
 #[derive(Default)]
 struct Replay {
     cpu: CpuId,
     attributes: Vec<Attribute>,
-    spaces: HashMap<Pid, AddressSpace>,
-    names: HashMap<Tid, String>,
+    address_spaces: HashMap<Pid, AddressSpace>,
+    thread_names: HashMap<Tid, String>,
     binaries: Binaries,
+    /// The build id of each recorded binary, by its path.
     build_ids: HashMap<Vec<u8>, Vec<u8>>,
+    /// Whether the file was recorded on this host, judged by the host's name.
     same_host: bool,
+    /// Whether the running kernel is at the recorded address, so that `/proc/kallsyms` can name kernel
+    /// frames.
     same_kernel: bool,
 }
 
@@ -45,7 +54,7 @@ fn text(data: &RawData) -> String {
     String::from_utf8_lossy(&data.as_slice()).into()
 }
 
-/// Imports the file, and turns the reader crate's panics on some damaged files into an error.
+/// Imports the file. The `linux_perf_data` crate panics on some damaged files, so a panic becomes an error.
 pub fn read(input: BufReader<File>, profiles: &Profiles, builder: &mut Builder) -> Result<()> {
     let hook = panic::take_hook();
     panic::set_hook(Box::new(|_| {}));
@@ -55,11 +64,13 @@ pub fn read(input: BufReader<File>, profiles: &Profiles, builder: &mut Builder) 
 }
 
 fn replay(mut input: BufReader<File>, profiles: &Profiles, builder: &mut Builder) -> Result<()> {
-    let piped = input
+    // The header's size follows the magic number, and is 16 bytes only in the pipe format.
+    let is_pipe_format = input
         .fill_buf()?
         .get(8..16)
         .is_some_and(|size| size == 16u64.to_le_bytes() || size == 16u64.to_be_bytes());
-    let reader = if piped { PerfFileReader::parse_pipe(input) } else { PerfFileReader::parse_file(input) };
+    let reader =
+        if is_pipe_format { PerfFileReader::parse_pipe(input) } else { PerfFileReader::parse_file(input) };
     let PerfFileReader { mut perf_file, mut record_iter } = reader.map_err(|_| anyhow!(DAMAGED))?;
     let mut replay = Replay::new(&perf_file, profiles, builder);
     while let Some(record) = record_iter.next_record(&mut perf_file).map_err(|_| anyhow!(DAMAGED))? {
@@ -133,38 +144,42 @@ impl Replay {
             binary: None,
         };
         match &record.parse() {
-            Ok(EventRecord::Mmap(m)) => self.map(
-                m.pid,
-                mapping(m.address, m.length, m.page_offset, m.is_executable, false, &m.path),
+            Ok(EventRecord::Mmap(mmap)) => self.map(
+                mmap.pid,
+                mapping(mmap.address, mmap.length, mmap.page_offset, mmap.is_executable, false, &mmap.path),
                 None,
             ),
-            Ok(EventRecord::Mmap2(m)) => {
-                let id = if let Mmap2FileId::BuildId(id) = &m.file_id { Some(id.as_slice()) } else { None };
+            Ok(EventRecord::Mmap2(mmap)) => {
+                let id =
+                    if let Mmap2FileId::BuildId(id) = &mmap.file_id { Some(id.as_slice()) } else { None };
                 self.map(
-                    m.pid,
+                    mmap.pid,
                     mapping(
-                        m.address,
-                        m.length,
-                        m.page_offset,
-                        m.protection & libc::PROT_EXEC as u32 != 0,
-                        m.flags & libc::MAP_SHARED as u32 != 0,
-                        &m.path,
+                        mmap.address,
+                        mmap.length,
+                        mmap.page_offset,
+                        mmap.protection & libc::PROT_EXEC as u32 != 0,
+                        mmap.flags & libc::MAP_SHARED as u32 != 0,
+                        &mmap.path,
                     ),
                     id,
                 );
             }
             Ok(EventRecord::Comm(comm)) => {
-                self.names.insert(Tid(comm.tid as u32), text(&comm.name));
+                self.thread_names.insert(Tid(comm.tid as u32), text(&comm.name));
                 if comm.is_execve {
-                    self.spaces.remove(&Pid(comm.pid as u32));
+                    self.address_spaces.remove(&Pid(comm.pid as u32));
                 }
             }
             Ok(EventRecord::Fork(fork)) => {
-                self.names.extend(
-                    self.names.get(&Tid(fork.ptid as u32)).map(|name| (Tid(fork.tid as u32), name.clone())),
+                self.thread_names.extend(
+                    self.thread_names
+                        .get(&Tid(fork.ptid as u32))
+                        .map(|name| (Tid(fork.tid as u32), name.clone())),
                 );
-                let parent = self.spaces.get(&Pid(fork.ppid as u32)).filter(|_| fork.pid != fork.ppid);
-                self.spaces.extend(parent.map(|space| (Pid(fork.pid as u32), space.clone())));
+                let parent =
+                    self.address_spaces.get(&Pid(fork.ppid as u32)).filter(|_| fork.pid != fork.ppid);
+                self.address_spaces.extend(parent.map(|space| (Pid(fork.pid as u32), space.clone())));
             }
             Ok(EventRecord::Lost(lost)) => {
                 let dropped =
@@ -176,23 +191,25 @@ impl Replay {
         Ok(())
     }
 
-    /// Adds a mapping. A file on this host lends its names only if it is the one that was recorded.
+    /// Adds a mapping to a process. A binary on this host supplies symbols only if it is the one that was
+    /// recorded: its build id must match, or else the host must be the same.
     fn map(&mut self, pid: i32, mut mapping: Mapping, build_id: Option<&[u8]>) {
         if mapping.path == "[kernel.kallsyms]_text" && self.same_host {
-            let ours = format!("{:016x} T _text", mapping.offset);
+            let local_text_line = format!("{:016x} T _text", mapping.offset);
             let symbols = File::open("/proc/kallsyms").map(BufReader::new);
-            self.same_kernel =
-                symbols.is_ok_and(|symbols| symbols.lines().map_while(Result::ok).any(|line| line == ours));
-        }
-        if mapping.executable && mapping.path.starts_with('/') {
-            let recorded = build_id.or(self.build_ids.get(mapping.path.as_bytes()).map(Vec::as_slice));
-            let binary = self.binaries.open(mapping.path.as_ref(), mapping.module());
-            mapping.binary = binary.filter(|binary| match recorded.zip(binary.build_id()) {
-                Some((recorded, ours)) => recorded.starts_with(ours),
-                None => self.same_host && recorded.is_none(),
+            self.same_kernel = symbols.is_ok_and(|symbols| {
+                symbols.lines().map_while(Result::ok).any(|line| line == local_text_line)
             });
         }
-        self.spaces.entry(Pid(pid as u32)).or_default().insert(mapping);
+        if mapping.executable && mapping.path.starts_with('/') {
+            let recorded_id = build_id.or(self.build_ids.get(mapping.path.as_bytes()).map(Vec::as_slice));
+            let binary = self.binaries.open(mapping.path.as_ref(), mapping.module());
+            mapping.binary = binary.filter(|binary| match recorded_id.zip(binary.build_id()) {
+                Some((recorded_id, local_id)) => recorded_id.starts_with(local_id),
+                None => self.same_host && recorded_id.is_none(),
+            });
+        }
+        self.address_spaces.entry(Pid(pid as u32)).or_default().insert(mapping);
     }
 
     fn sample(
@@ -203,19 +220,20 @@ impl Replay {
         builder: &mut Builder,
     ) -> Result<()> {
         let attribute = &self.attributes[attribute];
-        let space = self.spaces.entry(sample.pid).or_default();
+        let space = self.address_spaces.entry(sample.pid).or_default();
         let has_chain = sample.chain.iter().any(|&address| address < FIRST_CONTEXT);
-        let (mut places, mut leaf) = (Vec::new(), true);
+        let (mut addresses, mut is_leaf) = (Vec::new(), true);
         for &address in if has_chain { &sample.chain[..] } else { std::slice::from_ref(&sample.ip) } {
             if address >= FIRST_CONTEXT {
-                (in_kernel, leaf) = (address == CONTEXT_KERNEL, true);
+                (in_kernel, is_leaf) = (address == CONTEXT_KERNEL, true);
             } else {
-                // Each address after a leaf is a return address, and the byte before it is in the call.
-                places.push((in_kernel, address.wrapping_sub((!std::mem::take(&mut leaf)).into())));
+                // Each address after a leaf is a return address, so 1 is subtracted to land in the call
+                // instruction.
+                addresses.push((in_kernel, address.wrapping_sub((!std::mem::take(&mut is_leaf)).into())));
             }
         }
         let mut frames = Vec::new();
-        for (in_kernel, address) in places.into_iter().rev() {
+        for (in_kernel, address) in addresses.into_iter().rev() {
             match in_kernel {
                 true if self.same_kernel => builder.symbols.push_kernel(address, &mut frames),
                 true => frames.push(builder.frame(Frame {
@@ -237,7 +255,7 @@ impl Replay {
             ..access
         });
         let name =
-            self.names.get(&tid).cloned().unwrap_or_else(|| {
+            self.thread_names.get(&tid).cloned().unwrap_or_else(|| {
                 if pid == Pid(0) { "swapper".into() } else { format!(":{}", tid.0 as i32) }
             });
         let event = attribute.event;

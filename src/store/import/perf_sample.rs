@@ -1,8 +1,9 @@
-//! The body of a `PERF_RECORD_SAMPLE`. The reader crate drops the weight and the data source, which we need.
+//! Parses the body of a `PERF_RECORD_SAMPLE`, as perf_event_open(2) lays it out. The parser in the
+//! `linux_perf_data` crate drops the weight and the data source, which memory profiles need.
 
 use crate::model::{Pid, Tid};
 use linux_perf_data::linux_perf_event_reader::{
-    BranchSampleFormat, Endianness, RecordParseInfo, SampleFormat as Has,
+    BranchSampleFormat, Endianness, RecordParseInfo, SampleFormat,
 };
 
 #[derive(Default)]
@@ -14,7 +15,7 @@ pub struct PerfSample<'r> {
     pub address: u64,
     pub cpu: Option<u32>,
     pub period: Option<u64>,
-    /// The call chain, leaf first, with perf's markers of context.
+    /// The call chain, leaf first, with its `PERF_CONTEXT_*` markers.
     pub chain: Vec<u64>,
     pub raw: Option<&'r [u8]>,
     pub weight: u32,
@@ -36,53 +37,59 @@ impl<'r> Cursor<'r> {
         Some(if self.big_endian { bytes.fold(0, push) } else { bytes.rev().fold(0, push) })
     }
 
-    /// Reads a field, which is zero if the format does not have it.
+    /// Reads a field of `size` bytes. If the field is not present, this reads nothing and returns zero.
     fn field(&mut self, present: bool, size: u64) -> Option<u64> {
         self.number(if present { size } else { 0 })
     }
 
+    /// Skips this many 64-bit words.
     fn skip(&mut self, words: u64) -> Option<()> {
         self.bytes(words.checked_mul(8)?).map(drop)
     }
 }
 
-/// Returns `None` if the record is shorter than its format says.
+/// Parses a sample, or returns `None` if the record is shorter than its format says.
 pub fn parse<'r>(body: &'r [u8], info: &RecordParseInfo) -> Option<PerfSample<'r>> {
-    let mut at = Cursor { rest: body, big_endian: info.endian == Endianness::BigEndian };
+    let mut cursor = Cursor { rest: body, big_endian: info.endian == Endianness::BigEndian };
     let has = |field| info.sample_format.intersects(field);
-    at.field(has(Has::IDENTIFIER), 8)?;
+    cursor.field(has(SampleFormat::IDENTIFIER), 8)?;
     let mut sample = PerfSample {
-        ip: at.field(has(Has::IP), 8)?,
-        pid: Pid(at.field(has(Has::TID), 4)? as u32),
-        tid: Tid(at.field(has(Has::TID), 4)? as u32),
-        time_ns: at.field(has(Has::TIME), 8)?,
-        address: at.field(has(Has::ADDR), 8)?,
+        ip: cursor.field(has(SampleFormat::IP), 8)?,
+        pid: Pid(cursor.field(has(SampleFormat::TID), 4)? as u32),
+        tid: Tid(cursor.field(has(SampleFormat::TID), 4)? as u32),
+        time_ns: cursor.field(has(SampleFormat::TIME), 8)?,
+        address: cursor.field(has(SampleFormat::ADDR), 8)?,
         ..PerfSample::default()
     };
-    at.skip(u64::from(has(Has::ID)) + u64::from(has(Has::STREAM_ID)))?;
-    sample.cpu = has(Has::CPU).then_some(at.field(has(Has::CPU), 4)? as u32);
-    at.field(has(Has::CPU), 4)?;
-    sample.period = has(Has::PERIOD).then_some(at.field(has(Has::PERIOD), 8)?);
-    if has(Has::READ) {
+    cursor.skip(u64::from(has(SampleFormat::ID)) + u64::from(has(SampleFormat::STREAM_ID)))?;
+    sample.cpu = has(SampleFormat::CPU).then_some(cursor.field(has(SampleFormat::CPU), 4)? as u32);
+    cursor.field(has(SampleFormat::CPU), 4)?;
+    sample.period = has(SampleFormat::PERIOD).then_some(cursor.field(has(SampleFormat::PERIOD), 8)?);
+    if has(SampleFormat::READ) {
+        // Bits 0 to 4 of `read_format` are TOTAL_TIME_ENABLED, TOTAL_TIME_RUNNING, ID, GROUP and LOST.
         let bit = |n: u32| info.read_format.bits() >> n & 1;
-        let values = if bit(3) == 1 { at.number(8)? } else { 1 };
-        at.skip(values.checked_mul(1 + bit(2) + bit(4))?.checked_add(bit(0) + bit(1))?)?;
+        let values = if bit(3) == 1 { cursor.number(8)? } else { 1 };
+        cursor.skip(values.checked_mul(1 + bit(2) + bit(4))?.checked_add(bit(0) + bit(1))?)?;
     }
-    sample.chain = (0..at.field(has(Has::CALLCHAIN), 8)?).map(|_| at.number(8)).collect::<Option<_>>()?;
-    if has(Has::RAW) {
-        sample.raw = Some(at.number(4).and_then(|size| at.bytes(size))?);
+    sample.chain = (0..cursor.field(has(SampleFormat::CALLCHAIN), 8)?)
+        .map(|_| cursor.number(8))
+        .collect::<Option<_>>()?;
+    if has(SampleFormat::RAW) {
+        sample.raw = Some(cursor.number(4).and_then(|size| cursor.bytes(size))?);
     }
-    if has(Has::BRANCH_STACK) {
+    if has(SampleFormat::BRANCH_STACK) {
         let indexed = info.branch_sample_format.contains(BranchSampleFormat::HW_INDEX);
-        at.number(8).and_then(|branches| at.skip(branches.checked_mul(3)?.checked_add(indexed.into())?))?;
+        cursor
+            .number(8)
+            .and_then(|branches| cursor.skip(branches.checked_mul(3)?.checked_add(indexed.into())?))?;
     }
-    if at.field(has(Has::REGS_USER), 8)? != 0 {
-        at.skip(info.user_regs_count.into())?;
+    if cursor.field(has(SampleFormat::REGS_USER), 8)? != 0 {
+        cursor.skip(info.user_regs_count.into())?;
     }
-    if let size @ 1.. = at.field(has(Has::STACK_USER), 8)? {
-        at.bytes(size.checked_add(8)?)?;
+    if let size @ 1.. = cursor.field(has(SampleFormat::STACK_USER), 8)? {
+        cursor.bytes(size.checked_add(8)?)?;
     }
-    sample.weight = at.field(has(Has::WEIGHT | Has::WEIGHT_STRUCT), 8)? as u32;
-    sample.data_source = at.field(has(Has::DATA_SRC), 8)?;
+    sample.weight = cursor.field(has(SampleFormat::WEIGHT | SampleFormat::WEIGHT_STRUCT), 8)? as u32;
+    sample.data_source = cursor.field(has(SampleFormat::DATA_SRC), 8)?;
     Some(sample)
 }

@@ -1,11 +1,11 @@
-//! The text that `perf script` prints, with or without call chains.
+//! Imports the text that `perf script` prints, with or without call chains.
 
 use super::{Builder, lines};
 use crate::model::{Frame, FrameId, FrameKind, Pid, Sample, Tid};
 use anyhow::{Result, bail};
 use std::io::BufRead;
 
-/// `comm pid[/tid] [cpu] time: [period] event: [rest]`. The name may hold spaces and digits.
+/// The first line of a sample: `comm pid[/tid] [cpu] time: [period] event: [rest]`.
 struct Header<'l> {
     comm: &'l str,
     event: &'l str,
@@ -13,17 +13,20 @@ struct Header<'l> {
     rest: &'l str,
 }
 
+/// Parses the first line of a sample. The comm may hold spaces and digits, so the fields are found by their
+/// distance from the timestamp.
 fn header(line: &str) -> Option<Header<'_>> {
     let words: Vec<&str> = line.split_whitespace().collect();
     let offset = |word: &str| word.as_ptr() as usize - line.as_ptr() as usize;
-    (2..words.len()).find_map(|at| {
-        let seconds: f64 = words[at].strip_suffix(':').filter(|time| time.contains('.'))?.parse().ok()?;
-        let cpu = words[at - 1].strip_prefix('[').and_then(|cpu| cpu.strip_suffix(']')?.parse().ok());
-        let ids = words[at - 1 - usize::from(cpu.is_some())];
+    (2..words.len()).find_map(|time_index| {
+        let seconds: f64 =
+            words[time_index].strip_suffix(':').filter(|time| time.contains('.'))?.parse().ok()?;
+        let cpu = words[time_index - 1].strip_prefix('[').and_then(|cpu| cpu.strip_suffix(']')?.parse().ok());
+        let ids = words[time_index - 1 - usize::from(cpu.is_some())];
         let (pid, tid) = ids.split_once('/').unwrap_or((ids, ids));
         let id = |text: &str| text.parse::<i32>().ok().map(|id| id as u32);
-        let period = words.get(at + 1)?.parse().ok();
-        let event = *words.get(at + 1 + usize::from(period.is_some()))?;
+        let period = words.get(time_index + 1)?.parse().ok();
+        let event = *words.get(time_index + 1 + usize::from(period.is_some()))?;
         let (time_ns, period) = ((seconds * 1e9) as u64, period.unwrap_or(1));
         Some(Header {
             comm: line[..offset(ids)].trim(),
@@ -67,39 +70,47 @@ fn frame(line: &str) -> Option<Frame> {
 }
 
 /// A sample whose call chain may have more lines to come.
-struct Open {
+struct PendingSample {
     comm: String,
     sample: Sample,
-    /// The frame on the sample's own line, which serves if it has no call chain.
-    own: Option<Frame>,
+    /// The frame on the sample's first line, which is used if the sample has no call chain.
+    header_frame: Option<Frame>,
     frames: Vec<FrameId>,
 }
 
 pub fn read(input: impl BufRead, builder: &mut Builder) -> Result<()> {
-    let close = |open: Option<Open>, builder: &mut Builder| {
-        let Some(Open { comm, sample, own, mut frames }) = open else { return Ok(()) };
-        frames.extend(own.filter(|_| frames.is_empty()).map(|own| builder.frame(own)));
+    let finish_sample = |pending: Option<PendingSample>, builder: &mut Builder| {
+        let Some(PendingSample { comm, sample, header_frame, mut frames }) = pending else { return Ok(()) };
+        frames.extend(
+            header_frame.filter(|_| frames.is_empty()).map(|header_frame| builder.frame(header_frame)),
+        );
         frames.reverse();
         builder.add(&comm, frames, sample)
     };
-    let mut open: Option<Open> = None;
+    let mut pending: Option<PendingSample> = None;
     for line in lines(input) {
         let (number, line) = line?;
         if line.is_empty() || line.starts_with('#') {
-            close(open.take(), builder)?;
+            finish_sample(pending.take(), builder)?;
         } else if let Some(header) = header(&line) {
-            close(open.take(), builder)?;
+            finish_sample(pending.take(), builder)?;
             let sample = Sample { event: builder.event(header.event), ..header.sample };
-            open =
-                Some(Open { comm: header.comm.into(), sample, own: frame(header.rest), frames: Vec::new() });
-        } else if let Some(Open { frames, .. }) = open.as_mut().filter(|_| line.starts_with([' ', '\t'])) {
-            // Any other indented line is a source position.
+            pending = Some(PendingSample {
+                comm: header.comm.into(),
+                sample,
+                header_frame: frame(header.rest),
+                frames: Vec::new(),
+            });
+        } else if let Some(PendingSample { frames, .. }) =
+            pending.as_mut().filter(|_| line.starts_with([' ', '\t']))
+        {
+            // An indented line that is not a frame is a source position, and is skipped.
             frames.extend(frame(&line).map(|frame| builder.frame(frame)));
         } else if !line.contains("PERF_RECORD_") {
             bail!("line {number} is no sample or frame; run `perf script` with its default fields");
         }
     }
-    close(open, builder)
+    finish_sample(pending, builder)
 }
 
 #[cfg(test)]

@@ -1,4 +1,6 @@
-//! Figures from other tools, as CSV. `docs/rollout.md` describes the two layouts.
+//! Reads "outside" figures, which are numbers from other tools or from publications, out of CSV files. A
+//! table may be wide, with a column for each metric, or long, with the columns `metric` and `value`. Other
+//! columns label the figures. `docs/rollout.md` has examples.
 
 mod numbers;
 mod sheet;
@@ -6,16 +8,18 @@ mod sheet;
 use crate::model::units::key;
 use crate::model::{Band, OutsideFigure, Setting};
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use numbers::{Written, decimal_mark};
+use numbers::{WrittenNumber, decimal_mark};
 use sheet::Sheet;
 use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::Path;
 
-const MOST_BYTES: u64 = 16 << 20;
-const MOST_FIGURES: usize = 200_000;
-/// These are labels even where they hold numbers.
-const LABELS: [&str; 12] = [
+/// The largest file that is read. This limit and the next bound memory, and are far above what a table with
+/// one row for each run needs.
+const MAX_FILE_BYTES: u64 = 16 << 20;
+const MAX_FIGURES: usize = 200_000;
+/// The columns that are labels, and not metrics, even where they hold numbers.
+const LABEL_COLUMNS: [&str; 12] = [
     "route",
     "band",
     "host",
@@ -29,33 +33,35 @@ const LABELS: [&str; 12] = [
     "date",
     "note",
 ];
-const ABSENT: [&str; 7] = ["", "-", "–", "?", "n/a", "na", "#n/a"];
+/// The ways, in lower case, in which a cell can say that it has no value.
+const MISSING_VALUE_MARKS: [&str; 7] = ["", "-", "–", "?", "n/a", "na", "#n/a"];
 
 /// A cell that holds a figure.
 struct Cell<'s> {
     row: &'s sheet::Row,
     column: usize,
-    number: Written<'s>,
+    number: WrittenNumber<'s>,
 }
 
 pub fn is_csv(path: &Path) -> bool {
-    path.extension()
-        .is_some_and(|ending| ["csv", "tsv", "txt"].iter().any(|known| ending.eq_ignore_ascii_case(known)))
+    path.extension().is_some_and(|extension| {
+        ["csv", "tsv", "txt"].iter().any(|known| extension.eq_ignore_ascii_case(known))
+    })
 }
 
 /// Reads a file's figures. The column named by `label` is never a metric.
 pub fn read(path: &Path, label: Option<&str>) -> Result<Vec<OutsideFigure>> {
     let figures = || {
         let mut bytes = Vec::new();
-        std::fs::File::open(path)?.take(MOST_BYTES + 1).read_to_end(&mut bytes)?;
-        ensure!(bytes.len() as u64 <= MOST_BYTES, "it is over 16 MiB; give one row for each run");
+        std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+        ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is over 16 MiB; give one row for each run");
         parse(&bytes, &path.to_string_lossy(), label)
     };
     figures().with_context(|| format!("can't read {}", path.display()))
 }
 
-/// A metric's usual name, and the unit in its brackets.
-fn metric(heading: &str) -> (String, String) {
+/// Splits a heading such as `RPS (k)` into the metric's canonical name and the unit in the brackets.
+fn metric_and_unit(heading: &str) -> (String, String) {
     let (name, unit) = heading.split_once(['(', '[']).unwrap_or((heading, ""));
     let name = match key(name).as_str() {
         "requests" | "rps" | "requests/s" | "requests/sec" | "request_rate" => "throughput".into(),
@@ -67,8 +73,8 @@ fn metric(heading: &str) -> (String, String) {
 }
 
 pub(super) fn parse(bytes: &[u8], file: &str, label: Option<&str>) -> Result<Vec<OutsideFigure>> {
-    let (text, _, damaged) = encoding_rs::UTF_8.decode(bytes);
-    ensure!(!damaged, "it is not UTF-8 text; save it as CSV UTF-8");
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    ensure!(!is_malformed, "it is not UTF-8 text; save it as CSV UTF-8");
     let Sheet { delimiter, header, rows } = Sheet::parse(&text)?;
     let names: Vec<String> = header
         .cells
@@ -76,31 +82,32 @@ pub(super) fn parse(bytes: &[u8], file: &str, label: Option<&str>) -> Result<Vec
         .take(rows.first().map_or(0, |row| row.cells.len()))
         .map(|cell| key(cell))
         .collect();
-    if let Some((_, twice)) =
-        names.iter().enumerate().find(|(at, name)| !name.is_empty() && names[..*at].contains(name))
+    if let Some((_, duplicate)) =
+        names.iter().enumerate().find(|(index, name)| !name.is_empty() && names[..*index].contains(name))
     {
-        bail!("two columns are named `{twice}`; rename one");
+        bail!("two columns are named `{duplicate}`; rename one");
     }
     let column = |name: &str| names.iter().position(|found| found == name);
-    // A long table has one figure a row, and names its metric in a column. A wide one has a column for each metric.
+    // A long table has one figure in each row, and names its metric in a column. A wide table has a column
+    // for each metric.
     let value_column = column("value").filter(|_| column("metric").is_some());
     let metric_column = column("metric").filter(|_| value_column.is_some());
-    let is_absent = |cell: &str| ABSENT.contains(&cell.to_lowercase().as_str());
-    let holds_figures = |&at: &usize| match value_column {
-        Some(value) => at == value,
+    let is_absent = |cell: &str| MISSING_VALUE_MARKS.contains(&cell.to_lowercase().as_str());
+    let holds_figures = |&index: &usize| match value_column {
+        Some(value) => index == value,
         None => {
-            let name = names[at].as_str();
+            let name = names[index].as_str();
             let is_label = name.is_empty()
-                || LABELS.contains(&name)
+                || LABEL_COLUMNS.contains(&name)
                 || Setting::NAMES.contains(&name)
                 || label.is_some_and(|label| key(label) == name);
-            !is_label && rows.iter().any(|row| Written::split(&row.cells[at]).is_some())
+            !is_label && rows.iter().any(|row| WrittenNumber::split(&row.cells[index]).is_some())
         }
     };
-    let figures: Vec<usize> = (0..names.len()).filter(holds_figures).collect();
+    let figure_columns: Vec<usize> = (0..names.len()).filter(holds_figures).collect();
     ensure!(
-        rows.len() * figures.len() <= MOST_FIGURES,
-        "it has over {MOST_FIGURES} figures; keep those to compare"
+        rows.len() * figure_columns.len() <= MAX_FIGURES,
+        "it has over {MAX_FIGURES} figures; keep those to compare"
     );
     let is_summary = |cell: &&String| ["total", "sum", "average", "mean"].contains(&key(cell).as_str());
     if let Some((row, word)) = rows
@@ -111,16 +118,16 @@ pub(super) fn parse(bytes: &[u8], file: &str, label: Option<&str>) -> Result<Vec
         bail!("line {} is the `{word}` of the rows above, and would count as a run; remove it", row.line);
     }
     let mut cells = Vec::new();
-    for (row, &at) in rows.iter().flat_map(|row| figures.iter().map(move |at| (row, at))) {
-        let cell = &row.cells[at];
+    for (row, &index) in rows.iter().flat_map(|row| figure_columns.iter().map(move |index| (row, index))) {
+        let cell = &row.cells[index];
         if !is_absent(cell) {
-            let number = Written::split(cell).with_context(|| {
+            let number = WrittenNumber::split(cell).with_context(|| {
                 format!(
                     "line {}: `{cell}` under `{}` is not a number; correct it, or leave it empty",
-                    row.line, names[at]
+                    row.line, names[index]
                 )
             })?;
-            cells.push(Cell { row, column: at, number });
+            cells.push(Cell { row, column: index, number });
         }
     }
     ensure!(
@@ -128,16 +135,19 @@ pub(super) fn parse(bytes: &[u8], file: &str, label: Option<&str>) -> Result<Vec
         "it holds no figures; give each metric a column, or use the columns `metric` and `value`"
     );
     let mark = decimal_mark(cells.iter().map(|cell| &cell.number), delimiter);
-    let figure = |&Cell { row, column: at, ref number }: &Cell| {
-        let is_label = |at: &usize| {
-            !figures.contains(at)
-                && metric_column != Some(*at)
-                && !names[*at].is_empty()
-                && !row.cells[*at].is_empty()
+    let figure = |&Cell { row, column: index, ref number }: &Cell| {
+        let is_label = |index: &usize| {
+            !figure_columns.contains(index)
+                && metric_column != Some(*index)
+                && !names[*index].is_empty()
+                && !row.cells[*index].is_empty()
         };
-        let mut labels: BTreeMap<_, _> =
-            (0..names.len()).filter(is_label).map(|at| (names[at].clone(), row.cells[at].clone())).collect();
-        let (metric, unit) = metric(metric_column.map_or(&header.cells[at], |column| &row.cells[column]));
+        let mut labels: BTreeMap<_, _> = (0..names.len())
+            .filter(is_label)
+            .map(|index| (names[index].clone(), row.cells[index].clone()))
+            .collect();
+        let (metric, unit) =
+            metric_and_unit(metric_column.map_or(&header.cells[index], |column| &row.cells[column]));
         ensure!(!metric.is_empty(), "the value has no metric; name it");
         let mut amount = number.amount(mark)?;
         let unit = labels.remove("unit").map_or(unit, |unit| unit.to_lowercase());

@@ -1,46 +1,54 @@
-//! Numbers as spreadsheets write them, in either convention for the decimal mark.
+//! Parses numbers as spreadsheets write them. The decimal mark may be a point or a comma, and the other one
+//! may then separate thousands.
 
 use crate::model::Amount;
 use anyhow::{Result, bail};
 
-const GROUPING: [char; 5] = [' ', '\u{a0}', '\u{202f}', '\'', '’'];
+/// The thousands separators that can't be a decimal mark: spaces of three kinds, and apostrophes.
+const THOUSANDS_SEPARATORS: [char; 5] = [' ', '\u{a0}', '\u{202f}', '\'', '’'];
 
 /// A number whose decimal mark is not yet known.
 #[derive(Debug)]
-pub struct Written<'t> {
+pub struct WrittenNumber<'t> {
     text: &'t str,
     sign: Option<char>,
+    /// The digits with their points and commas, and without other separators.
     digits: String,
     exponent: &'t str,
     unit: &'t str,
 }
 
-impl<'t> Written<'t> {
-    pub fn split(text: &'t str) -> Option<Written<'t>> {
+impl<'t> WrittenNumber<'t> {
+    /// Splits a cell into its sign, digits, exponent and unit, or returns `None` if the cell is not a number.
+    pub fn split(text: &'t str) -> Option<WrittenNumber<'t>> {
         let sign = text.chars().next().filter(|c| ['+', '-', '−'].contains(c));
         let rest = text[sign.map_or(0, char::len_utf8)..].trim_start();
-        let end =
-            rest.find(|c: char| !c.is_ascii_digit() && !['.', ','].contains(&c) && !GROUPING.contains(&c));
+        let end = rest.find(|c: char| {
+            !c.is_ascii_digit() && !['.', ','].contains(&c) && !THOUSANDS_SEPARATORS.contains(&c)
+        });
         let (digits, rest) = rest.split_at(end.unwrap_or(rest.len()));
         let has_exponent = rest.strip_prefix(['e', 'E']).is_some_and(|power| power.parse::<i32>().is_ok());
         let (exponent, unit) = if has_exponent { (rest, "") } else { ("", rest.trim()) };
         let is_unit = unit.chars().all(|c| c.is_alphabetic() || "%/°×".contains(c));
         let grouped_well = digits
             .trim_end()
-            .split(GROUPING)
+            .split(THOUSANDS_SEPARATORS)
             .skip(1)
             .all(|group| group.split(['.', ',']).next().is_some_and(|whole| whole.len() == 3));
-        let written = Written { text, sign, digits: digits.replace(GROUPING, ""), exponent, unit };
+        let written =
+            WrittenNumber { text, sign, digits: digits.replace(THOUSANDS_SEPARATORS, ""), exponent, unit };
         (is_unit && grouped_well && ['.', ','].iter().any(|&mark| written.with_mark(mark).is_some()))
             .then_some(written)
     }
 
-    /// The value with this decimal mark, or `None` unless the other mark parts the digits in threes.
+    /// The value if `mark` is the decimal mark, or `None` if the other mark does not then divide the digits
+    /// into groups of three.
     fn with_mark(&self, mark: char) -> Option<f64> {
         let (whole, fraction) = self.digits.split_once(mark).unwrap_or((&self.digits, ""));
         let groups: Vec<&str> = whole.split(if mark == '.' { ',' } else { '.' }).collect();
-        let leads = (1..=3).contains(&groups[0].len()) && !groups[0].starts_with('0');
-        let in_threes = groups.len() == 1 || leads && groups[1..].iter().all(|group| group.len() == 3);
+        let valid_first_group = (1..=3).contains(&groups[0].len()) && !groups[0].starts_with('0');
+        let in_threes =
+            groups.len() == 1 || valid_first_group && groups[1..].iter().all(|group| group.len() == 3);
         let value: f64 = format!("{}.{fraction}{}", groups.concat(), self.exponent).parse().ok()?;
         (in_threes && value.is_finite()).then_some(if self.sign.is_some_and(|sign| sign != '+') {
             -value
@@ -49,6 +57,7 @@ impl<'t> Written<'t> {
         })
     }
 
+    /// The number's value and unit, given the file's decimal mark if that is known.
     pub fn amount(&self, mark: Option<char>) -> Result<Amount> {
         let value = match (mark, self.with_mark('.'), self.with_mark(',')) {
             (Some('.'), Some(value), _) | (Some(','), _, Some(value)) => value,
@@ -65,14 +74,16 @@ impl<'t> Written<'t> {
 
 /// The file's decimal mark, judged by the first number that can be read in only one way.
 pub fn decimal_mark<'w>(
-    mut numbers: impl Iterator<Item = &'w Written<'w>> + Clone,
+    mut numbers: impl Iterator<Item = &'w WrittenNumber<'w>> + Clone,
     delimiter: u8,
 ) -> Option<char> {
-    let sure = numbers.clone().find_map(|number| match (number.with_mark('.'), number.with_mark(',')) {
-        (Some(_), None) => Some('.'),
-        (None, Some(_)) => Some(','),
-        _ => None,
-    });
-    // Those who part cells with commas write decimal points.
-    sure.or((delimiter == b',' && numbers.all(|number| !number.digits.contains(','))).then_some('.'))
+    let unambiguous_mark =
+        numbers.clone().find_map(|number| match (number.with_mark('.'), number.with_mark(',')) {
+            (Some(_), None) => Some('.'),
+            (None, Some(_)) => Some(','),
+            _ => None,
+        });
+    // A comma-separated file whose numbers hold no commas is taken to use decimal points.
+    unambiguous_mark
+        .or((delimiter == b',' && numbers.all(|number| !number.digits.contains(','))).then_some('.'))
 }
