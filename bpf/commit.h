@@ -128,7 +128,7 @@ __noinline int send_request(struct thread *t)
 	record.end_ns = t->closing_ns;
 	record.cpu_ns = t->request.cost.value[0];
 	record.waiting_ns = t->request.waiting_ns;
-	record.moment = t->request.moment;
+	record.age_weighted_cpu = t->request.age_weighted_cpu;
 	if (meter && !(t->request.cost.unknown >> meter & 1))
 		record.fills = t->request.cost.value[meter];
 	emit_or_tally(&record, sizeof(record), false);
@@ -154,7 +154,7 @@ __noinline int commit(struct thread *t)
 	add_to_worker(t);
 	send_if_slow(t, wall_ns);
 	remove_from_in_flight(t->request.admission);
-	if (READ_ONCE(watched_pid) == t->pid)
+	if (READ_ONCE(experiment_pid) == t->pid)
 		send_request(t);
 	return 0;
 }

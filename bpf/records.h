@@ -189,7 +189,7 @@ enum record_kind {
 	RECORD_EXEC,
 	RECORD_EXIT,
 	RECORD_REQUEST,
-	RECORD_RAN, /* A thread of the process under a cache-eviction experiment was switched in. */
+	RECORD_SWITCHED_IN, /* A thread of the process under a cache-eviction experiment was switched in. */
 	RECORD_WOKE,
 	RECORD_SLOW,
 	RECORD_TOUCH,
@@ -352,7 +352,7 @@ struct process_record {
 	u64 cpu_ns; /* the process's total CPU time, for RECORD_EXIT only */
 };
 
-/* One finished request, sent only during a cache experiment. RECORD_RAN uses only `cpu` and `end_ns`. */
+/* One finished request, sent only during a cache experiment. RECORD_SWITCHED_IN uses only `cpu` and `end_ns`. */
 struct request_record {
 	u32 kind;
 	u32 route;
@@ -366,7 +366,7 @@ struct request_record {
 	 * The sum over spans of CPU nanoseconds times the request's age, with the age in units of 1024 ns.
 	 * Dividing by `cpu_ns` gives the mean age at which the request ran.
 	 */
-	u64 moment;
+	u64 age_weighted_cpu;
 	u32 tid;
 	s32 fills; /* cache lines fetched from beyond L3, or -1 if they were not counted */
 };
@@ -407,7 +407,7 @@ struct survey {
 /* Totals for the survey's timer ticks that have landed in the target. */
 struct survey_ticks {
 	u64 count;
-	u64 in_strings; /* ticks that landed in `rep movs` or `rep stos` */
+	u64 in_rep_instructions; /* ticks that landed in `rep movs` or `rep stos` */
 	u64 handler_ns;
 };
 

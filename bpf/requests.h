@@ -60,7 +60,7 @@ __noinline int charge_span(struct thread *t, u64 id)
 
 		add_cost(&request->cost, &t->span_cost);
 		if (middle_ns > request->start_ns)
-			request->moment += t->span_cost.value[0] * ((middle_ns - request->start_ns) >> 10);
+			request->age_weighted_cpu += t->span_cost.value[0] * ((middle_ns - request->start_ns) >> 10);
 		request->waiting_ns += waited_ns(&t->waits, request->last_ns);
 		request->last_ns = t->waits.span_end_ns;
 		record.route = request->route;

@@ -159,7 +159,7 @@ int cl_survey(struct bpf_perf_event_data *ctx)
 	handler_ns = bpf_ktime_get_ns() - start_ns;
 	tally(TALLY_SAMPLING_NS, handler_ns);
 	__sync_fetch_and_add(&survey_ticks.count, 1);
-	__sync_fetch_and_add(&survey_ticks.in_strings, is_in_string_instruction(ctx->regs.ip));
+	__sync_fetch_and_add(&survey_ticks.in_rep_instructions, is_in_string_instruction(ctx->regs.ip));
 	__sync_fetch_and_add(&survey_ticks.handler_ns, handler_ns);
 	return 0;
 }

@@ -17,8 +17,8 @@
  */
 u32 probe_epoch;
 /* The process whose requests are sent to user space one by one, during a cache experiment. */
-u32 watched_pid;
-/* Set while an experiment evicts the cache, so that user space learns whether `watched_pid` ran meanwhile. */
+u32 experiment_pid;
+/* Set while an experiment evicts the cache, so that user space learns whether `experiment_pid` ran meanwhile. */
 u32 evicting;
 
 /* The account of one request in flight. */
@@ -26,7 +26,7 @@ struct request {
 	u64 start_ns;
 	u64 last_ns; /* when the request's last span ended */
 	u64 waiting_ns; /* time for which the request was ready but did not run */
-	u64 moment; /* the sum over spans of CPU time times the request's age, in units of 1024 ns */
+	u64 age_weighted_cpu; /* the sum over spans of CPU time times the request's age, in units of 1024 ns */
 	u32 route;
 	u16 status;
 	u16 admission; /* the `enum admission` that was in force when the request started */
@@ -98,8 +98,8 @@ int cl_switch(u64 *ctx)
 	if (!arriving)
 		return 0;
 	meters_switch(&arriving->meters, time_ns, true);
-	if (READ_ONCE(evicting) && arriving->pid == READ_ONCE(watched_pid)) {
-		struct request_record record = { .kind = RECORD_RAN, .end_ns = time_ns };
+	if (READ_ONCE(evicting) && arriving->pid == READ_ONCE(experiment_pid)) {
+		struct request_record record = { .kind = RECORD_SWITCHED_IN, .end_ns = time_ns };
 
 		record.cpu = bpf_get_smp_processor_id();
 		/* Never wake a reader from inside the scheduler. */

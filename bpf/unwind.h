@@ -7,7 +7,7 @@
 /* Bounds the time of one walk, and leaves room in a sample's MAX_FRAMES for kernel and Lua frames. */
 #define MAX_NATIVE_FRAMES 384
 /* Each CPU caches 2^12 searches, in 64 KiB. `src/capture/programs.rs` sizes the map with the same number. */
-#define MEMO_BITS 12
+#define RULE_CACHE_BITS 12
 /* A frame that seems larger than this is taken for a misread stack, and ends the walk. */
 #define MAX_FRAME_BYTES (1 << 20)
 
@@ -59,7 +59,7 @@ struct {
 	__uint(max_entries, 1);
 	__type(key, u32);
 	__type(value, struct memo);
-} cl_memos SEC(".maps");
+} cl_rule_cache SEC(".maps");
 
 #define NOT_CODE (-1) /* in place of a rule's index: the address is in no known mapping */
 
@@ -122,8 +122,8 @@ __noinline int search_rule(struct walk *w, u64 pc)
  */
 static __always_inline s32 find_rule(struct walk *w, u64 pc)
 {
-	u32 slot = bpf_get_smp_processor_id() << MEMO_BITS | pc * 0x9e3779b97f4a7c15 >> (64 - MEMO_BITS);
-	struct memo *memo = bpf_map_lookup_elem(&cl_memos, &slot);
+	u32 slot = bpf_get_smp_processor_id() << RULE_CACHE_BITS | pc * 0x9e3779b97f4a7c15 >> (64 - RULE_CACHE_BITS);
+	struct memo *memo = bpf_map_lookup_elem(&cl_rule_cache, &slot);
 
 	if (!memo)
 		return NOT_CODE;

@@ -76,7 +76,7 @@ impl RouteCost {
         Some(RouteCost {
             route: name.into(),
             requests: times.requests,
-            request_rate: totals.per_second(route.begun())?,
+            request_rate: totals.per_second(route.requests_begun())?,
             cpu_ns: Distribution::of(&times.cpu_ns)?,
             wall_ns: Distribution::of(&times.wall_ns)?,
             wall_percentiles: latency::percentiles(&times.wall_ns),

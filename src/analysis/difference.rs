@@ -10,12 +10,12 @@ use crate::model::{Quantities, Quantity, Recording, Totals, Window};
 pub struct Scale {
     /// The factor by which the baseline's weights are multiplied.
     pub factor: f64,
-    pub per: Per,
+    pub per: NormalisedBy,
 }
 
 /// What the two profiles have in common after scaling.
 #[derive(Clone, Copy)]
-pub enum Per {
+pub enum NormalisedBy {
     /// The same number of requests.
     Request,
     /// The same duration.
@@ -56,7 +56,7 @@ fn extent(recordings: &[&Recording], filter: &Filter) -> Extent {
         for (name, route) in &totals.routes {
             if filter.route.as_ref().is_none_or(|wanted| wanted == name) {
                 timed += share * route.times.requests as f64;
-                begun += share * route.begun();
+                begun += share * route.requests_begun();
             }
         }
     }
@@ -77,11 +77,14 @@ impl Scale {
         let before = extent(&baseline.recordings, filter);
         let after = extent(&candidate.recordings, filter);
         if let Some((after, before)) = after.requests.zip(before.requests) {
-            Scale { factor: after / before, per: Per::Request }
+            Scale { factor: after / before, per: NormalisedBy::Request }
         } else if let Some((after, before)) = after.duration_ns.zip(before.duration_ns) {
-            Scale { factor: after / before, per: Per::Second }
+            Scale { factor: after / before, per: NormalisedBy::Second }
         } else {
-            Scale { factor: ratio(candidate.weight(), baseline.weight()).unwrap_or(1.0), per: Per::Whole }
+            Scale {
+                factor: ratio(candidate.weight(), baseline.weight()).unwrap_or(1.0),
+                per: NormalisedBy::Whole,
+            }
         }
     }
 }

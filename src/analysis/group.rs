@@ -5,7 +5,7 @@ use super::costs::{self, RouteCost};
 use super::functions::{self, FunctionCost};
 use super::memory::{Accesses, Loads, Region};
 use super::statistics::Weighted;
-use super::statistics::{ratio, ratio_at_one_mix};
+use super::statistics::{ratio, ratio_at_base_weights};
 use crate::model::Meta;
 use crate::model::units::key;
 use crate::model::{Recording, Totals};
@@ -134,8 +134,8 @@ pub(super) fn add_measured_ratios(groups: &mut [Group], files: &[Recording]) {
         for (route, costs) in by_route.chain([(None, generations)]) {
             for cost in costs {
                 let other_costs = all.iter().find(|other| other.is_same_program_on(own_costs, &cost.name));
-                cost.measured_ratio =
-                    other_costs.and_then(|other| ratio_at_one_mix(&other.routes, &own_costs.routes, route));
+                cost.measured_ratio = other_costs
+                    .and_then(|other| ratio_at_base_weights(&other.routes, &own_costs.routes, route));
             }
         }
     }

@@ -168,7 +168,7 @@ pub fn outlasted(totals: &Totals) -> Vec<Outlasted> {
             requests,
             wall_ns: ratio(route.outlasted.wall_ns as f64, requests as f64)?,
             cpu_ns: ratio(route.outlasted.cpu_ns as f64, requests as f64)?,
-            request_rate: totals.per_second(route.begun()),
+            request_rate: totals.per_second(route.requests_begun()),
         })
     };
     totals.routes.iter().filter_map(of_route).collect()

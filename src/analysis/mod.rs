@@ -27,7 +27,7 @@ pub use cache::{Basis, Finding, GenerationCost, MissCostSource, Sensitivity, Wat
 pub use costs::RouteCost;
 pub use coverage::CpuAccount;
 pub use coverage::EventStatus;
-pub use difference::{Per, Scale};
+pub use difference::{NormalisedBy, Scale};
 pub use functions::{FunctionCost, HotFunction};
 pub use group::Group;
 pub use host::{Departure, HostReport, Memory};

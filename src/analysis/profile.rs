@@ -1,7 +1,7 @@
 //! Adds one event's samples up by stack, to make the profile that a flamegraph or a pprof file shows.
 
-use super::cache::dependent_samples;
-use crate::model::{Cut, Event, EventUse, Frame, Pid, Recording, Sample, did_you_mean};
+use super::cache::cache_dependent_samples;
+use crate::model::{Event, EventUse, Frame, Pid, Recording, Sample, Truncation, did_you_mean};
 use anyhow::{Result, bail, ensure};
 use std::collections::BTreeMap;
 
@@ -53,7 +53,7 @@ pub struct Trace<'r> {
     /// The frames, root first.
     pub frames: Vec<&'r Frame>,
     /// Why the stack ends before its thread's entry point, if it does.
-    pub cut: Option<Cut>,
+    pub cut: Option<Truncation>,
     pub samples: u64,
     pub weight: u64,
 }
@@ -89,8 +89,9 @@ impl<'r> Profile<'r> {
         let mut traces = Vec::new();
         // In the profile of a cache experiment, a sample weighs the part of its CPU time that depends on
         // cache.
-        let gains = (event.usage == EventUse::Experiment)
-            .then(|| dependent_samples(recordings, |recording, sample| filter.admits(recording, sample)));
+        let gains = (event.usage == EventUse::Experiment).then(|| {
+            cache_dependent_samples(recordings, |recording, sample| filter.admits(recording, sample))
+        });
         for &recording in recordings {
             let wanted = |sample: &&Sample| {
                 recording.event_of(sample).name == event.name && filter.admits(recording, sample)

@@ -54,7 +54,7 @@ impl Report {
     }
 
     /// The recordings that a group's costs come from.
-    pub fn behind_costs(&self, group: &Group) -> impl Iterator<Item = &RecordingReport> {
+    pub fn cost_recordings(&self, group: &Group) -> impl Iterator<Item = &RecordingReport> {
         group.cost_recordings.iter().map(|&index| &self.recordings[index])
     }
 

@@ -25,7 +25,7 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
 }
 
 /// The mean and its standard error. Returns `None` for fewer than two values.
-pub fn mean_and_error(values: impl Iterator<Item = f64> + Clone) -> Option<(f64, f64)> {
+pub fn mean_and_standard_error(values: impl Iterator<Item = f64> + Clone) -> Option<(f64, f64)> {
     let count = values.clone().count() as f64;
     let mean = ratio(values.clone().sum(), count)?;
     Some((mean, ratio(values.map(|value| (value - mean).powi(2)).sum(), count * (count - 1.0))?.sqrt()))
@@ -41,7 +41,7 @@ pub struct Spread {
 impl Spread {
     /// The spread of a sample's mean. Returns `None` for fewer than two values.
     pub fn of_mean(values: &[f64]) -> Option<Spread> {
-        let (_, standard_error) = mean_and_error(values.iter().copied())?;
+        let (_, standard_error) = mean_and_standard_error(values.iter().copied())?;
         Some(Spread { standard_error, degrees_of_freedom: values.len() as f64 - 1.0 })
     }
 
@@ -90,7 +90,7 @@ pub struct Weighted {
 /// The weighted mean of the routes' `costs` over that of their costs in `base`. Both means use the weights in
 /// `base`, so that a different mix of traffic does not move the ratio. If `route` is given, only that route
 /// counts.
-pub fn ratio_at_one_mix<Name: Ord + AsRef<str>>(
+pub fn ratio_at_base_weights<Name: Ord + AsRef<str>>(
     costs: &BTreeMap<Name, Weighted>,
     base: &BTreeMap<Name, Weighted>,
     route: Option<&str>,

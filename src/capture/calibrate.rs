@@ -79,7 +79,10 @@ pub fn measure(
             index,
             &types::site { actions, key_source: key_source::KEY_THREAD.0, ..Default::default() },
         )?;
-        places.push(uprobes::Place { offset: mapping.file_offset(marker as *const () as u64), site: index });
+        places.push(uprobes::ProbePoint {
+            offset: mapping.file_offset(marker as *const () as u64),
+            site: index,
+        });
     }
     let links =
         uprobes::attach(programs, Pid::own(), "/proc/self/exe".as_ref(), &places).map_err(|error| {

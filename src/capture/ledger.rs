@@ -8,7 +8,7 @@
 use super::plan::{MAX_SAMPLERS, Plan};
 use super::probe_cost::ProbeCost;
 use super::programs::{Programs, types};
-use crate::model::{EventId, Histogram, Indirect, Loss, RouteWindow, Window};
+use crate::model::{EstimatedOverhead, EventId, Histogram, Loss, RouteWindow, Window};
 use anyhow::Result;
 use libbpf_rs::MapCore;
 use memmap2::{MmapOptions, MmapRaw};
@@ -137,7 +137,7 @@ impl Ledger {
             sampling_ns: tally_delta(tally::TALLY_SAMPLING_NS.0),
             probe_hits: tally_delta(tally::TALLY_PROBE_HITS.0),
             probe_ns: tally_delta(tally::TALLY_PROBE_NS.0),
-            indirect: Some(Indirect {
+            indirect: Some(EstimatedOverhead {
                 interrupts_ns: (tally_delta(tally::TALLY_INTERRUPTS.0) as f64 * cost.interrupt_ns) as u64,
                 switches_ns: cost.switches_ns(
                     tally_delta(tally::TALLY_OTHER_SWITCHES.0),

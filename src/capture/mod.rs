@@ -36,7 +36,7 @@ mod workers;
 pub use experiment::{
     Allocations, Disturbance, Evictions, Experimenter, Resctrl, Watcher, check_watchpoints, journal,
 };
-pub use plan::{Rate, Wanted};
+pub use plan::{EventOptions, Rate};
 pub use recorder::{Recorder, Step};
 pub use routes::RouteOptions;
 pub use session::Options;

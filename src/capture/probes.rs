@@ -11,7 +11,7 @@ use super::uprobes::{self, LinkCloser};
 use super::{calibrate, site_encoding};
 use crate::model::{Pid, Unsupported};
 use crate::profiles::Proxy;
-use crate::proxies::{Site, find_sites, is_marked};
+use crate::proxies::{Site, find_sites, has_identifying_text};
 use crate::target::Binary;
 use anyhow::{Result, anyhow};
 use libbpf_rs::{Link, MapCore};
@@ -122,7 +122,7 @@ impl Probes {
         for sites in worker.site_list.chunk_by(|a, b| a.site.binary.id == b.site.binary.id) {
             let places: Vec<_> = sites
                 .iter()
-                .map(|entry| uprobes::Place { offset: entry.site.file_offset, site: entry.index })
+                .map(|entry| uprobes::ProbePoint { offset: entry.site.file_offset, site: entry.index })
                 .collect();
             let attached = uprobes::attach(programs, pid, &sites[0].site.binary.path(), &places);
             links
@@ -158,7 +158,7 @@ impl Probes {
             match (find_sites(candidate, binaries), &self.proxy) {
                 (Ok(sites), None) => (found, self.proxy) = (Ok(sites), Some(candidate.clone())),
                 (Ok(_), Some(_)) => warnings.push(format!("{program} is {title}, and a recording probes one proxy; record it separately")),
-                (Err(error), _) if is_marked(candidate, &binaries[0]) => {
+                (Err(error), _) if has_identifying_text(candidate, &binaries[0]) => {
                     warnings.push(format!("{program} looks like {title}, but has no requests measured: {error}. USDT marks would survive any build"))
                 }
                 _ => {}

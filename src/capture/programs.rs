@@ -17,15 +17,15 @@ mod skeleton {
 }
 pub use skeleton::types;
 
-/// Each CPU caches 2^12 look-ups in the unwind tables. The value must equal `MEMO_BITS` in `bpf/unwind.h`.
-const MEMO_BITS: u32 = 12;
+/// Each CPU caches 2^12 look-ups in the unwind tables. The value must equal `RULE_CACHE_BITS` in `bpf/unwind.h`.
+const RULE_CACHE_BITS: u32 = 12;
 
 /// The most threads on which a cache experiment sets watchpoints at once. The largest CPU in `profiles/hosts`
 /// has 384 hardware threads.
-pub const MOST_WATCHED_THREADS: u32 = 512;
+pub const MAX_WATCHED_THREADS: u32 = 512;
 /// The most cache lines of code that an experiment tracks. They hold 4 MiB, which is many times the code that
 /// a proxy runs for a request.
-const MOST_CODE_LINES: u32 = 1 << 16;
+const MAX_CODE_LINES: u32 = 1 << 16;
 
 /// The warnings of libbpf, which include the verifier's log when a program is refused.
 static LIBBPF_LOG: Mutex<String> = Mutex::new(String::new());
@@ -117,15 +117,15 @@ impl Programs {
         open.maps.cl_requests.set_max_entries((cpus * 1024).clamp(1 << 14, 1 << 18))?;
         open.maps.cl_workers.set_max_entries((cpus * 32).clamp(1 << 10, 1 << 14))?;
         open.maps.cl_rows.set_max_entries(options.unwind_rows)?;
-        open.maps.cl_memos.set_max_entries(cpus << MEMO_BITS)?;
+        open.maps.cl_rule_cache.set_max_entries(cpus << RULE_CACHE_BITS)?;
         open.maps.cl_asleep.set_max_entries(if options.off_cpu_event.is_some() { 1 << 16 } else { 1 })?;
         open.progs.cl_woke.set_autoload(options.off_cpu_event.is_some());
         let has_experiment = options.experiment_event.is_some();
         let if_experiment = |entries| if has_experiment { entries } else { 1 };
-        open.maps.cl_surveys.set_max_entries(if_experiment(MOST_WATCHED_THREADS))?;
-        open.maps.cl_surveyed.set_max_entries(if_experiment(MOST_WATCHED_THREADS))?;
-        open.maps.cl_touched.set_max_entries(if_experiment(8 * MOST_WATCHED_THREADS))?;
-        open.maps.cl_code.set_max_entries(if_experiment(MOST_CODE_LINES))?;
+        open.maps.cl_surveys.set_max_entries(if_experiment(MAX_WATCHED_THREADS))?;
+        open.maps.cl_surveyed.set_max_entries(if_experiment(MAX_WATCHED_THREADS))?;
+        open.maps.cl_touched.set_max_entries(if_experiment(8 * MAX_WATCHED_THREADS))?;
+        open.maps.cl_code.set_max_entries(if_experiment(MAX_CODE_LINES))?;
         open.progs.cl_survey.set_autoload(has_experiment);
         open.progs.cl_touch.set_autoload(has_experiment);
         open.progs.cl_site_multi.set_autoload(multi_attach);
@@ -158,7 +158,7 @@ impl Programs {
         routes_used,
         live_half,
         probe_epoch,
-        watched_pid,
+        experiment_pid,
         evicting,
         admitting,
         cache_hit_ns,

@@ -113,7 +113,7 @@ pub(super) fn parse(bytes: &[u8]) -> Option<Record> {
         Kind::RECORD_EXIT => Record::Exit { pid: Pid(process().pid), cpu_ns: process().cpu_ns },
         Kind::RECORD_REQUEST => Record::Request(request()),
         Kind::RECORD_SLOW => Record::Slow(Box::new(Plain::from_bytes(bytes))),
-        Kind::RECORD_RAN => Record::Ran { cpu: request().cpu, time_ns: request().end_ns },
+        Kind::RECORD_SWITCHED_IN => Record::Ran { cpu: request().cpu, time_ns: request().end_ns },
         Kind::RECORD_TOUCH => Record::Touch(Plain::from_bytes(bytes)),
         _ => return None,
     })

@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::SeqCst;
 /// BPF's number for `(other)`, the route of the requests that get no route of their own.
 const OTHER: u32 = 0;
 /// The most named routes, which is `MAX_ROUTES` in `bpf/records.h` less one for `(other)`.
-const MOST_ROUTES: u32 = 1024;
+const MAX_NAMED_ROUTES: u32 = 1024;
 
 /// How requests are divided into routes.
 #[derive(Default)]
@@ -26,7 +26,7 @@ pub struct RouteOptions {
 impl RouteOptions {
     /// The most routes that can have a name of their own. Each rule has one, beside `max_routes`.
     pub fn most_named(&self) -> u32 {
-        (self.max_routes + self.rules.len() as u32).min(MOST_ROUTES)
+        (self.max_routes + self.rules.len() as u32).min(MAX_NAMED_ROUTES)
     }
 }
 

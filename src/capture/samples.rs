@@ -128,10 +128,10 @@ impl Samples {
         }
         self.waiting.retain(|_, held| !held.is_empty());
         Batch {
-            threads: self.threads.take_fresh(),
-            regions: self.regions.take_fresh(),
-            frames: self.names.symbols.frames.take_fresh(),
-            stacks: self.stacks.take_fresh(),
+            threads: self.threads.take_new(),
+            regions: self.regions.take_new(),
+            frames: self.names.symbols.frames.take_new(),
+            stacks: self.stacks.take_new(),
             samples: std::mem::take(&mut self.ready),
             ..Batch::default()
         }

@@ -4,7 +4,7 @@
 use super::probe_cost::ProbeCost;
 use super::programs::types;
 use crate::profiles::{Action, Key};
-use crate::proxies::{Operand, Place, RequestFields, Route, Site, Status};
+use crate::proxies::{Operand, OperandLocation, RequestFields, Route, Site, Status};
 use types::{action, key_source, operand_kind, route_source, status_source};
 
 /// Encodes a site. If all of the site's requests belong to one named route (class of requests), `fixed_route`
@@ -58,9 +58,9 @@ pub fn encode(site: &Site, cost: &ProbeCost, fixed_route: impl FnOnce(&str) -> u
 /// Encodes where a USDT probe keeps one of its arguments.
 fn encode_operand(argument: &Operand) -> types::operand {
     let (kind, register, value) = match argument.place {
-        Place::Constant(value) => (operand_kind::OPERAND_CONSTANT, 0, value),
-        Place::Register(register) => (operand_kind::OPERAND_REGISTER, register, 0),
-        Place::Memory(register, offset) => (operand_kind::OPERAND_MEMORY, register, offset),
+        OperandLocation::Constant(value) => (operand_kind::OPERAND_CONSTANT, 0, value),
+        OperandLocation::Register(register) => (operand_kind::OPERAND_REGISTER, register, 0),
+        OperandLocation::Memory(register, offset) => (operand_kind::OPERAND_MEMORY, register, offset),
     };
     types::operand {
         kind: kind.0,

@@ -3,7 +3,7 @@
 use super::programs::types::{outcome, tag};
 use super::records::RawSample;
 use super::targets::Process;
-use crate::model::{Cut, FrameId, LuaMode, Pid, Stack};
+use crate::model::{FrameId, LuaMode, Pid, Stack, Truncation};
 use crate::proxies::luajit::{self, Call, Callee, FrameNamer, Vm, VmEntry};
 use crate::target::Symbols;
 
@@ -17,15 +17,15 @@ pub struct Stacks {
 }
 
 /// Returns why the unwinder stopped early, or `None` for a complete stack.
-fn truncation_cause(raw: &RawSample) -> Option<Cut> {
+fn truncation_cause(raw: &RawSample) -> Option<Truncation> {
     Some(match outcome(raw.head.outcome) {
         outcome::OUTCOME_COMPLETE => return None,
-        outcome::OUTCOME_UNKNOWN_CODE => Cut::UnknownCode,
-        outcome::OUTCOME_NO_RULE => Cut::NoRule,
-        outcome::OUTCOME_UNSUPPORTED => Cut::UnsupportedRule,
-        outcome::OUTCOME_TOO_DEEP => Cut::TooDeep,
-        outcome::OUTCOME_LUA_UNREADABLE => Cut::LuaUnreadable,
-        _ => Cut::Unreadable,
+        outcome::OUTCOME_UNKNOWN_CODE => Truncation::UnknownCode,
+        outcome::OUTCOME_NO_RULE => Truncation::NoRule,
+        outcome::OUTCOME_UNSUPPORTED => Truncation::UnsupportedRule,
+        outcome::OUTCOME_TOO_DEEP => Truncation::TooDeep,
+        outcome::OUTCOME_LUA_UNREADABLE => Truncation::LuaUnreadable,
+        _ => Truncation::Unreadable,
     })
 }
 

@@ -172,7 +172,7 @@ impl Tables {
         for mapping in &space.mappings {
             let Some(binary) = &mapping.binary else { continue };
             let Some(address) =
-                binary.address_near(mapping.file_offset(mapping.start), mapping.end - mapping.start)
+                binary.address_of_mapping(mapping.file_offset(mapping.start), mapping.end - mapping.start)
             else {
                 continue;
             };

@@ -18,17 +18,22 @@ pub fn write_site(programs: &Programs, index: u32, site: &types::site) -> Result
 }
 
 /// An instruction to probe, with its index in the BPF map of sites.
-pub struct Place {
+pub struct ProbePoint {
     pub offset: FileOffset,
     pub site: u32,
 }
 
 /// Probes one file in one process.
-pub fn attach(programs: &Programs, pid: Pid, file: &Path, places: &[Place]) -> libbpf_rs::Result<Vec<Link>> {
+pub fn attach(
+    programs: &Programs,
+    pid: Pid,
+    file: &Path,
+    places: &[ProbePoint],
+) -> libbpf_rs::Result<Vec<Link>> {
     let progs = &programs.skeleton.progs;
     if programs.multi_attach {
         let (offsets, cookies) =
-            places.iter().map(|&Place { offset, site }| (offset.0 as usize, u64::from(site))).unzip();
+            places.iter().map(|&ProbePoint { offset, site }| (offset.0 as usize, u64::from(site))).unzip();
         let options = UprobeMultiOpts { offsets, cookies, ..UprobeMultiOpts::default() };
         return Ok(vec![progs.cl_site_multi.attach_uprobe_multi_with_opts(
             pid.0 as i32,
@@ -37,7 +42,7 @@ pub fn attach(programs: &Programs, pid: Pid, file: &Path, places: &[Place]) -> l
             options,
         )?]);
     }
-    let attach = |&Place { offset, site }: &Place| {
+    let attach = |&ProbePoint { offset, site }: &ProbePoint| {
         let options = UprobeOpts { cookie: site.into(), ..UprobeOpts::default() };
         progs.cl_site.attach_uprobe_with_opts(pid.0 as i32, file, offset.0 as usize, options)
     };

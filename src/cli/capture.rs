@@ -3,7 +3,7 @@
 
 use super::output::warn;
 use super::target::TargetArgs;
-use crate::capture::{Experimenter, Options, Rate, Recorder, Wanted};
+use crate::capture::{EventOptions, Experimenter, Options, Rate, Recorder};
 use crate::host::{Machine, kernel};
 use crate::model::units::key;
 use crate::model::{Budget, Host, Meta, Setting, did_you_mean};
@@ -141,7 +141,7 @@ impl CaptureArgs {
     ) -> Result<Recorder> {
         let meta = self.description.meta(host, profiles)?;
         let rate = self.frequency.map(Rate::Frequency).or(self.period.map(Rate::Period));
-        let wanted = Wanted {
+        let wanted = EventOptions {
             sample: split_events(&self.event),
             count: split_events(&self.count),
             rate,

@@ -19,9 +19,9 @@ mod restore;
 mod schemas;
 
 mod sensitivity;
-mod steersman;
 mod target;
 mod top;
+mod watch_feedback;
 
 use crate::model::Unsupported;
 use crate::profiles::Profiles;

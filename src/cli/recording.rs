@@ -3,9 +3,9 @@
 
 use super::capture::{CaptureArgs, Purpose, signal_flag};
 use super::output::{Warnings, progress, say, warn};
-use super::steersman::WatchFeedback;
+use super::watch_feedback::WatchFeedback;
 use crate::capture::{Experimenter, Recorder, Step};
-use crate::host::privilege::needs_to_write_in;
+use crate::host::privilege::capabilities_to_write_in;
 use crate::model::units::{figure, nanoseconds};
 use crate::model::{Batch, Host, IDLE_PROXY, Meta, Window};
 use crate::profiles::Profiles;
@@ -83,7 +83,7 @@ fn announce(recorder: &Recorder, duration: Option<Duration>) {
         let sampling_note = if budget.covers_sampling { "" } else { " beside the sampling" };
         format!(", budget: {}%{sampling_note}", figure(100.0 * budget.share))
     });
-    let processes = recorder.session.processes();
+    let processes = recorder.session.process_count();
     say(&format!(
         "recording {program} ({requests}, processes: {processes}{budget}) {until}; Ctrl-C ends it early"
     ));
@@ -114,7 +114,7 @@ impl RecordingArgs {
         let first_batch = recorder.start()?;
         // A cache experiment keeps its privileges, to go on changing scheduling and cache allocation.
         if recorder.meta().experiment.is_none() {
-            recorder.session.drop_privileges(needs_to_write_in(self.output.parent()))?;
+            recorder.session.drop_privileges(capabilities_to_write_in(self.output.parent()))?;
         }
         writer.write(&first_batch)?;
         feedback.iter_mut().for_each(|feedback| feedback.review(&first_batch, &mut recorder));

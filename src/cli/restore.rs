@@ -20,7 +20,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     if let Some(path) = args.watch {
-        return journal::keep_watch(&path);
+        return journal::run_watchdog(&path);
     }
     say(&match journal::replay_abandoned()? {
         0 => "there is nothing to restore".into(),

@@ -63,10 +63,10 @@ impl TargetArgs {
 
     pub fn routes(&self) -> Result<RouteOptions> {
         ensure!(
-            self.route.len() <= RouteRule::MOST,
+            self.route.len() <= RouteRule::MAX_RULES,
             "there are {} --route rules, and the most is {}; join some with `*`",
             self.route.len(),
-            RouteRule::MOST
+            RouteRule::MAX_RULES
         );
         Ok(RouteOptions { max_routes: self.max_routes, rules: self.route.clone(), by_status: self.by_status })
     }

@@ -44,7 +44,7 @@ impl Quantities {
     /// Estimates the target's CPU time during the probed time, assuming that it was as busy then as in the
     /// rest of the time.
     pub fn estimate_probed_cpu(&mut self) {
-        let share = ratio(self.or_zero(Quantity::Probed), self.or_zero(Quantity::Duration));
+        let share = ratio(self.get_or_zero(Quantity::Probed), self.get_or_zero(Quantity::Duration));
         if let Some((cpu_ns, share)) = self.get(Quantity::TargetCpu).zip(share) {
             self.add(Quantity::ProbedTargetCpu, cpu_ns * share);
         }
@@ -181,7 +181,7 @@ impl Totals {
     /// Sets the time that request rates are divided by: the probed time, plus its share of the wait for the
     /// first traffic.
     fn set_measured_time(&mut self, measured_over_probed: f64) {
-        let measured_ns = measured_over_probed * self.quantities.or_zero(Quantity::Probed);
+        let measured_ns = measured_over_probed * self.quantities.get_or_zero(Quantity::Probed);
         self.quantities.0.insert(Quantity::Measured, measured_ns);
     }
 

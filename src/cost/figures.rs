@@ -15,29 +15,29 @@ impl Quantities {
     }
 
     /// The quantity, or zero if it is absent. This suits quantities that are absent only from empty totals.
-    pub fn or_zero(&self, quantity: Quantity) -> f64 {
+    pub fn get_or_zero(&self, quantity: Quantity) -> f64 {
         self.get(quantity).unwrap_or(0.0)
     }
 
     /// The time since the first traffic.
     fn active_ns(&self) -> f64 {
-        self.or_zero(Quantity::Duration) - self.or_zero(Quantity::Idle)
+        self.get_or_zero(Quantity::Duration) - self.get_or_zero(Quantity::Idle)
     }
 
     /// The factor that adds to the probed time its share of the wait for the first traffic.
     pub(super) fn measured_over_probed(&self) -> f64 {
-        ratio(self.or_zero(Quantity::Duration), self.active_ns()).unwrap_or(1.0)
+        ratio(self.get_or_zero(Quantity::Duration), self.active_ns()).unwrap_or(1.0)
     }
 
     /// Extrapolates from the `requests` that began in the probed time to the requests in the whole time.
     pub fn scale_up(&self, requests: f64) -> Option<f64> {
-        ratio(requests * self.active_ns(), self.or_zero(Quantity::Probed))
+        ratio(requests * self.active_ns(), self.get_or_zero(Quantity::Probed))
     }
 
     /// The time that our BPF programs spent in the target's threads, which the scheduler counts as the
     /// target's.
     fn in_target_ns(&self) -> f64 {
-        self.or_zero(Quantity::Probes) + self.or_zero(Quantity::Sampling)
+        self.get_or_zero(Quantity::Probes) + self.get_or_zero(Quantity::Sampling)
     }
 
     /// The CPU time that the target would have used without cachelens.
@@ -59,7 +59,7 @@ impl Quantities {
     /// The share of the workers' running and runnable time that they spent waiting for a CPU.
     pub fn runnable_share(&self) -> Option<f64> {
         let runnable_ns = self.get(Quantity::Runnable)?;
-        ratio(runnable_ns, runnable_ns + self.or_zero(Quantity::Running))
+        ratio(runnable_ns, runnable_ns + self.get_or_zero(Quantity::Running))
     }
 }
 
@@ -73,7 +73,7 @@ impl CounterTotals {
 impl RouteTotals {
     /// The number of requests that began in the probed time, whether they were timed, only counted, or still
     /// in flight when their burst ended.
-    pub fn begun(&self) -> f64 {
+    pub fn requests_begun(&self) -> f64 {
         self.times.counted() + self.outlasted.requests as f64
     }
 
@@ -113,13 +113,13 @@ impl MeanRequest {
 
 impl Totals {
     pub fn duration_ns(&self) -> f64 {
-        self.quantities.or_zero(Quantity::Duration)
+        self.quantities.get_or_zero(Quantity::Duration)
     }
 
     /// The time that request rates are divided by: the probed time, plus its share of the wait for the first
     /// traffic.
     pub fn measured_ns(&self) -> f64 {
-        self.quantities.or_zero(Quantity::Measured)
+        self.quantities.get_or_zero(Quantity::Measured)
     }
 
     /// The share of the time for which requests were probed.
@@ -128,8 +128,8 @@ impl Totals {
     }
 
     /// The requests that began in the probed time, on all routes.
-    pub fn begun(&self) -> f64 {
-        self.routes.values().map(RouteTotals::begun).sum()
+    pub fn requests_begun(&self) -> f64 {
+        self.routes.values().map(RouteTotals::requests_begun).sum()
     }
 
     /// Turns a number of requests that began in the probed time into a rate for one host.
@@ -170,7 +170,7 @@ pub fn served(recording: &Recording) -> Option<f64> {
         return merged.served;
     }
     let totals = Totals::of(recording);
-    totals.quantities.scale_up(totals.begun())
+    totals.quantities.scale_up(totals.requests_begun())
 }
 
 #[cfg(test)]
@@ -219,7 +219,7 @@ mod tests {
         let totals = Totals::of(&recording(vec![window(8, 2, 0.5)]));
         let mean = totals.mean_request(&[(1.0, &totals.routes["/a"])]).unwrap();
         assert_eq!((mean.cpu_ns, mean.counts[Event::CYCLES]), (90.0, 270.0));
-        assert_eq!(totals.per_second(totals.begun()), Some(100.0));
+        assert_eq!(totals.per_second(totals.requests_begun()), Some(100.0));
     }
 
     #[test]

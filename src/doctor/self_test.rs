@@ -5,7 +5,7 @@
 //! `LOOP` is `ROUNDS` iterations of a loop that touches no memory, and `TOUCH` faults in `FAULTS` new pages.
 
 use crate::analysis::{Report, RouteCost};
-use crate::capture::{Options, Recorder, RouteOptions, Step, Wanted};
+use crate::capture::{EventOptions, Options, Recorder, RouteOptions, Step};
 use crate::cost::metrics::MEMORY_STALLS;
 use crate::host::planted::{CHASE, END, FAULTS, INSTRUCTIONS_PER_ROUND, LOADS, LOOP, ROUNDS, TOUCH};
 use crate::model::units::{figure, percent};
@@ -80,7 +80,7 @@ fn record(host: &Host, profiles: &Profiles) -> Result<Recording> {
             "planted-workload".into(),
             chase_bytes(host).to_string().into(),
         ]),
-        wanted: Wanted { count: vec!["page-faults".into()], ..Wanted::default() },
+        wanted: EventOptions { count: vec!["page-faults".into()], ..EventOptions::default() },
         proxy: Some(Proxy::from_any(&[CHASE, LOOP, TOUCH], END)),
         routes: RouteOptions { max_routes: 4, ..RouteOptions::default() },
         window: Some(WINDOW),

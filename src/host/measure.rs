@@ -16,12 +16,12 @@ const LOADS_PER_TIMING: usize = 100_000;
 const SMALLEST_BYTES: u64 = 8 << 10;
 /// The least size that is taken to be beyond cache, because a guest's L3 may be advertised as less than it
 /// is, or not at all.
-const LEAST_BEYOND_CACHE: u64 = 256 << 20;
+const MIN_BEYOND_CACHE: u64 = 256 << 20;
 
 /// A size of buffer that mostly misses a cache of this size. The factor of four is STREAM's rule for its
 /// arrays.
 fn size_beyond_cache(cache_bytes: Option<u64>) -> u64 {
-    cache_bytes.unwrap_or(0).saturating_mul(4).max(LEAST_BEYOND_CACHE)
+    cache_bytes.unwrap_or(0).saturating_mul(4).max(MIN_BEYOND_CACHE)
 }
 
 /// The most memory that a measurement takes at once, which is the three arrays of the bandwidth test.

@@ -19,7 +19,7 @@ const NEEDED: [Capability; 5] = [
 
 /// The capabilities needed to write in a folder, by default the current one. Even root needs them to rename
 /// and remove files in another user's folder.
-pub fn needs_to_write_in(folder: Option<&Path>) -> &'static [Capability] {
+pub fn capabilities_to_write_in(folder: Option<&Path>) -> &'static [Capability] {
     let folder = folder.filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
     let is_ours =
         folder.metadata().is_ok_and(|metadata| metadata.uid() == rustix::process::geteuid().as_raw());
@@ -27,7 +27,7 @@ pub fn needs_to_write_in(folder: Option<&Path>) -> &'static [Capability] {
 }
 
 /// The capabilities with which the next recording reads the kernel's symbols again, and opens its events.
-pub fn needs_to_start_again() -> &'static [Capability] {
+pub fn capabilities_to_restart() -> &'static [Capability] {
     let paranoid = Machine::this()
         .read("proc/sys/kernel/perf_event_paranoid")
         .and_then(|level| level.parse::<i32>().ok());

@@ -4,7 +4,7 @@
 //! A round is one eviction of the caches with the requests that follow it. A route is a class of requests,
 //! usually named by the first segment of the path. The probes are the uprobes that time each request.
 
-use super::Watching;
+use super::WatchMeasurements;
 use super::ids::{Pid, RouteId};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -32,7 +32,7 @@ pub struct Experiment {
     pub latency: Latency,
     /// What the watchpoint phase measured, or `None` if no watchpoints were used.
     #[serde(default)]
-    pub watching: Option<Watching>,
+    pub watching: Option<WatchMeasurements>,
     /// Why no watchpoints could be used. In a file from a release without watchpoints, both this field and
     /// `watching` are `None`.
     #[serde(default)]
@@ -114,7 +114,7 @@ impl Rung {
     /// The share of a flushed line's latency at which a buffer counts as too large for the cache. The value
     /// is a judgement: a lower one could mistake slow L3 hits for misses, and a higher one might never be
     /// reached.
-    pub const MISSING: f32 = 0.7;
+    pub const MISS_THRESHOLD: f32 = 0.7;
 }
 
 /// What an experiment learns, other than the times after an eviction.

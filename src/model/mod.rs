@@ -39,12 +39,12 @@ pub use meta::{Budget, Event, EventUse, Merged, Meta};
 pub use outside::{Amount, OutsideFigure};
 pub use recording::{Batch, Recording, Sample};
 pub use route_rule::RouteRule;
-pub use stack::{Cut, Frame, FrameKind, Interner, LuaMode, Stack};
+pub use stack::{Frame, FrameKind, Interner, LuaMode, Stack, Truncation};
 pub use totals::{
     CounterTotals, Gauge, Quantities, Quantity, RouteTotals, TimeAverage, Totals, TotalsByLoad,
 };
 pub use watch::{
     CodeLines, LINE_BYTES, MissTimes, SURVEY_PASSES, Steering, Stratum, WATCHED_WORDS, WORDS_IN_LINE,
-    WatchedLine, Watching,
+    WatchMeasurements, WatchedLine,
 };
-pub use window::{Indirect, RouteWindow, Window};
+pub use window::{EstimatedOverhead, RouteWindow, Window};

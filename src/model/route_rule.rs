@@ -13,7 +13,7 @@ pub struct RouteRule {
 
 impl RouteRule {
     /// The maximum number of rules, equal to `MAX_ROUTE_RULES` in `bpf/records.h`.
-    pub const MOST: usize = 32;
+    pub const MAX_RULES: usize = 32;
     /// The longest host or path: `PATTERN_BYTES` in `bpf/records.h`, less the terminating zero.
     const MAX_PATTERN_BYTES: usize = 63;
 

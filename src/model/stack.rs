@@ -53,10 +53,10 @@ impl Frame {
     }
 }
 
-/// Why unwinding stopped before it reached the thread's entry point. `Cut::meaning` explains each reason.
+/// Why unwinding stopped before it reached the thread's entry point. `Truncation::meaning` explains each reason.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Cut {
+pub enum Truncation {
     UnknownCode,
     NoRule,
     UnsupportedRule,
@@ -65,7 +65,7 @@ pub enum Cut {
     LuaUnreadable,
 }
 
-impl Cut {
+impl Truncation {
     /// The reason's name as a JSON key.
     pub fn name(self) -> String {
         serde_name(self)
@@ -74,12 +74,12 @@ impl Cut {
     /// The reason in words.
     pub fn meaning(self) -> &'static str {
         match self {
-            Cut::UnknownCode => "the code is generated, or was loaded moments before",
-            Cut::NoRule => "the code has no .eh_frame entry and keeps no frame pointer",
-            Cut::UnsupportedRule => "the code's .eh_frame entry is of a rare kind",
-            Cut::Unreadable => "the stack could not be read where the table pointed",
-            Cut::TooDeep => "they have over 384 native or 128 Lua frames",
-            Cut::LuaUnreadable => "LuaJIT was in the middle of changing its stack",
+            Truncation::UnknownCode => "the code is generated, or was loaded moments before",
+            Truncation::NoRule => "the code has no .eh_frame entry and keeps no frame pointer",
+            Truncation::UnsupportedRule => "the code's .eh_frame entry is of a rare kind",
+            Truncation::Unreadable => "the stack could not be read where the table pointed",
+            Truncation::TooDeep => "they have over 384 native or 128 Lua frames",
+            Truncation::LuaUnreadable => "LuaJIT was in the middle of changing its stack",
         }
     }
 }
@@ -89,13 +89,13 @@ pub struct Stack {
     /// The frames, root first.
     pub frames: Vec<FrameId>,
     /// Why the stack is truncated, or `None` if it is complete.
-    pub cut: Option<Cut>,
+    pub cut: Option<Truncation>,
 }
 
 /// Gives each distinct value an id, counting from 0 in the order first seen.
 pub struct Interner<T, Id = u32> {
     ids: HashMap<T, Id>,
-    /// The values first seen since the last call of `take_fresh`.
+    /// The values first seen since the last call of `take_new`.
     fresh: Vec<T>,
 }
 
@@ -115,7 +115,7 @@ impl<T: Clone + Eq + Hash, Id: Copy + From<u32>> Interner<T, Id> {
     }
 
     /// Returns the values first seen since the last call, in order of id.
-    pub fn take_fresh(&mut self) -> Vec<T> {
+    pub fn take_new(&mut self) -> Vec<T> {
         std::mem::take(&mut self.fresh)
     }
 }

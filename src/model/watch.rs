@@ -81,7 +81,7 @@ impl WatchedLine {
 
 /// What a watch measured beside the lines themselves.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Watching {
+pub struct WatchMeasurements {
     pub miss_times: MissTimes,
     pub user_code: CodeLines,
     pub kernel_code: CodeLines,

@@ -41,7 +41,7 @@ pub struct Window {
     /// The traffic of each L3 cache, by the id of its domain (the CPUs that share it).
     pub l3: BTreeMap<u32, L3Traffic>,
     #[serde(default)]
-    pub indirect: Option<Indirect>,
+    pub indirect: Option<EstimatedOverhead>,
     /// The slowest few requests of each route.
     #[serde(default)]
     pub slowest: Vec<SlowRequest>,
@@ -119,7 +119,7 @@ impl RouteWindow {
 
 /// Overheads of cachelens that it can't time directly, and so estimates.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Indirect {
+pub struct EstimatedOverhead {
     /// The time of the interrupts that drive sampling: their number, times a calibrated cost.
     pub interrupts_ns: u64,
     /// The time of the BPF program that runs on every context switch of the host.

@@ -10,7 +10,7 @@ mod syntax;
 
 pub use events::{EventDef, EventProfile, L3Events};
 pub use hosts::{Generation, Published, Sharing};
-pub use policies::{Policy, Rule, Within};
+pub use policies::{BandScope, Policy, Rule};
 pub use proxies::{
     Action, CUSTOM as CUSTOM_PROXY, Key, Probe, Proxy, RouteSource, StackPattern, StatusSource,
 };

@@ -29,7 +29,7 @@ pub struct Rule {
     /// all routes together.
     pub route: Option<String>,
     /// The range of CPU utilisation that the rule covers. `None` means each range in which both sides ran.
-    pub band: Option<Within>,
+    pub band: Option<BandScope>,
     min: Option<Limit>,
     max: Option<Limit>,
     /// Whether the policy can't pass unless this rule's metric was measured.
@@ -51,21 +51,21 @@ fn required_by_default() -> bool {
 /// The part of a run that a rule is judged on.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
-pub enum Within {
+pub enum BandScope {
     /// Only the time in which the host's CPU utilisation was in this range.
     Band(Band),
     /// The whole run, whatever its utilisation.
     All,
 }
 
-impl TryFrom<String> for Within {
+impl TryFrom<String> for BandScope {
     type Error = String;
 
-    fn try_from(text: String) -> Result<Within, String> {
+    fn try_from(text: String) -> Result<BandScope, String> {
         if text.trim().eq_ignore_ascii_case("all") {
-            Ok(Within::All)
+            Ok(BandScope::All)
         } else {
-            Band::parse(&text).map(Within::Band)
+            Band::parse(&text).map(BandScope::Band)
         }
     }
 }

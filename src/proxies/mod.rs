@@ -2,7 +2,7 @@
 //!
 //! A proxy's profile, a TOML file, says which functions to probe. This module turns the profile into sites:
 //! the instructions to probe, each with its actions. What a profile can't say, because it changes from build
-//! to build, is read from the binary by that program's implementation of `Known`.
+//! to build, is read from the binary by that program's implementation of `ProgramSupport`.
 
 pub mod luajit;
 mod marks;
@@ -11,19 +11,19 @@ mod pingora;
 mod search;
 mod site;
 
-pub use search::{find_sites, is_marked};
-pub use site::{Operand, Place, RequestFields, Route, Site, Status};
+pub use search::{find_sites, has_identifying_text};
+pub use site::{Operand, OperandLocation, RequestFields, Route, Site, Status};
 
 use crate::profiles::Probe;
 use crate::target::{Binary, ElfAddress};
 use anyhow::Result;
 use std::rc::Rc;
 
-const KNOWN: [&dyn Known; 4] = [&nginx::Nginx, &pingora::Pingora, &luajit::LuaJit, &marks::Marks];
+const PROGRAMS: [&dyn ProgramSupport; 4] = [&nginx::Nginx, &pingora::Pingora, &luajit::LuaJit, &marks::Marks];
 
 /// The support for one particular program. Every implementation is asked about every probe and binary, and
 /// ignores those that are not its own.
-trait Known {
+trait ProgramSupport {
     /// The sites of a probe that names something other than functions.
     fn non_function_sites(&self, _binary: &Rc<Binary>, _probe: &Probe) -> Result<Vec<Site>> {
         Ok(Vec::new())
@@ -43,11 +43,11 @@ trait Known {
 /// Makes the site at an address, and lets each known program add the offsets that it reads from the binary.
 fn site_at(binary: &Rc<Binary>, probe: &Probe, symbol: &str, elf_address: ElfAddress) -> Result<Site> {
     let mut site = Site::new(binary, probe, symbol, elf_address)?;
-    KNOWN.iter().try_for_each(|program| program.fill_in_offsets(&mut site, probe))?;
+    PROGRAMS.iter().try_for_each(|program| program.fill_in_offsets(&mut site, probe))?;
     Ok(site)
 }
 
 /// The layout of the interpreter in a binary, or `None` if it has none that we know.
 pub fn interpreter_in(binary: &Binary) -> Option<Result<luajit::Layout, String>> {
-    KNOWN.iter().find_map(|program| program.interpreter(binary))
+    PROGRAMS.iter().find_map(|program| program.interpreter(binary))
 }

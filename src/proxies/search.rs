@@ -2,7 +2,7 @@
 //! function or by USDT mark.
 
 use super::site::Site;
-use super::{KNOWN, site_at};
+use super::{PROGRAMS, site_at};
 use crate::profiles::{Probe, Proxy};
 use crate::target::functions::{Call, calls_in, copies_of, missing};
 use crate::target::{Binary, ElfAddress};
@@ -60,7 +60,7 @@ pub fn find_sites(proxy: &Proxy, binaries: &[Rc<Binary>]) -> Result<FoundSites> 
 }
 
 /// Whether the binary's `.rodata` holds the text that identifies this proxy, which survives stripping.
-pub fn is_marked(proxy: &Proxy, binary: &Binary) -> bool {
+pub fn has_identifying_text(proxy: &Proxy, binary: &Binary) -> bool {
     let rodata = binary.elf().and_then(|elf| elf.section_by_name(".rodata")?.data().ok());
     proxy
         .marker
@@ -74,7 +74,7 @@ pub fn is_marked(proxy: &Proxy, binary: &Binary) -> bool {
 fn sites_in(binary: &Rc<Binary>, probe: &Probe) -> Result<Vec<Site>> {
     let site = |symbol: &str, elf_address: ElfAddress| site_at(binary, probe, symbol, elf_address);
     let mut sites = Vec::new();
-    for program in KNOWN {
+    for program in PROGRAMS {
         sites.extend(program.non_function_sites(binary, probe)?);
     }
     for (address, function) in copies_of(binary, &probe.symbols) {

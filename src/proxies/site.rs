@@ -61,7 +61,7 @@ pub enum Status {
 
 /// Where a USDT mark's argument is. A register is given by its index in the kernel's `struct pt_regs`.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Place {
+pub enum OperandLocation {
     Constant(i64),
     Register(u16),
     /// A base register and a displacement.
@@ -72,7 +72,7 @@ pub enum Place {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Operand {
     pub bytes: u8,
-    pub place: Place,
+    pub place: OperandLocation,
 }
 
 impl Site {

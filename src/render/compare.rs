@@ -7,7 +7,7 @@
 use super::document::{Axis, Block, Chart, Document, Flamegraphs, Part, Point, Table};
 use super::flamegraph::{self, Layout};
 use crate::analysis::compare::{
-    Basis, Candidate, Comparison, Key, Metric, ProfileChange, Ruling, Uncertain, Verdict,
+    Basis, Candidate, Comparison, Key, Metric, OptionalInterval, ProfileChange, Ruling, Verdict,
 };
 use crate::cost::metrics::{CPU_TIME, THROUGHPUT, Unit};
 use crate::model::Band;
@@ -26,7 +26,7 @@ fn format_change(ratio: f64) -> String {
 }
 
 /// Formats a value, followed by its 95% interval if it has one.
-pub fn with_interval(estimate: Uncertain, format: fn(f64) -> String) -> String {
+pub fn with_interval(estimate: OptionalInterval, format: fn(f64) -> String) -> String {
     let ends =
         estimate.low.zip(estimate.high).map(|(low, high)| format!(" ({} to {})", format(low), format(high)));
     format(estimate.value) + &ends.unwrap_or_default()
@@ -228,7 +228,8 @@ fn chart(heading: &str, metrics: &[&Metric]) -> Option<Chart> {
     const ROW_HEIGHT: f64 = 17.0;
     // The vertical axis rises, so the last metric is row 0.
     let rows: Vec<_> = metrics.iter().rev().filter(|metric| metric.key.route.is_none()).collect();
-    let interval_ends = |ratio: Uncertain| [ratio.low, ratio.high].map(|end| end.unwrap_or(ratio.value));
+    let interval_ends =
+        |ratio: OptionalInterval| [ratio.low, ratio.high].map(|end| end.unwrap_or(ratio.value));
     // An interval that is wider than a factor of two on either side runs off the chart.
     let visible_ends = rows.iter().flat_map(|row| {
         interval_ends(row.ratio).map(|end| end.max(row.ratio.value / 2.0).min(2.0 * row.ratio.value))

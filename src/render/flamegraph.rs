@@ -2,7 +2,7 @@
 
 use super::document::Flamegraph;
 use super::printable;
-use crate::analysis::{Per, Profile, Scale, Trace, Weight};
+use crate::analysis::{NormalisedBy, Profile, Scale, Trace, Weight};
 use crate::model::{Event, FrameKind};
 use anyhow::Result;
 use inferno::flamegraph::color::{Color, PaletteMap};
@@ -123,9 +123,9 @@ pub fn svg(profile: &Profile, title: &str, layout: &Layout) -> Result<String> {
     let mut options = Options::default();
     options.title = printable(title);
     let legend = match layout.baseline.map(|baseline| baseline.scale.per) {
-        Some(Per::Request) => "Red grew and blue shrank, per request",
-        Some(Per::Second) => "Red grew and blue shrank, per second",
-        Some(Per::Whole) => "Red grew and blue shrank, as a share of the whole",
+        Some(NormalisedBy::Request) => "Red grew and blue shrank, per request",
+        Some(NormalisedBy::Second) => "Red grew and blue shrank, per second",
+        Some(NormalisedBy::Whole) => "Red grew and blue shrank, as a share of the whole",
         None => "Lua is green, native code orange, the kernel blue",
     };
     options.subtitle = Some(format!("{}. {legend}.", describe(profile)));

@@ -109,7 +109,7 @@ pub fn export(profile: &Profile) -> io::Result<Vec<u8>> {
         });
     }
     let functions: Vec<_> =
-        (1..).zip(function_ids.take_fresh()).map(|(id, (name, file))| Function { id, name, file }).collect();
+        (1..).zip(function_ids.take_new()).map(|(id, (name, file))| Function { id, name, file }).collect();
     let location = |function: &Function| Location {
         id: function.id,
         mapping: 1,
@@ -121,7 +121,7 @@ pub fn export(profile: &Profile) -> io::Result<Vec<u8>> {
         mappings: vec![Mapping { id: 1, has_functions: true }],
         locations: functions.iter().map(location).collect(),
         functions,
-        strings: strings.take_fresh(),
+        strings: strings.take_new(),
     };
     let mut gzip = GzEncoder::new(Vec::new(), flate2::Compression::default());
     gzip.write_all(&message.encode_to_vec())?;

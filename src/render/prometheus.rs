@@ -62,7 +62,7 @@ impl TimeHistogram {
 
 impl Route {
     fn add(&mut self, added: &RouteTotals, window: &Totals) {
-        self.begun += added.begun();
+        self.begun += added.requests_begun();
         self.probe_ns += added.times.probe_ns as f64;
         self.cpu.add(&added.times.cpu_ns);
         self.wall.add(&added.times.wall_ns);
@@ -177,7 +177,7 @@ impl Metrics {
         }
         totals.losses.iter().for_each(|(&loss, count)| *self.losses.entry(loss).or_default() += count);
         self.dropped_samples += totals.dropped_samples.values().sum::<u64>();
-        self.probed_ns += totals.quantities.or_zero(Quantity::Probed);
+        self.probed_ns += totals.quantities.get_or_zero(Quantity::Probed);
         self.target_ns += totals.quantities.target_alone_ns().unwrap_or(0.0);
         self.overhead_ns += totals.quantities.overhead_ns().unwrap_or(0.0);
     }

@@ -80,7 +80,7 @@ impl Binary {
     }
 
     /// The ELF address of the start of a mapping of code, which may begin in the page before its segment.
-    pub fn address_near(&self, FileOffset(file_offset): FileOffset, length: u64) -> Option<ElfAddress> {
+    pub fn address_of_mapping(&self, FileOffset(file_offset): FileOffset, length: u64) -> Option<ElfAddress> {
         let overlaps = |s: &&Segment| {
             s.executable
                 && s.offset < file_offset.saturating_add(length)

@@ -25,7 +25,7 @@ impl Default for Selection {
 
 impl Selection {
     /// Whether a process can come to match the selection without being forked from one that already does.
-    pub fn is_open(&self) -> bool {
+    pub fn can_gain_processes(&self) -> bool {
         matches!(self, Selection::Name(_) | Selection::Cgroup(_) | Selection::All)
     }
 

@@ -8,12 +8,12 @@ use super::Sizes;
 use super::curve::{Bracket, CostCurve, Fit, Fits, Knot, Measured, Response, monotone_ratios};
 use super::recovery::{Tally, tallies_of};
 use super::rounds::Rounds;
-use crate::analysis::statistics::{Weighted, median, ratio, ratio_at_one_mix, resample};
+use crate::analysis::statistics::{Weighted, median, ratio, ratio_at_base_weights, resample};
 use crate::model::{Estimate, Observation, Recording, Step};
 use std::collections::{BTreeMap, BTreeSet};
 
 /// A step with fewer requests than this is left out, because its mean cost would be mostly noise.
-const FEWEST_REQUESTS: f64 = 8.0;
+const MIN_REQUESTS: f64 = 8.0;
 /// The working set ends at the first step whose cost ratio is at most this. The 5% allows for timing noise.
 const LEVELLED_RATIO: f64 = 1.05;
 /// The assumed time of a miss, about 350 cycles, because this method does not time one.
@@ -39,7 +39,7 @@ type Cycle<'r> = BTreeMap<u64, Level<'r>>;
 impl Level<'_> {
     /// The cost at this level over the cost at `full`, at the mix of routes that `full` had.
     fn cost_ratio_to(&self, full: &Level, route: Option<&str>) -> Option<f64> {
-        ratio_at_one_mix(&self.costs(), &full.costs(), route)
+        ratio_at_base_weights(&self.costs(), &full.costs(), route)
     }
 
     /// What a request of each route cost, weighed by the route's requests.
@@ -130,7 +130,7 @@ pub fn measure<'r>(recordings: &[&'r Recording], rounds: &mut Rounds) -> Option<
             let level = Level { step, cache_bytes: l2_bytes + held as f64, l2_bytes, routes };
             if !step.settled {
                 rounds.unsettled += 1;
-            } else if level.sum(None, |tally| Some(tally.requests)) < Some(FEWEST_REQUESTS) {
+            } else if level.sum(None, |tally| Some(tally.requests)) < Some(MIN_REQUESTS) {
                 rounds.too_few_requests += 1;
             } else {
                 cycles.entry((index, step.cycle)).or_default().insert(step.allowed_bytes, level);

@@ -3,7 +3,7 @@
 //! A *round* is one eviction, or one cycle through resctrl's allocations. The *canary* is a buffer of the
 //! profiler's own, which is timed after each eviction to show that the eviction worked.
 
-use crate::analysis::sentence::json_is_sentence;
+use crate::analysis::sentence::serialize_as_display;
 use crate::model::Estimate;
 use crate::model::units::bytes;
 use std::fmt;
@@ -24,7 +24,7 @@ pub enum Doubt {
     UnlistedMemory { size_bytes: f64 },
 }
 
-json_is_sentence!(Doubt);
+serialize_as_display!(Doubt);
 
 impl fmt::Display for Doubt {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {

@@ -9,7 +9,7 @@ use serde::Serialize;
 use std::collections::HashMap;
 
 /// The most functions that a report lists. Ten keep the table short, and a flamegraph shows the rest.
-pub const MOST_FUNCTIONS: usize = 10;
+pub const MAX_FUNCTIONS: usize = 10;
 
 /// A function whose CPU time depends on cache.
 #[derive(Debug, Serialize, JsonSchema)]
@@ -140,6 +140,6 @@ impl<'r> Gains<'r> {
                 share: Estimate::new(share(0.0), share(-2.0), share(2.0)),
             }
         };
-        significant.into_iter().take(MOST_FUNCTIONS).map(function).collect()
+        significant.into_iter().take(MAX_FUNCTIONS).map(function).collect()
     }
 }

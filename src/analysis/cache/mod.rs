@@ -19,7 +19,7 @@ pub use projection::{Basis, GenerationCost};
 pub use watched::{MissCostSource, WatchProgress};
 
 use crate::analysis::leaf::leaf;
-use crate::model::{Estimate, Experiment, Latency, Method, Recording, Sample, Watching};
+use crate::model::{Estimate, Experiment, Latency, Method, Recording, Sample, WatchMeasurements};
 use crate::profiles::Profiles;
 use doubt::Doubt;
 use gains::{FunctionGain, Gains};
@@ -209,7 +209,7 @@ pub(super) struct DependentSample<'r> {
 
 /// Weighs the samples that `admits` accepts by the time that their leaf function gained while cache was taken
 /// away. If no function clearly gained and lines were watched, the weights come from modelled misses.
-pub(super) fn dependent_samples<'r>(
+pub(super) fn cache_dependent_samples<'r>(
     recordings: &[&'r Recording],
     admits: impl Fn(&Recording, &Sample) -> bool,
 ) -> Vec<DependentSample<'r>> {
@@ -231,7 +231,7 @@ fn experiments<'r>(recordings: &[&'r Recording]) -> impl Iterator<Item = &'r Exp
 }
 
 /// The host measurements and totals of each recording that used watchpoints.
-fn watchings<'r>(recordings: &[&'r Recording]) -> impl Iterator<Item = &'r Watching> {
+fn watchings<'r>(recordings: &[&'r Recording]) -> impl Iterator<Item = &'r WatchMeasurements> {
     experiments(recordings).filter_map(|experiment| experiment.watching.as_ref())
 }
 

@@ -11,12 +11,12 @@ use crate::model::{Bin, Recording, Rejection, Round};
 use std::collections::BTreeMap;
 
 /// A round needs this many requests, so that its second half has at least four to give the warm cost.
-const FEWEST_REQUESTS: u64 = 8;
+const MIN_REQUESTS: u64 = 8;
 /// The most that a pre-emption was seen to cost the request that it interrupts, apart from cache.
 const PREEMPTION_NS: f64 = 100e3;
 /// A route has a ratio at a position only if it was there in this many rounds, so that one outlier can't set
 /// the median.
-const FEWEST_ROUTE_ROUNDS: usize = 4;
+const MIN_ROUTE_ROUNDS: usize = 4;
 /// A route has a cold ratio only if it was seen within this many positions of the evictions. A larger number
 /// would cover rarer routes, but would time them in a cache that has partly refilled.
 const FIRST_POSITIONS: usize = 8;
@@ -93,7 +93,7 @@ impl<'r> Recovery<'r> {
             at_position.warm_ns += warm_ns;
             at_position.ratios.push((name(bin), bin.net_ns() / warm_ns));
         }
-        let first = by_position.get(&0).filter(|_| requests >= FEWEST_REQUESTS)?;
+        let first = by_position.get(&0).filter(|_| requests >= MIN_REQUESTS)?;
 
         // Part of the interrupted requests' extra time is the pre-emption itself. The part due to cache is
         // taken as no more than the first whole request's extra time, unless that leaves the pre-emption more
@@ -209,7 +209,7 @@ pub fn medians_by_position<'r>(rounds: &[&Recovery<'r>]) -> Vec<PositionMedians<
         }
     }
     let medians = |values: PositionValues<'r>| {
-        let seen = values.routes.into_iter().filter(|(_, ratios)| ratios.len() >= FEWEST_ROUTE_ROUNDS);
+        let seen = values.routes.into_iter().filter(|(_, ratios)| ratios.len() >= MIN_ROUTE_ROUNDS);
         Some(PositionMedians {
             ratio: median(values.ratios)?,
             routes: seen

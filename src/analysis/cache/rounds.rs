@@ -7,9 +7,9 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 /// The fewest timed evictions that give an answer. A bootstrap's interval means little with fewer.
-const FEWEST_EVICTIONS: usize = 8;
+const MIN_EVICTIONS: usize = 8;
 /// The fewest resctrl cycles that give an answer. A cycle times every allocation, so fewer are needed.
-const FEWEST_CYCLES: usize = 4;
+const MIN_CYCLES: usize = 4;
 
 /// The outcomes of an experiment's evictions or resctrl cycles.
 #[derive(Debug, Default, Serialize, JsonSchema)]
@@ -45,7 +45,7 @@ impl Rounds {
     /// the rest are not trusted, since they may have passed by chance.
     pub fn doubt(&self, method: Method) -> Option<Doubt> {
         let Rounds { used, untimed, not_evicted, target_ran, moved, too_few_requests, unsettled, .. } = *self;
-        let needed = if method == Method::Evict { FEWEST_EVICTIONS } else { FEWEST_CYCLES };
+        let needed = if method == Method::Evict { MIN_EVICTIONS } else { MIN_CYCLES };
         let evicted = used + untimed + too_few_requests;
         // The evictor reads more memory after its first failures, so a few failures do not yet show a cause.
         Some(if method == Method::Evict && evicted + not_evicted + target_ran + moved < needed {

@@ -2,7 +2,7 @@
 //! apply.
 
 use super::pair::{Pair, Role};
-use crate::analysis::sentence::json_is_sentence;
+use crate::analysis::sentence::serialize_as_display;
 use crate::model::units::{count, percent};
 use std::fmt;
 
@@ -47,7 +47,7 @@ pub enum Caution {
     OnlySomeBudgeted,
 }
 
-json_is_sentence!(Caution);
+serialize_as_display!(Caution);
 
 impl fmt::Display for Caution {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {

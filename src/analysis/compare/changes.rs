@@ -24,7 +24,7 @@ pub struct FunctionChange {
     pub name: String,
     pub baseline_ns: f64,
     pub candidate_ns: f64,
-    pub change_ns: super::Uncertain,
+    pub change_ns: super::OptionalInterval,
 }
 
 /// Each function's self time for a request, with routes weighted by their shares of the baseline's requests.
@@ -72,7 +72,7 @@ pub fn functions(runs: &Runs) -> Vec<FunctionChange> {
         name,
         baseline_ns: means.baseline,
         candidate_ns: means.candidate,
-        change_ns: super::Uncertain::of(&difference, |ns| ns),
+        change_ns: super::OptionalInterval::of(&difference, |ns| ns),
     };
     ranked.into_iter().take(MAX_FUNCTIONS).map(describe).collect()
 }

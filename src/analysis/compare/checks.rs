@@ -110,7 +110,7 @@ fn design_cautions(runs: &Runs, metrics: &[Metric]) -> Vec<Caution> {
 fn load_cautions(runs: &Runs, metrics: &[Metric]) -> Vec<Caution> {
     let differs = |ratio: f64| ratio.ln().abs() > MAX_LOAD_RATIO.ln();
     let utilisation = runs.pooled.map(|side| side.gauge(Gauge::Utilisation)).both();
-    let rates = runs.pooled.map(|side| side.per_second(side.begun())).both();
+    let rates = runs.pooled.map(|side| side.per_second(side.requests_begun())).both();
     let mut cautions = Vec::new();
     if let Some((utilisation, rates)) = utilisation.zip(rates) {
         let Pair { baseline, candidate } = utilisation;

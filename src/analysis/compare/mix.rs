@@ -26,8 +26,8 @@ fn timed<'t>(totals: &'t Totals, route: &str) -> Option<&'t RouteTotals> {
 pub fn common_mix(totals: &Totals, other: &Totals) -> Mix {
     let common =
         || totals.routes.iter().filter(|(name, _)| timed(totals, name).and(timed(other, name)).is_some());
-    let all: f64 = common().map(|(_, route)| route.begun()).sum();
-    common().filter_map(|(name, route)| Some((name.clone(), ratio(route.begun(), all)?))).collect()
+    let all: f64 = common().map(|(_, route)| route.requests_begun()).sum();
+    common().filter_map(|(name, route)| Some((name.clone(), ratio(route.requests_begun(), all)?))).collect()
 }
 
 /// The mix that `totals` really served, over its timed routes.
@@ -96,7 +96,7 @@ impl Reweighted<'_> {
         let as_served =
             Reweighted { totals: self.totals, side: self.side, mix: &own_mix(self.totals) }.mean_request()?;
         Some(
-            self.totals.per_second(self.totals.begun())?
+            self.totals.per_second(self.totals.requests_begun())?
                 * ratio(as_served.cpu_ns, self.mean_request()?.cpu_ns)?,
         )
     }

@@ -53,18 +53,18 @@ type Observations = BTreeMap<Key, Pair<Vec<Observation>>>;
 
 /// A value with its 95% interval, whose ends are null where nothing was repeated.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
-pub struct Uncertain {
+pub struct OptionalInterval {
     pub value: f64,
     pub low: Option<f64>,
     pub high: Option<f64>,
 }
 
-impl Uncertain {
+impl OptionalInterval {
     /// `convert` is applied to the mean and to each end of the interval, for example to undo a logarithm.
-    fn of(difference: &Difference, convert: fn(f64) -> f64) -> Uncertain {
+    fn of(difference: &Difference, convert: fn(f64) -> f64) -> OptionalInterval {
         let (low, high) =
             difference.interval().map(|(low, high)| (convert(low), convert(high).min(f64::MAX))).unzip();
-        Uncertain { value: convert(difference.mean), low, high }
+        OptionalInterval { value: convert(difference.mean), low, high }
     }
 }
 
@@ -76,7 +76,7 @@ pub struct Metric {
     /// The name of the candidate.
     pub candidate: String,
     /// The candidate's value over the baseline's.
-    pub ratio: Uncertain,
+    pub ratio: OptionalInterval,
     /// The mean over the baseline's runs.
     pub baseline_value: f64,
     pub candidate_value: f64,
@@ -169,7 +169,7 @@ impl Candidate {
             metrics.push(Metric {
                 key,
                 candidate: name.clone(),
-                ratio: Uncertain::of(&difference, f64::exp),
+                ratio: OptionalInterval::of(&difference, f64::exp),
                 baseline_value: mean_value(&values.baseline),
                 candidate_value: mean_value(&values.candidate),
                 basis: difference.basis,

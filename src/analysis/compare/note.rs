@@ -1,7 +1,7 @@
 //! Defines the notes that explain or qualify the verdict on one rule of a policy, and their text.
 
 use super::design::Basis;
-use crate::analysis::sentence::json_is_sentence;
+use crate::analysis::sentence::serialize_as_display;
 use std::fmt;
 
 /// A remark on a verdict. Units are the runs, pairs of runs or hosts behind a ratio. Outside figures come
@@ -33,7 +33,7 @@ pub enum Note {
     BandNotShared,
 }
 
-json_is_sentence!(Note);
+serialize_as_display!(Note);
 
 impl fmt::Display for Note {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {

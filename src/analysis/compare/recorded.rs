@@ -7,7 +7,7 @@ use super::design::{BATCHES_PER_RUN, Observation, Origin, pair_by_time};
 use super::mix::{Mix, Reweighted, common_mix};
 use super::pair::{Pair, Role};
 use super::{Key, Observations, Side};
-use crate::analysis::statistics::mean_and_error;
+use crate::analysis::statistics::mean_and_standard_error;
 use crate::analysis::{Memory, Sensitivity};
 use crate::cost::metrics::THROUGHPUT;
 use crate::model::{Band, Estimate, Recording, RouteTotals, Totals};
@@ -82,7 +82,7 @@ fn figures(totals: &Totals, mix: &Mix, side: &Totals, band: Option<Band>) -> BTr
             match route {
                 None => values.extend(run.host_figures()),
                 Some(route) => {
-                    let requests = totals.routes.get(route).map_or(0.0, RouteTotals::begun);
+                    let requests = totals.routes.get(route).map_or(0.0, RouteTotals::requests_begun);
                     values.extend(totals.per_second(requests).map(|rate| (THROUGHPUT.into(), rate)));
                 }
             }
@@ -117,10 +117,9 @@ impl<'r> Runs<'r> {
                 .sides
                 .map(|runs| runs.iter().map(|run| Totals::in_band(run.recording, band)).collect::<Vec<_>>());
             let pooled = in_band.map(Totals::pool);
-            if Role::BOTH
-                .iter()
-                .any(|&role| pooled[role].begun() <= MIN_SHARE_IN_BAND * self.pooled[role].begun())
-            {
+            if Role::BOTH.iter().any(|&role| {
+                pooled[role].requests_begun() <= MIN_SHARE_IN_BAND * self.pooled[role].requests_begun()
+            }) {
                 continue;
             }
             self.bands.extend(band);
@@ -134,7 +133,7 @@ impl<'r> Runs<'r> {
                         batches.iter().map(|batch| figures(batch, &mix, run_totals, band)).collect();
                     for (key, value) in figures(run_totals, &mix, &pooled[role], band) {
                         let values = batches.iter().filter_map(|batch| batch.get(&key).copied());
-                        let error = mean_and_error(values.clone())
+                        let error = mean_and_standard_error(values.clone())
                             .filter(|_| values.count() > 2)
                             .map(|(_, error)| error);
                         into.entry(key).or_default()[role].push(Observation {

@@ -3,11 +3,11 @@
 
 use super::design::Basis;
 use super::note::Note;
-use super::{Key, Metric, Uncertain};
+use super::{Key, Metric, OptionalInterval};
 use crate::cost::metrics::LATENCY_PREFIX;
 use crate::model::suggestion;
 use crate::model::units::key;
-use crate::profiles::{Policy, Rule, Within};
+use crate::profiles::{BandScope, Policy, Rule};
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -31,7 +31,7 @@ pub struct Ruling {
     pub max: Option<f64>,
     /// Where the limit comes from.
     pub source: Option<String>,
-    pub ratio: Option<Uncertain>,
+    pub ratio: Option<OptionalInterval>,
     /// The outcome, which is null where an optional rule's metric was not measured.
     pub verdict: Option<Verdict>,
     #[schemars(with = "Option<String>")]
@@ -99,7 +99,7 @@ impl Ruling {
 
     /// The ruling for a rule that applies to no metric, with a note that says why.
     fn unmeasured(rule: &Rule, metrics: &[Metric]) -> Ruling {
-        let band = if let Some(Within::Band(band)) = rule.band { Some(band) } else { None };
+        let band = if let Some(BandScope::Band(band)) = rule.band { Some(band) } else { None };
         let named = || metrics.iter().filter(|metric| key(&metric.key.name) == key(&rule.metric));
         let has_recorded_latency =
             metrics.iter().any(|metric| !metric.key.outside && metric.key.name.starts_with(LATENCY_PREFIX));
@@ -132,8 +132,8 @@ fn matches_route(rule: &Rule, metric: &Metric) -> bool {
 fn applies_to(rule: &Rule, metric: &Metric) -> bool {
     let Key { name, band, outside, .. } = &metric.key;
     let in_band = match rule.band {
-        Some(Within::Band(wanted)) => *band == Some(wanted),
-        Some(Within::All) => band.is_none(),
+        Some(BandScope::Band(wanted)) => *band == Some(wanted),
+        Some(BandScope::All) => band.is_none(),
         // By default, recorded latency is judged in each band that both sides ran in, and other recorded
         // metrics over the whole run. Figures from a CSV file are judged in any band.
         None => *outside || band.is_some() == name.starts_with(LATENCY_PREFIX),

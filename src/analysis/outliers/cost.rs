@@ -26,7 +26,7 @@ fn routes_by_load(host: &Recording) -> Vec<RouteAtLoad> {
         entries.extend(totals.routes.into_iter().filter_map(|(name, route)| {
             Some(RouteAtLoad {
                 level_and_route: (level, name),
-                requests: route.begun(),
+                requests: route.requests_begun(),
                 cpu_ns: route.net_cpu_ns()?,
             })
         }));

@@ -98,7 +98,7 @@ pub struct RequestTrace {
 
 impl RequestTrace {
     pub fn begin(session: &Session, pid: Pid) -> RequestTrace {
-        session.programs.watched_pid().store(pid.0, SeqCst);
+        session.programs.experiment_pid().store(pid.0, SeqCst);
         RequestTrace { traced: Traced { pid, ..Traced::default() }, lost_before: lost_records(session) }
     }
 
@@ -109,13 +109,13 @@ impl RequestTrace {
             std::thread::sleep(Duration::from_nanos(left).min(Duration::from_millis(40)));
             self.collect(session);
             if self.traced.requests.len() > MAX_TRACED_REQUESTS {
-                session.programs.watched_pid().store(0, SeqCst);
+                session.programs.experiment_pid().store(0, SeqCst);
             }
         }
     }
 
     pub fn end(mut self, session: &mut Session) -> Traced {
-        session.programs.watched_pid().store(0, SeqCst);
+        session.programs.experiment_pid().store(0, SeqCst);
         self.collect(session);
         self.traced.requests.sort_by_key(|request| request.centre_ns);
         Traced { records_lost: lost_records(session) > self.lost_before, ..self.traced }
@@ -133,7 +133,7 @@ impl RequestTrace {
                     end_ns: raw.end_ns,
                     // `moment` sums, over each stretch that the request ran, its CPU time multiplied by the
                     // request's age in units of 1,024 ns.
-                    centre_ns: raw.start_ns + ((raw.moment / raw.cpu_ns.max(1)) << 10),
+                    centre_ns: raw.start_ns + ((raw.age_weighted_cpu / raw.cpu_ns.max(1)) << 10),
                     cpu_ns: raw.cpu_ns,
                     waiting_ns: raw.waiting_ns,
                     probe_ns: raw.probe_ns.into(),

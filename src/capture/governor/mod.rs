@@ -33,7 +33,7 @@ const EARLY_NS: f64 = 5e6;
 /// longer than this.
 pub const SHORTEST_ADMISSION_NS: f64 = 15e6;
 /// A burst lasts until it has cost at least this, so that it measures a useful number of requests.
-const LEAST_SPEND_NS: f64 = 3e6;
+const MIN_SPEND_NS: f64 = 3e6;
 /// A burst also lasts until its probe hits have cost this many times as much as attaching did, so that most
 /// of its cost goes on measuring.
 const SPEND_OVER_ATTACHING: f64 = 3.0;
@@ -230,8 +230,8 @@ impl Governor {
     pub fn needed_share(&self) -> Option<f64> {
         let baseline =
             self.baseline_rate(self.slowdown, true).filter(|_| self.bills.len() >= 3 && self.load > 0.0)?;
-        (self.spare() * HORIZON_NS < LEAST_SPEND_NS)
-            .then_some((2.0 * baseline + LEAST_SPEND_NS / BURST_INTERVAL_NS) / self.load)
+        (self.spare() * HORIZON_NS < MIN_SPEND_NS)
+            .then_some((2.0 * baseline + MIN_SPEND_NS / BURST_INTERVAL_NS) / self.load)
     }
 
     /// Books a window's costs against the budget. If `sampling_part` is given, it also picks the least
@@ -297,7 +297,7 @@ impl Governor {
         let Some(burst) = self.burst else { return self.between_bursts(&now) };
         let age_ns = now.now_ns - burst.began.now_ns;
         let spent_ns = now.probing_ns - burst.began.probing_ns;
-        let min_spend_ns = LEAST_SPEND_NS.max((1.0 + SPEND_OVER_ATTACHING) * burst.attaching_ns);
+        let min_spend_ns = MIN_SPEND_NS.max((1.0 + SPEND_OVER_ATTACHING) * burst.attaching_ns);
         let max_spend_ns = (self.credit(&now) + spent_ns).max(2.0 * min_spend_ns);
         let (next, order) = match burst.phase {
             // The first burst starts with the first traffic.
@@ -347,7 +347,7 @@ impl Governor {
     fn between_bursts(&self, now: &ProbeStatus) -> Decision {
         let (spare, debt_ns) = (self.spare(), self.debt(now));
         let affords = |last: BurstCost| {
-            self.credit(now) >= last.spent_ns.min(spare * HORIZON_NS / 2.0).max(LEAST_SPEND_NS)
+            self.credit(now) >= last.spent_ns.min(spare * HORIZON_NS / 2.0).max(MIN_SPEND_NS)
         };
         let is_quick = now.has_slow_and_fast_routes && (debt_ns > 0.0 || !affords(self.last_full));
         let last = if is_quick { self.last_quick } else { self.last_full };

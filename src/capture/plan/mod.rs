@@ -31,7 +31,7 @@ pub enum Rate {
 
 /// The events and the sampling rate that the user asked for, beside the defaults.
 #[derive(Clone, Default)]
-pub struct Wanted {
+pub struct EventOptions {
     pub sample: Vec<String>,
     pub count: Vec<String>,
     pub rate: Option<Rate>,
@@ -39,7 +39,7 @@ pub struct Wanted {
     pub experiment: bool,
 }
 
-impl Wanted {
+impl EventOptions {
     /// Whether the user chose the sampled events or their rate.
     pub fn chooses_sampling(&self) -> bool {
         self.rate.is_some() || !self.sample.is_empty()
@@ -128,7 +128,12 @@ struct Planner<'p> {
 }
 
 impl Plan {
-    pub fn make(machine: &Machine, profiles: &Profiles, wanted: &Wanted, try_open: TryOpen) -> Result<Plan> {
+    pub fn make(
+        machine: &Machine,
+        profiles: &Profiles,
+        wanted: &EventOptions,
+        try_open: TryOpen,
+    ) -> Result<Plan> {
         let profile = profiles.events_for(&machine.cpu_id());
         let user_named_events = !wanted.sample.is_empty();
         let sampled =

@@ -26,7 +26,7 @@ fn x86(vendor: &str, family: u32, model: u32) -> String {
     format!("vendor_id : {vendor}\ncpu family : {family}\nmodel : {model}\n")
 }
 
-fn plan_with(cpuinfo: &str, pmus: &[(&str, &str)], wanted: &Wanted, try_open: TryOpen) -> Plan {
+fn plan_with(cpuinfo: &str, pmus: &[(&str, &str)], wanted: &EventOptions, try_open: TryOpen) -> Plan {
     let dir = tempfile::tempdir().unwrap();
     write_tree(dir.path(), [("proc/cpuinfo", cpuinfo), ("proc/sys/kernel/nmi_watchdog", "1")]);
     write_tree(&dir.path().join("sys/bus/event_source/devices"), pmus.iter().copied());
@@ -63,7 +63,7 @@ fn format_attrs(attrs: Vec<Attr>) -> String {
 /// Formats the default plan: the samplers other than CPU time, then the groups of counters. `~` marks a
 /// multiplexed group.
 fn default_plan(cpuinfo: &str, pmus: &[(&str, &str)]) -> Vec<String> {
-    let plan = plan_with(cpuinfo, pmus, &Wanted::default(), &|_| Ok(()));
+    let plan = plan_with(cpuinfo, pmus, &EventOptions::default(), &|_| Ok(()));
     assert_eq!(format_attrs(plan.samplers[0].attrs()), "1:0,period=63,freq=1");
     let groups = plan.groups.iter().map(|group| {
         format!("{}{}", if group.is_multiplexed { "~" } else { "" }, format_attrs(group.attrs()))
@@ -128,7 +128,7 @@ fn neoverse_has_misses_and_no_latency() {
 fn an_unknown_cpu_gets_the_safe_events_and_a_reason_for_the_rest() {
     let zen6 = x86("AuthenticAMD", 0x1a, 0x50);
     assert_eq!(default_plan(&zen6, AMD), ["0:0,pinned=1 0:1"]);
-    let plan = plan_with(&zen6, AMD, &Wanted::default(), &|_| Ok(()));
+    let plan = plan_with(&zen6, AMD, &EventOptions::default(), &|_| Ok(()));
     assert!(
         plan.events[1].name == "l3-misses"
             && plan.events[1].unavailable.as_ref().unwrap().cause.contains("no encoding")
@@ -137,10 +137,10 @@ fn an_unknown_cpu_gets_the_safe_events_and_a_reason_for_the_rest() {
 
 #[test]
 fn filtered_ibs_says_that_it_is_no_count_and_keeps_to_the_hardwares_periods() {
-    let wanted = Wanted {
+    let wanted = EventOptions {
         sample: vec!["l3-miss-latency".into(), "mem-latency".into()],
         rate: Some(Rate::Period(1001)),
-        ..Wanted::default()
+        ..EventOptions::default()
     };
     let plan = plan_with(&x86("AuthenticAMD", 0x1a, 0x11), AMD, &wanted, &|_| Ok(()));
     assert_eq!(format_attrs(plan.samplers[1].attrs()), "11:90000,period=3e0,fields=400");
@@ -157,7 +157,7 @@ fn a_taken_pmu_is_reported_and_leaves_cpu_time() {
             Err(perf::explain(&std::io::Error::from_raw_os_error(libc::EBUSY)))
         }
     };
-    let plan = plan_with(&x86("AuthenticAMD", 0x19, 0x01), AMD, &Wanted::default(), &busy);
+    let plan = plan_with(&x86("AuthenticAMD", 0x19, 0x01), AMD, &EventOptions::default(), &busy);
     assert_eq!((plan.samplers.len(), plan.groups.len()), (1, 0));
     assert!(plan.events[1..].iter().all(|event| event.unavailable.as_ref().unwrap().cause.contains("taken")));
 }

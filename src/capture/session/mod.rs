@@ -14,7 +14,7 @@ mod window;
 pub use setup::plan_events;
 
 use super::governor::Governor;
-use super::plan::Wanted;
+use super::plan::EventOptions;
 use super::probes::Probes;
 use super::programs::Programs;
 use super::records::{Record, Ring};
@@ -39,7 +39,7 @@ use window::OpenWindow;
 #[derive(Default)]
 pub struct Options {
     pub selection: Selection,
-    pub wanted: Wanted,
+    pub wanted: EventOptions,
     /// The proxy to probe, or `None` to recognise one.
     pub proxy: Option<Proxy>,
     pub routes: RouteOptions,
@@ -109,7 +109,7 @@ impl Session {
 
     /// Adds to our overhead the CPU time that an experiment's interrupts cost the target outside our BPF
     /// programs.
-    pub(super) fn charge(&mut self, ns: f64) {
+    pub(super) fn charge_interrupts(&mut self, ns: f64) {
         self.window.interrupts_ns += ns as u64;
     }
 
@@ -155,13 +155,13 @@ impl Session {
     }
 
     /// The number of target processes.
-    pub fn processes(&self) -> usize {
+    pub fn process_count(&self) -> usize {
         self.targets.pids().len()
     }
 
     /// Whether the last process has gone, and no other can take its place.
     pub fn is_over(&self) -> bool {
-        self.processes() == 0 && !self.selection.is_open()
+        self.process_count() == 0 && !self.selection.can_gain_processes()
     }
 
     /// Whether any measured request has ended.

@@ -7,7 +7,7 @@ use super::window::OpenWindow;
 use super::{Options, Session};
 use crate::capture::governor::Governor;
 use crate::capture::perf::{self, Attr};
-use crate::capture::plan::{Plan, Wanted};
+use crate::capture::plan::{EventOptions, Plan};
 use crate::capture::probes::Probes;
 use crate::capture::programs::Programs;
 use crate::capture::records::{Record, Ring};
@@ -34,7 +34,7 @@ const SYMBOL_WAIT_NS: u64 = 2_000_000_000;
 const DEFAULT_WINDOW: Duration = Duration::from_secs(1);
 
 /// Chooses the events to sample and to count, by trying each on one CPU.
-pub fn plan_events(machine: &Machine, profiles: &Profiles, wanted: &Wanted) -> Result<Plan> {
+pub fn plan_events(machine: &Machine, profiles: &Profiles, wanted: &EventOptions) -> Result<Plan> {
     let cpu = machine.online_cpus().first().copied().unwrap_or(0);
     let try_open =
         |attrs: &[Attr]| counters::open_group(attrs, cpu).map(drop).map_err(|error| perf::explain(&error));

@@ -132,8 +132,10 @@ impl Session {
         // Children are followed as they fork. Finding other processes that now match the selection means
         // reading all of /proc, so a run with a budget does that only in every tenth window.
         self.windows_closed += 1;
-        if self.selection.is_open()
-            && (self.governor.is_none() || self.windows_closed.is_multiple_of(10) || self.processes() == 0)
+        if self.selection.can_gain_processes()
+            && (self.governor.is_none()
+                || self.windows_closed.is_multiple_of(10)
+                || self.process_count() == 0)
         {
             let joined = self.adopt(self.selection.processes().unwrap_or_default());
             joined.into_iter().for_each(|pid| self.examine_or_count_loss(pid));
@@ -203,7 +205,7 @@ impl Session {
         // While the probes are detached no sample can learn which request it belongs to, so none waits.
         let batch =
             self.samples.take(if last || !self.probing.attached { u64::MAX } else { self.elapsed_ns() });
-        (Batch { routes: self.routes.names.take_fresh(), windows: vec![window], last, ..batch }, bill)
+        (Batch { routes: self.routes.names.take_new(), windows: vec![window], last, ..batch }, bill)
     }
 
     /// Resets the latencies that a request must exceed for BPF to send it as one of its route's slowest.

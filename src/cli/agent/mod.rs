@@ -13,7 +13,7 @@ use super::output::{Warnings, say, warn};
 use crate::capture::Step;
 use crate::host::Machine;
 use crate::host::kernel::check_host;
-use crate::host::privilege::{self, Capability, needs_to_start_again, needs_to_write_in};
+use crate::host::privilege::{self, Capability, capabilities_to_restart, capabilities_to_write_in};
 use crate::model::units::parse_size;
 use crate::profiles::Profiles;
 use crate::render::prometheus::Metrics;
@@ -101,13 +101,13 @@ impl Agent<'_> {
         let mut writer = Writer::create_own(path, false)?;
         let mut route_names = Vec::new();
         let first_batch = recorder.start()?;
-        recorder
-            .session
-            .drop_privileges(&[needs_to_write_in(Some(&args.dir)), needs_to_start_again()].concat())?;
+        recorder.session.drop_privileges(
+            &[capabilities_to_write_in(Some(&args.dir)), capabilities_to_restart()].concat(),
+        )?;
         writer.write(&first_batch)?;
         say(&format!("recording {} into {}", recorder.meta().program, path.with_extension("").display()));
         loop {
-            if recorder.session.processes() == 0 || self.archive.is_too_large(path) {
+            if recorder.session.process_count() == 0 || self.archive.is_too_large(path) {
                 recorder.stop();
             }
             let batch = match recorder.advance()? {
@@ -122,7 +122,7 @@ impl Agent<'_> {
             });
             writer.write(&batch)?;
             writer.keep()?;
-            self.publish(recorder.session.processes(), Some(path));
+            self.publish(recorder.session.process_count(), Some(path));
             recorder.meta().notes.iter().for_each(|note| self.warnings.warn_once(note));
         }
     }
@@ -152,7 +152,7 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     say(&format!("serving http://{}/metrics", listener.local_addr()?));
 
     let (notify_finished, finished) = mpsc::sync_channel(1);
-    let write_capabilities = needs_to_write_in(Some(&args.dir));
+    let write_capabilities = capabilities_to_write_in(Some(&args.dir));
     let served_metrics = shared.clone();
     spawn_unprivileged(&[], move || {
         serve::serve_forever(listener, || served_metrics.update(|metrics| metrics.text()))
@@ -169,7 +169,7 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
         agent.publish(0, None);
         if let Err(absent) = selection.processes() {
             // A name or a cgroup can match a new process later, but a list of pids never will.
-            if !selection.is_open() {
+            if !selection.can_gain_processes() {
                 ensure!(has_recorded, absent);
                 break;
             }

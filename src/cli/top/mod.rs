@@ -9,7 +9,7 @@ use super::output::{Warnings, progress, say, try_print};
 use crate::analysis::Live;
 use crate::capture::{Recorder, Step};
 use crate::host::Machine;
-use crate::host::privilege::{Capability, needs_to_write_in};
+use crate::host::privilege::{Capability, capabilities_to_write_in};
 use crate::model::Recording;
 use crate::profiles::Profiles;
 use crate::render::top::{self, Choices, Page, Sort};
@@ -159,7 +159,7 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
         args.capture.prepare(Machine::this().describe(profiles), purpose, interrupted, profiles)?;
     recorder.start()?;
     // The `w` key saves a file in the current folder, and hands its ownership to the user who ran `sudo`.
-    recorder.session.drop_privileges(&[needs_to_write_in(None), &[Capability::CAP_CHOWN]].concat())?;
+    recorder.session.drop_privileges(&[capabilities_to_write_in(None), &[Capability::CAP_CHOWN]].concat())?;
     // Printing nothing erases the progress line.
     try_print("")?;
     let mut feed =

@@ -11,7 +11,7 @@ mod trace;
 pub use layout::{INTERPRETER_FRAME_BYTES, Layout};
 pub use names::{Call, Callee};
 
-use super::Known;
+use super::ProgramSupport;
 use crate::model::{Frame, FrameId, FrameKind, Interner, LuaMode, Pid};
 use crate::target::Binary;
 use names::LuaNames;
@@ -23,7 +23,7 @@ const NAME_CACHE_LIFE_NS: u64 = 10_000_000_000;
 
 pub struct LuaJit;
 
-impl Known for LuaJit {
+impl ProgramSupport for LuaJit {
     fn interpreter(&self, binary: &Binary) -> Option<Result<Layout, String>> {
         let explain = |why| format!("{} has native stacks only, with no Lua frames: {why}", binary.name);
         layout::find(binary, binary.unwind_table()).map(|found| found.map_err(explain))

@@ -1,8 +1,8 @@
 //! Supports any program that has USDT marks (static probes), which its binary lists in `.note.stapsdt`. Each
 //! copy of a mark becomes a site, an instruction to probe.
 
-use super::site::{Operand, Place, Site};
-use super::{Known, site_at};
+use super::site::{Operand, OperandLocation, Site};
+use super::{ProgramSupport, site_at};
 use crate::profiles::Probe;
 use crate::target::{Binary, ElfAddress};
 use anyhow::{Context, Result, ensure};
@@ -38,7 +38,7 @@ const X86_REGISTERS: [&str; 20] = [
 
 pub struct Marks;
 
-impl Known for Marks {
+impl ProgramSupport for Marks {
     fn non_function_sites(&self, binary: &Rc<Binary>, probe: &Probe) -> Result<Vec<Site>> {
         let Some(mark) = &probe.mark else { return Ok(Vec::new()) };
         let site = |(elf_address, operands): (ElfAddress, Vec<Operand>)| {
@@ -115,8 +115,10 @@ fn parse_operands(text: &str, is_arm64: bool) -> Option<Vec<Operand>> {
             .and_then(|rest| rest.split_once('('))
             .map(|(offset, base)| (base, offset)));
         let place = match in_memory {
-            Some((base, offset)) => Place::Memory(register(base)?, number(offset)?),
-            None => register(place).map(Place::Register).or(number(place).map(Place::Constant))?,
+            Some((base, offset)) => OperandLocation::Memory(register(base)?, number(offset)?),
+            None => register(place)
+                .map(OperandLocation::Register)
+                .or(number(place).map(OperandLocation::Constant))?,
         };
         Some(Operand {
             bytes: size.trim_start_matches('-').parse().ok().filter(|bytes| [1, 2, 4, 8].contains(bytes))?,
@@ -142,11 +144,19 @@ mod tests {
         };
         assert_eq!(
             places("8@%rdi -4@-16(%rsp) 2@$200", false),
-            Some(vec![(8, Place::Register(14)), (4, Place::Memory(19, -16)), (2, Place::Constant(200))])
+            Some(vec![
+                (8, OperandLocation::Register(14)),
+                (4, OperandLocation::Memory(19, -16)),
+                (2, OperandLocation::Constant(200))
+            ])
         );
         assert_eq!(
             places("8@x3 -4@[sp, 16] 4@200", true),
-            Some(vec![(8, Place::Register(3)), (4, Place::Memory(31, 16)), (4, Place::Constant(200))])
+            Some(vec![
+                (8, OperandLocation::Register(3)),
+                (4, OperandLocation::Memory(31, 16)),
+                (4, OperandLocation::Constant(200))
+            ])
         );
         assert_eq!(
             [places("8@name(%rip)", false), places("8@(%rax,%rbx,8)", false), places("3@%rax", false)],

@@ -3,7 +3,7 @@
 
 pub mod layout;
 
-use super::Known;
+use super::ProgramSupport;
 use super::site::{Route, Site, Status};
 use crate::profiles::{Probe, RouteSource, StatusSource};
 use crate::target::Binary;
@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 
 pub struct Nginx;
 
-impl Known for Nginx {
+impl ProgramSupport for Nginx {
     fn fill_in_offsets(&self, site: &mut Site, probe: &Probe) -> Result<()> {
         if probe.status == Some(StatusSource::Nginx) {
             site.status = layout::status_offset(&site.binary).map(Status::Field);

@@ -1,7 +1,7 @@
 //! Supports Pingora: reads from its machine code where it keeps an HTTP/2 request's path, since the Rust
 //! compiler chooses the layout afresh for each build.
 
-use super::Known;
+use super::ProgramSupport;
 use super::site::{Route, Site};
 use crate::profiles::{Probe, RouteSource};
 use crate::target::Binary;
@@ -11,7 +11,7 @@ use iced_x86::{Decoder, DecoderOptions, Mnemonic, Register};
 
 pub struct Pingora;
 
-impl Known for Pingora {
+impl ProgramSupport for Pingora {
     fn fill_in_offsets(&self, site: &mut Site, probe: &Probe) -> Result<()> {
         if probe.route_to_read() == Some(&RouteSource::PingoraHeader) {
             let name = &site.binary.name;

@@ -38,7 +38,7 @@ pub fn diagnosis(route: &RouteCost) -> Option<String> {
 }
 
 pub fn blocks(group: &Group, report: &Report) -> Vec<Block> {
-    let recordings = report.behind_costs(group);
+    let recordings = report.cost_recordings(group);
     let all = [percentiles_block(group), time_split_block(group)]
         .into_iter()
         .chain(recordings.flat_map(|recording| [slowest_block(recording), workers_block(recording)]));

@@ -65,7 +65,7 @@ fn section(group: &Group, report: &Report, axes: Option<&Axes>) -> Section {
     parts.extend(request_cost_block(group, report).map(Part::Block));
     parts.extend(group.sensitivity.iter().flat_map(cache::blocks).map(Part::Block));
     parts.extend(latency::blocks(group, report).into_iter().map(Part::Block));
-    parts.extend(report.behind_costs(group).filter_map(latency::heatmap).map(Part::Heatmap));
+    parts.extend(report.cost_recordings(group).filter_map(latency::heatmap).map(Part::Heatmap));
     parts.extend(samples::blocks(group, report).into_iter().map(Part::Block));
     parts.extend(recordings().flat_map(host::of_recording).map(Part::Block));
     parts.extend(recordings().map(gaps::block).map(Part::Block));
@@ -116,7 +116,7 @@ fn request_cost_block(group: &Group, report: &Report) -> Option<Block> {
         table.push(leading_cells.into_iter().chain(times).chain(counts));
     }
     let mut notes = vec!["CPU and counters are means without the probes' share. The percentiles include it."];
-    if report.behind_costs(group).any(|recording| recording.sensitivity.is_some()) {
+    if report.cost_recordings(group).any(|recording| recording.sensitivity.is_some()) {
         notes.push(
             "These costs include the experiment's disturbance. `cachelens record` gives them without it.",
         );

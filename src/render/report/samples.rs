@@ -67,7 +67,7 @@ fn memory_regions(group: &Group) -> Block {
 
 fn l3_domains(group: &Group, report: &Report) -> Block {
     let mut table = Table::new(&["host", "domain"], &["miss rate", "misses per s", "miss latency"]);
-    for recording in report.behind_costs(group) {
+    for recording in report.cost_recordings(group) {
         for l3 in &recording.l3_domains {
             let latency = l3.miss_latency.map_or(ABSENT.into(), |mean| {
                 format!("{} {}", count(mean), l3.latency_unit.as_deref().unwrap_or_default())
@@ -86,7 +86,7 @@ fn l3_domains(group: &Group, report: &Report) -> Block {
 
 fn luajit_modes(group: &Group, report: &Report) -> Block {
     let mut table = Table::new(&["recording"], &["traces", "interpreter", "C", "collector", "compiler"]);
-    for recording in report.behind_costs(group) {
+    for recording in report.cost_recordings(group) {
         let Some(shares) = &recording.lua else { continue };
         let modes = [LuaMode::Trace, LuaMode::Interpreter, LuaMode::C, LuaMode::Gc, LuaMode::Compiler];
         table.push_named(

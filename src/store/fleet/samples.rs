@@ -5,7 +5,7 @@ use super::stable_hash;
 use super::sums::intern_route;
 use crate::model::units::serde_name;
 use crate::model::{
-    Access, Cut, EventId, EventUse, Frame, FrameKind, Interner, Recording, Sample, Stack, StackId,
+    Access, EventId, EventUse, Frame, FrameKind, Interner, Recording, Sample, Stack, StackId, Truncation,
 };
 use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
@@ -59,7 +59,7 @@ pub struct StackRow {
 
 /// A stack as the table stores it: why it is truncated, if it is, and each frame's kind, name, module and
 /// offset. Tuples keep the JSON short.
-type StoredStack = (Option<Cut>, Vec<(FrameKind, Option<String>, String, Option<u64>)>);
+type StoredStack = (Option<Truncation>, Vec<(FrameKind, Option<String>, String, Option<u64>)>);
 
 fn from_serde_name<T: DeserializeOwned>(word: String) -> Option<T> {
     serde_json::from_value(word.into()).ok()
@@ -147,8 +147,8 @@ pub fn restore(
             ..Sample::default()
         });
     }
-    into.frames = frames.take_fresh();
-    into.threads = threads.take_fresh();
-    into.regions = regions.take_fresh();
+    into.frames = frames.take_new();
+    into.threads = threads.take_new();
+    into.regions = regions.take_new();
     Ok(())
 }

@@ -220,7 +220,7 @@ fn restore_host(rows: &[Sum], totals: &mut Totals) -> Result<()> {
     // The table stores no idle time. The measured time is the probed time plus its share of the idle time, so
     // it stands in for the probed time.
     let quantities = &mut totals.quantities;
-    quantities.add(Quantity::Probed, quantities.or_zero(Quantity::Measured));
+    quantities.add(Quantity::Probed, quantities.get_or_zero(Quantity::Measured));
     quantities.estimate_probed_cpu();
     Ok(())
 }

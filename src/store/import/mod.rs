@@ -86,10 +86,10 @@ impl Builder<'_> {
             .unwrap_or_default();
         self.writer.write(&Batch {
             meta: Some(self.meta.clone()),
-            threads: self.threads.take_fresh(),
-            regions: self.regions.take_fresh(),
-            frames: self.symbols.frames.take_fresh(),
-            stacks: self.stacks.take_fresh(),
+            threads: self.threads.take_new(),
+            regions: self.regions.take_new(),
+            frames: self.symbols.frames.take_new(),
+            stacks: self.stacks.take_new(),
             samples: std::mem::take(&mut self.samples),
             windows: last.then(|| self.window.clone()).into_iter().collect(),
             last,

@@ -64,7 +64,7 @@ impl Penalty {
 /// the rungs on either side.
 pub fn host_cache(rounds: &[&Round]) -> Option<Estimate> {
     let missing_ns =
-        f64::from(Rung::MISSING) * median(rounds.iter().map(|round| round.canary.flushed.into()))?;
+        f64::from(Rung::MISS_THRESHOLD) * median(rounds.iter().map(|round| round.canary.flushed.into()))?;
     let mut rungs = BTreeMap::<u64, Vec<f64>>::new();
     for rung in rounds.iter().filter_map(|round| round.rung) {
         rungs.entry(rung.bytes).or_default().push(rung.load_ns.into());

@@ -7,12 +7,12 @@
 
 use super::calibration::LINE_BYTES;
 use crate::analysis::cache::curve::Bracket;
-use crate::analysis::statistics::{mean_and_error, median};
+use crate::analysis::statistics::{mean_and_standard_error, median};
 use crate::model::{Footprint, Observation};
 
 const PAGE_BYTES: f64 = 4096.0;
 /// The fewest surveys whose mean and standard error are used. Two would give almost no idea of the error.
-const FEWEST_SURVEYS: usize = 3;
+const MIN_SURVEYS: usize = 3;
 /// Raises the upper bound from a survey, which misses lines that were fetched and then lost again.
 const SURVEY_UNDERCOUNT: f64 = 1.15;
 /// Divides the lower bound from a survey, which also counts prefetched lines that were never used. An
@@ -57,10 +57,10 @@ impl Footprints {
         }
         let surveyed = |index| {
             let points = Some(nth_of_each(&surveys, index))
-                .filter(|points| points.len() >= FEWEST_SURVEYS.max(surveys.len() / 2))?;
-            let (bytes, error) = mean_and_error(points.iter().map(|point| point.bytes as f64))?;
+                .filter(|points| points.len() >= MIN_SURVEYS.max(surveys.len() / 2))?;
+            let (bytes, error) = mean_and_standard_error(points.iter().map(|point| point.bytes as f64))?;
             Some(MeanFootprint {
-                requests: mean_and_error(points.iter().map(|point| point.requests.into()))?.0,
+                requests: mean_and_standard_error(points.iter().map(|point| point.requests.into()))?.0,
                 bytes,
                 error,
             })

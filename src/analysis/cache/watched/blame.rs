@@ -7,8 +7,8 @@
 use super::evidence::Evidence;
 use super::footprint::{TIMES_NS, step_at};
 use super::model::Model;
-use super::touch::{FEWEST_TOUCHES, Share, Touch};
-use crate::analysis::cache::gains::{FunctionGain, MOST_FUNCTIONS};
+use super::touch::{MIN_TOUCHES, Share, Touch};
+use crate::analysis::cache::gains::{FunctionGain, MAX_FUNCTIONS};
 use crate::analysis::leaf::leaf;
 use crate::analysis::statistics::{effective_count, ratio};
 use crate::model::{Estimate, Frame, LINE_BYTES, Recording};
@@ -137,12 +137,12 @@ pub fn functions(missed: &[(&Touch, f64)]) -> Vec<FunctionGain> {
     let all_ns = weights().sum::<f64>();
     let observations = effective_count(weights());
     let function = |(frame, (ns, count)): (&Frame, (f64, usize))| {
-        let share = Share::of(ratio(ns, all_ns).filter(|_| count >= FEWEST_TOUCHES)?, observations);
+        let share = Share::of(ratio(ns, all_ns).filter(|_| count >= MIN_TOUCHES)?, observations);
         let share = Estimate::new(share.value, share.moved_by(-2.0), share.moved_by(2.0));
         Some(FunctionGain { name: frame.label(), kind: frame.kind, share })
     };
     let mut functions: Vec<_> = by_leaf.into_iter().filter_map(function).collect();
     functions.sort_by(|a, b| b.share.value.total_cmp(&a.share.value).then_with(|| a.name.cmp(&b.name)));
-    functions.truncate(MOST_FUNCTIONS);
+    functions.truncate(MAX_FUNCTIONS);
     functions
 }

@@ -13,7 +13,7 @@ use crate::analysis::cache::{allocation, watchings};
 use crate::analysis::costs::{self, RouteCost};
 use crate::analysis::statistics::{median, ratio, resample};
 use crate::cost::metrics::MEMORY_STALLS;
-use crate::model::{Estimate, Method, MissTimes, Recording, Totals, WatchedLine, Watching};
+use crate::model::{Estimate, Method, MissTimes, Recording, Totals, WatchMeasurements, WatchedLine};
 use std::collections::BTreeMap;
 
 /// A route under this run's traffic, with no cache taken away.
@@ -145,7 +145,7 @@ impl<'r> Evidence<'r> {
     /// Returns `None` if too few lines were watched for any footprint.
     pub fn of(recordings: &[&'r Recording], timing: Option<Timing<'r>>) -> Option<Evidence<'r>> {
         let lines: Vec<&WatchedLine> = recordings.iter().flat_map(|recording| &recording.watched).collect();
-        let median_of = |field: fn(&Watching) -> f64| median(watchings(recordings).map(field));
+        let median_of = |field: fn(&WatchMeasurements) -> f64| median(watchings(recordings).map(field));
         let costs = costs::by_route(recordings, &Totals::of_all(recordings));
         let mut routes = timing.as_ref().map_or_else(|| routes_of(&costs), Timing::routes);
         routes.retain(|route| route.share > 0.0 && route.cpu_ns > 0.0);

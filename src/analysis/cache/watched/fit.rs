@@ -16,7 +16,7 @@ const COMPONENT_PENALTY: f64 = 3.4;
 /// seems to stop at its last touch, so cycles would otherwise be chosen too often.
 const CYCLE_PENALTY: f64 = 2.0;
 /// The most components in a fit. The limit bounds the search, which runs again for every resample.
-const MOST_COMPONENTS: usize = 5;
+const MAX_COMPONENTS: usize = 5;
 /// The iterations of expectation-maximisation for each candidate fit, which trade precision for search time.
 const EM_ITERATIONS: usize = 20;
 /// A new component's reuse time is first tried at this stride, once for each doubling, and then refined a
@@ -120,7 +120,7 @@ impl Fit {
         };
         let mut bytes: Vec<f64> = exposures.iter().map(|exposure| 1.0 / exposure).collect();
         for _ in 0..if components.len() > 1 { EM_ITERATIONS } else { 1 } {
-            let mut claimed = [0.0; MOST_COMPONENTS];
+            let mut claimed = [0.0; MAX_COMPONENTS];
             for (step, touches) in touched() {
                 let observed_over_expected = touches / expected(&bytes, step);
                 claimed
@@ -164,7 +164,7 @@ impl Fit {
     /// The best fit to `observed` that a greedy search reaches from this fit's components.
     pub fn refitted(&self, observed: &[Observed]) -> Fit {
         let mut fit = self.resized(observed).refined(observed);
-        while fit.components.len() < MOST_COMPONENTS {
+        while fit.components.len() < MAX_COMPONENTS {
             let steps = (0..(observed.len() + 2 * COARSE_STEPS).min(TIMES_NS.len())).step_by(COARSE_STEPS);
             let added = steps.flat_map(|step| [AccessPattern::Random(step), AccessPattern::Cycle(step)]);
             let best =

@@ -23,7 +23,7 @@ pub const LIKELY_MAX_MISS_TIME_SHARE: f64 = 2.0 / 3.0;
 const PAGE_WALK_FACTOR: f64 = 2.0;
 /// Stall counts are used only if this host's misses could take at least this share of the time. With fewer
 /// misses, the waits for L2 and L3 would dominate the count.
-const LEAST_SHARE_FOR_STALLS: f64 = 0.1;
+const MIN_SHARE_FOR_STALLS: f64 = 0.1;
 /// The first request after an eviction begins, on average, half a request after the one that was interrupted
 /// resumes.
 const INTERRUPTED_REQUESTS: f64 = 0.5;
@@ -103,6 +103,6 @@ pub fn from_steps(steps: &CostCurve, curve: &MissCurve) -> Option<f64> {
 /// The cost of a miss from PMU counts: the time stalled on memory over this host's misses. Returns `None` if
 /// the host has too few misses, as when the working set fits its cache.
 pub fn from_stalls(stalled_share: f64, host_miss_rate: f64, times: MissTimes) -> Option<f64> {
-    (host_miss_rate * f64::from(times.dependent_ns) >= LEAST_SHARE_FOR_STALLS)
+    (host_miss_rate * f64::from(times.dependent_ns) >= MIN_SHARE_FOR_STALLS)
         .then(|| stalled_share / host_miss_rate)
 }

@@ -9,9 +9,9 @@ use super::footprint::{Footprint, step_start_ns};
 use crate::model::{CodeLines, LINE_BYTES};
 
 /// The smallest cache on the curve. No server gives a thread less.
-pub const LEAST_CACHE_BYTES: f64 = 256.0 * 1024.0;
+pub const MIN_CACHE_BYTES: f64 = 256.0 * 1024.0;
 /// The largest cache on the curve, which is far more than a thread's share on any host generation.
-pub const MOST_CACHE_BYTES: f64 = 256.0 * 1024.0 * 1024.0;
+pub const MAX_CACHE_BYTES: f64 = 256.0 * 1024.0 * 1024.0;
 /// The miss rate at which a working set ends, in lines for each nanosecond. One miss in 20 µs is half a per
 /// cent of the time, if each takes 100 ns.
 pub const NEGLIGIBLE_RATE: f64 = 1.0 / 20e3;
@@ -56,7 +56,7 @@ impl MissCurve {
     /// The least cache with which the misses that more cache would remove are negligible.
     pub fn working_set(&self) -> Knee {
         let footprint = &self.footprint;
-        let level = (self.at(MOST_CACHE_BYTES) + NEGLIGIBLE_RATE) * LINE_BYTES as f64;
+        let level = (self.at(MAX_CACHE_BYTES) + NEGLIGIBLE_RATE) * LINE_BYTES as f64;
         match (0..footprint.steps()).find(|&step| footprint.slope(step) <= level) {
             Some(step) => Knee { bytes: footprint.start_bytes(step), ns: step_start_ns(step) },
             None => {

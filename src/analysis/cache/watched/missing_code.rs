@@ -5,16 +5,16 @@
 //! to measure. A *touch* is the first access to a cache line that had a watchpoint. It counts as a miss if
 //! the line was not in cache when first sampled.
 
-use super::touch::{FEWEST_TOUCHES, Share, Touch};
+use super::touch::{MIN_TOUCHES, Share, Touch};
 use crate::analysis::leaf::leaf;
 use crate::analysis::statistics::ratio;
 use crate::model::{Frame, Recording, Stratum, Tid};
 use std::collections::{HashMap, HashSet};
 
 /// The fewest CPU samples that give a bound. With 100, a share's standard error is at most five points.
-const FEWEST_SAMPLES: usize = 100;
+const MIN_SAMPLES: usize = 100;
 
-/// The functions that miss in this host's cache, taken together. Each has at least `FEWEST_TOUCHES` misses.
+/// The functions that miss in this host's cache, taken together. Each has at least `MIN_TOUCHES` misses.
 #[derive(Clone, Copy, Debug)]
 pub struct MissingCode {
     /// Those functions' share of the watched threads' CPU time, at the high end of its interval.
@@ -31,8 +31,7 @@ impl MissingCode {
         for function in missed().filter_map(Touch::function) {
             *counts.entry(function).or_default() += 1;
         }
-        let is_missing =
-            |function: &Frame| counts.get(function).is_some_and(|&count| count >= FEWEST_TOUCHES);
+        let is_missing = |function: &Frame| counts.get(function).is_some_and(|&count| count >= MIN_TOUCHES);
         let attributed = missed().filter(|touch| touch.function().is_some_and(is_missing));
         let miss_share =
             ratio(attributed.map(|touch| touch.bytes).sum(), missed().map(|touch| touch.bytes).sum())?;
@@ -42,7 +41,7 @@ impl MissingCode {
             profile.iter().filter(|(function, _)| is_missing(function)).map(|&(_, ns)| ns).sum();
         let share = ratio(attributed_ns, profile.iter().map(|&(_, ns)| ns).sum())?;
         let time_share = Share::of(share, profile.len() as f64).moved_by(2.0);
-        (profile.len() >= FEWEST_SAMPLES).then_some(MissingCode { time_share, miss_share })
+        (profile.len() >= MIN_SAMPLES).then_some(MissingCode { time_share, miss_share })
     }
 
     /// The most that the average miss can cost, if one in any other function costs `elsewhere_ns`.

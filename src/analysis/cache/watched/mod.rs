@@ -38,15 +38,15 @@ use crate::profiles::{Profiles, Sharing};
 use blame::RouteShares;
 use evidence::{Evidence, Timing};
 use footprint::TIMES_NS;
-use miss_curve::{LEAST_CACHE_BYTES, MOST_CACHE_BYTES};
+use miss_curve::{MAX_CACHE_BYTES, MIN_CACHE_BYTES};
 use model::{Draw, Model, SURELY_SMALL_BYTES};
 
 /// The fewest watched lines that give an answer. The value is a judgement: with fewer, the bootstrap's
 /// intervals are themselves unreliable.
-const FEWEST_LINES: usize = 60;
+const MIN_LINES: usize = 60;
 /// The fewest touched lines that give an answer, unless the working set is surely small. A count of 20
 /// already has a Poisson error of over a fifth.
-const FEWEST_TOUCHED: usize = 20;
+const MIN_TOUCHED: usize = 20;
 /// A working set of this size exceeds a thread's share of cache even on Gen 12, which is 6.5 MiB.
 const SURELY_LARGE_BYTES: f64 = 8.0 * 1024.0 * 1024.0;
 /// A working set is vague if its interval spans this factor, which is more than the whole range of a thread's
@@ -109,8 +109,8 @@ impl Scope<'_> {
 
     fn curve(&self, step: usize) -> Vec<Point> {
         let sizes =
-            (0..).step_by(step).map(|n| LEAST_CACHE_BYTES * (n as f64 / CURVE_POINTS_IN_A_DOUBLING).exp2());
-        sizes.take_while(|&bytes| bytes <= MOST_CACHE_BYTES).map(|bytes| self.point(bytes)).collect()
+            (0..).step_by(step).map(|n| MIN_CACHE_BYTES * (n as f64 / CURVE_POINTS_IN_A_DOUBLING).exp2());
+        sizes.take_while(|&bytes| bytes <= MAX_CACHE_BYTES).map(|bytes| self.point(bytes)).collect()
     }
 }
 
@@ -129,9 +129,7 @@ impl Projector for Scope<'_> {
         // With a vague working set, every miss of the smaller cache may be gone in the larger one, however
         // few of the draws say so. The interval is widened to allow for that.
         let most_over_largest_cache = |bytes| {
-            self.model
-                .mean(|draw| self.cost_ratio(draw, bytes) / self.cost_ratio(draw, MOST_CACHE_BYTES))
-                .high
+            self.model.mean(|draw| self.cost_ratio(draw, bytes) / self.cost_ratio(draw, MAX_CACHE_BYTES)).high
         };
         if self.size_is_vague && cache_bytes < base_bytes {
             high = high.max(most_over_largest_cache(cache_bytes));
@@ -158,8 +156,8 @@ pub(super) fn describe(result: &mut Sensitivity, recordings: &[&Recording], prof
         return;
     }
     let lines: usize = recordings.iter().map(|recording| recording.watched.len()).sum();
-    let Some(evidence) = Evidence::of(recordings, timing).filter(|_| lines >= FEWEST_LINES) else {
-        result.reason = Some(Doubt::TooFewLines { watched: lines, needed: FEWEST_LINES });
+    let Some(evidence) = Evidence::of(recordings, timing).filter(|_| lines >= MIN_LINES) else {
+        result.reason = Some(Doubt::TooFewLines { watched: lines, needed: MIN_LINES });
         return;
     };
     let model = Model::of(&evidence);
@@ -176,7 +174,7 @@ pub(super) fn describe(result: &mut Sensitivity, recordings: &[&Recording], prof
 /// Why the watched lines give no size that can be relied on.
 fn size_doubt(evidence: &Evidence, model: &Model, working_set: Estimate) -> Option<Doubt> {
     let touched = evidence.touched_lines();
-    if touched < FEWEST_TOUCHED && !model.is_surely_small() {
+    if touched < MIN_TOUCHED && !model.is_surely_small() {
         Some(Doubt::TooFewTouches { touched, watched: evidence.lines.len() })
     } else if working_set.low < SURELY_SMALL_BYTES && working_set.high > SURELY_LARGE_BYTES {
         Some(Doubt::SizeUnknown { working_set_bytes: working_set })
@@ -200,7 +198,7 @@ fn add_figures(
     // A single touch in a huge stratum can outweigh all the others, so touches count by their effective
     // number.
     let size_is_vague = working_set.high > VAGUE_SIZE_FACTOR * working_set.low
-        || evidence.sample.effective_touches < FEWEST_TOUCHED as f64;
+        || evidence.sample.effective_touches < MIN_TOUCHED as f64;
     let all = Scope { model, evidence, route: None, size_is_vague };
     let cold_ratios = evidence.timing.as_ref().map(Timing::cold_ratios).unwrap_or_default();
     result.cold_ratio = cold_ratios.get(&None).copied();

@@ -38,7 +38,7 @@ const SMALL_SAMPLE_TOUCHES: f64 = 10.0;
 /// Multiplies the code's size, which is Chao's estimate from timer samples and so only a lower bound.
 const CODE_BIAS: Range<f64> = 1.0..2.5;
 /// The kernel's data can't be watched. It is taken to be up to this many times the kernel's code.
-const MOST_KERNEL_DATA: f64 = 1.5;
+const MAX_KERNEL_DATA: f64 = 1.5;
 /// The shapes of the miss curve beyond the footprint that was measured: from a scan whose misses stay level,
 /// to misses that end almost at once.
 const TAIL_EXPONENTS: Range<f64> = 0.1..100.0;
@@ -111,7 +111,7 @@ impl Biases {
             size: log_uniform(&SIZE_BIAS, random.f64()),
             small_sample_error: standard_normal(random),
             code: log_uniform(&CODE_BIAS, random.f64()),
-            kernel_data: MOST_KERNEL_DATA * random.f64(),
+            kernel_data: MAX_KERNEL_DATA * random.f64(),
             tail_exponent: log_uniform(&TAIL_EXPONENTS, random.f64()),
             usable_cache: log_uniform(&USABLE_CACHE, random.f64()),
             host_misses: log_uniform(&HOST_MISS_BIAS, random.f64()),

@@ -10,13 +10,13 @@ use crate::model::SURVEY_PASSES;
 
 /// Lines with more hits than this are left out, since they are hotter than the lines that get none. A higher
 /// limit would use more lines, but bias the estimate downwards.
-const MOST_HITS: u8 = 4;
+const MAX_HITS: u8 = 4;
 /// If more than this share of the memory in use had one hit or none, the survey may have missed much, and the
-/// estimate needs `FEWEST_RECAPTURED` lines. The share is a judgement.
-const MOST_SELDOM_FOUND_SHARE: f64 = 0.25;
-/// The lines with 2 to `MOST_HITS` hits that such an estimate needs. With ten, an interval can still miss the
+/// estimate needs `MIN_RECAPTURED` lines. The share is a judgement.
+const MAX_SELDOM_FOUND_SHARE: f64 = 0.25;
+/// The lines with 2 to `MAX_HITS` hits that such an estimate needs. With ten, an interval can still miss the
 /// true size.
-const FEWEST_RECAPTURED: usize = 20;
+const MIN_RECAPTURED: usize = 20;
 /// A line that is touched this many times sooner than the median line with one hit or none is left out, as
 /// hotter. The factor is wide because waits scatter even among equally hot lines.
 const HOTTER_WAIT_FACTOR: f64 = 4.0;
@@ -41,13 +41,13 @@ impl Recapture {
         let seldom_found = || lines.iter().filter(|line| line.hits <= 1);
         let share_seldom_found =
             ratio(seldom_found().map(|line| line.bytes).sum(), lines.iter().map(|line| line.bytes).sum())?;
-        if share_seldom_found <= MOST_SELDOM_FOUND_SHARE {
+        if share_seldom_found <= MAX_SELDOM_FOUND_SHARE {
             return lines.iter().any(|line| line.hits > 1).then_some(Recapture(lines));
         }
         let median_wait_ns = median(seldom_found().map(|line| line.waited_ns))?;
         lines.retain(|line| HOTTER_WAIT_FACTOR * line.waited_ns >= median_wait_ns);
-        let recaptured = lines.iter().filter(|line| (2..=MOST_HITS).contains(&line.hits)).count();
-        (recaptured >= FEWEST_RECAPTURED).then_some(Recapture(lines))
+        let recaptured = lines.iter().filter(|line| (2..=MAX_HITS).contains(&line.hits)).count();
+        (recaptured >= MIN_RECAPTURED).then_some(Recapture(lines))
     }
 
     /// The number of lines in use that had no hit, for each *stray*: a line whose only hit came after the
@@ -58,10 +58,10 @@ impl Recapture {
         let (mut odds_numerator, mut odds_denominator) = (0.0, 0.0);
         for &InUse { hits, bytes, .. } in &self.0 {
             let bytes = bytes * line_weight();
-            if (2..=MOST_HITS).contains(&hits) {
+            if (2..=MAX_HITS).contains(&hits) {
                 odds_numerator += f64::from(hits) * bytes;
             }
-            if (1..MOST_HITS).contains(&hits) {
+            if (1..MAX_HITS).contains(&hits) {
                 odds_denominator += f64::from(SURVEY_PASSES - hits) * bytes;
             }
         }

@@ -14,7 +14,7 @@ use statrs::distribution::{DiscreteCDF, Poisson};
 
 /// Touches count only up to the last step that this many watches lasted through. Beyond that, a single touch
 /// would stand for too much memory.
-const FEWEST_WATCHES: f64 = 5.0;
+const MIN_WATCHES: f64 = 5.0;
 /// The fitted footprint is extrapolated this many steps further, which is one doubling of time.
 const EXTRAPOLATED_STEPS: usize = 4;
 /// Bounds the unseen data in a stratum that looks cold, as a share of all the data that was found in use. The
@@ -59,7 +59,7 @@ impl LineSample {
     pub fn of(lines: &[&WatchedLine]) -> Option<LineSample> {
         let mut watches = sums_by_step(lines, TIMES_NS.len(), |_| 1.0);
         watches.truncate(
-            Some(watches.partition_point(|&count| count >= FEWEST_WATCHES)).filter(|&steps| steps > 0)?,
+            Some(watches.partition_point(|&count| count >= MIN_WATCHES)).filter(|&steps| steps > 0)?,
         );
         let strata = Stratum::ALL.map(|stratum| StratumSample::of(stratum, lines, watches.len()));
         let mut sample =

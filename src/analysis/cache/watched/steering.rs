@@ -5,7 +5,7 @@
 
 use super::evidence::{Evidence, Timing};
 use super::miss_cost::MissCostSource;
-use super::miss_curve::LEAST_CACHE_BYTES;
+use super::miss_curve::MIN_CACHE_BYTES;
 use super::model::Model;
 use crate::analysis::cache::rounds::Rounds;
 use crate::analysis::statistics::quantile;
@@ -13,10 +13,10 @@ use crate::model::{Estimate, Recording, Steering};
 use crate::profiles::{Profiles, Sharing};
 
 /// A run goes on until this many lines were watched. With fewer, the intervals are too noisy to stop by.
-const FEWEST_LINES: usize = 300;
+const MIN_LINES: usize = 300;
 /// A run goes on until this many lines were touched, unless the working set is surely small. With fewer,
 /// every resample can agree on a size that is far from the truth.
-const FEWEST_TOUCHED: usize = 100;
+const MIN_TOUCHED: usize = 100;
 /// The working set is precise once the high end of its interval is within this factor of the low end. That
 /// interval leaves out the biases that no run can remove.
 const PRECISE_SIZE_FACTOR: f64 = 1.25;
@@ -38,19 +38,19 @@ pub struct WatchProgress {
 /// Whether the curve is precise enough at each generation's cache size that a longer run would add little.
 pub(super) fn is_precise(evidence: &Evidence, noise: &Model, profiles: &Profiles) -> bool {
     let size = noise.median(|draw| draw.working_set.bytes);
-    let peak_rate = noise.mean(|draw| draw.miss_rate(LEAST_CACHE_BYTES + draw.code_bytes)).value;
+    let peak_rate = noise.mean(|draw| draw.miss_rate(MIN_CACHE_BYTES + draw.code_bytes)).value;
     let is_known = |cache_bytes: u64| {
         let rate = noise.mean(|draw| draw.miss_rate(cache_bytes as f64));
         let negligible = NEGLIGIBLE_TIME_SHARE / f64::from(evidence.miss_times.dependent_ns);
         (rate.high - rate.low) / 2.0
             <= (PRECISE_SHARE_OF_RATE * rate.value).max(PRECISE_SHARE_OF_PEAK * peak_rate).max(negligible)
     };
-    evidence.lines.len() >= FEWEST_LINES
-        && size.high <= (PRECISE_SIZE_FACTOR * size.low).max(LEAST_CACHE_BYTES)
+    evidence.lines.len() >= MIN_LINES
+        && size.high <= (PRECISE_SIZE_FACTOR * size.low).max(MIN_CACHE_BYTES)
         && profiles.generations.iter().filter_map(|host| host.cache_bytes(Sharing::Private)).all(is_known)
         // An extrapolated size is narrow only because the resident memory caps it.
         && !noise.is_extrapolated()
-        && (evidence.touched_lines() >= FEWEST_TOUCHED || Model::of(evidence).is_surely_small())
+        && (evidence.touched_lines() >= MIN_TOUCHED || Model::of(evidence).is_surely_small())
 }
 
 impl WatchProgress {

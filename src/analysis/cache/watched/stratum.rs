@@ -10,13 +10,13 @@
 
 use super::footprint::step_at;
 use super::miss_curve::NEGLIGIBLE_RATE;
-use super::words::{self, ByWordsFired, LEAST_DETECTION_CHANCE};
+use super::words::{self, ByWordsFired, MIN_DETECTION_CHANCE};
 use crate::analysis::statistics::{ratio, standard_normal};
 use crate::model::{LINE_BYTES, Stratum, WATCHED_WORDS, WatchedLine};
 
 /// Overlooked data is drawn as between this share and all of the stratum's bytes that were not found in use.
 /// Less would have made few misses on any host.
-const LEAST_OVERLOOKED_SHARE: f64 = 1.0 / 16.0;
+const MIN_OVERLOOKED_SHARE: f64 = 1.0 / 16.0;
 
 /// One watched line, in steps of `TIMES_NS`.
 struct History {
@@ -139,10 +139,10 @@ impl StratumSample {
     /// normal deviate. The rate says nothing of how much data the touches are spread over, so the size is
     /// drawn too.
     pub fn overlooked(&self, found_bytes: f64, random: &mut fastrand::Rng) -> Overlooked {
-        let touches = standard_normal(random).powi(2) / 2.0 / LEAST_DETECTION_CHANCE;
+        let touches = standard_normal(random).powi(2) / 2.0 / MIN_DETECTION_CHANCE;
         let rest_bytes = (self.bytes[0] - found_bytes).max(0.0);
         Overlooked {
-            bytes: rest_bytes * LEAST_OVERLOOKED_SHARE.powf(random.f64()),
+            bytes: rest_bytes * MIN_OVERLOOKED_SHARE.powf(random.f64()),
             bytes_per_ns: rest_bytes * touches / self.untouched_ns.max(1.0),
         }
     }

@@ -9,7 +9,7 @@ use crate::analysis::GenerationCost;
 use crate::model::{
     Bin, Canary, Event, EventId, EventUse, Experiment, Frame, FrameId, FrameKind, LINE_BYTES, MissTimes,
     Round, RouteId, SURVEY_PASSES, Sample, Stack, StackId, Stratum, Tid, WATCHED_WORDS, WORDS_IN_LINE,
-    WatchedLine, Watching,
+    WatchMeasurements, WatchedLine,
 };
 use proptest::prelude::*;
 use statrs::distribution::{Binomial, Discrete};
@@ -111,7 +111,7 @@ impl Program {
             self.line(watched_ns, &groups, &mut random)
         };
         recording.watched = (0..lines).map(line).collect();
-        let watching = Some(Watching { miss_times, threads: 1, ..Watching::default() });
+        let watching = Some(WatchMeasurements { miss_times, threads: 1, ..WatchMeasurements::default() });
         recording.meta.experiment = Some(Experiment { watching, ..Experiment::new(Method::Watch) });
         recording
     }

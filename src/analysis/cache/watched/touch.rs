@@ -7,7 +7,7 @@ use crate::model::{EventUse, Frame, Recording, Sample, Stratum};
 use std::collections::HashMap;
 
 /// The fewest touches for which misses are attributed to a function. Fewer could be chance.
-pub const FEWEST_TOUCHES: usize = 5;
+pub const MIN_TOUCHES: usize = 5;
 
 /// The first touch of a watched line.
 pub struct Touch<'r> {

@@ -10,7 +10,7 @@ use statrs::function::factorial::binomial;
 use std::sync::LazyLock;
 
 /// The chance that a line with only one word in use has a watchpoint on it.
-pub const LEAST_DETECTION_CHANCE: f64 = WATCHED_WORDS as f64 / WORDS_IN_LINE as f64;
+pub const MIN_DETECTION_CHANCE: f64 = WATCHED_WORDS as f64 / WORDS_IN_LINE as f64;
 /// The iterations of expectation-maximisation. After this many, another moves the total by far less than its
 /// noise.
 const EM_ITERATIONS: usize = 80;

@@ -100,7 +100,7 @@ pub fn replay_abandoned() -> Result<usize> {
 
 /// Runs the watchdog: waits until the owner closes our standard input or stops sending heartbeats on it, and
 /// then undoes the journal at `path`.
-pub fn keep_watch(path: &Path) -> Result<()> {
+pub fn run_watchdog(path: &Path) -> Result<()> {
     for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
         // SAFETY: ignoring a signal runs no code.
         unsafe { libc::signal(signal, libc::SIG_IGN) };

@@ -12,7 +12,7 @@ const SHORTEST_WATCH_NS: f64 = 5e6;
 const LONGEST_WATCH_NS: f64 = 1e9;
 /// Some watches last at least this long, however small the working set seems. Otherwise data that is reused
 /// quickly could hide data that is reused slowly.
-const LEAST_LONG_WATCH_NS: f64 = 80e6;
+const MIN_LONG_WATCH_NS: f64 = 80e6;
 /// The reuse time that is assumed until the analysis estimates it. It lies well inside the range of watch
 /// lengths, so a few steps reach either end.
 const INITIAL_REUSE_NS: f64 = 40e6;
@@ -109,7 +109,7 @@ impl Allocation {
             short.iter().map(|&ns| WatchLength { ns, share: 0.2 / short.len() as f64 }).collect();
         lengths.push(WatchLength { ns: (0.65 * self.reuse_ns).max(SHORTEST_WATCH_NS), share: 0.55 });
         lengths.push(WatchLength {
-            ns: (1.5 * self.reuse_ns).clamp(LEAST_LONG_WATCH_NS, LONGEST_WATCH_NS),
+            ns: (1.5 * self.reuse_ns).clamp(MIN_LONG_WATCH_NS, LONGEST_WATCH_NS),
             share: 0.25,
         });
         lengths

@@ -15,12 +15,12 @@ mod thread;
 
 pub use registers::check_watchpoints;
 
-use crate::capture::programs::{MOST_WATCHED_THREADS, types};
+use crate::capture::programs::{MAX_WATCHED_THREADS, types};
 use crate::capture::records::Record;
 use crate::capture::session::Session;
 use crate::host::chase::miss_times;
 use crate::host::clock::now_ns;
-use crate::model::{Batch, CodeLines, IDLE_PROXY, Pid, Tid, WatchedLine, Watching};
+use crate::model::{Batch, CodeLines, IDLE_PROXY, Pid, Tid, WatchMeasurements, WatchedLine};
 use allocation::Allocation;
 use anyhow::{Result, ensure};
 use busy::{BusyThreads, Thread};
@@ -74,7 +74,7 @@ pub struct Watcher {
     pace: Pace,
     next_thread_scan_ns: u64,
     next_survey_ns: u64,
-    summary: Watching,
+    summary: WatchMeasurements,
     random: fastrand::Rng,
 }
 
@@ -90,13 +90,13 @@ impl Watcher {
             pace: Pace::new(TARGET_SHARE_OF_LIMIT * limit, string_penalty()?),
             next_thread_scan_ns: 0,
             next_survey_ns: 0,
-            summary: Watching { miss_times: miss_times()?, ..Watching::default() },
+            summary: WatchMeasurements { miss_times: miss_times()?, ..WatchMeasurements::default() },
             random: fastrand::Rng::new(),
         })
     }
 
-    pub(super) fn describe(&self) -> Watching {
-        Watching { rested_ns: self.pace.rested_ns(), ..self.summary.clone() }
+    pub(super) fn describe(&self) -> WatchMeasurements {
+        WatchMeasurements { rested_ns: self.pace.rested_ns(), ..self.summary.clone() }
     }
 
     /// Fits the length of later watches to `reuse_ns`, the CPU time in which a thread touches its working
@@ -115,7 +115,7 @@ impl Watcher {
         } else {
             self.watch(session, batch)?;
             let ticks = session.programs.survey_ticks();
-            session.charge(self.pace.count_ticks(ticks, session.probes.cost.interrupt_ns));
+            session.charge_interrupts(self.pace.count_ticks(ticks, session.probes.cost.interrupt_ns));
             self.pace.watched_for(now_ns() - start_ns);
         }
         Ok(())
@@ -177,7 +177,7 @@ impl Watcher {
                 self.threads.get_mut(tid).and_then(|thread| thread.finish(cost, session.started_ns));
             let Some(Finished { line, interrupts_ns, handler_ns }) = finished else { continue };
             // The session has counted the handler's time already, as sampling.
-            session.charge(interrupts_ns as f64);
+            session.charge_interrupts(interrupts_ns as f64);
             self.pace.charge_interrupts((interrupts_ns + handler_ns) as f64);
             self.allocation.note_outcome(&line);
             batch.watched.push(line);
@@ -213,7 +213,7 @@ impl Watcher {
     /// Lists the busy threads, and opens or closes registers and surveys to match.
     fn follow_busy_threads(&mut self, session: &Session) -> Result<()> {
         let mut busy = self.busy.since_last_call(&session.serving_processes(), &session.serving_threads);
-        busy.truncate(MOST_WATCHED_THREADS as usize);
+        busy.truncate(MAX_WATCHED_THREADS as usize);
         self.next_thread_scan_ns =
             now_ns() + if busy.is_empty() { IDLE_THREAD_SCAN_NS } else { BUSY_THREAD_SCAN_NS };
         let has_worked = self.summary.threads > 0 || session.has_served() || session.probes.proxy.is_none();

@@ -55,7 +55,7 @@ impl Pace {
 
     /// The CPU time that the target has lost so far to slowed string instructions.
     fn string_delay_ns(&self) -> f64 {
-        (self.ticks.in_strings * TICK_NS) as f64 * self.string_penalty
+        (self.ticks.in_rep_instructions * TICK_NS) as f64 * self.string_penalty
     }
 
     /// `ns` as a share of the target's CPU time while watched. The floor on that time steadies the first
@@ -111,7 +111,7 @@ mod tests {
                 continue;
             }
             ticks.count += 1;
-            ticks.in_strings = (ticks.count as f64 * string_share) as u64;
+            ticks.in_rep_instructions = (ticks.count as f64 * string_share) as u64;
             added_ns += pace.count_ticks(ticks, 0.0);
             pace.watched_for(TICK_NS);
         }
