@@ -4,7 +4,7 @@
 use super::site::Site;
 use super::{PROGRAMS, site_at};
 use crate::profiles::{Probe, Proxy};
-use crate::target::functions::{Call, calls_in, copies_of, missing};
+use crate::target::functions::{Call, calls_in, copies_of, unknown_symbol_message};
 use crate::target::{Binary, ElfAddress};
 use anyhow::{Result, bail};
 use object::{Object, ObjectSection};
@@ -40,7 +40,7 @@ pub fn find_sites(proxy: &Proxy, binaries: &[Rc<Binary>]) -> Result<FoundSites> 
                 "{} has no USDT mark {mark}; add the marks, or choose another --proxy",
                 binaries[0].name
             ),
-            (None, None) => bail!(missing(&probe.symbols[0], &binaries[0])),
+            (None, None) => bail!(unknown_symbol_message(&probe.symbols[0], &binaries[0])),
         };
         for site in found {
             let same_instruction =
@@ -70,7 +70,8 @@ pub fn has_identifying_text(proxy: &Proxy, binary: &Binary) -> bool {
 }
 
 /// The sites of one probe in one binary: at each function's entry, at its calls to `at_call`, or, with
-/// `after_callbacks`, where its indirect calls return.
+/// `after_callbacks`, where its indirect calls return. A site moves on to an instruction that the kernel can
+/// emulate where that is safe, because any other must be single-stepped at each hit.
 fn sites_in(binary: &Rc<Binary>, probe: &Probe) -> Result<Vec<Site>> {
     let site = |symbol: &str, elf_address: ElfAddress| site_at(binary, probe, symbol, elf_address);
     let mut sites = Vec::new();

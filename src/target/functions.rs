@@ -110,7 +110,7 @@ pub fn calls_in(binary: &Binary, function: Function) -> Vec<Call> {
 }
 
 /// The error for a function that the binary lacks, with the nearest name that it has.
-pub fn missing(symbol: &str, binary: &Binary) -> String {
+pub fn unknown_symbol_message(symbol: &str, binary: &Binary) -> String {
     let similar = functions(binary).into_iter().map(|function| plain_name(function.name));
     let hint = suggestion(symbol, similar.filter(|name| name.len().abs_diff(symbol.len()) <= 3))
         .unwrap_or("it may be inlined or stripped, so choose a function that `nm -C` lists".into());

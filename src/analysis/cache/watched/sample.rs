@@ -3,6 +3,9 @@
 //! The *footprint* is the distinct bytes touched in a given CPU time, on a grid of time *steps*. The *survey*
 //! times reads of sampled lines, and sorts them into *strata* by how often they were in cache. A *watch* then
 //! sets watchpoints on one line, and notes its first *touch*.
+//!
+//! Of the strata, `Cached` lines were in cache at the survey's first read, `Stray` ones at only one of its
+//! later reads, and `Cold` ones never. `Kept` lines may have stayed in cache because the survey read them.
 
 use super::fit::{Fit, Observed};
 use super::footprint::{Footprint, TIMES_NS, step_at};
