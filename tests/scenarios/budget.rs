@@ -5,8 +5,8 @@ use anyhow::Result;
 use lab::{Cpus, Kind, Load, Server, Workload};
 
 crate::scenarios! {
-    bursts_measure_a_share_and_wait_for_slow_requests: [Root, Pingora],
-    the_first_burst_waits_for_traffic: [Root, Nginx],
+    bursts_measure_a_share_and_wait_for_slow_requests: [Root, Pingora, Speed],
+    the_first_burst_waits_for_traffic: [Root, Nginx, Speed],
     requests_that_outlast_a_burst_are_counted: [Root, Nginx],
     too_small_a_budget_says_so: [Root, Nginx],
     slowed_samples_still_add_up_to_the_cpu_time: [Root],

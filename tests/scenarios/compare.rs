@@ -11,7 +11,7 @@ crate::scenarios! {
     a_slow_fabric_clock_is_flagged: [],
     labels_stay_text_in_every_format: [],
     mistakes_are_named: [],
-    a_planted_regression_fails_and_is_named: [Root, Nginx],
+    a_planted_regression_fails_and_is_named: [Root, Nginx, Speed],
 }
 
 /// The exit status, and the JSON.

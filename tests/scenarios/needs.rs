@@ -35,6 +35,7 @@ pub enum Need {
     Namespaces,
     Watchpoints,
     Caches,
+    Speed,
 }
 
 impl Need {
@@ -109,6 +110,7 @@ impl Need {
             ),
             Need::Watchpoints => (lab::DebugRegisters::take(0).count() >= 4, "needs four debug registers"),
             Need::Caches => (!lab::is_emulated(), "needs a real CPU's caches, which an emulator lacks"),
+            Need::Speed => (!lab::is_emulated(), "needs the speed of a real CPU"),
             Need::Go => (on_path("go").is_some(), "needs go, for pprof"),
             Need::Binutils => (on_path("objcopy").is_some(), "needs objcopy"),
             Need::Realtime => {

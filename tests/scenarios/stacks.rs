@@ -15,7 +15,7 @@ crate::scenarios! {
     nginx_stacks_are_whole_with_the_compiler_on: [Root, Nginx],
     nginx_stacks_are_whole_with_the_compiler_off: [Root, Nginx],
     pingora_stacks_are_whole: [Root, Pingora],
-    async_rust_shows_a_planted_split_on_its_route: [Root, Pingora],
+    async_rust_shows_a_planted_split_on_its_route: [Root, Pingora, Speed],
 }
 
 const MIXED: &[(&str, u32)] = &[("/ping", 4), ("/api", 4), ("/static", 4), ("/slow", 8), ("/split", 1)];
