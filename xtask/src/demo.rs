@@ -12,7 +12,7 @@ const TRAFFIC: &[(&str, u32)] = &[("/api", 8), ("/static", 2), ("/ping", 1), ("/
 const LAB_SECONDS: u64 = 3600;
 
 pub fn run() -> Result<()> {
-    let product = Product::build_alone()?;
+    let product = Product::build_alone("demo")?;
     let dir = lab::target_dir().join("demo");
     std::fs::create_dir_all(&dir)?;
     // NGINX needs no build, so its answer comes before the minutes that Pingora takes to compile.

@@ -47,19 +47,20 @@ pub fn build_scenarios(configure: impl Fn(&mut Command)) -> Result<TestPrograms>
 impl Product {
     /// Builds cachelens and the lab's Pingora proxy.
     pub fn build() -> Result<Product> {
-        let product = Product::build_alone()?;
+        let product = Product::build_alone("release")?;
         build_lab().map(|()| product)
     }
 
-    /// Builds only cachelens. `$CACHELENS` names a binary to use in place of a fresh build.
-    pub fn build_alone() -> Result<Product> {
+    /// Builds only cachelens, with this Cargo profile. `$CACHELENS` names a binary to use in place of a fresh
+    /// build.
+    pub fn build_alone(profile: &str) -> Result<Product> {
         packages::ensure(&[packages::BUILD, packages::LAB])?;
         if let Some(path) = std::env::var_os("CACHELENS") {
             return Ok(Product(std::path::absolute(path)?));
         }
         heading("Building cachelens");
-        run(&mut cargo(&["build", "--locked", "--release"]))?;
-        Ok(Product(lab::target_dir().join("release/cachelens")))
+        run(&mut cargo(&["build", "--locked", "--profile", profile]))?;
+        Ok(Product(lab::target_dir().join(profile).join("cachelens")))
     }
 
     pub fn as_user(&self, args: &[&str]) -> Command {
