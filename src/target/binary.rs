@@ -54,6 +54,18 @@ impl Binary {
         format!("/proc/self/fd/{}", self.file.as_raw_fd()).into()
     }
 
+    /// The path that the file was opened by, in the mount namespace of the process that runs it.
+    pub fn original_path(&self) -> Option<PathBuf> {
+        std::fs::read_link(self.path()).ok()
+    }
+
+    /// Whether the path leads to this very file.
+    pub fn is_at(&self, path: &Path) -> bool {
+        let identity = |metadata: std::fs::Metadata| (metadata.dev(), metadata.ino());
+        path.metadata()
+            .is_ok_and(|other| self.file.metadata().is_ok_and(|own| identity(own) == identity(other)))
+    }
+
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
     }

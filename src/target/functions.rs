@@ -3,6 +3,7 @@
 use super::Binary;
 use super::address::ElfAddress;
 use crate::model::suggestion;
+use cpp_demangle::DemangleOptions;
 use iced_x86::{Decoder, DecoderOptions};
 use object::{Object, ObjectSymbol, SymbolKind};
 use std::collections::BTreeMap;
@@ -38,16 +39,28 @@ pub fn copies_of<'w>(binary: &Binary, wanted: &'w [String]) -> BTreeMap<ElfAddre
     let functions = functions(binary);
     for name in wanted {
         let plain = plain_name(name);
-        // Demangling every symbol of a large binary is slow. Both of Rust's manglings keep identifiers as
+        // Demangling every symbol of a large binary is slow. The manglings of Rust and C++ keep identifiers as
         // they are, so only the symbols that contain the last one are demangled.
-        let last_word = plain.rsplit("::").find(|word| !word.starts_with('{')).unwrap_or(name);
+        let without_parameters = plain.rsplit_once('(').map_or(plain.as_str(), |(head, _)| head);
+        let last_word = without_parameters.rsplit("::").find(|word| !word.starts_with('{')).unwrap_or(name);
+        let is_wanted =
+            |symbol: &str| plain_name(symbol) == plain || cpp_names(symbol).any(|cpp| cpp == *name);
         for &Function { name: symbol, address, size } in &functions {
-            if symbol == name || symbol.contains(last_word) && plain_name(symbol) == plain {
+            if symbol == name || symbol.contains(last_word) && is_wanted(symbol) {
                 copies.insert(address, Function { name, address, size });
             }
         }
     }
     copies
+}
+
+/// A C++ function's name as `nm -C` lists it, and then without its parameters. A clone has the same names, but
+/// a function's cold part has none, since it is not where the function is entered.
+fn cpp_names(symbol: &str) -> impl Iterator<Item = String> {
+    let (mangled, suffix) = symbol.split_once('.').unwrap_or((symbol, ""));
+    let parsed = cpp_demangle::Symbol::new(mangled).ok().filter(|_| !suffix.contains("cold"));
+    let forms = [DemangleOptions::new(), DemangleOptions::new().no_params().no_return_type()];
+    forms.into_iter().filter_map(move |options| parsed.as_ref()?.demangle_with_options(&options).ok())
 }
 
 /// A name that is the same for both of Rust's manglings, for each instance of a generic, and for a C
@@ -111,7 +124,9 @@ pub fn calls_in(binary: &Binary, function: Function) -> Vec<Call> {
 
 /// The error for a function that the binary lacks, with the nearest name that it has.
 pub fn unknown_symbol_message(symbol: &str, binary: &Binary) -> String {
-    let similar = functions(binary).into_iter().map(|function| plain_name(function.name));
+    let similar = functions(binary)
+        .into_iter()
+        .flat_map(|function| cpp_names(function.name).chain([plain_name(function.name)]));
     let hint = suggestion(symbol, similar.filter(|name| name.len().abs_diff(symbol.len()) <= 3))
         .unwrap_or("it may be inlined or stripped, so choose a function that `nm -C` lists".into());
     format!("unknown symbol: {} has no function `{symbol}`; {hint}", binary.name)

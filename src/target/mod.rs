@@ -6,10 +6,12 @@ mod binary;
 mod command;
 pub mod functions;
 mod maps;
+mod plt;
 pub mod process;
 pub mod prologue;
 pub mod resident;
 mod selection;
+mod symbol_file;
 mod symbols;
 pub mod unwind;
 

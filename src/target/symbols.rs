@@ -1,13 +1,12 @@
 //! Turns addresses of kernel and native code into named frames, through blazesym.
 
-use super::address::ElfAddress;
-use super::{AddressSpace, Binaries, Binary, FileOffset};
+use super::symbol_file::SymbolFile;
+use super::{AddressSpace, Binary, FileOffset, plt};
 use crate::model::{Frame, FrameId, FrameKind, Interner};
-use blazesym::symbolize::source::{Elf, Kernel, Source};
+use blazesym::symbolize::source::{Kernel, Source};
 use blazesym::symbolize::{Input, Symbolizer};
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::rc::Rc;
 
 /// An instruction, identified in a way that is the same in every process.
 #[derive(PartialEq, Eq, Hash)]
@@ -18,24 +17,22 @@ enum Location {
 
 /// A symbolizer that looks up each instruction once, and interns the frames.
 pub struct Symbols {
-    symbolizer: Symbolizer,
+    kernel: Symbolizer,
     /// The frames of each instruction that has been looked up.
     cache: HashMap<Location, Vec<FrameId>>,
     pub frames: Interner<Frame, FrameId>,
-    /// Folders that are searched for `.build-id/`, before the target's and the host's `/usr/lib/debug`.
+    /// Folders that are searched for debug files, before the target's and the host's `/usr/lib/debug`.
     pub debug_dirs: Vec<PathBuf>,
     /// Whether to leave DWARF unread, and so inlined functions unnamed.
     pub names_only: bool,
-    /// The file that has each binary's symbols, by the binary's ID: its debug file if one is found, or else
-    /// itself.
-    symbol_files: HashMap<u32, Rc<Binary>>,
+    /// The file that has each binary's symbols, by the binary's ID.
+    symbol_files: HashMap<u32, SymbolFile>,
 }
 
 impl Default for Symbols {
     fn default() -> Symbols {
-        let symbolizer = Symbolizer::builder().enable_auto_reload(false).build();
         Symbols {
-            symbolizer,
+            kernel: Symbolizer::builder().enable_auto_reload(false).build(),
             names_only: false,
             cache: HashMap::new(),
             frames: Interner::default(),
@@ -49,28 +46,20 @@ impl Symbols {
     /// Reads the kernel's symbols now. Reading them is slow, and if left until later could delay the unwind
     /// tables of a process that is just starting.
     pub fn load_kernel(&self) {
-        kernel_name(&self.symbolizer, u64::MAX);
+        kernel_name(&self.kernel, u64::MAX);
     }
 
     /// Reads each binary's symbols now, so that naming the first samples is not slow.
     pub fn load(&mut self, space: &AddressSpace) {
         for binary in space.binaries().filter(|binary| binary.name != "[vdso]") {
-            self.symbol_files.entry(binary.id).or_insert_with(|| {
-                let symbol_file = debug_file(binary, &self.debug_dirs, &space.root).unwrap_or(binary.clone());
-                names_at(
-                    &self.symbolizer,
-                    &symbol_file,
-                    self.names_only,
-                    binary.unwind_table().first_address(),
-                );
-                symbol_file
-            });
+            let open = || SymbolFile::open(binary, &self.debug_dirs, &space.root, self.names_only);
+            self.symbol_files.entry(binary.id).or_insert_with(open);
         }
     }
 
     pub fn push_kernel(&mut self, address: u64, stack: &mut Vec<FrameId>) {
         stack.extend(&*self.cache.entry(Location::Kernel(address)).or_insert_with(|| {
-            let name = kernel_name(&self.symbolizer, address);
+            let name = kernel_name(&self.kernel, address);
             vec![self.frames.intern(Frame {
                 kind: FrameKind::Kernel,
                 name,
@@ -99,13 +88,14 @@ impl Symbols {
         };
         let offset = mapping.file_offset(address);
         stack.extend(&*self.cache.entry(Location::File { binary: binary.id, offset }).or_insert_with(|| {
-            let symbol_file = self.symbol_files.entry(binary.id).or_insert_with(|| {
-                debug_file(binary, &self.debug_dirs, &space.root).unwrap_or(binary.clone())
-            });
-            match binary
-                .address_of(offset)
-                .and_then(|address| names_at(&self.symbolizer, symbol_file, self.names_only, address))
-            {
+            let open = || SymbolFile::open(binary, &self.debug_dirs, &space.root, self.names_only);
+            let symbol_file = self.symbol_files.entry(binary.id).or_insert_with(open);
+            let names_at = |address| {
+                symbol_file
+                    .names_at(address, self.names_only)
+                    .or_else(|| Some(vec![plt::stub_name(binary, address)?]))
+            };
+            match binary.address_of(offset).and_then(names_at) {
                 Some(names) => names
                     .into_iter()
                     .map(|name| self.frames.intern(native(Some(name), &binary.name, None)))
@@ -133,62 +123,4 @@ fn kernel_name(symbolizer: &Symbolizer, address: u64) -> Option<String> {
 /// together.
 fn function_start(binary: &Binary, file_offset: FileOffset) -> Option<FileOffset> {
     binary.offset_of(binary.unwind_table().function_at(binary.address_of(file_offset)?)?.start)
-}
-
-/// Finds a binary's separate debug file by its build ID: in `dirs`, then under the target's `root`, and then
-/// on the host.
-fn debug_file(binary: &Binary, dirs: &[PathBuf], root: &str) -> Option<Rc<Binary>> {
-    let id = binary.build_id()?;
-    let hex: String = id.iter().map(|byte| format!("{byte:02x}")).collect();
-    let (head, tail) = hex.split_at_checked(2)?;
-    let standard_dirs = [root, ""].map(|root| PathBuf::from(format!("{root}/usr/lib/debug")));
-    let open = |dir: &PathBuf| {
-        Binaries::default().open(&dir.join(format!(".build-id/{head}/{tail}.debug")), &binary.name)
-    };
-    dirs.iter().chain(&standard_dirs).filter_map(open).find(|file| file.build_id() == Some(id))
-}
-
-/// Strips trailing closures from a name. The body of an async function is a closure inside it, and reads best
-/// as the function itself.
-fn strip_closures(name: &str) -> String {
-    let mut name = name;
-    let is_body = |last: &str| {
-        last == "{{closure}}"
-            || ["{closure#", "{async_fn#", "{async_block#"]
-                .iter()
-                .any(|start| last.starts_with(start) && last.ends_with('}'))
-    };
-    while let Some((outer, _)) = name.rsplit_once("::").filter(|(_, last)| is_body(last)) {
-        name = outer;
-    }
-    name.into()
-}
-
-/// The function at an address, and then those inlined into it there.
-fn names_at(
-    symbolizer: &Symbolizer,
-    binary: &Binary,
-    names_only: bool,
-    address: ElfAddress,
-) -> Option<Vec<String>> {
-    let source = Source::Elf(Elf { debug_syms: !names_only, ..Elf::new(binary.path()) });
-    let input = Input::VirtOffset(address.0);
-    let symbol = symbolizer.symbolize_single(&source, input).ok()?.into_sym()?;
-    // A symbol with no size would lend its name to all the stripped code after it.
-    symbol.size.filter(|&size| symbol.offset < size.max(1))?;
-    let inlined = symbol.inlined.iter().map(|function| strip_closures(&function.name));
-    Some([strip_closures(&symbol.name)].into_iter().chain(inlined).collect())
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn an_async_body_is_named_for_its_function_in_both_manglings() {
-        for name in
-            ["<P as T>::serve::{{closure}}::{{closure}}", "<P as T>::serve::{closure#0}", "<P as T>::serve"]
-        {
-            assert_eq!(super::strip_closures(name), "<P as T>::serve");
-        }
-        assert_eq!(super::strip_closures("poll::<f::{closure#0}>"), "poll::<f::{closure#0}>");
-    }
 }

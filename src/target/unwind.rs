@@ -1,13 +1,13 @@
-//! Reduces a binary's `.eh_frame` to one small rule for each range of code, simple enough for the stack
-//! walker in BPF to follow.
+//! Reduces a binary's `.eh_frame` and `.debug_frame` to one small rule for each range of code, simple enough
+//! for the stack walker in BPF to follow.
 
 use super::address::ElfAddress;
 use gimli::{
-    BaseAddresses, CfaRule, CieOrFde, EhFrame, EndianSlice, FrameDescriptionEntry, LittleEndian, Operation,
-    Register, RegisterRule, UnwindContext, UnwindSection, UnwindTableRow,
+    BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, EndianSlice, FrameDescriptionEntry, LittleEndian,
+    Operation, Register, RegisterRule, UnwindContext, UnwindSection, UnwindTableRow,
 };
-use object::read::elf::ElfFile64;
-use object::{Object, ObjectSection, ObjectSymbol};
+use object::read::elf::{ElfFile64, ElfSection64};
+use object::{CompressionFormat, Object, ObjectSection, ObjectSymbol};
 use std::ops::Range;
 
 type Bytes<'b> = EndianSlice<'b, LittleEndian>;
@@ -19,7 +19,7 @@ const BP: Register = if IS_ARM64 { gimli::AArch64::X29 } else { gimli::X86_64::R
 /// How to find the canonical frame address (CFA), which is where the stack pointer was before the call.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Cfa {
-    /// The code has no entry in `.eh_frame`.
+    /// The code has no entry in either section.
     #[default]
     Missing,
     /// The entry uses a rule that the stack walker does not follow.
@@ -82,24 +82,22 @@ impl UnwindTable {
     /// Builds the table, and leaves out the entries that do not parse.
     pub fn build(elf: &ElfFile64) -> UnwindTable {
         let (mut ranges, mut functions) = (Vec::new(), Vec::new());
+        let vendor = if IS_ARM64 { gimli::Vendor::AArch64 } else { gimli::Vendor::Default };
+        // Code that is built without unwind tables is described only in `.debug_frame`. Where both sections
+        // describe a function, the one that is read later wins.
+        let is_plain = |section: &ElfSection64| {
+            section.compressed_file_range().is_ok_and(|range| range.format == CompressionFormat::None)
+        };
+        if let Some(section) = elf.section_by_name(".debug_frame").filter(is_plain) {
+            let mut frames = DebugFrame::new(section.data().unwrap_or_default(), LittleEndian);
+            frames.set_vendor(vendor);
+            read_entries(&frames, &BaseAddresses::default(), &mut ranges, &mut functions);
+        }
         if let Some(section) = elf.section_by_name(".eh_frame") {
             let mut frames = EhFrame::new(section.data().unwrap_or_default(), LittleEndian);
-            frames.set_vendor(if IS_ARM64 { gimli::Vendor::AArch64 } else { gimli::Vendor::Default });
+            frames.set_vendor(vendor);
             let bases = BaseAddresses::default().set_eh_frame(section.address());
-            let mut context = UnwindContext::new();
-            let mut entries = frames.entries(&bases);
-            while let Ok(Some(entry)) = entries.next() {
-                let CieOrFde::Fde(partial) = entry else { continue };
-                let Ok(fde) = partial.parse(EhFrame::cie_from_offset) else { continue };
-                functions.push(ElfAddress::range(fde.initial_address(), fde.end_address()));
-                let Ok(mut rows) = fde.rows(&frames, &bases, &mut context) else { continue };
-                while let Ok(Some(row)) = rows.next_row() {
-                    ranges.push((
-                        ElfAddress::range(row.start_address(), row.end_address()),
-                        reduce_row(row, &fde, &frames).unwrap_or(Rule::only(Cfa::Unsupported)),
-                    ));
-                }
-            }
+            read_entries(&frames, &bases, &mut ranges, &mut functions);
         }
         // lld describes no PLT, and arm64's vDSO does not describe its signal trampoline.
         let stubs = [".plt", ".plt.got", ".plt.sec", ".iplt"]
@@ -140,6 +138,29 @@ impl UnwindTable {
     }
 }
 
+/// Adds each entry's rules to `ranges`, and its function's addresses to `functions`.
+fn read_entries<'b, Section: UnwindSection<Bytes<'b>>>(
+    frames: &Section,
+    bases: &BaseAddresses,
+    ranges: &mut Vec<(Range<ElfAddress>, Rule)>,
+    functions: &mut Vec<Range<ElfAddress>>,
+) {
+    let mut context = UnwindContext::new();
+    let mut entries = frames.entries(bases);
+    while let Ok(Some(entry)) = entries.next() {
+        let CieOrFde::Fde(partial) = entry else { continue };
+        // The linker leaves the entry of a function that it dropped at address 0.
+        let parsed = partial.parse(Section::cie_from_offset).ok().filter(|fde| fde.initial_address() != 0);
+        let Some(fde) = parsed else { continue };
+        functions.push(ElfAddress::range(fde.initial_address(), fde.end_address()));
+        let Ok(mut rows) = fde.rows(frames, bases, &mut context) else { continue };
+        while let Ok(Some(row)) = rows.next_row() {
+            let rule = reduce_row(row, &fde, frames).unwrap_or(Rule::only(Cfa::Unsupported));
+            ranges.push((ElfAddress::range(row.start_address(), row.end_address()), rule));
+        }
+    }
+}
+
 /// Turns ranges of code into sorted rows, with `Cfa::Missing` in each gap. Where two ranges overlap, the one
 /// that starts later wins.
 fn rows_from_ranges(mut ranges: Vec<(Range<ElfAddress>, Rule)>) -> Vec<Row> {
@@ -154,11 +175,11 @@ fn rows_from_ranges(mut ranges: Vec<(Range<ElfAddress>, Rule)>) -> Vec<Row> {
     rows
 }
 
-/// Reduces a row of `.eh_frame` to a rule, or gives `None` for a kind that BPF does not follow.
-fn reduce_row(
+/// Reduces a row of an entry to a rule, or gives `None` for a kind that BPF does not follow.
+fn reduce_row<'b>(
     row: &UnwindTableRow<usize>,
-    fde: &FrameDescriptionEntry<Bytes>,
-    frames: &EhFrame<Bytes>,
+    fde: &FrameDescriptionEntry<Bytes<'b>>,
+    frames: &impl UnwindSection<Bytes<'b>>,
 ) -> Option<Rule> {
     let saved_ra = match row.register(fde.cie().return_address_register()) {
         _ if fde.is_signal_trampoline() => return Some(Rule::only(Cfa::Signal)),

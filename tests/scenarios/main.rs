@@ -17,6 +17,7 @@ mod import;
 mod incidents;
 mod lua;
 mod manual;
+mod names;
 mod needs;
 mod outputs;
 mod requests;
@@ -69,6 +70,7 @@ fn main() {
         import::ALL,
         lua::ALL,
         stacks::ALL,
+        names::ALL,
         outputs::ALL,
         requests::ALL,
         agent::ALL,

@@ -80,7 +80,7 @@ fn quick_lints() -> Result<()> {
     shell::run(command("luacheck").args(["--quiet", "tests"]))?;
     shell::run(command("shellcheck").arg(".ci/run"))?;
     // The build compiles bpf/ with the same flags.
-    shell::run(command("sh").args(["-c", "clang -fsyntax-only -Wall -Werror tests/workloads/*.c"]))?;
+    shell::run(command("sh").args(["-c", "clang -fsyntax-only -Wall -Werror tests/workloads/*.c*"]))?;
 
     // `cargo clippy` would go through all of Pingora again. This lints against the libraries that are already built.
     for program in ["fl2", "plain"] {

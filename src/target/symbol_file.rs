@@ -1,0 +1,124 @@
+//! Finds the file that holds a binary's symbols and DWARF, and looks names up in it through blazesym.
+
+use super::address::ElfAddress;
+use super::{Binaries, Binary};
+use blazesym::symbolize::source::{Elf, Source};
+use blazesym::symbolize::{Input, Sym, Symbolizer};
+use object::Object;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+/// The folder in which distributions install debug files.
+const SYSTEM_DEBUG_DIR: &str = "/usr/lib/debug";
+
+/// A binary's separate debug file if it has one, and otherwise the binary itself.
+pub struct SymbolFile {
+    /// The open file, which `path` may refer to by its descriptor.
+    _file: Rc<Binary>,
+    path: PathBuf,
+    /// Each file has a symbolizer of its own, because blazesym caches by path, and a deploy reuses paths.
+    symbolizer: Symbolizer,
+}
+
+/// Finds a debug file by its build ID: in `dirs`, then under the target's `root`, and then on the host.
+fn by_build_id(binary: &Binary, dirs: &[PathBuf], root: &str) -> Option<Rc<Binary>> {
+    let id = binary.build_id()?;
+    let hex: String = id.iter().map(|byte| format!("{byte:02x}")).collect();
+    let (head, tail) = hex.split_at_checked(2)?;
+    let standard_dirs = [root, ""].map(|root| PathBuf::from(format!("{root}{SYSTEM_DEBUG_DIR}")));
+    let open = |dir: &PathBuf| {
+        Binaries::default().open(&dir.join(format!(".build-id/{head}/{tail}.debug")), &binary.name)
+    };
+    dirs.iter().chain(&standard_dirs).filter_map(open).find(|file| file.build_id() == Some(id))
+}
+
+/// Finds the debug file that `.gnu_debuglink` names, in the folders where gdb looks, and checks its CRC.
+fn by_debug_link(binary: &Binary, dirs: &[PathBuf], root: &str) -> Option<Rc<Binary>> {
+    let (name, crc) = binary.elf()?.gnu_debuglink().ok()??;
+    let name = Path::new(std::str::from_utf8(name).ok()?).file_name()?;
+    let path = binary.original_path()?;
+    let folder = path.parent()?.display();
+    let beside = [format!("{folder}"), format!("{folder}/.debug"), format!("{SYSTEM_DEBUG_DIR}{folder}")];
+    let standard_dirs = beside.map(|dir| PathBuf::from(format!("{root}{dir}")));
+    let open = |dir: &PathBuf| Binaries::default().open(&dir.join(name), &binary.name);
+    dirs.iter().chain(&standard_dirs).filter_map(open).find(|file| crc32fast::hash(file.bytes()) == crc)
+}
+
+/// The file's path under the target's `root`, if a package of split DWARF lies beside it there. blazesym looks
+/// for the package only by adding `.dwp` to the path that it is given.
+fn path_beside_package(file: &Binary, root: &str) -> Option<PathBuf> {
+    let path = format!("{root}{}", file.original_path()?.display());
+    (Path::new(&format!("{path}.dwp")).is_file() && file.is_at(path.as_ref())).then(|| path.into())
+}
+
+impl SymbolFile {
+    /// Opens the file, and reads its tables now so that naming the first samples is not slow. `dirs` are
+    /// searched first, and `root` is the target's root folder.
+    pub fn open(binary: &Rc<Binary>, dirs: &[PathBuf], root: &str, names_only: bool) -> SymbolFile {
+        let debug_file = by_build_id(binary, dirs, root).or_else(|| by_debug_link(binary, dirs, root));
+        let file = debug_file.unwrap_or(binary.clone());
+        let opened = SymbolFile {
+            path: path_beside_package(&file, root).unwrap_or(file.path()),
+            _file: file,
+            symbolizer: Symbolizer::builder().enable_auto_reload(false).build(),
+        };
+        opened.names_at(binary.unwind_table().first_address(), names_only);
+        opened
+    }
+
+    fn look_up(&self, address: ElfAddress, debug_syms: bool) -> Option<Sym<'_>> {
+        let source = Source::Elf(Elf { debug_syms, ..Elf::new(&self.path) });
+        let symbol =
+            self.symbolizer.symbolize_single(&source, Input::VirtOffset(address.0)).ok()?.into_sym()?;
+        // A symbol with no size would lend its name to all the stripped code after it. But DWARF gives neither
+        // address nor size for a function in several pieces, such as one with a cold part.
+        let covers = symbol.size.map_or(symbol.addr == 0, |size| symbol.offset < size.max(1));
+        covers.then_some(symbol)
+    }
+
+    /// The function at an address, and then those inlined into it there. With `names_only`, DWARF is left
+    /// unread.
+    pub fn names_at(&self, address: ElfAddress, names_only: bool) -> Option<Vec<String>> {
+        let from_dwarf = if names_only { None } else { self.look_up(address, true) };
+        // DWARF that is unreadable or split off gives no name. It also gives a C++ function with internal
+        // linkage only its last word, so that every lambda is `operator()`.
+        let is_qualified = |symbol: &Sym| symbol.name.contains("::");
+        let from_table =
+            (!from_dwarf.as_ref().is_some_and(is_qualified)).then(|| self.look_up(address, false)).flatten();
+        let outermost = match (&from_dwarf, &from_table) {
+            (Some(dwarf), Some(table)) if dwarf.name.is_empty() || is_qualified(table) => table,
+            (dwarf, table) => dwarf.as_ref().or(table.as_ref()).filter(|symbol| !symbol.name.is_empty())?,
+        };
+        let inlined = from_dwarf.iter().flat_map(|symbol| &symbol.inlined).map(|function| &function.name);
+        Some([&outermost.name].into_iter().chain(inlined).map(|name| strip_closures(name)).collect())
+    }
+}
+
+/// Strips trailing closures from a name. The body of an async function is a closure inside it, and reads best
+/// as the function itself.
+fn strip_closures(name: &str) -> String {
+    let mut name = name;
+    let is_body = |last: &str| {
+        last == "{{closure}}"
+            || ["{closure#", "{async_fn#", "{async_block#"]
+                .iter()
+                .any(|start| last.starts_with(start) && last.ends_with('}'))
+    };
+    while let Some((outer, _)) = name.rsplit_once("::").filter(|(_, last)| is_body(last)) {
+        name = outer;
+    }
+    name.into()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn an_async_body_is_named_for_its_function_in_both_manglings() {
+        for name in
+            ["<P as T>::serve::{{closure}}::{{closure}}", "<P as T>::serve::{closure#0}", "<P as T>::serve"]
+        {
+            assert_eq!(super::strip_closures(name), "<P as T>::serve");
+        }
+        assert_eq!(super::strip_closures("poll::<f::{closure#0}>"), "poll::<f::{closure#0}>");
+    }
+}
