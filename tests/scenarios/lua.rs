@@ -8,6 +8,7 @@ crate::scenarios! {
     a_planted_split_shows_compiled_and_interpreted: [Root, Luajit],
     shares_agree_with_luajits_own_profiler: [Root, Luajit, LuaProfiler],
     a_coroutine_hangs_under_its_resumer: [Root, Luajit],
+    stripped_bytecode_is_named_by_its_callers: [Root, Luajit],
     nginx_samples_carry_their_route_with_and_without_probes: [Root, Nginx],
     a_page_fault_graph_names_the_lua_function: [Root, Nginx],
 }
@@ -63,6 +64,21 @@ fn shares_agree_with_luajits_own_profiler(desk: &Desk) -> Result<()> {
     }
     assert!(ours.share_under(&["sort_numbers", "sort (builtin)", "compare (split.lua:"]) > 0.0, "{ours:?}");
     assert!(number(&desk.report("a.clens")?["lua"]["gc"]) > 0.0);
+    Ok(())
+}
+
+fn stripped_bytecode_is_named_by_its_callers(desk: &Desk) -> Result<()> {
+    let script = r#"
+        local source = "return { weigh = function() local sum = 0 for i = 1, 1e5 do sum = sum + i end end }"
+        local shipped = loadstring(string.dump(loadstring(source), true), "=shipped")()
+        while true do shipped.weigh() end"#;
+    desk.write("caller.lua", script)?;
+    let mut luajit = std::process::Command::new("luajit");
+    let target =
+        lab::Running::start(luajit.arg("-joff").arg(desk.path("caller.lua")), Cpus::Last, libc::SIGKILL)?;
+    desk.run(&format!("record -F 499 -d 500ms -o a.clens -p {}", target.pid()))?;
+    let stacks = desk.folded("a.clens")?;
+    assert!(stacks.share_under(&["main (caller.lua:0)", "weigh (shipped"]) > 0.9, "{stacks:?}");
     Ok(())
 }
 

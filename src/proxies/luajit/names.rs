@@ -62,7 +62,7 @@ impl LuaNames {
                 // A stripped or built-in function has no chunk.
                 let chunk = function.chunk_name(&self.memory).unwrap_or("=?".into());
                 let line = function.first_line();
-                let name = if line == 0 {
+                let name = if function.is_main() {
                     Some("main".into())
                 } else {
                     source::defined_name(self.pid, &chunk, line)

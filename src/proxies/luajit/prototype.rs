@@ -10,6 +10,7 @@ const CONSTANTS: Field = Field::new(32, 8);
 const BLOCK_BYTES: Field = Field::new(56, 4);
 const CHUNK_NAME: Field = Field::new(64, 8);
 const FIRST_LINE: Field = Field::new(72, 4);
+const LINE_COUNT: Field = Field::new(76, 4);
 const UPVALUE_NAMES: Field = Field::new(88, 8);
 const LOCAL_NAMES: Field = Field::new(96, 8);
 /// The `OBJECT_TYPE` of a prototype, which is `~LJ_TPROTO`.
@@ -79,6 +80,12 @@ impl Prototype {
 
     pub fn first_line(&self) -> u64 {
         FIRST_LINE.of(&self.bytes).unwrap_or(0)
+    }
+
+    /// Whether this is the body of a whole file, which starts at line 0. Stripped bytecode has no lines at
+    /// all, so all of its functions seem to start there.
+    pub fn is_main(&self) -> bool {
+        self.first_line() == 0 && LINE_COUNT.of(&self.bytes) > Some(0)
     }
 
     /// The name of the chunk, the unit of source that defines the function. It is usually `@` and a path.
