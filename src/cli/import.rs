@@ -1,7 +1,7 @@
 //! Implements `cachelens import`, which converts perf's output or folded stacks into a recording.
 
 use super::capture::DescriptionArgs;
-use super::output::{progress, say};
+use super::output::{progress, say, warn};
 use crate::model::Host;
 use crate::profiles::Profiles;
 use crate::store::{self, Writer};
@@ -45,9 +45,10 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     let mut writer = Writer::create(&args.output, args.force)?;
     fail_cleanly_on_abort(writer.path())?;
     progress("importing");
-    let samples = store::import(&args.input, meta, &args.event, profiles, &mut writer)?;
+    let imported = store::import(&args.input, meta, &args.event, profiles, &mut writer)?;
     writer.keep()?;
-    say(&format!("wrote {}: {samples} samples", args.output.display()));
+    imported.notes.iter().for_each(|note| warn(note));
+    say(&format!("wrote {}: {} samples", args.output.display(), imported.samples));
     Ok(())
 }
 

@@ -93,9 +93,9 @@ proptest! {
         let (input, output) = (dir.path().join("in"), dir.path().join("out"));
         std::fs::write(&input, text).unwrap();
         let mut writer = Writer::create(&output, false).unwrap();
-        if let Ok(samples) = import(&input, Meta::default(), "samples", &PROFILES, &mut writer) {
+        if let Ok(imported) = import(&input, Meta::default(), "samples", &PROFILES, &mut writer) {
             let recording = read_all(&[output]).unwrap().remove(0);
-            prop_assert_eq!((recording.samples.len(), &recording.damage), (samples, &None));
+            prop_assert_eq!((recording.samples.len(), &recording.damage), (imported.samples, &None));
             render_reports(recording);
         }
     }

@@ -13,6 +13,8 @@ crate::scenarios! {
     pebs_loads_have_perfs_latency_and_source: [Captures],
     perf_script_texts_give_the_expected_stacks: [Captures],
     a_fresh_perf_recording_has_names_in_each_form: [Root, Perf],
+    a_groups_members_get_perfs_totals: [Root, Perf],
+    dwarf_call_graphs_are_said_to_be_left_out: [Root, Perf],
     folded_stacks_come_back_unchanged: [],
     a_damaged_capture_never_panics: [Captures],
     foreign_input_is_refused_and_leaves_no_file: [],
@@ -107,6 +109,29 @@ fn a_fresh_perf_recording_has_names_in_each_form(desk: &Desk) -> Result<()> {
     Ok(())
 }
 
+fn a_groups_members_get_perfs_totals(desk: &Desk) -> Result<()> {
+    let script = "perf record -q -N -e '{cpu-clock,page-faults}:S' -F 999 --per-thread -o perf.data -- \
+        dd if=/dev/zero of=/dev/null bs=200M count=2 status=none && perf script -i perf.data >script.txt \
+        && perf script -i perf.data -F event,period";
+    let listed = lab::output(Command::new("sh").args(["-c", script]).current_dir(desk.path("")))?;
+    let periods = listed.lines().filter(|line| line.contains("page-faults"));
+    let total: f64 = periods.filter_map(|line| line.split_whitespace().next()?.parse::<f64>().ok()).sum();
+    for name in ["perf.data", "script.txt"] {
+        import(desk, &desk.path(name))?;
+        let imported = desk.folded("a.clens -e page-faults")?.weight_where(|_| true);
+        assert!(total > 0.0 && imported == total, "{name}: {imported} of {total}");
+    }
+    Ok(())
+}
+
+fn dwarf_call_graphs_are_said_to_be_left_out(desk: &Desk) -> Result<()> {
+    let record = "record -q -N -e cpu-clock --call-graph dwarf -o perf.data -- dd if=/dev/zero of=/dev/null count=100000";
+    lab::output(Command::new("perf").args(record.split(' ')).current_dir(desk.path("")))?;
+    let notes = import(desk, &desk.path("perf.data"))?["notes"].to_string();
+    assert!(notes.contains("callers in user code are left out") && notes.contains("perf script"), "{notes}");
+    Ok(())
+}
+
 fn folded_stacks_come_back_unchanged(desk: &Desk) -> Result<()> {
     let text = "app;main;fn with spaces <T> 12\napp;main;other 3\nlone 1\n";
     desk.write("in.txt", format!("\u{feff}{}", text.replace('\n', "\r\n")))?;
@@ -141,6 +166,8 @@ fn foreign_input_is_refused_and_leaves_no_file(desk: &Desk) -> Result<()> {
         ("a;b 1\nsome prose\n", "line 2"),
         ("a 1\rb 2\r", "carriage return"),
         ("", "no samples"),
+        ("a;b 0.45\na;c 0.6\n", "multiply them"),
+        ("a;b 10 12\na;c 0 3\n", "two weights"),
         ("\x1f\0\0", "not perf.data"),
         ("PERFILE2abc", "damaged"),
     ] {

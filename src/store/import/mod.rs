@@ -130,15 +130,21 @@ fn open(path: &Path) -> io::Result<File> {
     copy.rewind().map(|()| copy)
 }
 
-/// Imports the file at `path` into `writer`, and returns the number of samples. `folded_event` names the
-/// event that folded stacks count, since that format does not say.
+pub struct Imported {
+    pub samples: usize,
+    /// What the input held that the recording does not, and how to get it.
+    pub notes: Vec<String>,
+}
+
+/// Imports the file at `path` into `writer`. `folded_event` names the event that folded stacks count, since
+/// that format does not say.
 pub fn import(
     path: &Path,
     meta: Meta,
     folded_event: &str,
     profiles: &Profiles,
     writer: &mut Writer,
-) -> Result<usize> {
+) -> Result<Imported> {
     let file = open(path)
         .map_err(|error| anyhow::anyhow!("can't open {}: {error}; check the name", path.display()))?;
     let (symbols, stacks, threads, regions, samples, window, first_ns, counts) = Default::default();
@@ -169,5 +175,5 @@ pub fn import(
     let samples = builder.counts.values().sum();
     ensure!(samples > 0, "{} holds no samples; check that its target was busy", path.display());
     builder.meta.imported = Some(format.into());
-    builder.flush(true).map(|()| samples)
+    builder.flush(true).map(|()| Imported { samples, notes: builder.meta.notes })
 }

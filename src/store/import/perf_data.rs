@@ -2,7 +2,7 @@
 //! to learn each process's address space, and symbolises the samples against that.
 
 use super::Builder;
-use super::perf_sample::{self, PerfSample};
+use super::perf_sample::{self, Count, PerfSample};
 use crate::decode::{self, Fields};
 use crate::host::Machine;
 use crate::model::{Access, CpuId, EventId, Frame, FrameKind, Pid, Sample, Tid};
@@ -10,7 +10,8 @@ use crate::profiles::Profiles;
 use crate::target::{AddressSpace, Binaries, Mapping};
 use anyhow::{Context, Result, anyhow};
 use linux_perf_data::linux_perf_event_reader::{
-    CpuMode, EventRecord, Mmap2FileId, PerfEventType, RawData, RawEventRecord, RecordType, SamplingPolicy,
+    AttrFlags, CpuMode, EventRecord, Mmap2FileId, PerfEventType, RawData, RawEventRecord, RecordType,
+    SamplingPolicy,
 };
 use linux_perf_data::{AttributeDescription, PerfFile, PerfFileReader, PerfFileRecord};
 use std::collections::HashMap;
@@ -24,6 +25,9 @@ const CONTEXT_KERNEL: u64 = -128i64 as u64;
 const FIRST_CONTEXT: u64 = -4095i64 as u64;
 const DAMAGED: &str = "it is damaged or cut short; check it with `perf report`, or copy it again";
 
+const CALLERS_LEFT_OUT: &str = "the callers in user code are left out, because `--call-graph dwarf` stores them \
+    as copies of the stack; to keep them, import the text that `perf script` prints";
+
 /// What the import needs from one `perf_event_attr`.
 struct Attribute {
     event: EventId,
@@ -31,6 +35,10 @@ struct Attribute {
     period: u64,
     /// Whether the event is AMD's `ibs_op`, whose raw data holds the IBS registers.
     ibs: bool,
+    /// The kernel's ids for the event's counters, one for each CPU or thread.
+    ids: Vec<u64>,
+    /// Whether child threads inherit the event. Each then has a running total of its own under the same id.
+    is_inherited: bool,
 }
 
 /// The state of the recorded machine, as the records so far describe it.
@@ -38,6 +46,8 @@ struct Attribute {
 struct Replay {
     cpu: CpuId,
     attributes: Vec<Attribute>,
+    /// The last running total of each counter that samples carry, by its id and, if it is inherited, its thread.
+    totals: HashMap<(u64, Option<Tid>), u64>,
     address_spaces: HashMap<Pid, AddressSpace>,
     thread_names: HashMap<Tid, String>,
     binaries: Binaries,
@@ -48,6 +58,8 @@ struct Replay {
     /// Whether the running kernel is at the recorded address, so that `/proc/kallsyms` can name kernel
     /// frames.
     same_kernel: bool,
+    /// Whether each running total in a sample is followed by a count of lost samples.
+    counts_lost: bool,
 }
 
 fn text(data: &RawData) -> String {
@@ -69,16 +81,28 @@ fn replay(mut input: BufReader<File>, profiles: &Profiles, builder: &mut Builder
         .fill_buf()?
         .get(8..16)
         .is_some_and(|size| size == 16u64.to_le_bytes() || size == 16u64.to_be_bytes());
+    let counts_lost = counts_lost(input.fill_buf()?, is_pipe_format).unwrap_or(false);
     let reader =
         if is_pipe_format { PerfFileReader::parse_pipe(input) } else { PerfFileReader::parse_file(input) };
     let PerfFileReader { mut perf_file, mut record_iter } = reader.map_err(|_| anyhow!(DAMAGED))?;
-    let mut replay = Replay::new(&perf_file, profiles, builder);
+    let mut replay = Replay { counts_lost, ..Replay::new(&perf_file, profiles, builder) };
     while let Some(record) = record_iter.next_record(&mut perf_file).map_err(|_| anyhow!(DAMAGED))? {
         if let PerfFileRecord::EventRecord { attr_index, record } = record {
             replay.record(attr_index, &record, builder)?;
         }
     }
     Ok(())
+}
+
+/// Whether the first event's `read_format` has `PERF_FORMAT_LOST`, as it does from Linux 6.0. The
+/// `linux_perf_data` crate drops that bit, so it is read from the start of the file.
+fn counts_lost(head: &[u8], is_pipe_format: bool) -> Option<bool> {
+    const READ_FORMAT_OFFSET: usize = 32;
+    const FORMAT_LOST: u64 = 1 << 4;
+    let word_at = |offset: usize| Some(u64::from_le_bytes(*head.get(offset..)?.first_chunk()?));
+    // At byte 24 a pipe has the first attribute itself, and a file has its offset.
+    let attribute = if is_pipe_format { 24 } else { usize::try_from(word_at(24)?).ok()? };
+    Some(word_at(attribute.checked_add(READ_FORMAT_OFFSET)?)? & FORMAT_LOST != 0)
 }
 
 /// Reads `AuthenticAMD,25,17,1`, or the same with dashes and a hexadecimal model.
@@ -114,6 +138,8 @@ impl Replay {
             } else {
                 1
             },
+            ids: described.event_ids.clone(),
+            is_inherited: described.attr.flags.contains(AttrFlags::INHERIT),
             ibs: matches!(described.attr.type_, PerfEventType::DynamicPmu(pmu, ..) if pmus.as_ref().and_then(|pmus| pmus.0.get(&pmu)).is_some_and(|name| name == "ibs_op")),
         };
         let attributes = file.event_attributes().iter().enumerate().map(attribute).collect();
@@ -125,7 +151,7 @@ impl Replay {
     fn record(&mut self, attribute: usize, record: &RawEventRecord, builder: &mut Builder) -> Result<()> {
         if record.record_type == RecordType::SAMPLE {
             let body = record.data.as_slice();
-            let sample = perf_sample::parse(&body, &record.parse_info).context(DAMAGED)?;
+            let sample = perf_sample::parse(&body, &record.parse_info, self.counts_lost).context(DAMAGED)?;
             return self.sample(
                 attribute,
                 &sample,
@@ -212,6 +238,21 @@ impl Replay {
         self.address_spaces.entry(Pid(pid as u32)).or_default().insert(mapping);
     }
 
+    /// The events that a sample stands for, each with its period. As in perf, a sample that carries running
+    /// totals stands for each counter that has risen since the last one.
+    fn periods(&mut self, attribute: usize, sample: &PerfSample) -> Vec<(EventId, u64)> {
+        let own = &self.attributes[attribute];
+        if sample.counts.is_empty() {
+            return vec![(own.event, sample.period.unwrap_or(own.period))];
+        }
+        let rise = |&Count { id, total }: &Count| {
+            let member = self.attributes.iter().find(|member| member.ids.contains(&id))?;
+            let before = self.totals.insert((id, member.is_inherited.then_some(sample.tid)), total);
+            Some((member.event, total.checked_sub(before.unwrap_or(0)).filter(|&rise| rise > 0)?))
+        };
+        sample.counts.iter().filter_map(rise).collect()
+    }
+
     fn sample(
         &mut self,
         attribute: usize,
@@ -219,6 +260,10 @@ impl Replay {
         mut in_kernel: bool,
         builder: &mut Builder,
     ) -> Result<()> {
+        if sample.has_stack_copy && builder.meta.notes.is_empty() {
+            builder.meta.notes.push(CALLERS_LEFT_OUT.into());
+        }
+        let periods = self.periods(attribute, sample);
         let attribute = &self.attributes[attribute];
         let space = self.address_spaces.entry(sample.pid).or_default();
         let has_chain = sample.chain.iter().any(|&address| address < FIRST_CONTEXT);
@@ -258,12 +303,9 @@ impl Replay {
             self.thread_names.get(&tid).cloned().unwrap_or_else(|| {
                 if pid == Pid(0) { "swapper".into() } else { format!(":{}", tid.0 as i32) }
             });
-        let event = attribute.event;
-        let period = sample.period.unwrap_or(attribute.period);
-        builder.add(
-            &name,
-            frames,
-            Sample { time_ns, pid, tid, cpu, event, period, access, ..Sample::default() },
-        )
+        periods.into_iter().try_for_each(|(event, period)| {
+            let sample = Sample { time_ns, pid, tid, cpu, event, period, access, ..Sample::default() };
+            builder.add(&name, frames.clone(), sample)
+        })
     }
 }

@@ -15,11 +15,21 @@ pub struct PerfSample<'r> {
     pub address: u64,
     pub cpu: Option<u32>,
     pub period: Option<u64>,
+    /// The running totals of a group's counters, where the group's leader samples for all of them.
+    pub counts: Vec<Count>,
+    /// Whether the sample holds a copy of the stack, as with `--call-graph dwarf`.
+    pub has_stack_copy: bool,
     /// The call chain, leaf first, with its `PERF_CONTEXT_*` markers.
     pub chain: Vec<u64>,
     pub raw: Option<&'r [u8]>,
     pub weight: u32,
     pub data_source: u64,
+}
+
+pub struct Count {
+    /// The kernel's id for the counter.
+    pub id: u64,
+    pub total: u64,
 }
 
 struct Cursor<'r> {
@@ -48,8 +58,9 @@ impl<'r> Cursor<'r> {
     }
 }
 
-/// Parses a sample, or returns `None` if the record is shorter than its format says.
-pub fn parse<'r>(body: &'r [u8], info: &RecordParseInfo) -> Option<PerfSample<'r>> {
+/// Parses a sample, or returns `None` if the record is shorter than its format says. `counts_lost` is
+/// whether `read_format` has `PERF_FORMAT_LOST`, which `info` does not keep.
+pub fn parse<'r>(body: &'r [u8], info: &RecordParseInfo, counts_lost: bool) -> Option<PerfSample<'r>> {
     let mut cursor = Cursor { rest: body, big_endian: info.endian == Endianness::BigEndian };
     let has = |field| info.sample_format.intersects(field);
     cursor.field(has(SampleFormat::IDENTIFIER), 8)?;
@@ -66,10 +77,19 @@ pub fn parse<'r>(body: &'r [u8], info: &RecordParseInfo) -> Option<PerfSample<'r
     cursor.field(has(SampleFormat::CPU), 4)?;
     sample.period = has(SampleFormat::PERIOD).then_some(cursor.field(has(SampleFormat::PERIOD), 8)?);
     if has(SampleFormat::READ) {
-        // Bits 0 to 4 of `read_format` are TOTAL_TIME_ENABLED, TOTAL_TIME_RUNNING, ID, GROUP and LOST.
+        // Bits 0 to 3 of `read_format` are TOTAL_TIME_ENABLED, TOTAL_TIME_RUNNING, ID and GROUP.
         let bit = |n: u32| info.read_format.bits() >> n & 1;
-        let values = if bit(3) == 1 { cursor.number(8)? } else { 1 };
-        cursor.skip(values.checked_mul(1 + bit(2) + bit(4))?.checked_add(bit(0) + bit(1))?)?;
+        let (is_group, times) = (bit(3) == 1, bit(0) + bit(1));
+        let members = if is_group { cursor.number(8)? } else { 1 };
+        // The times come before a group's totals, and after a lone counter's.
+        cursor.skip(if is_group { times } else { 0 })?;
+        for _ in 0..members {
+            let total = cursor.number(8)?;
+            cursor.skip(if is_group { 0 } else { times })?;
+            let id = cursor.field(bit(2) == 1, 8)?;
+            cursor.skip(counts_lost.into())?;
+            sample.counts.extend((bit(2) == 1).then_some(Count { id, total }));
+        }
     }
     sample.chain = (0..cursor.field(has(SampleFormat::CALLCHAIN), 8)?)
         .map(|_| cursor.number(8))
@@ -88,6 +108,7 @@ pub fn parse<'r>(body: &'r [u8], info: &RecordParseInfo) -> Option<PerfSample<'r
     }
     if let size @ 1.. = cursor.field(has(SampleFormat::STACK_USER), 8)? {
         cursor.bytes(size.checked_add(8)?)?;
+        sample.has_stack_copy = true;
     }
     sample.weight = cursor.field(has(SampleFormat::WEIGHT | SampleFormat::WEIGHT_STRUCT), 8)? as u32;
     sample.data_source = cursor.field(has(SampleFormat::DATA_SRC), 8)?;

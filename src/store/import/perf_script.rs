@@ -5,7 +5,7 @@ use crate::model::{Frame, FrameId, FrameKind, Pid, Sample, Tid};
 use anyhow::{Result, bail};
 use std::io::BufRead;
 
-/// The first line of a sample: `comm pid[/tid] [cpu] time: [period] event: [rest]`.
+/// The first line of a sample: `comm pid[/tid] [cpu] [time:] [period] event: [rest]`.
 struct Header<'l> {
     comm: &'l str,
     event: &'l str,
@@ -13,35 +13,34 @@ struct Header<'l> {
     rest: &'l str,
 }
 
-/// Parses the first line of a sample. The comm may hold spaces and digits, so the fields are found by their
-/// distance from the timestamp.
+/// Parses the first line of a sample. The comm may hold spaces and digits, so the fields are read backwards
+/// from the event, which is the first word that ends with a colon and has such fields before it.
 fn header(line: &str) -> Option<Header<'_>> {
     let words: Vec<&str> = line.split_whitespace().collect();
     let offset = |word: &str| word.as_ptr() as usize - line.as_ptr() as usize;
-    (2..words.len()).find_map(|time_index| {
-        let seconds: f64 =
-            words[time_index].strip_suffix(':').filter(|time| time.contains('.'))?.parse().ok()?;
-        let cpu = words[time_index - 1].strip_prefix('[').and_then(|cpu| cpu.strip_suffix(']')?.parse().ok());
-        let ids = words[time_index - 1 - usize::from(cpu.is_some())];
+    let seconds = |word: &str| word.strip_suffix(':').filter(|time| time.contains('.'))?.parse::<f64>().ok();
+    let with_event_at = |index: usize, has_period: bool| {
+        let mut before = words[..index].iter().copied().rev().peekable();
+        let event = words[index].strip_suffix(':').filter(|_| seconds(words[index]).is_none())?;
+        let period = if has_period { before.next()?.parse().ok()? } else { 1 };
+        let time = before.next_if(|word| seconds(word).is_some()).and_then(seconds);
+        let cpu = before
+            .next_if(|word| word.starts_with('['))
+            .and_then(|cpu| cpu.trim_matches(['[', ']']).parse().ok());
+        let ids = before.next().filter(|_| before.peek().is_some())?;
         let (pid, tid) = ids.split_once('/').unwrap_or((ids, ids));
         let id = |text: &str| text.parse::<i32>().ok().map(|id| id as u32);
-        let period = words.get(time_index + 1)?.parse().ok();
-        let event = *words.get(time_index + 1 + usize::from(period.is_some()))?;
-        let (time_ns, period) = ((seconds * 1e9) as u64, period.unwrap_or(1));
-        Some(Header {
-            comm: line[..offset(ids)].trim(),
-            event: event.strip_suffix(':')?,
-            sample: Sample {
-                time_ns,
-                pid: Pid(id(pid)?),
-                tid: Tid(id(tid)?),
-                cpu,
-                period,
-                ..Sample::default()
-            },
-            rest: &line[offset(event) + event.len()..],
+        let (pid, tid, time_ns) = (Pid(id(pid)?), Tid(id(tid)?), (time.unwrap_or(0.0) * 1e9) as u64);
+        let comm = line[..offset(ids)].trim();
+        // Without a timestamp, a frame or a folded stack could pass for a header.
+        (time.is_some() || !line.starts_with('\t') && !line.contains(';')).then(|| Header {
+            comm,
+            event,
+            sample: Sample { time_ns, pid, tid, cpu, period, ..Sample::default() },
+            rest: &line[offset(event) + event.len() + 1..],
         })
-    })
+    };
+    (2..words.len()).find_map(|index| with_event_at(index, true).or_else(|| with_event_at(index, false)))
 }
 
 pub fn is_header(line: &str) -> bool {
@@ -116,6 +115,20 @@ pub fn read(input: impl BufRead, builder: &mut Builder) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_time_and_the_period_may_be_absent() {
+        for (line, period) in
+            [("app 2 41 250 cycles:", 250), ("app 2 41 [003] cycles:", 1), ("app 2 41 1.5: cycles:", 1)]
+        {
+            let found = header(line).unwrap();
+            assert_eq!(
+                (found.comm, found.sample.tid, found.sample.period),
+                ("app 2", Tid(41), period),
+                "{line}"
+            );
+        }
+    }
 
     #[test]
     fn a_name_may_hold_spaces_and_digits() {
