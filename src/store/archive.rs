@@ -2,6 +2,7 @@
 //! under a size cap. The spool, a subfolder, has a hard link to each one not yet sent to ClickHouse.
 
 use super::spool::{Spool, create_private_folder, files_with_suffix};
+use crate::model::Damage;
 use anyhow::{Context, Result, anyhow};
 use rustix::fs::{FlockOperation, flock};
 use std::collections::VecDeque;
@@ -25,6 +26,8 @@ pub struct Archive {
     pub spool: Option<Spool>,
     /// The number of recordings that the cap removed before they were sent.
     pub dropped_unsent: u64,
+    /// Why each unfinished recording that was kept unread could not be read. The agent takes these to report.
+    pub unreadable: Vec<anyhow::Error>,
     /// The open folder, whose `flock` keeps a second agent out.
     _lock: File,
 }
@@ -45,8 +48,15 @@ impl Archive {
         let spool = use_spool.then(|| Spool::open(&folder.join("unsent"))).transpose()?;
         let finished =
             agent_files(".clens").map(|file| FinishedFile { bytes: file_size(&file), file }).collect();
-        let mut archive =
-            Archive { folder: folder.into(), cap_bytes, finished, spool, dropped_unsent: 0, _lock: lock };
+        let mut archive = Archive {
+            folder: folder.into(),
+            cap_bytes,
+            finished,
+            spool,
+            dropped_unsent: 0,
+            unreadable: Vec::new(),
+            _lock: lock,
+        };
         agent_files(PARTIAL_EXTENSION).try_for_each(|file| archive.recover(&file))?;
         Ok(archive)
     }
@@ -60,9 +70,19 @@ impl Archive {
     }
 
     /// Finishes a recording that was cut short, or removes it if it holds no whole second of data. The file
-    /// need not exist.
+    /// need not exist. One that can't be read may be another user's or a later release's, so it is finished
+    /// too, and only the cap removes it.
     pub fn recover(&mut self, partial: &Path) -> Result<()> {
-        if super::read(partial).is_ok_and(|recording| !recording.windows.is_empty()) {
+        let is_empty = match super::read(partial) {
+            Ok(recording) => recording.windows.is_empty() && recording.damage != Some(Damage::Undecodable),
+            // A kill before the first chunk was whole leaves a file that is only cut short.
+            Err(error) if file_size(partial) == 0 || error.downcast_ref() == Some(&Damage::CutShort) => true,
+            Err(error) => {
+                self.unreadable.push(error);
+                false
+            }
+        };
+        if !is_empty {
             return self.finish(partial);
         }
         let _ = fs::remove_file(partial);
@@ -120,6 +140,19 @@ fn file_size(file: &Path) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_unfinished_file_that_cannot_be_read_is_kept_and_reported() {
+        let dir = tempfile::tempdir().unwrap();
+        let with_version =
+            |version: u32| [&crate::store::MAGIC[..], &version.to_le_bytes(), b"\x09"].concat();
+        fs::write(dir.path().join("agent-later.clens.partial"), with_version(99)).unwrap();
+        fs::write(dir.path().join("agent-killed.clens.partial"), with_version(1)).unwrap();
+        let archive = Archive::open(dir.path(), 250, true).unwrap();
+        assert!(matches!(&archive.unreadable[..], [why] if format!("{why:#}").contains("version 99")));
+        assert_eq!(archive.spool.unwrap().files(), [dir.path().join("unsent/agent-later.clens")]);
+        assert!(files_with_suffix(dir.path(), PARTIAL_EXTENSION).is_empty());
+    }
 
     #[test]
     fn the_cap_takes_the_oldest_and_nothing_of_the_users() {

@@ -91,7 +91,9 @@ pub(super) fn parse(mut input: impl Read) -> Result<Recording> {
             Ok(false) => continue,
             Ok(true) => {}
             Err(why @ Damage::TooBulky) => bail!("{why}; if you trust it, set {TRUST_ENV_VAR}=1"),
-            Err(why) if index == 0 => bail!("nothing in it is whole ({why}); copy it again, or record again"),
+            Err(why) if index == 0 => {
+                return Err(why).context("nothing in it is whole, so copy it again or record again");
+            }
             Err(why) => recording.damage = Some(why),
         }
         break;

@@ -84,6 +84,7 @@ struct Agent<'a> {
 impl Agent<'_> {
     /// Trims the folder to its size cap, and updates the status metrics. `partial` is the file being written.
     fn publish(&mut self, processes: usize, partial: Option<&Path>) {
+        self.archive.unreadable.drain(..).for_each(|why| warn(&format!("{why:#}; it is kept as it is")));
         let disk_bytes = self.archive.trim(partial);
         self.shared.update(|Metrics { status, .. }| {
             status.processes = processes;
