@@ -2,7 +2,7 @@
 //! and questions go to standard error.
 
 use crate::model::Recording;
-use crate::render::{printable, printable_lines};
+use crate::render::{printable, printable_json, printable_lines};
 use crate::store;
 use anyhow::{Context, Result, anyhow, ensure};
 use std::collections::BTreeSet;
@@ -66,7 +66,7 @@ pub fn print(text: &str) -> Result<()> {
 }
 
 pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
-    print(&(serde_json::to_string_pretty(value)? + "\n"))
+    print(&(printable_json(&serde_json::to_string_pretty(value)?) + "\n"))
 }
 
 /// Writes an output file, such as a report. It replaces an existing regular file atomically, and refuses to

@@ -18,4 +18,4 @@ pub mod top;
 mod words;
 
 pub use document::Table;
-pub use text::{printable, printable_lines};
+pub use text::{printable, printable_json, printable_lines};
