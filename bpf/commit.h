@@ -150,7 +150,7 @@ __noinline int commit(struct thread *t)
 		t->request.waiting_ns = off_cpu_ns;
 	if (READ_ONCE(by_status))
 		t->request.route = route_with_status(&t->scratch, t->request.route, t->request.status);
-	histograms_add(t->request.route, wall_ns, t->request.waiting_ns, &t->request.cost);
+	histograms_add(t->request.route, t->request.status, wall_ns, t->request.waiting_ns, &t->request.cost);
 	add_to_worker(t);
 	send_if_slow(t, wall_ns);
 	remove_from_in_flight(t->request.admission);

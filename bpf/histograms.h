@@ -76,11 +76,20 @@ static __always_inline u32 first_column(u32 route)
 	return row * (COLUMN_METERS + meter_count);
 }
 
-static __always_inline void histograms_add(u32 route, u64 wall_ns, u64 waiting_ns, struct cost *cost)
+/* NGINX logs 499 where the client left, and 444 where it closed the connection itself. It sends neither. */
+static __always_inline u32 status_class(u32 status)
+{
+	return status == 499 || status == 444 ? 0 : status / 100;
+}
+
+static __always_inline void histograms_add(u32 route, u32 status, u64 wall_ns, u64 waiting_ns,
+					   struct cost *cost)
 {
 	u32 first = first_column(route);
 
 	histogram_add(first + COLUMN_WALL, wall_ns);
+	if (status)
+		histogram_add(first + COLUMN_STATUS, status_class(status));
 	sum_add(first + COLUMN_PROBE_NS, cost->probe_ns);
 	sum_add(first + COLUMN_WAITING_NS, waiting_ns);
 	for (u32 i = 0; i < MAX_METERS && i < meter_count; i++)

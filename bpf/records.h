@@ -65,7 +65,7 @@ enum action {
 	/* With START or END: the site is also reached when there is nothing to start or end. */
 	ACTION_TENTATIVE = 128,
 	/*
-	 * The last four actions are never combined with others. Work between ENTER_SHARED and LEAVE_SHARED,
+	 * The last five actions are never combined with others. Work between ENTER_SHARED and LEAVE_SHARED,
 	 * such as a TLS handshake, is charged to no request, and the span around that work continues.
 	 */
 	ACTION_ENTER_SHARED = 256,
@@ -73,6 +73,8 @@ enum action {
 	/* ACCEPT reads the route of a new request, which starts at SPAWN, in the next async task. */
 	ACTION_ACCEPT = 1024,
 	ACTION_SPAWN = 2048,
+	/* The running request sends a response. The site's key is the address of the response's header. */
+	ACTION_RESPOND = 4096,
 };
 
 /*
@@ -90,8 +92,10 @@ enum route_source {
 	ROUTE_FIXED, ROUTE_COUNTED_STRING, ROUTE_REQUEST_LINE, ROUTE_URI_SLICES, ROUTE_ARGUMENTS
 };
 
-/* Where a site that ends a request finds the HTTP status. */
-enum status_source { STATUS_NONE, STATUS_ARG0_FIELD, STATUS_ARG1 };
+/* Where a site that ends a request finds the HTTP status. RESPONDED is the one that ACTION_RESPOND noted. */
+enum status_source { STATUS_NONE, STATUS_ARG0_FIELD, STATUS_ARG1, STATUS_RESPONDED };
+/* The status of a request that ended before the proxy had given it one. */
+#define NO_RESPONSE 1
 
 /* Where a USDT mark keeps an argument. */
 enum operand_kind { OPERAND_CONSTANT, OPERAND_REGISTER, OPERAND_MEMORY };
@@ -156,9 +160,10 @@ struct histogram {
 /*
  * A route has one histogram for each column, and one for each meter from COLUMN_METERS on. Only the sum is
  * used in PROBE_NS (the probes' cost), WAITING_NS (time ready but not running) and UNTIMED (the number of
- * requests that were counted but not measured).
+ * requests that were counted but not measured). STATUS counts each known status by its first digit, and under
+ * 0 the requests that got no response.
  */
-enum column { COLUMN_WALL, COLUMN_PROBE_NS, COLUMN_WAITING_NS, COLUMN_UNTIMED, COLUMN_METERS };
+enum column { COLUMN_WALL, COLUMN_PROBE_NS, COLUMN_WAITING_NS, COLUMN_UNTIMED, COLUMN_STATUS, COLUMN_METERS };
 
 /*
  * Whether new requests are measured. Under an overhead budget the probes are attached only for short periods,
@@ -377,7 +382,7 @@ struct slow_record {
 	u32 route;
 	u32 pid;
 	u32 tid;
-	u32 status; /* the HTTP status, or 0 where it is not known */
+	u32 status; /* the HTTP status, NO_RESPONSE, or 0 where it is not known */
 	u32 probe_ns;
 	u32 unknown; /* a bit for each meter whose value is incomplete */
 	u32 pad;

@@ -85,9 +85,11 @@ static __always_inline void end_request(struct thread *t, struct site *site, u64
 		t->request = *request;
 		if (site->status_source == STATUS_ARG1)
 			t->request.status = t->arguments[1];
-		else if (site->status_source == STATUS_ARG0_FIELD)
-			bpf_probe_read_user(&t->request.status, sizeof(u16),
-					    (void *)t->arguments[0] + site->status_offset);
+		else if (site->status_source == STATUS_RESPONDED ||
+			 (site->status_source == STATUS_ARG0_FIELD &&
+			  !bpf_probe_read_user(&t->request.status, sizeof(u16),
+					       (void *)t->arguments[0] + site->status_offset)))
+			t->request.status = t->request.status ?: NO_RESPONSE;
 		t->closing_key = id;
 		t->closing_ns = time_ns;
 		bpf_map_delete_elem(&cl_requests, &key);
@@ -228,6 +230,17 @@ static __always_inline int accept_or_spawn(struct thread *t, struct site *site)
 	return 0;
 }
 
+/* Handles ACTION_RESPOND. It ends no span, so the hit's cost is left for the next site to charge. */
+static __always_inline int note_status(struct thread *t, struct site *site)
+{
+	struct request *request = find_request(t, t->current_key);
+
+	t->deferred_probe_ns += site->cost_ns + site->step_ns;
+	if (request)
+		bpf_probe_read_user(&request->status, sizeof(u16), (void *)key_at(t, site) + site->status_offset);
+	return 0;
+}
+
 /*
  * Keeps shared work, which belongs to no request, out of the span that it interrupts. That span's request is
  * not known until the span ends, so its cost is put on hold. Returns true if the hit needs no more handling.
@@ -301,6 +314,8 @@ static __always_inline int reach_site(struct registers *regs)
 	if (actions & (ACTION_ACCEPT | ACTION_SPAWN))
 		return t->epoch == epoch ? accept_or_spawn(t, site) : 0;
 	t->accepted_route = 0;
+	if (actions & ACTION_RESPOND)
+		return t->epoch == epoch ? note_status(t, site) : 0;
 
 	/* Between bursts the sched_switch program is detached too, so the thread may still seem off-CPU. */
 	if (t->epoch != epoch) {

@@ -4,7 +4,7 @@ use super::functions::{self, HotFunction};
 use super::latency::{self, Bottleneck, Split};
 use super::memory::{Accesses, Loads, Region};
 use super::statistics::ratio;
-use crate::cost::{Distribution, MeanRequest, Ratios};
+use crate::cost::{Distribution, Failures, MeanRequest, Ratios};
 use crate::model::{CounterTotals, Event, Recording, RouteTotals, Totals};
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -33,6 +33,8 @@ pub struct RouteCost {
     /// Requests per second of probed time, on one host. It includes requests that were counted but not timed,
     /// because the period of probing was too short for them.
     pub request_rate: f64,
+    #[serde(flatten)]
+    pub failures: Failures,
     pub cpu_ns: Distribution,
     pub wall_ns: Distribution,
     /// The percentiles of `wall_ns`, from p50 to p99.99. Each is null unless ten requests lie beyond it.
@@ -77,6 +79,7 @@ impl RouteCost {
             route: name.into(),
             requests: times.requests,
             request_rate: totals.per_second(route.requests_begun())?,
+            failures: route.failures()?,
             cpu_ns: Distribution::of(&times.cpu_ns)?,
             wall_ns: Distribution::of(&times.wall_ns)?,
             wall_percentiles: latency::percentiles(&times.wall_ns),
@@ -152,8 +155,7 @@ mod tests {
             wall_ns: each.clone(),
             cpu_ns: each,
             counters,
-            waiting_ns: None,
-            untimed: 0,
+            ..RouteWindow::default()
         };
         Recording {
             meta: Meta { events: vec![counted, silent], probe_hit_ns: Some(2.0), ..Meta::default() },

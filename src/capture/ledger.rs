@@ -1,14 +1,14 @@
 //! Drains the histograms and counters that the BPF programs fill, once for each window (about a second of a
 //! recording).
 //!
-//! Each route, or class of requests, has a row of histograms: wall time, three plain sums, and then one
-//! histogram for each meter. A meter is a quantity charged to requests: first CPU time, then each perf
-//! counter. A tally is a per-CPU BPF counter of our own overhead or of lost data.
+//! Each route, or class of requests, has a row of histograms: wall time, three plain sums, the classes of
+//! status, and then one histogram for each meter. A meter is a quantity charged to requests: first CPU time,
+//! then each perf counter. A tally is a per-CPU BPF counter of our own overhead or of lost data.
 
 use super::plan::{MAX_SAMPLERS, Plan};
 use super::probe_cost::ProbeCost;
 use super::programs::{Programs, types};
-use crate::model::{EstimatedOverhead, EventId, Histogram, Loss, RouteWindow, Window};
+use crate::model::{EstimatedOverhead, EventId, Histogram, Loss, RouteWindow, Statuses, Window};
 use anyhow::Result;
 use libbpf_rs::MapCore;
 use memmap2::{MmapOptions, MmapRaw};
@@ -59,7 +59,16 @@ pub(super) fn take_row(row: &[SharedHistogram], events: &[EventId], has_run_dela
     let wall_ns = row[column::COLUMN_WALL.0 as usize].take();
     let meters = &row[column::COLUMN_METERS.0 as usize..];
     let counters = events.iter().zip(&meters[1..]).map(|(&event, histogram)| (event, histogram.take()));
+    let classes = row[column::COLUMN_STATUS.0 as usize].take();
+    let in_class =
+        |wanted| classes.sparse().find(|&(class, _)| class == wanted).map_or(0, |(_, count)| count);
     RouteWindow {
+        statuses: Statuses {
+            read: classes.count(),
+            client_errors: in_class(4),
+            server_errors: in_class(5),
+            no_response: in_class(0),
+        },
         requests: wall_ns.count(),
         probe_ns: row[column::COLUMN_PROBE_NS.0 as usize].take_sum(),
         waiting_ns: Some(row[column::COLUMN_WAITING_NS.0 as usize].take_sum()).filter(|_| has_run_delay),

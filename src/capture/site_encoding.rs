@@ -21,6 +21,7 @@ pub fn encode(site: &Site, cost: &ProbeCost, fixed_route: impl FnOnce(&str) -> u
     let (status, status_offset) = match site.status {
         Some(Status::Field(offset)) => (status_source::STATUS_ARG0_FIELD, offset),
         Some(Status::SecondArgument) => (status_source::STATUS_ARG1, 0),
+        Some(Status::Responded) => (status_source::STATUS_RESPONDED, 0),
         None => (status_source::STATUS_NONE, 0),
     };
     // A fixed route's number goes where a path's offset would.
@@ -83,6 +84,7 @@ fn action_bit(wanted: Action) -> action {
         Action::EnterShared => action::ACTION_ENTER_SHARED,
         Action::LeaveShared => action::ACTION_LEAVE_SHARED,
         Action::Accept => action::ACTION_ACCEPT,
+        Action::Respond => action::ACTION_RESPOND,
         Action::Spawn => action::ACTION_SPAWN,
     }
 }

@@ -2,13 +2,14 @@
 //! and the others are candidates. The gate judges each candidate by a policy's limits, and sets the exit
 //! status.
 
-use super::output::{print, print_json, read_recordings, save};
+use super::output::{print, print_json, read_recordings, save, warn};
 use super::{FAILED, INCONCLUSIVE};
 use crate::analysis::compare::{Comparison, ProfileChange, Side, Verdict};
 use crate::model::{OutsideFigure, Recording, did_you_mean};
 use crate::profiles::{Policy, Profiles};
 use crate::render::{self, junit};
-use crate::store::outside;
+use crate::store::outside::PowerLog;
+use crate::store::{self, outside};
 use anyhow::{Context, Result, ensure};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -19,7 +20,7 @@ const MAX_CANDIDATES: usize = 64;
 const EXAMPLES: &str = "Examples:
   cachelens compare --baseline old/ --candidate new/
   cachelens compare --baseline gen12/ --candidate gen13/ --policy fl2-on-gen13 --junit gate.xml
-  cachelens compare runs/ power.csv --by config --against neither --html table.html
+  cachelens compare runs/ --power meter.csv --by config --against neither --html table.html
 
 Exit status with a policy: 0 pass; 1 fail; 3 inconclusive.";
 
@@ -27,10 +28,10 @@ Exit status with a policy: 0 pass; 1 fail; 3 inconclusive.";
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// Recordings, folders of them, or CSV files, which --by divides into sides
+    /// Recordings, folders of them, or spreadsheets, which --by divides into sides
     #[arg(value_name = "FILE|DIR", requires = "by", conflicts_with_all = ["baseline", "candidate"])]
     files: Vec<PathBuf>,
-    /// What to compare against: recordings, folders of them, or CSV files
+    /// What to compare against: recordings, folders of them, spreadsheets, or the output of wrk, k6 or vegeta
     #[arg(long, num_args = 1.., value_name = "FILE|DIR", required_unless_present = "files")]
     baseline: Vec<PathBuf>,
     /// What to judge
@@ -42,6 +43,9 @@ pub struct Args {
     /// The value of --by that is the baseline [default: the first]
     #[arg(long, value_name = "VALUE", requires = "by", conflicts_with = "baseline")]
     against: Option<String>,
+    /// Give the recordings their power from a meter's log, with the columns time, watts and optionally host
+    #[arg(long, value_name = "CSV")]
+    power: Option<PathBuf>,
     #[command(flatten)]
     gate: GateArgs,
 }
@@ -67,16 +71,20 @@ pub struct GateArgs {
 
 struct Inputs {
     recordings: Vec<Recording>,
-    /// The figures that were read from CSV files.
+    /// The figures that were read from spreadsheets and from load generators' output.
     figures: Vec<OutsideFigure>,
 }
 
 impl Inputs {
     fn read(paths: &[PathBuf], label: Option<&str>) -> Result<Inputs> {
-        let (csv_paths, recording_paths): (Vec<_>, Vec<_>) =
-            paths.iter().cloned().partition(|path| outside::is_csv(path));
-        let figures =
-            csv_paths.iter().map(|path| outside::read(path, label)).collect::<Result<Vec<_>>>()?.concat();
+        let (outside_paths, recording_paths): (Vec<_>, Vec<_>) =
+            paths.iter().cloned().partition(|path| outside::is_outside(path) && !store::is_recording(path));
+        let mut figures = Vec::new();
+        for path in outside_paths {
+            let contents = outside::read(&path, label)?;
+            contents.remarks.iter().for_each(|remark| warn(&format!("{}: {remark}", path.display())));
+            figures.extend(contents.figures);
+        }
         Ok(Inputs { recordings: read_recordings(&recording_paths)?, figures })
     }
 
@@ -85,14 +93,24 @@ impl Inputs {
             name: name.into(),
             recordings: self.recordings.iter().collect(),
             figures: self.figures.iter().collect(),
+            ..Side::default()
         }
     }
 }
 
 pub fn run(args: Args, profiles: &Profiles) -> Result<ExitCode> {
     let (policy, label) = (args.gate.policy(profiles)?, args.by.as_deref());
-    let baseline_inputs = Inputs::read(&args.baseline, label)?;
-    let other_inputs = Inputs::read(&[args.files, args.candidate].concat(), label)?;
+    let mut baseline_inputs = Inputs::read(&args.baseline, label)?;
+    let mut other_inputs = Inputs::read(&[args.files, args.candidate].concat(), label)?;
+    if let Some(path) = &args.power {
+        let log = PowerLog::read(path)?;
+        if log.assumes_utc {
+            warn(&format!("{}: its times have no zone, so they are taken for UTC", path.display()));
+        }
+        log.apply_to(&mut Vec::from_iter(
+            baseline_inputs.recordings.iter_mut().chain(&mut other_inputs.recordings),
+        ))?;
+    }
     let mut candidates = match label {
         Some(label) => other_inputs.side("").split(label)?,
         None => vec![other_inputs.side("the candidate")],
@@ -111,7 +129,7 @@ pub fn take_baseline<'r>(sides: &mut Vec<Side<'r>>, name: Option<&str>) -> Resul
         sides.len() > 1,
         "everything has the same value of --by, so there is nothing to compare; choose another label"
     );
-    let Some(name) = name else { return Ok(sides.remove(0)) };
+    let Some(name) = name else { return Ok(Side { is_default_baseline: true, ..sides.remove(0) }) };
     let index = sides.iter().position(|side| side.is_named(name));
     let index = index.with_context(|| {
         format!("no side is named `{name}`; {}", did_you_mean(name, sides.iter().map(|side| &side.name)))

@@ -194,9 +194,9 @@ impl Totals {
         Totals::pool(&each)
     }
 
-    /// The totals of the time for which the host's CPU utilisation was in `band` (low, medium or high).
-    /// `None` selects all of the time.
-    pub fn in_band(recording: &Recording, band: Option<Band>) -> Totals {
+    /// The totals of the time for which the host's CPU utilisation was in `band`. `None` selects all of
+    /// the time.
+    pub fn in_band(recording: &Recording, band: Option<&Band>) -> Totals {
         let Recording { meta, routes, windows, fleet_totals, .. } = recording;
         match fleet_totals {
             Some(levels) => {

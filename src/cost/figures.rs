@@ -238,7 +238,7 @@ mod tests {
             let file = recording(windows.into_iter().map(build).collect());
             let summed = Recording { fleet_totals: Some(Totals::by_load(&file)), windows: Vec::new(), ..file.clone() };
             prop_assert!((Totals::of(&file).measured_ns() / Totals::of(&summed).measured_ns() - 1.0).abs() < 1e-9);
-            for band in Band::ALL.map(Some).into_iter().chain([None]) {
+            for band in Band::standard().iter().map(Some).chain([None]) {
                 prop_assert_eq!(Totals::in_band(&file, band).routes, Totals::in_band(&summed, band).routes);
             }
         }

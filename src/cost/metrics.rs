@@ -3,8 +3,9 @@
 //! A request's metrics are its CPU time, its count of each event, and the `RATIOS` of those counts. One more
 //! entry in `RATIOS` gives a new metric to reports, `top`, policies, Prometheus and the fleet.
 
+use super::Failures;
 use crate::model::units::{self, ratio};
-use crate::model::{Event, Gauge, StallFormula};
+use crate::model::{Amount, Event, Gauge, StallFormula};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::Serialize;
 use std::borrow::Cow;
@@ -53,6 +54,31 @@ pub const CPU_TIME: &str = "cpu_ns";
 pub const THROUGHPUT: &str = "throughput";
 /// The start of each latency metric's name. A percentile's name follows, as in `latency_p99`.
 pub const LATENCY_PREFIX: &str = "latency_";
+
+/// Whether zero is a possible result. A time, a clock, a power or a hardware count of zero means that the
+/// measurement failed.
+pub fn can_be_zero(metric: &str) -> bool {
+    let is_from_hardware = [Event::CYCLES, Event::INSTRUCTIONS, Event::L3_MISSES, Event::L3_FILLS]
+        .into_iter()
+        .chain(Gauge::ALL.map(Gauge::name))
+        .chain(RATIOS.iter().map(|ratio| ratio.name))
+        .any(|name| units::key(name) == units::key(metric));
+    !is_from_hardware && !metric.contains("latency") && Unit::of(metric) != Unit::Nanoseconds
+}
+
+/// The unit in which recordings give a metric, as a policy would spell it. It is empty for a plain count.
+pub fn recorded_unit(metric: &str) -> &'static str {
+    match Unit::of(metric) {
+        Unit::Nanoseconds => "ns",
+        Unit::Bytes => "bytes",
+        Unit::BytesPerSecond => "b/s",
+        Unit::Share => Amount::SHARE,
+        _ if metric == THROUGHPUT => "/s",
+        _ if metric == Gauge::Watts.name() => "w",
+        _ if metric == Gauge::Megahertz.name() => "mhz",
+        Unit::Ratio | Unit::Count => "",
+    }
+}
 
 /// A metric that divides throughput by a gauge: a reading of the whole host, such as its power.
 pub struct Efficiency {
@@ -123,7 +149,7 @@ impl Unit {
             None if metric.ends_with("_ns") || metric.starts_with(LATENCY_PREFIX) => Unit::Nanoseconds,
             None if metric.ends_with("_bytes") => Unit::Bytes,
             None if metric.ends_with("_bandwidth") => Unit::BytesPerSecond,
-            None if metric == Gauge::Utilisation.name() => Unit::Share,
+            None if metric == Gauge::Utilisation.name() || Failures::NAMES.contains(&metric) => Unit::Share,
             None => Unit::Count,
         }
     }

@@ -6,9 +6,11 @@
 
 mod adding;
 mod distribution;
+mod failures;
 mod figures;
 pub mod metrics;
 
 pub use distribution::Distribution;
+pub use failures::Failures;
 pub use figures::{MeanRequest, served};
 pub use metrics::Ratios;

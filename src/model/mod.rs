@@ -1,6 +1,7 @@
 //! The data types that capture, storage and analysis share: what a recording holds, and the totals that are
 //! made from it. This module imports nothing else in the crate.
 
+mod amount;
 mod band;
 mod damage;
 mod error;
@@ -22,6 +23,7 @@ pub mod units;
 mod watch;
 mod window;
 
+pub use amount::{Amount, Dimension};
 pub use band::Band;
 pub use damage::Damage;
 pub use error::{IDLE_PROXY, UNREADABLE_ROUTES, Unsupported, did_you_mean, suggestion};
@@ -36,7 +38,7 @@ pub use latency::{SlowRequest, Unfinished, WorkerWindow};
 pub use loss::Loss;
 pub use memory::{Access, L3Traffic, Source, StallFormula};
 pub use meta::{Budget, Event, EventUse, Merged, Meta};
-pub use outside::{Amount, OutsideFigure};
+pub use outside::OutsideFigure;
 pub use recording::{Batch, Recording, Sample};
 pub use route_rule::RouteRule;
 pub use stack::{Frame, FrameKind, Interner, LuaMode, Stack, Truncation};
@@ -47,4 +49,4 @@ pub use watch::{
     CodeLines, LINE_BYTES, MissTimes, SURVEY_PASSES, Steering, Stratum, WATCHED_WORDS, WORDS_IN_LINE,
     WatchMeasurements, WatchedLine,
 };
-pub use window::{EstimatedOverhead, RouteWindow, Window};
+pub use window::{EstimatedOverhead, RouteWindow, Statuses, Window};

@@ -1,10 +1,11 @@
-//! Holds "outside" figures: numbers that cachelens did not measure, which `compare` reads from CSV files.
+//! Holds "outside" figures: numbers that cachelens did not measure, which `compare` reads from spreadsheets
+//! and from the output of load generators.
 
-use super::Band;
+use super::{Amount, Band};
 use std::collections::BTreeMap;
 
-/// One number from another tool or a publication.
-#[derive(Clone, Debug, PartialEq)]
+/// One run's number for one metric, from another tool or a publication.
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct OutsideFigure {
     /// The file and line, for messages.
     pub place: String,
@@ -13,17 +14,27 @@ pub struct OutsideFigure {
     pub route: Option<String>,
     /// The range of CPU utilisation in which the figure was measured, or `None` for the whole run.
     pub band: Option<Band>,
-    pub amount: Amount,
+    /// The number, or `None` where the run failed or its cell is empty.
+    pub amount: Option<Amount>,
     /// The row's other cells, by their columns' names.
     pub labels: BTreeMap<String, String>,
 }
 
-/// A number as it was written in a cell, with its unit.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Amount {
-    pub value: f64,
-    /// The unit in lower case, which is empty for a bare number.
-    pub unit: String,
-    /// Whether the number was written with a sign, which marks a relative change such as `+62%`.
-    pub signed: bool,
+impl OutsideFigure {
+    /// The labels that say when a row was measured.
+    pub const TIME_LABELS: [&str; 5] = ["time", "timestamp", "date", "datetime", "day"];
+    /// The labels that say how a run ended.
+    pub const OUTCOME_LABELS: [&str; 3] = ["status", "result", "outcome"];
+    /// The labels that number a run.
+    pub const RUN_LABELS: [&str; 9] =
+        ["run", "run_id", "pair", "trial", "repeat", "iteration", "sample", "id", "#"];
+    /// The labels that hold free text.
+    pub const NOTE_LABELS: [&str; 5] = ["source", "note", "notes", "comment", "comments"];
+
+    /// Whether the metric's name shows that it counts failures, of which a good run has none.
+    pub fn counts_failures(metric: &str) -> bool {
+        ["error", "fail", "timeout", "drop", "retries", "unanswered", "4xx", "5xx"]
+            .iter()
+            .any(|word| metric.contains(word))
+    }
 }

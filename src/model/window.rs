@@ -45,7 +45,8 @@ pub struct Window {
     /// The slowest few requests of each route.
     #[serde(default)]
     pub slowest: Vec<SlowRequest>,
-    /// The requests that were still in flight when their burst ended.
+    /// The requests that were still in flight when their burst ended. Without bursts, these are the requests
+    /// that had waited for long when the probes were detached.
     #[serde(default)]
     pub unfinished: BTreeMap<RouteId, Unfinished>,
     #[serde(default)]
@@ -95,6 +96,30 @@ pub struct RouteWindow {
     /// The count per request of each counted event. A histogram holds only the requests for which its counter
     /// ran throughout.
     pub counters: BTreeMap<EventId, Histogram>,
+    #[serde(default)]
+    pub statuses: Statuses,
+}
+
+/// How the requests ended whose HTTP status could be read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Statuses {
+    /// The number of requests whose status was read, good or bad.
+    pub read: u64,
+    /// The number with a 4xx status.
+    pub client_errors: u64,
+    /// The number with a 5xx status.
+    pub server_errors: u64,
+    /// The number whose connection the client or the proxy closed before there was a response.
+    pub no_response: u64,
+}
+
+impl Statuses {
+    fn merge(&mut self, other: Statuses) {
+        self.read = self.read.saturating_add(other.read);
+        self.client_errors = self.client_errors.saturating_add(other.client_errors);
+        self.server_errors = self.server_errors.saturating_add(other.server_errors);
+        self.no_response = self.no_response.saturating_add(other.no_response);
+    }
 }
 
 impl RouteWindow {
@@ -109,6 +134,7 @@ impl RouteWindow {
         self.requests = self.requests.saturating_add(other.requests);
         self.untimed = self.untimed.saturating_add(other.untimed);
         self.probe_ns = self.probe_ns.saturating_add(other.probe_ns);
+        self.statuses.merge(other.statuses);
         self.wall_ns.merge(&other.wall_ns);
         self.cpu_ns.merge(&other.cpu_ns);
         for (&event, histogram) in &other.counters {

@@ -4,13 +4,14 @@
 
 mod events;
 mod hosts;
+mod limits;
 mod policies;
 mod proxies;
 mod syntax;
 
 pub use events::{EventDef, EventProfile, L3Events};
 pub use hosts::{Generation, Published, Sharing};
-pub use policies::{BandScope, Policy, Rule};
+pub use policies::{Limits, Policy, Rule, WHOLE_RUN};
 pub use proxies::{
     Action, CUSTOM as CUSTOM_PROXY, Key, Probe, Proxy, RouteSource, StackPattern, StatusSource,
 };

@@ -2,9 +2,14 @@
 //! and `compare --policy` turns it into a verdict of pass, fail or inconclusive.
 
 use super::Profile;
-use crate::model::Band;
-use anyhow::{Result, ensure};
+use super::limits::{AbsoluteLimit, Limit, PercentRange};
+use crate::model::{Amount, Band, did_you_mean};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
+use std::collections::BTreeMap;
+
+/// The value of a rule's `band` that stands for the whole run, whatever its utilisation.
+pub const WHOLE_RUN: &str = "all";
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -12,10 +17,13 @@ pub struct Policy {
     #[serde(skip)]
     pub name: String,
     pub title: Option<String>,
-    /// The number of runs, or hosts, that baseline and candidate each need before recordings can decide a
-    /// rule.
-    #[serde(default = "default_min_runs")]
-    pub min_runs: usize,
+    /// The number of runs, or hosts, that baseline and candidate each need before a rule can pass.
+    pub min_runs: Option<usize>,
+    /// The share of a side's requests that may be on routes which the other side lacks.
+    max_unshared: Option<AbsoluteLimit>,
+    /// The ranges of CPU utilisation that take the place of low, medium and high, by name.
+    #[serde(default)]
+    bands: BTreeMap<String, PercentRange>,
     #[serde(default, rename = "rule", alias = "rules")]
     pub rules: Vec<Rule>,
 }
@@ -28,10 +36,18 @@ pub struct Rule {
     /// The route (class of requests) that the rule covers. `*` means each route on its own, and `None` means
     /// all routes together.
     pub route: Option<String>,
-    /// The range of CPU utilisation that the rule covers. `None` means each range in which both sides ran.
-    pub band: Option<BandScope>,
+    /// The name of the range of CPU utilisation that the rule covers, or `WHOLE_RUN`. `None` means each range
+    /// in which a side ran.
+    pub band: Option<String>,
     min: Option<Limit>,
     max: Option<Limit>,
+    at_least: Option<AbsoluteLimit>,
+    at_most: Option<AbsoluteLimit>,
+    /// The candidate's value below which any ratio passes. A rare event's ratio is mostly noise.
+    pub ignore_below: Option<AbsoluteLimit>,
+    /// The keys `min` to `at_most`, sorted into limits on the ratio and on the candidate's own value.
+    #[serde(skip)]
+    pub limits: Vec<Limits>,
     /// Whether the policy can't pass unless this rule's metric was measured.
     #[serde(default = "required_by_default")]
     pub required: bool,
@@ -39,86 +55,63 @@ pub struct Rule {
     pub source: Option<String>,
 }
 
-/// Two runs are the fewest that show the variation from run to run.
-fn default_min_runs() -> usize {
-    2
-}
-
 fn required_by_default() -> bool {
     true
 }
 
-/// The part of a run that a rule is judged on.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(try_from = "String")]
-pub enum BandScope {
-    /// Only the time in which the host's CPU utilisation was in this range.
-    Band(Band),
-    /// The whole run, whatever its utilisation.
-    All,
-}
-
-impl TryFrom<String> for BandScope {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<BandScope, String> {
-        if text.trim().eq_ignore_ascii_case("all") {
-            Ok(BandScope::All)
-        } else {
-            Band::parse(&text).map(BandScope::Band)
-        }
-    }
-}
-
-/// A limit on the ratio of the candidate's value to the baseline's.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(try_from = "toml::Value")]
-struct Limit(f64);
-
-impl TryFrom<toml::Value> for Limit {
-    type Error = String;
-
-    fn try_from(value: toml::Value) -> Result<Limit, String> {
-        let shown = value.as_str().map_or_else(
-            || {
-                value
-                    .as_float()
-                    .or(value.as_integer().map(|n| n as f64))
-                    .map_or(String::new(), |n| n.to_string())
-            },
-            Into::into,
-        );
-        let text = shown.to_lowercase().replace('−', "-").replace(char::is_whitespace, "");
-        let number = |text: &str| text.parse::<f64>().ok();
-        let ratio = match (text.strip_suffix('%'), text.strip_suffix(['x', '×'])) {
-            (Some(change), _) if change.starts_with(['+', '-']) || number(change) == Some(0.0) => {
-                number(change).map(|change| 1.0 + change / 100.0)
-            }
-            (Some(change), _) => {
-                return Err(format!(
-                    "`{shown}` could be a rise, a fall or a share; give its sign, like \"+{change}%\""
-                ));
-            }
-            (_, Some(factor)) => number(factor),
-            // A bare number so far from 1 is more likely a percentage or a share than a ratio.
-            _ if number(&text).is_some_and(|ratio| !(0.5..=3.0).contains(&ratio)) => {
-                return Err(format!(
-                    "`{shown}` would mean {shown} times the baseline; write a change like \"+15%\", or \"{shown}x\" if that is meant"
-                ));
-            }
-            _ => number(&text),
-        };
-        let ratio = ratio.filter(|ratio| ratio.is_finite() && *ratio > 0.0);
-        ratio
-            .map(Limit)
-            .ok_or(format!("`{shown}` is not a limit; write it like \"+15%\", \"-2.5%\" or \"1.15x\""))
-    }
+/// The range that a rule allows.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Limits {
+    pub min: Option<f64>,
+    pub max: Option<f64>,
+    /// The unit of limits on the candidate's own value, which may be empty. It is `None` for limits on the
+    /// ratio of the candidate's value to the baseline's.
+    pub unit: Option<String>,
 }
 
 impl Rule {
-    /// The lower and the upper limit, as ratios of the candidate's value to the baseline's.
-    pub fn limits(&self) -> (Option<f64>, Option<f64>) {
-        (self.min.map(|limit| limit.0), self.max.map(|limit| limit.0))
+    fn sort_limits(&self) -> Result<Vec<Limits>> {
+        let ratio = |limit: &Option<Limit>| match limit {
+            Some(Limit::Ratio(ratio)) => Some(*ratio),
+            _ => None,
+        };
+        let absolute = |limit: &Option<Limit>, own_key: &Option<AbsoluteLimit>| match limit {
+            Some(Limit::Absolute(amount)) => {
+                ensure!(own_key.is_none(), "it limits the same amount twice; remove one limit");
+                Ok(Some(amount.clone()))
+            }
+            _ => Ok(own_key.as_ref().map(|limit| limit.0.clone())),
+        };
+        let (least, most) = (absolute(&self.min, &self.at_least)?, absolute(&self.max, &self.at_most)?);
+        let unit = most.as_ref().or(least.as_ref()).map(|amount| amount.unit.clone()).unwrap_or_default();
+        let convert = |amount: Option<Amount>| {
+            let mismatch = "its two limits measure different things; give both the same unit";
+            amount.map(|amount| amount.in_unit(&unit).context(mismatch)).transpose()
+        };
+        let mut all = vec![
+            Limits { min: ratio(&self.min), max: ratio(&self.max), unit: None },
+            Limits { min: convert(least)?, max: convert(most)?, unit: Some(unit.clone()) },
+        ];
+        all.retain(|limits| limits.min.or(limits.max).is_some());
+        ensure!(!all.is_empty(), "it has no limit; give it `min` or `max`");
+        ensure!(
+            all.iter().all(|limits| limits.min.zip(limits.max).is_none_or(|(min, max)| min < max)),
+            "it can't be met; put the lower limit below the upper one"
+        );
+        Ok(all)
+    }
+}
+
+impl Policy {
+    /// The ranges of CPU utilisation within which latencies are compared.
+    pub fn bands(&self) -> Vec<Band> {
+        let own: Vec<_> = self.bands.iter().map(|(name, range)| Band::new(name, range.0.clone())).collect();
+        if own.is_empty() { Band::standard() } else { own }
+    }
+
+    /// The share of a side's requests that may be on routes which the other side lacks.
+    pub fn max_unshared(&self) -> f64 {
+        self.max_unshared.as_ref().and_then(|limit| limit.0.in_unit(Amount::SHARE)).unwrap_or(0.0)
     }
 }
 
@@ -128,18 +121,22 @@ impl Profile for Policy {
     fn finish(&mut self, name: &str) -> Result<()> {
         self.name = name.into();
         ensure!(!self.rules.is_empty(), "it has no [[rule]], so it would pass anything; add one");
-        for (number, rule) in (1..).zip(&self.rules) {
-            let (min, max) = rule.limits();
-            ensure!(
-                min.or(max).is_some(),
-                "rule {number} ({}) has no limit; give it `min` or `max`",
-                rule.metric
-            );
-            ensure!(
-                min.zip(max).is_none_or(|(min, max)| min < max),
-                "rule {number} ({}) can't be met; put `min` below `max`",
-                rule.metric
-            );
+        ensure!(
+            self.max_unshared.as_ref().is_none_or(|limit| limit.0.unit == "%"),
+            "`max_unshared` is a share of the requests; write it like \"2%\""
+        );
+        let band_names: Vec<_> =
+            self.bands().into_iter().map(|band| band.name).chain([WHOLE_RUN.into()]).collect();
+        for (number, rule) in (1..).zip(&mut self.rules) {
+            rule.limits = rule.sort_limits().with_context(|| format!("rule {number} ({})", rule.metric))?;
+            if let Some(band) = &mut rule.band {
+                *band = band.trim().to_lowercase();
+                ensure!(
+                    band_names.contains(band),
+                    "rule {number} has the unknown band `{band}`; {}",
+                    did_you_mean(band, &band_names)
+                );
+            }
         }
         Ok(())
     }
@@ -160,7 +157,39 @@ mod tests {
         let policy = Policy::from_text(&format!(
             "\u{feff}[[Rule]]\r\nMetric = 'cpu_ns'\r\nBAND = 'High'\r\nMax = {text}\r\n"
         ));
-        policy.map(|policy| policy.rules[0].limits().1).map_err(|error| format!("{error:#}"))
+        policy.map(|policy| policy.rules[0].limits[0].max).map_err(|error| format!("{error:#}"))
+    }
+
+    #[test]
+    fn a_limit_with_a_unit_is_absolute() {
+        let limits = |keys: &str| {
+            Policy::from_text(&format!("[[rule]]\nmetric = 'x'\n{keys}"))
+                .map(|mut all| all.rules.remove(0).limits)
+        };
+        let absolute = |min, max, unit: &str| Limits { min, max, unit: Some(unit.into()) };
+        assert_eq!(limits("max = '12 ms'\nmin = '500us'").unwrap(), [absolute(Some(0.5), Some(12.0), "ms")]);
+        assert_eq!(limits("At-Least = '9.5k'").unwrap(), [absolute(Some(9500.0), None, "")]);
+        assert_eq!(limits("max = 0").unwrap(), [absolute(None, Some(0.0), "")]);
+        assert_eq!(limits("max = '2x'\nat_most = '0.1%'").unwrap()[1], absolute(None, Some(0.1), "%"));
+        for keys in
+            ["max = '12ms'\nmin = '3 W'", "max = '1s'\nat_most = '2s'", "at_most = '+5%'", "at_most = '1,5s'"]
+        {
+            assert!(limits(keys).is_err(), "{keys}");
+        }
+    }
+
+    #[test]
+    fn a_policy_may_define_its_own_bands() {
+        let policy = |range: &str, band: &str| {
+            Policy::from_text(&format!(
+                "[bands]\nPeak = '{range}'\n[[rule]]\nmetric = 'x'\nmax = 2\nband = '{band}'"
+            ))
+        };
+        for range in ["70-100%", "70% to 100%", "70 – 100"] {
+            assert_eq!(policy(range, "PEAK").unwrap().bands(), [Band::new("peak", 70..100)]);
+        }
+        assert!(["72-100%", "100-70%", "70%", "70-105"].iter().all(|range| policy(range, "peak").is_err()));
+        assert!(format!("{:#}", policy("70-100%", "peek").unwrap_err()).contains("did you mean `peak`"));
     }
 
     #[test]

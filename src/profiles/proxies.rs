@@ -54,7 +54,7 @@ pub struct Probe {
     pub key: Key,
     #[serde(default)]
     pub route: RouteSource,
-    /// Where a probe that ends a request finds the response's HTTP status.
+    /// Where a probe that ends a request, or sees its response, finds the response's HTTP status.
     pub status: Option<StatusSource>,
     /// Whether a build may lack the function.
     #[serde(default)]
@@ -76,6 +76,8 @@ impl Probe {
 pub enum StatusSource {
     /// The status is the field of the first argument that NGINX's `$status` variable reads.
     Nginx,
+    /// The status is in Pingora's `ResponseHeader`, which a probe with `Action::Respond` reads.
+    Pingora,
     /// The status is at this offset from the address in the first argument.
     Arg0Field(u32),
     Arg1,
@@ -107,6 +109,8 @@ pub enum Action {
     Accept,
     /// The thread spawns a task.
     Spawn,
+    /// The running request sends a response, whose header the probe's key points to.
+    Respond,
 }
 
 /// What identifies the request at a probe.
@@ -204,10 +208,16 @@ impl Profile for Proxy {
             );
             ensure!(
                 probe.actions.len() == 1
-                    || ![Action::EnterShared, Action::LeaveShared, Action::Accept, Action::Spawn]
-                        .into_iter()
-                        .any(has),
-                "`enter-shared`, `leave-shared`, `accept` and `spawn` each need a probe of their own"
+                    || ![
+                        Action::EnterShared,
+                        Action::LeaveShared,
+                        Action::Accept,
+                        Action::Spawn,
+                        Action::Respond
+                    ]
+                    .into_iter()
+                    .any(has),
+                "`enter-shared`, `leave-shared`, `accept`, `spawn` and `respond` each need a probe of their own"
             );
             ensure!(
                 !has(Action::Backdate) || !has(Action::End) && (has(Action::Start) || has(Action::Resume)),

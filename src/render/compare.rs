@@ -7,10 +7,10 @@
 use super::document::{Axis, Block, Chart, Document, Flamegraphs, Part, Point, Table};
 use super::flamegraph::{self, Layout};
 use crate::analysis::compare::{
-    Basis, Candidate, Comparison, Key, Metric, OptionalInterval, ProfileChange, Ruling, Verdict,
+    Basis, Candidate, Comparison, HostDeparture, Key, Metric, OptionalInterval, ProfileChange, Ruling,
+    Verdict,
 };
 use crate::cost::metrics::{CPU_TIME, THROUGHPUT, Unit};
-use crate::model::Band;
 use crate::model::units::{count, figure, nanoseconds};
 use anyhow::Result;
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,7 +18,9 @@ use std::collections::{BTreeMap, BTreeSet};
 /// Formats a ratio as a signed percentage, such as `+2.5%`, or as a factor from ten times upwards.
 fn format_change(ratio: f64) -> String {
     let text = format!("{:+.1}%", 100.0 * (ratio - 1.0));
-    if ratio >= 10.0 {
+    if ratio == Metric::FROM_ZERO {
+        "up from zero".into()
+    } else if ratio >= 10.0 {
         format!("{}×", count(ratio.min(1e12)))
     } else {
         text.replace("-0.0%", "+0.0%").replace(".0%", "%")
@@ -26,34 +28,73 @@ fn format_change(ratio: f64) -> String {
 }
 
 /// Formats a value, followed by its 95% interval if it has one.
-pub fn with_interval(estimate: OptionalInterval, format: fn(f64) -> String) -> String {
-    let ends =
-        estimate.low.zip(estimate.high).map(|(low, high)| format!(" ({} to {})", format(low), format(high)));
+pub fn with_interval(estimate: OptionalInterval, format: impl Fn(f64) -> String) -> String {
+    // A fall to zero, or a sure rise from it, has no width to show.
+    let has_width = |&(low, high): &(f64, f64)| low != Metric::FROM_ZERO && (low, high) != (0.0, 0.0);
+    let ends = estimate.low.zip(estimate.high).filter(has_width);
+    let ends = ends.map(|(low, high)| format!(" ({} to {})", format(low), format(high)));
     format(estimate.value) + &ends.unwrap_or_default()
 }
 
 fn metric_title(key: &Key) -> String {
-    let band = key.band.map(|band| format!(", {} band", band.name()));
-    format!("{}{}{}", key.name, band.unwrap_or_default(), if key.outside { " (outside)" } else { "" })
+    let band = key.band.as_ref().map(|band| format!("{} band", band.name));
+    let parts: Vec<_> = [key.name.clone()].into_iter().chain(band).chain(key.condition.clone()).collect();
+    parts.join(", ") + if key.outside { " (outside)" } else { "" }
+}
+
+/// A ruling's metric, with its route.
+fn rule_subject(ruling: &Ruling) -> String {
+    let route = ruling.key.route.as_ref().map(|route| format!(" on {route}"));
+    metric_title(&ruling.key) + &route.unwrap_or_default()
+}
+
+/// Formats a value in the unit of a ruling's absolute limits.
+fn format_amount(ruling: &Ruling, value: f64) -> String {
+    match ruling.unit.as_deref().unwrap_or_default() {
+        unit @ ("" | "%") => format!("{}{unit}", figure(value)),
+        unit => format!("{} {unit}", figure(value)),
+    }
 }
 
 /// States a policy's rule, as in `cpu_ns on /api: at most +15%`.
 pub fn describe_rule(ruling: &Ruling) -> String {
-    let limits = [("at least", ruling.min), ("at most", ruling.max)].into_iter();
-    let limits: Vec<_> =
-        limits.filter_map(|(words, limit)| Some(format!("{words} {}", format_change(limit?)))).collect();
-    let route = ruling.key.route.as_ref().map(|route| format!(" on {route}")).unwrap_or_default();
-    format!("{}{route}: {}", metric_title(&ruling.key), limits.join(" and "))
+    let format = |ratio: Option<f64>, amount: Option<f64>| {
+        ratio.map(format_change).or(amount.map(|amount| format_amount(ruling, amount)))
+    };
+    let limits =
+        [("at least", format(ruling.min, ruling.at_least)), ("at most", format(ruling.max, ruling.at_most))];
+    let limits = limits.into_iter().filter_map(|(words, limit)| Some(format!("{words} {}", limit?)));
+    let demand = limits.reduce(|least, most| format!("{least} and {most}"));
+    format!("{}: {}", rule_subject(ruling), demand.unwrap_or("complete on both sides".into()))
 }
 
-/// States the change that was measured for a rule, and any note on it.
+/// States what was measured for a rule, and any note on it.
 pub fn describe_result(ruling: &Ruling) -> String {
-    let parts = ruling
-        .ratio
-        .map(|ratio| with_interval(ratio, format_change))
-        .into_iter()
-        .chain(ruling.note.as_ref().map(ToString::to_string));
-    parts.collect::<Vec<_>>().join("; ")
+    let parts = [
+        ruling.ratio.map(|ratio| with_interval(ratio, format_change)),
+        ruling.value.map(|value| with_interval(value, |value| format_amount(ruling, value))),
+        ruling.note.as_ref().map(ToString::to_string),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join("; ")
+}
+
+/// States each setting in which some hosts depart from their generation's profile.
+pub fn describe_departures(candidate: &Candidate) -> Vec<String> {
+    let describe = |entry: &HostDeparture| {
+        format!("{}: {}", comma_list(&entry.hosts), super::host::describe_departure(&entry.departure))
+    };
+    candidate.departures.iter().map(describe).collect()
+}
+
+/// The sentence that a verdict needs if nobody chose the baseline.
+pub fn describe_default_baseline(comparison: &Comparison) -> Option<String> {
+    comparison.baseline_is_default.then(|| {
+        format!("The baseline is {} because it came first; --against chooses it.", comparison.baseline)
+    })
+}
+
+fn comma_list(values: &BTreeSet<String>) -> String {
+    values.iter().cloned().reduce(|all, next| format!("{all}, {next}")).unwrap_or("unknown".into())
 }
 
 fn verdict_label(verdict: Option<Verdict>) -> &'static str {
@@ -89,17 +130,19 @@ fn summary_sentence(comparison: &Comparison, candidate: &Candidate, metrics: &[&
         .iter()
         .find(|ruling| ruling.verdict == candidate.verdict && candidate.verdict != Some(Verdict::Pass));
     let why = deciding_rule
-        .map(|ruling| format!(" The rule is {}. Found: {}.", describe_rule(ruling), describe_result(ruling)));
+        .map(|ruling| format!("The rule is {}. Found: {}.", describe_rule(ruling), describe_result(ruling)));
     let lacks_interval = candidate
         .rules
         .iter()
         .any(|ruling| ruling.verdict.is_some() && ruling.ratio.is_some_and(|ratio| ratio.low.is_none()));
-    let why = why.or(lacks_interval.then(|| " It rests on outside figures with no interval.".into()));
-    format!(
-        "{}: {subject}, by the policy \"{policy}\".{}",
-        verdict_label(candidate.verdict),
-        why.unwrap_or_default()
-    )
+    let why = why.or(lacks_interval.then(|| "It rests on outside figures with no interval.".into()));
+    let skipped: BTreeSet<_> =
+        candidate.rules.iter().filter(|ruling| ruling.verdict.is_none()).map(rule_subject).collect();
+    let skipped =
+        (!skipped.is_empty()).then(|| format!("Not checked: {}.", Vec::from_iter(skipped).join("; ")));
+    let verdict = format!("{}: {subject}, by the policy \"{policy}\".", verdict_label(candidate.verdict));
+    let sentences = [Some(verdict), why, skipped, describe_default_baseline(comparison)];
+    sentences.into_iter().flatten().collect::<Vec<_>>().join(" ")
 }
 
 fn rules_block(candidate: &Candidate) -> Option<Block> {
@@ -134,13 +177,17 @@ fn overall_block(candidate: &Candidate, metrics: &[&Metric]) -> Block {
             sample_size,
         ]);
     }
+    let bands: BTreeSet<_> = metrics.iter().filter_map(|metric| metric.key.band.as_ref()).collect();
+    let ranges = bands.into_iter().filter(|band| !band.percent().is_empty());
+    let ranges =
+        ranges.map(|band| format!("{} is {} to {}%", band.name, band.percent().start, band.percent().end));
+    let ranges = ranges.reduce(|all, next| format!("{all}, {next}"));
     let mut notes = Vec::from_iter(
-        metrics.iter().any(|metric| metric.key.band.is_some()).then(|| Band::EXPLANATION.to_owned()),
+        ranges.map(|ranges| format!("A band is a range of the host's CPU utilisation: {ranges}.")),
     );
-    let absent = Vec::from_iter(candidate.not_compared.iter().cloned()).join(", ");
-    notes.extend(
-        (!absent.is_empty()).then(|| format!("Absent or zero on one side, so not compared: {absent}.")),
-    );
+    if !candidate.not_compared.is_empty() {
+        notes.push(format!("Absent on one side, so not compared: {}.", comma_list(&candidate.not_compared)));
+    }
     Block::new("All routes", table, &notes)
 }
 
@@ -196,24 +243,12 @@ fn difference_blocks(candidate: &Candidate) -> Vec<Block> {
         ]);
     }
     let mut settings = Table::of_words(&["setting", "baseline", "candidate"]);
-    let comma_list = |values: &BTreeSet<String>| {
-        Some(Vec::from_iter(values.iter().cloned()).join(", "))
-            .filter(|text| !text.is_empty())
-            .unwrap_or("unknown".into())
-    };
     candidate.settings.iter().for_each(|diff| {
         settings.push([diff.name.clone(), comma_list(&diff.baseline), comma_list(&diff.candidate)])
     });
-    let departures: Vec<_> = candidate
-        .departures
-        .iter()
-        .map(|entry| {
-            format!("{}: {}", comma_list(&entry.hosts), super::host::describe_departure(&entry.departure))
-        })
-        .collect();
     let blocks = [
         Block::of_table("Functions that changed most, in their own CPU time for a request", functions),
-        Block::new("Host settings that differ", settings, &departures),
+        Block::new("Host settings that differ", settings, &describe_departures(candidate)),
         Block::of_notes("Read with care", &candidate.warnings),
     ];
     blocks.into_iter().filter(|block| !block.is_empty()).collect()
@@ -226,8 +261,11 @@ fn chart(heading: &str, metrics: &[&Metric]) -> Option<Chart> {
     const LABEL_SHARE: f64 = 0.075;
     /// The height of a row in SVG units, which fits one line of the labels' 11-unit text.
     const ROW_HEIGHT: f64 = 17.0;
+    // A fall to zero, or a rise from it, has no place on a logarithmic axis.
+    let is_drawable = |metric: &Metric| metric.baseline_value > 0.0 && metric.candidate_value > 0.0;
     // The vertical axis rises, so the last metric is row 0.
-    let rows: Vec<_> = metrics.iter().rev().filter(|metric| metric.key.route.is_none()).collect();
+    let rows: Vec<_> =
+        metrics.iter().rev().filter(|metric| metric.key.route.is_none() && is_drawable(metric)).collect();
     let interval_ends =
         |ratio: OptionalInterval| [ratio.low, ratio.high].map(|end| end.unwrap_or(ratio.value));
     // An interval that is wider than a factor of two on either side runs off the chart.

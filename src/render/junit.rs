@@ -1,7 +1,7 @@
 //! Writes a comparison's verdicts as JUnit XML, with a test suite for each candidate and a test case for each
 //! rule of the policy. An inconclusive rule is an error, so that no CI system shows it as passed.
 
-use super::compare::{describe_result, describe_rule};
+use super::compare::{describe_default_baseline, describe_departures, describe_result, describe_rule};
 use super::printable;
 use crate::analysis::compare::{Candidate, Comparison, Ruling, Verdict};
 
@@ -53,6 +53,12 @@ pub fn xml(comparison: &Comparison) -> String {
             };
             xml +=
                 &format!("    <testcase classname=\"{name}\" name=\"{rule}\">{child_element}</testcase>\n");
+        }
+        let cautions = (describe_default_baseline(comparison).into_iter())
+            .chain(describe_departures(candidate))
+            .chain(candidate.warnings.iter().map(ToString::to_string));
+        if let Some(lines) = cautions.map(|line| escape(&line)).reduce(|all, next| format!("{all}\n{next}")) {
+            xml += &format!("    <system-err>{lines}</system-err>\n");
         }
         xml += "  </testsuite>\n";
     }

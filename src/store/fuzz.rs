@@ -86,7 +86,7 @@ proptest! {
 
     #[test]
     fn text_imports(text in prop_oneof![
-        mutated(b"main;work_[k];leaf 12\n# note\nmain;other 3.5\n".to_vec()),
+        mutated(b"main;work_[k];leaf 12\n# note\nmain;other 300.5\n".to_vec()),
         mutated(b"app 1/2 [003] 10.5: 250 cycles:\n\tff work+0x1 (/bin/a)\n\tffffffff81 k ([kernel])\n\napp 1 10.6: cs: 1f f (b)\n".to_vec()),
     ]) {
         let dir = tempfile::tempdir().unwrap();
@@ -103,9 +103,14 @@ proptest! {
     #[test]
     fn policies_and_tables(
         policy in mutated(include_bytes!("../../profiles/policies/fl2-on-gen13.toml").to_vec()),
-        table in mutated(include_bytes!("../../examples/gen13-published.csv").to_vec()),
+        table in prop_oneof![
+            mutated(include_bytes!("../../examples/gen13-published.csv").to_vec()),
+            mutated(b"config,requests,duration,errors,latency (p50)\n,k,s,%,ms\nold,9,3,0,2\nold,8,3,0,n/a\nnew,0,4,5,3 us\nTotal,17,,,\n".to_vec()),
+            mutated(include_bytes!("../../tests/fixtures/wrk.txt").to_vec()),
+            mutated(b"1796119200000000000,200,1500000,0,3\n1796119200500000000,0,2500000,0,3\n".to_vec()),
+        ],
     ) {
-        let (policy, figures) = (Policy::from_text(&String::from_utf8_lossy(&policy)).ok(), outside::parse(&table, "a.csv", None).unwrap_or_default());
+        let (policy, figures) = (Policy::from_text(&String::from_utf8_lossy(&policy)).ok(), outside::parse(&table[..], "a.csv", None).unwrap_or_default().figures);
         let sides = Side { figures: figures.iter().collect(), ..Side::default() }.split("config").unwrap_or_default();
         if let Some(found) = sides.split_first().and_then(|(base, rest)| Comparison::new(base, rest, policy.as_ref(), &PROFILES).ok()) {
             prop_assert!(found.metrics.iter().all(|metric| metric.ratio.value.is_finite()));

@@ -1,9 +1,12 @@
 //! `compare`, on published figures and on the lab.
 
-use crate::support::{Desk, example, find, number};
+use crate::support::{Desk, example, find, number, route};
 use anyhow::{Context, Result};
 use lab::{Cpus, Kind, Load, Setup};
 use serde_json::Value;
+use std::io::Write;
+use std::net::TcpStream;
+use std::time::Duration;
 
 crate::scenarios! {
     published_requests_become_requests_per_cpu: [],
@@ -12,6 +15,9 @@ crate::scenarios! {
     labels_stay_text_in_every_format: [],
     mistakes_are_named: [],
     a_planted_regression_fails_and_is_named: [Root, Nginx, Speed],
+    every_output_says_what_a_verdict_rests_on: [],
+    wrks_own_output_fails_a_route_that_gives_errors: [Nginx],
+    a_build_that_gives_errors_or_hangs_fails: [Root, Nginx],
 }
 
 /// The exit status, and the JSON.
@@ -55,7 +61,11 @@ fn fl1_on_the_9965_is_rejected_for_latency(desk: &Desk) -> Result<()> {
     let (latency, throughput) =
         (find(&fl1["rules"], "band", "high")?, find(&fl1["rules"], "name", "throughput")?);
     assert!(status == Some(1) && fl1["verdict"] == "fail" && latency["verdict"] == "fail", "{fl1}");
-    assert!(throughput["verdict"] == "pass" && (number(&throughput["ratio"]["value"]) - 1.62).abs() < 1e-9);
+    assert!((number(&throughput["ratio"]["value"]) - 1.62).abs() < 1e-9);
+    assert_eq!(
+        throughput["verdict"], "inconclusive",
+        "the policy asks for three runs, and this is one figure"
+    );
     assert!(latency["note"].to_string().contains("no interval"));
     assert_eq!(
         find(&found["candidates"], "name", "FL2 on 9965")?["verdict"],
@@ -112,9 +122,52 @@ fn labels_stay_text_in_every_format(desk: &Desk) -> Result<()> {
     Ok(())
 }
 
+fn every_output_says_what_a_verdict_rests_on(desk: &Desk) -> Result<()> {
+    let rows = ["old,gen13,500,100\n", "old,gen13,500,101\n", "new,gen13,700,100\n", "new,gen13,700,101\n"];
+    desk.write(
+        "a.csv",
+        format!("config,generation,power_limit_watts,iops\n{}new,gen13,700,crashed\n", rows.concat()),
+    )?;
+    desk.write("p.toml", "[[rule]]\nmetric = 'iops'\nmin = '-50%'")?;
+    let line = "compare a.csv --by config --policy p.toml --html a.html --markdown a.md --junit a.xml";
+    let done = desk.command(line).output()?;
+    assert_eq!(done.status.code(), Some(3));
+    for text in
+        [String::from_utf8(done.stdout)?, desk.read("a.html")?, desk.read("a.md")?, desk.read("a.xml")?]
+    {
+        let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
+        for words in ["missing from 1 of the candidate", "because it came first", "is 700"] {
+            assert!(text.contains(words), "{words}: {text}");
+        }
+    }
+    Ok(())
+}
+
+fn wrks_own_output_fails_a_route_that_gives_errors(desk: &Desk) -> Result<()> {
+    let server = Setup::new(Kind::Fl1, 1, Cpus::Last).start()?;
+    for (file, host) in [("good.txt", "zone1.example"), ("bad.txt", "unknown.example")] {
+        let mut wrk = std::process::Command::new("wrk");
+        wrk.args(["-t1", "-c2", "-d1s", "--timeout", "30s", "--latency", "-H", &format!("Host: {host}")]);
+        desk.write(file, lab::output(wrk.arg(format!("http://{}/api", server.address)))?)?;
+    }
+    desk.write("p.toml", "[[rule]]\nmetric = 'errors'\nmax = '+10%'")?;
+    let (status, found) = gate(desk, "compare --baseline good.txt --candidate bad.txt --policy p.toml")?;
+    let (errors, throughput) =
+        (find(&found["metrics"], "name", "errors")?, find(&found["metrics"], "name", "throughput")?);
+    assert!(
+        status == Some(1) && errors["baseline_value"] == 0.0 && errors["candidate_value"] == 100.0,
+        "{found}"
+    );
+    assert!(
+        throughput["ratio"]["value"] == 0.0 && number(&throughput["baseline_value"]) > 0.0,
+        "{throughput}"
+    );
+    Ok(())
+}
+
 fn mistakes_are_named(desk: &Desk) -> Result<()> {
     let file = crate::support::fixture("v1-nginx.clens");
-    desk.write("a.csv", "config,latency\nold,3 ms\nnew,2900 us\n")?;
+    desk.write("a.csv", "config,latency\nold,3 ms\nnew,2900\n")?;
     desk.write("p.toml", "[[rule]]\nmetric = 'cpu_ns'\nmaxx = '+5%'")?;
     desk.fails("compare a.csv --by confg", 2, &["line 2", "did you mean `config`"])?;
     desk.fails("compare a.csv --by config --against olt", 2, &["did you mean `old`"])?;
@@ -122,6 +175,54 @@ fn mistakes_are_named(desk: &Desk) -> Result<()> {
     desk.fails("compare a.csv --by config --policy p.toml", 2, &["line 3", "did you mean `max`"])?;
     desk.fails(&format!("compare --baseline {file} --candidate {file}"), 2, &["on both sides"])?;
     desk.fails(&format!("compare --baseline {file} --candidate a.csv"), 2, &["unit"])
+}
+
+fn a_build_that_gives_errors_or_hangs_fails(desk: &Desk) -> Result<()> {
+    let server = Setup::new(Kind::Fl1, 1, Cpus::Last).start()?;
+    // Each run has 40 good requests, and `bad` sends ten more of the same route or of another.
+    let record = |build: &str, bad: &dyn Fn() -> Result<Vec<TcpStream>>| -> Result<Value> {
+        let (mut report, mut open_connections) = (Value::Null, Vec::new());
+        for run in 0..3 {
+            report = desk.watch(&server.pid(), "", || {
+                (0..40).try_for_each(|_| lab::get(server.address, "zone1.example", "/api").map(drop))?;
+                bad().map(|connections| open_connections = connections)
+            })?;
+            desk.write(&format!("{build}/{run}.clens"), std::fs::read(desk.path("a.clens"))?)?;
+        }
+        Ok(report)
+    };
+    let ask = |host: &'static str, path: &'static str| {
+        move || (0..10).try_for_each(|_| lab::get(server.address, host, path).map(drop)).map(|()| Vec::new())
+    };
+    let hang = || {
+        let send = |_| {
+            let mut stream = TcpStream::connect(server.address)?;
+            stream.write_all(b"GET /stuck HTTP/1.1\r\nHost: zone1.example\r\n\r\n").map(|()| stream)
+        };
+        let connections = (0..10).map(send).collect::<Result<_, _>>()?;
+        std::thread::sleep(Duration::from_millis(1200));
+        Ok(connections)
+    };
+    record("good", &ask("zone1.example", "/api"))?;
+    let report = record("refusing", &ask("unknown.example", "/api"))?;
+    assert_eq!(route(&report, "/api")?["errors_4xx"], 0.2);
+    record("failing", &ask("zone1.example", "/broken"))?;
+    record("hanging", &hang)?;
+    for (build, metric) in [("refusing", "errors_4xx"), ("failing", "errors_5xx"), ("hanging", "unanswered")]
+    {
+        let (status, found) =
+            gate(desk, &format!("compare --baseline good --candidate {build} --policy fl2-on-gen13"))?;
+        let (rule, shares) = (
+            find(&found["candidates"][0]["rules"], "name", metric)?,
+            find(&found["metrics"], "name", metric)?,
+        );
+        assert!(status == Some(1) && rule["verdict"] == "fail", "{build}: {rule}");
+        assert!(
+            shares["baseline_value"] == 0.0 && (number(&shares["candidate_value"]) - 0.2).abs() < 1e-9,
+            "{shares}"
+        );
+    }
+    Ok(())
 }
 
 fn a_planted_regression_fails_and_is_named(desk: &Desk) -> Result<()> {

@@ -50,21 +50,19 @@ fn rules_match_by_prefix_pattern_host_and_method(desk: &Desk) -> Result<()> {
 }
 
 fn statuses_divide_a_route(desk: &Desk) -> Result<()> {
-    for (kind, flags) in [(Kind::Fl1, "--by-status"), (Kind::Fl2, "--by-status --proxy usdt")] {
+    for (kind, proxy) in [(Kind::Fl1, "nginx"), (Kind::Fl2, "pingora"), (Kind::Fl2, "usdt")] {
         let server = Server::start(kind, 1, Cpus::Any)?;
         let hosts = ["zone1.example", "stranger.example", "zone2.example"];
-        let report = desk.watch(&server.pid(), flags, || {
+        let report = desk.watch(&server.pid(), &format!("--by-status --proxy {proxy}"), || {
             hosts.iter().try_for_each(|host| lab::get(server.address, host, "/api/x").map(drop))
         })?;
-        assert_eq!(counts(&report), [("/api 2xx", 2), ("/api 4xx", 1)], "{kind:?}");
-        if kind == Kind::Fl2 {
-            desk.fails(
-                &format!("record --by-status -p {} -o b.clens", server.pid()),
-                2,
-                &["statuses", "--proxy usdt"],
-            )?;
-        }
+        assert_eq!(counts(&report), [("/api 2xx", 2), ("/api 4xx", 1)], "{proxy}");
+        assert_eq!(crate::support::route(&report, "/api 4xx")?["errors_4xx"], 1.0, "{proxy}");
     }
+    let target = lab::Workload::build("requests")?.start(&["arithmetic", "100"])?;
+    let line =
+        format!("record --by-status {} -p {} -o b.clens", lab::Workload::MARKERS.join(" "), target.pid());
+    desk.fails(&line, 2, &["statuses", "--proxy usdt"])?;
     Ok(())
 }
 

@@ -39,6 +39,8 @@ pub fn exact_over_tls_and_http2(desk: &Desk, setup: Setup, flags: &str, proxy: &
             report["cpu"]
         );
         assert!(!report.to_string().contains("secret"));
+        let api = route(&report, "/api")?;
+        assert!(api["errors_5xx"] == 0.0 && api["unanswered"] == 0.0, "{protocol}: {api}");
     }
     Ok(())
 }
@@ -150,6 +152,7 @@ fn unwinding_through_the_probes_harms_no_worker(desk: &Desk) -> Result<()> {
             (vec![("/ping", 1), ("/throws", 20)], before),
             "{kind:?}"
         );
+        assert_eq!(route(&report, "/throws")?["unanswered"], if kind == Kind::Fl2 { 1.0 } else { 0.0 });
     }
     Ok(())
 }

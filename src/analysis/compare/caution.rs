@@ -45,6 +45,17 @@ pub enum Caution {
     },
     /// Only some runs had a limit on the profiler's overhead.
     OnlySomeBudgeted,
+    /// The candidate has fewer runs than the baseline. These are their numbers.
+    FewerRuns(Pair<usize>),
+    /// The names suggest that the side called `likely` was meant to be the baseline.
+    BaselineInDoubt {
+        likely: String,
+    },
+    /// `suggestion` is a question such as "did you mean `cpu_ns`?".
+    MisspeltMetric {
+        metric: String,
+        suggestion: String,
+    },
 }
 
 serialize_as_display!(Caution);
@@ -69,10 +80,15 @@ impl fmt::Display for Caution {
                 "The candidate ran at {utilisation_ratio:.2} times the baseline's utilisation. Trust requests_per_cpu, not throughput."),
             Caution::UnsharedRoutes { side, share, routes } => return write!(f,
                 "{} of the {}'s requests are left out, on routes that the other side lacks: {}.",
-                percent(*share), if *side == Role::Baseline { "baseline" } else { "candidate" }, routes.join(", ")),
+                percent(*share), side.name(), routes.join(", ")),
             Caution::DifferentMix { moved_share } => return write!(f,
                 "The mix of routes differs by {}. The overall figures are at the baseline's mix.", percent(*moved_share)),
             Caution::DifferentSources { counter, sources } => return write!(f, "{counter} comes from different events: {}.", sources.join(" and ")),
+            Caution::FewerRuns(Pair { baseline, candidate }) => return write!(f,
+                "The candidate has {candidate} runs and the baseline {baseline}. If a run failed and was left out, the result flatters the candidate."),
+            Caution::BaselineInDoubt { likely } => return write!(f,
+                "By their names, the sides are the wrong way round. Pass `--against {likely}`, or name the side that is meant."),
+            Caution::MisspeltMetric { metric, suggestion } => return write!(f, "No side has the policy's metric `{metric}`; {suggestion}"),
             Caution::AllDisturbed { side } => return write!(f,
                 "Costs are not compared, because an experiment disturbed all of {side}. Use `cachelens record` for them."),
         })

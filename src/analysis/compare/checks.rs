@@ -1,12 +1,13 @@
 //! Checks a comparison for flaws that could make a ratio mislead: in the experiment's design, in the load, in
 //! the traffic, or in how the counters were read. The two sides are the baseline and the candidate.
 
+use super::baseline;
 use super::caution::Caution;
 use super::design::Basis;
 use super::mix::own_mix;
 use super::pair::{Pair, Role};
 use super::recorded::{Run, Runs};
-use super::{Metric, Side};
+use super::{Metric, Observations, Side};
 use crate::analysis::Departure;
 use crate::analysis::host::departures;
 use crate::model::{Event, EventUse, Gauge, Pid};
@@ -106,7 +107,7 @@ fn design_cautions(runs: &Runs, metrics: &[Metric]) -> Vec<Caution> {
     checks.into_iter().filter_map(|(caution, applies)| applies.then_some(caution)).collect()
 }
 
-/// Warns if the sides ran at different loads, or share no band (low, medium or high) of CPU utilisation.
+/// Warns if the sides ran at different loads, or have no latency in the same band of CPU utilisation.
 fn load_cautions(runs: &Runs, metrics: &[Metric]) -> Vec<Caution> {
     let differs = |ratio: f64| ratio.ln().abs() > MAX_LOAD_RATIO.ln();
     let utilisation = runs.pooled.map(|side| side.gauge(Gauge::Utilisation)).both();
@@ -119,7 +120,7 @@ fn load_cautions(runs: &Runs, metrics: &[Metric]) -> Vec<Caution> {
         if utilisation_differs || differs(rates.candidate / rates.baseline) {
             cautions.push(Caution::DifferentLoads { utilisation, requests_per_second: rates });
         }
-        if runs.bands.is_empty() {
+        if metrics.iter().all(|metric| metric.key.outside || metric.key.band.is_none()) {
             cautions.push(Caution::NoSharedBand);
         }
     }
@@ -155,9 +156,25 @@ fn traffic_cautions(runs: &Runs) -> Vec<Caution> {
 }
 
 /// All the warnings that apply to a comparison.
-pub fn cautions(sides: Pair<&Side>, runs: &Runs, metrics: &[Metric]) -> Vec<Caution> {
+pub fn cautions(
+    sides: Pair<&Side>,
+    runs: &Runs,
+    observations: &Observations,
+    metrics: &[Metric],
+) -> Vec<Caution> {
     let mut cautions =
         [design_cautions(runs, metrics), load_cautions(runs, metrics), traffic_cautions(runs)].concat();
+    let outside_counts = observations
+        .iter()
+        .filter(|(key, _)| key.outside)
+        .map(|(_, series)| Pair::from_fn(|role| series.runs[role].len() + series.missing[role]));
+    let mut run_counts = outside_counts.chain([runs.sides.map(Vec::len)]);
+    cautions.extend(
+        run_counts.find(|counts| (1..counts.baseline).contains(&counts.candidate)).map(Caution::FewerRuns),
+    );
+    if baseline::is_in_doubt(sides) {
+        cautions.push(Caution::BaselineInDoubt { likely: sides.candidate.name.clone() });
+    }
     for (counter, sources) in counter_sources(runs).into_iter().filter(|(_, sources)| sources.len() > 1) {
         cautions.push(if counter == Event::CYCLES && mixes_tsc_and_pmu(runs) {
             Caution::TscAndPmuCycles

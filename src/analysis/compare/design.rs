@@ -128,6 +128,23 @@ impl Difference {
             .or_else(|| Difference::unpaired(sides.map(|side| values(side)), Basis::Runs))
     }
 
+    /// One side's own mean, which is its difference from zero. Returns `None` for a side with no value.
+    pub fn from_zero(side: &[Observation]) -> Option<Difference> {
+        let hosts: Vec<f64> = means_by(side, |origin| Some(&origin.host)).into_values().collect();
+        let (values, basis) =
+            if hosts.len() > 1 { (hosts, Basis::Hosts) } else { (values(side), Basis::Runs) };
+        let (spread, basis) = match side {
+            [] => return None,
+            [Observation { error: None, .. }] => (None, Basis::Single),
+            &[Observation { error: Some(standard_error), .. }] => {
+                let degrees_of_freedom = BATCHES_PER_RUN as f64 - 1.0;
+                (Some(Spread { standard_error, degrees_of_freedom }), Basis::WithinRun)
+            }
+            _ => (Spread::of_mean(&values), basis),
+        };
+        Some(Difference { mean: mean(&values), spread, basis, units: values.len() })
+    }
+
     /// The mean of the paired differences. It needs a partner for at least three units in four.
     fn paired(means: &Pair<BTreeMap<&str, f64>>, basis: Basis) -> Option<Difference> {
         let Pair { baseline: base, candidate: new } = means;

@@ -90,13 +90,13 @@ impl Reweighted<'_> {
         PERCENTILES.iter().filter(|percentile| percentile.is_known_from(requests)).filter_map(value).collect()
     }
 
-    /// The rate of requests at this mix that would take the CPU time that the run's requests took. A cheaper
-    /// mix therefore does not read as more throughput.
+    /// The rate of answered requests at this mix that would take the CPU time that the run's requests took. A
+    /// cheaper mix therefore does not read as more throughput.
     fn throughput(&self) -> Option<f64> {
         let as_served =
             Reweighted { totals: self.totals, side: self.side, mix: &own_mix(self.totals) }.mean_request()?;
         Some(
-            self.totals.per_second(self.totals.requests_begun())?
+            self.totals.per_second(self.totals.requests_answered())?
                 * ratio(as_served.cpu_ns, self.mean_request()?.cpu_ns)?,
         )
     }

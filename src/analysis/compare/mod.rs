@@ -4,52 +4,84 @@
 //! The baseline and a candidate are the two sides. Each has runs, which are recordings, or rows of "outside"
 //! figures that another tool measured and a CSV file supplies.
 
+mod baseline;
 mod caution;
 mod changes;
 mod checks;
 mod design;
 mod mix;
+mod notation;
 mod note;
 mod outside;
 mod pair;
+mod ratio;
 mod recorded;
+mod ruling;
 mod side;
+mod soundness;
 #[cfg(test)]
 mod tests;
 mod verdict;
 
 pub use changes::ProfileChange;
+pub use checks::HostDeparture;
 pub use design::Basis;
+pub use ratio::Metric;
+pub use ruling::{Ruling, Verdict};
 pub use side::Side;
-pub use verdict::{Ruling, Verdict};
 
-use crate::model::{Band, Event};
+use crate::cost::metrics::can_be_zero;
+use crate::model::{Band, Dimension, Event};
 use crate::profiles::{Policy, Profiles};
 use anyhow::{Result, ensure};
 use caution::Caution;
 use changes::{FunctionChange, SettingChange};
-use checks::HostDeparture;
-use design::{Difference, Observation, mean_value};
-use pair::Pair;
+use design::{Difference, Observation};
+use pair::{Pair, Role};
 use recorded::Runs;
 use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
 
 /// Names one figure of a comparison.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
 pub struct Key {
     /// The route, or null for all routes together, weighted by their shares of the baseline's requests.
     pub route: Option<String>,
     pub name: String,
     /// The range of the host's CPU utilisation that the figure covers, or null for the whole run.
+    #[schemars(with = "Option<String>")]
     pub band: Option<Band>,
+    /// What else a spreadsheet's rows were measured under, such as `connections=100`.
+    pub condition: Option<String>,
     /// Whether the figure comes from a CSV file. Such figures are never compared with recorded ones.
     pub outside: bool,
 }
 
-/// Each figure's value in each run of each side.
-type Observations = BTreeMap<Key, Pair<Vec<Observation>>>;
+/// One figure's value in each run of each side.
+#[derive(Default)]
+struct Series {
+    runs: Pair<Vec<Observation>>,
+    /// The number of each side's runs that should have a value, and have none.
+    missing: Pair<usize>,
+    /// The values' unit, which is empty for a plain number. It is `None` for values that are only relative to
+    /// each other.
+    unit: Option<String>,
+}
+
+impl Series {
+    /// Counts each zero as missing, if zero can only mean that the measurement of this metric failed.
+    fn discard_impossible_zeros(&mut self, metric: &str) {
+        if can_be_zero(metric) && self.unit.as_deref().and_then(Dimension::of) != Some(Dimension::Time) {
+            return;
+        }
+        for role in Role::BOTH {
+            self.missing[role] += self.runs[role].extract_if(.., |run| run.value <= 0.0).count();
+        }
+    }
+}
+
+type Observations = BTreeMap<Key, Series>;
 
 /// A value with its 95% interval, whose ends are null where nothing was repeated.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
@@ -68,26 +100,6 @@ impl OptionalInterval {
     }
 }
 
-/// One figure of a candidate, beside the baseline's.
-#[derive(Debug, Serialize, JsonSchema)]
-pub struct Metric {
-    #[serde(flatten)]
-    pub key: Key,
-    /// The name of the candidate.
-    pub candidate: String,
-    /// The candidate's value over the baseline's.
-    pub ratio: OptionalInterval,
-    /// The mean over the baseline's runs.
-    pub baseline_value: f64,
-    pub candidate_value: f64,
-    pub basis: Basis,
-    /// The number of runs, pairs of runs or hosts behind the ratio, on the side that has fewer.
-    pub units: usize,
-    /// The logarithm of `ratio`, with its standard error.
-    #[serde(skip)]
-    difference: Difference,
-}
-
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Candidate {
     pub name: String,
@@ -95,7 +107,7 @@ pub struct Candidate {
     pub rules: Vec<Ruling>,
     #[schemars(with = "Vec<String>")]
     pub warnings: Vec<Caution>,
-    /// Metrics that one side lacks, or that are zero throughout a side.
+    /// The metrics that one side lacks.
     pub not_compared: BTreeSet<String>,
     /// The functions whose CPU time changed the most.
     pub functions: Vec<FunctionChange>,
@@ -113,6 +125,8 @@ pub struct Comparison {
     pub verdict: Option<Verdict>,
     pub policy: Option<String>,
     pub baseline: String,
+    /// Whether the baseline was taken because it came first, and was not named.
+    pub baseline_is_default: bool,
     pub metrics: Vec<Metric>,
     pub candidates: Vec<Candidate>,
 }
@@ -132,6 +146,7 @@ impl Comparison {
             verdict: candidates.iter().filter_map(|candidate| candidate.verdict).max(),
             policy: policy.map(|policy| policy.title.clone().unwrap_or(policy.name.clone())),
             baseline: baseline.name.clone(),
+            baseline_is_default: baseline.is_default_baseline,
             metrics: metrics.into_iter().flatten().collect(),
             candidates,
         })
@@ -149,7 +164,7 @@ impl Candidate {
             sides.candidate.recordings.iter().all(|recording| !ids.contains(&recording.meta.id)),
             "one recording is on both sides, which would hide a difference; give each side its own"
         );
-        let mut runs = Runs::of(sides);
+        let runs = Runs::of(sides, policy.map_or_else(Band::standard, Policy::bands));
         let mut observations = Observations::new();
         runs.observe(&mut observations);
         recorded::observe_experiments(sides, profiles, &mut observations);
@@ -157,33 +172,30 @@ impl Candidate {
         if checks::mixes_tsc_and_pmu(&runs) {
             observations.retain(|key, _| key.outside || key.name != Event::CYCLES);
         }
+        observations.iter_mut().for_each(|(key, series)| series.discard_impossible_zeros(&key.name));
         let name = sides.candidate.name.clone();
-        let mut metrics = Vec::new();
-        let mut not_compared = BTreeSet::new();
+        let metrics: Vec<_> =
+            observations.iter().filter_map(|(key, series)| Metric::of(key, series, &name)).collect();
+        let compared: BTreeSet<_> = metrics.iter().map(|metric| &metric.key.name).collect();
+        let names = observations.keys().map(|key| &key.name);
+        let not_compared = names.filter(|name| !compared.contains(name)).cloned().collect();
 
-        for (key, values) in observations {
-            let Some(difference) = Difference::of_logarithms(&values) else {
-                not_compared.insert(key.name);
-                continue;
-            };
-            metrics.push(Metric {
-                key,
-                candidate: name.clone(),
-                ratio: OptionalInterval::of(&difference, f64::exp),
-                baseline_value: mean_value(&values.baseline),
-                candidate_value: mean_value(&values.candidate),
-                basis: difference.basis,
-                units: difference.units,
-                difference,
-            });
+        let mut warnings = checks::cautions(sides, &runs, &observations, &metrics);
+        let mut rules = Vec::new();
+        if let Some(policy) = policy {
+            rules = verdict::apply(policy, sides, &observations, profiles);
+            warnings.extend(rules.iter().filter_map(Ruling::misspelling));
+            rules.extend(soundness::objections(policy, sides, &runs));
+            if baseline::is_in_doubt(sides) {
+                rules.iter_mut().for_each(|ruling| ruling.withhold(sides));
+            }
         }
-        not_compared.retain(|name| metrics.iter().all(|metric| metric.key.name != *name));
-        let (verdict, rules) = policy.map(|policy| verdict::judge(policy, &metrics)).unzip();
+        let worst = rules.iter().filter_map(|ruling| ruling.verdict).max();
         let candidate = Candidate {
             name,
-            verdict,
-            rules: rules.unwrap_or_default(),
-            warnings: checks::cautions(sides, &runs, &metrics),
+            verdict: policy.map(|_| worst.unwrap_or(Verdict::Inconclusive)),
+            rules,
+            warnings,
             not_compared,
             functions: changes::functions(&runs),
             settings: changes::settings(sides),

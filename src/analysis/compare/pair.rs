@@ -17,6 +17,14 @@ pub enum Role {
 
 impl Role {
     pub const BOTH: [Role; 2] = [Role::Baseline, Role::Candidate];
+
+    pub fn other(self) -> Role {
+        if self == Role::Baseline { Role::Candidate } else { Role::Baseline }
+    }
+
+    pub fn name(self) -> &'static str {
+        if self == Role::Baseline { "baseline" } else { "candidate" }
+    }
 }
 
 impl<T> Pair<T> {

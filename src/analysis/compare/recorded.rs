@@ -1,22 +1,26 @@
 //! Takes each metric's value from each recording (a run) of the baseline and the candidate (the two sides).
 //!
 //! All runs are weighted to one mix, which is each route's share of the requests. Latency is also taken
-//! within each band: a low, medium or high range of the host's CPU utilisation.
+//! within each band: a range of the host's CPU utilisation.
 
 use super::design::{BATCHES_PER_RUN, Observation, Origin, pair_by_time};
-use super::mix::{Mix, Reweighted, common_mix};
+use super::mix::{Mix, Reweighted, common_mix, own_mix};
 use super::pair::{Pair, Role};
-use super::{Key, Observations, Side};
+use super::{Key, Observations, Series, Side};
 use crate::analysis::statistics::mean_and_standard_error;
 use crate::analysis::{Memory, Sensitivity};
-use crate::cost::metrics::THROUGHPUT;
+use crate::cost::Failures;
+use crate::cost::metrics::{THROUGHPUT, recorded_unit};
 use crate::model::{Band, Estimate, Recording, RouteTotals, Totals};
 use crate::profiles::Profiles;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-/// A band is compared only if it holds more than this share of each side's requests, so that a brief spell at
-/// an unusual load does not decide a verdict.
+/// A band is compared only if it holds more than this share of either side's requests, so that a brief spell
+/// at an unusual load does not decide a verdict.
 const MIN_SHARE_IN_BAND: f64 = 0.1;
+/// A side surely lacks a route if it timed none of its requests, where the other side's mix would have given
+/// it this many. By the Poisson distribution, sampling alone does that once in 20,000 times.
+const MIN_EXPECTED_REQUESTS: f64 = 10.0;
 
 pub struct Run<'r> {
     pub recording: &'r Recording,
@@ -32,8 +36,8 @@ pub struct Runs<'r> {
     pub pooled: Pair<Totals>,
     /// The baseline's mix, over the routes that both sides have.
     pub mix: Mix,
-    /// The bands that both sides ran in. The list is empty until `observe` fills it.
-    pub bands: Vec<Band>,
+    /// The bands in which either side served a fair share of its requests.
+    bands: Vec<Band>,
 }
 
 /// Gives each run its host and its pair. If every run has a `pair` label, that pairs them. Otherwise runs
@@ -58,7 +62,7 @@ fn origins(sides: &Pair<Vec<&Recording>>) -> Pair<Vec<Origin>> {
 
 /// Cuts a recording into consecutive batches of its one-second windows, and adds each batch up. A recording
 /// that ClickHouse summed for a fleet has no windows, so its batches are empty.
-fn batches(recording: &Recording, band: Option<Band>) -> Vec<Totals> {
+fn batches(recording: &Recording, band: Option<&Band>) -> Vec<Totals> {
     let windows = &recording.windows;
     let batch = |index: usize| {
         let in_batch =
@@ -69,33 +73,63 @@ fn batches(recording: &Recording, band: Option<Band>) -> Vec<Totals> {
     (0..BATCHES_PER_RUN).map(batch).collect()
 }
 
+/// The part of the traffic that figures are taken for.
+struct Scope<'s> {
+    band: Option<&'s Band>,
+    /// The mix at which all routes are taken together.
+    mix: Mix,
+    /// The routes that get figures of their own.
+    routes: BTreeSet<&'s String>,
+}
+
 /// The metrics of all routes together and of each route. Within a band, latency is the only metric. `side`
 /// supplies the figures of routes that `totals` lacks.
-fn figures(totals: &Totals, mix: &Mix, side: &Totals, band: Option<Band>) -> BTreeMap<Key, f64> {
-    let single_route_mixes = mix.keys().map(|route| (Some(route), Mix::from([(route.clone(), 1.0)])));
+fn figures(totals: &Totals, side: &Totals, scope: &Scope) -> BTreeMap<Key, f64> {
+    let single_route_mixes =
+        scope.routes.iter().map(|&route| (Some(route), Mix::from([(route.clone(), 1.0)])));
     let mut found = BTreeMap::new();
-    for (route, mix) in [(None, mix.clone())].into_iter().chain(single_route_mixes) {
+    for (route, mix) in [(None, scope.mix.clone())].into_iter().chain(single_route_mixes) {
         let run = Reweighted { totals, side, mix: &mix };
         let mut values = run.latencies();
-        if band.is_none() {
+        if scope.band.is_none() {
             values.extend(run.mean_request().iter().flat_map(|mean| mean.metrics()));
             match route {
-                None => values.extend(run.host_figures()),
+                None => {
+                    values.extend(run.host_figures());
+                    values.extend(totals.failures().into_iter().flat_map(Failures::metrics));
+                }
                 Some(route) => {
-                    let requests = totals.routes.get(route).map_or(0.0, RouteTotals::requests_begun);
+                    let own = totals.routes.get(route);
+                    values
+                        .extend(own.and_then(RouteTotals::failures).into_iter().flat_map(Failures::metrics));
+                    let requests = own.map_or(0.0, RouteTotals::requests_answered);
                     values.extend(totals.per_second(requests).map(|rate| (THROUGHPUT.into(), rate)));
                 }
             }
         }
         for (name, value) in values {
-            found.insert(Key { route: route.cloned(), name, band, outside: false }, value);
+            found.insert(
+                Key { route: route.cloned(), name, band: scope.band.cloned(), ..Key::default() },
+                value,
+            );
         }
     }
     found
 }
 
+/// Adds the figures of one kind of recording to `into`. `run_counts` is the number of such recordings on each
+/// side, all of which should have each figure that is not within a band.
+fn add_series(found: Observations, run_counts: Pair<usize>, into: &mut Observations) {
+    for (key, Series { runs, .. }) in found {
+        let missing =
+            Pair::from_fn(|role| if key.band.is_none() { run_counts[role] - runs[role].len() } else { 0 });
+        let unit = Some(recorded_unit(&key.name).into());
+        into.insert(key, Series { runs, missing, unit });
+    }
+}
+
 impl<'r> Runs<'r> {
-    pub fn of(sides: Pair<&Side<'r>>) -> Runs<'r> {
+    pub fn of(sides: Pair<&Side<'r>>, mut bands: Vec<Band>) -> Runs<'r> {
         let undisturbed = sides.map(|side| side.undisturbed());
         let origins = origins(&undisturbed);
         let sides = Pair::from_fn(|role| {
@@ -107,50 +141,68 @@ impl<'r> Runs<'r> {
             undisturbed[role].iter().zip(&origins[role]).map(run).collect::<Vec<_>>()
         });
         let pooled = sides.map(|runs| Totals::pool(runs.iter().map(|run| &run.whole)));
-        Runs { mix: common_mix(&pooled.baseline, &pooled.candidate), bands: Vec::new(), sides, pooled }
+        bands.retain(|band| {
+            Role::BOTH.into_iter().any(|role| {
+                let in_band = |run: &Run| Totals::in_band(run.recording, Some(band)).requests_begun();
+                sides[role].iter().map(in_band).sum::<f64>()
+                    > MIN_SHARE_IN_BAND * pooled[role].requests_begun()
+            })
+        });
+        Runs { mix: common_mix(&pooled.baseline, &pooled.candidate), bands, sides, pooled }
     }
 
-    /// Adds each run's figures, for the whole run and for each band of utilisation that both sides ran in.
-    pub fn observe(&mut self, into: &mut Observations) {
-        for band in [None].into_iter().chain(Band::ALL.map(Some)) {
+    /// The routes that one side served and the other surely lacks, each with its share of that side's
+    /// requests.
+    pub fn routes_only_on(&self, role: Role) -> BTreeMap<&String, f64> {
+        let (own, other) = (&self.pooled[role], &self.pooled[role.other()]);
+        let unshared = own.routes.iter().filter(|(name, _)| !self.mix.contains_key(*name));
+        unshared
+            .map(|(name, route)| (name, route.requests_begun() / own.requests_begun()))
+            .filter(|(name, _)| own.routes[*name].net_cpu_ns().is_some())
+            .filter(|(_, share)| share * other.requests_begun() >= MIN_EXPECTED_REQUESTS)
+            .collect()
+    }
+
+    /// Adds each run's figures, for the whole run and for each band of utilisation.
+    pub fn observe(&self, into: &mut Observations) {
+        let unshared = Role::BOTH.into_iter().flat_map(|role| self.routes_only_on(role).into_keys());
+        let routes: BTreeSet<&String> = self.mix.keys().chain(unshared).collect();
+        let mut found = Observations::new();
+        for band in [None].into_iter().chain(self.bands.iter().map(Some)) {
             let in_band = self
                 .sides
                 .map(|runs| runs.iter().map(|run| Totals::in_band(run.recording, band)).collect::<Vec<_>>());
             let pooled = in_band.map(Totals::pool);
-            if Role::BOTH.iter().any(|&role| {
-                pooled[role].requests_begun() <= MIN_SHARE_IN_BAND * self.pooled[role].requests_begun()
-            }) {
-                continue;
-            }
-            self.bands.extend(band);
-            let mix = common_mix(&pooled.baseline, &pooled.candidate);
+            let shared_mix = common_mix(&pooled.baseline, &pooled.candidate);
             for role in Role::BOTH {
+                // A side keeps its figures where the other timed nothing, so that the gap can be named.
+                let is_alone = own_mix(&pooled[role.other()]).is_empty();
+                let mix = if is_alone { own_mix(&pooled[role]) } else { shared_mix.clone() };
+                let scope = Scope { band, mix, routes: routes.clone() };
                 let runs = &self.sides[role];
                 for (run, run_totals) in runs.iter().zip(&in_band[role]) {
                     // Only a lone run needs to show how much it varies within itself.
                     let batches = if runs.len() == 1 { batches(run.recording, band) } else { Vec::new() };
                     let batches: Vec<_> =
-                        batches.iter().map(|batch| figures(batch, &mix, run_totals, band)).collect();
-                    for (key, value) in figures(run_totals, &mix, &pooled[role], band) {
+                        batches.iter().map(|batch| figures(batch, run_totals, &scope)).collect();
+                    for (key, value) in figures(run_totals, &pooled[role], &scope) {
                         let values = batches.iter().filter_map(|batch| batch.get(&key).copied());
                         let error = mean_and_standard_error(values.clone())
                             .filter(|_| values.count() > 2)
                             .map(|(_, error)| error);
-                        into.entry(key).or_default()[role].push(Observation {
-                            origin: run.origin.clone(),
-                            value,
-                            error,
-                        });
+                        let observation = Observation { origin: run.origin.clone(), value, error };
+                        found.entry(key).or_default().runs[role].push(observation);
                     }
                 }
             }
         }
+        add_series(found, self.sides.map(Vec::len), into);
     }
 }
 
 /// The results of `cachelens sensitivity` and `cachelens host --measure`, which have intervals of their own.
 fn experiment_results(recording: &Recording, profiles: &Profiles) -> Vec<(Key, Estimate)> {
-    let key = |name: &str, route| Key { route, name: name.into(), band: None, outside: false };
+    let key = |name: &str, route| Key { route, name: name.into(), ..Key::default() };
     let mut results = Vec::new();
     if let Some(bench) = &recording.meta.memory {
         let figures = Memory::of(bench, &recording.meta.host).figures();
@@ -174,18 +226,17 @@ pub fn observe_experiments(sides: Pair<&Side>, profiles: &Profiles, into: &mut O
     for is_of_kind in kinds {
         let recordings = sides.map(|side| side.recordings.iter().copied().filter(is_of_kind).collect());
         let origins = origins(&recordings);
+        let mut found = Observations::new();
         for role in Role::BOTH {
             for (recording, origin) in recordings[role].iter().zip(&origins[role]) {
                 for (key, Estimate { value, low, high }) in experiment_results(recording, profiles) {
                     // A 95% interval is about four standard errors wide.
                     let error = Some((high - low) / 4.0);
-                    into.entry(key).or_default()[role].push(Observation {
-                        origin: origin.clone(),
-                        value,
-                        error,
-                    });
+                    let observation = Observation { origin: origin.clone(), value, error };
+                    found.entry(key).or_default().runs[role].push(observation);
                 }
             }
         }
+        add_series(found, recordings.map(Vec::len), into);
     }
 }

@@ -11,6 +11,8 @@ pub struct Side<'r> {
     pub recordings: Vec<&'r Recording>,
     /// The figures that another tool measured, from a CSV file.
     pub figures: Vec<&'r OutsideFigure>,
+    /// Whether this side is the baseline only because it came first.
+    pub is_default_baseline: bool,
 }
 
 impl<'r> Side<'r> {
@@ -47,16 +49,15 @@ impl<'r> Side<'r> {
         self.name.to_lowercase() == name.trim().to_lowercase()
     }
 
-    /// The recordings that have requests, and in which no cache experiment disturbed their cost.
+    /// The recordings that looked for requests, whether or not any came, and in which no cache experiment
+    /// disturbed their cost.
     pub fn undisturbed(&self) -> Vec<&'r Recording> {
-        let has_requests = |recording: &Recording| {
-            Totals::of(recording).routes.values().any(|route| route.times.counted() > 0.0)
+        let is_run = |recording: &&Recording| {
+            let sought_requests =
+                recording.meta.proxy.is_some() || Totals::of(recording).requests_begun() > 0.0;
+            sought_requests && recording.meta.experiment.is_none()
         };
-        self.recordings
-            .iter()
-            .copied()
-            .filter(|recording| recording.meta.experiment.is_none() && has_requests(recording))
-            .collect()
+        self.recordings.iter().copied().filter(is_run).collect()
     }
 
     /// The side's hosts. A CSV row describes a host through those of its columns that are named after

@@ -3,7 +3,10 @@
 
 use super::*;
 use crate::analysis::statistics::standard_normal;
-use crate::model::{EventId, EventUse, Histogram, Meta, Recording, RouteId, RouteWindow, Unfinished, Window};
+use crate::model::{
+    Damage, EventId, EventUse, Histogram, Meta, Recording, RouteId, RouteWindow, Unfinished, Window,
+};
+use proptest::prelude::*;
 
 /// One second of a recording. `routes` gives each route's number of requests, and the nanoseconds that each
 /// request takes.
@@ -26,6 +29,7 @@ fn window(utilisation: f64, routes: &[(u64, f64)]) -> Window {
 fn run(host: usize, second: usize, windows: Vec<Window>) -> Recording {
     let mut meta = Meta {
         id: format!("{host} {second}"),
+        proxy: Some("nginx".into()),
         started_unix_ns: second as u64 * 1_000_000_000,
         ..Meta::default()
     };
@@ -45,7 +49,7 @@ fn overall<'c>(found: &'c Comparison, name: &str, band: Option<Band>) -> Option<
     found
         .metrics
         .iter()
-        .find(|metric| metric.key == Key { route: None, name: name.into(), band, outside: false })
+        .find(|metric| metric.key == Key { name: name.into(), band: band.clone(), ..Key::default() })
 }
 
 /// Adds one host's runs to `into`, for the sides in `order`. The host's speed wanders, trends, and is
@@ -132,10 +136,138 @@ fn latency_is_judged_only_within_a_band() {
     sides[1].iter_mut().for_each(|run| run.windows.extend([calm.clone(), busy.clone()]));
     let found = compare(&sides, Some(policy), &profiles);
     assert!(overall(&found, "latency_p50", None).unwrap().ratio.value > 8.0);
+    let by_band = |found: &Comparison| {
+        let rulings = found.candidates[0].rules.iter();
+        rulings
+            .map(|ruling| (ruling.key.band.clone().unwrap().name, ruling.verdict.unwrap()))
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(by_band(&found), [("low".into(), Verdict::Pass), ("high".into(), Verdict::Inconclusive)]);
+
+    let found = compare(&sides, Some(&format!("[bands]\nany = '15-85%'\n{policy}")), &profiles);
+    assert_eq!(by_band(&found), [("any".into(), Verdict::Fail)]);
+}
+
+#[test]
+fn what_is_missing_from_a_recording_keeps_it_from_passing() {
+    let profiles = Profiles::load(None).unwrap();
+    let judge = |keys: &str, spoil: &dyn Fn(&mut Vec<Recording>)| {
+        let mut sides = in_turns(4, |_, _| window(0.5, &[(1960, 1e4), (40, 1e4)]));
+        spoil(&mut sides[1]);
+        let found = compare(
+            &sides,
+            Some(&format!("{keys}\n[[rule]]\nmetric = 'latency_p50'\nmax = '+15%'")),
+            &profiles,
+        );
+        let deciding =
+            found.candidates[0].rules.iter().find(|ruling| ruling.verdict == found.verdict).unwrap();
+        (deciding.verdict.unwrap(), deciding.key.name.clone())
+    };
+    let lose_route = |runs: &mut Vec<Recording>| {
+        runs.iter_mut().for_each(|run| drop(run.windows[0].routes.remove(&RouteId(1))));
+    };
+    let hang = |runs: &mut Vec<Recording>| {
+        runs[0].windows[0].routes.clear();
+        runs[0].windows[0].unfinished.insert(RouteId(0), Unfinished { requests: 9, ..Unfinished::default() });
+    };
+    assert_eq!(judge("", &|_| {}).0, Verdict::Pass);
     assert_eq!(
-        (found.verdict, found.candidates[0].rules[0].key.band),
-        (Some(Verdict::Pass), Some(Band::Low))
+        judge("", &|runs| runs[0].damage = Some(Damage::CutShort)),
+        (Verdict::Inconclusive, "files".into())
     );
+    assert_eq!(judge("", &|runs| runs[0].windows[0].routes.clear()), (Verdict::Inconclusive, "runs".into()));
+    assert_eq!(judge("", &hang), (Verdict::Fail, "runs".into()));
+    assert_eq!(judge("", &lose_route), (Verdict::Inconclusive, "routes".into()));
+    assert_eq!(judge("max_unshared = '3%'", &lose_route).0, Verdict::Pass);
+    assert_eq!(
+        judge("[[rule]]\nmetric = 'throughput'\nroute = '*'\nmin = '-5%'", &lose_route).0,
+        Verdict::Fail
+    );
+}
+
+/// One way of making a candidate worse, or of taking some of its data away.
+#[derive(Clone, Copy, Debug)]
+enum Harm {
+    Slow,
+    Hang,
+    LoseRoute,
+    LoseBand,
+    LoseRequests,
+    CutShort,
+    LoseRun,
+}
+
+impl Harm {
+    const ALL: [Harm; 7] = [
+        Harm::Slow,
+        Harm::Hang,
+        Harm::LoseRoute,
+        Harm::LoseBand,
+        Harm::LoseRequests,
+        Harm::CutShort,
+        Harm::LoseRun,
+    ];
+
+    /// Harms one route or band, which is `part`, of one run.
+    fn apply(self, run: &mut Recording, part: usize) {
+        let route = RouteId(part as u32);
+        match self {
+            Harm::LoseBand => drop(run.windows.remove(part)),
+            Harm::CutShort => (run.damage, _) = (Some(Damage::CutShort), run.windows.pop()),
+            Harm::LoseRun => run.meta.proxy = None,
+            _ => {}
+        }
+        for window in &mut run.windows {
+            match self {
+                Harm::Slow => {
+                    let slow: Histogram = (0..window.routes[&route].requests).map(|_| 50_000).collect();
+                    window
+                        .routes
+                        .entry(route)
+                        .and_modify(|times| (times.cpu_ns, times.wall_ns) = (slow.clone(), slow));
+                }
+                Harm::Hang => {
+                    let requests = window.routes.remove(&route).unwrap().requests;
+                    window
+                        .unfinished
+                        .insert(route, Unfinished { requests, wall_ns: requests << 30, cpu_ns: 0 });
+                }
+                Harm::LoseRoute => drop(window.routes.remove(&route)),
+                Harm::LoseRequests | Harm::LoseRun => window.routes.clear(),
+                Harm::LoseBand | Harm::CutShort => {}
+            }
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(crate::testing::seeded())]
+
+    #[test]
+    fn harming_a_failed_candidate_never_passes_it(
+        (slow_route, slow_band) in (0..2usize, 0..2usize),
+        (harm, part, harmed_runs) in (prop::sample::select(&Harm::ALL[..]), 0..2usize, 1..16usize),
+        rule in prop::sample::select(&["'latency_p90'", "'latency_p50'\nroute = '*'", "'cpu_ns'", "'cpu_ns'\nroute = '*'"][..]),
+    ) {
+        let second = |side: usize, band: usize| {
+            let ns = |route| if side == 1 && (route, band) == (slow_route, slow_band) { 3e4 } else { 1e4 };
+            window([0.2, 0.8][band], &[(120, ns(0)), (60, ns(1))])
+        };
+        let mut sides = in_turns(4, |side, _| second(side, 0));
+        for (side, runs) in sides.iter_mut().enumerate() {
+            runs.iter_mut().for_each(|run| run.windows.push(second(side, 1)));
+        }
+        let (policy, profiles) = (format!("[[rule]]\nmax = '+15%'\nmetric = {rule}"), Profiles::load(None).unwrap());
+        prop_assert_eq!(compare(&sides, Some(&policy), &profiles).verdict, Some(Verdict::Fail));
+
+        let chosen = sides[1].iter_mut().enumerate().filter(|(index, _)| harmed_runs >> index & 1 == 1);
+        chosen.for_each(|(_, run)| harm.apply(run, part));
+        let found = compare(&sides, Some(&policy), &profiles);
+        // A rule on the whole run can't tell a band that is gone from a quieter day, so there it is only named.
+        let names_the_band = matches!(harm, Harm::LoseBand)
+            && found.candidates[0].warnings.iter().any(|caution| matches!(caution, Caution::DifferentLoads { .. }));
+        prop_assert!(found.verdict != Some(Verdict::Pass) || names_the_band, "{:?}", found.candidates[0]);
+    }
 }
 
 #[test]

@@ -1,158 +1,287 @@
-//! Judges the ratios of a candidate to its baseline by a policy: a set of rules, each of which limits a
-//! metric's ratio. A rule may name a route, and a band (a range of the host's CPU utilisation).
+//! Judges a candidate by a policy's rules. Each rule limits a metric's ratio to the baseline, or its own
+//! value. A rule may name a route, and a band (a range of the host's CPU utilisation).
+//!
+//! A rule passes only on complete evidence: every run of both sides must have the figure. Evidence that is
+//! incomplete can still fail it.
 
-use super::design::Basis;
+use super::checks::host_departures;
+use super::design::{Basis, Difference, Observation};
 use super::note::Note;
-use super::{Key, Metric, OptionalInterval};
-use crate::cost::metrics::LATENCY_PREFIX;
-use crate::model::suggestion;
+use super::pair::{Pair, Role};
+use super::{Key, Metric, Observations, OptionalInterval, Ruling, Series, Side, Verdict};
+use crate::cost::Failures;
+use crate::cost::metrics::{LATENCY_PREFIX, RATIOS};
 use crate::model::units::key;
-use crate::profiles::{BandScope, Policy, Rule};
-use schemars::JsonSchema;
-use serde::Serialize;
+use crate::model::{Amount, Band, Dimension, suggestion};
+use crate::profiles::{Limits, Policy, Profiles, Rule, WHOLE_RUN};
+use std::collections::BTreeSet;
 
-/// The outcome of a rule or of a whole policy. The values are ordered from best to worst.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
-pub enum Verdict {
-    Pass,
-    Inconclusive,
-    Fail,
+/// The metric that counts the hosts, on either side, which depart from their generation's profile.
+const DEPARTURES: &str = "departures";
+/// Two runs are the fewest that show the variation from run to run.
+const DEFAULT_MIN_RUNS: usize = 2;
+
+/// One range of one rule, which is to be applied to each figure that the rule covers.
+struct Test<'p> {
+    rule: &'p Rule,
+    limits: &'p Limits,
+    min_runs: Option<usize>,
 }
 
-/// The result of applying one rule to one metric.
-#[derive(Debug, Serialize, JsonSchema)]
-pub struct Ruling {
-    #[serde(flatten)]
-    pub key: Key,
-    /// The lowest ratio that the rule allows.
-    pub min: Option<f64>,
-    /// The highest ratio that the rule allows.
-    pub max: Option<f64>,
-    /// Where the limit comes from.
-    pub source: Option<String>,
-    pub ratio: Option<OptionalInterval>,
-    /// The outcome, which is null where an optional rule's metric was not measured.
-    pub verdict: Option<Verdict>,
-    #[schemars(with = "Option<String>")]
-    pub note: Option<Note>,
-    /// About how many runs or hosts each side would need in all, to settle an inconclusive verdict.
-    pub units_needed: Option<usize>,
+/// A figure as the limits see it: either a ratio, or the candidate's value in the limits' unit.
+struct Evidence {
+    estimate: OptionalInterval,
+    basis: Basis,
+    units: usize,
+    /// The estimate on the scale of its t interval, which for a ratio is logarithmic. It is `None` where a side
+    /// is zero throughout.
+    scaled: Option<Difference>,
+    /// What is missing, which keeps the figure from passing.
+    gap: Option<Note>,
 }
 
-impl Ruling {
-    fn new(rule: &Rule, key: Key) -> Ruling {
-        let (min, max) = rule.limits();
-        Ruling {
-            key,
-            min,
-            max,
-            source: rule.source.clone(),
-            ratio: None,
-            verdict: None,
-            note: None,
-            units_needed: None,
+/// The note for a side that has runs without a value.
+fn missing_runs(series: &Series, side: Role) -> Option<Note> {
+    let missing = series.missing[side];
+    (missing > 0).then(|| Note::RunsLack { side, missing, runs: missing + series.runs[side].len() })
+}
+
+/// The note for a host that has a value on the other side and none on this one.
+fn missing_host(series: &Series, side: Role) -> Option<Note> {
+    let hosts: BTreeSet<_> = series.runs[side].iter().map(|run| &run.origin.host).collect();
+    let lone = series.runs[side.other()].iter().find(|run| !hosts.contains(&run.origin.host))?;
+    Some(Note::HostLacks { side, host: lone.origin.host.clone() })
+}
+
+impl Test<'_> {
+    /// A ruling that states the limits, and has no verdict yet.
+    fn ruling(&self, key: Key) -> Ruling {
+        let Limits { min, max, unit } = self.limits.clone();
+        let ruling = Ruling { key, source: self.rule.source.clone(), ..Ruling::default() };
+        match unit {
+            None => Ruling { min, max, ..ruling },
+            unit => Ruling { at_least: min, at_most: max, unit, ..ruling },
         }
     }
 
-    /// Judges a metric. It passes or fails only if its whole interval is on one side of the limits.
-    fn of_metric(rule: &Rule, metric: &Metric, min_runs: usize) -> Ruling {
-        let Metric { ratio, basis, units, .. } = *metric;
-        let inconclusive = Ruling {
-            ratio: Some(ratio),
-            verdict: Some(Verdict::Inconclusive),
-            ..Ruling::new(rule, metric.key.clone())
-        };
-        // A side with one host borrows the variance of the other side's hosts, so it counts as two units.
-        let has_enough_units = units >= min_runs || basis == Basis::Hosts && min_runs <= 2;
-        if !metric.key.outside && (!has_enough_units || basis == Basis::Single) {
-            let needed = min_runs.max(2);
-            let note = Some(Note::TooFewUnits { needed, present: units, basis });
-            return Ruling { units_needed: Some(needed), note, ..inconclusive };
-        }
+    /// The ruling where there is nothing to judge. Only an optional rule may then go without a verdict.
+    fn unchecked(&self, key: Key, why: Note) -> Ruling {
+        let verdict = self.rule.required.then_some(Verdict::Inconclusive);
+        Ruling { verdict, note: Some(why), ..self.ruling(key) }
+    }
 
+    fn judge(&self, key: &Key, series: &Series) -> Ruling {
+        match &self.limits.unit {
+            None => self.excuse_if_small(self.judge_ratio(key, series), series),
+            Some(unit) => self.judge_value(key, series, unit),
+        }
+    }
+
+    /// Passes a ratio that would not pass, if the candidate's own value is surely under `ignore_below`.
+    fn excuse_if_small(&self, ruling: Ruling, series: &Series) -> Ruling {
+        let Some(Amount { value, unit, .. }) = self.rule.ignore_below.clone().map(|floor| floor.0) else {
+            return ruling;
+        };
+        let limits = Limits { min: None, max: Some(value), unit: Some(unit.clone()) };
+        let is_small =
+            Test { limits: &limits, ..*self }.judge(&ruling.key, series).verdict == Some(Verdict::Pass);
+        if is_small && ruling.verdict != Some(Verdict::Pass) {
+            let ruling = Ruling { units_needed: None, ..ruling };
+            ruling.concluded(Verdict::Pass, Some(Note::TooSmallToMatter { value, unit }))
+        } else {
+            ruling
+        }
+    }
+
+    fn judge_ratio(&self, key: &Key, series: &Series) -> Ruling {
+        let Some(Metric { ratio, baseline_value, basis, units, log_ratio, .. }) = Metric::of(key, series, "")
+        else {
+            let side = if series.runs.candidate.is_empty() { Role::Candidate } else { Role::Baseline };
+            return self.unchecked(key.clone(), Note::OneSideLacks(side));
+        };
+        let ruling = Ruling { ratio: Some(ratio), ..self.ruling(key.clone()) };
+        if baseline_value == 0.0 && self.limits.min.is_some() {
+            return ruling.inconclusive(Note::BaselineIsZero);
+        }
+        // A host need not visit every band, but it must run both sides if the others do.
+        let hosts_must_match = basis == Basis::PairedHosts && (key.outside || key.band.is_none());
+        let gap = [Role::Candidate, Role::Baseline].into_iter().find_map(|side| {
+            missing_runs(series, side).or(missing_host(series, side).filter(|_| hosts_must_match))
+        });
+        self.decide(ruling, Evidence { estimate: ratio, basis, units, scaled: log_ratio, gap })
+    }
+
+    fn judge_value(&self, key: &Key, series: &Series, unit: &str) -> Ruling {
+        let factor = series.unit.as_deref().and_then(|own| match (unit, Dimension::of(own)) {
+            // A bare limit on a time could be in any unit, unless the metric's name gives one.
+            ("", Some(Dimension::Time)) if !key.name.ends_with(&format!("_{own}")) => None,
+            ("", _) => Some(1.0),
+            _ => Amount::new(1.0, own).in_unit(unit),
+        });
+        let ruling = self.ruling(key.clone());
+        let Some(factor) = factor else {
+            return ruling.inconclusive(Note::UnitsDiffer { figures: series.unit.clone() });
+        };
+        let convert = |run: &Observation| Observation {
+            origin: run.origin.clone(),
+            value: factor * run.value,
+            error: run.error.map(|error| factor * error),
+        };
+        let converted: Vec<_> = series.runs.candidate.iter().map(convert).collect();
+        let Some(mean) = Difference::from_zero(&converted) else {
+            return self.unchecked(key.clone(), Note::OneSideLacks(Role::Candidate));
+        };
+        let estimate = OptionalInterval::of(&mean, |value| value.max(0.0));
+        let evidence = Evidence {
+            estimate,
+            basis: mean.basis,
+            units: mean.units,
+            scaled: Some(mean),
+            gap: missing_runs(series, Role::Candidate),
+        };
+        self.decide(Ruling { value: Some(estimate), ..ruling }, evidence)
+    }
+
+    /// Whether an estimate passes or fails, which it does only if its whole interval is on one side of the
+    /// limits.
+    fn verdict_on(&self, estimate: OptionalInterval) -> Verdict {
         // Rounding must not put a figure that equals its limit outside it.
-        let min = inconclusive.min.unwrap_or(0.0) * (1.0 - 1e-9);
-        let max = inconclusive.max.unwrap_or(f64::INFINITY) * (1.0 + 1e-9);
-        let low = ratio.low.unwrap_or(ratio.value);
-        let high = ratio.high.unwrap_or(ratio.value);
-        let passes = min <= low && high <= max;
-        if passes || high < min || low > max {
-            let note = match basis {
-                Basis::Single => Some(Note::OnOutsideFiguresWithoutRepeats),
-                Basis::WithinRun => Some(Note::OnOneRunEach),
-                _ => metric.key.outside.then_some(Note::OnOutsideFigures),
-            };
-            return Ruling {
-                verdict: Some(if passes { Verdict::Pass } else { Verdict::Fail }),
-                note,
-                ..inconclusive
-            };
+        let min = self.limits.min.unwrap_or(0.0) * (1.0 - 1e-9);
+        let max = self.limits.max.unwrap_or(f64::INFINITY) * (1.0 + 1e-9);
+        let (low, high) = estimate.low.zip(estimate.high).unwrap_or((estimate.value, estimate.value));
+        if min <= low && high <= max {
+            Verdict::Pass
+        } else if high < min || low > max {
+            Verdict::Fail
+        } else {
+            Verdict::Inconclusive
         }
+    }
 
-        let distance = |limit: f64| (limit.ln() - ratio.value.ln()).abs();
-        let nearest_limit = if distance(min) <= distance(max) { min } else { max };
-        let units_needed = metric.difference.units_to_clear(nearest_limit.ln());
+    fn decide(&self, ruling: Ruling, evidence: Evidence) -> Ruling {
+        let Evidence { estimate, basis, units, scaled, gap } = evidence;
+        let (verdict, is_outside) = (self.verdict_on(estimate), ruling.key.outside);
+        // Published figures seldom have repeats, so they need none unless the policy asks.
+        let is_published = is_outside && basis == Basis::Single;
+        let min_runs = self.min_runs.unwrap_or(if is_published { 1 } else { DEFAULT_MIN_RUNS });
+        // A side with one host borrows the variance of the other side's hosts, so it counts as two units.
+        let has_enough_units = (units >= min_runs || basis == Basis::Hosts && min_runs <= 2)
+            && (is_outside || basis != Basis::Single);
+
+        if verdict == Verdict::Fail && (has_enough_units || is_outside) {
+            return ruling.concluded(verdict, Note::on_basis(basis, is_outside));
+        }
+        if let Some(gap) = gap {
+            return ruling.inconclusive(gap);
+        }
+        if !has_enough_units {
+            let needed = min_runs.max(DEFAULT_MIN_RUNS);
+            let ruling = Ruling { units_needed: Some(needed), ..ruling };
+            return ruling.inconclusive(Note::TooFewUnits { needed, present: units, basis });
+        }
+        if verdict == Verdict::Pass {
+            return ruling.concluded(verdict, Note::on_basis(basis, is_outside));
+        }
+        let Some(difference) = scaled else { return ruling.inconclusive(Note::MayBeChance) };
+        let scale = |limit: f64| if self.limits.unit.is_none() { limit.ln() } else { limit };
+        let limits = self.limits.min.into_iter().chain(self.limits.max).map(scale);
+        let nearest =
+            limits.min_by(|a, b| (a - difference.mean).abs().total_cmp(&(b - difference.mean).abs()));
+        let units_needed = nearest.and_then(|limit| difference.units_to_clear(limit));
         let more = units_needed.map(|needed| Note::MoreUnitsWouldSettle { more: needed - units, basis });
-        Ruling { units_needed, note: more.or(Some(Note::TooNearTheLimit)), ..inconclusive }
+        Ruling { units_needed, ..ruling }.inconclusive(more.unwrap_or(Note::TooNearTheLimit))
     }
 
-    /// The ruling for a rule that applies to no metric, with a note that says why.
-    fn unmeasured(rule: &Rule, metrics: &[Metric]) -> Ruling {
-        let band = if let Some(BandScope::Band(band)) = rule.band { Some(band) } else { None };
-        let named = || metrics.iter().filter(|metric| key(&metric.key.name) == key(&rule.metric));
-        let has_recorded_latency =
-            metrics.iter().any(|metric| !metric.key.outside && metric.key.name.starts_with(LATENCY_PREFIX));
-        let is_latency = key(&rule.metric).starts_with(LATENCY_PREFIX);
-        let why = match (named().next(), &rule.route) {
-            (None, _) if is_latency && has_recorded_latency => Note::TooFewRequestsForPercentile,
-            // Percentiles' names all resemble each other, so suggesting one as a spelling fix would mislead.
-            (None, _) if is_latency => Note::NotMeasured { suggestion: None },
-            (None, _) => Note::NotMeasured {
-                suggestion: suggestion(&rule.metric, metrics.iter().map(|metric| &metric.key.name)),
-            },
-            (_, Some(route)) if !named().any(|metric| matches_route(rule, metric)) => {
-                Note::RouteNotShared { route: route.clone() }
+    /// The key that the rule itself names.
+    fn own_key(&self) -> Key {
+        let band = self.rule.band.as_deref().filter(|&band| band != WHOLE_RUN).map(Band::named);
+        Key { route: self.rule.route.clone(), name: self.rule.metric.clone(), band, ..Key::default() }
+    }
+
+    fn judge_departures(&self, sides: Pair<&Side>, profiles: &Profiles) -> Ruling {
+        let ruling = self.ruling(self.own_key());
+        if self.limits.unit.as_deref() != Some("") {
+            return ruling.inconclusive(Note::NeedsPlainLimit);
+        }
+        let hosts: BTreeSet<_> =
+            host_departures(sides, profiles).into_iter().flat_map(|one| one.hosts).collect();
+        let count = OptionalInterval { value: hosts.len() as f64, low: None, high: None };
+        let verdict = self.verdict_on(count);
+        let has_profile = |name: &String| profiles.generation(name).is_ok();
+        let mut all_hosts = sides.iter().flat_map(|side| side.hosts());
+        match all_hosts.find(|host| !host.generation.as_ref().is_some_and(has_profile)) {
+            Some(host) if verdict == Verdict::Pass => {
+                self.unchecked(self.own_key(), Note::NoProfile { host: host.name })
             }
-            _ => Note::BandNotShared,
-        };
-        let key = Key { route: rule.route.clone(), name: rule.metric.clone(), band, outside: false };
-        Ruling {
-            verdict: rule.required.then_some(Verdict::Inconclusive),
-            note: Some(why),
-            ..Ruling::new(rule, key)
+            _ => Ruling { value: Some(count), ..ruling }.concluded(verdict, None),
         }
     }
 }
 
-fn matches_route(rule: &Rule, metric: &Metric) -> bool {
-    rule.route == metric.key.route || rule.route.as_deref() == Some("*") && metric.key.route.is_some()
+/// Why a rule covers no figure.
+fn why_unmeasured(rule: &Rule, observations: &Observations, profiles: &Profiles) -> Note {
+    let wanted = key(&rule.metric);
+    let named = || observations.keys().filter(|found| key(&found.name) == wanted);
+    let has_recorded_latency =
+        observations.keys().any(|found| !found.outside && found.name.starts_with(LATENCY_PREFIX));
+    let is_percentile = wanted.strip_prefix("latency_p").is_some_and(|rank| rank.parse::<f64>().is_ok());
+    let mut known_names = profiles
+        .event_names()
+        .into_iter()
+        .chain(RATIOS.iter().map(|ratio| ratio.name))
+        .chain(Failures::NAMES);
+    match (named().next(), &rule.route) {
+        (None, _) if is_percentile && has_recorded_latency => Note::TooFewRequestsForPercentile,
+        // A real metric's name is no misspelling, however like another it is.
+        (None, _) if is_percentile || known_names.any(|name| key(name) == wanted) => {
+            Note::NotMeasured { suggestion: None }
+        }
+        (None, _) => Note::NotMeasured {
+            suggestion: suggestion(&rule.metric, observations.keys().map(|found| &found.name)),
+        },
+        (_, Some(route)) if !named().any(|found| matches_route(rule, found)) => {
+            Note::RouteNotShared { route: route.clone() }
+        }
+        _ => Note::BandNotShared,
+    }
 }
 
-fn applies_to(rule: &Rule, metric: &Metric) -> bool {
-    let Key { name, band, outside, .. } = &metric.key;
-    let in_band = match rule.band {
-        Some(BandScope::Band(wanted)) => *band == Some(wanted),
-        Some(BandScope::All) => band.is_none(),
-        // By default, recorded latency is judged in each band that both sides ran in, and other recorded
-        // metrics over the whole run. Figures from a CSV file are judged in any band.
+fn matches_route(rule: &Rule, figure: &Key) -> bool {
+    rule.route == figure.route || rule.route.as_deref() == Some("*") && figure.route.is_some()
+}
+
+fn covers(rule: &Rule, figure: &Key) -> bool {
+    let Key { name, band, outside, .. } = figure;
+    let in_band = match rule.band.as_deref() {
+        Some(WHOLE_RUN) => band.is_none(),
+        Some(wanted) => band.as_ref().is_some_and(|band| band.name == wanted),
+        // By default, recorded latency is judged in each band that a side ran in, and other recorded metrics
+        // over the whole run. Figures from other tools are judged in any band.
         None => *outside || band.is_some() == name.starts_with(LATENCY_PREFIX),
     };
-    key(name) == key(&rule.metric) && matches_route(rule, metric) && in_band
+    key(name) == key(&rule.metric) && matches_route(rule, figure) && in_band
 }
 
-/// Applies every rule, and returns the worst verdict with all the rulings.
-pub fn judge(policy: &Policy, metrics: &[Metric]) -> (Verdict, Vec<Ruling>) {
+/// Applies every rule to each figure that it covers.
+pub fn apply(
+    policy: &Policy,
+    sides: Pair<&Side>,
+    observations: &Observations,
+    profiles: &Profiles,
+) -> Vec<Ruling> {
     let mut rulings = Vec::new();
     for rule in &policy.rules {
-        let before = rulings.len();
-        rulings.extend(
-            metrics
-                .iter()
-                .filter(|metric| applies_to(rule, metric))
-                .map(|metric| Ruling::of_metric(rule, metric, policy.min_runs)),
-        );
-        rulings.extend((rulings.len() == before).then(|| Ruling::unmeasured(rule, metrics)));
+        let covered: Vec<_> = observations.iter().filter(|(figure, _)| covers(rule, figure)).collect();
+        for limits in &rule.limits {
+            let test = Test { rule, limits, min_runs: policy.min_runs };
+            if !covered.is_empty() {
+                rulings.extend(covered.iter().map(|(figure, series)| test.judge(figure, series)));
+            } else if key(&rule.metric) == DEPARTURES {
+                rulings.push(test.judge_departures(sides, profiles));
+            } else {
+                rulings.push(test.unchecked(test.own_key(), why_unmeasured(rule, observations, profiles)));
+            }
+        }
     }
-    (rulings.iter().filter_map(|ruling| ruling.verdict).max().unwrap_or(Verdict::Inconclusive), rulings)
+    rulings
 }

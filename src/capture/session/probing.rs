@@ -29,6 +29,10 @@ const SLOW_DETACH_NS: u64 = 60_000_000;
 /// back. A longer wait would let slower requests finish, but would delay the experiment.
 const LONGEST_DRAIN_NS: u64 = 100_000_000;
 
+/// Without bursts, the probes are detached in the midst of traffic. Only the requests that have by then waited
+/// this long are recorded as unfinished, since the rest are merely in progress.
+const LONG_WAIT_NS: u64 = 1_000_000_000;
+
 /// The processes that one burst probes.
 pub struct ChosenWorkers {
     pids: BTreeSet<Pid>,
@@ -49,6 +53,8 @@ pub struct Probing {
     held_by_experiment: bool,
     /// What attaching and detaching have cost us and the target, since the recording began.
     attaching_ns: u64,
+    /// When the proxy last forked a worker.
+    last_fork_ns: Option<u64>,
     /// Whether the first request has been seen.
     has_traffic: bool,
     /// Whether each route seen since the last full burst began is slow, by BPF's number for the route.
@@ -87,12 +93,20 @@ impl Session {
 
     /// Examines a process that has just been forked, and counts as lost the CPU time that it used before it
     /// was probed.
+    ///
+    /// A new worker may take over the traffic of the chosen ones, as it does in a reload. Their share of the
+    /// work is then unknown, so the burst goes on with all workers.
     pub(super) fn examine_forked(&mut self, pid: Pid) {
         self.examine_or_count_loss(pid);
-        if self.probing.attached
-            && self.probing.chosen.is_none()
-            && self.probes.processes().any(|known| known == pid)
-        {
+        if !self.probes.processes().any(|known| known == pid) {
+            return;
+        }
+        self.probing.last_fork_ns = Some(now_ns());
+        if self.probing.attached {
+            if self.probing.chosen.is_some() {
+                self.count_admitted(true);
+                self.attach_and_charge(None);
+            }
             self.window.lose(Loss::UnprobedMicroseconds, process_cpu_ns(pid).unwrap_or(0).div_ceil(1000));
         }
     }
@@ -111,8 +125,12 @@ impl Session {
     }
 
     /// Picks worker processes at random, until they account for `wanted_share` of the workers' CPU time.
-    /// Returns `None`, which means all processes, if no worker has been busy.
+    /// Returns `None`, which means all processes, if no worker has been busy, or if one is too new to have
+    /// run through a whole window, over which its CPU time is taken.
     fn choose(&self, wanted_share: f64) -> Option<ChosenWorkers> {
+        if self.probing.last_fork_ns.is_some_and(|fork_ns| now_ns() - fork_ns < 2 * self.window_ns) {
+            return None;
+        }
         let load = |pid| (pid, self.targets.process(pid).map_or(0, |process| process.recent_cpu_ns) as f64);
         let mut workers: Vec<_> = self.probes.processes().map(load).collect();
         let all: f64 = workers.iter().map(|(_, load)| load).sum();
@@ -178,7 +196,14 @@ impl Session {
             self.probing.slow_routes.clear();
             self.forget_slowest();
         }
-        let (before, before_ns) = (self.probe_status(), thread_cpu_ns());
+        let before = self.probe_status();
+        self.attach_and_charge(chosen);
+        self.begin_admitting();
+        self.tell_governor_attached(before, is_quick);
+    }
+
+    fn attach_and_charge(&mut self, chosen: Option<ChosenWorkers>) {
+        let before_ns = thread_cpu_ns();
         let outcomes = self.attach_chosen(chosen);
         let failed = outcomes.iter().filter(|outcome| outcome.is_err()).count();
         self.window.lose(Loss::ProcessNotProbed, failed as u64);
@@ -187,8 +212,6 @@ impl Session {
         }
         let own_ns = thread_cpu_ns() - before_ns;
         self.charge_attaching(own_ns, self.target_loss_ns(own_ns, outcomes.len()));
-        self.begin_admitting();
-        self.tell_governor_attached(before, is_quick);
     }
 
     /// Estimates the time that this many processes lose to one burst's attaching and detaching, if attaching
@@ -209,8 +232,7 @@ impl Session {
         self.window.attaching_ns += targets_ns;
     }
 
-    /// Detaches the probes, and records the requests still in flight as unfinished, or without a budget as
-    /// lost.
+    /// Detaches the probes, and records the requests still in flight as unfinished or as lost.
     pub(super) fn detach_all(&mut self) {
         if !std::mem::take(&mut self.probing.attached) {
             return;
@@ -223,10 +245,11 @@ impl Session {
         self.samplers.set_bursting(false);
         let in_flight_requests = abandon_requests(&self.programs, |_| true);
         let now = now_ns();
-        if self.governor.is_none() {
-            self.window.lose(Loss::NoEnd, in_flight_requests.len() as u64);
-        }
-        for request in in_flight_requests.iter().filter(|_| self.governor.is_some()) {
+        for request in in_flight_requests {
+            if self.governor.is_none() && now - request.start_ns < LONG_WAIT_NS {
+                self.window.lose(Loss::NoEnd, 1);
+                continue;
+            }
             let unfinished =
                 self.window.unfinished.entry(self.routes.index(&self.programs, request.route)).or_default();
             self.probing.note_latency(request.route, now - request.start_ns);

@@ -1,13 +1,13 @@
-//! Supports Pingora: reads from its machine code where it keeps an HTTP/2 request's path, since the Rust
-//! compiler chooses the layout afresh for each build.
+//! Supports Pingora: reads from its machine code where it keeps a response's status and an HTTP/2
+//! request's path, since the Rust compiler chooses the layout afresh for each build.
 
 use super::ProgramSupport;
-use super::site::{Route, Site};
-use crate::profiles::{Probe, RouteSource};
+use super::site::{Route, Site, Status};
+use crate::profiles::{Action, Probe, RouteSource, StatusSource};
 use crate::target::Binary;
 use crate::target::functions::copies_of;
 use anyhow::{Context, Result};
-use iced_x86::{Decoder, DecoderOptions, Mnemonic, Register};
+use iced_x86::{Decoder, DecoderOptions, Mnemonic, OpKind, Register};
 
 pub struct Pingora;
 
@@ -20,7 +20,40 @@ impl ProgramSupport for Pingora {
             })?;
             site.route = Some(Route::UriSlices(offsets));
         }
+        if probe.status == Some(StatusSource::Pingora) {
+            let offset = status_offset(&site.binary);
+            site.status = if probe.actions == [Action::Respond] {
+                let name = &site.binary.name;
+                let why = format!(
+                    "statuses are not read, because {name} does not show where it keeps them; add the USDT marks"
+                );
+                Some(Status::Field(offset.context(why)?))
+            } else {
+                offset.map(|_| Status::Responded)
+            };
+        }
         Ok(())
+    }
+}
+
+/// The offset of the status in `ResponseHeader`, on x86-64. `get_reason_phrase` moves `self` by that much, and
+/// asks the status for its usual phrase.
+///
+/// Returns `None` too for a build that lacks the function at which HTTP/2 responses are probed, since they
+/// would all seem unanswered.
+fn status_offset(binary: &Binary) -> Option<u32> {
+    let find =
+        |name: &str| Some(copies_of(binary, &[name.into()]).pop_first()?).map(|(at, found)| (at, found.size));
+    find("pingora_core::protocols::http::v2::server::HttpSession::write_response_header")
+        .filter(|_| binary.is_x86())?;
+    let (address, size) = find("pingora_http::ResponseHeader::get_reason_phrase")?;
+    let mut code = Decoder::new(64, binary.read(address, size)?, DecoderOptions::NONE).into_iter();
+    let moves_self = code.find(|instruction| instruction.op0_register() == Register::RDI)?;
+    match (moves_self.mnemonic(), moves_self.op1_kind()) {
+        (Mnemonic::Add, OpKind::Immediate8to64 | OpKind::Immediate32to64) => {
+            moves_self.immediate(1).try_into().ok()
+        }
+        _ => None,
     }
 }
 

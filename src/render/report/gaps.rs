@@ -5,6 +5,7 @@
 //! has outlasted its burst if it was still in flight when the probes were detached.
 
 use crate::analysis::{CpuAccount, EventStatus, RecordingReport};
+use crate::cost::Failures;
 use crate::model::units::{count, figure, nanoseconds, percent};
 use crate::render::document::Block;
 use crate::render::words::file_name;
@@ -83,9 +84,26 @@ fn sentences(report: &RecordingReport) -> Vec<String> {
         )
     }));
     lines.extend(describe_overhead(cpu));
+    for cost in &report.routes {
+        let Failures { errors_4xx, errors_5xx, unanswered } = cost.failures;
+        let outcomes =
+            [(errors_5xx, "a 5xx status"), (errors_4xx, "a 4xx status"), (Some(unanswered), "no answer")];
+        let describe = |(share, outcome): (Option<f64>, _)| {
+            share
+                .filter(|&share| share > 0.0)
+                .map(|share| format!("{}% got {outcome}", figure(100.0 * share)))
+        };
+        let listed = outcomes.into_iter().filter_map(describe).reduce(|all, next| format!("{all}, {next}"));
+        lines.extend(listed.map(|listed| format!("Of the requests for {}, {listed}.", cost.route)));
+    }
     lines.extend(report.outlasted.iter().map(|outlasted| {
         let (route, wall) = (&outlasted.route, nanoseconds(outlasted.wall_ns));
-        format!("{} requests for {route} outlasted their burst, at {wall} on average, so its times are low; raise --budget.", outlasted.requests)
+        let (probing, fix) =
+            if cpu.budget.is_some() { ("their burst", "; raise --budget") } else { ("the recording", "") };
+        format!(
+            "{} requests for {route} outlasted {probing}, at {wall} on average, so its times are low{fix}.",
+            outlasted.requests
+        )
     }));
     lines.extend(report.losses.iter().map(|lost| format!("{} {}.", lost.count, lost.meaning)));
     lines.extend(report.notes.iter().map(|note| format!("{note}.")));

@@ -8,7 +8,7 @@ use crate::cost;
 use crate::model::units::ratio;
 use crate::model::{
     CounterTotals, Event, EventUse, Gauge, Histogram, Meta, Quantity, Recording, RouteId, RouteTotals,
-    RouteWindow, TimeAverage, Totals, TotalsByLoad, Unfinished,
+    RouteWindow, Statuses, TimeAverage, Totals, TotalsByLoad, Unfinished,
 };
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -138,6 +138,12 @@ fn route_rows(route: &RouteTotals, totals: &Totals, meta: &Meta) -> Vec<Sum> {
         Sum::of_histogram("wall", &times.wall_ns),
     ];
     rows.extend(times.waiting_ns.map(|ns| Sum::new("waiting", ns as f64, times.requests as f64)));
+    let Statuses { read, client_errors, server_errors, no_response } = times.statuses;
+    if read > 0 {
+        let counts =
+            [("status_4xx", client_errors), ("status_5xx", server_errors), ("no_response", no_response)];
+        rows.extend(counts.map(|(name, count)| Sum::new(name, count as f64, read as f64)));
+    }
     if outlasted.requests > 0 {
         // The `late_` rows are the requests that were still in flight when the probes were detached.
         rows.push(Sum::new("late_wall", outlasted.wall_ns as f64, outlasted.requests as f64));
@@ -240,6 +246,12 @@ fn restore_route(rows: &[Sum], probe_counts: &[Sum], totals: &Totals) -> Result<
         wall_ns: histogram("wall"),
         cpu_ns: histogram("cpu"),
         counters: Default::default(),
+        statuses: Statuses {
+            read: row_named("status_5xx").map_or(0, |row| row.weight as u64),
+            client_errors: amount("status_4xx"),
+            server_errors: amount("status_5xx"),
+            no_response: amount("no_response"),
+        },
     };
     let outlasted = Unfinished {
         requests: row_named("late_wall").map_or(0, |row| row.weight as u64),

@@ -29,7 +29,7 @@ impl<'t> WrittenNumber<'t> {
         let (digits, rest) = rest.split_at(end.unwrap_or(rest.len()));
         let has_exponent = rest.strip_prefix(['e', 'E']).is_some_and(|power| power.parse::<i32>().is_ok());
         let (exponent, unit) = if has_exponent { (rest, "") } else { ("", rest.trim()) };
-        let is_unit = unit.chars().all(|c| c.is_alphabetic() || "%/°×".contains(c));
+        let is_unit = Amount::is_unit(unit) || unit.chars().all(|c| c.is_alphabetic() || "%/°×".contains(c));
         let grouped_well = digits
             .trim_end()
             .split(THOUSANDS_SEPARATORS)
@@ -57,8 +57,14 @@ impl<'t> WrittenNumber<'t> {
         })
     }
 
-    /// The number's value and unit, given the file's decimal mark if that is known.
-    pub fn amount(&self, mark: Option<char>) -> Result<Amount> {
+    /// The value, if it is written without a decimal mark.
+    pub fn whole(&self) -> Option<f64> {
+        self.digits.parse::<u64>().ok().map(|whole| whole as f64)
+    }
+
+    /// The number's value and unit, given the file's decimal mark if that is known. `column_unit` applies
+    /// unless the cell has a unit of its own.
+    pub fn amount(&self, mark: Option<char>, column_unit: &str) -> Result<Amount> {
         let value = match (mark, self.with_mark('.'), self.with_mark(',')) {
             (Some('.'), Some(value), _) | (Some(','), _, Some(value)) => value,
             (None, Some(a), Some(b)) if a == b => a,
@@ -68,7 +74,15 @@ impl<'t> WrittenNumber<'t> {
             ),
             _ => bail!("`{}` has another decimal mark than the numbers before it; use one mark", self.text),
         };
-        Ok(Amount { value, unit: self.unit.to_lowercase(), signed: self.sign.is_some() })
+        let own = Amount::new(value, self.unit);
+        let of_column = Amount::new(value, column_unit);
+        let amount = match self.unit {
+            "" => of_column,
+            // A cell with only a multiplier, such as `12k`, still takes its column's unit.
+            _ if own.unit.is_empty() => Amount { unit: of_column.unit, ..own },
+            _ => own,
+        };
+        Ok(Amount { signed: self.sign.is_some(), ..amount })
     }
 }
 

@@ -1,5 +1,6 @@
 //! Finds the table in a CSV file: its delimiter, its header, and its rows.
 
+use super::cells;
 use super::numbers::WrittenNumber;
 use anyhow::{Context, Result, ensure};
 use std::cmp::Reverse;
@@ -19,7 +20,8 @@ pub struct Row {
 
 pub struct Sheet {
     pub delimiter: u8,
-    pub header: Row,
+    /// The columns' headings. A unit from the row below a heading is added to it in brackets.
+    pub header: Vec<String>,
     pub rows: Vec<Row>,
 }
 
@@ -38,6 +40,22 @@ impl Row {
     fn has_number(&self) -> bool {
         self.cells.iter().any(|cell| WrittenNumber::split(cell).is_some())
     }
+
+    /// Whether the row has only units, or words such as `failed`, in the columns where `data` has numbers. It
+    /// is then no header, although it has no number.
+    fn has_no_headings_over(&self, data: &Row) -> bool {
+        let mut above_numbers =
+            self.cells.iter().zip(&data.cells).filter(|(_, below)| WrittenNumber::split(below).is_some());
+        above_numbers.all(|(cell, _)| {
+            cells::is_absent(cell) || cells::is_reference(cell) || cells::as_unit(cell).is_some()
+        })
+    }
+
+    fn is_of_units(&self) -> bool {
+        let is_title = |cell: &String| ["", "-", "unit", "units"].contains(&cell.to_lowercase().as_str());
+        let mut others = self.cells.iter().filter(|cell| !is_title(cell)).peekable();
+        others.peek().is_some() && others.all(|cell| cells::as_unit(cell).is_some())
+    }
 }
 
 /// The rows of the text that are not empty, with their cells trimmed.
@@ -55,15 +73,31 @@ fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = Row> {
 }
 
 impl Sheet {
-    /// Finds the table. Its header is the widest row without numbers that has a number in the row below it,
-    /// and its delimiter is the one that makes that row widest.
+    /// Finds the table. Its header is the widest row of words that comes before a row with a number, and its
+    /// delimiter is the one that makes that row widest.
     pub fn parse(text: &str) -> Result<Sheet> {
         let find_header = |delimiter| {
             let first_rows: Vec<Row> = rows(text, delimiter).take(HEADER_SEARCH_ROWS + 1).collect();
-            let could_be_header =
-                |&index: &usize| !first_rows[index].has_number() && first_rows[index + 1].has_number();
-            let widest = (0..first_rows.len().saturating_sub(1))
-                .filter(could_be_header)
+            let header_above = |data: usize| {
+                let of_words = (0..data).rev().take_while(|&index| !first_rows[index].has_number());
+                let mut upwards = of_words.filter(|_| first_rows[data].has_number());
+                // A row such as `build,rps` looks like units, and is the header if nothing as wide is above it.
+                let nearest = upwards.next()?;
+                let is_wide =
+                    |&index: &usize| first_rows[index].filled_cells() >= first_rows[nearest].filled_cells();
+                let has_headings =
+                    |&index: &usize| !first_rows[index].has_no_headings_over(&first_rows[data]);
+                Some(
+                    [nearest]
+                        .into_iter()
+                        .chain(upwards)
+                        .find(has_headings)
+                        .filter(is_wide)
+                        .unwrap_or(nearest),
+                )
+            };
+            let widest = (1..first_rows.len())
+                .filter_map(header_above)
                 .max_by_key(|&index| (first_rows[index].filled_cells(), Reverse(index)))?;
             Some(HeaderCandidate { delimiter, row: widest, cells: first_rows[widest].filled_cells() })
         };
@@ -72,14 +106,19 @@ impl Sheet {
             .max_by_key(|candidate| (candidate.cells, candidate.delimiter == b','))
             .context("no header with numbers below it; name the columns in the first row, like `config,throughput`")?;
         let mut rows: Vec<Row> = rows(text, delimiter).skip(row).take(MAX_ROWS + 2).collect();
-        let header = rows.remove(0);
+        let mut header = rows.remove(0).cells;
         ensure!(rows.len() <= MAX_ROWS, "it has over {MAX_ROWS} rows; give one row for each run");
-        ensure!(
-            header.cells.len() <= MAX_COLUMNS,
-            "it has over {MAX_COLUMNS} columns; keep those to compare"
-        );
-        rows.retain(|row| row.cells != header.cells);
-        let named_columns = header.cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1);
+        ensure!(header.len() <= MAX_COLUMNS, "it has over {MAX_COLUMNS} columns; keep those to compare");
+        rows.retain(|row| row.cells != header);
+        let named_columns = header.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1);
+        header.truncate(named_columns);
+        if rows.first().is_some_and(Row::is_of_units) {
+            let units = rows.remove(0).cells;
+            rows.retain(|row| row.cells != units);
+            for (heading, unit) in header.iter_mut().zip(&units) {
+                heading.extend(cells::as_unit(unit).map(|unit| format!(" ({unit})")));
+            }
+        }
         for row in &mut rows {
             ensure!(
                 row.cells.iter().skip(named_columns).all(String::is_empty),

@@ -1,0 +1,66 @@
+//! Finds faults in the data that no rule would notice, because the rules see only what is left: a damaged
+//! file, a run in which nothing was answered, or a route that one side lacks. Each keeps a policy from
+//! passing.
+
+use super::note::Note;
+use super::pair::{Pair, Role};
+use super::recorded::Runs;
+use super::{Key, Ruling, Side, Verdict};
+use crate::model::Totals;
+use crate::profiles::Policy;
+use std::collections::BTreeSet;
+
+/// The most routes that one note lists, so that it stays a sentence.
+const MAX_ROUTES_NAMED: usize = 5;
+
+fn objection(subject: &str, verdict: Verdict, why: Note) -> Ruling {
+    Ruling { key: Key { name: subject.into(), ..Key::default() }, ..Ruling::default() }
+        .concluded(verdict, Some(why))
+}
+
+fn damaged_files(side: &Side) -> impl Iterator<Item = Ruling> {
+    side.recordings.iter().filter_map(|recording| {
+        let why = Note::Damaged { file: recording.file.clone(), damage: recording.damage? };
+        Some(objection("files", Verdict::Inconclusive, why))
+    })
+}
+
+/// A candidate that took requests and answered none has failed. Any other silent run may have had no traffic.
+fn silent_runs(runs: &Runs, role: Role) -> impl Iterator<Item = Ruling> {
+    let is_silent = |totals: &Totals| totals.routes.values().all(|route| route.times.counted() == 0.0);
+    runs.sides[role].iter().filter(move |run| is_silent(&run.whole)).map(move |run| {
+        let has_hung = role == Role::Candidate && run.whole.requests_begun() > 0.0;
+        let verdict = if has_hung { Verdict::Fail } else { Verdict::Inconclusive };
+        objection("runs", verdict, Note::NothingAnswered { file: run.recording.file.clone() })
+    })
+}
+
+fn lacking_routes<'n>(
+    side: Role,
+    routes: impl Iterator<Item = &'n String>,
+    share: Option<f64>,
+) -> Option<Ruling> {
+    let routes: Vec<_> = routes.take(MAX_ROUTES_NAMED).cloned().collect();
+    (!routes.is_empty())
+        .then(|| objection("routes", Verdict::Inconclusive, Note::RoutesLacking { side, routes, share }))
+}
+
+pub fn objections(policy: &Policy, sides: Pair<&Side>, runs: &Runs) -> Vec<Ruling> {
+    let outside_routes = sides
+        .map(|side| side.figures.iter().filter_map(|figure| figure.route.as_ref()).collect::<BTreeSet<_>>());
+    let mut found = Vec::new();
+    for role in [Role::Candidate, Role::Baseline] {
+        found.extend(damaged_files(sides[role]).chain(silent_runs(runs, role)));
+        let lacking = runs.routes_only_on(role.other());
+        let share = lacking.values().sum();
+        if share > policy.max_unshared() {
+            found.extend(lacking_routes(role, lacking.into_keys(), Some(share)));
+        }
+        // A spreadsheet does not say what share of the requests a route has, so any allowance covers it.
+        if policy.max_unshared() == 0.0 {
+            let lacking = outside_routes[role.other()].difference(&outside_routes[role]);
+            found.extend(lacking_routes(role, lacking.copied(), None));
+        }
+    }
+    found
+}
