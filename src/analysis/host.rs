@@ -2,7 +2,7 @@
 //! It also summarises the memory benchmarks of `cachelens host --measure`, and the sensors' readings.
 
 use super::statistics::{mean_interval, median};
-use crate::model::{Conditions, Estimate, Host, MemoryBench, Recording};
+use crate::model::{Amount, Conditions, Estimate, Host, MemoryBench, Recording};
 use crate::profiles::Profiles;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -52,18 +52,30 @@ pub fn departures(host: &Host, profiles: &Profiles) -> Vec<Departure> {
             Some(other) => (facts.get(other)?, format!("{}, the {wanted}", facts.get(other)?)),
             None => (&wanted, wanted.clone()),
         };
-        let found = facts.get(name).filter(|found| !agree(found, value))?.clone();
+        let found = facts.get(name).filter(|found| !agree(name, found, value))?.clone();
         Some(Departure { setting: name.into(), found, expected, source: source.into() })
     };
     generation.expectations().into_iter().filter_map(check).collect()
 }
 
-/// Whether two values of a setting match. Numbers may differ by 0.1%, because tools round a clock such as
-/// 1466.67 MHz either way.
-fn agree(found: &str, wanted: &str) -> bool {
-    match (found.parse::<f64>(), wanted.parse::<f64>()) {
-        (Ok(found), Ok(wanted)) => (found - wanted).abs() <= 0.001 * wanted,
-        _ => found.eq_ignore_ascii_case(wanted),
+/// Whether two values of a setting match, however each is spelt. Numbers may differ by 0.1%, because tools
+/// round a clock such as 1466.67 MHz either way.
+fn agree(setting: &str, found: &str, wanted: &str) -> bool {
+    // A setting's name ends with the unit of a bare number, as in `fabric_mhz`.
+    let own_unit = setting.rsplit('_').next().unwrap_or_default();
+    let number = |text: &str| {
+        let amount = Amount::parse(text)?;
+        if amount.unit.is_empty() { Some(amount.value) } else { amount.in_unit(own_unit) }
+    };
+    let switch = |text: &str| match text.trim().to_lowercase().as_str() {
+        "on" | "enabled" | "enable" | "true" | "yes" | "1" => Some(true),
+        "off" | "disabled" | "disable" | "false" | "no" | "0" => Some(false),
+        _ => None,
+    };
+    match (number(found).zip(number(wanted)), switch(found).zip(switch(wanted))) {
+        (Some((found, wanted)), _) => (found - wanted).abs() <= 0.001 * wanted,
+        (_, Some((found, wanted))) => found == wanted,
+        _ => found.trim().eq_ignore_ascii_case(wanted.trim()),
     }
 }
 
@@ -189,6 +201,13 @@ pub fn sensor_readings(recording: &Recording) -> Vec<SensorReading> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_setting_agrees_however_it_is_spelt() {
+        assert!(agree("power_limit_watts", "600 W", "600") && agree("fabric_mhz", "1.467 GHz", "1466.67"));
+        assert!(agree("smt", "Disabled", "off") && agree("boost", "1", "on"));
+        assert!(!agree("power_limit_watts", "600 kW", "600") && !agree("smt", "enabled", "off"));
+    }
 
     #[test]
     fn a_planted_ladder_gives_its_levels_and_its_cache() {

@@ -4,10 +4,17 @@
 use super::Profile;
 use crate::model::units::{bytes, parse_size};
 use crate::model::{Setting, did_you_mean};
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
+use std::ops::Range;
+
+// These ranges are far wider than those of real servers, and narrow enough to catch a unit that is wrong by a
+// factor of a thousand.
+const POSSIBLE_CACHE_BYTES: Range<u64> = 64 << 10..64 << 30;
+const POSSIBLE_GHZ: Range<f64> = 0.1..20.0;
+const POSSIBLE_WATTS: Range<f64> = 3.0..20e3;
 
 /// A value from a host profile, with a citation.
 #[derive(Clone, Debug, Deserialize)]
@@ -204,6 +211,48 @@ impl Generation {
         })
     }
 
+    /// Refuses figures that no server could have, which nearly always come from a wrong unit.
+    fn check_possible(&self) -> Result<()> {
+        let (cores, threads) = (self.cores.value, self.threads.value);
+        ensure!(
+            (cores..=cores.saturating_mul(8)).contains(&threads),
+            "{cores} cores can't have {threads} threads; give both for the whole host"
+        );
+        let cores_per_domain = self.cores_per_domain.as_ref().map(|figure| figure.value);
+        ensure!(cores_per_domain <= Some(cores), "`cores_per_domain` is over `cores`; correct one");
+        let sizes = [
+            ("l2_per_core", &self.l2_per_core),
+            ("l3_total", &self.l3_total),
+            ("l3_per_domain", &self.l3_per_domain),
+        ];
+        for (name, Size(size)) in
+            sizes.into_iter().filter_map(|(name, size)| Some((name, size.as_ref()?.value)))
+        {
+            ensure!(
+                POSSIBLE_CACHE_BYTES.contains(&size),
+                "no cache has the {} of `{name}`; give its unit, like \"32 MB\"",
+                bytes(size as f64)
+            );
+        }
+        if let Some((domain, total)) = self.l3_per_domain.as_ref().zip(self.l3_total.as_ref()) {
+            ensure!(domain.value.0 <= total.value.0, "`l3_per_domain` is over `l3_total`; correct one");
+        }
+        let [base, boost, watts] = [&self.base_ghz, &self.boost_ghz, &self.tdp_watts]
+            .map(|rate| rate.as_ref().map(|rate| rate.value));
+        if let Some(ghz) = base.into_iter().chain(boost).find(|ghz| !POSSIBLE_GHZ.contains(ghz)) {
+            bail!("no CPU runs at {ghz} GHz; give `base_ghz` and `boost_ghz` in GHz, like 2.4");
+        }
+        ensure!(
+            base.zip(boost).is_none_or(|(base, boost)| base <= boost),
+            "`base_ghz` is over `boost_ghz`; swap them"
+        );
+        ensure!(
+            watts.is_none_or(|watts| POSSIBLE_WATTS.contains(&watts)),
+            "no CPU has that `tdp_watts`; give it in watts"
+        );
+        Ok(())
+    }
+
     /// Whether a figure behind `cache_bytes` is not confirmed.
     pub fn cache_unconfirmed(&self) -> bool {
         [&self.l2_per_core, &self.l3_per_domain].into_iter().flatten().any(|figure| figure.unconfirmed)
@@ -237,7 +286,7 @@ impl Profile for Generation {
         for source in cited {
             ensure!(self.sources.contains_key(source), "the source `{source}` is missing from [sources]");
         }
-        Ok(())
+        self.check_possible()
     }
 }
 
@@ -260,6 +309,22 @@ mod tests {
             ("cores=2,l2=1,l3=1MB", "unit"),
         ] {
             assert!(Generation::what_if(text).unwrap_err().contains(why), "{text}");
+        }
+    }
+
+    #[test]
+    fn an_impossible_host_is_refused() {
+        for (right, wrong, why) in [
+            ("\"384 MB\"", "\"1024\"", "give its unit"),
+            ("\"384 MB\"", "\"16 MB\"", "over `l3_total`"),
+            ("2.25", "2400", "in GHz"),
+            ("value = 384", "value = 96", "can't have 96 threads"),
+            ("value = 16", "value = 256", "over `cores`"),
+            ("value = 500", "value = 0.5", "in watts"),
+        ] {
+            let text = include_str!("../../profiles/hosts/gen13.toml").replace(right, wrong);
+            let error = crate::profiles::parse::<Generation>("a.toml".as_ref(), text.as_bytes()).unwrap_err();
+            assert!(format!("{error:#}").contains(why), "{wrong}: {error:#}");
         }
     }
 
