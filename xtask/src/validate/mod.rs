@@ -4,6 +4,7 @@ mod bandwidth;
 mod budget;
 mod gate;
 mod installs;
+mod reloads;
 mod requests;
 mod sensitivity;
 
@@ -30,6 +31,7 @@ pub const CHECKS: &[Check] = &[
     ("weak-evictor", sensitivity::findings::weak_evictor),
     ("nginx-budget", budget::nginx),
     ("pingora-budget", budget::pingora),
+    ("reloads", reloads::check),
     ("gate", gate::trials),
     ("installs", installs::check),
     ("bandwidth", bandwidth::compare),
