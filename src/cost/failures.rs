@@ -11,6 +11,9 @@ use serde::Serialize;
 /// average, this many times their route's median. Requests that were merely in progress have waited for about
 /// the median or less.
 const OVERDUE_FACTOR: f64 = 10.0;
+/// The median that is assumed for a route on which no request ended, which makes a second overdue. A burst can
+/// be too short for a route that is slow and healthy.
+const ASSUMED_MEDIAN_NS: f64 = 100e6;
 
 /// The shares of the requests that failed in each way.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
@@ -39,7 +42,7 @@ impl RouteTotals {
     /// Returns `None` for a route whose requests were only counted, and not followed.
     pub fn failures(&self) -> Option<Failures> {
         let (ended, in_flight) = (self.times.requests as f64, self.outlasted.requests as f64);
-        let median_ns = Distribution::of(&self.times.wall_ns).map_or(0.0, |wall| wall.p50);
+        let median_ns = Distribution::of(&self.times.wall_ns).map_or(ASSUMED_MEDIAN_NS, |wall| wall.p50);
         let is_overdue = self.outlasted.wall_ns as f64 >= OVERDUE_FACTOR * median_ns * in_flight;
         let overdue_share = ratio(if is_overdue { in_flight } else { 0.0 }, ended + in_flight)?;
         let statuses = self.times.statuses;

@@ -93,6 +93,10 @@ impl Rule {
             Limits { min: convert(least)?, max: convert(most)?, unit: Some(unit.clone()) },
         ];
         all.retain(|limits| limits.min.or(limits.max).is_some());
+        ensure!(
+            self.ignore_below.is_none() || ratio(&self.min).is_none(),
+            "`ignore_below` would pass any fall that is large enough; use it only with `max`"
+        );
         ensure!(!all.is_empty(), "it has no limit; give it `min` or `max`");
         ensure!(
             all.iter().all(|limits| limits.min.zip(limits.max).is_none_or(|(min, max)| min < max)),
@@ -172,7 +176,7 @@ mod tests {
         assert_eq!(limits("max = 0").unwrap(), [absolute(None, Some(0.0), "")]);
         assert_eq!(limits("max = '2x'\nat_most = '0.1%'").unwrap()[1], absolute(None, Some(0.1), "%"));
         for keys in
-            ["max = '12ms'\nmin = '3 W'", "max = '1s'\nat_most = '2s'", "at_most = '+5%'", "at_most = '1,5s'"]
+            ["max = '12ms'\nmin = '3 W'", "max = '1s'\nat_most = '2s'", "min = '-5%'\nignore_below = 9", "at_most = '+5%'", "at_most = '1,5s'"]
         {
             assert!(limits(keys).is_err(), "{keys}");
         }

@@ -168,7 +168,7 @@ fn what_is_missing_from_a_recording_keeps_it_from_passing() {
     };
     let hang = |runs: &mut Vec<Recording>| {
         runs[0].windows[0].routes.clear();
-        runs[0].windows[0].unfinished.insert(RouteId(0), Unfinished { requests: 9, ..Unfinished::default() });
+        runs[0].windows[0].unfinished.insert(RouteId(0), Unfinished { requests: 9, wall_ns: 9 << 30, cpu_ns: 0 });
     };
     assert_eq!(judge("", &|_| {}).0, Verdict::Pass);
     assert_eq!(

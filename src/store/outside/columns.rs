@@ -32,8 +32,8 @@ pub struct Heading {
 
 impl Heading {
     pub fn parse(text: &str) -> Heading {
-        let (before, rest) = text.split_once(['(', '[']).unwrap_or((text, ""));
-        let (inside, after) = rest.rsplit_once([')', ']']).unwrap_or((rest, ""));
+        let (before, rest) = text.split_once(['(', '[', '（']).unwrap_or((text, ""));
+        let (inside, after) = rest.rsplit_once([')', ']', '）']).unwrap_or((rest, ""));
         let parts = inside.split([',', '(', ')', '[', ']']).map(str::trim).filter(|part| !part.is_empty());
         let (units, others): (Vec<_>, Vec<_>) = parts.partition(|part| Amount::is_unit(part));
         let name = key(&format!("{before} {after}"));
