@@ -17,7 +17,8 @@ mod skeleton {
 }
 pub use skeleton::types;
 
-/// Each CPU caches 2^12 look-ups in the unwind tables. The value must equal `RULE_CACHE_BITS` in `bpf/unwind.h`.
+/// Each CPU caches 2^12 look-ups in the unwind tables. The value must equal `RULE_CACHE_BITS` in
+/// `bpf/unwind.h`.
 const RULE_CACHE_BITS: u32 = 12;
 
 /// The most threads on which a cache experiment sets watchpoints at once. The largest CPU in `profiles/hosts`

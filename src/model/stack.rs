@@ -53,7 +53,8 @@ impl Frame {
     }
 }
 
-/// Why unwinding stopped before it reached the thread's entry point. `Truncation::meaning` explains each reason.
+/// Why unwinding stopped before it reached the thread's entry point. `Truncation::meaning` explains each
+/// reason.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Truncation {

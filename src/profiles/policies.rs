@@ -175,9 +175,13 @@ mod tests {
         assert_eq!(limits("At-Least = '9.5k'").unwrap(), [absolute(Some(9500.0), None, "")]);
         assert_eq!(limits("max = 0").unwrap(), [absolute(None, Some(0.0), "")]);
         assert_eq!(limits("max = '2x'\nat_most = '0.1%'").unwrap()[1], absolute(None, Some(0.1), "%"));
-        for keys in
-            ["max = '12ms'\nmin = '3 W'", "max = '1s'\nat_most = '2s'", "min = '-5%'\nignore_below = 9", "at_most = '+5%'", "at_most = '1,5s'"]
-        {
+        for keys in [
+            "max = '12ms'\nmin = '3 W'",
+            "max = '1s'\nat_most = '2s'",
+            "min = '-5%'\nignore_below = 9",
+            "at_most = '+5%'",
+            "at_most = '1,5s'",
+        ] {
             assert!(limits(keys).is_err(), "{keys}");
         }
     }

@@ -54,8 +54,8 @@ pub struct RequestFields {
 /// Where a site that ends a request finds the response's status.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Status {
-    /// The status is a 16-bit field at this offset from the first argument, or with `Action::Respond` from the
-    /// key.
+    /// The status is a 16-bit field at this offset from the first argument, or with `Action::Respond` from
+    /// the key.
     Field(u32),
     SecondArgument,
     /// The status is the one that a site with `Action::Respond` last saw for the request.

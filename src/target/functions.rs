@@ -39,8 +39,8 @@ pub fn copies_of<'w>(binary: &Binary, wanted: &'w [String]) -> BTreeMap<ElfAddre
     let functions = functions(binary);
     for name in wanted {
         let plain = plain_name(name);
-        // Demangling every symbol of a large binary is slow. The manglings of Rust and C++ keep identifiers as
-        // they are, so only the symbols that contain the last one are demangled.
+        // Demangling every symbol of a large binary is slow. The manglings of Rust and C++ keep identifiers
+        // as they are, so only the symbols that contain the last one are demangled.
         let without_parameters = plain.rsplit_once('(').map_or(plain.as_str(), |(head, _)| head);
         let last_word = without_parameters.rsplit("::").find(|word| !word.starts_with('{')).unwrap_or(name);
         let is_wanted =
@@ -54,8 +54,8 @@ pub fn copies_of<'w>(binary: &Binary, wanted: &'w [String]) -> BTreeMap<ElfAddre
     copies
 }
 
-/// A C++ function's name as `nm -C` lists it, and then without its parameters. A clone has the same names, but
-/// a function's cold part has none, since it is not where the function is entered.
+/// A C++ function's name as `nm -C` lists it, and then without its parameters. A clone has the same names,
+/// but a function's cold part has none, since it is not where the function is entered.
 fn cpp_names(symbol: &str) -> impl Iterator<Item = String> {
     let (mangled, suffix) = symbol.split_once('.').unwrap_or((symbol, ""));
     let parsed = cpp_demangle::Symbol::new(mangled).ok().filter(|_| !suffix.contains("cold"));

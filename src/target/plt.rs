@@ -9,8 +9,8 @@ use object::{Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, RelocationT
 /// The size of a stub, unless its section's header gives another.
 const STUB_BYTES: u64 = 16;
 
-/// The name of the stub at this address, such as `memcpy@plt`. A stub jumps through a slot of the global offset
-/// table, and the slot's relocation names the function.
+/// The name of the stub at this address, such as `memcpy@plt`. A stub jumps through a slot of the global
+/// offset table, and the slot's relocation names the function.
 pub fn stub_name(binary: &Binary, ElfAddress(address): ElfAddress) -> Option<String> {
     let elf = binary.elf().filter(|_| binary.is_x86())?;
     let mut sections =

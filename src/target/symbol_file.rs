@@ -44,8 +44,8 @@ fn by_debug_link(binary: &Binary, dirs: &[PathBuf], root: &str) -> Option<Rc<Bin
     dirs.iter().chain(&standard_dirs).filter_map(open).find(|file| crc32fast::hash(file.bytes()) == crc)
 }
 
-/// The file's path under the target's `root`, if a package of split DWARF lies beside it there. blazesym looks
-/// for the package only by adding `.dwp` to the path that it is given.
+/// The file's path under the target's `root`, if a package of split DWARF lies beside it there. blazesym
+/// looks for the package only by adding `.dwp` to the path that it is given.
 fn path_beside_package(file: &Binary, root: &str) -> Option<PathBuf> {
     let path = format!("{root}{}", file.original_path()?.display());
     (Path::new(&format!("{path}.dwp")).is_file() && file.is_at(path.as_ref())).then(|| path.into())
@@ -70,8 +70,8 @@ impl SymbolFile {
         let source = Source::Elf(Elf { debug_syms, ..Elf::new(&self.path) });
         let symbol =
             self.symbolizer.symbolize_single(&source, Input::VirtOffset(address.0)).ok()?.into_sym()?;
-        // A symbol with no size would lend its name to all the stripped code after it. But DWARF gives neither
-        // address nor size for a function in several pieces, such as one with a cold part.
+        // A symbol with no size would lend its name to all the stripped code after it. But DWARF gives
+        // neither address nor size for a function in several pieces, such as one with a cold part.
         let covers = symbol.size.map_or(symbol.addr == 0, |size| symbol.offset < size.max(1));
         covers.then_some(symbol)
     }

@@ -32,7 +32,8 @@ fn bursts_measure_a_share_and_wait_for_slow_requests(desk: &Desk) -> Result<()> 
         let per_second = number(&api["requests"]) * 1e9
             / number(&report["duration_ns"])
             / number(&report["measured_share"]);
-        // Quick bursts count requests that they do not time, so the rate has no upper bound in the timed ones.
+        // Quick bursts count requests that they do not time, so the rate has no upper bound in the timed
+        // ones.
         assert!(1.001 * number(&api["request_rate"]) >= per_second && per_second > 0.0, "{api}");
         assert!(
             report["cpu"]["budget"]["share"] == 0.04 && number(&report["cpu"]["overhead"]) > 0.0,

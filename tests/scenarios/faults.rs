@@ -227,7 +227,8 @@ fn descriptor_limits_are_met_or_named(desk: &Desk) -> Result<()> {
 
 fn a_rate_above_the_kernels_limit_is_clamped(desk: &Desk) -> Result<()> {
     let workload = Workload::build("stacks")?;
-    // At its limit the kernel throttles the timer on an idle CPU, so a target that mostly sleeps may get no sample.
+    // At its limit the kernel throttles the timer on an idle CPU, so a target that mostly sleeps may get no
+    // sample.
     let target = workload.start(&["split"])?;
     desk.run(&format!("record -F 2000000 -d 300ms -p {} -o a.clens", target.pid()))?;
     let report = desk.report("a.clens")?;

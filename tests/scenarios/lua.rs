@@ -47,7 +47,8 @@ fn a_planted_split_shows_compiled_and_interpreted(desk: &Desk) -> Result<()> {
 
 fn shares_agree_with_luajits_own_profiler(desk: &Desk) -> Result<()> {
     // Both watch the same run, because its profiler changes the code that LuaJIT compiles.
-    // It may get only 250 samples a second, so the run is long enough to put five points at four standard errors.
+    // It may get only 250 samples a second, so the run is long enough to put five points at four standard
+    // errors.
     let ours = profile(desk, "-jp=fi1m0,theirs.txt", "mixed", 8)?;
     let innermost = |stack: &[String], name: &str| {
         stack.iter().rfind(|frame| frame.contains(".lua:")).is_some_and(|frame| frame.starts_with(name))

@@ -1,4 +1,5 @@
-//! The shipped binary, run as users run it. A scenario whose needs this machine does not meet is a reported skip.
+//! The shipped binary, run as users run it. A scenario whose needs this machine does not meet is a reported
+//! skip.
 
 mod agent;
 mod browser;

@@ -47,7 +47,8 @@ fn a_stored_watch_of_nginx_gives_its_planted_size(desk: &Desk) -> Result<()> {
     Ok(())
 }
 
-/// Pingora reads 12 MiB that is spread through 60. The watch saw 148 touches, nearly all of the proxy's own 0.3 MiB.
+/// Pingora reads 12 MiB that is spread through 60. The watch saw 148 touches, nearly all of the proxy's own
+/// 0.3 MiB.
 fn a_watch_that_missed_a_large_set_is_inconclusive(desk: &Desk) -> Result<()> {
     let found = desk.report(&fixture("v1-watch-sparse.clens"))?["sensitivity"].take();
     assert!(
@@ -58,8 +59,9 @@ fn a_watch_that_missed_a_large_set_is_inconclusive(desk: &Desk) -> Result<()> {
     Ok(())
 }
 
-/// Pingora makes dependent look-ups in 6 MiB, which better runs put at about twice the cost on Gen 13 that it has on
-/// Gen 12. Here a stray touch in its cold heap made the size read 98 MiB, which both generations would miss alike.
+/// Pingora makes dependent look-ups in 6 MiB, which better runs put at about twice the cost on Gen 13 that it
+/// has on Gen 12. Here a stray touch in its cold heap made the size read 98 MiB, which both generations would
+/// miss alike.
 fn a_vague_size_does_not_make_a_generation_safe(desk: &Desk) -> Result<()> {
     let file = fixture("v1-watch-vague.clens");
     let report = desk.report(&file)?;

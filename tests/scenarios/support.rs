@@ -36,7 +36,8 @@ impl Desk {
         let mut command = Command::new(CACHELENS);
         command.current_dir(self.0.path()).args(line.split_whitespace());
         if lab::is_emulated() {
-            // Starting takes seconds of a guest's only CPU, and several times as long if the load gets an equal share.
+            // Starting takes seconds of a guest's only CPU, and several times as long if the load gets an
+            // equal share.
             // SAFETY: the closure makes one system call, which is safe after a fork.
             unsafe {
                 command.pre_exec(|| {

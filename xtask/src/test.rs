@@ -82,7 +82,8 @@ fn quick_lints() -> Result<()> {
     // The build compiles bpf/ with the same flags.
     shell::run(command("sh").args(["-c", "clang -fsyntax-only -Wall -Werror tests/workloads/*.c*"]))?;
 
-    // `cargo clippy` would go through all of Pingora again. This lints against the libraries that are already built.
+    // `cargo clippy` would go through all of Pingora again. This lints against the libraries that are already
+    // built.
     for program in ["fl2", "plain"] {
         let mut rustc = cargo(&[
             "rustc",

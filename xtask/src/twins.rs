@@ -1,7 +1,8 @@
 //! Measures what a tool costs a saturated proxy.
 //!
-//! A shared host's speed drifts by far more than 1%. So two copies of the proxy share one CPU, where the scheduler
-//! interleaves them every few milliseconds. One is watched in the first half of a pair, and the other in the second.
+//! A shared host's speed drifts by far more than 1%. So two copies of the proxy share one CPU, where the
+//! scheduler interleaves them every few milliseconds. One is watched in the first half of a pair, and the
+//! other in the second.
 
 use anyhow::{Context, Result};
 use lab::{Cpus, Kind, Load, Server, Setup};

@@ -40,8 +40,8 @@ fn conditions<'f>(sides: Pair<&Side<'f>>) -> Vec<&'f String> {
     values.baseline.iter().filter(is_condition).map(|(&label, _)| label).collect()
 }
 
-/// Each metric's values in a set of rows with equal labels. The values keep the file's order, so that those of
-/// one row share an index. A run that has no value has `None`.
+/// Each metric's values in a set of rows with equal labels. The values keep the file's order, so that those
+/// of one row share an index. A run that has no value has `None`.
 type Repeats<'f> = BTreeMap<&'f str, Vec<Option<f64>>>;
 
 /// Adds each efficiency, such as requests per watt, that the rows have the inputs of and do not give

@@ -29,7 +29,8 @@ fn damaged_files(side: &Side) -> impl Iterator<Item = Ruling> {
 fn silent_runs(runs: &Runs, role: Role) -> impl Iterator<Item = Ruling> {
     let is_silent = |totals: &Totals| totals.routes.values().all(|route| route.times.counted() == 0.0);
     runs.sides[role].iter().filter(move |run| is_silent(&run.whole)).map(move |run| {
-        let has_hung = role == Role::Candidate && run.whole.failures().is_some_and(|found| found.unanswered > 0.0);
+        let has_hung =
+            role == Role::Candidate && run.whole.failures().is_some_and(|found| found.unanswered > 0.0);
         let verdict = if has_hung { Verdict::Fail } else { Verdict::Inconclusive };
         objection("runs", verdict, Note::NothingAnswered { file: run.recording.file.clone() })
     })

@@ -168,7 +168,9 @@ fn what_is_missing_from_a_recording_keeps_it_from_passing() {
     };
     let hang = |runs: &mut Vec<Recording>| {
         runs[0].windows[0].routes.clear();
-        runs[0].windows[0].unfinished.insert(RouteId(0), Unfinished { requests: 9, wall_ns: 9 << 30, cpu_ns: 0 });
+        runs[0].windows[0]
+            .unfinished
+            .insert(RouteId(0), Unfinished { requests: 9, wall_ns: 9 << 30, cpu_ns: 0 });
     };
     assert_eq!(judge("", &|_| {}).0, Verdict::Pass);
     assert_eq!(
@@ -263,7 +265,8 @@ proptest! {
         let chosen = sides[1].iter_mut().enumerate().filter(|(index, _)| harmed_runs >> index & 1 == 1);
         chosen.for_each(|(_, run)| harm.apply(run, part));
         let found = compare(&sides, Some(&policy), &profiles);
-        // A rule on the whole run can't tell a band that is gone from a quieter day, so there it is only named.
+        // A rule on the whole run can't tell a band that is gone from a quieter day, so there it is only
+        // named.
         let names_the_band = matches!(harm, Harm::LoseBand)
             && found.candidates[0].warnings.iter().any(|caution| matches!(caution, Caution::DifferentLoads { .. }));
         prop_assert!(found.verdict != Some(Verdict::Pass) || names_the_band, "{:?}", found.candidates[0]);

@@ -33,8 +33,8 @@ struct Evidence {
     estimate: OptionalInterval,
     basis: Basis,
     units: usize,
-    /// The estimate on the scale of its t interval, which for a ratio is logarithmic. It is `None` where a side
-    /// is zero throughout.
+    /// The estimate on the scale of its t interval, which for a ratio is logarithmic. It is `None` where a
+    /// side is zero throughout.
     scaled: Option<Difference>,
     /// What is missing, which keeps the figure from passing.
     gap: Option<Note>,

@@ -29,8 +29,8 @@ const SLOW_DETACH_NS: u64 = 60_000_000;
 /// back. A longer wait would let slower requests finish, but would delay the experiment.
 const LONGEST_DRAIN_NS: u64 = 100_000_000;
 
-/// Without bursts, the probes are detached in the midst of traffic. Only the requests that have by then waited
-/// this long are recorded as unfinished, since the rest are merely in progress.
+/// Without bursts, the probes are detached in the midst of traffic. Only the requests that have by then
+/// waited this long are recorded as unfinished, since the rest are merely in progress.
 const LONG_WAIT_NS: u64 = 1_000_000_000;
 
 /// The processes that one burst probes.

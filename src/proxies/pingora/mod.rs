@@ -36,8 +36,8 @@ impl ProgramSupport for Pingora {
     }
 }
 
-/// The offset of the status in `ResponseHeader`, on x86-64. `get_reason_phrase` moves `self` by that much, and
-/// asks the status for its usual phrase.
+/// The offset of the status in `ResponseHeader`, on x86-64. `get_reason_phrase` moves `self` by that much,
+/// and asks the status for its usual phrase.
 ///
 /// Returns `None` too for a build that lacks the function at which HTTP/2 responses are probed, since they
 /// would all seem unanswered.

@@ -63,8 +63,8 @@ fn footer(choices: &Choices) -> String {
     }
 }
 
-/// Draws the latest figures, which are `live`. `choices` holds what the user has picked with the keyboard: the
-/// page, the order, the filter and the selected route.
+/// Draws the latest figures, which are `live`. `choices` holds what the user has picked with the keyboard:
+/// the page, the order, the filter and the selected route.
 pub fn draw(frame: &mut Frame, live: &Live, choices: &Choices) {
     let accent = if choices.colour { Style::new().fg(Color::Cyan).bold() } else { Style::new().bold() };
     let (rows, main_table) = (choices.routes(live), choices.table(live));

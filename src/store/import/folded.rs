@@ -6,8 +6,8 @@ use crate::model::{Frame, FrameKind, Sample};
 use anyhow::{Context, Result, ensure};
 use std::io::BufRead;
 
-/// A recording's weights are whole numbers. Rounding may move at most this share of the total weight, which is
-/// too little to see in a flamegraph.
+/// A recording's weights are whole numbers. Rounding may move at most this share of the total weight, which
+/// is too little to see in a flamegraph.
 const MAX_ROUNDING_SHARE: f64 = 0.005;
 
 struct Line<'l> {

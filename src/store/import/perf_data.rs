@@ -46,7 +46,8 @@ struct Attribute {
 struct Replay {
     cpu: CpuId,
     attributes: Vec<Attribute>,
-    /// The last running total of each counter that samples carry, by its id and, if it is inherited, its thread.
+    /// The last running total of each counter that samples carry, by its id and, if it is inherited, its
+    /// thread.
     totals: HashMap<(u64, Option<Tid>), u64>,
     address_spaces: HashMap<Pid, AddressSpace>,
     thread_names: HashMap<Tid, String>,

@@ -13,8 +13,8 @@ const PERCENTILES: [usize; 4] = [50, 90, 95, 99];
 pub enum Format {
     /// The output of `k6 run --out csv`. Each row has a metric's name, a Unix time and a value.
     K6,
-    /// The output of `vegeta encode --to csv`, which has no header. Each row has a Unix time in nanoseconds, a
-    /// status, and a latency in nanoseconds.
+    /// The output of `vegeta encode --to csv`, which has no header. Each row has a Unix time in nanoseconds,
+    /// a status, and a latency in nanoseconds.
     Vegeta,
 }
 

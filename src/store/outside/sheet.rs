@@ -81,7 +81,8 @@ impl Sheet {
             let header_above = |data: usize| {
                 let of_words = (0..data).rev().take_while(|&index| !first_rows[index].has_number());
                 let mut upwards = of_words.filter(|_| first_rows[data].has_number());
-                // A row such as `build,rps` looks like units, and is the header if nothing as wide is above it.
+                // A row such as `build,rps` looks like units, and is the header if nothing as wide is above
+                // it.
                 let nearest = upwards.next()?;
                 let is_wide =
                     |&index: &usize| first_rows[index].filled_cells() >= first_rows[nearest].filled_cells();

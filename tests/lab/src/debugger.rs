@@ -26,7 +26,8 @@ fn watchpoint(tid: u32) -> io::Result<OwnedFd> {
         ..Default::default()
     };
     (attr.config1, attr.config2) = (4096, 8);
-    // SAFETY: `attr` is whole and states its size. A result of 0 or more is a descriptor that nothing else owns.
+    // SAFETY: `attr` is whole and states its size. A result of 0 or more is a descriptor that nothing else
+    // owns.
     unsafe {
         match perf_event_open_sys::perf_event_open(
             &mut attr,

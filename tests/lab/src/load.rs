@@ -43,7 +43,8 @@ impl Load {
         Ok(Load(routes.iter().map(start).collect::<Result<_>>()?))
     }
 
-    /// Freezes the clients or thaws them, so that two loads can take turns faster than the machine's speed drifts.
+    /// Freezes the clients or thaws them, so that two loads can take turns faster than the machine's speed
+    /// drifts.
     pub fn set_running(&mut self, running: bool) {
         self.0
             .iter_mut()

@@ -1,4 +1,5 @@
-//! The rate of requests that the default mode reads while NGINX reloads each second, against that without reloads.
+//! The rate of requests that the default mode reads while NGINX reloads each second, against that without
+//! reloads.
 //!
 //! The clients pause between requests, so the workers have time to spare and the probes do not slow them.
 

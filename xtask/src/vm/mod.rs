@@ -1,4 +1,5 @@
-//! Runs the scenarios under QEMU: on other kernels, and on arm64, whose emulated PMU has the kernel's real driver.
+//! Runs the scenarios under QEMU: on other kernels, and on arm64, whose emulated PMU has the kernel's real
+//! driver.
 
 mod debian;
 mod image;
@@ -23,8 +24,8 @@ const GUESTS: [(&str, &str, &str); 3] = [
     ("6.12", "amd64", "linux-image-6.12-cloud-amd64"),
     ("arm64", "arm64", "linux-image-cloud-arm64"),
 ];
-/// With a thread for each of two CPUs, QEMU can run a breakpoint that the guest's kernel has already patched out, and it
-/// panics. Two CPUs on one thread wait long for each other's interrupts, so the guest has one.
+/// With a thread for each of two CPUs, QEMU can run a breakpoint that the guest's kernel has already patched
+/// out, and it panics. Two CPUs on one thread wait long for each other's interrupts, so the guest has one.
 const X86_MACHINE: &str = "qemu-system-x86_64 -accel tcg -cpu max -smp 1";
 /// Counting instructions makes the PMU exact, and the guest's clock one nanosecond for each.
 const ARM_MACHINE: &str =

@@ -27,10 +27,11 @@ fn measured_ratio(planted: &Planted) -> Result<f64> {
     Ok(all? / one?)
 }
 
-/// Each tenant gets an equal part of the cache that this host really gives, beside what the proxy itself needs.
+/// Each tenant gets an equal part of the cache that this host really gives, beside what the proxy itself
+/// needs.
 ///
-/// The look-ups' tenants are interleaved line by line, so one tenant touches as many pages as all do, and the TLB costs
-/// both sides the same. A scan takes one TLB miss for 64 lines, which is left in the measured side.
+/// The look-ups' tenants are interleaved line by line, so one tenant touches as many pages as all do, and the
+/// TLB costs both sides the same. A scan takes one TLB miss for 64 lines, which is left in the measured side.
 pub fn contention(bench: &mut Bench) -> Result<()> {
     let host_bytes = number(&bench.product.measure_host()?, "/memory/cache_bytes/value")?;
     let mut ratios = Vec::new();

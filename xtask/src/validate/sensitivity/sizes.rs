@@ -97,7 +97,8 @@ pub fn steadiness(bench: &mut Bench) -> Result<()> {
                 .push(planted.run_saturated(bench, &format!("thrashed {turn}"), BRIEF_WATCH)?.size("value"));
             drop(thrasher);
 
-            // With a pause, the rate is nearly in proportion to the connections. Two trials find half of the full rate.
+            // With a pause, the rate is nearly in proportion to the connections. Two trials find half of the
+            // full rate.
             let paused = |connections: f64, seconds| {
                 Load::with_pause(
                     &planted.server,
