@@ -23,11 +23,6 @@ fn ask(server: &Server) -> Result<()> {
         .try_for_each(|path| lab::get(server.address, "zone1.example", path).map(drop))
 }
 
-/// LuaJIT's heap takes page faults of its own until it has reached its size.
-fn warm(server: &Server) -> Result<()> {
-    Load::run(server, &[("/faults", 32), ("/ping", 4)], 1).map(drop)
-}
-
 fn assert_exact(desk: &Desk, file: &str, function: &str) -> Result<()> {
     let report = desk.report(file)?;
     assert_eq!(counts(&report), [("/faults", 100), ("/ping", 100)]);
@@ -36,7 +31,7 @@ fn assert_exact(desk: &Desk, file: &str, function: &str) -> Result<()> {
 }
 
 fn watch(desk: &Desk, server: &Server, function: &str) -> Result<()> {
-    warm(server)?;
+    Load::warm_up(server, 1)?;
     desk.watch(&server.pid(), "-F 1999", || ask(server))?;
     assert_exact(desk, "a.clens", function)
 }
@@ -110,7 +105,7 @@ fn a_deleted_or_replaced_binary_is_exact(desk: &Desk) -> Result<()> {
 
 fn two_recorders_at_once_are_both_exact(desk: &Desk) -> Result<()> {
     let server = Server::start(Kind::Fl1, 1, Cpus::Any)?;
-    warm(&server)?;
+    Load::warm_up(&server, 1)?;
     let other = desk
         .start(&format!("record --budget off --count page-faults -F 1999 -p {} -o b.clens", server.pid()))?;
     desk.watch(&server.pid(), "-F 1999", || ask(&server))?;
@@ -123,7 +118,7 @@ fn the_documented_capabilities_are_enough(desk: &Desk) -> Result<()> {
     const CAPABILITIES: &str = "+bpf,+perfmon,+sys_ptrace,+dac_read_search,+checkpoint_restore,+syslog";
     const USER: u32 = 54_321;
     let server = Server::start(Kind::Fl1, 1, Cpus::Any)?;
-    warm(&server)?;
+    Load::warm_up(&server, 1)?;
     std::os::unix::fs::chown(desk.path(""), Some(USER), None)?;
     std::fs::copy(CACHELENS, desk.path("cachelens"))?;
     let flags = format!(

@@ -216,7 +216,11 @@ fn a_stopped_profiler_counts_what_it_dropped(desk: &Desk) -> Result<()> {
 fn descriptor_limits_are_met_or_named(desk: &Desk) -> Result<()> {
     let server = Server::start(Kind::Fl2, 1, Cpus::Any)?;
     let _load = Load::start(&server, &[("/api", 2)], 60)?;
-    let line = format!("record --names-only --budget off -d 500ms -p {} -o a.clens", server.pid());
+    let line = format!(
+        "record --names-only --budget off -d {}ms -p {} -o a.clens",
+        500 * lab::slowness(),
+        server.pid()
+    );
     fails(&mut desk.after("", "ulimit -n 16", &line), 4, &["ulimit -n"])?;
     lab::output(&mut desk.after("", "ulimit -Sn 64", &line.replace("a.clens", "b.clens")))?;
     let cpus = std::thread::available_parallelism()?.get();

@@ -26,11 +26,16 @@ fn profile(desk: &Desk, workload: &Workload, flags: &str, args: &str, ms: u32) -
 
 fn short_processes_are_named_and_forgotten(desk: &Desk) -> Result<()> {
     let workload = Workload::build("hazards")?;
-    let stacks = profile(desk, &workload, "", "brief 100", 50)?;
+    let stacks =
+        profile(desk, &workload, "", &format!("brief {}", 100 / lab::slowness()), 50 * lab::slowness())?;
     assert!(stacks.share("planted_spin") > 0.85, "{}", stacks.share("planted_spin"));
 
     let mut record = desk.command("record -F 999 -o b.clens -- sh -c");
-    let script = format!("MS=1 {} brief 200 >/dev/null; touch done; exec sleep 30", workload.path.display());
+    let script = format!(
+        "MS=1 {} brief {} >/dev/null; touch done; exec sleep 30",
+        workload.path.display(),
+        200 / lab::slowness()
+    );
     let recorder = lab::Recorder::start(record.arg(script))?;
     crate::support::until("the processes to end", || desk.path("done").exists())?;
     if let Some(bpftool) = lab::on_path("bpftool") {
@@ -45,8 +50,8 @@ fn short_processes_are_named_and_forgotten(desk: &Desk) -> Result<()> {
 fn a_process_outlives_its_parent_and_its_main_thread(desk: &Desk) -> Result<()> {
     let workload = Workload::build("hazards")?;
     for kind in ["orphan", "headless"] {
-        let stacks = profile(desk, &workload, "", kind, 400)?;
-        assert!(stacks.weight("planted_spin") > 3e8, "{kind}: {stacks:?}");
+        let stacks = profile(desk, &workload, "", kind, 400 * lab::slowness())?;
+        assert!(stacks.weight("planted_spin") > 3e8 * f64::from(lab::slowness()), "{kind}: {stacks:?}");
     }
     Ok(())
 }
@@ -86,7 +91,7 @@ fn large_frames_and_callbacks_are_crossed(desk: &Desk) -> Result<()> {
     for (kind, parts) in
         [("large", ["main", "large_frame", "planted_spin"]), ("sort", ["main", "qsort", "compare_slowly"])]
     {
-        let stacks = profile(desk, &workload, "", kind, 400)?;
+        let stacks = profile(desk, &workload, "", kind, 400 * lab::slowness())?;
         assert!(stacks.share_under(&parts) > 0.85, "{stacks:?}");
     }
     Ok(())

@@ -84,6 +84,9 @@ fn any_pingora_service_is_counted(desk: &Desk) -> Result<()> {
 
 fn charged_its_own_faults(desk: &Desk, kind: Kind) -> Result<()> {
     let (server, traffic) = (Server::start(kind, 2, Cpus::Any)?, [("/faults", 8), ("/ping", 8)]);
+    if kind == Kind::Fl1 {
+        Load::warm_up(&server, 2)?;
+    }
     let _load = Load::start(&server, &traffic, 120)?;
     desk.run(&format!("record --budget off --count page-faults -d 3s -p {} -o a.clens", server.pid()))?;
     let report = desk.report("a.clens")?;
@@ -190,7 +193,8 @@ fn nothing_stays_loaded_after_kill_9(desk: &Desk) -> Result<()> {
     std::thread::sleep(std::time::Duration::from_millis(2200));
     recorder.process.signal(libc::SIGKILL);
     load.finish()?;
-    assert_eq!(loaded(), 0);
+    // Without `uprobe_multi`, the kernel waits for a grace period as it takes out each probe.
+    crate::support::until("the programs to be unloaded", || loaded() == 0)?;
     let report = desk.report("a.clens")?;
     assert!(report["damage"].is_string() && number(&route(&report, "/ping")?["requests"]) > 0.0);
     Ok(())

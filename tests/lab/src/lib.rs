@@ -38,6 +38,11 @@ pub fn is_emulated() -> bool {
     std::env::var_os(Workload::PREBUILT).is_some()
 }
 
+/// The factor by which a scenario lengthens its work, so that in a guest too the work outweighs starting it.
+pub fn slowness() -> u32 {
+    if is_emulated() { 20 } else { 1 }
+}
+
 pub fn target_dir() -> PathBuf {
     repository().join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
 }

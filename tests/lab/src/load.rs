@@ -71,6 +71,18 @@ impl Load {
         self.0.into_iter().map(finish).collect()
     }
 
+    /// Sends requests until LuaJIT's heap has reached its size, before which it takes page faults of its own.
+    pub fn warm_up(server: &Server, workers: u64) -> Result<()> {
+        const REQUESTS_FOR_A_WORKER: u64 = 4000;
+        let mut served = 0;
+        while served < workers * REQUESTS_FOR_A_WORKER {
+            let seconds = if crate::is_emulated() { 5 } else { 1 };
+            served +=
+                Load::run(server, &[("/faults", 32), ("/ping", 32)], seconds)?.values().sum::<u64>().max(1);
+        }
+        Ok(())
+    }
+
     pub fn run(server: &Server, routes: &[(&str, u32)], seconds: u64) -> Result<Totals> {
         Load::start(server, routes, seconds)?.finish()
     }

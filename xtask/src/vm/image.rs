@@ -42,7 +42,7 @@ impl Image {
     /// The guest runs `script` as root, prints its exit status and powers off.
     pub fn pack(&self, script: &str) -> Result<PathBuf> {
         let init = format!(
-            "#!/bin/busybox sh\n/bin/busybox --install -s /bin\nexport PATH=/bin:/usr/bin:/usr/sbin\n\
+            "#!/bin/busybox sh\n/bin/busybox --install -s /bin\nexport PATH=/usr/bin:/usr/sbin:/bin\n\
              mount -t proc proc /proc\nmount -t sysfs sys /sys\nmount -t devtmpfs dev /dev\nchmod 1777 /tmp\n\
              mount -t cgroup2 cgroup /sys/fs/cgroup\nip link set lo up\nuname -rm\n{script}\necho guest status $?\nls /tmp/*verifier* 2>/dev/null | head -1 | xargs -r tail -n 30\npoweroff -f\n"
         );

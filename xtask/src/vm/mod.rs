@@ -59,8 +59,12 @@ pub fn run(words: &[&str]) -> Result<()> {
                 &image.0.join("workloads").join(workload),
             )?;
         }
-        for folder in ["tests", "examples", "profiles", "docs", "dist", "README.md"] {
-            image.copy(lab::repository().join(folder))?;
+        // The scenarios read the lab, the examples, the manual and whatever that links to.
+        for entry in lab::repository().read_dir()? {
+            let entry = entry?;
+            if entry.path() != lab::target_dir() && entry.file_name() != ".git" {
+                image.copy(entry.path())?;
+            }
         }
         let script =
             format!("{}=/workloads {} --color never {filters}", Workload::PREBUILT, scenarios.display());
@@ -82,6 +86,7 @@ fn fill_for_x86(image: &Image) -> Result<PathBuf> {
         lab::on_path("wrk"),
         lab::on_path("luajit"),
         lab::on_path("bpftool"),
+        lab::on_path("unshare"),
     ];
     let modules =
         ["ndk_http", "ngx_http_lua"].map(|name| format!("/usr/lib/nginx/modules/{name}_module.so").into());
