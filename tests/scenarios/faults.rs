@@ -14,7 +14,7 @@ crate::scenarios! {
     ten_reloads_and_an_upgrade_fail_no_request: [Root, Nginx],
     kill_9_at_any_moment_leaves_no_trace: [Root, Nginx, Bpftool, Realtime],
     a_full_disk_keeps_what_was_written: [Root, Nginx, Namespaces],
-    a_stopped_profiler_counts_what_it_dropped: [Root],
+    a_stopped_profiler_counts_what_it_dropped: [Root, Speed],
     descriptor_limits_are_met_or_named: [Root, Pingora],
     a_rate_above_the_kernels_limit_is_clamped: [Root],
 }

@@ -87,6 +87,7 @@ fn fill_for_x86(image: &Image) -> Result<PathBuf> {
         lab::on_path("luajit"),
         lab::on_path("bpftool"),
         lab::on_path("unshare"),
+        lab::on_path("setpriv"),
     ];
     let modules =
         ["ndk_http", "ngx_http_lua"].map(|name| format!("/usr/lib/nginx/modules/{name}_module.so").into());
