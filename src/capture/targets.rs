@@ -74,6 +74,13 @@ impl Targets {
         self.processes.keys().copied().collect()
     }
 
+    /// The processes that BPF has seen exit, and that are still held here.
+    pub fn exited_unnoticed(&self, programs: &Programs) -> Vec<Pid> {
+        let table = &programs.skeleton.maps.cl_targets;
+        let has_exited = |pid: &Pid| matches!(table.lookup(&pid.to_key(), MapFlags::ANY), Ok(None));
+        self.processes.keys().copied().filter(has_exited).collect()
+    }
+
     pub fn contains(&self, pid: Pid) -> bool {
         self.processes.contains_key(&pid)
     }

@@ -15,6 +15,7 @@ crate::scenarios! {
     kill_9_at_any_moment_leaves_no_trace: [Root, Nginx, Bpftool, Realtime],
     a_full_disk_keeps_what_was_written: [Root, Nginx, Namespaces],
     a_stopped_profiler_counts_what_it_dropped: [Root, Speed],
+    an_exit_that_a_full_buffer_hid_still_ends_the_recording: [Root],
     descriptor_limits_are_met_or_named: [Root, Pingora],
     a_rate_above_the_kernels_limit_is_clamped: [Root],
 }
@@ -210,6 +211,25 @@ fn a_stopped_profiler_counts_what_it_dropped(desk: &Desk) -> Result<()> {
             && (attempted_s * 1e9 / number(&report["cpu"]["target_ns"]) - 1.0).abs() < 0.2,
         "{timer}"
     );
+    Ok(())
+}
+
+fn an_exit_that_a_full_buffer_hid_still_ends_the_recording(desk: &Desk) -> Result<()> {
+    let workload = Workload::build("stacks")?;
+    // There are many, because a few of their small records may fit in the room that the samples leave.
+    let mut targets = (0..300 / lab::slowness())
+        .map(|_| Running::start(Command::new("sleep").arg("100"), Cpus::Any, libc::SIGKILL))
+        .collect::<Result<Vec<_>>>()?;
+    targets.push(workload.start(&["deep", "300"])?);
+    let pids: Vec<_> = targets.iter().map(|target| target.pid().to_string()).collect();
+    let mut recorder = desk.start(&format!("record -F 1999 -p {} -o a.clens", pids.join(",")))?;
+    recorder.process.signal(libc::SIGSTOP);
+    sleep(Duration::from_secs(2));
+    drop(targets);
+    recorder.process.signal(libc::SIGCONT);
+    assert!(recorder.process.wait(Duration::from_secs(30))?.success());
+    let lost = desk.report("a.clens")?["losses"].take();
+    assert!(lab::is_emulated() || find(&lost, "name", "ring-full").is_ok(), "{lost}");
     Ok(())
 }
 

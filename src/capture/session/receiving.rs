@@ -73,15 +73,18 @@ impl Session {
                 self.targets.executed(&self.programs, pid);
                 self.examine_or_count_loss(pid);
             }
-            Record::Exit { pid, cpu_ns } => {
-                self.samples.names.forget(pid);
-                self.targets.exited(pid, cpu_ns);
-                self.probes.forget(pid);
-                self.window.exited.insert(pid);
-            }
+            Record::Exit { pid, cpu_ns } => self.note_exit(pid, cpu_ns),
             Record::Request(_) | Record::Ran { .. } | Record::Touch(_) => return Some(record),
         }
         None
+    }
+
+    /// `cpu_ns` is all the CPU time that the process used, or 0 if that is not known.
+    pub(super) fn note_exit(&mut self, pid: Pid, cpu_ns: u64) {
+        self.samples.names.forget(pid);
+        self.targets.exited(pid, cpu_ns);
+        self.probes.forget(pid);
+        self.window.exited.insert(pid);
     }
 
     fn add_sample(&mut self, mut sample: RawSample) {

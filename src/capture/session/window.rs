@@ -165,6 +165,10 @@ impl Session {
             self.forget_slowest();
         }
         self.unclaimed = self.receive(Duration::ZERO);
+        // A full ring buffer may have lost the record of an exit, without which a recording would never end.
+        if window.losses.contains_key(&Loss::RingFull) {
+            self.targets.exited_unnoticed(&self.programs).into_iter().for_each(|pid| self.note_exit(pid, 0));
+        }
 
         let mut open = std::mem::replace(&mut self.window, OpenWindow::new(end_ns));
         if !open.exited.is_empty() {
