@@ -37,10 +37,7 @@ fn a_slow_origin_is_blocked(desk: &Desk) -> Result<()> {
         let parts = ["running_ns", "waiting_ns", "blocked_ns"].map(|part| number(&slow["split"][part]));
         assert!(parts.iter().sum::<f64>() == number(&slow["wall_ns"]) && parts[2] > 10e6, "{slow}");
         assert!(slow["counters"]["page-faults"].is_u64(), "{slow}");
-        assert_eq!(
-            slow["status"].as_u64(),
-            (kind == Kind::Fl1 && cfg!(target_arch = "x86_64")).then_some(200)
-        );
+        assert_eq!(slow["status"].as_u64(), cfg!(target_arch = "x86_64").then_some(200));
         let (api, cells) =
             (route(&report, "/api")?, report["heatmap"]["requests"].as_array().into_iter().flatten());
         let all = number(&api["requests"]) + number(&route(&report, "/slow")?["requests"]);
