@@ -21,6 +21,7 @@ EXPORT(enum, admission);
 EXPORT(struct, slow_record);
 EXPORT(enum, record_kind);
 EXPORT(enum, rule_kind);
+EXPORT(enum, place_kind);
 EXPORT(enum, outcome);
 EXPORT(enum, tag);
 EXPORT(struct, woke_record);

@@ -216,22 +216,37 @@ enum rule_kind {
 	RULE_MISSING,
 	RULE_UNSUPPORTED,
 	RULE_OUTERMOST,
-	RULE_SP, /* The CFA is the stack pointer plus `cfa`. */
-	RULE_BP, /* The CFA is the frame pointer plus `cfa`. */
-	RULE_SP_DEREF, /* The CFA is `addend` plus the word at the stack pointer plus `cfa`. */
-	RULE_BP_DEREF, /* The CFA is `addend` plus the word at the frame pointer plus `cfa`. */
+	RULE_OFFSET, /* The CFA is the `base` register plus `cfa`. */
+	RULE_LOADED, /* The CFA is `addend` plus the word at `base` + `cfa` + `scale` * `index`. */
 	RULE_PLT, /* The code is an x86-64 PLT entry. */
 	RULE_SIGNAL, /* The code is the signal trampoline. */
 	RULE_LUA_VM, /* The code is LuaJIT's interpreter. */
 };
 
-struct rule {
+/* Where a function keeps a value of its caller's. */
+enum place_kind {
+	PLACE_UNCHANGED, /* The value is still in its own register. */
+	PLACE_AT_CFA, /* The value is in memory, at `operand` from the CFA. */
+	PLACE_AT_BP, /* The value is in memory, at `operand` from the frame pointer. */
+	PLACE_IN_REGISTER, /* The value is in the register `operand`. */
+};
+
+struct place {
 	u32 kind;
+	s32 operand;
+};
+
+/* A register is given by its position, in words, in `struct registers`. */
+struct rule {
+	u8 kind;
+	u8 base;
+	u8 index;
+	u8 scale; /* 0 if there is no index register */
 	s32 cfa;
 	s32 addend;
-	s32 saved_bp; /* the saved frame pointer's offset from the CFA, or 0 if the register is unchanged */
-	s32 saved_ra; /* the return address's offset from the CFA, or 0 if it is in the link register */
-	u32 pad;
+	struct place bp;
+	struct place bx; /* The dynamic linker's resolver finds its frame by rbx, across its calls. */
+	struct place return_address;
 };
 
 /* A row of an unwind table. Rows are in order of address, and each holds until the next. */

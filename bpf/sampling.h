@@ -57,10 +57,11 @@ static __always_inline void start_walk(struct walk *w, struct registers *user, u
 {
 	w->pc = pc;
 	w->sp = user->sp;
-	w->bp = user->bp;
+	w->bp.value = user->bp;
 	w->frame_count = w->sample.head.kernel_frames;
 	w->lua.global = lua_global;
 #if defined(__TARGET_ARCH_x86)
+	w->bx.value = user->bx;
 	w->lua.dispatch_register = user->r14;
 	w->lua.base_register = user->dx;
 #else

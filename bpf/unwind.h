@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* Unwinds a user stack with the tables that `src/target/unwind.rs` builds from .eh_frame. */
+/* Unwinds a user stack with the tables that `src/target/unwind` builds from .eh_frame. */
 #pragma once
 
 #include "proxies/luajit.h"
@@ -11,12 +11,17 @@
 /* A frame that seems larger than this is taken for a misread stack, and ends the walk. */
 #define MAX_FRAME_BYTES (1 << 20)
 
+#define REGISTER(name) (__builtin_offsetof(struct registers, name) / 8)
+#define REGISTER_COUNT (sizeof(struct registers) / 8)
+
 #if defined(__TARGET_ARCH_x86)
 /* The offsets of the saved registers in the kernel's signal frame, from the trampoline's stack pointer. */
-enum { SIGNAL_BP = 120, SIGNAL_SP = 160, SIGNAL_PC = 168, SIGNAL_LR = 0 };
+enum { SIGNAL_BP = 120, SIGNAL_BX = 128, SIGNAL_SP = 160, SIGNAL_PC = 168, SIGNAL_LR = 0 };
+#define REGISTER_BX REGISTER(bx)
 #define CODE_POINTER_MASK (~0ULL)
 #else
-enum { SIGNAL_BP = 544, SIGNAL_LR = 552, SIGNAL_SP = 560, SIGNAL_PC = 568 };
+enum { SIGNAL_BP = 544, SIGNAL_BX = 0, SIGNAL_LR = 552, SIGNAL_SP = 560, SIGNAL_PC = 568 };
+#define REGISTER_BX REGISTER_COUNT /* No register of arm64 has the part of rbx. */
 /* Pointer authentication keeps a signature in the bits of a return address above the low 48. */
 #define CODE_POINTER_MASK ((1ULL << 48) - 1)
 #endif
@@ -137,37 +142,67 @@ static __always_inline s32 find_rule(struct walk *w, u64 pc)
 
 static __always_inline int leave_signal_frame(struct walk *w)
 {
-	w->saved_bp_address = w->sp + SIGNAL_BP;
+	w->bp.address = w->sp + SIGNAL_BP;
+	w->bx.address = w->sp + SIGNAL_BX;
 	w->lr = word_at(w->sp + SIGNAL_LR);
 	w->pc_is_exact = true;
 	return read_word(&w->pc, w->sp + SIGNAL_PC) && read_word(&w->sp, w->sp + SIGNAL_SP) ?
 		OUTCOME_RUNNING : OUTCOME_UNREADABLE;
 }
 
+/*
+ * Whether the register's value in the current frame is known. Every register is known in the innermost frame,
+ * which is where hand-written assembly keeps its frame's address in unusual ones.
+ */
+static __always_inline bool knows_register(struct walk *w, u32 number)
+{
+	return w->depth == 1 || number == REGISTER(sp) || number == REGISTER(bp) || number == REGISTER_BX;
+}
+
+static __always_inline u64 register_value(struct walk *w, u64 number)
+{
+	if (number == REGISTER(sp))
+		return w->sp;
+	if (number == REGISTER(bp))
+		return restore(&w->bp);
+	if (number == REGISTER_BX)
+		return restore(&w->bx);
+	barrier_var(number);
+	return number < REGISTER_COUNT ? ((u64 *)&w->user)[number] : 0;
+}
+
+/* Returns the address of a value that is saved in memory, or `otherwise` for one that is in a register. */
+static __always_inline u64 saved_address(struct walk *w, struct place *place, u64 cfa, u64 otherwise)
+{
+	if (place->kind == PLACE_AT_CFA)
+		return cfa + place->operand;
+	return place->kind == PLACE_AT_BP ? restore(&w->bp) + place->operand : otherwise;
+}
+
 /* Moves the walk to the caller's frame by applying `w->rule`. `cfa` is DWARF's canonical frame address. */
 __noinline int leave_frame(struct walk *w)
 {
-	u64 cfa;
+	struct rule *rule;
+	u64 cfa, return_slot;
 
 	if (!w)
 		return OUTCOME_UNSUPPORTED;
-	switch (w->rule.kind) {
+	rule = &w->rule;
+	switch (rule->kind) {
 	case RULE_OUTERMOST:
 		return OUTCOME_COMPLETE;
 	case RULE_SIGNAL:
 		return leave_signal_frame(w);
-	case RULE_SP:
+	case RULE_OFFSET:
+	case RULE_LOADED:
 	case RULE_LUA_VM:
-		cfa = w->sp + w->rule.cfa;
-		break;
-	case RULE_BP:
-		cfa = frame_pointer(w) + w->rule.cfa;
-		break;
-	case RULE_SP_DEREF:
-		cfa = word_at(w->sp + w->rule.cfa) + w->rule.addend;
-		break;
-	case RULE_BP_DEREF:
-		cfa = word_at(frame_pointer(w) + w->rule.cfa) + w->rule.addend;
+		if (!knows_register(w, rule->base) || (rule->scale && !knows_register(w, rule->index)))
+			return OUTCOME_UNSUPPORTED;
+		cfa = register_value(w, rule->base) + rule->cfa;
+		if (rule->scale)
+			cfa += rule->scale * register_value(w, rule->index);
+		if (rule->kind == RULE_LOADED)
+			cfa = word_at(cfa) + rule->addend;
 		break;
 	case RULE_PLT:
 		/* A PLT entry is 16 bytes long, and has pushed one more word from its offset 11 on. */
@@ -178,13 +213,17 @@ __noinline int leave_frame(struct walk *w)
 	}
 	if (cfa - w->sp > MAX_FRAME_BYTES)
 		return OUTCOME_UNREADABLE;
-	if (w->rule.kind == RULE_BP_DEREF)
-		/* A realigned frame saves the caller's frame pointer where its own points. */
-		w->saved_bp_address = w->bp;
-	else if (w->rule.saved_bp)
-		w->saved_bp_address = cfa + w->rule.saved_bp;
-	if (w->rule.saved_ra ? !read_word(&w->lr, cfa + w->rule.saved_ra) : !w->pc_is_exact)
+	return_slot = saved_address(w, &rule->return_address, cfa, 0);
+	if (rule->return_address.kind == PLACE_IN_REGISTER) {
+		if (!knows_register(w, rule->return_address.operand))
+			return OUTCOME_UNSUPPORTED;
+		w->lr = register_value(w, rule->return_address.operand);
+	} else if (return_slot ? !read_word(&w->lr, return_slot) : !w->pc_is_exact) {
 		return OUTCOME_UNREADABLE;
+	}
+	/* The frame pointer changes last, because the other places may be relative to it. */
+	w->bx.address = saved_address(w, &rule->bx, cfa, w->bx.address);
+	w->bp.address = saved_address(w, &rule->bp, cfa, w->bp.address);
 	w->pc = w->lr & CODE_POINTER_MASK;
 	w->sp = cfa;
 	w->pc_is_exact = false;
@@ -192,12 +231,10 @@ __noinline int leave_frame(struct walk *w)
 }
 
 /* Sets a rule for a frame that has the return address and the saved frame pointer as its top two words. */
-static __always_inline void use_standard_frame_rule(struct walk *w, u32 kind, s32 cfa)
+static __always_inline void use_standard_frame_rule(struct walk *w, u8 base, s32 cfa)
 {
-	w->rule.kind = kind;
-	w->rule.cfa = cfa;
-	w->rule.saved_bp = -16;
-	w->rule.saved_ra = -8;
+	w->rule = (struct rule){ .kind = RULE_OFFSET, .base = base, .cfa = cfa,
+				 .bp = { PLACE_AT_CFA, -16 }, .return_address = { PLACE_AT_CFA, -8 } };
 }
 
 /* Appends one native frame to the sample, after any Lua frames that it holds, and moves to its caller. */
@@ -223,7 +260,7 @@ __noinline int unwind_step(struct walk *w)
 	if (lua_outcome != OUTCOME_UNKNOWN_CODE) {
 		if (lua_outcome != OUTCOME_COMPLETE)
 			w->sample.head.outcome = lua_outcome;
-		use_standard_frame_rule(w, RULE_LUA_VM, CFRAME_BYTES);
+		use_standard_frame_rule(w, REGISTER(sp), CFRAME_BYTES);
 		return leave_frame(w);
 	}
 	if (rule && rule->kind != RULE_MISSING) {
@@ -231,7 +268,7 @@ __noinline int unwind_step(struct walk *w)
 		return leave_frame(w);
 	}
 	/* Go and most JIT compilers have no tables, and keep a frame pointer. */
-	use_standard_frame_rule(w, RULE_BP, 16);
+	use_standard_frame_rule(w, REGISTER(bp), 16);
 	outcome = w->space ? leave_frame(w) : OUTCOME_UNREADABLE;
 	return outcome == OUTCOME_RUNNING ? outcome : rule ? OUTCOME_NO_RULE : OUTCOME_UNKNOWN_CODE;
 }
@@ -243,7 +280,7 @@ __noinline int unwind(struct walk *w)
 
 	if (!w)
 		return 0;
-	w->saved_bp_address = w->depth = w->lua.vm_entries = w->sample.head.lua_global = 0;
+	w->bp.address = w->bx.address = w->depth = w->lua.vm_entries = w->sample.head.lua_global = 0;
 	w->sample.head.outcome = OUTCOME_COMPLETE;
 	w->pc_is_exact = true;
 	for (u32 i = 0; i < MAX_NATIVE_FRAMES; i++) {

@@ -28,18 +28,25 @@ struct lua_walk {
 	u32 pad;
 };
 
+/* A callee-saved register's value in the frame that is being walked. */
+struct saved_register {
+	u64 value;
+	u64 address; /* where the value is saved, or 0; it is read only when a rule needs it */
+};
+
 struct walk {
 	struct sample_record sample;
 	struct registers user; /* the user registers, which are too large for the BPF stack on arm64 */
 	u64 pc;
 	u64 sp;
-	u64 bp;
-	u64 saved_bp_address; /* where `bp` is saved, or 0; it is read only when a rule needs it */
+	struct saved_register bp;
+	struct saved_register bx;
 	u64 lr; /* the return address, which on arm64 starts in the link register */
 	/* The stack pointers of the last frames walked, in a ring indexed by depth. */
 	u64 outer_sp[OUTER_FRAMES];
 	u64 words[8]; /* scratch space for reads of the target's memory */
 	struct rule rule;
+	u32 pad;
 	struct lua_walk lua;
 	struct route_scratch route;
 	u32 space; /* the key of the process's `struct code_space` */
@@ -76,10 +83,10 @@ static __always_inline bool push_frame(struct walk *w, u64 tag, u64 value)
 	return true;
 }
 
-static __always_inline u64 frame_pointer(struct walk *w)
+static __always_inline u64 restore(struct saved_register *saved)
 {
-	if (w->saved_bp_address)
-		read_word(&w->bp, w->saved_bp_address);
-	w->saved_bp_address = 0;
-	return w->bp;
+	if (saved->address)
+		read_word(&saved->value, saved->address);
+	saved->address = 0;
+	return saved->value;
 }

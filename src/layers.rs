@@ -22,8 +22,8 @@ const LAYERS: [(&str, &[&str]); 12] = [
     ("doctor", &["analysis", "capture", "cost", "host", "model", "profiles", "target"]),
     ("render", &["analysis", "cost", "model", "profiles"]),
 ];
-/// These files hold only tests, which may reach into any layer.
-const TEST_FILES: [&str; 4] = ["tests", "fuzz", "layers", "testing"];
+/// These files and folders hold only tests, which may reach into any layer.
+const TEST_FILES: [&str; 5] = ["tests", "fuzz", "layers", "testing", "witnesses"];
 
 /// The names from the crate's root down to a module or an item.
 type ItemPath = Vec<String>;
@@ -36,11 +36,12 @@ fn read_sources(folder: &Path, module: &[String], sources: &mut Sources) {
     for path in folder.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
         let name = path.file_stem().unwrap().to_string_lossy().into_owned();
         let child = [module, std::slice::from_ref(&name)].concat();
+        if TEST_FILES.contains(&name.as_str()) {
+            continue;
+        }
         if path.is_dir() {
             read_sources(&path, &child, sources);
-        } else if path.extension().is_some_and(|ending| ending == "rs")
-            && !TEST_FILES.contains(&name.as_str())
-        {
+        } else if path.extension().is_some_and(|ending| ending == "rs") {
             let text = std::fs::read_to_string(&path).unwrap();
             let code = text
                 .lines()

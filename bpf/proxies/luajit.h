@@ -141,8 +141,8 @@ static __always_inline void lua_find_base(struct walk *w, bool compiled)
 		/* While it calls a helper, the interpreter keeps the base in the frame pointer. */
 		if (!w->depth && lua_on_stack(w, w->lua.base_register))
 			w->lua.base = w->lua.base_register;
-		else if (lua_on_stack(w, frame_pointer(w)))
-			w->lua.base = w->bp;
+		else if (lua_on_stack(w, restore(&w->bp)))
+			w->lua.base = w->bp.value;
 	}
 }
 

@@ -21,6 +21,7 @@ mod records;
 #[cfg(feature = "bench")]
 pub mod replay;
 mod routes;
+mod rule_encoding;
 mod samplers;
 mod samples;
 mod session;

@@ -6,17 +6,18 @@
 
 use super::programs::{Programs, types};
 use super::records::Plain;
+use super::rule_encoding::encode;
 use crate::model::Pid;
-use crate::proxies::{self, luajit, luajit::Layout};
+use crate::proxies::{self, luajit::Layout};
 use crate::target::unwind::{Cfa, Row, Rule};
-use crate::target::{AddressSpace, Binaries, Binary, ElfAddress, Selection};
+use crate::target::{AddressSpace, Binaries, Binary, ElfAddress, Selection, debug_file};
 use anyhow::Result;
 use libbpf_rs::{MapCore, MapFlags};
 use memmap2::{MmapMut, MmapOptions};
 use object::{Object, ObjectSection};
 use std::collections::{BTreeSet, HashMap};
 use std::os::fd::{AsFd, AsRawFd};
-use types::rule_kind as Kind;
+use std::path::PathBuf;
 
 /// Where one binary's unwind rows are in the BPF map of rows.
 #[derive(Clone, Default)]
@@ -49,6 +50,8 @@ pub struct Tables {
     spaces: HashMap<Vec<u8>, u32>,
     /// The last id given to a code space. No id is reused, because BPF caches look-ups by id.
     last_space: u32,
+    /// The user's folders of debug files, which may hold a binary's `.debug_frame`.
+    pub debug_dirs: Vec<PathBuf>,
     /// Warnings for the user, which are stored with the recording.
     pub notes: BTreeSet<String>,
 }
@@ -79,22 +82,6 @@ pub fn rows_for(selection: &Selection) -> u32 {
     (SPARE_ROWS + sizes.into_values().flatten().sum::<u64>() / BYTES_PER_ROW).min(MAX_ROWS) as u32
 }
 
-fn encode(rule: Rule) -> types::rule {
-    let (kind, cfa, addend) = match rule.cfa {
-        Cfa::Missing => (Kind::RULE_MISSING, 0, 0),
-        Cfa::Unsupported => (Kind::RULE_UNSUPPORTED, 0, 0),
-        Cfa::Outermost => (Kind::RULE_OUTERMOST, 0, 0),
-        Cfa::Offset { from_bp, offset } => (if from_bp { Kind::RULE_BP } else { Kind::RULE_SP }, offset, 0),
-        Cfa::Loaded { from_bp, offset, addend } => {
-            (if from_bp { Kind::RULE_BP_DEREF } else { Kind::RULE_SP_DEREF }, offset, addend)
-        }
-        Cfa::Plt => (Kind::RULE_PLT, 0, 0),
-        Cfa::Signal => (Kind::RULE_SIGNAL, 0, 0),
-        Cfa::LuaVm => (Kind::RULE_LUA_VM, luajit::INTERPRETER_FRAME_BYTES, 0),
-    };
-    types::rule { kind: kind.0, cfa, addend, saved_bp: rule.saved_bp, saved_ra: rule.saved_ra, pad: 0 }
-}
-
 impl Tables {
     pub fn new(programs: &Programs) -> Result<Tables> {
         let map = &programs.skeleton.maps.cl_rows;
@@ -112,6 +99,7 @@ impl Tables {
             binaries,
             spaces,
             last_space: 0,
+            debug_dirs: Vec::new(),
             notes,
         })
     }
@@ -180,6 +168,7 @@ impl Tables {
                 self.notes.insert("a process has over 256 libraries, so stacks stop at the rest".into());
                 break;
             };
+            debug_file::find(binary, &self.debug_dirs, &space.root);
             let loaded = self.load_binary(programs, binary);
             let bias = mapping.start.wrapping_sub(address.since(loaded.base));
             *range = types::code_range {

@@ -9,21 +9,41 @@ use object::{Object, ObjectSegment};
 use rustix::fs::{MemfdFlags, memfd_create};
 use std::cell::OnceCell;
 use std::collections::HashMap;
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::time::SystemTime;
 
 pub struct Binary {
     /// A number that is distinct for each file opened.
     pub id: u32,
     pub name: String,
     file: File,
+    version: Version,
     bytes: Mmap,
     segments: Vec<Segment>,
     unwind: OnceCell<UnwindTable>,
+    /// The separate file of debug data, once it has been looked for.
+    pub(super) debug_file: OnceCell<Option<Rc<Binary>>>,
+}
+
+/// Identifies a file's contents. A path won't do, because it can name different files in different
+/// containers. Nor will an inode alone, because `cp` overwrites a library in place.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+struct Version {
+    device: u64,
+    inode: u64,
+    bytes: u64,
+    modified: Option<SystemTime>,
+}
+
+impl Version {
+    fn of(metadata: &Metadata) -> Version {
+        Version { device: metadata.dev(), inode: metadata.ino(), bytes: metadata.len(), modified: metadata.modified().ok() }
+    }
 }
 
 struct Segment {
@@ -35,8 +55,9 @@ struct Segment {
 
 impl Binary {
     fn new(id: u32, name: &str, file: File) -> Option<Binary> {
-        // SAFETY: the mapping is only read, as untrusted bytes. The kernel refuses writes to a running
-        // program.
+        super::truncation::read_as_zeros();
+        let version = Version::of(&file.metadata().ok()?);
+        // SAFETY: the mapping is only read, as untrusted bytes, with every access checked against its length.
         let bytes = unsafe { Mmap::map(&file) }.ok()?;
         let elf: ElfFile64 = ElfFile64::parse(&*bytes).ok()?;
         let segments = elf.segments().map(|s| Segment {
@@ -46,7 +67,7 @@ impl Binary {
             executable: matches!(s.flags(), object::SegmentFlags::Elf { p_flags } if p_flags & object::elf::PF_X != 0),
         });
         let segments = segments.collect();
-        Some(Binary { id, name: name.into(), file, bytes, segments, unwind: OnceCell::new() })
+        Some(Binary { id, name: name.into(), file, version, bytes, segments, unwind: OnceCell::new(), debug_file: OnceCell::new() })
     }
 
     /// A path to the open file, which works even if the original has been deleted or replaced.
@@ -61,9 +82,12 @@ impl Binary {
 
     /// Whether the path leads to this very file.
     pub fn is_at(&self, path: &Path) -> bool {
-        let identity = |metadata: std::fs::Metadata| (metadata.dev(), metadata.ino());
-        path.metadata()
-            .is_ok_and(|other| self.file.metadata().is_ok_and(|own| identity(own) == identity(other)))
+        path.metadata().is_ok_and(|other| Version::of(&other) == self.version)
+    }
+
+    /// Whether the file has been overwritten or truncated since it was opened.
+    pub fn has_changed(&self) -> bool {
+        !self.is_at(&self.path())
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -79,7 +103,10 @@ impl Binary {
     }
 
     pub fn unwind_table(&self) -> &UnwindTable {
-        self.unwind.get_or_init(|| self.elf().map(|elf| UnwindTable::build(&elf)).unwrap_or_default())
+        self.unwind.get_or_init(|| {
+            let debug_file = self.debug_file.get().and_then(|found| found.as_ref()?.elf());
+            self.elf().map(|elf| UnwindTable::build(&elf, debug_file.as_ref())).unwrap_or_default()
+        })
     }
 
     pub fn build_id(&self) -> Option<&[u8]> {
@@ -116,11 +143,10 @@ impl Binary {
     }
 }
 
-/// Opens each file once. Files are keyed by device and inode, because one path can name different files in
-/// different containers.
+/// Opens each version of a file once.
 #[derive(Default)]
 pub struct Binaries {
-    by_inode: HashMap<(u64, u64), Option<Rc<Binary>>>,
+    opened: HashMap<Version, Option<Rc<Binary>>>,
 }
 
 impl Binaries {
@@ -129,8 +155,8 @@ impl Binaries {
         path.metadata().ok().filter(|metadata| metadata.is_file())?;
         let file = File::open(path).ok()?;
         let metadata = file.metadata().ok()?;
-        let id = self.by_inode.len() as u32;
-        let entry = self.by_inode.entry((metadata.dev(), metadata.ino()));
+        let id = self.opened.len() as u32;
+        let entry = self.opened.entry(Version::of(&metadata));
         entry.or_insert_with(|| Binary::new(id, name, file).map(Rc::new)).clone()
     }
 
@@ -141,8 +167,8 @@ impl Binaries {
             let mut file = File::from(memfd_create("vdso", MemfdFlags::CLOEXEC).ok()?);
             file.write_all(&image).ok().map(|()| file)
         };
-        let id = self.by_inode.len() as u32;
-        self.by_inode.entry((0, 0)).or_insert_with(|| Binary::new(id, "[vdso]", copy()?).map(Rc::new)).clone()
+        let id = self.opened.len() as u32;
+        self.opened.entry(Version::default()).or_insert_with(|| Binary::new(id, "[vdso]", copy()?).map(Rc::new)).clone()
     }
 
     pub fn executable(&mut self, pid: Pid) -> Option<Rc<Binary>> {

@@ -4,6 +4,7 @@
 mod address;
 mod binary;
 mod command;
+pub mod debug_file;
 pub mod functions;
 mod maps;
 mod plt;
@@ -13,7 +14,10 @@ pub mod resident;
 mod selection;
 mod symbol_file;
 mod symbols;
+mod truncation;
 pub mod unwind;
+#[cfg(test)]
+mod witnesses;
 
 pub use address::{ElfAddress, FileOffset};
 pub use binary::{Binaries, Binary};

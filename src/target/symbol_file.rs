@@ -1,47 +1,19 @@
-//! Finds the file that holds a binary's symbols and DWARF, and looks names up in it through blazesym.
+//! Looks names up in the file that holds a binary's symbols and DWARF, through blazesym.
 
 use super::address::ElfAddress;
-use super::{Binaries, Binary};
+use super::{Binary, debug_file};
 use blazesym::symbolize::source::{Elf, Source};
 use blazesym::symbolize::{Input, Sym, Symbolizer};
-use object::Object;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
-
-/// The folder in which distributions install debug files.
-const SYSTEM_DEBUG_DIR: &str = "/usr/lib/debug";
 
 /// A binary's separate debug file if it has one, and otherwise the binary itself.
 pub struct SymbolFile {
     /// The open file, which `path` may refer to by its descriptor.
-    _file: Rc<Binary>,
+    file: Rc<Binary>,
     path: PathBuf,
     /// Each file has a symbolizer of its own, because blazesym caches by path, and a deploy reuses paths.
     symbolizer: Symbolizer,
-}
-
-/// Finds a debug file by its build ID: in `dirs`, then under the target's `root`, and then on the host.
-fn by_build_id(binary: &Binary, dirs: &[PathBuf], root: &str) -> Option<Rc<Binary>> {
-    let id = binary.build_id()?;
-    let hex: String = id.iter().map(|byte| format!("{byte:02x}")).collect();
-    let (head, tail) = hex.split_at_checked(2)?;
-    let standard_dirs = [root, ""].map(|root| PathBuf::from(format!("{root}{SYSTEM_DEBUG_DIR}")));
-    let open = |dir: &PathBuf| {
-        Binaries::default().open(&dir.join(format!(".build-id/{head}/{tail}.debug")), &binary.name)
-    };
-    dirs.iter().chain(&standard_dirs).filter_map(open).find(|file| file.build_id() == Some(id))
-}
-
-/// Finds the debug file that `.gnu_debuglink` names, in the folders where gdb looks, and checks its CRC.
-fn by_debug_link(binary: &Binary, dirs: &[PathBuf], root: &str) -> Option<Rc<Binary>> {
-    let (name, crc) = binary.elf()?.gnu_debuglink().ok()??;
-    let name = Path::new(std::str::from_utf8(name).ok()?).file_name()?;
-    let path = binary.original_path()?;
-    let folder = path.parent()?.display();
-    let beside = [format!("{folder}"), format!("{folder}/.debug"), format!("{SYSTEM_DEBUG_DIR}{folder}")];
-    let standard_dirs = beside.map(|dir| PathBuf::from(format!("{root}{dir}")));
-    let open = |dir: &PathBuf| Binaries::default().open(&dir.join(name), &binary.name);
-    dirs.iter().chain(&standard_dirs).filter_map(open).find(|file| crc32fast::hash(file.bytes()) == crc)
 }
 
 /// The file's path under the target's `root`, if a package of split DWARF lies beside it there. blazesym
@@ -55,11 +27,10 @@ impl SymbolFile {
     /// Opens the file, and reads its tables now so that naming the first samples is not slow. `dirs` are
     /// searched first, and `root` is the target's root folder.
     pub fn open(binary: &Rc<Binary>, dirs: &[PathBuf], root: &str, names_only: bool) -> SymbolFile {
-        let debug_file = by_build_id(binary, dirs, root).or_else(|| by_debug_link(binary, dirs, root));
-        let file = debug_file.unwrap_or(binary.clone());
+        let file = debug_file::find(binary, dirs, root).unwrap_or(binary).clone();
         let opened = SymbolFile {
             path: path_beside_package(&file, root).unwrap_or(file.path()),
-            _file: file,
+            file,
             symbolizer: Symbolizer::builder().enable_auto_reload(false).build(),
         };
         opened.names_at(binary.unwind_table().first_address(), names_only);
@@ -77,8 +48,11 @@ impl SymbolFile {
     }
 
     /// The function at an address, and then those inlined into it there. With `names_only`, DWARF is left
-    /// unread.
+    /// unread. A file that has been overwritten gives no names, since they would be another build's.
     pub fn names_at(&self, address: ElfAddress, names_only: bool) -> Option<Vec<String>> {
+        if self.file.has_changed() {
+            return None;
+        }
         let from_dwarf = if names_only { None } else { self.look_up(address, true) };
         // DWARF that is unreadable or split off gives no name. It also gives a C++ function with internal
         // linkage only its last word, so that every lambda is `operator()`.

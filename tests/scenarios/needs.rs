@@ -18,6 +18,7 @@ pub enum Need {
     LuaProfiler,
     Go,
     Binutils,
+    Dwz,
     Realtime,
     Fuse,
     Tmux,
@@ -113,6 +114,7 @@ impl Need {
             Need::Speed => (!lab::is_emulated(), "needs the speed of a real CPU"),
             Need::Go => (on_path("go").is_some(), "needs go, for pprof"),
             Need::Binutils => (on_path("objcopy").is_some(), "needs objcopy"),
+            Need::Dwz => (on_path("dwz").is_some(), "needs dwz"),
             Need::Realtime => {
                 let allowed =
                     lab::output(std::process::Command::new("chrt").args(["-f", "1", "true"])).is_ok();

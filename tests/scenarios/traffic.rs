@@ -15,7 +15,7 @@ crate::scenarios! {
 }
 
 pub fn secure(kind: Kind) -> Setup {
-    Setup { tls: true, ..Setup::new(kind, 2, Cpus::Any) }
+    Setup { tls: Some(lab::Key::Ecdsa), ..Setup::new(kind, 2, Cpus::Any) }
 }
 
 pub fn exact_over_tls_and_http2(desk: &Desk, setup: Setup, flags: &str, proxy: &str) -> Result<()> {

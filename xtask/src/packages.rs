@@ -11,6 +11,7 @@ pub const TEST: &[&str] = &[
     "bpftool",
     "chromium",
     "clickhouse-common",
+    "dwz",
     "fonts-dejavu-core",
     "libjemalloc2",
     "linux-perf",

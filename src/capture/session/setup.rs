@@ -68,13 +68,15 @@ impl Session {
         let cost = instruments.calibrate(&programs, &mut closer, in_proxy)?;
 
         let mut samples = Samples::new(machine.cpu_id(), programs.load_options.off_cpu_event);
+        let mut targets = Targets::new(&programs)?;
+        targets.tables.debug_dirs = options.debug_dirs.clone();
         samples.names.symbols.debug_dirs = options.debug_dirs;
         samples.names.symbols.names_only = options.names_only;
         samples.names.symbols.load_kernel();
         let end_ns = options.duration.map_or(f64::INFINITY, |time| time.as_nanos() as f64);
         let may_slow_sampling = options.budget.is_some() && !options.wanted.chooses_sampling();
         Ok(Session {
-            targets: Targets::new(&programs)?,
+            targets,
             probes: Probes::new(options.proxy, &profiles.proxies, cost, closer),
             samplers: Samplers::open(
                 &instruments.plan,

@@ -1,7 +1,7 @@
 //! Reads the offsets of LuaJIT's fields from its interpreter's own instructions, since forks of LuaJIT move
 //! fields and ship no debug data.
 
-use crate::target::unwind::{Cfa, Row, UnwindTable};
+use crate::target::unwind::{Cfa, Row, SP, UnwindTable};
 use crate::target::{Binary, ElfAddress};
 use memchr::memmem;
 use object::{Object, ObjectSymbol};
@@ -35,7 +35,7 @@ pub struct Layout {
 pub fn find(binary: &Binary, table: &UnwindTable) -> Option<Result<Layout, &'static str>> {
     // The interpreter is one long function with a single unwind rule.
     let is_long = |pair: &&[Row]| pair[1].address.since(pair[0].address) > MIN_INTERPRETER_BYTES;
-    let interpreter_cfa = Cfa::Offset { from_bp: false, offset: INTERPRETER_FRAME_BYTES };
+    let interpreter_cfa = Cfa::Offset { base: SP, offset: INTERPRETER_FRAME_BYTES };
     let candidates = table.rows.windows(2).filter(is_long).filter(|pair| pair[0].rule.cfa == interpreter_cfa);
     let derived = candidates
         .map(|pair| pair[0].address..pair[1].address)

@@ -23,7 +23,7 @@ pub use http::{Response, exchange, get, h2load};
 pub use load::{Load, Totals};
 pub use process::{Cpus, Running, is_root, on_path, output};
 pub use recorder::Recorder;
-pub use server::{Kind, Server, Setup, free_address};
+pub use server::{Key, Kind, Server, Setup, free_address};
 pub use turns::Turns;
 pub use workload::Workload;
 

@@ -43,6 +43,13 @@ impl Kind {
     }
 }
 
+/// The kind of a certificate's key.
+#[derive(Clone, Copy, Debug)]
+pub enum Key {
+    Ecdsa,
+    Rsa,
+}
+
 /// How to start a proxy.
 #[derive(Clone)]
 pub struct Setup {
@@ -53,15 +60,15 @@ pub struct Setup {
     pub cpus: Cpus,
     /// Rounds of arithmetic that FL1 adds to each request that it proxies.
     pub regression: u32,
-    /// Also listen for TLS, with HTTP/2.
-    pub tls: bool,
+    /// Also listen for TLS and HTTP/2, with this kind of key.
+    pub tls: Option<Key>,
     /// A command that runs the program, such as `env` or `unshare` with their arguments.
     pub wrapper: Vec<String>,
 }
 
 impl Setup {
     pub fn new(kind: Kind, workers: usize, cpus: Cpus) -> Setup {
-        Setup { kind, program: None, workers, cpus, regression: 0, tls: false, wrapper: Vec::new() }
+        Setup { kind, program: None, workers, cpus, regression: 0, tls: None, wrapper: Vec::new() }
     }
 
     /// Starts the proxy, with an origin of its own.
@@ -71,7 +78,7 @@ impl Setup {
         let origin = Server::origin()?;
         let (dir, address) = (folder()?, free_address()?);
         data::write(dir.path())?;
-        let secure = self.tls.then(|| certify(dir.path())).transpose()?;
+        let secure = self.tls.map(|key| certify(dir.path(), key)).transpose()?;
         let listen_tls = secure.map(|address| {
             format!("listen {address} ssl http2; ssl_certificate cert.pem; ssl_certificate_key key.pem;")
         });
@@ -212,8 +219,12 @@ fn folder() -> Result<TempDir> {
 }
 
 /// Makes a certificate, and returns an address to serve it on.
-pub(crate) fn certify(dir: &Path) -> Result<SocketAddr> {
-    let flags = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=localhost -keyout key.pem -out cert.pem";
+pub(crate) fn certify(dir: &Path, key: Key) -> Result<SocketAddr> {
+    let key = match key {
+        Key::Ecdsa => "ec -pkeyopt ec_paramgen_curve:P-256",
+        Key::Rsa => "rsa:2048",
+    };
+    let flags = format!("req -x509 -newkey {key} -nodes -days 1 -subj /CN=localhost -keyout key.pem -out cert.pem");
     crate::output(Command::new("openssl").current_dir(dir).args(flags.split(' ')).args([
         "-addext",
         "subjectAltName=IP:127.0.0.1",

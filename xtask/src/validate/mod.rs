@@ -1,6 +1,7 @@
 //! Accuracy, against planted answers and outside witnesses.
 
 mod bandwidth;
+mod binaries;
 mod budget;
 mod gate;
 mod installs;
@@ -33,6 +34,7 @@ pub const CHECKS: &[Check] = &[
     ("pingora-budget", budget::pingora),
     ("reloads", reloads::check),
     ("gate", gate::trials),
+    ("binaries", binaries::check),
     ("installs", installs::check),
     ("bandwidth", bandwidth::compare),
 ];

@@ -1,54 +1,16 @@
 //! Reduces a binary's `.eh_frame` and `.debug_frame` to one small rule for each range of code, simple enough
 //! for the stack walker in BPF to follow.
 
+pub(super) mod rule;
+
+pub use rule::{Cfa, Place, Rule, SP};
+
 use super::address::ElfAddress;
-use gimli::{
-    BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, EndianSlice, FrameDescriptionEntry, LittleEndian,
-    Operation, Register, RegisterRule, UnwindContext, UnwindSection, UnwindTableRow,
-};
-use object::read::elf::{ElfFile64, ElfSection64};
-use object::{CompressionFormat, Object, ObjectSection, ObjectSymbol};
+use gimli::{BaseAddresses, CieOrFde, DebugFrame, EhFrame, LittleEndian, UnwindContext, UnwindSection};
+use object::read::elf::ElfFile64;
+use object::{Object, ObjectSection, ObjectSymbol};
+use rule::{Bytes, IS_ARM64};
 use std::ops::Range;
-
-type Bytes<'b> = EndianSlice<'b, LittleEndian>;
-
-const IS_ARM64: bool = cfg!(target_arch = "aarch64");
-const SP: Register = if IS_ARM64 { gimli::AArch64::SP } else { gimli::X86_64::RSP };
-const BP: Register = if IS_ARM64 { gimli::AArch64::X29 } else { gimli::X86_64::RBP };
-
-/// How to find the canonical frame address (CFA), which is where the stack pointer was before the call.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub enum Cfa {
-    /// The code has no entry in either section.
-    #[default]
-    Missing,
-    /// The entry uses a rule that the stack walker does not follow.
-    Unsupported,
-    /// The frame has no caller.
-    Outermost,
-    /// The CFA is the stack pointer, or with `from_bp` the frame pointer, plus `offset`.
-    Offset { from_bp: bool, offset: i32 },
-    /// The CFA is `addend` plus the word in memory at `offset` from the stack pointer, or with `from_bp` from
-    /// the frame pointer.
-    Loaded { from_bp: bool, offset: i32, addend: i32 },
-    /// The code is a stub of the procedure linkage table, where the CFA depends on the position in the stub.
-    Plt,
-    /// The frame is a signal's trampoline, which holds the interrupted registers.
-    Signal,
-    /// The code is LuaJIT's interpreter.
-    LuaVm,
-}
-
-/// How to find the caller's frame from one range of code.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Rule {
-    pub cfa: Cfa,
-    /// The offset from the CFA at which the frame pointer is saved, or 0 if it is not saved.
-    pub saved_bp: i32,
-    /// The offset from the CFA at which the return address is saved, or 0 if it is still in arm64's link
-    /// register.
-    pub saved_ra: i32,
-}
 
 /// A rule, which holds from its address to that of the next row.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -65,31 +27,17 @@ pub struct UnwindTable {
     pub functions: Vec<Range<ElfAddress>>,
 }
 
-impl Rule {
-    /// A rule with no saved registers.
-    fn only(cfa: Cfa) -> Rule {
-        Rule { cfa, ..Rule::default() }
-    }
-
-    /// The rule at a function's first instruction.
-    fn entry() -> Rule {
-        let (offset, saved_ra) = if IS_ARM64 { (0, 0) } else { (8, -8) };
-        Rule { cfa: Cfa::Offset { from_bp: false, offset }, saved_bp: 0, saved_ra }
-    }
-}
-
 impl UnwindTable {
-    /// Builds the table, and leaves out the entries that do not parse.
-    pub fn build(elf: &ElfFile64) -> UnwindTable {
+    /// Builds the table of `elf`, and leaves out the entries that do not parse. `debug_file` is its separate
+    /// file of debug data, if it has one.
+    pub fn build(elf: &ElfFile64, debug_file: Option<&ElfFile64>) -> UnwindTable {
         let (mut ranges, mut functions) = (Vec::new(), Vec::new());
         let vendor = if IS_ARM64 { gimli::Vendor::AArch64 } else { gimli::Vendor::Default };
         // Code that is built without unwind tables is described only in `.debug_frame`. Where both sections
         // describe a function, the one that is read later wins.
-        let is_plain = |section: &ElfSection64| {
-            section.compressed_file_range().is_ok_and(|range| range.format == CompressionFormat::None)
-        };
-        if let Some(section) = elf.section_by_name(".debug_frame").filter(is_plain) {
-            let mut frames = DebugFrame::new(section.data().unwrap_or_default(), LittleEndian);
+        let debug_frame = elf.section_by_name(".debug_frame").or(debug_file.and_then(|file| file.section_by_name(".debug_frame")));
+        if let Some(bytes) = debug_frame.and_then(|section| section.uncompressed_data().ok()) {
+            let mut frames = DebugFrame::new(&bytes, LittleEndian);
             frames.set_vendor(vendor);
             read_entries(&frames, &BaseAddresses::default(), &mut ranges, &mut functions);
         }
@@ -155,7 +103,7 @@ fn read_entries<'b, Section: UnwindSection<Bytes<'b>>>(
         functions.push(ElfAddress::range(fde.initial_address(), fde.end_address()));
         let Ok(mut rows) = fde.rows(frames, bases, &mut context) else { continue };
         while let Ok(Some(row)) = rows.next_row() {
-            let rule = reduce_row(row, &fde, frames).unwrap_or(Rule::only(Cfa::Unsupported));
+            let rule = Rule::of_row(row, &fde, frames);
             ranges.push((ElfAddress::range(row.start_address(), row.end_address()), rule));
         }
     }
@@ -173,56 +121,6 @@ fn rows_from_ranges(mut ranges: Vec<(Range<ElfAddress>, Rule)>) -> Vec<Row> {
     }
     rows.dedup_by_key(|row| row.rule);
     rows
-}
-
-/// Reduces a row of an entry to a rule, or gives `None` for a kind that BPF does not follow.
-fn reduce_row<'b>(
-    row: &UnwindTableRow<usize>,
-    fde: &FrameDescriptionEntry<Bytes<'b>>,
-    frames: &impl UnwindSection<Bytes<'b>>,
-) -> Option<Rule> {
-    let saved_ra = match row.register(fde.cie().return_address_register()) {
-        _ if fde.is_signal_trampoline() => return Some(Rule::only(Cfa::Signal)),
-        Some(RegisterRule::Undefined) => return Some(Rule::only(Cfa::Outermost)),
-        Some(RegisterRule::Offset(offset)) => offset.try_into().ok()?,
-        None | Some(RegisterRule::SameValue) if IS_ARM64 => 0,
-        _ => return None,
-    };
-    let saved_bp =
-        if let Some(RegisterRule::Offset(offset)) = row.register(BP) { offset.try_into().ok()? } else { 0 };
-    let from_bp = |register| [SP, BP].contains(&register).then_some(register == BP);
-    let cfa = match row.cfa() {
-        &CfaRule::RegisterAndOffset { register, offset } => {
-            Cfa::Offset { from_bp: from_bp(register)?, offset: offset.try_into().ok()? }
-        }
-        CfaRule::Expression(expression) => {
-            let mut operations = expression.get(frames).ok()?.operations(fde.cie().encoding());
-            let operations: Vec<_> = std::iter::from_fn(|| operations.next().ok()?).collect();
-            let (&Operation::RegisterOffset { register, offset, .. }, rest) = operations.split_first()?
-            else {
-                return None;
-            };
-            let loaded = |addend: u64| {
-                Some(Cfa::Loaded {
-                    from_bp: from_bp(register)?,
-                    offset: offset.try_into().ok()?,
-                    addend: addend.try_into().ok()?,
-                })
-            };
-            match rest {
-                [Operation::Deref { .. }] => loaded(0)?,
-                [Operation::Deref { .. }, Operation::PlusConstant { value }] => loaded(*value)?,
-                [
-                    Operation::RegisterOffset { register: gimli::X86_64::RA, .. },
-                    ..,
-                    Operation::Shl,
-                    Operation::Plus,
-                ] => Cfa::Plt,
-                _ => return None,
-            }
-        }
-    };
-    Some(Rule { cfa, saved_bp, saved_ra })
 }
 
 #[cfg(test)]
@@ -255,7 +153,7 @@ mod tests {
         /// The binary search in BPF relies on this order, whatever a file's entries claim.
         #[test]
         fn rows_rise_and_end_with_no_rule(ranges in prop::collection::vec((0..200u64, 0..40u64, 1..4i32), 0..20)) {
-            let rule = |offset| Rule::only(Cfa::Offset { from_bp: false, offset });
+            let rule = |offset| Rule::only(Cfa::Offset { base: SP, offset });
             let rows = rows_from_ranges(ranges.iter().map(|&(start, length, offset)| (ElfAddress::range(start, start + length), rule(offset))).collect());
             prop_assert!(rows.is_sorted_by(|a, b| a.address < b.address));
             prop_assert!(rows.last().is_none_or(|last| last.rule == Rule::default()));

@@ -1,0 +1,40 @@
+//! Finds the separate file that holds a stripped binary's symbols and DWARF, where gdb would look for it.
+
+use super::{Binaries, Binary};
+use object::Object;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+/// The folder in which distributions install debug files.
+const SYSTEM_DEBUG_DIR: &str = "/usr/lib/debug";
+
+/// Returns the binary's debug file, which is looked for only once. `dirs` are searched first, and `root` is
+/// the target's root folder.
+pub fn find<'b>(binary: &'b Binary, dirs: &[PathBuf], root: &str) -> Option<&'b Rc<Binary>> {
+    let search = || by_build_id(binary, dirs, root).or_else(|| by_debug_link(binary, dirs, root));
+    binary.debug_file.get_or_init(search).as_ref()
+}
+
+/// Finds a debug file by its build ID: in `dirs`, then under the target's `root`, and then on the host.
+fn by_build_id(binary: &Binary, dirs: &[PathBuf], root: &str) -> Option<Rc<Binary>> {
+    let id = binary.build_id()?;
+    let hex: String = id.iter().map(|byte| format!("{byte:02x}")).collect();
+    let (head, tail) = hex.split_at_checked(2)?;
+    let standard_dirs = [root, ""].map(|root| PathBuf::from(format!("{root}{SYSTEM_DEBUG_DIR}")));
+    let open = |dir: &PathBuf| {
+        Binaries::default().open(&dir.join(format!(".build-id/{head}/{tail}.debug")), &binary.name)
+    };
+    dirs.iter().chain(&standard_dirs).filter_map(open).find(|file| file.build_id() == Some(id))
+}
+
+/// Finds the debug file that `.gnu_debuglink` names, in the folders where gdb looks, and checks its CRC.
+fn by_debug_link(binary: &Binary, dirs: &[PathBuf], root: &str) -> Option<Rc<Binary>> {
+    let (name, crc) = binary.elf()?.gnu_debuglink().ok()??;
+    let name = Path::new(std::str::from_utf8(name).ok()?).file_name()?;
+    let path = binary.original_path()?;
+    let folder = path.parent()?.display();
+    let beside = [format!("{folder}"), format!("{folder}/.debug"), format!("{SYSTEM_DEBUG_DIR}{folder}")];
+    let standard_dirs = beside.map(|dir| PathBuf::from(format!("{root}{dir}")));
+    let open = |dir: &PathBuf| Binaries::default().open(&dir.join(name), &binary.name);
+    dirs.iter().chain(&standard_dirs).filter_map(open).find(|file| crc32fast::hash(file.bytes()) == crc)
+}
