@@ -25,6 +25,7 @@ EXPORT(enum, place_kind);
 EXPORT(enum, outcome);
 EXPORT(enum, tag);
 EXPORT(struct, woke_record);
+EXPORT(struct, lua_chunk_record);
 EXPORT(struct, span_record);
 EXPORT(struct, process_record);
 EXPORT(struct, request_record);

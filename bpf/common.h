@@ -60,6 +60,16 @@ static __always_inline void emit_or_tally(void *record, u64 size, bool urgent)
 		tally(TALLY_RING_FULL, 1);
 }
 
+/* Hashes whole words by Fibonacci hashing: the multiplier is 2^64 over the golden ratio. */
+static __always_inline u32 hash_words(const u64 *words, u32 count)
+{
+	u64 hash = 0;
+
+	for (u32 i = 0; i < count; i++)
+		hash = (hash ^ hash >> 32 ^ words[i]) * 0x9e3779b97f4a7c15ULL;
+	return hash >> 32;
+}
+
 /* The number that the profiler's namespace gives `pid`, or 0 if it has none there. */
 static __noinline u32 visible_id(struct pid *pid)
 {

@@ -200,6 +200,7 @@ enum record_kind {
 	RECORD_TOUCH,
 	/* The last request of one part of a burst has ended. The record has no other field. */
 	RECORD_DRAINED,
+	RECORD_LUA_CHUNK,
 };
 
 /* What a sample knows of a memory access. A field that the kernel left unset is 0. */
@@ -310,7 +311,12 @@ enum tag {
 	TAG_NATIVE,
 	TAG_LUA_VM,
 	TAG_LUA_TRACE, /* an address in JIT-compiled code */
-	TAG_LUA_FUNCTION, /* the address of a Lua function's bytecode */
+	/*
+	 * Where a Lua function is defined. From the top: 32 bits of its chunk's id, a bit that is set for the
+	 * body of a whole file, and 23 bits of its first line.
+	 */
+	TAG_LUA_FUNCTION,
+	TAG_LUA_BYTECODE, /* the address of the preceding function's bytecode, for the one that a trace began in */
 	TAG_LUA_BUILTIN, /* the number of a built-in function */
 	TAG_LUA_CALL, /* the bytecode address that the preceding frame returns to */
 };
@@ -354,6 +360,13 @@ struct span_record {
 	u32 tid;
 	u32 span;
 	s32 route; /* -1 if the span belongs to no request */
+};
+
+/* Names a chunk, which is Lua's unit of loaded source. It comes before the first sample that has its id. */
+struct lua_chunk_record {
+	u32 kind;
+	u32 id; /* a hash of the name */
+	u64 name[63]; /* the name's text, cut if it is longer, and padded with zeros */
 };
 
 /* Reports that a thread which was sampled as it left its CPU is running again. */

@@ -280,7 +280,8 @@ __noinline int unwind(struct walk *w)
 
 	if (!w)
 		return 0;
-	w->bp.address = w->bx.address = w->depth = w->lua.vm_entries = w->sample.head.lua_global = 0;
+	w->bp.address = w->bx.address = w->depth = 0;
+	w->sample.head.lua_global = w->lua.chunk_string = w->lua.vm_entries = w->lua.wants_bytecode = 0;
 	w->sample.head.outcome = OUTCOME_COMPLETE;
 	w->pc_is_exact = true;
 	for (u32 i = 0; i < MAX_NATIVE_FRAMES; i++) {

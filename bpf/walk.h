@@ -24,8 +24,10 @@ struct lua_walk {
 	u64 floor; /* Frames at or below this address belong to an outer call into the VM. */
 	u64 dispatch_register; /* the sampled r14, where the VM keeps its DISPATCH pointer */
 	u64 base_register; /* the sampled rdx, where the interpreter keeps its frame's base */
+	u64 chunk_string; /* the string that `chunk` was read from, or 0 if none was in this walk */
+	struct lua_chunk_record chunk;
 	u32 vm_entries; /* the calls from native code into the VM that the walk has passed */
-	u32 pad;
+	u32 wants_bytecode; /* whether a trace was running, and no Lua function has been found since */
 };
 
 /* A callee-saved register's value in the frame that is being walked. */

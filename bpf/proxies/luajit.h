@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * Walks LuaJIT's own stack (GC64, x86-64). The sample gets only addresses, which `src/proxies/luajit` names.
+ * Walks LuaJIT's own stack (GC64, x86-64). Each function's chunk (its unit of source) and line are read here,
+ * because a VM may be closed, and its memory reused, before `src/proxies/luajit` names the frames.
  * The layouts are those of LuaJIT 2.1's lj_obj.h and lj_frame.h.
  */
 #pragma once
@@ -31,6 +32,16 @@ enum { FUNCTION_HEAD = 1, FUNCTION_BYTECODE = 4 };
 #define TYPE_OF(head) ((head) >> 8 & 0xff)
 #define TYPE_THREAD 6
 #define TYPE_FUNCTION 8
+
+/* In GCproto, the pointer to the chunk's name is this far before the bytecode. The lines follow it. */
+#define CHUNK_BEFORE_BYTECODE 40
+#define STRING_HEADER_BYTES 24
+#define LINE_BITS 23
+#define LAST_LINE ((1 << LINE_BITS) - 1)
+
+/* The ids of the chunks that user space has been told of. Two that share a slot are told of again. */
+#define TOLD_CHUNK_SLOTS 4096
+static u32 told_chunks[TOLD_CHUNK_SLOTS];
 
 /*
  * A frame's link is the word below its base, whose low bits give the kind of frame. In a call from Lua, the
@@ -80,6 +91,50 @@ __noinline int lua_enter_running(struct walk *w, u64 global)
 	return true;
 }
 
+/* Reads the chunk's name in the GCstr at `string` into `lua.chunk`, and sends it if it is new. */
+__noinline int lua_read_chunk(struct walk *w, u64 string)
+{
+	struct lua_chunk_record *chunk;
+	u32 *told;
+	u8 prefix;
+
+	if (!w || string == w->lua.chunk_string)
+		return 0;
+	w->lua.chunk_string = string;
+	chunk = &w->lua.chunk;
+	__builtin_memset(chunk->name, 0, sizeof(chunk->name));
+	/* A path starts with `@` and a label with `=`. Any other name is source text, which may hold secrets. */
+	prefix = word_at(string + STRING_HEADER_BYTES);
+	if (prefix == '@' || prefix == '=')
+		bpf_probe_read_user_str(chunk->name, sizeof(chunk->name), (void *)string + STRING_HEADER_BYTES);
+	chunk->kind = RECORD_LUA_CHUNK;
+	/* An empty slot holds 0, so no id may be 0. */
+	chunk->id = hash_words(chunk->name, sizeof(chunk->name) / 8) ?: 1;
+	told = &told_chunks[READ_ONCE(chunk->id) % TOLD_CHUNK_SLOTS];
+	if (*told != chunk->id && emit(chunk, sizeof(*chunk), false))
+		*told = chunk->id;
+	return 0;
+}
+
+/* Appends the Lua function whose bytecode starts at `bytecode`. Returns false if it can't be read. */
+static __always_inline bool lua_push_function(struct walk *w, u64 bytecode)
+{
+	struct { u64 chunk_string; u32 first_line, line_count; } prototype;
+	u64 is_main, line;
+
+	if (bpf_probe_read_user(&prototype, sizeof(prototype), (void *)bytecode - CHUNK_BEFORE_BYTECODE))
+		return false;
+	lua_read_chunk(w, prototype.chunk_string);
+	/* A file's body starts at line 0. So does every function of stripped bytecode, but with no lines. */
+	is_main = !prototype.first_line && prototype.line_count;
+	line = prototype.first_line < LAST_LINE ? prototype.first_line : LAST_LINE;
+	push_frame(w, TAG_LUA_FUNCTION, ((u64)w->lua.chunk.id << 1 | is_main) << LINE_BITS | line);
+	if (w->lua.wants_bytecode)
+		push_frame(w, TAG_LUA_BYTECODE, bytecode);
+	w->lua.wants_bytecode = false;
+	return true;
+}
+
 /* Appends one Lua frame to the sample. Returns OUTCOME_RUNNING until it reaches the frame that C called. */
 __noinline int lua_step(struct walk *w)
 {
@@ -101,8 +156,10 @@ __noinline int lua_step(struct walk *w)
 		 * ids are built-in functions.
 		 */
 		if (TYPE_OF(head) == TYPE_FUNCTION && function_id != 1) {
-			push_frame(w, function_id ? TAG_LUA_BUILTIN : TAG_LUA_FUNCTION,
-				   function_id ?: w->words[FUNCTION_BYTECODE]);
+			if (function_id)
+				push_frame(w, TAG_LUA_BUILTIN, function_id);
+			else if (!lua_push_function(w, w->words[FUNCTION_BYTECODE]))
+				return OUTCOME_LUA_UNREADABLE;
 			if (!(link & 3))
 				push_frame(w, TAG_LUA_CALL, link);
 			else if ((link & 7) == LINK_CONTINUATION)
@@ -135,6 +192,7 @@ static __always_inline void lua_find_base(struct walk *w, bool compiled)
 	w->sample.head.lua_vmstate = vmstate;
 	if ((compiled || vmstate >= 0) && lua_on_stack(w, jit_base)) {
 		w->lua.base = jit_base;
+		w->lua.wants_bytecode = compiled;
 		if (compiled)
 			push_frame(w, TAG_LUA_TRACE, w->pc - !w->pc_is_exact);
 	} else if (vmstate == VMSTATE_INTERPRETER) {

@@ -5,6 +5,7 @@ use crate::model::Pid;
 use anyhow::Result;
 use libbpf_rs::{RingBuffer, RingBufferBuilder};
 use std::cell::RefCell;
+use std::ffi::CStr;
 use std::mem::offset_of;
 use std::rc::Rc;
 use std::time::Duration;
@@ -54,7 +55,8 @@ plain!(
     rule,
     code_space,
     process,
-    woke_record
+    woke_record,
+    lua_chunk_record
 );
 
 pub struct RawSample {
@@ -77,13 +79,14 @@ impl RawSample {
 
 /// A parsed record. `Woke` ends the sleep of a thread that was sampled as it left its CPU. `Span` names the
 /// route (class of requests) that a sampled thread served between two probe hits. `Slow` is a request that is
-/// among its route's slowest.
+/// among its route's slowest. `LuaChunk` names a unit of Lua source that later samples refer to.
 ///
 /// Three kinds come only during a cache experiment: `Request` when a request ends, `Ran` when a target thread
 /// is switched onto a CPU, and `Touch` when a watchpoint fires.
 pub enum Record {
     Sample(Box<RawSample>),
     Woke(types::woke_record),
+    LuaChunk { id: u32, name: String },
     Span(types::span_record),
     Fork { pid: Pid, parent: Pid },
     Exec { pid: Pid },
@@ -107,6 +110,11 @@ pub(super) fn parse(bytes: &[u8]) -> Option<Record> {
             }))
         }
         Kind::RECORD_WOKE => Record::Woke(Plain::from_bytes(bytes)),
+        Kind::RECORD_LUA_CHUNK => {
+            let chunk = types::lua_chunk_record::from_bytes(bytes);
+            let name = CStr::from_bytes_until_nul(bytemuck::cast_slice(&chunk.name)).ok()?;
+            Record::LuaChunk { id: chunk.id, name: name.to_string_lossy().into() }
+        }
         Kind::RECORD_SPAN => Record::Span(Plain::from_bytes(bytes)),
         Kind::RECORD_FORK => Record::Fork { pid: Pid(process().pid), parent: Pid(process().parent) },
         Kind::RECORD_EXEC => Record::Exec { pid: Pid(process().pid) },

@@ -13,7 +13,7 @@ const TAG_SHIFT: u32 = 56;
 #[derive(Default)]
 pub struct Stacks {
     pub symbols: Symbols,
-    lua: FrameNamer,
+    pub lua: FrameNamer,
 }
 
 /// Returns why the unwinder stopped early, or `None` for a complete stack.
@@ -94,10 +94,11 @@ impl Stacks {
             match tag((word >> TAG_SHIFT) as u32) {
                 tag::TAG_LUA_TRACE => entry.compiled_address = Some(value),
                 tag::TAG_LUA_FUNCTION => {
-                    entry.calls.push(Call { callee: Callee::Function(value), returns_to: None })
+                    entry.calls.push(Call { callee: self.lua.chunks.unpack(value), returns_to: None })
                 }
+                tag::TAG_LUA_BYTECODE => entry.innermost_bytecode = Some(value),
                 tag::TAG_LUA_BUILTIN => {
-                    entry.calls.push(Call { callee: Callee::Builtin(value), returns_to: None })
+                    entry.calls.push(Call { callee: Callee::Builtin(Some(value)), returns_to: None })
                 }
                 tag::TAG_LUA_CALL => {
                     entry.calls.last_mut().into_iter().for_each(|call| call.returns_to = Some(value))

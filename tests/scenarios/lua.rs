@@ -9,6 +9,7 @@ crate::scenarios! {
     shares_agree_with_luajits_own_profiler: [Root, Luajit, LuaProfiler],
     a_coroutine_hangs_under_its_resumer: [Root, Luajit],
     stripped_bytecode_is_named_by_its_callers: [Root, Luajit],
+    vms_that_come_and_go_keep_their_own_names: [Root, Nginx],
     nginx_samples_carry_their_route_with_and_without_probes: [Root, Nginx],
     a_page_fault_graph_names_the_lua_function: [Root, Nginx],
 }
@@ -80,6 +81,33 @@ fn stripped_bytecode_is_named_by_its_callers(desk: &Desk) -> Result<()> {
     desk.run(&format!("record -F 499 -d 500ms -o a.clens -p {}", target.pid()))?;
     let stacks = desk.folded("a.clens")?;
     assert!(stacks.share_under(&["main (caller.lua:0)", "weigh (shipped"]) > 0.9, "{stacks:?}");
+    Ok(())
+}
+
+/// With `lua_code_cache off` each request gets a VM of its own, which often has the last one's addresses.
+fn vms_that_come_and_go_keep_their_own_names(desk: &Desk) -> Result<()> {
+    let mut server = Server::start(Kind::Fl1, 1, Cpus::Last)?;
+    let mut locations = String::new();
+    for name in ["east", "west"] {
+        let file = server.dir().join(format!("{name}.lua"));
+        let source = format!(
+            "local function go_{name}() local x = 1 for i = 1, 1e6 do x = x * i % 8191 + 1 end return x end
+            ngx.say(go_{name}())"
+        );
+        std::fs::write(&file, source)?;
+        locations += &format!("location /{name} {{ content_by_lua_file {}; }}", file.display());
+    }
+    let listen = server.address;
+    server.reload(|_| format!("lua_code_cache off; server {{ listen {listen} reuseport; {locations} }}"))?;
+    let _load = Load::start(&server, &[("/east", 1), ("/west", 1)], 120)?;
+    let seconds = 2 * lab::slowness();
+    desk.run(&format!("record --budget off -F 499 -d {seconds}s -o a.clens -p {}", server.pid()))?;
+    for (name, other) in [("east", "west"), ("west", "east")] {
+        let stacks = desk.folded(&format!("a.clens --route /{name}"))?;
+        let own_frames = [format!("main ({name}.lua:0)"), format!("go_{name} ({name}.lua:1)")];
+        assert!(stacks.share_under(&[&own_frames[0], &own_frames[1]]) > 0.5, "{stacks:?}");
+        assert_eq!(stacks.weight(other), 0.0, "{stacks:?}");
+    }
     Ok(())
 }
 

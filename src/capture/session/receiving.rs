@@ -8,8 +8,8 @@ use crate::host::clock::thread_cpu_ns;
 use crate::model::{EventId, Pid, Tid};
 use std::time::Duration;
 
-/// How often the ring is read while the target runs Lua. Lua frames are named from the target's memory, which
-/// must be read before it is reused.
+/// How often the ring is read while the target runs Lua. Inlined calls, and functions with no source file, are
+/// named from the target's memory, which must be read before it is reused.
 const LUA_POLL_PERIOD: Duration = Duration::from_millis(100);
 /// Each wake-up counts against the overhead budget, so a run with a budget reads the ring less often.
 const BUDGETED_LUA_POLL_PERIOD: Duration = Duration::from_millis(500);
@@ -48,6 +48,7 @@ impl Session {
             Record::Woke(woke) => {
                 self.samples.woke(Tid(woke.tid), woke.time_ns.saturating_sub(self.started_ns))
             }
+            Record::LuaChunk { id, name } => self.samples.names.lua.chunks.learn(id, &name),
             Record::Span(span) => {
                 let route = u32::try_from(span.route).ok().map(|id| self.routes.index(&self.programs, id));
                 self.samples.span_ended(Tid(span.tid), span.span, route);

@@ -16,7 +16,8 @@ const TYPE_STRING: u64 = 4;
 const STRING_LENGTH: Field = Field::new(20, 4);
 const STRING_HEADER_BYTES: u64 = 24;
 /// The most that is read of a string. Names and paths are short, but a chunk's name can be its whole source.
-const MAX_STRING_BYTES: u64 = 512;
+/// BPF's `lua_chunk_record` holds as many, so that both cut a long name alike.
+const MAX_STRING_BYTES: u64 = 503;
 
 /// A little-endian number of up to eight bytes, in one of LuaJIT's structures.
 #[derive(Clone, Copy)]

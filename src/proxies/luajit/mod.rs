@@ -1,6 +1,7 @@
-//! Names the Lua frames in samples of LuaJIT. `bpf/proxies/luajit.h` walks the Lua stack and sends only
-//! addresses, which this module looks up in the target's memory.
+//! Names the Lua frames in samples of LuaJIT. `bpf/proxies/luajit.h` walks the Lua stack and sends
+//! where each function is defined. This module finds the functions' names, and the calls that were inlined.
 
+mod definition;
 mod layout;
 mod memory;
 mod names;
@@ -8,14 +9,17 @@ mod prototype;
 mod source;
 mod trace;
 
+pub use definition::Callee;
 pub use layout::{INTERPRETER_FRAME_BYTES, Layout};
-pub use names::{Call, Callee};
+pub use names::Call;
 
 use super::ProgramSupport;
 use crate::model::{Frame, FrameId, FrameKind, Interner, LuaMode, Pid};
 use crate::target::Binary;
-use names::LuaNames;
+use definition::Chunks;
+use names::{LuaNames, Sighting};
 use std::collections::HashMap;
+use trace::TracePosition;
 
 /// How long a process's names are cached. Lua's garbage collector reuses addresses, so a longer life risks
 /// wrong names, and a shorter one costs more reads of the target's memory.
@@ -48,6 +52,20 @@ pub struct VmEntry {
     pub calls: Vec<Call>,
     /// The address in compiled code, if a trace was running.
     pub compiled_address: Option<u64>,
+    /// The address of the innermost Lua function's bytecode, if a trace was running.
+    pub innermost_bytecode: Option<u64>,
+}
+
+impl VmEntry {
+    fn innermost_function(&self) -> Option<Sighting> {
+        let call = self.calls.iter().find(|call| !matches!(call.callee, Callee::Builtin(Some(_))))?;
+        Some(Sighting { function: call.callee, bytecode: self.innermost_bytecode? })
+    }
+
+    fn trace_position(&self, vm: &Vm) -> Option<TracePosition> {
+        let traces = vm.global_state.wrapping_add(vm.layout?.traces?.into());
+        Some(TracePosition { traces, number: vm.vmstate, address: self.compiled_address? })
+    }
 }
 
 /// The VM of one process, at the moment of a sample.
@@ -64,6 +82,7 @@ pub struct Vm<'l> {
 /// Names the Lua frames of every process.
 #[derive(Default)]
 pub struct FrameNamer {
+    pub chunks: Chunks,
     processes: HashMap<Pid, LuaNames>,
 }
 
@@ -85,21 +104,16 @@ impl FrameNamer {
         if vm.time_ns > names.since_ns + NAME_CACHE_LIFE_NS {
             *names = fresh();
         }
-        if let Some((address, traces)) =
-            entry.compiled_address.zip(vm.layout.and_then(|layout| layout.traces))
-        {
-            names.add_inlined_calls(
-                &mut entry.calls,
-                vm.global_state.wrapping_add(traces.into()),
-                vm.vmstate,
-                address,
-            );
+        if let Some((innermost, position)) = entry.innermost_function().zip(entry.trace_position(vm)) {
+            names.add_inlined_calls(&mut entry.calls, innermost, position, &mut self.chunks);
         }
         if entry.calls.is_empty() {
             let frame =
                 Frame { kind: FrameKind::Native, name: None, module: "[LuaJIT VM]".into(), offset: None };
             return vec![interner.intern(frame)];
         }
-        entry.calls.into_iter().map(|call| names.frame(call, interner)).collect()
+        let callers = entry.calls.iter().skip(1).map(|call| Some(call.callee)).chain([None]);
+        let name = |(&call, caller)| names.frame(call, caller, &mut self.chunks, interner);
+        entry.calls.iter().zip(callers).map(name).collect()
     }
 }

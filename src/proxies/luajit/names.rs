@@ -1,19 +1,16 @@
-//! Names the Lua frames that BPF finds, by reading the target's memory once for each new address.
+//! Names the Lua frames that BPF finds. Each comes with its chunk (its unit of source) and line. Its name is
+//! read from the source file or from its caller's bytecode, and the calls that it inlined from its trace.
+//!
+//! The target's memory may have been reused since the sample. So what is read there is used only if the
+//! function that BPF saw is still in its place, both before and after the reading.
 
+use super::definition::{Callee, Chunks, Definition};
 use super::memory::Memory;
 use super::prototype::{INSTRUCTION_BYTES, Prototype};
-use super::{source, trace};
+use super::source;
+use super::trace::{self, TracePosition};
 use crate::model::{Frame, FrameId, FrameKind, Interner, Pid};
 use std::collections::HashMap;
-
-/// The function that a frame on Lua's stack is running.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Callee {
-    /// A Lua function, known by the address of its bytecode.
-    Function(u64),
-    /// A function of the standard library that is written in assembly, known by its number.
-    Builtin(u64),
-}
 
 /// A frame on Lua's stack.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -23,102 +20,139 @@ pub struct Call {
     pub returns_to: Option<u64>,
 }
 
+/// A function that BPF saw, and the address of its bytecode at that time.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Sighting {
+    pub function: Callee,
+    pub bytecode: u64,
+}
+
+/// A function that a trace was running, and the address of the bytecode instruction that it had reached.
+#[derive(Clone, Copy)]
+struct Inlined {
+    function: Option<Callee>,
+    reached: u64,
+}
+
 /// The cached names of one process's Lua frames.
 pub struct LuaNames {
     /// When these names began to be collected.
     pub since_ns: u64,
     pid: Pid,
     memory: Memory,
-    frames: HashMap<Call, FrameId>,
-    /// The bytecode addresses of the inlined calls, by trace number and address in compiled code.
-    inlined: HashMap<(i32, u64), Vec<u64>>,
-    /// For each bytecode instruction's address, where the bytecode of the enclosing function starts.
-    enclosing_functions: HashMap<u64, Option<u64>>,
+    /// The frames, by call and caller.
+    frames: HashMap<(Call, Option<Callee>), FrameId>,
+    source_names: HashMap<Definition, Option<String>>,
+    /// The functions that were running at each place in a trace, outermost first.
+    inlined: HashMap<(Sighting, TracePosition), Vec<Inlined>>,
 }
 
 impl LuaNames {
     pub fn new(pid: Pid, since_ns: u64) -> LuaNames {
-        let memory = Memory::open(pid);
         LuaNames {
             since_ns,
             pid,
-            memory,
+            memory: Memory::open(pid),
             frames: HashMap::new(),
+            source_names: HashMap::new(),
             inlined: HashMap::new(),
-            enclosing_functions: HashMap::new(),
         }
     }
 
-    /// Names a call as `function (chunk:line)`, where a chunk is a unit of Lua source, usually a file.
-    pub fn frame(&mut self, call: Call, frames: &mut Interner<Frame, FrameId>) -> FrameId {
-        *self.frames.entry(call).or_insert_with(|| {
-            // The fallback is the name by which the caller's bytecode refers to the function.
-            let name_in_caller = || {
-                let call_address = call.returns_to?.checked_sub(INSTRUCTION_BYTES)?;
-                Prototype::containing(&self.memory, call_address)?.callee_name(&self.memory, call_address)
-            };
-            let name_and_chunk = |bytecode| {
-                let function = Prototype::at(&self.memory, bytecode)?;
-                // A stripped or built-in function has no chunk.
-                let chunk = function.chunk_name(&self.memory).unwrap_or("=?".into());
-                let line = function.first_line();
-                let name = if function.is_main() {
-                    Some("main".into())
-                } else {
-                    source::defined_name(self.pid, &chunk, line)
-                };
-                Some((
-                    format!(
-                        "{} ({}:{line})",
-                        name.or_else(name_in_caller).unwrap_or("?".into()),
-                        source::short_name(&chunk)
-                    ),
-                    source::short_name(&chunk),
-                ))
-            };
-            let (name, module) = match call.callee {
-                Callee::Builtin(number) => (
-                    Some(format!("{} (builtin)", name_in_caller().unwrap_or(format!("#{number}")))),
-                    "builtin".into(),
-                ),
-                Callee::Function(bytecode) => name_and_chunk(bytecode)
-                    .map_or((None, "[lua]".into()), |(name, chunk)| (Some(name), chunk)),
-            };
-            frames.intern(Frame { kind: FrameKind::Lua, name, module, offset: None })
-        })
+    /// Names a call as `function (chunk:line)`. `caller` is the function of the next frame on Lua's stack.
+    pub fn frame(
+        &mut self,
+        call: Call,
+        caller: Option<Callee>,
+        chunks: &mut Chunks,
+        frames: &mut Interner<Frame, FrameId>,
+    ) -> FrameId {
+        if let Some(&known) = self.frames.get(&(call, caller)) {
+            return known;
+        }
+        let (name, module) = match call.callee {
+            Callee::Builtin(number) => {
+                let name = self.name_in_caller(call, caller, chunks).or(number.map(|number| format!("#{number}")));
+                (format!("{} (builtin)", name.unwrap_or("?".into())), "builtin".into())
+            }
+            Callee::Function(definition) => {
+                let name = self.name_in_source(definition, chunks);
+                let name = name.or_else(|| self.name_in_caller(call, caller, chunks)).unwrap_or("?".into());
+                let chunk = source::short_name(chunks.name(definition.chunk));
+                (format!("{name} ({chunk}:{})", definition.line), chunk)
+            }
+        };
+        let frame = frames.intern(Frame { kind: FrameKind::Lua, name: Some(name), module, offset: None });
+        self.frames.insert((call, caller), frame);
+        frame
+    }
+
+    fn name_in_source(&mut self, definition: Definition, chunks: &Chunks) -> Option<String> {
+        if definition.is_main {
+            return Some("main".into());
+        }
+        let read = || source::defined_name(self.pid, chunks.name(definition.chunk), definition.line);
+        self.source_names.entry(definition).or_insert_with(read).clone()
+    }
+
+    /// The name by which the caller's bytecode refers to the function.
+    fn name_in_caller(&self, call: Call, caller: Option<Callee>, chunks: &mut Chunks) -> Option<String> {
+        let call_address = call.returns_to?.checked_sub(INSTRUCTION_BYTES)?;
+        let prototype = Prototype::containing(&self.memory, call_address)?;
+        let sighting = Sighting { function: caller?, bytecode: prototype.bytecode() };
+        (chunks.identify(&prototype, &self.memory) == caller).then_some(())?;
+        prototype.callee_name(&self.memory, call_address).filter(|_| self.is_in_place(sighting, chunks))
+    }
+
+    fn is_in_place(&self, sighting: Sighting, chunks: &mut Chunks) -> bool {
+        let prototype = Prototype::at(&self.memory, sighting.bytecode);
+        prototype.and_then(|found| chunks.identify(&found, &self.memory)) == Some(sighting.function)
     }
 
     /// Adds to `stack`, which is leaf first, the calls that a trace (a piece of JIT-compiled code) had
-    /// inlined at `address`. They have no frames, so they are read from the trace's snapshot. `traces` is the
-    /// address of the pointer to the table of traces.
-    pub fn add_inlined_calls(&mut self, stack: &mut Vec<Call>, traces: u64, trace_number: i32, address: u64) {
-        let bytecode_addresses = self.inlined.entry((trace_number, address)).or_insert_with(|| {
-            trace::inlined_calls(&self.memory, traces, trace_number, address).unwrap_or_default()
-        });
+    /// inlined. They have no frames, so they are read from the trace's snapshot. `innermost` is the stack's
+    /// innermost Lua function.
+    pub fn add_inlined_calls(
+        &mut self,
+        stack: &mut Vec<Call>,
+        innermost: Sighting,
+        position: TracePosition,
+        chunks: &mut Chunks,
+    ) {
+        let key = (innermost, position);
+        if !self.inlined.contains_key(&key) {
+            let Some(inlined) = self.read_inlined(innermost, position, chunks) else { return };
+            self.inlined.insert(key, inlined);
+        }
+        let inlined = &self.inlined[&key];
         let mut calls = Vec::new();
-        let mut called_from = stack.first().and_then(|call| call.returns_to);
-        for (depth, &bytecode_address) in bytecode_addresses.iter().enumerate() {
-            // Every address but the last is a return address, so its call is one instruction earlier.
-            let instruction = if depth + 1 < bytecode_addresses.len() {
-                bytecode_address.wrapping_sub(INSTRUCTION_BYTES)
-            } else {
-                bytecode_address
-            };
-            let enclosing_function = self.enclosing_functions.entry(instruction).or_insert_with(|| {
-                Prototype::containing(&self.memory, instruction).map(|found| found.bytecode())
-            });
-            calls.extend(
-                enclosing_function
-                    .map(|bytecode| Call { callee: Callee::Function(bytecode), returns_to: called_from }),
-            );
-            called_from = Some(bytecode_address);
+        let mut returns_to = stack.first().and_then(|call| call.returns_to);
+        for &Inlined { function, reached } in inlined {
+            calls.extend(function.map(|callee| Call { callee, returns_to }));
+            returns_to = Some(reached);
         }
         // The outermost call replaces the stack's top frame: it is the same function, or its tail call.
-        let replaced = usize::from(
-            !stack.is_empty()
-                && bytecode_addresses.first().is_some_and(|&bytecode_address| bytecode_address != 0)
-                && !calls.is_empty(),
-        );
-        stack.splice(..replaced, calls.into_iter().rev());
+        let replaced = inlined.first().is_some_and(|outermost| outermost.function.is_some());
+        stack.splice(..usize::from(replaced), calls.into_iter().rev());
+    }
+
+    /// Returns `None` if the function that BPF saw has gone, so that the trace may be another VM's.
+    fn read_inlined(
+        &self,
+        innermost: Sighting,
+        position: TracePosition,
+        chunks: &mut Chunks,
+    ) -> Option<Vec<Inlined>> {
+        self.is_in_place(innermost, chunks).then_some(())?;
+        let addresses = trace::inlined_calls(&self.memory, position).unwrap_or_default();
+        let identify = |(depth, &reached): (usize, &u64)| {
+            // Every address but the last is a return address, so its call is one instruction earlier.
+            let is_last = depth + 1 == addresses.len();
+            let instruction = if is_last { reached } else { reached.wrapping_sub(INSTRUCTION_BYTES) };
+            let prototype = Prototype::containing(&self.memory, instruction);
+            Inlined { function: prototype.and_then(|found| chunks.identify(&found, &self.memory)), reached }
+        };
+        let inlined = addresses.iter().enumerate().map(identify).collect();
+        self.is_in_place(innermost, chunks).then_some(inlined)
     }
 }

@@ -28,11 +28,22 @@ const ENTRY_COUNT: Field = Field::new(10, 1);
 const ENTRY_BYTES: u64 = 4;
 const ENTRY_IS_FRAME: u64 = 0x1_0000;
 
-/// Returns bytecode addresses for the machine code at `address`: the return address of each inlined call,
-/// outermost first and 0 where Lua did not make the call, and then the instruction at which the interpreter
-/// would resume. `traces` is the address of the pointer to the table of traces, and `number` is the running
-/// trace's number, or negative if that is not known.
-pub fn inlined_calls(memory: &Memory, traces: u64, number: i32, address: u64) -> Option<Vec<u64>> {
+/// Where in JIT-compiled code a sample was taken.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct TracePosition {
+    /// The address of the pointer to the VM's table of traces.
+    pub traces: u64,
+    /// The running trace's number, or a negative value if that is not known.
+    pub number: i32,
+    /// The address of the machine code.
+    pub address: u64,
+}
+
+/// Returns bytecode addresses for a place in machine code: the return address of each inlined call, outermost
+/// first and 0 where Lua did not make the call, and then the instruction at which the interpreter would
+/// resume.
+pub fn inlined_calls(memory: &Memory, position: TracePosition) -> Option<Vec<u64>> {
+    let TracePosition { traces, number, address } = position;
     let table = memory.field(traces, TRACES)?;
     let offset_in_trace = |number: u64| {
         let trace = memory.field(table, Field::new(8 * number, 8)).filter(|&trace| trace != 0)?;

@@ -197,6 +197,17 @@ impl Server {
         Ok(())
     }
 
+    /// Edits the `http` block of NGINX's settings, and returns once only new workers are left.
+    pub fn reload(&mut self, edit: impl FnOnce(String) -> String) -> Result<()> {
+        let (path, before) = (self.dir().join("http.conf"), self.process.family());
+        fs::write(&path, edit(fs::read_to_string(&path)?))?;
+        self.process.signal(libc::SIGHUP);
+        self.wait_until(|server| {
+            let family = server.process.family();
+            family.len() == before.len() && family.iter().filter(|pid| before.contains(pid)).count() == 1
+        })
+    }
+
     pub fn pid(&self) -> String {
         self.process.pid().to_string()
     }
