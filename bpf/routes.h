@@ -34,16 +34,50 @@ struct {
 	__type(value, u32);
 } cl_routes SEC(".maps");
 
+/*
+ * The last quarter of the routes' numbers are kept for names that recur, so that a scanner's paths can't take
+ * them all. The count of sightings is a judgement: a busy route reaches it at once, and a scan seldom does.
+ */
+#define RESERVED_ROUTE_FRACTION 4
+#define SIGHTINGS_FOR_RESERVED_ROUTE 8
+#define CANDIDATE_SLOTS 256
+
+/* The names that are waiting for a reserved number, by hash. A name evicts any other that has its slot. */
+static struct {
+	u32 hash;
+	u32 sightings;
+} route_candidates[CANDIDATE_SLOTS];
+
+/* Counts a sighting of a name that has no number yet, and returns whether it should now be given one. */
+static __always_inline bool earns_route(const u64 *name)
+{
+	u32 used = READ_ONCE(routes_used), hash, slot;
+
+	if (used >= route_cap)
+		return false;
+	if (used < route_cap - (route_cap - 1) / RESERVED_ROUTE_FRACTION)
+		return true;
+	hash = hash_words(name, ROUTE_BYTES / 8);
+	slot = hash % CANDIDATE_SLOTS;
+	if (route_candidates[slot].hash != hash) {
+		route_candidates[slot].hash = hash;
+		route_candidates[slot].sightings = 0;
+	}
+	return ++route_candidates[slot].sightings >= SIGHTINGS_FOR_RESERVED_ROUTE;
+}
+
 /* Returns the number of the route with this name, and assigns the next number if the name is new. */
 static __always_inline u32 intern_route(struct route_name *found)
 {
 	/* Linux 6.1 refuses a map key that comes from a global function's argument, hence the copy. */
-	struct route_name copy = *found, *name = &copy;
-	u32 *known = bpf_map_lookup_elem(&cl_routes, name), id;
+	u64 name[ROUTE_BYTES / 8];
+	u32 *known, id;
 
+	__builtin_memcpy(name, found, sizeof(name));
+	known = bpf_map_lookup_elem(&cl_routes, name);
 	if (known)
 		return *known;
-	if (READ_ONCE(routes_used) < route_cap) {
+	if (earns_route(name)) {
 		id = __sync_fetch_and_add(&routes_used, 1);
 		if (id < route_cap)
 			bpf_map_update_elem(&cl_routes, name, &id, BPF_NOEXIST);

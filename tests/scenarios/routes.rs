@@ -9,7 +9,7 @@ use std::process::Command;
 crate::scenarios! {
     rules_match_by_prefix_pattern_host_and_method: [Root, Pingora, H2load],
     statuses_divide_a_route: [Root, Pingora],
-    a_million_distinct_paths_stay_within_the_cap: [Root, Compiler],
+    a_million_distinct_paths_leave_room_for_a_busy_route: [Root, Compiler],
 }
 
 fn rules_match_by_prefix_pattern_host_and_method(desk: &Desk) -> Result<()> {
@@ -66,15 +66,18 @@ fn statuses_divide_a_route(desk: &Desk) -> Result<()> {
     Ok(())
 }
 
-fn a_million_distinct_paths_stay_within_the_cap(desk: &Desk) -> Result<()> {
+fn a_million_distinct_paths_leave_room_for_a_busy_route(desk: &Desk) -> Result<()> {
     let source = "#include <stdio.h>\n#include <sys/sdt.h>\nint main(void) { char path[16]; for (long i = 1; i <= 1000000; i++) {
-        long length = sprintf(path, \"/%ld\", i); DTRACE_PROBE3(cachelens, begin, i, &path[0], length); DTRACE_PROBE2(cachelens, end, i, 200); } }";
+        long length = sprintf(path, i > 999000 ? \"/busy\" : \"/%ld\", i);
+        DTRACE_PROBE3(cachelens, begin, i, &path[0], length); DTRACE_PROBE2(cachelens, end, i, 200); } }";
     desk.write("paths.c", source)?;
     lab::output(Command::new("clang").current_dir(desk.path("")).args(["-O2", "paths.c", "-o", "paths"]))?;
     desk.run("record --budget off --max-routes 16 -o a.clens -- ./paths")?;
     let report = desk.report("a.clens")?;
-    assert_eq!((counts(&report).len(), counts(&report)[0]), (17, ("(other)", 999_984)));
-    assert_eq!(number(&find(&report["losses"], "name", "route-table-full")?["count"]), 999_984.0);
+    // The first 12 paths get a route each. The busy one gets its own from its eighth request.
+    let (counts, others) = (counts(&report), 999_000 - 12 + 7);
+    assert_eq!((counts.len(), counts[0], counts[13]), (14, ("(other)", others), ("/busy", 993)));
+    assert_eq!(number(&find(&report["losses"], "name", "route-table-full")?["count"]), others as f64);
     assert!(desk.path("a.clens").metadata()?.len() < 1 << 20);
     Ok(())
 }
