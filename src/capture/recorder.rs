@@ -121,7 +121,7 @@ impl Recorder {
 
     fn should_stop(&self) -> bool {
         let is_done = |experimenter: &Experimenter| {
-            experimenter.has_enough() || experimenter.describe().latency.passed_limit()
+            experimenter.has_enough() || experimenter.describe().latency.reached_limit()
         };
         matches!(self.state, State::Stopping)
             || self.interrupted.load(SeqCst)

@@ -153,8 +153,8 @@ impl RecordingArgs {
             }
         }
 
-        if recorder.meta().experiment.as_ref().is_some_and(|experiment| experiment.latency.passed_limit()) {
-            warn("latency passed --max-latency, so the experiment stops here");
+        if recorder.meta().experiment.as_ref().is_some_and(|experiment| experiment.latency.reached_limit()) {
+            warn("latency reached --max-latency, so the experiment stops here");
         }
         let status = recorder.session.command.as_mut().and_then(|command| command.status());
         if let Some(status) = status.filter(|status| !status.success()) {

@@ -56,12 +56,15 @@ pub struct Latency {
     pub worst_ns: Option<u64>,
     /// The limit on `worst_ns`, above which the experiment stops.
     pub limit_ns: Option<u64>,
+    /// Whether an eviction was abandoned, because its pause would have passed the limit.
+    #[serde(default)]
+    pub pause_was_cut: bool,
 }
 
 impl Latency {
-    /// Whether the worst latency exceeded the limit.
-    pub fn passed_limit(&self) -> bool {
-        self.worst_ns.zip(self.limit_ns).is_some_and(|(worst, limit)| worst > limit)
+    /// Whether the worst latency exceeded the limit, or would have if its pause had not been cut short.
+    pub fn reached_limit(&self) -> bool {
+        self.pause_was_cut || self.worst_ns.zip(self.limit_ns).is_some_and(|(worst, limit)| worst > limit)
     }
 }
 
@@ -75,6 +78,8 @@ pub enum Rejection {
     RecordsLost,
     /// The target went on to serve its requests on other CPUs than those that were evicted.
     Moved,
+    /// The eviction was abandoned, because its pause would have passed the limit on latency.
+    CutShort,
 }
 
 /// One eviction, and the requests that followed it.

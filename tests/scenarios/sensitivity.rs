@@ -93,14 +93,10 @@ fn passing_the_latency_limit_stops_the_experiment(desk: &Desk) -> Result<()> {
     let target = chase()?;
     // No sweep of this size is as quick as the limit.
     let found = experiment(desk, &target, "-d 60s --sweep 1GiB --max-latency 10ms")?;
-    assert!(
-        found["reason"].to_string().contains("--max-latency") && number(&found["latency"]["worst_ns"]) > 1e7,
-        "{found}"
-    );
-    assert!(
-        number(&found["rounds"]["paused_ns"]) < 2.0 * number(&found["rounds"]["longest_pause_ns"]),
-        "{found}"
-    );
+    assert!(found["reason"].to_string().contains("--max-latency"), "{found}");
+    let rounds = &found["rounds"];
+    assert!(found["latency"]["pause_was_cut"] == true && rounds["cut_short"] == 1, "{found}");
+    assert_eq!(number(&rounds["paused_ns"]), number(&rounds["longest_pause_ns"]));
     let line = format!(
         "sensitivity --method evict -y --max-latency 1ns -p {} -o b.clens {}",
         target.pid(),

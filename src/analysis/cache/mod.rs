@@ -270,7 +270,7 @@ impl Sensitivity {
             rounds: Rounds::default(),
             latency: experiments(&recordings)
                 .map(|found| &found.latency)
-                .max_by_key(|found| found.worst_ns)?
+                .max_by_key(|found| (found.reached_limit(), found.worst_ns))?
                 .clone(),
             caveats: Vec::new(),
         };
@@ -287,7 +287,7 @@ impl Sensitivity {
     /// Why the evictions or resctrl cycles are not enough for an answer, or `None` if they are enough.
     fn rounds_doubt(&self, method: Method) -> Option<Doubt> {
         let doubt = self.rounds.doubt(method)?;
-        Some(if self.latency.passed_limit() { Doubt::PassedLatencyLimit } else { doubt })
+        Some(if self.latency.reached_limit() { Doubt::ReachedLatencyLimit } else { doubt })
     }
 
     /// Whether a request surely costs little more with its cache taken away.

@@ -128,6 +128,7 @@ pub fn classify_rounds<'r>(recordings: &[&'r Recording], tally: &mut Rounds) -> 
             Some(Rejection::TargetRan) => &mut tally.target_ran,
             Some(Rejection::RecordsLost) => &mut tally.records_lost,
             Some(Rejection::Moved) => &mut tally.moved,
+            Some(Rejection::CutShort) => &mut tally.cut_short,
             None if !round.canary.proves_eviction() => &mut tally.not_evicted,
             None => {
                 verified.push(round);

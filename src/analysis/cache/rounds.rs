@@ -24,6 +24,8 @@ pub struct Rounds {
     pub target_ran: usize,
     /// The evictions after which the target went on in another L3 domain.
     pub moved: usize,
+    /// The evictions that were abandoned to keep within `--max-latency`.
+    pub cut_short: usize,
     /// The evictions whose records from the kernel were partly lost.
     pub records_lost: usize,
     /// The evictions or allocations that had too few requests to time.

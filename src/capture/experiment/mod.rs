@@ -105,7 +105,7 @@ impl Experimenter {
                 let start_ns = now_ns();
                 while now_ns() - start_ns < DISTURBANCE_TURN_NS
                     && disturbance.is_due(session.elapsed_ns())
-                    && !disturbance.describe().latency.passed_limit()
+                    && !disturbance.describe().latency.reached_limit()
                 {
                     disturbance.round(session, batch)?;
                 }

@@ -188,6 +188,7 @@ fn experiment_notes(sensitivity: &Sensitivity) -> Vec<String> {
         (rounds.not_evicted, "failed to evict"),
         (rounds.target_ran, "let the target run"),
         (rounds.moved, "lost the target to another domain"),
+        (rounds.cut_short, "cut short"),
         (rounds.records_lost, "lost records"),
         (rounds.too_few_requests, "had too few requests"),
         (rounds.unsettled, "did not settle"),
@@ -204,7 +205,7 @@ fn experiment_notes(sensitivity: &Sensitivity) -> Vec<String> {
     }
     lines.extend(describe_disturbance(sensitivity));
     lines.extend(
-        latency.passed_limit().then(|| "That passed --max-latency, so the experiment stopped early.".into()),
+        latency.reached_limit().then(|| "The experiment stopped early, at --max-latency.".into()),
     );
     lines.into_iter().chain(sensitivity.caveats.iter().cloned()).collect()
 }

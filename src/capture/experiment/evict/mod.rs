@@ -131,10 +131,14 @@ impl Evictions {
             None
         };
         evicting.store(1, SeqCst);
-        let (burst, cold_period) = self.evictor.burst(cpus, |cpu| {
+        let max_pause_ns = self.subject.latency.limit_ns.unwrap_or(u64::MAX);
+        let outcome = self.evictor.burst(cpus, max_pause_ns, |cpu| {
             evicting.store(0, SeqCst);
             sample(cpu, sampling_ns)
-        })?;
+        });
+        evicting.store(0, SeqCst);
+        let (burst, cold_period) = outcome?;
+        self.subject.latency.pause_was_cut |= burst.was_cut;
         let burst_ns = burst.end_ns - burst.start_ns;
         self.paused_ns += burst_ns;
         self.longest_pause_ns = self.longest_pause_ns.max(burst_ns);
@@ -182,7 +186,9 @@ fn rejection(traced: &Traced, burst: &Burst, cpus: &[u32]) -> Option<Rejection> 
         let tid = later_requests().nth(first).map(|request| request.tid);
         later_requests().take(first).any(|request| Some(request.tid) == tid)
     };
-    if traced.ran_during_eviction.iter().any(|(cpu, time_ns)| cpus.contains(cpu) && sweep.contains(time_ns)) {
+    if burst.was_cut {
+        Some(Rejection::CutShort)
+    } else if traced.ran_during_eviction.iter().any(|(cpu, time_ns)| cpus.contains(cpu) && sweep.contains(time_ns)) {
         Some(Rejection::TargetRan)
     } else if first_on_evicted_cpu.map_or(later_requests().next().is_some(), ran_elsewhere_first) {
         Some(Rejection::Moved)
