@@ -10,6 +10,7 @@ mod experiment;
 mod governor;
 mod l3_domains;
 mod ledger;
+mod links;
 mod multi_attach;
 mod perf;
 mod plan;

@@ -3,6 +3,7 @@
 //! The request probes are the uprobes that follow a request from its start to its end. Each instruction that
 //! gets one is called a site.
 
+use super::links::Links;
 use super::probe_cost::ProbeCost;
 use super::programs::{Programs, types};
 use super::records::Plain;
@@ -14,7 +15,7 @@ use crate::profiles::Proxy;
 use crate::proxies::{Site, find_sites, has_identifying_text};
 use crate::target::Binary;
 use anyhow::{Result, anyhow};
-use libbpf_rs::{Link, MapCore};
+use libbpf_rs::MapCore;
 use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
 
@@ -27,13 +28,6 @@ struct RegisteredSite {
 /// The probe sites of one build of the proxy, in order of binary.
 type SiteList = Rc<Vec<RegisteredSite>>;
 
-/// A process that runs the proxy.
-struct Worker {
-    site_list: SiteList,
-    /// The links of the process's uprobes. The list is empty while the process is not probed.
-    links: Vec<Link>,
-}
-
 pub struct Probes {
     /// The proxy that the user chose, or else the first of `candidates` to be found.
     pub proxy: Option<Proxy>,
@@ -44,9 +38,9 @@ pub struct Probes {
     site_lists: HashMap<Vec<u32>, Result<SiteList, String>>,
     /// The number of entries used in the BPF map of sites, including those of the calibration.
     sites_used: u32,
-    /// The processes that run the proxy, by their ids.
-    workers: HashMap<Pid, Worker>,
-    closer: LinkCloser,
+    /// The sites of each process that runs the proxy.
+    workers: HashMap<Pid, SiteList>,
+    pub links: Links,
     /// Warnings for the user, which are stored with the recording.
     pub notes: BTreeSet<String>,
 }
@@ -62,7 +56,7 @@ impl Probes {
             site_lists: HashMap::new(),
             sites_used: calibrate::SITES,
             workers: HashMap::new(),
-            closer,
+            links: Links::new(closer),
             notes: BTreeSet::new(),
         }
     }
@@ -100,26 +94,22 @@ impl Probes {
         }
         let found = self.site_lists[&key].clone();
         let unchanged = |site_list: &SiteList| {
-            self.workers.get(&pid).is_some_and(|worker| Rc::ptr_eq(&worker.site_list, site_list))
+            self.workers.get(&pid).is_some_and(|known| Rc::ptr_eq(known, site_list))
         };
         if !found.as_ref().is_ok_and(unchanged) {
             self.forget(pid);
-            self.workers.extend(
-                found
-                    .iter()
-                    .map(|site_list| (pid, Worker { site_list: site_list.clone(), links: Vec::new() })),
-            );
+            self.workers.extend(found.iter().map(|site_list| (pid, site_list.clone())));
         }
         Ok(found.err())
     }
 
     /// Attaches the probes to a process, unless the process does not run the proxy or is probed already.
     pub fn attach(&mut self, programs: &Programs, pid: Pid) -> Result<()> {
-        let Some(worker) = self.workers.get_mut(&pid).filter(|worker| worker.links.is_empty()) else {
+        let Some(site_list) = self.workers.get(&pid).filter(|_| !self.links.has(pid)) else {
             return Ok(());
         };
         let mut links = Vec::new();
-        for sites in worker.site_list.chunk_by(|a, b| a.site.binary.id == b.site.binary.id) {
+        for sites in site_list.chunk_by(|a, b| a.site.binary.id == b.site.binary.id) {
             let places: Vec<_> = sites
                 .iter()
                 .map(|entry| uprobes::ProbePoint { offset: entry.site.file_offset, site: entry.index })
@@ -130,18 +120,13 @@ impl Probes {
                     Unsupported::because(format!("can't probe process {pid}: {error:#}"))
                 })?);
         }
-        worker.links = links;
+        self.links.insert(pid, links);
         Ok(())
     }
 
     pub fn forget(&mut self, pid: Pid) {
-        if let Some(worker) = self.workers.remove(&pid) {
-            self.closer.close(worker.links);
-        }
-    }
-
-    pub fn detach_all(&mut self) {
-        self.workers.values_mut().for_each(|worker| self.closer.close(std::mem::take(&mut worker.links)));
+        self.workers.remove(&pid);
+        self.links.close(pid);
     }
 
     /// Finds the sites of the recording's proxy. If no proxy is chosen yet, the first candidate whose sites
@@ -172,7 +157,7 @@ impl Probes {
     pub fn reads_status(&self) -> bool {
         self.workers
             .values()
-            .flat_map(|worker| worker.site_list.iter())
+            .flat_map(|site_list| site_list.iter())
             .any(|entry| entry.site.status.is_some())
     }
 

@@ -6,6 +6,7 @@
 
 use super::experiment::Experimenter;
 use super::session::{Options, Session};
+use crate::host::job_control::DeferredStop;
 use crate::model::{Batch, Meta, Steering, UNREADABLE_ROUTES, Window};
 use crate::profiles::Profiles;
 use anyhow::{Result, ensure};
@@ -42,6 +43,8 @@ pub struct Recorder {
     /// Whether any closed window has held a request.
     has_requests: bool,
     state: State,
+    /// Holds Ctrl-Z back until the probes are out. It is the last field, so that it is dropped last.
+    deferred_stop: Option<DeferredStop>,
 }
 
 impl Recorder {
@@ -62,12 +65,16 @@ impl Recorder {
             interrupted,
             has_requests: false,
             state: State::Recording,
+            deferred_stop: None,
         })
     }
 
     /// Returns once the probes are live, with a first batch that holds only the recording's metadata.
     pub fn start(&mut self) -> Result<Batch> {
+        self.deferred_stop = Some(DeferredStop::begin());
+        self.session.probes.links.start_watchdog(self.interrupted.clone())?;
         self.session.start()?;
+        self.session.probes.links.set_away(true);
         self.update_meta();
         Ok(Batch { meta: Some(self.meta.clone()), ..Batch::default() })
     }
@@ -89,8 +96,30 @@ impl Recorder {
         }
     }
 
-    /// Does the next piece of work: waits, takes a step of the experiment, or closes a window.
+    /// Stops the process as Ctrl-Z does, and returns once it is continued. The probes are taken out first,
+    /// since a stopped process could not take them out to keep within its overhead budget.
+    pub fn suspend(&mut self) {
+        self.session.without_probes(|| self.deferred_stop.iter().for_each(DeferredStop::stop_now));
+    }
+
+    /// Does the next piece of work: waits, takes a step of the experiment, or closes a window. If the caller
+    /// does not call again within a few seconds, the probes are taken out until it does.
     pub fn advance(&mut self) -> Result<Step> {
+        self.session.probes.links.set_away(false);
+        self.session.recover_from_stall();
+        if self.deferred_stop.as_ref().is_some_and(DeferredStop::is_pending) {
+            match self.experimenter {
+                // An experiment has changes to the host to undo. The process stops once it has ended.
+                Some(_) => self.stop(),
+                None => self.suspend(),
+            }
+        }
+        let step = self.step();
+        self.session.probes.links.set_away(true);
+        step
+    }
+
+    fn step(&mut self) -> Result<Step> {
         if let State::Finished(restored) = &mut self.state {
             return std::mem::replace(restored, Ok(())).map(|()| Step::Ended);
         }

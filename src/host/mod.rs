@@ -7,6 +7,7 @@ pub mod clock;
 pub mod cpuinfo;
 pub mod event_spec;
 mod hsmp;
+pub mod job_control;
 pub mod kernel;
 pub mod measure;
 pub mod planted;

@@ -4,7 +4,10 @@ use crate::support::{Desk, counts, fails, find, number, until};
 use anyhow::{Context, Result, ensure};
 use lab::{Cpus, Kind, Load, Running, Server, Workload};
 use std::collections::BTreeSet;
+use std::io::{Read, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
+use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread::sleep;
@@ -13,6 +16,8 @@ use std::time::{Duration, Instant};
 crate::scenarios! {
     ten_reloads_and_an_upgrade_fail_no_request: [Root, Nginx],
     kill_9_at_any_moment_leaves_no_trace: [Root, Nginx, Bpftool, Realtime],
+    ctrl_z_takes_the_probes_out_until_the_job_resumes: [Root, Nginx],
+    blocked_output_takes_the_probes_out_and_sigterm_still_ends_it: [Root, Nginx],
     a_full_disk_keeps_what_was_written: [Root, Nginx, Namespaces],
     a_stopped_profiler_counts_what_it_dropped: [Root, Speed],
     an_exit_that_a_full_buffer_hid_still_ends_the_recording: [Root],
@@ -173,6 +178,65 @@ fn kill_9_at_any_moment_leaves_no_trace(desk: &Desk) -> Result<()> {
         }
     }
     load.stop().map(drop)
+}
+
+fn ctrl_z_takes_the_probes_out_until_the_job_resumes(desk: &Desk) -> Result<()> {
+    let server = Server::start(Kind::Fl1, 1, Cpus::Any)?;
+    let _load = Load::start(&server, &[("/api", 2)], 300)?;
+    let unprobed = fingerprint(&server)?;
+    let is_probed = || fingerprint(&server).is_ok_and(|code| code != unprobed);
+    for (command, ends_there) in [("record --budget off", false), ("sensitivity --yes --method evict", true)] {
+        let mut command = desk.command(&format!("{command} -d 5m --force -p {} -o a.clens", server.pid()));
+        // The kernel discards Ctrl-Z for a process group that has no parent in its session to resume it.
+        let mut recorder = lab::Recorder::start(command.process_group(0))?;
+        let status = format!("/proc/{}/status", recorder.process.pid());
+        until("a request to be recorded", || desk.report("a.clens").is_ok_and(|it| !counts(&it).is_empty()))?;
+        recorder.process.signal(libc::SIGTSTP);
+        until("it to stop", || std::fs::read_to_string(&status).is_ok_and(|text| text.contains("(stopped)")))?;
+        assert!(!is_probed());
+        recorder.process.signal(libc::SIGCONT);
+        if ends_there {
+            recorder.finish()?;
+        } else {
+            until("the probes to return", is_probed)?;
+            recorder.stop()?;
+        }
+        assert!(desk.report("a.clens")?["damage"].is_null());
+        std::fs::remove_file(desk.path("a.clens"))?;
+    }
+    Ok(())
+}
+
+fn blocked_output_takes_the_probes_out_and_sigterm_still_ends_it(desk: &Desk) -> Result<()> {
+    let server = Server::start(Kind::Fl1, 1, Cpus::Any)?;
+    let _load = Load::start(&server, &[("/api", 2)], 300)?;
+    let unprobed = fingerprint(&server)?;
+    let is_probed = || fingerprint(&server).is_ok_and(|code| code != unprobed);
+    for is_drained in [true, false] {
+        let (mut reader, mut writer) = std::io::pipe()?;
+        let mut filler = {
+            // SAFETY: it takes no pointer, and the pipe is open.
+            let capacity = unsafe { libc::fcntl(writer.as_raw_fd(), libc::F_GETPIPE_SZ) };
+            vec![b'.'; capacity.try_into()?]
+        };
+        writer.write_all(&filler)?;
+        let mut command = desk.command(&format!("record --budget off --force -p {} -o a.clens", server.pid()));
+        let mut recorder = Running::start(command.stderr(writer), Cpus::Any, libc::SIGKILL)?;
+        until("the probes to go in", is_probed)?;
+        until("the probes to come out", || !is_probed())?;
+        sleep(Duration::from_secs(1));
+        if is_drained {
+            reader.read_exact(&mut filler)?;
+            until("the probes to return", is_probed)?;
+        }
+        recorder.signal(libc::SIGTERM);
+        assert!(recorder.wait(Duration::from_secs(30))?.success());
+        let report = desk.report("a.clens")?;
+        assert!(report["damage"].is_null() && report["notes"].to_string().contains("output was blocked"));
+        assert!(number(&report["measured_share"]) < 0.9, "{}", report["measured_share"]);
+        assert_eq!(crate::support::route(&report, "/api")?["unanswered"], 0.0);
+    }
+    Ok(())
 }
 
 fn a_full_disk_keeps_what_was_written(desk: &Desk) -> Result<()> {

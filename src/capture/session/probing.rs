@@ -9,7 +9,7 @@ use super::Session;
 use super::window::TargetClock;
 use crate::capture::governor::{Decision, ProbeStatus, SHORTEST_ADMISSION_NS};
 use crate::capture::probes::abandon_requests;
-use crate::capture::programs::types::{admission, tally};
+use crate::capture::programs::types::{self, admission, tally};
 use crate::host::clock::{now_ns, process_cpu_ns, thread_cpu_ns};
 use crate::model::{Loss, Pid};
 use crate::target::process;
@@ -238,29 +238,56 @@ impl Session {
             return;
         }
         let before_ns = thread_cpu_ns();
+        // Nothing was measured after the watchdog closed the links, not even the ends of requests.
+        let withdrawn_ns = self.probes.links.take_withdrawal();
+        if let Some((since_ns, withdrawn_ns)) = self.probing.admitting_since_ns.as_mut().zip(withdrawn_ns) {
+            *since_ns += now_ns() - withdrawn_ns.max(*since_ns);
+        }
         self.count_admitted(false);
         self.programs.probe_epoch().fetch_add(1, SeqCst);
-        self.probes.detach_all();
+        self.probes.links.close_all();
         let _ = self.programs.follow_switches(false);
         self.samplers.set_bursting(false);
         let in_flight_requests = abandon_requests(&self.programs, |_| true);
         let now = now_ns();
         for request in in_flight_requests {
-            if self.governor.is_none() && now - request.start_ns < LONG_WAIT_NS {
+            if withdrawn_ns.is_some() || self.governor.is_none() && now - request.start_ns < LONG_WAIT_NS {
                 self.window.lose(Loss::NoEnd, 1);
-                continue;
+            } else {
+                self.probing.note_latency(request.route, now - request.start_ns);
+                self.count_unfinished(&request, now);
             }
-            let unfinished =
-                self.window.unfinished.entry(self.routes.index(&self.programs, request.route)).or_default();
-            self.probing.note_latency(request.route, now - request.start_ns);
-            unfinished.requests += 1;
-            unfinished.wall_ns += now - request.start_ns;
-            // `value[0]` is the request's CPU time, and bit 0 of `unknown` is set if part of that was lost.
-            unfinished.cpu_ns += if request.cost.unknown & 1 == 0 { request.cost.value[0] } else { 0 };
         }
         self.charge_attaching(thread_cpu_ns() - before_ns, 0);
         let now = self.probe_status();
         self.governor.iter_mut().for_each(|governor| governor.detached(now));
+    }
+
+    /// Adds to the open window a request whose end will never be seen, as of the time `now_ns`.
+    pub(super) fn count_unfinished(&mut self, request: &types::request, now_ns: u64) {
+        let route = self.routes.index(&self.programs, request.route);
+        let unfinished = self.window.unfinished.entry(route).or_default();
+        unfinished.requests += 1;
+        unfinished.wall_ns += now_ns - request.start_ns;
+        // `value[0]` is the request's CPU time, and bit 0 of `unknown` is set if part of that was lost.
+        unfinished.cpu_ns += if request.cost.unknown & 1 == 0 { request.cost.value[0] } else { 0 };
+    }
+
+    /// Detaches the probes, calls `work` once they are out, and then lets probing go on.
+    pub(in crate::capture) fn without_probes(&mut self, work: impl FnOnce()) {
+        let was_probing = self.is_probing();
+        self.set_probing(false);
+        self.probes.links.wait_until_closed();
+        work();
+        self.set_probing(was_probing);
+    }
+
+    /// Resumes probing if the watchdog closed the links while the recording was stalled.
+    pub(in crate::capture) fn recover_from_stall(&mut self) {
+        if self.probes.links.were_withdrawn() {
+            self.probes.notes.insert("the probes were taken out for a time, because output was blocked".into());
+            self.without_probes(|| ());
+        }
     }
 
     pub fn is_probing(&self) -> bool {

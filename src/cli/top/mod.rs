@@ -128,13 +128,7 @@ fn run_interactive(feed: &mut Feed, choices: &mut Choices) -> Result<()> {
             needs_redraw = true;
             match keys::apply(event, choices, &live) {
                 Some(Action::Quit) => return Ok(()),
-                Some(Action::Suspend) => {
-                    // The probes are detached first, since a stopped cachelens could not detach them to keep
-                    // within its overhead budget.
-                    feed.recorder.session.set_probing(false);
-                    terminal.suspend()?;
-                    feed.recorder.session.set_probing(true);
-                }
+                Some(Action::Suspend) => terminal.suspend(|| feed.recorder.suspend())?,
                 Some(Action::TogglePause) => paused_recording = choices.paused.then(|| feed.recent.clone()),
                 Some(Action::ScaleBudget(factor)) => {
                     feed.recorder.session.scale_budget(factor);

@@ -39,12 +39,14 @@ impl Terminal {
         Ok(event::poll(Duration::ZERO)?.then(event::read).transpose()?)
     }
 
-    /// Suspends the job as Ctrl-Z does outside raw mode, and returns once the job is resumed.
-    pub fn suspend(&mut self) -> Result<()> {
+    /// Suspends the job as Ctrl-Z does outside raw mode, and returns once the job is resumed. The recorder
+    /// holds the signal back in this process, so `stop_self` must stop it.
+    pub fn suspend(&mut self, stop_self: impl FnOnce()) -> Result<()> {
         self.leave();
         // The signal goes to the whole process group, as the terminal's would, so that `sudo` or a calling
         // script stops too.
         kill_current_process_group(Signal::TSTP)?;
+        stop_self();
         self.0 = ManuallyDrop::new(ratatui::try_init()?);
         Ok(())
     }
