@@ -46,7 +46,8 @@ pub struct Window {
     #[serde(default)]
     pub slowest: Vec<SlowRequest>,
     /// The requests that were still in flight when their burst ended. Without bursts, these are the requests
-    /// that had waited for long when the probes were detached.
+    /// that had waited for long when the probes were detached. Requests that died with their process are
+    /// among them too.
     #[serde(default)]
     pub unfinished: BTreeMap<RouteId, Unfinished>,
     #[serde(default)]

@@ -18,6 +18,7 @@ crate::scenarios! {
     kill_9_at_any_moment_leaves_no_trace: [Root, Nginx, Bpftool, Realtime],
     ctrl_z_takes_the_probes_out_until_the_job_resumes: [Root, Nginx],
     blocked_output_takes_the_probes_out_and_sigterm_still_ends_it: [Root, Nginx],
+    requests_that_die_with_their_worker_are_unanswered: [Root, Nginx],
     a_full_disk_keeps_what_was_written: [Root, Nginx, Namespaces],
     a_stopped_profiler_counts_what_it_dropped: [Root, Speed],
     an_exit_that_a_full_buffer_hid_still_ends_the_recording: [Root],
@@ -236,6 +237,22 @@ fn blocked_output_takes_the_probes_out_and_sigterm_still_ends_it(desk: &Desk) ->
         assert!(number(&report["measured_share"]) < 0.9, "{}", report["measured_share"]);
         assert_eq!(crate::support::route(&report, "/api")?["unanswered"], 0.0);
     }
+    Ok(())
+}
+
+fn requests_that_die_with_their_worker_are_unanswered(desk: &Desk) -> Result<()> {
+    let server = Server::start(Kind::Fl1, 1, Cpus::Any)?;
+    let report = desk.watch(&server.pid(), "", || {
+        let mut stream = std::net::TcpStream::connect(server.address)?;
+        stream.write_all(b"GET /stuck HTTP/1.1\r\nHost: zone1.example\r\n\r\n")?;
+        sleep(Duration::from_secs(1));
+        let worker = server.process.family().into_iter().find(|&pid| pid != server.process.pid());
+        // SAFETY: it takes no pointer, and the id is that of a child of the server that we started.
+        unsafe { libc::kill(worker.context("no worker")? as i32, libc::SIGKILL) };
+        sleep(Duration::from_millis(1200));
+        Ok(())
+    })?;
+    assert_eq!(find(&report["outlasted"], "route", "/stuck")?["requests"], 1);
     Ok(())
 }
 

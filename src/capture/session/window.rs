@@ -169,18 +169,9 @@ impl Session {
         if window.losses.contains_key(&Loss::RingFull) {
             self.targets.exited_unnoticed(&self.programs).into_iter().for_each(|pid| self.note_exit(pid, 0));
         }
+        self.count_requests_of_exited();
 
-        let mut open = std::mem::replace(&mut self.window, OpenWindow::new(end_ns));
-        if !open.exited.is_empty() {
-            let abandoned = abandon_requests(&self.programs, |pid| open.exited.contains(&pid));
-            for count in abandoned
-                .iter()
-                .filter_map(|request| self.programs.in_flight().get(usize::from(request.admission)))
-            {
-                count.fetch_sub(1, SeqCst);
-            }
-            open.lose(Loss::NoEnd, abandoned.len() as u64);
-        }
+        let open = std::mem::replace(&mut self.window, OpenWindow::new(end_ns));
         open.losses.iter().for_each(|(&loss, count)| *window.losses.entry(loss).or_default() += count);
         window.start_ns = open.start_ns - self.started_ns;
         window.duration_ns = end_ns - open.start_ns;
@@ -210,6 +201,20 @@ impl Session {
         let batch =
             self.samples.take(if last || !self.probing.attached { u64::MAX } else { self.elapsed_ns() });
         (Batch { routes: self.routes.names.take_new(), windows: vec![window], last, ..batch }, bill)
+    }
+
+    /// Counts as unfinished the requests that were in flight in a process that exited in this window. Their
+    /// clients got no answer.
+    fn count_requests_of_exited(&mut self) {
+        if self.window.exited.is_empty() {
+            return;
+        }
+        for request in abandon_requests(&self.programs, |pid| self.window.exited.contains(&pid)) {
+            if let Some(count) = self.programs.in_flight().get(usize::from(request.admission)) {
+                count.fetch_sub(1, SeqCst);
+            }
+            self.count_unfinished(&request, now_ns());
+        }
     }
 
     /// Resets the latencies that a request must exceed for BPF to send it as one of its route's slowest.
