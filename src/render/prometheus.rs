@@ -3,8 +3,8 @@
 //! its values from a fixed list.
 
 use super::printable;
-use crate::cost::Ratios;
 use crate::cost::metrics::RATIOS;
+use crate::cost::{Failures, Ratios};
 use crate::model::{EventUse, Histogram, Loss, Meta, Quantity, RouteTotals, Totals, Window};
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -24,6 +24,8 @@ const WALL_POWERS: RangeInclusive<u32> = 14..=35;
 struct Route {
     /// The requests that began while the probes were attached.
     begun: f64,
+    /// The measured requests that failed, by the name of the kind of failure.
+    failed: BTreeMap<String, f64>,
     /// The part of `cpu` that the probes themselves took.
     probe_ns: f64,
     cpu: TimeHistogram,
@@ -63,6 +65,13 @@ impl TimeHistogram {
 impl Route {
     fn add(&mut self, added: &RouteTotals, window: &Totals) {
         self.begun += added.requests_begun();
+        let followed = added.times.requests as f64 + added.outlasted.requests as f64;
+        for (kind, share) in added.failures().into_iter().flat_map(Failures::metrics) {
+            // Until a request has ended it is not known whether statuses can be read.
+            if added.times.requests > 0 || share > 0.0 {
+                *self.failed.entry(kind).or_default() += (share * followed).round();
+            }
+        }
         self.probe_ns += added.times.probe_ns as f64;
         self.cpu.add(&added.times.cpu_ns);
         self.wall.add(&added.times.wall_ns);
@@ -233,6 +242,10 @@ impl Metrics {
         let help = "Requests that began while the probes were in. Over probed_seconds_total, it is the proxy's rate.";
         out.family("requests_total", help);
         routes.iter().for_each(|(name, route)| out.sample(&[("route", name)], route.begun));
+        out.family("failed_requests_total", "Measured requests that got a 4xx or 5xx status, or no answer.");
+        for (name, route) in routes {
+            route.failed.iter().for_each(|(kind, &count)| out.sample(&[("route", name), ("kind", kind)], count));
+        }
         out.family("request_probe_seconds_total", "The probes' part of request_cpu_seconds_sum.");
         routes.iter().for_each(|(name, route)| out.sample(&[("route", name)], route.probe_ns / 1e9));
         out.family_of_type(
@@ -287,8 +300,20 @@ impl Metrics {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::RouteId;
-    use crate::model::RouteWindow;
+    use crate::model::{RouteId, RouteWindow, Statuses};
+
+    #[test]
+    fn failures_are_counted_and_unread_statuses_have_no_series() {
+        let statuses = Statuses { read: 10, server_errors: 3, ..Statuses::default() };
+        let routes = [statuses, Statuses::default()]
+            .map(|statuses| RouteWindow { requests: 10, statuses, ..RouteWindow::default() });
+        let window = Window { routes: (0..).map(RouteId).zip(routes).collect(), ..Window::default() };
+        let mut metrics = Metrics::new(2);
+        metrics.add(&window, &["/read".into(), "/unread".into()]);
+        let text = metrics.text();
+        assert!(text.contains(r#"failed_requests_total{route="/read",kind="errors_5xx"} 3"#), "{text}");
+        assert!(!text.contains(r#"{route="/unread",kind="errors"#), "{text}");
+    }
 
     #[test]
     fn routes_stay_bounded_from_one_recording_to_the_next_and_stay_text() {
