@@ -63,7 +63,7 @@ pub fn hot_paths(file: &Path) -> Result<()> {
         bench.iter(|| flamegraph::svg(&profile, "", &Default::default()))
     });
     criterion.bench_function("render a page", |bench| {
-        bench.iter(|| render::report::html(&report, &report.profiles(&files)))
+        bench.iter(|| render::report::html(&report))
     });
     criterion.final_summary();
     Ok(())

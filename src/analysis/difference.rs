@@ -25,9 +25,13 @@ pub enum NormalisedBy {
 }
 
 /// The requests and the time that a filter covers in some recordings.
-struct Extent {
-    requests: Option<f64>,
-    duration_ns: Option<f64>,
+#[derive(Default)]
+pub struct Extent {
+    timed_requests: f64,
+    begun_requests: f64,
+    quantities: Quantities,
+    /// Whether the filtered samples of any recording stand for every request that was served.
+    samples_all_requests: bool,
 }
 
 /// Splits the recording where the filter's time range begins and ends. Each part's totals come with the share
@@ -47,38 +51,40 @@ fn split_at_range(recording: &Recording, filter: &Filter) -> Vec<(f64, Totals)> 
     recording.windows.chunk_by(|a, b| share(a) == share(b)).map(part).collect()
 }
 
-fn extent(recordings: &[&Recording], filter: &Filter) -> Extent {
-    let mut timed = 0.0;
-    let mut begun = 0.0;
-    let mut quantities = Quantities::default();
-    for (share, totals) in recordings.iter().flat_map(|recording| split_at_range(recording, filter)) {
-        quantities.add_share_of(&totals.quantities, share);
-        for (name, route) in &totals.routes {
-            if filter.route.as_ref().is_none_or(|wanted| wanted == name) {
-                timed += share * route.times.requests as f64;
-                begun += share * route.requests_begun();
+impl Extent {
+    pub fn add(&mut self, recording: &Recording, filter: &Filter) {
+        for (share, totals) in split_at_range(recording, filter) {
+            self.quantities.add_share_of(&totals.quantities, share);
+            for (name, route) in &totals.routes {
+                if filter.route.as_ref().is_none_or(|wanted| wanted == name) {
+                    self.timed_requests += share * route.times.requests as f64;
+                    self.begun_requests += share * route.requests_begun();
+                }
             }
         }
+        // In some recordings a sample has a route only if its request was timed. A route's samples then stand
+        // for the timed requests alone.
+        self.samples_all_requests |= filter.route.is_none() || !recording.meta.routes_need_probes;
     }
-    // In some recordings a sample has a route only if its request was timed. A route's samples then stand for
-    // the timed requests alone, and not for all that were served.
-    let only_timed =
-        filter.route.is_some() && recordings.iter().all(|recording| recording.meta.routes_need_probes);
-    let requests = if only_timed { Some(timed) } else { quantities.scale_up(begun) };
-    Extent {
-        requests: requests.filter(|&requests| requests > 0.0),
-        duration_ns: quantities.get(Quantity::Duration).filter(|&ns| ns > 0.0),
+
+    fn requests(&self) -> Option<f64> {
+        let served = self.quantities.scale_up(self.begun_requests);
+        let requests = if self.samples_all_requests { served } else { Some(self.timed_requests) };
+        requests.filter(|&requests| requests > 0.0)
+    }
+
+    fn duration_ns(&self) -> Option<f64> {
+        self.quantities.get(Quantity::Duration).filter(|&ns| ns > 0.0)
     }
 }
 
 impl Scale {
-    /// Scales by requests where both sides have them, or else by time, or else to equal totals.
-    pub fn new(baseline: &Profile, candidate: &Profile, filter: &Filter) -> Scale {
-        let before = extent(&baseline.recordings, filter);
-        let after = extent(&candidate.recordings, filter);
-        if let Some((after, before)) = after.requests.zip(before.requests) {
+    /// Scales by requests where both sides have them, or else by time, or else to equal totals. `before` is
+    /// the extent of `baseline`, and `after` that of `candidate`.
+    pub fn new(baseline: &Profile, before: &Extent, candidate: &Profile, after: &Extent) -> Scale {
+        if let Some((after, before)) = after.requests().zip(before.requests()) {
             Scale { factor: after / before, per: NormalisedBy::Request }
-        } else if let Some((after, before)) = after.duration_ns.zip(before.duration_ns) {
+        } else if let Some((after, before)) = after.duration_ns().zip(before.duration_ns()) {
             Scale { factor: after / before, per: NormalisedBy::Second }
         } else {
             Scale {

@@ -4,11 +4,11 @@ use super::cache::Sensitivity;
 use super::costs::{self, RouteCost};
 use super::functions::{self, FunctionCost};
 use super::memory::{Accesses, Loads, Region};
-use super::statistics::Weighted;
-use super::statistics::{ratio, ratio_at_base_weights};
-use crate::model::Meta;
+use super::pool::Pool;
+use super::profile::{Filter, Profile};
+use super::statistics::{Weighted, ratio, ratio_at_base_weights};
 use crate::model::units::key;
-use crate::model::{Recording, Totals};
+use crate::model::{Event, EventUse, Meta, Recording, Totals};
 use crate::profiles::Profiles;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -43,6 +43,39 @@ pub struct Group {
     pub regions: Vec<Region>,
     /// How cost depends on the cache available. It is null without a cache experiment.
     pub sensitivity: Option<Sensitivity>,
+    /// The sum of the group's ordinary recordings, if it has any, and then those of its experiments.
+    #[serde(skip)]
+    sources: Vec<Recording>,
+}
+
+/// The recordings of one group, gathered one at a time.
+#[derive(Default)]
+pub(super) struct Members {
+    /// The recordings' indices in the report.
+    indices: Vec<usize>,
+    /// Those of `indices` that are not of an experiment.
+    undisturbed: Vec<usize>,
+    host_names: BTreeSet<String>,
+    /// The number of hosts, where ClickHouse has counted them.
+    counted_hosts: Option<usize>,
+    pool: Pool,
+}
+
+impl Members {
+    pub(super) fn add(&mut self, index: usize, recording: &Recording) {
+        let meta = &recording.meta;
+        self.indices.push(index);
+        self.undisturbed.extend(meta.experiment.is_none().then_some(index));
+        self.host_names.insert(meta.host.name.clone());
+        self.counted_hosts = self.counted_hosts.or(meta.merged.map(|merged| merged.hosts));
+        self.pool.add(recording, &Filter::default());
+    }
+}
+
+/// Those of a group's sources that its costs come from: the undisturbed one, or else all.
+fn cost_sources(sources: &[Recording]) -> Vec<&Recording> {
+    let count = if sources[0].meta.experiment.is_none() { 1 } else { sources.len() };
+    sources[..count].iter().collect()
 }
 
 /// The key by which recordings are grouped. Unrecognised programs are told apart by name, and unrecognised
@@ -83,24 +116,34 @@ impl Group {
         ratio(cpu_rate, self.routes.iter().map(|route| route.request_rate).sum())
     }
 
-    /// Pools the recordings whose indices in `files` are `members`.
+    /// A profile of each event that has samples.
+    pub fn profiles(&self) -> Vec<Profile<'_>> {
+        let profile = |sources: &[_], event: &str| {
+            Profile::new(sources, &Filter { event: Some(event.into()), ..Filter::default() }).ok()
+        };
+        let mut seen = BTreeSet::new();
+        let events = self.sources[0].meta.events.iter();
+        let sampled = events.filter(|event| event.usage == EventUse::Sampled && seen.insert(&event.name));
+        let mut profiles: Vec<_> =
+            sampled.filter_map(|event| profile(&cost_sources(&self.sources), &event.name)).collect();
+        if self.sensitivity.as_ref().is_some_and(|found| !found.functions.is_empty()) {
+            profiles.extend(profile(&Vec::from_iter(&self.sources), Event::CACHE_SENSITIVITY));
+        }
+        profiles
+    }
+
     pub(super) fn new(
         identity: Identity,
         label_name: Option<&str>,
-        members: Vec<usize>,
-        files: &[Recording],
+        members: Members,
         profiles: &Profiles,
     ) -> Group {
         let Identity { subject, mut place, label } = identity;
         if let Some(name) = label_name {
             place += &format!(", {name}={}", label.as_deref().unwrap_or("(none)"));
         }
-        let pick = |indices: &[usize]| indices.iter().map(|&index| &files[index]).collect::<Vec<_>>();
-        let undisturbed: Vec<usize> =
-            members.iter().copied().filter(|&i| files[i].meta.experiment.is_none()).collect();
-        let cost_recordings = if undisturbed.is_empty() { members.clone() } else { undisturbed };
-        let all = pick(&members);
-        let cost_sources = pick(&cost_recordings);
+        let sources = members.pool.into_recordings();
+        let (all, cost_sources) = (Vec::from_iter(&sources), cost_sources(&sources));
         let accesses = Accesses::of(&cost_sources);
         Group {
             title: format!("{subject} on {place}"),
@@ -112,22 +155,20 @@ impl Group {
             proxy: all[0].meta.proxy.clone(),
             generation: all[0].meta.host.generation.clone(),
             label,
-            hosts: all.iter().find_map(|recording| recording.meta.merged).map_or_else(
-                || all.iter().map(|recording| &recording.meta.host.name).collect::<BTreeSet<_>>().len(),
-                |merged| merged.hosts,
-            ),
+            hosts: members.counted_hosts.unwrap_or(members.host_names.len()),
             routes: costs::by_route(&cost_sources, &Totals::of_all(&cost_sources)),
             sensitivity: Sensitivity::of(&all, profiles),
-            recordings: members,
-            cost_recordings,
+            cost_recordings: if members.undisturbed.is_empty() { members.indices.clone() } else { members.undisturbed },
+            recordings: members.indices,
+            sources,
         }
     }
 }
 
 /// A cache experiment projects a program's cost onto other server generations. Where the program was also
 /// recorded on one of them, this sets the measured ratio of costs beside the projected one.
-pub(super) fn add_measured_ratios(groups: &mut [Group], files: &[Recording]) {
-    let all: Vec<_> = groups.iter().map(|group| UndisturbedCosts::of(group, files)).collect();
+pub(super) fn add_measured_ratios(groups: &mut [Group]) {
+    let all: Vec<_> = groups.iter().map(UndisturbedCosts::of).collect();
     for (group, own_costs) in groups.iter_mut().zip(&all) {
         let Some(Sensitivity { generations, routes, .. }) = &mut group.sensitivity else { continue };
         let by_route = routes.iter_mut().map(|route| (Some(route.route.as_str()), &mut route.generations));
@@ -142,15 +183,16 @@ pub(super) fn add_measured_ratios(groups: &mut [Group], files: &[Recording]) {
 }
 
 /// What a group's routes cost while no experiment was taking cache away.
-struct UndisturbedCosts<'r> {
-    meta: &'r Meta,
+struct UndisturbedCosts {
+    meta: Meta,
     /// Each route's CPU time for a request, weighted by its traffic.
     routes: BTreeMap<String, Weighted>,
 }
 
-impl<'r> UndisturbedCosts<'r> {
-    fn of(group: &Group, files: &'r [Recording]) -> UndisturbedCosts<'r> {
-        let was_disturbed = files[group.cost_recordings[0]].meta.experiment.is_some();
+impl UndisturbedCosts {
+    fn of(group: &Group) -> UndisturbedCosts {
+        let meta = group.sources[0].meta.clone();
+        let was_disturbed = meta.experiment.is_some();
         let routes = match group.sensitivity.as_ref().filter(|_| was_disturbed) {
             Some(found) => found
                 .routes
@@ -167,12 +209,12 @@ impl<'r> UndisturbedCosts<'r> {
                 })
                 .collect(),
         };
-        UndisturbedCosts { meta: &files[group.recordings[0]].meta, routes }
+        UndisturbedCosts { meta, routes }
     }
 
     /// Whether these costs are of the same program as `other`, and were recorded on `generation`.
     fn is_same_program_on(&self, other: &UndisturbedCosts, generation: &str) -> bool {
-        let meta = self.meta;
+        let meta = &self.meta;
         meta.proxy == other.meta.proxy
             && meta.program == other.meta.program
             && meta.host.generation.as_deref() == Some(generation)

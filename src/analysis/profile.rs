@@ -26,7 +26,7 @@ impl Filter {
         time_ns >= self.from_ns && self.to_ns.is_none_or(|to_ns| time_ns < to_ns)
     }
 
-    fn admits(&self, recording: &Recording, sample: &Sample) -> bool {
+    pub(super) fn admits(&self, recording: &Recording, sample: &Sample) -> bool {
         let is_thread = |wanted: &String| {
             *wanted == recording.threads[sample.thread as usize] || wanted.parse() == Ok(sample.tid)
         };
@@ -60,7 +60,6 @@ pub struct Trace<'r> {
 
 #[derive(Debug)]
 pub struct Profile<'r> {
-    pub recordings: Vec<&'r Recording>,
     pub event: &'r Event,
     /// What the traces' weights measure.
     pub by: Weight,
@@ -142,7 +141,7 @@ impl<'r> Profile<'r> {
             "no {} sample matches; filter less, record for longer, or raise -F",
             event.name
         );
-        let profile = Profile { recordings: recordings.into(), event, by, traces };
+        let profile = Profile { event, by, traces };
         ensure!(
             profile.weight() < i64::MAX as f64,
             "the samples' periods add up to over 2^63; use fewer files"

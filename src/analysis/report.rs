@@ -1,10 +1,9 @@
 //! Builds the whole report: an entry for each recording, and a group for each proxy on each server
 //! generation.
 
-use super::group::{Group, Identity, add_measured_ratios};
-use super::profile::{Filter, Profile};
+use super::group::{Group, Identity, Members, add_measured_ratios};
 use super::recording::RecordingReport;
-use crate::model::{Event, EventUse, Recording};
+use crate::model::Recording;
 use crate::profiles::{Profiles, Published};
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -20,61 +19,54 @@ pub struct Report {
     /// Others' published measurements of the server generations. The list is empty unless the report projects
     /// costs onto those generations.
     pub published: Vec<Published>,
+    /// The files in a folder that could not be read, and so are left out.
+    pub unreadable: Vec<String>,
 }
 
 impl Report {
     pub fn new(files: &[Recording], profiles: &Profiles) -> Report {
-        Report::by(files, None, profiles)
-    }
-
-    /// Makes a report in which each value of the label has groups of its own.
-    pub fn by(files: &[Recording], label: Option<&str>, profiles: &Profiles) -> Report {
-        let mut members = BTreeMap::<Identity, Vec<usize>>::new();
-        for (index, recording) in files.iter().enumerate() {
-            members.entry(Identity::of(recording, label, profiles)).or_default().push(index);
-        }
-        let group = |(identity, members)| Group::new(identity, label, members, files, profiles);
-        let mut groups: Vec<Group> = members.into_iter().map(group).collect();
-        add_measured_ratios(&mut groups, files);
-        let has_projection = groups
-            .iter()
-            .filter_map(|group| group.sensitivity.as_ref())
-            .any(|found| !found.generations.is_empty());
-        Report {
-            schema: 1,
-            recordings: files.iter().map(|recording| RecordingReport::new(recording, profiles)).collect(),
-            groups,
-            published: profiles
-                .generations
-                .iter()
-                .filter(|_| has_projection)
-                .flat_map(|generation| generation.published())
-                .collect(),
-        }
+        let mut builder = ReportBuilder::new(None, profiles);
+        files.iter().for_each(|recording| builder.add(recording));
+        builder.finish()
     }
 
     /// The recordings that a group's costs come from.
     pub fn cost_recordings(&self, group: &Group) -> impl Iterator<Item = &RecordingReport> {
         group.cost_recordings.iter().map(|&index| &self.recordings[index])
     }
+}
 
-    /// For each group, a profile of each event that has samples. `files` must be the recordings that the
-    /// report was made from.
-    pub fn profiles<'r>(&self, files: &'r [Recording]) -> Vec<Vec<Profile<'r>>> {
-        let profile = |indices: &[usize], event: &str| {
-            let recordings: Vec<&Recording> = indices.iter().map(|&index| &files[index]).collect();
-            Profile::new(&recordings, &Filter { event: Some(event.into()), ..Filter::default() }).ok()
-        };
-        let of_group = |group: &Group| {
-            let events = &files[group.cost_recordings[0]].meta.events;
-            let sampled = events.iter().filter(|event| event.usage == EventUse::Sampled);
-            let mut profiles: Vec<_> =
-                sampled.filter_map(|event| profile(&group.cost_recordings, &event.name)).collect();
-            if group.sensitivity.as_ref().is_some_and(|found| !found.functions.is_empty()) {
-                profiles.extend(profile(&group.recordings, Event::CACHE_SENSITIVITY));
-            }
-            profiles
-        };
-        self.groups.iter().map(of_group).collect()
+/// Makes a report from recordings that are given one at a time, and need not be kept.
+pub struct ReportBuilder<'a> {
+    label: Option<&'a str>,
+    profiles: &'a Profiles,
+    recordings: Vec<RecordingReport>,
+    groups: BTreeMap<Identity, Members>,
+}
+
+impl<'a> ReportBuilder<'a> {
+    /// With a label, each of its values has groups of its own.
+    pub fn new(label: Option<&'a str>, profiles: &'a Profiles) -> ReportBuilder<'a> {
+        ReportBuilder { label, profiles, recordings: Vec::new(), groups: BTreeMap::new() }
+    }
+
+    pub fn add(&mut self, recording: &Recording) {
+        let members = self.groups.entry(Identity::of(recording, self.label, self.profiles)).or_default();
+        members.add(self.recordings.len(), recording);
+        self.recordings.push(RecordingReport::new(recording, self.profiles));
+    }
+
+    pub fn finish(self) -> Report {
+        let ReportBuilder { label, profiles, recordings, groups } = self;
+        let group = |(identity, members)| Group::new(identity, label, members, profiles);
+        let mut groups: Vec<Group> = groups.into_iter().map(group).collect();
+        add_measured_ratios(&mut groups);
+        let has_projection = groups
+            .iter()
+            .filter_map(|group| group.sensitivity.as_ref())
+            .any(|found| !found.generations.is_empty());
+        let published = profiles.generations.iter().filter(|_| has_projection);
+        let published = published.flat_map(|generation| generation.published()).collect();
+        Report { schema: 1, recordings, groups, published, unreadable: Vec::new() }
     }
 }

@@ -186,7 +186,7 @@ mod tests {
             [mean(0, "dram"), mean(0, "l3"), mean(1, "far-dram"), mean(1, "dram")],
             [Some(500.0), Some(50.0), Some(900.0), None]
         );
-        let page = crate::render::report::html(&report, &report.profiles(&files)).unwrap();
+        let page = crate::render::report::html(&report).unwrap();
         assert!(page.contains("far-dram") && page.contains("mem-latency, by cycles waited: 4 samples"));
     }
 }

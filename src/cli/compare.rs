@@ -2,7 +2,8 @@
 //! and the others are candidates. The gate judges each candidate by a policy's limits, and sets the exit
 //! status.
 
-use super::output::{print, print_json, read_recordings, save, warn};
+use super::inputs::read_recordings;
+use super::output::{print, print_json, save, warn};
 use super::{FAILED, INCONCLUSIVE};
 use crate::analysis::compare::{Comparison, ProfileChange, Side, Verdict};
 use crate::model::{OutsideFigure, Recording, did_you_mean};

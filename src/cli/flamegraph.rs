@@ -2,8 +2,9 @@
 //! for pprof.
 
 use super::capture::parse_duration;
-use super::output::{read_recordings, save};
-use crate::analysis::{Filter, Profile, Scale, Weight};
+use super::inputs::Inputs;
+use super::output::save;
+use crate::analysis::{Extent, Filter, Pool, Profile, Scale, Weight};
 use crate::model::{Pid, Recording};
 use crate::render::flamegraph::{self, Layout};
 use crate::render::pprof;
@@ -76,20 +77,25 @@ pub fn run(args: Args) -> Result<()> {
     let from_ns = args.from.map_or(0, nanoseconds);
     let to_ns = args.to.map(nanoseconds);
     ensure!(to_ns.is_none_or(|to_ns| from_ns < to_ns), "--from is not before --to; swap them");
-    let files = read_recordings(&args.files)?;
-    let base_files = read_recordings(&args.diff)?;
-    args.drawn.draw(&files, &base_files, Filter { pids: args.pid, from_ns, to_ns, ..Filter::default() })
+    let base = (!args.diff.is_empty()).then_some(Inputs::Paths(&args.diff));
+    let filter = Filter { pids: args.pid, from_ns, to_ns, ..Filter::default() };
+    args.drawn.draw(Inputs::Paths(&args.files), base, filter)
+}
+
+/// Adds up the samples that `filter` admits, and the requests and time that they stand for.
+fn gather(inputs: Inputs, filter: &Filter) -> Result<(Vec<Recording>, Extent)> {
+    let (mut pool, mut extent) = (Pool::default(), Extent::default());
+    inputs.visit(|recording| {
+        pool.add(recording, filter);
+        extent.add(recording, filter);
+    })?;
+    Ok((pool.into_recordings(), extent))
 }
 
 impl DrawArgs {
-    /// Writes the flamegraph of `recordings`, as a difference from `base_recordings` if there are any.
+    /// Writes the flamegraph of `inputs`, as a difference from `base_inputs` if there are any.
     /// `other_filters` supplies the filters that are not among these flags.
-    pub fn draw(
-        self,
-        recordings: &[Recording],
-        base_recordings: &[Recording],
-        other_filters: Filter,
-    ) -> Result<()> {
+    pub fn draw(self, inputs: Inputs, base_inputs: Option<Inputs>, other_filters: Filter) -> Result<()> {
         let filter = Filter {
             event: self.event,
             route: self.route,
@@ -97,16 +103,19 @@ impl DrawArgs {
             thread: self.thread,
             ..other_filters
         };
-        let profile = Profile::new(&Vec::from_iter(recordings), &filter)?;
+        let (recordings, extent) = gather(inputs, &filter)?;
+        let base_parts = base_inputs.map(|inputs| gather(inputs, &filter)).transpose()?;
+        let profile = Profile::new(&Vec::from_iter(&recordings), &filter)?;
         let base_filter =
             Filter { event: Some(profile.event.name.clone()), weight: Some(profile.by), ..filter.clone() };
-        let base = (!base_recordings.is_empty())
-            .then(|| Profile::new(&Vec::from_iter(base_recordings), &base_filter))
-            .transpose()
-            .context("in the baseline")?;
-        let baseline = base
-            .as_ref()
-            .map(|base| flamegraph::Baseline { profile: base, scale: Scale::new(base, &profile, &filter) });
+        let base = base_parts.as_ref().map(|(recordings, base_extent)| {
+            Profile::new(&Vec::from_iter(recordings), &base_filter).map(|base| (base, base_extent))
+        });
+        let base = base.transpose().context("in the baseline")?;
+        let baseline = base.as_ref().map(|(base, base_extent)| flamegraph::Baseline {
+            profile: base,
+            scale: Scale::new(base, base_extent, &profile, &extent),
+        });
         let layout = Layout { inverted: self.inverted, baseline };
 
         let title = [Some(&recordings[0].meta.program), filter.route.as_ref(), filter.thread.as_ref()];

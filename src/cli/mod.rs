@@ -9,6 +9,7 @@ mod flamegraph;
 mod fleet;
 mod host;
 mod import;
+mod inputs;
 mod manual;
 mod output;
 mod record;

@@ -1,14 +1,13 @@
-//! Handles the commands' input and output. Results go to standard output or a file, and progress, warnings
+//! Handles the commands' output. Results go to standard output or a file, and progress, warnings
 //! and questions go to standard error.
 
-use crate::model::Recording;
 use crate::render::{printable, printable_json, printable_lines};
 use crate::store;
 use anyhow::{Context, Result, anyhow, ensure};
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 static IS_PROGRESS_SHOWN: AtomicBool = AtomicBool::new(false);
@@ -92,19 +91,6 @@ pub fn save(path: &Path, bytes: &[u8]) -> Result<()> {
     })?;
     say(&format!("wrote {shown}"));
     Ok(())
-}
-
-/// Reads recordings, and warns of each file that is truncated or damaged.
-pub fn read_recordings(paths: &[PathBuf]) -> Result<Vec<Recording>> {
-    progress("reading the recordings");
-    let files = store::read_all(paths)?;
-    progress("analysing");
-    for recording in &files {
-        if let Some(why) = &recording.damage {
-            warn(&format!("{}: {why}; using its first {} windows", recording.file, recording.windows.len()));
-        }
-    }
-    Ok(files)
 }
 
 /// Asks on the terminal whether to go ahead, unless `--yes` was given. Any answer but yes is an error.

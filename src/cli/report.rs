@@ -1,12 +1,14 @@
 //! Implements `cachelens report`, which analyses recordings and prints the result as text, JSON or HTML.
 
-use super::output::{print, print_json, read_recordings, save};
-use crate::analysis::Report;
+use super::inputs::Inputs;
+use super::output::{print, print_json, save};
+use crate::analysis::{Report, ReportBuilder};
+use crate::model::did_you_mean;
 use crate::model::units::key;
-use crate::model::{Recording, did_you_mean};
 use crate::profiles::{Generation, Profiles};
 use crate::render;
 use anyhow::{Result, ensure};
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 const EXAMPLES: &str = "Examples:
@@ -42,18 +44,14 @@ pub struct ReportArgs {
 }
 
 pub fn run(args: Args, profiles: Profiles) -> Result<()> {
-    args.shown.show(&read_recordings(&args.files)?, profiles)
+    args.shown.show(Inputs::Paths(&args.files), profiles)
 }
 
 impl ReportArgs {
     /// Analyses the recordings, with any `--what-if` hosts added, and writes the report in the chosen format.
-    pub fn show(self, files: &[Recording], mut profiles: Profiles) -> Result<()> {
+    pub fn show(self, inputs: Inputs, mut profiles: Profiles) -> Result<()> {
+        let needs_experiment = !self.what_if.is_empty();
         for host in self.what_if {
-            let has_curve = files.iter().any(|recording| recording.meta.experiment.is_some());
-            ensure!(
-                has_curve,
-                "--what-if needs the recording of an experiment; make one with `cachelens sensitivity`"
-            );
             ensure!(
                 profiles.generation(&host.name).is_err(),
                 "there is already a host named `{}`; give this one another name=",
@@ -61,17 +59,23 @@ impl ReportArgs {
             );
             profiles.generations.push(host);
         }
+        let mut builder = ReportBuilder::new(self.by.as_deref(), &profiles);
+        let (mut labels, mut has_experiment) = (BTreeSet::new(), false);
+        let unreadable = inputs.visit(|recording| {
+            labels.extend(recording.meta.all_labels().into_keys());
+            has_experiment |= recording.meta.experiment.is_some();
+            builder.add(recording);
+        })?;
+        ensure!(
+            has_experiment || !needs_experiment,
+            "--what-if needs the recording of an experiment; make one with `cachelens sensitivity`"
+        );
         if let Some(label) = &self.by {
-            let known: Vec<_> = files.iter().flat_map(|file| file.meta.all_labels().into_keys()).collect();
-            ensure!(
-                known.contains(&key(label)),
-                "no recording has `{label}`; {}",
-                did_you_mean(label, known)
-            );
+            ensure!(labels.contains(&key(label)), "no recording has `{label}`; {}", did_you_mean(label, labels));
         }
-        let report = Report::by(files, self.by.as_deref(), &profiles);
+        let report = Report { unreadable, ..builder.finish() };
         match self.html {
-            Some(path) => save(&path, render::report::html(&report, &report.profiles(files))?.as_bytes()),
+            Some(path) => save(&path, render::report::html(&report)?.as_bytes()),
             None if self.json => print_json(&report),
             None => print(&render::report::document(&report).terminal()),
         }

@@ -238,7 +238,7 @@ impl Totals {
         all
     }
 
-    fn merge(&mut self, other: &Totals) {
+    pub fn merge(&mut self, other: &Totals) {
         other.counter_sources.iter().for_each(|(event, source)| self.offer_source(event, source.as_ref()));
         let has_same_source =
             |event: &String| self.counter_sources.get(event) == other.counter_sources.get(event);

@@ -45,7 +45,7 @@ pub struct Meta {
     /// The results of `host --measure`.
     #[serde(default)]
     pub memory: Option<MemoryBench>,
-    /// What was added up, if ClickHouse made this recording from many. This field is never written to a file.
+    /// What was added up, if this recording is the sum of many. This field is never written to a file.
     #[serde(skip)]
     pub merged: Option<Merged>,
 }

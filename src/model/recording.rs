@@ -122,8 +122,7 @@ pub struct Recording {
     pub watched: Vec<WatchedLine>,
     /// Why the end of the file is missing.
     pub damage: Option<Damage>,
-    /// Totals that take the place of `windows`, when ClickHouse has added many hosts' recordings up into this
-    /// one.
+    /// Totals that take the place of `windows`, when many recordings have been added up into this one.
     pub fleet_totals: Option<TotalsByLoad>,
 }
 

@@ -40,7 +40,7 @@ fn render_reports(recording: Recording) {
     let files = [recording];
     let report = Report::new(&files, &PROFILES);
     render::report::document(&report).terminal();
-    let _ = render::report::html(&report, &report.profiles(&files));
+    let _ = render::report::html(&report);
 }
 
 /// Collects the numbers in a JSON tree. Only the first few items of each array are visited, so that long

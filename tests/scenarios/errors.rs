@@ -13,6 +13,7 @@ crate::scenarios! {
     an_idle_target: [Root, Nginx],
     an_unknown_symbol_or_event: [Root],
     a_missing_or_foreign_file: [],
+    a_folder_is_reported_without_its_unreadable_files: [],
     an_unwritable_output: [Root],
     a_recording_is_never_overwritten_by_accident: [Root],
     sensitivity_asks_first: [Root],
@@ -72,6 +73,18 @@ fn a_missing_or_foreign_file(desk: &Desk) -> Result<()> {
     desk.fails("report missing.clens", 2, &["missing.clens", "check the name"])?;
     desk.fails("report notes.txt", 2, &["not a cachelens recording", "cachelens record"])?;
     desk.fails("flamegraph future.clens -o a.svg", 2, &["version 99", "upgrade"])
+}
+
+fn a_folder_is_reported_without_its_unreadable_files(desk: &Desk) -> Result<()> {
+    desk.write("runs/empty.clens", "")?;
+    desk.fails("report runs", 2, &["runs/empty.clens", "not a cachelens recording"])?;
+    desk.write("runs/good.clens", std::fs::read(fixture("v1-nginx.clens"))?)?;
+    let (folder, file) = (desk.json("report --json runs")?, desk.json("report --json runs/good.clens")?);
+    assert!(folder["groups"] == file["groups"] && folder["unreadable"][0] == "runs/empty.clens");
+    assert!(desk.run("report runs")?.contains("left out"));
+    assert_eq!(desk.folded("runs")?.0, desk.folded("runs/good.clens")?.0);
+    desk.fails("report runs/good.clens runs/empty.clens", 2, &["runs/empty.clens"])?;
+    desk.fails("compare runs --by host", 2, &["runs/empty.clens"])
 }
 
 fn an_unwritable_output(desk: &Desk) -> Result<()> {

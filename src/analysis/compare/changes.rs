@@ -8,7 +8,7 @@ use super::pair::{Pair, Role};
 use super::recorded::{Run, Runs};
 use crate::analysis::leaf::leaf;
 use crate::analysis::statistics::ratio;
-use crate::analysis::{Filter, Profile, Scale};
+use crate::analysis::{Extent, Filter, Profile, Scale};
 use crate::cost;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -93,10 +93,13 @@ impl<'r> ProfileChange<'r> {
         let profiles = Pair { baseline, candidate }.map(|side| {
             let mut runs = side.undisturbed();
             runs.retain(|run| !run.samples.is_empty());
-            Profile::new(&runs, &filter).ok()
+            let mut extent = Extent::default();
+            runs.iter().for_each(|run| extent.add(run, &filter));
+            Some((Profile::new(&runs, &filter).ok()?, extent))
         });
-        let Pair { baseline, candidate } = profiles.both()?;
-        Some(ProfileChange { name, scale: Scale::new(&baseline, &candidate, &filter), baseline, candidate })
+        let Pair { baseline: (baseline, before), candidate: (candidate, after) } = profiles.both()?;
+        let scale = Scale::new(&baseline, &before, &candidate, &after);
+        Some(ProfileChange { name, scale, baseline, candidate })
     }
 }
 

@@ -8,6 +8,7 @@ pub mod server;
 
 use super::capture::{parse_duration, parse_label};
 use super::compare::{GateArgs, take_baseline};
+use super::inputs::Inputs;
 use super::output::{print, print_json, progress, save, say};
 use super::{flamegraph, report};
 use crate::analysis::compare::Side;
@@ -215,7 +216,7 @@ pub fn run(args: Args, profiles: Profiles) -> Result<ExitCode> {
         Command::Push(args) => push::run(args),
         Command::Report { shown, chosen } => {
             let files = chosen.fetch(shown.by.as_deref(), Grain::Groups)?;
-            shown.show(&files, profiles)
+            shown.show(Inputs::Fetched(&files), profiles)
         }
         Command::Compare { by, against, gate, chosen } => {
             let policy = gate.policy(&profiles)?;
@@ -229,13 +230,13 @@ pub fn run(args: Args, profiles: Profiles) -> Result<ExitCode> {
             );
         }
         Command::Flamegraph { diff, drawn, mut chosen } => {
-            let (new, mut old) = (chosen.fetch(None, Grain::Groups)?, Vec::new());
+            let (new, mut old) = (chosen.fetch(None, Grain::Groups)?, None);
             if let Some((name, value)) = diff {
                 chosen.labels.retain(|(other, _)| *other != name);
                 chosen.labels.push((name, value));
-                old = chosen.fetch(None, Grain::Groups)?;
+                old = Some(chosen.fetch(None, Grain::Groups)?);
             }
-            drawn.draw(&new, &old, Default::default())
+            drawn.draw(Inputs::Fetched(&new), old.as_deref().map(Inputs::Fetched), Default::default())
         }
         Command::Outliers { least, json, html, chosen } => {
             let outliers = Outliers::among(&chosen.fetch(None, Grain::HostCosts)?, least);

@@ -12,7 +12,7 @@ mod samples;
 use super::document::{Block, Document, Flamegraphs, Part, Section, Table};
 use super::words::{self};
 use super::{flamegraph, host};
-use crate::analysis::{Group, Profile, Report, RouteCost};
+use crate::analysis::{Group, Report, RouteCost};
 use crate::cost::Distribution;
 use crate::model::Event;
 use crate::model::units::{count, nanoseconds, serde_name};
@@ -24,6 +24,10 @@ use std::collections::BTreeSet;
 fn with_findings(report: &Report) -> Document {
     let mut document = Document::new("cachelens report");
     report.groups.iter().for_each(|group| document.add_finding(&finding::summarise(group)));
+    if let [first, ..] = &report.unreadable[..] {
+        let count = report.unreadable.len();
+        document.add_finding(&format!("Files that could not be read are left out: {count}, starting with {first}."));
+    }
     document
 }
 
@@ -37,10 +41,11 @@ pub fn document(report: &Report) -> Document {
     document
 }
 
-/// Draws the report as HTML, with flamegraphs. `profiles` holds a list of profiles for each group, in order.
-pub fn html(report: &Report, profiles: &[Vec<Profile>]) -> Result<String> {
+/// Draws the report as HTML, with flamegraphs.
+pub fn html(report: &Report) -> Result<String> {
     let mut document = document(report);
-    for (group, profiles) in report.groups.iter().zip(profiles) {
+    for group in &report.groups {
+        let profiles = group.profiles();
         let graphs =
             profiles.iter().map(|profile| flamegraph::embed(profile, &group.title, &Default::default()));
         let title = format!("Flamegraphs: {}", group.title);

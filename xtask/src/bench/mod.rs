@@ -1,6 +1,7 @@
 //! Overhead, speed and memory.
 
 mod fleet;
+mod folder;
 mod footprint;
 mod overhead;
 mod stacks;
@@ -18,6 +19,7 @@ pub const CHECKS: &[Check] = &[
     ("rivals", overhead::beside_rivals),
     ("startup", footprint::startup),
     ("memory", footprint::memory),
+    ("folder", folder::measure),
     ("scale", scale),
     ("fleet", fleet::measure),
     ("hot-paths", |_| {
