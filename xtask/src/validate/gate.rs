@@ -53,7 +53,7 @@ pub fn trials(bench: &mut Bench) -> Result<()> {
     let named = results.iter().filter(|found| {
         found["candidates"][1]["functions"][0]["name"].to_string().contains("planted_regression")
     });
-    bench.verdicts.count("a build against itself passes", count(0, "pass"), TRIALS, 16..=20);
+    bench.verdicts.count("a build against itself passes", count(0, "pass"), TRIALS, 19..=20);
     bench.verdicts.count("a build against itself fails", count(0, "fail"), TRIALS, 0..=1);
     bench.verdicts.count("the regression fails", count(1, "fail"), TRIALS, 18..=20);
     bench.verdicts.count("its function is named first", named.count(), TRIALS, 18..=20);

@@ -2,6 +2,7 @@
 
 mod bandwidth;
 mod binaries;
+mod broken_builds;
 mod budget;
 mod gate;
 mod installs;
@@ -34,6 +35,7 @@ pub const CHECKS: &[Check] = &[
     ("pingora-budget", budget::pingora),
     ("reloads", reloads::check),
     ("gate", gate::trials),
+    ("broken-builds", broken_builds::check),
     ("binaries", binaries::check),
     ("installs", installs::check),
     ("bandwidth", bandwidth::compare),
