@@ -62,9 +62,7 @@ pub fn hot_paths(file: &Path) -> Result<()> {
     criterion.bench_function("render a flamegraph", |bench| {
         bench.iter(|| flamegraph::svg(&profile, "", &Default::default()))
     });
-    criterion.bench_function("render a page", |bench| {
-        bench.iter(|| render::report::html(&report))
-    });
+    criterion.bench_function("render a page", |bench| bench.iter(|| render::report::html(&report)));
     criterion.final_summary();
     Ok(())
 }

@@ -158,7 +158,11 @@ impl Group {
             hosts: members.counted_hosts.unwrap_or(members.host_names.len()),
             routes: costs::by_route(&cost_sources, &Totals::of_all(&cost_sources)),
             sensitivity: Sensitivity::of(&all, profiles),
-            cost_recordings: if members.undisturbed.is_empty() { members.indices.clone() } else { members.undisturbed },
+            cost_recordings: if members.undisturbed.is_empty() {
+                members.indices.clone()
+            } else {
+                members.undisturbed
+            },
             recordings: members.indices,
             sources,
         }

@@ -6,8 +6,8 @@
 use super::profile::Filter;
 use crate::cost;
 use crate::model::{
-    Access, Event, EventId, Frame, FrameId, Interner, LuaMode, Merged, Meta, Recording, RouteId, Sample, Stack,
-    StackId, Totals,
+    Access, Event, EventId, Frame, FrameId, Interner, LuaMode, Merged, Meta, Recording, RouteId, Sample,
+    Stack, StackId, Totals,
 };
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -68,7 +68,11 @@ fn renumber<T: Clone + Eq + Hash, Id: Copy + From<u32>>(table: &[T], into: &mut 
 
 impl Sum {
     fn new(first: &Meta) -> Sum {
-        Sum { meta: first.clone(), merged: Merged { served: Some(0.0), ..Merged::default() }, ..Sum::default() }
+        Sum {
+            meta: first.clone(),
+            merged: Merged { served: Some(0.0), ..Merged::default() },
+            ..Sum::default()
+        }
     }
 
     fn event_id(&mut self, event: &Event) -> EventId {

@@ -93,9 +93,8 @@ impl Probes {
             self.site_lists.insert(key.clone(), site_list);
         }
         let found = self.site_lists[&key].clone();
-        let unchanged = |site_list: &SiteList| {
-            self.workers.get(&pid).is_some_and(|known| Rc::ptr_eq(known, site_list))
-        };
+        let unchanged =
+            |site_list: &SiteList| self.workers.get(&pid).is_some_and(|known| Rc::ptr_eq(known, site_list));
         if !found.as_ref().is_ok_and(unchanged) {
             self.forget(pid);
             self.workers.extend(found.iter().map(|site_list| (pid, site_list.clone())));
@@ -155,10 +154,7 @@ impl Probes {
 
     /// Whether any site reads the HTTP status of a response.
     pub fn reads_status(&self) -> bool {
-        self.workers
-            .values()
-            .flat_map(|site_list| site_list.iter())
-            .any(|entry| entry.site.status.is_some())
+        self.workers.values().flat_map(|site_list| site_list.iter()).any(|entry| entry.site.status.is_some())
     }
 
     /// Writes the sites into the BPF map of sites, unless the same ones are there already.

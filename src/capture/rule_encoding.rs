@@ -28,7 +28,8 @@ fn encode_place(place: Place) -> Option<types::place> {
 }
 
 pub fn encode(rule: Rule) -> types::rule {
-    try_encode(rule).unwrap_or(types::rule { kind: rule_kind::RULE_UNSUPPORTED.0 as u8, ..Default::default() })
+    try_encode(rule)
+        .unwrap_or(types::rule { kind: rule_kind::RULE_UNSUPPORTED.0 as u8, ..Default::default() })
 }
 
 fn try_encode(rule: Rule) -> Option<types::rule> {

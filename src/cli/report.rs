@@ -71,7 +71,11 @@ impl ReportArgs {
             "--what-if needs the recording of an experiment; make one with `cachelens sensitivity`"
         );
         if let Some(label) = &self.by {
-            ensure!(labels.contains(&key(label)), "no recording has `{label}`; {}", did_you_mean(label, labels));
+            ensure!(
+                labels.contains(&key(label)),
+                "no recording has `{label}`; {}",
+                did_you_mean(label, labels)
+            );
         }
         let report = Report { unreadable, ..builder.finish() };
         match self.html {

@@ -35,7 +35,9 @@ impl Loss {
             Loss::RequestTableFull => "requests missed because too many were in flight",
             Loss::ProcessTableFull => "processes or threads that could not be tracked",
             Loss::NoStart => "requests that began before the probes were live, or never parsed",
-            Loss::NoEnd => "requests still in flight when their probes were detached, or that never reached their end",
+            Loss::NoEnd => {
+                "requests still in flight when their probes were detached, or that never reached their end"
+            }
             Loss::RouteUnreadable => "requests in (other) because their path was unreadable",
             Loss::RouteTableFull => "requests in (other) because --max-routes was reached",
             Loss::RuleUndecided => {

@@ -244,7 +244,10 @@ impl Metrics {
         routes.iter().for_each(|(name, route)| out.sample(&[("route", name)], route.begun));
         out.family("failed_requests_total", "Measured requests that got a 4xx or 5xx status, or no answer.");
         for (name, route) in routes {
-            route.failed.iter().for_each(|(kind, &count)| out.sample(&[("route", name), ("kind", kind)], count));
+            route
+                .failed
+                .iter()
+                .for_each(|(kind, &count)| out.sample(&[("route", name), ("kind", kind)], count));
         }
         out.family("request_probe_seconds_total", "The probes' part of request_cpu_seconds_sum.");
         routes.iter().for_each(|(name, route)| out.sample(&[("route", name)], route.probe_ns / 1e9));
@@ -305,8 +308,11 @@ mod tests {
     #[test]
     fn failures_are_counted_and_unread_statuses_have_no_series() {
         let statuses = Statuses { read: 10, server_errors: 3, ..Statuses::default() };
-        let routes = [statuses, Statuses::default()]
-            .map(|statuses| RouteWindow { requests: 10, statuses, ..RouteWindow::default() });
+        let routes = [statuses, Statuses::default()].map(|statuses| RouteWindow {
+            requests: 10,
+            statuses,
+            ..RouteWindow::default()
+        });
         let window = Window { routes: (0..).map(RouteId).zip(routes).collect(), ..Window::default() };
         let mut metrics = Metrics::new(2);
         metrics.add(&window, &["/read".into(), "/unread".into()]);

@@ -42,7 +42,12 @@ struct Version {
 
 impl Version {
     fn of(metadata: &Metadata) -> Version {
-        Version { device: metadata.dev(), inode: metadata.ino(), bytes: metadata.len(), modified: metadata.modified().ok() }
+        Version {
+            device: metadata.dev(),
+            inode: metadata.ino(),
+            bytes: metadata.len(),
+            modified: metadata.modified().ok(),
+        }
     }
 }
 
@@ -67,7 +72,16 @@ impl Binary {
             executable: matches!(s.flags(), object::SegmentFlags::Elf { p_flags } if p_flags & object::elf::PF_X != 0),
         });
         let segments = segments.collect();
-        Some(Binary { id, name: name.into(), file, version, bytes, segments, unwind: OnceCell::new(), debug_file: OnceCell::new() })
+        Some(Binary {
+            id,
+            name: name.into(),
+            file,
+            version,
+            bytes,
+            segments,
+            unwind: OnceCell::new(),
+            debug_file: OnceCell::new(),
+        })
     }
 
     /// A path to the open file, which works even if the original has been deleted or replaced.
@@ -168,7 +182,10 @@ impl Binaries {
             file.write_all(&image).ok().map(|()| file)
         };
         let id = self.opened.len() as u32;
-        self.opened.entry(Version::default()).or_insert_with(|| Binary::new(id, "[vdso]", copy()?).map(Rc::new)).clone()
+        self.opened
+            .entry(Version::default())
+            .or_insert_with(|| Binary::new(id, "[vdso]", copy()?).map(Rc::new))
+            .clone()
     }
 
     pub fn executable(&mut self, pid: Pid) -> Option<Rc<Binary>> {

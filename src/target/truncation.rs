@@ -26,7 +26,9 @@ extern "C" fn replace_page(signal: i32, info: *mut libc::siginfo_t, _context: *m
     unsafe {
         let page = (*info).si_addr().map_addr(|address| address - address % page_bytes);
         let flags = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-        if (*info).si_code != libc::BUS_ADRERR || libc::mmap(page, page_bytes, libc::PROT_READ, flags, -1, 0) != page {
+        if (*info).si_code != libc::BUS_ADRERR
+            || libc::mmap(page, page_bytes, libc::PROT_READ, flags, -1, 0) != page
+        {
             libc::signal(signal, libc::SIG_DFL);
             libc::raise(signal);
         }

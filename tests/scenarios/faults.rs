@@ -186,14 +186,17 @@ fn ctrl_z_takes_the_probes_out_until_the_job_resumes(desk: &Desk) -> Result<()> 
     let _load = Load::start(&server, &[("/api", 2)], 300)?;
     let unprobed = fingerprint(&server)?;
     let is_probed = || fingerprint(&server).is_ok_and(|code| code != unprobed);
-    for (command, ends_there) in [("record --budget off", false), ("sensitivity --yes --method evict", true)] {
+    for (command, ends_there) in [("record --budget off", false), ("sensitivity --yes --method evict", true)]
+    {
         let mut command = desk.command(&format!("{command} -d 5m --force -p {} -o a.clens", server.pid()));
         // The kernel discards Ctrl-Z for a process group that has no parent in its session to resume it.
         let mut recorder = lab::Recorder::start(command.process_group(0))?;
         let status = format!("/proc/{}/status", recorder.process.pid());
         until("a request to be recorded", || desk.report("a.clens").is_ok_and(|it| !counts(&it).is_empty()))?;
         recorder.process.signal(libc::SIGTSTP);
-        until("it to stop", || std::fs::read_to_string(&status).is_ok_and(|text| text.contains("(stopped)")))?;
+        until("it to stop", || {
+            std::fs::read_to_string(&status).is_ok_and(|text| text.contains("(stopped)"))
+        })?;
         assert!(!is_probed());
         recorder.process.signal(libc::SIGCONT);
         if ends_there {
@@ -221,7 +224,8 @@ fn blocked_output_takes_the_probes_out_and_sigterm_still_ends_it(desk: &Desk) ->
             vec![b'.'; capacity.try_into()?]
         };
         writer.write_all(&filler)?;
-        let mut command = desk.command(&format!("record --budget off --force -p {} -o a.clens", server.pid()));
+        let mut command =
+            desk.command(&format!("record --budget off --force -p {} -o a.clens", server.pid()));
         let mut recorder = Running::start(command.stderr(writer), Cpus::Any, libc::SIGKILL)?;
         until("the probes to go in", is_probed)?;
         until("the probes to come out", || !is_probed())?;

@@ -51,8 +51,11 @@ fn every_form_of_debug_data_gives_the_same_names(desk: &Desk) -> Result<()> {
 }
 
 fn fedoras_compressed_symbol_table_names_a_stripped_program(desk: &Desk) -> Result<()> {
-    build(desk, "$CXX -o names; objcopy --only-keep-debug names names.mini; xz names.mini
-        objcopy --strip-all --add-section .gnu_debugdata=names.mini.xz names")?;
+    build(
+        desk,
+        "$CXX -o names; objcopy --only-keep-debug names names.mini; xz names.mini
+        objcopy --strip-all --add-section .gnu_debugdata=names.mini.xz names",
+    )?;
     desk.run("record -F 999 -o a.clens -- ./names")?;
     let stacks = desk.folded("a.clens")?;
     assert!(stacks.share_under(&["main", "Reader::serve"]) > 0.05, "{stacks:?}");
@@ -71,7 +74,11 @@ fn stacks_are_whole_in_a_storm_of_handshakes(desk: &Desk) -> Result<()> {
         let stacks = desk.folded("a.clens")?;
         let whole = 1.0 - stacks.share("[cut:");
         eprint!("({key:?} {whole:.4}) ");
-        assert!(whole >= 0.99 && stacks.share("SSL_do_handshake") > 0.5, "{}", desk.report("a.clens")?["stacks"]);
+        assert!(
+            whole >= 0.99 && stacks.share("SSL_do_handshake") > 0.5,
+            "{}",
+            desk.report("a.clens")?["stacks"]
+        );
     }
     Ok(())
 }

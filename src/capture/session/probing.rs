@@ -285,7 +285,9 @@ impl Session {
     /// Resumes probing if the watchdog closed the links while the recording was stalled.
     pub(in crate::capture) fn recover_from_stall(&mut self) {
         if self.probes.links.were_withdrawn() {
-            self.probes.notes.insert("the probes were taken out for a time, because output was blocked".into());
+            self.probes
+                .notes
+                .insert("the probes were taken out for a time, because output was blocked".into());
             self.without_probes(|| ());
         }
     }

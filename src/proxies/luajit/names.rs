@@ -72,7 +72,8 @@ impl LuaNames {
         }
         let (name, module) = match call.callee {
             Callee::Builtin(number) => {
-                let name = self.name_in_caller(call, caller, chunks).or(number.map(|number| format!("#{number}")));
+                let name =
+                    self.name_in_caller(call, caller, chunks).or(number.map(|number| format!("#{number}")));
                 (format!("{} (builtin)", name.unwrap_or("?".into())), "builtin".into())
             }
             Callee::Function(definition) => {

@@ -204,9 +204,7 @@ fn experiment_notes(sensitivity: &Sensitivity) -> Vec<String> {
         lines.push(format!("Cycles through the allocations: {} used{unused_rounds}.", rounds.used));
     }
     lines.extend(describe_disturbance(sensitivity));
-    lines.extend(
-        latency.reached_limit().then(|| "The experiment stopped early, at --max-latency.".into()),
-    );
+    lines.extend(latency.reached_limit().then(|| "The experiment stopped early, at --max-latency.".into()));
     lines.into_iter().chain(sensitivity.caveats.iter().cloned()).collect()
 }
 

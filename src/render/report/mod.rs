@@ -26,7 +26,9 @@ fn with_findings(report: &Report) -> Document {
     report.groups.iter().for_each(|group| document.add_finding(&finding::summarise(group)));
     if let [first, ..] = &report.unreadable[..] {
         let count = report.unreadable.len();
-        document.add_finding(&format!("Files that could not be read are left out: {count}, starting with {first}."));
+        document.add_finding(&format!(
+            "Files that could not be read are left out: {count}, starting with {first}."
+        ));
     }
     document
 }

@@ -35,7 +35,9 @@ impl UnwindTable {
         let vendor = if IS_ARM64 { gimli::Vendor::AArch64 } else { gimli::Vendor::Default };
         // Code that is built without unwind tables is described only in `.debug_frame`. Where both sections
         // describe a function, the one that is read later wins.
-        let debug_frame = elf.section_by_name(".debug_frame").or(debug_file.and_then(|file| file.section_by_name(".debug_frame")));
+        let debug_frame = elf
+            .section_by_name(".debug_frame")
+            .or(debug_file.and_then(|file| file.section_by_name(".debug_frame")));
         if let Some(bytes) = debug_frame.and_then(|section| section.uncompressed_data().ok()) {
             let mut frames = DebugFrame::new(&bytes, LittleEndian);
             frames.set_vendor(vendor);

@@ -92,7 +92,9 @@ impl Rule {
             Some(RegisterRule::Offset(offset)) => offset.try_into().ok().map(Place::AtCfa),
             Some(RegisterRule::Register(other)) => Some(Place::InRegister(other)),
             Some(RegisterRule::Expression(expression)) => match operations(&expression)?[..] {
-                [Operation::RegisterOffset { register: BP, offset, .. }] => offset.try_into().ok().map(Place::AtBp),
+                [Operation::RegisterOffset { register: BP, offset, .. }] => {
+                    offset.try_into().ok().map(Place::AtBp)
+                }
                 _ => None,
             },
             _ => None,
@@ -109,7 +111,8 @@ impl Rule {
                 bp: place(BP).unwrap_or_default(),
                 bx: place(gimli::X86_64::RBX).filter(|_| !IS_ARM64).unwrap_or_default(),
                 // Only arm64 has a register in which a return address can stay.
-                return_address: place(return_register).filter(|&place| IS_ARM64 || place != Place::Unchanged)?,
+                return_address: place(return_register)
+                    .filter(|&place| IS_ARM64 || place != Place::Unchanged)?,
             })
         };
         if entry.is_signal_trampoline() {
@@ -125,12 +128,18 @@ impl Rule {
 /// Recognises the DWARF expressions that compilers, linkers and OpenSSL's assembly give for the CFA.
 fn cfa_of_expression(operations: &[Operation<Bytes>]) -> Option<Cfa> {
     use Operation::{Deref, Mul, Plus, PlusConstant, RegisterOffset, Shl, UnsignedConstant};
-    let (&RegisterOffset { register: base, offset, .. }, rest) = operations.split_first()? else { return None };
+    let (&RegisterOffset { register: base, offset, .. }, rest) = operations.split_first()? else {
+        return None;
+    };
     let (index, rest) = match *rest {
         [RegisterOffset { register: gimli::X86_64::RA, .. }, .., Shl, Plus] => return Some(Cfa::Plt),
-        [RegisterOffset { register, offset: 0, .. }, UnsignedConstant { value }, Mul, Plus, ref rest @ ..] => {
-            (Some(Index { register, scale: value.try_into().ok()? }), rest)
-        }
+        [
+            RegisterOffset { register, offset: 0, .. },
+            UnsignedConstant { value },
+            Mul,
+            Plus,
+            ref rest @ ..,
+        ] => (Some(Index { register, scale: value.try_into().ok()? }), rest),
         _ => (None, rest),
     };
     let addend = match *rest {

@@ -16,7 +16,8 @@ const STRIDE_BYTES: usize = 16;
 /// A symbol's demangled name, without the version of its interface or the suffix of a clone or a cold part.
 fn plain(symbol: &str) -> String {
     let symbol = symbol.split(" [clone").next().unwrap_or(symbol);
-    let stem = if symbol.contains(['(', ':']) { symbol } else { symbol.split(['.', '@']).next().unwrap_or(symbol) };
+    let stem =
+        if symbol.contains(['(', ':']) { symbol } else { symbol.split(['.', '@']).next().unwrap_or(symbol) };
     cpp_demangle::Symbol::new(stem).ok().and_then(|parsed| parsed.demangle().ok()).unwrap_or(stem.into())
 }
 
@@ -31,7 +32,10 @@ fn ask_addr2line(path: &Path, addresses: &[u64]) -> Vec<Answer> {
     let mut input = tempfile::NamedTempFile::new().unwrap();
     input.write_all(String::from_iter(addresses.iter().map(|at| format!("{at:#x}\n"))).as_bytes()).unwrap();
     let mut addr2line = Command::new("addr2line");
-    addr2line.args(["--addresses", "--functions", "--inlines", "-e"]).arg(path).stdin(input.reopen().unwrap());
+    addr2line
+        .args(["--addresses", "--functions", "--inlines", "-e"])
+        .arg(path)
+        .stdin(input.reopen().unwrap());
     let text = format!("\n{}", String::from_utf8(addr2line.output().unwrap().stdout).unwrap());
     // An answer is the address, and then a line with a function and one with a place for each frame.
     let answer = |text: &str| {
@@ -62,8 +66,10 @@ fn covering_symbols(binary: &Binary, addresses: &[u64]) -> HashMap<u64, BTreeSet
 
 pub fn compare(binary: &Rc<Binary>, path: &Path) -> Agreement {
     let functions = binary.unwind_table().functions.iter();
-    let addresses: Vec<u64> = functions.flat_map(|range| (range.start.0..range.end.0).step_by(STRIDE_BYTES)).collect();
-    let (symbols, covering) = (SymbolFile::open(binary, &[], "", false), covering_symbols(binary, &addresses));
+    let addresses: Vec<u64> =
+        functions.flat_map(|range| (range.start.0..range.end.0).step_by(STRIDE_BYTES)).collect();
+    let (symbols, covering) =
+        (SymbolFile::open(binary, &[], "", false), covering_symbols(binary, &addresses));
     let answers = ask_addr2line(path, &addresses);
     assert_eq!(answers.len(), addresses.len());
     let mut agreement = Agreement::default();

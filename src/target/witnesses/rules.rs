@@ -56,24 +56,37 @@ impl Machine {
     }
 
     /// Follows a row by DWARF's own definitions. Returns `None` for a frame that has no caller.
-    fn evaluate(self, row: &UnwindTableRow<usize>, entry: &FrameDescriptionEntry<Bytes>, frames: &EhFrame<Bytes>) -> Option<Caller> {
+    fn evaluate(
+        self,
+        row: &UnwindTableRow<usize>,
+        entry: &FrameDescriptionEntry<Bytes>,
+        frames: &EhFrame<Bytes>,
+    ) -> Option<Caller> {
         let evaluate = |expression: &UnwindExpression<usize>, pushed: Option<u64>| {
             let mut evaluation = expression.get(frames).unwrap().evaluation(entry.cie().encoding());
             pushed.into_iter().for_each(|value| evaluation.set_initial_value(value));
             let mut state = evaluation.evaluate().unwrap();
             loop {
                 state = match state {
-                    EvaluationResult::RequiresRegister { register, .. } => evaluation.resume_with_register(Value::Generic(self.register(register))),
-                    EvaluationResult::RequiresMemory { address, .. } => evaluation.resume_with_memory(Value::Generic(self.word_at(address))),
+                    EvaluationResult::RequiresRegister { register, .. } => {
+                        evaluation.resume_with_register(Value::Generic(self.register(register)))
+                    }
+                    EvaluationResult::RequiresMemory { address, .. } => {
+                        evaluation.resume_with_memory(Value::Generic(self.word_at(address)))
+                    }
                     _ => break,
                 }
                 .unwrap();
             }
-            let Location::Address { address } = evaluation.result()[0].location else { panic!("{expression:?}") };
+            let Location::Address { address } = evaluation.result()[0].location else {
+                panic!("{expression:?}")
+            };
             address
         };
         let cfa = match row.cfa() {
-            &CfaRule::RegisterAndOffset { register, offset } => self.register(register).wrapping_add_signed(offset),
+            &CfaRule::RegisterAndOffset { register, offset } => {
+                self.register(register).wrapping_add_signed(offset)
+            }
             CfaRule::Expression(expression) => evaluate(expression, None),
         };
         let value = |register| match row.register(register) {
@@ -81,7 +94,9 @@ impl Machine {
             Some(RegisterRule::Offset(offset)) => Some(self.word_at(cfa.wrapping_add_signed(offset))),
             Some(RegisterRule::ValOffset(offset)) => Some(cfa.wrapping_add_signed(offset)),
             Some(RegisterRule::Register(other)) => Some(self.register(other)),
-            Some(RegisterRule::Expression(expression)) => Some(self.word_at(evaluate(&expression, Some(cfa)))),
+            Some(RegisterRule::Expression(expression)) => {
+                Some(self.word_at(evaluate(&expression, Some(cfa))))
+            }
             Some(RegisterRule::ValExpression(expression)) => Some(evaluate(&expression, Some(cfa))),
             Some(_) => None,
         };

@@ -36,8 +36,12 @@ impl Shard {
             .collect();
         let start = |port: &String| {
             let dir = tempfile::Builder::new().prefix("cachelens-clickhouse-").tempdir()?;
-            let mut shard =
-                Shard { process: None, address: free_address()?, secure: certify(dir.path(), crate::Key::Ecdsa)?, dir };
+            let mut shard = Shard {
+                process: None,
+                address: free_address()?,
+                secure: certify(dir.path(), crate::Key::Ecdsa)?,
+                dir,
+            };
             let config = include_str!("../clickhouse.xml")
                 .replace("@HTTP@", &shard.address.port().to_string())
                 .replace("@HTTPS@", &shard.secure.port().to_string())

@@ -235,7 +235,8 @@ pub(crate) fn certify(dir: &Path, key: Key) -> Result<SocketAddr> {
         Key::Ecdsa => "ec -pkeyopt ec_paramgen_curve:P-256",
         Key::Rsa => "rsa:2048",
     };
-    let flags = format!("req -x509 -newkey {key} -nodes -days 1 -subj /CN=localhost -keyout key.pem -out cert.pem");
+    let flags =
+        format!("req -x509 -newkey {key} -nodes -days 1 -subj /CN=localhost -keyout key.pem -out cert.pem");
     crate::output(Command::new("openssl").current_dir(dir).args(flags.split(' ')).args([
         "-addext",
         "subjectAltName=IP:127.0.0.1",

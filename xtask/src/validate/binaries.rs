@@ -20,7 +20,8 @@ pub fn check(bench: &mut Bench) -> Result<()> {
         files.push(library(name)?.canonicalize()?);
     }
     // The comparison needs the crate's insides, so it is a unit test that prints its counts.
-    let mut test = cargo(&["test", "--locked", "--lib", "compare_whole_binaries", "--", "--ignored", "--nocapture"]);
+    let mut test =
+        cargo(&["test", "--locked", "--lib", "compare_whole_binaries", "--", "--ignored", "--nocapture"]);
     for line in lab::output(test.env("BINARIES", std::env::join_paths(files)?))?.lines() {
         match line.splitn(4, ' ').collect::<Vec<_>>()[..] {
             ["agreement", agreed, cases, what] => {

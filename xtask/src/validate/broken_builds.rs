@@ -53,7 +53,8 @@ fn send_on_schedule(address: SocketAddr, is_done: &AtomicBool) -> Result<()> {
             let mut connection = answered.map_or_else(|| TcpStream::connect(address), Ok)?;
             let path = if number % 25 == 0 { "/static" } else { "/api" };
             // After an error the proxy may have closed the connection, which loses this one request.
-            let _ = connection.write_all(format!("GET {path} HTTP/1.1\r\nHost: zone1.example\r\n\r\n").as_bytes());
+            let _ = connection
+                .write_all(format!("GET {path} HTTP/1.1\r\nHost: zone1.example\r\n\r\n").as_bytes());
             connection.set_nonblocking(true)?;
             connections.push(connection);
         }
@@ -63,7 +64,8 @@ fn send_on_schedule(address: SocketAddr, is_done: &AtomicBool) -> Result<()> {
 
 fn record(bench: &Bench, lua: &str, label: &str, file: &Path) -> Result<()> {
     let mut server = Server::start(Kind::Fl1, 1, Cpus::Last)?;
-    server.reload(|http| http.replace("access_by_lua_block {", &format!("access_by_lua_block {{ {lua}\n")))?;
+    server
+        .reload(|http| http.replace("access_by_lua_block {", &format!("access_by_lua_block {{ {lua}\n")))?;
     let flags = ["record", "-d", "5s", "--label", &format!("build={label}"), "-p", &server.pid()];
     let (address, is_done) = (server.address, AtomicBool::new(false));
     std::fs::create_dir_all(file.parent().context("no folder")?)?;

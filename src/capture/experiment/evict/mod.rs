@@ -188,7 +188,11 @@ fn rejection(traced: &Traced, burst: &Burst, cpus: &[u32]) -> Option<Rejection> 
     };
     if burst.was_cut {
         Some(Rejection::CutShort)
-    } else if traced.ran_during_eviction.iter().any(|(cpu, time_ns)| cpus.contains(cpu) && sweep.contains(time_ns)) {
+    } else if traced
+        .ran_during_eviction
+        .iter()
+        .any(|(cpu, time_ns)| cpus.contains(cpu) && sweep.contains(time_ns))
+    {
         Some(Rejection::TargetRan)
     } else if first_on_evicted_cpu.map_or(later_requests().next().is_some(), ran_elsewhere_first) {
         Some(Rejection::Moved)
