@@ -19,7 +19,7 @@ int cl_fork(u64 *ctx)
 {
 	struct task_struct *parent = (void *)ctx[0], *child = (void *)ctx[1];
 	struct process_record record = { .kind = RECORD_FORK };
-	struct process *parent_state;
+	struct process *parent_state, child_state;
 
 	if (child->tgid == parent->tgid)
 		return 0;
@@ -28,7 +28,13 @@ int cl_fork(u64 *ctx)
 	if (!parent_state)
 		return 0;
 	record.pid = process_id(child);
-	if (bpf_map_update_elem(&cl_targets, &record.pid, parent_state, BPF_ANY))
+	/*
+	 * The parent may exit before user space has opened its files. With no code pages on record, the child's
+	 * first sample wakes user space to read the child's own mappings.
+	 */
+	child_state = *parent_state;
+	child_state.code_pages = 0;
+	if (bpf_map_update_elem(&cl_targets, &record.pid, &child_state, BPF_ANY))
 		tally(TALLY_PROCESS_TABLE_FULL, 1);
 	else
 		emit_or_tally(&record, sizeof(record), true);
