@@ -115,7 +115,7 @@ impl Samplers {
         self.was_slowed = true;
         for sampler in self.all.iter().filter(|sampler| sampler.role == Role::Steady) {
             let period = match sampler.plan.rate {
-                _ if sampler.plan.encoding.is_clock() => self.timer_period_ns(),
+                _ if sampler.plan.event == EventId::CPU_TIME => self.timer_period_ns(),
                 _ if sampler.plan.encoding.is_software() => continue,
                 Rate::Frequency(hz) => (hz / slowdown).max(1),
                 Rate::Period(period) => period * slowdown,
