@@ -110,10 +110,8 @@ impl Fit {
             observed.iter().zip(shares).map(|(seen, share)| seen.touches_per_byte * share).sum()
         };
         let exposures: Vec<f64> = shares.iter().map(|shares| f64::max(exposure_of(shares), 1e-30)).collect();
-        let touched = || {
-            let touches = observed.iter().map(|seen| seen.bytes * seen.touches_per_byte).enumerate();
-            touches.filter(|&(_, touches)| touches > 0.0)
-        };
+        let touches = observed.iter().map(|seen| seen.bytes * seen.touches_per_byte).enumerate();
+        let touched: Vec<(usize, f64)> = touches.filter(|&(_, touches)| touches > 0.0).collect();
         // The small constant keeps the log-likelihood finite for a touch that no component explains.
         let expected = |bytes: &[f64], step: usize| {
             bytes.iter().zip(&shares).map(|(bytes, shares)| bytes * shares[step]).sum::<f64>() + 1e-6
@@ -121,7 +119,7 @@ impl Fit {
         let mut bytes: Vec<f64> = exposures.iter().map(|exposure| 1.0 / exposure).collect();
         for _ in 0..if components.len() > 1 { EM_ITERATIONS } else { 1 } {
             let mut claimed = [0.0; MAX_COMPONENTS];
-            for (step, touches) in touched() {
+            for &(step, touches) in &touched {
                 let observed_over_expected = touches / expected(&bytes, step);
                 claimed
                     .iter_mut()
@@ -131,8 +129,9 @@ impl Fit {
             (0..components.len())
                 .for_each(|component| bytes[component] *= claimed[component] / exposures[component]);
         }
-        let likelihood = touched().map(|(step, touches)| touches * expected(&bytes, step).ln()).sum::<f64>()
-            - bytes.iter().zip(&exposures).map(|(bytes, exposure)| bytes * exposure).sum::<f64>();
+        let likelihood =
+            touched.iter().map(|&(step, touches)| touches * expected(&bytes, step).ln()).sum::<f64>()
+                - bytes.iter().zip(&exposures).map(|(bytes, exposure)| bytes * exposure).sum::<f64>();
         Fit {
             score: likelihood - components.iter().map(|component| component.penalty()).sum::<f64>(),
             components,

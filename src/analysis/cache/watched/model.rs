@@ -48,6 +48,9 @@ const USABLE_CACHE: Range<f64> = 0.8..1.1;
 /// The survey catches this host's misses at only one point of the curve, and more often too few than too
 /// many. This multiplies the odds of a miss, so that no draw has more misses than touches.
 const HOST_MISS_BIAS: Range<f64> = 0.8..1.5;
+/// The most lines that the survey wrongly finds outside the cache, for each that it finds inside, as when a
+/// busy host slows a read. Such a host has given 0.15 for a chase that fits in its L2.
+const MAX_FALSE_MISSES: f64 = 0.2;
 /// Multiplies a measured time, which under probes and on a host whose speed drifts is good to about a fifth.
 const TIME_BIAS: Range<f64> = 0.8..1.25;
 /// Multiplies the cost of a miss from evictions, which is an average over all the evicted lines, code and
@@ -68,6 +71,8 @@ struct Biases {
     tail_exponent: f64,
     usable_cache: f64,
     host_misses: f64,
+    /// The lines that the survey wrongly found outside the cache, for each that it found inside.
+    false_misses: f64,
     request_time: f64,
     /// The quantile of the cost of a miss within its range, from 0 to 1. `None` gives the likeliest cost.
     miss_cost: Option<f64>,
@@ -100,6 +105,7 @@ impl Biases {
         tail_exponent: 1.0,
         usable_cache: 1.0,
         host_misses: 1.0,
+        false_misses: 0.0,
         request_time: 1.0,
         miss_cost: None,
         route_share: 0.0,
@@ -107,14 +113,18 @@ impl Biases {
     };
 
     fn draw(random: &mut fastrand::Rng) -> Biases {
+        let (size, small_sample_error) = (log_uniform(&SIZE_BIAS, random.f64()), standard_normal(random));
+        let [code, kernel_data, tail, usable_cache, survey] = std::array::from_fn(|_| random.f64());
         Biases {
-            size: log_uniform(&SIZE_BIAS, random.f64()),
-            small_sample_error: standard_normal(random),
-            code: log_uniform(&CODE_BIAS, random.f64()),
-            kernel_data: MAX_KERNEL_DATA * random.f64(),
-            tail_exponent: log_uniform(&TAIL_EXPONENTS, random.f64()),
-            usable_cache: log_uniform(&USABLE_CACHE, random.f64()),
-            host_misses: log_uniform(&HOST_MISS_BIAS, random.f64()),
+            size,
+            small_sample_error,
+            code: log_uniform(&CODE_BIAS, code),
+            kernel_data: MAX_KERNEL_DATA * kernel_data,
+            tail_exponent: log_uniform(&TAIL_EXPONENTS, tail),
+            usable_cache: log_uniform(&USABLE_CACHE, usable_cache),
+            host_misses: log_uniform(&HOST_MISS_BIAS, survey),
+            // Only the half of the draws in which the survey reads highest have false misses.
+            false_misses: MAX_FALSE_MISSES * (1.0 - 2.0 * survey).max(0.0),
             request_time: log_uniform(&TIME_BIAS, random.f64()),
             miss_cost: Some(random.f64()),
             route_share: standard_normal(random),
@@ -181,6 +191,7 @@ impl Draw {
         let cached_bytes = (all.bytes_at(reuse_ns) - uncached.bytes_at(reuse_ns)).max(0.0) * biases.size;
         let kept_ns = data.footprint.ns_to(cached_bytes).max(request_ns) / 2.0;
         let [touched, missed] = [all, uncached].map(|footprint| footprint.bytes_at(kept_ns));
+        let missed = (missed - biases.false_misses * (touched - missed).max(0.0)).max(0.0);
         let (missed, hit) = (biases.host_misses * missed, (touched - missed).max(0.0));
         let host_miss_rate =
             ratio(missed, missed + hit).unwrap_or(0.0) * touched / kept_ns / LINE_BYTES as f64;
