@@ -12,6 +12,13 @@ pub type Totals = BTreeMap<String, u64>;
 
 pub struct Load(Vec<(String, Running)>);
 
+/// Whether a failed request is an error.
+#[derive(Clone, Copy, PartialEq)]
+enum Failures {
+    Forbidden,
+    Allowed,
+}
+
 impl Load {
     /// Each route comes with its number of connections.
     pub fn start(server: &Server, routes: &[(&str, u32)], seconds: u64) -> Result<Load> {
@@ -51,21 +58,38 @@ impl Load {
             .for_each(|(_, wrk)| wrk.signal(if running { libc::SIGCONT } else { libc::SIGSTOP }));
     }
 
-    /// Ends the load early.
-    pub fn stop(mut self) -> Result<Totals> {
+    fn interrupt(&mut self) {
         self.0.iter_mut().for_each(|(_, wrk)| wrk.signal(libc::SIGINT));
         self.set_running(true);
+    }
+
+    /// Ends the load early.
+    pub fn stop(mut self) -> Result<Totals> {
+        self.interrupt();
         self.finish()
+    }
+
+    /// Like `stop`, for a server that may have closed connections, as NGINX does when it reloads.
+    pub fn stop_despite_failures(mut self) -> Result<Totals> {
+        self.interrupt();
+        self.totals(Failures::Allowed)
     }
 
     /// Waits for the time to be up. Any failed request is an error.
     pub fn finish(self) -> Result<Totals> {
+        self.totals(Failures::Forbidden)
+    }
+
+    fn totals(self, failures: Failures) -> Result<Totals> {
         let finish = |(route, mut wrk): (String, Running)| {
             let text = read_to_string(wrk.child.stdout.take().context("wrk has no output")?)?;
             wrk.wait(Duration::from_secs(5))?;
             let totals = text.lines().find_map(|line| line.strip_prefix("totals ")?.split_once(' '));
             let (requests, failed) = totals.with_context(|| format!("wrk gave no totals:\n{text}"))?;
-            ensure!(failed == "0", "{failed} requests for {route} failed:\n{text}");
+            ensure!(
+                failed == "0" || failures == Failures::Allowed,
+                "{failed} requests for {route} failed:\n{text}"
+            );
             Ok((route, requests.parse()?))
         };
         self.0.into_iter().map(finish).collect()
