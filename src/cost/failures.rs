@@ -3,7 +3,7 @@
 
 use super::Distribution;
 use crate::model::units::ratio;
-use crate::model::{RouteTotals, Totals};
+use crate::model::{RouteTotals, Totals, Unfinished};
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -39,12 +39,23 @@ impl Failures {
 }
 
 impl RouteTotals {
+    /// The requests in flight, if they have waited so much longer than this median that they count as unanswered.
+    fn overdue_requests(&self, median_ns: f64) -> u64 {
+        let Unfinished { requests, wall_ns, .. } = self.outlasted;
+        if wall_ns as f64 >= OVERDUE_FACTOR * median_ns * requests as f64 { requests } else { 0 }
+    }
+
+    /// The requests that hung on a route of which none ended, judged by the route's latency in `healthy`.
+    pub fn hung_requests(&self, healthy: &RouteTotals) -> u64 {
+        let usual = Distribution::of(&healthy.times.wall_ns).filter(|_| self.times.requests == 0);
+        usual.map_or(0, |usual| self.overdue_requests(usual.p50))
+    }
+
     /// Returns `None` for a route whose requests were only counted, and not followed.
     pub fn failures(&self) -> Option<Failures> {
         let (ended, in_flight) = (self.times.requests as f64, self.outlasted.requests as f64);
         let median_ns = Distribution::of(&self.times.wall_ns).map_or(ASSUMED_MEDIAN_NS, |wall| wall.p50);
-        let is_overdue = self.outlasted.wall_ns as f64 >= OVERDUE_FACTOR * median_ns * in_flight;
-        let overdue_share = ratio(if is_overdue { in_flight } else { 0.0 }, ended + in_flight)?;
+        let overdue_share = ratio(self.overdue_requests(median_ns) as f64, ended + in_flight)?;
         let statuses = self.times.statuses;
         // Requests that never ended have no status, but they have no error status either.
         let share = |count: u64| match ended {
@@ -96,7 +107,7 @@ impl Totals {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{RouteWindow, Statuses, Unfinished};
+    use crate::model::{RouteWindow, Statuses};
 
     /// A route on which 90 requests took 1,000 ns each, and ten more had waited for `waited_ns` each.
     fn route(statuses: Statuses, waited_ns: u64) -> RouteTotals {

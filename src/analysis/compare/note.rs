@@ -67,6 +67,10 @@ pub enum Note {
     NothingAnswered {
         file: String,
     },
+    RouteHung {
+        route: String,
+        requests: u64,
+    },
     /// `share` is the routes' share of the other side's requests, where that is known.
     RoutesLacking {
         side: Role,
@@ -134,6 +138,12 @@ impl fmt::Display for Note {
             },
             Note::Damaged { file, damage } => write!(f, "{file}: {damage}; copy or record it again"),
             Note::NothingAnswered { file } => write!(f, "no request was answered in {file}"),
+            Note::RouteHung { route, requests } => {
+                write!(
+                    f,
+                    "{requests} requests for {route} waited far longer than the baseline's, and none ended"
+                )
+            }
             Note::RoutesLacking { side, routes, share } => {
                 write!(f, "the {} lacks {}", side.name(), routes.join(", "))?;
                 share.iter().try_for_each(|&share| {

@@ -12,6 +12,8 @@ use std::collections::BTreeSet;
 
 /// The most routes that one note lists, so that it stays a sentence.
 const MAX_ROUTES_NAMED: usize = 5;
+/// Fewer requests than this could all be from the tail of a healthy route's latency.
+const MIN_HUNG_REQUESTS: u64 = 10;
 
 fn objection(subject: &str, verdict: Verdict, why: Note) -> Ruling {
     Ruling { key: Key { name: subject.into(), ..Key::default() }, ..Ruling::default() }
@@ -36,6 +38,17 @@ fn silent_runs(runs: &Runs, role: Role) -> impl Iterator<Item = Ruling> {
     })
 }
 
+/// Finds the routes that the baseline answers and the candidate leaves waiting. A short burst of probing can't
+/// tell such a route from a slow one, but the baseline's latency can.
+fn hung_routes(runs: &Runs) -> impl Iterator<Item = Ruling> {
+    runs.pooled[Role::Baseline].routes.iter().filter_map(|(route, healthy)| {
+        let in_runs = runs.sides[Role::Candidate].iter().filter_map(|run| run.whole.routes.get(route));
+        let requests = in_runs.fold(0, |all: u64, found| all.saturating_add(found.hung_requests(healthy)));
+        let why = Note::RouteHung { route: route.clone(), requests };
+        (requests >= MIN_HUNG_REQUESTS).then(|| objection("routes", Verdict::Fail, why))
+    })
+}
+
 fn lacking_routes<'n>(
     side: Role,
     routes: impl Iterator<Item = &'n String>,
@@ -49,7 +62,7 @@ fn lacking_routes<'n>(
 pub fn objections(policy: &Policy, sides: Pair<&Side>, runs: &Runs) -> Vec<Ruling> {
     let outside_routes = sides
         .map(|side| side.figures.iter().filter_map(|figure| figure.route.as_ref()).collect::<BTreeSet<_>>());
-    let mut found = Vec::new();
+    let mut found = Vec::from_iter(hung_routes(runs).take(MAX_ROUTES_NAMED));
     for role in [Role::Candidate, Role::Baseline] {
         found.extend(damaged_files(sides[role]).chain(silent_runs(runs, role)));
         let lacking = runs.routes_only_on(role.other());

@@ -333,6 +333,20 @@ fn requests_that_outlast_their_burst_count_in_latency() {
 }
 
 #[test]
+fn a_route_that_hangs_through_short_bursts_fails_and_a_slow_one_does_not() {
+    let verdict = |usual_ns: f64| {
+        let stuck = Unfinished { requests: 5, wall_ns: 5 * 200_000_000, cpu_ns: 0 };
+        let sides = in_turns(3, |side, _| match side {
+            0 => window(0.5, &[(100, 1e6), (5, usual_ns)]),
+            _ => Window { unfinished: [(RouteId(1), stuck)].into(), ..window(0.5, &[(100, 1e6)]) },
+        });
+        compare(&sides, Some("[[rule]]\nmetric = 'cpu_ns'\nmax = '+20%'"), &Profiles::load(None).unwrap())
+            .verdict
+    };
+    assert_eq!([verdict(1e6), verdict(150e6)], [Some(Verdict::Fail), Some(Verdict::Inconclusive)]);
+}
+
+#[test]
 fn a_policy_gates_on_ipc_and_on_misses_per_thousand_instructions() {
     let events = [Event::CYCLES, Event::INSTRUCTIONS, Event::L3_MISSES];
     let judge = |cycles_source: &str, rule: &str| {
