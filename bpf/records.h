@@ -271,6 +271,8 @@ struct lua_layout {
 	u32 vmstate;
 	u32 cur_l;
 	u32 jit_base;
+	u32 traces; /* the pointer to the table of traces, or 0 in a build with no compiler */
+	u32 pad;
 };
 
 /*
@@ -319,6 +321,7 @@ enum tag {
 	TAG_LUA_BYTECODE, /* the address of the preceding function's bytecode, for the one that a trace began in */
 	TAG_LUA_BUILTIN, /* the number of a built-in function */
 	TAG_LUA_CALL, /* the bytecode address that the preceding frame returns to */
+	TAG_LUA_PC, /* the bytecode address after the instruction that the next function is running */
 };
 
 struct sample_head {

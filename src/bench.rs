@@ -32,7 +32,7 @@ pub fn replay(seconds: u32, file: &Path) -> Result<f64> {
 pub fn report(file: &Path) -> Result<f64> {
     let before_ns = thread_cpu_ns();
     let report = Report::new(&read_all(&[file.into()])?, &Profiles::load(None)?);
-    std::hint::black_box(render::report::document(&report).terminal());
+    std::hint::black_box(render::report::full(&report).terminal(false));
     Ok((thread_cpu_ns() - before_ns) as f64 / 1e9)
 }
 

@@ -46,3 +46,28 @@ pub fn mutated(original: Vec<u8>) -> impl Strategy<Value = Vec<u8>> {
         },
     )
 }
+
+/// A recording of CPU samples, from stacks and their counts. A stack is its frames, root first and parted by
+/// `;`. A frame is MODULE`NAME, where the module `k` is the kernel and `lua` is a Lua chunk.
+pub fn sampled(stacks: &[(&str, usize)]) -> crate::model::Recording {
+    use crate::model::{Event, EventUse, Frame, FrameKind, Interner, Recording, Sample, Stack, StackId};
+    let mut recording = Recording { threads: vec!["worker".into()], ..Recording::default() };
+    recording.meta.events = vec![Event::new(Event::CPU_TIME, EventUse::Sampled)];
+    let mut frames = Interner::<Frame, crate::model::FrameId>::default();
+    for (index, &(stack, count)) in (0..).zip(stacks) {
+        let frame = |text: &str| {
+            let (module, name) = text.split_once('`').unwrap();
+            let kind = match module {
+                "k" => FrameKind::Kernel,
+                "lua" => FrameKind::Lua,
+                _ => FrameKind::Native,
+            };
+            frames.intern(Frame::new(kind, (!name.is_empty()).then(|| name.into()), module))
+        };
+        recording.stacks.push(Stack::new(stack.split(';').map(frame), None));
+        let sample = Sample { stack: StackId(index), period: 1_000_000, ..Sample::default() };
+        recording.samples.extend(std::iter::repeat_n(sample, count));
+    }
+    recording.frames = frames.take_new();
+    recording
+}

@@ -22,6 +22,8 @@
  * this from the stack pointer is taken to belong to another call or another thread.
  */
 #define MAX_BYTES_BELOW_CFRAME 4096
+/* The same for generated code, which may be a regex that Lua called. PCRE gives one 32 KiB of the stack. */
+#define MAX_BYTES_BELOW_REGEX_CFRAME 65536
 
 /* The offsets of fields in lua_State and GCfunc, in words. HEAD is the word that holds the object's type. */
 enum {
@@ -32,6 +34,11 @@ enum { FUNCTION_HEAD = 1, FUNCTION_BYTECODE = 4 };
 #define TYPE_OF(head) ((head) >> 8 & 0xff)
 #define TYPE_THREAD 6
 #define TYPE_FUNCTION 8
+
+/* The offsets of fields in GCtrace, in bytes: its machine code's size and address, and its use of the stack. */
+enum { TRACE_CODE_BYTES = 84, TRACE_CODE = 88, TRACE_STACK_BYTES = 102 };
+/* The VM moves the stack pointer this far below the C frame before it enters a trace. */
+#define TRACE_FRAME_BYTES 16
 
 /* In GCproto, the pointer to the chunk's name is this far before the bytecode. The lines follow it. */
 #define CHUNK_BEFORE_BYTECODE 40
@@ -73,9 +80,9 @@ static __always_inline bool lua_on_stack(struct walk *w, u64 base)
 
 /*
  * Enters the lua_State that `global` is running, and moves `sp` to that state's C frame. Returns false unless
- * the C frame is just above this thread's stack pointer.
+ * the C frame is within `reach` bytes above this thread's stack pointer.
  */
-__noinline int lua_enter_running(struct walk *w, u64 global)
+__noinline int lua_enter_running(struct walk *w, u64 global, u64 reach)
 {
 	u64 state, cframe;
 
@@ -85,7 +92,7 @@ __noinline int lua_enter_running(struct walk *w, u64 global)
 	if (!lua_enter(w, state) || w->lua.global != global)
 		return false;
 	cframe = word_at(state + STATE_CFRAME * 8) & ~3ULL;
-	if (cframe - w->sp > MAX_BYTES_BELOW_CFRAME)
+	if (cframe - w->sp > reach)
 		return false;
 	w->sp = cframe;
 	return true;
@@ -164,6 +171,8 @@ __noinline int lua_step(struct walk *w)
 				push_frame(w, TAG_LUA_CALL, link);
 			else if ((link & 7) == LINK_CONTINUATION)
 				push_frame(w, TAG_LUA_CALL, word_at(w->lua.base - 24));
+		} else if (TYPE_OF(head) == TYPE_FUNCTION && !(link & 3)) {
+			push_frame(w, TAG_LUA_PC, link);
 		}
 	}
 	size = link & ~7ULL;
@@ -177,6 +186,25 @@ __noinline int lua_step(struct walk *w)
 		return OUTCOME_LUA_UNREADABLE;
 	w->lua.base -= size;
 	return (link & 3) == LINK_FROM_C ? OUTCOME_COMPLETE : OUTCOME_RUNNING;
+}
+
+/*
+ * Returns the place that the trace with this number had reached. That is `pc`, unless the trace had called
+ * other generated code, such as a regex. Then it is the return address, just below the trace's own frame.
+ */
+__noinline u64 lua_place_in_trace(struct walk *w, s32 number, u64 pc)
+{
+	u64 trace, code, code_bytes, returns_to;
+
+	if (!w || number <= 0 || !w->lua.layout.traces)
+		return pc;
+	trace = word_at(word_at(w->lua.global + w->lua.layout.traces) + 8 * (u64)number);
+	code = word_at(trace + TRACE_CODE);
+	code_bytes = (u32)word_at(trace + TRACE_CODE_BYTES);
+	if (pc - code < code_bytes)
+		return pc;
+	returns_to = word_at(w->sp - TRACE_FRAME_BYTES - (u16)word_at(trace + TRACE_STACK_BYTES) - 8);
+	return returns_to - code < code_bytes ? returns_to - 1 : pc;
 }
 
 /*
@@ -194,13 +222,15 @@ static __always_inline void lua_find_base(struct walk *w, bool compiled)
 		w->lua.base = jit_base;
 		w->lua.wants_bytecode = compiled;
 		if (compiled)
-			push_frame(w, TAG_LUA_TRACE, w->pc - !w->pc_is_exact);
+			push_frame(w, TAG_LUA_TRACE, lua_place_in_trace(w, vmstate, w->pc - !w->pc_is_exact));
 	} else if (vmstate == VMSTATE_INTERPRETER) {
 		/* While it calls a helper, the interpreter keeps the base in the frame pointer. */
 		if (!w->depth && lua_on_stack(w, w->lua.base_register))
 			w->lua.base = w->lua.base_register;
 		else if (lua_on_stack(w, restore(&w->bp)))
 			w->lua.base = w->bp.value;
+		/* It keeps its program counter in rbx, which helpers preserve. */
+		push_frame(w, TAG_LUA_PC, restore(&w->bx));
 	}
 }
 
@@ -211,6 +241,7 @@ static __always_inline void lua_find_base(struct walk *w, bool compiled)
  */
 __noinline int lua_unwind(struct walk *w, bool compiled)
 {
+	u64 reach = compiled ? MAX_BYTES_BELOW_REGEX_CFRAME : MAX_BYTES_BELOW_CFRAME;
 	u64 last_global, state;
 	s32 results;
 
@@ -219,9 +250,9 @@ __noinline int lua_unwind(struct walk *w, bool compiled)
 	last_global = w->lua.global;
 	state = word_at(w->sp + CFRAME_STATE);
 	if (!w->lua.vm_entries &&
-	    (lua_enter_running(w, last_global) ||
-	     lua_enter_running(w, w->lua.dispatch_register - w->lua.layout.dispatch) ||
-	     (!compiled && lua_enter(w, state) && lua_enter_running(w, w->lua.global)))) {
+	    (lua_enter_running(w, last_global, reach) ||
+	     lua_enter_running(w, w->lua.dispatch_register - w->lua.layout.dispatch, reach) ||
+	     (!compiled && lua_enter(w, state) && lua_enter_running(w, w->lua.global, reach)))) {
 		lua_find_base(w, compiled);
 	} else if (compiled) {
 		return OUTCOME_UNKNOWN_CODE;

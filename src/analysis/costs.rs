@@ -114,7 +114,7 @@ pub fn by_route(recordings: &[&Recording], totals: &Totals) -> Vec<RouteCost> {
     let mut costs: Vec<_> =
         totals.routes.iter().filter_map(|(name, route)| RouteCost::new(name, route, totals)).collect();
     let mut accesses = Accesses::by(recordings, Recording::route_of);
-    let mut hottest = functions::hottest(recordings, Recording::route_of);
+    let mut hottest = functions::hottest(recordings);
     for cost in &mut costs {
         cost.functions = hottest.remove(cost.route.as_str()).unwrap_or_default();
         let accesses = accesses.remove(cost.route.as_str()).unwrap_or_default();

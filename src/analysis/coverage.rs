@@ -1,9 +1,10 @@
 //! Reports what a recording measured, what it lost, and where the CPU time of the target (the profiled
 //! program) went.
 
+use super::breakdown::{Classifier, Work};
 use super::statistics::ratio;
-use crate::model::{Budget, Event, EventUse, LuaMode, Quantity, Recording, Sample, Totals};
-use crate::profiles::{Profiles, StackPattern};
+use crate::model::{Budget, Event, EventUse, Loss, LuaMode, Quantity, Recording, Sample, Totals};
+use crate::profiles::Profiles;
 use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -47,6 +48,10 @@ pub struct Lost {
     pub name: String,
     pub count: u64,
     pub meaning: &'static str,
+    /// Whether a brief report may leave this out. Every recording loses some requests, because its probes come
+    /// and go among those in flight, and a few discarded counts change no figure.
+    #[serde(skip)]
+    pub is_routine: bool,
 }
 
 /// Where CPU time went during a recording, in nanoseconds.
@@ -142,7 +147,10 @@ pub fn stacks(recording: &Recording) -> Stacks {
     Stacks {
         complete: ratio(all - cuts.values().sum::<u64>() as f64, all)
             .filter(|_| recording.meta.imported.is_none()),
-        cut: cuts.into_iter().map(|((name, meaning), count)| Lost { name, count, meaning }).collect(),
+        cut: cuts
+            .into_iter()
+            .map(|((name, meaning), count)| Lost { name, count, meaning, is_routine: false })
+            .collect(),
     }
 }
 
@@ -156,48 +164,31 @@ pub fn lua_modes(recording: &Recording) -> Option<BTreeMap<LuaMode, f64>> {
     Some(shares).filter(|shares| !shares.is_empty())
 }
 
-/// For each stack, whether one of its functions has `part` in its name.
-fn stacks_with(recording: &Recording, part: &str) -> Vec<bool> {
-    let has_part: Vec<bool> = recording
-        .frames
-        .iter()
-        .map(|frame| frame.name.as_ref().is_some_and(|name| name.contains(part)))
-        .collect();
-    recording
-        .stacks
-        .iter()
-        .map(|stack| stack.frames.iter().any(|&frame| has_part[frame.0 as usize]))
-        .collect()
-}
-
-/// The share of CPU time in TLS handshakes. TLS libraries are stripped and their entry points end in tail
-/// calls, so a handshake is recognised by the proxy's functions that call it.
+/// The share of the sampled CPU time that went on TLS handshakes.
 fn handshake_share(recording: &Recording, profiles: &Profiles) -> Option<f64> {
-    let by_name = StackPattern { with: vec!["handshake".into()], without: Vec::new() };
-    let mut in_handshake = vec![false; recording.stacks.len()];
-    for pattern in profiles.proxies.iter().filter_map(|proxy| proxy.handshake.as_ref()).chain([&by_name]) {
-        let [with, without] = [&pattern.with, &pattern.without]
-            .map(|parts| parts.iter().map(|part| stacks_with(recording, part)).collect::<Vec<_>>());
-        for (stack, is_handshake) in in_handshake.iter_mut().enumerate() {
-            *is_handshake |= with.iter().all(|has| has[stack]) && !without.iter().any(|has| has[stack]);
-        }
-    }
-    let on_cpu = recording.cpu_samples();
-    // A proxy may serve a waiting request from inside the handshake's handler, so samples with a route are
-    // left out.
-    let handshake_samples =
-        on_cpu.clone().filter(|sample| in_handshake[sample.stack.0 as usize] && sample.route.is_none());
+    let (classifier, samples) = (Classifier::new(profiles), recording.distinct_cpu_samples());
+    let is_handshake = |sample: &&Sample| classifier.work_of(recording, sample) == Some(Work::Handshakes);
     ratio(
-        handshake_samples.fold(0.0, |ns, sample| ns + sample.period as f64),
-        on_cpu.map(|sample| sample.period as f64).sum(),
+        samples.iter().filter(is_handshake).fold(0.0, |ns, sample| ns + sample.period as f64),
+        samples.iter().map(|sample| sample.period as f64).sum(),
     )
 }
 
 pub fn losses(totals: &Totals) -> Vec<Lost> {
+    /// With this many requests for each discarded count, no figure moves in the three digits that are shown.
+    const REQUESTS_FOR_A_DISCARD: u64 = 1000;
+    let requests =
+        totals.routes.values().fold(0, |all: u64, route| all.saturating_add(route.times.cpu_ns.count()));
     totals
         .losses
         .iter()
-        .map(|(loss, &count)| Lost { name: loss.name(), count, meaning: loss.meaning() })
+        .map(|(loss, &count)| Lost {
+            name: loss.name(),
+            count,
+            meaning: loss.meaning(),
+            is_routine: matches!(loss, Loss::NoStart | Loss::NoEnd)
+                || *loss == Loss::CounterDiscarded && count <= requests / REQUESTS_FOR_A_DISCARD,
+        })
         .collect()
 }
 

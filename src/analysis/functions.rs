@@ -3,12 +3,12 @@
 //! A sample's weight is its period: the number of events that it stands for. A function's "own" weight is
 //! what perf calls self, and leaves out its callees.
 
-use super::leaf::leaf;
+use super::blame::leaf;
 use super::memory::{Latencies, Loads, Region, Regions};
 use super::statistics::ratio;
 use crate::cost::metrics::EventCounts;
 use crate::cost::{self, Ratios};
-use crate::model::{Event, EventUse, Frame, FrameKind, Recording, Sample};
+use crate::model::{Event, EventUse, Frame, FrameKind, Recording};
 use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -162,36 +162,29 @@ struct OwnTime {
     samples: u64,
 }
 
-/// Groups the CPU-time samples by `key`, such as their route, and lists the functions with the most time of
-/// their own in each group. Samples with no key, and samples in cachelens's probes, are left out.
-pub fn hottest<'r>(
-    recordings: &[&'r Recording],
-    key: impl Fn(&'r Recording, &Sample) -> Option<&'r str>,
-) -> BTreeMap<&'r str, Vec<HotFunction>> {
+/// Lists, for each route, the functions with the most CPU time of their own. Samples in cachelens's probes are
+/// left out.
+pub fn hottest<'r>(recordings: &[&'r Recording]) -> BTreeMap<&'r str, Vec<HotFunction>> {
     /// The length of each list, which is short because every route has one.
-    const MAX_FUNCTIONS_PER_KEY: usize = 8;
-    let mut weights = BTreeMap::<&str, HashMap<&Frame, OwnTime>>::new();
+    const MAX_FUNCTIONS_PER_ROUTE: usize = 8;
+    let mut weights = BTreeMap::<&str, BTreeMap<Function, OwnTime>>::new();
     for &recording in recordings {
-        let mut leaves = HashMap::new();
-        for sample in recording.cpu_samples() {
-            let leaf = *leaves.entry(sample.stack).or_insert_with(|| leaf(recording, sample));
-            if let Some((key, leaf)) = key(recording, sample).zip(leaf) {
-                let weight = weights.entry(key).or_default().entry(leaf).or_default();
+        for sample in recording.distinct_cpu_samples() {
+            if let Some((route, leaf)) = recording.route_of(&sample).zip(leaf(recording, &sample)) {
+                let weight = weights.entry(route).or_default().entry(Function::of(leaf)).or_default();
                 weight.ns += sample.period as f64;
                 weight.samples += sample.count();
             }
         }
     }
-    let rank = |weights: HashMap<&Frame, OwnTime>| {
+    let rank = |weights: BTreeMap<Function, OwnTime>| {
         let all: f64 = weights.values().map(|weight| weight.ns).sum();
         let mut ranked: Vec<_> = weights.into_iter().collect();
-        ranked.sort_by(|(a, a_time), (b, b_time)| {
-            b_time.ns.total_cmp(&a_time.ns).then_with(|| (&a.name, a.offset).cmp(&(&b.name, b.offset)))
-        });
-        let hot = |(frame, OwnTime { ns, samples }): (&Frame, OwnTime)| {
-            Some(HotFunction { name: frame.label(), share: ratio(ns, all)?, samples })
+        ranked.sort_by(|(_, a), (_, b)| b.ns.total_cmp(&a.ns));
+        let hot = |(function, OwnTime { ns, samples }): (Function, OwnTime)| {
+            Some(HotFunction { name: function.name, share: ratio(ns, all)?, samples })
         };
-        ranked.into_iter().take(MAX_FUNCTIONS_PER_KEY).filter_map(hot).collect()
+        ranked.into_iter().take(MAX_FUNCTIONS_PER_ROUTE).filter_map(hot).collect()
     };
-    weights.into_iter().map(|(key, weights)| (key, rank(weights))).collect()
+    weights.into_iter().map(|(route, weights)| (route, rank(weights))).collect()
 }

@@ -1,5 +1,6 @@
 //! Pools the recordings of one proxy on one server generation into a group, which a report treats as a unit.
 
+use super::breakdown::{Breakdown, Work};
 use super::cache::Sensitivity;
 use super::costs::{self, RouteCost};
 use super::functions::{self, FunctionCost};
@@ -43,6 +44,8 @@ pub struct Group {
     pub regions: Vec<Region>,
     /// How cost depends on the cache available. It is null without a cache experiment.
     pub sensitivity: Option<Sensitivity>,
+    #[serde(skip)]
+    pub breakdown: Breakdown,
     /// The sum of the group's ordinary recordings, if it has any, and then those of its experiments.
     #[serde(skip)]
     sources: Vec<Recording>,
@@ -116,14 +119,20 @@ impl Group {
         ratio(cpu_rate, self.routes.iter().map(|route| route.request_rate).sum())
     }
 
-    /// A profile of each event that has samples.
-    pub fn profiles(&self) -> Vec<Profile<'_>> {
+    /// The CPU profile of one kind of work, or of all.
+    pub fn cpu_profile(&self, work: Option<&Work>) -> Option<Profile<'_>> {
+        self.breakdown.profile(&cost_sources(&self.sources), work)
+    }
+
+    /// A profile of each event but CPU time that has samples.
+    pub fn other_profiles(&self) -> Vec<Profile<'_>> {
         let profile = |sources: &[_], event: &str| {
             Profile::new(sources, &Filter { event: Some(event.into()), ..Filter::default() }).ok()
         };
-        let mut seen = BTreeSet::new();
+        let mut seen = BTreeSet::from([Event::CPU_TIME]);
         let events = self.sources[0].meta.events.iter();
-        let sampled = events.filter(|event| event.usage == EventUse::Sampled && seen.insert(&event.name));
+        let sampled =
+            events.filter(|event| event.usage == EventUse::Sampled && seen.insert(event.name.as_str()));
         let mut profiles: Vec<_> =
             sampled.filter_map(|event| profile(&cost_sources(&self.sources), &event.name)).collect();
         if self.sensitivity.as_ref().is_some_and(|found| !found.functions.is_empty()) {
@@ -144,7 +153,7 @@ impl Group {
         }
         let sources = members.pool.into_recordings();
         let (all, cost_sources) = (Vec::from_iter(&sources), cost_sources(&sources));
-        let accesses = Accesses::of(&cost_sources);
+        let (accesses, totals) = (Accesses::of(&cost_sources), Totals::of_all(&cost_sources));
         Group {
             title: format!("{subject} on {place}"),
             subject,
@@ -156,7 +165,8 @@ impl Group {
             generation: all[0].meta.host.generation.clone(),
             label,
             hosts: members.counted_hosts.unwrap_or(members.host_names.len()),
-            routes: costs::by_route(&cost_sources, &Totals::of_all(&cost_sources)),
+            routes: costs::by_route(&cost_sources, &totals),
+            breakdown: Breakdown::of(&cost_sources, &totals, profiles),
             sensitivity: Sensitivity::of(&all, profiles),
             cost_recordings: if members.undisturbed.is_empty() {
                 members.indices.clone()

@@ -3,13 +3,14 @@
 //! A recording grows by one window of counts each second. Requests may be probed only in bursts (short
 //! periods with the probes live), so a window can have no timed request.
 
+use super::breakdown::Breakdown;
 use super::costs::{self, RouteCost};
-use super::functions::{self, HotFunction};
 use super::latency::{self, Outlasted, Slow};
 use super::memory::{self, L3Report};
 use super::workers::{self, Domain, Worker};
 use crate::model::units::ratio;
 use crate::model::{Meta, Quantity, Recording, Totals};
+use crate::profiles::Profiles;
 
 /// The number of windows that the view usually covers. More would steady the figures, and show a change
 /// later.
@@ -26,8 +27,7 @@ pub struct Live {
     pub routes: Vec<RouteCost>,
     /// The requests that were still in flight when their burst ended.
     pub outlasted: Vec<Outlasted>,
-    /// The hottest functions of all samples, whether or not those have a route.
-    pub functions: Vec<HotFunction>,
+    pub breakdown: Breakdown,
     pub slowest: Vec<Slow>,
     pub workers: Vec<Worker>,
     /// The program's work in each L3 domain: a set of CPUs that share an L3 cache.
@@ -59,7 +59,7 @@ impl Live {
         recording.samples.retain(|sample| sample.time_ns >= start_ns);
     }
 
-    pub fn of(recording: &Recording) -> Live {
+    pub fn of(recording: &Recording, profiles: &Profiles) -> Live {
         let (workers, domains) = workers::of(recording);
         let totals = Totals::of(recording);
         Live {
@@ -68,7 +68,7 @@ impl Live {
             measured_share: totals.measured_share(),
             routes: costs::by_route(&[recording], &totals),
             outlasted: latency::outlasted(&totals),
-            functions: functions::hottest(&[recording], |_, _| Some("")).remove("").unwrap_or_default(),
+            breakdown: Breakdown::of(&[recording], &totals, profiles),
             slowest: latency::slowest(recording),
             workers,
             domains,

@@ -3,6 +3,8 @@
 //! Everything here is a pure function, so it needs no privilege. The structs are the JSON that commands
 //! print.
 
+mod blame;
+mod breakdown;
 mod cache;
 pub mod compare;
 mod costs;
@@ -12,7 +14,6 @@ mod functions;
 mod group;
 mod host;
 mod latency;
-mod leaf;
 mod live;
 mod memory;
 pub mod outliers;
@@ -21,15 +22,18 @@ mod profile;
 mod recording;
 mod report;
 mod sentence;
+mod stall;
 pub mod statistics;
 mod workers;
 
+pub use blame::{Culprit, Hotspot};
+pub use breakdown::{CpuPart, Work};
 pub use cache::{Basis, Finding, GenerationCost, MissCostSource, Sensitivity, WatchProgress, WatchSummary};
 pub use costs::RouteCost;
 pub use coverage::CpuAccount;
 pub use coverage::EventStatus;
 pub use difference::{Extent, NormalisedBy, Scale};
-pub use functions::{FunctionCost, HotFunction};
+pub use functions::FunctionCost;
 pub use group::Group;
 pub use host::{Departure, HostReport, Memory};
 pub use latency::{Bottleneck, Outlasted, Slow};
@@ -39,4 +43,5 @@ pub use pool::Pool;
 pub use profile::{Filter, Profile, Trace, Weight};
 pub use recording::RecordingReport;
 pub use report::{Report, ReportBuilder};
+pub use stall::Stall;
 pub use workers::Worker;

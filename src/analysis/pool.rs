@@ -99,7 +99,7 @@ impl Sum {
         let frames = renumber(&recording.frames, &mut self.frames);
         let renumber_stack = |stack: &Stack| {
             let frames = stack.frames.iter().map(|frame| frames[frame.0 as usize]).collect();
-            self.stacks.intern(Stack { frames, cut: stack.cut })
+            self.stacks.intern(Stack { frames, ..stack.clone() })
         };
         let stacks: Vec<_> = recording.stacks.iter().map(renumber_stack).collect();
         for sample in recording.samples.iter().filter(|sample| filter.admits(recording, sample)) {
@@ -124,10 +124,7 @@ impl Sum {
         let key = SampleKey { event, stack, thread, route, access, lua };
         let position = *self.positions.entry(key).or_insert(self.samples.len());
         match self.samples.get_mut(position) {
-            Some(merged) => {
-                merged.period = merged.period.saturating_add(sample.period);
-                merged.others = merged.others.saturating_add(sample.count());
-            }
+            Some(merged) => merged.absorb(&sample),
             None => self.samples.push(sample),
         }
     }

@@ -149,6 +149,20 @@ impl<'r> Profile<'r> {
         Ok(profile)
     }
 
+    /// The CPU time of the samples that `admits` accepts. Returns `None` if there are none.
+    pub(super) fn of_cpu_time(
+        recordings: &[&'r Recording],
+        admits: impl Fn(&Recording, &Sample) -> bool,
+    ) -> Option<Profile<'r>> {
+        let traces = recordings.iter().flat_map(|&recording| {
+            let admitted = recording.cpu_samples().filter(|sample| admits(recording, sample));
+            by_stack(recording, admitted.map(|sample| (sample, sample.period)))
+        });
+        let event = choose_event(recordings, Some(Event::CPU_TIME)).ok()?;
+        let profile = Profile { event, by: Weight::Period, traces: traces.collect() };
+        (1.0..i64::MAX as f64).contains(&profile.weight()).then_some(profile)
+    }
+
     pub fn samples(&self) -> u64 {
         self.traces.iter().map(|trace| trace.samples).sum()
     }

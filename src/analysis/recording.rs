@@ -6,6 +6,7 @@ use super::coverage::{self, CpuAccount, EventReport, Lost, Stacks};
 use super::host::{self, Departure, Memory, SensorReading};
 use super::latency::{self, Heatmap, Outlasted, Slow};
 use super::memory::{self, L3Report};
+use super::stall::Stall;
 use super::workers::{self, Domain, Worker};
 use crate::model::{Host, LuaMode, Merged, Recording, Totals};
 use crate::profiles::Profiles;
@@ -51,6 +52,8 @@ pub struct RecordingReport {
     /// The requests that were still in flight when a period of probing ended.
     pub outlasted: Vec<Outlasted>,
     pub slowest: Vec<Slow>,
+    #[serde(skip)]
+    pub stall: Option<Stall>,
     pub heatmap: Option<Heatmap>,
     pub workers: Vec<Worker>,
     /// The program's work in each L3 domain.
@@ -69,6 +72,7 @@ impl RecordingReport {
             domains,
             outlasted: latency::outlasted(&totals),
             slowest: latency::slowest(recording),
+            stall: Stall::worst(recording, &totals),
             heatmap: latency::heatmap(recording),
             merged: meta.merged,
             id: meta.id,

@@ -73,7 +73,7 @@ impl Samples {
             thread: self.threads.intern(String::from_utf8_lossy(name).into()),
             cpu: Some(head.cpu),
             route,
-            lua: lua_mode(raw),
+            lua: lua_mode(raw, process),
             others: 0,
             event: EventId(head.event),
             period: head.period,

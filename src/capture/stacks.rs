@@ -3,8 +3,8 @@
 use super::programs::types::{outcome, tag};
 use super::records::RawSample;
 use super::targets::Process;
-use crate::model::{FrameId, LuaMode, Pid, Stack, Truncation};
-use crate::proxies::luajit::{self, Call, Callee, FrameNamer, Vm, VmEntry};
+use crate::model::{LuaMode, Pid, Place, Stack, Truncation};
+use crate::proxies::luajit::{self, Callee, FrameNamer, Vm, VmEntry};
 use crate::target::Symbols;
 
 /// The top byte of each user word is a tag that says whether the rest is a native address or a Lua value.
@@ -29,9 +29,23 @@ fn truncation_cause(raw: &RawSample) -> Option<Truncation> {
     })
 }
 
-/// What LuaJIT was doing at the sample, or `None` outside its VM.
-pub fn lua_mode(raw: &RawSample) -> Option<LuaMode> {
-    (raw.head.lua_global != 0).then(|| luajit::mode(raw.head.lua_vmstate))
+/// Splits one of a stack's user words into its tag and its value.
+fn untag(word: u64) -> (tag, u64) {
+    (tag((word >> TAG_SHIFT) as u32), word & ((1 << TAG_SHIFT) - 1))
+}
+
+/// The address of the user code that was running, or that had entered the kernel.
+pub fn user_address(raw: &RawSample) -> Option<u64> {
+    let mut words = raw.frames.iter().skip(raw.head.kernel_frames as usize).map(|&word| untag(word));
+    words.find(|(kind, _)| [tag::TAG_NATIVE, tag::TAG_LUA_VM].contains(kind)).map(|(_, address)| address)
+}
+
+/// What LuaJIT was doing at the sample, or `None` outside its VM. A trace that calls a regex through the FFI
+/// leaves the VM's state as it was, so that case is told by the address.
+pub fn lua_mode(raw: &RawSample, process: &Process) -> Option<LuaMode> {
+    let in_regex = || user_address(raw).is_some_and(|address| process.space.is_compiled_regex(address));
+    (raw.head.lua_global != 0)
+        .then(|| if in_regex() { LuaMode::C } else { luajit::mode(raw.head.lua_vmstate) })
 }
 
 impl Stacks {
@@ -50,7 +64,7 @@ impl Stacks {
         for (depth, address) in kernel.iter().enumerate().rev() {
             self.symbols.push_kernel(address.wrapping_sub((depth > 0).into()), &mut frames);
         }
-        Stack { frames, cut: truncation_cause(raw) }
+        Stack::new(frames, truncation_cause(raw))
     }
 
     /// Makes the precise instruction at `address` the leaf of the stack.
@@ -58,7 +72,7 @@ impl Stacks {
     /// IBS and PEBS name an instruction that ran some time before the interrupt. If its function is on the
     /// stack, the deeper frames were called later and are dropped. Otherwise the function has returned since,
     /// and is appended.
-    fn set_precise_leaf(&mut self, address: u64, process: &Process, frames: &mut Vec<FrameId>) {
+    fn set_precise_leaf(&mut self, address: u64, process: &Process, frames: &mut Vec<Place>) {
         let Some(mapping) = process.space.find(address).filter(|mapping| mapping.binary.is_some()) else {
             return;
         };
@@ -74,12 +88,13 @@ impl Stacks {
         }
         let mut leaf = Vec::new();
         self.symbols.push_user(&process.space, address, &mut leaf);
-        frames.truncate(frames.iter().rposition(|frame| Some(frame) == leaf.first()).unwrap_or(frames.len()));
+        let is_leaf = |place: &Place| leaf.first().is_some_and(|first| first.frame == place.frame);
+        frames.truncate(frames.iter().rposition(is_leaf).unwrap_or(frames.len()));
         frames.extend(leaf);
     }
 
     /// Names the user frames, root first.
-    fn user_frames(&mut self, raw: &RawSample, words: &[u64], process: &Process) -> Vec<FrameId> {
+    fn user_frames(&mut self, raw: &RawSample, words: &[u64], process: &Process) -> Vec<Place> {
         let (head, layout) = (&raw.head, process.code.lua.as_ref());
         let vm = Vm {
             pid: Pid(head.pid),
@@ -90,20 +105,18 @@ impl Stacks {
         };
         let (mut frames, mut entry) = (Vec::new(), VmEntry::default());
         for (depth, &word) in words.iter().enumerate() {
-            let value = word & ((1 << TAG_SHIFT) - 1);
-            match tag((word >> TAG_SHIFT) as u32) {
+            let (kind, value) = untag(word);
+            match kind {
                 tag::TAG_LUA_TRACE => entry.compiled_address = Some(value),
-                tag::TAG_LUA_FUNCTION => {
-                    entry.calls.push(Call { callee: self.lua.chunks.unpack(value), returns_to: None })
-                }
+                tag::TAG_LUA_FUNCTION => entry.push_call(self.lua.chunks.unpack(value)),
                 tag::TAG_LUA_BYTECODE => entry.innermost_bytecode = Some(value),
-                tag::TAG_LUA_BUILTIN => {
-                    entry.calls.push(Call { callee: Callee::Builtin(Some(value)), returns_to: None })
-                }
-                tag::TAG_LUA_CALL => {
-                    entry.calls.last_mut().into_iter().for_each(|call| call.returns_to = Some(value))
-                }
+                tag::TAG_LUA_BUILTIN => entry.push_call(Callee::Builtin(Some(value))),
+                tag::TAG_LUA_CALL => entry.set_return_address(value),
+                tag::TAG_LUA_PC => entry.next_instruction = Some(value),
                 tag::TAG_LUA_VM => {
+                    if process.space.is_compiled_regex(value) {
+                        self.symbols.push_user(&process.space, value, &mut frames);
+                    }
                     frames.extend(self.lua.frames(&vm, std::mem::take(&mut entry), &mut self.symbols.frames))
                 }
                 // A wrong guess at a frame pointer leads to addresses that are not code.

@@ -181,8 +181,9 @@ impl Tables {
             code_space.count += 1;
             lua = lua.or(loaded.lua);
         }
-        if let Some(&Layout { dispatch, vmstate, cur_l, jit_base, .. }) = lua.as_ref() {
-            code_space.lua = types::lua_layout { dispatch, vmstate, cur_l, jit_base };
+        if let Some(&Layout { dispatch, vmstate, cur_l, jit_base, traces, .. }) = lua.as_ref() {
+            let traces = traces.unwrap_or(0);
+            code_space.lua = types::lua_layout { dispatch, vmstate, cur_l, jit_base, traces, pad: 0 };
         }
         let maps = &programs.skeleton.maps;
         let space = *self.spaces.entry(code_space.as_bytes().into()).or_insert_with(|| {

@@ -150,9 +150,9 @@ impl Targets {
         process.map(|process| process.missed_inode = 0).is_some()
     }
 
-    /// Reads the mappings again if none holds this user-space data address. Reading them is expensive, so it
+    /// Reads the mappings again if none holds this user-space address. Reading them is expensive, so it
     /// is done at most twice a second for each process.
-    pub fn find_data_mapping(&mut self, pid: Pid, address: Option<u64>) {
+    pub fn find_mapping(&mut self, pid: Pid, address: Option<u64>) {
         const MIN_INTERVAL_NS: u64 = 500_000_000;
         let Some((process, address)) = self.processes.get_mut(&pid).zip(address) else { return };
         if address >> 63 == 0

@@ -3,7 +3,7 @@
 //! status.
 
 use super::inputs::read_recordings;
-use super::output::{print, print_json, save, warn};
+use super::output::{print_document, print_json, save, warn};
 use super::{FAILED, INCONCLUSIVE};
 use crate::analysis::compare::{Comparison, ProfileChange, Side, Verdict};
 use crate::model::{OutsideFigure, Recording, did_you_mean};
@@ -19,6 +19,7 @@ use std::process::ExitCode;
 /// that `--by` names a label with a value for each host or run.
 const MAX_CANDIDATES: usize = 64;
 const EXAMPLES: &str = "Examples:
+  cachelens compare before.clens after.clens
   cachelens compare --baseline old/ --candidate new/
   cachelens compare --baseline gen12/ --candidate gen13/ --policy fl2-on-gen13 --junit gate.xml
   cachelens compare runs/ --power meter.csv --by config --against neither --html table.html
@@ -29,8 +30,8 @@ Exit status with a policy: 0 pass; 1 fail; 3 inconclusive.";
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// Recordings, folders of them, or spreadsheets, which --by divides into sides
-    #[arg(value_name = "FILE|DIR", requires = "by", conflicts_with_all = ["baseline", "candidate"])]
+    /// A baseline and a candidate; or recordings, folders of them and spreadsheets, which --by divides into sides
+    #[arg(value_name = "FILE|DIR", conflicts_with_all = ["baseline", "candidate"])]
     files: Vec<PathBuf>,
     /// What to compare against: recordings, folders of them, spreadsheets, or the output of wrk, k6 or vegeta
     #[arg(long, num_args = 1.., value_name = "FILE|DIR", required_unless_present = "files")]
@@ -99,7 +100,26 @@ impl Inputs {
     }
 }
 
-pub fn run(args: Args, profiles: &Profiles) -> Result<ExitCode> {
+impl Args {
+    /// Takes two files with no `--by` for the baseline and the candidate, and returns the names of those sides.
+    /// A policy needs the sides to be named, because a shell's wildcard could swap them and pass a worse build.
+    fn assign_sides(&mut self) -> Result<[String; 2]> {
+        if self.files.is_empty() || self.by.is_some() {
+            return Ok(["the baseline", "the candidate"].map(String::from));
+        }
+        ensure!(
+            self.files.len() == 2 && self.gate.policy.is_none(),
+            "say which files are on which side, with --by LABEL or with --baseline and --candidate; \
+             only two files with no policy need neither"
+        );
+        self.candidate = self.files.split_off(1);
+        self.baseline = std::mem::take(&mut self.files);
+        Ok([&self.baseline, &self.candidate].map(|paths| paths[0].display().to_string()))
+    }
+}
+
+pub fn run(mut args: Args, profiles: &Profiles) -> Result<ExitCode> {
+    let [baseline_name, candidate_name] = args.assign_sides()?;
     let (policy, label) = (args.gate.policy(profiles)?, args.by.as_deref());
     let mut baseline_inputs = Inputs::read(&args.baseline, label)?;
     let mut other_inputs = Inputs::read(&[args.files, args.candidate].concat(), label)?;
@@ -114,12 +134,12 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<ExitCode> {
     }
     let mut candidates = match label {
         Some(label) => other_inputs.side("").split(label)?,
-        None => vec![other_inputs.side("the candidate")],
+        None => vec![other_inputs.side(&candidate_name)],
     };
     let baseline = if args.baseline.is_empty() {
         take_baseline(&mut candidates, args.against.as_deref())?
     } else {
-        baseline_inputs.side("the baseline")
+        baseline_inputs.side(&baseline_name)
     };
     args.gate.compare_and_report(&baseline, &candidates, policy.as_ref(), profiles)
 }
@@ -162,7 +182,7 @@ impl GateArgs {
             "the sides have no metric in common; give both recordings of the same routes, or both CSV with the same columns"
         );
         let document = render::compare::document(&comparison);
-        if self.json { print_json(&comparison) } else { print(&document.terminal()) }?;
+        if self.json { print_json(&comparison) } else { print_document(&document) }?;
         if let Some(path) = &self.junit {
             save(path, junit::xml(&comparison).as_bytes())?;
         }

@@ -44,7 +44,7 @@ pub struct Args {
 #[derive(clap::Args)]
 pub struct DrawArgs {
     /// Its ending picks the format: .svg, .folded or .pb.gz (pprof)
-    #[arg(short, long, value_name = "OUT")]
+    #[arg(short, long, value_name = "OUT", default_value = "flamegraph.svg")]
     output: PathBuf,
     /// The sampled event to draw [default: CPU time]
     #[arg(short, long)]

@@ -1,7 +1,7 @@
 //! Implements `cachelens host`, which describes a host and can benchmark its memory.
 
 use super::capture::DescriptionArgs;
-use super::output::{confirm, print, print_json, progress, save, say};
+use super::output::{confirm, print_document, print_json, progress, save, say};
 
 use crate::analysis::HostReport;
 use crate::host::{Machine, measure};
@@ -71,7 +71,7 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     if let Some(path) = &args.html {
         save(path, render::host::document(&report).html()?.as_bytes())?;
     }
-    if args.json { print_json(&report) } else { print(&render::host::document(&report).terminal()) }
+    if args.json { print_json(&report) } else { print_document(&render::host::document(&report)) }
 }
 
 fn measure(machine: &Machine, host: &Host, yes: bool) -> Result<MemoryBench> {

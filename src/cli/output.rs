@@ -1,8 +1,10 @@
 //! Handles the commands' output. Results go to standard output or a file, and progress, warnings
 //! and questions go to standard error.
 
-use crate::render::{printable, printable_json, printable_lines};
+use crate::render::{Document, printable, printable_json, printable_lines};
 use crate::store;
+use anstream::stream::RawStream;
+use anstream::{AutoStream, ColorChoice};
 use anyhow::{Context, Result, anyhow, ensure};
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind, IsTerminal, Write};
@@ -62,6 +64,20 @@ pub fn try_print(text: &str) -> Result<bool> {
 
 pub fn print(text: &str) -> Result<()> {
     try_print(text).map(drop)
+}
+
+/// Whether the stream is a terminal that shows colour, and `NO_COLOR` is not set.
+pub fn wants_colour(stream: &impl RawStream) -> bool {
+    AutoStream::choice(stream) != ColorChoice::Never
+}
+
+pub fn print_document(document: &Document) -> Result<()> {
+    print(&document.terminal(wants_colour(&io::stdout())))
+}
+
+/// Prints a result to standard error, for when standard output is another program's.
+pub fn say_document(document: &Document) {
+    let _ = write!(io::stderr(), "{}", document.terminal(wants_colour(&io::stderr())));
 }
 
 pub fn print_json(value: &impl serde::Serialize) -> Result<()> {

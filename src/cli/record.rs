@@ -11,7 +11,7 @@ use std::time::Duration;
 /// `cargo xtask validate` checks the default mode's accuracy on runs of this length.
 const DEFAULT_DURATION: Duration = Duration::from_secs(30);
 const EXAMPLES: &str = "Examples:
-  cachelens record --name nginx -d 30s -o nginx.clens
+  cachelens record --name nginx
   cachelens record -p 1234 --budget off --count page-faults --label build=v2 -o v2.clens
   cachelens record --request-start handle --request-end reply -o app.clens -- ./app
 

@@ -2,19 +2,21 @@
 //! target is the program being profiled, and a batch holds about a second of its measurements.
 
 use super::capture::{CaptureArgs, Purpose, signal_flag};
-use super::output::{Warnings, progress, say, warn};
+use super::output::{Warnings, print_document, progress, say, say_document, warn};
 use super::watch_feedback::WatchFeedback;
+use crate::analysis::Report;
 use crate::capture::{Experimenter, Recorder, Step};
 use crate::host::privilege::capabilities_to_write_in;
 use crate::model::units::{figure, nanoseconds};
 use crate::model::{Batch, Host, IDLE_PROXY, Meta, Window};
 use crate::profiles::Profiles;
-use crate::store::Writer;
+use crate::render::report::{brief, describe_unavailable};
+use crate::store::{self, Writer};
 use anyhow::{Result, bail};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 /// The share of one CPU below which a proxy that finished no request counts as idle. Above it, the likelier
 /// explanation is that the probes are on the wrong functions. The value only chooses between the two, and
@@ -23,9 +25,9 @@ const IDLE_CPU_SHARE: f64 = 0.01;
 
 #[derive(clap::Args)]
 pub struct RecordingArgs {
-    /// The recording to write, by convention FILE.clens
+    /// The recording to write [default: PROGRAM-DATE-TIME.clens, in UTC]
     #[arg(short, long, value_name = "FILE")]
-    pub output: PathBuf,
+    output: Option<PathBuf>,
     /// Replace the file if it exists
     #[arg(long)]
     force: bool,
@@ -91,18 +93,42 @@ fn announce(recorder: &Recorder, duration: Option<Duration>) {
 
 /// Warns, once each, of the events that are unavailable and of the recording's notes.
 fn warn_of_gaps(meta: &Meta, warnings: &mut Warnings) {
-    for event in &meta.events {
-        event
-            .unavailable
-            .iter()
-            .for_each(|why| warnings.warn_once(&format!("{} is unavailable: {why}", event.name)));
-    }
+    let events = meta.events.iter();
+    let unavailable =
+        events.filter_map(|event| Some((event.name.as_str(), event.unavailable.as_ref()?.to_string())));
+    describe_unavailable(unavailable).iter().for_each(|warning| warnings.warn_once(warning));
     meta.notes.iter().for_each(|note| warnings.warn_once(note));
 }
 
+/// A name in the current folder, made of the program's name and the time.
+fn default_output(program: &str) -> PathBuf {
+    let words: Vec<_> =
+        program.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
+    let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(['-', ':', 'Z'], "");
+    let name = if words.is_empty() { "cachelens".into() } else { words.join("-") };
+    format!("{name:.40}-{}.clens", time.replace('T', "-")).into()
+}
+
 impl RecordingArgs {
-    /// Records until the time is up, the target exits, the experiment has enough data or a signal arrives.
+    /// Records, and then prints the recording's report.
     pub fn record(&self, host: Host, purpose: Purpose, profiles: &Profiles) -> Result<()> {
+        // A command that `record` launches keeps standard output to itself, for a pipe to read.
+        let is_output_taken = self.capture.target.is_command() && purpose.experimenter.is_none();
+        let path = self.record_to_file(host, purpose, profiles)?;
+        // The recording is made, so a file that has since been moved away must not turn that into a failure.
+        let recordings = store::read_all(&[path]).inspect_err(|error| warn(&format!("no report: {error:#}")));
+        let Ok(recordings) = recordings else { return Ok(()) };
+        let document = brief(&Report::new(&recordings, profiles));
+        if is_output_taken {
+            say_document(&document);
+            return Ok(());
+        }
+        print_document(&document)
+    }
+
+    /// Records until the time is up, the target exits, the experiment has enough data or a signal arrives.
+    /// Returns the file's path.
+    fn record_to_file(&self, host: Host, purpose: Purpose, profiles: &Profiles) -> Result<PathBuf> {
         let interrupted = signal_flag(&[SIGINT, SIGTERM, SIGHUP])?;
         let toggle_requested = signal_flag(&[SIGUSR1])?;
         let duration = purpose.duration;
@@ -110,11 +136,15 @@ impl RecordingArgs {
         let mut feedback =
             experimenter.is_some_and(Experimenter::watches).then(|| WatchFeedback::new(profiles));
         let mut recorder = self.capture.prepare(host, purpose, interrupted, profiles)?;
-        let mut writer = Writer::create(&self.output, self.force)?;
+        // A file that the user named is made first, so that no command is launched if it can't be. The default
+        // name needs the program's, which is known only once the recording has started.
+        let named_writer = self.output.as_ref().map(|path| Writer::create(path, self.force)).transpose()?;
         let first_batch = recorder.start()?;
+        let output = self.output.clone().unwrap_or_else(|| default_output(&recorder.meta().program));
+        let mut writer = named_writer.map_or_else(|| Writer::create(&output, self.force), Ok)?;
         // A cache experiment keeps its privileges, to go on changing scheduling and cache allocation.
         if recorder.meta().experiment.is_none() {
-            recorder.session.drop_privileges(capabilities_to_write_in(self.output.parent()))?;
+            recorder.session.drop_privileges(capabilities_to_write_in(output.parent()))?;
         }
         writer.write(&first_batch)?;
         feedback.iter_mut().for_each(|feedback| feedback.review(&first_batch, &mut recorder));
@@ -163,9 +193,8 @@ impl RecordingArgs {
         written.check_target_worked(recorder.meta())?;
         writer.keep()?;
         warn_of_gaps(recorder.meta(), &mut warnings);
-        let path = self.output.display();
         let duration = nanoseconds(written.duration_ns as f64);
-        say(&format!("wrote {path}: {} in {duration}", written.counts()));
-        Ok(())
+        say(&format!("wrote {}: {} in {duration}", output.display(), written.counts()));
+        Ok(output)
     }
 }

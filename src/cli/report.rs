@@ -1,7 +1,7 @@
 //! Implements `cachelens report`, which analyses recordings and prints the result as text, JSON or HTML.
 
 use super::inputs::Inputs;
-use super::output::{print, print_json, save};
+use super::output::{print_document, print_json, save};
 use crate::analysis::{Report, ReportBuilder};
 use crate::model::did_you_mean;
 use crate::model::units::key;
@@ -13,6 +13,7 @@ use std::path::PathBuf;
 
 const EXAMPLES: &str = "Examples:
   cachelens report nginx.clens
+  cachelens report nginx.clens --full
   cachelens report recordings/ --html report.html
   cachelens report cache.clens --what-if name=gen14,cores=256,l2=1MB,l3=512MB,l3-domains=16";
 
@@ -32,6 +33,9 @@ pub struct ReportArgs {
     /// Also divide the groups by this label or host setting
     #[arg(long, value_name = "LABEL")]
     pub by: Option<String>,
+    /// Print every figure, and not only one screen
+    #[arg(long, conflicts_with_all = ["json", "html"])]
+    full: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -81,7 +85,8 @@ impl ReportArgs {
         match self.html {
             Some(path) => save(&path, render::report::html(&report)?.as_bytes()),
             None if self.json => print_json(&report),
-            None => print(&render::report::document(&report).terminal()),
+            None if self.full => print_document(&render::report::full(&report)),
+            None => print_document(&render::report::brief(&report)),
         }
     }
 }

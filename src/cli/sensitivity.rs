@@ -6,9 +6,8 @@
 //! parts, and asks the user before any disturbance.
 
 use super::capture::{BudgetArgs, Limit, Purpose, parse_duration, parse_limit};
-use super::output::{confirm, print, say, warn};
+use super::output::{confirm, say, warn};
 use super::recording::RecordingArgs;
-use crate::analysis::Report;
 use crate::capture::{
     Allocations, Disturbance, Evictions, Experimenter, Resctrl, Watcher, check_watchpoints, journal,
 };
@@ -16,14 +15,13 @@ use crate::host::{Machine, kernel};
 use crate::model::units::{bytes, parse_size, percent};
 use crate::model::{self, Host, Unsupported};
 use crate::profiles::Profiles;
-use crate::{render, store};
 use anyhow::{Result, ensure};
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::time::Duration;
 
 const EXAMPLES: &str = "Examples:
-  cachelens sensitivity --name nginx -o nginx-cache.clens
+  cachelens sensitivity --name nginx
   cachelens sensitivity --name nginx --method watch -d 3m -o nginx-cache.clens
   cachelens sensitivity -p 1234 -d 10s --max-latency 100ms --yes -o proxy-cache.clens";
 
@@ -191,7 +189,5 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     let experimenter = Experimenter::new(method, watcher, disturbance);
     let budget = experimenter.watches().then_some(&BudgetArgs::FOR_PROBES);
     let purpose = Purpose { budget, duration: Some(args.duration), experimenter: Some(experimenter) };
-    args.recording.record(host, purpose, profiles)?;
-    let files = store::read_all(std::slice::from_ref(&args.recording.output))?;
-    print(&render::report::summary(&Report::new(&files, profiles)).terminal())
+    args.recording.record(host, purpose, profiles)
 }

@@ -41,7 +41,7 @@ pub use meta::{Budget, Event, EventUse, Merged, Meta};
 pub use outside::OutsideFigure;
 pub use recording::{Batch, Recording, Sample};
 pub use route_rule::RouteRule;
-pub use stack::{Frame, FrameKind, Interner, LuaMode, Stack, Truncation};
+pub use stack::{Frame, FrameKind, Interner, Line, LuaMode, Place, Stack, Truncation};
 pub use totals::{
     CounterTotals, Gauge, Quantities, Quantity, RouteTotals, TimeAverage, Totals, TotalsByLoad,
 };

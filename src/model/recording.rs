@@ -8,6 +8,7 @@ use super::{
     RouteWindow, SlowRequest, Stack, StackId, Tid, TotalsByLoad, WatchedLine, Window,
 };
 use serde::{Deserialize, Serialize};
+use std::collections::HashMap;
 use std::ops::{Index, IndexMut};
 
 /// One stack sample of one event.
@@ -40,6 +41,12 @@ impl Sample {
     /// The number of samples that this one stands for, itself included.
     pub fn count(&self) -> u64 {
         self.others.saturating_add(1)
+    }
+
+    /// Makes this sample stand for `other` too.
+    pub fn absorb(&mut self, other: &Sample) {
+        self.period = self.period.saturating_add(other.period);
+        self.others = self.others.saturating_add(other.count());
     }
 }
 
@@ -229,6 +236,20 @@ impl Recording {
     /// The samples of CPU time, without those of other events.
     pub fn cpu_samples(&self) -> impl Iterator<Item = &Sample> + Clone {
         self.samples.iter().filter(|sample| self.event_of(sample).name == Event::CPU_TIME)
+    }
+
+    /// The samples of CPU time, with those that share a stack, a route and a mode of the Lua VM merged.
+    pub fn distinct_cpu_samples(&self) -> Vec<Sample> {
+        let mut positions = HashMap::new();
+        let mut merged: Vec<Sample> = Vec::new();
+        for sample in self.cpu_samples() {
+            let position = *positions.entry((sample.stack, sample.route, sample.lua)).or_insert(merged.len());
+            match merged.get_mut(position) {
+                Some(first) => first.absorb(sample),
+                None => merged.push(sample.clone()),
+            }
+        }
+        merged
     }
 
     /// The frames of the sample's stack, root first.

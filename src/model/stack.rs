@@ -41,9 +41,32 @@ pub struct Frame {
     pub module: String,
     /// The offset in the module's file, for a frame that has no name.
     pub offset: Option<u64>,
+    /// The path of the source file, where debug data or the Lua VM gives one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub file: Option<String>,
 }
 
 impl Frame {
+    /// The module of the machine code that PCRE compiles regular expressions to.
+    pub const REGEX: &str = "[regex]";
+
+    /// Makes a frame that has no offset and no source file.
+    pub fn new(kind: FrameKind, name: Option<String>, module: &str) -> Frame {
+        Frame { kind, name, module: module.into(), offset: None, file: None }
+    }
+
+    /// A name that is the same in two builds. It leaves out an offset, and the line at which a named Lua
+    /// function is defined.
+    pub fn label_across_builds(&self) -> String {
+        match (&self.name, self.kind) {
+            (Some(name), FrameKind::Lua) if !name.starts_with('?') => {
+                name.rsplit_once(':').map_or(name.clone(), |(before_line, _)| format!("{before_line})"))
+            }
+            (Some(name), _) => name.clone(),
+            (None, _) => format!("[{}]", self.module.trim_matches(['[', ']'])),
+        }
+    }
+
     pub fn label(&self) -> String {
         match (&self.name, self.offset) {
             (Some(name), _) => name.clone(),
@@ -85,12 +108,41 @@ impl Truncation {
     }
 }
 
+/// A line of a source file, counting from 1.
+pub type Line = std::num::NonZeroU32;
+
+/// A frame, with the line that it was running if that is known.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Place {
+    pub frame: FrameId,
+    pub line: Option<Line>,
+}
+
+impl From<FrameId> for Place {
+    fn from(frame: FrameId) -> Place {
+        Place { frame, line: None }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Stack {
     /// The frames, root first.
     pub frames: Vec<FrameId>,
     /// Why the stack is truncated, or `None` if it is complete.
     pub cut: Option<Truncation>,
+    /// The line that each of `frames` was running. The list ends with the last line that is known.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub lines: Vec<Option<Line>>,
+}
+
+impl Stack {
+    /// Makes a stack of these places, which are given root first.
+    pub fn new(places: impl IntoIterator<Item = impl Into<Place>>, cut: Option<Truncation>) -> Stack {
+        let (frames, mut lines): (_, Vec<_>) =
+            places.into_iter().map(Into::into).map(|Place { frame, line }| (frame, line)).unzip();
+        lines.truncate(lines.iter().rposition(Option::is_some).map_or(0, |last| last + 1));
+        Stack { frames, cut, lines }
+    }
 }
 
 /// Gives each distinct value an id, counting from 0 in the order first seen.

@@ -47,6 +47,9 @@ impl TryFrom<String> for Size {
 pub struct Generation {
     #[serde(skip)]
     pub name: String,
+    /// Whether the user described this host on the command line.
+    #[serde(skip)]
+    pub is_what_if: bool,
     pub title: String,
     /// The name of the generation that this one replaces. Reports compare the costs of the two.
     pub(super) predecessor: Option<String>,
@@ -194,6 +197,7 @@ impl Generation {
         Ok(Generation {
             title: name.clone(),
             name,
+            is_what_if: true,
             predecessor: None,
             cpu: figure(String::new()),
             cores: figure(cores),

@@ -1,7 +1,7 @@
 //! Lays out a host's topology, settings, sensor readings and memory benchmarks, for `cachelens host` and for
 //! reports. A generation is a model of server, whose profile lists the settings that it should have.
 
-use super::document::{Axis, Block, Chart, Document, Part, Point, Table};
+use super::document::{Axis, Block, Chart, Document, Part, Point, Series, Table, Tone};
 use super::words::with_range;
 use crate::analysis::statistics::mean;
 use crate::analysis::{Departure, HostReport, Memory, RecordingReport};
@@ -17,8 +17,11 @@ pub fn document(report: &HostReport) -> Document {
     let generation =
         host.generation.as_ref().map_or("of no known generation".into(), |name| format!("a {name} host"));
     let mut document = Document::new("cachelens host");
-    document.add_finding(&format!("{} ({}) is {generation}.", host.name, host.cpu));
-    report.departures.iter().for_each(|departure| document.add_finding(&describe_departure(departure)));
+    document.add_finding(&format!("{} ({}) is {generation}.", host.name, host.cpu), Tone::Neutral);
+    report
+        .departures
+        .iter()
+        .for_each(|departure| document.add_finding(&describe_departure(departure), Tone::Aside));
     document.parts.extend(report.memory.iter().filter_map(latency_chart).map(Part::Chart));
     document.parts.extend([topology(host), settings(host)].map(Part::Block));
     document.parts.extend(report.memory.iter().flat_map(memory_blocks).map(Part::Block));
@@ -130,9 +133,10 @@ fn latency_chart(memory: &Memory) -> Option<Chart> {
     let points = || memory.ladder.iter().map(|step| Point { x: step.bytes as f64, y: step.latency_ns.value });
     let sizes = Axis::logarithmic(points().map(|point| point.x))?.with_powers_of(4.0, bytes);
     let times = Axis::logarithmic(points().map(|point| point.y))?.with_powers_of(2.0, nanoseconds);
-    let mut chart = Chart::new("The time for one load, against the size of the data", sizes, times, 250.0);
-    chart.add_line(points());
-    chart.add_dots(points());
+    let mut chart =
+        Chart::new("The time for one load", sizes, "The horizontal axis is the size of the data.");
+    let series = Series { line: points().collect(), dots: points().collect(), ..Series::default() };
+    chart.add_panel("", 250, &times, vec![series]);
     Some(chart)
 }
 

@@ -17,5 +17,5 @@ mod text;
 pub mod top;
 mod words;
 
-pub use document::Table;
+pub use document::{Document, Table};
 pub use text::{printable, printable_json, printable_lines};

@@ -1,7 +1,7 @@
 //! Lays out the result of `cachelens fleet outliers`: the hosts, and groups of hosts, whose requests take
 //! more CPU time than those of their peers (the hosts with the same proxy and server generation).
 
-use super::document::{Block, Document, Part, Table};
+use super::document::{Block, Document, Part, Table, Tone};
 use super::words::times;
 use crate::analysis::outliers::{Outlier, Outliers};
 
@@ -31,25 +31,32 @@ pub fn document(outliers: &Outliers) -> Document {
             peers.hosts,
             if peers.simulated { " simulated" } else { "" }
         );
-        document.add_finding(&match peers.groups.first().or(peers.single_hosts.first()) {
-            Some(worst) => {
-                let why = if worst.set_apart_by.is_empty() {
-                    "No setting sets it apart".into()
-                } else {
-                    format!("Set apart by {}", distinguishing_labels(worst))
-                };
-                format!(
-                    "{title}: {}={} takes {} the CPU time of its peers. {why}.",
-                    worst.label,
-                    worst.value,
-                    times(worst.ratio)
-                )
-            }
-            None if peers.hosts_left_out == peers.hosts => {
-                format!("{title}: too few at one load to compare. It takes five.")
-            }
-            None => format!("{title}: nothing stands out."),
-        });
+        document.add_finding(
+            &match peers.groups.first().or(peers.single_hosts.first()) {
+                Some(worst) => {
+                    let why = if worst.set_apart_by.is_empty() {
+                        "No setting sets it apart".into()
+                    } else {
+                        format!("Set apart by {}", distinguishing_labels(worst))
+                    };
+                    format!(
+                        "{title}: {}={} takes {} the CPU time of its peers. {why}.",
+                        worst.label,
+                        worst.value,
+                        times(worst.ratio)
+                    )
+                }
+                None if peers.hosts_left_out == peers.hosts => {
+                    format!("{title}: too few at one load to compare. It takes five.")
+                }
+                None if peers.hosts_left_out > 0 => format!(
+                    "{title}: {} could not be compared, and nothing stands out among the rest.",
+                    peers.hosts_left_out
+                ),
+                None => format!("{title}: nothing stands out."),
+            },
+            Tone::Neutral,
+        );
         let mut table = Table::new(&["who"], &["hosts", "CPU for a request", "p"]).and(&["set apart by"]);
         for outlier in peers.groups.iter().chain(peers.single_hosts.iter().take(MAX_SINGLE_HOSTS)) {
             let p = if outlier.p < 1e-6 { "under 1e-6".into() } else { format!("{:.0e}", outlier.p) };

@@ -1,12 +1,14 @@
 //! Formats numbers, intervals and names for table cells and sentences.
 
+use super::printable;
 use crate::model::Estimate;
 use crate::model::units::bytes;
+use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 /// The text for a value that was not measured, which must never be shown as 0.
 pub const ABSENT: &str = "n/a";
-/// The most characters shown of a function's name. More would push a table's other columns off the screen.
-const MAX_NAME_CHARS: usize = 70;
+/// The most columns shown of a function's name. More would push a table's other columns off the screen.
+const MAX_NAME_WIDTH: usize = 70;
 
 pub fn or_absent(value: Option<f64>, format: fn(f64) -> String) -> String {
     value.map_or(ABSENT.into(), format)
@@ -27,10 +29,32 @@ pub fn size(estimate: Estimate) -> String {
     with_range(estimate, bytes)
 }
 
-/// Cuts the start off a long function name. The end is kept, because that is what tells Rust paths apart.
+/// Formats a share for a sentence, as in `62%`.
+pub fn whole_percent(share: f64) -> String {
+    format!("{:.0}%", 100.0 * share)
+}
+
+/// Cuts the middle out of text that is wider than this. More of the end is kept, because that is what tells
+/// Rust paths apart.
+pub fn elide(text: &str, max_width: usize) -> String {
+    fn within(chars: impl Iterator<Item = char>, width: usize) -> Vec<char> {
+        let take = |left: &mut usize, c: char| {
+            *left = left.checked_sub(c.width().unwrap_or(1))?;
+            Some(c)
+        };
+        chars.scan(width, take).collect()
+    }
+    if text.width() <= max_width {
+        return text.into();
+    }
+    let start_width = max_width / 3;
+    let end = within(text.chars().rev(), max_width.saturating_sub(start_width + 1));
+    within(text.chars(), start_width).into_iter().chain(['…']).chain(end.into_iter().rev()).collect()
+}
+
+/// Makes a function's or a route's name printable, and no wider than a table or a sentence can hold.
 pub fn shorten(name: &str) -> String {
-    let extra = name.chars().count().saturating_sub(MAX_NAME_CHARS);
-    if extra == 0 { name.into() } else { ['…'].into_iter().chain(name.chars().skip(extra + 1)).collect() }
+    elide(&printable(name), MAX_NAME_WIDTH)
 }
 
 /// A recording's path, without its folders.

@@ -39,7 +39,8 @@ fn render_reports(recording: Recording) {
     render::compare::document(&Comparison::new(&base, &[new], None, &PROFILES).unwrap()).markdown();
     let files = [recording];
     let report = Report::new(&files, &PROFILES);
-    render::report::document(&report).terminal();
+    render::report::brief(&report).terminal(false);
+    render::report::full(&report).terminal(false);
     let _ = render::report::html(&report);
 }
 

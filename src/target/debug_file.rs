@@ -11,19 +11,22 @@ const SYSTEM_DEBUG_DIR: &str = "/usr/lib/debug";
 /// Returns the binary's debug file, which is looked for only once. `dirs` are searched first, and `root` is
 /// the target's root folder.
 pub fn find<'b>(binary: &'b Binary, dirs: &[PathBuf], root: &str) -> Option<&'b Rc<Binary>> {
-    let search = || by_build_id(binary, dirs, root).or_else(|| by_debug_link(binary, dirs, root));
+    let search = || {
+        binary
+            .build_id()
+            .and_then(|id| by_build_id(id, dirs, root))
+            .or_else(|| by_debug_link(binary, dirs, root))
+    };
     binary.debug_file.get_or_init(search).as_ref()
 }
 
 /// Finds a debug file by its build ID: in `dirs`, then under the target's `root`, and then on the host.
-fn by_build_id(binary: &Binary, dirs: &[PathBuf], root: &str) -> Option<Rc<Binary>> {
-    let id = binary.build_id()?;
+fn by_build_id(id: &[u8], dirs: &[PathBuf], root: &str) -> Option<Rc<Binary>> {
     let hex: String = id.iter().map(|byte| format!("{byte:02x}")).collect();
     let (head, tail) = hex.split_at_checked(2)?;
     let standard_dirs = [root, ""].map(|root| PathBuf::from(format!("{root}{SYSTEM_DEBUG_DIR}")));
-    let open = |dir: &PathBuf| {
-        Binaries::default().open(&dir.join(format!(".build-id/{head}/{tail}.debug")), &binary.name)
-    };
+    let open =
+        |dir: &PathBuf| Binaries::default().open(&dir.join(format!(".build-id/{head}/{tail}.debug")), &hex);
     dirs.iter().chain(&standard_dirs).filter_map(open).find(|file| file.build_id() == Some(id))
 }
 
@@ -37,4 +40,13 @@ fn by_debug_link(binary: &Binary, dirs: &[PathBuf], root: &str) -> Option<Rc<Bin
     let standard_dirs = beside.map(|dir| PathBuf::from(format!("{root}{dir}")));
     let open = |dir: &PathBuf| Binaries::default().open(&dir.join(name), &binary.name);
     dirs.iter().chain(&standard_dirs).filter_map(open).find(|file| crc32fast::hash(file.bytes()) == crc)
+}
+
+/// Finds the file of shared DWARF that `.gnu_debugaltlink` names, by its build ID or else by its path.
+pub fn supplement(file: &Binary, dirs: &[PathBuf], root: &str) -> Option<Rc<Binary>> {
+    let (name, id) = file.elf()?.gnu_debugaltlink().ok()??;
+    let path = file.original_path()?.parent()?.join(std::str::from_utf8(name).ok()?);
+    let open = |root| Binaries::default().open(format!("{root}{}", path.display()).as_ref(), &file.name);
+    let by_path = || [root, ""].into_iter().filter_map(open).find(|found| found.build_id() == Some(id));
+    by_build_id(id, dirs, root).or_else(by_path)
 }

@@ -14,6 +14,7 @@ pub struct Mapping {
     pub end: u64,
     pub offset: u64,
     pub executable: bool,
+    pub writable: bool,
     pub shared: bool,
     pub path: String,
     /// The file's inode, which is kept only if the file system is on a block device. An overlay may show a
@@ -60,6 +61,14 @@ impl AddressSpace {
     pub fn find(&self, address: u64) -> Option<&Mapping> {
         let after = self.mappings.partition_point(|mapping| mapping.end <= address);
         self.mappings.get(after).filter(|mapping| mapping.start <= address)
+    }
+
+    /// Whether an address is in a regular expression that PCRE has compiled. PCRE keeps such code in memory
+    /// that stays writable, which LuaJIT never does.
+    pub fn is_compiled_regex(&self, address: u64) -> bool {
+        let is_generated = |found: &Mapping| found.executable && found.writable && found.path.is_empty();
+        self.find(address).is_some_and(is_generated)
+            && self.binaries().any(|binary| binary.name.starts_with("libpcre"))
     }
 
     /// A name for the memory that holds an address of data.
@@ -118,6 +127,7 @@ pub(super) fn parse(line: &str) -> Option<Mapping> {
         end: hex(end)?,
         offset: hex(fields.get(2)?)?,
         executable: fields[1].contains('x'),
+        writable: fields[1].contains('w'),
         shared: fields[1].contains('s'),
         path: fields.get(5).map_or("", |path| path.trim_start()).into(),
         inode: fields.get(4).and_then(|inode| inode.parse().ok()).filter(|_| !fields[3].starts_with("00:")),

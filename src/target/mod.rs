@@ -12,6 +12,7 @@ pub mod process;
 pub mod prologue;
 pub mod resident;
 mod selection;
+mod shared_dwarf;
 mod symbol_file;
 mod symbols;
 mod truncation;

@@ -1,9 +1,11 @@
 //! Looks names up in the file that holds a binary's symbols and DWARF, through blazesym.
 
 use super::address::ElfAddress;
+use super::shared_dwarf::{Named, SharedDwarf};
 use super::{Binary, debug_file};
+use crate::model::Line;
 use blazesym::symbolize::source::{Elf, Source};
-use blazesym::symbolize::{Input, Sym, Symbolizer};
+use blazesym::symbolize::{CodeInfo, Input, Sym, Symbolizer};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -14,6 +16,15 @@ pub struct SymbolFile {
     path: PathBuf,
     /// Each file has a symbolizer of its own, because blazesym caches by path, and a deploy reuses paths.
     symbolizer: Symbolizer,
+    shared_dwarf: Option<SharedDwarf>,
+}
+
+fn named(name: &str, source: Option<&CodeInfo>) -> Named {
+    Named {
+        name: name.into(),
+        file: source.map(|source| source.to_path().to_string_lossy().into()),
+        line: source.and_then(|source| Line::new(source.line?)),
+    }
 }
 
 /// The file's path under the target's `root`, if a package of split DWARF lies beside it there. blazesym
@@ -30,6 +41,7 @@ impl SymbolFile {
         let file = debug_file::find(binary, dirs, root).unwrap_or(binary).clone();
         let opened = SymbolFile {
             path: path_beside_package(&file, root).unwrap_or(file.path()),
+            shared_dwarf: if names_only { None } else { SharedDwarf::open(&file, dirs, root) },
             file,
             symbolizer: Symbolizer::builder().enable_auto_reload(false).build(),
         };
@@ -47,24 +59,39 @@ impl SymbolFile {
         covers.then_some(symbol)
     }
 
+    /// What DWARF has at an address: the function, and then those inlined into it there.
+    fn dwarf_functions_at(&self, address: ElfAddress) -> Option<Vec<Named>> {
+        if let Some(shared) = &self.shared_dwarf {
+            return shared.functions_at(address);
+        }
+        let symbol = self.look_up(address, true)?;
+        let inlined =
+            symbol.inlined.iter().map(|function| named(&function.name, function.code_info.as_ref()));
+        Some([named(&symbol.name, symbol.code_info.as_deref())].into_iter().chain(inlined).collect())
+    }
+
     /// The function at an address, and then those inlined into it there. With `names_only`, DWARF is left
     /// unread. A file that has been overwritten gives no names, since they would be another build's.
-    pub fn names_at(&self, address: ElfAddress, names_only: bool) -> Option<Vec<String>> {
+    pub fn names_at(&self, address: ElfAddress, names_only: bool) -> Option<Vec<Named>> {
         if self.file.has_changed() {
             return None;
         }
-        let from_dwarf = if names_only { None } else { self.look_up(address, true) };
+        let from_dwarf = if names_only { None } else { self.dwarf_functions_at(address) };
+        let mut functions =
+            from_dwarf.filter(|found| !found.is_empty()).unwrap_or_else(|| vec![named("", None)]);
         // DWARF that is unreadable or split off gives no name. It also gives a C++ function with internal
         // linkage only its last word, so that every lambda is `operator()`.
-        let is_qualified = |symbol: &Sym| symbol.name.contains("::");
-        let from_table =
-            (!from_dwarf.as_ref().is_some_and(is_qualified)).then(|| self.look_up(address, false)).flatten();
-        let outermost = match (&from_dwarf, &from_table) {
-            (Some(dwarf), Some(table)) if dwarf.name.is_empty() || is_qualified(table) => table,
-            (dwarf, table) => dwarf.as_ref().or(table.as_ref()).filter(|symbol| !symbol.name.is_empty())?,
-        };
-        let inlined = from_dwarf.iter().flat_map(|symbol| &symbol.inlined).map(|function| &function.name);
-        Some([&outermost.name].into_iter().chain(inlined).map(|name| strip_closures(name)).collect())
+        let outermost = &mut functions[0].name;
+        if !outermost.contains("::")
+            && let Some(symbol) = self.look_up(address, false)
+            && (outermost.is_empty() || symbol.name.contains("::"))
+        {
+            *outermost = symbol.name.into();
+        }
+        (!outermost.is_empty()).then_some(())?;
+        functions.retain(|function| !function.name.is_empty());
+        functions.iter_mut().for_each(|function| function.name = strip_closures(&function.name));
+        Some(functions)
     }
 }
 

@@ -1,8 +1,9 @@
 //! Turns addresses of kernel and native code into named frames, through blazesym.
 
+use super::shared_dwarf::Named;
 use super::symbol_file::SymbolFile;
 use super::{AddressSpace, Binary, FileOffset, plt};
-use crate::model::{Frame, FrameId, FrameKind, Interner};
+use crate::model::{Frame, FrameId, FrameKind, Interner, Place};
 use blazesym::symbolize::source::{Kernel, Source};
 use blazesym::symbolize::{Input, Symbolizer};
 use std::collections::HashMap;
@@ -19,7 +20,7 @@ enum Location {
 pub struct Symbols {
     kernel: Symbolizer,
     /// The frames of each instruction that has been looked up.
-    cache: HashMap<Location, Vec<FrameId>>,
+    cache: HashMap<Location, Vec<Place>>,
     pub frames: Interner<Frame, FrameId>,
     /// Folders that are searched for debug files, before the target's and the host's `/usr/lib/debug`.
     pub debug_dirs: Vec<PathBuf>,
@@ -57,55 +58,47 @@ impl Symbols {
         }
     }
 
-    pub fn push_kernel(&mut self, address: u64, stack: &mut Vec<FrameId>) {
+    pub fn push_kernel(&mut self, address: u64, stack: &mut Vec<Place>) {
         stack.extend(&*self.cache.entry(Location::Kernel(address)).or_insert_with(|| {
             let name = kernel_name(&self.kernel, address);
-            vec![self.frames.intern(Frame {
-                kind: FrameKind::Kernel,
-                name,
-                module: "[kernel]".into(),
-                offset: None,
-            })]
+            vec![self.frames.intern(Frame::new(FrameKind::Kernel, name, "[kernel]")).into()]
         }));
     }
 
     /// Pushes the function at `address`, and then those inlined into it there.
-    pub fn push_user(&mut self, space: &AddressSpace, address: u64, stack: &mut Vec<FrameId>) {
-        let native = |name, module: &str, offset| Frame {
-            kind: FrameKind::Native,
-            name,
-            module: module.into(),
-            offset,
-        };
+    pub fn push_user(&mut self, space: &AddressSpace, address: u64, stack: &mut Vec<Place>) {
+        let nameless = |module: &str, offset| Frame { offset, ..Frame::new(FrameKind::Native, None, module) };
         let mapping = space.find(address).filter(|mapping| mapping.executable);
         let Some((mapping, binary)) = mapping.and_then(|mapping| Some((mapping, mapping.binary.as_ref()?)))
         else {
-            let module = mapping.map_or("[unknown]", |mapping| mapping.module());
+            let module = match mapping {
+                Some(_) if space.is_compiled_regex(address) => Frame::REGEX,
+                Some(mapping) => mapping.module(),
+                None => "[unknown]",
+            };
             let offset = mapping
                 .filter(|m| m.path.starts_with('/') && m.path != "//anon")
                 .map(|m| m.file_offset(address).0);
-            return stack.push(self.frames.intern(native(None, module, offset)));
+            return stack.push(self.frames.intern(nameless(module, offset)).into());
         };
         let offset = mapping.file_offset(address);
         stack.extend(&*self.cache.entry(Location::File { binary: binary.id, offset }).or_insert_with(|| {
             let open = || SymbolFile::open(binary, &self.debug_dirs, &space.root, self.names_only);
             let symbol_file = self.symbol_files.entry(binary.id).or_insert_with(open);
             let names_at = |address| {
-                symbol_file
-                    .names_at(address, self.names_only)
-                    .or_else(|| Some(vec![plt::stub_name(binary, address)?]))
+                symbol_file.names_at(address, self.names_only).or_else(|| {
+                    Some(vec![Named { name: plt::stub_name(binary, address)?, file: None, line: None }])
+                })
             };
-            match binary.address_of(offset).and_then(names_at) {
-                Some(names) => names
-                    .into_iter()
-                    .map(|name| self.frames.intern(native(Some(name), &binary.name, None)))
-                    .collect(),
-                None => vec![self.frames.intern(native(
-                    None,
-                    &binary.name,
-                    Some(function_start(binary, offset).unwrap_or(offset).0),
-                ))],
-            }
+            let Some(functions) = binary.address_of(offset).and_then(names_at) else {
+                let start = function_start(binary, offset).unwrap_or(offset);
+                return vec![self.frames.intern(nameless(&binary.name, Some(start.0))).into()];
+            };
+            let place = |Named { name, file, line }| {
+                let frame = Frame { file, ..Frame::new(FrameKind::Native, Some(name), &binary.name) };
+                Place { frame: self.frames.intern(frame), line }
+            };
+            functions.into_iter().map(place).collect()
         }));
     }
 }

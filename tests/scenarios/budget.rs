@@ -40,7 +40,7 @@ fn bursts_measure_a_share_and_wait_for_slow_requests(desk: &Desk) -> Result<()> 
             "{}",
             report["cpu"]
         );
-        assert!(desk.run("report a.clens")?.contains("against a budget of 4%"));
+        assert!(desk.run("report --full a.clens")?.contains("against a budget of 4%"));
     }
     Ok(())
 }
@@ -72,7 +72,7 @@ fn requests_that_outlast_a_burst_are_counted(desk: &Desk) -> Result<()> {
     recorder.finish()?;
     let report = desk.report("a.clens")?;
     assert_eq!(find(&report["outlasted"], "route", "/stuck")?["requests"], 5);
-    assert!(desk.run("report a.clens")?.contains("5 requests for /stuck outlasted"));
+    assert!(desk.run("report --full a.clens")?.contains("5 requests for /stuck outlasted"));
     Ok(())
 }
 

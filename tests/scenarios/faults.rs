@@ -226,7 +226,11 @@ fn blocked_output_takes_the_probes_out_and_sigterm_still_ends_it(desk: &Desk) ->
         writer.write_all(&filler)?;
         let mut command =
             desk.command(&format!("record --budget off --force -p {} -o a.clens", server.pid()));
-        let mut recorder = Running::start(command.stderr(writer), Cpus::Any, libc::SIGKILL)?;
+        let mut recorder = Running::start(
+            command.stdout(std::process::Stdio::null()).stderr(writer),
+            Cpus::Any,
+            libc::SIGKILL,
+        )?;
         until("the probes to go in", is_probed)?;
         until("the probes to come out", || !is_probed())?;
         sleep(Duration::from_secs(1));

@@ -36,14 +36,14 @@ fn a_difference_is_per_request(desk: &Desk) -> Result<()> {
     assert!((column(0) / column(1) - 1.0).abs() < 0.1, "{} against {}", column(0), column(1));
 
     desk.write("old.txt", "app;kept 10\napp;grew 10\n")?;
-    desk.write("new.txt", "app;kept 10\napp;grew 30\n")?;
+    desk.write("new.txt", "app;kept 10\napp;grew;added 20\napp;grew 10\n")?;
     desk.run("import old.txt --force -o old.clens").and(desk.run("import new.txt --force -o new.clens"))?;
-    desk.run("flamegraph new.clens --diff old.clens -o a.svg")?;
-    let svg = desk.read("a.svg")?;
-    assert!(
-        svg.contains("grew (30 samples, 75.00%; +25.00%)")
-            && svg.contains("kept (10 samples, 25.00%; -25.00%)")
-    );
+    desk.run("flamegraph new.clens --diff old.clens")?;
+    let svg = desk.read("flamegraph.svg")?;
+    let colour_of = |title: &str| svg.split(title).nth(1)?.split("fill=\"").nth(1)?.split('"').next();
+    let colours =
+        ["grew [+50%] (30 samples", "kept [-50%] (10 samples", "added [new] (20 samples"].map(colour_of);
+    assert_eq!(colours, ["rgb(245,190,190)", "rgb(165,165,245)", "rgb(225,110,255)"].map(Some), "{svg}");
     Ok(())
 }
 

@@ -162,7 +162,8 @@ fn measurements_are_stored_and_compared(desk: &Desk) -> Result<()> {
         "{memory}"
     );
     assert!(
-        desk.read("a.html")?.contains("<polyline") && desk.run("report a.clens")?.contains("Latency ladder")
+        desk.read("a.html")?.contains("<polyline")
+            && desk.run("report --full a.clens")?.contains("Latency ladder")
     );
     assert_eq!(desk.report("a.clens")?["memory"], *memory);
     desk.run("host --measure --yes --setting memory_encryption=planted -o b.clens")?;

@@ -46,7 +46,7 @@ fn a_slow_origin_is_blocked(desk: &Desk) -> Result<()> {
             api["wall_percentiles"]["p90"].is_number() && api["wall_percentiles"]["p99.99"].is_null(),
             "{api}"
         );
-        assert!(desk.run("report a.clens")?.contains("Latency over time"));
+        assert!(desk.run("report --full a.clens")?.contains("Latency over time"));
     }
     Ok(())
 }

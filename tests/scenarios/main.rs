@@ -10,6 +10,7 @@ mod containers;
 mod errors;
 mod events;
 mod faults;
+mod first_screen;
 mod flamegraphs;
 mod fleet;
 mod hazards;
@@ -61,6 +62,7 @@ fn main() {
     let all = [
         browser::ALL,
         budget::ALL,
+        first_screen::ALL,
         incidents::ALL,
         top::ALL,
         compare::ALL,

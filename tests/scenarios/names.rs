@@ -75,7 +75,7 @@ fn stacks_are_whole_in_a_storm_of_handshakes(desk: &Desk) -> Result<()> {
         let whole = 1.0 - stacks.share("[cut:");
         eprint!("({key:?} {whole:.4}) ");
         assert!(
-            whole >= 0.99 && stacks.share("SSL_do_handshake") > 0.5,
+            whole >= 0.99 && stacks.share_under(&["ngx_ssl_handshake", "libssl"]) > 0.5,
             "{}",
             desk.report("a.clens")?["stacks"]
         );

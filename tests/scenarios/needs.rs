@@ -22,6 +22,8 @@ pub enum Need {
     Realtime,
     Fuse,
     Tmux,
+    Script,
+    Curl,
     Man,
     TwoCpus,
     H2load,
@@ -70,6 +72,8 @@ impl Need {
                 (has_l3 && std::fs::File::open("/dev/fuse").is_ok(), "needs FUSE, and a CPU with L3")
             }
             Need::Tmux => (on_path("tmux").is_some(), "needs tmux"),
+            Need::Script => (on_path("script").is_some(), "needs util-linux's script"),
+            Need::Curl => (on_path("curl").is_some(), "needs curl"),
             Need::Man => (on_path("man").is_some() && on_path("groff").is_some(), "needs man"),
             Need::TwoCpus => {
                 (std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() > 1), "needs two CPUs")

@@ -30,7 +30,8 @@ fn a_version_1_recording_opens_whole(desk: &Desk) -> Result<()> {
         (number(&found["cold_ratio"]["value"]) - 2.027_66).abs() < 1e-5 && found["finding"] == "sensitive"
     );
     assert!(
-        found["watch"].is_null() && desk.run(&format!("report {file}"))?.contains("may be far too small")
+        found["watch"].is_null()
+            && desk.run(&format!("report --full {file}"))?.contains("may be far too small")
     );
     Ok(())
 }
@@ -68,7 +69,7 @@ fn a_vague_size_does_not_make_a_generation_safe(desk: &Desk) -> Result<()> {
     let ratio =
         &find(&report["sensitivity"]["generations"], "name", "gen13")?["over_predecessor"]["cost_ratio"];
     assert!(number(&ratio["high"]) > 1.8, "{ratio}");
-    assert!(desk.run(&format!("report {file}"))?.contains("projected to cost from 1.00× to"));
+    assert!(desk.run(&format!("report --full {file}"))?.contains("projected to cost from 1.00× to"));
     Ok(())
 }
 
@@ -79,8 +80,11 @@ fn without_a_pmu_misses_are_unavailable_everywhere(desk: &Desk) -> Result<()> {
         .start(&format!("record -d 1s -e l3-misses --count l3-misses -p {} -o a.clens", server.pid()))?
         .finish()?;
     desk.run("report a.clens --html a.html")?;
-    for text in [said, desk.run("report a.clens")?, desk.read("a.html")?] {
-        assert!(text.contains("l3-misses is unavailable: this host has no hardware PMU"), "{text}");
+    for text in [said, desk.run("report a.clens")?, desk.run("report --full a.clens")?, desk.read("a.html")?]
+    {
+        let lines = text.lines().filter(|line| line.contains("this host has no hardware PMU"));
+        assert!(lines.clone().any(|line| line.contains("l3-misses")), "{text}");
+        assert!(lines.count() == 1 || text.starts_with("<!DOCTYPE"), "{text}");
     }
     desk.fails("flamegraph a.clens -e l3-misses -o a.svg", 2, &["unavailable", "no hardware PMU"])?;
     assert_eq!(

@@ -146,7 +146,7 @@ fn a_recording_from_another_generation_is_shown_beside_the_projection(desk: &Des
         ))
     };
     assert!((measured("gen13")? / expected - 1.0).abs() < 1e-9 && measured("gen11")?.is_nan(), "{here}");
-    let text = desk.run("report a.clens b.clens")?;
+    let text = desk.run("report --full a.clens b.clens")?;
     assert!(text.contains("A measured cost includes") && text.contains("+62%"), "{text}");
     Ok(())
 }

@@ -98,9 +98,9 @@ fn it_sorts_filters_pauses_saves_and_resizes(desk: &Desk) -> Result<()> {
     terminal.press(&["Down"])?;
     terminal.shows(|screen| screen.contains("/ping takes"))?;
     terminal.press(&["/", "W", "a", "Enter"])?;
-    terminal.shows(|screen| first_route(screen) == "/wait" && !screen.contains("/api"))?;
+    terminal.shows(|screen| first_route(screen) == "/wait" && !screen.contains("\n/api"))?;
     terminal.press(&["Escape"])?;
-    terminal.shows(|screen| screen.contains("/api"))?;
+    terminal.shows(|screen| screen.contains("\n/api"))?;
 
     terminal.press(&["Space"])?;
     let paused = terminal.shows(|screen| screen.contains("PAUSED"))?;
@@ -180,7 +180,7 @@ fn a_closed_pipe_ends_it_quietly(desk: &Desk) -> Result<()> {
     let mut command = desk.command(&format!("top --view workers -p {}", server.pid()));
     let mut top = Running::start(command.stdout(Stdio::piped()), Cpus::Any, libc::SIGKILL)?;
     let lines = BufReader::new(top.child.stdout.take().context("no output")?).lines();
-    let text = lines.take(2).collect::<Result<String, _>>()?;
+    let text = lines.take(3).collect::<Result<String, _>>()?;
     assert!(text.starts_with("nginx: ") && text.contains("worker") && !text.contains('\x1b'), "{text}");
     assert!(top.wait(Duration::from_secs(30))?.success());
     Ok(())

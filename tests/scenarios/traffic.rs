@@ -67,7 +67,7 @@ fn handshakes_are_connection_work(desk: &Desk) -> Result<()> {
                 && number(&cpu["requests_ns"]) < 0.3 * number(&cpu["target_ns"]),
             "{kind:?}: {cpu}"
         );
-        assert!(desk.run("report a.clens")?.contains("connection work"));
+        assert!(desk.run("report --full a.clens")?.contains("connection work"));
     }
     Ok(())
 }

@@ -4,7 +4,6 @@ use crate::support::{Desk, find, number, until};
 use anyhow::Result;
 use lab::{Cpus, DebugRegisters, Hot, Kind, Load, Running, Server, Shape, Workload};
 use serde_json::Value;
-use std::process::Stdio;
 
 crate::scenarios! {
     it_needs_no_consent_and_gives_every_generation_a_figure: [Root, Watchpoints, Caches],
@@ -51,7 +50,7 @@ fn it_needs_no_consent_and_gives_every_generation_a_figure(desk: &Desk) -> Resul
     let over = &find(&found["generations"], "name", "gen13")?["over_predecessor"];
     assert!(over["name"] == "gen12" && number(&over["cost_ratio"]["high"]) > 1.0, "{over}");
     assert!(desk.folded("a.clens -e cache-sensitivity")?.share_under(&["main", "scan"]) > 0.5);
-    assert!(desk.run("report a.clens")?.contains("modelled"));
+    assert!(desk.run("report --full a.clens")?.contains("modelled"));
     Ok(())
 }
 
@@ -88,7 +87,7 @@ fn kill_9_leaves_every_register_free(desk: &Desk) -> Result<()> {
     let free = || DebugRegisters::take(target.pid()).count();
     let before = free();
     let mut command = desk.command(&line_for(&target, "--method watch -d 100s"));
-    let mut run = lab::Recorder::start(command.stdout(Stdio::null()))?;
+    let mut run = lab::Recorder::start(&mut command)?;
     run.freeze_when(|| free() < before)?;
     run.process.signal(libc::SIGKILL);
     until("the registers to be free", || free() == before)
@@ -100,7 +99,7 @@ fn with_the_registers_taken_it_says_so_and_falls_back(desk: &Desk) -> Result<()>
     desk.fails(&line_for(&target, "--method watch"), 4, &["debug registers", "debugger", "--yes"])?;
 
     let mut command = desk.command(&line_for(&target, "--method watch --yes -d 4s --max-latency 1m"));
-    let said = lab::Recorder::start(command.stdout(Stdio::null()))?.finish()?;
+    let said = lab::Recorder::start(&mut command)?.finish()?;
     assert!(said.contains("falls back") && said.contains("pauses the target"), "{said}");
     let found = desk.report("a.clens")?["sensitivity"].take();
     assert!(found["method"] == "evict" && found["watch"].is_null(), "{found}");

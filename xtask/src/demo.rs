@@ -19,10 +19,15 @@ pub fn run() -> Result<()> {
     let mut files = profile(&product, &dir, Kind::Fl1, "FL1 stand-in (NGINX and LuaJIT)")?;
     product::build_lab()?;
     files.extend(profile(&product, &dir, Kind::Fl2, "FL2 stand-in (Pingora)")?);
-    heading("The stand-ins, compared");
-    shell::run(product.as_user(&["report"]).args(&files))?;
+    let verdict = gate(&product, &dir.join("gate"))?;
     shell::run(product.as_user(&["report", "--html"]).arg(dir.join("report.html")).args(&files))?;
-    gate(&product, &dir.join("gate"))
+    heading("The stand-ins, compared");
+    // The names are short from inside the folder, so that the report's next command fits its line.
+    shell::run(
+        product.as_user(&["report"]).current_dir(&dir).args(files.iter().filter_map(|file| file.file_name())),
+    )?;
+    println!("\n{verdict}\nThe pages are report.html and compare.html, in {}.", dir.display());
+    Ok(())
 }
 
 /// Records one proxy's costs and its cache sensitivity, prints what each shows, and returns the two files.
@@ -34,14 +39,12 @@ fn profile(product: &Product, dir: &Path, kind: Kind, title: &str) -> Result<Vec
     let flags = ["-p", &server.pid(), "--count", "page-faults", "--label", &format!("lab={title}")];
     let [costs, cache] = ["costs", "cache"].map(|name| dir.join(format!("{}-{name}.clens", kind.name())));
     shell::run(product.capture(&["record", "-d", "10s", "--budget", "off"], &costs).args(flags))?;
-    let report = lab::output(product.as_user(&["report"]).arg(&costs))?;
-    println!("{}\n", report.split("\n\n").next().unwrap_or_default());
     shell::run(product.capture(&["sensitivity", "-d", "60s", "--yes"], &cache).args(flags))?;
     Ok(vec![costs, cache])
 }
 
-/// Any verdict is a result: the stand-ins are not tuned to pass.
-fn gate(product: &Product, dir: &Path) -> Result<()> {
+/// Returns the verdict. Any verdict is a result: the stand-ins are not tuned to pass.
+fn gate(product: &Product, dir: &Path) -> Result<String> {
     heading("Recording the stand-ins in turns");
     std::fs::create_dir_all(dir)?;
     for (turn, kind) in [Kind::Fl1, Kind::Fl2, Kind::Fl2, Kind::Fl1].repeat(3).into_iter().enumerate() {
@@ -51,29 +54,26 @@ fn gate(product: &Product, dir: &Path) -> Result<()> {
         let flags = ["record", "-d", "2s", "--budget", "off", "--label", &label, "-p", &server.pid()];
         lab::output(&mut product.capture(&flags, &dir.join(format!("{turn:02}.clens"))))?;
     }
-    heading("The gate");
     let mut compare =
         product.as_user(&["compare", "--by", "lab", "--policy", "examples/lab-policy.toml", "--html"]);
     let done = compare.arg(dir.with_file_name("compare.html")).arg(dir).stderr(Stdio::inherit()).output()?;
     ensure!(matches!(done.status.code(), Some(0 | 1 | 3)), "compare ended with {}", done.status);
     let said = String::from_utf8_lossy(&done.stdout);
-    let (verdict, evidence) = said.split_once('\n').unwrap_or_default();
-    println!("{evidence}\n{verdict}");
-    Ok(())
+    Ok(said.split_inclusive(". ").next().unwrap_or_default().lines().take(1).collect())
 }
 
 pub fn leave_lab_up() -> Result<()> {
     let product = Product::build()?;
-    let servers = [Server::start(Kind::Fl1, 2, Cpus::Any)?, Server::start(Kind::Fl2, 2, Cpus::Any)?];
+    let servers = [Server::start(Kind::Fl1, 1, Cpus::Last)?, Server::start(Kind::Fl2, 1, Cpus::Last)?];
     heading("The lab is up until Ctrl-C, for an hour at most");
-    for (name, server) in ["FL1 (NGINX)", "FL2 (Pingora)"].iter().zip(&servers) {
-        println!("{name}: http://{}, pid {}", server.address, server.pid());
-    }
+    println!("FL1 is NGINX, and FL2 is Pingora. cachelens is {}.", product.0.display());
     println!(
-        "Routes: /ping /api /static /slow /wait /stuck /faults /split, and on FL1 /loop and /halves. To load FL1 and record it:"
+        "Both have /ping /api /static /slow /wait /stuck /faults /split. FL1 adds /loop /halves /stall /deploy."
     );
-    println!("  wrk -t1 -c8 -d60s -s tests/lab/load.lua http://{}/api 2000 &", servers[0].address);
-    println!("  sudo {} record -p {} -d 10s -o fl1.clens", product.0.display(), servers[0].pid());
+    println!("To follow docs/tutorial.md, paste this into another terminal:");
+    for (name, server) in ["FL1", "FL2"].iter().zip(&servers) {
+        println!("  export {name}=http://{} {name}_PID={}", server.address, server.pid());
+    }
     wait_for_interrupt(Duration::from_secs(LAB_SECONDS));
     Ok(())
 }

@@ -11,6 +11,7 @@ pub const TEST: &[&str] = &[
     "bpftool",
     "chromium",
     "clickhouse-common",
+    "curl",
     "dwz",
     "fonts-dejavu-core",
     "libjemalloc2",

@@ -18,7 +18,7 @@ mod watched;
 pub use projection::{Basis, GenerationCost};
 pub use watched::{MissCostSource, WatchProgress};
 
-use crate::analysis::leaf::leaf;
+use crate::analysis::blame::Blame;
 use crate::model::{Estimate, Experiment, Latency, Method, Recording, Sample, WatchMeasurements};
 use crate::profiles::Profiles;
 use doubt::Doubt;
@@ -207,7 +207,7 @@ pub(super) struct DependentSample<'r> {
     pub ns: f64,
 }
 
-/// Weighs the samples that `admits` accepts by the time that their leaf function gained while cache was taken
+/// Weighs the samples that `admits` accepts by the time that their function gained while cache was taken
 /// away. If no function clearly gained and lines were watched, the weights come from modelled misses.
 pub(super) fn cache_dependent_samples<'r>(
     recordings: &[&'r Recording],
@@ -220,7 +220,7 @@ pub(super) fn cache_dependent_samples<'r>(
         return missed;
     }
     let gained = |&(recording, sample): &(&'r Recording, &'r Sample)| {
-        let share = leaf(recording, sample).map_or(0.0, |leaf| gains.gained_share(leaf));
+        let share = Blame::of(recording, sample).map_or(0.0, |blame| gains.gained_share(blame.function));
         DependentSample { recording, sample, ns: share * sample.period as f64 }
     };
     gains.starved.iter().map(gained).collect()

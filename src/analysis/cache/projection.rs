@@ -26,6 +26,9 @@ pub enum Basis {
 pub struct GenerationCost {
     pub name: String,
     pub title: String,
+    /// Whether the user described this host on the command line.
+    #[serde(skip)]
+    pub is_what_if: bool,
     pub sharing: Sharing,
     /// The cache that one thread has on this generation, with this sharing.
     pub cache_bytes: u64,
@@ -92,6 +95,7 @@ pub fn project(curve: &impl Projector, generations: &[Generation]) -> Vec<Genera
         Some(GenerationCost {
             name: generation.name.clone(),
             title: generation.title.clone(),
+            is_what_if: generation.is_what_if,
             sharing,
             cache_bytes,
             unconfirmed: generation.cache_unconfirmed(),

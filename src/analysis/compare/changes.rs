@@ -6,13 +6,14 @@ use super::design::{Difference, Observation, mean_value};
 use super::mix::own_mix;
 use super::pair::{Pair, Role};
 use super::recorded::{Run, Runs};
-use crate::analysis::leaf::leaf;
+use crate::analysis::blame::leaf;
 use crate::analysis::statistics::ratio;
 use crate::analysis::{Extent, Filter, Profile, Scale};
 use crate::cost;
+use crate::model::Sample;
 use schemars::JsonSchema;
 use serde::Serialize;
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
 /// The most changed functions that are listed. The limit only keeps the table readable.
 const MAX_FUNCTIONS: usize = 10;
@@ -27,26 +28,31 @@ pub struct FunctionChange {
     pub change_ns: super::OptionalInterval,
 }
 
-/// Each function's self time for a request, with routes weighted by their shares of the baseline's requests.
-/// Returns `None` for a run with no samples.
-fn self_time_per_request(run: &Run, runs: &Runs) -> Option<BTreeMap<String, f64>> {
+/// The run's distinct CPU samples, each with the nanoseconds of a request that it stands for. Routes are
+/// weighted by their shares of the baseline's requests. Returns `None` for a run with no samples.
+pub(super) fn weighted_samples(run: &Run, runs: &Runs) -> Option<Vec<(Sample, f64)>> {
     let (recording, own_mix) = (run.recording, own_mix(&run.whole));
     let requests = cost::served(recording).filter(|&requests| requests > 0.0)?;
     recording.cpu_samples().next()?;
-    let mut by_stack = HashMap::new();
-    for sample in recording.cpu_samples() {
+    let weigh = |sample: Sample| {
         let mix_weight = recording
-            .route_of(sample)
+            .route_of(&sample)
             .and_then(|route| ratio(*runs.mix.get(route).unwrap_or(&0.0), *own_mix.get(route)?));
-        let (_, ns) = by_stack.entry(sample.stack).or_insert((sample, 0.0));
-        *ns += sample.period as f64 * mix_weight.unwrap_or(1.0);
-    }
+        let ns = sample.period as f64 * mix_weight.unwrap_or(1.0) / requests;
+        (sample, ns)
+    };
+    Some(recording.distinct_cpu_samples().into_iter().map(weigh).collect())
+}
+
+/// Each function's self time for a request.
+fn self_time_per_request(run: &Run, runs: &Runs) -> Option<BTreeMap<String, f64>> {
     let mut times = BTreeMap::new();
-    for (frame, ns) in by_stack.into_values().filter_map(|(sample, ns)| Some((leaf(recording, sample)?, ns)))
-    {
-        // Offsets differ from build to build, so code with no name goes by its module.
-        *times.entry(frame.name.clone().unwrap_or_else(|| format!("[{}]", frame.module))).or_default() +=
-            ns / requests;
+    for (sample, ns) in weighted_samples(run, runs)? {
+        if let Some(frame) = leaf(run.recording, &sample) {
+            // Offsets differ from build to build, so code with no name goes by its module.
+            *times.entry(frame.name.clone().unwrap_or_else(|| frame.label_across_builds())).or_default() +=
+                ns;
+        }
     }
     Some(times)
 }

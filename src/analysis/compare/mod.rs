@@ -5,6 +5,7 @@
 //! figures that another tool measured and a CSV file supplies.
 
 mod baseline;
+mod causes;
 mod caution;
 mod changes;
 mod checks;
@@ -23,6 +24,7 @@ mod soundness;
 mod tests;
 mod verdict;
 
+pub use causes::Cause;
 pub use changes::ProfileChange;
 pub use checks::HostDeparture;
 pub use design::Basis;
@@ -109,7 +111,9 @@ pub struct Candidate {
     pub warnings: Vec<Caution>,
     /// The metrics that one side lacks.
     pub not_compared: BTreeSet<String>,
-    /// The functions whose CPU time changed the most.
+    /// The functions that explain the change in CPU time, each with all that it calls.
+    pub causes: Vec<Cause>,
+    /// The functions whose own CPU time changed the most.
     pub functions: Vec<FunctionChange>,
     /// The host settings that differ between the sides.
     pub settings: Vec<SettingChange>,
@@ -197,6 +201,7 @@ impl Candidate {
             rules,
             warnings,
             not_compared,
+            causes: causes::causes(&runs),
             functions: changes::functions(&runs),
             settings: changes::settings(sides),
             departures: checks::host_departures(sides, profiles),

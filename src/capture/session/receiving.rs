@@ -3,6 +3,7 @@
 use super::Session;
 use crate::capture::records::{RawSample, Record};
 use crate::capture::slowest;
+use crate::capture::stacks;
 use crate::capture::targets::Process;
 use crate::host::clock::thread_cpu_ns;
 use crate::model::{EventId, Pid, Tid};
@@ -99,7 +100,9 @@ impl Session {
         }
         sample.head.period = self.samplers.true_period(EventId(sample.head.event), sample.head.period);
         let access = self.samples.access(&sample);
-        self.targets.find_data_mapping(pid, access.and_then(|access| access.address));
+        self.targets.find_mapping(pid, access.and_then(|access| access.address));
+        // `code_pages` leaves out code that is writable, as a compiled regex is.
+        self.targets.find_mapping(pid, stacks::user_address(&sample));
         let route = u32::try_from(sample.head.route).ok().map(|id| self.routes.index(&self.programs, id));
         self.samples.add(
             &sample,

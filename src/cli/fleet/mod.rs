@@ -9,7 +9,7 @@ pub mod server;
 use super::capture::{parse_duration, parse_label};
 use super::compare::{GateArgs, take_baseline};
 use super::inputs::Inputs;
-use super::output::{print, print_json, progress, save, say};
+use super::output::{print_document, print_json, progress, save, say};
 use super::{flamegraph, report};
 use crate::analysis::compare::Side;
 use crate::analysis::outliers::Outliers;
@@ -242,11 +242,7 @@ pub fn run(args: Args, profiles: Profiles) -> Result<ExitCode> {
             let outliers = Outliers::among(&chosen.fetch(None, Grain::HostCosts)?, least);
             html.map(|path| save(&path, render::outliers::document(&outliers).html()?.as_bytes()))
                 .transpose()?;
-            if json {
-                print_json(&outliers)
-            } else {
-                print(&render::outliers::document(&outliers).terminal())
-            }
+            if json { print_json(&outliers) } else { print_document(&render::outliers::document(&outliers)) }
         }
     }
     .map(|()| ExitCode::SUCCESS)

@@ -5,7 +5,7 @@ mod keys;
 mod terminal;
 
 use super::capture::{BudgetArgs, CaptureArgs, Purpose, parse_duration, signal_flag};
-use super::output::{Warnings, progress, say, try_print};
+use super::output::{Warnings, progress, say, try_print, wants_colour};
 use crate::analysis::Live;
 use crate::capture::{Recorder, Step};
 use crate::host::Machine;
@@ -81,7 +81,7 @@ impl Feed {
     }
 }
 
-fn print_lines(feed: &mut Feed, choices: &Choices) -> Result<()> {
+fn print_lines(feed: &mut Feed, choices: &Choices, profiles: &Profiles) -> Result<()> {
     let mut warnings = Warnings::default();
     loop {
         match feed.advance()? {
@@ -89,7 +89,7 @@ fn print_lines(feed: &mut Feed, choices: &Choices) -> Result<()> {
             Update::Window => feed.recent.meta.notes.iter().for_each(|note| warnings.warn_once(note)),
             Update::End => return Ok(()),
         }
-        if !try_print(&top::plain(&Live::of(&feed.recent), choices))? {
+        if !try_print(&top::plain(&Live::of(&feed.recent, profiles), choices))? {
             return Ok(());
         }
     }
@@ -108,10 +108,10 @@ fn save(mut recording: Recording) -> Result<String> {
     writer.keep().map(|()| name)
 }
 
-fn run_interactive(feed: &mut Feed, choices: &mut Choices) -> Result<()> {
+fn run_interactive(feed: &mut Feed, choices: &mut Choices, profiles: &Profiles) -> Result<()> {
     let mut terminal = Terminal::enter()?;
     feed.recorder.session.wake_on_input();
-    let mut live = Live::of(&feed.recent);
+    let mut live = Live::of(&feed.recent, profiles);
     let mut paused_recording = None;
     let mut needs_redraw = true;
     loop {
@@ -122,7 +122,7 @@ fn run_interactive(feed: &mut Feed, choices: &mut Choices) -> Result<()> {
         if update == Update::End {
             return Ok(());
         } else if update == Update::Window && paused_recording.is_none() {
-            (live, needs_redraw) = (Live::of(&feed.recent), true);
+            (live, needs_redraw) = (Live::of(&feed.recent, profiles), true);
         }
         while let Some(event) = terminal.next_event()? {
             needs_redraw = true;
@@ -158,7 +158,7 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     try_print("")?;
     let mut feed =
         Feed { recent: Recording { meta: recorder.meta().clone(), ..Recording::default() }, recorder };
-    let colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    let colour = wants_colour(&io::stdout());
     let mut choices = Choices {
         page: args.view,
         sort: args.sort,
@@ -170,9 +170,9 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     let has_terminal =
         io::stdout().is_terminal() && io::stdin().is_terminal() && !args.capture.target.is_command();
     if has_terminal && std::env::var_os("TERM").is_none_or(|name| name != "dumb") {
-        run_interactive(&mut feed, &mut choices)?;
+        run_interactive(&mut feed, &mut choices, profiles)?;
     } else {
-        print_lines(&mut feed, &choices)?;
+        print_lines(&mut feed, &choices, profiles)?;
     }
     if feed.recorder.session.is_over() {
         say("the target has exited");

@@ -11,13 +11,13 @@ mod trace;
 
 pub use definition::Callee;
 pub use layout::{INTERPRETER_FRAME_BYTES, Layout};
-pub use names::Call;
 
 use super::ProgramSupport;
-use crate::model::{Frame, FrameId, FrameKind, Interner, LuaMode, Pid};
+use crate::model::{Frame, FrameId, FrameKind, Interner, LuaMode, Pid, Place};
 use crate::target::Binary;
 use definition::Chunks;
-use names::{LuaNames, Sighting};
+use names::{Call, LuaNames, Sighting};
+use prototype::INSTRUCTION_BYTES;
 use std::collections::HashMap;
 use trace::TracePosition;
 
@@ -49,7 +49,9 @@ pub fn mode(vmstate: i32) -> LuaMode {
 #[derive(Default)]
 pub struct VmEntry {
     /// The Lua frames, innermost first.
-    pub calls: Vec<Call>,
+    calls: Vec<Call>,
+    /// The address after the bytecode instruction that the next function to be pushed is running.
+    pub next_instruction: Option<u64>,
     /// The address in compiled code, if a trace was running.
     pub compiled_address: Option<u64>,
     /// The address of the innermost Lua function's bytecode, if a trace was running.
@@ -57,6 +59,20 @@ pub struct VmEntry {
 }
 
 impl VmEntry {
+    /// Adds the next frame outwards.
+    pub fn push_call(&mut self, callee: Callee) {
+        let running = self.next_instruction.take().and_then(|next| next.checked_sub(INSTRUCTION_BYTES));
+        self.calls.push(Call { callee, returns_to: None, running });
+    }
+
+    /// Sets the bytecode address to which the last frame pushed returns.
+    pub fn set_return_address(&mut self, address: u64) {
+        self.next_instruction = Some(address);
+        if let Some(call) = self.calls.last_mut() {
+            call.returns_to = Some(address);
+        }
+    }
+
     fn innermost_function(&self) -> Option<Sighting> {
         let call = self.calls.iter().find(|call| !matches!(call.callee, Callee::Builtin(Some(_))))?;
         Some(Sighting { function: call.callee, bytecode: self.innermost_bytecode? })
@@ -98,7 +114,7 @@ impl FrameNamer {
         vm: &Vm,
         mut entry: VmEntry,
         interner: &mut Interner<Frame, FrameId>,
-    ) -> Vec<FrameId> {
+    ) -> Vec<Place> {
         let fresh = || LuaNames::new(vm.pid, vm.time_ns);
         let names = self.processes.entry(vm.pid).or_insert_with(fresh);
         if vm.time_ns > names.since_ns + NAME_CACHE_LIFE_NS {
@@ -108,12 +124,13 @@ impl FrameNamer {
             names.add_inlined_calls(&mut entry.calls, innermost, position, &mut self.chunks);
         }
         if entry.calls.is_empty() {
-            let frame =
-                Frame { kind: FrameKind::Native, name: None, module: "[LuaJIT VM]".into(), offset: None };
-            return vec![interner.intern(frame)];
+            return vec![interner.intern(Frame::new(FrameKind::Native, None, "[LuaJIT VM]")).into()];
         }
         let callers = entry.calls.iter().skip(1).map(|call| Some(call.callee)).chain([None]);
-        let name = |(&call, caller)| names.frame(call, caller, &mut self.chunks, interner);
-        entry.calls.iter().zip(callers).map(name).collect()
+        let place = |(&call, caller)| Place {
+            frame: names.frame(call, caller, &mut self.chunks, interner),
+            line: names.line(call, &mut self.chunks),
+        };
+        entry.calls.iter().zip(callers).map(place).collect()
     }
 }

@@ -9,7 +9,7 @@ use super::memory::Memory;
 use super::prototype::{INSTRUCTION_BYTES, Prototype};
 use super::source;
 use super::trace::{self, TracePosition};
-use crate::model::{Frame, FrameId, FrameKind, Interner, Pid};
+use crate::model::{Frame, FrameId, FrameKind, Interner, Line, Pid};
 use std::collections::HashMap;
 
 /// A frame on Lua's stack.
@@ -18,6 +18,8 @@ pub struct Call {
     pub callee: Callee,
     /// The address of the bytecode instruction after the call, if Lua code made it.
     pub returns_to: Option<u64>,
+    /// The address of the bytecode instruction that the function was running, if BPF could tell.
+    pub running: Option<u64>,
 }
 
 /// A function that BPF saw, and the address of its bytecode at that time.
@@ -27,11 +29,11 @@ pub struct Sighting {
     pub bytecode: u64,
 }
 
-/// A function that a trace was running, and the address of the bytecode instruction that it had reached.
+/// A function that a trace was running, and the address of the bytecode instruction that it was at.
 #[derive(Clone, Copy)]
 struct Inlined {
     function: Option<Callee>,
-    reached: u64,
+    instruction: u64,
 }
 
 /// The cached names of one process's Lua frames.
@@ -40,8 +42,10 @@ pub struct LuaNames {
     pub since_ns: u64,
     pid: Pid,
     memory: Memory,
-    /// The frames, by call and caller.
-    frames: HashMap<(Call, Option<Callee>), FrameId>,
+    /// The frames, by function, return address and caller.
+    frames: HashMap<(Callee, Option<u64>, Option<Callee>), FrameId>,
+    /// The source lines, by function and instruction.
+    lines: HashMap<(Callee, u64), Option<Line>>,
     source_names: HashMap<Definition, Option<String>>,
     /// The functions that were running at each place in a trace, outermost first.
     inlined: HashMap<(Sighting, TracePosition), Vec<Inlined>>,
@@ -54,6 +58,7 @@ impl LuaNames {
             pid,
             memory: Memory::open(pid),
             frames: HashMap::new(),
+            lines: HashMap::new(),
             source_names: HashMap::new(),
             inlined: HashMap::new(),
         }
@@ -67,25 +72,41 @@ impl LuaNames {
         chunks: &mut Chunks,
         frames: &mut Interner<Frame, FrameId>,
     ) -> FrameId {
-        if let Some(&known) = self.frames.get(&(call, caller)) {
+        let key = (call.callee, call.returns_to, caller);
+        if let Some(&known) = self.frames.get(&key) {
             return known;
         }
-        let (name, module) = match call.callee {
+        let frame = match call.callee {
             Callee::Builtin(number) => {
                 let name =
                     self.name_in_caller(call, caller, chunks).or(number.map(|number| format!("#{number}")));
-                (format!("{} (builtin)", name.unwrap_or("?".into())), "builtin".into())
+                Frame::new(
+                    FrameKind::Lua,
+                    Some(format!("{} (builtin)", name.unwrap_or("?".into()))),
+                    "builtin",
+                )
             }
             Callee::Function(definition) => {
                 let name = self.name_in_source(definition, chunks);
                 let name = name.or_else(|| self.name_in_caller(call, caller, chunks)).unwrap_or("?".into());
-                let chunk = source::short_name(chunks.name(definition.chunk));
-                (format!("{name} ({chunk}:{})", definition.line), chunk)
+                let chunk = chunks.name(definition.chunk);
+                let module = source::short_name(chunk);
+                let name = format!("{name} ({module}:{})", definition.line);
+                let file = chunk.strip_prefix('@').map(Into::into);
+                Frame { file, ..Frame::new(FrameKind::Lua, Some(name), &module) }
             }
         };
-        let frame = frames.intern(Frame { kind: FrameKind::Lua, name: Some(name), module, offset: None });
-        self.frames.insert((call, caller), frame);
-        frame
+        *self.frames.entry(key).or_insert(frames.intern(frame))
+    }
+
+    /// The line that a call was running. An instruction that is not the function's own gives none.
+    pub fn line(&mut self, call: Call, chunks: &mut Chunks) -> Option<Line> {
+        let (Callee::Function(_), Some(instruction)) = (call.callee, call.running) else { return None };
+        *self.lines.entry((call.callee, instruction)).or_insert_with(|| {
+            let prototype = Prototype::containing(&self.memory, instruction)?;
+            (chunks.identify(&prototype, &self.memory)? == call.callee).then_some(())?;
+            prototype.line_of(instruction)
+        })
     }
 
     fn name_in_source(&mut self, definition: Definition, chunks: &Chunks) -> Option<String> {
@@ -128,9 +149,9 @@ impl LuaNames {
         let inlined = &self.inlined[&key];
         let mut calls = Vec::new();
         let mut returns_to = stack.first().and_then(|call| call.returns_to);
-        for &Inlined { function, reached } in inlined {
-            calls.extend(function.map(|callee| Call { callee, returns_to }));
-            returns_to = Some(reached);
+        for &Inlined { function, instruction } in inlined {
+            calls.extend(function.map(|callee| Call { callee, returns_to, running: Some(instruction) }));
+            returns_to = Some(instruction.wrapping_add(INSTRUCTION_BYTES));
         }
         // The outermost call replaces the stack's top frame: it is the same function, or its tail call.
         let replaced = inlined.first().is_some_and(|outermost| outermost.function.is_some());
@@ -151,7 +172,10 @@ impl LuaNames {
             let is_last = depth + 1 == addresses.len();
             let instruction = if is_last { reached } else { reached.wrapping_sub(INSTRUCTION_BYTES) };
             let prototype = Prototype::containing(&self.memory, instruction);
-            Inlined { function: prototype.and_then(|found| chunks.identify(&found, &self.memory)), reached }
+            Inlined {
+                function: prototype.and_then(|found| chunks.identify(&found, &self.memory)),
+                instruction,
+            }
         };
         let inlined = addresses.iter().enumerate().map(identify).collect();
         self.is_in_place(innermost, chunks).then_some(inlined)

@@ -2,6 +2,7 @@
 //! names by which the bytecode refers to the functions that it calls.
 
 use super::memory::{Field, Memory, OBJECT_TYPE};
+use crate::model::Line;
 
 /// The fields of `GCproto`, in LuaJIT's `lj_obj.h`. The bytecode follows its header.
 const HEADER_BYTES: u64 = 104;
@@ -11,6 +12,7 @@ const BLOCK_BYTES: Field = Field::new(56, 4);
 const CHUNK_NAME: Field = Field::new(64, 8);
 const FIRST_LINE: Field = Field::new(72, 4);
 const LINE_COUNT: Field = Field::new(76, 4);
+const LINES: Field = Field::new(80, 8);
 const UPVALUE_NAMES: Field = Field::new(88, 8);
 const LOCAL_NAMES: Field = Field::new(96, 8);
 /// The `OBJECT_TYPE` of a prototype, which is `~LJ_TPROTO`.
@@ -86,6 +88,19 @@ impl Prototype {
     /// all, so all of its functions seem to start there.
     pub fn is_main(&self) -> bool {
         self.first_line() == 0 && LINE_COUNT.of(&self.bytes) > Some(0)
+    }
+
+    /// The source line of the instruction at this address. Each instruction but the function's header has its
+    /// distance from the first line, in as few bytes as hold the number of lines.
+    pub fn line_of(&self, instruction: u64) -> Option<Line> {
+        let width = match LINE_COUNT.of(&self.bytes)? {
+            0..256 => 1,
+            256..65_536 => 2,
+            _ => 4,
+        };
+        let index = self.position(instruction)?.checked_sub(1)?;
+        let distance = Field::new(width * index, width).of(self.bytes_from(LINES)?)?;
+        Line::new(u32::try_from(self.first_line() + distance).ok()?)
     }
 
     /// The name of the chunk, the unit of source that defines the function. It is usually `@` and a path.

@@ -1,15 +1,9 @@
-//! Lays out a chart: maps lines, dots and a shaded band from data values to SVG coordinates, for `page.html`
+//! Lays out a chart: maps lines, dots and a shaded band from data values to places in a plot, for `page.html`
 //! to draw.
 
+use super::Tone;
 use crate::render::printable;
 use serde::Serialize;
-
-/// The plot's right edge. The SVG's `viewBox` in `page.html` is 640 wide, so this leaves a margin of 20.
-const PLOT_RIGHT: f64 = 620.0;
-/// The plot's top edge, which leaves room for the highest label.
-const PLOT_TOP: f64 = 10.0;
-/// The approximate width of one character of an axis label, which `page.html` sets in 11-unit text.
-const CHARACTER_WIDTH: f64 = 6.0;
 
 #[derive(Clone, Copy, Serialize)]
 pub struct Point {
@@ -17,7 +11,7 @@ pub struct Point {
     pub y: f64,
 }
 
-/// A labelled position on an axis. `at` is a data value in an `Axis`, and an SVG coordinate in a `Chart`.
+/// A labelled position on an axis. `at` is a data value in an `Axis`, and a percentage in a `Chart`.
 #[derive(Clone, Serialize)]
 struct Tick {
     at: f64,
@@ -45,13 +39,17 @@ impl Axis {
         (max > min).then(|| Axis { is_logarithmic: true, ..Axis::linear(min, max) })
     }
 
+    pub fn contains(&self, value: f64) -> bool {
+        (self.min..=self.max).contains(&value)
+    }
+
     /// Labels those of `values` that lie on the axis.
     pub fn with_ticks(
         mut self,
         values: impl IntoIterator<Item = f64>,
         label: impl Fn(f64) -> String,
     ) -> Axis {
-        let inside = values.into_iter().filter(|value| (self.min..=self.max).contains(value));
+        let inside = values.into_iter().filter(|value| self.contains(*value));
         self.ticks = inside.map(|at| Tick { at, label: printable(&label(at)) }).collect();
         self
     }
@@ -68,77 +66,71 @@ impl Axis {
     }
 }
 
-/// A chart that is ready to draw. Its methods take data values, and store them as SVG coordinates.
+/// A line, dots and a shaded area that share a colour. Its points are data values until a chart takes it.
+#[derive(Default, Serialize)]
+pub struct Series {
+    /// The name in the legend. A series with none is left out of the legend.
+    pub name: String,
+    /// The colour's meaning. A series with none takes the next of the page's colours.
+    pub tone: Option<Tone>,
+    /// The outline of a shaded area, such as a confidence band.
+    pub band: Vec<Point>,
+    pub line: Vec<Point>,
+    pub dots: Vec<Point>,
+}
+
+/// One plot of a chart.
+#[derive(Serialize)]
+struct Panel {
+    /// The text above the plot, which may be empty.
+    label: String,
+    height_px: u32,
+    y_ticks: Vec<Tick>,
+    series: Vec<Series>,
+}
+
+/// Plots that are stacked on one horizontal axis. Its methods take data values, and store them as percentages
+/// of a plot's width and height, so that a page of any width can draw it with text of one size.
 #[derive(Serialize)]
 pub struct Chart {
     title: String,
+    /// The sentence under the horizontal axis.
+    caption: String,
     #[serde(skip)]
     x: Axis,
-    #[serde(skip)]
-    y: Axis,
-    top_left: Point,
-    bottom_right: Point,
     x_ticks: Vec<Tick>,
-    y_ticks: Vec<Tick>,
-    /// The outline of a shaded area, such as a confidence band.
-    band: Vec<Point>,
-    lines: Vec<Vec<Point>>,
-    dots: Vec<Point>,
-    /// Dashed vertical lines.
+    panels: Vec<Panel>,
+    /// Dashed vertical lines, from left to right. Each label has a row of its own above the plots.
     markers: Vec<Tick>,
 }
 
+fn percentage(fraction: f64) -> f64 {
+    (1e4 * fraction).round() / 100.0
+}
+
 impl Chart {
-    pub fn new(title: &str, x: Axis, y: Axis, height: f64) -> Chart {
-        let longest_label = y.ticks.iter().map(|tick| tick.label.chars().count()).max().unwrap_or(0);
-        let left = (CHARACTER_WIDTH * (longest_label + 3) as f64).min(PLOT_RIGHT / 2.0);
-        let mut chart = Chart {
-            title: printable(title),
-            x,
-            y,
-            top_left: Point { x: left, y: PLOT_TOP },
-            bottom_right: Point { x: PLOT_RIGHT, y: PLOT_TOP + height },
-            x_ticks: Vec::new(),
-            y_ticks: Vec::new(),
-            band: Vec::new(),
-            lines: Vec::new(),
-            dots: Vec::new(),
-            markers: Vec::new(),
-        };
-        chart.x_ticks =
-            chart.x.ticks.iter().map(|tick| Tick { at: chart.place_x(tick.at), ..tick.clone() }).collect();
-        chart.y_ticks =
-            chart.y.ticks.iter().map(|tick| Tick { at: chart.place_y(tick.at), ..tick.clone() }).collect();
-        chart
+    pub fn new(title: &str, x: Axis, caption: &str) -> Chart {
+        let place = |tick: &Tick| Tick { at: percentage(x.fraction_along(tick.at)), ..tick.clone() };
+        let x_ticks = x.ticks.iter().map(place).collect();
+        let (title, caption) = (printable(title), printable(caption));
+        Chart { title, caption, x, x_ticks, panels: Vec::new(), markers: Vec::new() }
     }
 
-    fn place_x(&self, value: f64) -> f64 {
-        (self.top_left.x + self.x.fraction_along(value) * (self.bottom_right.x - self.top_left.x)).round()
-    }
-
-    fn place_y(&self, value: f64) -> f64 {
-        (self.bottom_right.y - self.y.fraction_along(value) * (self.bottom_right.y - self.top_left.y)).round()
-    }
-
-    fn place(&self, points: impl IntoIterator<Item = Point>) -> Vec<Point> {
-        points.into_iter().map(|point| Point { x: self.place_x(point.x), y: self.place_y(point.y) }).collect()
-    }
-
-    pub fn add_line(&mut self, points: impl IntoIterator<Item = Point>) {
-        self.lines.push(self.place(points));
-    }
-
-    pub fn add_dots(&mut self, points: impl IntoIterator<Item = Point>) {
-        self.dots.extend(self.place(points));
-    }
-
-    /// Shades the polygon that has this outline.
-    pub fn set_band(&mut self, outline: impl IntoIterator<Item = Point>) {
-        self.band = self.place(outline);
+    pub fn add_panel(&mut self, label: &str, height_px: u32, y: &Axis, mut all: Vec<Series>) {
+        let from_top = |value| percentage(1.0 - y.fraction_along(value));
+        for Series { name, band, line, dots, .. } in &mut all {
+            *name = printable(name);
+            for point in [band, line, dots].into_iter().flatten() {
+                *point = Point { x: percentage(self.x.fraction_along(point.x)), y: from_top(point.y) };
+            }
+        }
+        let y_ticks = y.ticks.iter().map(|tick| Tick { at: from_top(tick.at), ..tick.clone() }).collect();
+        self.panels.push(Panel { label: printable(label), height_px, y_ticks, series: all });
     }
 
     pub fn add_marker(&mut self, x: f64, label: &str) {
-        self.markers.push(Tick { at: self.place_x(x), label: printable(label) });
+        self.markers.push(Tick { at: percentage(self.x.fraction_along(x)), label: printable(label) });
+        self.markers.sort_by(|a, b| a.at.total_cmp(&b.at));
     }
 }
 

@@ -17,7 +17,7 @@ fn row(cells: &[String]) -> String {
     format!("| {} |\n", cells.iter().map(|cell| escape(cell)).collect::<Vec<_>>().join(" | "))
 }
 
-/// Draws a block. Charts, heatmaps and flamegraphs have no Markdown form, and are left out.
+/// Draws a block. The other parts have no Markdown form, and are left out.
 fn draw(part: &Part) -> String {
     let Part::Block(Block { title, table, notes }) = part else { return String::new() };
     let mut text = format!("### {}\n\n", escape(title));
@@ -33,13 +33,12 @@ fn draw(part: &Part) -> String {
 
 impl Document {
     pub fn markdown(&self) -> String {
-        let mut text: String = self.findings.iter().map(|line| escape(line) + "\n\n").collect();
+        let mut text: String = self.findings.iter().map(|finding| escape(&finding.text) + "\n\n").collect();
         text.extend(self.parts.iter().map(draw));
-        for section in &self.sections {
+        for section in self.sections.iter().chain(&self.details) {
             text += &format!("## {}\n\n", escape(&section.title));
             text.extend(section.parts.iter().map(draw));
         }
-        text.extend(self.appendix.iter().map(draw));
         text.trim_end().to_owned() + "\n"
     }
 }

@@ -10,7 +10,7 @@ mod markdown;
 mod table;
 mod terminal;
 
-pub use chart::{Axis, Chart, Point};
+pub use chart::{Axis, Chart, Point, Series};
 pub use table::Table;
 
 use super::printable;
@@ -20,12 +20,32 @@ use serde::Serialize;
 pub struct Document {
     title: &'static str,
     /// The sentences that state the main result, which are drawn first.
-    findings: Vec<String>,
+    findings: Vec<Finding>,
     pub parts: Vec<Part>,
-    /// Titled groups of parts, drawn after `parts`. A wide HTML page sets them side by side.
+    /// Titled groups of parts, drawn after `parts`.
     pub sections: Vec<Section>,
-    /// The parts that are drawn last, after `sections`.
-    pub appendix: Vec<Part>,
+    /// The sections that are drawn last. A page folds them away.
+    pub details: Vec<Section>,
+    /// The columns of a terminal that the text must fit, if it must.
+    pub width: Option<usize>,
+}
+
+/// What a sentence or a series means, which decides its colour.
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Tone {
+    Good,
+    Unsure,
+    Bad,
+    Neutral,
+    /// The sentence adds to the one before it, and is drawn smaller.
+    Aside,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    text: String,
+    tone: Tone,
 }
 
 impl Document {
@@ -33,8 +53,8 @@ impl Document {
         Document { title, ..Document::default() }
     }
 
-    pub fn add_finding(&mut self, sentence: &str) {
-        self.findings.push(printable(sentence));
+    pub fn add_finding(&mut self, sentence: &str, tone: Tone) {
+        self.findings.push(Finding { text: printable(sentence), tone });
     }
 }
 
@@ -48,6 +68,10 @@ impl Section {
     pub fn new(title: &str, parts: Vec<Part>) -> Section {
         Section { title: printable(title), parts }
     }
+
+    pub fn is_empty(&self) -> bool {
+        self.parts.iter().all(|part| matches!(part, Part::Block(block) if block.is_empty()))
+    }
 }
 
 /// One element of a document. HTML draws every kind, and the other formats leave out those that they can't.
@@ -57,7 +81,8 @@ pub enum Part {
     Block(Block),
     Chart(Chart),
     Heatmap(Heatmap),
-    Flamegraphs(Flamegraphs),
+    Flamegraph(Flamegraph),
+    Chooser(Chooser),
 }
 
 /// A heading, with a table or some sentences or both.
@@ -94,6 +119,10 @@ impl Block {
         !self.has_rows() && self.notes.is_empty()
     }
 
+    pub fn without_notes(self) -> Block {
+        Block { notes: Vec::new(), ..self }
+    }
+
     /// Changes the block's title to `SUBJECT: TITLE`.
     pub fn with_title_prefix(self, subject: &str) -> Block {
         Block { title: format!("{}: {}", printable(subject), self.title), ..self }
@@ -124,22 +153,17 @@ impl Heatmap {
 }
 
 #[derive(Serialize)]
-pub struct Flamegraphs {
-    title: String,
-    graphs: Vec<Flamegraph>,
-}
-
-#[derive(Serialize)]
 pub struct Flamegraph {
     pub title: String,
+    /// The sentence that explains the colours.
+    pub legend: &'static str,
     pub svg: String,
-    /// The height in pixels.
-    pub height: u32,
+    pub height_px: u32,
 }
 
-impl Flamegraphs {
-    /// Returns `None` if there are no graphs.
-    pub fn part(title: &str, graphs: Vec<Flamegraph>) -> Option<Part> {
-        (!graphs.is_empty()).then(|| Part::Flamegraphs(Flamegraphs { title: printable(title), graphs }))
-    }
+/// A table in which choosing a row shows that row's parts. Rows beyond the last pane can't be chosen.
+#[derive(Serialize)]
+pub struct Chooser {
+    pub rows: Block,
+    pub panes: Vec<Vec<Part>>,
 }

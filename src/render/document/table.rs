@@ -1,10 +1,13 @@
 //! Defines a table of text and numeric columns. Its `Display` lines the columns up for a terminal.
 
 use crate::render::printable;
-use crate::render::words::ABSENT;
+use crate::render::words::{ABSENT, elide};
 use serde::Serialize;
 use std::fmt;
 use unicode_width::UnicodeWidthStr;
+
+/// The space before each column.
+const GAP: &str = "  ";
 
 #[derive(Debug, Default, Serialize)]
 pub struct Table {
@@ -42,8 +45,11 @@ impl Table {
         Table::default().and(headings)
     }
 
+    /// Adds a row. Columns for which it has no cell are left blank.
     pub fn push(&mut self, cells: impl IntoIterator<Item = String>) {
-        self.rows.push(cells.into_iter().map(|cell| printable(&cell)).collect());
+        let mut row: Vec<_> = cells.into_iter().map(|cell| printable(&cell)).collect();
+        row.resize(self.head.len(), String::new());
+        self.rows.push(row);
     }
 
     /// Adds a row whose first cell is `name`. A figure that is `None` shows as `n/a`.
@@ -55,27 +61,51 @@ impl Table {
     pub fn is_empty(&self) -> bool {
         self.rows.is_empty()
     }
+
+    pub fn without_empty_columns(mut self) -> Table {
+        for column in (1..self.head.len()).rev() {
+            if self.rows.iter().all(|row| row[column].is_empty()) {
+                self.numeric.remove(column);
+                self.rows.iter_mut().chain([&mut self.head]).for_each(|row| drop(row.remove(column)));
+            }
+        }
+        self
+    }
+
+    pub(super) fn has_head(&self) -> bool {
+        self.head.iter().any(|name| !name.is_empty())
+    }
+
+    /// Lines the columns up. To fit `max_width`, the widest text is shortened, and never a number.
+    pub(super) fn lines(&self, max_width: Option<usize>) -> Vec<String> {
+        /// The widest that a column is padded, so that one very long cell does not stretch every row.
+        const MAX_PADDED_WIDTH: usize = 200;
+        let lines = || self.has_head().then_some(&self.head).into_iter().chain(&self.rows);
+        let width = |column: usize| lines().map(|line| line[column].width()).max().unwrap_or(0);
+        let mut widths: Vec<_> =
+            (0..self.head.len()).map(|column| width(column).min(MAX_PADDED_WIDTH)).collect();
+        let whole_width = widths.iter().map(|width| GAP.len() + width).sum::<usize>();
+        for _ in max_width.unwrap_or(usize::MAX)..whole_width {
+            let of_text = widths.iter_mut().zip(&self.numeric).filter(|(_, numeric)| !**numeric);
+            if let Some((widest, _)) = of_text.max() {
+                *widest = widest.saturating_sub(1);
+            }
+        }
+        let draw = |line: &Vec<String>| {
+            let padded = line.iter().zip(&widths).zip(&self.numeric).map(|((cell, &width), &numeric)| {
+                let cell = if max_width.is_some() { elide(cell, width) } else { cell.clone() };
+                let padding = " ".repeat(width.saturating_sub(cell.width()));
+                if numeric { format!("{GAP}{padding}{cell}") } else { format!("{GAP}{cell}{padding}") }
+            });
+            padded.collect::<String>().trim_end().to_owned()
+        };
+        lines().map(draw).collect()
+    }
 }
 
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        /// The widest that a column is padded, so that one very long cell does not stretch every row.
-        const MAX_PADDED_WIDTH: usize = 200;
-        let head = Some(&self.head).filter(|head| head.iter().any(|name| !name.is_empty()));
-        let lines = || head.into_iter().chain(&self.rows);
-        let width =
-            |column: usize| lines().filter_map(|line| line.get(column)).map(|cell| cell.width()).max();
-        let widths: Vec<usize> =
-            (0..self.head.len()).map(|column| width(column).unwrap_or(0).min(MAX_PADDED_WIDTH)).collect();
-        for line in lines() {
-            let cells = line.iter().zip(&widths).zip(&self.numeric);
-            let padded = cells.map(|((cell, &width), &numeric)| {
-                let padding = " ".repeat(width.saturating_sub(cell.width()));
-                if numeric { format!("  {padding}{cell}") } else { format!("  {cell}{padding}") }
-            });
-            writeln!(f, "{}", padded.collect::<String>().trim_end())?;
-        }
-        Ok(())
+        self.lines(None).iter().try_for_each(|line| writeln!(f, "{line}"))
     }
 }
 

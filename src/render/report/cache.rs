@@ -5,18 +5,28 @@
 //! curve. Rounds take cache away, by eviction or by resctrl, to time a miss. The cold ratio is a request's
 //! CPU time with its cache taken away, over its usual CPU time.
 
-use crate::analysis::{Basis, GenerationCost, MissCostSource, Sensitivity, WatchSummary};
+use super::cpu::blame_table;
+use crate::analysis::{Basis, GenerationCost, Group, MissCostSource, Sensitivity, WatchSummary};
 use crate::model::Method;
-use crate::model::units::{bytes, count, nanoseconds, percent};
+use crate::model::units::{bytes, count, nanoseconds};
 use crate::profiles::{Published, Sharing};
 use crate::render::document::{Block, Table};
-use crate::render::words::{ABSENT, shorten, size, times, with_range};
+use crate::render::words::{ABSENT, elide, size, times, whole_percent, with_range};
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 /// Keeps the projections which assume that each thread's hot data is its own, and not shared with others.
 pub(super) fn with_private_data(generations: &[GenerationCost]) -> impl Iterator<Item = &GenerationCost> {
     generations.iter().filter(|cost| cost.sharing == Sharing::Private)
+}
+
+/// The projections for private data on the hosts of `--what-if`, and then on the `count` generations with the
+/// most threads, which are taken to be the newest.
+pub(super) fn newest(generations: &[GenerationCost], count: usize) -> Vec<&GenerationCost> {
+    let mut hosts = Vec::from_iter(with_private_data(generations));
+    hosts.sort_by_key(|host| Reverse((host.is_what_if, host.threads)));
+    hosts.truncate(count + hosts.iter().filter(|host| host.is_what_if).count());
+    hosts
 }
 
 fn cost_cell(cost: &GenerationCost) -> String {
@@ -28,9 +38,60 @@ fn cost_cell(cost: &GenerationCost) -> String {
 }
 
 pub fn blocks(sensitivity: &Sensitivity) -> Vec<Block> {
-    let tables = [generations_block(sensitivity), routes_block(sensitivity), functions_block(sensitivity)];
+    let tables =
+        [generations_block(sensitivity), routes_block(sensitivity), culprits_block(sensitivity, usize::MAX)];
     let tables = tables.into_iter().filter(Block::has_rows);
     [Block::of_notes("Cache sensitivity", &experiment_notes(sensitivity))].into_iter().chain(tables).collect()
+}
+
+fn marked_title(cost: &GenerationCost) -> String {
+    format!("{}{}", cost.title, if cost.unconfirmed { " *" } else { "" })
+}
+
+/// A small table of the projected cost on each generation, with a column for each group. A lone group also
+/// gets its cost over each predecessor, and its cost if its threads share their data.
+pub fn generations_overview(all: &[Group], max_rows: usize) -> Vec<Block> {
+    /// More columns than this would not fit a terminal.
+    const MAX_GROUPS: usize = 3;
+    let projections =
+        all.iter().filter_map(|group| Some((group, &group.sensitivity.as_ref()?.generations[..])));
+    let projections: Vec<_> = projections.filter(|(_, costs)| !costs.is_empty()).collect();
+    let block = |groups: &[(&Group, &[GenerationCost])]| {
+        let is_alone = all.len() == 1;
+        let names = groups.iter().map(|(group, _)| elide(super::name(group, all), 60 / groups.len()));
+        let head = match is_alone {
+            true => {
+                ["over this host", "over its predecessor", "over host, if shared"].map(String::from).into()
+            }
+            false => Vec::from_iter(names),
+        };
+        let mut table = Table::new(&["generation"], &[&["thread's cache".into()], &head[..]].concat());
+        let hosts = newest(groups[0].1, max_rows);
+        for host in &hosts {
+            let cost_in = |costs: &[GenerationCost], sharing| {
+                costs.iter().find(|cost| cost.name == host.name && cost.sharing == sharing).map(cost_cell)
+            };
+            let mut cells = vec![Some(bytes(host.cache_bytes as f64))];
+            cells.extend(groups.iter().map(|(_, costs)| cost_in(costs, Sharing::Private)));
+            if is_alone {
+                cells.push(Some(
+                    host.over_predecessor.as_ref().map_or(String::new(), |over| times(over.cost_ratio)),
+                ));
+                cells.push(cost_in(groups[0].1, Sharing::Shared));
+            }
+            table.push_named(&marked_title(host), cells);
+        }
+        let footnote =
+            if hosts.iter().any(|host| host.unconfirmed) { " * has an unconfirmed cache size." } else { "" };
+        let note = format!("Modelled, if threads share no data. Ranges are 95% intervals.{footnote}");
+        let title = if is_alone {
+            "Projected CPU time of a request"
+        } else {
+            "Projected CPU time of a request, over that as recorded"
+        };
+        Block::new(title, table.without_empty_columns(), &[note])
+    };
+    projections.chunks(MAX_GROUPS).map(block).collect()
 }
 
 fn rate_cell(cost: &GenerationCost) -> Option<String> {
@@ -61,10 +122,9 @@ fn generations_block(sensitivity: &Sensitivity) -> Block {
     let mut costs: Vec<_> = sensitivity.generations.iter().collect();
     costs.sort_by_key(|cost| (cost.sharing != Sharing::Private, Reverse(cost.threads)));
     for cost in costs {
-        let title = format!("{}{}", cost.title, if cost.unconfirmed { " *" } else { "" });
         let sharing = if cost.sharing == Sharing::Private { "private" } else { "shared" };
         let figures = cells.iter().map(|cell| cell(cost).unwrap_or(ABSENT.into()));
-        table.push([title, sharing.into()].into_iter().chain(figures));
+        table.push([marked_title(cost), sharing.into()].into_iter().chain(figures));
     }
     let measured = sensitivity.generations.iter().any(|cost| cost.measured_ratio.is_some());
     let mut notes = vec!["Cache is one thread's L2 and L3, if its hot data is its own or shared by all. * rests on an unconfirmed figure.".into()];
@@ -112,17 +172,10 @@ fn routes_block(sensitivity: &Sensitivity) -> Block {
     )
 }
 
-fn functions_block(sensitivity: &Sensitivity) -> Block {
-    let mut table = Table::new(&["function"], &["share", "from", "to"]);
-    for function in &sensitivity.functions {
-        let share = function.share;
-        table.push([shorten(&function.name), percent(share.value), percent(share.low), percent(share.high)]);
-    }
-    Block::new(
-        "Code whose time depends on cache",
-        table,
-        &["`cachelens flamegraph -e cache-sensitivity` draws these with their callers."],
-    )
+pub fn culprits_block(sensitivity: &Sensitivity, max_rows: usize) -> Block {
+    let functions = sensitivity.functions.iter().take(max_rows);
+    let rows = functions.map(|found| (&*found.name, with_range(found.share, whole_percent), &found.hotspot));
+    Block::of_table("Code to blame for the time that depends on cache", blame_table(rows))
 }
 
 fn watch_notes(watch: &WatchSummary) -> impl Iterator<Item = String> {

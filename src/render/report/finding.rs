@@ -1,53 +1,126 @@
-//! Writes the sentences that open a report: what a request costs, and how that depends on cache.
+//! Writes the sentences that open a report: how a request's cost depends on cache, what the most CPU time
+//! goes on, and whatever is plainly wrong.
 //!
 //! The working set comes from the watch (hardware watchpoints on sampled cache lines) if one ran, and
 //! otherwise from timing requests after their cache was taken away.
 
 use super::cache::with_private_data;
+use super::cpu::{clear_leader, describe_culprit, work_name};
 use super::latency::diagnosis;
-use crate::analysis::{Basis, Finding, GenerationCost, Group, Sensitivity};
+use crate::analysis::{Basis, Bottleneck, Finding, GenerationCost, Group, Report, Sensitivity};
+use crate::analysis::{Stall, Work};
 use crate::model::units::{bytes, nanoseconds, percent};
 use crate::model::{Estimate, Method};
-use crate::render::words::{shorten, times};
+use crate::render::words::{shorten, times, whole_percent};
 
-/// The most functions that one sentence names. The report's table of functions has more.
-const MAX_NAMED_FUNCTIONS: usize = 3;
+/// Failed requests are a finding from this share of a route's requests. The full report lists every one.
+const NOTABLE_FAILURES: f64 = 0.01;
 
-/// Summarises one group of recordings in a few sentences.
-pub fn summarise(group: &Group) -> String {
-    let title = &group.title;
-    if group.routes.is_empty() && group.functions.is_empty() {
-        return format!("{title} has no requests and no stacks.");
-    }
-    let Some(cpu_ns) = group.mean_cpu_ns() else {
-        let watched = group.sensitivity.as_ref().filter(|sensitivity| sensitivity.watch.is_some());
-        return format!(
-            "{title} has stacks only: no request was measured{}",
-            watched.map_or(".".into(), cache_clause)
-        );
-    };
-    let cost = format!("{title} spends {} of CPU on the average request", nanoseconds(cpu_ns));
-    let Some(sensitivity) = &group.sensitivity else {
-        let slowest = group.routes.iter().max_by(|a, b| a.wall_ns.mean.total_cmp(&b.wall_ns.mean));
-        let why = slowest.and_then(diagnosis).map_or(String::new(), |why| format!(" {why}"));
-        return format!(
-            "{cost}.{why} Run `cachelens sensitivity` to learn how much of its CPU time depends on cache."
-        );
-    };
-    cost + &cache_clause(sensitivity)
+/// The group's findings, most important first. There is at least one.
+pub fn findings(group: &Group, report: &Report) -> Vec<String> {
+    let name = shorten(super::name(group, &report.groups));
+    let stall = stall(group, report);
+    let sentences = [
+        group.sensitivity.as_ref().map(|sensitivity| describe_cache(&name, sensitivity)),
+        stall.filter(|stall| stall.culprit.is_some()).map(describe_stall),
+        Some(describe_cpu(&name, group)),
+        stall.filter(|stall| stall.culprit.is_none()).map(describe_stall),
+        describe_failures(group),
+        describe_waiting(group),
+    ];
+    sentences.into_iter().flatten().collect()
 }
 
-/// States what the cache experiment found. The text starts with punctuation, because it continues the
-/// sentence about a request's cost.
-fn cache_clause(sensitivity: &Sensitivity) -> String {
-    match (sensitivity.working_set_bytes, &sensitivity.watch, sensitivity.cold_ratio) {
-        (Some(working_set), Some(_), _) => clause_from_watch(sensitivity, working_set),
-        (Some(working_set), None, Some(cold)) => {
-            clause_from_timing(sensitivity, working_set, cold)
-                + " No watchpoints sized it, so its working set may be far larger."
+/// The group's longest stall. A cache experiment stalls requests itself, so its recordings are left out.
+pub fn stall<'r>(group: &Group, report: &'r Report) -> Option<&'r Stall> {
+    let undisturbed = report.cost_recordings(group).filter(|recording| recording.sensitivity.is_none());
+    undisturbed.filter_map(|recording| recording.stall.as_ref()).max_by_key(|stall| stall.longest_ns)
+}
+
+fn describe_stall(Stall { route, longest_ns, requests, culprit }: &Stall) -> String {
+    let (route, time) = (shorten(route), nanoseconds(*longest_ns as f64));
+    match (culprit.as_ref().map(describe_culprit), requests) {
+        (None, _) => format!(
+            "A request for {route} ran for {time}, with too few samples to say whether its code or a pause of \
+             the machine was the cause."
+        ),
+        (Some(place), 1) => {
+            format!("A request for {route} held its worker for {time} in {place}, while others waited.")
         }
+        (Some(place), _) => {
+            format!("Requests for {route} hold their worker for up to {time} in {place}, while others wait.")
+        }
+    }
+}
+
+/// States the largest part of the CPU time, and the function that leads it.
+fn describe_cpu(name: &str, group: &Group) -> String {
+    let breakdown = &group.breakdown;
+    let led_by = |culprits| {
+        let leader = clear_leader(culprits);
+        leader.map_or(String::new(), |culprit| format!(", most of all in {}", describe_culprit(culprit)))
+    };
+    let Some(largest) = breakdown.parts.first() else {
+        return format!("{name} has no requests and no samples of CPU time.");
+    };
+    let each = group
+        .mean_cpu_ns()
+        .map_or(String::new(), |ns| format!(" The mean request takes {}.", nanoseconds(ns)));
+    let share = whole_percent(largest.share);
+    match &largest.work {
+        Work::Rest if group.routes.is_empty() => match breakdown.culprits.first() {
+            Some(first) => format!(
+                "{name} spends {} of its CPU time in {}. It has stacks only: no request was measured.",
+                whole_percent(first.share),
+                describe_culprit(first)
+            ),
+            None => format!("{name} has stacks only: no request was measured."),
+        },
+        Work::Rest => format!(
+            "{name} spends {share} of its CPU time on work that belongs to no request{}.{each}",
+            led_by(&largest.culprits)
+        ),
+        Work::Route(route) => {
+            let cost = group.routes.iter().find(|cost| cost.route == *route);
+            let each = cost
+                .map_or(String::new(), |cost| format!(", at {} a request", nanoseconds(cost.net_cpu_ns())));
+            format!(
+                "{name} spends {share} of its CPU time on {}{each}{}.",
+                shorten(route),
+                led_by(&largest.culprits)
+            )
+        }
+        work => format!("{name} spends {share} of its CPU time on {}.{each}", work_name(work)),
+    }
+}
+
+/// States the failure that the most requests met.
+fn describe_failures(group: &Group) -> Option<String> {
+    let all =
+        group.routes.iter().flat_map(|cost| super::gaps::failures(cost).map(move |failure| (cost, failure)));
+    let notable = all.filter(|(_, (share, _))| *share >= NOTABLE_FAILURES);
+    let (cost, (share, outcome)) = notable.max_by(|(a, (a_share, _)), (b, (b_share, _))| {
+        (a.request_rate * a_share).total_cmp(&(b.request_rate * b_share))
+    })?;
+    Some(format!("Of the requests for {}, {} got {outcome}.", shorten(&cost.route), whole_percent(share)))
+}
+
+/// Says why the slowest route is slow, unless that is its own computing, which the CPU time already shows.
+fn describe_waiting(group: &Group) -> Option<String> {
+    let slowest = group.routes.iter().max_by(|a, b| a.wall_ns.mean.total_cmp(&b.wall_ns.mean))?;
+    let is_shown = group.sensitivity.is_none() && slowest.bottleneck != Some(Bottleneck::Computing);
+    diagnosis(slowest, group.breakdown.culprits_of(&slowest.route)).filter(|_| is_shown)
+}
+
+fn describe_cache(name: &str, sensitivity: &Sensitivity) -> String {
+    match (sensitivity.working_set_bytes, &sensitivity.watch, sensitivity.cold_ratio) {
+        (Some(working_set), Some(_), _) => format!("{name} {}.", clause_from_watch(sensitivity, working_set)),
+        (Some(working_set), None, Some(cold)) => format!(
+            "{name} {}. No watchpoints sized it, so its working set may be far larger.",
+            clause_from_timing(sensitivity, working_set, cold)
+        ),
         _ => format!(
-            ". Its cache sensitivity is inconclusive: {}.",
+            "The cache sensitivity of {name} is inconclusive: {}.",
             sensitivity.reason.map(|doubt| doubt.to_string()).unwrap_or_default()
         ),
     }
@@ -58,31 +131,23 @@ fn densest_generation(generations: &[GenerationCost]) -> Option<&GenerationCost>
     with_private_data(generations).max_by_key(|cost| cost.threads)
 }
 
-/// Makes a sentence of `lead_in` and the most cache-sensitive functions, or nothing if there are none.
-fn list_hotspots(sensitivity: &Sensitivity, lead_in: &str) -> String {
-    let names: Vec<_> = sensitivity
-        .functions
-        .iter()
-        .take(MAX_NAMED_FUNCTIONS)
-        .map(|function| shorten(&function.name))
-        .collect();
-    if names.is_empty() { String::new() } else { format!(" {lead_in} {}.", names.join(", ")) }
-}
-
 fn already_missing_clause(sensitivity: &Sensitivity) -> String {
     let share = percent(sensitivity.missing_share.unwrap_or_default());
-    format!(
-        "is already missing cache: at least {share} of its time goes on misses. Touching less data would make it faster."
-    )
+    format!("is already missing cache for at least {share} of its time")
 }
 
 fn clause_from_watch(sensitivity: &Sensitivity, working_set: Estimate) -> String {
+    let is_rough = sensitivity.has_rough_size();
+    let size = if is_rough {
+        format!("between {} and {}", bytes(working_set.low), bytes(working_set.high))
+    } else {
+        format!("about {}", bytes(working_set.value))
+    };
     let finding = match sensitivity.finding {
-        Some(Finding::Insensitive) => " It hardly depends on cache.".into(),
-        Some(Finding::AlreadyMissing) => format!(" It {}", already_missing_clause(sensitivity)),
+        Some(Finding::Insensitive) => ", hardly depends on cache".into(),
+        Some(Finding::AlreadyMissing) => format!(", {}", already_missing_clause(sensitivity)),
         Some(Finding::Sensitive) | None => String::new(),
     };
-    let is_rough = sensitivity.has_rough_size();
     let forecast = densest_generation(&sensitivity.generations).and_then(|host| {
         let (ratio, base) = match &host.over_predecessor {
             Some(over) => (over.cost_ratio, over.title.as_str()),
@@ -91,19 +156,9 @@ fn clause_from_watch(sensitivity: &Sensitivity, working_set: Estimate) -> String
         let is_range = is_rough && ratio.high - ratio.low >= 0.01;
         let cost =
             if is_range { format!("from {:.2}× to {:.2}×", ratio.low, ratio.high) } else { times(ratio) };
-        let hotspots =
-            if ratio.low > 1.0 { list_hotspots(sensitivity, "Most misses are in") } else { String::new() };
-        Some(format!(
-            " If each thread's hot data is its own, {} is projected to cost {cost} what {base} does.{hotspots}",
-            host.title
-        ))
+        Some(format!(", and on {} is projected to cost {cost} what it does on {base}", host.title))
     });
-    let size = if is_rough {
-        format!("between {} and {}", bytes(working_set.low), bytes(working_set.high))
-    } else {
-        format!("about {}", bytes(working_set.value))
-    };
-    format!(", and each thread reuses {size}.{finding}{}", forecast.unwrap_or_default())
+    format!("reuses {size} in each thread{finding}{}", forecast.unwrap_or_default())
 }
 
 fn clause_from_timing(sensitivity: &Sensitivity, working_set: Estimate, cold_ratio: Estimate) -> String {
@@ -111,22 +166,20 @@ fn clause_from_timing(sensitivity: &Sensitivity, working_set: Estimate, cold_rat
         if sensitivity.method == Method::Evict { "with empty caches" } else { "with the least L3" };
     let cold_cost = format!("{condition} a request costs {:.2} times as much", cold_ratio.value);
     match sensitivity.finding {
-        Some(Finding::Sensitive) => {
-            format!(
-                ", and depends on cache: {cold_cost}, and it reuses about {}.{}",
-                bytes(working_set.value),
-                route_forecast(sensitivity).unwrap_or_default()
-            )
-        }
+        Some(Finding::Sensitive) => format!(
+            "depends on cache: {cold_cost}, and it reuses about {}{}",
+            bytes(working_set.value),
+            route_forecast(sensitivity).unwrap_or_default()
+        ),
         Some(Finding::Insensitive) if !sensitivity.is_flat_when_cold() => {
-            format!(", and hardly depends on cache: it reuses at most {}.", bytes(working_set.high))
+            format!("hardly depends on cache: it reuses at most {}", bytes(working_set.high))
         }
-        Some(Finding::Insensitive) => format!(", and hardly depends on cache: {cold_cost}."),
-        Some(Finding::AlreadyMissing) => format!(", and {}", already_missing_clause(sensitivity)),
+        Some(Finding::Insensitive) => format!("hardly depends on cache: {cold_cost}"),
+        Some(Finding::AlreadyMissing) => already_missing_clause(sensitivity),
         None if sensitivity.method == Method::Resctrl && sensitivity.is_flat_when_cold() => {
-            format!(". It needs no L3, or has already lost it: {cold_cost}. `--method evict` tells which.")
+            format!("needs no L3, or has already lost it: {cold_cost}. `--method evict` tells which")
         }
-        None => format!(". The experiment was too noisy for a finding: {cold_cost}. Run it for longer."),
+        None => format!("was too noisy for a finding: {cold_cost}. Run the experiment for longer"),
     }
 }
 
@@ -135,9 +188,11 @@ fn route_forecast(sensitivity: &Sensitivity) -> Option<String> {
     let route = sensitivity.routes.first()?;
     let host = densest_generation(&route.generations).filter(|cost| cost.basis == Basis::Projected)?;
     let ratio = host.cost_ratio?;
-    let hotspots = list_hotspots(sensitivity, "Without cache, the most time is gained in");
     Some(format!(
-        " On {}'s share of cache, {} is projected to cost {:.2} to {:.2} times as much.{hotspots}",
-        host.title, route.route, ratio.low, ratio.high
+        ". On {}, {} is projected to cost {:.2} to {:.2} times as much",
+        host.title,
+        shorten(&route.route),
+        ratio.low,
+        ratio.high
     ))
 }

@@ -1,32 +1,21 @@
 //! Lays out the parts of a report that say why requests are slow: latency percentiles, the split of latency
 //! into running, waiting and blocked time, the slowest requests, the busiest workers and a heatmap.
 
-use crate::analysis::{Bottleneck, Group, RecordingReport, Report, RouteCost, Slow, Worker};
+use super::cpu::{bottleneck_label, clear_leader, describe_culprit};
+use crate::analysis::{Bottleneck, Culprit, Group, RecordingReport, Report, RouteCost, Slow, Worker};
 use crate::cost::metrics::{L3_MPKI, MEMORY_STALLS, PERCENTILES};
 use crate::model::units::{count, figure, nanoseconds, percent};
 use crate::render::document::{Block, Heatmap, HeatmapRow, Table};
-use crate::render::words::{ABSENT, file_name, or_absent, shorten};
+use crate::render::words::{ABSENT, file_name, or_absent, shorten, whole_percent};
 
 /// The most rows in the tables of slow requests and of workers, which would otherwise fill the report.
 const MAX_ROWS: usize = 12;
 
-pub fn bottleneck_label(bottleneck: Bottleneck) -> &'static str {
-    match bottleneck {
-        Bottleneck::Computing => "computing",
-        Bottleneck::MissingCache => "missing cache",
-        Bottleneck::WaitingForCpu => "waiting for a CPU",
-        Bottleneck::Queued => "queued in worker",
-        Bottleneck::Blocked => "blocked",
-    }
-}
-
-/// States a route's mean latency and its main cause.
-pub fn diagnosis(route: &RouteCost) -> Option<String> {
-    let [running, waiting, blocked] = route.split?.shares().map(|share| format!("{:.0}%", 100.0 * share));
-    let hottest_function = route
-        .functions
-        .first()
-        .map_or(String::new(), |hot| format!(", most of all in {}", shorten(&hot.name)));
+/// States a route's mean latency and its main cause. `culprits` are the functions blamed for its CPU time.
+pub fn diagnosis(route: &RouteCost, culprits: &[Culprit]) -> Option<String> {
+    let [running, waiting, blocked] = route.split?.shares().map(whole_percent);
+    let hottest_function = clear_leader(culprits)
+        .map_or(String::new(), |culprit| format!(", most of all in {}", describe_culprit(culprit)));
     let why = match route.bottleneck? {
         Bottleneck::Computing => format!("computing ({running}){hottest_function}"),
         Bottleneck::MissingCache => format!("running and missing cache ({running}){hottest_function}"),
@@ -34,7 +23,7 @@ pub fn diagnosis(route: &RouteCost) -> Option<String> {
         Bottleneck::Queued => format!("queued behind other requests in its worker ({waiting})"),
         Bottleneck::Blocked => format!("blocked on the origin, the client or a timer ({blocked})"),
     };
-    Some(format!("{} takes {} and is {why}.", route.route, nanoseconds(route.wall_ns.mean)))
+    Some(format!("{} takes {} and is {why}.", shorten(&route.route), nanoseconds(route.wall_ns.mean)))
 }
 
 pub fn blocks(group: &Group, report: &Report) -> Vec<Block> {
@@ -64,7 +53,7 @@ fn time_split_block(group: &Group) -> Block {
     for (route, split) in group.routes.iter().filter_map(|route| Some((route, route.split?))) {
         let text_cells = [
             route.bottleneck.map(|bottleneck| bottleneck_label(bottleneck).into()),
-            route.functions.first().map(|hot| shorten(&hot.name)),
+            group.breakdown.culprits_of(&route.route).first().map(|culprit| shorten(&culprit.name)),
         ];
         let cells = [route.route.clone(), nanoseconds(route.wall_ns.mean)]
             .into_iter()
@@ -79,7 +68,7 @@ fn time_split_block(group: &Group) -> Block {
     {
         notes.push("Misses were not counted, so computing includes them.");
     }
-    Block::new("Where the time goes", table, &notes)
+    Block::new("Where the latency goes", table, &notes)
 }
 
 /// Tabulates single slow requests. `with_counters` adds a column for each counter of the first request.

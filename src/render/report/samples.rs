@@ -128,5 +128,5 @@ fn functions(functions: &[FunctionCost]) -> Block {
         let rest = columns.iter().map(|(_, cell)| cell(function));
         table.push_named(&shorten(&function.name), shares.map(Some).chain(rest));
     }
-    Block::of_table("Top functions", table)
+    Block::of_table("Innermost functions, by event", table)
 }

@@ -8,10 +8,12 @@ mod screen;
 
 pub use screen::draw;
 
-use super::report::latency::{bottleneck_label, diagnosis, slow_table, worker_table};
-use super::words::{ABSENT, or_absent, shorten};
+use super::report::cpu::bottleneck_label;
+use super::report::cpu::{culprit_table, percentages, split_parts, work_name};
+use super::report::latency::{diagnosis, slow_table, worker_table};
+use super::words::{ABSENT, elide, or_absent};
 use super::{Table, printable};
-use crate::analysis::{HotFunction, Live, Outlasted, RouteCost};
+use crate::analysis::{Live, Outlasted, RouteCost, Work};
 use crate::cost::Ratios;
 use crate::model::Event;
 use crate::model::units::{count, figure, nanoseconds, percent};
@@ -104,12 +106,14 @@ impl Row<'_> {
         ]
     }
 
-    fn diagnosis(&self) -> Option<String> {
+    fn diagnosis(&self, live: &Live) -> Option<String> {
         let outlasted_note = self.outlasted.zip(self.p99_lower_bound_ns()).map(|(outlasted, ns)| {
             let (cpu, wall) = (nanoseconds(outlasted.cpu_ns), nanoseconds(ns));
             format!("{} requests for {} outlasted a burst, having run for {cpu} of {wall}. A larger budget waits longer.", outlasted.requests, self.name)
         });
-        outlasted_note.or_else(|| diagnosis(self.cost?)).map(|text| printable(&text))
+        outlasted_note
+            .or_else(|| diagnosis(self.cost?, live.breakdown.culprits_of(self.name)))
+            .map(|text| printable(&text))
     }
 }
 
@@ -199,19 +203,12 @@ fn domain_table(live: &Live) -> Table {
     table
 }
 
-fn function_table(functions: &[HotFunction]) -> Table {
-    let mut table = Table::new(&["function"], &["CPU", "samples"]);
-    functions
-        .iter()
-        .for_each(|hot| table.push([shorten(&hot.name), percent(hot.share), hot.samples.to_string()]));
-    table
-}
-
 /// The hot functions and the slowest requests of a route, or the functions of the whole target.
 fn details(live: &Live, row: Option<&Row>) -> [Table; 2] {
-    let functions = row.map_or(&live.functions[..], |row| row.cost.map_or(&[], |cost| &cost.functions));
+    const MAX_FUNCTIONS: usize = 8;
+    let culprits = row.map_or(&live.breakdown.culprits[..], |row| live.breakdown.culprits_of(row.name));
     let slow = live.slowest.iter().filter(|slow| row.is_some_and(|row| row.name == slow.route));
-    [function_table(functions), slow_table(slow.take(3), false)]
+    [culprit_table(culprits, MAX_FUNCTIONS), slow_table(slow.take(3), false)]
 }
 
 fn heading(live: &Live) -> String {
@@ -227,15 +224,32 @@ fn heading(live: &Live) -> String {
     ))
 }
 
+/// The parts of the CPU time on one line, largest first. Returns `None` where nothing divides it.
+fn cpu_parts(live: &Live) -> Option<String> {
+    /// These limits keep the usual line within 80 columns.
+    const MAX_ROUTES: usize = 2;
+    const MAX_NAME_WIDTH: usize = 20;
+    let parts = &live.breakdown.parts;
+    let (shown, others) = split_parts(parts, MAX_ROUTES);
+    let mut named: Vec<_> = shown.iter().map(|part| (work_name(&part.work), part.share)).collect();
+    named.extend((!others.is_empty()).then(|| ("other routes", others.iter().map(|part| part.share).sum())));
+    let shares = percentages(&Vec::from_iter(named.iter().map(|(_, share)| *share)));
+    let describe =
+        |((name, _), share): (&(&str, _), _)| format!("{} {share}", elide(&printable(name), MAX_NAME_WIDTH));
+    let line = format!("CPU: {}", Vec::from_iter(named.iter().zip(shares).map(describe)).join(", "));
+    parts.iter().any(|part| part.work != Work::Rest).then_some(line)
+}
+
 /// Formats one refresh as plain text, for output that is not a terminal.
 pub fn plain(live: &Live, choices: &Choices) -> String {
     let (rows, table) = (choices.routes(live), choices.table(live));
     let mut text = heading(live) + "\n";
+    text.extend(cpu_parts(live).map(|line| line + "\n"));
     if !table.is_empty() {
         text += &table.to_string();
     }
     if choices.page == Page::Routes {
-        text.extend(rows.first().and_then(Row::diagnosis).map(|line| format!("  {line}\n")));
+        text.extend(rows.first().and_then(|row| row.diagnosis(live)).map(|line| format!("  {line}\n")));
         text.extend(
             details(live, rows.first()).iter().filter(|table| !table.is_empty()).map(Table::to_string),
         );

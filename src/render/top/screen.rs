@@ -1,6 +1,6 @@
 //! Draws the live view of `cachelens top` with ratatui, on a terminal of any size.
 
-use super::{Choices, Page, Row, details, heading};
+use super::{Choices, Page, cpu_parts, details, heading};
 use crate::analysis::Live;
 use crate::render::{Table, printable};
 use clap::ValueEnum;
@@ -71,8 +71,10 @@ pub fn draw(frame: &mut Frame, live: &Live, choices: &Choices) {
     let selected = choices.selected(&rows);
     let is_routes = choices.page == Page::Routes;
     let warning = live.meta.notes.last().map(|note| printable(note));
-    let [heading_area, tabs_area, warning_area, body, footer_area] = Layout::vertical(
-        [1, 1, 2 * u16::from(warning.is_some())]
+    let parts = cpu_parts(live).unwrap_or_default();
+    let parts_height = Span::raw(&parts).width().div_ceil(frame.area().width.max(1).into()).min(2) as u16;
+    let [heading_area, parts_area, tabs_area, warning_area, body, footer_area] = Layout::vertical(
+        [1, parts_height, 1, 2 * u16::from(warning.is_some())]
             .map(Constraint::Length)
             .into_iter()
             .chain([Constraint::Fill(1), Constraint::Length(1)]),
@@ -80,6 +82,7 @@ pub fn draw(frame: &mut Frame, live: &Live, choices: &Choices) {
     .areas(frame.area());
 
     frame.render_widget(Line::from(heading(live)).bold(), heading_area);
+    frame.render_widget(Paragraph::new(parts).wrap(Wrap { trim: true }), parts_area);
     let tab = |&page: &Page| {
         Span::styled(
             format!(" {} ", value_name(page)),
@@ -125,7 +128,7 @@ pub fn draw(frame: &mut Frame, live: &Live, choices: &Choices) {
         Some(_) if rows.is_empty() => "No route matches the filter. Esc clears it.",
         Some(_) => "",
     };
-    let text = rows.get(selected).and_then(Row::diagnosis).unwrap_or(placeholder.into());
+    let text = rows.get(selected).and_then(|row| row.diagnosis(live)).unwrap_or(placeholder.into());
     frame.render_widget(Paragraph::new(text).wrap(Wrap { trim: true }).bold(), diagnosis_area);
     for (area, content) in
         [(functions_area, functions), (slow_area, slow)].iter().filter(|(_, content)| !content.is_empty())
@@ -151,7 +154,7 @@ mod tests {
             recording.routes[0] = "/\x1b[2J日本".repeat(9);
             let choices = Choices { page: Page::value_variants()[page], ..Choices::default() };
             let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
-            terminal.draw(|frame| draw(frame, &Live::of(&recording), &choices)).unwrap();
+            terminal.draw(|frame| draw(frame, &Live::of(&recording, &crate::profiles::Profiles::load(None).unwrap()), &choices)).unwrap();
             let text = terminal.backend().to_string();
             prop_assert!(!text.contains('\x1b') && (width < 80 || height < 24 || page > 0 || text.contains("mostly")), "{text}");
         }

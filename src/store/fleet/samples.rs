@@ -5,7 +5,8 @@ use super::stable_hash;
 use super::sums::intern_route;
 use crate::model::units::serde_name;
 use crate::model::{
-    Access, EventId, EventUse, Frame, FrameKind, Interner, Recording, Sample, Stack, StackId, Truncation,
+    Access, EventId, EventUse, Frame, FrameId, FrameKind, Interner, Recording, Sample, Stack, StackId,
+    Truncation,
 };
 use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
@@ -73,7 +74,7 @@ pub fn to_rows(recording: &Recording) -> (Vec<SampleRow>, Vec<StackRow>) {
         let frames = serde_json::to_string(&frames).unwrap_or_default();
         StackRow { stack: stable_hash(&frames), frames }
     };
-    let stacks = recording.stacks.iter().map(text).collect::<Vec<_>>();
+    let mut stacks = recording.stacks.iter().map(text).collect::<Vec<_>>();
     let mut sums = BTreeMap::<_, (u64, f64)>::new();
     for sample in &recording.samples {
         let access = sample.access.unwrap_or_default();
@@ -91,6 +92,9 @@ pub fn to_rows(recording: &Recording) -> (Vec<SampleRow>, Vec<StackRow>) {
         *samples += sample.count();
         *period += sample.period as f64;
     }
+    // The table keeps no source lines, so stacks that differ only in those share a row.
+    stacks.sort_by_key(|row| row.stack);
+    stacks.dedup_by_key(|row| row.stack);
     (sums.into_iter().map(|(kind, (samples, period))| SampleRow { kind, samples, period }).collect(), stacks)
 }
 
@@ -101,7 +105,7 @@ pub fn restore(
     stack_json: &HashMap<u64, String>,
     into: &mut Recording,
 ) -> Result<()> {
-    let mut frames = Interner::default();
+    let mut frames = Interner::<Frame, FrameId>::default();
     let mut threads = Interner::default();
     let mut regions = Interner::default();
     let mut stacks = HashMap::new();
@@ -122,11 +126,11 @@ pub fn restore(
         if let Entry::Vacant(entry) = stacks.entry(kind.stack) {
             let (cut, stored_frames): StoredStack =
                 serde_json::from_str(text).context("a stack in the tables is damaged")?;
-            let frame_ids = stored_frames
-                .into_iter()
-                .map(|(kind, name, module, offset)| frames.intern(Frame { kind, name, module, offset }));
+            let frame_ids = stored_frames.into_iter().map(|(kind, name, module, offset)| {
+                frames.intern(Frame { kind, name, module, offset, file: None })
+            });
             entry.insert(StackId(into.stacks.len() as u32));
-            into.stacks.push(Stack { frames: frame_ids.collect(), cut });
+            into.stacks.push(Stack::new(frame_ids, cut));
         }
         let region = Some(kind.region).filter(|name| !name.is_empty()).map(|name| regions.intern(name));
         let access = Access {

@@ -46,7 +46,7 @@ pub fn read(input: impl BufRead, event: &str, builder: &mut Builder) -> Result<(
         let frame = |name: &str| {
             let (name, kind) =
                 name.strip_suffix("_[k]").map_or((name, FrameKind::Native), |name| (name, FrameKind::Kernel));
-            builder.frame(Frame { kind, name: Some(name.into()), module: String::new(), offset: None })
+            builder.frame(Frame::new(kind, Some(name.into()), ""))
         };
         let frames = names.map(frame).collect();
         builder.add(root, frames, Sample { event, period, ..Sample::default() })?;

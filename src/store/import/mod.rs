@@ -8,7 +8,7 @@ mod perf_script;
 
 use super::Writer;
 use crate::model::{
-    Batch, Event, EventId, EventUse, Frame, FrameId, Interner, Meta, Sample, Stack, StackId, Window,
+    Batch, Event, EventId, EventUse, Frame, FrameId, Interner, Meta, Place, Sample, Stack, StackId, Window,
 };
 use crate::profiles::Profiles;
 use crate::target::Symbols;
@@ -61,7 +61,7 @@ impl Builder<'_> {
     }
 
     /// Adds a sample. `frames` are root first, and the sample's time is on the input's own clock.
-    fn add(&mut self, thread: &str, frames: Vec<FrameId>, sample: Sample) -> Result<()> {
+    fn add(&mut self, thread: &str, frames: Vec<impl Into<Place>>, sample: Sample) -> Result<()> {
         ensure!(
             frames.len() <= MAX_STACK_FRAMES,
             "a stack has over {MAX_STACK_FRAMES} frames; check that it is a profile"
@@ -71,7 +71,7 @@ impl Builder<'_> {
         self.window.duration_ns = self.window.duration_ns.max(time_ns);
         *self.counts.entry(thread.into()).or_default() += 1;
         let thread = self.threads.intern(thread.into());
-        let stack = self.stacks.intern(Stack { frames, cut: None });
+        let stack = self.stacks.intern(Stack::new(frames, None));
         self.samples.push(Sample { time_ns, thread, stack, ..sample });
         if self.samples.len() >= SAMPLES_PER_CHUNK { self.flush(false) } else { Ok(()) }
     }

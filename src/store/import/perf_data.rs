@@ -166,6 +166,7 @@ impl Replay {
             end: start.saturating_add(length),
             offset,
             executable,
+            writable: false,
             shared,
             path: text(path),
             binary: None,
@@ -282,12 +283,7 @@ impl Replay {
         for (in_kernel, address) in addresses.into_iter().rev() {
             match in_kernel {
                 true if self.same_kernel => builder.symbols.push_kernel(address, &mut frames),
-                true => frames.push(builder.frame(Frame {
-                    kind: FrameKind::Kernel,
-                    name: None,
-                    module: "[kernel]".into(),
-                    offset: None,
-                })),
+                true => frames.push(builder.frame(Frame::new(FrameKind::Kernel, None, "[kernel]")).into()),
                 false => builder.symbols.push_user(space, address, &mut frames),
             }
         }

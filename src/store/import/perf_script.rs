@@ -60,12 +60,8 @@ fn frame(line: &str) -> Option<Frame> {
         (!["", "[unknown]"].contains(&symbol)).then(|| format!("{:#}", rustc_demangle::demangle(symbol)));
     let in_kernel =
         path.starts_with("[kernel") || file.starts_with("vmlinux") || name.is_some() && address >> 63 == 1;
-    Some(Frame {
-        kind: if in_kernel { FrameKind::Kernel } else { FrameKind::Native },
-        module: if name.is_some() || file.starts_with('[') { file.into() } else { format!("[{file}]") },
-        name,
-        offset: None,
-    })
+    let module = if name.is_some() || file.starts_with('[') { file.into() } else { format!("[{file}]") };
+    Some(Frame::new(if in_kernel { FrameKind::Kernel } else { FrameKind::Native }, name, &module))
 }
 
 /// A sample whose call chain may have more lines to come.

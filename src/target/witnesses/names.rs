@@ -80,7 +80,7 @@ pub fn compare(binary: &Rc<Binary>, path: &Path) -> Agreement {
             theirs.clear();
         }
         let ours = symbols.names_at(ElfAddress(address), false).unwrap_or_default();
-        let ours: Vec<_> = ours.iter().map(|name| plain(name)).collect();
+        let ours: Vec<_> = ours.iter().map(|named| plain(&named.name)).collect();
         // A function can have several names, of which any in its symbol table is right.
         let agrees = ours == theirs || ours.first().is_some_and(is_alias) && ours.get(1..) == theirs.get(1..);
         agreement.note(agrees, || format!("{address:#x}: {ours:?}, and addr2line has {theirs:?}"));

@@ -91,6 +91,46 @@ function planted.regress(proxy, count)
     end
 end
 
+local function digest(text)
+    local sum = 0
+    for index = 1, #text do
+        sum = (sum * 31 + text:byte(index)) % 65537
+    end
+    return sum
+end
+
+-- Does little itself. Nearly all of its time is in what it calls.
+local function sign_request()
+    local signature = digest(string.rep(ngx.var.uri, 2000))
+    return signature
+end
+
+local function screen_request()
+    local found = ngx.re.find(string.rep("a", 15) .. "!b", "^(a+)+b$", "jo")
+    return found
+end
+
+-- Adds a slow function and a backtracking regex to each proxied request, as a bad deploy would.
+function planted.deploy(proxy)
+    local access = proxy.access
+    proxy.access = function()
+        ngx.ctx.signature = sign_request()
+        ngx.ctx.is_suspect = screen_request()
+        return access()
+    end
+end
+
+-- Keeps its worker for 40 ms.
+function planted.rebuild_index()
+    local x, deadline = 1, os.clock() + 0.04
+    while os.clock() < deadline do
+        for _ = 1, 50000 do
+            x = (x * 75 + 74) % 65537
+        end
+    end
+    return x
+end
+
 local SLOTS, LOADS = 16384, 1500
 local slots, position, rounds = nil, 0, nil
 

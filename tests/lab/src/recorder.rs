@@ -14,9 +14,10 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    /// Returns once the probes are live.
+    /// Returns once the probes are live. The report that the command ends with is thrown away.
     pub fn start(command: &mut Command) -> Result<Recorder> {
-        let mut process = Running::start(command.stderr(Stdio::piped()), Cpus::Any, libc::SIGINT)?;
+        command.stdout(Stdio::null()).stderr(Stdio::piped());
+        let mut process = Running::start(command, Cpus::Any, libc::SIGINT)?;
         let errors = BufReader::new(process.child.stderr.take().context("no standard error")?);
         let mut recorder = Recorder { process, errors, said: String::new() };
         recorder.expect("recording")?;

@@ -7,9 +7,9 @@
 use super::evidence::Evidence;
 use super::footprint::{TIMES_NS, step_at};
 use super::model::Model;
-use super::touch::{MIN_TOUCHES, Share, Touch};
-use crate::analysis::cache::gains::{FunctionGain, MAX_FUNCTIONS};
-use crate::analysis::leaf::leaf;
+use super::touch::{Share, Touch};
+use crate::analysis::blame::{Blame, MIN_SAMPLES, Tally, leaf};
+use crate::analysis::cache::gains::{FunctionGain, MAX_FUNCTIONS, identity};
 use crate::analysis::statistics::{effective_count, ratio};
 use crate::model::{Estimate, Frame, LINE_BYTES, Recording};
 use std::collections::{BTreeMap, HashMap};
@@ -126,23 +126,23 @@ pub fn missed_touches<'t, 'r>(touches: &'t [Touch<'r>], model: &Model) -> Vec<(&
 
 /// The functions that have the most of these misses, largest share first.
 pub fn functions(missed: &[(&Touch, f64)]) -> Vec<FunctionGain> {
-    let mut by_leaf = HashMap::<&Frame, (f64, usize)>::new();
+    let mut by_function = BTreeMap::<_, Tally>::new();
     for &(touch, ns) in missed {
-        if let Some(leaf) = touch.function() {
-            let (sum_ns, count) = by_leaf.entry(leaf).or_default();
-            (*sum_ns, *count) = (*sum_ns + ns, *count + 1);
+        if let Some(blame) = Blame::of(touch.recording, touch.sample) {
+            by_function.entry(identity(blame.function)).or_default().add(&blame, ns, 1);
         }
     }
     let weights = || missed.iter().map(|&(_, ns)| ns);
     let all_ns = weights().sum::<f64>();
     let observations = effective_count(weights());
-    let function = |(frame, (ns, count)): (&Frame, (f64, usize))| {
-        let share = Share::of(ratio(ns, all_ns).filter(|_| count >= MIN_TOUCHES)?, observations);
+    let function = |((name, kind), tally): (_, Tally)| {
+        let share =
+            Share::of(ratio(tally.weight, all_ns).filter(|_| tally.samples >= MIN_SAMPLES)?, observations);
         let share = Estimate::new(share.value, share.moved_by(-2.0), share.moved_by(2.0));
-        Some(FunctionGain { name: frame.label(), kind: frame.kind, share })
+        Some(FunctionGain { name, kind, share, hotspot: tally.hotspot() })
     };
-    let mut functions: Vec<_> = by_leaf.into_iter().filter_map(function).collect();
-    functions.sort_by(|a, b| b.share.value.total_cmp(&a.share.value).then_with(|| a.name.cmp(&b.name)));
+    let mut functions: Vec<_> = by_function.into_iter().filter_map(function).collect();
+    functions.sort_by(|a, b| b.share.value.total_cmp(&a.share.value));
     functions.truncate(MAX_FUNCTIONS);
     functions
 }

@@ -6,7 +6,7 @@
 //! the line was not in cache when first sampled.
 
 use super::touch::{MIN_TOUCHES, Share, Touch};
-use crate::analysis::leaf::leaf;
+use crate::analysis::blame::leaf;
 use crate::analysis::statistics::ratio;
 use crate::model::{Frame, Recording, Stratum, Tid};
 use std::collections::{HashMap, HashSet};

@@ -153,14 +153,9 @@ impl Program {
 /// Gives every touch the stack of one function, and that function this share of the CPU samples.
 fn profiled(mut recording: Recording, share: f64) -> Recording {
     const SAMPLES: u64 = 4000;
-    let frame = |name: &str| Frame {
-        kind: FrameKind::Native,
-        name: Some(name.into()),
-        module: "a".into(),
-        offset: None,
-    };
+    let frame = |name: &str| Frame::new(FrameKind::Native, Some(name.into()), "a");
     recording.frames = vec![frame("look_up"), frame("parse")];
-    recording.stacks = [0, 1].map(|frame| Stack { frames: vec![FrameId(frame)], cut: None }).into();
+    recording.stacks = [0, 1].map(|frame| Stack::new([FrameId(frame)], None)).into();
     recording.meta.events = vec![
         Event::new(Event::CPU_TIME, EventUse::Sampled),
         Event::new(Event::CACHE_SENSITIVITY, EventUse::Experiment),
@@ -259,6 +254,15 @@ fn a_generation_with_more_cache_than_this_host_is_cheaper() {
     let over = gen13.over_predecessor.as_ref().unwrap();
     let truth = cost(gen13.cache_bytes as f64) / cost(gen12.cache_bytes as f64);
     assert!(over.name == "gen12" && covers(over.cost_ratio, truth) && over.cost_ratio.low > 1.1, "{over:?}");
+}
+
+#[test]
+fn a_survey_that_misses_some_cached_lines_promises_no_gain_from_more_cache() {
+    let kept = Program { hot_bytes: 0.5 * MIB, cached_chance: 1.0, ..POINTER_CHASE };
+    let as_surveyed = Program { cached_chance: 0.9, ..kept };
+    let found = analyse(&kept.evict(as_surveyed.watch(3000, 5.0, 4), 90.0));
+    let ratio = private_cost(&found, "gen12").cost_ratio.unwrap();
+    assert!(covers(ratio, 1.0) && found.missing_share == Some(0.0), "{ratio:?}");
 }
 
 #[test]

@@ -2,7 +2,7 @@
 //! it.
 
 use super::sample::LineSample;
-use crate::analysis::leaf::leaf;
+use crate::analysis::blame::leaf;
 use crate::model::{EventUse, Frame, Recording, Sample, Stratum};
 use std::collections::HashMap;
 

@@ -7,14 +7,13 @@ use crate::validate::RUNS;
 use anyhow::Result;
 use lab::{DebugRegisters, Hot, Load, Recorder, Server, Shape};
 use std::cell::RefCell;
-use std::process::Stdio;
 
 /// A small hot set gets the shortest watches, which cost the most.
 const HOT: Hot = Hot::new(Shape::Chase, 1.0);
 
 fn start_watch(bench: &Bench, server: &Server) -> Result<Recorder> {
     let mut command = bench.product.capture(&["sensitivity", "-p", &server.pid()], &bench.file);
-    Recorder::start(command.args(WATCH).stdout(Stdio::null()))
+    Recorder::start(command.args(WATCH))
 }
 
 pub fn overhead(bench: &mut Bench) -> Result<()> {

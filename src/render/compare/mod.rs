@@ -4,14 +4,17 @@
 //! An outside figure is one that was read from a CSV file and not from a recording. A band is a range of the
 //! host's CPU utilisation.
 
-use super::document::{Axis, Block, Chart, Document, Flamegraphs, Part, Point, Table};
+mod changes;
+mod chart;
+
+use super::document::{Block, Document, Part, Section, Table, Tone};
 use super::flamegraph::{self, Layout};
 use crate::analysis::compare::{
     Basis, Candidate, Comparison, HostDeparture, Key, Metric, OptionalInterval, ProfileChange, Ruling,
     Verdict,
 };
 use crate::cost::metrics::{CPU_TIME, THROUGHPUT, Unit};
-use crate::model::units::{count, figure, nanoseconds};
+use crate::model::units::{count, figure};
 use anyhow::Result;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -106,6 +109,15 @@ fn verdict_label(verdict: Option<Verdict>) -> &'static str {
     }
 }
 
+fn tone(verdict: Option<Verdict>) -> Tone {
+    match verdict {
+        Some(Verdict::Pass) => Tone::Good,
+        Some(Verdict::Inconclusive) => Tone::Unsure,
+        Some(Verdict::Fail) => Tone::Bad,
+        None => Tone::Neutral,
+    }
+}
+
 fn format_value(key: &Key, value: f64) -> String {
     if key.outside { count(value) } else { Unit::of(&key.name).format(value) }
 }
@@ -116,10 +128,12 @@ fn summary_sentence(comparison: &Comparison, candidate: &Candidate, metrics: &[&
     let subject = format!("{} against {}", candidate.name, comparison.baseline);
     let Some(policy) = &comparison.policy else {
         let overall = || metrics.iter().filter(|metric| metric.key.route.is_none());
-        let headline = overall()
-            .find(|metric| metric.key.name == CPU_TIME)
-            .or(overall().find(|metric| metric.key.name == THROUGHPUT))
-            .or(metrics.first());
+        if let Some(metric) = overall().find(|metric| metric.key.name == CPU_TIME && !metric.key.outside) {
+            let change = with_interval(metric.ratio, format_change);
+            return format!("CPU time for a request changed by {change}, in {subject}.");
+        }
+        let named = |name| overall().find(|metric| metric.key.name == name);
+        let headline = named(CPU_TIME).or(named(THROUGHPUT)).or(metrics.first());
         let change_text = headline.map(|metric| {
             format!("{} {}", metric_title(&metric.key), with_interval(metric.ratio, format_change))
         });
@@ -229,117 +243,58 @@ fn by_route_block(metrics: &[&Metric]) -> Option<Block> {
         .then(|| Block::new("By route", table, &["--json has every metric, by route and band."]))
 }
 
-/// The blocks that may explain a change: the functions and host settings that differ, and any warnings.
-fn difference_blocks(candidate: &Candidate) -> Vec<Block> {
-    let mut functions =
-        Table::new(&[], &["baseline", "candidate", "change (95% interval)"]).and(&["function"]);
-    let signed = |ns: f64| format!("{}{}", if ns > 0.0 { "+" } else { "" }, nanoseconds(ns));
-    for function in &candidate.functions {
-        functions.push([
-            nanoseconds(function.baseline_ns),
-            nanoseconds(function.candidate_ns),
-            with_interval(function.change_ns, signed),
-            function.name.clone(),
-        ]);
+fn settings_block(candidate: &Candidate) -> Block {
+    let mut table = Table::of_words(&["setting", "baseline", "candidate"]);
+    for setting in &candidate.settings {
+        table.push([setting.name.clone(), comma_list(&setting.baseline), comma_list(&setting.candidate)]);
     }
-    let mut settings = Table::of_words(&["setting", "baseline", "candidate"]);
-    candidate.settings.iter().for_each(|diff| {
-        settings.push([diff.name.clone(), comma_list(&diff.baseline), comma_list(&diff.candidate)])
-    });
-    let blocks = [
-        Block::of_table("Functions that changed most, in their own CPU time for a request", functions),
-        Block::new("Host settings that differ", settings, &describe_departures(candidate)),
-        Block::of_notes("Read with care", &candidate.warnings),
-    ];
-    blocks.into_iter().filter(|block| !block.is_empty()).collect()
+    Block::new("Host settings that differ", table, &describe_departures(candidate))
 }
 
-/// Draws a forest plot of the ratios over all routes: a row for each metric, with its interval as a line.
-fn chart(heading: &str, metrics: &[&Metric]) -> Option<Chart> {
-    const TICKS: [f64; 12] = [0.1, 0.25, 0.5, 0.75, 0.9, 1.0, 1.1, 1.25, 1.5, 2.0, 4.0, 10.0];
-    /// The share of the axis that a tick's label takes. A tick that is nearer than this to 1× is left out.
-    const LABEL_SHARE: f64 = 0.075;
-    /// The height of a row in SVG units, which fits one line of the labels' 11-unit text.
-    const ROW_HEIGHT: f64 = 17.0;
-    // A fall to zero, or a rise from it, has no place on a logarithmic axis.
-    let is_drawable = |metric: &Metric| metric.baseline_value > 0.0 && metric.candidate_value > 0.0;
-    // The vertical axis rises, so the last metric is row 0.
-    let rows: Vec<_> =
-        metrics.iter().rev().filter(|metric| metric.key.route.is_none() && is_drawable(metric)).collect();
-    let interval_ends =
-        |ratio: OptionalInterval| [ratio.low, ratio.high].map(|end| end.unwrap_or(ratio.value));
-    // An interval that is wider than a factor of two on either side runs off the chart.
-    let visible_ends = rows.iter().flat_map(|row| {
-        interval_ends(row.ratio).map(|end| end.max(row.ratio.value / 2.0).min(2.0 * row.ratio.value))
-    });
-    let ratio_axis = Axis::logarithmic(visible_ends.chain([0.89, 1.11])).filter(|_| !rows.is_empty())?;
-    let has_room = |tick: &f64| {
-        *tick == 1.0
-            || (ratio_axis.fraction_along(*tick) - ratio_axis.fraction_along(1.0)).abs() > LABEL_SHARE
-    };
-    let ticks: Vec<f64> = TICKS.into_iter().filter(has_room).collect();
-    let ratio_axis = ratio_axis.with_ticks(ticks, |tick| format!("{}×", figure(tick)));
-    let metric_axis = Axis::linear(-0.5, rows.len() as f64 - 0.5)
-        .with_ticks((0..rows.len()).map(|row| row as f64), |row| metric_title(&rows[row as usize].key));
-
-    let mut chart = Chart::new(heading, ratio_axis, metric_axis, ROW_HEIGHT * rows.len() as f64);
-    chart.add_marker(1.0, "");
-    for (row, metric) in rows.iter().enumerate() {
-        let at = |x| Point { x, y: row as f64 };
-        chart.add_line(interval_ends(metric.ratio).map(at));
-        chart.add_dots([at(metric.ratio.value)]);
-    }
-    Some(chart)
-}
-
+/// The verdicts, each rule or metric against its limit, and what changed. The other figures come last.
 pub fn document(comparison: &Comparison) -> Document {
     let mut document = Document::new("cachelens compare");
-    let mut blocks = Vec::new();
+    let (mut blocks, mut figures) = (Vec::new(), Vec::new());
     let has_several = comparison.candidates.len() > 1;
     if has_several {
         let overall = comparison.metrics.iter().filter(|metric| metric.key.route.is_none());
         let table =
             pivot_table("metric", overall, |metric| (metric_title(&metric.key), metric.candidate.clone()));
-        blocks.push(Block::of_table(&format!("Against {}", comparison.baseline), table));
+        blocks.push(Part::Block(Block::of_table(&format!("Against {}", comparison.baseline), table)));
     }
     for candidate in &comparison.candidates {
         let metrics: Vec<_> =
             comparison.metrics.iter().filter(|metric| metric.candidate == candidate.name).collect();
-        document.add_finding(&summary_sentence(comparison, candidate, &metrics));
-        document.parts.extend(
-            chart(&format!("{} over {}", candidate.name, comparison.baseline), &metrics).map(Part::Chart),
-        );
-        let candidate_blocks = [
-            rules_block(candidate),
-            (!has_several).then(|| overall_block(candidate, &metrics)),
-            by_route_block(&metrics),
-        ];
-        let candidate_blocks = candidate_blocks.into_iter().flatten().chain(difference_blocks(candidate));
-        blocks.extend(
-            candidate_blocks
-                .map(|block| if has_several { block.with_title_prefix(&candidate.name) } else { block }),
-        );
+        document.add_finding(&summary_sentence(comparison, candidate, &metrics), tone(candidate.verdict));
+        if let Some(sentence) = changes::summary(candidate, &metrics) {
+            document.add_finding(&sentence, Tone::Aside);
+        }
+        let title = format!("Ratios of {} to {}", candidate.name, comparison.baseline);
+        document.parts.extend(chart::chart(&title, candidate, &metrics).map(Part::Chart));
+        let part = |block: Block| {
+            let titled = if has_several { block.with_title_prefix(&candidate.name) } else { block };
+            (!titled.is_empty()).then_some(Part::Block(titled))
+        };
+        let cautions = [settings_block(candidate), Block::of_notes("Read with care", &candidate.warnings)];
+        let reasons = rules_block(candidate).into_iter().chain(changes::blocks(candidate, &metrics));
+        blocks.extend(reasons.chain(cautions).filter_map(part));
+        let tables = [(!has_several).then(|| overall_block(candidate, &metrics)), by_route_block(&metrics)];
+        figures.extend(tables.into_iter().flatten().filter_map(part));
     }
-    document.parts.extend(blocks.into_iter().map(Part::Block));
+    document.parts.extend(blocks);
+    document.details.extend((!figures.is_empty()).then(|| Section::new("Every metric", figures)));
     document
 }
 
 /// Draws the comparison as HTML, with a differential flamegraph for each of `changes`.
 pub fn html(comparison: &Comparison, changes: &[ProfileChange]) -> Result<String> {
-    let graph = |change: &ProfileChange| {
-        let layout = Layout {
-            inverted: false,
-            baseline: Some(flamegraph::Baseline { profile: &change.baseline, scale: change.scale }),
-        };
-        flamegraph::embed(
-            &change.candidate,
-            &format!("{} against {}", change.name, comparison.baseline),
-            &layout,
-        )
-    };
     let mut document = document(comparison);
-    document
-        .appendix
-        .extend(Flamegraphs::part("Flamegraphs", changes.iter().map(graph).collect::<Result<_>>()?));
+    for change in changes {
+        let baseline = flamegraph::Baseline { profile: &change.baseline, scale: change.scale };
+        let graph =
+            flamegraph::embed(&change.candidate, &Layout { inverted: false, baseline: Some(baseline) })?;
+        let title = format!("The code of {}, against {}", change.name, comparison.baseline);
+        document.sections.push(Section::new(&title, vec![Part::Flamegraph(graph)]));
+    }
     document.html()
 }
