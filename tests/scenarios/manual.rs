@@ -3,24 +3,59 @@
 use crate::support::{CACHELENS, Desk};
 use anyhow::{Result, ensure};
 use lab::{Cpus, Kind, Load, Server, Shard, repository};
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 crate::scenarios! {
     its_commands_run: [Root, Nginx, Realtime, ClickHouse],
+    its_tutorial_runs_and_shows_what_it_says: [Root, Nginx, Curl, TwoCpus, Watchpoints],
     its_links_lead_somewhere: [],
 }
 
+const TUTORIAL: &str = "docs/tutorial.md";
 /// These build or install, which `cargo xtask validate installs` checks.
-const NOT_RUN: [&str; 4] = ["cargo ", "sudo dpkg ", "sudo systemctl ", "sudoedit "];
+const NOT_RUN: [&str; 5] = ["cargo ", "sudo install ", "sudo dpkg ", "sudo systemctl ", "sudoedit "];
 /// What a host with no PMU, or an experiment of a few seconds, may rightly answer.
 const EXCUSES: [&str; 2] = ["no hardware PMU", "no function clearly gained"];
 
-fn pages() -> Result<Vec<std::path::PathBuf>> {
+fn pages() -> Result<Vec<PathBuf>> {
     let mut pages: Vec<_> =
         repository().join("docs").read_dir()?.flatten().map(|entry| entry.path()).collect();
     pages.retain(|page| page.extension().is_some_and(|ending| ending == "md"));
     pages.sort();
     Ok([vec![repository().join("README.md")], pages].concat())
+}
+
+/// The commands in a page's `sh` blocks, one to a line.
+fn commands(page: &Path) -> Result<Vec<String>> {
+    let text = std::fs::read_to_string(page)?.replace("\\\n", "");
+    let blocks = text.split("```sh\n").skip(1).filter_map(|rest| rest.split("```").next());
+    let is_run = |line: &&str| NOT_RUN.iter().all(|start| !line.starts_with(start));
+    Ok(blocks.flat_map(str::lines).filter(is_run).map(Into::into).collect())
+}
+
+/// The tutorial's commands depend on each other, so they run in one shell, with only their durations cut.
+fn its_tutorial_runs_and_shows_what_it_says(desk: &Desk) -> Result<()> {
+    let server = Server::start(Kind::Fl1, 1, Cpus::Last)?;
+    std::os::unix::fs::symlink(repository().join("tests"), desk.path("tests"))?;
+    let script = commands(&repository().join(TUTORIAL))?
+        .join("\n")
+        .replace("-d 10s", "-d 2s")
+        .replace("-d 60s", "-d 4s");
+    let prelude = format!(
+        r#"sudo() {{ "$@"; }}
+        cachelens() {{ {CACHELENS} "$@"; }}
+        trap 'kill $(jobs -p) 2>/dev/null || true' EXIT"#
+    );
+    let mut shell = Command::new("bash");
+    shell.current_dir(desk.path("")).args(["-ec", &format!("{prelude}\n{script}")]);
+    shell.env("FL1", format!("http://{}", server.address)).env("FL1_PID", server.pid());
+    let said = lab::output(&mut shell)?;
+    for words in ["of its CPU time on /api", "/api got dearer", "sign_request", "a regex"] {
+        assert!(said.contains(words), "{words}: {said}");
+    }
+    assert!(desk.read("change.svg")?.contains("[new]") && desk.read("report.html")?.contains("digest"));
+    Ok(())
 }
 
 fn its_commands_run(desk: &Desk) -> Result<()> {
@@ -42,12 +77,8 @@ fn its_commands_run(desk: &Desk) -> Result<()> {
         }}"#
     );
     let mut ran = 0;
-    for page in pages()? {
-        let text = std::fs::read_to_string(&page)?.replace("\\\n", "");
-        let blocks = text.split("```sh\n").skip(1).filter_map(|rest| rest.split("```").next());
-        for line in
-            blocks.flat_map(str::lines).filter(|line| NOT_RUN.iter().all(|start| !line.starts_with(start)))
-        {
+    for page in pages()?.into_iter().filter(|page| !page.ends_with(TUTORIAL)) {
+        for line in commands(&page)? {
             let line = (line
                 .replace("--name nginx", &format!("-p {}", server.pid()))
                 .replace(" -d 30s", "")
