@@ -4,6 +4,7 @@
 use super::profile::{Filter, Profile};
 use super::statistics::ratio;
 use crate::model::{Quantities, Quantity, Recording, Totals, Window};
+use std::collections::BTreeMap;
 
 /// How the baseline's profile is normalised to the candidate's.
 #[derive(Clone, Copy)]
@@ -32,6 +33,14 @@ pub struct Extent {
     quantities: Quantities,
     /// Whether the filtered samples of any recording stand for every request that was served.
     samples_all_requests: bool,
+    /// The samples of each event in the time range, whatever their route or thread.
+    samples: BTreeMap<String, SampleCounts>,
+}
+
+#[derive(Default)]
+struct SampleCounts {
+    kept: f64,
+    dropped: f64,
 }
 
 /// Splits the recording where the filter's time range begins and ends. Each part's totals come with the share
@@ -55,6 +64,9 @@ impl Extent {
     pub fn add(&mut self, recording: &Recording, filter: &Filter) {
         for (share, totals) in split_at_range(recording, filter) {
             self.quantities.add_share_of(&totals.quantities, share);
+            for (event, &count) in &totals.dropped_samples {
+                self.samples.entry(event.clone()).or_default().dropped += share * count as f64;
+            }
             for (name, route) in &totals.routes {
                 if filter.route.as_ref().is_none_or(|wanted| wanted == name) {
                     self.timed_requests += share * route.times.requests as f64;
@@ -62,9 +74,22 @@ impl Extent {
                 }
             }
         }
+        for event in &recording.meta.events {
+            let kept = recording.samples.iter().filter(|sample| {
+                filter.covers(sample.time_ns) && recording.event_of(sample).name == event.name
+            });
+            self.samples.entry(event.name.clone()).or_default().kept +=
+                kept.map(|sample| sample.count() as f64).sum::<f64>();
+        }
         // In some recordings a sample has a route only if its request was timed. A route's samples then stand
         // for the timed requests alone.
         self.samples_all_requests |= filter.route.is_none() || !recording.meta.routes_need_probes;
+    }
+
+    /// The share of the samples of the profile's event that were not dropped.
+    pub fn kept_share(&self, profile: &Profile) -> f64 {
+        let counts = self.samples.get(&profile.event.name).filter(|counts| counts.kept > 0.0);
+        counts.map_or(1.0, |counts| counts.kept / (counts.kept + counts.dropped))
     }
 
     fn requests(&self) -> Option<f64> {
@@ -82,15 +107,38 @@ impl Scale {
     /// Scales by requests where both sides have them, or else by time, or else to equal totals. `before` is
     /// the extent of `baseline`, and `after` that of `candidate`.
     pub fn new(baseline: &Profile, before: &Extent, candidate: &Profile, after: &Extent) -> Scale {
+        // A side that dropped samples would otherwise look the cheaper.
+        let kept = after.kept_share(candidate) / before.kept_share(baseline);
         if let Some((after, before)) = after.requests().zip(before.requests()) {
-            Scale { factor: after / before, per: NormalisedBy::Request }
+            Scale { factor: kept * after / before, per: NormalisedBy::Request }
         } else if let Some((after, before)) = after.duration_ns().zip(before.duration_ns()) {
-            Scale { factor: after / before, per: NormalisedBy::Second }
+            Scale { factor: kept * after / before, per: NormalisedBy::Second }
         } else {
             Scale {
                 factor: ratio(candidate.weight(), baseline.weight()).unwrap_or(1.0),
                 per: NormalisedBy::Whole,
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::EventId;
+
+    #[test]
+    fn a_baseline_that_dropped_half_its_samples_counts_double() {
+        let [old, new] = [(50, 50), (100, 0)].map(|(kept, dropped)| {
+            let dropped_samples = [(EventId(0), dropped)].into();
+            let windows = vec![Window { duration_ns: 1000, dropped_samples, ..Window::default() }];
+            Recording { windows, ..crate::testing::sampled(&[("app`serve", kept)]) }
+        });
+        let [(baseline, before), (candidate, after)] = [&old, &new].map(|recording| {
+            let mut extent = Extent::default();
+            extent.add(recording, &Filter::default());
+            (Profile::new(&[recording], &Filter::default()).unwrap(), extent)
+        });
+        assert_eq!(Scale::new(&baseline, &before, &candidate, &after).factor, 2.0);
     }
 }

@@ -3,8 +3,9 @@
 
 use super::capture::parse_duration;
 use super::inputs::Inputs;
-use super::output::save;
+use super::output::{save, warn};
 use crate::analysis::{Extent, Filter, Pool, Profile, Scale, Weight};
+use crate::model::units::percent;
 use crate::model::{Pid, Recording};
 use crate::render::flamegraph::{self, Layout};
 use crate::render::pprof;
@@ -12,6 +13,8 @@ use anyhow::{Context, Result, bail, ensure};
 use std::path::PathBuf;
 use std::time::Duration;
 
+/// The share of dropped samples that gets a warning, because it could visibly change a box's width.
+const NOTABLY_DROPPED: f64 = 0.01;
 const EXAMPLES: &str = "Examples:
   cachelens flamegraph nginx.clens -o cpu.svg
   cachelens flamegraph nginx.clens -e l3-misses --route /api -o misses.folded
@@ -106,6 +109,10 @@ impl DrawArgs {
         let (recordings, extent) = gather(inputs, &filter)?;
         let base_parts = base_inputs.map(|inputs| gather(inputs, &filter)).transpose()?;
         let profile = Profile::new(&Vec::from_iter(&recordings), &filter)?;
+        let dropped = 1.0 - extent.kept_share(&profile);
+        if dropped >= NOTABLY_DROPPED {
+            warn(&format!("{} of the samples were dropped; record fewer with -F or -c", percent(dropped)));
+        }
         let base_filter =
             Filter { event: Some(profile.event.name.clone()), weight: Some(profile.by), ..filter.clone() };
         let base = base_parts.as_ref().map(|(recordings, base_extent)| {

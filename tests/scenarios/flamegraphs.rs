@@ -27,7 +27,9 @@ fn a_difference_is_per_request(desk: &Desk) -> Result<()> {
     let server = Server::start(Kind::Fl1, 1, Cpus::Last)?;
     for (file, connections) in [("old", 4), ("new", 1)] {
         let _load = Load::start(&server, &[("/faults", connections)], 120)?;
-        desk.run(&format!("record --budget off -e page-faults -d 2s -p {} -o {file}.clens", server.pid()))?;
+        // A sample of every fault would be 50,000 a second, which a slow host can't keep up with.
+        let flags = "--budget off -e page-faults -c 10 -d 2s";
+        desk.run(&format!("record {flags} -p {} -o {file}.clens", server.pid()))?;
     }
     desk.run("flamegraph new.clens --diff old.clens -e page-faults --route /faults -o a.folded")?;
     let text = desk.read("a.folded")?;
