@@ -198,10 +198,12 @@ pub fn embed(profile: &Profile, layout: &Layout) -> Result<Flamegraph> {
     let svg = draw(profile, layout, options)?;
     let svg = &svg[svg.find("<svg").unwrap_or(0)..];
     let height = svg.split("height=\"").nth(1).and_then(|rest| rest.split('"').next()?.parse().ok());
-    // A frame that is hidden has no width to fit text to, so its script does nothing until it is shown.
+    // A frame that is hidden has no width to fit text to, so its script waits until it is shown.
+    let fit_to_width = "update_for_width_change = function() {";
+    let wait = "if (!svg.width.baseVal.value) return requestAnimationFrame(update_for_width_change);";
     let svg = svg
         .replacen("init(evt)", "innerWidth ? init() : addEventListener('resize', init, {once: true})", 1)
-        .replacen("width_change = function() {", "width_change = function() { if (!innerWidth) return;", 1);
+        .replacen(fit_to_width, &format!("{fit_to_width} {wait}"), 1);
     let (title, legend) = (describe(profile), legend(layout));
     Ok(Flamegraph { title, legend, height_px: height.unwrap_or(600), svg })
 }
