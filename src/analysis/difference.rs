@@ -74,12 +74,12 @@ impl Extent {
                 }
             }
         }
-        for event in &recording.meta.events {
-            let kept = recording.samples.iter().filter(|sample| {
-                filter.covers(sample.time_ns) && recording.event_of(sample).name == event.name
-            });
-            self.samples.entry(event.name.clone()).or_default().kept +=
-                kept.map(|sample| sample.count() as f64).sum::<f64>();
+        let mut kept_by_event = vec![0.0; recording.meta.events.len()];
+        for sample in recording.samples.iter().filter(|sample| filter.covers(sample.time_ns)) {
+            kept_by_event[sample.event.0 as usize] += sample.count() as f64;
+        }
+        for (event, kept) in recording.meta.events.iter().zip(kept_by_event) {
+            self.samples.entry(event.name.clone()).or_default().kept += kept;
         }
         // In some recordings a sample has a route only if its request was timed. A route's samples then stand
         // for the timed requests alone.
