@@ -8,8 +8,7 @@ mod screen;
 
 pub use screen::draw;
 
-use super::report::cpu::bottleneck_label;
-use super::report::cpu::{culprit_table, percentages, split_parts, work_name};
+use super::report::cpu::{bottleneck_label, culprit_table, percentages, split_parts, work_name};
 use super::report::latency::{diagnosis, slow_table, worker_table};
 use super::words::{ABSENT, elide, or_absent};
 use super::{Table, printable};

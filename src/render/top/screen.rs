@@ -154,7 +154,8 @@ mod tests {
             recording.routes[0] = "/\x1b[2J日本".repeat(9);
             let choices = Choices { page: Page::value_variants()[page], ..Choices::default() };
             let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
-            terminal.draw(|frame| draw(frame, &Live::of(&recording, &crate::profiles::Profiles::load(None).unwrap()), &choices)).unwrap();
+            let live = Live::of(&recording, &crate::profiles::Profiles::load(None).unwrap());
+            terminal.draw(|frame| draw(frame, &live, &choices)).unwrap();
             let text = terminal.backend().to_string();
             prop_assert!(!text.contains('\x1b') && (width < 80 || height < 24 || page > 0 || text.contains("mostly")), "{text}");
         }
