@@ -65,7 +65,7 @@ impl UnwindTable {
             .filter(|_| IS_ARM64);
         let trampoline = trampoline.map(|symbol| {
             (
-                ElfAddress::range(symbol.address().saturating_sub(4), symbol.address().saturating_add(8)),
+                ElfAddress::range(symbol.address().saturating_sub(4), symbol.address().saturating_add(9)),
                 Rule::only(Cfa::Signal),
             )
         });
@@ -104,9 +104,12 @@ fn read_entries<'b, Section: UnwindSection<Bytes<'b>>>(
         let Some(fde) = parsed else { continue };
         functions.push(ElfAddress::range(fde.initial_address(), fde.end_address()));
         let Ok(mut rows) = fde.rows(frames, bases, &mut context) else { continue };
+        // A signal trampoline ends with its system call, during which the thread's address is the next one.
+        let overhang = u64::from(fde.is_signal_trampoline());
         while let Ok(Some(row)) = rows.next_row() {
             let rule = Rule::of_row(row, &fde, frames);
-            ranges.push((ElfAddress::range(row.start_address(), row.end_address()), rule));
+            let end = row.end_address().saturating_add(overhang);
+            ranges.push((ElfAddress::range(row.start_address(), end), rule));
         }
     }
 }
