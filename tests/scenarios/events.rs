@@ -58,7 +58,8 @@ fn stand_in_events_run_from_attach_to_html(desk: &Desk) -> Result<()> {
         assert!((4500.0..=5000.0).contains(&number(&region["samples"])), "{region}");
     }
     let misses = desk.folded("a.clens -e l3-misses --route request_start")?;
-    assert_eq!(misses.weight_where(|stack| stack.last().is_some_and(|leaf| leaf == "faults")), 5000.0);
+    let planted = misses.weight_where(|stack| stack.last().is_some_and(|leaf| leaf == "faults"));
+    assert_eq!(planted, 5000.0, "{:?} {}", desk.folded("a.clens -e l3-misses")?, report["events"]);
     let group = &desk.json("report --json a.clens")?["groups"][0];
     assert_eq!(number(&find(&group["functions"], "name", "faults")?["l3_misses_per_request"]).round(), 5.0);
     // The profile scales one clock by ten and divides it by another, which is read a moment later.

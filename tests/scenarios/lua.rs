@@ -87,11 +87,13 @@ fn stripped_bytecode_is_named_by_its_callers(desk: &Desk) -> Result<()> {
 /// With `lua_code_cache off` each request gets a VM of its own, which often has the last one's addresses.
 fn vms_that_come_and_go_keep_their_own_names(desk: &Desk) -> Result<()> {
     let mut server = Server::start(Kind::Fl1, 1, Cpus::Last)?;
+    // An emulator must translate each new VM's compiled code, so there the loop needs longer to outweigh that.
+    let rounds = 1_000_000 * lab::slowness();
     let mut locations = String::new();
     for name in ["east", "west"] {
         let file = server.dir().join(format!("{name}.lua"));
         let source = format!(
-            "local function go_{name}() local x = 1 for i = 1, 1e6 do x = x * i % 8191 + 1 end return x end
+            "local function go_{name}() local x = 1 for i = 1, {rounds} do x = x * i % 8191 + 1 end return x end
             ngx.say(go_{name}())"
         );
         std::fs::write(&file, source)?;

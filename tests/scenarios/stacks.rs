@@ -139,10 +139,8 @@ fn nginx_stacks_are_whole(desk: &Desk, kind: Kind) -> Result<serde_json::Value> 
     );
     let order =
         ["ngx_http_core_access_phase", "access_by_lua", "access (proxy.lua:", "score_request (proxy.lua:"];
-    assert!(
-        stacks.share_under(&order) / stacks.share("score_request") > 0.95
-            && stacks.share("score_request") > 0.02
-    );
+    let (in_order, scoring) = (stacks.share_under(&order), stacks.share("score_request"));
+    assert!(in_order / scoring > 0.95 && scoring > 0.02, "{in_order} of {scoring}: {stacks:?}");
     Ok(desk.report("a.clens")?["lua"].take())
 }
 

@@ -132,7 +132,7 @@ fn fill_for_arm(image: &Image, archive: &Archive) -> Result<PathBuf> {
 fn boot(arm: bool, kernel: &Path, initramfs: &Path) -> Result<bool> {
     let (machine, console) = if arm { (ARM_MACHINE, "ttyAMA0") } else { (X86_MACHINE, "ttyS0") };
     let mut qemu = command("timeout");
-    qemu.args(["--foreground", "3600"]).args(machine.split(' ')).args([
+    qemu.args(["--foreground", "3h"]).args(machine.split(' ')).args([
         "-m",
         "3G",
         "-nic",
