@@ -197,9 +197,11 @@ impl Session {
         if last {
             self.samples.wake_all(end_ns - self.started_ns);
         }
-        // While the probes are detached no sample can learn which request it belongs to, so none waits.
-        let batch =
-            self.samples.take(if last || !self.probing.attached { u64::MAX } else { self.elapsed_ns() });
+        // While the probes are detached no sample can learn which request it belongs to, so none waits. Otherwise
+        // a wait is counted only up to when the ring was read, since what has ended it may have come since.
+        let waited_until_ns =
+            if last || !self.probing.attached { u64::MAX } else { end_ns - self.started_ns };
+        let batch = self.samples.take(waited_until_ns);
         (Batch { routes: self.routes.names.take_new(), windows: vec![window], last, ..batch }, bill)
     }
 
