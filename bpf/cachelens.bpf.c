@@ -3,7 +3,8 @@
  * The root of the BPF object, which includes every program. They are compiled as one object because the stack
  * sampler and the request probes share each thread's state.
  */
-#include "sampling.h"
+#include "proxies/nginx_sockets.h"
+#include "turns.h"
 #include "watch.h"
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";
@@ -17,7 +18,9 @@ EXPORT(enum, route_source);
 EXPORT(enum, status_source);
 EXPORT(enum, operand_kind);
 EXPORT(enum, column);
+EXPORT(enum, blocker);
 EXPORT(enum, admission);
+EXPORT(struct, turn_record);
 EXPORT(struct, slow_record);
 EXPORT(enum, record_kind);
 EXPORT(enum, rule_kind);

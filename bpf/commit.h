@@ -7,14 +7,14 @@
 #pragma once
 
 #include "histograms.h"
-#include "threads.h"
 
 u32 admitting; /* the `enum admission` that new requests get */
 /*
  * The numbers of unfinished requests from the early and the late part of the current burst, which is a short
- * period of probing under an overhead budget. The index is an `enum admission`.
+ * period of probing under an overhead budget. The index is an `enum admission`. Every request
+ * writes them, so they get a cache line apart from the variables that are only read.
  */
-u32 in_flight[ADMIT_ALWAYS];
+u32 in_flight[CACHE_LINE_BYTES / sizeof(u32)] __attribute__((aligned(CACHE_LINE_BYTES)));
 /* The index in `cost.value` of the counter of cache lines fetched from beyond L3, or 0 if there is none. */
 u32 fill_meter;
 /* The longest wall times of each route. User space clears them for each reporting interval. */
@@ -34,7 +34,7 @@ static __always_inline void remove_from_in_flight(u32 admission)
 {
 	u32 kind = RECORD_DRAINED;
 
-	if (admission >= ADMIT_ALWAYS)
+	if (admission != ADMIT_EARLY && admission != ADMIT_LATE)
 		return;
 	if (__sync_fetch_and_add(admission == ADMIT_EARLY ? &in_flight[ADMIT_EARLY] : &in_flight[ADMIT_LATE],
 				 -1) == 1 &&
@@ -150,7 +150,7 @@ __noinline int commit(struct thread *t)
 		t->request.waiting_ns = off_cpu_ns;
 	if (READ_ONCE(by_status))
 		t->request.route = route_with_status(&t->scratch, t->request.route, t->request.status);
-	histograms_add(t->request.route, t->request.status, wall_ns, t->request.waiting_ns, &t->request.cost);
+	histograms_add(&t->request, wall_ns);
 	add_to_worker(t);
 	send_if_slow(t, wall_ns);
 	remove_from_in_flight(t->request.admission);

@@ -10,6 +10,7 @@
 #include <bpf/bpf_core_read.h>
 
 #define READ_ONCE(x) (*(volatile typeof(x) *)&(x))
+#define CACHE_LINE_BYTES 64
 /*
  * The deepest nesting at which the profiler's PID namespace is found. The kernel allows 32 levels, but each
  * one is a loop iteration to verify, and containers rarely nest more than a few.
@@ -42,6 +43,15 @@ static __always_inline void tally(u32 which, u64 amount)
 		__sync_fetch_and_add(total, amount);
 }
 
+/* Adds to a tally of the probes' cost, where a rare lost update matters less than the time of an atomic one. */
+static __always_inline void tally_cost(u32 which, u64 amount)
+{
+	u64 *total = bpf_map_lookup_elem(&cl_tallies, &which);
+
+	if (total)
+		*total += amount;
+}
+
 /*
  * Sends a record, and returns false if the ring is full. A wake-up costs the target more than the record
  * does, so user space polls, and is woken only for an urgent record or a ring that is half full.
@@ -58,6 +68,20 @@ static __always_inline void emit_or_tally(void *record, u64 size, bool urgent)
 {
 	if (!emit(record, size, urgent))
 		tally(TALLY_RING_FULL, 1);
+}
+
+static __always_inline bool read_word(u64 *out, u64 address)
+{
+	return !bpf_probe_read_user(out, sizeof(*out), (void *)address);
+}
+
+static __always_inline u64 word_at(u64 address)
+{
+	u64 word;
+
+	/* A failed read leaves 0. */
+	read_word(&word, address);
+	return word;
 }
 
 /* Hashes whole words by Fibonacci hashing: the multiplier is 2^64 over the golden ratio. */

@@ -6,15 +6,16 @@
  */
 #pragma once
 
-#include "meters.h"
-#include "routes.h"
+#include "threads.h"
 
 /*
- * The number of copies of the histograms. Neighbouring CPUs share a copy, or shard, which bounds both the
- * memory and the contention.
+ * The number of copies of the histograms. The CPUs of an L3 domain share a copy, or shard, so that no cache
+ * line passes between domains.
  */
 const volatile u32 shard_count = 1;
-/* The map is double-buffered. The probes write this half, 0 or 1, while user space empties the other. */
+/* The shard of each CPU. */
+u32 cpu_shards[MAX_CPUS];
+/* The maps are double-buffered. The probes write this half, 0 or 1, while user space empties the other. */
 u32 live_half;
 
 /* The histograms, indexed by half, shard, route and column. */
@@ -25,6 +26,15 @@ struct {
 	__type(key, u32);
 	__type(value, struct histogram);
 } cl_histograms SEC(".maps");
+
+/* The sums, indexed by half, shard and route. */
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(map_flags, BPF_F_MMAPABLE);
+	__uint(max_entries, 1);
+	__type(key, u32);
+	__type(value, struct route_sums);
+} cl_sums SEC(".maps");
 
 /* The buckets are log-linear: exact below 64, and then 32 to each power of two. */
 static __always_inline u64 bucket_of(u64 value)
@@ -59,21 +69,18 @@ __noinline int histogram_add(u32 index, u64 value)
 	return 0;
 }
 
-static __always_inline void sum_add(u32 index, u64 value)
+static __always_inline void sum_add(u64 *sum, u64 value)
 {
-	struct histogram *histogram = bpf_map_lookup_elem(&cl_histograms, &index);
-
-	if (histogram && value)
-		__sync_fetch_and_add(&histogram->sum, value);
+	if (value)
+		__sync_fetch_and_add(sum, value);
 }
 
-/* The index of a route's first histogram, in the live half and in this CPU's shard. */
-static __always_inline u32 first_column(u32 route)
+/* The index of a route's row, in the live half and in this CPU's shard. */
+static __always_inline u32 row_of(u32 route)
 {
-	u32 shard = bpf_get_smp_processor_id() * shard_count / cpu_count;
-	u32 row = (READ_ONCE(live_half) * shard_count + shard) * route_cap + route;
+	u32 shard = cpu_shards[bpf_get_smp_processor_id() % MAX_CPUS];
 
-	return row * (COLUMN_METERS + meter_count);
+	return (READ_ONCE(live_half) * shard_count + shard) * route_cap + route;
 }
 
 /* NGINX logs 499 where the client left, and 444 where it closed the connection itself. It sends neither. */
@@ -82,17 +89,28 @@ static __always_inline u32 status_class(u32 status)
 	return status == 499 || status == 444 ? 0 : status / 100;
 }
 
-static __always_inline void histograms_add(u32 route, u32 status, u64 wall_ns, u64 waiting_ns,
-					   struct cost *cost)
+static __always_inline void histograms_add(struct request *request, u64 wall_ns)
 {
-	u32 first = first_column(route);
+	u32 row = row_of(request->route), first = row * (COLUMN_METERS + meter_count);
+	struct route_sums *sums = bpf_map_lookup_elem(&cl_sums, &row);
+	u64 class = status_class(request->status);
 
+	if (!sums)
+		return;
 	histogram_add(first + COLUMN_WALL, wall_ns);
-	if (status)
-		histogram_add(first + COLUMN_STATUS, status_class(status));
-	sum_add(first + COLUMN_PROBE_NS, cost->probe_ns);
-	sum_add(first + COLUMN_WAITING_NS, waiting_ns);
 	for (u32 i = 0; i < MAX_METERS && i < meter_count; i++)
-		if (!(READ_ONCE(cost->unknown) >> i & 1))
-			histogram_add(first + COLUMN_METERS + i, cost->value[i]);
+		if (!(READ_ONCE(request->cost.unknown) >> i & 1))
+			histogram_add(first + COLUMN_METERS + i, request->cost.value[i]);
+	if (request->arrival_ns) {
+		histogram_add(first + COLUMN_CLIENT, request->start_ns - request->arrival_ns + wall_ns);
+		sum_add(&sums->queue_ns, request->start_ns - request->arrival_ns);
+	}
+	barrier_var(class);
+	if (class >= STATUS_CLASSES)
+		class = STATUS_CLASSES - 1;
+	sum_add(&sums->statuses[class], request->status != 0);
+	sum_add(&sums->probe_ns, request->cost.probe_ns);
+	sum_add(&sums->waiting_ns, request->waiting_ns);
+	for (u32 i = 0; i < BLOCKERS; i++)
+		sum_add(&sums->blocked_ns[i], request->blocked_ns[i]);
 }

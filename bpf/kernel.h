@@ -21,6 +21,7 @@ enum {
 	BPF_MAP_TYPE_HASH = 1,
 	BPF_MAP_TYPE_ARRAY = 2,
 	BPF_MAP_TYPE_PERF_EVENT_ARRAY = 4,
+	BPF_MAP_TYPE_PERCPU_HASH = 5,
 	BPF_MAP_TYPE_PERCPU_ARRAY = 6,
 	BPF_MAP_TYPE_RINGBUF = 27,
 	BPF_MAP_TYPE_TASK_STORAGE = 29,
@@ -41,6 +42,10 @@ enum {
 #define PERF_SAMPLE_RAW (1 << 10)
 #define PERF_SAMPLE_WEIGHT_TYPE (1 << 14 | 1 << 24)
 #define PERF_SAMPLE_DATA_SRC (1 << 15)
+
+/* These values are ABI, from the kernel's include/linux/socket.h and include/linux/sched.h. */
+enum { AF_INET = 2, AF_INET6 = 10 };
+enum { TASK_INTERRUPTIBLE = 1, TASK_UNINTERRUPTIBLE = 2 };
 
 struct bpf_perf_event_value {
 	u64 counter, enabled, running;
@@ -107,8 +112,60 @@ struct inode {
 	unsigned long i_ino;
 };
 
+struct hlist_node {
+	struct hlist_node *next;
+};
+
+struct hlist_head {
+	struct hlist_node *first;
+};
+
 struct file {
 	struct inode *f_inode;
+	struct hlist_head *f_ep;
+};
+
+struct epoll_event {
+	u64 data;
+};
+
+/* One file's registration with one epoll instance. */
+struct epitem {
+	struct hlist_node fllink;
+	struct epoll_event event;
+};
+
+struct socket {
+	struct file *file;
+};
+
+struct in6_addr {
+	union {
+		__be32 u6_addr32[4];
+	} in6_u;
+};
+
+struct sock_common {
+	__be32 skc_daddr;
+	__be16 skc_dport;
+	unsigned short skc_family;
+	struct in6_addr skc_v6_daddr;
+};
+
+struct sock {
+	struct sock_common __sk_common;
+	struct socket *sk_socket;
+};
+
+struct inet_connection_sock {
+	struct {
+		u32 lrcvtime;
+	} icsk_ack;
+};
+
+struct tcp_sock {
+	struct inet_connection_sock inet_conn;
+	u64 tcp_mstamp;
 };
 
 struct vm_area_struct {
@@ -133,7 +190,22 @@ struct sched_info {
 	u64 run_delay;
 };
 
+struct thread_struct {
+	unsigned long fsbase;
+};
+
+struct pt_regs {
+	unsigned long di;
+	unsigned long orig_ax;
+};
+
+struct task_io_accounting {
+	u64 syscw;
+};
+
 struct task_struct {
+	struct task_io_accounting ioac;
+	struct thread_struct thread;
 	struct sched_info sched_info;
 	struct uprobe_task *utask;
 	int pid;

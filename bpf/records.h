@@ -25,6 +25,7 @@
 #define SLOWEST_KEPT 3 /* slowest requests that are tracked for each route */
 #define MAX_ROUTE_RULES 32 /* --route rules given by the user */
 #define PATTERN_BYTES 64 /* a --route rule's host or path pattern, with its final 0 */
+#define STATUS_CLASSES 7 /* no response, 1xx to 5xx, and anything higher */
 #define MARK_ARGUMENTS 3 /* the most that a USDT mark needs: `begin` has an id, a path and a length */
 
 /* The indexes of the counters of overhead and of lost data. */
@@ -35,7 +36,10 @@ enum tally {
 	TALLY_INTERRUPTS, /* the profiler's interrupts of any task but the idle one */
 	TALLY_OTHER_SWITCHES, /* context switches that involve no probed thread */
 	TALLY_TARGET_SWITCHES, /* context switches to or from a probed thread */
+	TALLY_OTHER_SOCKET_CALLS, /* runs of a program on a socket call of a thread that is not probed */
+	TALLY_STALL_WATCH_RUNS, /* runs of the programs that watch for stalls, in any thread */
 	TALLY_RING_FULL,
+	TALLY_PEER_TABLE_FULL,
 	TALLY_REQUEST_TABLE_FULL,
 	TALLY_PROCESS_TABLE_FULL,
 	TALLY_WORKER_TABLE_FULL,
@@ -125,8 +129,16 @@ struct site {
 	u32 cost_ns; /* the calibrated cost of one hit */
 	u32 step_ns; /* the cost of single-stepping the instruction, paid after the BPF program returns */
 	u32 is_mark; /* whether the site is a USDT mark, whose arguments `operands` locates */
-	u32 pad;
+	u32 raw_path_offset; /* the offset of the path as the client sent it, which no rewrite changes */
 	struct operand operands[MARK_ARGUMENTS];
+};
+
+/* What is known of a process that runs the proxy. */
+struct proxy_process {
+	/* While its requests are followed at socket calls, the index of a site that has its offsets, or else 0. */
+	u32 socket_site;
+	/* The offset from a thread's pointer to the id of its running async task, or 0 if it runs none. */
+	s32 task_id_offset;
 };
 
 /* One of the user's --route rules. Each pattern ends with a 0, and an empty one matches anything. */
@@ -158,12 +170,39 @@ struct histogram {
 };
 
 /*
- * A route has one histogram for each column, and one for each meter from COLUMN_METERS on. Only the sum is
- * used in PROBE_NS (the probes' cost), WAITING_NS (time ready but not running) and UNTIMED (the number of
- * requests that were counted but not measured). STATUS counts each known status by its first digit, and under
- * 0 the requests that got no response.
+ * A route has one histogram for each column, and one for each meter from COLUMN_METERS on. CLIENT is the wall
+ * time plus the time that the request lay in its socket's queue, and holds the requests for which that is known.
  */
-enum column { COLUMN_WALL, COLUMN_PROBE_NS, COLUMN_WAITING_NS, COLUMN_UNTIMED, COLUMN_STATUS, COLUMN_METERS };
+enum column { COLUMN_WALL, COLUMN_CLIENT, COLUMN_METERS };
+
+/* What a request that is not ready to run is waiting for. CALL is a call that blocks the worker itself. */
+enum blocker { BLOCKER_CONNECTING, BLOCKER_UPSTREAM, BLOCKER_CLIENT, BLOCKER_TIMER, BLOCKER_CALL, BLOCKERS };
+
+/* The totals of a route that need no histogram. */
+struct route_sums {
+	u64 probe_ns;
+	u64 waiting_ns; /* time for which the requests were ready but did not run */
+	u64 untimed; /* the requests that were counted but not measured */
+	u64 queue_ns; /* time in the sockets' queues, of the requests in COLUMN_CLIENT */
+	u64 statuses[STATUS_CLASSES]; /* the known statuses by first digit, and under 0 those with no response */
+	u64 blocked_ns[BLOCKERS];
+};
+
+/* The far end of a connection to an upstream server. A Unix socket has only a family. */
+struct peer_key {
+	u32 address[4]; /* in network order; an IPv4 address takes the first word */
+	u16 port; /* in network order */
+	u16 family;
+	u32 pad;
+};
+
+/* How long one upstream server kept requests waiting. */
+struct peer_waits {
+	u64 connections;
+	u64 connecting_ns;
+	u64 answers;
+	u64 first_byte_ns; /* from the last write of each question to the arrival of its answer */
+};
 
 /*
  * Whether new requests are measured. Under an overhead budget the probes are attached only for short periods,
@@ -201,6 +240,9 @@ enum record_kind {
 	/* The last request of one part of a burst has ended. The record has no other field. */
 	RECORD_DRAINED,
 	RECORD_LUA_CHUNK,
+	RECORD_BLOCKED, /* A `struct sample_record` of a worker as it blocks in the midst of a turn. */
+	RECORD_LINGERING, /* A `struct sample_record` of a worker whose turn is growing long. */
+	RECORD_LONG_TURN,
 };
 
 /* What a sample knows of a memory access. A field that the kernel left unset is 0. */
@@ -332,7 +374,8 @@ struct sample_head {
 	u32 tid;
 	u32 cpu;
 	u32 span; /* the span that was sampled, or 0 if no `struct span_record` will follow */
-	u64 period;
+	u64 period; /* for RECORD_BLOCKED, the time for which the turn has been blocked so far */
+	u64 request; /* a value that is the same only for samples of one request or async task, or 0 */
 	u64 code_pages; /* `mm->exec_vm`, which changes when the process maps or unmaps code */
 	u8 comm[16];
 	u32 kernel_frames;
@@ -344,7 +387,7 @@ struct sample_head {
 	u64 leaf_inode; /* the inode of the library that holds the innermost user frame, or 0 */
 	u64 lua_global; /* LuaJIT's global state, or 0 unless the stack passes through the VM */
 	s32 lua_vmstate;
-	u32 pad;
+	u32 turn; /* the serial number of the worker's turn, for RECORD_BLOCKED and RECORD_LINGERING */
 	struct memory_fields memory;
 };
 
@@ -377,6 +420,31 @@ struct woke_record {
 	u32 kind;
 	u32 tid;
 	u64 time_ns;
+};
+
+/* A worker's running turn, which `turns.h` explains. User space makes the entry of a worker that runs no tasks. */
+struct turn {
+	u64 runtime_at_start; /* the thread's total CPU time */
+	u64 delay_at_start; /* the thread's total time on a run queue */
+	u64 asleep_at_first_block; /* the reading of `time_asleep` when the turn first blocked, or 0 */
+	u64 sampled_blocked_ns; /* the time blocked before the first call that went unsampled, or all ones */
+	u64 stacks_paid_until; /* the CPU time that the thread must reach to have paid for its blocking samples */
+	u64 writes_at_start; /* the thread's count of write calls */
+	u64 sampled_until_ns; /* the turn's running time at its last sample, or 0 */
+	u32 number; /* 0 until the first turn has begun */
+	s32 task_id_offset; /* as in `struct proxy_process` */
+};
+
+/* Reports a worker's turn that was long enough to hold a stall. */
+struct turn_record {
+	u32 kind;
+	u32 pid;
+	u32 tid;
+	u32 turn;
+	u64 start_ns;
+	u64 running_ns;
+	u64 blocked_ns;
+	u64 sampled_blocked_ns; /* the first part of `blocked_ns`, in which every blocking call was sampled */
 };
 
 /* Reports a fork, an exec or an exit. */

@@ -188,14 +188,50 @@ __noinline int route_of_path(struct route_scratch *s)
 	return intern_route(&s->name);
 }
 
+/*
+ * Whether the path in `line`, as a client sent it, has an escape, a dot segment or an empty segment that could
+ * change its route. Without --route rules only the first segment's escapes can.
+ */
+__noinline int needs_decoding(struct route_scratch *s)
+{
+	u32 matters = true;
+
+	for (u32 i = 1; s && i < LINE_BYTES && i < READ_ONCE(s->length); i++) {
+		u8 before = s->line[i - 1], c = s->line[i];
+
+		if (c == '?')
+			break;
+		if ((before == '/' && c == '.') || (matters && (c == '%' || (before == '/' && c == '/'))))
+			return true;
+		if (c == '/')
+			matters = READ_ONCE(route_rule_count) != 0;
+	}
+	return false;
+}
+
+/*
+ * Reads the first path of a request whose strings are each a length and a pointer. The decoded path changes as
+ * the request is rewritten or redirected, so where it has moved, the client's own text is read if that will do.
+ */
+static __always_inline bool read_first_path(struct route_scratch *s, struct site *site, u64 request)
+{
+	u64 decoded[2], raw[2];
+
+	if (bpf_probe_read_user(decoded, sizeof(decoded), (void *)request + site->route_offset))
+		return false;
+	if (site->raw_path_offset &&
+	    !bpf_probe_read_user(raw, sizeof(raw), (void *)request + site->raw_path_offset) &&
+	    raw[1] != decoded[1] && read_line(s, raw[1], raw[0], false) && s->line[0] == '/' && !needs_decoding(s))
+		return true;
+	return read_line(s, decoded[1], decoded[0], false) && s->line[0] == '/';
+}
+
 /* Reads the route from fields that are each a length and a pointer, as in NGINX's request. */
 __noinline int route_of_fields(struct route_scratch *s, struct site *site, u64 request)
 {
 	u64 string[2], letters;
 
-	if (!s || !site ||
-	    bpf_probe_read_user(string, sizeof(string), (void *)request + site->route_offset) ||
-	    !read_line(s, string[1], string[0], false) || s->line[0] != '/')
+	if (!s || !site || !read_first_path(s, site, request))
 		return tally_unreadable();
 	if (READ_ONCE(route_rule_count)) {
 		if (site->host_offset &&

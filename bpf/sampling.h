@@ -9,7 +9,7 @@
 #include "memory.h"
 #include "proxies/nginx.h"
 #include "processes.h"
-#include "requests.h"
+#include "sites.h"
 #include "unwind.h"
 
 /* Deeper kernel stacks are cut, which leaves most of a sample's MAX_FRAMES for user code. */
@@ -19,13 +19,12 @@
 /* The index of the event that samples threads as they leave their CPU. */
 const volatile u32 off_cpu_event = MAX_SAMPLERS;
 
-/* Set once the request probes have been live long enough to have seen nearly every open request start. */
-u32 probes_settled;
+/* Perf-event programs never nest on a CPU, so they share a buffer. One may interrupt a sample of a turn. */
+enum scratch { SCRATCH_FOR_EVENTS, SCRATCH_FOR_TURNS, SCRATCHES };
 
-/* Perf-event programs never nest on a CPU, so one buffer for each is enough. */
 struct {
 	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
-	__uint(max_entries, 1);
+	__uint(max_entries, SCRATCHES);
 	__type(key, u32);
 	__type(value, struct walk);
 } cl_scratch SEC(".maps");
@@ -131,17 +130,54 @@ static __always_inline u64 library_at(struct task_struct *task, u64 ip)
 	return inode;
 }
 
+/*
+ * Fills in the stack of the current task's sample, and the request that it is serving. `ip` is the address that
+ * the event reports. Without `ctx` there are no kernel frames. Returns the size of the record.
+ */
+static __always_inline u64 fill_sample(void *ctx, struct walk *w, struct task_struct *task,
+				       struct process *process, u64 ip)
+{
+	struct sample_head *head = &w->sample.head;
+	u64 frame_count;
+	long size;
+
+	head->time_ns = bpf_ktime_get_ns();
+	head->pid = process_id(task);
+	head->tid = thread_id(task);
+	head->cpu = bpf_get_smp_processor_id();
+	head->code_pages = BPF_CORE_READ(task, mm, exec_vm);
+	bpf_get_current_comm(head->comm, sizeof(head->comm));
+
+	size = ctx ? bpf_get_stack(ctx, w->sample.frames, MAX_KERNEL_FRAMES * 8, 0) : 0;
+	head->kernel_frames = size > 0 ? (u64)size / 8 : 0;
+	w->frame_count = head->kernel_frames;
+	head->outcome = OUTCOME_COMPLETE;
+	head->lua_global = head->precise_ip = head->leaf_inode = head->request = 0;
+	head->route = -1;
+	/* A kernel thread, or one that is exiting, has no user stack. */
+	if (head->code_pages) {
+		walk_user_stack(w, task, process, ip);
+		if (READ_ONCE(stack_route_site) && head->outcome == OUTCOME_COMPLETE)
+			head->route = route_on_stack(w);
+	}
+	frame_count = READ_ONCE(w->frame_count);
+	barrier_var(frame_count);
+	if (frame_count > MAX_FRAMES)
+		frame_count = MAX_FRAMES;
+	head->user_frames = frame_count - head->kernel_frames;
+	return __builtin_offsetof(struct sample_record, frames) + frame_count * 8;
+}
+
 /* Samples the current task's stack. Returns the sample's timestamp, or 0 if no sample was taken. */
 static __always_inline u64 send_sample(struct bpf_perf_event_data *ctx, u32 event, bool with_memory_fields)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
-	u32 zero = 0, pid = process_id(task), kernel_tid = task->pid;
+	u32 scratch = SCRATCH_FOR_EVENTS, pid = process_id(task), kernel_tid = task->pid;
 	struct process *process = bpf_map_lookup_elem(&cl_targets, &pid);
-	struct walk *w = bpf_map_lookup_elem(&cl_scratch, &zero);
+	struct walk *w = bpf_map_lookup_elem(&cl_scratch, &scratch);
 	struct sample_head *head;
 	bool remapped;
-	long size;
-	u64 frame_count;
+	u64 size;
 
 	tally(TALLY_OVERFLOWS + event, 1);
 	if (kernel_tid)
@@ -155,45 +191,18 @@ static __always_inline u64 send_sample(struct bpf_perf_event_data *ctx, u32 even
 		return 0;
 	head->kind = RECORD_SAMPLE;
 	head->event = event;
-	head->time_ns = bpf_ktime_get_ns();
-	head->pid = pid;
-	head->tid = thread_id(task);
-	head->cpu = bpf_get_smp_processor_id();
 	head->span = mark_span_sampled(task);
 	head->period = ctx->sample_period;
-	head->code_pages = BPF_CORE_READ(task, mm, exec_vm);
-	bpf_get_current_comm(head->comm, sizeof(head->comm));
-
-	size = bpf_get_stack(ctx, w->sample.frames, MAX_KERNEL_FRAMES * 8, 0);
-	head->kernel_frames = size > 0 ? (u64)size / 8 : 0;
-	w->frame_count = head->kernel_frames;
-	head->outcome = OUTCOME_COMPLETE;
-	head->lua_global = head->precise_ip = head->leaf_inode = 0;
-	head->route = -1;
-	/* A kernel thread, or one that is exiting, has no user stack. */
-	if (head->code_pages) {
-		walk_user_stack(w, task, process, ctx->regs.ip);
+	size = fill_sample(ctx, w, task, process, ctx->regs.ip);
+	if (head->code_pages)
 		head->leaf_inode = library_at(task, w->user.ip);
-		/*
-		 * Searching the stack for a request adds half to a sample's cost, so it is done only where
-		 * the probes may not know the span's request.
-		 */
-		if ((!head->span || !READ_ONCE(probes_settled)) && READ_ONCE(stack_route_site) &&
-		    head->outcome == OUTCOME_COMPLETE)
-			head->route = route_on_stack(w);
-	}
-	frame_count = READ_ONCE(w->frame_count);
-	barrier_var(frame_count);
-	if (frame_count > MAX_FRAMES)
-		return 0;
-	head->user_frames = frame_count - head->kernel_frames;
 
 	/* A change of mappings wakes user space, which must read them while the process still exists. */
 	remapped = process->code_pages != head->code_pages;
 	if (remapped)
 		process->code_pages = head->code_pages;
 	if ((event == off_cpu_event && bpf_map_update_elem(&cl_asleep, &kernel_tid, &head->tid, BPF_ANY)) ||
-	    !emit(&w->sample, __builtin_offsetof(struct sample_record, frames) + frame_count * 8, remapped))
+	    !emit(&w->sample, size, remapped))
 		tally(TALLY_SAMPLES_DROPPED + head->event, 1);
 	tally(TALLY_SAMPLING_NS, bpf_ktime_get_ns() - head->time_ns);
 	return head->time_ns;

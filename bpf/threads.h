@@ -8,6 +8,7 @@
 #pragma once
 
 #include "meters.h"
+#include "proxies/nginx_slice.h"
 #include "routes.h"
 #include "waits.h"
 
@@ -21,8 +22,16 @@ u32 experiment_pid;
 /* Set while an experiment evicts the cache, so that user space learns whether `experiment_pid` ran meanwhile. */
 u32 evicting;
 
+/* What a request last sent to an upstream server. */
+struct question {
+	struct peer_key peer;
+	u64 socket;
+	u64 sent_ns; /* 0 once the answer has begun to arrive */
+};
+
 /* The account of one request in flight. */
 struct request {
+	u64 arrival_ns; /* when the request reached its socket, or 0 if that is not known */
 	u64 start_ns;
 	u64 last_ns; /* when the request's last span ended */
 	u64 waiting_ns; /* time for which the request was ready but did not run */
@@ -30,7 +39,19 @@ struct request {
 	u32 route;
 	u16 status;
 	u16 admission; /* the `enum admission` that was in force when the request started */
+	/* The next four are kept only where requests are followed at socket calls. */
+	u64 identity; /* tells the request from the others on its connection */
+	u64 responded_ns; /* when the request last wrote to its client, or 0 */
+	u64 blocked_ns[BLOCKERS];
+	struct question question;
 	struct cost cost;
+};
+
+/* When the data that a thread last read from a TCP socket had reached that socket. */
+struct arrival {
+	u64 ns; /* 0 if there has been no read since the thread last polled or changed task */
+	u64 socket;
+	u64 span; /* the span of the read */
 };
 
 /*
@@ -49,6 +70,8 @@ struct thread {
 	u32 accepted_route; /* one more than the route of a request that awaits its async task, or 0 */
 	u64 arguments[4]; /* the arguments of the site that is being handled */
 	struct waits waits;
+	struct arrival arrival;
+	struct slice slice;
 	u64 current_key; /* the key of the running span's request, or 0 if that is not known in advance */
 	u64 suspended_key; /* the key of the request that was last suspended */
 	u64 closing_key; /* the key of `request` while that has ended but is still being charged, or 0 */
@@ -72,12 +95,49 @@ struct {
 	__type(value, struct thread);
 } cl_threads SEC(".maps");
 
-/* Pauses the meters of a probed thread that leaves its CPU, and resumes those of one that arrives. */
-SEC("tp_btf/sched_switch")
-int cl_switch(u64 *ctx)
+/* The processes that run the proxy, by id in the profiler's PID namespace. */
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(max_entries, 16384);
+	__type(key, u32);
+	__type(value, struct proxy_process);
+} cl_proxies SEC(".maps");
+
+/* Starts a thread's first span of an epoch, and forgets all that it was doing in an earlier one. */
+static __always_inline void begin_epoch(struct thread *t, struct task_struct *task, u32 epoch)
 {
-	struct thread *leaving = bpf_task_storage_get(&cl_threads, (struct task_struct *)ctx[1], NULL, 0);
-	struct thread *arriving = bpf_task_storage_get(&cl_threads, (struct task_struct *)ctx[2], NULL, 0);
+	/* Between bursts the sched_switch program is detached too, so the thread may still seem off-CPU. */
+	t->meters.switches += t->meters.switches & 1;
+	t->meters.failed_at_switch = t->meters.failed_at_last = 0;
+	waits_reset(&t->waits, task, meters_advance(&t->meters, &t->span_cost));
+	__builtin_memset(&t->slice, 0, sizeof(t->slice));
+	t->current_key = t->suspended_key = t->closing_key = t->arrival.ns = 0;
+	t->holding = t->deferred_probe_ns = 0;
+	t->pid = process_id(task);
+	t->tid = thread_id(task);
+	t->span++;
+	t->epoch = epoch;
+}
+
+/*
+ * Ends the running span, leaves its cost in `t->span_cost`, and returns the time. `is_poll` says whether the
+ * span ends at the event loop's poll.
+ */
+static __always_inline u64 end_span(struct thread *t, struct task_struct *task, bool is_poll)
+{
+	u64 time_ns = meters_advance(&t->meters, &t->span_cost);
+
+	t->span_cost.probe_ns = t->deferred_probe_ns;
+	t->deferred_probe_ns = 0;
+	waits_advance(&t->waits, task, time_ns, t->span_cost.unknown & 1 ? 0 : t->span_cost.value[0], is_poll);
+	return time_ns;
+}
+
+/* Pauses the meters of a probed thread that leaves its CPU, and resumes those of one that arrives. */
+static __always_inline int switch_meters(struct task_struct *from, struct task_struct *to)
+{
+	struct thread *leaving = bpf_task_storage_get(&cl_threads, from, NULL, 0);
+	struct thread *arriving = bpf_task_storage_get(&cl_threads, to, NULL, 0);
 	u64 time_ns;
 
 	if (!leaving) {
@@ -87,11 +147,11 @@ int cl_switch(u64 *ctx)
 		 */
 		barrier_var(arriving);
 		if (!arriving) {
-			tally(TALLY_OTHER_SWITCHES, 1);
+			tally_cost(TALLY_OTHER_SWITCHES, 1);
 			return 0;
 		}
 	}
-	tally(TALLY_TARGET_SWITCHES, 1);
+	tally_cost(TALLY_TARGET_SWITCHES, 1);
 	time_ns = bpf_ktime_get_ns();
 	if (leaving)
 		meters_switch(&leaving->meters, time_ns, false);
@@ -107,4 +167,10 @@ int cl_switch(u64 *ctx)
 			tally(TALLY_RING_FULL, 1);
 	}
 	return 0;
+}
+
+SEC("tp_btf/sched_switch")
+int cl_switch(u64 *ctx)
+{
+	return switch_meters((struct task_struct *)ctx[1], (struct task_struct *)ctx[2]);
 }

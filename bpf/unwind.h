@@ -130,8 +130,8 @@ static __always_inline s32 find_rule(struct walk *w, u64 pc)
 	u32 slot = bpf_get_smp_processor_id() << RULE_CACHE_BITS | pc * 0x9e3779b97f4a7c15 >> (64 - RULE_CACHE_BITS);
 	struct memo *memo = bpf_map_lookup_elem(&cl_rule_cache, &slot);
 
-	if (!memo)
-		return NOT_CODE;
+	if (!memo || w->skips_cache)
+		return search_rule(w, pc);
 	if (memo->pc != pc || memo->space != w->space) {
 		memo->rule = search_rule(w, pc);
 		memo->pc = pc;

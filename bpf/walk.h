@@ -48,7 +48,7 @@ struct walk {
 	u64 outer_sp[OUTER_FRAMES];
 	u64 words[8]; /* scratch space for reads of the target's memory */
 	struct rule rule;
-	u32 pad;
+	u32 skips_cache; /* set for a walk that a sampling interrupt could land in */
 	struct lua_walk lua;
 	struct route_scratch route;
 	u32 space; /* the key of the process's `struct code_space` */
@@ -58,20 +58,6 @@ struct walk {
 	u32 low; /* `low` and `high` are the bounds of a binary search. */
 	u32 high;
 };
-
-static __always_inline bool read_word(u64 *out, u64 address)
-{
-	return !bpf_probe_read_user(out, sizeof(*out), (void *)address);
-}
-
-static __always_inline u64 word_at(u64 address)
-{
-	u64 word;
-
-	/* A failed read leaves 0. */
-	read_word(&word, address);
-	return word;
-}
 
 static __always_inline bool push_frame(struct walk *w, u64 tag, u64 value)
 {

@@ -7,9 +7,12 @@
 #pragma once
 
 #include "../walk.h"
+#include "nginx_layout.h"
 
-#define REQUEST_SIGNATURE 0x50545448 /* "HTTP", the first field of ngx_http_request_t */
 #define SAVED_REGISTERS 6 /* the callee-saved registers of the x86-64 System V ABI */
+/* In every build, the 64 bytes from here in ngx_connection_t hold its serial number and its count of requests. */
+#define CONNECTION_COUNTERS 176
+#define NOT_A_REQUEST (-2) /* in place of a route; -1 is a request that has no path, such as a Lua timer's */
 
 /*
  * The index in `cl_sites` of the probe at which a request starts, which has the offsets of the request's
@@ -18,23 +21,25 @@
 u32 stack_route_site;
 
 /*
- * Returns the route of `request`, or -1 unless it is a live request. A live request's connection has a `data`
- * that points to the request itself, or to another request such as its subrequest.
+ * Returns the route of `request`, and names the request in the sample, if it is a live one. A live request's
+ * connection has a `data` that points to the request itself, or to another request such as its subrequest.
  */
 __noinline int route_of_request(struct walk *w, u64 request)
 {
 	u32 index = READ_ONCE(stack_route_site);
+	u64 head[2], counters[8], connection_data;
 	struct site *site;
-	u64 head[2], connection_data;
 
 	/* A request is on the heap: aligned to 16 bytes, in user space, and over 1 MiB from the stack. */
 	if (!w || request & 15 || request < 1 << 16 || request >> 47 || request - w->sp + (1 << 20) < 2 << 20)
-		return -1;
+		return NOT_A_REQUEST;
 	if (bpf_probe_read_user(head, sizeof(head), (void *)request) || (u32)head[0] != REQUEST_SIGNATURE)
-		return -1;
+		return NOT_A_REQUEST;
 	connection_data = word_at(head[1]);
 	if (connection_data != request && (u32)word_at(connection_data) != REQUEST_SIGNATURE)
-		return -1;
+		return NOT_A_REQUEST;
+	bpf_probe_read_user(counters, sizeof(counters), (void *)head[1] + CONNECTION_COUNTERS);
+	w->sample.head.request = head[1] << 32 | hash_words(counters, 8) | 1;
 	site = bpf_map_lookup_elem(&cl_sites, &index);
 	return site && word_at(request + site->route_offset) ? route_of_fields(&w->route, site, request) : -1;
 }
@@ -43,14 +48,14 @@ __noinline int route_of_request(struct walk *w, u64 request)
 __noinline int route_of_frame(struct walk *w, u64 sp)
 {
 	if (!w || bpf_probe_read_user(w->words, SAVED_REGISTERS * 8, (void *)sp - 8 - SAVED_REGISTERS * 8))
-		return -1;
+		return NOT_A_REQUEST;
 	for (int i = SAVED_REGISTERS - 1; i >= 0; i--) {
 		int route = route_of_request(w, w->words[i]);
 
-		if (route >= 0)
+		if (route != NOT_A_REQUEST)
 			return route;
 	}
-	return -1;
+	return NOT_A_REQUEST;
 }
 
 /* Searches from the outermost frame in, because inner frames hold leftovers from other requests. */
@@ -60,7 +65,7 @@ __noinline int route_on_stack(struct walk *w)
 	for (u32 i = 5; w && i <= OUTER_FRAMES && i < READ_ONCE(w->depth); i++) {
 		int route = route_of_frame(w, w->outer_sp[(READ_ONCE(w->depth) - i) % OUTER_FRAMES]);
 
-		if (route >= 0)
+		if (route != NOT_A_REQUEST)
 			return route;
 	}
 	return -1;

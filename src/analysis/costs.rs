@@ -5,7 +5,7 @@ use super::latency::{self, Bottleneck, Split};
 use super::memory::{Accesses, Loads, Region};
 use super::statistics::ratio;
 use crate::cost::{Distribution, Failures, MeanRequest, Ratios};
-use crate::model::{CounterTotals, Event, Recording, RouteTotals, Totals};
+use crate::model::{Blocker, CounterTotals, Event, Recording, RouteTotals, Totals};
 use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -39,8 +39,17 @@ pub struct RouteCost {
     pub wall_ns: Distribution,
     /// The percentiles of `wall_ns`, from p50 to p99.99. Each is null unless ten requests lie beyond it.
     pub wall_percentiles: BTreeMap<&'static str, Option<f64>>,
+    /// The mean time that a request lay in its socket's queue, before `wall_ns` began. It is null where that is
+    /// not known.
+    pub queue_ns: Option<f64>,
+    /// The latency as a client sees it, less the network's part: the time in the queue and `wall_ns` together.
+    pub client_ns: Option<Distribution>,
+    /// The percentiles of `client_ns`, as `wall_percentiles` has them.
+    pub client_percentiles: Option<BTreeMap<&'static str, Option<f64>>>,
     /// How the mean of `wall_ns` divides into running, waiting and being blocked.
     pub split: Option<Split>,
+    /// The share of the blocked time that each cause has. It is null where causes were not told apart.
+    pub blocked_on: Option<BTreeMap<Blocker, f64>>,
     pub bottleneck: Option<Bottleneck>,
     /// The functions with the most CPU time of their own.
     pub functions: Vec<HotFunction>,
@@ -74,7 +83,7 @@ impl RouteCost {
         let from_probes = |(event, counter): (&String, &CounterTotals)| {
             Some((event.clone(), ratio(counter.from_probes, counter.counts.count() as f64)?))
         };
-        let split = Split::of(times);
+        let (split, client_ns) = (Split::of(times), times.client_latency());
         Some(RouteCost {
             route: name.into(),
             requests: times.requests,
@@ -83,7 +92,11 @@ impl RouteCost {
             cpu_ns: Distribution::of(&times.cpu_ns)?,
             wall_ns: Distribution::of(&times.wall_ns)?,
             wall_percentiles: latency::percentiles(&times.wall_ns),
+            queue_ns: client_ns.and_then(|each| ratio(times.queue_ns as f64, each.count() as f64)),
+            client_ns: client_ns.and_then(Distribution::of),
+            client_percentiles: client_ns.map(latency::percentiles),
             split,
+            blocked_on: latency::blocked_shares(times),
             bottleneck: split
                 .map(|split| Bottleneck::of(split, &mean.ratios, totals.quantities.runnable_share())),
             functions: Vec::new(),
@@ -96,6 +109,21 @@ impl RouteCost {
             ratios: mean.ratios.clone(),
             mean,
         })
+    }
+
+    /// The latency, with the time in the socket's queue where that is known.
+    pub fn latency(&self) -> Distribution {
+        self.client_ns.unwrap_or(self.wall_ns)
+    }
+
+    /// A percentile of `latency`, if enough requests lie beyond it.
+    pub fn latency_ns(&self, percentile: &str) -> Option<f64> {
+        self.client_percentiles.as_ref().unwrap_or(&self.wall_percentiles)[percentile]
+    }
+
+    /// The cause of the most blocked time.
+    pub fn main_blocker(&self) -> Option<Blocker> {
+        Some(*self.blocked_on.as_ref()?.iter().max_by(|a, b| a.1.total_cmp(b.1))?.0)
     }
 
     /// The mean CPU time without the probes' share.

@@ -75,7 +75,7 @@ pub struct CpuAccount {
     pub own_ns: Option<f64>,
     /// The time of sampling interrupts, on every CPU that was not idle.
     pub interrupts_ns: Option<f64>,
-    /// The time in the profiler's BPF program that runs on every context switch of the host.
+    /// The time in the profiler's BPF programs that run on the whole host's context switches and socket calls.
     pub switches_ns: Option<f64>,
     /// The CPU time that attaching and detaching the probes took from the target.
     pub attaching_ns: Option<f64>,

@@ -4,7 +4,7 @@ use super::statistics::ratio;
 use crate::cost::Ratios;
 use crate::cost::metrics::{L3_MPKI, MEMORY_STALLS, PERCENTILES, Percentile};
 use crate::model::{
-    EventId, Histogram, Pid, Recording, RouteTotals, RouteWindow, SlowRequest, Tid, Totals, Window,
+    Blocker, EventId, Histogram, Pid, Recording, RouteTotals, RouteWindow, SlowRequest, Tid, Totals, Window,
 };
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -54,6 +54,15 @@ impl Split {
         let parts = [self.running_ns, self.waiting_ns, self.blocked_ns];
         parts.map(|part| ratio(part, parts.iter().sum()).unwrap_or(0.0))
     }
+}
+
+/// The share of a route's blocked time that each cause has, if causes were told apart.
+pub fn blocked_shares(route: &RouteWindow) -> Option<BTreeMap<Blocker, f64>> {
+    let all_ns: f64 = route.blocked_ns.values().map(|&ns| ns as f64).sum();
+    let share = |blocker| {
+        Some((blocker, ratio(route.blocked_ns.get(&blocker).map_or(0.0, |&ns| ns as f64), all_ns)?))
+    };
+    Blocker::ALL.into_iter().map(share).collect()
 }
 
 /// What a route spends most of its time on.

@@ -7,6 +7,7 @@ use super::breakdown::Breakdown;
 use super::costs::{self, RouteCost};
 use super::latency::{self, Outlasted, Slow};
 use super::memory::{self, L3Report};
+use super::stall::{Stalls, WorstStalls};
 use super::workers::{self, Domain, Worker};
 use crate::model::units::ratio;
 use crate::model::{Meta, Quantity, Recording, Totals};
@@ -29,6 +30,7 @@ pub struct Live {
     pub outlasted: Vec<Outlasted>,
     pub breakdown: Breakdown,
     pub slowest: Vec<Slow>,
+    pub stalls: Option<WorstStalls>,
     pub workers: Vec<Worker>,
     /// The program's work in each L3 domain: a set of CPUs that share an L3 cache.
     pub domains: Vec<Domain>,
@@ -70,6 +72,7 @@ impl Live {
             outlasted: latency::outlasted(&totals),
             breakdown: Breakdown::of(&[recording], &totals, profiles),
             slowest: latency::slowest(recording),
+            stalls: Stalls::of(recording, &totals).worst,
             workers,
             domains,
             l3: memory::l3_domains(recording),

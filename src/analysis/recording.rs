@@ -6,9 +6,10 @@ use super::coverage::{self, CpuAccount, EventReport, Lost, Stacks};
 use super::host::{self, Departure, Memory, SensorReading};
 use super::latency::{self, Heatmap, Outlasted, Slow};
 use super::memory::{self, L3Report};
-use super::stall::Stall;
+use super::peers::{self, Peer};
+use super::stall::{StallReport, Stalls, WorstStalls};
 use super::workers::{self, Domain, Worker};
-use crate::model::{Host, LuaMode, Merged, Recording, Totals};
+use crate::model::{Accounting, Host, LuaMode, Merged, Recording, Totals};
 use crate::profiles::Profiles;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -31,6 +32,8 @@ pub struct RecordingReport {
     pub memory: Option<Memory>,
     pub program: String,
     pub proxy: Option<String>,
+    /// How requests were followed. It is null where none were.
+    pub accounting: Option<Accounting>,
     pub labels: BTreeMap<String, String>,
     /// The share of the time for which requests were probed.
     pub measured_share: f64,
@@ -52,8 +55,15 @@ pub struct RecordingReport {
     /// The requests that were still in flight when a period of probing ended.
     pub outlasted: Vec<Outlasted>,
     pub slowest: Vec<Slow>,
+    /// The longest times for which one request held its worker, longest first.
+    pub stalls: Vec<StallReport>,
+    /// The number of stalls, listed or not. It is null unless stalls were watched for throughout. Where
+    /// they were not, `stalls` has those among the requests that were timed.
+    pub stall_count: Option<usize>,
     #[serde(skip)]
-    pub stall: Option<Stall>,
+    pub worst_stalls: Option<WorstStalls>,
+    /// The upstream servers that measured requests waited for. Only accounting by `sockets` sees them.
+    pub peers: Vec<Peer>,
     pub heatmap: Option<Heatmap>,
     pub workers: Vec<Worker>,
     /// The program's work in each L3 domain.
@@ -67,12 +77,17 @@ impl RecordingReport {
         let (meta, totals) = (recording.meta.clone(), Totals::of(recording));
         let is_single = meta.merged.is_none();
         let (workers, domains) = if is_single { workers::of(recording) } else { Default::default() };
+        let stalls = Stalls::of(recording, &totals);
         RecordingReport {
             workers,
             domains,
             outlasted: latency::outlasted(&totals),
             slowest: latency::slowest(recording),
-            stall: Stall::worst(recording, &totals),
+            stall_count: (meta.watches_stalls && is_single).then_some(stalls.count),
+            stalls: stalls.listed,
+            worst_stalls: stalls.worst,
+            peers: peers::of(recording),
+            accounting: meta.proxy.is_some().then_some(meta.accounting),
             heatmap: latency::heatmap(recording),
             merged: meta.merged,
             id: meta.id,

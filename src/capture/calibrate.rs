@@ -11,11 +11,13 @@ use super::probe_cost::ProbeCost;
 use super::programs::{Programs, types};
 use super::uprobes::{self, LinkCloser};
 use crate::host::clock::{now_ns, thread_cpu_ns};
-use crate::model::{Pid, RouteWindow, Unsupported};
+use crate::model::{Accounting, Pid, RouteWindow, Unsupported};
 use crate::target::{AddressSpace, Binaries};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use std::hint::black_box;
-use std::os::unix::net::UnixDatagram;
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::sync::atomic::Ordering::SeqCst;
 use types::{action, key_source};
 
@@ -29,6 +31,8 @@ const HITS_PER_REQUEST: f64 = 4.0;
 /// The cap on the cost of a hit among a proxy's work, as a multiple of the cost of back-to-back hits. It is
 /// the largest ratio that was observed, so a larger one is taken for a disturbed measurement.
 const MAX_COLD_HIT_FACTOR: f64 = 2.3;
+/// The number of measurements of which a median is taken.
+const BATCHES: usize = 51;
 
 /// Defines naked functions that do nothing, each from its x86-64 and its arm64 instructions.
 macro_rules! markers {
@@ -85,12 +89,13 @@ pub fn measure(
         });
     }
     let links =
-        uprobes::attach(programs, Pid::own(), "/proc/self/exe".as_ref(), &places).map_err(|error| {
-            Unsupported::new(
-                format!("can't attach a uprobe: {error:#}"),
-                "run with sudo, on a kernel with CONFIG_UPROBE_EVENTS",
-            )
-        })?;
+        uprobes::attach(programs, Accounting::Uprobes, Pid::own(), "/proc/self/exe".as_ref(), &places)
+            .map_err(|error| {
+                Unsupported::new(
+                    format!("can't attach a uprobe: {error:#}"),
+                    "run with sudo, on a kernel with CONFIG_UPROBE_EVENTS",
+                )
+            })?;
 
     // A dummy request does no work between its four hits, so all that it is charged is the cost of the hits.
     let mut costs = RouteWindow::default();
@@ -119,6 +124,8 @@ pub fn measure(
         hit_ns: busy_hit_ns.clamp(bare_hit_ns, MAX_COLD_HIT_FACTOR * bare_hit_ns),
         bare_hit_ns,
         step_ns,
+        // Where a hook can't be timed, it gets the estimate for another thread's context switch.
+        hook_ns: hook_ns(programs).unwrap_or(bare_hit_ns / 7.0),
         interrupt_ns: interrupt_ns()?,
         counted: counted.collect(),
     })
@@ -181,13 +188,43 @@ fn interrupt_ns() -> Result<f64> {
     Ok(COLD_CACHE_FACTOR * PERIOD_NS as f64 * shares[shares.len() / 2].max(0.0))
 }
 
+/// The cost of one run of a hook that finds nothing to do, from reading a loopback connection with and without it.
+///
+/// A shared host's speed drifts by more than a hook costs, so the reads are timed against those of a Unix socket,
+/// which do much the same work and have no hook.
+fn hook_ns(programs: &Programs) -> Result<f64> {
+    const READS: usize = 50;
+    ensure!(programs.load_options.hooks.arrivals, "no hook is used");
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    let tcp_reader = TcpStream::connect(listener.local_addr()?)?;
+    let (mut tcp_writer, caller) = listener.accept()?;
+    ensure!(caller == tcp_reader.local_addr()?, "another program called first");
+    let (unix_reader, mut unix_writer) = UnixStream::pair()?;
+    // Three rounds of batches are timed below, and each read takes one byte.
+    tcp_writer.write_all(&[0; 3 * BATCHES * READS])?;
+    unix_writer.write_all(&[0; 3 * BATCHES * READS])?;
+    let read_ns = |reader: &mut dyn Read| {
+        let before = now_ns();
+        (0..READS).for_each(|_| _ = reader.read(&mut [0]));
+        (now_ns() - before) as f64 / READS as f64
+    };
+    let tcp_over_unix = || median(|| read_ns(&mut &tcp_reader) / read_ns(&mut &unix_reader));
+    let without = tcp_over_unix();
+    let _links = programs.hook_arrivals()?;
+    Ok((tcp_over_unix() - without).max(0.0) * median(|| read_ns(&mut &unix_reader)))
+}
+
+fn median(mut measure: impl FnMut() -> f64) -> f64 {
+    let mut values = [(); BATCHES].map(|()| measure());
+    values.sort_by(f64::total_cmp);
+    values[BATCHES / 2]
+}
+
 /// The median wall time of a call of `marker`.
 fn median_ns(marker: extern "C" fn()) -> f64 {
-    let mut times = [0; 51].map(|_| {
+    median(|| {
         let before = now_ns();
         marker();
-        now_ns() - before
-    });
-    times.sort();
-    times[times.len() / 2] as f64
+        (now_ns() - before) as f64
+    })
 }

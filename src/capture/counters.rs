@@ -4,6 +4,7 @@
 //! PMU is too small for all groups, we rotate them ourselves after each window (about a second), so that BPF
 //! always knows which are counting.
 
+use super::hooks::Hooks;
 use super::perf::{self, Attr, CounterValue, PerfEvent};
 use super::plan::Plan;
 use super::programs::{LoadOptions, Programs};
@@ -34,13 +35,15 @@ pub struct Counters {
 }
 
 /// Returns the sizes and choices with which the BPF programs must be loaded for this plan.
-pub fn load_options(plan: &Plan, routes: u32, unwind_rows: u32) -> LoadOptions {
+pub fn load_options(plan: &Plan, routes: u32, unwind_rows: u32, hooks: Hooks, shards: u32) -> LoadOptions {
     let rotating = plan.counters().zip(1..).filter(|((group, _), _)| group.is_multiplexed);
     LoadOptions {
         meters: 1 + plan.counters().count() as u32,
         rotating_meters: rotating.map(|(_, meter)| 1 << meter).sum(),
         routes,
         unwind_rows,
+        hooks,
+        shards,
         off_cpu_event: plan
             .samplers
             .iter()

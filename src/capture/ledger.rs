@@ -1,25 +1,33 @@
 //! Drains the histograms and counters that the BPF programs fill, once for each window (about a second of a
 //! recording).
 //!
-//! Each route, or class of requests, has a row of histograms: wall time, three plain sums, the classes of
-//! status, and then one histogram for each meter. A meter is a quantity charged to requests: first CPU time,
-//! then each perf counter. A tally is a per-CPU BPF counter of our own overhead or of lost data.
+//! Each route, or class of requests, has a row: some sums, histograms of latency, and then one histogram for each
+//! meter. A meter is a quantity charged to requests: first CPU time, then each perf counter. A tally is a per-CPU
+//! BPF counter of our own overhead or of lost data.
 
 use super::plan::{MAX_SAMPLERS, Plan};
 use super::probe_cost::ProbeCost;
-use super::programs::{Programs, types};
-use crate::model::{EstimatedOverhead, EventId, Histogram, Loss, RouteWindow, Statuses, Window};
+use super::programs::{LoadOptions, Programs, types};
+use crate::model::{
+    Blocker, EstimatedOverhead, EventId, Histogram, Host, Loss, RouteWindow, Statuses, Window,
+};
 use anyhow::Result;
 use libbpf_rs::MapCore;
 use memmap2::{MmapOptions, MmapRaw};
 use std::collections::HashMap;
-use std::os::fd::{AsFd, AsRawFd};
+use std::marker::PhantomData;
+use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use types::{column, tally};
 
+/// The most copies of the histograms. A host with more L3 domains shares each copy among several, since a copy
+/// takes up to 6 MB.
+const MAX_SHARDS: usize = 16;
+
 /// The tallies that count lost data, each with the kind of loss that it is reported as.
-const LOSSES: [(tally, Loss); 10] = [
+const LOSSES: [(tally, Loss); 11] = [
+    (tally::TALLY_PEER_TABLE_FULL, Loss::PeerTableFull),
     (tally::TALLY_RULE_UNDECIDED, Loss::RuleUndecided),
     (tally::TALLY_WORKER_TABLE_FULL, Loss::WorkerTableFull),
     (tally::TALLY_RING_FULL, Loss::RingFull),
@@ -46,43 +54,84 @@ impl SharedHistogram {
     fn take(&self) -> Histogram {
         let take =
             |count: &AtomicU32| if count.load(Relaxed) == 0 { 0 } else { count.swap(0, Relaxed).into() };
-        Histogram::from_buckets(self.take_sum(), self.buckets.iter().map(take))
-    }
-
-    fn take_sum(&self) -> u64 {
-        self.sum.swap(0, Relaxed)
+        Histogram::from_buckets(self.sum.swap(0, Relaxed), self.buckets.iter().map(take))
     }
 }
 
-/// Drains one route's row of histograms. `events` names the event of each meter after CPU time.
-pub(super) fn take_row(row: &[SharedHistogram], events: &[EventId], has_run_delay: bool) -> RouteWindow {
-    let wall_ns = row[column::COLUMN_WALL.0 as usize].take();
-    let meters = &row[column::COLUMN_METERS.0 as usize..];
+/// A route's sums in memory shared with BPF: `struct route_sums` in `bpf/records.h`.
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct SharedSums {
+    probe_ns: AtomicU64,
+    waiting_ns: AtomicU64,
+    untimed: AtomicU64,
+    queue_ns: AtomicU64,
+    statuses: [AtomicU64; 7],
+    blocked_ns: [AtomicU64; Blocker::ALL.len()],
+}
+const _: () = assert!(size_of::<SharedSums>() == size_of::<types::route_sums>());
+
+/// Drains one route's row. `events` names the event of each meter after CPU time.
+pub(super) fn take_row(
+    sums: &SharedSums,
+    histograms: &[SharedHistogram],
+    events: &[EventId],
+    has_run_delay: bool,
+) -> RouteWindow {
+    let take = |sum: &AtomicU64| sum.swap(0, Relaxed);
+    let wall_ns = histograms[column::COLUMN_WALL.0 as usize].take();
+    let meters = &histograms[column::COLUMN_METERS.0 as usize..];
     let counters = events.iter().zip(&meters[1..]).map(|(&event, histogram)| (event, histogram.take()));
-    let classes = row[column::COLUMN_STATUS.0 as usize].take();
-    let in_class =
-        |wanted| classes.sparse().find(|&(class, _)| class == wanted).map_or(0, |(_, count)| count);
+    let by_class = sums.statuses.each_ref().map(take);
+    let blocked_ns = Blocker::ALL.into_iter().zip(sums.blocked_ns.iter().map(take));
     RouteWindow {
         statuses: Statuses {
-            read: classes.count(),
-            client_errors: in_class(4),
-            server_errors: in_class(5),
-            no_response: in_class(0),
+            read: by_class.iter().sum(),
+            client_errors: by_class[4],
+            server_errors: by_class[5],
+            no_response: by_class[0],
         },
         requests: wall_ns.count(),
-        probe_ns: row[column::COLUMN_PROBE_NS.0 as usize].take_sum(),
-        waiting_ns: Some(row[column::COLUMN_WAITING_NS.0 as usize].take_sum()).filter(|_| has_run_delay),
-        untimed: row[column::COLUMN_UNTIMED.0 as usize].take_sum(),
+        probe_ns: take(&sums.probe_ns),
+        waiting_ns: Some(take(&sums.waiting_ns)).filter(|_| has_run_delay),
+        untimed: take(&sums.untimed),
         wall_ns,
+        client_ns: histograms[column::COLUMN_CLIENT.0 as usize].take(),
+        queue_ns: take(&sums.queue_ns),
+        blocked_ns: blocked_ns.filter(|&(_, ns)| ns > 0).collect(),
         cpu_ns: meters[0].take(),
         counters: counters.filter(|(_, histogram)| histogram.count() > 0).collect(),
     }
 }
 
+/// The number of copies of the histograms that a host needs, which is one for each L3 domain.
+pub fn shard_count(host: &Host) -> u32 {
+    host.l3_domains.len().clamp(1, MAX_SHARDS) as u32
+}
+
+/// An array of a BPF map's values, in memory that is shared with the running programs.
+struct SharedArray<Value>(MmapRaw, PhantomData<Value>);
+
+impl<Value> SharedArray<Value> {
+    /// # Safety
+    /// `Value` must consist of atomic integers, and have the layout of the map's values.
+    unsafe fn map(map: &impl MapCore) -> Result<SharedArray<Value>> {
+        let length = map.max_entries() as usize * size_of::<Value>();
+        Ok(SharedArray(MmapOptions::new().len(length).map_raw(map.as_fd().as_raw_fd())?, PhantomData))
+    }
+
+    fn values(&self) -> &[Value] {
+        // SAFETY: the mapping is page-aligned, holds this many values, and is reached only through atomics.
+        unsafe { std::slice::from_raw_parts(self.0.as_ptr().cast(), self.0.len() / size_of::<Value>()) }
+    }
+}
+
 /// The reader of the BPF programs' histograms and tallies.
 pub struct Ledger {
-    /// The mapping of all histograms, indexed by half, shard, route and column.
-    memory: MmapRaw,
+    /// The sums, indexed by half, shard and route.
+    sums: SharedArray<SharedSums>,
+    /// The histograms, indexed by half, shard, route and column.
+    histograms: SharedArray<SharedHistogram>,
     /// The event of each meter after CPU time.
     pub events: Vec<EventId>,
     /// Whether the kernel accounts for the time that threads wait on a run queue.
@@ -92,12 +141,18 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(programs: &Programs, plan: &Plan) -> Result<Ledger> {
-        let map = &programs.skeleton.maps.cl_histograms;
-        let length = map.max_entries() as usize * size_of::<SharedHistogram>();
-        let memory = MmapOptions::new().len(length).map_raw(map.as_fd().as_raw_fd())?;
+    pub fn new(programs: &Programs, plan: &Plan, host: &Host) -> Result<Ledger> {
+        for (index, domain) in (0..).zip(&host.l3_domains) {
+            let slots = domain.cpus.iter().filter_map(|&cpu| programs.cpu_shards().get(cpu as usize));
+            slots.for_each(|slot| slot.store(index % programs.load_options.shards, Relaxed));
+        }
+        let maps = &programs.skeleton.maps;
+        // SAFETY: both types hold only atomics, and their sizes are checked against BPF's where they are defined.
+        let (sums, histograms) =
+            unsafe { (SharedArray::map(&maps.cl_sums)?, SharedArray::map(&maps.cl_histograms)?) };
         Ok(Ledger {
-            memory,
+            sums,
+            histograms,
             events: plan.counters().map(|(_, counter)| counter.event).collect(),
             has_run_delay: crate::host::kernel::counts_run_delay(),
             tallies: HashMap::new(),
@@ -107,25 +162,26 @@ impl Ledger {
     /// Returns the costs of the requests that ended since the last call, by BPF's number for their route. The
     /// histograms are double-buffered: BPF is switched to one half, and the other is drained.
     pub fn take_routes(&self, programs: &Programs) -> Vec<(u32, RouteWindow)> {
-        // SAFETY: the mapping is page-aligned, holds this many histograms, and is reached only through
-        // atomics.
-        let all: &[SharedHistogram] = unsafe {
-            std::slice::from_raw_parts(
-                self.memory.as_ptr().cast(),
-                self.memory.len() / size_of::<SharedHistogram>(),
-            )
-        };
-        let drained_half = programs.live_half().fetch_xor(1, SeqCst) as usize;
-        let columns = (column::COLUMN_METERS.0 + programs.load_options.meters) as usize;
-        let routes_used = programs.routes_used().load(SeqCst);
-        let shard_size = columns * programs.load_options.routes as usize;
-        let shards = all
-            .chunks(shard_size)
-            .skip(drained_half * programs.shards as usize)
-            .take(programs.shards as usize);
-        let rows = shards.flat_map(|shard| (0..routes_used).zip(shard.chunks(columns)));
-        let filled = rows.filter(|(_, row)| row.iter().any(|histogram| histogram.sum.load(Relaxed) != 0));
-        filled.map(|(route, row)| (route, take_row(row, &self.events, self.has_run_delay))).collect()
+        let LoadOptions { shards, routes, meters, .. } = programs.load_options;
+        let drained_half = programs.live_half().fetch_xor(1, SeqCst);
+        let columns = (column::COLUMN_METERS.0 + meters) as usize;
+        let routes_used = programs.routes_used().load(SeqCst).min(routes);
+        let mut taken = Vec::new();
+        for (shard, route) in (0..shards).flat_map(|shard| (0..routes_used).map(move |route| (shard, route)))
+        {
+            let row = ((drained_half * shards + shard) * routes + route) as usize;
+            let (sums, histograms) =
+                (&self.sums.values()[row], &self.histograms.values()[row * columns..][..columns]);
+            if histograms
+                .iter()
+                .map(|histogram| &histogram.sum)
+                .chain([&sums.untimed])
+                .any(|sum| sum.load(Relaxed) != 0)
+            {
+                taken.push((route, take_row(sums, histograms, &self.events, self.has_run_delay)));
+            }
+        }
+        taken
     }
 
     /// Returns a window that holds only the overhead and the losses tallied since the last call.
@@ -148,10 +204,8 @@ impl Ledger {
             probe_ns: tally_delta(tally::TALLY_PROBE_NS.0),
             indirect: Some(EstimatedOverhead {
                 interrupts_ns: (tally_delta(tally::TALLY_INTERRUPTS.0) as f64 * cost.interrupt_ns) as u64,
-                switches_ns: cost.switches_ns(
-                    tally_delta(tally::TALLY_OTHER_SWITCHES.0),
-                    tally_delta(tally::TALLY_TARGET_SWITCHES.0),
-                ) as u64,
+                switches_ns: cost.host_wide_ns(|runs| tally_delta(runs.0)) as u64,
+                stall_watch_ns: (tally_delta(tally::TALLY_STALL_WATCH_RUNS.0) as f64 * cost.hook_ns) as u64,
                 attaching_ns: 0,
             }),
             ..Window::default()

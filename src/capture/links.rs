@@ -25,6 +25,8 @@ const LOOKS_FOR_STALL: u32 = 3;
 #[derive(Default)]
 struct Shared {
     by_process: HashMap<Pid, Vec<Link>>,
+    /// The hooks on context switches and socket calls, which serve all the processes.
+    host_wide: Option<Vec<Link>>,
     /// While the recorder's thread is away in its caller's code, the times that the watchdog has seen that.
     looks_while_away: Option<u32>,
     /// When the watchdog closed the links, if the recorder has not yet been told.
@@ -55,6 +57,15 @@ impl Links {
         lock(&self.shared).by_process.insert(pid, links);
     }
 
+    /// Keeps the links that `attach` makes for the whole host, unless there are such links already.
+    pub fn ensure_host_wide(&mut self, attach: impl FnOnce() -> Result<Vec<Link>>) -> Result<()> {
+        let mut shared = lock(&self.shared);
+        if shared.host_wide.is_none() {
+            shared.host_wide = Some(attach()?);
+        }
+        Ok(())
+    }
+
     /// Starts closing one process's links.
     pub fn close(&mut self, pid: Pid) {
         self.closer.close(lock(&self.shared).by_process.remove(&pid).unwrap_or_default());
@@ -62,7 +73,9 @@ impl Links {
 
     /// Starts closing every link.
     pub fn close_all(&mut self) {
-        lock(&self.shared).by_process.drain().for_each(|(_, links)| self.closer.close(links));
+        let mut shared = lock(&self.shared);
+        shared.host_wide = None;
+        shared.by_process.drain().for_each(|(_, links)| self.closer.close(links));
     }
 
     pub fn wait_until_closed(&mut self) {
@@ -109,8 +122,9 @@ fn close_if_stalled(shared: &Weak<Mutex<Shared>>) -> Option<()> {
     let looks = shared.looks_while_away.as_mut()?;
     *looks += 1;
     (*looks >= LOOKS_FOR_STALL).then_some(())?;
-    if !shared.by_process.is_empty() {
+    if shared.host_wide.is_some() {
         shared.withdrawn_ns = Some(now_ns());
+        shared.host_wide = None;
         // The lock is held until the links have closed, so that no process can be probed twice.
         let mut closer = LinkCloser::default();
         shared.by_process.drain().for_each(|(_, links)| closer.close(links));

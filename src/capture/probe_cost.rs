@@ -1,5 +1,6 @@
 //! Holds what our uprobes and sampling interrupts cost on this host, as `calibrate` measures it.
 
+use super::programs::types::tally;
 use crate::model::EventId;
 use std::collections::BTreeMap;
 
@@ -11,6 +12,8 @@ pub struct ProbeCost {
     pub bare_hit_ns: f64,
     /// The extra time of a hit at an instruction that the kernel single-steps.
     pub step_ns: f64,
+    /// The time of one run of a program on a kernel hook that finds nothing to do.
+    pub hook_ns: f64,
     /// The time of one sampling interrupt, without our program.
     pub interrupt_ns: f64,
     /// How much one hit adds to each counter, by the index of its event.
@@ -18,13 +21,15 @@ pub struct ProbeCost {
 }
 
 impl ProbeCost {
-    /// Estimates the cost of our `sched_switch` program, given the numbers of context switches that do not
-    /// and that do involve a probed thread.
+    /// Estimates what the programs cost that run on every context switch and socket call while requests are
+    /// probed, given a way to read BPF's counts of their runs.
     ///
-    /// The cost is too small to time on a live host, so it is estimated from a probe hit, whose program does
-    /// much the same but needs a trap: a third of a hit for the target's threads, and a seventh for other
-    /// threads, where the program returns early.
-    pub fn switches_ns(&self, other_switches: u64, target_switches: u64) -> f64 {
-        self.bare_hit_ns * (other_switches as f64 / 7.0 + target_switches as f64 / 3.0)
+    /// A context switch is too rare in a tight loop to time, so its cost is estimated from a probe hit, whose
+    /// program does much the same but needs a trap: a third of a hit for the target's threads, and a seventh for
+    /// other threads, where the program returns early.
+    pub fn host_wide_ns(&self, mut runs: impl FnMut(tally) -> u64) -> f64 {
+        let hits =
+            runs(tally::TALLY_OTHER_SWITCHES) as f64 / 7.0 + runs(tally::TALLY_TARGET_SWITCHES) as f64 / 3.0;
+        self.bare_hit_ns * hits + self.hook_ns * runs(tally::TALLY_OTHER_SOCKET_CALLS) as f64
     }
 }

@@ -1,23 +1,26 @@
 //! Keeps the request probes attached to each target process that runs the proxy.
 //!
 //! The request probes are the uprobes that follow a request from its start to its end. Each instruction that
-//! gets one is called a site.
+//! gets one is called a site. Where requests can be followed at their socket calls, hooks in the kernel take the
+//! place of most sites.
 
 use super::links::Links;
 use super::probe_cost::ProbeCost;
 use super::programs::{Programs, types};
 use super::records::Plain;
 use super::routes::Routes;
+use super::stall_watch::StallWatch;
 use super::uprobes::{self, LinkCloser};
 use super::{calibrate, site_encoding};
-use crate::model::{Pid, Unsupported};
+use crate::model::{Accounting, Pid, Unsupported};
 use crate::profiles::Proxy;
-use crate::proxies::{Site, find_sites, has_identifying_text};
+use crate::proxies::{Site, find_sites, has_identifying_text, socket_sites, task_id_offset};
 use crate::target::Binary;
 use anyhow::{Result, anyhow};
-use libbpf_rs::MapCore;
+use libbpf_rs::{MapCore, MapFlags};
 use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
+use std::sync::atomic::Ordering::SeqCst;
 
 /// A probe site, with its index in the BPF map of sites.
 struct RegisteredSite {
@@ -25,8 +28,14 @@ struct RegisteredSite {
     index: u32,
 }
 
-/// The probe sites of one build of the proxy, in order of binary.
-type SiteList = Rc<Vec<RegisteredSite>>;
+/// How one build of the proxy is probed.
+struct Build {
+    /// The probe sites, in order of binary.
+    sites: Vec<RegisteredSite>,
+    accounting: Accounting,
+    /// Where a thread keeps the id of its running async task, in a build that has such tasks.
+    task_id_offset: Option<i32>,
+}
 
 pub struct Probes {
     /// The proxy that the user chose, or else the first of `candidates` to be found.
@@ -35,11 +44,17 @@ pub struct Probes {
     candidates: Vec<Proxy>,
     pub cost: ProbeCost,
     /// The result of each search for sites, keyed by the ids of the binaries that were searched.
-    site_lists: HashMap<Vec<u32>, Result<SiteList, String>>,
+    builds: HashMap<Vec<u32>, Result<Rc<Build>, String>>,
     /// The number of entries used in the BPF map of sites, including those of the calibration.
     sites_used: u32,
-    /// The sites of each process that runs the proxy.
-    workers: HashMap<Pid, SiteList>,
+    /// The build of each process that runs the proxy.
+    workers: HashMap<Pid, Rc<Build>>,
+    /// The processes whose requests BPF has been told to follow at their socket calls.
+    followed: Vec<Pid>,
+    /// The hooks that watch for stalls, which stay attached between bursts.
+    pub stall_watch: Option<StallWatch>,
+    /// The way in which the first build that was found is probed. A later one may still need uprobes.
+    pub accounting: Accounting,
     pub links: Links,
     /// Warnings for the user, which are stored with the recording.
     pub notes: BTreeSet<String>,
@@ -53,7 +68,10 @@ impl Probes {
             proxy,
             candidates,
             cost,
-            site_lists: HashMap::new(),
+            builds: HashMap::new(),
+            followed: Vec::new(),
+            stall_watch: None,
+            accounting: Accounting::default(),
             sites_used: calibrate::SITES,
             workers: HashMap::new(),
             links: Links::new(closer),
@@ -85,46 +103,76 @@ impl Probes {
         });
         let binaries = &searched.map(|(_, binary)| binary.clone()).collect::<Vec<_>>();
         let key: Vec<u32> = binaries.iter().map(|binary| binary.id).collect();
-        if !self.site_lists.contains_key(&key) {
-            let site_list = match self.find(binaries) {
-                Ok(sites) => Ok(self.register(programs, routes, sites)?),
+        if !self.builds.contains_key(&key) {
+            let build = match self.find(binaries) {
+                Ok(sites) => Ok(self.register(programs, routes, &binaries[0], sites)?),
                 Err(error) => Err(format!("{error:#}")),
             };
-            self.site_lists.insert(key.clone(), site_list);
+            self.builds.insert(key.clone(), build);
         }
-        let found = self.site_lists[&key].clone();
+        let found = self.builds[&key].clone();
         let unchanged =
-            |site_list: &SiteList| self.workers.get(&pid).is_some_and(|known| Rc::ptr_eq(known, site_list));
+            |build: &Rc<Build>| self.workers.get(&pid).is_some_and(|known| Rc::ptr_eq(known, build));
         if !found.as_ref().is_ok_and(unchanged) {
-            self.forget(pid);
-            self.workers.extend(found.iter().map(|site_list| (pid, site_list.clone())));
+            self.forget(programs, pid);
+            self.workers.extend(found.iter().map(|build| (pid, build.clone())));
+            self.tell_bpf(programs, pid, false);
+            if let Some(watch) = self.stall_watch.as_ref().filter(|_| found.is_ok()) {
+                watch.add_process(programs, pid);
+            }
         }
         Ok(found.err())
     }
 
+    /// Tells BPF that a process runs the proxy, and whether to follow its requests at their socket calls.
+    fn tell_bpf(&self, programs: &Programs, pid: Pid, is_followed: bool) {
+        let Some(build) = self.workers.get(&pid) else { return };
+        let process = types::proxy_process {
+            socket_site: if is_followed { build.sites[0].index } else { 0 },
+            task_id_offset: build.task_id_offset.unwrap_or(0),
+        };
+        // The map has room for every target process, so the update can't fail.
+        let _ = programs.skeleton.maps.cl_proxies.update(&pid.to_key(), process.as_bytes(), MapFlags::ANY);
+    }
+
     /// Attaches the probes to a process, unless the process does not run the proxy or is probed already.
     pub fn attach(&mut self, programs: &Programs, pid: Pid) -> Result<()> {
-        let Some(site_list) = self.workers.get(&pid).filter(|_| !self.links.has(pid)) else {
+        let Some(build) = self.workers.get(&pid).filter(|_| !self.links.has(pid)) else {
             return Ok(());
         };
+        self.links.ensure_host_wide(|| programs.hook_requests(self.accounting))?;
         let mut links = Vec::new();
-        for sites in site_list.chunk_by(|a, b| a.site.binary.id == b.site.binary.id) {
+        for sites in build.sites.chunk_by(|a, b| a.site.binary.id == b.site.binary.id) {
             let places: Vec<_> = sites
                 .iter()
                 .map(|entry| uprobes::ProbePoint { offset: entry.site.file_offset, site: entry.index })
                 .collect();
-            let attached = uprobes::attach(programs, pid, &sites[0].site.binary.path(), &places);
+            let attached =
+                uprobes::attach(programs, build.accounting, pid, &sites[0].site.binary.path(), &places);
             links
                 .extend(attached.map_err(|error| {
                     Unsupported::because(format!("can't probe process {pid}: {error:#}"))
                 })?);
         }
         self.links.insert(pid, links);
+        if build.accounting == Accounting::Sockets {
+            self.tell_bpf(programs, pid, true);
+            self.followed.push(pid);
+        }
         Ok(())
     }
 
-    pub fn forget(&mut self, pid: Pid) {
-        self.workers.remove(&pid);
+    /// Starts taking the probes out of every process.
+    pub fn detach_all(&mut self, programs: &Programs) {
+        self.links.close_all();
+        std::mem::take(&mut self.followed).into_iter().for_each(|pid| self.tell_bpf(programs, pid, false));
+    }
+
+    pub fn forget(&mut self, programs: &Programs, pid: Pid) {
+        if self.workers.remove(&pid).is_some() {
+            let _ = programs.skeleton.maps.cl_proxies.delete(&pid.to_key());
+        }
+        self.followed.retain(|&followed| followed != pid);
         self.links.close(pid);
     }
 
@@ -154,24 +202,48 @@ impl Probes {
 
     /// Whether any site reads the HTTP status of a response.
     pub fn reads_status(&self) -> bool {
-        self.workers.values().flat_map(|site_list| site_list.iter()).any(|entry| entry.site.status.is_some())
+        self.workers.values().flat_map(|build| &build.sites).any(|entry| entry.site.status.is_some())
     }
 
-    /// Writes the sites into the BPF map of sites, unless the same ones are there already.
-    fn register(&mut self, programs: &Programs, routes: &mut Routes, sites: Vec<Site>) -> Result<SiteList> {
-        let places = |sites: &mut dyn Iterator<Item = &Site>| {
-            sites.map(|s| (s.binary.id, s.file_offset)).collect::<Vec<_>>()
+    /// Chooses how a build is probed, and writes its sites into the BPF map of sites, unless the same ones are
+    /// there already.
+    fn register(
+        &mut self,
+        programs: &Programs,
+        routes: &mut Routes,
+        executable: &Binary,
+        usual_sites: Vec<Site>,
+    ) -> Result<Rc<Build>> {
+        let can_watch = programs.load_options.hooks.turns;
+        let task_id_offset = can_watch.then(|| task_id_offset(executable)).flatten();
+        // A stall is told from a busy spell by its samples, so those must show their request.
+        let shows_requests =
+            task_id_offset.is_some() || usual_sites.iter().any(|site| site.route_is_on_stack);
+        if can_watch && shows_requests && self.stall_watch.is_none() {
+            self.stall_watch = Some(StallWatch::start(programs, task_id_offset.is_some())?);
+        }
+        let is_first = self.builds.values().flatten().next().is_none();
+        let may_follow_sockets = programs.load_options.hooks.sockets
+            && (is_first || self.accounting == Accounting::Sockets)
+            && self.proxy.as_ref().is_some_and(|proxy| proxy.follow_sockets);
+        let (accounting, sites) = match may_follow_sockets.then(|| socket_sites(&usual_sites)).flatten() {
+            Some(sites) => (Accounting::Sockets, sites),
+            None => (Accounting::Uprobes, usual_sites),
         };
-        let same = |site_list: &&SiteList| {
-            places(&mut site_list.iter().map(|entry| &entry.site)) == places(&mut sites.iter())
+        let place = |site: &Site| (site.binary.id, site.file_offset);
+        let same = |build: &&Rc<Build>| {
+            build.sites.iter().map(|entry| place(&entry.site)).eq(sites.iter().map(place))
         };
-        if let Some(known) = self.site_lists.values().flatten().find(same) {
+        if let Some(known) = self.builds.values().flatten().find(same) {
             return Ok(known.clone());
         }
-        let mut site_list = Vec::new();
+        if is_first {
+            self.accounting = accounting;
+        }
+        let mut registered = Vec::new();
         for site in sites {
             if site.route_is_on_stack {
-                programs.stack_route_site().store(self.sites_used, std::sync::atomic::Ordering::SeqCst);
+                programs.stack_route_site().store(self.sites_used, SeqCst);
             }
             if site.single_stepped {
                 let cost = crate::model::units::nanoseconds(self.cost.step_ns);
@@ -182,10 +254,10 @@ impl Probes {
             }
             let encoded = site_encoding::encode(&site, &self.cost, |name| routes.fixed(programs, name));
             uprobes::write_site(programs, self.sites_used, &encoded)?;
-            site_list.push(RegisteredSite { site, index: self.sites_used });
+            registered.push(RegisteredSite { site, index: self.sites_used });
             self.sites_used += 1;
         }
-        Ok(Rc::new(site_list))
+        Ok(Rc::new(Build { sites: registered, accounting, task_id_offset }))
     }
 }
 
@@ -195,5 +267,9 @@ pub fn abandon_requests(programs: &Programs, should_abandon: impl Fn(Pid) -> boo
     let keys = table.keys().take(table.max_entries() as usize);
     let keys: Vec<_> =
         keys.filter(|key| should_abandon(Pid(types::request_key::from_bytes(key).pid))).collect();
-    keys.iter().filter_map(|key| Some(Plain::from_bytes(&table.lookup_and_delete(key).ok()??))).collect()
+    let entries = keys.iter().filter_map(|key| Some(Plain::from_bytes(&table.lookup_and_delete(key).ok()??)));
+    // An entry that was never admitted only marks a connection whose next request is about to begin.
+    entries
+        .filter(|entry: &types::request| u32::from(entry.admission) != types::admission::ADMIT_NONE.0)
+        .collect()
 }

@@ -1,11 +1,12 @@
 //! Loads the BPF object, and gives access to its maps and global variables. The variables are documented
 //! where they are declared, in `bpf/`.
 
-use crate::host::kernel;
-use crate::model::{EventId, Unsupported};
+use super::hooks::Hooks;
+use crate::host::{clock, kernel};
+use crate::model::{Accounting, EventId, Unsupported};
 use anyhow::Result;
 use libbpf_rs::skel::{OpenSkel, Skel, SkelBuilder};
-use libbpf_rs::{ErrorKind, Link, MapCore, MapFlags, PrintLevel};
+use libbpf_rs::{ErrorKind, Link, MapCore, MapFlags, PrintLevel, ProgramMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Mutex;
@@ -45,6 +46,10 @@ pub struct LoadOptions {
     pub off_cpu_event: Option<EventId>,
     /// The cache experiment's sampling event. The experiment's programs are loaded only if there is one.
     pub experiment_event: Option<EventId>,
+    /// The hooks whose programs are loaded.
+    pub hooks: Hooks,
+    /// The number of copies of the histograms.
+    pub shards: u32,
 }
 
 pub struct Programs {
@@ -52,16 +57,10 @@ pub struct Programs {
     pub load_options: LoadOptions,
     /// The number of possible CPUs, online or not.
     pub cpus: u32,
-    /// The number of copies of the histograms. Neighbouring CPUs share a copy, which bounds both memory and
-    /// contention.
-    pub shards: u32,
     /// Whether uprobes are attached with `uprobe_multi`, rather than one by one.
     pub multi_attach: bool,
     globals: *mut types::bss,
     _tracepoints: Vec<Link>,
-    /// The link of the program that runs on every context switch of the host. The program is attached only
-    /// while the request probes are.
-    switch_link: Option<Link>,
 }
 
 /// Defines an accessor for each variable that the BPF programs read while they run.
@@ -96,7 +95,7 @@ impl Programs {
 
     fn try_load(options: LoadOptions, multi_attach: bool) -> libbpf_rs::Result<Programs> {
         let cpus = libbpf_rs::num_possible_cpus()? as u32;
-        let shards = (cpus / 32).clamp(1, 6);
+        let LoadOptions { shards, hooks, .. } = options;
         let storage = Box::leak(Box::new(MaybeUninit::uninit()));
         let mut open = skeleton::CachelensSkelBuilder::default().open(storage)?;
 
@@ -108,11 +107,13 @@ impl Programs {
         constants.experiment_event = options.experiment_event.map_or(0, |event| event.0);
         constants.route_cap = options.routes;
         constants.cpu_count = cpus;
+        constants.jiffy_ns = clock::jiffy_ns();
         constants.shard_count = shards;
         constants.reads_running_time = kernel::reads_running_time();
 
         let columns = types::column::COLUMN_METERS.0 + options.meters;
         open.maps.cl_histograms.set_max_entries(2 * shards * options.routes * columns)?;
+        open.maps.cl_sums.set_max_entries(2 * shards * options.routes)?;
         open.maps.cl_counters.set_max_entries(options.meters * cpus)?;
         open.maps.cl_routes.set_max_entries(options.routes)?;
         open.maps.cl_requests.set_max_entries((cpus * 1024).clamp(1 << 14, 1 << 18))?;
@@ -131,6 +132,16 @@ impl Programs {
         open.progs.cl_touch.set_autoload(has_experiment);
         open.progs.cl_site_multi.set_autoload(multi_attach);
         open.progs.cl_site.set_autoload(!multi_attach);
+        open.progs.cl_arrival.set_autoload(hooks.arrivals);
+        open.progs.cl_arrival_move.set_autoload(hooks.sockets);
+        open.progs.cl_sleep.set_autoload(hooks.turns);
+        open.progs.cl_tick.set_autoload(hooks.turns);
+        open.progs.cl_progress.set_autoload(hooks.turns);
+        open.progs.cl_switch_move.set_autoload(hooks.sockets);
+        open.progs.cl_read.set_autoload(hooks.sockets);
+        open.progs.cl_write.set_autoload(hooks.sockets);
+        open.progs.cl_move_multi.set_autoload(hooks.sockets && multi_attach);
+        open.progs.cl_move.set_autoload(hooks.sockets && !multi_attach);
 
         let mut skeleton = open.load()?;
         let programs = &skeleton.progs;
@@ -141,16 +152,7 @@ impl Programs {
             .map(|program| program.attach())
             .collect::<Result<_, _>>()?;
         let globals = std::ptr::from_mut(skeleton.maps.bss_data.take().expect("the programs have variables"));
-        Ok(Programs {
-            skeleton,
-            load_options: options,
-            cpus,
-            shards,
-            multi_attach,
-            globals,
-            _tracepoints,
-            switch_link: None,
-        })
+        Ok(Programs { skeleton, load_options: options, cpus, multi_attach, globals, _tracepoints })
     }
 
     globals!(
@@ -169,10 +171,10 @@ impl Programs {
         by_status,
         rules_need_host,
         route_rule_count,
-        probes_settled
+        hook_entry_ns
     );
 
-    arrays!(untimed_routes: AtomicU32, in_flight: AtomicU32, cpu_domains: AtomicU32, slowest: AtomicU64);
+    arrays!(untimed_routes: AtomicU32, in_flight: AtomicU32, cpu_domains: AtomicU32, cpu_shards: AtomicU32, slowest: AtomicU64);
 
     /// The counts of cache lines of code that an experiment's timer has landed in: user, then kernel.
     pub fn code_lines(&self) -> [types::code_lines; 2] {
@@ -196,13 +198,35 @@ impl Programs {
         self.route_rule_count().store(count as u32, SeqCst);
     }
 
-    /// Attaches or detaches the program that runs on every context switch.
-    pub fn follow_switches(&mut self, on: bool) -> Result<()> {
-        if on != self.switch_link.is_some() {
-            self.switch_link =
-                on.then(|| self.skeleton.progs.cl_switch.attach()).transpose().map_err(explain)?;
+    /// Attaches the programs that watch for stalls. Those of async tasks need one more.
+    pub fn hook_turns(&self, has_tasks: bool) -> Result<Vec<Link>> {
+        let programs = &self.skeleton.progs;
+        attach_all(
+            [&programs.cl_sleep, &programs.cl_tick]
+                .into_iter()
+                .chain(has_tasks.then_some(&programs.cl_progress)),
+        )
+    }
+
+    /// Attaches the program on TCP reads that finds when their data arrived, if the kernel has the hook.
+    pub fn hook_arrivals(&self) -> Result<Vec<Link>> {
+        attach_all(self.load_options.hooks.arrivals.then_some(&self.skeleton.progs.cl_arrival))
+    }
+
+    /// Attaches the programs on context switches and socket calls that this way of accounting uses.
+    pub fn hook_requests(&self, accounting: Accounting) -> Result<Vec<Link>> {
+        let programs = &self.skeleton.progs;
+        match accounting {
+            Accounting::Uprobes => {
+                Ok(attach_all([&programs.cl_switch])?.into_iter().chain(self.hook_arrivals()?).collect())
+            }
+            Accounting::Sockets => attach_all([
+                &programs.cl_switch_move,
+                &programs.cl_arrival_move,
+                &programs.cl_read,
+                &programs.cl_write,
+            ]),
         }
-        Ok(())
     }
 
     /// Sets whether BPF measures the requests that start from now on, and how it counts them in flight.
@@ -225,6 +249,10 @@ impl Programs {
         let found = self.skeleton.maps.cl_tallies.lookup_percpu(&index.to_ne_bytes(), MapFlags::ANY);
         found.into_iter().flatten().flatten().map(|bytes| bytemuck::pod_read_unaligned::<u64>(&bytes)).sum()
     }
+}
+
+fn attach_all<'p>(programs: impl IntoIterator<Item = &'p ProgramMut<'static>>) -> Result<Vec<Link>> {
+    Ok(programs.into_iter().map(|program| program.attach()).collect::<Result<_, _>>().map_err(explain)?)
 }
 
 /// Turns a failure to load or attach a program into a cause and a remedy.

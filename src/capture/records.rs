@@ -56,6 +56,11 @@ plain!(
     code_space,
     process,
     woke_record,
+    turn,
+    turn_record,
+    proxy_process,
+    peer_key,
+    peer_waits,
     lua_chunk_record
 );
 
@@ -80,11 +85,16 @@ impl RawSample {
 /// A parsed record. `Woke` ends the sleep of a thread that was sampled as it left its CPU. `Span` names the
 /// route (class of requests) that a sampled thread served between two probe hits. `Slow` is a request that is
 /// among its route's slowest. `LuaChunk` names a unit of Lua source that later samples refer to.
+/// `Blocked` and `Lingering` are a worker's stack as it blocks and as it runs for long, and `LongTurn` ends a
+/// stretch that may hold a stall.
 ///
 /// Three kinds come only during a cache experiment: `Request` when a request ends, `Ran` when a target thread
 /// is switched onto a CPU, and `Touch` when a watchpoint fires.
 pub enum Record {
     Sample(Box<RawSample>),
+    Blocked(Box<RawSample>),
+    Lingering(Box<RawSample>),
+    LongTurn(types::turn_record),
     Woke(types::woke_record),
     LuaChunk { id: u32, name: String },
     Span(types::span_record),
@@ -101,14 +111,16 @@ pub(super) fn parse(bytes: &[u8]) -> Option<Record> {
     use types::record_kind as Kind;
     let process = || types::process_record::from_bytes(bytes);
     let request = || types::request_record::from_bytes(bytes);
+    let sample = || {
+        let frames = bytes.get(offset_of!(types::sample_record, frames)..)?.chunks_exact(8);
+        let frames = frames.map(bytemuck::pod_read_unaligned).collect();
+        Some(Box::new(RawSample { head: Plain::from_bytes(bytes), frames }))
+    };
     Some(match Kind(u32::from_ne_bytes(*bytes.first_chunk()?)) {
-        Kind::RECORD_SAMPLE => {
-            let frames = bytes.get(offset_of!(types::sample_record, frames)..)?.chunks_exact(8);
-            Record::Sample(Box::new(RawSample {
-                head: Plain::from_bytes(bytes),
-                frames: frames.map(bytemuck::pod_read_unaligned).collect(),
-            }))
-        }
+        Kind::RECORD_SAMPLE => Record::Sample(sample()?),
+        Kind::RECORD_BLOCKED => Record::Blocked(sample()?),
+        Kind::RECORD_LINGERING => Record::Lingering(sample()?),
+        Kind::RECORD_LONG_TURN => Record::LongTurn(Plain::from_bytes(bytes)),
         Kind::RECORD_WOKE => Record::Woke(Plain::from_bytes(bytes)),
         Kind::RECORD_LUA_CHUNK => {
             let chunk = types::lua_chunk_record::from_bytes(bytes);

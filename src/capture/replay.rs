@@ -1,7 +1,7 @@
 //! Simulates what BPF would send in one second on a large host, and runs it through the code that a real
 //! recording uses. The benchmarks use it to time user space without such a host.
 
-use super::ledger::{SharedHistogram, take_row};
+use super::ledger::{SharedHistogram, SharedSums, take_row};
 use super::programs::types;
 use super::records::{Plain, Record, parse};
 use super::samples::Samples;
@@ -21,8 +21,8 @@ const REQUESTS: u32 = 1_000_000;
 /// The samples in each second, at the default rate of 99 Hz.
 const SAMPLES_PER_THREAD: u32 = 99;
 const ROUTES: u32 = 64;
-/// The number of copies of the histograms that a host with this many CPUs gets.
-const SHARDS: u32 = 6;
+/// The number of copies of the histograms that this CPU gets, which is one for each L3 domain.
+const SHARDS: u32 = 12;
 const COUNTERS: [EventId; 6] = [EventId(1), EventId(2), EventId(3), EventId(4), EventId(5), EventId(6)];
 /// The number of histograms for each route (class of requests): the fixed ones, CPU time and the counters.
 const COLUMNS: usize = types::column::COLUMN_METERS.0 as usize + 1 + COUNTERS.len();
@@ -131,7 +131,7 @@ impl Replay {
         for record in self.ring.iter().filter_map(|bytes| parse(bytes)) {
             match record {
                 Record::Sample(raw) => {
-                    self.samples.add(&raw, self.samples.access(&raw), &self.process, None, 0)
+                    self.samples.add(&raw, self.samples.access(&raw), &self.process, None, 0);
                 }
                 Record::Span(span) => {
                     self.samples.span_ended(Tid(span.tid), span.span, Some(RouteId(span.route as u32)))
@@ -146,7 +146,12 @@ impl Replay {
     /// Drains the histograms into `window`.
     pub fn merge(&self, window: &mut Window) {
         for (route, row) in (0..ROUTES).cycle().zip(self.histograms.chunks(COLUMNS)) {
-            window.routes.entry(RouteId(route)).or_default().merge(&take_row(row, &COUNTERS, true));
+            window.routes.entry(RouteId(route)).or_default().merge(&take_row(
+                &SharedSums::default(),
+                row,
+                &COUNTERS,
+                true,
+            ));
         }
     }
 

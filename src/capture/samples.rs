@@ -53,8 +53,13 @@ impl Samples {
         )
     }
 
-    /// Names a sample's stack and queues the sample. `route` is the route that BPF found on the stack, if
-    /// any, and `started_ns` is the start of the recording.
+    /// Names a sample's stack, and adds the stack to the recording.
+    pub fn add_stack(&mut self, raw: &RawSample, process: &Process) -> StackId {
+        self.stacks.intern(self.names.name(raw, process))
+    }
+
+    /// Queues a sample. `route` is the route that BPF found on the stack, if any, and
+    /// `started_ns` is the start of the recording.
     pub fn add(
         &mut self,
         raw: &RawSample,
@@ -65,7 +70,7 @@ impl Samples {
     ) {
         let (head, space) = (&raw.head, &process.space);
         let name = head.comm.split(|&byte| byte == 0).next().unwrap_or_default();
-        let stack = self.names.name(raw, process);
+        let stack = self.add_stack(raw, process);
         let sample = Sample {
             time_ns: head.time_ns.saturating_sub(started_ns),
             pid: Pid(head.pid),
@@ -77,7 +82,7 @@ impl Samples {
             others: 0,
             event: EventId(head.event),
             period: head.period,
-            stack: self.stacks.intern(stack),
+            stack,
             access: access.map(|access| Access {
                 region: access.address.map(|address| self.regions.intern(space.region(address))),
                 ..access

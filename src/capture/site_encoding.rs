@@ -49,7 +49,7 @@ pub fn encode(site: &Site, cost: &ProbeCost, fixed_route: impl FnOnce(&str) -> u
         status_source: status.0,
         status_offset,
         is_mark: site.operands.is_some().into(),
-        pad: 0,
+        raw_path_offset: fields.raw_path.unwrap_or(0),
         operands: std::array::from_fn(|index| operands.get(index).map(encode_operand).unwrap_or_default()),
         cost_ns: cost.hit_ns.round() as u32,
         step_ns: if site.single_stepped { cost.step_ns.round() as u32 } else { 0 },

@@ -3,7 +3,7 @@
 
 use super::programs::{Programs, types};
 use super::records::Plain;
-use crate::model::Pid;
+use crate::model::{Accounting, Pid};
 use crate::target::FileOffset;
 use anyhow::{Result, ensure};
 use libbpf_rs::{Link, MapCore, MapFlags, UprobeMultiOpts, UprobeOpts};
@@ -26,25 +26,25 @@ pub struct ProbePoint {
 /// Probes one file in one process.
 pub fn attach(
     programs: &Programs,
+    accounting: Accounting,
     pid: Pid,
     file: &Path,
     places: &[ProbePoint],
 ) -> libbpf_rs::Result<Vec<Link>> {
     let progs = &programs.skeleton.progs;
+    let (for_many, for_one) = match accounting {
+        Accounting::Uprobes => (&progs.cl_site_multi, &progs.cl_site),
+        Accounting::Sockets => (&progs.cl_move_multi, &progs.cl_move),
+    };
     if programs.multi_attach {
         let (offsets, cookies) =
             places.iter().map(|&ProbePoint { offset, site }| (offset.0 as usize, u64::from(site))).unzip();
         let options = UprobeMultiOpts { offsets, cookies, ..UprobeMultiOpts::default() };
-        return Ok(vec![progs.cl_site_multi.attach_uprobe_multi_with_opts(
-            pid.0 as i32,
-            file,
-            "",
-            options,
-        )?]);
+        return Ok(vec![for_many.attach_uprobe_multi_with_opts(pid.0 as i32, file, "", options)?]);
     }
     let attach = |&ProbePoint { offset, site }: &ProbePoint| {
         let options = UprobeOpts { cookie: site.into(), ..UprobeOpts::default() };
-        progs.cl_site.attach_uprobe_with_opts(pid.0 as i32, file, offset.0 as usize, options)
+        for_one.attach_uprobe_with_opts(pid.0 as i32, file, offset.0 as usize, options)
     };
     places.iter().map(attach).collect()
 }

@@ -160,6 +160,7 @@ impl CaptureArgs {
             wanted,
             proxy: self.target.proxy(profiles)?,
             routes: self.target.routes()?,
+            uprobes_only: self.target.uprobes,
             names_only: self.names_only,
             debug_dirs: self.debug_dir.clone(),
             budget,

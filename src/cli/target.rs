@@ -48,6 +48,9 @@ pub struct TargetArgs {
     /// Divide each route by the class of its responses' status
     #[arg(long, help_heading = "Requests")]
     by_status: bool,
+    /// Follow requests with uprobes alone, even where their socket calls would do. It costs several times as much
+    #[arg(long, help_heading = "Requests")]
+    pub uprobes: bool,
 }
 
 impl TargetArgs {

@@ -24,7 +24,10 @@ impl Quantities {
             (Quantity::Probes, Some(window.probe_ns)),
             (Quantity::Sampling, Some(window.sampling_ns)),
             (Quantity::Interrupts, window.indirect.map(|indirect| indirect.interrupts_ns)),
-            (Quantity::Switches, window.indirect.map(|indirect| indirect.switches_ns)),
+            (
+                Quantity::Switches,
+                window.indirect.map(|cost| cost.switches_ns.saturating_add(cost.stall_watch_ns)),
+            ),
             (Quantity::Attaching, window.indirect.map(|indirect| indirect.attaching_ns)),
             (Quantity::OwnCpu, window.own_cpu_ns),
         ];

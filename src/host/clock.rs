@@ -25,3 +25,11 @@ pub fn process_cpu_ns(pid: Pid) -> Option<u64> {
 pub fn thread_cpu_ns() -> u64 {
     read(libc::CLOCK_THREAD_CPUTIME_ID).unwrap_or(0)
 }
+
+/// The length of the kernel's timer tick, which is the resolution of its coarse clocks.
+pub fn jiffy_ns() -> u32 {
+    let mut resolution = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `resolution` is a valid place for the result.
+    unsafe { libc::clock_getres(libc::CLOCK_MONOTONIC_COARSE, &mut resolution) };
+    resolution.tv_nsec as u32
+}

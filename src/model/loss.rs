@@ -20,6 +20,7 @@ pub enum Loss {
     WorkerTableFull,
     RuleUndecided,
     UnprobedMicroseconds,
+    PeerTableFull,
 }
 
 impl Loss {
@@ -44,6 +45,7 @@ impl Loss {
                 "times that a --route rule was passed over, because the method or the host was unreadable"
             }
             Loss::UnprobedMicroseconds => "µs of CPU time that new workers used before their probes were in",
+            Loss::PeerTableFull => "waits left out of the view by upstream peer",
             Loss::WorkerTableFull => "requests left out of the view by worker",
             Loss::CounterDiscarded => "spans in which a counter failed or did not run",
             Loss::ProcessNotProbed => "processes that the probes could not attach to",

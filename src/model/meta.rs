@@ -45,9 +45,25 @@ pub struct Meta {
     /// The results of `host --measure`.
     #[serde(default)]
     pub memory: Option<MemoryBench>,
+    #[serde(default)]
+    pub accounting: Accounting,
+    /// Whether every stall of a worker was looked for, so that a recording with none had none.
+    #[serde(default)]
+    pub watches_stalls: bool,
     /// What was added up, if this recording is the sum of many. This field is never written to a file.
     #[serde(skip)]
     pub merged: Option<Merged>,
+}
+
+/// How requests are followed from their start to their end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Accounting {
+    /// Uprobes in the proxy's own code mark each step.
+    #[default]
+    Uprobes,
+    /// The proxy's memory is read at its socket calls, and uprobes mark only the steps that make none.
+    Sockets,
 }
 
 /// What a recording stands for, when it is the sum of many.

@@ -18,8 +18,10 @@ mod outside;
 mod recording;
 mod route_rule;
 mod stack;
+mod stall;
 mod totals;
 pub mod units;
+mod waits;
 mod watch;
 mod window;
 
@@ -37,14 +39,16 @@ pub use ids::{EventId, FrameId, Pid, RouteId, StackId, Tid};
 pub use latency::{SlowRequest, Unfinished, WorkerWindow};
 pub use loss::Loss;
 pub use memory::{Access, L3Traffic, Source, StallFormula};
-pub use meta::{Budget, Event, EventUse, Merged, Meta};
+pub use meta::{Accounting, Budget, Event, EventUse, Merged, Meta};
 pub use outside::OutsideFigure;
 pub use recording::{Batch, Recording, Sample};
 pub use route_rule::RouteRule;
 pub use stack::{Frame, FrameKind, Interner, Line, LuaMode, Place, Stack, Truncation};
+pub use stall::{Stall, StalledStack};
 pub use totals::{
     CounterTotals, Gauge, Quantities, Quantity, RouteTotals, TimeAverage, Totals, TotalsByLoad,
 };
+pub use waits::{Blocker, PeerWaits};
 pub use watch::{
     CodeLines, LINE_BYTES, MissTimes, SURVEY_PASSES, Steering, Stratum, WATCHED_WORDS, WORDS_IN_LINE,
     WatchMeasurements, WatchedLine,

@@ -5,7 +5,7 @@
 
 use super::{
     Access, Damage, Event, EventId, Frame, FrameId, LuaMode, Meta, Observation, Pid, Round, RouteId,
-    RouteWindow, SlowRequest, Stack, StackId, Tid, TotalsByLoad, WatchedLine, Window,
+    RouteWindow, SlowRequest, Stack, StackId, Stall, Tid, TotalsByLoad, WatchedLine, Window,
 };
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
@@ -161,7 +161,12 @@ impl Recording {
             let slow_ok = |slow: &SlowRequest| {
                 in_range(slow.route.0, routes) && slow.counters.keys().all(|&event| in_range(event.0, events))
             };
+            let stall_ok = |stall: &Stall| {
+                stall.route.is_none_or(|route| in_range(route.0, routes))
+                    && stall.stacks.iter().all(|part| in_range(part.stack.0, stacks))
+            };
             window.routes.iter().all(route_ok)
+                && window.stalls.iter().all(stall_ok)
                 && window.slowest.iter().all(slow_ok)
                 && window.unfinished.keys().all(|&route| in_range(route.0, routes))
         };
@@ -206,6 +211,7 @@ impl Recording {
         for window in &mut self.windows {
             window.start_ns -= from_ns;
             window.slowest.iter_mut().for_each(|slow| slow.start_ns = slow.start_ns.saturating_sub(from_ns));
+            window.stalls.iter_mut().for_each(|stall| stall.seen_ns = stall.seen_ns.saturating_sub(from_ns));
         }
         self.meta.id = Meta::fresh().id;
         self.meta.started_unix_ns += from_ns;

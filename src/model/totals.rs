@@ -72,7 +72,7 @@ pub enum Quantity {
     Sampling,
     /// The time of the interrupts that drive sampling.
     Interrupts,
-    /// The time of the BPF program that runs on every context switch of the host.
+    /// The time of the BPF programs that run on the whole host's context switches and socket calls.
     Switches,
     /// The CPU time that attaching and detaching the probes took from the target.
     Attaching,

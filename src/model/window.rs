@@ -6,7 +6,8 @@
 //! The field names are the file format: add a field with `#[serde(default)]`, and never rename one.
 
 use super::{
-    Conditions, EventId, Histogram, L3Traffic, Loss, RouteId, SlowRequest, Unfinished, WorkerWindow,
+    Blocker, Conditions, EventId, Histogram, L3Traffic, Loss, PeerWaits, RouteId, SlowRequest, Stall,
+    Unfinished, WorkerWindow,
 };
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -54,6 +55,11 @@ pub struct Window {
     pub workers: Vec<WorkerWindow>,
     #[serde(default)]
     pub conditions: Conditions,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stalls: Vec<Stall>,
+    /// The waits for each upstream server, by its address.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub peers: BTreeMap<String, PeerWaits>,
 }
 
 impl Window {
@@ -99,6 +105,16 @@ pub struct RouteWindow {
     pub counters: BTreeMap<EventId, Histogram>,
     #[serde(default)]
     pub statuses: Statuses,
+    /// The time from a request's arrival at its socket to its end. It holds only the requests whose arrival is
+    /// known.
+    #[serde(default)]
+    pub client_ns: Histogram,
+    /// The time for which the requests in `client_ns` lay in their socket's queue, summed over them.
+    #[serde(default)]
+    pub queue_ns: u64,
+    /// The time for which the requests were blocked, by its cause. It is empty where causes were not told apart.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub blocked_ns: BTreeMap<Blocker, u64>,
 }
 
 /// How the requests ended whose HTTP status could be read.
@@ -129,6 +145,14 @@ impl RouteWindow {
         self.requests as f64 + self.untimed as f64
     }
 
+    /// The latencies with the time in the socket's queue, if that is known for nearly all the requests. A few
+    /// always lack it, such as those that were read just before the probes went live.
+    pub fn client_latency(&self) -> Option<&Histogram> {
+        const MIN_SHARE_KNOWN: f64 = 0.9;
+        let known = self.client_ns.count();
+        (known > 0 && known as f64 >= MIN_SHARE_KNOWN * self.requests as f64).then_some(&self.client_ns)
+    }
+
     pub fn merge(&mut self, other: &RouteWindow) {
         let waiting_so_far = if self.requests == 0 { Some(0) } else { self.waiting_ns };
         self.waiting_ns = waiting_so_far.zip(other.waiting_ns).map(|(all, more)| all.saturating_add(more));
@@ -138,6 +162,12 @@ impl RouteWindow {
         self.statuses.merge(other.statuses);
         self.wall_ns.merge(&other.wall_ns);
         self.cpu_ns.merge(&other.cpu_ns);
+        self.client_ns.merge(&other.client_ns);
+        self.queue_ns = self.queue_ns.saturating_add(other.queue_ns);
+        for (&blocker, &ns) in &other.blocked_ns {
+            let total = self.blocked_ns.entry(blocker).or_default();
+            *total = total.saturating_add(ns);
+        }
         for (&event, histogram) in &other.counters {
             self.counters.entry(event).or_default().merge(histogram);
         }
@@ -149,8 +179,13 @@ impl RouteWindow {
 pub struct EstimatedOverhead {
     /// The time of the interrupts that drive sampling: their number, times a calibrated cost.
     pub interrupts_ns: u64,
-    /// The time of the BPF program that runs on every context switch of the host.
+    /// The time of the BPF programs that run, while requests are probed, on every context switch of the host and
+    /// on other threads' socket calls.
     pub switches_ns: u64,
+    /// The time of the BPF programs that watch for stalls, on every context switch of the host, and for an async
+    /// runtime on every TCP read.
+    #[serde(default)]
+    pub stall_watch_ns: u64,
     /// The CPU time that attaching and detaching the probes takes from the target.
     pub attaching_ns: u64,
 }

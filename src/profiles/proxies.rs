@@ -21,6 +21,10 @@ pub struct Proxy {
     /// A pattern for the stacks that are in a TLS handshake, beside those with `handshake` in a function's
     /// name.
     pub handshake: Option<StackPattern>,
+    /// Whether requests are followed at the proxy's socket calls where the kernel and the build allow it. The
+    /// `probes` then only say where a request's fields are.
+    #[serde(default)]
+    pub follow_sockets: bool,
     pub probes: Vec<Probe>,
 }
 
@@ -177,6 +181,7 @@ impl Proxy {
             marker: None,
             libraries: Vec::new(),
             handshake: None,
+            follow_sockets: false,
             probes,
         }
     }

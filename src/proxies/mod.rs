@@ -34,6 +34,17 @@ trait ProgramSupport {
         Ok(())
     }
 
+    /// The few sites that are needed to follow requests at their socket calls, in place of all the `sites` of a
+    /// profile. Returns `None` if this build can't be followed that way.
+    fn socket_sites(&self, _sites: &[Site]) -> Option<Vec<Site>> {
+        None
+    }
+
+    /// The offset from a thread's pointer to the id of the async task that the thread is running.
+    fn task_id_offset(&self, _executable: &Binary) -> Option<i32> {
+        None
+    }
+
     /// The layout of the interpreter in a binary, or the reason why its stacks can't be walked.
     fn interpreter(&self, _binary: &Binary) -> Option<Result<luajit::Layout, String>> {
         None
@@ -50,4 +61,14 @@ fn site_at(binary: &Rc<Binary>, probe: &Probe, symbol: &str, elf_address: ElfAdd
 /// The layout of the interpreter in a binary, or `None` if it has none that we know.
 pub fn interpreter_in(binary: &Binary) -> Option<Result<luajit::Layout, String>> {
     PROGRAMS.iter().find_map(|program| program.interpreter(binary))
+}
+
+/// The sites for following requests at their socket calls, or `None` if the build needs all of `sites`.
+pub fn socket_sites(sites: &[Site]) -> Option<Vec<Site>> {
+    PROGRAMS.iter().find_map(|program| program.socket_sites(sites))
+}
+
+/// Where a program's threads keep the id of their running async task, or `None` if that is not known.
+pub fn task_id_offset(executable: &Binary) -> Option<i32> {
+    PROGRAMS.iter().find_map(|program| program.task_id_offset(executable))
 }

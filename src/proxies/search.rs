@@ -72,7 +72,7 @@ pub fn has_identifying_text(proxy: &Proxy, binary: &Binary) -> bool {
 /// The sites of one probe in one binary: at each function's entry, at its calls to `at_call`, or, with
 /// `after_callbacks`, where its indirect calls return. A site moves on to an instruction that the kernel can
 /// emulate where that is safe, because any other must be single-stepped at each hit.
-fn sites_in(binary: &Rc<Binary>, probe: &Probe) -> Result<Vec<Site>> {
+pub(super) fn sites_in(binary: &Rc<Binary>, probe: &Probe) -> Result<Vec<Site>> {
     let site = |symbol: &str, elf_address: ElfAddress| site_at(binary, probe, symbol, elf_address);
     let mut sites = Vec::new();
     for program in PROGRAMS {

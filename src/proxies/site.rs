@@ -46,6 +46,8 @@ pub enum Route {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct RequestFields {
     pub path: u32,
+    /// The path as the client sent it, if `path` is one that the proxy decodes and may rewrite.
+    pub raw_path: Option<u32>,
     pub host: Option<u32>,
     pub method: Option<u32>,
     pub protocol: Option<u32>,

@@ -122,6 +122,24 @@ pub fn calls_in(binary: &Binary, function: Function) -> Vec<Call> {
     code.chunks_exact(4).map(bytemuck::pod_read_unaligned).zip(0..).filter_map(call).collect()
 }
 
+/// The x86-64 functions that may call the one at `callee` directly. They are found by their unwind entries, so
+/// they need no symbol, and have no name.
+pub fn callers_of(binary: &Binary, ElfAddress(callee): ElfAddress) -> Vec<Function<'static>> {
+    /// A direct call is this byte, and then the callee's distance from the next instruction.
+    const CALL: u8 = 0xe8;
+    let mentions_callee = |function: &Function| {
+        let code = binary.read(function.address, function.size).unwrap_or_default();
+        memchr::memchr_iter(CALL, code).any(|at| {
+            let next = function.address.0.wrapping_add(at as u64 + 5);
+            code[at + 1..].starts_with(&(callee.wrapping_sub(next) as u32).to_le_bytes())
+        })
+    };
+    let ranges = binary.unwind_table().functions.iter();
+    let functions =
+        ranges.map(|range| Function { name: "", address: range.start, size: range.end.since(range.start) });
+    functions.filter(mentions_callee).collect()
+}
+
 /// The error for a function that the binary lacks, with the nearest name that it has.
 pub fn unknown_symbol_message(symbol: &str, binary: &Binary) -> String {
     let similar = functions(binary)

@@ -7,7 +7,7 @@ use lab::{Cpus, Key, Kind, Load, Server, Setup};
 crate::scenarios! {
     a_deploy_is_traced_to_its_function_and_its_regex: [Root, Nginx, TwoCpus],
     a_storm_of_handshakes_makes_the_headline: [Root, Nginx, TwoCpus],
-    a_rare_stall_is_named_with_its_function: [Root, Nginx, TwoCpus],
+    a_rare_stall_is_named_with_its_function: [Root, Nginx, TwoCpus, X86],
     only_code_of_the_proxys_own_is_blamed: [Root, Pingora, TwoCpus],
     colour_is_for_terminals_and_yields_to_no_color: [Script],
 }
@@ -98,7 +98,7 @@ fn a_rare_stall_is_named_with_its_function(desk: &Desk) -> Result<()> {
     let server = Server::start(Kind::Fl1, 1, Cpus::Last)?;
     let _load = Load::start(&server, &[("/api", 8)], 120)?;
     let _stalls = Load::with_pause(&server, &[("/stall", 1)], 120, Some(300))?;
-    let report = screen(desk, &format!("record --budget off -d 3s -p {}", server.pid()))?;
+    let report = screen(desk, &format!("record -d 3s -p {}", server.pid()))?;
     let said = findings(&report);
     assert!(
         said.starts_with("Requests for /stall hold their worker") && said.contains("in rebuild_index"),

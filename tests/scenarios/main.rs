@@ -26,10 +26,13 @@ mod requests;
 mod resctrl;
 mod routes;
 mod sensitivity;
+mod sockets;
 mod stacks;
+mod stalls;
 mod support;
 mod top;
 mod traffic;
+mod waits;
 mod watch;
 
 use libtest_mimic::{Arguments, Completion, Trial};
@@ -80,6 +83,9 @@ fn main() {
         fleet::ALL,
         manual::ALL,
         traffic::ALL,
+        sockets::ALL,
+        stalls::ALL,
+        waits::ALL,
         routes::ALL,
         builds::ALL,
         containers::ALL,

@@ -31,6 +31,8 @@ pub enum Need {
     CurrentClickHouse,
     Prometheus,
     MultiAttach,
+    SocketHooks,
+    X86,
     OtherBuilds,
     Lto,
     Compiler,
@@ -97,12 +99,12 @@ impl Need {
                         .is_ok();
                 (allowed, "needs new PID and mount namespaces")
             }
-            Need::MultiAttach => {
-                let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-                let version: Vec<u32> =
-                    release.split(['.', '-']).map_while(|part| part.parse().ok()).collect();
-                (version >= vec![6, 10], "needs uprobe_multi as Linux 6.10 has it")
-            }
+            Need::MultiAttach => (kernel_version() >= vec![6, 10], "needs uprobe_multi as Linux 6.10 has it"),
+            Need::SocketHooks => (
+                cfg!(target_arch = "x86_64") && kernel_version() >= vec![6, 3],
+                "needs the socket tracepoints of Linux 6.3, on x86-64",
+            ),
+            Need::X86 => (cfg!(target_arch = "x86_64"), "needs x86-64"),
             Need::ClickHouse => {
                 (lab::Shard::program().is_some(), "needs ClickHouse, which `cargo xtask test` unpacks")
             }
@@ -135,6 +137,11 @@ pub fn other_build(path: &str) -> std::path::PathBuf {
 
 pub fn captures() -> std::path::PathBuf {
     lab::repository().join("../shared/captures")
+}
+
+fn kernel_version() -> Vec<u32> {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    release.split(['.', '-']).map_while(|part| part.parse().ok()).collect()
 }
 
 fn has_pmu() -> bool {

@@ -5,23 +5,31 @@
 //! other in the second.
 
 use anyhow::{Context, Result};
-use lab::{Cpus, Kind, Load, Server, Setup};
+use lab::{Cpus, Key, Kind, Load, Protocol, Server, Setup};
 use std::path::Path;
 
 /// Returns the CPU time that a running tool has used itself, in nanoseconds. Dropping the closure stops the
 /// tool.
 pub type ToolClock = Box<dyn Fn() -> u64>;
 
-pub struct Twins(pub [Server; 2]);
+pub struct Twins {
+    servers: [Server; 2],
+    pub protocol: Protocol,
+}
 
 impl Twins {
     /// bpftrace probes every process of a program, so each twin gets a copy of its own in `dir`.
-    pub fn start(kind: Kind, dir: &Path) -> Result<Twins> {
+    pub fn start(kind: Kind, workers: usize, dir: &Path) -> Result<Twins> {
         let twin = |name: &str| {
             std::fs::copy(kind.program().context("the proxy is not built")?, dir.join(name))?;
-            Setup { program: Some(dir.join(name)), ..Setup::new(kind, 1, Cpus::Last) }.start()
+            let (program, tls) = (Some(dir.join(name)), Some(Key::Ecdsa));
+            Setup { program, tls, ..Setup::new(kind, workers, Cpus::Last) }.start()
         };
-        Ok(Twins([twin("first")?, twin("second")?]))
+        Ok(Twins { servers: [twin("first")?, twin("second")?], protocol: Protocol::Http1 })
+    }
+
+    pub fn both(&self) -> &[Server; 2] {
+        &self.servers
     }
 
     /// Returns, for each pair, the CPU time of a request with the tool divided by that without it.
@@ -32,13 +40,14 @@ impl Twins {
         seconds: u64,
         start_tool: impl Fn(&Server) -> Result<ToolClock>,
     ) -> Result<Vec<f64>> {
-        let [first, second] = &self.0;
-        self.0.iter().try_for_each(|twin| Load::run(twin, routes, 1).map(drop))?;
+        let [first, second] = self.both();
+        let load = |twin: &Server, seconds| Load::over(self.protocol, twin, routes, seconds);
+        self.both().iter().try_for_each(|twin| load(twin, 1)?.finish().map(drop))?;
         let half = |watched: &Server, other: &Server| -> Result<f64> {
             let tool_ns = start_tool(watched)?;
             let clocks = || [watched.process.cpu_ns() + tool_ns(), other.process.cpu_ns()];
             let before = clocks();
-            let loads = [Load::start(watched, routes, seconds)?, Load::start(other, routes, seconds)?];
+            let loads = [load(watched, seconds)?, load(other, seconds)?];
             let [ours, theirs] = loads.map(|load| load.finish().map(|totals| totals.values().sum::<u64>()));
             let (requests, after) = ([ours?, theirs?], clocks());
             let each = |side: usize| (after[side] - before[side]) as f64 / requests[side] as f64;

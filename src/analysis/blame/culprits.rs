@@ -80,14 +80,22 @@ impl Culprits {
         }
     }
 
+    fn all(&self) -> impl Iterator<Item = Culprit> {
+        self.tallies.iter().filter_map(|(name, tally)| {
+            let share = ratio(tally.weight, self.weight)?;
+            Some(Culprit { name: name.clone(), share, samples: tally.samples, hotspot: tally.hotspot() })
+        })
+    }
+
     /// The functions that have at least `MIN_SAMPLES`, heaviest first.
     pub fn ranked(&self) -> Vec<Culprit> {
-        let culprit = |(name, tally): (&String, &Tally)| {
-            let share = ratio(tally.weight, self.weight).filter(|_| tally.samples >= MIN_SAMPLES)?;
-            Some(Culprit { name: name.clone(), share, samples: tally.samples, hotspot: tally.hotspot() })
-        };
-        let mut ranked: Vec<_> = self.tallies.iter().filter_map(culprit).collect();
+        let mut ranked: Vec<_> = self.all().filter(|culprit| culprit.samples >= MIN_SAMPLES).collect();
         ranked.sort_by(|a, b| b.share.total_cmp(&a.share));
         ranked
+    }
+
+    /// The function with the most weight, however few its samples. It suits samples that are all of one event.
+    pub fn heaviest(&self) -> Option<Culprit> {
+        self.all().max_by(|a, b| a.share.total_cmp(&b.share))
     }
 }

@@ -7,8 +7,18 @@
 use crate::model::{Frame, FrameKind};
 
 /// Substrings of the kernel symbols that run our probes: the uprobe code, the breakpoint and debug trap
-/// handlers of x86 and arm64, and our BPF program for context switches, `cl_switch`.
-const PROBES: [&str; 5] = ["uprobe", "int3", "_cl_switch", "brk_handler", "_debug"];
+/// handlers of x86 and arm64, and our BPF programs on context switches and socket calls.
+const PROBES: [&str; 9] = [
+    "uprobe",
+    "int3",
+    "brk_handler",
+    "_debug",
+    "_cl_switch",
+    "_cl_progress",
+    "_cl_arrival",
+    "_cl_read",
+    "_cl_write",
+];
 /// The prefixes of a system call's entry point, and of the functions to which that may jump.
 const SYSTEM_CALLS: [&str; 6] = ["__x64_sys_", "__arm64_sys_", "__se_sys_", "__do_sys_", "__sys_", "ksys_"];
 /// The functions that dispatch system calls. Where an entry point has jumped, its call is named by the

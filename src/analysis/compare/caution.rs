@@ -45,6 +45,10 @@ pub enum Caution {
     },
     /// Only some runs had a limit on the profiler's overhead.
     OnlySomeBudgeted,
+    /// Only some runs know how long requests lay in their sockets' queues.
+    OnlySomeQueueTimes,
+    /// Some runs followed requests with uprobes, and some at their socket calls.
+    DifferentAccounting,
     /// The candidate has fewer runs than the baseline. These are their numbers.
     FewerRuns(Pair<usize>),
     /// The names suggest that the side called `likely` was meant to be the baseline.
@@ -73,6 +77,9 @@ impl fmt::Display for Caution {
             Caution::NoSharedBand => "The sides share no band of utilisation, so their latencies are not comparable.",
             Caution::TscAndPmuCycles => "Some cycles are from the TSC and some from the PMU, so they are not compared.",
             Caution::OnlySomeBudgeted => "Only some runs had a budget. The probes slowed the others more, which shows in latency and throughput.",
+            Caution::OnlySomeQueueTimes => "Some runs lack the time in the socket's queue, so latency is compared without it, and a worker's stalls may not show.",
+            Caution::DifferentAccounting => "Some runs followed requests with uprobes and some at their socket calls, so the intervals of costs are wider. \
+                 Record both sides with `--uprobes` to narrow them.",
             Caution::DifferentLoads { utilisation, requests_per_second: rates } => return write!(f,
                 "The sides ran at different loads: {} busy at {} requests a second, against {} at {}. Trust costs per request, and latency within a band.",
                 percent(utilisation.baseline), count(rates.baseline), percent(utilisation.candidate), count(rates.candidate)),

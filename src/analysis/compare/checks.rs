@@ -196,5 +196,9 @@ pub fn cautions(
     if budgeted().any(|has_budget| has_budget) && !budgeted().all(|has_budget| has_budget) {
         cautions.push(Caution::OnlySomeBudgeted);
     }
+    let has_queue_times: BTreeSet<bool> =
+        runs.sides.iter().flatten().filter_map(Run::has_queue_times).collect();
+    cautions.extend((has_queue_times.len() > 1).then_some(Caution::OnlySomeQueueTimes));
+    cautions.extend(runs.mix_accounting().then_some(Caution::DifferentAccounting));
     cautions
 }

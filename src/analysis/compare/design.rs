@@ -75,6 +75,8 @@ pub struct Difference {
     pub basis: Basis,
     /// The number of runs, pairs or hosts, on the side that has fewer.
     pub units: usize,
+    /// How far the method of measuring may have moved `mean`. More runs do not shrink it.
+    pub bias: f64,
 }
 
 /// The factor that widens a standard error for lag-1 autocorrelation, because drift carries over from one
@@ -121,7 +123,7 @@ impl Difference {
                 .zip(new.error)
                 .map(|(a, b)| Spread { standard_error: a.hypot(b), degrees_of_freedom });
             let basis = if spread.is_some() { Basis::WithinRun } else { Basis::Single };
-            return Some(Difference { mean: new.value - base.value, spread, basis, units: 1 });
+            return Some(Difference { mean: new.value - base.value, spread, basis, units: 1, bias: 0.0 });
         }
         let by_pair = sides.map(|side| means_by(side, |origin| origin.pair.as_deref()));
         Difference::paired(&by_pair, Basis::PairedRuns)
@@ -142,7 +144,7 @@ impl Difference {
             }
             _ => (Spread::of_mean(&values), basis),
         };
-        Some(Difference { mean: mean(&values), spread, basis, units: values.len() })
+        Some(Difference { mean: mean(&values), spread, basis, units: values.len(), bias: 0.0 })
     }
 
     /// The mean of the paired differences. It needs a partner for at least three units in four.
@@ -156,7 +158,7 @@ impl Difference {
         if basis == Basis::PairedRuns {
             spread.standard_error *= autocorrelation_factor(&differences, mean);
         }
-        Some(Difference { mean, spread: Some(spread), basis, units })
+        Some(Difference { mean, spread: Some(spread), basis, units, bias: 0.0 })
     }
 
     /// Welch's interval. A side with one unit is taken to vary as the other does.
@@ -171,7 +173,13 @@ impl Difference {
             }
             (None, None) => return None,
         };
-        Some(Difference { mean: mean(&candidate) - mean(&baseline), spread: Some(spread), basis, units })
+        Some(Difference {
+            mean: mean(&candidate) - mean(&baseline),
+            spread: Some(spread),
+            basis,
+            units,
+            bias: 0.0,
+        })
     }
 
     /// The difference of the logarithms, whose exponential is a ratio. Returns `None` where a side is all
@@ -195,7 +203,9 @@ impl Difference {
 
     /// The ends of the 95% interval.
     pub fn interval(&self) -> Option<(f64, f64)> {
-        self.spread.map(|spread| (self.mean - spread.margin(), self.mean + spread.margin()))
+        self.spread
+            .map(|spread| spread.margin() + self.bias)
+            .map(|margin| (self.mean - margin, self.mean + margin))
     }
 
     /// The number of runs, pairs or hosts with which the interval would exclude `limit`, if the mean and the
@@ -207,7 +217,7 @@ impl Difference {
             let degrees_of_freedom = (current.degrees_of_freedom + 1.0) * growth - 1.0;
             let projected =
                 Spread { standard_error: current.standard_error / growth.sqrt(), degrees_of_freedom };
-            projected.margin() < (self.mean - limit).abs()
+            projected.margin() + self.bias < (self.mean - limit).abs()
         };
         let counts: Vec<usize> = (self.units + 1..=MAX_UNITS_SUGGESTED.max(10 * self.units)).collect();
         counts.get(counts.partition_point(|count| !clears(count))).copied()

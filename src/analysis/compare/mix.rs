@@ -22,6 +22,10 @@ fn timed<'t>(totals: &'t Totals, route: &str) -> Option<&'t RouteTotals> {
     totals.routes.get(route).filter(|found| found.net_cpu_ns().is_some())
 }
 
+fn times(route: &RouteTotals, with_queue: bool) -> &Histogram {
+    route.times.client_latency().filter(|_| with_queue).unwrap_or(&route.times.wall_ns)
+}
+
 /// The mix of `totals`, over the routes that were timed both there and in `other`.
 pub fn common_mix(totals: &Totals, other: &Totals) -> Mix {
     let common =
@@ -60,17 +64,18 @@ impl Reweighted<'_> {
     }
 
     /// The percentiles of latency. A request that was still in flight when probing paused ("outlasted")
-    /// counts with the mean time that such requests had taken by then, which is a lower bound.
-    pub fn latencies(&self) -> Figures {
+    /// counts with the mean time that such requests had taken by then, which is a lower bound. `with_queue` adds the
+    /// time in the socket's queue.
+    pub fn latencies(&self, with_queue: bool) -> Figures {
         let observed =
-            |route: &RouteTotals| route.times.wall_ns.count() as f64 + route.outlasted.requests as f64;
+            |route: &RouteTotals| times(route, with_queue).count() as f64 + route.outlasted.requests as f64;
         let requests: f64 = self.mix.keys().filter_map(|name| timed(self.totals, name)).map(observed).sum();
         let mut shares_by_ns = BTreeMap::<u64, f64>::new();
         for (share, route) in self.routes() {
             let Unfinished { requests: outlasted, wall_ns, .. } = route.outlasted;
             let outlasted_bucket = ratio(wall_ns as f64, outlasted as f64).map(|ns| (ns, outlasted));
             let share_of_each = share / observed(route);
-            for (ns, count) in route.times.wall_ns.buckets().chain(outlasted_bucket) {
+            for (ns, count) in times(route, with_queue).buckets().chain(outlasted_bucket) {
                 *shares_by_ns.entry(ns as u64).or_default() += share_of_each * count as f64;
             }
         }

@@ -69,6 +69,8 @@ struct Series {
     /// The values' unit, which is empty for a plain number. It is `None` for values that are only relative to
     /// each other.
     unit: Option<String>,
+    /// How far the method of measuring may move the logarithm of the sides' ratio.
+    log_bias: f64,
 }
 
 impl Series {

@@ -33,7 +33,8 @@ impl Metric {
 
     /// Returns `None` where a side has no value.
     pub(super) fn of(key: &Key, series: &Series, candidate: &str) -> Option<Metric> {
-        let log_ratio = Difference::of_logarithms(&series.runs);
+        let log_ratio = Difference::of_logarithms(&series.runs)
+            .map(|found| Difference { bias: series.log_bias, ..found });
         let difference = log_ratio.or_else(|| Difference::between(&series.runs))?;
         let means = series.runs.map(|side| mean_value(side));
         let ratio = if log_ratio.is_some() {

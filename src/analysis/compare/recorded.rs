@@ -11,7 +11,7 @@ use crate::analysis::statistics::mean_and_standard_error;
 use crate::analysis::{Memory, Sensitivity};
 use crate::cost::Failures;
 use crate::cost::metrics::{THROUGHPUT, recorded_unit};
-use crate::model::{Band, Estimate, Recording, RouteTotals, Totals};
+use crate::model::{Band, Estimate, Recording, RouteTotals, RouteWindow, Totals};
 use crate::profiles::Profiles;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -21,12 +21,24 @@ const MIN_SHARE_IN_BAND: f64 = 0.1;
 /// A side surely lacks a route if it timed none of its requests, where the other side's mix would have given
 /// it this many. By the Poisson distribution, sampling alone does that once in 20,000 times.
 const MIN_EXPECTED_REQUESTS: f64 = 10.0;
+/// The factor by which a figure may differ between the two ways of following requests, which divide the event
+/// loop's time differently and cost the proxy different amounts. `docs/measurements.md` has the figures behind it.
+const ACCOUNTING_BIAS: f64 = 1.25;
 
 pub struct Run<'r> {
     pub recording: &'r Recording,
     pub origin: Origin,
     /// The totals of the whole run, at every utilisation.
     pub whole: Totals,
+}
+
+impl Run<'_> {
+    /// Whether the run knows how long its requests lay in their sockets' queues, or `None` if it timed none.
+    pub fn has_queue_times(&self) -> Option<bool> {
+        let mut all = RouteWindow::default();
+        self.whole.routes.values().for_each(|route| all.merge(&route.times));
+        (all.requests > 0).then(|| all.client_latency().is_some())
+    }
 }
 
 /// The runs of the baseline and of the candidate, without those that a cache experiment disturbed.
@@ -80,6 +92,8 @@ struct Scope<'s> {
     mix: Mix,
     /// The routes that get figures of their own.
     routes: BTreeSet<&'s String>,
+    /// Whether latency includes the time in the socket's queue.
+    with_queue: bool,
 }
 
 /// The metrics of all routes together and of each route. Within a band, latency is the only metric. `side`
@@ -90,7 +104,7 @@ fn figures(totals: &Totals, side: &Totals, scope: &Scope) -> BTreeMap<Key, f64> 
     let mut found = BTreeMap::new();
     for (route, mix) in [(None, scope.mix.clone())].into_iter().chain(single_route_mixes) {
         let run = Reweighted { totals, side, mix: &mix };
-        let mut values = run.latencies();
+        let mut values = run.latencies(scope.with_queue);
         if scope.band.is_none() {
             values.extend(run.mean_request().iter().flat_map(|mean| mean.metrics()));
             match route {
@@ -120,11 +134,13 @@ fn figures(totals: &Totals, side: &Totals, scope: &Scope) -> BTreeMap<Key, f64> 
 /// Adds the figures of one kind of recording to `into`. `run_counts` is the number of such recordings on each
 /// side, all of which should have each figure that is not within a band.
 fn add_series(found: Observations, run_counts: Pair<usize>, into: &mut Observations) {
-    for (key, Series { runs, .. }) in found {
+    for (key, series) in found {
         let missing =
-            Pair::from_fn(|role| if key.band.is_none() { run_counts[role] - runs[role].len() } else { 0 });
+            Pair::from_fn(
+                |role| if key.band.is_none() { run_counts[role] - series.runs[role].len() } else { 0 },
+            );
         let unit = Some(recorded_unit(&key.name).into());
-        into.insert(key, Series { runs, missing, unit });
+        into.insert(key, Series { missing, unit, ..series });
     }
 }
 
@@ -151,6 +167,12 @@ impl<'r> Runs<'r> {
         Runs { mix: common_mix(&pooled.baseline, &pooled.candidate), bands, sides, pooled }
     }
 
+    /// Whether some runs followed their requests in one way, and some in another.
+    pub fn mix_accounting(&self) -> bool {
+        let mut ways = self.sides.iter().flatten().map(|run| run.recording.meta.accounting);
+        ways.next().is_some_and(|first| ways.any(|other| other != first))
+    }
+
     /// The routes that one side served and the other surely lacks, each with its share of that side's
     /// requests.
     pub fn routes_only_on(&self, role: Role) -> BTreeMap<&String, f64> {
@@ -167,6 +189,7 @@ impl<'r> Runs<'r> {
     pub fn observe(&self, into: &mut Observations) {
         let unshared = Role::BOTH.into_iter().flat_map(|role| self.routes_only_on(role).into_keys());
         let routes: BTreeSet<&String> = self.mix.keys().chain(unshared).collect();
+        let with_queue = self.sides.iter().flatten().all(|run| run.has_queue_times() != Some(false));
         let mut found = Observations::new();
         for band in [None].into_iter().chain(self.bands.iter().map(Some)) {
             let in_band = self
@@ -178,7 +201,7 @@ impl<'r> Runs<'r> {
                 // A side keeps its figures where the other timed nothing, so that the gap can be named.
                 let is_alone = own_mix(&pooled[role.other()]).is_empty();
                 let mix = if is_alone { own_mix(&pooled[role]) } else { shared_mix.clone() };
-                let scope = Scope { band, mix, routes: routes.clone() };
+                let scope = Scope { band, mix, routes: routes.clone(), with_queue };
                 let runs = &self.sides[role];
                 for (run, run_totals) in runs.iter().zip(&in_band[role]) {
                     // Only a lone run needs to show how much it varies within itself.
@@ -195,6 +218,10 @@ impl<'r> Runs<'r> {
                     }
                 }
             }
+        }
+        if self.mix_accounting() {
+            let timed = found.iter_mut().filter(|(key, _)| !Failures::NAMES.contains(&key.name.as_str()));
+            timed.for_each(|(_, series)| series.log_bias = ACCOUNTING_BIAS.ln());
         }
         add_series(found, self.sides.map(Vec::len), into);
     }

@@ -4,7 +4,8 @@
 use super::*;
 use crate::analysis::statistics::standard_normal;
 use crate::model::{
-    Damage, EventId, EventUse, Histogram, Meta, Recording, RouteId, RouteWindow, Unfinished, Window,
+    Accounting, Damage, EventId, EventUse, Histogram, Meta, Recording, RouteId, RouteWindow, Unfinished,
+    Window,
 };
 use proptest::prelude::*;
 
@@ -119,6 +120,36 @@ fn another_mix_of_routes_is_no_change() {
     assert!(
         found.candidates[0].warnings.iter().any(|caution| matches!(caution, Caution::DifferentMix { .. }))
     );
+}
+
+#[test]
+fn time_in_the_queue_counts_only_where_both_sides_have_it() {
+    let p99_ratio = |has_queue_times: [bool; 2]| {
+        let sides = in_turns(3, |side, _| {
+            let mut window = window(0.5, &[(2000, 1e6)]);
+            for route in window.routes.values_mut().filter(|_| has_queue_times[side]) {
+                route.client_ns = [[1_000_000, 40_000_000][side]; 2000].into_iter().collect();
+            }
+            window
+        });
+        let found = compare(&sides, None, &Profiles::load(None).unwrap());
+        let is_warned =
+            found.candidates[0].warnings.iter().any(|said| matches!(said, Caution::OnlySomeQueueTimes));
+        (overall(&found, "latency_p99", None).unwrap().ratio.value.round(), is_warned)
+    };
+    assert_eq!([p99_ratio([true, true]), p99_ratio([false, true])], [(40.0, false), (1.0, true)]);
+}
+
+#[test]
+fn a_change_of_accounting_widens_the_interval_however_many_runs_agree() {
+    let mut sides = in_turns(20, |_, pair| window(0.5, &[(100, 1e5 + pair as f64)]));
+    let verdict = |sides: &[Vec<Recording>; 2]| {
+        compare(sides, Some("rule = [{ metric = 'cpu_ns', max = '+5%' }]"), &Profiles::load(None).unwrap())
+            .verdict
+    };
+    assert_eq!(verdict(&sides), Some(Verdict::Pass));
+    sides[1].iter_mut().for_each(|run| run.meta.accounting = Accounting::Sockets);
+    assert_eq!(verdict(&sides), Some(Verdict::Inconclusive));
 }
 
 #[test]

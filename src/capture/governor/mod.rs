@@ -60,8 +60,10 @@ pub struct Bill {
     pub probing_ns: f64,
     /// The cost of interrupts, of the sampling program, and of symbolising the samples.
     pub sampling_ns: f64,
-    /// The rest of our own process's CPU time.
+    /// The rest of our own process's CPU time, and the cost of watching for stalls.
     pub other_ns: f64,
+    /// The part of `other_ns` that went on watching for stalls.
+    pub stall_watch_ns: f64,
 }
 
 /// The state of the probes at one moment, which can be read in the middle of a window.
@@ -189,7 +191,7 @@ impl Governor {
     }
 
     /// The rate at which the target's work earns us budget.
-    fn income(&self) -> f64 {
+    pub fn income(&self) -> f64 {
         SPENDABLE_SHARE * self.budget.share * self.load
     }
 

@@ -83,6 +83,7 @@ fn simulate(proxy: Proxy, share: f64, seed: u64) -> Outcome {
             probing_ns: bill.probing_ns + probing_ns,
             sampling_ns: bill.sampling_ns + sampling_ns,
             other_ns: bill.other_ns + 0.001 * MS,
+            ..bill
         };
         if bill.duration_ns >= 1e9 {
             totals =

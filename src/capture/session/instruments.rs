@@ -5,6 +5,7 @@ use crate::capture::calibrate;
 use crate::capture::counters::Counters;
 use crate::capture::l3_domains::L3Counters;
 use crate::capture::ledger::Ledger;
+use crate::capture::peers;
 use crate::capture::plan::Plan;
 use crate::capture::probe_cost::ProbeCost;
 use crate::capture::programs::Programs;
@@ -15,6 +16,7 @@ use crate::host::Machine;
 use crate::host::sensors::Sensors;
 use crate::model::{Event, Host, Meta, Window};
 use anyhow::Result;
+use std::sync::atomic::Ordering::SeqCst;
 
 pub struct Instruments {
     pub plan: Plan,
@@ -29,7 +31,7 @@ pub struct Instruments {
 impl Instruments {
     pub fn open(mut plan: Plan, programs: &Programs, machine: &Machine, host: &Host) -> Result<Instruments> {
         let counters = Counters::open(&plan, programs, &machine.online_cpus())?;
-        let ledger = Ledger::new(programs, &plan)?;
+        let ledger = Ledger::new(programs, &plan, host)?;
         let opened =
             plan.l3_domains.as_ref().map(|events| L3Counters::open(machine, events, &host.l3_domains));
         let (l3, l3_event) = opened.unzip();
@@ -53,6 +55,7 @@ impl Instruments {
     ) -> Result<ProbeCost> {
         let cost = calibrate::measure(programs, &self.ledger, &mut self.counters, closer, in_proxy)?;
         self.ledger.take_tallies(programs, &cost);
+        programs.hook_entry_ns().store(cost.hook_ns as u32, SeqCst);
         for (&event, &amount) in &cost.counted {
             let event = &mut self.plan.events[event];
             // The amounts are for back-to-back hits. Among other work a hit takes more cycles.
@@ -83,6 +86,7 @@ impl Instruments {
     ) -> Window {
         let mut window = self.ledger.take_tallies(programs, cost);
         window.l3 = self.l3.take();
+        window.peers = peers::take(programs);
         // The histograms are double-buffered, and the last window must drain both halves.
         for _ in 0..if is_last { 2 } else { 1 } {
             for (kernel_id, costs) in self.ledger.take_routes(programs) {

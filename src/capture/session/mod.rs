@@ -21,6 +21,7 @@ use super::records::{Record, Ring};
 use super::routes::{RouteOptions, Routes};
 use super::samplers::Samplers;
 use super::samples::Samples;
+use super::stalls::StallFinder;
 use super::targets::Targets;
 use crate::host::clock::now_ns;
 use crate::host::privilege::{self, Capability};
@@ -43,6 +44,8 @@ pub struct Options {
     /// The proxy to probe, or `None` to recognise one.
     pub proxy: Option<Proxy>,
     pub routes: RouteOptions,
+    /// Whether requests are followed with uprobes even where they could be followed at their socket calls.
+    pub uprobes_only: bool,
     /// Whether frames are named from symbol tables alone, without debug information.
     pub names_only: bool,
     pub debug_dirs: Vec<std::path::PathBuf>,
@@ -67,6 +70,7 @@ pub struct Session {
     pub(super) routes: Routes,
     targets: Targets,
     samples: Samples,
+    stalls: StallFinder,
     selection: Selection,
     /// The command that we launch, if the target is one. It is held back until the probes are ready.
     pub command: Option<HeldCommand>,
@@ -92,6 +96,11 @@ pub struct Session {
     startup_cpu_ns: Option<u64>,
     /// Our own CPU clock at the start of `prepare`.
     prepared_at_cpu_ns: u64,
+}
+
+/// A share as a budget that a user could type, without its per cent sign.
+fn whole_percent_above(share: f64) -> String {
+    figure((share * 100.0).min(100.0).ceil())
 }
 
 impl Session {
@@ -177,10 +186,17 @@ impl Session {
         self.instruments.describe(meta);
         meta.notes = self.probes.notes.iter().chain(&self.targets.tables.notes).cloned().collect();
         meta.notes.extend(self.needed_share.map(|share| {
-            format!("the budget is too small to go on measuring requests at this load; raise it with --budget {}%", figure((share * 100.0).min(100.0).ceil()))
+            format!("the budget is too small to go on measuring requests at this load; raise it with --budget {}%", whole_percent_above(share))
         }));
         meta.budget =
             self.governor.as_ref().map(|governor| governor.budget).filter(|_| !self.is_experiment());
+        meta.accounting = self.probes.accounting;
+        let watch = self.probes.stall_watch.as_ref();
+        meta.watches_stalls = watch.is_some_and(|watch| watch.shortfall.is_none());
+        if let Some((shortfall, budget)) = watch.and_then(|watch| watch.shortfall).zip(meta.budget) {
+            let enough = whole_percent_above(shortfall * budget.share);
+            meta.notes.push(format!("stalls went unwatched for a time, to keep within the budget; raise it with --budget {enough}%"));
+        }
         meta.startup_cpu_ns = self.startup_cpu_ns;
         meta.routes_need_probes = self.routes_need_probes();
     }

@@ -118,7 +118,6 @@ impl Session {
         {
             return Ok(());
         }
-        self.programs.follow_switches(true)?;
         self.probes
             .attach(&self.programs, pid)
             .or_else(|error| process::live_dir(pid).map_or(Ok(()), |_| Err(error)))
@@ -167,7 +166,6 @@ impl Session {
     /// thread's state from earlier bursts.
     pub(super) fn begin_admitting(&mut self) {
         self.programs.in_flight().iter().for_each(|count| count.store(0, SeqCst));
-        self.programs.probes_settled().store(0, SeqCst);
         self.programs.admit(if self.governor.is_some() {
             admission::ADMIT_EARLY
         } else {
@@ -245,8 +243,7 @@ impl Session {
         }
         self.count_admitted(false);
         self.programs.probe_epoch().fetch_add(1, SeqCst);
-        self.probes.links.close_all();
-        let _ = self.programs.follow_switches(false);
+        self.probes.detach_all(&self.programs);
         self.samplers.set_bursting(false);
         let in_flight_requests = abandon_requests(&self.programs, |_| true);
         let now = now_ns();
@@ -346,17 +343,14 @@ impl Session {
 
     pub(super) fn probe_status(&self) -> ProbeStatus {
         let count = |which: tally| self.programs.tally(which.0);
-        let switches_ns = self
-            .probes
-            .cost
-            .switches_ns(count(tally::TALLY_OTHER_SWITCHES), count(tally::TALLY_TARGET_SWITCHES));
+        let host_wide_ns = self.probes.cost.host_wide_ns(count);
         // The count can pass below zero for a moment, if a request ends on one CPU as it is counted on
         // another.
         let in_flight =
             |part: admission| (self.programs.in_flight()[part.0 as usize].load(SeqCst) as i32).max(0) as u32;
         ProbeStatus {
             now_ns: self.elapsed_ns() as f64,
-            probing_ns: (count(tally::TALLY_PROBE_NS) + self.probing.attaching_ns) as f64 + switches_ns,
+            probing_ns: (count(tally::TALLY_PROBE_NS) + self.probing.attaching_ns) as f64 + host_wide_ns,
             early_in_flight: in_flight(admission::ADMIT_EARLY),
             late_in_flight: in_flight(admission::ADMIT_LATE),
             has_traffic: self.probing.has_traffic,

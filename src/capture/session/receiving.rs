@@ -4,9 +4,10 @@ use super::Session;
 use crate::capture::records::{RawSample, Record};
 use crate::capture::slowest;
 use crate::capture::stacks;
+use crate::capture::stalls::{Activity, Glimpse};
 use crate::capture::targets::Process;
 use crate::host::clock::thread_cpu_ns;
-use crate::model::{EventId, Pid, Tid};
+use crate::model::{EventId, Pid, RouteId, Tid};
 use std::time::Duration;
 
 /// How often the ring is read while the target runs Lua. Inlined calls, and functions with no source file, are
@@ -46,6 +47,19 @@ impl Session {
     pub(super) fn handle(&mut self, record: Record) -> Option<Record> {
         match record {
             Record::Sample(sample) => self.add_sample(*sample),
+            Record::Blocked(sample) => {
+                self.add_glimpse(&sample, Activity::Blocking { after_ns: sample.head.period })
+            }
+            Record::Lingering(sample) => {
+                self.add_glimpse(&sample, Activity::Running { period_ns: sample.head.period })
+            }
+            Record::LongTurn(turn) => {
+                let is_whole =
+                    self.probes.stall_watch.as_ref().is_some_and(|watch| watch.since_ns <= turn.start_ns);
+                self.window
+                    .stalls
+                    .extend(self.stalls.stalls_in(&turn, self.started_ns).into_iter().filter(|_| is_whole));
+            }
             Record::Woke(woke) => {
                 self.samples.woke(Tid(woke.tid), woke.time_ns.saturating_sub(self.started_ns))
             }
@@ -85,7 +99,8 @@ impl Session {
     pub(super) fn note_exit(&mut self, pid: Pid, cpu_ns: u64) {
         self.samples.names.forget(pid);
         self.targets.exited(pid, cpu_ns);
-        self.probes.forget(pid);
+        self.probes.forget(&self.programs, pid);
+        self.stalls.forget(pid);
         self.window.exited.insert(pid);
     }
 
@@ -103,13 +118,30 @@ impl Session {
         self.targets.find_mapping(pid, access.and_then(|access| access.address));
         // `code_pages` leaves out code that is writable, as a compiled regex is.
         self.targets.find_mapping(pid, stacks::user_address(&sample));
-        let route = u32::try_from(sample.head.route).ok().map(|id| self.routes.index(&self.programs, id));
-        self.samples.add(
-            &sample,
-            access,
-            self.targets.process(pid).unwrap_or(&Process::default()),
+        if sample.head.request != 0 {
+            self.stalls.note_serving(pid);
+        }
+        let (route, unknown) = (self.route_of(&sample), Process::default());
+        let process = self.targets.process(pid).unwrap_or(&unknown);
+        self.samples.add(&sample, access, process, route, self.started_ns);
+    }
+
+    fn route_of(&mut self, sample: &RawSample) -> Option<RouteId> {
+        u32::try_from(sample.head.route).ok().map(|id| self.routes.index(&self.programs, id))
+    }
+
+    /// Takes a sample of a worker that may be in a stall.
+    fn add_glimpse(&mut self, sample: &RawSample, activity: Activity) {
+        let (head, route) = (&sample.head, self.route_of(sample));
+        let Some(process) = self.targets.process(Pid(head.pid)) else { return };
+        let glimpse = Glimpse {
+            time_ns: head.time_ns.saturating_sub(self.started_ns),
+            request: head.request,
             route,
-            self.started_ns,
-        );
+            stack: self.samples.add_stack(sample, process),
+            lua: stacks::lua_mode(sample, process),
+            activity,
+        };
+        self.stalls.add(Pid(head.pid), Tid(head.tid), head.turn, glimpse);
     }
 }

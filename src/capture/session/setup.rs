@@ -6,6 +6,7 @@ use super::probing::Probing;
 use super::window::OpenWindow;
 use super::{Options, Session};
 use crate::capture::governor::Governor;
+use crate::capture::hooks::Hooks;
 use crate::capture::perf::{self, Attr};
 use crate::capture::plan::{EventOptions, Plan};
 use crate::capture::probes::Probes;
@@ -14,9 +15,10 @@ use crate::capture::records::{Record, Ring};
 use crate::capture::routes::Routes;
 use crate::capture::samplers::Samplers;
 use crate::capture::samples::Samples;
+use crate::capture::stalls::StallFinder;
 use crate::capture::targets::Targets;
 use crate::capture::uprobes::LinkCloser;
-use crate::capture::{counters, tables};
+use crate::capture::{counters, ledger, tables};
 use crate::host::clock::{now_ns, process_cpu_ns, thread_cpu_ns};
 use crate::host::{Machine, kernel};
 use crate::model::{Host, Pid};
@@ -59,12 +61,18 @@ impl Session {
 
         let unwind_rows = tables::rows_for(&options.selection);
         let route_slots = options.routes.most_named() + 1;
-        let mut programs = Programs::load(counters::load_options(&plan, route_slots, unwind_rows))?;
+        let in_proxy = !options.proxy.as_ref().is_some_and(Proxy::is_custom);
+        // A cache experiment's models are calibrated with uprobes, and it stalls the workers itself.
+        let mut hooks =
+            if in_proxy && !options.wanted.experiment { Hooks::of_this_kernel() } else { Hooks::default() };
+        hooks.sockets &= !options.uprobes_only;
+        let shards = ledger::shard_count(host);
+        let mut programs =
+            Programs::load(counters::load_options(&plan, route_slots, unwind_rows, hooks, shards))?;
         programs.fill_meter().store(plan.fill_meter().unwrap_or(0), SeqCst);
         let routes = Routes::new(&mut programs, &options.routes);
         let mut instruments = Instruments::open(plan, &programs, &machine, host)?;
         let mut closer = LinkCloser::default();
-        let in_proxy = !options.proxy.as_ref().is_some_and(Proxy::is_custom);
         let cost = instruments.calibrate(&programs, &mut closer, in_proxy)?;
 
         let mut samples = Samples::new(machine.cpu_id(), programs.load_options.off_cpu_event);
@@ -90,6 +98,7 @@ impl Session {
             programs,
             routes,
             samples,
+            stalls: StallFinder::default(),
             selection: options.selection,
             command,
             program: String::new(),

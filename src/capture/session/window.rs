@@ -10,7 +10,7 @@ use crate::capture::probes::abandon_requests;
 use crate::capture::slowest;
 use crate::host::clock::{now_ns, process_cpu_ns};
 use crate::host::{CpuTicks, Machine};
-use crate::model::{Batch, Loss, Pid, Quantities, RouteId, SlowRequest, Unfinished, Window};
+use crate::model::{Batch, Loss, Pid, Quantities, RouteId, SlowRequest, Stall, Unfinished, Window};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
@@ -64,6 +64,7 @@ pub struct OpenWindow {
     losses: BTreeMap<Loss, u64>,
     pub exited: BTreeSet<Pid>,
     pub slowest: Vec<SlowRequest>,
+    pub stalls: Vec<Stall>,
     /// The requests that were still in flight when their burst ended.
     pub unfinished: BTreeMap<RouteId, Unfinished>,
 }
@@ -93,9 +94,8 @@ impl OpenWindow {
                 + indirect.attaching_ns
                 + self.own_attaching_ns) as f64,
             sampling_ns: (window.sampling_ns + indirect.interrupts_ns + self.own_sampling_ns) as f64,
-            other_ns: window
-                .own_cpu_ns
-                .unwrap_or(0)
+            stall_watch_ns: indirect.stall_watch_ns as f64,
+            other_ns: (window.own_cpu_ns.unwrap_or(0) + indirect.stall_watch_ns)
                 .saturating_sub(self.own_attaching_ns + self.own_sampling_ns) as f64,
         }
     }
@@ -112,10 +112,6 @@ impl Session {
 
     pub fn close_window(&mut self) -> Batch {
         let (batch, bill) = self.take_batch(false);
-        // The probes are settled if they were attached for the whole window, give or take a millisecond. BPF
-        // can then rely on them for a sample's request, and need not search the stack for it.
-        let settled = batch.windows.iter().all(|window| window.probed_ns + 1_000_000 >= window.duration_ns);
-        self.programs.probes_settled().store(settled.into(), SeqCst);
         // In a cache experiment, sampling stays as slow as it began, which leaves more of the allowed
         // overhead to the watchpoints.
         let now = self.probe_status();
@@ -125,6 +121,13 @@ impl Session {
                 if self.probes.proxy.is_some() { SAMPLING_SHARE_BESIDE_PROBES } else { SAMPLING_SHARE_ALONE };
             governor.settle(bill, now, adjusts_sampling.then_some(part));
             self.samplers.slow_down(governor.slowdown);
+            if let Some(watch) = &mut self.probes.stall_watch {
+                watch.keep_within_budget(
+                    &self.programs,
+                    bill.stall_watch_ns / bill.duration_ns,
+                    governor.income(),
+                );
+            }
             self.needed_share = self.needed_share.or(governor.needed_share().filter(|_| self.served));
         }
         self.instruments.counters.rotate(&self.programs);
@@ -192,7 +195,7 @@ impl Session {
             self.serving_threads.extend(window.workers.iter().map(|worker| worker.tid));
         }
         window.slowest = slowest::choose(open.slowest);
-        window.unfinished = open.unfinished;
+        (window.unfinished, window.stalls) = (open.unfinished, open.stalls);
 
         if last {
             self.samples.wake_all(end_ns - self.started_ns);

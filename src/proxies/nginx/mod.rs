@@ -2,6 +2,7 @@
 //! request's path and status. `bpf/proxies/nginx.h` uses the same offsets to find a sampled stack's request.
 
 pub mod layout;
+mod sockets;
 
 use super::ProgramSupport;
 use super::site::{Route, Site, Status};
@@ -26,6 +27,10 @@ impl ProgramSupport for Nginx {
         site.route = Some(Route::Fields(layout::request_fields(&site.binary, path)));
         site.route_is_on_stack = true;
         Ok(())
+    }
+
+    fn socket_sites(&self, sites: &[Site]) -> Option<Vec<Site>> {
+        sockets::sites(sites)
     }
 }
 

@@ -34,6 +34,26 @@ impl ProgramSupport for Pingora {
         }
         Ok(())
     }
+
+    /// `TaskIdGuard::enter` takes the address of tokio's thread-local context, and stores the id in it.
+    fn task_id_offset(&self, executable: &Binary) -> Option<i32> {
+        executable.is_x86().then_some(())?;
+        let names = ["tokio::runtime::task::core::TaskIdGuard::enter".into()];
+        let (address, function) = copies_of(executable, &names).pop_first()?;
+        let mut code =
+            Decoder::new(64, executable.read(address, function.size)?, DecoderOptions::NONE).into_iter();
+        code.find(|instruction| instruction.memory_segment() == Register::FS)?;
+        let context = code.next().filter(|instruction| instruction.mnemonic() == Mnemonic::Lea)?;
+        let store = code.find(|instruction| {
+            instruction.mnemonic() == Mnemonic::Mov
+                && instruction.op0_kind() == OpKind::Memory
+                && instruction.memory_size().size() == 8
+                && instruction.memory_base() != Register::RSP
+        })?;
+        let offset = context.memory_displacement32().wrapping_add(store.memory_displacement32()) as i32;
+        // An executable's thread-local data lies just below the thread's pointer.
+        (offset < 0).then_some(offset)
+    }
 }
 
 /// The offset of the status in `ResponseHeader`, on x86-64. `get_reason_phrase` moves `self` by that much,

@@ -2,7 +2,7 @@
 //! the code to blame, what to keep in mind, and the next command to run.
 
 use super::{cache, cpu, finding, gaps, with_findings};
-use crate::analysis::{Group, Report, Stall, Work};
+use crate::analysis::{Group, Report, Work, WorstStalls};
 use crate::render::document::{Block, Document, Part};
 use crate::render::words::shorten;
 
@@ -86,7 +86,9 @@ fn next_step(group: &Group, report: &Report) -> Block {
             Some(("try for longer", experiment("-d 3m")))
         }
         (Some(_), ..) => None,
-        (None, Some(Stall { route, culprit: Some(_), .. }), _) => flamegraph(Some(route)),
+        (None, Some(WorstStalls { route, culprit: Some(_), is_blocked: false, .. }), _) => {
+            flamegraph(route.as_deref())
+        }
         (None, _, Some(Work::Route(_))) if !has_dominant_function => {
             Some(("learn the cost on other hosts, with no pause", experiment("--method watch")))
         }

@@ -64,7 +64,7 @@ pub fn split_parts(parts: &[CpuPart], max_routes: usize) -> (Vec<&CpuPart>, Vec<
 
 /// A route's p99 latency, if enough requests lie beyond it.
 pub fn p99_ns(cost: &RouteCost) -> Option<f64> {
-    cost.wall_percentiles["p99"]
+    cost.latency_ns("p99")
 }
 
 /// Tabulates the parts of the CPU time, with a request's cost for those that are routes. `whole` names a

@@ -7,8 +7,9 @@
 use super::cache::with_private_data;
 use super::cpu::{clear_leader, describe_culprit, work_name};
 use super::latency::diagnosis;
+use super::waits::{describe_slow_peer, describe_stalls};
 use crate::analysis::{Basis, Bottleneck, Finding, GenerationCost, Group, Report, Sensitivity};
-use crate::analysis::{Stall, Work};
+use crate::analysis::{SlowPeer, Work, WorstStalls};
 use crate::model::units::{bytes, nanoseconds, percent};
 use crate::model::{Estimate, Method};
 use crate::render::words::{shorten, times, whole_percent};
@@ -22,35 +23,20 @@ pub fn findings(group: &Group, report: &Report) -> Vec<String> {
     let stall = stall(group, report);
     let sentences = [
         group.sensitivity.as_ref().map(|sensitivity| describe_cache(&name, sensitivity)),
-        stall.filter(|stall| stall.culprit.is_some()).map(describe_stall),
+        stall.filter(|stall| stall.culprit.is_some()).map(describe_stalls),
         Some(describe_cpu(&name, group)),
-        stall.filter(|stall| stall.culprit.is_none()).map(describe_stall),
+        stall.filter(|stall| stall.culprit.is_none()).map(describe_stalls),
         describe_failures(group),
+        report.cost_recordings(group).find_map(|found| SlowPeer::among(&found.peers)).map(describe_slow_peer),
         describe_waiting(group),
     ];
     sentences.into_iter().flatten().collect()
 }
 
 /// The group's longest stall. A cache experiment stalls requests itself, so its recordings are left out.
-pub fn stall<'r>(group: &Group, report: &'r Report) -> Option<&'r Stall> {
+pub fn stall<'r>(group: &Group, report: &'r Report) -> Option<&'r WorstStalls> {
     let undisturbed = report.cost_recordings(group).filter(|recording| recording.sensitivity.is_none());
-    undisturbed.filter_map(|recording| recording.stall.as_ref()).max_by_key(|stall| stall.longest_ns)
-}
-
-fn describe_stall(Stall { route, longest_ns, requests, culprit }: &Stall) -> String {
-    let (route, time) = (shorten(route), nanoseconds(*longest_ns as f64));
-    match (culprit.as_ref().map(describe_culprit), requests) {
-        (None, _) => format!(
-            "A request for {route} ran for {time}, with too few samples to say whether its code or a pause of \
-             the machine was the cause."
-        ),
-        (Some(place), 1) => {
-            format!("A request for {route} held its worker for {time} in {place}, while others waited.")
-        }
-        (Some(place), _) => {
-            format!("Requests for {route} hold their worker for up to {time} in {place}, while others wait.")
-        }
-    }
+    undisturbed.filter_map(|recording| recording.worst_stalls.as_ref()).max_by_key(|stall| stall.longest_ns)
 }
 
 /// States the largest part of the CPU time, and the function that leads it.

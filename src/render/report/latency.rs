@@ -2,11 +2,13 @@
 //! into running, waiting and blocked time, the slowest requests, the busiest workers and a heatmap.
 
 use super::cpu::{bottleneck_label, clear_leader, describe_culprit};
+use super::{title_with_file, waits};
 use crate::analysis::{Bottleneck, Culprit, Group, RecordingReport, Report, RouteCost, Slow, Worker};
 use crate::cost::metrics::{L3_MPKI, MEMORY_STALLS, PERCENTILES};
+use crate::model::Blocker;
 use crate::model::units::{count, figure, nanoseconds, percent};
 use crate::render::document::{Block, Heatmap, HeatmapRow, Table};
-use crate::render::words::{ABSENT, file_name, or_absent, shorten, whole_percent};
+use crate::render::words::{ABSENT, or_absent, shorten, whole_percent};
 
 /// The most rows in the tables of slow requests and of workers, which would otherwise fill the report.
 const MAX_ROWS: usize = 12;
@@ -21,30 +23,50 @@ pub fn diagnosis(route: &RouteCost, culprits: &[Culprit]) -> Option<String> {
         Bottleneck::MissingCache => format!("running and missing cache ({running}){hottest_function}"),
         Bottleneck::WaitingForCpu => format!("waiting for a CPU that other threads have ({waiting})"),
         Bottleneck::Queued => format!("queued behind other requests in its worker ({waiting})"),
-        Bottleneck::Blocked => format!("blocked on the origin, the client or a timer ({blocked})"),
+        Bottleneck::Blocked => format!("blocked {} ({blocked})", blocked_on(route.main_blocker())),
     };
     Some(format!("{} takes {} and is {why}.", shorten(&route.route), nanoseconds(route.wall_ns.mean)))
 }
 
+/// The words that follow "blocked".
+fn blocked_on(blocker: Option<Blocker>) -> &'static str {
+    match blocker {
+        Some(Blocker::Connecting) => "on connecting to the origin",
+        Some(Blocker::Upstream) => "on the origin's answer",
+        Some(Blocker::Client) => "on its client",
+        Some(Blocker::Timer) => "on a timer",
+        Some(Blocker::BlockingCall) => "in a call that holds its worker",
+        None => "on the origin, the client or a timer",
+    }
+}
+
 pub fn blocks(group: &Group, report: &Report) -> Vec<Block> {
     let recordings = report.cost_recordings(group);
-    let all = [percentiles_block(group), time_split_block(group)]
-        .into_iter()
-        .chain(recordings.flat_map(|recording| [slowest_block(recording), workers_block(recording)]));
-    all.filter(Block::has_rows).collect()
+    let of_recording = |recording| {
+        [
+            waits::stalls_block(recording),
+            waits::peers_block(recording),
+            slowest_block(recording),
+            workers_block(recording),
+        ]
+    };
+    let of_group = [percentiles_block(group), time_split_block(group), waits::blockers_block(group)];
+    of_group.into_iter().chain(recordings.flat_map(of_recording)).filter(Block::has_rows).collect()
 }
 
 fn percentiles_block(group: &Group) -> Block {
     let names = PERCENTILES.map(|percentile| percentile.name);
-    let mut table = Table::new(&["route"], &names);
+    let mut table = Table::new(&["route"], &[&names[..], &["mean in queue"]].concat());
     for route in &group.routes {
-        table.push_named(&route.route, names.map(|name| route.wall_percentiles[name].map(nanoseconds)));
+        let times = names.iter().map(|name| route.latency_ns(name)).chain([route.queue_ns]);
+        table.push_named(&route.route, times.map(|ns| ns.map(nanoseconds)));
     }
-    Block::new(
-        "Latency",
-        table,
-        &["A percentile needs ten requests beyond it. Time in the socket's queue is not seen."],
-    )
+    let queue = if group.routes.iter().any(|route| route.queue_ns.is_some()) {
+        "A route with a time in queue includes it."
+    } else {
+        "Time in the socket's queue is not seen."
+    };
+    Block::new("Latency", table, &[format!("A percentile needs ten requests beyond it. {queue}")])
 }
 
 fn time_split_block(group: &Group) -> Block {
@@ -101,10 +123,6 @@ pub fn slow_table<'s>(requests: impl Iterator<Item = &'s Slow> + Clone, with_cou
         );
     }
     table
-}
-
-fn title_with_file(title: &str, report: &RecordingReport) -> String {
-    format!("{title} in {}", file_name(&report.file))
 }
 
 /// Tabulates each route's two slowest requests.

@@ -13,17 +13,23 @@ mod page;
 mod samples;
 #[cfg(test)]
 mod tests;
+pub(super) mod waits;
 
 pub use brief::brief;
 pub use gaps::describe_unavailable;
 pub use page::html;
 
 use super::document::{Document, Tone};
-use crate::analysis::{Group, Report};
+use super::words::file_name;
+use crate::analysis::{Group, RecordingReport, Report};
 
 /// The shortest name that tells a group from the others.
 fn name<'g>(group: &'g Group, all: &[Group]) -> &'g str {
     if all.iter().all(|other| other.place == group.place) { &group.subject } else { &group.title }
+}
+
+fn title_with_file(title: &str, report: &RecordingReport) -> String {
+    format!("{title} in {}", file_name(&report.file))
 }
 
 /// Starts a document with the first few findings of each group. A group's first is its headline.

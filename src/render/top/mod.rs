@@ -10,6 +10,7 @@ pub use screen::draw;
 
 use super::report::cpu::{bottleneck_label, culprit_table, percentages, split_parts, work_name};
 use super::report::latency::{diagnosis, slow_table, worker_table};
+use super::report::waits::describe_stalls;
 use super::words::{ABSENT, elide, or_absent};
 use super::{Table, printable};
 use crate::analysis::{Live, Outlasted, RouteCost, Work};
@@ -74,7 +75,7 @@ impl Row<'_> {
     fn p99_lower_bound_ns(&self) -> Option<f64> {
         let hides_p99 = |outlasted: &&Outlasted| {
             self.cost.is_none_or(|cost| {
-                100 * outlasted.requests > cost.requests && outlasted.wall_ns > cost.wall_ns.p99
+                100 * outlasted.requests > cost.requests && outlasted.wall_ns > cost.latency().p99
             })
         };
         self.outlasted.filter(hides_p99).map(|outlasted| outlasted.wall_ns)
@@ -91,9 +92,9 @@ impl Row<'_> {
             or_absent(self.cost.map(RouteCost::net_cpu_ns), nanoseconds),
             or_absent(self.cost.and_then(|cost| cost.net(Event::CYCLES)), count),
             or_absent(self.cost.and_then(|cost| cost.net(Event::L3_MISSES)), count),
-            or_absent(self.cost.map(|cost| cost.wall_ns.p50), nanoseconds),
+            or_absent(self.cost.map(|cost| cost.latency().p50), nanoseconds),
             self.p99_lower_bound_ns()
-                .map_or(or_absent(self.cost.map(|cost| cost.wall_ns.p99), nanoseconds), |ns| {
+                .map_or(or_absent(self.cost.map(|cost| cost.latency().p99), nanoseconds), |ns| {
                     format!(">{}", nanoseconds(ns))
                 }),
             self.cost
@@ -140,7 +141,7 @@ impl Choices {
         }));
         rows.retain(|row| self.matches_filter(row.name));
         let key = |row: &Row| match self.sort {
-            Sort::P99 => row.p99_lower_bound_ns().or(row.cost.map(|cost| cost.wall_ns.p99)),
+            Sort::P99 => row.p99_lower_bound_ns().or(row.cost.map(|cost| cost.latency().p99)),
             Sort::Rate => row.rate(),
             Sort::Cpu => row.cost.map(RouteCost::net_cpu_ns),
             Sort::Misses => row.cost.and_then(|cost| cost.net(Event::L3_MISSES)),
@@ -239,11 +240,16 @@ fn cpu_parts(live: &Live) -> Option<String> {
     parts.iter().any(|part| part.work != Work::Rest).then_some(line)
 }
 
+fn stall_warning(live: &Live) -> Option<String> {
+    live.stalls.as_ref().map(|stalls| printable(&describe_stalls(stalls)))
+}
+
 /// Formats one refresh as plain text, for output that is not a terminal.
 pub fn plain(live: &Live, choices: &Choices) -> String {
     let (rows, table) = (choices.routes(live), choices.table(live));
     let mut text = heading(live) + "\n";
     text.extend(cpu_parts(live).map(|line| line + "\n"));
+    text.extend(stall_warning(live).map(|line| line + "\n"));
     if !table.is_empty() {
         text += &table.to_string();
     }

@@ -5,7 +5,7 @@
 //! CPU utilisation in steps of 5%, from 0 to 19.
 
 use crate::cost;
-use crate::model::units::ratio;
+use crate::model::units::{ratio, serde_name};
 use crate::model::{
     CounterTotals, Event, EventUse, Gauge, Histogram, Meta, Quantity, Recording, RouteId, RouteTotals,
     RouteWindow, Statuses, TimeAverage, Totals, TotalsByLoad, Unfinished,
@@ -138,6 +138,13 @@ fn route_rows(route: &RouteTotals, totals: &Totals, meta: &Meta) -> Vec<Sum> {
         Sum::of_histogram("wall", &times.wall_ns),
     ];
     rows.extend(times.waiting_ns.map(|ns| Sum::new("waiting", ns as f64, times.requests as f64)));
+    if times.client_ns.count() > 0 {
+        rows.push(Sum::of_histogram("client", &times.client_ns));
+        rows.push(Sum::new("queue", times.queue_ns as f64, 0.0));
+    }
+    for (&blocker, &ns) in &times.blocked_ns {
+        rows.push(Sum::new("blocked", ns as f64, 0.0).with_detail(serde_name(blocker)));
+    }
     let Statuses { read, client_errors, server_errors, no_response } = times.statuses;
     if read > 0 {
         let counts =
@@ -238,7 +245,11 @@ fn restore_route(rows: &[Sum], probe_counts: &[Sum], totals: &Totals) -> Result<
     let amount = |name| row_named(name).map_or(0, Sum::amount);
     let histogram = |name| row_named(name).map(Sum::histogram).unwrap_or_default();
     let requests = amount("requests");
+    let blocked = |row: &Sum| Some((serde_json::from_value(row.detail.as_str().into()).ok()?, row.amount()));
     let times = RouteWindow {
+        client_ns: histogram("client"),
+        queue_ns: amount("queue"),
+        blocked_ns: rows.iter().filter(|row| row.name == "blocked").filter_map(blocked).collect(),
         requests,
         untimed: amount("untimed"),
         probe_ns: amount("probes"),

@@ -5,6 +5,7 @@ local ffi = require("ffi")
 ffi.cdef([[
 char *mmap(void *address, size_t length, int protection, int flags, int fd, long offset);
 int munmap(void *address, size_t length);
+int usleep(unsigned microseconds);
 ]])
 
 local PAGE, READ_WRITE, PRIVATE_ANONYMOUS = 4096, 0x3, 0x22
@@ -120,15 +121,28 @@ function planted.deploy(proxy)
     end
 end
 
--- Keeps its worker for 40 ms.
-function planted.rebuild_index()
-    local x, deadline = 1, os.clock() + 0.04
+-- Keeps its worker for this long.
+function planted.rebuild_index(seconds)
+    local x, deadline = 1, os.clock() + seconds
     while os.clock() < deadline do
         for _ = 1, 50000 do
             x = (x * 75 + 74) % 65537
         end
     end
     return x
+end
+
+-- Puts its worker to sleep for 30 ms, as a blocking client library would.
+function planted.look_up_slowly()
+    local result = ffi.C.usleep(30000)
+    return result
+end
+
+-- From now on a timer keeps the worker for 40 ms in every 500.
+function planted.stall_from_a_timer()
+    ngx.timer.every(0.5, function()
+        ngx.ctx.index = planted.rebuild_index(0.04)
+    end)
 end
 
 local SLOTS, LOADS = 16384, 1500

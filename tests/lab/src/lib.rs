@@ -20,7 +20,7 @@ pub use debugger::DebugRegisters;
 pub use embedded::{embedded_clickhouse, has_embedded_clickhouse};
 pub use hot::{Hot, Shape};
 pub use http::{Response, exchange, get, h2load};
-pub use load::{Load, Totals};
+pub use load::{Load, Protocol, Totals};
 pub use process::{Cpus, Running, is_root, on_path, output};
 pub use recorder::Recorder;
 pub use server::{Key, Kind, Server, Setup, free_address};

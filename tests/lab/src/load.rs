@@ -1,4 +1,4 @@
-//! One wrk for each route, so that each has a count of its own.
+//! One wrk or h2load for each route, so that each has a count of its own.
 
 use crate::{Cpus, Running, Server, data, repository};
 use anyhow::{Context, Result, ensure};
@@ -12,11 +12,48 @@ pub type Totals = BTreeMap<String, u64>;
 
 pub struct Load(Vec<(String, Running)>);
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Protocol {
+    Http1,
+    Http1OverTls,
+    /// One connection, with a stream in place of each of HTTP/1's connections.
+    Http2,
+}
+
 /// Whether a failed request is an error.
 #[derive(Clone, Copy, PartialEq)]
 enum Failures {
     Forbidden,
     Allowed,
+}
+
+fn wrk(url: &str, connections: u32, seconds: u64, pause_ms: Option<u32>) -> Command {
+    let mut wrk = Command::new("wrk");
+    wrk.args(["-t1", &format!("-c{connections}"), &format!("-d{seconds}s"), "--timeout", "30s", "-s"]);
+    wrk.arg(repository().join("tests/lab/load.lua")).args([url, &data::ZONES.to_string()]);
+    wrk.args(pause_ms.map(|ms| ms.to_string()));
+    wrk
+}
+
+fn h2load(url: &str, streams: u32, seconds: u64) -> Command {
+    let mut h2load = Command::new("h2load");
+    h2load.args([
+        "-H",
+        ":authority: zone1.example",
+        "-m",
+        &streams.to_string(),
+        "-D",
+        &seconds.to_string(),
+        url,
+    ]);
+    h2load
+}
+
+/// The numbers of requests that finished and that failed, from a line of wrk's script or of h2load.
+fn parse_totals(line: &str) -> Option<(&str, &str)> {
+    let before = |word| line.split_once(word)?.0.rsplit(' ').next();
+    line.strip_prefix("totals ")
+        .map_or_else(|| before(" succeeded").zip(before(" failed")), |rest| rest.split_once(' '))
 }
 
 impl Load {
@@ -32,20 +69,25 @@ impl Load {
         seconds: u64,
         pause: Option<u32>,
     ) -> Result<Load> {
+        let origin = format!("http://{}", server.address);
+        Load::of(routes, |route, connections| wrk(&format!("{origin}{route}"), connections, seconds, pause))
+    }
+
+    pub fn over(protocol: Protocol, server: &Server, routes: &[(&str, u32)], seconds: u64) -> Result<Load> {
+        if protocol == Protocol::Http1 {
+            return Load::start(server, routes, seconds);
+        }
+        let origin = format!("https://{}", server.secure.context("the server has no TLS")?);
+        Load::of(routes, |route, connections| match protocol {
+            Protocol::Http2 => h2load(&format!("{origin}{route}"), connections, seconds),
+            _ => wrk(&format!("{origin}{route}"), connections, seconds, None),
+        })
+    }
+
+    fn of(routes: &[(&str, u32)], client: impl Fn(&str, u32) -> Command) -> Result<Load> {
         let start = |&(route, connections): &(&str, u32)| {
-            let mut wrk = Command::new("wrk");
-            wrk.args([
-                "-t1",
-                &format!("-c{connections}"),
-                &format!("-d{seconds}s"),
-                "--timeout",
-                "30s",
-                "-s",
-            ]);
-            wrk.arg(repository().join("tests/lab/load.lua"));
-            wrk.args([format!("http://{}{route}", server.address), data::ZONES.to_string()]);
-            wrk.args(pause.map(|ms| ms.to_string()));
-            Ok((route.to_owned(), Running::start(wrk.stdout(Stdio::piped()), Cpus::First, libc::SIGKILL)?))
+            let mut client = client(route, connections);
+            Ok((route.to_owned(), Running::start(client.stdout(Stdio::piped()), Cpus::First, libc::SIGKILL)?))
         };
         Ok(Load(routes.iter().map(start).collect::<Result<_>>()?))
     }
@@ -84,7 +126,7 @@ impl Load {
         let finish = |(route, mut wrk): (String, Running)| {
             let text = read_to_string(wrk.child.stdout.take().context("wrk has no output")?)?;
             wrk.wait(Duration::from_secs(5))?;
-            let totals = text.lines().find_map(|line| line.strip_prefix("totals ")?.split_once(' '));
+            let totals = text.lines().find_map(parse_totals);
             let (requests, failed) = totals.with_context(|| format!("wrk gave no totals:\n{text}"))?;
             ensure!(
                 failed == "0" || failures == Failures::Allowed,

@@ -40,6 +40,35 @@ fn megabytes(pid: u32) -> Result<f64> {
     Ok((resident + maps.values().sum::<f64>()) / 1e6)
 }
 
+pub fn with_many_workers(bench: &mut Bench) -> Result<()> {
+    for (kind, workers) in super::overhead::LARGEST {
+        let server = Server::start(kind, workers, Cpus::Last)?;
+        let _load = Load::start(&server, &[("/ping", 400)], 120)?;
+        let once = |_| {
+            let flags = ["record", "--budget", "off", "-p", &server.pid()];
+            let started = Instant::now();
+            let recorder = Recorder::start(&mut bench.product.capture(&flags, &bench.file))?;
+            let live_s = started.elapsed().as_secs_f64();
+            std::thread::sleep(Duration::from_secs(2));
+            let (size, stopped) = (megabytes(recorder.process.pid())?, Instant::now());
+            recorder.stop()?;
+            Ok([live_s, stopped.elapsed().as_secs_f64(), size])
+        };
+        let runs = (0..3).map(once).collect::<Result<Vec<_>>>()?;
+        for (index, (what, limit)) in
+            [("seconds until live", 2.0), ("seconds to exit", 2.0), ("MB", 150.0)].into_iter().enumerate()
+        {
+            let values: Vec<f64> = runs.iter().map(|run| run[index]).collect();
+            bench.verdicts.median(
+                &format!("{} with {workers} workers, {what}", kind.name()),
+                &values,
+                0.0..=limit,
+            );
+        }
+    }
+    Ok(())
+}
+
 pub fn memory(bench: &mut Bench) -> Result<()> {
     let mut runs = Vec::new();
     for kind in [Kind::Fl1, Kind::Fl2] {

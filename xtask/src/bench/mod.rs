@@ -16,7 +16,11 @@ pub const CHECKS: &[Check] = &[
     ("stacks", stacks::compare),
     ("account", overhead::by_account),
     ("overhead", overhead::by_twins),
-    ("rivals", overhead::beside_rivals),
+    ("nginx-rivals", overhead::nginx_beside_rivals),
+    ("pingora-rivals", overhead::pingora_beside_rivals),
+    ("neighbour", overhead::of_a_neighbour),
+    ("workers", overhead::with_many_workers),
+    ("workers-footprint", footprint::with_many_workers),
     ("startup", footprint::startup),
     ("memory", footprint::memory),
     ("folder", folder::measure),
@@ -35,7 +39,7 @@ fn scale(bench: &mut Bench) -> Result<()> {
     bench.verdicts.median(
         "cores to record 384 threads at a million requests a second",
         &figures("cores"),
-        0.0..=0.5,
+        0.0..=0.1,
     );
     bench.verdicts.median("time to report ten times as much", &figures("growth"), 0.0..=12.0);
     Ok(())

@@ -1,22 +1,29 @@
-//! What each tool costs a saturated proxy on its cheapest route.
+//! What each tool costs a proxy, and what cachelens costs its neighbours.
 
 use crate::checks::Bench;
 use crate::packages;
 use crate::shell::command;
 use crate::twins::{ToolClock, Twins};
-use crate::verdicts::number;
+use crate::verdicts::{number, spread};
 use anyhow::{Context, Result};
-use lab::{Cpus, Kind, Load, Recorder, Running, Server};
+use lab::{Cpus, Kind, Load, Protocol, Recorder, Running, Server, Turns};
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
+use std::time::Duration;
 
 const CHEAPEST: &[(&str, u32)] = &[("/ping", 16)];
+const TYPICAL: &[(&str, u32)] = &[("/api", 8)];
+/// The workers of NGINX and the threads of Pingora on the largest host in `profiles/hosts`.
+pub const LARGEST: [(Kind, usize); 2] = [(Kind::Fl1, 190), (Kind::Fl2, 384)];
+const RIVALS: &[&str] = &["linux-perf", "bpftrace"];
 const PROXIES: [Kind; 2] = [Kind::Fl1, Kind::Fl2];
 
 #[derive(Clone, Copy, Debug)]
 enum Tool {
     Default,
     EveryRequest,
+    /// Every request, with `--uprobes`.
+    Uprobes,
     Perf,
     Bpftrace,
 }
@@ -24,17 +31,27 @@ enum Tool {
 /// Checks the overhead that cachelens reports for itself: probe hits, interrupts and context switches, each
 /// times its calibrated cost, and its own CPU time.
 pub fn by_account(bench: &mut Bench) -> Result<()> {
-    for kind in PROXIES {
-        let server = Server::start(kind, 1, Cpus::Last)?;
-        let _load = Load::start(&server, CHEAPEST, 60)?;
-        lab::output(&mut bench.product.capture(&["record", "-d", "30s", "-p", &server.pid()], &bench.file))?;
-        let report = bench.product.read(&bench.file)?;
-        println!("     {:.1}% probed; {}", 100.0 * number(&report, "/measured_share")?, report["cpu"]);
-        bench.verdicts.median(
-            &format!("{}, per cent by our own account", kind.name()),
-            &[100.0 * number(&report, "/cpu/overhead")?],
-            0.0..=1.0,
-        );
+    // With this pause after each request, the connections keep a worker about a tenth busy.
+    let loads = [
+        ("/ping saturated", CHEAPEST, None),
+        ("/api saturated", TYPICAL, None),
+        ("/api light", TYPICAL, Some(25)),
+    ];
+    for (kind, workers) in PROXIES.map(|kind| (kind, 1)).into_iter().chain([LARGEST[0]]) {
+        let server = Server::start(kind, workers, Cpus::Last)?;
+        for (name, routes, pause) in loads {
+            let _load = Load::with_pause(&server, routes, 60, pause)?;
+            lab::output(
+                &mut bench.product.capture(&["record", "-d", "15s", "-p", &server.pid()], &bench.file),
+            )?;
+            let report = bench.product.read(&bench.file)?;
+            println!("     {:.1}% probed; {}", 100.0 * number(&report, "/measured_share")?, report["cpu"]);
+            bench.verdicts.median(
+                &format!("{} with {workers} workers, {name}, per cent by our own account", kind.name()),
+                &[100.0 * number(&report, "/cpu/overhead")?],
+                0.0..=1.0,
+            );
+        }
     }
     Ok(())
 }
@@ -55,7 +72,7 @@ fn bare_probes(kind: Kind, server: &Server) -> Result<String> {
 fn watch(bench: &Bench, tool: Tool, kind: Kind, server: &Server, seconds: u64) -> Result<ToolClock> {
     let worker = server.process.family().last().context("no worker")?.to_string();
     let mut rival = match tool {
-        Tool::Default | Tool::EveryRequest => {
+        Tool::Default | Tool::EveryRequest | Tool::Uprobes => {
             let budget = if matches!(tool, Tool::Default) { "1%" } else { "off" };
             let flags = [
                 "record",
@@ -66,7 +83,9 @@ fn watch(bench: &Bench, tool: Tool, kind: Kind, server: &Server, seconds: u64) -
                 "-p",
                 &server.pid(),
             ];
-            let recorder = Recorder::start(&mut bench.product.capture(&flags, &bench.file))?;
+            let mut record = bench.product.capture(&flags, &bench.file);
+            let recorder =
+                Recorder::start(record.args(matches!(tool, Tool::Uprobes).then_some("--uprobes")))?;
             return Ok(Box::new(move || recorder.process.cpu_ns()));
         }
         Tool::Perf => command("perf"),
@@ -104,28 +123,98 @@ fn watch(bench: &Bench, tool: Tool, kind: Kind, server: &Server, seconds: u64) -
     Ok(Box::new(move || running.cpu_ns()))
 }
 
-/// Returns, for each pair, the CPU time of a request with the tool, the tool's own included, divided by that
-/// without it.
-fn ratios(bench: &Bench, tool: Tool, kind: Kind, pairs: usize, seconds: u64) -> Result<Vec<f64>> {
-    Twins::start(kind, &bench.dir)?
-        .ratios(CHEAPEST, pairs, seconds, |twin| watch(bench, tool, kind, twin, seconds))
-}
-
 pub fn by_twins(bench: &mut Bench) -> Result<()> {
+    const SECONDS: u64 = 5;
     for kind in PROXIES {
-        let found = ratios(bench, Tool::Default, kind, 10, 5)?;
+        let twins = Twins::start(kind, 1, &bench.dir)?;
+        let found =
+            twins.ratios(CHEAPEST, 10, SECONDS, |twin| watch(bench, Tool::Default, kind, twin, SECONDS))?;
         bench.verdicts.interval(&format!("{}, the default mode", kind.name()), &found, Some(1.02));
     }
     Ok(())
 }
 
-pub fn beside_rivals(bench: &mut Bench) -> Result<()> {
-    packages::ensure(&[&["linux-perf", "bpftrace"]])?;
-    for kind in PROXIES {
-        for (tool, limit) in [(Tool::EveryRequest, Some(1.25)), (Tool::Bpftrace, None), (Tool::Perf, None)] {
-            let found = ratios(bench, tool, kind, 4, 2)?;
-            bench.verdicts.interval(&format!("{}, {tool:?}", kind.name()), &found, limit);
+/// Returns, for each pair, the CPU time of a request with the tool, the tool's own included, divided by that
+/// without it.
+fn ratios(bench: &Bench, twins: &Twins, kind: Kind, routes: &[(&str, u32)], tool: Tool) -> Result<Vec<f64>> {
+    const SECONDS: u64 = 2;
+    twins.ratios(routes, 3, SECONDS, |twin| watch(bench, tool, kind, twin, SECONDS))
+}
+
+/// Checks what it costs to measure every request.
+fn every_request(bench: &mut Bench, kind: Kind) -> Result<()> {
+    let mut twins = Twins::start(kind, 1, &bench.dir)?;
+    for protocol in [Protocol::Http1, Protocol::Http1OverTls] {
+        twins.protocol = protocol;
+        for (routes, limit) in [(CHEAPEST, 1.10), (TYPICAL, 1.03)] {
+            let found = ratios(bench, &twins, kind, routes, Tool::EveryRequest)?;
+            bench.verdicts.median(
+                &format!("{}, {} over {protocol:?}", kind.name(), routes[0].0),
+                &found,
+                0.0..=limit,
+            );
         }
     }
+    twins.protocol = Protocol::Http2;
+    let [_, of_bpftrace, _] = spread(&ratios(bench, &twins, kind, CHEAPEST, Tool::Bpftrace)?);
+    let found = ratios(bench, &twins, kind, CHEAPEST, Tool::EveryRequest)?;
+    bench.verdicts.median(
+        &format!("{}, /ping over HTTP/2, against bpftrace", kind.name()),
+        &found,
+        0.0..=of_bpftrace,
+    );
+
+    twins.protocol = Protocol::Http1;
+    for tool in (kind == Kind::Fl1).then_some(Tool::Uprobes).into_iter().chain([Tool::Bpftrace, Tool::Perf]) {
+        let [low, median, high] = spread(&ratios(bench, &twins, kind, CHEAPEST, tool)?);
+        println!("     {}, /ping with {tool:?}: {median:.3} (runs {low:.3} to {high:.3})", kind.name());
+    }
+    Ok(())
+}
+
+pub fn nginx_beside_rivals(bench: &mut Bench) -> Result<()> {
+    packages::ensure(&[RIVALS]).and_then(|()| every_request(bench, Kind::Fl1))
+}
+
+pub fn pingora_beside_rivals(bench: &mut Bench) -> Result<()> {
+    packages::ensure(&[RIVALS]).and_then(|()| every_request(bench, Kind::Fl2))
+}
+
+/// Checks that measuring a request costs about the same with many workers as with one.
+pub fn with_many_workers(bench: &mut Bench) -> Result<()> {
+    for (kind, workers) in LARGEST {
+        let with = |workers| {
+            ratios(bench, &Twins::start(kind, workers, &bench.dir)?, kind, CHEAPEST, Tool::EveryRequest)
+        };
+        let ([_, with_one, _], with_many) = (spread(&with(1)?), with(workers)?);
+        let growth: Vec<f64> = with_many.iter().map(|ratio| ratio / with_one).collect();
+        bench.verdicts.median(
+            &format!("{}, {workers} workers over one ({with_one:.2})", kind.name()),
+            &growth,
+            0.0..=1.2,
+        );
+    }
+    Ok(())
+}
+
+/// Checks what the hooks of every request, which run for the whole host, cost an NGINX that is not watched.
+pub fn of_a_neighbour(bench: &mut Bench) -> Result<()> {
+    const TURN: Duration = Duration::from_millis(80);
+    let [watched, neighbour] = [(); 2].map(|()| Server::start(Kind::Fl1, 1, Cpus::Last));
+    let (watched, neighbour) = (watched?, neighbour?);
+    let flags = ["record", "--budget", "off", "-F", "1", "-d", "10m", "-p", &watched.pid()];
+    let mut recorder = Recorder::start(&mut bench.product.capture(&flags, &bench.file))?;
+    let pair = |_| {
+        let mut sides = [Turns::new(&neighbour, CHEAPEST)?, Turns::new(&neighbour, CHEAPEST)?];
+        for side in [0, 1].repeat(20) {
+            sides[side].take(TURN);
+            recorder.toggle_probes()?;
+        }
+        let [hooked, alone] =
+            sides.map(|side| side.finish().map(|(cpu_ns, totals)| cpu_ns / totals["/ping"] as f64));
+        Ok(hooked? / alone?)
+    };
+    let found = (0..5).map(pair).collect::<Result<Vec<_>>>()?;
+    bench.verdicts.median("an unwatched NGINX, beside the hooks over alone", &found, 0.0..=1.02);
     Ok(())
 }

@@ -1,20 +1,13 @@
 //! Checks that the gate passes no broken build of NGINX. Each is recorded in the default mode, under an open
 //! loop of 1,000 requests a second, and its policy is one that a build can pass against itself.
 
-use super::Bench;
+use super::{Bench, open_loop};
 use anyhow::{Context, Result};
 use lab::{Cpus, Kind, Recorder, Server};
 use serde_json::Value;
-use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpStream};
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::{Duration, Instant};
 
 const RUNS: usize = 3;
-const REQUEST_GAP: Duration = Duration::from_millis(1);
-/// The lab's NGINX takes 1,000 connections, and each request in flight uses two.
-const MAX_CONNECTIONS: usize = 400;
 
 const POLICY: &str = "
 rule = [
@@ -34,51 +27,17 @@ const BROKEN: [(&str, &str); 5] = [
 ];
 const SILENT: &str = "ngx.sleep(600)";
 
-/// Sends each request on time, on an idle connection or else a new one. One in 25 is for `/static`.
-fn send_on_schedule(address: SocketAddr, is_done: &AtomicBool) -> Result<()> {
-    let (start, mut connections) = (Instant::now(), Vec::<TcpStream>::new());
-    let mut response = vec![0; 1 << 16];
-    for number in (0..).take_while(|_| !is_done.load(SeqCst)) {
-        std::thread::sleep((REQUEST_GAP * number).saturating_sub(start.elapsed()));
-        let mut answered = None;
-        connections.retain_mut(|connection| match connection.read(&mut response) {
-            Ok(1..) => {
-                answered = connection.try_clone().ok();
-                false
-            }
-            Ok(0) => false,
-            Err(_) => true,
-        });
-        if connections.len() < MAX_CONNECTIONS {
-            let mut connection = answered.map_or_else(|| TcpStream::connect(address), Ok)?;
-            let path = if number % 25 == 0 { "/static" } else { "/api" };
-            // After an error the proxy may have closed the connection, which loses this one request.
-            let _ = connection
-                .write_all(format!("GET {path} HTTP/1.1\r\nHost: zone1.example\r\n\r\n").as_bytes());
-            connection.set_nonblocking(true)?;
-            connections.push(connection);
-        }
-    }
-    Ok(())
-}
-
 fn record(bench: &Bench, lua: &str, label: &str, file: &Path) -> Result<()> {
     let mut server = Server::start(Kind::Fl1, 1, Cpus::Last)?;
     server
         .reload(|http| http.replace("access_by_lua_block {", &format!("access_by_lua_block {{ {lua}\n")))?;
     let flags = ["record", "-d", "5s", "--label", &format!("build={label}"), "-p", &server.pid()];
-    let (address, is_done) = (server.address, AtomicBool::new(false));
     std::fs::create_dir_all(file.parent().context("no folder")?)?;
-    let recorder = Recorder::start(&mut bench.product.capture(&flags, file))?;
-    std::thread::scope(|scope| {
-        let client = scope.spawn(|| send_on_schedule(address, &is_done));
-        let recorded = recorder.finish();
-        is_done.store(true, SeqCst);
-        recorded.and(client.join().expect("it does not panic"))
-    })
+    open_loop::run_during(server.address, Recorder::start(&mut bench.product.capture(&flags, file))?)
+        .map(drop)
 }
 
-fn verdict(bench: &Bench, dir: &Path, sides: &[&str]) -> Result<String> {
+pub fn verdict(bench: &Bench, dir: &Path, sides: &[&str]) -> Result<String> {
     let mut compare = bench.product.as_user(&["compare", "--json", "--policy", "policy.toml"]);
     let printed = compare.args(sides).current_dir(dir).output()?.stdout;
     let found: Value = serde_json::from_slice(&printed).context("compare gave no JSON")?;

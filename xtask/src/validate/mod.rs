@@ -6,9 +6,11 @@ mod broken_builds;
 mod budget;
 mod gate;
 mod installs;
+mod open_loop;
 mod reloads;
 mod requests;
 mod sensitivity;
+mod stalls;
 
 use crate::checks::{Bench, Check};
 use crate::verdicts::number;
@@ -36,6 +38,8 @@ pub const CHECKS: &[Check] = &[
     ("reloads", reloads::check),
     ("gate", gate::trials),
     ("broken-builds", broken_builds::check),
+    ("stalls", stalls::listed),
+    ("stall-latency", stalls::latency),
     ("binaries", binaries::check),
     ("installs", installs::check),
     ("bandwidth", bandwidth::compare),

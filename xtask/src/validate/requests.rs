@@ -1,13 +1,13 @@
 //! Each route's CPU time under mixed traffic, against the scheduler's account of that route alone and unprobed.
 
-use super::{Bench, RUNS, number};
+use super::{Bench, number};
 use anyhow::{Context, Result};
 use lab::{Cpus, Kind, Load, Recorder, Server, Turns};
 use std::time::Duration;
 
-/// Each route, with its connections and its tolerance.
-const ROUTES: [(&str, u32, f64); 4] =
-    [("/ping", 16, 0.3), ("/api", 4, 0.2), ("/static", 4, 0.2), ("/slow", 64, 0.2)];
+/// Each route, with its connections.
+const ROUTES: [(&str, u32); 4] = [("/ping", 16), ("/api", 4), ("/static", 4), ("/slow", 64)];
+const PAIRS: usize = 10;
 /// A shared host's speed drifts by tens of per cent within a second, so the two sides of a pair take many short turns.
 const TURNS: usize = 20;
 const TURN: Duration = Duration::from_millis(80);
@@ -22,14 +22,13 @@ pub fn pingora(bench: &mut Bench) -> Result<()> {
 
 fn compare(bench: &mut Bench, kind: Kind) -> Result<()> {
     let server = Server::start(kind, 1, Cpus::Last)?;
-    let mixed = ROUTES.map(|(route, connections, _)| (route, connections));
-    Load::run(&server, &mixed, 2)?;
+    Load::run(&server, &ROUTES, 2)?;
     let mut ratios = ROUTES.map(|_| Vec::new());
     let (mut mixing, mut totals) = (Vec::new(), Vec::new());
-    for _ in 0..RUNS {
+    for _ in 0..PAIRS {
         let mut alone =
-            mixed.iter().map(|route| Turns::new(&server, &[*route])).collect::<Result<Vec<_>>>()?;
-        let (mut probed, mut unprobed) = (Turns::new(&server, &mixed)?, Turns::new(&server, &mixed)?);
+            ROUTES.iter().map(|route| Turns::new(&server, &[*route])).collect::<Result<Vec<_>>>()?;
+        let (mut probed, mut unprobed) = (Turns::new(&server, &ROUTES)?, Turns::new(&server, &ROUTES)?);
         let flags = ["record", "--budget", "off", "-F", "1", "-d", "5m", "-p", &server.pid()];
         let mut recorder = Recorder::start(&mut bench.product.capture(&flags, &bench.file))?;
         for _ in 0..TURNS {
@@ -41,7 +40,7 @@ fn compare(bench: &mut Bench, kind: Kind) -> Result<()> {
         recorder.stop()?;
         let (report, (mixed_ns, counts)) = (bench.product.read(&bench.file)?, unprobed.finish()?);
         let (mut apart_ns, mut charged_ns) = (0.0, 0.0);
-        for (((name, _), alone), ratios) in mixed.into_iter().zip(alone).zip(&mut ratios) {
+        for (((name, _), alone), ratios) in ROUTES.into_iter().zip(alone).zip(&mut ratios) {
             let mut routes = report["routes"].as_array().into_iter().flatten();
             let measured = routes.find(|route| route["route"] == name).context("a route was not measured")?;
             let net_ns = number(measured, "/cpu_ns/mean")? - number(measured, "/probe_ns")?;
@@ -54,12 +53,8 @@ fn compare(bench: &mut Bench, kind: Kind) -> Result<()> {
         mixing.push(mixed_ns / apart_ns);
         totals.push(charged_ns / mixed_ns);
     }
-    for ((route, _, tolerance), ratios) in ROUTES.iter().zip(&ratios) {
-        bench.verdicts.median(
-            &format!("{} {route}, mixed over alone", kind.name()),
-            ratios,
-            1.0 - tolerance..=1.0 + tolerance,
-        );
+    for ((route, _), ratios) in ROUTES.iter().zip(&ratios) {
+        bench.verdicts.median(&format!("{} {route}, mixed over alone", kind.name()), ratios, 0.9..=1.1);
     }
     bench.verdicts.median(
         &format!("{} charged over the scheduler's count for the same mix, unprobed", kind.name()),

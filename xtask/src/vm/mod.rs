@@ -26,7 +26,8 @@ const GUESTS: [(&str, &str, &str); 3] = [
 ];
 /// With a thread for each of two CPUs, QEMU can run a breakpoint that the guest's kernel has already patched
 /// out, and it panics. Two CPUs on one thread wait long for each other's interrupts, so the guest has one.
-const X86_MACHINE: &str = "qemu-system-x86_64 -accel tcg -cpu max -smp 1";
+/// Its clock counts 4 ns for each instruction, so that a slow or busy host does not make scenarios time out.
+const X86_MACHINE: &str = "qemu-system-x86_64 -accel tcg -cpu max -smp 1 -icount shift=2,sleep=off";
 /// Counting instructions makes the PMU exact, and the guest's clock one nanosecond for each.
 const ARM_MACHINE: &str =
     "qemu-system-aarch64 -M virt -accel tcg -cpu cortex-a72 -smp 1 -icount shift=0,sleep=off";

@@ -60,6 +60,8 @@ impl ProxyHttp for Proxy {
             // Its task unwinds through any probed frame, without the message that `panic!` would print.
             "/throws" => std::panic::resume_unwind(Box::new(())),
             "/split" => return reply(session, 200, format!("{}\n", planted::split().await).into()).await,
+            "/stall" => return reply(session, 200, format!("{}\n", planted::rebuild_index()).into()).await,
+            "/block" => return reply(session, 200, format!("{}\n", planted::look_up_slowly()).into()).await,
             "/hot" | "/tenants" => {
                 hot::serve(path == "/tenants");
                 return reply(session, 200, Bytes::from_static(b"hot\n")).await;

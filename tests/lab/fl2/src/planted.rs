@@ -1,7 +1,7 @@
 //! Routes whose cost is known in advance, for checking the profiler.
 
 use std::hint::black_box;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 const PAGE: usize = 4096;
 
@@ -68,4 +68,23 @@ pub async fn split() -> u64 {
     let x = three_parts(black_box(1));
     tokio::task::yield_now().await;
     one_part(x)
+}
+
+const STALL: Duration = Duration::from_millis(30);
+
+/// Keeps its thread running for 30 ms.
+#[inline(never)]
+pub fn rebuild_index() -> u64 {
+    let (start, mut x) = (Instant::now(), 1);
+    while start.elapsed() < STALL {
+        x = churn(x, 50_000);
+    }
+    x
+}
+
+/// Puts its thread to sleep for 30 ms, as a blocking client library would.
+#[inline(never)]
+pub fn look_up_slowly() -> u64 {
+    std::thread::sleep(STALL);
+    black_box(0)
 }

@@ -19,8 +19,8 @@ fn start_watch(bench: &Bench, server: &Server) -> Result<Recorder> {
 pub fn overhead(bench: &mut Bench) -> Result<()> {
     let mut ratios = Vec::new();
     for kind in PROXIES {
-        let twins = Twins::start(kind, &bench.dir)?;
-        twins.0.iter().try_for_each(|twin| HOT.plant(twin).map(drop))?;
+        let twins = Twins::start(kind, 1, &bench.dir)?;
+        twins.both().iter().try_for_each(|twin| HOT.plant(twin).map(drop))?;
         let found = twins.ratios(Hot::ROUTE, RUNS, 10, |twin| {
             let watch = RefCell::new(start_watch(bench, twin)?);
             let clock: ToolClock = Box::new(move || {

@@ -1,15 +1,13 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * Charges each request for its own work.
+ * Follows requests with uprobes.
  *
- * The probed instructions, or sites, cut a thread's running time into spans. Each span is charged to exactly
- * one request or to none. A request is found by a key that the proxy keeps for the request's whole life (a
- * connection, a task), so its account follows it from thread to thread. Under an overhead budget, the probes
- * are attached only for short periods, called bursts.
+ * The probed instructions, or sites, cut a thread's running time into spans. A site's actions say which
+ * request the spans around it belong to, and its key identifies that request.
  */
 #pragma once
 
-#include "commit.h"
+#include "accounts.h"
 
 /*
  * After this many polls in a row from deeper in the stack, that depth is taken for the event loop's. A lower
@@ -17,67 +15,15 @@
  */
 #define MAX_DEEPER_POLLS 1000
 
-/* A flag for each route whose requests would outlast this burst, and so are counted but not measured. */
-u32 untimed_routes[MAX_ROUTES];
-
-/* The requests in flight. User space sets the size. */
-struct {
-	__uint(type, BPF_MAP_TYPE_HASH);
-	__uint(max_entries, 1);
-	__type(key, struct request_key);
-	__type(value, struct request);
-} cl_requests SEC(".maps");
-
-static __always_inline void add_cost(struct cost *to, struct cost *more)
+/* Charges the span that just ended to the request with this key, even if that has just ended. */
+static __always_inline void charge_key(struct thread *t, u64 id)
 {
-	for (u32 i = 0; i < MAX_METERS && i < meter_count; i++)
-		to->value[i] += more->value[i];
-	to->unknown |= more->unknown;
-	to->probe_ns += more->probe_ns;
-}
-
-static __always_inline struct request *find_request(struct thread *t, u64 id)
-{
-	struct request_key key = { .id = id, .pid = t->pid };
-
-	return id ? bpf_map_lookup_elem(&cl_requests, &key) : NULL;
-}
-
-/*
- * Charges the span that just ended to the request with this key, if there is one, and begins the next span.
- * If a stack was sampled in the span, tells user space the span's route.
- */
-__noinline int charge_span(struct thread *t, u64 id)
-{
-	struct span_record record = { .kind = RECORD_SPAN, .route = -1 };
-	struct request *request;
-
-	if (!t)
-		return 0;
-	request = id && id == t->closing_key ? &t->request : find_request(t, id);
-	if (request) {
-		u64 middle_ns = t->waits.span_end_ns - t->span_cost.value[0] / 2;
-
-		add_cost(&request->cost, &t->span_cost);
-		if (middle_ns > request->start_ns)
-			request->age_weighted_cpu += t->span_cost.value[0] * ((middle_ns - request->start_ns) >> 10);
-		request->waiting_ns += waited_ns(&t->waits, request->last_ns);
-		request->last_ns = t->waits.span_end_ns;
-		record.route = request->route;
-	}
-	record.tid = t->tid;
-	record.span = t->span;
-	t->span = record.span + 1 ?: 1;
-	barrier();
-	if (READ_ONCE(t->sampled_span) == record.span)
-		emit_or_tally(&record, sizeof(record), false);
-	return 0;
+	charge_span(t, id && id == t->closing_key ? &t->request : find_request(t, id));
 }
 
 /* Moves a request from the table to `t->request`, where it can still be charged until it is committed. */
 static __always_inline void end_request(struct thread *t, struct site *site, u64 id, u64 time_ns)
 {
-	struct request_key key = { .id = id, .pid = t->pid };
 	struct request *request = find_request(t, id);
 
 	if (request) {
@@ -92,7 +38,7 @@ static __always_inline void end_request(struct thread *t, struct site *site, u64
 			t->request.status = t->request.status ?: NO_RESPONSE;
 		t->closing_key = id;
 		t->closing_ns = time_ns;
-		bpf_map_delete_elem(&cl_requests, &key);
+		delete_account(t, id);
 	} else if (!(site->actions & ACTION_TENTATIVE) && READ_ONCE(admitting) == ADMIT_ALWAYS) {
 		tally(TALLY_NO_START, 1);
 	}
@@ -122,25 +68,10 @@ static __always_inline s32 route_at(struct thread *t, struct site *site)
 	}
 }
 
-/* Counts a request and returns true, if this burst does not measure the request's route. */
-__noinline int count_if_untimed(u32 route)
-{
-	u64 index = route;
-
-	barrier_var(index);
-	if (index >= MAX_ROUTES || !untimed_routes[index])
-		return false;
-	sum_add(first_column(route) + COLUMN_UNTIMED, 1);
-	return true;
-}
-
-/*
- * Opens a request's account. It is inlined because Linux 6.1 refuses a map value that comes from a global
- * function's argument.
- */
 static __always_inline void start_request(struct thread *t, struct site *site, u64 id, u64 time_ns)
 {
-	struct request_key key = { .id = id, .pid = t->pid };
+	/* A marked or named function may start a request that no socket brought. */
+	bool follows_a_read = !site->is_mark && (site->route_source != ROUTE_FIXED || site->actions & ACTION_SPAWN);
 	u32 admission = READ_ONCE(admitting);
 	struct request *stale;
 	s32 route;
@@ -154,23 +85,15 @@ static __always_inline void start_request(struct thread *t, struct site *site, u
 			return;
 		tally(TALLY_NO_END, 1);
 		remove_from_in_flight(stale->admission);
-		bpf_map_delete_elem(&cl_requests, &key);
+		delete_account(t, id);
 	}
 	if (admission == ADMIT_NONE)
 		return;
 	route = site->actions & ACTION_SPAWN ? t->accepted_route - 1 : route_at(t, site);
 	if (route == ROUTE_INCOMPLETE || count_if_untimed(route))
 		return;
-	__builtin_memset(&t->request, 0, sizeof(t->request));
-	t->request.start_ns = t->request.last_ns = time_ns;
-	t->request.route = route;
-	t->request.admission = admission;
-	if (bpf_map_update_elem(&cl_requests, &key, &t->request, BPF_ANY))
-		tally(TALLY_REQUEST_TABLE_FULL, 1);
-	else if (admission != ADMIT_ALWAYS)
-		__sync_fetch_and_add(admission == ADMIT_EARLY ? &in_flight[ADMIT_EARLY] :
-								&in_flight[ADMIT_LATE],
-				     1);
+	open_account(t, route, admission, follows_a_read ? t->arrival.ns : 0, time_ns);
+	store_account(t, id);
 }
 
 static __always_inline void read_arguments(struct thread *t, struct site *site, struct registers *regs)
@@ -254,7 +177,7 @@ __noinline int hold_around_shared_work(struct thread *t, u32 actions)
 	holding = t->holding;
 	if (holding == HOLDING_INSIDE) {
 		if (actions & ACTION_LEAVE_SHARED) {
-			charge_span(t, 0);
+			charge_span(t, NULL);
 			__builtin_memset(&t->span_cost, 0, sizeof(t->span_cost));
 		}
 		t->span = t->held_span;
@@ -297,8 +220,8 @@ static __always_inline int reach_site(struct registers *regs)
 
 	if (!site)
 		return 0;
-	tally(TALLY_PROBE_HITS, 1);
-	tally(TALLY_PROBE_NS, site->cost_ns + site->step_ns);
+	tally_cost(TALLY_PROBE_HITS, 1);
+	tally_cost(TALLY_PROBE_NS, site->cost_ns + site->step_ns);
 	if (!(epoch & 1))
 		return 0;
 	t = bpf_task_storage_get(&cl_threads, task, NULL, BPF_LOCAL_STORAGE_GET_F_CREATE);
@@ -317,26 +240,14 @@ static __always_inline int reach_site(struct registers *regs)
 	if (actions & ACTION_RESPOND)
 		return t->epoch == epoch ? note_status(t, site) : 0;
 
-	/* Between bursts the sched_switch program is detached too, so the thread may still seem off-CPU. */
-	if (t->epoch != epoch) {
-		t->meters.switches += t->meters.switches & 1;
-		t->meters.failed_at_switch = t->meters.failed_at_last = 0;
-	}
-	time_ns = meters_advance(&t->meters, &t->span_cost);
-	t->span_cost.probe_ns = site->cost_ns + t->deferred_probe_ns;
+	if (t->epoch == epoch)
+		t->deferred_probe_ns += site->cost_ns;
+	else
+		begin_epoch(t, task, epoch);
+	time_ns = end_span(t, task, actions & ACTION_POLL);
 	t->deferred_probe_ns = site->step_ns;
-	waits_advance(&t->waits, task, time_ns, t->span_cost.unknown & 1 ? 0 : t->span_cost.value[0],
-		      actions & ACTION_POLL);
-	if (t->epoch != epoch) {
-		/* Nothing is known of the time before a thread's first site. */
-		__builtin_memset(&t->span_cost, 0, sizeof(t->span_cost));
-		waits_reset(&t->waits, task, time_ns);
-		t->current_key = t->suspended_key = t->closing_key = t->holding = 0;
-		t->pid = process_id(task);
-		t->tid = thread_id(task);
-		t->span++;
-		t->epoch = epoch;
-	}
+	if (actions & (ACTION_POLL | ACTION_RESUME))
+		t->arrival.ns = 0;
 
 	if ((t->holding || actions & (ACTION_ENTER_SHARED | ACTION_LEAVE_SHARED)) &&
 	    hold_around_shared_work(t, actions))
@@ -351,16 +262,16 @@ static __always_inline int reach_site(struct registers *regs)
 	id = key_at(t, site);
 	if (actions & ACTION_END) {
 		end_request(t, site, id, time_ns);
-		charge_span(t, id);
+		charge_key(t, id);
 		if (!(actions & ACTION_LINGER))
 			commit(t);
 	} else if (!(actions & ACTION_BACKDATE)) {
-		charge_span(t, actions & ACTION_SUSPEND ? id : t->current_key);
+		charge_key(t, actions & ACTION_SUSPEND ? id : t->current_key);
 	}
 	if (actions & ACTION_START)
 		start_request(t, site, id, time_ns);
 	if (actions & ACTION_BACKDATE)
-		charge_span(t, id);
+		charge_key(t, id);
 	if (actions & (ACTION_RESUME | ACTION_SUSPEND | ACTION_POLL))
 		commit(t);
 	if (actions & ACTION_SUSPEND)

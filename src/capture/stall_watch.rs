@@ -1,0 +1,117 @@
+//! Attaches the hooks that watch for stalls, and takes them out while the overhead budget can't pay for them.
+//!
+//! The hooks run at every context switch of the host, so their cost follows the whole host's work and not the
+//! target's. A window is about a second of a recording, and rates are CPU time for each unit of time.
+
+use super::programs::{Programs, types};
+use super::records::Plain;
+use crate::host::clock::now_ns;
+use crate::model::Pid;
+use anyhow::Result;
+use libbpf_rs::{Link, MapCore, MapFlags};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+
+/// The share of the budget that the hooks may take. The rest keeps sampling and bursts of probing alive.
+const BUDGET_SHARE: f64 = 0.5;
+/// The hooks may always have this rate. A nearly idle target earns less than cachelens's own process costs, so
+/// giving up the watch would not bring it within the budget.
+const FLOOR_RATE: f64 = 0.002;
+/// The hooks come out after this many windows in a row over their limit, so that a brief spell does not end them.
+const WINDOWS_OVER_LIMIT: u32 = 3;
+/// They are tried again after this many windows, since their cost can't be known while they are out.
+const WINDOWS_OF_REST: u32 = 60;
+
+/// Decides in which windows the hooks are in.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Pace {
+    Watching { windows_over_limit: u32 },
+    Resting { windows: u32, cost_rate: f64 },
+}
+
+impl Pace {
+    const FRESH: Pace = Pace::Watching { windows_over_limit: 0 };
+
+    /// The pace after a window in which the hooks cost `cost_rate`, and the budget earned `income`.
+    fn next(self, cost_rate: f64, income: f64) -> Pace {
+        let limit = (BUDGET_SHARE * income).max(FLOOR_RATE);
+        match self {
+            Pace::Watching { .. } if cost_rate <= limit => Pace::FRESH,
+            Pace::Watching { windows_over_limit } if windows_over_limit + 1 < WINDOWS_OVER_LIMIT => {
+                Pace::Watching { windows_over_limit: windows_over_limit + 1 }
+            }
+            Pace::Watching { .. } => Pace::Resting { windows: 0, cost_rate },
+            Pace::Resting { windows, cost_rate } if cost_rate <= limit || windows + 1 >= WINDOWS_OF_REST => {
+                Pace::FRESH
+            }
+            Pace::Resting { windows, cost_rate } => Pace::Resting { windows: windows + 1, cost_rate },
+        }
+    }
+}
+
+pub struct StallWatch {
+    /// Whether the workers run async tasks.
+    has_tasks: bool,
+    links: Vec<Link>,
+    pace: Pace,
+    /// When the hooks last went in. What BPF knows of a turn that began before then is incomplete.
+    pub since_ns: u64,
+    /// How many times larger the budget would have had to be, if the hooks have ever come out.
+    pub shortfall: Option<f64>,
+}
+
+impl StallWatch {
+    pub fn start(programs: &Programs, has_tasks: bool) -> Result<StallWatch> {
+        let links = programs.hook_turns(has_tasks)?;
+        Ok(StallWatch { has_tasks, links, pace: Pace::FRESH, since_ns: now_ns(), shortfall: None })
+    }
+
+    /// Starts watching a process that has one worker, which is its main thread. The threads of an async runtime
+    /// are found by BPF instead.
+    pub fn add_process(&self, programs: &Programs, pid: Pid) {
+        // SAFETY: the call takes no pointer, and a result of 0 or more is a new descriptor that nothing else owns.
+        let process = unsafe {
+            let fd = libc::syscall(libc::SYS_pidfd_open, pid.0, 0) as i32;
+            (fd >= 0).then(|| OwnedFd::from_raw_fd(fd))
+        };
+        if let Some(process) = process.filter(|_| !self.has_tasks) {
+            // The update fails only for a process that has exited.
+            let (key, turn) = (process.as_raw_fd().to_ne_bytes(), types::turn::default());
+            let _ = programs.skeleton.maps.cl_turns.update(&key, turn.as_bytes(), MapFlags::ANY);
+        }
+    }
+
+    /// Takes the hooks out or puts them back, after a window in which they cost `cost_rate`.
+    pub fn keep_within_budget(&mut self, programs: &Programs, cost_rate: f64, income: f64) {
+        self.pace = self.pace.next(cost_rate, income);
+        match (self.pace, self.links.is_empty()) {
+            (Pace::Resting { cost_rate, .. }, false) => {
+                self.links.clear();
+                self.shortfall = self.shortfall.or(Some(cost_rate / (BUDGET_SHARE * income)));
+            }
+            (Pace::Watching { .. }, true) => {
+                self.links = programs.hook_turns(self.has_tasks).unwrap_or_default();
+                self.since_ns = now_ns();
+            }
+            _ => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The number of windows for which the hooks are in, of 120 at this cost and income.
+    fn windows_watched(cost_rate: f64, income: f64) -> usize {
+        let next = |pace: &Pace| Some(pace.next(cost_rate, income));
+        let paces = std::iter::successors(Some(Pace::FRESH), next).take(120);
+        paces.filter(|pace| matches!(pace, Pace::Watching { .. })).count()
+    }
+
+    #[test]
+    fn the_hooks_rest_only_where_they_would_break_the_budget() {
+        assert_eq!([windows_watched(0.004, 0.01), windows_watched(0.001, 0.0)], [120, 120]);
+        assert_eq!(windows_watched(0.05, 0.01), 6);
+        assert_eq!(Pace::Resting { windows: 0, cost_rate: 0.05 }.next(0.0, 0.2), Pace::FRESH);
+    }
+}
