@@ -7,6 +7,7 @@ use super::counters::open_group;
 use super::perf::{self, CounterValue, PerfEvent};
 use super::plan::{Plan, Rate, Sampler};
 use super::programs::{Programs, types};
+use crate::host::Machine;
 use crate::model::units::percent;
 use crate::model::{Event, EventId, EventUse, Unsupported};
 use anyhow::Result;
@@ -41,6 +42,8 @@ pub struct Samplers {
     /// The factor by which sampling is slower than planned.
     slowdown: u64,
     was_slowed: bool,
+    /// The kernel's limit on samples a second, as it was before any was taken.
+    max_rate_at_start: Option<u64>,
 }
 
 impl Samplers {
@@ -79,7 +82,13 @@ impl Samplers {
                 Role::Burst,
             )?);
         }
-        Ok(Samplers { all, cpus: cpus.into(), slowdown: 1, was_slowed: false })
+        Ok(Samplers {
+            all,
+            cpus: cpus.into(),
+            slowdown: 1,
+            was_slowed: false,
+            max_rate_at_start: max_sample_rate(),
+        })
     }
 
     fn set_enabled_where(&self, wanted: impl Fn(&OpenSampler) -> bool, on: bool) {
@@ -159,12 +168,25 @@ impl Samplers {
             if !self.was_slowed && !sampler.plan.encoding.ibs && sampler.plan.encoding.config[1] == 0 {
                 event.caveats.extend(throttling_caveat(&readings, overflows, sampler.plan.rate));
             }
+            event.caveats.extend(lowered_limit_caveat(self.max_rate_at_start, max_sample_rate()));
             match diagnose(&readings, overflows, sampler.plan.rate) {
                 Ok(caveat) => event.caveats.extend(caveat),
                 Err(why) => event.unavailable = Some(why),
             }
         }
     }
+}
+
+fn max_sample_rate() -> Option<u64> {
+    Machine::this().read("proc/sys/kernel/perf_event_max_sample_rate")?.trim().parse().ok()
+}
+
+/// The kernel lowers its limit when sampling interrupts take long, and never raises it again.
+fn lowered_limit_caveat(before: Option<u64>, after: Option<u64>) -> Option<String> {
+    let (before, after) = before.zip(after).filter(|(before, after)| after < before)?;
+    Some(format!(
+        "the kernel lowered its limit to {after} samples a second, for every profiler; undo it with `sysctl kernel.perf_event_max_sample_rate={before}`"
+    ))
 }
 
 /// Returns a caveat if too few samples came for the event's count. The kernel throttles an event that
@@ -210,6 +232,12 @@ mod tests {
             )
         };
         assert!(missing(50).unwrap().contains("25.0%") && missing(199).is_none());
+    }
+
+    #[test]
+    fn a_lowered_limit_is_reported_with_its_remedy() {
+        assert!(lowered_limit_caveat(Some(100_000), Some(79_750)).unwrap().ends_with("rate=100000`"));
+        assert_eq!(lowered_limit_caveat(Some(100_000), Some(100_000)), None);
     }
 
     #[test]

@@ -57,6 +57,11 @@ impl Stacks {
     /// Names a sample's frames, root first.
     pub fn name(&mut self, raw: &RawSample, process: &Process) -> Stack {
         let (kernel, user) = raw.frames.split_at((raw.head.kernel_frames as usize).min(raw.frames.len()));
+        // An IBS interrupt comes well after the operation that it reports, by when the kernel is running other code.
+        // So only the operation's own address is kept, and only if that is the kernel's.
+        let is_of_kernel =
+            kernel.first().is_some_and(|address| address >> 63 == 1) && raw.head.precise_ip == 0;
+        let kernel = if raw.head.memory.ibs_bytes > 0 { &kernel[..is_of_kernel.into()] } else { kernel };
         let mut frames = self.user_frames(raw, user, process);
         if raw.head.precise_ip != 0 && kernel.is_empty() {
             self.set_precise_leaf(raw.head.precise_ip, process, &mut frames);
@@ -153,5 +158,19 @@ mod tests {
         };
         assert_eq!(name(&[inner, outer], outer), name(&[outer], 0));
         assert_eq!(name(&[inner, outer], returned), name(&[returned, inner, outer], 0));
+    }
+
+    #[test]
+    fn an_ibs_sample_keeps_no_kernel_frame_but_its_operations() {
+        let kernel_frames = |operation: u64, ibs_bytes| {
+            let mut head = types::sample_head { kernel_frames: 3, ..Default::default() };
+            head.memory.ibs_bytes = ibs_bytes;
+            let raw = RawSample { head, frames: vec![operation, u64::MAX - 64, u64::MAX - 128] };
+            Stacks::default().name(&raw, &Process::default()).frames.len()
+        };
+        assert_eq!(
+            [kernel_frames(u64::MAX, 56), kernel_frames(0x1000, 56), kernel_frames(u64::MAX, 0)],
+            [1, 0, 3]
+        );
     }
 }
