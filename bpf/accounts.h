@@ -82,7 +82,7 @@ __noinline int count_if_untimed(u32 route)
 	return true;
 }
 
-/* Makes `t->request` the account of a new request, and counts the request as in flight. */
+/* Makes `t->request` the account of a new request, which the caller has counted as in flight. */
 static __always_inline void open_account(struct thread *t, u32 route, u32 admission, u64 arrival_ns, u64 start_ns)
 {
 	__builtin_memset(&t->request, 0, sizeof(t->request));
@@ -90,8 +90,6 @@ static __always_inline void open_account(struct thread *t, u32 route, u32 admiss
 	t->request.start_ns = t->request.last_ns = start_ns;
 	t->request.route = route;
 	t->request.admission = admission;
-	if (admission != ADMIT_ALWAYS)
-		__sync_fetch_and_add(admission == ADMIT_EARLY ? &in_flight[ADMIT_EARLY] : &in_flight[ADMIT_LATE], 1);
 }
 
 /*

@@ -29,6 +29,12 @@ struct {
 	__type(value, struct worker);
 } cl_workers SEC(".maps");
 
+static __always_inline void add_to_in_flight(u32 admission)
+{
+	if (admission == ADMIT_EARLY || admission == ADMIT_LATE)
+		__sync_fetch_and_add(admission == ADMIT_EARLY ? &in_flight[ADMIT_EARLY] : &in_flight[ADMIT_LATE], 1);
+}
+
 /* Decrements `in_flight`, and wakes user space when the last request of a closed part of a burst ends. */
 static __always_inline void remove_from_in_flight(u32 admission)
 {

@@ -92,6 +92,7 @@ static __always_inline void start_request(struct thread *t, struct site *site, u
 	route = site->actions & ACTION_SPAWN ? t->accepted_route - 1 : route_at(t, site);
 	if (route == ROUTE_INCOMPLETE || count_if_untimed(route))
 		return;
+	add_to_in_flight(admission);
 	open_account(t, route, admission, follows_a_read ? t->arrival.ns : 0, time_ns);
 	store_account(t, id);
 }

@@ -42,18 +42,41 @@ static __always_inline bool is_measuring(struct thread *t)
 	return t->slice.has_account && t->request.admission != ADMIT_NONE;
 }
 
+/*
+ * Admits the request that a read may have brought, and counts it as in flight. The request shows only at the next
+ * move, and one that first computes for long would otherwise be left out of the burst in which it arrived.
+ */
+static __always_inline void reserve_admission(struct slice *slice)
+{
+	if (slice->reserved != ADMIT_NONE)
+		return;
+	slice->reserved = READ_ONCE(admitting);
+	add_to_in_flight(slice->reserved);
+}
+
+static __always_inline void release_admission(struct slice *slice)
+{
+	remove_from_in_flight(slice->reserved);
+	slice->reserved = ADMIT_NONE;
+}
+
 /* Opens the account of the request at this address, unless it is not to be measured. */
 __noinline int begin_request(struct thread *t, struct site *site, u64 request, u64 identity)
 {
-	u32 admission = READ_ONCE(admitting);
 	int route;
 
-	if (!t || !site || admission == ADMIT_NONE)
+	if (!t || !site)
+		return 0;
+	reserve_admission(&t->slice);
+	if (t->slice.reserved == ADMIT_NONE)
 		return 0;
 	route = route_of_fields(&t->scratch, site, request);
-	if (count_if_untimed(route))
+	if (count_if_untimed(route)) {
+		release_admission(&t->slice);
 		return 0;
-	open_account(t, route, admission, t->slice.arrival_ns, t->slice.began_ns);
+	}
+	open_account(t, route, t->slice.reserved, t->slice.arrival_ns, t->slice.began_ns);
+	t->slice.reserved = ADMIT_NONE;
 	t->request.identity = identity;
 	t->slice.has_account = true;
 	return 0;

@@ -53,7 +53,7 @@ struct slice {
 	u32 was_idle; /* whether the connection had no request at the last look, so that any now is a new one */
 	u32 has_account; /* whether the thread's `request` is the account of the connection's request */
 	u32 is_stored; /* whether the table of requests has an older copy of that account */
-	u32 pad;
+	u32 reserved; /* the `enum admission` of the request that the last read may have brought */
 	struct log_context seen; /* the log context at the last look */
 	struct next_move move;
 };

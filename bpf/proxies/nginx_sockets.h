@@ -93,6 +93,7 @@ __noinline int follow_move(struct thread *t, struct site *site)
 		t->request.blocked_ns[BLOCKER_CALL] += slept_ns(t);
 	charge_span(t, is_measuring(t) || t->closing_key ? &t->request : NULL);
 	commit(t);
+	release_admission(slice);
 
 	slice->began_ns = t->waits.span_end_ns;
 	if (move->context != slice->context) {
@@ -104,6 +105,8 @@ __noinline int follow_move(struct thread *t, struct site *site)
 		note_resumption(t);
 	}
 	note_exchange(t, site);
+	if (slice->was_idle && ((move->kind == MOVE_READ && move->has_data) || move->kind == MOVE_STREAM_START))
+		reserve_admission(slice);
 	if (move->arrival_ns)
 		slice->arrival_ns = move->arrival_ns;
 	if (move->kind == MOVE_CLOSE)

@@ -19,6 +19,7 @@ use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 use types::{action, key_source};
 
 /// The number of entries that calibration takes at the start of the BPF map of sites (probed instructions).
@@ -194,9 +195,11 @@ fn interrupt_ns() -> Result<f64> {
 /// which do much the same work and have no hook.
 fn hook_ns(programs: &Programs) -> Result<f64> {
     const READS: usize = 50;
+    /// A loopback connection that takes this long is being dropped.
+    const FIREWALL_TIMEOUT: Duration = Duration::from_millis(200);
     ensure!(programs.load_options.hooks.arrivals, "no hook is used");
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-    let tcp_reader = TcpStream::connect(listener.local_addr()?)?;
+    let tcp_reader = TcpStream::connect_timeout(&listener.local_addr()?, FIREWALL_TIMEOUT)?;
     let (mut tcp_writer, caller) = listener.accept()?;
     ensure!(caller == tcp_reader.local_addr()?, "another program called first");
     let (unix_reader, mut unix_writer) = UnixStream::pair()?;

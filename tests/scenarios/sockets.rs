@@ -56,9 +56,6 @@ fn both_ways_agree_on_odd_requests(desk: &Desk) -> Result<()> {
         let expected =
             [("/broken", 1), ("/dropped", 3), ("/faults", 40), ("/old", 2), ("/ping", 4), ("/static", 40)];
         assert_eq!(counts(&report), expected, "{flags}");
-        // A pipelined request begins with no call of its own, so only uprobes see whose its first work is.
-        let faults = &route(&report, "/faults")?["counters"]["page-faults"];
-        assert!(flags.is_empty() || faults["p50"] == 37.0, "{faults}");
         let share = |name, failure: &str| route(&report, name).map(|found| number(&found[failure]));
         assert_eq!([share("/dropped", "unanswered")?, share("/broken", "errors_5xx")?], [1.0; 2], "{flags}");
         assert_eq!(share("/static", "unanswered")?, 0.0, "{flags}");

@@ -29,7 +29,8 @@ pub fn request_fields(binary: &Binary, path: u32) -> RequestFields {
     // The method's name is the field before the protocol.
     RequestFields {
         path,
-        raw_path: variable_offset(binary, "request_uri").filter(|&raw_path| raw_path != path),
+        raw_path: variable_offset(binary, "request_uri")
+            .filter(|_| variable_offset(binary, "uri") == Some(path)),
         host,
         method: protocol.and_then(|offset| offset.checked_sub(STRING_BYTES)),
         protocol,
