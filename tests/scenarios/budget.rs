@@ -7,6 +7,7 @@ use lab::{Cpus, Kind, Load, Server, Workload};
 crate::scenarios! {
     bursts_measure_a_share_and_wait_for_slow_requests: [Root, Pingora, Speed],
     the_first_burst_waits_for_traffic: [Root, Nginx, Speed],
+    the_first_burst_probes_few_of_many_workers: [Root, Nginx, Speed],
     requests_that_outlast_a_burst_are_counted: [Root, Nginx],
     too_small_a_budget_says_so: [Root, Nginx],
     slowed_samples_still_add_up_to_the_cpu_time: [Root],
@@ -62,6 +63,25 @@ fn the_first_burst_waits_for_traffic(desk: &Desk) -> Result<()> {
     assert!(measured_ns > 2.2e9, "{measured_ns}");
     assert!((0.999..1.1).contains(&(number(&ping["request_rate"]) * measured_ns / 3e9)), "{ping}");
     assert!(number(&report["cpu"]["attaching_ns"]) > 0.0, "{}", report["cpu"]);
+    Ok(())
+}
+
+fn the_first_burst_probes_few_of_many_workers(desk: &Desk) -> Result<()> {
+    let server = Server::start(Kind::Fl1, 24, Cpus::Last)?;
+    let load = Load::start(&server, &[("/ping", 200)], 120)?;
+    desk.run(&format!("record -d 100ms -p {} -o a.clens", server.pid()))?;
+    let report = desk.report("a.clens")?;
+    let probed = report["workers"].as_array().into_iter().flatten().filter(|worker| worker["requests"] != 0);
+    assert!((1..12).contains(&probed.count()), "{}", report["workers"]);
+
+    // With no traffic to go by, whichever worker gets the one request must be probed.
+    drop(load);
+    let recorder = desk.start(&format!("record -p {} --force -o a.clens", server.pid()))?;
+    std::thread::sleep(std::time::Duration::from_millis(2500));
+    lab::get(server.address, "zone1.example", "/ping")?;
+    std::thread::sleep(std::time::Duration::from_millis(100));
+    recorder.stop()?;
+    assert_eq!(route(&desk.report("a.clens")?, "/ping")?["requests"], 1);
     Ok(())
 }
 

@@ -33,6 +33,10 @@ const LONGEST_DRAIN_NS: u64 = 100_000_000;
 /// waited this long are recorded as unfinished, since the rest are merely in progress.
 const LONG_WAIT_NS: u64 = 1_000_000_000;
 
+/// The first burst probes about this many of a busy proxy's workers. Attaching to one and detaching from it takes
+/// a few milliseconds, so more would use up the budget of a small host's first seconds.
+const FIRST_BURST_WORKERS: f64 = 4.0;
+
 /// The processes that one burst probes.
 pub struct ChosenWorkers {
     pids: BTreeSet<Pid>,
@@ -142,6 +146,24 @@ impl Session {
             }
         }
         (sum > 0.0).then_some(ChosenWorkers { pids: chosen, share: sum / all })
+    }
+
+    /// Picks the workers for the first burst, by their CPU time since they were found. Nothing is yet known of what
+    /// a burst costs.
+    pub(super) fn choose_for_first_burst(&mut self) -> Option<ChosenWorkers> {
+        let share = FIRST_BURST_WORKERS / self.probes.processes().count() as f64;
+        self.targets.take_cpu_ns();
+        (self.governor.is_some() && !self.is_experiment() && share < 0.5)
+            .then(|| self.choose(share))
+            .flatten()
+    }
+
+    /// Probes every worker, if those that were picked for the first burst have seen no request.
+    pub(super) fn widen_if_no_traffic(&mut self) {
+        if self.probing.attached && self.probing.chosen.is_some() && !self.probing.has_traffic {
+            self.count_admitted(true);
+            self.attach_and_charge(None);
+        }
     }
 
     /// The share of the work that is probed.

@@ -121,8 +121,8 @@ impl Session {
     pub fn start(&mut self) -> Result<()> {
         let why_not_proxy = self.adopt_target()?;
         self.forget_calibration();
-        let before_ns = thread_cpu_ns();
-        let attached: Vec<()> = self.attach_chosen(None).into_iter().collect::<Result<_>>()?;
+        let (chosen, before_ns) = (self.choose_for_first_burst(), thread_cpu_ns());
+        let attached: Vec<()> = self.attach_chosen(chosen).into_iter().collect::<Result<_>>()?;
         self.open_first_window(self.target_loss_ns(thread_cpu_ns() - before_ns, attached.len()));
         if let Some(command) = &mut self.command {
             command.release()?;

@@ -112,6 +112,8 @@ impl Session {
 
     pub fn close_window(&mut self) -> Batch {
         let (batch, bill) = self.take_batch(false);
+        self.look_for_traffic();
+        self.widen_if_no_traffic();
         // In a cache experiment, sampling stays as slow as it began, which leaves more of the allowed
         // overhead to the watchpoints.
         let now = self.probe_status();

@@ -9,7 +9,8 @@ use serde_json::Value;
 use std::time::Duration;
 
 const RUNS: usize = 3;
-const POLICY: &str = "rule = [{ metric = 'latency_p99', max = '+100%' }]";
+/// The stalls raise the host's utilisation into another band, so the rule covers the whole run.
+const POLICY: &str = "rule = [{ metric = 'latency_p99', band = 'all', max = '+100%' }]";
 
 /// Records one run into the folder `build`, and returns the recorded p99 of `/api` over the client's.
 fn record(bench: &Bench, build: &str, budget: &str, run: usize) -> Result<f64> {
