@@ -11,14 +11,19 @@
 u32 admitting; /* the `enum admission` that new requests get */
 /*
  * The numbers of unfinished requests from the early and the late part of the current burst, which is a short
- * period of probing under an overhead budget. The index is an `enum admission`. Every request
- * writes them, so they get a cache line apart from the variables that are only read.
+ * period of probing under an overhead budget. Each shard has a cache line, in which the index is an
+ * `enum admission`. A request may end in another shard than it began in, so only the sum over shards has a meaning.
  */
-u32 in_flight[CACHE_LINE_BYTES / sizeof(u32)] __attribute__((aligned(CACHE_LINE_BYTES)));
+#define COUNTS_IN_LINE (CACHE_LINE_BYTES / sizeof(u32))
+u32 in_flight[MAX_SHARDS * COUNTS_IN_LINE] __attribute__((aligned(CACHE_LINE_BYTES)));
 /* The index in `cost.value` of the counter of cache lines fetched from beyond L3, or 0 if there is none. */
 u32 fill_meter;
-/* The longest wall times of each route. User space clears them for each reporting interval. */
-u64 slowest[MAX_ROUTES * SLOWEST_KEPT];
+/*
+ * The longest wall times, by route and then by shard, each in a cache line of its own. User space clears them for
+ * each reporting interval.
+ */
+#define TIMES_IN_LINE (CACHE_LINE_BYTES / sizeof(u64))
+u64 slowest[MAX_ROUTES * MAX_SHARDS * TIMES_IN_LINE] __attribute__((aligned(CACHE_LINE_BYTES)));
 /* The L3 cache domain of each CPU. */
 u32 cpu_domains[MAX_CPUS];
 
@@ -29,23 +34,37 @@ struct {
 	__type(value, struct worker);
 } cl_workers SEC(".maps");
 
+static __always_inline bool is_in_burst(u32 admission)
+{
+	return admission == ADMIT_EARLY || admission == ADMIT_LATE;
+}
+
+static __always_inline u32 *in_flight_count(u32 shard, u32 admission)
+{
+	return &in_flight[shard * COUNTS_IN_LINE + (admission == ADMIT_EARLY ? ADMIT_EARLY : ADMIT_LATE)];
+}
+
 static __always_inline void add_to_in_flight(u32 admission)
 {
-	if (admission == ADMIT_EARLY || admission == ADMIT_LATE)
-		__sync_fetch_and_add(admission == ADMIT_EARLY ? &in_flight[ADMIT_EARLY] : &in_flight[ADMIT_LATE], 1);
+	if (is_in_burst(admission))
+		__sync_fetch_and_add(in_flight_count(this_shard(), admission), 1);
 }
 
 /* Decrements `in_flight`, and wakes user space when the last request of a closed part of a burst ends. */
-static __always_inline void remove_from_in_flight(u32 admission)
+__noinline int remove_from_in_flight(u32 admission)
 {
-	u32 kind = RECORD_DRAINED;
+	u32 left = 0;
 
-	if (admission != ADMIT_EARLY && admission != ADMIT_LATE)
-		return;
-	if (__sync_fetch_and_add(admission == ADMIT_EARLY ? &in_flight[ADMIT_EARLY] : &in_flight[ADMIT_LATE],
-				 -1) == 1 &&
-	    READ_ONCE(admitting) != admission)
-		emit(&kind, sizeof(kind), true);
+	if (!is_in_burst(admission))
+		return 0;
+	__sync_fetch_and_add(in_flight_count(this_shard(), admission), -1);
+	if (READ_ONCE(admitting) == admission)
+		return 0;
+	for (u32 shard = 0; shard < MAX_SHARDS && shard < shard_count; shard++)
+		left += READ_ONCE(*in_flight_count(shard, admission));
+	if (!left)
+		wake_user_space();
+	return 0;
 }
 
 /* Adds the request to its worker's totals. Only one thread writes an entry, so it needs no atomics. */
@@ -91,18 +110,14 @@ __noinline int send_if_slow(struct thread *t, u64 wall_ns)
 	barrier_var(route);
 	if (route >= MAX_ROUTES)
 		return 0;
-	fastest = kept = &slowest[route * SLOWEST_KEPT];
+	fastest = kept = &slowest[(route * MAX_SHARDS + this_shard()) * TIMES_IN_LINE];
 	for (u32 i = 1; i < SLOWEST_KEPT; i++)
 		if (kept[i] < *fastest)
 			fastest = &kept[i];
 	if (wall_ns <= *fastest + *fastest / 32)
 		return 0;
 	*fastest = wall_ns;
-	record = bpf_ringbuf_reserve(&cl_ring, sizeof(*record), 0);
-	if (!record) {
-		tally(TALLY_RING_FULL, 1);
-		return 0;
-	}
+	record = &t->slow;
 	record->kind = RECORD_SLOW;
 	record->route = route;
 	record->pid = t->pid;
@@ -114,7 +129,7 @@ __noinline int send_if_slow(struct thread *t, u64 wall_ns)
 	record->wall_ns = wall_ns;
 	record->waiting_ns = t->request.waiting_ns;
 	__builtin_memcpy(record->values, t->request.cost.value, sizeof(record->values));
-	bpf_ringbuf_submit(record, BPF_RB_NO_WAKEUP);
+	emit_or_tally(record, sizeof(*record), false);
 	return 0;
 }
 

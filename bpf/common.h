@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * Holds what every program shares: the ring buffer to user space, the tallies (counters of lost data and of
+ * Holds what every program shares: the ring buffers to user space, the tallies (counters of lost data and of
  * the profiler's own overhead), and the translation of process ids into the profiler's PID namespace.
  */
 #pragma once
@@ -20,11 +20,24 @@
 /* The inode of the profiler's PID namespace, or 0 for the initial one. */
 const volatile u32 pid_namespace;
 
-/* Carries every record to user space. Its 4 MiB trade locked memory against drops between two polls. */
+/*
+ * What requests and samples write has a copy, or shard, for each L3 domain, so that no cache line and no lock
+ * passes between domains. This is the number of shards.
+ */
+const volatile u32 shard_count = 1;
+/* The shard of each CPU. */
+u32 cpu_shards[MAX_CPUS];
+
+/* The ring buffer of each shard, which user space makes and sizes. */
 struct {
-	__uint(type, BPF_MAP_TYPE_RINGBUF);
-	__uint(max_entries, 1 << 22);
-} cl_ring SEC(".maps");
+	__uint(type, BPF_MAP_TYPE_ARRAY_OF_MAPS);
+	__uint(max_entries, MAX_SHARDS);
+	__type(key, u32);
+	__array(values, struct {
+		__uint(type, BPF_MAP_TYPE_RINGBUF);
+		__uint(max_entries, 1 << 16);
+	});
+} cl_rings SEC(".maps");
 
 /* The running totals, indexed by `enum tally`. */
 struct {
@@ -52,22 +65,49 @@ static __always_inline void tally_cost(u32 which, u64 amount)
 		*total += amount;
 }
 
+static __always_inline u32 this_shard(void)
+{
+	return cpu_shards[bpf_get_smp_processor_id() % MAX_CPUS] % MAX_SHARDS;
+}
+
 /*
- * Sends a record, and returns false if the ring is full. A wake-up costs the target more than the record
- * does, so user space polls, and is woken only for an urgent record or a ring that is half full.
+ * Sends a record, and returns false if the ring is full. The time goes before it, so that user space can put the
+ * records of several rings in order. A wake-up costs the target more than the record does, so user space polls,
+ * and is woken only for an urgent record or a ring that is half full.
  */
 static __always_inline bool emit(void *record, u64 size, bool urgent)
 {
-	if (bpf_ringbuf_query(&cl_ring, BPF_RB_AVAIL_DATA) >
-	    bpf_ringbuf_query(&cl_ring, BPF_RB_RING_SIZE) / 2)
+	u32 shard = this_shard();
+	void *ring = bpf_map_lookup_elem(&cl_rings, &shard);
+	struct bpf_dynptr slot;
+	u64 time_ns;
+
+	if (!ring)
+		return false;
+	if (bpf_ringbuf_reserve_dynptr(ring, sizeof(time_ns) + size, 0, &slot)) {
+		bpf_ringbuf_discard_dynptr(&slot, BPF_RB_NO_WAKEUP);
+		return false;
+	}
+	time_ns = bpf_ktime_get_ns();
+	bpf_dynptr_write(&slot, 0, &time_ns, sizeof(time_ns), 0);
+	bpf_dynptr_write(&slot, sizeof(time_ns), record, size, 0);
+	if (bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA) > bpf_ringbuf_query(ring, BPF_RB_RING_SIZE) / 2)
 		urgent = true;
-	return !bpf_ringbuf_output(&cl_ring, record, size, urgent ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP);
+	bpf_ringbuf_submit_dynptr(&slot, urgent ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP);
+	return true;
 }
 
 static __always_inline void emit_or_tally(void *record, u64 size, bool urgent)
 {
 	if (!emit(record, size, urgent))
 		tally(TALLY_RING_FULL, 1);
+}
+
+static __always_inline void wake_user_space(void)
+{
+	u32 kind = RECORD_WAKE_UP;
+
+	emit(&kind, sizeof(kind), true);
 }
 
 static __always_inline bool read_word(u64 *out, u64 address)

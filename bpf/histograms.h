@@ -8,13 +8,6 @@
 
 #include "threads.h"
 
-/*
- * The number of copies of the histograms. The CPUs of an L3 domain share a copy, or shard, so that no cache
- * line passes between domains.
- */
-const volatile u32 shard_count = 1;
-/* The shard of each CPU. */
-u32 cpu_shards[MAX_CPUS];
 /* The maps are double-buffered. The probes write this half, 0 or 1, while user space empties the other. */
 u32 live_half;
 
@@ -78,9 +71,7 @@ static __always_inline void sum_add(u64 *sum, u64 value)
 /* The index of a route's row, in the live half and in this CPU's shard. */
 static __always_inline u32 row_of(u32 route)
 {
-	u32 shard = cpu_shards[bpf_get_smp_processor_id() % MAX_CPUS];
-
-	return (READ_ONCE(live_half) * shard_count + shard) * route_cap + route;
+	return (READ_ONCE(live_half) * shard_count + this_shard()) * route_cap + route;
 }
 
 /* NGINX logs 499 where the client left, and 444 where it closed the connection itself. It sends neither. */

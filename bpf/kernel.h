@@ -23,6 +23,7 @@ enum {
 	BPF_MAP_TYPE_PERF_EVENT_ARRAY = 4,
 	BPF_MAP_TYPE_PERCPU_HASH = 5,
 	BPF_MAP_TYPE_PERCPU_ARRAY = 6,
+	BPF_MAP_TYPE_ARRAY_OF_MAPS = 12,
 	BPF_MAP_TYPE_RINGBUF = 27,
 	BPF_MAP_TYPE_TASK_STORAGE = 29,
 };
@@ -46,6 +47,10 @@ enum {
 /* These values are ABI, from the kernel's include/linux/socket.h and include/linux/sched.h. */
 enum { AF_INET = 2, AF_INET6 = 10 };
 enum { TASK_INTERRUPTIBLE = 1, TASK_UNINTERRUPTIBLE = 2 };
+
+struct bpf_dynptr {
+	u64 opaque[2];
+};
 
 struct bpf_perf_event_value {
 	u64 counter, enabled, running;

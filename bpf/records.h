@@ -20,6 +20,7 @@
 #define MAX_RULES 65536 /* distinct unwind rules, over all binaries */
 #define SURVEY_PASSES 12 /* timed reads of each cache line; each needs a bit in `survey.cached` */
 #define SURVEY_LINES 1024 /* cache lines in one `struct survey` */
+#define MAX_SHARDS 16 /* copies of what requests write; a host with more L3 domains gives each copy to several */
 #define MAX_CPUS 4096 /* entries in the table of each CPU's L3 domain */
 #define MAX_ROUTES 1025 /* 1024 named routes, and the catch-all route `(other)` */
 #define SLOWEST_KEPT 3 /* slowest requests that are tracked for each route */
@@ -225,7 +226,7 @@ struct worker {
 	u64 runnable_ns; /* the thread's time on a run queue */
 };
 
-/* The first field of every record in the ring buffer. */
+/* The first field of every record in a ring buffer, after the 64-bit time at which the record was sent. */
 enum record_kind {
 	RECORD_SAMPLE,
 	RECORD_SPAN,
@@ -237,8 +238,7 @@ enum record_kind {
 	RECORD_WOKE,
 	RECORD_SLOW,
 	RECORD_TOUCH,
-	/* The last request of one part of a burst has ended. The record has no other field. */
-	RECORD_DRAINED,
+	RECORD_WAKE_UP, /* A variable that user space waits on has changed. The record has no other field. */
 	RECORD_LUA_CHUNK,
 	RECORD_BLOCKED, /* A `struct sample_record` of a worker as it blocks in the midst of a turn. */
 	RECORD_LINGERING, /* A `struct sample_record` of a worker whose turn is growing long. */

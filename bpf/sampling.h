@@ -228,7 +228,6 @@ int cl_woke(u64 *ctx)
 	record.tid = *tid;
 	record.time_ns = bpf_ktime_get_ns();
 	bpf_map_delete_elem(&cl_asleep, &kernel_tid);
-	if (bpf_ringbuf_output(&cl_ring, &record, sizeof(record), BPF_RB_NO_WAKEUP))
-		tally(TALLY_RING_FULL, 1);
+	emit_or_tally(&record, sizeof(record), false);
 	return 0;
 }

@@ -86,6 +86,7 @@ struct thread {
 	u32 span; /* the serial number of the running span */
 	u32 sampled_span; /* the last span in which a stack was sampled; the sampler writes it */
 	struct route_scratch scratch;
+	struct slow_record slow; /* scratch space, since the record is large for the BPF stack */
 };
 
 struct {
@@ -162,9 +163,7 @@ static __always_inline int switch_meters(struct task_struct *from, struct task_s
 		struct request_record record = { .kind = RECORD_SWITCHED_IN, .end_ns = time_ns };
 
 		record.cpu = bpf_get_smp_processor_id();
-		/* Never wake a reader from inside the scheduler. */
-		if (bpf_ringbuf_output(&cl_ring, &record, sizeof(record), BPF_RB_NO_WAKEUP))
-			tally(TALLY_RING_FULL, 1);
+		emit_or_tally(&record, sizeof(record), false);
 	}
 	return 0;
 }

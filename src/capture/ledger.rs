@@ -22,8 +22,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use types::{column, tally};
 
 /// The most copies of the histograms. A host with more L3 domains shares each copy among several, since a copy
-/// takes up to 6 MB.
-const MAX_SHARDS: usize = 16;
+/// takes up to 6 MB. It must equal `MAX_SHARDS` in `bpf/records.h`.
+pub const MAX_SHARDS: usize = 16;
 
 /// The tallies that count lost data, each with the kind of loss that it is reported as.
 const LOSSES: [(tally, Loss); 11] = [
@@ -104,7 +104,7 @@ pub(super) fn take_row(
     }
 }
 
-/// The number of copies of the histograms that a host needs, which is one for each L3 domain.
+/// The number of copies of the histograms and the ring buffer that a host needs: one for each L3 domain.
 pub fn shard_count(host: &Host) -> u32 {
     host.l3_domains.len().clamp(1, MAX_SHARDS) as u32
 }

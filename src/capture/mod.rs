@@ -23,6 +23,7 @@ mod recorder;
 mod records;
 #[cfg(feature = "bench")]
 pub mod replay;
+mod rings;
 mod routes;
 mod rule_encoding;
 mod samplers;

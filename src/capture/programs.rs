@@ -2,6 +2,7 @@
 //! where they are declared, in `bpf/`.
 
 use super::hooks::Hooks;
+use super::ledger::MAX_SHARDS;
 use crate::host::{clock, kernel};
 use crate::model::{Accounting, EventId, Unsupported};
 use anyhow::Result;
@@ -10,7 +11,8 @@ use libbpf_rs::{ErrorKind, Link, MapCore, MapFlags, PrintLevel, ProgramMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 #[allow(clippy::undocumented_unsafe_blocks)]
 mod skeleton {
@@ -48,7 +50,7 @@ pub struct LoadOptions {
     pub experiment_event: Option<EventId>,
     /// The hooks whose programs are loaded.
     pub hooks: Hooks,
-    /// The number of copies of the histograms.
+    /// The number of copies of what requests and samples write.
     pub shards: u32,
 }
 
@@ -175,6 +177,23 @@ impl Programs {
     );
 
     arrays!(untimed_routes: AtomicU32, in_flight: AtomicU32, cpu_domains: AtomicU32, cpu_shards: AtomicU32, slowest: AtomicU64);
+
+    /// The number of unfinished requests that were admitted in this part of the burst.
+    pub fn requests_in_flight(&self, part: types::admission) -> u32 {
+        let shards = self.in_flight().chunks(self.in_flight().len() / MAX_SHARDS);
+        let sum = shards.fold(0, |sum: u32, shard| sum.wrapping_add(shard[part.0 as usize].load(SeqCst)));
+        // The sum can pass below zero for a moment, if a request ends on one CPU as it is counted on another.
+        (sum as i32).max(0) as u32
+    }
+
+    /// Resets the latencies that a request must exceed for BPF to send it as one of its route's slowest.
+    pub fn forget_slowest(&self) {
+        let routes = self.slowest().chunks(self.slowest().len() / self.untimed_routes().len());
+        routes
+            .take(self.routes_used().load(SeqCst) as usize)
+            .flatten()
+            .for_each(|time| time.store(0, Relaxed));
+    }
 
     /// The counts of cache lines of code that an experiment's timer has landed in: user, then kernel.
     pub fn code_lines(&self) -> [types::code_lines; 2] {

@@ -1,14 +1,9 @@
-//! Reads and parses the records in the BPF ring buffer. `bpf/records.h` defines their layouts.
+//! Parses the records that BPF sends through its ring buffers. `bpf/records.h` defines their layouts.
 
-use super::programs::{Programs, types};
+use super::programs::types;
 use crate::model::Pid;
-use anyhow::Result;
-use libbpf_rs::{RingBuffer, RingBufferBuilder};
-use std::cell::RefCell;
 use std::ffi::CStr;
 use std::mem::offset_of;
-use std::rc::Rc;
-use std::time::Duration;
 
 /// A record made of integers alone, with no implicit padding.
 ///
@@ -137,46 +132,4 @@ pub(super) fn parse(bytes: &[u8]) -> Option<Record> {
         Kind::RECORD_TOUCH => Record::Touch(Plain::from_bytes(bytes)),
         _ => return None,
     })
-}
-
-pub struct Ring {
-    buffer: RingBuffer<'static>,
-    inbox: Rc<RefCell<Vec<Record>>>,
-    /// Whether `take` also stops sleeping when standard input is readable.
-    pub wakes_on_input: bool,
-}
-
-impl Ring {
-    pub fn new(programs: &Programs) -> Result<Ring> {
-        let inbox = Rc::new(RefCell::new(Vec::new()));
-        let sink = Rc::clone(&inbox);
-        let mut builder = RingBufferBuilder::new();
-        builder.add(&programs.skeleton.maps.cl_ring, move |bytes| {
-            sink.borrow_mut().extend(parse(bytes));
-            0
-        })?;
-        Ok(Ring { buffer: builder.build()?, inbox, wakes_on_input: false })
-    }
-
-    /// Sleeps until an urgent record, a signal or the timeout, and returns all that has arrived.
-    pub fn take(&mut self, timeout: Duration) -> Vec<Record> {
-        // The limit makes the call return even if BPF sends records as fast as they are read.
-        const MAX_RECORDS_PER_CALL: usize = 1 << 16;
-        let mut poll_fds =
-            [self.buffer.epoll_fd(), 0].map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 });
-        let time = libc::timespec { tv_sec: timeout.as_secs() as _, tv_nsec: timeout.subsec_nanos().into() };
-        if !timeout.is_zero() {
-            // SAFETY: `poll_fds` has two valid entries, and the count passed is one or two.
-            unsafe {
-                libc::ppoll(
-                    poll_fds.as_mut_ptr(),
-                    1 + u64::from(self.wakes_on_input),
-                    &time,
-                    std::ptr::null(),
-                )
-            };
-        }
-        self.buffer.consume_raw_n(MAX_RECORDS_PER_CALL);
-        self.inbox.take()
-    }
 }

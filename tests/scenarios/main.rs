@@ -7,6 +7,7 @@ mod budget;
 mod builds;
 mod compare;
 mod containers;
+mod domains;
 mod errors;
 mod events;
 mod faults;
@@ -89,6 +90,7 @@ fn main() {
         routes::ALL,
         builds::ALL,
         containers::ALL,
+        domains::ALL,
         faults::ALL,
         hazards::ALL,
         resctrl::ALL,

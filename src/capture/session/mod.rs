@@ -17,7 +17,8 @@ use super::governor::Governor;
 use super::plan::EventOptions;
 use super::probes::Probes;
 use super::programs::Programs;
-use super::records::{Record, Ring};
+use super::records::Record;
+use super::rings::Rings;
 use super::routes::{RouteOptions, Routes};
 use super::samplers::Samplers;
 use super::samples::Samples;
@@ -63,7 +64,7 @@ pub struct Session {
     pub(super) probes: Probes,
     pub(super) samplers: Samplers,
     instruments: Instruments,
-    ring: Ring,
+    rings: Rings,
     /// A cache experiment's records that arrived as a window was closing, and that it has not yet been given.
     unclaimed: Vec<Record>,
     pub(super) programs: Programs,
@@ -149,7 +150,7 @@ impl Session {
 
     /// Makes `wait` return as soon as standard input is readable.
     pub fn wake_on_input(&mut self) {
-        self.ring.wakes_on_input = true;
+        self.rings.wakes_on_input = true;
     }
 
     pub fn scale_budget(&mut self, factor: f64) {

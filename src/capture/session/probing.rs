@@ -214,7 +214,7 @@ impl Session {
         }
         if !is_quick {
             self.probing.slow_routes.clear();
-            self.forget_slowest();
+            self.programs.forget_slowest();
         }
         let before = self.probe_status();
         self.attach_and_charge(chosen);
@@ -366,15 +366,11 @@ impl Session {
     pub(super) fn probe_status(&self) -> ProbeStatus {
         let count = |which: tally| self.programs.tally(which.0);
         let host_wide_ns = self.probes.cost.host_wide_ns(count);
-        // The count can pass below zero for a moment, if a request ends on one CPU as it is counted on
-        // another.
-        let in_flight =
-            |part: admission| (self.programs.in_flight()[part.0 as usize].load(SeqCst) as i32).max(0) as u32;
         ProbeStatus {
             now_ns: self.elapsed_ns() as f64,
             probing_ns: (count(tally::TALLY_PROBE_NS) + self.probing.attaching_ns) as f64 + host_wide_ns,
-            early_in_flight: in_flight(admission::ADMIT_EARLY),
-            late_in_flight: in_flight(admission::ADMIT_LATE),
+            early_in_flight: self.programs.requests_in_flight(admission::ADMIT_EARLY),
+            late_in_flight: self.programs.requests_in_flight(admission::ADMIT_LATE),
             has_traffic: self.probing.has_traffic,
             // A quick burst counts a slow request as it starts, when its HTTP status is not yet known. So
             // there are no quick bursts when routes are split by status.

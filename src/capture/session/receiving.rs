@@ -1,4 +1,4 @@
-//! Waits for records from the BPF ring buffer, and handles each: samples, slow requests, forks and exits.
+//! Waits for records from the BPF ring buffers, and handles each: samples, slow requests, forks and exits.
 
 use super::Session;
 use crate::capture::records::{RawSample, Record};
@@ -35,7 +35,7 @@ impl Session {
     /// Handles what BPF has sent, and returns the records that belong to a cache experiment. Unlike
     /// `wait_for_records`, it never attaches or detaches probes for the sake of the overhead budget.
     pub(in crate::capture) fn receive(&mut self, timeout: Duration) -> Vec<Record> {
-        let records = self.ring.take(timeout);
+        let records = self.rings.take(timeout);
         let before_ns = records.iter().any(|record| matches!(record, Record::Sample(_))).then(thread_cpu_ns);
         let mut for_experiment = std::mem::take(&mut self.unclaimed);
         for_experiment.extend(records.into_iter().filter_map(|record| self.handle(record)));

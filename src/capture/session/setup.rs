@@ -11,7 +11,8 @@ use crate::capture::perf::{self, Attr};
 use crate::capture::plan::{EventOptions, Plan};
 use crate::capture::probes::Probes;
 use crate::capture::programs::Programs;
-use crate::capture::records::{Record, Ring};
+use crate::capture::records::Record;
+use crate::capture::rings::Rings;
 use crate::capture::routes::Routes;
 use crate::capture::samplers::Samplers;
 use crate::capture::samples::Samples;
@@ -70,6 +71,7 @@ impl Session {
         let mut programs =
             Programs::load(counters::load_options(&plan, route_slots, unwind_rows, hooks, shards))?;
         programs.fill_meter().store(plan.fill_meter().unwrap_or(0), SeqCst);
+        let rings = Rings::new(&programs)?;
         let routes = Routes::new(&mut programs, &options.routes);
         let mut instruments = Instruments::open(plan, &programs, &machine, host)?;
         let mut closer = LinkCloser::default();
@@ -92,7 +94,7 @@ impl Session {
                 &machine.online_cpus(),
                 may_slow_sampling,
             )?,
-            ring: Ring::new(&programs)?,
+            rings,
             unclaimed: Vec::new(),
             instruments,
             programs,
@@ -164,15 +166,15 @@ impl Session {
         Ok(why_not_proxy)
     }
 
-    /// Discards the calibration's dummy requests, which are still in the ring buffer and the BPF maps.
+    /// Discards the calibration's dummy requests, which are still in the ring buffers and the BPF maps.
     fn forget_calibration(&mut self) {
-        for record in self.ring.take(Duration::ZERO) {
+        for record in self.rings.take(Duration::ZERO) {
             if !matches!(record, Record::Slow(_)) {
                 self.handle(record);
             }
         }
         self.instruments.forget_workers(&self.programs);
-        self.forget_slowest();
+        self.programs.forget_slowest();
     }
 
     /// Starts every clock and count from now, and starts sampling.

@@ -12,7 +12,7 @@ use crate::host::clock::{now_ns, process_cpu_ns};
 use crate::host::{CpuTicks, Machine};
 use crate::model::{Batch, Loss, Pid, Quantities, RouteId, SlowRequest, Stall, Unfinished, Window};
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 /// The share of the budget that sampling may use when requests are probed too. A larger share would give more
@@ -167,7 +167,7 @@ impl Session {
         let mut window = Window { target_cpu_ns, ..counted };
         if !window.routes.is_empty() {
             self.served = true;
-            self.forget_slowest();
+            self.programs.forget_slowest();
         }
         self.unclaimed = self.receive(Duration::ZERO);
         // A full ring buffer may have lost the record of an exit, without which a recording would never end.
@@ -222,11 +222,5 @@ impl Session {
             }
             self.count_unfinished(&request, now_ns());
         }
-    }
-
-    /// Resets the latencies that a request must exceed for BPF to send it as one of its route's slowest.
-    pub(super) fn forget_slowest(&self) {
-        let used = self.programs.routes_used().load(SeqCst) as usize * slowest::KEPT_PER_ROUTE;
-        self.programs.slowest().iter().take(used).for_each(|time| time.store(0, Relaxed));
     }
 }
