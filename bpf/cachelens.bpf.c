@@ -3,7 +3,7 @@
  * The root of the BPF object, which includes every program. They are compiled as one object because the stack
  * sampler and the request probes share each thread's state.
  */
-#include "proxies/nginx_sockets.h"
+#include "sockets.h"
 #include "turns.h"
 #include "watch.h"
 
@@ -20,6 +20,7 @@ EXPORT(enum, operand_kind);
 EXPORT(enum, column);
 EXPORT(enum, blocker);
 EXPORT(enum, admission);
+EXPORT(enum, traffic);
 EXPORT(struct, turn_record);
 EXPORT(struct, slow_record);
 EXPORT(enum, record_kind);

@@ -44,9 +44,14 @@ enum {
 #define PERF_SAMPLE_WEIGHT_TYPE (1 << 14 | 1 << 24)
 #define PERF_SAMPLE_DATA_SRC (1 << 15)
 
-/* These values are ABI, from the kernel's include/linux/socket.h and include/linux/sched.h. */
-enum { AF_INET = 2, AF_INET6 = 10 };
+/* These values are ABI, from the kernel's socket.h, tcp_states.h, errno-base.h and sched.h. */
+enum { TCP_FIN_WAIT1 = 4, TCP_LAST_ACK = 9 };
+enum { EINTR = 4, EAGAIN = 11 };
+enum { AF_UNIX = 1, AF_INET = 2, AF_INET6 = 10 };
 enum { TASK_INTERRUPTIBLE = 1, TASK_UNINTERRUPTIBLE = 2 };
+
+/* The bit of a socket's flags that is set while its send buffer is full, from the kernel's include/linux/net.h. */
+#define SOCK_NOSPACE (1 << 2)
 
 struct bpf_dynptr {
 	u64 opaque[2];
@@ -141,6 +146,7 @@ struct epitem {
 };
 
 struct socket {
+	unsigned long flags;
 	struct file *file;
 };
 
@@ -160,6 +166,11 @@ struct sock_common {
 struct sock {
 	struct sock_common __sk_common;
 	struct socket *sk_socket;
+	u32 sk_max_ack_backlog;
+};
+
+struct unix_sock {
+	struct unix_address *addr;
 };
 
 struct inet_connection_sock {
@@ -171,6 +182,8 @@ struct inet_connection_sock {
 struct tcp_sock {
 	struct inet_connection_sock inet_conn;
 	u64 tcp_mstamp;
+	u64 bytes_sent;
+	u64 bytes_received;
 };
 
 struct vm_area_struct {
@@ -201,6 +214,7 @@ struct thread_struct {
 
 struct pt_regs {
 	unsigned long di;
+	unsigned long si;
 	unsigned long orig_ax;
 };
 

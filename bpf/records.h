@@ -142,6 +142,13 @@ struct proxy_process {
 	s32 task_id_offset;
 };
 
+/*
+ * How much the socket calls of a proxy with async tasks show of its requests. PLAIN is HTTP/1 that can be read there.
+ * OPAQUE is encrypted, so uprobes must say where a request starts and ends. HIDDEN requests, such as HTTP/2's, make
+ * no socket calls of their own.
+ */
+enum traffic { TRAFFIC_PLAIN, TRAFFIC_OPAQUE, TRAFFIC_HIDDEN };
+
 /* One of the user's --route rules. Each pattern ends with a 0, and an empty one matches anything. */
 struct route_rule {
 	u32 route;
@@ -177,7 +184,9 @@ struct histogram {
 enum column { COLUMN_WALL, COLUMN_CLIENT, COLUMN_METERS };
 
 /* What a request that is not ready to run is waiting for. CALL is a call that blocks the worker itself. */
-enum blocker { BLOCKER_CONNECTING, BLOCKER_UPSTREAM, BLOCKER_CLIENT, BLOCKER_TIMER, BLOCKER_CALL, BLOCKERS };
+enum blocker {
+	BLOCKER_CONNECTING, BLOCKER_UPSTREAM, BLOCKER_CLIENT, BLOCKER_TIMER, BLOCKER_CALL, BLOCKER_TASK, BLOCKERS
+};
 
 /* The totals of a route that need no histogram. */
 struct route_sums {

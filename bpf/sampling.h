@@ -8,6 +8,7 @@
 
 #include "memory.h"
 #include "proxies/nginx.h"
+#include "proxies/tokio.h"
 #include "processes.h"
 #include "sites.h"
 #include "unwind.h"
@@ -39,6 +40,17 @@ struct {
 	__type(key, u32);
 	__type(value, u32);
 } cl_asleep SEC(".maps");
+
+/* The turn of each thread that runs an event loop, which `turns.h` keeps. The threads of a pool are meant to block. */
+struct {
+	__uint(type, BPF_MAP_TYPE_TASK_STORAGE);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__type(key, int);
+	__type(value, struct turn);
+} cl_turns SEC(".maps");
+
+/* Whether a sample of an async task takes its route from the task's last read, which all the traffic must allow. */
+u32 routes_from_reads;
 
 /*
  * Marks the thread's running span as sampled and returns its number, or 0 if the thread is not being probed.
@@ -176,6 +188,7 @@ static __always_inline u64 send_sample(struct bpf_perf_event_data *ctx, u32 even
 	struct process *process = bpf_map_lookup_elem(&cl_targets, &pid);
 	struct walk *w = bpf_map_lookup_elem(&cl_scratch, &scratch);
 	struct sample_head *head;
+	struct turn *turn;
 	bool remapped;
 	u64 size;
 
@@ -196,6 +209,9 @@ static __always_inline u64 send_sample(struct bpf_perf_event_data *ctx, u32 even
 	size = fill_sample(ctx, w, task, process, ctx->regs.ip);
 	if (head->code_pages)
 		head->leaf_inode = library_at(task, w->user.ip);
+	turn = READ_ONCE(routes_from_reads) ? bpf_task_storage_get(&cl_turns, task, NULL, 0) : NULL;
+	if (turn)
+		head->route = route_of_task(&w->route, task, running_task_id(task, turn->task_id_offset));
 
 	/* A change of mappings wakes user space, which must read them while the process still exists. */
 	remapped = process->code_pages != head->code_pages;

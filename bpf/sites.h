@@ -44,6 +44,17 @@ static __always_inline void end_request(struct thread *t, struct site *site, u64
 	}
 }
 
+/*
+ * The slice that is passed to an HTTP/1 parser. Rust has no fixed ABI, and if a pointer for the result is passed
+ * first, the slice comes one argument later. A value of 2^24 or more is taken for its address, not its length.
+ */
+static __always_inline struct bytes request_text(u64 *arguments)
+{
+	if (arguments[2] >> 24)
+		return (struct bytes){ .address = arguments[2], .length = arguments[3] };
+	return (struct bytes){ .address = arguments[1], .length = arguments[2] };
+}
+
 static __always_inline s32 route_at(struct thread *t, struct site *site)
 {
 	u64 *arguments = t->arguments;
@@ -56,13 +67,7 @@ static __always_inline s32 route_at(struct thread *t, struct site *site)
 	case ROUTE_ARGUMENTS:
 		return route_of_text(&t->scratch, arguments[1], arguments[2]);
 	case ROUTE_REQUEST_LINE:
-		/*
-		 * Rust has no fixed ABI. If a pointer for the result is passed first, the slice comes one
-		 * argument later. A value of 2^24 or more is taken for the slice's address, not its length.
-		 */
-		if (arguments[2] >> 24)
-			return route_of_request_line(&t->scratch, arguments[2], arguments[3]);
-		return route_of_request_line(&t->scratch, arguments[1], arguments[2]);
+		return route_of_request_line(&t->scratch, request_text(arguments).address, request_text(arguments).length);
 	default:
 		return site->route_offset;
 	}
@@ -154,10 +159,10 @@ static __always_inline int accept_or_spawn(struct thread *t, struct site *site)
 	return 0;
 }
 
-/* Handles ACTION_RESPOND. It ends no span, so the hit's cost is left for the next site to charge. */
-static __always_inline int note_status(struct thread *t, struct site *site)
+/* Handles ACTION_RESPOND for request `id`. It ends no span, so the hit's cost is left for the next site to charge. */
+static __always_inline int note_status(struct thread *t, struct site *site, u64 id)
 {
-	struct request *request = find_request(t, t->current_key);
+	struct request *request = find_request(t, id);
 
 	t->deferred_probe_ns += site->cost_ns + site->step_ns;
 	if (request)
@@ -239,7 +244,7 @@ static __always_inline int reach_site(struct registers *regs)
 		return t->epoch == epoch ? accept_or_spawn(t, site) : 0;
 	t->accepted_route = 0;
 	if (actions & ACTION_RESPOND)
-		return t->epoch == epoch ? note_status(t, site) : 0;
+		return t->epoch == epoch ? note_status(t, site, t->current_key) : 0;
 
 	if (t->epoch == epoch)
 		t->deferred_probe_ns += site->cost_ns;

@@ -8,8 +8,8 @@
 #pragma once
 
 #include "meters.h"
-#include "proxies/nginx_slice.h"
 #include "routes.h"
+#include "slice.h"
 #include "waits.h"
 
 /*
@@ -39,8 +39,10 @@ struct request {
 	u32 route;
 	u16 status;
 	u16 admission; /* the `enum admission` that was in force when the request started */
-	/* The next four are kept only where requests are followed at socket calls. */
-	u64 identity; /* tells the request from the others on its connection */
+	/* The next six are kept only where requests are followed at socket calls. */
+	u64 identity; /* tells the request from the others on its NGINX connection */
+	s64 bytes_left; /* what is still to be written of a response that is read on the wire, or a `BODY_` value */
+	u64 awaits_space; /* whether the request's last write filled its socket */
 	u64 responded_ns; /* when the request last wrote to its client, or 0 */
 	u64 blocked_ns[BLOCKERS];
 	struct question question;

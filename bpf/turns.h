@@ -29,20 +29,6 @@
 #define SAVED_BLOCK_SAMPLES 16
 #define ALL_SAMPLED (~0ULL) /* the value of `sampled_blocked_ns` until a blocking call goes unsampled */
 
-/* Only threads that run an event loop have an entry. Those of a pool are meant to block. */
-struct {
-	__uint(type, BPF_MAP_TYPE_TASK_STORAGE);
-	__uint(map_flags, BPF_F_NO_PREALLOC);
-	__type(key, int);
-	__type(value, struct turn);
-} cl_turns SEC(".maps");
-
-/* The id of the async task that the thread is running, or 0. */
-static __always_inline u64 running_task_id(struct turn *turn, struct task_struct *task)
-{
-	return turn->task_id_offset ? word_at(task->thread.fsbase + turn->task_id_offset) : 0;
-}
-
 /* A clock that advances only while the thread is neither on a CPU nor on a run queue. */
 static __always_inline u64 time_asleep(struct task_struct *task)
 {
@@ -102,12 +88,15 @@ static __always_inline void next_turn_if_written(struct turn *turn, struct task_
 		next_turn(turn, task);
 }
 
-/* The route of the request that the uprobes know the thread to be serving, or -1. */
-static __always_inline s32 probed_route(struct task_struct *task)
+/* The route of the request that the probes know the thread to be serving in this async task, or -1. */
+static __always_inline s32 probed_route(struct task_struct *task, u64 task_id)
 {
 	struct thread *t = bpf_task_storage_get(&cl_threads, task, NULL, 0);
-	struct request *request = t && t->epoch == READ_ONCE(probe_epoch) ? find_request(t, t->current_key) : NULL;
+	struct request *request;
 
+	if (!t || t->epoch != READ_ONCE(probe_epoch))
+		return -1;
+	request = find_request(t, t->slice.site ? task_id : t->current_key);
 	return request ? request->route : -1;
 }
 
@@ -128,8 +117,11 @@ static __always_inline void sample_turn(void *ctx, struct turn *turn, struct tas
 	/* A tick's kernel stack is the timer's own, which would hide what the worker was doing. */
 	size = fill_sample(kind == RECORD_BLOCKED ? ctx : NULL, w, task, process, ~0ULL);
 	if (turn->task_id_offset) {
-		w->sample.head.request = running_task_id(turn, task);
-		w->sample.head.route = probed_route(task);
+		u64 task_id = running_task_id(task, turn->task_id_offset);
+		s32 route = probed_route(task, task_id);
+
+		w->sample.head.request = task_id;
+		w->sample.head.route = route >= 0 ? route : route_of_task(&w->route, task, task_id);
 	}
 	emit_or_tally(&w->sample, size, false);
 	tally(TALLY_SAMPLING_NS, bpf_ktime_get_ns() - w->sample.head.time_ns);
@@ -183,7 +175,7 @@ int cl_sleep(u64 *ctx)
 	if (!turn)
 		return 0;
 	/* An async runtime's idle threads sleep on a lock, while one of them polls. */
-	if (is_in_epoll(task) || (turn->task_id_offset && !running_task_id(turn, task))) {
+	if (is_in_epoll(task) || (turn->task_id_offset && !running_task_id(task, turn->task_id_offset))) {
 		next_turn(turn, task);
 		return 0;
 	}
@@ -200,17 +192,21 @@ int cl_sleep(u64 *ctx)
 	return 0;
 }
 
-/* Ends the turn of a thread that runs async tasks, as it reads a socket that its runtime polls. */
+/*
+ * Ends the turn of a thread that runs async tasks, as it reads a socket that its runtime polls. Also notes where the
+ * read goes, so that a sample can find its request there.
+ */
 SEC("tp_btf/tcp_rcv_space_adjust")
 int cl_progress(u64 *ctx)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
+	struct sock *sk = (struct sock *)ctx[0];
 	struct proxy_process *proxy;
 	struct turn *turn;
 	u32 pid;
 
 	tally_cost(TALLY_STALL_WATCH_RUNS, 1);
-	if (!((struct sock *)ctx[0])->sk_socket->file->f_ep)
+	if (!sk->sk_socket->file->f_ep)
 		return 0;
 	turn = bpf_task_storage_get(&cl_turns, task, NULL, 0);
 	if (!turn) {
@@ -224,5 +220,7 @@ int cl_progress(u64 *ctx)
 		turn->task_id_offset = proxy->task_id_offset;
 	}
 	next_turn(turn, task);
+	if (is_accepted(sk))
+		note_client_read(task, running_task_id(task, turn->task_id_offset), bpf_skc_to_tcp_sock(sk));
 	return 0;
 }

@@ -9,8 +9,7 @@
  */
 #pragma once
 
-#include "../accounts.h"
-#include "../peers.h"
+#include "../moves.h"
 #include "nginx_layout.h"
 
 /*
@@ -165,61 +164,40 @@ static __always_inline u32 blocker_before_move(struct thread *t)
 	if (is_on_upstream_socket(&t->slice))
 		return move->kind == MOVE_WRITE && move->socket != t->request.question.socket ?
 			BLOCKER_CONNECTING : BLOCKER_UPSTREAM;
-	if (t->request.question.sent_ns && !move->has_data)
+	if (t->request.question.sent_ns && move->result <= 0)
 		return BLOCKER_UPSTREAM;
 	return move->kind == MOVE_TIMER ? BLOCKER_TIMER : BLOCKER_CLIENT;
 }
 
-/* Divides the time since the request last ran into being blocked, and being ready while the worker was not. */
+/* Notes the wait of the request that the worker is taking up again. */
 __noinline int note_resumption(struct thread *t)
 {
-	u64 ready_ns, blocked_ns;
-	u32 blocker;
-
-	if (!t || !is_measuring(t) || t->slice.began_ns <= t->request.last_ns)
-		return 0;
-	ready_ns = t->slice.move.arrival_ns ?: t->slice.move.due_ns ?: t->slice.began_ns;
-	ready_ns = ready_ns > t->request.last_ns ? ready_ns : t->request.last_ns;
-	ready_ns = ready_ns < t->slice.began_ns ? ready_ns : t->slice.began_ns;
-	blocked_ns = ready_ns - t->request.last_ns;
-	blocker = blocker_before_move(t);
-	t->request.blocked_ns[blocker] += blocked_ns;
-	t->request.waiting_ns += t->slice.began_ns - ready_ns;
-	t->request.last_ns = t->slice.began_ns;
-	if (blocker == BLOCKER_CONNECTING)
-		add_peer_wait(&t->slice.move.peer, blocker, blocked_ns);
+	if (t && is_measuring(t))
+		divide_wait(t, &t->request, blocker_before_move(t));
 	return 0;
 }
 
-/*
- * Notes what a move says of the request's dealings with its client and its upstream. A timeout, or the client
- * giving up, ends the wait for an answer too, so that a peer that never answers reads as slow.
- */
+/* Notes what a move says of the request's dealings with its client and its upstream. */
 __noinline int note_exchange(struct thread *t, struct site *site)
 {
 	struct question *question;
 	struct next_move *move;
-	u64 time_ns;
 	u16 status;
 
 	if (!t || !site || !is_measuring(t))
 		return 0;
 	question = &t->request.question;
 	move = &t->slice.move;
-	time_ns = move->arrival_ns ?: t->waits.span_end_ns;
 	if (move->kind == MOVE_WRITE && is_on_upstream_socket(&t->slice)) {
-		*question = (struct question){ .peer = move->peer, .socket = move->socket, .sent_ns = time_ns };
-	} else if ((move->kind == MOVE_WRITE && move->socket) || move->kind == MOVE_STREAM_END) {
+		ask_upstream(t, question);
+	} else if ((move->kind == MOVE_WRITE && move->socket) || move->kind == MOVE_END) {
 		status = status_of(site, t->slice.seen.request);
 		if (status) {
 			t->request.status = status;
-			t->request.responded_ns = time_ns;
+			t->request.responded_ns = t->waits.span_end_ns;
 		}
-	} else if (question->sent_ns && (move->kind == MOVE_TIMER || move->kind == MOVE_CLOSE ||
-					 (move->has_data && move->socket == question->socket))) {
-		add_peer_wait(&question->peer, BLOCKER_UPSTREAM,
-			      time_ns > question->sent_ns ? time_ns - question->sent_ns : 0);
-		question->sent_ns = 0;
+	} else if (move->kind == MOVE_TIMER || move->kind == MOVE_CLOSE || reads_answer(move, question)) {
+		end_question(t, question);
 	}
 	return 0;
 }

@@ -16,6 +16,16 @@ enum {
 	EVENT_LOG_BEFORE_TIMER = 8, /* An event's `log` is the field before its node in the tree of timers. */
 };
 
+/*
+ * NGINX's ngx_http_log_ctx_t. Each client connection, and each HTTP/2 stream, has one. Every timer and upstream
+ * connection of a request leads to it, so its address is the key of the request's account.
+ */
+struct log_context {
+	u64 connection;
+	u64 request; /* 0 between requests */
+	u64 last_request; /* left behind when the request is freed */
+};
+
 /* The first fields of ngx_http_request_t. */
 struct request_head {
 	u32 signature;

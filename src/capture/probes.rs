@@ -14,7 +14,7 @@ use super::uprobes::{self, LinkCloser};
 use super::{calibrate, site_encoding};
 use crate::model::{Accounting, Pid, Unsupported};
 use crate::profiles::Proxy;
-use crate::proxies::{Site, find_sites, has_identifying_text, socket_sites, task_id_offset};
+use crate::proxies::{Site, Traffic, find_sites, has_identifying_text, socket_sites, task_id_offset};
 use crate::target::Binary;
 use anyhow::{Result, anyhow};
 use libbpf_rs::{MapCore, MapFlags};
@@ -30,6 +30,8 @@ struct RegisteredSite {
 
 /// How one build of the proxy is probed.
 struct Build {
+    /// All the sites of the proxy's profile, of which following sockets needs few.
+    usual_sites: Vec<Site>,
     /// The probe sites, in order of binary.
     sites: Vec<RegisteredSite>,
     accounting: Accounting,
@@ -55,13 +57,21 @@ pub struct Probes {
     pub stall_watch: Option<StallWatch>,
     /// The way in which the first build that was found is probed. A later one may still need uprobes.
     pub accounting: Accounting,
+    /// The most demanding traffic that the sites of a proxy with async tasks are chosen for.
+    traffic: Traffic,
     pub links: Links,
     /// Warnings for the user, which are stored with the recording.
     pub notes: BTreeSet<String>,
 }
 
 impl Probes {
-    pub fn new(proxy: Option<Proxy>, known: &[Proxy], cost: ProbeCost, closer: LinkCloser) -> Probes {
+    pub fn new(
+        proxy: Option<Proxy>,
+        known: &[Proxy],
+        cost: ProbeCost,
+        closer: LinkCloser,
+        traffic: Traffic,
+    ) -> Probes {
         let candidates = if proxy.is_some() { Vec::new() } else { known.into() };
 
         Probes {
@@ -72,6 +82,7 @@ impl Probes {
             followed: Vec::new(),
             stall_watch: None,
             accounting: Accounting::default(),
+            traffic,
             sites_used: calibrate::SITES,
             workers: HashMap::new(),
             links: Links::new(closer),
@@ -105,7 +116,10 @@ impl Probes {
         let key: Vec<u32> = binaries.iter().map(|binary| binary.id).collect();
         if !self.builds.contains_key(&key) {
             let build = match self.find(binaries) {
-                Ok(sites) => Ok(self.register(programs, routes, &binaries[0], sites)?),
+                Ok(sites) => {
+                    let offset = programs.load_options.hooks.turns.then(|| task_id_offset(&binaries[0]));
+                    Ok(self.register(programs, routes, sites, offset.flatten())?)
+                }
                 Err(error) => Err(format!("{error:#}")),
             };
             self.builds.insert(key.clone(), build);
@@ -200,9 +214,34 @@ impl Probes {
         found.map(|found| found.sites)
     }
 
+    /// The traffic that the probes suffice for, if the proxy's async tasks could be followed at their socket calls.
+    pub fn expected_traffic(&self, programs: &Programs) -> Option<Traffic> {
+        let has_tasks = programs.has_tasks().load(SeqCst) != 0;
+        (has_tasks && self.may_follow_sockets(programs)).then_some(self.traffic)
+    }
+
+    /// Chooses each build's sites afresh, for other traffic. Call this while the probes are detached.
+    pub fn expect(&mut self, programs: &Programs, routes: &mut Routes, traffic: Traffic) -> Result<()> {
+        self.traffic = traffic;
+        for (key, mut build) in std::mem::take(&mut self.builds) {
+            if let Ok(old) = build {
+                let new = self.register(programs, routes, old.usual_sites.clone(), old.task_id_offset)?;
+                let users = self.workers.values_mut().filter(|build| Rc::ptr_eq(build, &old));
+                users.for_each(|build| *build = new.clone());
+                build = Ok(new);
+            }
+            self.builds.insert(key, build);
+        }
+        Ok(())
+    }
+
+    fn may_follow_sockets(&self, programs: &Programs) -> bool {
+        programs.load_options.hooks.sockets && self.proxy.as_ref().is_some_and(|proxy| proxy.follow_sockets)
+    }
+
     /// Whether any site reads the HTTP status of a response.
     pub fn reads_status(&self) -> bool {
-        self.workers.values().flat_map(|build| &build.sites).any(|entry| entry.site.status.is_some())
+        self.workers.values().flat_map(|build| &build.usual_sites).any(|site| site.status.is_some())
     }
 
     /// Chooses how a build is probed, and writes its sites into the BPF map of sites, unless the same ones are
@@ -211,25 +250,24 @@ impl Probes {
         &mut self,
         programs: &Programs,
         routes: &mut Routes,
-        executable: &Binary,
         usual_sites: Vec<Site>,
+        task_id_offset: Option<i32>,
     ) -> Result<Rc<Build>> {
-        let can_watch = programs.load_options.hooks.turns;
-        let task_id_offset = can_watch.then(|| task_id_offset(executable)).flatten();
         // A stall is told from a busy spell by its samples, so those must show their request.
         let shows_requests =
             task_id_offset.is_some() || usual_sites.iter().any(|site| site.route_is_on_stack);
-        if can_watch && shows_requests && self.stall_watch.is_none() {
+        if programs.load_options.hooks.turns && shows_requests && self.stall_watch.is_none() {
             self.stall_watch = Some(StallWatch::start(programs, task_id_offset.is_some())?);
         }
         let is_first = self.builds.values().flatten().next().is_none();
-        let may_follow_sockets = programs.load_options.hooks.sockets
-            && (is_first || self.accounting == Accounting::Sockets)
-            && self.proxy.as_ref().is_some_and(|proxy| proxy.follow_sockets);
-        let (accounting, sites) = match may_follow_sockets.then(|| socket_sites(&usual_sites)).flatten() {
-            Some(sites) => (Accounting::Sockets, sites),
-            None => (Accounting::Uprobes, usual_sites),
-        };
+        let may_follow_sockets = shows_requests
+            && self.may_follow_sockets(programs)
+            && (is_first || self.accounting == Accounting::Sockets);
+        let (accounting, sites) =
+            match may_follow_sockets.then(|| socket_sites(&usual_sites, self.traffic)).flatten() {
+                Some(sites) => (Accounting::Sockets, sites),
+                None => (Accounting::Uprobes, usual_sites.clone()),
+            };
         let place = |site: &Site| (site.binary.id, site.file_offset);
         let same = |build: &&Rc<Build>| {
             build.sites.iter().map(|entry| place(&entry.site)).eq(sites.iter().map(place))
@@ -239,6 +277,12 @@ impl Probes {
         }
         if is_first {
             self.accounting = accounting;
+            let reads_wire = task_id_offset.is_some()
+                && accounting == Accounting::Sockets
+                && self.traffic == Traffic::Plain;
+            programs.has_tasks().store(task_id_offset.is_some().into(), SeqCst);
+            programs.expected_traffic().store(self.traffic as u32, SeqCst);
+            programs.routes_from_reads().store(reads_wire.into(), SeqCst);
         }
         let mut registered = Vec::new();
         for site in sites {
@@ -257,7 +301,7 @@ impl Probes {
             registered.push(RegisteredSite { site, index: self.sites_used });
             self.sites_used += 1;
         }
-        Ok(Rc::new(Build { sites: registered, accounting, task_id_offset }))
+        Ok(Rc::new(Build { usual_sites, sites: registered, accounting, task_id_offset }))
     }
 }
 

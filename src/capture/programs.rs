@@ -142,6 +142,7 @@ impl Programs {
         open.progs.cl_switch_move.set_autoload(hooks.sockets);
         open.progs.cl_read.set_autoload(hooks.sockets);
         open.progs.cl_write.set_autoload(hooks.sockets);
+        open.progs.cl_close.set_autoload(hooks.sockets);
         open.progs.cl_move_multi.set_autoload(hooks.sockets && multi_attach);
         open.progs.cl_move.set_autoload(hooks.sockets && !multi_attach);
 
@@ -173,7 +174,11 @@ impl Programs {
         by_status,
         rules_need_host,
         route_rule_count,
-        hook_entry_ns
+        hook_entry_ns,
+        has_tasks,
+        expected_traffic,
+        traffic_seen,
+        routes_from_reads
     );
 
     arrays!(untimed_routes: AtomicU32, in_flight: AtomicU32, cpu_domains: AtomicU32, cpu_shards: AtomicU32, slowest: AtomicU64);
@@ -239,12 +244,16 @@ impl Programs {
             Accounting::Uprobes => {
                 Ok(attach_all([&programs.cl_switch])?.into_iter().chain(self.hook_arrivals()?).collect())
             }
-            Accounting::Sockets => attach_all([
-                &programs.cl_switch_move,
-                &programs.cl_arrival_move,
-                &programs.cl_read,
-                &programs.cl_write,
-            ]),
+            Accounting::Sockets => {
+                let hooks = [
+                    &programs.cl_switch_move,
+                    &programs.cl_arrival_move,
+                    &programs.cl_read,
+                    &programs.cl_write,
+                ];
+                let has_tasks = self.has_tasks().load(SeqCst) != 0;
+                attach_all(hooks.into_iter().chain(has_tasks.then_some(&programs.cl_close)))
+            }
         }
     }
 

@@ -17,11 +17,19 @@ pub enum Blocker {
     Timer,
     /// The worker itself is asleep in a call, so it serves no other request either.
     BlockingCall,
+    /// Another async task has yet to wake the request's, as through a lock or a channel.
+    Task,
 }
 
 impl Blocker {
-    pub const ALL: [Blocker; 5] =
-        [Blocker::Connecting, Blocker::Upstream, Blocker::Client, Blocker::Timer, Blocker::BlockingCall];
+    pub const ALL: [Blocker; 6] = [
+        Blocker::Connecting,
+        Blocker::Upstream,
+        Blocker::Client,
+        Blocker::Timer,
+        Blocker::BlockingCall,
+        Blocker::Task,
+    ];
 }
 
 /// How long one upstream server, or peer, kept the measured requests waiting.

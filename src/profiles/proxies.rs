@@ -21,8 +21,8 @@ pub struct Proxy {
     /// A pattern for the stacks that are in a TLS handshake, beside those with `handshake` in a function's
     /// name.
     pub handshake: Option<StackPattern>,
-    /// Whether requests are followed at the proxy's socket calls where the kernel and the build allow it. The
-    /// `probes` then only say where a request's fields are.
+    /// Whether requests are followed at the proxy's socket calls where the kernel and the build allow it. Few
+    /// of the `probes` are then attached, or none.
     #[serde(default)]
     pub follow_sockets: bool,
     pub probes: Vec<Probe>,

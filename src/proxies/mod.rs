@@ -19,6 +19,18 @@ use crate::target::{Binary, ElfAddress};
 use anyhow::Result;
 use std::rc::Rc;
 
+/// How much the socket calls of a proxy with async tasks show of its requests. Each kind needs more uprobes than the
+/// one before it, and the order is that of `enum traffic` in `bpf/records.h`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Traffic {
+    /// HTTP/1 that can be read as it passes.
+    Plain,
+    /// HTTP/1 that can't be, as under TLS.
+    Opaque,
+    /// Requests that make no socket calls of their own, as HTTP/2's do.
+    Hidden,
+}
+
 const PROGRAMS: [&dyn ProgramSupport; 4] = [&nginx::Nginx, &pingora::Pingora, &luajit::LuaJit, &marks::Marks];
 
 /// The support for one particular program. Every implementation is asked about every probe and binary, and
@@ -36,7 +48,7 @@ trait ProgramSupport {
 
     /// The few sites that are needed to follow requests at their socket calls, in place of all the `sites` of a
     /// profile. Returns `None` if this build can't be followed that way.
-    fn socket_sites(&self, _sites: &[Site]) -> Option<Vec<Site>> {
+    fn socket_sites(&self, _sites: &[Site], _traffic: Traffic) -> Option<Vec<Site>> {
         None
     }
 
@@ -64,8 +76,8 @@ pub fn interpreter_in(binary: &Binary) -> Option<Result<luajit::Layout, String>>
 }
 
 /// The sites for following requests at their socket calls, or `None` if the build needs all of `sites`.
-pub fn socket_sites(sites: &[Site]) -> Option<Vec<Site>> {
-    PROGRAMS.iter().find_map(|program| program.socket_sites(sites))
+pub fn socket_sites(sites: &[Site], traffic: Traffic) -> Option<Vec<Site>> {
+    PROGRAMS.iter().find_map(|program| program.socket_sites(sites, traffic))
 }
 
 /// Where a program's threads keep the id of their running async task, or `None` if that is not known.

@@ -8,7 +8,7 @@ use crate::model::{Frame, FrameKind};
 
 /// Substrings of the kernel symbols that run our probes: the uprobe code, the breakpoint and debug trap
 /// handlers of x86 and arm64, and our BPF programs on context switches and socket calls.
-const PROBES: [&str; 9] = [
+const PROBES: [&str; 10] = [
     "uprobe",
     "int3",
     "brk_handler",
@@ -18,6 +18,7 @@ const PROBES: [&str; 9] = [
     "_cl_arrival",
     "_cl_read",
     "_cl_write",
+    "_cl_close",
 ];
 /// The prefixes of a system call's entry point, and of the functions to which that may jump.
 const SYSTEM_CALLS: [&str; 6] = ["__x64_sys_", "__arm64_sys_", "__se_sys_", "__do_sys_", "__sys_", "ksys_"];

@@ -3,12 +3,13 @@
 //!
 //! `setup` loads and starts the session, `receiving` handles records from BPF as they come, `probing`
 //! attaches and detaches the request probes, and `window` turns each window (about a second of measurements)
-//! into a batch for the file. `instruments` holds what is read once in each window.
+//! into a batch for the file. `traffic` fits the probes to the proxy's protocols, and `instruments` holds what is read once in each window.
 
 mod instruments;
 mod probing;
 mod receiving;
 mod setup;
+mod traffic;
 mod window;
 
 pub use setup::plan_events;
@@ -143,9 +144,10 @@ impl Session {
     }
 
     /// Whether a sample gets its route (class of requests) only while the probes are attached, because this
-    /// proxy's stacks do not show their request.
+    /// proxy's stacks do not show their request, and nor do its reads.
     fn routes_need_probes(&self) -> bool {
-        self.probes.proxy.is_some() && self.programs.stack_route_site().load(SeqCst) == 0
+        let ways = [self.programs.stack_route_site(), self.programs.routes_from_reads()];
+        self.probes.proxy.is_some() && ways.iter().all(|way| way.load(SeqCst) == 0)
     }
 
     /// Makes `wait` return as soon as standard input is readable.

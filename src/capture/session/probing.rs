@@ -282,6 +282,12 @@ impl Session {
         self.governor.iter_mut().for_each(|governor| governor.detached(now));
     }
 
+    /// Stops admitting, and counts the requests in flight as lost.
+    pub(super) fn forget_requests_in_flight(&mut self) {
+        self.programs.admit(admission::ADMIT_NONE);
+        self.window.lose(Loss::NoEnd, abandon_requests(&self.programs, |_| true).len() as u64);
+    }
+
     /// Adds to the open window a request whose end will never be seen, as of the time `now_ns`.
     pub(super) fn count_unfinished(&mut self, request: &types::request, now_ns: u64) {
         let route = self.routes.index(&self.programs, request.route);

@@ -4,7 +4,7 @@
 use super::instruments::Instruments;
 use super::probing::Probing;
 use super::window::OpenWindow;
-use super::{Options, Session};
+use super::{Options, Session, traffic};
 use crate::capture::governor::Governor;
 use crate::capture::hooks::Hooks;
 use crate::capture::perf::{self, Attr};
@@ -87,7 +87,13 @@ impl Session {
         let may_slow_sampling = options.budget.is_some() && !options.wanted.chooses_sampling();
         Ok(Session {
             targets,
-            probes: Probes::new(options.proxy, &profiles.proxies, cost, closer),
+            probes: Probes::new(
+                options.proxy,
+                &profiles.proxies,
+                cost,
+                closer,
+                traffic::assumed(options.budget.is_some()),
+            ),
             samplers: Samplers::open(
                 &instruments.plan,
                 &programs,
@@ -122,6 +128,8 @@ impl Session {
     /// Finds the target and starts measuring it. Returns once the probes are live.
     pub fn start(&mut self) -> Result<()> {
         let why_not_proxy = self.adopt_target()?;
+        self.look_at_traffic()?;
+        self.instruments.ledger.take_tallies(&self.programs, &self.probes.cost);
         self.forget_calibration();
         let (chosen, before_ns) = (self.choose_for_first_burst(), thread_cpu_ns());
         let attached: Vec<()> = self.attach_chosen(chosen).into_iter().collect::<Result<_>>()?;

@@ -129,6 +129,10 @@ impl Session {
                     bill.stall_watch_ns / bill.duration_ns,
                     governor.income(),
                 );
+                // Reads are noted by one of the watch's hooks.
+                if watch.shortfall.is_some() {
+                    self.programs.routes_from_reads().store(0, SeqCst);
+                }
             }
             self.needed_share = self.needed_share.or(governor.needed_share().filter(|_| self.served));
         }

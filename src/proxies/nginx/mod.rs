@@ -4,8 +4,8 @@
 pub mod layout;
 mod sockets;
 
-use super::ProgramSupport;
 use super::site::{Route, Site, Status};
+use super::{ProgramSupport, Traffic};
 use crate::profiles::{Probe, RouteSource, StatusSource};
 use crate::target::Binary;
 use anyhow::{Context, Result, ensure};
@@ -29,7 +29,7 @@ impl ProgramSupport for Nginx {
         Ok(())
     }
 
-    fn socket_sites(&self, sites: &[Site]) -> Option<Vec<Site>> {
+    fn socket_sites(&self, sites: &[Site], _: Traffic) -> Option<Vec<Site>> {
         sockets::sites(sites)
     }
 }

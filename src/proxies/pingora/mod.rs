@@ -1,8 +1,10 @@
 //! Supports Pingora: reads from its machine code where it keeps a response's status and an HTTP/2
 //! request's path, since the Rust compiler chooses the layout afresh for each build.
 
-use super::ProgramSupport;
+mod sockets;
+
 use super::site::{Route, Site, Status};
+use super::{ProgramSupport, Traffic};
 use crate::profiles::{Action, Probe, RouteSource, StatusSource};
 use crate::target::Binary;
 use crate::target::functions::copies_of;
@@ -33,6 +35,10 @@ impl ProgramSupport for Pingora {
             };
         }
         Ok(())
+    }
+
+    fn socket_sites(&self, sites: &[Site], traffic: Traffic) -> Option<Vec<Site>> {
+        sockets::sites(sites, traffic)
     }
 
     /// `TaskIdGuard::enter` takes the address of tokio's thread-local context, and stores the id in it.

@@ -36,6 +36,7 @@ fn blocked_on(blocker: Option<Blocker>) -> &'static str {
         Some(Blocker::Client) => "on its client",
         Some(Blocker::Timer) => "on a timer",
         Some(Blocker::BlockingCall) => "in a call that holds its worker",
+        Some(Blocker::Task) => "on another task, as for a lock or a channel",
         None => "on the origin, the client or a timer",
     }
 }

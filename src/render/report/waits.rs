@@ -48,6 +48,7 @@ pub fn blockers_block(group: &Group) -> Block {
         Blocker::Client => "client",
         Blocker::Timer => "timer",
         Blocker::BlockingCall => "blocking call",
+        Blocker::Task => "other task",
     };
     let mut table = Table::new(&["route"], &[&["mean"], &Blocker::ALL.map(heading)[..]].concat());
     for route in &group.routes {

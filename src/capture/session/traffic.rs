@@ -1,0 +1,73 @@
+//! Gives a proxy with async tasks as few uprobes as its traffic allows, and more once other traffic comes.
+
+use super::Session;
+use crate::capture::programs::types::admission;
+use crate::model::Accounting;
+use crate::proxies::Traffic;
+use anyhow::Result;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+/// How long the traffic is looked at before a recording begins. A longer look would meet rarer traffic, and delay
+/// every start.
+const FIRST_LOOK: Duration = Duration::from_millis(50);
+
+/// The traffic to expect of a proxy that has shown none. Adding uprobes takes some milliseconds, in which requests
+/// are missed. That does a burst no harm, but a recording with no budget promises exact counts.
+pub fn assumed(has_budget: bool) -> Traffic {
+    if has_budget { Traffic::Plain } else { Traffic::Hidden }
+}
+
+impl Session {
+    fn most_demanding_seen(&self) -> Option<Traffic> {
+        let seen = self.programs.traffic_seen().load(SeqCst);
+        [Traffic::Hidden, Traffic::Opaque, Traffic::Plain]
+            .into_iter()
+            .find(|&kind| seen >> kind as u32 & 1 != 0)
+    }
+
+    /// Probes the proxy for a moment without measuring, and chooses the uprobes for the traffic that shows.
+    pub(super) fn look_at_traffic(&mut self) -> Result<()> {
+        let Some(assumed) = self.probes.expected_traffic(&self.programs).filter(|_| self.command.is_none())
+        else {
+            return Ok(());
+        };
+        self.probes.expect(&self.programs, &mut self.routes, Traffic::Plain)?;
+        self.programs.admit(admission::ADMIT_NONE);
+        self.attach_chosen(None).into_iter().collect::<Result<()>>()?;
+        self.programs.probe_epoch().fetch_add(1, SeqCst);
+        std::thread::sleep(FIRST_LOOK);
+        self.programs.probe_epoch().fetch_add(1, SeqCst);
+        let traffic = self.most_demanding_seen().unwrap_or(assumed);
+        if traffic != Traffic::Plain {
+            self.probes.detach_all(&self.programs);
+            self.probes.expect(&self.programs, &mut self.routes, traffic)?;
+        }
+        Ok(())
+    }
+
+    /// Changes the uprobes if traffic has come that they can't follow.
+    pub(super) fn keep_up_with_traffic(&mut self) {
+        let expected = self.probes.expected_traffic(&self.programs);
+        let Some(traffic) =
+            self.most_demanding_seen().filter(|&seen| expected.is_some_and(|known| seen > known))
+        else {
+            return;
+        };
+        if self.probes.accounting == Accounting::Uprobes {
+            return;
+        }
+        let was_probing = self.is_probing();
+        // The requests in flight are lost to us, but their clients are not left waiting.
+        self.forget_requests_in_flight();
+        self.set_probing(false);
+        self.probes.links.wait_until_closed();
+        let note = match self.probes.expect(&self.programs, &mut self.routes, traffic) {
+            Ok(()) if self.governor.is_some() => None,
+            Ok(()) => Some("a new kind of traffic needed more probes, and some requests were missed while they went in; --uprobes avoids that".into()),
+            Err(error) => Some(format!("some requests are not measured: {error:#}")),
+        };
+        self.probes.notes.extend(note);
+        self.set_probing(was_probing);
+    }
+}
