@@ -1,6 +1,7 @@
 //! Works out what a request costs on each route, which is a class of requests such as a path prefix.
 
 use super::functions::{self, HotFunction};
+use super::interrupts::Interrupted;
 use super::latency::{self, Bottleneck, Split};
 use super::memory::{Accesses, Loads, Region};
 use super::statistics::ratio;
@@ -55,6 +56,12 @@ pub struct RouteCost {
     pub functions: Vec<HotFunction>,
     /// The part of the mean of `cpu_ns` that the probes cost.
     pub probe_ns: f64,
+    /// The part of the mean of `cpu_ns` that went on interrupts and softirqs, as estimated from samples. It is null
+    /// where those are too few, or the kernel's code has no names.
+    pub interrupt_ns: Option<f64>,
+    /// The part of the mean of `cpu_ns` that a hypervisor took, at the whole host's rate. It is null where that was
+    /// not recorded.
+    pub stolen_ns: Option<f64>,
     pub cycles: Option<Cycles>,
     /// Each counted event's value for a request. It is null where the event was not measured.
     pub counters: BTreeMap<String, Option<Distribution>>,
@@ -101,6 +108,8 @@ impl RouteCost {
                 .map(|split| Bottleneck::of(split, &mean.ratios, totals.quantities.runnable_share())),
             functions: Vec::new(),
             probe_ns: ratio(times.probe_ns as f64, times.requests as f64)?,
+            interrupt_ns: None,
+            stolen_ns: totals.quantities.stolen_share().map(|share| share * mean.cpu_ns),
             cycles: counted(Event::CYCLES).map(|each| Cycles { each, source }),
             counters: other_events.map(|event| (event.clone(), counted(event))).collect(),
             probe_counts: route.counters.iter().filter_map(from_probes).collect(),
@@ -143,7 +152,10 @@ pub fn by_route(recordings: &[&Recording], totals: &Totals) -> Vec<RouteCost> {
         totals.routes.iter().filter_map(|(name, route)| RouteCost::new(name, route, totals)).collect();
     let mut accesses = Accesses::by(recordings, Recording::route_of);
     let mut hottest = functions::hottest(recordings);
+    let interrupted = Interrupted::by_route(recordings);
     for cost in &mut costs {
+        let share = interrupted.get(&Some(cost.route.as_str())).and_then(Interrupted::share);
+        cost.interrupt_ns = share.map(|share| share * (cost.mean.cpu_ns - cost.stolen_ns.unwrap_or(0.0)));
         cost.functions = hottest.remove(cost.route.as_str()).unwrap_or_default();
         let accesses = accesses.remove(cost.route.as_str()).unwrap_or_default();
         cost.mem_latency = accesses.latencies.by_source();

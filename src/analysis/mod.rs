@@ -13,6 +13,7 @@ mod difference;
 mod functions;
 mod group;
 mod host;
+mod interrupts;
 mod latency;
 mod live;
 mod memory;

@@ -20,6 +20,7 @@ impl Quantities {
             (Quantity::Probed, Some(window.probed_ns)),
             (Quantity::Idle, Some(window.idle_ns)),
             (Quantity::TargetCpu, window.target_cpu_ns),
+            (Quantity::Stolen, window.stolen_ns),
             (Quantity::ProbeHits, Some(window.probe_hits)),
             (Quantity::Probes, Some(window.probe_ns)),
             (Quantity::Sampling, Some(window.sampling_ns)),

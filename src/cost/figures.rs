@@ -56,6 +56,13 @@ impl Quantities {
         ratio(self.overhead_ns()?, self.target_alone_ns()?)
     }
 
+    /// The share of the target's time on a CPU that a hypervisor took. Requests are timed by the clock, so their CPU
+    /// time includes it.
+    pub fn stolen_share(&self) -> Option<f64> {
+        let stolen_ns = self.get(Quantity::Stolen)?;
+        ratio(stolen_ns, stolen_ns + self.get(Quantity::TargetCpu)?)
+    }
+
     /// The share of the workers' running and runnable time that they spent waiting for a CPU.
     pub fn runnable_share(&self) -> Option<f64> {
         let runnable_ns = self.get(Quantity::Runnable)?;

@@ -35,10 +35,18 @@ pub struct Machine {
 #[derive(Clone, Copy)]
 pub struct CpuTicks {
     busy: u64,
+    /// The part of `busy` in which a hypervisor ran something else.
+    stolen: u64,
     total: u64,
 }
 
 impl CpuTicks {
+    /// The time that was stolen for each unit of time in which a CPU really worked.
+    pub fn steal_rate_since(self, earlier: CpuTicks) -> Option<f64> {
+        let stolen = self.stolen.saturating_sub(earlier.stolen);
+        ratio(stolen as f64, self.busy.saturating_sub(earlier.busy + stolen) as f64)
+    }
+
     pub fn busy_share_since(self, earlier: CpuTicks) -> Option<f64> {
         ratio(self.busy.saturating_sub(earlier.busy) as f64, self.total.saturating_sub(earlier.total) as f64)
     }
@@ -117,7 +125,7 @@ impl Machine {
         let ticks: Vec<u64> = fields.map(str::parse).collect::<Result<_, _>>().ok()?;
         let total: u64 = ticks.iter().sum();
         let (idle, waiting_for_io) = (ticks.get(3)?, ticks.get(4)?);
-        Some(CpuTicks { busy: total - idle - waiting_for_io, total })
+        Some(CpuTicks { busy: total - idle - waiting_for_io, stolen: *ticks.get(7)?, total })
     }
 }
 

@@ -61,6 +61,8 @@ pub enum Quantity {
     TargetCpu,
     /// The part of `TargetCpu` that fell in the probed time.
     ProbedTargetCpu,
+    /// The time that a hypervisor took from the target's running threads.
+    Stolen,
     /// The workers' time on a CPU, while they were probed.
     Running,
     /// The workers' time waiting for a CPU, while they were probed.

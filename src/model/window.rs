@@ -31,6 +31,9 @@ pub struct Window {
     pub sampling_ns: u64,
     /// The target's CPU time, by the scheduler's count.
     pub target_cpu_ns: Option<u64>,
+    /// The time that a hypervisor took from the target's running threads, at the whole host's rate.
+    #[serde(default)]
+    pub stolen_ns: Option<u64>,
     /// The CPU time of the cachelens process.
     pub own_cpu_ns: Option<u64>,
     /// The busy share of all the host's CPUs.

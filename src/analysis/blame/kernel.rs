@@ -30,6 +30,27 @@ const PAGE_FAULTS: [&str; 2] = ["page_fault", "do_mem_abort"];
 /// Substrings of the entry points of interrupts, on x86 and arm64.
 const INTERRUPTS: [&str; 5] =
     ["sysvec_", "common_interrupt", "el0_interrupt", "el1_interrupt", "_irq_handler"];
+/// A substring of the functions that run softirqs, which is the work that interrupts leave for later.
+const SOFTIRQS: &str = "softirq";
+
+/// Why a thread was doing an interrupt's work.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Interruption {
+    /// A device or another CPU interrupted the thread, which had no part in that.
+    FromOutside,
+    /// The thread's own call set a softirq off, as sending over loopback does to deliver the packet.
+    InOwnCall,
+}
+
+impl Interruption {
+    /// Takes the names of a stack's kernel frames.
+    pub fn of<'n>(mut names: impl Iterator<Item = &'n str> + Clone) -> Option<Interruption> {
+        if names.clone().any(|name| INTERRUPTS.iter().any(|part| name.contains(part))) {
+            return Some(Interruption::FromOutside);
+        }
+        names.any(|name| name.contains(SOFTIRQS)).then_some(Interruption::InOwnCall)
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum KernelWork<'r> {

@@ -9,6 +9,7 @@ mod tests;
 pub use culprits::{Culprit, Culprits, Hotspot, MIN_SAMPLES, Tally};
 
 use crate::model::{Frame, FrameKind, Line, LuaMode, Recording, Sample};
+pub use kernel::Interruption;
 use kernel::KernelWork;
 
 /// The namespaces of the Rust and C++ standard libraries, and of the crates that most async servers are built

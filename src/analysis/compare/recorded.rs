@@ -7,6 +7,7 @@ use super::design::{BATCHES_PER_RUN, Observation, Origin, pair_by_time};
 use super::mix::{Mix, Reweighted, common_mix, own_mix};
 use super::pair::{Pair, Role};
 use super::{Key, Observations, Series, Side};
+use crate::analysis::interrupts::Interrupted;
 use crate::analysis::statistics::mean_and_standard_error;
 use crate::analysis::{Memory, Sensitivity};
 use crate::cost::Failures;
@@ -173,6 +174,22 @@ impl<'r> Runs<'r> {
         ways.next().is_some_and(|first| ways.any(|other| other != first))
     }
 
+    /// The logarithm of the factor by which the sides' times differ for what their hosts took from them: stolen
+    /// time, and interrupts that the proxy had no part in. Each counts only where both sides know it.
+    fn log_bias_of_hosts(&self) -> f64 {
+        let interrupted = self.sides.map(|runs| {
+            Interrupted::of(&Vec::from_iter(runs.iter().map(|run| run.recording))).share_from_outside()
+        });
+        let stolen = self.pooled.map(|side| side.quantities.stolen_share());
+        let log_ratio = |shares: Pair<f64>| ((1.0 - shares.baseline) / (1.0 - shares.candidate)).ln().abs();
+        [interrupted, stolen]
+            .into_iter()
+            .filter_map(Pair::both)
+            .map(log_ratio)
+            .filter(|bias| bias.is_finite())
+            .sum()
+    }
+
     /// The routes that one side served and the other surely lacks, each with its share of that side's
     /// requests.
     pub fn routes_only_on(&self, role: Role) -> BTreeMap<&String, f64> {
@@ -219,10 +236,10 @@ impl<'r> Runs<'r> {
                 }
             }
         }
-        if self.mix_accounting() {
-            let timed = found.iter_mut().filter(|(key, _)| !Failures::NAMES.contains(&key.name.as_str()));
-            timed.for_each(|(_, series)| series.log_bias = ACCOUNTING_BIAS.ln());
-        }
+        let log_bias =
+            self.log_bias_of_hosts() + if self.mix_accounting() { ACCOUNTING_BIAS.ln() } else { 0.0 };
+        let timed = found.iter_mut().filter(|(key, _)| !Failures::NAMES.contains(&key.name.as_str()));
+        timed.for_each(|(_, series)| series.log_bias = log_bias);
         add_series(found, self.sides.map(Vec::len), into);
     }
 }

@@ -153,6 +153,22 @@ fn a_change_of_accounting_widens_the_interval_however_many_runs_agree() {
 }
 
 #[test]
+fn time_that_is_stolen_from_one_side_is_no_regression_and_hides_none() {
+    let verdict = |cpu_ns: [f64; 2], stolen_ns: [u64; 2]| {
+        let sides = in_turns(20, |side, pair| Window {
+            target_cpu_ns: Some(1000),
+            stolen_ns: Some(stolen_ns[side]),
+            ..window(0.5, &[(100, cpu_ns[side] + pair as f64)])
+        });
+        let policy = Some("rule = [{ metric = 'cpu_ns', max = '+5%' }]");
+        compare(&sides, policy, &Profiles::load(None).unwrap()).verdict
+    };
+    assert_eq!(verdict([1e5, 1.2e5], [200, 200]), Some(Verdict::Fail));
+    assert_eq!(verdict([1e5, 1.2e5], [0, 200]), Some(Verdict::Inconclusive));
+    assert_eq!(verdict([1.2e5, 1.2e5], [200, 0]), Some(Verdict::Inconclusive));
+}
+
+#[test]
 fn latency_is_judged_only_within_a_band() {
     let (profiles, policy) =
         (Profiles::load(None).unwrap(), "[[rule]]\nmetric = 'latency_p50'\nmax = '+10%'");

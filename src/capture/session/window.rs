@@ -193,8 +193,11 @@ impl Session {
             indirect.interrupts_ns += open.interrupts_ns;
         }
         window.own_cpu_ns = self.window.own_cpu_ns.zip(open.own_cpu_ns).map(|(now, earlier)| now - earlier);
-        window.utilisation =
-            self.window.ticks.zip(open.ticks).and_then(|(now, earlier)| now.busy_share_since(earlier));
+        if let Some((now, earlier)) = self.window.ticks.zip(open.ticks) {
+            window.utilisation = now.busy_share_since(earlier);
+            window.stolen_ns =
+                now.steal_rate_since(earlier).zip(target_cpu_ns).map(|(rate, ns)| (rate * ns as f64) as u64);
+        }
         let mut bill = open.bill(&window);
         if self.is_experiment() {
             bill.other_ns = 0.0;

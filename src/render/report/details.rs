@@ -61,11 +61,14 @@ fn side_by_side(groups: &[Group]) -> Block {
 }
 
 fn request_cost_block(group: &Group, report: &Report) -> Option<Block> {
+    /// Less steal than this changes no figure by more than its noise.
+    const MIN_STOLEN_SHARE: f64 = 0.01;
     let first = group.routes.first()?;
     let mut counters: Vec<&str> =
         [Event::CYCLES].into_iter().chain(first.counters.keys().map(String::as_str)).collect();
     counters.retain(|name| group.routes.iter().any(|route| route.net(name).is_some()));
-    let mut head = ["requests", "per s", "CPU", "probes", "CPU p50", "CPU p99"].map(String::from).to_vec();
+    let mut head =
+        ["requests", "per s", "CPU", "interrupts", "probes", "CPU p50", "CPU p99"].map(String::from).to_vec();
     head.extend(counters.iter().map(|&name| match first.cycles {
         Some(cycles) if name == Event::CYCLES => {
             format!("cycles ({})", serde_name(cycles.source).to_uppercase())
@@ -74,16 +77,23 @@ fn request_cost_block(group: &Group, report: &Report) -> Option<Block> {
     }));
     let mut table = Table::new(&["route"], &head);
     for route in &group.routes {
-        let RouteCost { cpu_ns, probe_ns, .. } = *route;
+        let RouteCost { cpu_ns, probe_ns, interrupt_ns, .. } = *route;
         // The CPU time's p99 needs as many requests as the latency's.
         let p99 = cpu::p99_ns(route).map(|_| cpu_ns.p99);
-        let times = [Some(route.net_cpu_ns()), Some(probe_ns), Some(cpu_ns.p50), p99];
+        let times = [Some(route.net_cpu_ns()), interrupt_ns, Some(probe_ns), Some(cpu_ns.p50), p99];
         let times = times.map(|ns| or_absent(ns, nanoseconds));
         let counts = counters.iter().map(|name| or_absent(route.net(name), count));
         let leading_cells = [route.route.clone(), route.requests.to_string(), count(route.request_rate)];
         table.push(leading_cells.into_iter().chain(times).chain(counts));
     }
-    let mut notes = vec!["CPU and counters are means without the probes' share. The percentiles include it."];
+    let stolen_share =
+        first.stolen_ns.map(|ns| ns / first.net_cpu_ns()).filter(|&share| share >= MIN_STOLEN_SHARE);
+    let stolen = stolen_share.map(|share| format!("A hypervisor took {} of that CPU time.", percent(share)));
+    let mut notes = vec![
+        "CPU and counters are means without the probes' share. The percentiles include it.",
+        "Interrupts are the part of CPU that samples found in interrupts and softirqs.",
+    ];
+    notes.extend(stolen.as_deref());
     if report.cost_recordings(group).any(|recording| recording.sensitivity.is_some()) {
         notes.push(
             "These costs include the experiment's disturbance. `cachelens record` gives them without it.",

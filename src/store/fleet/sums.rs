@@ -41,7 +41,8 @@ pub const COST_ROW_NAMES: &str =
     "'cpu', 'requests', 'untimed', 'probes', 'duration', 'measured', 'utilisation'";
 
 /// The name that each stored quantity has in the table.
-const QUANTITIES: [(&str, Quantity); 12] = [
+const QUANTITIES: [(&str, Quantity); 13] = [
+    ("stolen", Quantity::Stolen),
     ("duration", Quantity::Duration),
     ("measured", Quantity::Measured),
     ("probe_hits", Quantity::ProbeHits),
