@@ -309,7 +309,7 @@ impl Planner<'_> {
 
     /// Groups the counters, each of which comes with whether it has a fixed hardware counter. If the PMU is
     /// too small for all, the fixed counters (or else the first counter) always count, and the rest are
-    /// multiplexed.
+    /// multiplexed. An experiment's count of fills comes next and always counts too, since every round needs it.
     fn add_groups(&mut self, counters: Vec<(Counter, bool)>) {
         let watchdog = self.machine.read("proc/sys/kernel/nmi_watchdog").as_deref() == Some("1");
         let on_core = self.plan.samplers.iter().filter(|sampler| sampler.encoding.on_core);
@@ -325,9 +325,11 @@ impl Planner<'_> {
                 (true, false) => general_purpose.push(counter),
             }
         }
+        let is_fills = |counter: &Counter| self.plan.events[counter.event].name == Event::L3_FILLS;
         if general_purpose.len() <= free {
             resident.append(&mut general_purpose);
-        } else if resident.is_empty() && free > 1 {
+        }
+        while free > 1 && general_purpose.first().is_some_and(|next| resident.is_empty() || is_fills(next)) {
             resident.push(general_purpose.remove(0));
             free -= 1;
         }

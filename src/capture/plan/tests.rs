@@ -95,6 +95,19 @@ fn zen_4_and_5_keep_cycles_and_alternate_the_rest() {
 }
 
 #[test]
+fn an_experiment_counts_fills_in_every_window() {
+    let wanted = EventOptions { experiment: true, ..EventOptions::default() };
+    for (cpu, pmus) in [(x86("AuthenticAMD", 0x1a, 0x11), AMD), (x86("GenuineIntel", 6, 0x8f), INTEL)] {
+        let plan = plan_with(&cpu, pmus, &wanted, &|_| Ok(()));
+        let (group, counter) = plan.counters().nth(plan.fill_meter().unwrap() as usize - 1).unwrap();
+        assert_eq!(
+            (plan.events[counter.event].name.as_str(), group.is_multiplexed),
+            (Event::L3_FILLS, false)
+        );
+    }
+}
+
+#[test]
 fn intel_samples_with_pebs_and_sapphire_rapids_leads_with_its_auxiliary_event() {
     let latency = "4:1cd,config1=1e,period=7d3,fields=1008028,precise=2";
     let (old_stalls, new_stalls, latency_with_leader) =
