@@ -397,6 +397,7 @@ struct sample_head {
 	u64 lua_global; /* LuaJIT's global state, or 0 unless the stack passes through the VM */
 	s32 lua_vmstate;
 	u32 turn; /* the serial number of the worker's turn, for RECORD_BLOCKED and RECORD_LINGERING */
+	u64 is_in_trap; /* whether the thread was in the kernel for a uprobe's breakpoint */
 	struct memory_fields memory;
 };
 

@@ -123,6 +123,19 @@ static __always_inline void walk_user_stack(struct walk *w, struct task_struct *
 		process->lua_global = w->sample.head.lua_global;
 }
 
+/* Whether a sample at `ip` landed in a uprobe's trap. The saved address is past the breakpoint, and later on it. */
+static __always_inline bool is_in_trap(struct registers *user, u64 ip)
+{
+#if defined(__TARGET_ARCH_x86)
+	u16 code = ip >> 63 && (s64)user->orig_ax < 0 ? word_at(user->ip - 1) : 0;
+
+	/* Breakpoints also pad the space before a function, where they come several in a row. */
+	return code >> 8 == BREAKPOINT || ((u8)code == BREAKPOINT && (u8)word_at(user->ip - 2) != BREAKPOINT);
+#else
+	return false;
+#endif
+}
+
 static long read_inode(struct task_struct *task, struct vm_area_struct *mapping, u64 *inode)
 {
 	*inode = BPF_CORE_READ(mapping, vm_file, f_inode, i_ino);
@@ -209,6 +222,7 @@ static __always_inline u64 send_sample(struct bpf_perf_event_data *ctx, u32 even
 	size = fill_sample(ctx, w, task, process, ctx->regs.ip);
 	if (head->code_pages)
 		head->leaf_inode = library_at(task, w->user.ip);
+	head->is_in_trap = head->code_pages && is_in_trap(&w->user, ctx->regs.ip);
 	turn = READ_ONCE(routes_from_reads) ? bpf_task_storage_get(&cl_turns, task, NULL, 0) : NULL;
 	if (turn)
 		head->route = route_of_task(&w->route, task, running_task_id(task, turn->task_id_offset));

@@ -5,6 +5,7 @@
 //! the target (the processes being profiled).
 
 mod calibrate;
+mod contention;
 mod counters;
 mod experiment;
 mod governor;

@@ -235,6 +235,16 @@ impl Probes {
         Ok(())
     }
 
+    /// Charges each later hit of a uprobe this many times what it is charged now.
+    pub fn scale_hit_cost(&mut self, programs: &Programs, routes: &mut Routes, factor: f64) {
+        self.cost.hit_ns *= factor;
+        for RegisteredSite { site, index } in self.builds.values().flatten().flat_map(|build| &build.sites) {
+            let encoded = site_encoding::encode(site, &self.cost, |name| routes.fixed(programs, name));
+            // The entry has been written before, so this can't fail.
+            let _ = uprobes::write_site(programs, *index, &encoded);
+        }
+    }
+
     fn may_follow_sockets(&self, programs: &Programs) -> bool {
         programs.load_options.hooks.sockets && self.proxy.as_ref().is_some_and(|proxy| proxy.follow_sockets)
     }

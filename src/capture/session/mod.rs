@@ -14,6 +14,7 @@ mod window;
 
 pub use setup::plan_events;
 
+use super::contention::Contention;
 use super::governor::Governor;
 use super::plan::EventOptions;
 use super::probes::Probes;
@@ -73,6 +74,7 @@ pub struct Session {
     targets: Targets,
     samples: Samples,
     stalls: StallFinder,
+    contention: Contention,
     selection: Selection,
     /// The command that we launch, if the target is one. It is held back until the probes are ready.
     pub command: Option<HeldCommand>,

@@ -115,6 +115,9 @@ impl Session {
             sample.forget_user_stack();
         }
         sample.head.period = self.samplers.true_period(EventId(sample.head.event), sample.head.period);
+        if sample.head.is_in_trap != 0 && EventId(sample.head.event) == EventId::CPU_TIME {
+            self.contention.add_sample_in_trap(sample.head.period);
+        }
         let access = self.samples.access(&sample);
         self.targets.find_mapping(pid, access.and_then(|access| access.address));
         // `code_pages` leaves out code that is writable, as a compiled regex is.

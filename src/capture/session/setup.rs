@@ -5,6 +5,7 @@ use super::instruments::Instruments;
 use super::probing::Probing;
 use super::window::OpenWindow;
 use super::{Options, Session, traffic};
+use crate::capture::contention::Contention;
 use crate::capture::governor::Governor;
 use crate::capture::hooks::Hooks;
 use crate::capture::perf::{self, Attr};
@@ -107,6 +108,7 @@ impl Session {
             routes,
             samples,
             stalls: StallFinder::default(),
+            contention: Contention::default(),
             selection: options.selection,
             command,
             program: String::new(),

@@ -7,6 +7,7 @@
 use super::Session;
 use crate::capture::governor::Bill;
 use crate::capture::probes::abandon_requests;
+use crate::capture::programs::types::tally;
 use crate::capture::slowest;
 use crate::host::clock::{now_ns, process_cpu_ns};
 use crate::host::{CpuTicks, Machine};
@@ -135,6 +136,11 @@ impl Session {
                 }
             }
             self.needed_share = self.needed_share.or(governor.needed_share().filter(|_| self.served));
+        }
+        let charged_ns = self.programs.tally(tally::TALLY_PROBE_NS.0) as f64;
+        // An experiment compares requests of different rounds, so their probes must be charged alike.
+        if let Some(factor) = self.contention.correction(charged_ns).filter(|_| !self.is_experiment()) {
+            self.probes.scale_hit_cost(&self.programs, &mut self.routes, factor);
         }
         self.instruments.counters.rotate(&self.programs);
         self.targets.free_unused_tables(&self.programs);
