@@ -31,6 +31,7 @@ mod sockets;
 mod stacks;
 mod stalls;
 mod support;
+mod tasks;
 mod top;
 mod traffic;
 mod waits;
@@ -85,6 +86,7 @@ fn main() {
         manual::ALL,
         traffic::ALL,
         sockets::ALL,
+        tasks::ALL,
         stalls::ALL,
         waits::ALL,
         routes::ALL,

@@ -18,8 +18,8 @@ fn stalls_in<'r>(report: &'r Value, function: &str) -> Vec<&'r Value> {
     all.filter(|stall| stall["stack"].to_string().contains(function)).collect()
 }
 
-/// Plants ten stalls that run and ten that block, amid other traffic, and returns the report.
-fn twenty_stalls(desk: &Desk, kind: Kind) -> Result<Value> {
+/// Plants ten stalls that run and ten that block, amid other traffic.
+fn twenty_stalls(desk: &Desk, kind: Kind) -> Result<()> {
     let server = Server::start(kind, 1, Cpus::Last)?;
     let _load = Load::start(&server, &[("/api", 4)], 600)?;
     // What the watch costs depends on the machine, and a budget of 1% gives it up where it is dear.
@@ -31,39 +31,27 @@ fn twenty_stalls(desk: &Desk, kind: Kind) -> Result<Value> {
     std::thread::sleep(Duration::from_millis(100));
     recorder.stop()?;
     let report = desk.report("a.clens")?;
-    for (function, part) in [("rebuild_index", "running_ns"), ("look_up_slowly", "blocked_ns")] {
+    for (function, route, part) in
+        [("rebuild_index", "/stall", "running_ns"), ("look_up_slowly", "/block", "blocked_ns")]
+    {
         let stalls = stalls_in(&report, function);
         assert_eq!(stalls.len(), 10, "{function}: {}", report["stalls"]);
         for stall in stalls {
             assert!(number(&stall[part]) > 0.8 * number(&stall["held_ns"]), "{stall}");
-            assert!(number(&stall["requests_delayed"]) > 0.0, "{stall}");
+            assert!(number(&stall["requests_delayed"]) > 0.0 && stall["route"] == route, "{stall}");
         }
     }
     assert!(desk.run("report --full a.clens")?.contains("Longest stalls"));
     assert!(number(&report["stall_count"]) >= 20.0, "{}", report["notes"]);
-    Ok(report)
+    Ok(())
 }
 
 fn every_stall_of_nginx_is_listed(desk: &Desk) -> Result<()> {
-    let report = twenty_stalls(desk, Kind::Fl1)?;
-    for (function, route) in [("rebuild_index", "/stall"), ("look_up_slowly", "/block")] {
-        assert!(
-            stalls_in(&report, function).iter().all(|stall| stall["route"] == route),
-            "{}",
-            report["stalls"]
-        );
-    }
-    Ok(())
+    twenty_stalls(desk, Kind::Fl1)
 }
 
-/// A task's route is known only while the uprobes are in, and must never be another's.
 fn every_stall_of_pingora_is_listed(desk: &Desk) -> Result<()> {
-    let report = twenty_stalls(desk, Kind::Fl2)?;
-    for (function, route) in [("rebuild_index", "/stall"), ("look_up_slowly", "/block")] {
-        let is_right = |stall: &&Value| stall["route"] == route || stall["route"].is_null();
-        assert!(stalls_in(&report, function).iter().all(is_right), "{}", report["stalls"]);
-    }
-    Ok(())
+    twenty_stalls(desk, Kind::Fl2)
 }
 
 fn a_timers_stall_has_a_stack_and_no_route(desk: &Desk) -> Result<()> {

@@ -3,6 +3,7 @@
 use crate::support::{Desk, find, number, route};
 use anyhow::{Context, Result};
 use lab::{Cpus, Kind, Server};
+use serde_json::Value;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::time::{Duration, Instant};
@@ -54,27 +55,33 @@ fn time_in_the_sockets_queue_is_counted(desk: &Desk) -> Result<()> {
     Ok(())
 }
 
-fn each_cause_of_blocking_has_its_name(desk: &Desk) -> Result<()> {
-    let server = Server::start(Kind::Fl1, 1, Cpus::Last)?;
-    let report = desk.watch(&server.pid(), "", || {
-        for path in ["/faults", "/wait", "/block"].repeat(3) {
-            lab::get(server.address, "zone1.example", path)?;
-        }
-        let mut stream = TcpStream::connect(server.address)?;
-        let head =
-            "POST /large HTTP/1.1\r\nHost: zone1.example\r\nConnection: close\r\nContent-Length: 1\r\n\r\n";
-        stream.write_all(head.as_bytes())?;
-        std::thread::sleep(Duration::from_millis(500) * lab::slowness());
-        stream.write_all(b"x")?;
-        Ok(stream.read_to_end(&mut Vec::new()).map(drop)?)
-    })?;
+/// Sends requests that block on a timer, on the origin, in a call and on their client.
+pub fn wait_for_each_cause(server: &Server) -> Result<()> {
+    for path in ["/faults", "/wait", "/block"].repeat(3) {
+        lab::get(server.address, "zone1.example", path)?;
+    }
+    let mut stream = TcpStream::connect(server.address)?;
+    let head =
+        "POST /large HTTP/1.1\r\nHost: zone1.example\r\nConnection: close\r\nContent-Length: 1\r\n\r\n";
+    stream.write_all(head.as_bytes())?;
+    std::thread::sleep(Duration::from_millis(500) * lab::slowness());
+    stream.write_all(b"x")?;
+    Ok(stream.read_to_end(&mut Vec::new()).map(drop)?)
+}
+
+pub fn assert_causes(report: &Value) -> Result<()> {
     for (name, cause) in
         [("/faults", "timer"), ("/wait", "upstream"), ("/block", "blocking-call"), ("/large", "client")]
     {
-        let shares = &route(&report, name)?["blocked_on"];
+        let shares = &route(report, name)?["blocked_on"];
         assert!(number(&shares[cause]) > 0.5, "{name}: {shares}");
     }
     Ok(())
+}
+
+fn each_cause_of_blocking_has_its_name(desk: &Desk) -> Result<()> {
+    let server = Server::start(Kind::Fl1, 1, Cpus::Last)?;
+    assert_causes(&desk.watch(&server.pid(), "", || wait_for_each_cause(&server))?)
 }
 
 /// Answers each of `requests` connections after a pause.

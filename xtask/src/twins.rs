@@ -44,7 +44,10 @@ impl Twins {
         let load = |twin: &Server, seconds| Load::over(self.protocol, twin, routes, seconds);
         self.both().iter().try_for_each(|twin| load(twin, 1)?.finish().map(drop))?;
         let half = |watched: &Server, other: &Server| -> Result<f64> {
+            // The tool starts on a proxy that is serving, as it would on a live host.
+            let earlier_load = load(watched, 60)?;
             let tool_ns = start_tool(watched)?;
+            drop(earlier_load);
             let clocks = || [watched.process.cpu_ns() + tool_ns(), other.process.cpu_ns()];
             let before = clocks();
             let loads = [load(watched, seconds)?, load(other, seconds)?];

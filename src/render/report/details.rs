@@ -3,7 +3,7 @@
 use super::{cache, cpu, gaps, latency, samples};
 use crate::analysis::{Group, Report, RouteCost};
 use crate::model::Event;
-use crate::model::units::{count, nanoseconds, serde_name};
+use crate::model::units::{count, nanoseconds, percent, serde_name};
 use crate::render::document::{Block, Part, Section, Table};
 use crate::render::host;
 use crate::render::words::{self, or_absent};

@@ -3,6 +3,7 @@
 mod fleet;
 mod folder;
 mod footprint;
+mod neighbours;
 mod overhead;
 mod stacks;
 
@@ -18,7 +19,7 @@ pub const CHECKS: &[Check] = &[
     ("overhead", overhead::by_twins),
     ("nginx-rivals", overhead::nginx_beside_rivals),
     ("pingora-rivals", overhead::pingora_beside_rivals),
-    ("neighbour", overhead::of_a_neighbour),
+    ("neighbour", neighbours::measure),
     ("workers", overhead::with_many_workers),
     ("workers-footprint", footprint::with_many_workers),
     ("startup", footprint::startup),

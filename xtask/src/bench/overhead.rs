@@ -1,4 +1,4 @@
-//! What each tool costs a proxy, and what cachelens costs its neighbours.
+//! What each tool costs a proxy.
 
 use crate::checks::Bench;
 use crate::packages;
@@ -6,12 +6,12 @@ use crate::shell::command;
 use crate::twins::{ToolClock, Twins};
 use crate::verdicts::{number, spread};
 use anyhow::{Context, Result};
-use lab::{Cpus, Kind, Load, Protocol, Recorder, Running, Server, Turns};
+use lab::{Cpus, Kind, Load, Protocol, Recorder, Running, Server};
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-const CHEAPEST: &[(&str, u32)] = &[("/ping", 16)];
+pub const CHEAPEST: &[(&str, u32)] = &[("/ping", 16)];
 const TYPICAL: &[(&str, u32)] = &[("/api", 8)];
 /// The workers of NGINX and the threads of Pingora on the largest host in `profiles/hosts`.
 pub const LARGEST: [(Kind, usize); 2] = [(Kind::Fl1, 190), (Kind::Fl2, 384)];
@@ -28,6 +28,26 @@ enum Tool {
     Bpftrace,
 }
 
+/// Watches a recording's links until it ends. `top` has no new request to show while they have no uprobe.
+fn longest_time_unprobed(recorder: &mut Recorder) -> Duration {
+    let (mut last_probed, mut longest) = (Instant::now(), Duration::ZERO);
+    while recorder.process.is_alive() {
+        let descriptors = std::fs::read_dir(format!("/proc/{}/fdinfo", recorder.process.pid()));
+        let mut texts = descriptors
+            .into_iter()
+            .flatten()
+            .flatten()
+            .flat_map(|entry| std::fs::read_to_string(entry.path()));
+        longest = longest.max(last_probed.elapsed());
+        if texts.any(|text| text.contains("uprobe")) {
+            last_probed = Instant::now();
+        }
+        // The shortest burst lasts 15 ms.
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    longest
+}
+
 /// Checks the overhead that cachelens reports for itself: probe hits, interrupts and context switches, each
 /// times its calibrated cost, and its own CPU time.
 pub fn by_account(bench: &mut Bench) -> Result<()> {
@@ -41,13 +61,16 @@ pub fn by_account(bench: &mut Bench) -> Result<()> {
         let server = Server::start(kind, workers, Cpus::Last)?;
         for (name, routes, pause) in loads {
             let _load = Load::with_pause(&server, routes, 60, pause)?;
-            lab::output(
-                &mut bench.product.capture(&["record", "-d", "15s", "-p", &server.pid()], &bench.file),
-            )?;
+            let flags = ["record", "-d", "15s", "-p", &server.pid()];
+            let mut recorder = Recorder::start(&mut bench.product.capture(&flags, &bench.file))?;
+            let gap_s = longest_time_unprobed(&mut recorder).as_secs_f64();
+            recorder.finish()?;
+            let case = format!("{} with {workers} workers, {name}", kind.name());
+            bench.verdicts.median(&format!("{case}, most seconds between bursts"), &[gap_s], 0.0..=2.0);
             let report = bench.product.read(&bench.file)?;
             println!("     {:.1}% probed; {}", 100.0 * number(&report, "/measured_share")?, report["cpu"]);
             bench.verdicts.median(
-                &format!("{} with {workers} workers, {name}, per cent by our own account", kind.name()),
+                &format!("{case}, per cent by our own account"),
                 &[100.0 * number(&report, "/cpu/overhead")?],
                 0.0..=1.0,
             );
@@ -194,27 +217,5 @@ pub fn with_many_workers(bench: &mut Bench) -> Result<()> {
             0.0..=1.2,
         );
     }
-    Ok(())
-}
-
-/// Checks what the hooks of every request, which run for the whole host, cost an NGINX that is not watched.
-pub fn of_a_neighbour(bench: &mut Bench) -> Result<()> {
-    const TURN: Duration = Duration::from_millis(80);
-    let [watched, neighbour] = [(); 2].map(|()| Server::start(Kind::Fl1, 1, Cpus::Last));
-    let (watched, neighbour) = (watched?, neighbour?);
-    let flags = ["record", "--budget", "off", "-F", "1", "-d", "10m", "-p", &watched.pid()];
-    let mut recorder = Recorder::start(&mut bench.product.capture(&flags, &bench.file))?;
-    let pair = |_| {
-        let mut sides = [Turns::new(&neighbour, CHEAPEST)?, Turns::new(&neighbour, CHEAPEST)?];
-        for side in [0, 1].repeat(20) {
-            sides[side].take(TURN);
-            recorder.toggle_probes()?;
-        }
-        let [hooked, alone] =
-            sides.map(|side| side.finish().map(|(cpu_ns, totals)| cpu_ns / totals["/ping"] as f64));
-        Ok(hooked? / alone?)
-    };
-    let found = (0..5).map(pair).collect::<Result<Vec<_>>>()?;
-    bench.verdicts.median("an unwatched NGINX, beside the hooks over alone", &found, 0.0..=1.02);
     Ok(())
 }

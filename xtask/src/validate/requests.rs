@@ -30,7 +30,10 @@ fn compare(bench: &mut Bench, kind: Kind) -> Result<()> {
             ROUTES.iter().map(|route| Turns::new(&server, &[*route])).collect::<Result<Vec<_>>>()?;
         let (mut probed, mut unprobed) = (Turns::new(&server, &ROUTES)?, Turns::new(&server, &ROUTES)?);
         let flags = ["record", "--budget", "off", "-F", "1", "-d", "5m", "-p", &server.pid()];
+        // The recording starts on a proxy that is serving, as it would on a live host.
+        let earlier_load = Load::start(&server, &[("/earlier", 1)], 60)?;
         let mut recorder = Recorder::start(&mut bench.product.capture(&flags, &bench.file))?;
+        earlier_load.stop()?;
         for _ in 0..TURNS {
             probed.take(TURN);
             recorder.toggle_probes()?;
