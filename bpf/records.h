@@ -432,6 +432,13 @@ struct woke_record {
 	u64 time_ns;
 };
 
+/* What one thread has shown of its async tasks' ids, which `proxies/tokio.h` explains. */
+struct task_ids {
+	s64 offset; /* as in `struct proxy_process` */
+	u64 own; /* the id of the task that runs the thread's event loop, or 0 if that is not known */
+	u64 lowest; /* the lowest id of a task that has made a move, such as a socket call, or 0 if none has */
+};
+
 /* A worker's running turn, which `turns.h` explains. User space makes the entry of a worker that runs no tasks. */
 struct turn {
 	u64 runtime_at_start; /* the thread's total CPU time */
@@ -441,8 +448,9 @@ struct turn {
 	u64 stacks_paid_until; /* the CPU time that the thread must reach to have paid for its blocking samples */
 	u64 writes_at_start; /* the thread's count of write calls */
 	u64 sampled_until_ns; /* the turn's running time at its last sample, or 0 */
+	struct task_ids tasks;
 	u32 number; /* 0 until the first turn has begun */
-	s32 task_id_offset; /* as in `struct proxy_process` */
+	u32 pad;
 };
 
 /* Reports a worker's turn that was long enough to hold a stall. */

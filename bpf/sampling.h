@@ -225,7 +225,7 @@ static __always_inline u64 send_sample(struct bpf_perf_event_data *ctx, u32 even
 	head->is_in_trap = head->code_pages && is_in_trap(&w->user, ctx->regs.ip);
 	turn = READ_ONCE(routes_from_reads) ? bpf_task_storage_get(&cl_turns, task, NULL, 0) : NULL;
 	if (turn)
-		head->route = route_of_task(&w->route, task, running_task_id(task, turn->task_id_offset));
+		head->route = route_of_task(&w->route, task, running_task_id(&turn->tasks, task));
 
 	/* A change of mappings wakes user space, which must read them while the process still exists. */
 	remapped = process->code_pages != head->code_pages;

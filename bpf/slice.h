@@ -46,7 +46,7 @@ struct slice {
 	u64 arrival_ns; /* when the data that was last read for this slice had arrived, or 0 */
 	u32 site; /* the index of a site that has this build's offsets, or 0 if the thread is not followed */
 	u32 is_unclaimed; /* whether the running span goes to the next move's context, should that move end some work */
-	s32 task_id_offset; /* as in `struct proxy_process` */
+	struct task_ids tasks;
 	/* All but the last are for NGINX alone. */
 	u32 last_move;
 	u64 socket; /* the socket of the last move, or 0 */

@@ -43,7 +43,7 @@ static __always_inline struct thread *followed_thread(struct task_struct *task)
 	if (t) {
 		begin_epoch(t, task, epoch);
 		t->slice.site = proxy->socket_site;
-		t->slice.task_id_offset = proxy->task_id_offset;
+		t->slice.tasks.offset = proxy->task_id_offset;
 		t->slice.is_unclaimed = true;
 	}
 	return t;
@@ -81,7 +81,7 @@ static __always_inline int follow_socket_call(struct sock *sk, int result, u32 k
 		return 0;
 	}
 	/* Only async tasks are followed as they close a socket. Saying so spares the verifier NGINX's code. */
-	is_task = kind == MOVE_CLOSE || t->slice.task_id_offset;
+	is_task = kind == MOVE_CLOSE || t->slice.tasks.offset;
 	move = &t->slice.move;
 	move->kind = kind;
 	move->result = result;
@@ -101,21 +101,16 @@ static __always_inline int follow_socket_call(struct sock *sk, int result, u32 k
 	return 0;
 }
 
-/*
- * Follows a worker that goes to sleep with nothing to do. An async runtime's idle threads sleep on a lock, while one
- * of them polls. The scheduler is no place to allocate a thread's state.
- */
+/* Follows a worker that goes to sleep with nothing to do. The scheduler is no place to allocate a thread's state. */
 static __always_inline void follow_if_resting(struct task_struct *task)
 {
-	bool is_polling = is_in_epoll(task);
-	struct thread *t = is_polling || READ_ONCE(has_tasks) ? bpf_task_storage_get(&cl_threads, task, NULL, 0) : NULL;
+	struct thread *t = bpf_task_storage_get(&cl_threads, task, NULL, 0);
 
-	if (!t || t->epoch != READ_ONCE(probe_epoch) || !t->slice.site ||
-	    (!is_polling && running_task_id(task, t->slice.task_id_offset)))
+	if (!t || t->epoch != READ_ONCE(probe_epoch) || !t->slice.site || !is_resting(&t->slice.tasks, task))
 		return;
 	end_span(t, task, false);
 	t->slice.move = (struct next_move){ .kind = MOVE_REST };
-	follow_move(t, t->slice.task_id_offset);
+	follow_move(t, t->slice.tasks.offset);
 	time_run(t);
 }
 
@@ -134,14 +129,14 @@ static __always_inline int follow_site(struct registers *regs)
 	if (!t)
 		return 0;
 	t->slice.move = (struct next_move){};
-	if (!t->slice.task_id_offset)
+	if (!t->slice.tasks.offset)
 		describe_nginx_hit(t, site, regs);
 	else if (!describe_task_hit(t, task, site, regs))
 		return 0;
 	t->deferred_probe_ns += site->cost_ns;
 	end_span(t, task, false);
 	t->deferred_probe_ns = site->step_ns;
-	follow_move(t, t->slice.task_id_offset);
+	follow_move(t, t->slice.tasks.offset);
 	return 0;
 }
 

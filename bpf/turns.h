@@ -84,7 +84,7 @@ static __always_inline void next_turn(struct turn *turn, struct task_struct *tas
 
 static __always_inline void next_turn_if_written(struct turn *turn, struct task_struct *task)
 {
-	if (!turn->number || (!turn->task_id_offset && write_calls(task) != turn->writes_at_start))
+	if (!turn->number || (!turn->tasks.offset && write_calls(task) != turn->writes_at_start))
 		next_turn(turn, task);
 }
 
@@ -116,8 +116,8 @@ static __always_inline void sample_turn(void *ctx, struct turn *turn, struct tas
 	w->sample.head.turn = turn->number;
 	/* A tick's kernel stack is the timer's own, which would hide what the worker was doing. */
 	size = fill_sample(kind == RECORD_BLOCKED ? ctx : NULL, w, task, process, ~0ULL);
-	if (turn->task_id_offset) {
-		u64 task_id = running_task_id(task, turn->task_id_offset);
+	if (turn->tasks.offset) {
+		u64 task_id = running_task_id(&turn->tasks, task);
 		s32 route = probed_route(task, task_id);
 
 		w->sample.head.request = task_id;
@@ -174,8 +174,7 @@ int cl_sleep(u64 *ctx)
 	tally_cost(TALLY_STALL_WATCH_RUNS, 1);
 	if (!turn)
 		return 0;
-	/* An async runtime's idle threads sleep on a lock, while one of them polls. */
-	if (is_in_epoll(task) || (turn->task_id_offset && !running_task_id(task, turn->task_id_offset))) {
+	if (is_resting(&turn->tasks, task)) {
 		next_turn(turn, task);
 		return 0;
 	}
@@ -203,6 +202,7 @@ int cl_progress(u64 *ctx)
 	struct sock *sk = (struct sock *)ctx[0];
 	struct proxy_process *proxy;
 	struct turn *turn;
+	u64 task_id = 0;
 	u32 pid;
 
 	tally_cost(TALLY_STALL_WATCH_RUNS, 1);
@@ -217,10 +217,12 @@ int cl_progress(u64 *ctx)
 		turn = bpf_task_storage_get(&cl_turns, task, NULL, BPF_LOCAL_STORAGE_GET_F_CREATE);
 		if (!turn)
 			return 0;
-		turn->task_id_offset = proxy->task_id_offset;
+		turn->tasks.offset = proxy->task_id_offset;
 	}
 	next_turn(turn, task);
+	if (is_accepted(sk) || !turn->tasks.lowest)
+		task_id = calling_task_id(&turn->tasks, task);
 	if (is_accepted(sk))
-		note_client_read(task, running_task_id(task, turn->task_id_offset), bpf_skc_to_tcp_sock(sk));
+		note_client_read(task, task_id, bpf_skc_to_tcp_sock(sk));
 	return 0;
 }

@@ -254,7 +254,7 @@ static __always_inline void describe_task_call(struct thread *t, struct task_str
 	struct next_move *move = &t->slice.move;
 	struct tcp_sock *tcp = bpf_skc_to_tcp_sock(sk);
 
-	move->context = running_task_id(thread, t->slice.task_id_offset);
+	move->context = calling_task_id(&t->slice.tasks, thread);
 	move->is_upstream = !is_accepted(sk);
 	move->is_first = tcp && (move->kind == MOVE_READ ? tcp->bytes_received : tcp->bytes_sent) == move->result;
 	move->fills_socket = sk->sk_socket->flags & SOCK_NOSPACE;
@@ -275,7 +275,7 @@ static __always_inline bool describe_task_hit(struct thread *t, struct task_stru
 {
 	struct next_move *move = &t->slice.move;
 
-	move->context = running_task_id(thread, t->slice.task_id_offset);
+	move->context = calling_task_id(&t->slice.tasks, thread);
 	read_arguments(t, site, regs);
 	if (site->actions & ACTION_ACCEPT) {
 		note_traffic(TRAFFIC_HIDDEN);

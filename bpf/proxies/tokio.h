@@ -9,6 +9,7 @@
 
 #include "../http1.h"
 #include "../routes.h"
+#include "../sleeps.h"
 
 /* Tasks whose ids collide lose their routes. This many is several times the requests that a host has running. */
 #define LAST_READS 16384
@@ -31,10 +32,35 @@ struct {
 	__type(value, struct last_read);
 } cl_last_reads SEC(".maps");
 
-/* The id of the task that the thread is running, or 0. `offset` is as in `struct proxy_process`. */
-static __always_inline u64 running_task_id(struct task_struct *thread, s32 offset)
+/*
+ * The id of the task that the thread is running, or 0 if it is between tasks. The event loop of a work-stealing thread
+ * is itself a task. Until a poll has shown its id, it is known by being older than those that use sockets.
+ */
+static __always_inline u64 running_task_id(struct task_ids *ids, struct task_struct *thread)
 {
-	return offset ? word_at(thread->thread.fsbase + offset) : 0;
+	u64 id = ids->offset ? word_at(thread->thread.fsbase + ids->offset) : 0;
+
+	return (ids->own ? id == ids->own : id < ids->lowest) ? 0 : id;
+}
+
+/* The id of the task that is making a move, such as a socket call. */
+static __always_inline u64 calling_task_id(struct task_ids *ids, struct task_struct *thread)
+{
+	u64 id = word_at(thread->thread.fsbase + ids->offset);
+
+	if (id && (id < ids->lowest || !ids->lowest))
+		ids->lowest = id;
+	return id;
+}
+
+/* Whether a worker that is going to sleep has nothing to do. One thread of a runtime polls, and the rest wait on a lock. */
+static __always_inline bool is_resting(struct task_ids *ids, struct task_struct *thread)
+{
+	if (!is_in_epoll(thread))
+		return ids->offset && !running_task_id(ids, thread);
+	if (!ids->own)
+		ids->own = ids->offset ? word_at(thread->thread.fsbase + ids->offset) : 0;
+	return true;
 }
 
 static __always_inline struct last_read *last_read_of(u64 task_id)

@@ -10,6 +10,7 @@ crate::scenarios! {
     every_stall_of_nginx_is_listed: [Root, Nginx, X86],
     every_stall_of_pingora_is_listed: [Root, Pingora, X86],
     a_timers_stall_has_a_stack_and_no_route: [Root, Nginx, X86],
+    idle_threads_have_no_stalls: [Root, Pingora, X86, Speed],
     a_crowd_of_quick_requests_is_no_stall: [Root, Pingora, X86, Speed],
 }
 
@@ -65,6 +66,16 @@ fn a_timers_stall_has_a_stack_and_no_route(desk: &Desk) -> Result<()> {
     assert!(lab::is_emulated() || said.starts_with("Work with no known route holds workers"), "{said}");
     let top = desk.run(&format!("top -d 2500ms -p {}", server.pid()))?;
     assert!(top.contains("in rebuild_index"), "{top}");
+    Ok(())
+}
+
+/// All but one of a runtime's idle threads sleep on a lock, as a blocked request might.
+fn idle_threads_have_no_stalls(desk: &Desk) -> Result<()> {
+    let server = Server::start(Kind::Fl2, 8, Cpus::Any)?;
+    let _load = Load::with_pause(&server, &[("/api", 16)], 120, Some(50))?;
+    desk.run(&format!("record --budget 20% -d 2s -p {} -o a.clens", server.pid()))?;
+    let report = desk.report("a.clens")?;
+    assert!(number(&report["stall_count"]) <= 2.0, "{}", report["stalls"]);
     Ok(())
 }
 
