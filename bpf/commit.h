@@ -41,7 +41,11 @@ static __always_inline bool is_in_burst(u32 admission)
 
 static __always_inline u32 *in_flight_count(u32 shard, u32 admission)
 {
-	return &in_flight[shard * COUNTS_IN_LINE + (admission == ADMIT_EARLY ? ADMIT_EARLY : ADMIT_LATE)];
+	u64 index = shard * COUNTS_IN_LINE + admission;
+
+	/* Linux 6.1 loses the bounds of a sum that clang has turned into a bitwise or. */
+	barrier_var(index);
+	return &in_flight[index % (MAX_SHARDS * COUNTS_IN_LINE)];
 }
 
 static __always_inline void add_to_in_flight(u32 admission)
@@ -102,15 +106,16 @@ __noinline int add_to_worker(struct thread *t)
 __noinline int send_if_slow(struct thread *t, u64 wall_ns)
 {
 	struct slow_record *record;
-	u64 *kept, *fastest, route;
+	u64 *kept, *fastest, route, line;
 
 	if (!t)
 		return 0;
 	route = t->request.route;
-	barrier_var(route);
-	if (route >= MAX_ROUTES)
+	line = route * MAX_SHARDS + this_shard();
+	barrier_var(line);
+	if (line >= MAX_ROUTES * MAX_SHARDS)
 		return 0;
-	fastest = kept = &slowest[(route * MAX_SHARDS + this_shard()) * TIMES_IN_LINE];
+	fastest = kept = &slowest[line * TIMES_IN_LINE];
 	for (u32 i = 1; i < SLOWEST_KEPT; i++)
 		if (kept[i] < *fastest)
 			fastest = &kept[i];
