@@ -57,7 +57,7 @@ static __always_inline int note_arrival(struct thread *t, struct sock *sk)
 SEC("tp_btf/tcp_rcv_space_adjust")
 int cl_arrival(u64 *ctx)
 {
-	struct thread *t = bpf_task_storage_get(&cl_threads, bpf_get_current_task_btf(), NULL, 0);
+	struct thread *t = probed_thread(bpf_get_current_task_btf());
 
 	return note_arrival(t && t->epoch == READ_ONCE(probe_epoch) ? t : NULL, (struct sock *)ctx[0]);
 }

@@ -222,7 +222,13 @@ struct task_io_accounting {
 	u64 syscw;
 };
 
+struct page_frag {
+	struct page *page;
+	u32 offset;
+};
+
 struct task_struct {
+	struct page_frag task_frag;
 	struct task_io_accounting ioac;
 	struct thread_struct thread;
 	struct sched_info sched_info;

@@ -38,7 +38,7 @@ enum tally {
 	TALLY_OTHER_SWITCHES, /* context switches that involve no probed thread */
 	TALLY_TARGET_SWITCHES, /* context switches to or from a probed thread */
 	TALLY_OTHER_SOCKET_CALLS, /* runs of a program on a socket call of a thread that is not probed */
-	TALLY_STALL_WATCH_RUNS, /* runs of the programs that watch for stalls, in any thread */
+	TALLY_STALL_WATCH_RUNS, /* the cost of the programs that watch for stalls, in runs for a thread that is no worker */
 	TALLY_RING_FULL,
 	TALLY_PEER_TABLE_FULL,
 	TALLY_REQUEST_TABLE_FULL,
@@ -446,7 +446,7 @@ struct turn {
 	u64 asleep_at_first_block; /* the reading of `time_asleep` when the turn first blocked, or 0 */
 	u64 sampled_blocked_ns; /* the time blocked before the first call that went unsampled, or all ones */
 	u64 stacks_paid_until; /* the CPU time that the thread must reach to have paid for its blocking samples */
-	u64 writes_at_start; /* the thread's count of write calls */
+	u64 mark_at_start; /* the value of `progress_mark` */
 	u64 sampled_until_ns; /* the turn's running time at its last sample, or 0 */
 	struct task_ids tasks;
 	u32 number; /* 0 until the first turn has begun */

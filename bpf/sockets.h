@@ -28,7 +28,7 @@ static __always_inline struct thread *followed_thread(struct task_struct *task)
 	struct proxy_process *proxy;
 	struct thread *t;
 
-	if (!(epoch & 1))
+	if (!(epoch & 1) || !may_be_proxy(task))
 		return NULL;
 	t = bpf_task_storage_get(&cl_threads, task, NULL, 0);
 	if (t && t->epoch == epoch)
@@ -104,7 +104,7 @@ static __always_inline int follow_socket_call(struct sock *sk, int result, u32 k
 /* Follows a worker that goes to sleep with nothing to do. The scheduler is no place to allocate a thread's state. */
 static __always_inline void follow_if_resting(struct task_struct *task)
 {
-	struct thread *t = bpf_task_storage_get(&cl_threads, task, NULL, 0);
+	struct thread *t = probed_thread(task);
 
 	if (!t || t->epoch != READ_ONCE(probe_epoch) || !t->slice.site || !is_resting(&t->slice.tasks, task))
 		return;

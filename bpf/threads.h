@@ -106,6 +106,25 @@ struct {
 	__type(value, struct proxy_process);
 } cl_proxies SEC(".maps");
 
+/*
+ * A flag for each remainder of a proxy's process id. Our hooks run for every thread of the host, and this turns nearly
+ * all the others away with one load.
+ */
+#define PROXY_FILTER_SLOTS 4096
+u8 proxy_filter[PROXY_FILTER_SLOTS];
+
+/* In a PID namespace user space does not know the kernel's ids, so every thread passes. */
+static __always_inline bool may_be_proxy(struct task_struct *task)
+{
+	return pid_namespace || proxy_filter[(u32)task->tgid % PROXY_FILTER_SLOTS];
+}
+
+/* The state of a thread that has been probed, or NULL. */
+static __always_inline struct thread *probed_thread(struct task_struct *task)
+{
+	return may_be_proxy(task) ? bpf_task_storage_get(&cl_threads, task, NULL, 0) : NULL;
+}
+
 /* Starts a thread's first span of an epoch, and forgets all that it was doing in an earlier one. */
 static __always_inline void begin_epoch(struct thread *t, struct task_struct *task, u32 epoch)
 {
@@ -139,8 +158,8 @@ static __always_inline u64 end_span(struct thread *t, struct task_struct *task, 
 /* Pauses the meters of a probed thread that leaves its CPU, and resumes those of one that arrives. */
 static __always_inline int switch_meters(struct task_struct *from, struct task_struct *to)
 {
-	struct thread *leaving = bpf_task_storage_get(&cl_threads, from, NULL, 0);
-	struct thread *arriving = bpf_task_storage_get(&cl_threads, to, NULL, 0);
+	struct thread *leaving = probed_thread(from);
+	struct thread *arriving = probed_thread(to);
 	u64 time_ns;
 
 	if (!leaving) {

@@ -3,8 +3,8 @@
  * Times each turn of a worker, for the whole of a recording, so that no stall is missed.
  *
  * A turn is a stretch in which a worker makes no progress for its clients. It ends when the worker goes to sleep
- * with nothing to do, or shows that it has moved on: a thread of an async runtime by reading a socket, and any other
- * worker by having written. A turn is sampled where it blocks, and as it grows long. Only long turns are reported,
+ * with nothing to do, or is seen to have moved on, by having written or by running another async
+ * task. A turn is sampled where it blocks, and as it grows long. Only long turns are reported,
  * and user space tells from their samples whether one request held the worker.
  *
  * A running worker is looked at from the kernel's own timer tick, so the watch adds no interrupt. Its running time
@@ -29,6 +29,18 @@
 #define SAVED_BLOCK_SAMPLES 16
 #define ALL_SAMPLED (~0ULL) /* the value of `sampled_blocked_ns` until a blocking call goes unsampled */
 
+/* By perf's samples, a worker's run of one of these programs costs about this many of another thread's. */
+#define COST_OF_A_WORKERS_RUN 2
+
+/* Returns the thread's turn, or NULL if it is no worker, and tallies the run of the program that asks. */
+static __always_inline struct turn *turn_of(struct task_struct *task)
+{
+	struct turn *turn = may_be_proxy(task) ? bpf_task_storage_get(&cl_turns, task, NULL, 0) : NULL;
+
+	tally_cost(TALLY_STALL_WATCH_RUNS, turn ? COST_OF_A_WORKERS_RUN : 1);
+	return turn;
+}
+
 /* A clock that advances only while the thread is neither on a CPU nor on a run queue. */
 static __always_inline u64 time_asleep(struct task_struct *task)
 {
@@ -42,8 +54,15 @@ static __always_inline u64 blocked_so_far(struct turn *turn, struct task_struct 
 	return blocked_ns > 0 ? blocked_ns : 0;
 }
 
-static __always_inline u64 write_calls(struct task_struct *task)
+/*
+ * A value that changes when the worker moves on, made of what the kernel keeps anyway. NGINX's writes are counted, but
+ * a runtime's sends are not. Those show in the page that the thread's TCP data is copied to.
+ */
+static __always_inline u64 progress_mark(struct turn *turn, struct task_struct *task)
 {
+	if (turn->tasks.offset)
+		return (u64)BPF_CORE_READ(task, task_frag.page) + task->task_frag.offset +
+		       (running_task_id(&turn->tasks, task) << 32);
 	return bpf_core_field_exists(task->ioac.syscw) ? task->ioac.syscw : 0;
 }
 
@@ -76,15 +95,15 @@ static __always_inline void next_turn(struct turn *turn, struct task_struct *tas
 		report_turn(turn, task, running_ns, blocked_ns);
 	turn->runtime_at_start = runtime;
 	turn->delay_at_start = run_delay(task);
-	turn->writes_at_start = write_calls(task);
+	turn->mark_at_start = progress_mark(turn, task);
 	turn->asleep_at_first_block = turn->sampled_until_ns = 0;
 	turn->sampled_blocked_ns = ALL_SAMPLED;
 	turn->number = turn->number + 1 ?: 1;
 }
 
-static __always_inline void next_turn_if_written(struct turn *turn, struct task_struct *task)
+static __always_inline void next_turn_if_moved_on(struct turn *turn, struct task_struct *task)
 {
-	if (!turn->number || (!turn->tasks.offset && write_calls(task) != turn->writes_at_start))
+	if (!turn->number || progress_mark(turn, task) != turn->mark_at_start)
 		next_turn(turn, task);
 }
 
@@ -143,13 +162,12 @@ SEC("tp_btf/hrtimer_expire_entry")
 int cl_tick(u64 *ctx)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
-	struct turn *turn = bpf_task_storage_get(&cl_turns, task, NULL, 0);
+	struct turn *turn = turn_of(task);
 	u64 age_ns, unsampled_ns, interval_ns;
 
-	tally_cost(TALLY_STALL_WATCH_RUNS, 1);
 	if (!turn)
 		return 0;
-	next_turn_if_written(turn, task);
+	next_turn_if_moved_on(turn, task);
 	age_ns = task->se.sum_exec_runtime - turn->runtime_at_start;
 	unsampled_ns = age_ns - turn->sampled_until_ns;
 	interval_ns = turn->sampled_until_ns ? turn->sampled_until_ns / 4 : FIRST_SAMPLE_NS;
@@ -168,17 +186,16 @@ SEC("tp_btf/sched_switch")
 int cl_sleep(u64 *ctx)
 {
 	struct task_struct *task = (struct task_struct *)ctx[1];
-	struct turn *turn = goes_to_sleep(ctx) ? bpf_task_storage_get(&cl_turns, task, NULL, 0) : NULL;
+	struct turn *turn = turn_of(task);
 	u64 blocked_ns;
 
-	tally_cost(TALLY_STALL_WATCH_RUNS, 1);
-	if (!turn)
+	if (!turn || !goes_to_sleep(ctx))
 		return 0;
 	if (is_resting(&turn->tasks, task)) {
 		next_turn(turn, task);
 		return 0;
 	}
-	next_turn_if_written(turn, task);
+	next_turn_if_moved_on(turn, task);
 	blocked_ns = blocked_so_far(turn, task);
 	if (!turn->asleep_at_first_block)
 		turn->asleep_at_first_block = time_asleep(task);
@@ -192,23 +209,23 @@ int cl_sleep(u64 *ctx)
 }
 
 /*
- * Ends the turn of a thread that runs async tasks, as it reads a socket that its runtime polls. Also notes where the
- * read goes, so that a sample can find its request there.
+ * Notes where an async task's read from a client goes, so that a sample can find its request there. This is also how
+ * the threads that serve clients are found.
  */
 SEC("tp_btf/tcp_rcv_space_adjust")
-int cl_progress(u64 *ctx)
+int cl_task_read(u64 *ctx)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
 	struct sock *sk = (struct sock *)ctx[0];
 	struct proxy_process *proxy;
 	struct turn *turn;
-	u64 task_id = 0;
 	u32 pid;
 
-	tally_cost(TALLY_STALL_WATCH_RUNS, 1);
-	if (!sk->sk_socket->file->f_ep)
+	if (!may_be_proxy(task) || !is_accepted(sk)) {
+		tally_cost(TALLY_STALL_WATCH_RUNS, 1);
 		return 0;
-	turn = bpf_task_storage_get(&cl_turns, task, NULL, 0);
+	}
+	turn = turn_of(task);
 	if (!turn) {
 		pid = process_id(task);
 		proxy = bpf_map_lookup_elem(&cl_proxies, &pid);
@@ -219,10 +236,6 @@ int cl_progress(u64 *ctx)
 			return 0;
 		turn->tasks.offset = proxy->task_id_offset;
 	}
-	next_turn(turn, task);
-	if (is_accepted(sk) || !turn->tasks.lowest)
-		task_id = calling_task_id(&turn->tasks, task);
-	if (is_accepted(sk))
-		note_client_read(task, task_id, bpf_skc_to_tcp_sock(sk));
+	note_client_read(task, calling_task_id(&turn->tasks, task), bpf_skc_to_tcp_sock(sk));
 	return 0;
 }

@@ -33,6 +33,8 @@ pub struct Extent {
     quantities: Quantities,
     /// Whether the filtered samples of any recording stand for every request that was served.
     samples_all_requests: bool,
+    /// Otherwise, the time for which they do.
+    all_requests_ns: f64,
     /// The samples of each event in the time range, whatever their route or thread.
     samples: BTreeMap<String, SampleCounts>,
 }
@@ -84,6 +86,8 @@ impl Extent {
         // In some recordings a sample has a route only if its request was timed. A route's samples then stand
         // for the timed requests alone.
         self.samples_all_requests |= filter.route.is_none() || !recording.meta.routes_need_probes;
+        let until_ns = recording.meta.routes_without_probes_until_ns.min(filter.to_ns.unwrap_or(u64::MAX));
+        self.all_requests_ns += until_ns.saturating_sub(filter.from_ns) as f64;
     }
 
     /// The share of the samples of the profile's event that were not dropped.
@@ -94,7 +98,14 @@ impl Extent {
 
     fn requests(&self) -> Option<f64> {
         let served = self.quantities.scale_up(self.begun_requests);
-        let requests = if self.samples_all_requests { served } else { Some(self.timed_requests) };
+        let untimed = served
+            .zip(self.duration_ns())
+            .map(|(served, ns)| (served - self.timed_requests) * self.all_requests_ns / ns);
+        let requests = if self.samples_all_requests {
+            served
+        } else {
+            Some(self.timed_requests + untimed.unwrap_or(0.0))
+        };
         requests.filter(|&requests| requests > 0.0)
     }
 
@@ -125,7 +136,35 @@ impl Scale {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::EventId;
+    use crate::model::{EventId, Meta, RouteId, RouteWindow};
+
+    #[test]
+    fn a_routes_samples_stand_for_every_request_until_they_need_probes() {
+        let times = RouteWindow { requests: 10, ..RouteWindow::default() };
+        let window = Window {
+            duration_ns: 1000,
+            probed_ns: 100,
+            routes: [(RouteId(0), times)].into(),
+            ..Window::default()
+        };
+        let requests = |until_ns| {
+            let meta = Meta {
+                routes_need_probes: true,
+                routes_without_probes_until_ns: until_ns,
+                ..Meta::default()
+            };
+            let recording = Recording {
+                meta,
+                routes: vec!["/a".into()],
+                windows: vec![window.clone()],
+                ..Recording::default()
+            };
+            let mut extent = Extent::default();
+            extent.add(&recording, &Filter { route: Some("/a".into()), ..Filter::default() });
+            extent.requests()
+        };
+        assert_eq!([0, 500, 1000].map(requests), [10.0, 55.0, 100.0].map(Some));
+    }
 
     #[test]
     fn a_baseline_that_dropped_half_its_samples_counts_double() {

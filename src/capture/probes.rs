@@ -145,6 +145,8 @@ impl Probes {
             socket_site: if is_followed { build.sites[0].index } else { 0 },
             task_id_offset: build.task_id_offset.unwrap_or(0),
         };
+        let filter = programs.proxy_filter();
+        filter[pid.0 as usize % filter.len()].store(1, SeqCst);
         // The map has room for every target process, so the update can't fail.
         let _ = programs.skeleton.maps.cl_proxies.update(&pid.to_key(), process.as_bytes(), MapFlags::ANY);
     }

@@ -12,7 +12,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
 #[allow(clippy::undocumented_unsafe_blocks)]
 mod skeleton {
@@ -138,7 +138,7 @@ impl Programs {
         open.progs.cl_arrival_move.set_autoload(hooks.sockets);
         open.progs.cl_sleep.set_autoload(hooks.turns);
         open.progs.cl_tick.set_autoload(hooks.turns);
-        open.progs.cl_progress.set_autoload(hooks.turns);
+        open.progs.cl_task_read.set_autoload(hooks.turns);
         open.progs.cl_switch_move.set_autoload(hooks.sockets);
         open.progs.cl_read.set_autoload(hooks.sockets);
         open.progs.cl_write.set_autoload(hooks.sockets);
@@ -181,7 +181,7 @@ impl Programs {
         routes_from_reads
     );
 
-    arrays!(untimed_routes: AtomicU32, in_flight: AtomicU32, cpu_domains: AtomicU32, cpu_shards: AtomicU32, slowest: AtomicU64);
+    arrays!(untimed_routes: AtomicU32, in_flight: AtomicU32, cpu_domains: AtomicU32, cpu_shards: AtomicU32, slowest: AtomicU64, proxy_filter: AtomicU8);
 
     /// The number of unfinished requests that were admitted in this part of the burst.
     pub fn requests_in_flight(&self, part: types::admission) -> u32 {
@@ -222,14 +222,14 @@ impl Programs {
         self.route_rule_count().store(count as u32, SeqCst);
     }
 
-    /// Attaches the programs that watch for stalls. Those of async tasks need one more.
-    pub fn hook_turns(&self, has_tasks: bool) -> Result<Vec<Link>> {
-        let programs = &self.skeleton.progs;
-        attach_all(
-            [&programs.cl_sleep, &programs.cl_tick]
-                .into_iter()
-                .chain(has_tasks.then_some(&programs.cl_progress)),
-        )
+    /// Attaches the programs that watch for stalls.
+    pub fn hook_turns(&self) -> Result<Vec<Link>> {
+        attach_all([&self.skeleton.progs.cl_sleep, &self.skeleton.progs.cl_tick])
+    }
+
+    /// Attaches the program that notes where async tasks read their requests to.
+    pub fn hook_task_reads(&self) -> Result<Vec<Link>> {
+        attach_all([&self.skeleton.progs.cl_task_read])
     }
 
     /// Attaches the program on TCP reads that finds when their data arrived, if the kernel has the hook.

@@ -48,21 +48,55 @@ impl Pace {
     }
 }
 
-pub struct StallWatch {
-    /// Whether the workers run async tasks.
-    has_tasks: bool,
+/// Some hooks that go in and come out together.
+pub struct PacedHooks {
+    attach: fn(&Programs) -> Result<Vec<Link>>,
     links: Vec<Link>,
     pace: Pace,
-    /// When the hooks last went in. What BPF knows of a turn that began before then is incomplete.
+    /// When the hooks last went in.
     pub since_ns: u64,
     /// How many times larger the budget would have had to be, if the hooks have ever come out.
     pub shortfall: Option<f64>,
 }
 
+impl PacedHooks {
+    fn start(programs: &Programs, attach: fn(&Programs) -> Result<Vec<Link>>) -> Result<PacedHooks> {
+        Ok(PacedHooks {
+            attach,
+            links: attach(programs)?,
+            pace: Pace::FRESH,
+            since_ns: now_ns(),
+            shortfall: None,
+        })
+    }
+
+    fn keep_within_budget(&mut self, programs: &Programs, cost_rate: f64, income: f64) {
+        self.pace = self.pace.next(cost_rate, income);
+        match (self.pace, self.links.is_empty()) {
+            (Pace::Resting { cost_rate, .. }, false) => {
+                self.links.clear();
+                self.shortfall = self.shortfall.or(Some(cost_rate / (BUDGET_SHARE * income)));
+            }
+            (Pace::Watching { .. }, true) => {
+                self.links = (self.attach)(programs).unwrap_or_default();
+                self.since_ns = now_ns();
+            }
+            _ => {}
+        }
+    }
+}
+
+pub struct StallWatch {
+    /// The hooks that find stalls. What BPF knows of a turn that began before they went in is incomplete.
+    pub turns: PacedHooks,
+    /// The hook that finds the threads of an async runtime, and the routes of its tasks.
+    pub reads: Option<PacedHooks>,
+}
+
 impl StallWatch {
     pub fn start(programs: &Programs, has_tasks: bool) -> Result<StallWatch> {
-        let links = programs.hook_turns(has_tasks)?;
-        Ok(StallWatch { has_tasks, links, pace: Pace::FRESH, since_ns: now_ns(), shortfall: None })
+        let reads = has_tasks.then(|| PacedHooks::start(programs, Programs::hook_task_reads)).transpose()?;
+        Ok(StallWatch { turns: PacedHooks::start(programs, Programs::hook_turns)?, reads })
     }
 
     /// Starts watching a process that has one worker, which is its main thread. The threads of an async runtime
@@ -73,27 +107,24 @@ impl StallWatch {
             let fd = libc::syscall(libc::SYS_pidfd_open, pid.0, 0) as i32;
             (fd >= 0).then(|| OwnedFd::from_raw_fd(fd))
         };
-        if let Some(process) = process.filter(|_| !self.has_tasks) {
+        if let Some(process) = process.filter(|_| self.reads.is_none()) {
             // The update fails only for a process that has exited.
             let (key, turn) = (process.as_raw_fd().to_ne_bytes(), types::turn::default());
             let _ = programs.skeleton.maps.cl_turns.update(&key, turn.as_bytes(), MapFlags::ANY);
         }
     }
 
-    /// Takes the hooks out or puts them back, after a window in which they cost `cost_rate`.
+    /// Takes hooks out or puts them back, after a window in which they cost `cost_rate` in all. The hook on reads
+    /// comes out first, since a stall with no route is still of use.
     pub fn keep_within_budget(&mut self, programs: &Programs, cost_rate: f64, income: f64) {
-        self.pace = self.pace.next(cost_rate, income);
-        match (self.pace, self.links.is_empty()) {
-            (Pace::Resting { cost_rate, .. }, false) => {
-                self.links.clear();
-                self.shortfall = self.shortfall.or(Some(cost_rate / (BUDGET_SHARE * income)));
-            }
-            (Pace::Watching { .. }, true) => {
-                self.links = programs.hook_turns(self.has_tasks).unwrap_or_default();
-                self.since_ns = now_ns();
-            }
-            _ => {}
-        }
+        let had_reads = self.reads.as_ref().is_some_and(|reads| !reads.links.is_empty());
+        self.reads.iter_mut().for_each(|reads| reads.keep_within_budget(programs, cost_rate, income));
+        self.turns.keep_within_budget(programs, if had_reads { 0.0 } else { cost_rate }, income);
+    }
+
+    /// How many times larger the budget would have had to be, if the hook on reads has ever come out.
+    pub fn shortfall_for_reads(&self) -> Option<f64> {
+        self.reads.as_ref()?.shortfall
     }
 }
 

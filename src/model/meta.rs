@@ -42,6 +42,9 @@ pub struct Meta {
     /// the target's stacks do not show their request.
     #[serde(default)]
     pub routes_need_probes: bool,
+    /// Where routes need probes, the time at the recording's start for which they did not yet.
+    #[serde(default)]
+    pub routes_without_probes_until_ns: u64,
     /// The results of `host --measure`.
     #[serde(default)]
     pub memory: Option<MemoryBench>,

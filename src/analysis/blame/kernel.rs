@@ -14,7 +14,7 @@ const PROBES: [&str; 10] = [
     "brk_handler",
     "_debug",
     "_cl_switch",
-    "_cl_progress",
+    "_cl_task_read",
     "_cl_arrival",
     "_cl_read",
     "_cl_write",

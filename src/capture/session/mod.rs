@@ -96,6 +96,8 @@ pub struct Session {
     may_slow_sampling: bool,
     /// The budget that would be enough, once the present one has proved too small.
     needed_share: Option<f64>,
+    /// The end of the last window in which samples took their routes from their tasks' reads.
+    routes_from_reads_until_ns: u64,
     /// Our own CPU time from the start of `prepare` to the first window.
     startup_cpu_ns: Option<u64>,
     /// Our own CPU clock at the start of `prepare`.
@@ -183,6 +185,12 @@ impl Session {
         self.served
     }
 
+    /// A note that something was given up, and that a budget `shortfall` times as large would have paid for it.
+    fn ask_for_budget(&self, loss: &str, shortfall: f64) -> Option<String> {
+        let enough = whole_percent_above(shortfall * self.governor.as_ref()?.budget.share);
+        Some(format!("{loss}, to keep within the budget; raise it with --budget {enough}%"))
+    }
+
     /// Fills in the parts of the recording's metadata that the session knows.
     pub fn describe(&self, meta: &mut Meta) {
         meta.program = self.program.clone();
@@ -197,12 +205,14 @@ impl Session {
             self.governor.as_ref().map(|governor| governor.budget).filter(|_| !self.is_experiment());
         meta.accounting = self.probes.accounting;
         let watch = self.probes.stall_watch.as_ref();
-        meta.watches_stalls = watch.is_some_and(|watch| watch.shortfall.is_none());
-        if let Some((shortfall, budget)) = watch.and_then(|watch| watch.shortfall).zip(meta.budget) {
-            let enough = whole_percent_above(shortfall * budget.share);
-            meta.notes.push(format!("stalls went unwatched for a time, to keep within the budget; raise it with --budget {enough}%"));
-        }
+        meta.watches_stalls = watch.is_some_and(|watch| watch.turns.shortfall.is_none());
+        let shortfall = watch.and_then(|watch| watch.turns.shortfall);
+        meta.notes.extend(
+            shortfall.and_then(|factor| self.ask_for_budget("stalls went unwatched for a time", factor)),
+        );
         meta.startup_cpu_ns = self.startup_cpu_ns;
         meta.routes_need_probes = self.routes_need_probes();
+        meta.routes_without_probes_until_ns =
+            if meta.routes_need_probes { self.routes_from_reads_until_ns } else { 0 };
     }
 }

@@ -55,8 +55,11 @@ impl Session {
                 self.add_glimpse(&sample, Activity::Running { period_ns: sample.head.period })
             }
             Record::LongTurn(turn) => {
-                let is_whole =
-                    self.probes.stall_watch.as_ref().is_some_and(|watch| watch.since_ns <= turn.start_ns);
+                let is_whole = self
+                    .probes
+                    .stall_watch
+                    .as_ref()
+                    .is_some_and(|watch| watch.turns.since_ns <= turn.start_ns);
                 self.window
                     .stalls
                     .extend(self.stalls.stalls_in(&turn, self.started_ns).into_iter().filter(|_| is_whole));

@@ -122,6 +122,7 @@ impl Session {
             governor: options.budget.map(|budget| Governor::new(budget, end_ns, fastrand::Rng::new())),
             may_slow_sampling,
             needed_share: None,
+            routes_from_reads_until_ns: 0,
             startup_cpu_ns: None,
             prepared_at_cpu_ns,
         })

@@ -2,6 +2,7 @@
 
 use super::Session;
 use crate::capture::programs::types::admission;
+use crate::capture::stall_watch::StallWatch;
 use crate::model::Accounting;
 use crate::proxies::Traffic;
 use anyhow::Result;
@@ -44,6 +45,19 @@ impl Session {
             self.probes.expect(&self.programs, &mut self.routes, traffic)?;
         }
         Ok(())
+    }
+
+    /// Notes that samples have had their routes from reads so far, and ends that if reads are not being noted.
+    pub(super) fn check_routes_from_reads(&mut self) {
+        if self.programs.routes_from_reads().load(SeqCst) == 0 {
+            return;
+        }
+        self.routes_from_reads_until_ns = self.elapsed_ns();
+        if let Some(shortfall) = self.probes.stall_watch.as_ref().and_then(StallWatch::shortfall_for_reads) {
+            self.programs.routes_from_reads().store(0, SeqCst);
+            let note = self.ask_for_budget("samples and stalls between bursts lack their routes", shortfall);
+            self.probes.notes.extend(note);
+        }
     }
 
     /// Changes the uprobes if traffic has come that they can't follow.

@@ -130,13 +130,10 @@ impl Session {
                     bill.stall_watch_ns / bill.duration_ns,
                     governor.income(),
                 );
-                // Reads are noted by one of the watch's hooks.
-                if watch.shortfall.is_some() {
-                    self.programs.routes_from_reads().store(0, SeqCst);
-                }
             }
             self.needed_share = self.needed_share.or(governor.needed_share().filter(|_| self.served));
         }
+        self.check_routes_from_reads();
         let charged_ns = self.programs.tally(tally::TALLY_PROBE_NS.0) as f64;
         // An experiment compares requests of different rounds, so their probes must be charged alike.
         if let Some(factor) = self.contention.correction(charged_ns).filter(|_| !self.is_experiment()) {
