@@ -27,9 +27,11 @@ static __always_inline u64 last_data_ns(struct tcp_sock *tcp)
 	return fine_ns > coarse_ns + 2ULL * jiffy_ns ? coarse_ns : fine_ns;
 }
 
-/* Charges a run of a program on a hook to the thread's running span, in which it falls. */
-static __always_inline void charge_run(struct thread *t, u64 run_ns)
+/* Charges a run of a hook's program to the thread's running span, given the part of the run that was timed. */
+static __always_inline void charge_run(struct thread *t, u64 timed_ns)
 {
+	u64 run_ns = COST_OF_A_WORKERS_RUN * READ_ONCE(hook_entry_ns) + timed_ns;
+
 	t->deferred_probe_ns += run_ns;
 	tally_cost(TALLY_PROBE_NS, run_ns);
 }
@@ -43,7 +45,7 @@ static __always_inline int note_arrival(struct thread *t, struct sock *sk)
 		tally_cost(TALLY_OTHER_SOCKET_CALLS, 1);
 		return 0;
 	}
-	charge_run(t, READ_ONCE(hook_entry_ns));
+	charge_run(t, 0);
 	/* A read gets here for each packet that it takes, and only the first time is the timestamp intact. */
 	if (t->arrival.ns && t->arrival.socket == (u64)sk && t->arrival.span == t->span)
 		return 0;

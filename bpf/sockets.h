@@ -65,7 +65,7 @@ static __always_inline void time_run(struct thread *t)
 {
 	u64 run_ns = bpf_ktime_get_ns() - t->waits.span_end_ns;
 
-	charge_run(t, READ_ONCE(hook_entry_ns) + (run_ns < LONGEST_RUN_NS ? run_ns : LONGEST_RUN_NS));
+	charge_run(t, run_ns < LONGEST_RUN_NS ? run_ns : LONGEST_RUN_NS);
 	tally_cost(TALLY_PROBE_HITS, 1);
 }
 
@@ -89,7 +89,7 @@ static __always_inline int follow_socket_call(struct sock *sk, int result, u32 k
 	move->arrival_ns = kind == MOVE_READ && t->arrival.socket == (u64)sk ? t->arrival.ns : 0;
 	move->due_ns = t->arrival.ns = 0;
 	if (!is_task && !describe_nginx_call(t, task, sk)) {
-		charge_run(t, READ_ONCE(hook_entry_ns));
+		charge_run(t, 0);
 		return 0;
 	}
 	end_span(t, task, false);

@@ -113,6 +113,9 @@ struct {
 #define PROXY_FILTER_SLOTS 4096
 u8 proxy_filter[PROXY_FILTER_SLOTS];
 
+/* By perf's samples, a hook's way in to a worker's state costs about this many of the runs that are turned away. */
+#define COST_OF_A_WORKERS_RUN 2
+
 /* In a PID namespace user space does not know the kernel's ids, so every thread passes. */
 static __always_inline bool may_be_proxy(struct task_struct *task)
 {

@@ -29,9 +29,6 @@
 #define SAVED_BLOCK_SAMPLES 16
 #define ALL_SAMPLED (~0ULL) /* the value of `sampled_blocked_ns` until a blocking call goes unsampled */
 
-/* By perf's samples, a worker's run of one of these programs costs about this many of another thread's. */
-#define COST_OF_A_WORKERS_RUN 2
-
 /* Returns the thread's turn, or NULL if it is no worker, and tallies the run of the program that asks. */
 static __always_inline struct turn *turn_of(struct task_struct *task)
 {

@@ -24,6 +24,8 @@ use types::{column, tally};
 /// The most copies of the histograms. A host with more L3 domains shares each copy among several, since a copy
 /// takes up to 6 MB. It must equal `MAX_SHARDS` in `bpf/records.h`.
 pub const MAX_SHARDS: usize = 16;
+/// No response, 1xx to 5xx, and anything higher.
+const STATUS_CLASSES: usize = 7;
 
 /// The tallies that count lost data, each with the kind of loss that it is reported as.
 const LOSSES: [(tally, Loss); 11] = [
@@ -48,14 +50,19 @@ pub(super) struct SharedHistogram {
 }
 const _: () = assert!(size_of::<SharedHistogram>() == size_of::<types::histogram>());
 
-impl SharedHistogram {
-    /// Returns the histogram and zeroes it. Each count is swapped atomically, so a probe that was pre-empted
-    /// while it wrote here loses nothing.
-    fn take(&self) -> Histogram {
-        let take =
-            |count: &AtomicU32| if count.load(Relaxed) == 0 { 0 } else { count.swap(0, Relaxed).into() };
-        Histogram::from_buckets(self.sum.swap(0, Relaxed), self.buckets.iter().map(take))
+/// Returns the sum of the shards' copies of a histogram, and zeroes them. Each count is swapped atomically, so a probe
+/// that was pre-empted while it wrote here loses nothing.
+fn take_histogram<'h>(copies: impl Iterator<Item = &'h SharedHistogram>) -> Histogram {
+    let (mut sum, mut counts) = (0u64, [0u64; Histogram::BUCKETS]);
+    for copy in copies {
+        sum = sum.saturating_add(copy.sum.swap(0, Relaxed));
+        for (total, count) in
+            counts.iter_mut().zip(&copy.buckets).filter(|(_, count)| count.load(Relaxed) != 0)
+        {
+            *total += u64::from(count.swap(0, Relaxed));
+        }
     }
+    Histogram::from_buckets(sum, counts)
 }
 
 /// A route's sums in memory shared with BPF: `struct route_sums` in `bpf/records.h`.
@@ -66,24 +73,35 @@ pub(super) struct SharedSums {
     waiting_ns: AtomicU64,
     untimed: AtomicU64,
     queue_ns: AtomicU64,
-    statuses: [AtomicU64; 7],
+    statuses: [AtomicU64; STATUS_CLASSES],
     blocked_ns: [AtomicU64; Blocker::ALL.len()],
 }
 const _: () = assert!(size_of::<SharedSums>() == size_of::<types::route_sums>());
 
-/// Drains one route's row. `events` names the event of each meter after CPU time.
-pub(super) fn take_row(
-    sums: &SharedSums,
-    histograms: &[SharedHistogram],
-    events: &[EventId],
-    has_run_delay: bool,
-) -> RouteWindow {
-    let take = |sum: &AtomicU64| sum.swap(0, Relaxed);
-    let wall_ns = histograms[column::COLUMN_WALL.0 as usize].take();
-    let meters = &histograms[column::COLUMN_METERS.0 as usize..];
-    let counters = events.iter().zip(&meters[1..]).map(|(&event, histogram)| (event, histogram.take()));
-    let by_class = sums.statuses.each_ref().map(take);
-    let blocked_ns = Blocker::ALL.into_iter().zip(sums.blocked_ns.iter().map(take));
+/// One shard's copy of a route's row.
+pub(super) struct Row<'m> {
+    pub sums: &'m SharedSums,
+    pub histograms: &'m [SharedHistogram],
+}
+
+impl Row<'_> {
+    fn is_used(&self) -> bool {
+        let sums = self.histograms.iter().map(|histogram| &histogram.sum);
+        sums.chain([&self.sums.untimed]).any(|sum| sum.load(Relaxed) != 0)
+    }
+}
+
+/// Drains the copies of one route's row. `events` names the event of each meter after CPU time.
+pub(super) fn take_rows(rows: &[Row], events: &[EventId], has_run_delay: bool) -> RouteWindow {
+    let take = |field: &dyn Fn(&SharedSums) -> &AtomicU64| {
+        rows.iter().fold(0, |all: u64, row| all.saturating_add(field(row.sums).swap(0, Relaxed)))
+    };
+    let histogram = |index: u32| take_histogram(rows.iter().map(|row| &row.histograms[index as usize]));
+    let wall_ns = histogram(column::COLUMN_WALL.0);
+    let counters =
+        events.iter().zip(column::COLUMN_METERS.0 + 1..).map(|(&event, index)| (event, histogram(index)));
+    let by_class: [u64; STATUS_CLASSES] = std::array::from_fn(|class| take(&|sums| &sums.statuses[class]));
+    let blocked_ns = Blocker::ALL.map(|blocker| (blocker, take(&|sums| &sums.blocked_ns[blocker as usize])));
     RouteWindow {
         statuses: Statuses {
             read: by_class.iter().sum(),
@@ -92,14 +110,14 @@ pub(super) fn take_row(
             no_response: by_class[0],
         },
         requests: wall_ns.count(),
-        probe_ns: take(&sums.probe_ns),
-        waiting_ns: Some(take(&sums.waiting_ns)).filter(|_| has_run_delay),
-        untimed: take(&sums.untimed),
+        probe_ns: take(&|sums| &sums.probe_ns),
+        waiting_ns: Some(take(&|sums| &sums.waiting_ns)).filter(|_| has_run_delay),
+        untimed: take(&|sums| &sums.untimed),
         wall_ns,
-        client_ns: histograms[column::COLUMN_CLIENT.0 as usize].take(),
-        queue_ns: take(&sums.queue_ns),
-        blocked_ns: blocked_ns.filter(|&(_, ns)| ns > 0).collect(),
-        cpu_ns: meters[0].take(),
+        client_ns: histogram(column::COLUMN_CLIENT.0),
+        queue_ns: take(&|sums| &sums.queue_ns),
+        blocked_ns: blocked_ns.into_iter().filter(|&(_, ns)| ns > 0).collect(),
+        cpu_ns: histogram(column::COLUMN_METERS.0),
         counters: counters.filter(|(_, histogram)| histogram.count() > 0).collect(),
     }
 }
@@ -166,22 +184,18 @@ impl Ledger {
         let drained_half = programs.live_half().fetch_xor(1, SeqCst);
         let columns = (column::COLUMN_METERS.0 + meters) as usize;
         let routes_used = programs.routes_used().load(SeqCst).min(routes);
-        let mut taken = Vec::new();
-        for (shard, route) in (0..shards).flat_map(|shard| (0..routes_used).map(move |route| (shard, route)))
-        {
-            let row = ((drained_half * shards + shard) * routes + route) as usize;
-            let (sums, histograms) =
-                (&self.sums.values()[row], &self.histograms.values()[row * columns..][..columns]);
-            if histograms
-                .iter()
-                .map(|histogram| &histogram.sum)
-                .chain([&sums.untimed])
-                .any(|sum| sum.load(Relaxed) != 0)
-            {
-                taken.push((route, take_row(sums, histograms, &self.events, self.has_run_delay)));
-            }
-        }
-        taken
+        let take = |route| {
+            let row = |shard| {
+                let index = ((drained_half * shards + shard) * routes + route) as usize;
+                Row {
+                    sums: &self.sums.values()[index],
+                    histograms: &self.histograms.values()[index * columns..][..columns],
+                }
+            };
+            let used: Vec<_> = (0..shards).map(row).filter(Row::is_used).collect();
+            (!used.is_empty()).then(|| (route, take_rows(&used, &self.events, self.has_run_delay)))
+        };
+        (0..routes_used).filter_map(take).collect()
     }
 
     /// Returns a window that holds only the overhead and the losses tallied since the last call.

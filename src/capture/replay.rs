@@ -1,7 +1,7 @@
 //! Simulates what BPF would send in one second on a large host, and runs it through the code that a real
 //! recording uses. The benchmarks use it to time user space without such a host.
 
-use super::ledger::{SharedHistogram, SharedSums, take_row};
+use super::ledger::{Row, SharedHistogram, SharedSums, take_rows};
 use super::programs::types;
 use super::records::{Plain, Record, parse};
 use super::samples::Samples;
@@ -145,13 +145,11 @@ impl Replay {
 
     /// Drains the histograms into `window`.
     pub fn merge(&self, window: &mut Window) {
-        for (route, row) in (0..ROUTES).cycle().zip(self.histograms.chunks(COLUMNS)) {
-            window.routes.entry(RouteId(route)).or_default().merge(&take_row(
-                &SharedSums::default(),
-                row,
-                &COUNTERS,
-                true,
-            ));
+        let sums = SharedSums::default();
+        for route in 0..ROUTES {
+            let copies = self.histograms.chunks(COLUMNS).skip(route as usize).step_by(ROUTES as usize);
+            let rows: Vec<_> = copies.map(|histograms| Row { sums: &sums, histograms }).collect();
+            window.routes.insert(RouteId(route), take_rows(&rows, &COUNTERS, true));
         }
     }
 

@@ -4,7 +4,7 @@
 //! which request a span served only when the span ends, so a sample waits for the end of its span.
 
 use super::records::RawSample;
-use super::stacks::{Stacks, lua_mode};
+use super::stacks::{Stacks, fingerprint, lua_mode};
 use super::targets::Process;
 use crate::decode::{self, Fields};
 use crate::model::{Access, Batch, CpuId, EventId, Interner, Pid, RouteId, Sample, Stack, StackId, Tid};
@@ -14,6 +14,8 @@ use std::collections::HashMap;
 /// How long a sample waits for its span to end. A thread that reaches no probe for this long is taken to be
 /// serving no request. A longer wait would hold more samples in memory.
 const LONGEST_WAIT_NS: u64 = 3_000_000_000;
+/// The most stacks that are remembered by their fingerprints, which take about 4 MB.
+const MAX_FINGERPRINTS: usize = 200_000;
 
 /// The off-CPU sample of a thread that has not run since, so that the length of its sleep is not yet known.
 struct OpenSleep {
@@ -32,6 +34,8 @@ pub struct Samples {
     /// The off-CPU sample of each thread that has not run since.
     asleep: HashMap<Tid, OpenSleep>,
     stacks: Interner<Stack, StackId>,
+    /// The stacks that have been named, by their fingerprints. Most samples repeat one.
+    named_before: HashMap<u64, StackId>,
     threads: Interner<String>,
     /// The samples that await the end of their span, which gives their route, by thread and span.
     waiting: HashMap<(Tid, u32), Vec<Sample>>,
@@ -55,7 +59,14 @@ impl Samples {
 
     /// Names a sample's stack, and adds the stack to the recording.
     pub fn add_stack(&mut self, raw: &RawSample, process: &Process) -> StackId {
-        self.stacks.intern(self.names.name(raw, process))
+        if self.named_before.len() >= MAX_FINGERPRINTS {
+            self.named_before.clear();
+        }
+        let mut name = || self.stacks.intern(self.names.name(raw, process));
+        match fingerprint(raw, process) {
+            Some(fingerprint) => *self.named_before.entry(fingerprint).or_insert_with(name),
+            None => name(),
+        }
     }
 
     /// Queues a sample. `route` is the route that BPF found on the stack, if any, and

@@ -6,6 +6,7 @@ use super::targets::Process;
 use crate::model::{LuaMode, Pid, Place, Stack, Truncation};
 use crate::proxies::luajit::{self, Callee, FrameNamer, Vm, VmEntry};
 use crate::target::Symbols;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 /// The top byte of each user word is a tag that says whether the rest is a native address or a Lua value.
 const TAG_SHIFT: u32 = 56;
@@ -46,6 +47,18 @@ pub fn lua_mode(raw: &RawSample, process: &Process) -> Option<LuaMode> {
     let in_regex = || user_address(raw).is_some_and(|address| process.space.is_compiled_regex(address));
     (raw.head.lua_global != 0)
         .then(|| if in_regex() { LuaMode::C } else { luajit::mode(raw.head.lua_vmstate) })
+}
+
+/// A hash of all that a sample's named stack depends on. It is `None` for a stack through Lua, whose names also depend
+/// on the target's memory.
+pub fn fingerprint(raw: &RawSample, process: &Process) -> Option<u64> {
+    let head = &raw.head;
+    let user_words = raw.frames.iter().skip(head.kernel_frames as usize);
+    let is_native = user_words.map(|&word| untag(word).0).all(|kind| kind == tag::TAG_NATIVE);
+    let shape = (head.kernel_frames, head.outcome, head.precise_ip, head.memory.ibs_bytes);
+    is_native.then(|| {
+        BuildHasherDefault::<DefaultHasher>::new().hash_one((process.space.code_hash, shape, &raw.frames))
+    })
 }
 
 impl Stacks {

@@ -13,6 +13,9 @@ use zstd::bulk::Compressor;
 /// The zstd level. The value is a judgement: a higher level gives smaller files, but its CPU time counts as
 /// the profiler's overhead.
 const COMPRESSION_LEVEL: i32 = 6;
+/// A second of a large host can take this many bytes or more. It gets zstd's quickest level.
+const LARGE_SECOND_BYTES: usize = 1 << 20;
+const QUICK_LEVEL: i32 = 1;
 
 /// Appends chunks to a new file. Dropping the writer removes the file, unless `keep` was called.
 pub struct Writer {
@@ -101,6 +104,8 @@ fn encode_chunk(compressor: &mut Compressor, index: u32, batch: &Batch) -> Resul
         raw.len() <= MAX_CHUNK_BYTES,
         "one second's data is over 64 MiB; sample less often with -F or -c"
     );
+    let is_large = batch.windows.len() == 1 && raw.len() >= LARGE_SECOND_BYTES;
+    compressor.set_compression_level(if is_large { QUICK_LEVEL } else { COMPRESSION_LEVEL })?;
     let compressed = compressor.compress(&raw)?;
     let head = [compressed.len() as u32, raw.len() as u32, checksum(index, raw.len() as u32, &compressed)];
     Ok([head.map(u32::to_le_bytes).as_flattened(), &compressed].concat())

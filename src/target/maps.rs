@@ -4,6 +4,7 @@ use super::{Binaries, Binary, FileOffset, process};
 use crate::model::Pid;
 use crate::model::units::bytes;
 use std::fs::File;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::rc::Rc;
@@ -41,6 +42,8 @@ pub struct AddressSpace {
     pub mappings: Vec<Mapping>,
     /// The path through `/proc` to the process's root directory.
     pub root: String,
+    /// A hash of where each piece of code is. A server's workers usually all have the same one.
+    pub code_hash: u64,
 }
 
 impl AddressSpace {
@@ -55,7 +58,16 @@ impl AddressSpace {
             mapping.binary = paths.iter().find_map(|path| binaries.open(Path::new(path), mapping.module()));
         }
         mappings.iter_mut().filter(|m| m.path == "[vdso]").for_each(|m| m.binary = binaries.vdso(own_vdso));
-        (!mappings.is_empty()).then_some(AddressSpace { mappings, root: format!("{dir}/root") })
+        let mut hasher = DefaultHasher::new();
+        for m in mappings.iter().filter(|m| m.executable) {
+            let binary = m.binary.as_ref().map(|binary| binary.id);
+            (m.start, m.end, m.file_offset(m.start).0, m.writable, &m.path, binary).hash(&mut hasher);
+        }
+        (!mappings.is_empty()).then_some(AddressSpace {
+            mappings,
+            root: format!("{dir}/root"),
+            code_hash: hasher.finish(),
+        })
     }
 
     pub fn find(&self, address: u64) -> Option<&Mapping> {
