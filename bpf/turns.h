@@ -207,7 +207,7 @@ int cl_sleep(u64 *ctx)
 
 /*
  * Notes where an async task's read from a client goes, so that a sample can find its request there. This is also how
- * the threads that serve clients are found.
+ * a runtime's threads are found: they read sockets that it polls.
  */
 SEC("tp_btf/tcp_rcv_space_adjust")
 int cl_task_read(u64 *ctx)
@@ -215,15 +215,12 @@ int cl_task_read(u64 *ctx)
 	struct task_struct *task = bpf_get_current_task_btf();
 	struct sock *sk = (struct sock *)ctx[0];
 	struct proxy_process *proxy;
-	struct turn *turn;
+	struct turn *turn = turn_of(task);
 	u32 pid;
 
-	if (!may_be_proxy(task) || !is_accepted(sk)) {
-		tally_cost(TALLY_STALL_WATCH_RUNS, 1);
-		return 0;
-	}
-	turn = turn_of(task);
 	if (!turn) {
+		if (!may_be_proxy(task) || !sk->sk_socket->file->f_ep)
+			return 0;
 		pid = process_id(task);
 		proxy = bpf_map_lookup_elem(&cl_proxies, &pid);
 		if (!proxy || !proxy->task_id_offset)
@@ -232,7 +229,9 @@ int cl_task_read(u64 *ctx)
 		if (!turn)
 			return 0;
 		turn->tasks.offset = proxy->task_id_offset;
+		calling_task_id(&turn->tasks, task);
 	}
-	note_client_read(task, calling_task_id(&turn->tasks, task), bpf_skc_to_tcp_sock(sk));
+	if (is_accepted(sk))
+		note_client_read(task, calling_task_id(&turn->tasks, task), bpf_skc_to_tcp_sock(sk));
 	return 0;
 }

@@ -78,7 +78,8 @@ static __always_inline void read_on_wire(struct thread *t, struct request *reque
 	struct next_move *move = &t->slice.move;
 	u32 opening;
 
-	if (request && !request->status)
+	/* Only a chunked response can have ended unseen, as it does with trailers. Otherwise this is more of the request. */
+	if (request && request->bytes_left != BODY_CHUNKED)
 		return;
 	opening = opening_of(move->bytes.address, move->bytes.length);
 	if (!opens_request(opening)) {

@@ -7,7 +7,7 @@
 
 use super::plan::{MAX_SAMPLERS, Plan};
 use super::probe_cost::ProbeCost;
-use super::programs::{LoadOptions, Programs, types};
+use super::programs::{LoadOptions, MAX_SHARDS, Programs, types};
 use crate::model::{
     Blocker, EstimatedOverhead, EventId, Histogram, Host, Loss, RouteWindow, Statuses, Window,
 };
@@ -21,9 +21,6 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use types::{column, tally};
 
-/// The most copies of the histograms. A host with more L3 domains shares each copy among several, since a copy
-/// takes up to 6 MB. It must equal `MAX_SHARDS` in `bpf/records.h`.
-pub const MAX_SHARDS: usize = 16;
 /// No response, 1xx to 5xx, and anything higher.
 const STATUS_CLASSES: usize = 7;
 

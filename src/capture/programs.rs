@@ -2,7 +2,6 @@
 //! where they are declared, in `bpf/`.
 
 use super::hooks::Hooks;
-use super::ledger::MAX_SHARDS;
 use crate::host::{clock, kernel};
 use crate::model::{Accounting, EventId, Unsupported};
 use anyhow::Result;
@@ -24,6 +23,9 @@ pub use skeleton::types;
 /// `bpf/unwind.h`.
 const RULE_CACHE_BITS: u32 = 12;
 
+/// The most copies of the histograms. A host with more L3 domains shares each copy among several, since a copy
+/// takes up to 6 MB. It must equal `MAX_SHARDS` in `bpf/records.h`.
+pub const MAX_SHARDS: usize = 16;
 /// The most threads on which a cache experiment sets watchpoints at once. The largest CPU in `profiles/hosts`
 /// has 384 hardware threads.
 pub const MAX_WATCHED_THREADS: u32 = 512;

@@ -14,6 +14,7 @@ crate::scenarios! {
     tls_requests_are_exact_on_four_threads: [Root, Pingora, SocketHooks, H2load, Speed],
     every_kind_of_response_ends_its_request: [Root, Pingora, SocketHooks, Speed],
     new_kinds_of_traffic_bring_the_uprobes_back: [Root, Pingora, SocketHooks, H2load, Speed],
+    the_first_burst_goes_on_with_the_new_uprobes: [Root, Pingora, SocketHooks, H2load, Speed],
     samples_find_their_route_between_bursts: [Root, Pingora, SocketHooks, Speed],
     a_body_never_names_a_route: [Root, Pingora, SocketHooks, Speed],
     a_task_is_blocked_on_what_it_awaits: [Root, Pingora, SocketHooks, Speed],
@@ -138,6 +139,19 @@ fn new_kinds_of_traffic_bring_the_uprobes_back(desk: &Desk) -> Result<()> {
         );
         assert!(report["notes"].to_string().contains("some requests were missed"), "{}", report["notes"]);
     }
+    Ok(())
+}
+
+/// An idle proxy earns no budget for a second burst.
+fn the_first_burst_goes_on_with_the_new_uprobes(desk: &Desk) -> Result<()> {
+    let server = secure(Kind::Fl2).start()?;
+    let recorder = desk.start(&format!("record -p {} -o a.clens", server.pid()))?;
+    for path in ["/static", "/ping"] {
+        h2load(server.secure.context("no TLS")?, "--h1", &[path], 1)?;
+        std::thread::sleep(Duration::from_secs(1));
+    }
+    recorder.stop()?;
+    assert_eq!(route(&desk.report("a.clens")?, "/ping")?["requests"], 1);
     Ok(())
 }
 

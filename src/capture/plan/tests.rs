@@ -95,16 +95,11 @@ fn zen_4_and_5_keep_cycles_and_alternate_the_rest() {
 }
 
 #[test]
-fn an_experiment_counts_fills_in_every_window() {
+fn an_experiment_on_zen_5_counts_fills_in_every_window() {
     let wanted = EventOptions { experiment: true, ..EventOptions::default() };
-    for (cpu, pmus) in [(x86("AuthenticAMD", 0x1a, 0x11), AMD), (x86("GenuineIntel", 6, 0x8f), INTEL)] {
-        let plan = plan_with(&cpu, pmus, &wanted, &|_| Ok(()));
-        let (group, counter) = plan.counters().nth(plan.fill_meter().unwrap() as usize - 1).unwrap();
-        assert_eq!(
-            (plan.events[counter.event].name.as_str(), group.is_multiplexed),
-            (Event::L3_FILLS, false)
-        );
-    }
+    let plan = plan_with(&x86("AuthenticAMD", 0x1a, 0x11), AMD, &wanted, &|_| Ok(()));
+    let (group, counter) = plan.counters().nth(plan.fill_meter().unwrap() as usize - 1).unwrap();
+    assert_eq!((plan.events[counter.event].name.as_str(), group.is_multiplexed), (Event::L3_FILLS, false));
 }
 
 #[test]

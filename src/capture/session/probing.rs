@@ -206,7 +206,7 @@ impl Session {
     }
 
     /// Attaches the probes, charges the cost of attaching, and starts admitting requests.
-    fn begin_burst(&mut self, chosen: Option<ChosenWorkers>, is_quick: bool) {
+    pub(super) fn begin_burst(&mut self, chosen: Option<ChosenWorkers>, is_quick: bool) {
         for (&route, &is_slow) in &self.probing.slow_routes {
             if let Some(flag) = self.programs.untimed_routes().get(route as usize) {
                 flag.store((is_quick && is_slow).into(), SeqCst);
@@ -280,12 +280,6 @@ impl Session {
         self.charge_attaching(thread_cpu_ns() - before_ns, 0);
         let now = self.probe_status();
         self.governor.iter_mut().for_each(|governor| governor.detached(now));
-    }
-
-    /// Stops admitting, and counts the requests in flight as lost.
-    pub(super) fn forget_requests_in_flight(&mut self) {
-        self.programs.admit(admission::ADMIT_NONE);
-        self.window.lose(Loss::NoEnd, abandon_requests(&self.programs, |_| true).len() as u64);
     }
 
     /// Adds to the open window a request whose end will never be seen, as of the time `now_ns`.

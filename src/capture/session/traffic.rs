@@ -1,9 +1,10 @@
 //! Gives a proxy with async tasks as few uprobes as its traffic allows, and more once other traffic comes.
 
 use super::Session;
+use crate::capture::probes::abandon_requests;
 use crate::capture::programs::types::admission;
 use crate::capture::stall_watch::StallWatch;
-use crate::model::Accounting;
+use crate::model::{Accounting, Loss};
 use crate::proxies::Traffic;
 use anyhow::Result;
 use std::sync::atomic::Ordering::SeqCst;
@@ -39,12 +40,9 @@ impl Session {
         self.programs.probe_epoch().fetch_add(1, SeqCst);
         std::thread::sleep(FIRST_LOOK);
         self.programs.probe_epoch().fetch_add(1, SeqCst);
+        self.probes.detach_all(&self.programs);
         let traffic = self.most_demanding_seen().unwrap_or(assumed);
-        if traffic != Traffic::Plain {
-            self.probes.detach_all(&self.programs);
-            self.probes.expect(&self.programs, &mut self.routes, traffic)?;
-        }
-        Ok(())
+        self.probes.expect(&self.programs, &mut self.routes, traffic)
     }
 
     /// Notes that samples have had their routes from reads so far, and ends that if reads are not being noted.
@@ -71,10 +69,11 @@ impl Session {
         if self.probes.accounting == Accounting::Uprobes {
             return;
         }
-        let was_probing = self.is_probing();
+        let was_attached = self.probing.attached;
         // The requests in flight are lost to us, but their clients are not left waiting.
-        self.forget_requests_in_flight();
-        self.set_probing(false);
+        self.programs.admit(admission::ADMIT_NONE);
+        self.window.lose(Loss::NoEnd, abandon_requests(&self.programs, |_| true).len() as u64);
+        self.detach_all();
         self.probes.links.wait_until_closed();
         let note = match self.probes.expect(&self.programs, &mut self.routes, traffic) {
             Ok(()) if self.governor.is_some() => None,
@@ -82,6 +81,8 @@ impl Session {
             Err(error) => Some(format!("some requests are not measured: {error:#}")),
         };
         self.probes.notes.extend(note);
-        self.set_probing(was_probing);
+        if was_attached {
+            self.begin_burst(None, false);
+        }
     }
 }
