@@ -53,7 +53,7 @@ static __always_inline u64 calling_task_id(struct task_ids *ids, struct task_str
 	return id;
 }
 
-/* Whether a worker that is going to sleep has nothing to do. One thread of a runtime polls, and the rest wait on a lock. */
+/* Whether a worker that goes to sleep has nothing to do. One of a runtime's threads polls, and the rest wait. */
 static __always_inline bool is_resting(struct task_ids *ids, struct task_struct *thread)
 {
 	if (!is_in_epoll(thread))

@@ -3,7 +3,8 @@
 //!
 //! `setup` loads and starts the session, `receiving` handles records from BPF as they come, `probing`
 //! attaches and detaches the request probes, and `window` turns each window (about a second of measurements)
-//! into a batch for the file. `traffic` fits the probes to the proxy's protocols, and `instruments` holds what is read once in each window.
+//! into a batch for the file. `traffic` fits the probes to the proxy's protocols, and `instruments` holds what is read
+//! once in each window.
 
 mod instruments;
 mod probing;
