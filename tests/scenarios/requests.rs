@@ -177,7 +177,7 @@ fn a_command_is_counted_from_its_first_request(desk: &Desk) -> Result<()> {
 
 fn nothing_stays_loaded_after_kill_9(desk: &Desk) -> Result<()> {
     let server = Server::start(Kind::Fl1, 1, Cpus::Any)?;
-    let load = Load::start(&server, &[("/ping", 2)], 4)?;
+    let load = Load::start(&server, &[("/ping", 2)], 120)?;
     let mut recorder = desk.start(&format!("record --budget off -p {} -o a.clens", server.pid()))?;
     let descriptors = std::fs::read_dir(format!("/proc/{}/fdinfo", recorder.process.pid()))?.flatten();
     let text: String = descriptors.filter_map(|entry| std::fs::read_to_string(entry.path()).ok()).collect();
@@ -192,7 +192,9 @@ fn nothing_stays_loaded_after_kill_9(desk: &Desk) -> Result<()> {
     assert!(loaded() >= 2);
     std::thread::sleep(std::time::Duration::from_millis(2200));
     recorder.process.signal(libc::SIGKILL);
-    load.finish()?;
+    // The proxy must go on serving after the kill.
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    load.stop()?;
     // Without `uprobe_multi`, the kernel waits for a grace period as it takes out each probe.
     crate::support::until("the programs to be unloaded", || loaded() == 0)?;
     let report = desk.report("a.clens")?;
