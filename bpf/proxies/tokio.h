@@ -32,13 +32,20 @@ struct {
 	__type(value, struct last_read);
 } cl_last_reads SEC(".maps");
 
+/* The id in tokio's thread-local context, or 0. Only x86-64 has this register, and the sampler loads elsewhere too. */
+static __always_inline u64 read_task_id(struct task_ids *ids, struct task_struct *thread)
+{
+	return bpf_core_field_exists(thread->thread.fsbase) && ids->offset ?
+		word_at(thread->thread.fsbase + ids->offset) : 0;
+}
+
 /*
  * The id of the task that the thread is running, or 0 if it is between tasks. The event loop of a work-stealing thread
  * is itself a task. Until a poll has shown its id, it is known by being older than those that use sockets.
  */
 static __always_inline u64 running_task_id(struct task_ids *ids, struct task_struct *thread)
 {
-	u64 id = ids->offset ? word_at(thread->thread.fsbase + ids->offset) : 0;
+	u64 id = read_task_id(ids, thread);
 
 	return (ids->own ? id == ids->own : id < ids->lowest) ? 0 : id;
 }
@@ -46,7 +53,7 @@ static __always_inline u64 running_task_id(struct task_ids *ids, struct task_str
 /* The id of the task that is making a move, such as a socket call. */
 static __always_inline u64 calling_task_id(struct task_ids *ids, struct task_struct *thread)
 {
-	u64 id = word_at(thread->thread.fsbase + ids->offset);
+	u64 id = read_task_id(ids, thread);
 
 	if (id && (id < ids->lowest || !ids->lowest))
 		ids->lowest = id;
@@ -59,7 +66,7 @@ static __always_inline bool is_resting(struct task_ids *ids, struct task_struct 
 	if (!is_in_epoll(thread))
 		return ids->offset && !running_task_id(ids, thread);
 	if (!ids->own)
-		ids->own = ids->offset ? word_at(thread->thread.fsbase + ids->offset) : 0;
+		ids->own = read_task_id(ids, thread);
 	return true;
 }
 
