@@ -82,13 +82,20 @@ pub fn by_account(bench: &mut Bench) -> Result<()> {
 /// Two probes that only count, where a request starts and where it ends.
 fn bare_probes(kind: Kind, server: &Server) -> Result<String> {
     let program = std::fs::read_link(format!("/proc/{}/exe", server.pid()))?;
-    let symbols = match kind {
-        Kind::Fl2 => ["*httparse*Request*5parse17h*", "*v1*server*HttpSession*3new17h*"],
-        _ => ["ngx_http_process_request", "ngx_http_free_request"],
+    let symbols: &[&str] = match kind {
+        // Only the first two are reached over HTTP/1, and only the last two over HTTP/2.
+        Kind::Fl2 => &[
+            "*httparse*Request*5parse17h*",
+            "*v1*server*HttpSession*3new17h*",
+            "*v2*server*invalid_request_authority17h*",
+            "*v2*server*HttpSession*write_response_header17h*",
+        ],
+        _ => &["ngx_http_process_request", "ngx_http_free_request"],
     };
     Ok(symbols
-        .map(|symbol| format!("uprobe:{}:{symbol} {{ @hits = count(); }}", program.display()))
-        .join(" "))
+        .iter()
+        .map(|symbol| format!("uprobe:{}:{symbol} {{ @hits = count(); }} ", program.display()))
+        .collect())
 }
 
 /// Returns once the tool is at work.
