@@ -145,7 +145,7 @@ pub fn number(value: &Value) -> f64 {
 pub fn until(what: &str, done: impl Fn() -> bool) -> Result<()> {
     let start = Instant::now();
     while !done() {
-        ensure!(start.elapsed() < Duration::from_secs(30), "gave up waiting for {what}");
+        ensure!(start.elapsed() < Duration::from_secs(30) * lab::slowness(), "gave up waiting for {what}");
         std::thread::sleep(Duration::from_millis(5));
     }
     Ok(())
