@@ -128,7 +128,8 @@ fn it_sorts_filters_pauses_saves_and_resizes(desk: &Desk) -> Result<()> {
     })?;
     terminal.press(&["Tab"])?;
     terminal.shows(|screen| screen.contains("L3 domain"))?;
-    terminal.press(&["Tab"])?;
+    // The smallest screen may have room for only the selected route.
+    terminal.press(&["Tab", "Up"])?;
     for (width, height, is_wide) in [("40", 10, false), ("132", 43, true)] {
         terminal.tmux(&["resize-window", "-x", width, "-y", &height.to_string()])?;
         terminal.shows(|screen| {
