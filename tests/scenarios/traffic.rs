@@ -33,11 +33,9 @@ pub fn exact_over_tls_and_http2(desk: &Desk, setup: Setup, flags: &str, proxy: &
         assert_faults(&report, "/faults", 37.0)
             .and(assert_faults(&report, "/ping", 0.0))
             .context(protocol)?;
-        assert!(
-            protocol.contains("--h1") || number(&report["cpu"]["unattributed_ns"]) > 0.0,
-            "{}",
-            report["cpu"]
-        );
+        // At NGINX's sockets, HTTP/2's shared work is charged to the stream that sets it off.
+        let leaves_shared_work = !protocol.contains("--h1") && report["accounting"] == "uprobes";
+        assert!(!leaves_shared_work || number(&report["cpu"]["unattributed_ns"]) > 0.0, "{}", report["cpu"]);
         assert!(!report.to_string().contains("secret"));
         let api = route(&report, "/api")?;
         assert!(api["errors_5xx"] == 0.0 && api["unanswered"] == 0.0, "{protocol}: {api}");
