@@ -5,7 +5,10 @@
  */
 #pragma once
 
-#include "records.h"
+#include "shared/code.h"
+#include "shared/records.h"
+#include "shared/settings.h"
+#include "shared/totals.h"
 #include <bpf/bpf_helpers.h>
 #include <bpf/bpf_core_read.h>
 

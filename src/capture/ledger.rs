@@ -39,7 +39,7 @@ const LOSSES: [(tally, Loss); 11] = [
     (tally::TALLY_COUNTER_DISCARDED, Loss::CounterDiscarded),
 ];
 
-/// A histogram in memory shared with BPF: `struct histogram` in `bpf/records.h`.
+/// A histogram in memory shared with BPF: `struct histogram` in `bpf/shared/totals.h`.
 #[repr(C)]
 pub(super) struct SharedHistogram {
     pub sum: AtomicU64,
@@ -62,7 +62,7 @@ fn take_histogram<'h>(copies: impl Iterator<Item = &'h SharedHistogram>) -> Hist
     Histogram::from_buckets(sum, counts)
 }
 
-/// A route's sums in memory shared with BPF: `struct route_sums` in `bpf/records.h`.
+/// A route's sums in memory shared with BPF: `struct route_sums` in `bpf/shared/totals.h`.
 #[derive(Default)]
 #[repr(C)]
 pub(super) struct SharedSums {

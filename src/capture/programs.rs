@@ -24,7 +24,7 @@ pub use skeleton::types;
 const RULE_CACHE_BITS: u32 = 12;
 
 /// The most copies of the histograms. A host with more L3 domains shares each copy among several, since a copy
-/// takes up to 6 MB. It must equal `MAX_SHARDS` in `bpf/records.h`.
+/// takes up to 6 MB. It must equal `MAX_SHARDS` in `bpf/shared/limits.h`.
 pub const MAX_SHARDS: usize = 16;
 /// The most threads on which a cache experiment sets watchpoints at once. The largest CPU in `profiles/hosts`
 /// has 384 hardware threads.

@@ -1,4 +1,4 @@
-//! Parses the records that BPF sends through its ring buffers. `bpf/records.h` defines their layouts.
+//! Parses the records that BPF sends through its ring buffers. `bpf/shared/records.h` defines their layouts.
 
 use super::programs::types;
 use crate::model::Pid;
@@ -30,7 +30,7 @@ pub unsafe trait Plain: Copy {
 
 macro_rules! plain {
     ($($name:ident),*) => {$(
-        // SAFETY: `bpf/records.h` has only integers and explicit padding.
+        // SAFETY: `bpf/shared` has only integers and explicit padding.
         unsafe impl Plain for types::$name {}
     )*};
 }

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 /// BPF's number for `(other)`, the route of the requests that get no route of their own.
 const OTHER: u32 = 0;
-/// The most named routes, which is `MAX_ROUTES` in `bpf/records.h` less one for `(other)`.
+/// The most named routes, which is `MAX_ROUTES` in `bpf/shared/limits.h` less one for `(other)`.
 const MAX_NAMED_ROUTES: u32 = 1024;
 
 /// How requests are divided into routes.

@@ -1,5 +1,5 @@
 //! Encodes a probe site, which is an instruction to probe and what a hit there means for a request, in the
-//! form that BPF reads: `struct site` in `bpf/records.h`.
+//! form that BPF reads: `struct site` in `bpf/shared/settings.h`.
 
 use super::probe_cost::ProbeCost;
 use super::programs::types;

@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 
 /// The most requests kept for each route (class of requests). It must equal `SLOWEST_KEPT` in
-/// `bpf/records.h`.
+/// `bpf/shared/limits.h`.
 pub const KEPT_PER_ROUTE: usize = 3;
 /// The most requests kept for a window, over all routes. More would cover more routes, but enlarge every
 /// window in the file.

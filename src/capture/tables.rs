@@ -134,7 +134,7 @@ impl Tables {
         {
             let in_vm = lua.as_ref().is_some_and(|lua| lua.interpreter.contains(&address));
             let rule = self.rule_index(programs, if in_vm { Rule { cfa: Cfa::LuaVm, ..rule } } else { rule });
-            // The two words are those of `struct row` in `bpf/records.h`.
+            // The two words are those of `struct row` in `bpf/shared/code.h`.
             rows.push([address.since(base) as u32, rule]);
         }
         match bytemuck::cast_slice_mut::<u8, [u32; 2]>(&mut self.rows).get_mut(first..first + rows.len()) {

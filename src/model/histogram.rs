@@ -14,7 +14,7 @@ pub struct Histogram {
 }
 
 impl Histogram {
-    /// The number of buckets, equal to `BUCKETS` in `bpf/records.h`. The 64 exact buckets and 38 powers of
+    /// The number of buckets, equal to `BUCKETS` in `bpf/shared/limits.h`. The 64 exact buckets and 38 powers of
     /// two reach 2^44, which is 4.9 hours in nanoseconds. Larger values go in the last bucket.
     pub const BUCKETS: usize = 1280;
 

@@ -12,9 +12,9 @@ pub struct RouteRule {
 }
 
 impl RouteRule {
-    /// The maximum number of rules, equal to `MAX_ROUTE_RULES` in `bpf/records.h`.
+    /// The maximum number of rules, equal to `MAX_ROUTE_RULES` in `bpf/shared/limits.h`.
     pub const MAX_RULES: usize = 32;
-    /// The longest host or path: `PATTERN_BYTES` in `bpf/records.h`, less the terminating zero.
+    /// The longest host or path: `PATTERN_BYTES` in `bpf/shared/limits.h`, less the terminating zero.
     const MAX_PATTERN_BYTES: usize = 63;
 
     /// Reads `[NAME=][METHOD ][HOST][/PATH]`.

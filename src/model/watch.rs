@@ -16,7 +16,7 @@ pub const WORDS_IN_LINE: usize = 8;
 /// The number of a line's words that are watched at once. x86-64 has four debug registers, and arm64 servers
 /// have at least as many.
 pub const WATCHED_WORDS: usize = 4;
-/// The number of times that the survey reads each line, equal to `SURVEY_PASSES` in `bpf/records.h`.
+/// The number of times that the survey reads each line, equal to `SURVEY_PASSES` in `bpf/shared/limits.h`.
 pub const SURVEY_PASSES: u8 = 12;
 
 /// A group of lines that are about equally likely to be in use, judged by timing a few reads of each.

@@ -87,7 +87,7 @@ pub enum StatusSource {
     Arg1,
 }
 
-/// What reaching a probe means for a request. The variants match `enum action` in `bpf/records.h`.
+/// What reaching a probe means for a request. The variants match `enum action` in `bpf/shared/settings.h`.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Action {

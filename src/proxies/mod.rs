@@ -20,7 +20,7 @@ use anyhow::Result;
 use std::rc::Rc;
 
 /// How much the socket calls of a proxy with async tasks show of its requests. Each kind needs more uprobes than the
-/// one before it, and the order is that of `enum traffic` in `bpf/records.h`.
+/// one before it, and the order is that of `enum traffic` in `bpf/shared/settings.h`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Traffic {
     /// HTTP/1 that can be read as it passes.

@@ -9,9 +9,9 @@ use crate::profiles::{EventDef, EventProfile, L3Events, Profiles};
 use anyhow::{Result, bail, ensure};
 use perf_event_open_sys::bindings as sys;
 
-/// The most sampled events. The value must equal `MAX_SAMPLERS` in `bpf/records.h`.
+/// The most sampled events. The value must equal `MAX_SAMPLERS` in `bpf/shared/limits.h`.
 pub const MAX_SAMPLERS: usize = 8;
-/// The most counted events, which is `MAX_METERS` in `bpf/records.h` less one for CPU time.
+/// The most counted events, which is `MAX_METERS` in `bpf/shared/limits.h` less one for CPU time.
 const MAX_COUNTERS: usize = 15;
 /// The default sampling rate is just off 100 Hz, so that it does not fall into step with timers.
 const DEFAULT_HZ: u64 = 99;

@@ -50,7 +50,7 @@ impl Chunks {
         &self.names[chunk.0]
     }
 
-    /// Decodes the value of a sample's `TAG_LUA_FUNCTION` word, which `bpf/records.h` describes.
+    /// Decodes the value of a sample's `TAG_LUA_FUNCTION` word, which `bpf/shared/records.h` describes.
     pub fn unpack(&mut self, word: u64) -> Callee {
         let known = self.by_hash.get(&((word >> (LINE_BITS + 1)) as u32)).copied();
         // A chunk is unknown only if its record did not fit in the ring buffer.
