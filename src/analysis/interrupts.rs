@@ -36,26 +36,30 @@ impl Interrupted {
         }
     }
 
-    /// Adds up the samples of each route, and under `None` those of no route. Those in our own probes are left out.
-    pub fn by_route<'r>(recordings: &[&'r Recording]) -> BTreeMap<Option<&'r str>, Interrupted> {
+    /// Adds up the samples by a key. Those in our own probes are left out.
+    fn grouped<'r, Key: Ord>(
+        recordings: &[&'r Recording],
+        key_of: impl Fn(&'r Recording, &Sample) -> Key,
+    ) -> BTreeMap<Key, Interrupted> {
         let mut sums = BTreeMap::<_, Interrupted>::new();
         for &recording in recordings {
             for sample in
                 recording.distinct_cpu_samples().iter().filter(|sample| !is_in_probe(recording, sample))
             {
-                sums.entry(recording.route_of(sample)).or_default().add(recording, sample);
+                sums.entry(key_of(recording, sample)).or_default().add(recording, sample);
             }
         }
         sums
     }
 
-    /// Adds up all the samples of the recordings.
+    /// Adds up the samples of each route, and under `None` those of no route.
+    pub fn by_route<'r>(recordings: &[&'r Recording]) -> BTreeMap<Option<&'r str>, Interrupted> {
+        Interrupted::grouped(recordings, Recording::route_of)
+    }
+
+    /// Adds up the samples of all routes.
     pub fn of(recordings: &[&Recording]) -> Interrupted {
-        let mut sum = Interrupted::default();
-        for &recording in recordings {
-            recording.distinct_cpu_samples().iter().for_each(|sample| sum.add(recording, sample));
-        }
-        sum
+        Interrupted::grouped(recordings, |_, _| ()).remove(&()).unwrap_or_default()
     }
 
     /// Returns `None` if the samples are too few, or if over a hundredth of them can't be told.
