@@ -1,6 +1,7 @@
 //! Reduces a binary's `.eh_frame` and `.debug_frame` to one small rule for each range of code, simple enough
 //! for the stack walker in BPF to follow.
 
+mod inferred;
 pub(super) mod rule;
 
 pub use rule::{Cfa, Place, Rule, SP};
@@ -8,7 +9,7 @@ pub use rule::{Cfa, Place, Rule, SP};
 use super::address::ElfAddress;
 use gimli::{BaseAddresses, CieOrFde, DebugFrame, EhFrame, LittleEndian, UnwindContext, UnwindSection};
 use object::read::elf::ElfFile64;
-use object::{Object, ObjectSection, ObjectSymbol};
+use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
 use rule::{Bytes, IS_ARM64};
 use std::ops::Range;
 
@@ -69,12 +70,17 @@ impl UnwindTable {
                 Rule::only(Cfa::Signal),
             )
         });
-        for (range, rule) in stubs.chain(trampoline) {
+        // Nor does musl describe a program's entry, which makes its one call within this many bytes.
+        const ENTRY_BYTES: u64 = 23;
+        let entry = ElfAddress::range(elf.entry(), elf.entry().saturating_add(ENTRY_BYTES));
+        let entry = (elf.entry() != 0 && !IS_ARM64).then_some((entry, Rule::only(Cfa::Outermost)));
+        for (range, rule) in stubs.chain(trampoline).chain(entry) {
             if !functions.iter().any(|function| function.start < range.end && range.start < function.end) {
                 ranges.push((range, rule));
             }
         }
         functions.sort_by_key(|function| function.start);
+        ranges.extend(rules_for_bare_code(elf, &functions));
         UnwindTable { rows: rows_from_ranges(ranges), functions }
     }
 
@@ -86,6 +92,22 @@ impl UnwindTable {
         let after = self.functions.partition_point(|function| function.start <= address);
         self.functions[..after].last().filter(|function| function.contains(&address))
     }
+}
+
+/// Infers the rules of a shared library that was built without them. `described` are its functions that have rules.
+fn rules_for_bare_code(elf: &ElfFile64, described: &[Range<ElfAddress>]) -> Vec<(Range<ElfAddress>, Rule)> {
+    let is_described = |address| {
+        let after = described.partition_point(|function| function.start.0 <= address);
+        described[..after].last().is_some_and(|function| address < function.end.0)
+    };
+    let functions =
+        elf.dynamic_symbols().filter(|symbol| symbol.kind() == SymbolKind::Text && symbol.is_definition());
+    let entries: Vec<u64> = functions.map(|symbol| symbol.address()).collect();
+    let is_mostly_bare = 2 * entries.iter().filter(|&&entry| is_described(entry)).count() < entries.len();
+    let Some(text) = elf.section_by_name(".text").filter(|_| is_mostly_bare && !IS_ARM64) else {
+        return Vec::new();
+    };
+    inferred::rules(text.data().unwrap_or_default(), text.address(), entries.into_iter(), is_described)
 }
 
 /// Adds each entry's rules to `ranges`, and its function's addresses to `functions`.
