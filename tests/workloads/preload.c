@@ -20,3 +20,6 @@ int open64(const char *path, int flags, int mode)
 	}
 	return syscall(SYS_openat, CURRENT_FOLDER, path, flags, mode);
 }
+
+/* This is the function's name in musl. */
+int open(const char *path, int flags, int mode) __attribute__((alias("open64")));

@@ -15,6 +15,7 @@ pub const TEST: &[&str] = &[
     "dwz",
     "fonts-dejavu-core",
     "libjemalloc2",
+    "libnginx-mod-stream",
     "linux-perf",
     "lld",
     "lua-check",
@@ -88,16 +89,22 @@ pub fn ensure(lists: &[&[&str]]) -> Result<()> {
     })
 }
 
-/// Unpacks ClickHouse and Prometheus under `target/servers`. Installing them would enable services that listen on every address.
+/// Unpacks some servers under `target/servers`. Installing them would enable services that listen on every address.
 pub fn unpack_servers() -> Result<()> {
+    const SERVERS: [&str; 5] = ["caddy", "clickhouse-server", "haproxy", "prometheus", "varnish"];
+    const LIBRARIES: &[&str] =
+        &["clickhouse-common", "libjemalloc2", "liblua5.3-0", "libopentracing-c-wrapper0", "libvarnishapi3"];
     const SCRIPT: &str = r#"mkdir -p "$0.partial"; cd "$0.partial"
-apt-get download -qq clickhouse-server prometheus || { apt-get update -qq; apt-get download -qq clickhouse-server prometheus; }
+apt-get download -qq "$@" || { apt-get update -qq; apt-get download -qq "$@"; }
 for file in *.deb; do dpkg-deb -x "$file" . && rm "$file"; done
-mv "$0.partial" "$0""#;
+rm -rf "$0"; mv "$0.partial" "$0""#;
     let dir = lab::target_dir().join("servers");
-    if dir.exists() || lab::on_path("apt-get").is_none() {
+    if lab::on_path("apt-get").is_none() {
         return Ok(());
     }
-    ensure(&[&["clickhouse-common", "libjemalloc2"]])?;
-    lab::output(command("sh").args(["-ec", SCRIPT]).arg(dir)).map(drop)
+    ensure(&[LIBRARIES])?;
+    if SERVERS.iter().all(|server| dir.join("usr/share/doc").join(server).exists()) {
+        return Ok(());
+    }
+    lab::output(command("sh").args(["-ec", SCRIPT]).arg(dir).args(SERVERS)).map(drop)
 }

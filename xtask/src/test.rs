@@ -64,7 +64,7 @@ fn install() -> Result<()> {
     let go: &[&str] = if lab::on_path("go").is_none() { &["golang-go"] } else { &[] };
     packages::ensure(&[packages::LAB, packages::TEST, go])?;
     if let Err(error) = packages::unpack_servers() {
-        eprintln!("The fleet's scenarios will be skipped: {error:#}");
+        eprintln!("The scenarios on ClickHouse and other servers will be skipped: {error:#}");
     }
     Ok(())
 }
@@ -77,8 +77,9 @@ fn quick_lints() -> Result<()> {
         }
     }
     shell::run(&mut cargo(&["fmt", "--all", "--check"]))?;
+    shell::run(&mut cargo(&["fmt", "--all", "--check", "--manifest-path", "tests/lab/older/Cargo.toml"]))?;
     shell::run(command("luacheck").args(["--quiet", "tests"]))?;
-    shell::run(command("shellcheck").arg(".ci/run"))?;
+    shell::run(command("shellcheck").args([".ci/run", "tests/lab/build-nginx.sh"]))?;
     // The build compiles bpf/ with the same flags.
     shell::run(command("sh").args(["-c", "clang -fsyntax-only -Wall -Werror tests/workloads/*.c*"]))?;
 

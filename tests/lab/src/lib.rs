@@ -9,6 +9,7 @@ mod embedded;
 mod hot;
 mod http;
 mod load;
+mod others;
 mod process;
 mod recorder;
 mod server;
@@ -21,6 +22,7 @@ pub use embedded::{embedded_clickhouse, has_embedded_clickhouse};
 pub use hot::{Hot, Shape};
 pub use http::{Response, exchange, get, h2load};
 pub use load::{Load, Protocol, Totals};
+pub use others::Other;
 pub use process::{Cpus, Running, is_root, on_path, output};
 pub use recorder::Recorder;
 pub use server::{Key, Kind, Server, Setup, free_address};
@@ -45,6 +47,12 @@ pub fn slowness() -> u32 {
 
 pub fn target_dir() -> PathBuf {
     repository().join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
+}
+
+/// Copies a program without its symbols and its marks.
+pub fn strip(program: &Path, copy: &Path) -> anyhow::Result<()> {
+    let flags = ["--strip-all", "--remove-section", ".note.stapsdt"];
+    output(std::process::Command::new("objcopy").args(flags).arg(program).arg(copy)).map(drop)
 }
 
 /// A file of a server's package, which the tests unpack so that no service is installed.

@@ -64,11 +64,25 @@ pub struct Setup {
     pub tls: Option<Key>,
     /// A command that runs the program, such as `env` or `unshare` with their arguments.
     pub wrapper: Vec<String>,
+    /// Whether this is one of the NGINX builds of `build-nginx.sh`, which have their few modules linked in.
+    pub has_static_modules: bool,
+    /// Also have NGINX's stream module listen here, and pass the bytes on to the origin.
+    pub stream: Option<SocketAddr>,
 }
 
 impl Setup {
     pub fn new(kind: Kind, workers: usize, cpus: Cpus) -> Setup {
-        Setup { kind, program: None, workers, cpus, regression: 0, tls: None, wrapper: Vec::new() }
+        Setup {
+            kind,
+            program: None,
+            workers,
+            cpus,
+            regression: 0,
+            tls: None,
+            wrapper: Vec::new(),
+            has_static_modules: false,
+            stream: None,
+        }
     }
 
     /// Starts the proxy, with an origin of its own.
@@ -82,11 +96,15 @@ impl Setup {
         let listen_tls = secure.map(|address| {
             format!("listen {address} ssl http2; ssl_certificate cert.pem; ssl_certificate_key key.pem;")
         });
+        if let Some(stream) = self.stream {
+            let conf = format!("stream {{ server {{ listen {stream}; proxy_pass {}; }} }}", origin.address);
+            fs::write(dir.path().join("stream.conf"), conf)?;
+        }
         let fill = |http: &str| {
             http.replace("@ORIGIN@", &origin.address.to_string())
                 .replace("@TLS@", listen_tls.as_deref().unwrap_or_default())
         };
-        let mut server = match self.kind {
+        let server = match self.kind {
             Kind::Fl1 | Kind::Fl1Interpreted => {
                 fs::write(dir.path().join("proxy.lua"), include_str!("../fl1/proxy.lua"))?;
                 fs::write(dir.path().join("planted.lua"), include_str!("../fl1/planted.lua"))?;
@@ -101,7 +119,9 @@ impl Setup {
                 )?
             }
             Kind::BareNginx => {
-                fs::write(dir.path().join("faults"), "37\n")?;
+                for (name, text) in [("faults", "37\n"), ("vaults", "00\n"), ("ping", "pong\n")] {
+                    fs::write(dir.path().join(name), text)?;
+                }
                 self.nginx(&program, &fill(include_str!("../bare.conf")), dir, address)?
             }
             Kind::Fl2 | Kind::Plain => {
@@ -113,10 +133,7 @@ impl Setup {
                 Server::listen(&mut command, dir, address, self.cpus, libc::SIGKILL)?
             }
         };
-        (server._origin, server.secure) = (Some(Box::new(origin)), secure);
-        server
-            .wait_until(|server| server.secure.is_none_or(|address| TcpStream::connect(address).is_ok()))?;
-        Ok(server)
+        server.in_front_of(origin, secure)
     }
 
     fn command(&self, program: &Path) -> Command {
@@ -127,9 +144,12 @@ impl Setup {
     }
 
     fn nginx(&self, program: &Path, http: &str, dir: TempDir, address: SocketAddr) -> Result<Server> {
-        let frame = include_str!("../nginx.conf")
-            .lines()
-            .filter(|line| self.kind != Kind::BareNginx || !line.contains("module") && !line.contains("lua"));
+        let is_wanted = |line: &&str| {
+            !(self.kind == Kind::BareNginx && (line.contains("ndk") || line.contains("lua"))
+                || self.has_static_modules && (line.contains("load_module") || line.contains("gi_temp_path"))
+                || self.stream.is_none() && line.contains("stream"))
+        };
+        let frame = include_str!("../nginx.conf").lines().filter(is_wanted);
         for (name, text) in [("nginx.conf", &*frame.collect::<Vec<_>>().join("\n")), ("http.conf", http)] {
             let text = text
                 .replace("@DIR@", &dir.path().to_string_lossy())
@@ -159,7 +179,13 @@ impl Server {
         Setup::new(kind, workers, cpus).start()
     }
 
-    fn origin() -> Result<Server> {
+    pub(crate) fn in_front_of(mut self, origin: Server, secure: Option<SocketAddr>) -> Result<Server> {
+        (self._origin, self.secure) = (Some(Box::new(origin)), secure);
+        self.wait_until(|server| server.secure.is_none_or(|address| TcpStream::connect(address).is_ok()))?;
+        Ok(self)
+    }
+
+    pub(crate) fn origin() -> Result<Server> {
         let dir = folder()?;
         fs::write(dir.path().join("asset"), "0123456789abcde\n".repeat(640))?;
         let program = on_path("nginx").context("nginx is not installed")?;
@@ -171,7 +197,7 @@ impl Server {
         )
     }
 
-    fn listen(
+    pub(crate) fn listen(
         command: &mut Command,
         dir: TempDir,
         address: SocketAddr,
@@ -185,7 +211,7 @@ impl Server {
         Ok(server)
     }
 
-    fn wait_until(&mut self, ready: impl Fn(&Server) -> bool) -> Result<()> {
+    pub(crate) fn wait_until(&mut self, ready: impl Fn(&Server) -> bool) -> Result<()> {
         let start = Instant::now();
         while !ready(self) {
             // Under Valgrind a proxy can take a minute to start.
@@ -222,7 +248,7 @@ impl Server {
 }
 
 /// Makes a temporary folder that anyone can read, because NGINX's workers drop root.
-fn folder() -> Result<TempDir> {
+pub(crate) fn folder() -> Result<TempDir> {
     Ok(tempfile::Builder::new()
         .prefix("cachelens-lab-")
         .permissions(PermissionsExt::from_mode(0o755))

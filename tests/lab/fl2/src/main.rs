@@ -13,6 +13,7 @@ use pingora::http::ResponseHeader;
 use pingora::listeners::tls::TlsSettings;
 use pingora::prelude::*;
 use pingora::proxy::http_proxy;
+use pingora::proxy::subrequest::Ctx;
 use pingora::server::configuration::ServerConf;
 use pingora::services::listening::Service;
 use rules::Config;
@@ -46,8 +47,23 @@ impl ProxyHttp for Proxy {
         Verdict::default()
     }
 
+    fn allow_spawning_subrequest(&self, session: &Session, _: &Verdict) -> bool {
+        ["/sub", "/background-sub"].contains(&session.req_header().uri.path())
+    }
+
     async fn request_filter(&self, session: &mut Session, verdict: &mut Verdict) -> Result<bool> {
+        if session.subrequest_ctx.is_some() {
+            planted::fault_around_a_wait().await;
+            return reply(session, 200, Bytes::new()).await;
+        }
         marks::begin(session);
+        if let Some(spawner) = &session.subrequest_spawner {
+            let subrequest = spawner.spawn_background_subrequest(session, Ctx::builder().build());
+            if session.req_header().uri.path() == "/sub" {
+                subrequest.await.expect("the subrequest does not panic");
+            }
+            return reply(session, 200, Bytes::from_static(b"37\n")).await;
+        }
         let request = session.req_header();
         let path = request.uri.path();
         let header = |name| request.headers.get(name).and_then(|v| v.to_str().ok()).unwrap_or("");
@@ -103,7 +119,9 @@ impl ProxyHttp for Proxy {
     }
 
     async fn logging(&self, session: &mut Session, error: Option<&Error>, _: &mut Verdict) {
-        marks::end(session);
+        if session.subrequest_ctx.is_none() {
+            marks::end(session);
+        }
         if let Some(error) = error.filter(|e| e.esource() == &ErrorSource::Upstream) {
             eprintln!("{}: {error}", session.request_summary());
         }

@@ -1,0 +1,13 @@
+threads: @WORKERS@
+daemon: false
+pid_file: @DIR@/pid
+upgrade_sock: @DIR@/upgrade
+config_api_enabled: false
+config_address: @SPARE@
+proxy_address_http: @LISTEN@
+proxy_address_tls: @SECURE@
+proxy_configs: @DIR@
+upstreams_conf: @DIR@/upstreams.yaml
+log_level: error
+hc_method: HEAD
+hc_interval: 600

@@ -1,0 +1,8 @@
+provider: file
+upstreams:
+  DEFAULT:
+    paths:
+      /:
+        healthcheck: false
+        servers:
+          - "@ORIGIN@"
