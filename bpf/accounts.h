@@ -37,14 +37,20 @@ static __always_inline struct request *find_request(struct thread *t, u64 id)
 	return id ? bpf_map_lookup_elem(&cl_requests, &key) : NULL;
 }
 
-/*
- * Charges the span that just ended to `request`, if there is one, and begins the next span. If a stack was
- * sampled in the span, tells user space the span's route.
- */
+/* Begins the next span. If a stack was sampled in the last, tells user space that span's route, which may be -1. */
+static __always_inline void begin_span(struct thread *t, s32 route)
+{
+	struct span_record record = { .kind = RECORD_SPAN, .tid = t->tid, .span = t->span, .route = route };
+
+	t->span = record.span + 1 ?: 1;
+	barrier();
+	if (READ_ONCE(t->sampled_span) == record.span)
+		emit_or_tally(&record, sizeof(record), false);
+}
+
+/* Charges the span that just ended to `request`, if there is one, and begins the next span. */
 __noinline int charge_span(struct thread *t, struct request *request)
 {
-	struct span_record record = { .kind = RECORD_SPAN, .route = -1 };
-
 	if (!t)
 		return 0;
 	if (request) {
@@ -55,14 +61,42 @@ __noinline int charge_span(struct thread *t, struct request *request)
 			request->age_weighted_cpu += t->span_cost.value[0] * ((middle_ns - request->start_ns) >> 10);
 		request->waiting_ns += waited_ns(&t->waits, request->last_ns);
 		request->last_ns = t->waits.span_end_ns;
-		record.route = request->route;
 	}
-	record.tid = t->tid;
-	record.span = t->span;
-	t->span = record.span + 1 ?: 1;
-	barrier();
-	if (READ_ONCE(t->sampled_span) == record.span)
-		emit_or_tally(&record, sizeof(record), false);
+	begin_span(t, request ? request->route : -1);
+	return 0;
+}
+
+/* The request that the account with this key works for. The result's key is 0 if there is none. */
+static __always_inline struct owner owner_of(struct request *account, u64 key)
+{
+	if (!account)
+		return (struct owner){};
+	if (account->kind >= ACCOUNT_ERRAND)
+		return account->owner;
+	return (struct owner){ .key = key, .start_ns = account->start_ns, .route = account->route };
+}
+
+/* The owner's account, or NULL if that request has ended. */
+static __always_inline struct request *open_account_of(struct thread *t, struct owner *owner)
+{
+	struct request *request = find_request(t, owner->key);
+
+	return request && request->start_ns == owner->start_ns ? request : NULL;
+}
+
+/* Charges the span that just ended to a request that is running elsewhere, or that has ended, and begins the next span. */
+__noinline int charge_owner(struct thread *t, struct owner *owner)
+{
+	struct request *request;
+
+	if (!t || !owner)
+		return 0;
+	request = open_account_of(t, owner);
+	if (request)
+		add_cost(&request->cost, &t->span_cost);
+	else if (owner->key)
+		add_late_cost(owner->route, &t->span_cost);
+	begin_span(t, owner->key ? owner->route : -1);
 	return 0;
 }
 
@@ -82,14 +116,29 @@ __noinline int count_if_untimed(u32 route)
 	return true;
 }
 
+/* Gives a request the route that the thread has just read. */
+static __always_inline void set_route(struct thread *t, struct request *request, u32 route)
+{
+	request->route = route;
+	request->candidate = route == ROUTE_OTHER ? enter_candidate(&t->scratch) : 0;
+}
+
 /* Makes `t->request` the account of a new request, which the caller has counted as in flight. */
 static __always_inline void open_account(struct thread *t, u32 route, u32 admission, u64 arrival_ns, u64 start_ns)
 {
 	__builtin_memset(&t->request, 0, sizeof(t->request));
 	t->request.arrival_ns = arrival_ns < start_ns ? arrival_ns : start_ns;
 	t->request.start_ns = t->request.last_ns = start_ns;
-	t->request.route = route;
 	t->request.admission = admission;
+	set_route(t, &t->request, route);
+}
+
+/* Makes `t->request` an account that is no request. */
+static __always_inline void open_marker(struct thread *t, u32 kind)
+{
+	commit(t);
+	__builtin_memset(&t->request, 0, sizeof(t->request));
+	t->request.kind = kind;
 }
 
 /*
@@ -106,9 +155,10 @@ static __always_inline void store_account(struct thread *t, u64 id)
 	}
 }
 
-static __always_inline void delete_account(struct thread *t, u64 id)
+/* Returns false if the account was not there, as when another thread has just ended it. */
+static __always_inline bool delete_account(struct thread *t, u64 id)
 {
 	struct request_key key = { .id = id, .pid = t->pid };
 
-	bpf_map_delete_elem(&cl_requests, &key);
+	return !bpf_map_delete_elem(&cl_requests, &key);
 }

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "threads.h"
+#include "witness.h"
 
 /* The length of a jiffy, which is the kernel's timer tick. */
 const volatile u32 jiffy_ns;
@@ -50,8 +50,10 @@ static __always_inline int note_arrival(struct thread *t, struct sock *sk)
 	if (t->arrival.ns && t->arrival.socket == (u64)sk && t->arrival.span == t->span)
 		return 0;
 	tcp = bpf_skc_to_tcp_sock(sk);
-	if (tcp)
-		t->arrival = (struct arrival){ .ns = last_data_ns(tcp), .socket = (u64)sk, .span = t->span };
+	if (!tcp)
+		return 0;
+	t->arrival = (struct arrival){ .ns = last_data_ns(tcp), .socket = (u64)sk, .span = t->span };
+	witness_read(sk, tcp);
 	return 0;
 }
 

@@ -4,6 +4,7 @@
  * sampler and the request probes share each thread's state.
  */
 #include "sockets.h"
+#include "sweep.h"
 #include "turns.h"
 #include "watch.h"
 
@@ -21,6 +22,7 @@ EXPORT(enum, column);
 EXPORT(enum, blocker);
 EXPORT(enum, admission);
 EXPORT(enum, traffic);
+EXPORT(enum, follower);
 EXPORT(struct, turn_record);
 EXPORT(struct, slow_record);
 EXPORT(enum, record_kind);

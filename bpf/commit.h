@@ -71,6 +71,12 @@ __noinline int remove_from_in_flight(u32 admission)
 	return 0;
 }
 
+/* The CPU time without the probes' cost, or 0 if it is incomplete. */
+static __always_inline u64 net_cpu_ns(struct cost *cost)
+{
+	return !(cost->unknown & 1) && cost->value[0] > cost->probe_ns ? cost->value[0] - cost->probe_ns : 0;
+}
+
 /* Adds the request to its worker's totals. Only one thread writes an entry, so it needs no atomics. */
 __noinline int add_to_worker(struct thread *t)
 {
@@ -91,8 +97,7 @@ __noinline int add_to_worker(struct thread *t)
 		return 0;
 	}
 	worker->requests++;
-	if (!(t->request.cost.unknown & 1) && t->request.cost.value[0] > t->request.cost.probe_ns)
-		worker->cpu_ns += t->request.cost.value[0] - t->request.cost.probe_ns;
+	worker->cpu_ns += net_cpu_ns(&t->request.cost);
 	worker->running_ns += t->waits.running_ns;
 	worker->runnable_ns += t->waits.runnable_ns;
 	t->waits.running_ns = t->waits.runnable_ns = 0;
@@ -174,8 +179,10 @@ __noinline int commit(struct thread *t)
 	off_cpu_ns = wall_ns > t->request.cost.value[0] ? wall_ns - t->request.cost.value[0] : 0;
 	if (t->request.waiting_ns > off_cpu_ns)
 		t->request.waiting_ns = off_cpu_ns;
+	if (t->request.candidate)
+		t->request.route = route_of_candidate(t->request.candidate, net_cpu_ns(&t->request.cost));
 	if (READ_ONCE(by_status))
-		t->request.route = route_with_status(&t->scratch, t->request.route, t->request.status);
+		t->request.route = route_with_status(t->request.route, t->request.status);
 	histograms_add(&t->request, wall_ns);
 	add_to_worker(t);
 	send_if_slow(t, wall_ns);

@@ -13,6 +13,8 @@
 #include <bpf/bpf_core_read.h>
 
 #define READ_ONCE(x) (*(volatile typeof(x) *)&(x))
+/* The first eight bytes of a string, as a little-endian word. */
+#define WORD(text) (*(u64 *)(text "\0\0\0\0\0\0\0\0"))
 #define CACHE_LINE_BYTES 64
 /*
  * The deepest nesting at which the profiler's PID namespace is found. The kernel allows 32 levels, but each

@@ -105,3 +105,22 @@ static __always_inline void histograms_add(struct request *request, u64 wall_ns)
 	for (u32 i = 0; i < BLOCKERS; i++)
 		sum_add(&sums->blocked_ns[i], request->blocked_ns[i]);
 }
+
+/* Adds cost that comes after its request has ended. It shows in the route's means, and not in its percentiles. */
+__noinline int add_late_cost(u32 route, struct cost *cost)
+{
+	u32 row = row_of(route), first = row * (COLUMN_METERS + meter_count) + COLUMN_METERS;
+	struct route_sums *sums = bpf_map_lookup_elem(&cl_sums, &row);
+
+	if (!sums || !cost)
+		return 0;
+	sum_add(&sums->probe_ns, cost->probe_ns);
+	for (u32 i = 0; i < MAX_METERS && i < meter_count; i++) {
+		u32 index = first + i;
+		struct histogram *histogram = bpf_map_lookup_elem(&cl_histograms, &index);
+
+		if (histogram && !(READ_ONCE(cost->unknown) >> i & 1))
+			sum_add(&histogram->sum, cost->value[i]);
+	}
+	return 0;
+}

@@ -14,23 +14,25 @@
 #define MAX_STEPS 192
 #define MAX_DIGITS 16
 #define LONGEST_METHOD 16
+/* The most pieces of one write that are read. Varnish makes two of each field. */
+#define MAX_PIECES 256
 
 /* What is left of a response is a number of bytes, or else one of these. */
 enum { BODY_CHUNKED = -1, BODY_UNTIL_CLOSE = -2 };
 
-/* The first eight bytes of a string, as a little-endian word. */
-#define WORD(text) (*(u64 *)(text "\0\0\0\0\0\0\0\0"))
 #define EACH_BYTE(value) ((value) * 0x0101010101010101ULL)
 
 /* Whether `word` starts with the text, which has under eight bytes. */
 #define STARTS_WITH(word, text) (((word) & ((1ULL << 8 * (sizeof(text) - 1)) - 1)) == WORD(text))
 
-/* The search of one response's head. Positions are kept in map memory, where the verifier does not track them. */
-struct response_head {
-	u8 text[HEAD_BYTES + 16]; /* The spare bytes let two words be read from any position. */
+/* The search of one message's head. Positions are kept in map memory, where the verifier does not track them. */
+struct message_head {
+	u8 text[2 * HEAD_BYTES]; /* The verifier can't tell that only half is used. */
 	u32 length;
 	u32 at;
 	s64 body; /* the length of the body, or a `BODY_` value */
+	u64 unread; /* the bytes of the call that lie in pieces not yet reached */
+	struct bytes piece; /* the piece that was last reached */
 };
 
 /* The programs on socket calls never nest on a CPU, so they share a buffer. */
@@ -38,12 +40,29 @@ struct {
 	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
 	__uint(max_entries, 1);
 	__type(key, u32);
-	__type(value, struct response_head);
+	__type(value, struct message_head);
 } cl_heads SEC(".maps");
 
 enum opening { OPENING_OTHER, OPENING_REQUEST, OPENING_HEAD_REQUEST, OPENING_TLS_RECORD };
 
-/* Returns the `enum opening` of some bytes from a client. A request is a method, a space and a target. */
+/* A TLS record has a header of five bytes: its type, a version that is 3.1 or 3.3, and the length of its payload. */
+enum { RECORD_CHANGE_CIPHER = 20, RECORD_HANDSHAKE = 22, RECORD_DATA = 23 };
+#define RECORD_HEADER_BYTES 5
+
+static __always_inline bool is_tls_record(u64 header)
+{
+	return (header & 0xfdfffc) == 0x010314;
+}
+
+static __always_inline u32 record_length(u64 header)
+{
+	return __builtin_bswap16(header >> 24);
+}
+
+/*
+ * Returns the `enum opening` of some bytes from a client. A request is a method, a space and a target. Go's server may
+ * have read the first letter by itself, while it watched for the client to leave.
+ */
 __noinline int opening_of(u64 address, u64 length)
 {
 	union {
@@ -53,10 +72,9 @@ __noinline int opening_of(u64 address, u64 length)
 
 	if (!length || bpf_probe_read_user(&start, sizeof(start), (void *)address))
 		return OPENING_OTHER;
-	/* A record starts with its type, from 20 to 23, and a version that is 3.1 or 3.3. */
-	if ((start.word & 0xfdfffc) == 0x010314)
+	if (is_tls_record(start.word))
 		return OPENING_TLS_RECORD;
-	if (STARTS_WITH(start.word, "HEAD "))
+	if (STARTS_WITH(start.word, "HEAD ") || STARTS_WITH(start.word, "EAD "))
 		return OPENING_HEAD_REQUEST;
 	if (start.word == WORD("CONNECT ") || start.word == WORD("OPTIONS "))
 		return OPENING_REQUEST;
@@ -64,7 +82,7 @@ __noinline int opening_of(u64 address, u64 length)
 	for (u32 i = 0; i < LONGEST_METHOD; i++) {
 		u8 *next = &start.text[i + 1];
 
-		if (start.text[i] == ' ' && i >= 3 && i + 1 < length)
+		if (start.text[i] == ' ' && i >= 2 && i + 1 < length)
 			return next[0] == '/' || (next[0] == 'h' && next[1] == 't') ? OPENING_REQUEST : OPENING_OTHER;
 		if (start.text[i] < 'A' || start.text[i] > 'Z')
 			break;
@@ -77,7 +95,7 @@ static __always_inline bool opens_request(u32 opening)
 	return opening == OPENING_REQUEST || opening == OPENING_HEAD_REQUEST;
 }
 
-static __always_inline u64 word_of(struct response_head *head, u32 at)
+static __always_inline u64 word_of(struct message_head *head, u32 at)
 {
 	at %= HEAD_BYTES;
 	barrier_var(at);
@@ -85,7 +103,7 @@ static __always_inline u64 word_of(struct response_head *head, u32 at)
 }
 
 /* Reads the number that follows the name of the Content-Length field. */
-__noinline int read_content_length(struct response_head *head)
+__noinline int read_content_length(struct message_head *head)
 {
 	if (!head)
 		return 0;
@@ -102,7 +120,7 @@ __noinline int read_content_length(struct response_head *head)
 }
 
 /* Moves on to the next line, and notes a field there that frames the body. Returns true at the end of the head. */
-__noinline int step_through_head(struct response_head *head)
+__noinline int step_through_head(struct message_head *head)
 {
 	u64 line_feeds = 0, name, rest;
 
@@ -133,34 +151,68 @@ __noinline int step_through_head(struct response_head *head)
 	return false;
 }
 
-/* The status of a response that starts with this text, or 0 if none does. */
-static __always_inline u32 status_in(struct response_head *head)
+/* The status of a response that starts with these two words, or 0 if none does. */
+static __always_inline u32 status_in(u64 first, u64 second)
 {
-	u8 *digits = &head->text[sizeof("HTTP/1.1")];
-
-	if (head->length < sizeof("HTTP/1.1 200") || !STARTS_WITH(word_of(head, 0), "HTTP/1."))
+	if (!STARTS_WITH(first, "HTTP/1."))
 		return 0;
-	return (digits[0] & 15) * 100 + (digits[1] & 15) * 10 + (digits[2] & 15);
+	return (second >> 8 & 15) * 100 + (second >> 16 & 15) * 10 + (second >> 24 & 15);
 }
 
-/* Copies the bytes that may start a response. Returns NULL if they can't be read. */
-static __always_inline struct response_head *read_head(struct bytes *bytes)
+/* An interim response is followed by another, unless it switches protocols. */
+static __always_inline bool is_final(u32 status)
+{
+	return status >= 200 || status == 101;
+}
+
+/* Moves on to the piece that is listed at `address`, and copies it until `text` has `wanted` bytes. */
+__noinline int take_piece(struct message_head *head, u64 address, u64 wanted)
+{
+	u64 at, length;
+
+	if (!head || (address && bpf_probe_read_user(&head->piece, sizeof(head->piece), (void *)address)))
+		return false;
+	head->piece.length = head->piece.length < head->unread ? head->piece.length : head->unread;
+	head->unread -= head->piece.length;
+	at = head->length;
+	length = wanted <= at ? 0 : head->piece.length < wanted - at ? head->piece.length : wanted - at;
+	barrier_var(at);
+	barrier_var(length);
+	if (at > HEAD_BYTES || length > HEAD_BYTES ||
+	    bpf_probe_read_user(&head->text[at], length, (void *)head->piece.address))
+		return false;
+	head->length += length;
+	return true;
+}
+
+static __always_inline struct message_head *scratch_head(void)
 {
 	u32 zero = 0;
-	struct response_head *head = bpf_map_lookup_elem(&cl_heads, &zero);
-	u64 length = bytes->length;
 
-	barrier_var(length);
-	if (length > HEAD_BYTES)
-		length = HEAD_BYTES;
-	if (!head || bpf_probe_read_user(head->text, length, (void *)bytes->address))
-		return NULL;
-	head->length = length;
-	return head;
+	return bpf_map_lookup_elem(&cl_heads, &zero);
+}
+
+/*
+ * Copies up to `wanted` of the `total` bytes that a call has moved, and leaves its last piece in `piece`. `vector` lists
+ * the pieces, or is 0 if `first` is the only one.
+ */
+__noinline int gather(struct message_head *head, struct bytes *first, u64 vector, u64 total, u64 wanted)
+{
+	if (!head || !first)
+		return false;
+	head->length = 0;
+	head->unread = total;
+	head->piece = *first;
+	if (!take_piece(head, 0, wanted))
+		return false;
+	for (u32 i = 1; vector && i < MAX_PIECES && READ_ONCE(head->unread); i++)
+		if (!take_piece(head, vector + i * sizeof(struct bytes), wanted))
+			return false;
+	return true;
 }
 
 /* Leaves the head's length in `at`, and its body's in `body`. Returns false if the text has no whole head. */
-__noinline int measure_head(struct response_head *head)
+__noinline int measure_head(struct message_head *head)
 {
 	if (!head)
 		return false;

@@ -24,6 +24,8 @@ enum {
 	BPF_MAP_TYPE_PERCPU_HASH = 5,
 	BPF_MAP_TYPE_PERCPU_ARRAY = 6,
 	BPF_MAP_TYPE_ARRAY_OF_MAPS = 12,
+	BPF_MAP_TYPE_QUEUE = 22,
+	BPF_MAP_TYPE_SK_STORAGE = 24,
 	BPF_MAP_TYPE_RINGBUF = 27,
 	BPF_MAP_TYPE_TASK_STORAGE = 29,
 };
@@ -47,6 +49,8 @@ enum {
 /* These values are ABI, from the kernel's socket.h, tcp_states.h, errno-base.h and sched.h. */
 enum { TCP_FIN_WAIT1 = 4, TCP_LAST_ACK = 9 };
 enum { EINTR = 4, EAGAIN = 11 };
+enum { MSG_PEEK = 2 };
+enum { SOCK_DGRAM = 2 };
 enum { AF_UNIX = 1, AF_INET = 2, AF_INET6 = 10 };
 enum { TASK_INTERRUPTIBLE = 1, TASK_UNINTERRUPTIBLE = 2 };
 
@@ -167,6 +171,7 @@ struct sock {
 	struct sock_common __sk_common;
 	struct socket *sk_socket;
 	u32 sk_max_ack_backlog;
+	u16 sk_type;
 };
 
 struct unix_sock {

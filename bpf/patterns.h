@@ -25,6 +25,9 @@ struct route_scratch {
 	u8 host[LINE_BYTES]; /* empty where it is not known */
 	u64 method; /* the method's first eight letters, or 0 where it is not known */
 	struct route_name name;
+	u32 name_length; /* the bytes of `name.text` that are filled in */
+	u32 segments; /* the segments of the path that `name` has reached */
+	u32 unnumbered; /* the hash of `name` if that was last refused a number, or else 0 */
 	u32 path_at; /* where the path starts in `line` */
 	u32 length; /* the bytes of `line` that are filled in */
 	u32 is_raw_http; /* whether `line` is raw HTTP/1 text, in which a space ends the path */
@@ -32,7 +35,6 @@ struct route_scratch {
 	u32 pattern_at;
 	u32 star_text_at; /* where the text that the last `*` covers ends, for backtracking */
 	u32 star_pattern_at; /* the position in the pattern after the last `*` */
-	u32 pad;
 };
 
 enum match { MATCH_NO, MATCH_YES, MATCH_UNFINISHED };

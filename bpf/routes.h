@@ -1,22 +1,21 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * Reads a request's route from the target's memory, and gives each distinct route a small number. A route is
- * a class of requests: the first --route rule that matches, or else the first segment of the path. A site is
- * a probed instruction.
+ * Reads a request's route from the target's memory. A route is a class of requests: the first --route rule that
+ * matches, or else the first segments of the path, and either may be divided by method and by host. A site is a
+ * probed instruction.
  */
 #pragma once
 
-#include "patterns.h"
+#include "route_numbers.h"
 
-#define ROUTE_OTHER 0 /* the catch-all route, for a path that is unreadable or finds the table full */
 #define ROUTE_INCOMPLETE (-1) /* too little of the request has arrived to tell its route */
 #define MAX_SITES 4096 /* sites over all builds of the target; a generous bound, since each is small */
 #define MAX_PATH_BYTES (1 << 20) /* a greater length is taken for a misread field, not a real path */
 
-const volatile u32 route_cap = 1; /* the most routes that can be numbered */
-u32 routes_used;
+u32 route_depth; /* the segments of the path that name a route */
+u32 by_method; /* whether a route's name starts with the method */
+u32 by_host; /* whether a route's name has the host before its path */
 u32 rules_need_host; /* whether any --route rule has a host pattern */
-u32 by_status; /* whether --by-status divides each route by class of HTTP status */
 
 /* The sites, indexed by the uprobe's attach cookie. */
 struct {
@@ -26,81 +25,15 @@ struct {
 	__type(value, struct site);
 } cl_sites SEC(".maps");
 
-/* The number of each route, by its name. */
-struct {
-	__uint(type, BPF_MAP_TYPE_HASH);
-	__uint(max_entries, 1);
-	__type(key, struct route_name);
-	__type(value, u32);
-} cl_routes SEC(".maps");
-
-/*
- * The last quarter of the routes' numbers are kept for names that recur, so that a scanner's paths can't take
- * them all. The count of sightings is a judgement: a busy route reaches it at once, and a scan seldom does.
- */
-#define RESERVED_ROUTE_FRACTION 4
-#define SIGHTINGS_FOR_RESERVED_ROUTE 8
-#define CANDIDATE_SLOTS 256
-
-/* The names that are waiting for a reserved number, by hash. A name evicts any other that has its slot. */
-static struct {
-	u32 hash;
-	u32 sightings;
-} route_candidates[CANDIDATE_SLOTS];
-
-/* Counts a sighting of a name that has no number yet, and returns whether it should now be given one. */
-static __always_inline bool earns_route(const u64 *name)
+static __always_inline bool needs_host(void)
 {
-	u32 used = READ_ONCE(routes_used), hash, slot;
-
-	if (used >= route_cap)
-		return false;
-	if (used < route_cap - (route_cap - 1) / RESERVED_ROUTE_FRACTION)
-		return true;
-	hash = hash_words(name, ROUTE_BYTES / 8);
-	slot = hash % CANDIDATE_SLOTS;
-	if (route_candidates[slot].hash != hash) {
-		route_candidates[slot].hash = hash;
-		route_candidates[slot].sightings = 0;
-	}
-	return ++route_candidates[slot].sightings >= SIGHTINGS_FOR_RESERVED_ROUTE;
+	return READ_ONCE(by_host) || READ_ONCE(rules_need_host);
 }
 
-/* Returns the number of the route with this name, and assigns the next number if the name is new. */
-static __always_inline u32 intern_route(struct route_name *found)
+/* Whether a route depends on more of a request than the first segment of its path. */
+static __always_inline bool needs_whole_line(void)
 {
-	/* Linux 6.1 refuses a map key that comes from a global function's argument, hence the copy. */
-	u64 name[ROUTE_BYTES / 8];
-	u32 *known, id;
-
-	__builtin_memcpy(name, found, sizeof(name));
-	known = bpf_map_lookup_elem(&cl_routes, name);
-	if (known)
-		return *known;
-	if (earns_route(name)) {
-		id = __sync_fetch_and_add(&routes_used, 1);
-		if (id < route_cap)
-			bpf_map_update_elem(&cl_routes, name, &id, BPF_NOEXIST);
-		/* Another CPU may have added the same name first. */
-		known = bpf_map_lookup_elem(&cl_routes, name);
-		if (known)
-			return *known;
-	}
-	tally(TALLY_ROUTE_TABLE_FULL, 1);
-	return ROUTE_OTHER;
-}
-
-/*
- * Returns the subdivision of `route` for this class of status (2xx, 5xx), or `route` if there is no status.
- */
-__noinline int route_with_status(struct route_scratch *s, u32 route, u32 status)
-{
-	if (!s || route == ROUTE_OTHER || status < 100 || status > 599)
-		return route;
-	__builtin_memset(&s->name, 0, sizeof(s->name));
-	s->name.text[1] = status / 100;
-	*(u32 *)&s->name.text[4] = route;
-	return intern_route(&s->name);
+	return READ_ONCE(route_rule_count) || READ_ONCE(route_depth) != 1 || READ_ONCE(by_host) || READ_ONCE(by_method);
 }
 
 static __always_inline bool read_text(u8 *to, u64 address, u64 length, u64 max_length)
@@ -115,7 +48,7 @@ static __always_inline bool read_line(struct route_scratch *s, u64 address, u64 
 {
 	s->length = length < LINE_BYTES ? length : LINE_BYTES;
 	s->is_raw_http = is_raw_http;
-	s->method = s->host[0] = s->path_at = 0;
+	s->method = s->host[0] = s->path_at = s->unnumbered = 0;
 	return length && length < MAX_PATH_BYTES && read_text(s->line, address, length, LINE_BYTES);
 }
 
@@ -126,10 +59,20 @@ __noinline int read_host(struct route_scratch *s, u64 address, u64 length)
 	return 0;
 }
 
-/* Keeps the method's first eight letters. */
-static __always_inline void set_method(struct route_scratch *s, u64 letters, u64 length)
+/* Keeps the method's first eight letters. A usual method gets its first letter back, if that was read by itself. */
+__noinline int set_method(struct route_scratch *s, u64 letters, u64 length)
 {
-	s->method = length >= 8 ? letters : letters & ((1ULL << 8 * length) - 1);
+	const u64 usual[] = { WORD("GET"), WORD("HEAD"), WORD("POST"), WORD("PUT"), WORD("PATCH"), WORD("DELETE") };
+	u64 method = length >= 8 ? letters : letters & ((1ULL << 8 * length) - 1);
+
+	if (!s)
+		return 0;
+	s->method = method;
+#pragma unroll
+	for (u32 i = 0; i < sizeof(usual) / sizeof(*usual); i++)
+		if (method == usual[i] >> 8)
+			s->method = usual[i];
+	return 0;
 }
 
 /* Moves `path_at` to the next `wanted` byte. The function is global so that it is verified only once. */
@@ -149,27 +92,59 @@ __noinline int seek_byte(struct route_scratch *s, u32 length, u8 wanted)
 	return false;
 }
 
-/* Copies the path's first segment, from `path_at`, into `name`. Returns false if the text ran out first. */
-__noinline int copy_segment(struct route_scratch *s, u32 length, bool is_raw_http)
+static __always_inline void append_to_name(struct route_scratch *s, u8 c)
+{
+	u64 at = READ_ONCE(s->name_length);
+
+	barrier_var(at);
+	if (at < ROUTE_BYTES) {
+		s->name.text[at] = c;
+		s->name_length = at + 1;
+	}
+}
+
+/* Starts `name` afresh, with the method and the host if routes are divided by them. */
+__noinline int begin_name(struct route_scratch *s)
+{
+	if (!s)
+		return 0;
+	__builtin_memset(&s->name, 0, sizeof(s->name));
+	s->name_length = 0;
+	if (READ_ONCE(by_method) && s->method) {
+		for (u32 i = 0; i < 8 && (u8)(s->method >> 8 * i); i++)
+			append_to_name(s, s->method >> 8 * i);
+		append_to_name(s, ' ');
+	}
+	for (u32 i = 0; i < ROUTE_BYTES && READ_ONCE(by_host) && text_byte(s, i, true); i++)
+		append_to_name(s, text_byte(s, i, true));
+	if ((READ_ONCE(by_method) && !s->method) || (READ_ONCE(by_host) && !s->host[0]))
+		tally(TALLY_RULE_UNDECIDED, 1);
+	return 0;
+}
+
+/* Adds the first segments of the path, from `path_at`, to `name`. Returns false if the text ran out first. */
+__noinline int append_segments(struct route_scratch *s)
 {
 	if (!s)
 		return false;
-	__builtin_memset(&s->name, 0, sizeof(s->name));
+	s->segments = 0;
 	for (u32 i = 0; i < ROUTE_BYTES; i++) {
 		u32 at = READ_ONCE(s->path_at) + i;
-		u8 c = s->line[at % LINE_BYTES];
+		u8 c = text_byte(s, at, false);
 
-		if (at >= length)
-			return false;
-		if ((c == '/' && i) || c == '?' || c == '#' || c == ';' || (is_raw_http && c <= ' '))
+		if (!c)
+			return at < s->length;
+		if (c == '/' && ++READ_ONCE(s->segments) > READ_ONCE(route_depth))
 			return true;
-		s->name.text[i] = c;
+		append_to_name(s, c);
 	}
 	return true;
 }
 
-static __always_inline s32 tally_unreadable(void)
+static __always_inline s32 tally_unreadable(struct route_scratch *s)
 {
+	if (s)
+		s->unnumbered = 0;
 	tally(TALLY_ROUTE_UNREADABLE, 1);
 	return ROUTE_OTHER;
 }
@@ -182,15 +157,19 @@ __noinline int route_of_path(struct route_scratch *s)
 	if (!s)
 		return ROUTE_OTHER;
 	route = READ_ONCE(route_rule_count) ? route_by_rules(s) : -1;
-	if (route >= 0)
+	if (route >= 0 && !READ_ONCE(by_method) && !READ_ONCE(by_host))
 		return route;
-	copy_segment(s, s->length, s->is_raw_http);
-	return intern_route(&s->name);
+	begin_name(s);
+	if (route >= 0)
+		s->name.parent = route;
+	else
+		append_segments(s);
+	return number_of_route(s);
 }
 
 /*
  * Whether the path in `line`, as a client sent it, has an escape, a dot segment or an empty segment that could
- * change its route. Without --route rules only the first segment's escapes can.
+ * change its route. By default only the first segment's escapes can.
  */
 __noinline int needs_decoding(struct route_scratch *s)
 {
@@ -204,7 +183,7 @@ __noinline int needs_decoding(struct route_scratch *s)
 		if ((before == '/' && c == '.') || (matters && (c == '%' || (before == '/' && c == '/'))))
 			return true;
 		if (c == '/')
-			matters = READ_ONCE(route_rule_count) != 0;
+			matters = needs_whole_line();
 	}
 	return false;
 }
@@ -232,8 +211,8 @@ __noinline int route_of_fields(struct route_scratch *s, struct site *site, u64 r
 	u64 string[2], letters;
 
 	if (!s || !site || !read_first_path(s, site, request))
-		return tally_unreadable();
-	if (READ_ONCE(route_rule_count)) {
+		return tally_unreadable(s);
+	if (needs_whole_line()) {
 		if (site->host_offset &&
 		    !bpf_probe_read_user(string, sizeof(string), (void *)request + site->host_offset))
 			read_host(s, string[1], string[0]);
@@ -270,13 +249,13 @@ __noinline int route_of_slices(struct route_scratch *s, struct site *site, u64 h
 
 	if (!s || !site || bpf_probe_read_user(first, sizeof(first), (void *)header + site->route_offset) ||
 	    bpf_probe_read_user(second, sizeof(second), (void *)header + site->host_offset))
-		return tally_unreadable();
+		return tally_unreadable(s);
 	if (read_line(s, first[0], first[1], false) && s->line[0] == '/')
 		read_host(s, second[0], second[1]);
 	else if (read_line(s, second[0], second[1], false) && s->line[0] == '/')
 		read_host(s, first[0], first[1]);
 	else
-		return tally_unreadable();
+		return tally_unreadable(s);
 	return route_of_path(s);
 }
 
@@ -284,26 +263,28 @@ __noinline int route_of_slices(struct route_scratch *s, struct site *site, u64 h
 __noinline int route_of_text(struct route_scratch *s, u64 address, u64 length)
 {
 	if (!s || !read_line(s, address, length, false) || !s->line[0])
-		return tally_unreadable();
+		return tally_unreadable(s);
 	if (s->line[0] == '/')
 		return route_of_path(s);
 	__builtin_memset(&s->name, 0, sizeof(s->name));
 	read_text(s->name.text, address, length, ROUTE_BYTES);
-	return intern_route(&s->name);
+	return number_of_route(s);
 }
 
-/* Returns where the Host field's value starts in one piece of an HTTP/1 header, or 0. */
+/* Returns where the Host field's value starts in one piece of an HTTP/1 header, or 0, or -1 if the header ends first. */
 __noinline int find_host(struct route_scratch *s, u64 address, u64 length)
 {
 	const u64 wanted = 0x0a686f73743a, lower_case = 0x2020202000; /* "\nhost:" */
 	u64 last_bytes = 0;
 
 	if (!s || !read_text(s->host, address, length, LINE_BYTES))
-		return 0;
+		return -1;
 	for (u32 i = 0; i < LINE_BYTES && i < length; i++) {
 		last_bytes = last_bytes << 8 | s->host[i];
 		if (((last_bytes & 0xffffffffffff) | lower_case) == wanted)
 			return i + 1;
+		if ((last_bytes & 0xffff) == 0x0a0d || (last_bytes & 0xffff) == 0x0a0a)
+			return -1;
 	}
 	return 0;
 }
@@ -313,10 +294,12 @@ __noinline int read_host_field(struct route_scratch *s, u64 address, u64 length)
 {
 	/* The pieces overlap, so that none splits the field's name. */
 	for (u64 piece = 0; s && piece < HEADER_BYTES && piece < length; piece += LINE_BYTES - 8) {
-		u64 at = find_host(s, address + piece, length - piece);
+		s64 at = find_host(s, address + piece, length - piece);
 		u8 first = 0;
 
 		s->host[0] = 0;
+		if (at < 0)
+			break;
 		if (!at)
 			continue;
 		at += piece;
@@ -332,11 +315,11 @@ __noinline int read_host_field(struct route_scratch *s, u64 address, u64 length)
 /* Reads the route from the bytes of an HTTP/1 request, which may have arrived only in part. */
 __noinline int route_of_request_line(struct route_scratch *s, u64 address, u64 total_length)
 {
-	u32 length;
+	u32 length, path_at;
 	bool found;
 
 	if (!s || !read_line(s, address, total_length, true))
-		return total_length ? tally_unreadable() : ROUTE_INCOMPLETE;
+		return total_length ? tally_unreadable(s) : ROUTE_INCOMPLETE;
 	length = READ_ONCE(s->length);
 	found = seek_byte(s, length, ' ');
 	set_method(s, *(u64 *)s->line, s->path_at++);
@@ -348,14 +331,20 @@ __noinline int route_of_request_line(struct route_scratch *s, u64 address, u64 t
 		s->path_at += 2;
 		found = seek_byte(s, length, '/');
 	}
-	if (!found || !copy_segment(s, length, true))
-		return length < LINE_BYTES && s->line[(length - 1) % LINE_BYTES] != '\n' ?
-			ROUTE_INCOMPLETE : ROUTE_OTHER;
-	if (!READ_ONCE(route_rule_count))
-		return intern_route(&s->name);
-	if (length < LINE_BYTES && s->line[(length - 1) % LINE_BYTES] != '\n')
+	if (found && !needs_whole_line()) {
+		begin_name(s);
+		if (append_segments(s))
+			return number_of_route(s);
+	}
+	/* Only a line that has ended, or that fills the buffer, is whole. */
+	path_at = s->path_at;
+	s->path_at = 0;
+	if (length < LINE_BYTES && !seek_byte(s, length, '\n'))
 		return ROUTE_INCOMPLETE;
-	if (READ_ONCE(rules_need_host))
+	s->path_at = path_at;
+	if (!found)
+		return ROUTE_OTHER;
+	if (needs_host())
 		read_host_field(s, address, total_length);
 	return route_of_path(s);
 }

@@ -76,7 +76,7 @@ static __always_inline s32 route_at(struct thread *t, struct site *site)
 static __always_inline void start_request(struct thread *t, struct site *site, u64 id, u64 time_ns)
 {
 	/* A marked or named function may start a request that no socket brought. */
-	bool follows_a_read = !site->is_mark && (site->route_source != ROUTE_FIXED || site->actions & ACTION_SPAWN);
+	bool follows_a_read = !site->has_operands && (site->route_source != ROUTE_FIXED || site->actions & ACTION_SPAWN);
 	u32 admission = READ_ONCE(admitting);
 	struct request *stale;
 	s32 route;
@@ -108,7 +108,7 @@ static __always_inline void read_arguments(struct thread *t, struct site *site, 
 	t->arguments[1] = ARG1(regs);
 	t->arguments[2] = ARG2(regs);
 	t->arguments[3] = ARG3(regs);
-	if (!site->is_mark)
+	if (!site->has_operands)
 		return;
 	for (u32 i = 0; i < MARK_ARGUMENTS; i++) {
 		struct operand *operand = &site->operands[i];
@@ -144,13 +144,9 @@ static __always_inline u64 key_at(struct thread *t, struct site *site)
 	}
 }
 
-/*
- * Handles ACTION_ACCEPT, which notes a new request's route, and ACTION_SPAWN, which starts that request.
- * Neither action ends a span, so the hit's cost is left for the next site to charge.
- */
+/* Handles ACTION_ACCEPT, which notes a new request's route, and ACTION_SPAWN, which starts that request. */
 static __always_inline int accept_or_spawn(struct thread *t, struct site *site)
 {
-	t->deferred_probe_ns += site->cost_ns + site->step_ns;
 	if (site->actions & ACTION_SPAWN && t->accepted_route)
 		start_request(t, site, key_at(t, site), bpf_ktime_get_ns());
 	t->accepted_route =
@@ -159,12 +155,11 @@ static __always_inline int accept_or_spawn(struct thread *t, struct site *site)
 	return 0;
 }
 
-/* Handles ACTION_RESPOND for request `id`. It ends no span, so the hit's cost is left for the next site to charge. */
+/* Handles ACTION_RESPOND for request `id`. */
 static __always_inline int note_status(struct thread *t, struct site *site, u64 id)
 {
 	struct request *request = find_request(t, id);
 
-	t->deferred_probe_ns += site->cost_ns + site->step_ns;
 	if (request)
 		bpf_probe_read_user(&request->status, sizeof(u16), (void *)key_at(t, site) + site->status_offset);
 	return 0;
@@ -236,10 +231,15 @@ static __always_inline int reach_site(struct registers *regs)
 		return 0;
 	}
 	actions = site->actions;
+	if (site->is_on_every_request)
+		tally_cost(TALLY_EVERY_REQUEST_HITS, 1);
 	if (actions & ACTION_POLL && !from_event_loop(t, regs->sp))
 		return 0;
 
 	read_arguments(t, site, regs);
+	/* These actions end no span, so the hit's cost is left for the next site to charge. */
+	if (actions & (ACTION_ACCEPT | ACTION_SPAWN | ACTION_RESPOND))
+		t->deferred_probe_ns += site->cost_ns + site->step_ns;
 	if (actions & (ACTION_ACCEPT | ACTION_SPAWN))
 		return t->epoch == epoch ? accept_or_spawn(t, site) : 0;
 	t->accepted_route = 0;

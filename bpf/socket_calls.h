@@ -15,20 +15,28 @@ struct bytes {
 	u64 length;
 };
 
+/* The list of `struct bytes` that the current call has moved, or 0 if the call takes no list. */
+static __always_inline u64 vector_of_call(struct task_struct *task)
+{
+	struct pt_regs *call = (struct pt_regs *)bpf_task_pt_regs(task);
+	u64 number = call->orig_ax;
+
+	if (number == NR_SENDMSG || number == NR_RECVMSG)
+		return word_at(call->si + MESSAGE_VECTOR);
+	return number == NR_READV || number == NR_WRITEV ? call->si : 0;
+}
+
 /* The first of the `total` bytes that the current call has moved. There are none in a call such as sendfile. */
 static __always_inline struct bytes first_bytes_of_call(struct task_struct *task, u64 total)
 {
 	struct pt_regs *call = (struct pt_regs *)bpf_task_pt_regs(task);
-	u64 number = call->orig_ax, buffer = call->si;
-	struct bytes first = {};
+	u64 number = call->orig_ax;
+	struct bytes first;
 
 	if (number == NR_READ || number == NR_WRITE || number == NR_SENDTO || number == NR_RECVFROM)
-		return (struct bytes){ .address = buffer, .length = total };
-	if (number == NR_SENDMSG || number == NR_RECVMSG)
-		buffer = word_at(buffer + MESSAGE_VECTOR);
-	else if (number != NR_READV && number != NR_WRITEV)
-		return first;
-	bpf_probe_read_user(&first, sizeof(first), (void *)buffer);
+		return (struct bytes){ .address = call->si, .length = total };
+	/* A failed read leaves zeros. */
+	bpf_probe_read_user(&first, sizeof(first), (void *)vector_of_call(task));
 	first.length = first.length < total ? first.length : total;
 	return first;
 }

@@ -6,7 +6,7 @@
  * uprobe can show. Work follows a read, so the span after a read belongs to the read's request. Work also leads up to
  * a write, so a write claims the span before it, unless that span began with a read.
  *
- * This file has the hooks. What a move means for a request is in `proxies/`.
+ * This file has the hooks. What a move means for a request is in `proxies/` and `exchanges.h`.
  */
 #pragma once
 
@@ -18,8 +18,14 @@
 /* A longer run of one of these programs was interrupted, and the rest of its time is not its cost. */
 #define LONGEST_RUN_NS 20000
 
-/* Whether the proxy runs async tasks, on any of its threads. Otherwise a worker is the main thread of a process. */
-u32 has_tasks;
+/* The kinds of target that the programs are loaded for. The verifier skips the code of the other. */
+const volatile bool loads_nginx = true;
+const volatile bool loads_exchanges = true;
+
+static __always_inline bool is_nginx(struct thread *t)
+{
+	return loads_nginx && (!loads_exchanges || t->slice.follower == FOLLOW_NGINX);
+}
 
 /* Returns the state of a worker whose requests are being followed, or NULL for any other thread. */
 static __always_inline struct thread *followed_thread(struct task_struct *task)
@@ -32,17 +38,17 @@ static __always_inline struct thread *followed_thread(struct task_struct *task)
 		return NULL;
 	t = bpf_task_storage_get(&cl_threads, task, NULL, 0);
 	if (t && t->epoch == epoch)
-		return t->slice.site ? t : NULL;
-	if (task->pid != task->tgid && !READ_ONCE(has_tasks))
-		return NULL;
+		return t->slice.follower ? t : NULL;
 	pid = process_id(task);
 	proxy = bpf_map_lookup_elem(&cl_proxies, &pid);
-	if (!proxy || !proxy->socket_site)
+	/* An NGINX worker is the main thread of its process. */
+	if (!proxy || !proxy->follower || (proxy->follower == FOLLOW_NGINX && task->pid != task->tgid))
 		return NULL;
 	t = bpf_task_storage_get(&cl_threads, task, NULL, BPF_LOCAL_STORAGE_GET_F_CREATE);
 	if (t) {
 		begin_epoch(t, task, epoch);
-		t->slice.site = proxy->socket_site;
+		t->slice.follower = proxy->follower;
+		t->slice.site = proxy->nginx_site;
 		t->slice.tasks.offset = proxy->task_id_offset;
 		t->slice.is_unclaimed = true;
 	}
@@ -50,14 +56,14 @@ static __always_inline struct thread *followed_thread(struct task_struct *task)
 }
 
 /* Follows the move in `slice.move`, whose span has been ended. */
-static __always_inline void follow_move(struct thread *t, bool is_task)
+static __always_inline void follow_move(struct thread *t, bool in_nginx)
 {
 	u32 index = t->slice.site;
 
-	if (is_task)
-		follow_task(t);
-	else
+	if (in_nginx)
 		follow_nginx(t, bpf_map_lookup_elem(&cl_sites, &index));
+	else if (loads_exchanges)
+		follow_exchange(t);
 }
 
 /* Charges the run of a hook's program, which began as the last span ended. */
@@ -69,34 +75,36 @@ static __always_inline void time_run(struct thread *t)
 	tally_cost(TALLY_PROBE_HITS, 1);
 }
 
-static __always_inline int follow_socket_call(struct sock *sk, int result, u32 kind)
+static __always_inline int follow_socket_call(struct sock *sk, int result, u32 kind, bool is_peek)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
 	struct thread *t = followed_thread(task);
 	struct next_move *move;
-	bool is_task;
+	bool in_nginx;
 
 	if (!t) {
 		tally_cost(TALLY_OTHER_SOCKET_CALLS, 1);
 		return 0;
 	}
-	/* Only async tasks are followed as they close a socket. Saying so spares the verifier NGINX's code. */
-	is_task = kind == MOVE_CLOSE || t->slice.tasks.offset;
+	/* NGINX is not followed as it closes a socket. Saying so spares the verifier its code. */
+	in_nginx = kind != MOVE_CLOSE && is_nginx(t);
 	move = &t->slice.move;
 	move->kind = kind;
 	move->result = result;
 	move->socket = (u64)sk;
 	move->arrival_ns = kind == MOVE_READ && t->arrival.socket == (u64)sk ? t->arrival.ns : 0;
 	move->due_ns = t->arrival.ns = 0;
-	if (!is_task && !describe_nginx_call(t, task, sk)) {
+	if (in_nginx ? !describe_nginx_call(t, task, sk) : is_peek) {
 		charge_run(t, 0);
 		return 0;
 	}
 	end_span(t, task, false);
-	if (is_task)
-		describe_task_call(t, task, sk);
+	if (!in_nginx && loads_exchanges) {
+		move->context = calling_task_id(&t->slice.tasks, task);
+		describe_exchange_call(t, task, sk);
+	}
 	read_peer(&move->peer, sk);
-	follow_move(t, is_task);
+	follow_move(t, in_nginx);
 	time_run(t);
 	return 0;
 }
@@ -106,11 +114,12 @@ static __always_inline void follow_if_resting(struct task_struct *task)
 {
 	struct thread *t = probed_thread(task);
 
-	if (!t || t->epoch != READ_ONCE(probe_epoch) || !t->slice.site || !is_resting(&t->slice.tasks, task))
+	if (!t || t->epoch != READ_ONCE(probe_epoch) || !t->slice.follower ||
+	    !(follows_connections(t) || is_resting(&t->slice.tasks, task)))
 		return;
 	end_span(t, task, false);
 	t->slice.move = (struct next_move){ .kind = MOVE_REST };
-	follow_move(t, t->slice.tasks.offset);
+	follow_move(t, is_nginx(t));
 	time_run(t);
 }
 
@@ -121,6 +130,7 @@ static __always_inline int follow_site(struct registers *regs)
 	struct site *site = bpf_map_lookup_elem(&cl_sites, &index);
 	struct task_struct *task = bpf_get_current_task_btf();
 	struct thread *t = followed_thread(task);
+	bool is_move = false;
 
 	if (!site)
 		return 0;
@@ -129,27 +139,34 @@ static __always_inline int follow_site(struct registers *regs)
 	if (!t)
 		return 0;
 	t->slice.move = (struct next_move){};
-	if (!t->slice.tasks.offset)
+	read_arguments(t, site, regs);
+	if (is_nginx(t)) {
 		describe_nginx_hit(t, site, regs);
-	else if (!describe_task_hit(t, task, site, regs))
+		is_move = true;
+	} else if (site->actions & (ACTION_DECRYPT | ACTION_ENCRYPT)) {
+		note_library_call(t, site, t->arguments[1]);
+	} else {
+		is_move = loads_exchanges && describe_task_hit(t, task, site, index);
+	}
+	t->deferred_probe_ns += site->cost_ns + (is_move ? 0 : site->step_ns);
+	if (!is_move)
 		return 0;
-	t->deferred_probe_ns += site->cost_ns;
 	end_span(t, task, false);
 	t->deferred_probe_ns = site->step_ns;
-	follow_move(t, t->slice.tasks.offset);
+	follow_move(t, is_nginx(t));
 	return 0;
 }
 
 SEC("tp_btf/sock_recv_length")
 int cl_read(u64 *ctx)
 {
-	return follow_socket_call((struct sock *)ctx[0], ctx[1], MOVE_READ);
+	return follow_socket_call((struct sock *)ctx[0], ctx[1], MOVE_READ, ctx[2] & MSG_PEEK);
 }
 
 SEC("tp_btf/sock_send_length")
 int cl_write(u64 *ctx)
 {
-	return follow_socket_call((struct sock *)ctx[0], ctx[1], MOVE_WRITE);
+	return follow_socket_call((struct sock *)ctx[0], ctx[1], MOVE_WRITE, false);
 }
 
 /* A TCP socket enters these two states only in its owner's own call of close or shutdown. */
@@ -160,7 +177,7 @@ int cl_close(u64 *ctx)
 
 	if (state != TCP_FIN_WAIT1 && state != TCP_LAST_ACK)
 		return 0;
-	return follow_socket_call((struct sock *)ctx[0], 0, MOVE_CLOSE);
+	return follow_socket_call((struct sock *)ctx[0], 0, MOVE_CLOSE, false);
 }
 
 /* This takes the place of `cl_switch`. */

@@ -29,6 +29,15 @@ struct question {
 	u64 sent_ns; /* 0 once the answer has begun to arrive */
 };
 
+/* How an account comes to its end. The last two are not requests, and have no admission. */
+enum account_kind {
+	ACCOUNT_REQUEST, /* Its end is seen. */
+	ACCOUNT_ENCRYPTED, /* It is over once its connection moves on, as `tls.h` explains. */
+	ACCOUNT_STREAM, /* It is a stream of HTTP/2, and ends with its async task. */
+	ACCOUNT_ERRAND, /* It is work for the request `owner`, such as a subrequest or an upstream's answer. */
+	ACCOUNT_MULTIPLEXED, /* It marks a connection whose exchanges are not requests. */
+};
+
 /* The account of one request in flight. */
 struct request {
 	u64 arrival_ns; /* when the request reached its socket, or 0 if that is not known */
@@ -39,10 +48,22 @@ struct request {
 	u32 route;
 	u16 status;
 	u16 admission; /* the `enum admission` that was in force when the request started */
-	/* The next six are kept only where requests are followed at socket calls. */
+	u32 candidate; /* the hash of the route's name if that has no number, or else 0 */
+	/* All but the last of the rest are kept only where requests are followed at socket calls. */
+	u8 kind; /* enum account_kind */
+	bool awaits_space; /* whether the request's last write filled its socket */
+	bool has_library; /* whether a TLS library's calls show the request's text and status */
+	bool lacks_route; /* whether the route is still to be read */
+	u32 tid; /* the thread on which the request began */
+	u32 pad;
 	u64 identity; /* tells the request from the others on its NGINX connection */
-	s64 bytes_left; /* what is still to be written of a response that is read on the wire, or a `BODY_` value */
-	u64 awaits_space; /* whether the request's last write filled its socket */
+	/*
+	 * What is still to be written of a response that is read on the wire, or a `BODY_` value. For ACCOUNT_ENCRYPTED, what
+	 * is still to be read of the first record.
+	 */
+	s64 bytes_left;
+	struct bytes plaintext; /* where the request's text will be, once it has been decrypted */
+	struct owner owner; /* an errand's request, or else the request before this one that has the same first line */
 	u64 responded_ns; /* when the request last wrote to its client, or 0 */
 	u64 blocked_ns[BLOCKERS];
 	struct question question;
@@ -74,6 +95,7 @@ struct thread {
 	struct waits waits;
 	struct arrival arrival;
 	struct slice slice;
+	struct batch batch;
 	u64 current_key; /* the key of the running span's request, or 0 if that is not known in advance */
 	u64 suspended_key; /* the key of the request that was last suspended */
 	u64 closing_key; /* the key of `request` while that has ended but is still being charged, or 0 */
@@ -137,7 +159,7 @@ static __always_inline void begin_epoch(struct thread *t, struct task_struct *ta
 	waits_reset(&t->waits, task, meters_advance(&t->meters, &t->span_cost));
 	__builtin_memset(&t->slice, 0, sizeof(t->slice));
 	t->current_key = t->suspended_key = t->closing_key = t->arrival.ns = 0;
-	t->holding = t->deferred_probe_ns = 0;
+	t->holding = t->deferred_probe_ns = t->batch.count = 0;
 	t->pid = process_id(task);
 	t->tid = thread_id(task);
 	t->span++;

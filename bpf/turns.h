@@ -112,8 +112,8 @@ static __always_inline s32 probed_route(struct task_struct *task, u64 task_id)
 
 	if (!t || t->epoch != READ_ONCE(probe_epoch))
 		return -1;
-	request = find_request(t, t->slice.site ? task_id : t->current_key);
-	return request ? request->route : -1;
+	request = find_request(t, t->slice.follower ? task_id : t->current_key);
+	return request && request->kind != ACCOUNT_MULTIPLEXED ? request->route : -1;
 }
 
 /* Sends a sample of the current thread's turn. `period` means what `struct sample_head` says for this `kind`. */

@@ -23,6 +23,7 @@ u32 stack_route_site;
 /*
  * Returns the route of `request`, and names the request in the sample, if it is a live one. A live request's
  * connection has a `data` that points to the request itself, or to another request such as its subrequest.
+ * A session of the stream module starts in the same way.
  */
 __noinline int route_of_request(struct walk *w, u64 request)
 {
@@ -30,12 +31,15 @@ __noinline int route_of_request(struct walk *w, u64 request)
 	u64 head[2], counters[8], connection_data;
 	struct site *site;
 
-	/* A request is on the heap: aligned to 16 bytes, in user space, and over 1 MiB from the stack. */
-	if (!w || request & 15 || request < 1 << 16 || request >> 47 || request - w->sp + (1 << 20) < 2 << 20)
+	/* A request is on the heap: aligned to 8 bytes, in user space, and over 1 MiB from the stack. */
+	if (!w || request & 7 || request < 1 << 16 || request >> 47 || request - w->sp + (1 << 20) < 2 << 20)
 		return NOT_A_REQUEST;
-	if (bpf_probe_read_user(head, sizeof(head), (void *)request) || (u32)head[0] != REQUEST_SIGNATURE)
+	if (bpf_probe_read_user(head, sizeof(head), (void *)request) ||
+	    ((u32)head[0] != REQUEST_SIGNATURE && (u32)head[0] != SESSION_SIGNATURE))
 		return NOT_A_REQUEST;
 	connection_data = word_at(head[1]);
+	if ((u32)head[0] == SESSION_SIGNATURE)
+		return connection_data == request ? STREAM_ROUTE : NOT_A_REQUEST;
 	if (connection_data != request && (u32)word_at(connection_data) != REQUEST_SIGNATURE)
 		return NOT_A_REQUEST;
 	bpf_probe_read_user(counters, sizeof(counters), (void *)head[1] + CONNECTION_COUNTERS);

@@ -8,6 +8,7 @@
 #include "../common.h"
 
 #define REQUEST_SIGNATURE 0x50545448 /* "HTTP", the first field of ngx_http_request_t */
+#define SESSION_SIGNATURE 0x4d525453 /* "STRM", the first field of the stream module's ngx_stream_session_t */
 
 enum {
 	CONNECTION_FD = 24,

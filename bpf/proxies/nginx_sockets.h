@@ -32,6 +32,12 @@ __noinline int turn_to_connection(struct thread *t, u64 time_ns)
 	return 0;
 }
 
+/* Whether the move that was just looked at is QUIC's or the stream module's. A session is its connection's log context. */
+static __always_inline bool is_other_protocol(struct slice *slice)
+{
+	return slice->move.is_datagram || (u32)slice->seen.connection == SESSION_SIGNATURE;
+}
+
 /* Charges the span that has just ended, and follows the worker to the connection of `slice.move`. */
 __noinline int follow_nginx(struct thread *t, struct site *site)
 {
@@ -44,7 +50,8 @@ __noinline int follow_nginx(struct thread *t, struct site *site)
 	slice = &t->slice;
 	move = &slice->move;
 	/* A write for no request, as of HTTP/2 frames or of a log line, is part of the work that is under way. */
-	if (move->kind == MOVE_WRITE && move->context != slice->context && !look_at(t, site, move->context)) {
+	if (move->kind == MOVE_WRITE && move->context != slice->context && !look_at(t, site, move->context) &&
+	    !is_other_protocol(slice)) {
 		move->context = slice->context;
 		move->socket = 0;
 	}
@@ -117,6 +124,7 @@ static __always_inline bool describe_nginx_call(struct thread *t, struct task_st
 	if (!move->connection ||
 	    (is_same_socket && move->kind == MOVE_READ && slice->last_move == MOVE_READ && slice->arrival_ns))
 		return false;
+	move->is_datagram = sk->sk_type == SOCK_DGRAM && sk->__sk_common.skc_family != AF_UNIX && !sk->__sk_common.skc_dport;
 	move->context = is_same_socket ? slice->context : context_of(move->connection);
 	return true;
 }

@@ -21,7 +21,7 @@ enum action {
 	/* With START or END: the site is also reached when there is nothing to start or end. */
 	ACTION_TENTATIVE = 128,
 	/*
-	 * The last five actions are never combined with others. Work between ENTER_SHARED and LEAVE_SHARED,
+	 * The actions from here on are never combined with others. Work between ENTER_SHARED and LEAVE_SHARED,
 	 * such as a TLS handshake, is charged to no request, and the span around that work continues.
 	 */
 	ACTION_ENTER_SHARED = 256,
@@ -31,6 +31,9 @@ enum action {
 	ACTION_SPAWN = 2048,
 	/* The running request sends a response. The site's key is the address of the response's header. */
 	ACTION_RESPOND = 4096,
+	/* A TLS library is called to fill the buffer in its second argument, or to send what that holds. */
+	ACTION_DECRYPT = 8192,
+	ACTION_ENCRYPT = 16384,
 };
 
 /*
@@ -80,15 +83,26 @@ struct site {
 	u32 status_offset;
 	u32 cost_ns; /* the calibrated cost of one hit */
 	u32 step_ns; /* the cost of single-stepping the instruction, paid after the BPF program returns */
-	u32 is_mark; /* whether the site is a USDT mark, whose arguments `operands` locates */
+	u32 has_operands; /* whether `operands` locates the arguments, as for a USDT mark */
+	u32 is_on_every_request; /* whether every request should reach the site, or another with this flag */
+	u32 pad;
 	u32 raw_path_offset; /* the offset of the path as the client sent it, which no rewrite changes */
 	struct operand operands[MARK_ARGUMENTS];
 };
 
+/* What tells whose work a socket call is. */
+enum follower {
+	FOLLOW_NOTHING, /* The process is not being followed at its socket calls. */
+	FOLLOW_NGINX, /* NGINX's own structures tell. */
+	FOLLOW_TASKS, /* The running async task tells. Uprobes on named functions show where it pauses. */
+	FOLLOW_POLLS, /* The running async task tells. A uprobe shows each time that a task is run. */
+	FOLLOW_CONNECTIONS, /* Only the socket tells. */
+};
+
 /* What is known of a process that runs the proxy. */
 struct proxy_process {
-	/* While its requests are followed at socket calls, the index of a site that has its offsets, or else 0. */
-	u32 socket_site;
+	u32 follower;
+	u32 nginx_site; /* the index of a site that has the offsets of this build of NGINX */
 	/* The offset from a thread's pointer to the id of its running async task, or 0 if it runs none. */
 	s32 task_id_offset;
 };

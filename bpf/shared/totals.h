@@ -17,6 +17,9 @@ enum tally {
 	TALLY_TARGET_SWITCHES, /* context switches to or from a probed thread */
 	TALLY_OTHER_SOCKET_CALLS, /* runs of a program on a socket call of a thread that is not probed */
 	TALLY_STALL_WATCH_RUNS, /* the cost of the programs that watch for stalls, in runs for a thread that is no worker */
+	TALLY_REQUEST_LINES, /* reads from clients that began with an HTTP/1 request */
+	TALLY_ENCRYPTED_TURNS, /* times that a client sent enough under TLS to be a request, after an answer */
+	TALLY_EVERY_REQUEST_HITS, /* hits of the sites that every request should reach */
 	TALLY_RING_FULL,
 	TALLY_PEER_TABLE_FULL,
 	TALLY_REQUEST_TABLE_FULL,
@@ -40,13 +43,20 @@ struct request_key {
 	u32 pad;
 };
 
-/*
- * A route's name, padded with zeros. A route that --by-status has divided has no text of its own: its first
- * byte is 0, its second is the class of status, and the four from index 4 are the undivided route's number.
- */
+/* A route's name is its text, then the name of its parent if it has one, and then its class of status. */
 struct route_name {
-	u8 text[ROUTE_BYTES];
+	u8 text[ROUTE_BYTES]; /* padded with zeros */
+	u16 parent; /* the number of the route that this one divides, or 0 */
+	u16 status_class; /* the first digit of the status, or 0 */
 } __attribute__((aligned(8)));
+
+/* A name that has no route's number, with what its requests have cost meanwhile. */
+struct candidate {
+	u32 hash; /* 0 if the slot is free */
+	u32 requests;
+	u64 cpu_ns;
+	struct route_name name;
+};
 
 struct histogram {
 	u64 sum;

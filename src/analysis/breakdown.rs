@@ -1,12 +1,12 @@
 //! Divides a program's CPU time into parts that sum to the whole, and finds the code to blame in each.
 //!
-//! TLS handshakes and garbage collection are told by samples. So are routes, where every sample knows its
+//! Work on connections and garbage collection are told by samples. So are routes, where every sample knows its
 //! route. Otherwise, and wherever every request was timed, the routes' shares come from the request probes.
 
 use super::blame::{Blame, Culprit, Culprits, is_in_probe};
 use super::profile::Profile;
 use super::statistics::ratio;
-use crate::model::{LuaMode, Quantity, Recording, Sample, Totals};
+use crate::model::{LuaMode, Quantity, Recording, STREAM_ROUTE, Sample, Totals};
 use crate::profiles::{Profiles, StackPattern};
 use std::collections::BTreeMap;
 
@@ -21,10 +21,21 @@ const MOSTLY_PROBED: f64 = 0.9;
 pub enum Work {
     Route(String),
     Handshakes,
+    /// Connections that are passed on as bare TCP or UDP.
+    Streams,
+    /// QUIC's packets, apart from the requests that they carry.
+    Quic,
     /// Lua's garbage collection, whichever request set it off.
     Collection,
     /// All that belongs to no request, such as the event loop and timers.
     Rest,
+}
+
+impl Work {
+    /// Whether the work is for a connection, and so charged to no request.
+    pub fn is_on_connections(&self) -> bool {
+        matches!(self, Work::Handshakes | Work::Streams | Work::Quic)
+    }
 }
 
 /// Tells what each sample was spent on.
@@ -33,13 +44,15 @@ pub struct Classifier {
     /// TLS libraries are stripped and their entry points end in tail calls, so a handshake is recognised by
     /// the proxy's functions that call it.
     handshakes: Vec<StackPattern>,
+    quic: Vec<StackPattern>,
 }
 
 impl Classifier {
     pub fn new(profiles: &Profiles) -> Classifier {
         let by_name = StackPattern { with: vec!["handshake".into()], without: Vec::new() };
         let known = profiles.proxies.iter().filter_map(|proxy| proxy.handshake.clone());
-        Classifier { handshakes: known.chain([by_name]).collect() }
+        let quic = profiles.proxies.iter().filter_map(|proxy| proxy.quic.clone()).collect();
+        Classifier { handshakes: known.chain([by_name]).collect(), quic }
     }
 
     /// Returns `None` for a sample in one of cachelens's own probes.
@@ -52,7 +65,9 @@ impl Classifier {
         Some(match recording.route_of(sample) {
             _ if is_in_probe(recording, sample) => return None,
             _ if sample.lua == Some(LuaMode::Gc) => Work::Collection,
+            Some(STREAM_ROUTE) => Work::Streams,
             Some(route) => Work::Route(route.into()),
+            None if self.quic.iter().any(matches) => Work::Quic,
             None if self.handshakes.iter().any(matches) => Work::Handshakes,
             None => Work::Rest,
         })
@@ -79,7 +94,7 @@ pub struct Breakdown {
     classifier: Classifier,
 }
 
-/// Divides the share that is neither handshakes nor collection among the routes and the rest, in proportion
+/// Divides the share that is neither work on connections nor collection among the routes and the rest, in proportion
 /// to the time that the request probes charged.
 fn divide_by_probes(shares: &mut BTreeMap<Work, f64>, totals: &Totals) -> Option<()> {
     let route_ns = totals
@@ -87,13 +102,15 @@ fn divide_by_probes(shares: &mut BTreeMap<Work, f64>, totals: &Totals) -> Option
         .iter()
         .filter_map(|(name, route)| Some((name, route.net_cpu_ns()? * route.requests_begun())));
     let all_routes_ns = Some(route_ns.clone().map(|(_, ns)| ns).sum::<f64>()).filter(|&ns| ns > 0.0)?;
-    shares.retain(|work, _| matches!(work, Work::Handshakes | Work::Collection));
+    shares.retain(|work, _| work.is_on_connections() || *work == Work::Collection);
     let to_divide = (1.0 - shares.values().sum::<f64>()).max(0.0);
     let quantities = &totals.quantities;
     let probed_ns =
         quantities.get_or_zero(Quantity::ProbedTargetCpu) - quantities.get_or_zero(Quantity::Probes);
     // The probes charge collection to requests, so it is taken from each in proportion.
-    let whole_ns = all_routes_ns.max(probed_ns * (1.0 - shares.get(&Work::Handshakes).unwrap_or(&0.0)));
+    let on_connections: f64 =
+        shares.iter().filter(|(work, _)| work.is_on_connections()).map(|(_, share)| share).sum();
+    let whole_ns = all_routes_ns.max(probed_ns * (1.0 - on_connections));
     shares.extend(route_ns.map(|(name, ns)| (Work::Route(name.clone()), to_divide * ns / whole_ns)));
     shares.insert(Work::Rest, to_divide * (1.0 - all_routes_ns / whole_ns));
     Some(())

@@ -97,7 +97,7 @@ impl Identity {
     pub(super) fn of(recording: &Recording, label: Option<&str>, profiles: &Profiles) -> Identity {
         let (meta, host) = (&recording.meta, &recording.meta.host);
         let subject = match meta.proxy.as_deref() {
-            None => meta.program.clone(),
+            None | Some(Meta::ANY_SERVER) => meta.program.clone(),
             Some(name) => match profiles.proxies.iter().find(|proxy| proxy.name == name) {
                 Some(proxy) => proxy.title.clone(),
                 None => format!("{} ({name} probes)", meta.program),

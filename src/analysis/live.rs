@@ -7,6 +7,7 @@ use super::breakdown::Breakdown;
 use super::costs::{self, RouteCost};
 use super::latency::{self, Outlasted, Slow};
 use super::memory::{self, L3Report};
+use super::reliability::{Discrepancy, discrepancies};
 use super::stall::{Stalls, WorstStalls};
 use super::workers::{self, Domain, Worker};
 use crate::model::units::ratio;
@@ -29,6 +30,8 @@ pub struct Live {
     /// The requests that were still in flight when their burst ended.
     pub outlasted: Vec<Outlasted>,
     pub breakdown: Breakdown,
+    /// The first way in which the accounting of requests disagrees with a witness.
+    pub discrepancy: Option<Discrepancy>,
     pub slowest: Vec<Slow>,
     pub stalls: Option<WorstStalls>,
     pub workers: Vec<Worker>,
@@ -71,6 +74,7 @@ impl Live {
             routes: costs::by_route(&[recording], &totals),
             outlasted: latency::outlasted(&totals),
             breakdown: Breakdown::of(&[recording], &totals, profiles),
+            discrepancy: discrepancies(recording, &totals, profiles).into_iter().flatten().next(),
             slowest: latency::slowest(recording),
             stalls: Stalls::of(recording, &totals).worst,
             workers,

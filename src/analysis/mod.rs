@@ -22,6 +22,7 @@ mod peers;
 mod pool;
 mod profile;
 mod recording;
+mod reliability;
 mod report;
 mod sentence;
 mod stall;

@@ -7,6 +7,7 @@ use super::host::{self, Departure, Memory, SensorReading};
 use super::latency::{self, Heatmap, Outlasted, Slow};
 use super::memory::{self, L3Report};
 use super::peers::{self, Peer};
+use super::reliability::{Discrepancy, discrepancies};
 use super::stall::{StallReport, Stalls, WorstStalls};
 use super::workers::{self, Domain, Worker};
 use crate::model::{Accounting, Host, LuaMode, Merged, Recording, Totals};
@@ -34,6 +35,12 @@ pub struct RecordingReport {
     pub proxy: Option<String>,
     /// How requests were followed. It is null where none were.
     pub accounting: Option<Accounting>,
+    /// Whether the accounting of requests agrees with the sockets' traffic, the scheduler's CPU time and the samples. It
+    /// is null where that was not checked.
+    pub reliable: Option<bool>,
+    /// The ways in which it disagrees.
+    #[schemars(with = "Vec<String>")]
+    pub discrepancies: Vec<Discrepancy>,
     pub labels: BTreeMap<String, String>,
     /// The share of the time for which requests were probed.
     pub measured_share: f64,
@@ -62,7 +69,7 @@ pub struct RecordingReport {
     pub stall_count: Option<usize>,
     #[serde(skip)]
     pub worst_stalls: Option<WorstStalls>,
-    /// The upstream servers that measured requests waited for. Only accounting by `sockets` sees them.
+    /// The upstream servers that measured requests waited for. Accounting by `uprobes` sees none.
     pub peers: Vec<Peer>,
     pub heatmap: Option<Heatmap>,
     pub workers: Vec<Worker>,
@@ -78,7 +85,10 @@ impl RecordingReport {
         let is_single = meta.merged.is_none();
         let (workers, domains) = if is_single { workers::of(recording) } else { Default::default() };
         let stalls = Stalls::of(recording, &totals);
+        let discrepancies = discrepancies(recording, &totals, profiles);
         RecordingReport {
+            reliable: discrepancies.as_ref().map(Vec::is_empty),
+            discrepancies: discrepancies.unwrap_or_default(),
             workers,
             domains,
             outlasted: latency::outlasted(&totals),

@@ -9,7 +9,7 @@ use super::plan::{MAX_SAMPLERS, Plan};
 use super::probe_cost::ProbeCost;
 use super::programs::{LoadOptions, MAX_SHARDS, Programs, types};
 use crate::model::{
-    Blocker, EstimatedOverhead, EventId, Histogram, Host, Loss, RouteWindow, Statuses, Window,
+    Blocker, EstimatedOverhead, EventId, Histogram, Host, Loss, RouteWindow, Statuses, Window, Witness,
 };
 use anyhow::Result;
 use libbpf_rs::MapCore;
@@ -115,7 +115,7 @@ pub(super) fn take_rows(rows: &[Row], events: &[EventId], has_run_delay: bool) -
         queue_ns: take(&|sums| &sums.queue_ns),
         blocked_ns: blocked_ns.into_iter().filter(|&(_, ns)| ns > 0).collect(),
         cpu_ns: histogram(column::COLUMN_METERS.0),
-        counters: counters.filter(|(_, histogram)| histogram.count() > 0).collect(),
+        counters: counters.filter(|(_, histogram)| histogram.count() > 0 || histogram.sum() > 0).collect(),
     }
 }
 
@@ -218,6 +218,12 @@ impl Ledger {
                 switches_ns: cost.host_wide_ns(|runs| tally_delta(runs.0)) as u64,
                 stall_watch_ns: (tally_delta(tally::TALLY_STALL_WATCH_RUNS.0) as f64 * cost.hook_ns) as u64,
                 attaching_ns: 0,
+            }),
+            witness: Some(Witness {
+                request_lines: tally_delta(tally::TALLY_REQUEST_LINES.0),
+                encrypted_turns: tally_delta(tally::TALLY_ENCRYPTED_TURNS.0),
+                every_request_hits: Some(tally_delta(tally::TALLY_EVERY_REQUEST_HITS.0)),
+                ..Witness::default()
             }),
             ..Window::default()
         }

@@ -17,6 +17,7 @@ mod multi_attach;
 mod peers;
 mod perf;
 mod plan;
+mod preview;
 mod probe_cost;
 mod probes;
 mod programs;
@@ -35,6 +36,7 @@ mod slowest;
 mod stacks;
 mod stall_watch;
 mod stalls;
+mod standings;
 mod tables;
 mod targets;
 mod trial;
@@ -45,6 +47,7 @@ pub use experiment::{
     Allocations, Disturbance, Evictions, Experimenter, Resctrl, Watcher, check_watchpoints, journal,
 };
 pub use plan::{EventOptions, Rate};
+pub use preview::{Following, preview};
 pub use recorder::{Recorder, Step};
 pub use routes::RouteOptions;
 pub use session::Options;

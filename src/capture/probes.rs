@@ -4,6 +4,7 @@
 //! gets one is called a site. Where requests can be followed at their socket calls, hooks in the kernel take the
 //! place of most sites.
 
+use super::hooks::Hooks;
 use super::links::Links;
 use super::probe_cost::ProbeCost;
 use super::programs::{Programs, types};
@@ -13,10 +14,10 @@ use super::stall_watch::StallWatch;
 use super::uprobes::{self, LinkCloser};
 use super::{calibrate, site_encoding};
 use crate::model::{Accounting, Pid, Unsupported};
-use crate::profiles::Proxy;
-use crate::proxies::{Site, Traffic, find_sites, has_identifying_text, socket_sites, task_id_offset};
+use crate::profiles::{Action, Proxy};
+use crate::proxies::{Build, Follower, Method, Site, Traffic, explain, recognise};
 use crate::target::Binary;
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use libbpf_rs::{MapCore, MapFlags};
 use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
@@ -29,14 +30,14 @@ struct RegisteredSite {
 }
 
 /// How one build of the proxy is probed.
-struct Build {
-    /// All the sites of the proxy's profile, of which following sockets needs few.
-    usual_sites: Vec<Site>,
+struct Placement {
+    build: Rc<Build>,
     /// The probe sites, in order of binary.
     sites: Vec<RegisteredSite>,
     accounting: Accounting,
-    /// Where a thread keeps the id of its running async task, in a build that has such tasks.
-    task_id_offset: Option<i32>,
+    follower: Follower,
+    /// Whether other traffic would need other sites.
+    depends_on_traffic: bool,
 }
 
 pub struct Probes {
@@ -46,17 +47,19 @@ pub struct Probes {
     candidates: Vec<Proxy>,
     pub cost: ProbeCost,
     /// The result of each search for sites, keyed by the ids of the binaries that were searched.
-    builds: HashMap<Vec<u32>, Result<Rc<Build>, String>>,
+    builds: HashMap<Vec<u32>, Result<Rc<Placement>, String>>,
     /// The number of entries used in the BPF map of sites, including those of the calibration.
     sites_used: u32,
     /// The build of each process that runs the proxy.
-    workers: HashMap<Pid, Rc<Build>>,
+    workers: HashMap<Pid, Rc<Placement>>,
     /// The processes whose requests BPF has been told to follow at their socket calls.
     followed: Vec<Pid>,
     /// The hooks that watch for stalls, which stay attached between bursts.
     pub stall_watch: Option<StallWatch>,
-    /// The way in which the first build that was found is probed. A later one may still need uprobes.
-    pub accounting: Accounting,
+    /// The first build that was found, which decides what hooks are attached. A later one may still need uprobes.
+    first: Option<Rc<Placement>>,
+    /// Whether a known proxy was found while the target was being tried as any HTTP server.
+    pub has_found_better: bool,
     /// The most demanding traffic that the sites of a proxy with async tasks are chosen for.
     traffic: Traffic,
     pub links: Links,
@@ -81,7 +84,8 @@ impl Probes {
             builds: HashMap::new(),
             followed: Vec::new(),
             stall_watch: None,
-            accounting: Accounting::default(),
+            first: None,
+            has_found_better: false,
             traffic,
             sites_used: calibrate::SITES,
             workers: HashMap::new(),
@@ -98,6 +102,23 @@ impl Probes {
         self.workers.keys().copied()
     }
 
+    pub fn accounting(&self) -> Accounting {
+        self.first.as_ref().map(|first| first.accounting).unwrap_or_default()
+    }
+
+    /// Whether the target was found to be no known proxy, and is being tried as any HTTP server.
+    pub fn is_trying_any_server(&self) -> bool {
+        !self.is_chosen_by_user() && self.proxy.as_ref().is_some_and(|proxy| proxy.follow_traffic)
+    }
+
+    /// Forgets every process and build. From now on a process is taken for any HTTP server, or else is recognised anew.
+    /// Call this while the probes are detached.
+    pub fn start_over(&mut self, programs: &Programs, as_any_server: bool) {
+        Vec::from_iter(self.processes()).into_iter().for_each(|pid| self.forget(programs, pid));
+        (self.builds, self.first, self.has_found_better) = Default::default();
+        self.proxy = self.candidates.iter().find(|proxy| as_any_server && proxy.follow_traffic).cloned();
+    }
+
     /// Looks for the proxy's sites in a process's `binaries`, of which the first is its executable. Returns
     /// `None` if the process runs the proxy, and otherwise the reason that it does not.
     pub fn identify(
@@ -107,29 +128,26 @@ impl Probes {
         pid: Pid,
         binaries: &[Rc<Binary>],
     ) -> Result<Option<String>> {
-        let is_proxy_library =
-            |binary: &Binary| self.candidates.iter().any(|proxy| proxy.libraries.contains(&binary.name));
-        let searched = binaries.iter().enumerate().filter(|(position, binary)| {
-            self.is_chosen_by_user() || *position == 0 || is_proxy_library(binary)
-        });
-        let binaries = &searched.map(|(_, binary)| binary.clone()).collect::<Vec<_>>();
+        let is_searched = |library: &&Rc<Binary>| {
+            self.is_chosen_by_user() || self.candidates.iter().any(|proxy| proxy.may_use(&library.name))
+        };
+        let binaries =
+            Vec::from_iter(binaries[..1].iter().chain(binaries[1..].iter().filter(is_searched)).cloned());
         let key: Vec<u32> = binaries.iter().map(|binary| binary.id).collect();
         if !self.builds.contains_key(&key) {
-            let build = match self.find(binaries) {
-                Ok(sites) => {
-                    let offset = programs.load_options.hooks.turns.then(|| task_id_offset(&binaries[0]));
-                    Ok(self.register(programs, routes, sites, offset.flatten())?)
-                }
-                Err(error) => Err(format!("{error:#}")),
+            let placement = match self.find(programs, &binaries) {
+                Ok(build) => Ok(self.register(programs, routes, build.into())?),
+                Err(why) => Err(why),
             };
-            self.builds.insert(key.clone(), build);
+            self.builds.insert(key.clone(), placement);
         }
         let found = self.builds[&key].clone();
-        let unchanged =
-            |build: &Rc<Build>| self.workers.get(&pid).is_some_and(|known| Rc::ptr_eq(known, build));
+        let unchanged = |placement: &Rc<Placement>| {
+            self.workers.get(&pid).is_some_and(|known| Rc::ptr_eq(known, placement))
+        };
         if !found.as_ref().is_ok_and(unchanged) {
             self.forget(programs, pid);
-            self.workers.extend(found.iter().map(|build| (pid, build.clone())));
+            self.workers.extend(found.iter().map(|placement| (pid, placement.clone())));
             self.tell_bpf(programs, pid, false);
             if let Some(watch) = self.stall_watch.as_ref().filter(|_| found.is_ok()) {
                 watch.add_process(programs, pid);
@@ -140,10 +158,11 @@ impl Probes {
 
     /// Tells BPF that a process runs the proxy, and whether to follow its requests at their socket calls.
     fn tell_bpf(&self, programs: &Programs, pid: Pid, is_followed: bool) {
-        let Some(build) = self.workers.get(&pid) else { return };
+        let Some(placement) = self.workers.get(&pid) else { return };
         let process = types::proxy_process {
-            socket_site: if is_followed { build.sites[0].index } else { 0 },
-            task_id_offset: build.task_id_offset.unwrap_or(0),
+            follower: if is_followed { placement.follower } else { Follower::Nothing } as u32,
+            nginx_site: placement.sites.first().map_or(0, |first| first.index),
+            task_id_offset: placement.build.task_id_offset().unwrap_or(0),
         };
         let filter = programs.proxy_filter();
         filter[pid.0 as usize % filter.len()].store(1, SeqCst);
@@ -153,25 +172,27 @@ impl Probes {
 
     /// Attaches the probes to a process, unless the process does not run the proxy or is probed already.
     pub fn attach(&mut self, programs: &Programs, pid: Pid) -> Result<()> {
-        let Some(build) = self.workers.get(&pid).filter(|_| !self.links.has(pid)) else {
+        let Some((placement, first)) =
+            self.workers.get(&pid).zip(self.first.as_ref()).filter(|_| !self.links.has(pid))
+        else {
             return Ok(());
         };
-        self.links.ensure_host_wide(|| programs.hook_requests(self.accounting))?;
+        self.links.ensure_host_wide(|| programs.hook_requests(first.follower))?;
         let mut links = Vec::new();
-        for sites in build.sites.chunk_by(|a, b| a.site.binary.id == b.site.binary.id) {
+        for sites in placement.sites.chunk_by(|a, b| a.site.binary.id == b.site.binary.id) {
             let places: Vec<_> = sites
                 .iter()
                 .map(|entry| uprobes::ProbePoint { offset: entry.site.file_offset, site: entry.index })
                 .collect();
             let attached =
-                uprobes::attach(programs, build.accounting, pid, &sites[0].site.binary.path(), &places);
+                uprobes::attach(programs, placement.accounting, pid, &sites[0].site.binary.path(), &places);
             links
                 .extend(attached.map_err(|error| {
                     Unsupported::because(format!("can't probe process {pid}: {error:#}"))
                 })?);
         }
         self.links.insert(pid, links);
-        if build.accounting == Accounting::Sockets {
+        if placement.follower != Follower::Nothing {
             self.tell_bpf(programs, pid, true);
             self.followed.push(pid);
         }
@@ -192,68 +213,83 @@ impl Probes {
         self.links.close(pid);
     }
 
-    /// Finds the sites of the recording's proxy. If no proxy is chosen yet, the first candidate whose sites
-    /// are found is chosen.
-    fn find(&mut self, binaries: &[Rc<Binary>]) -> Result<Vec<Site>> {
-        let mut found =
-            self.proxy.as_ref().map_or(Err(anyhow!("no known proxy")), |proxy| find_sites(proxy, binaries));
-        let mut warnings = Vec::new();
-        for candidate in &self.candidates {
-            let (program, title) = (&binaries[0].name, &candidate.title);
-            if found.is_ok() {
-                break;
+    /// Searches a build of the recording's proxy. If no proxy is chosen yet, the first that is recognised is chosen.
+    fn find(&mut self, programs: &Programs, binaries: &[Rc<Binary>]) -> Result<Build, String> {
+        let means = programs.load_options.hooks.means;
+        let build = match (recognise(&self.candidates, binaries, means), &self.proxy) {
+            (Ok((proxy, build)), chosen)
+                if chosen.as_ref().is_none_or(|chosen| chosen.name == proxy.name) =>
+            {
+                self.proxy = Some(proxy.clone());
+                build
             }
-            match (find_sites(candidate, binaries), &self.proxy) {
-                (Ok(sites), None) => (found, self.proxy) = (Ok(sites), Some(candidate.clone())),
-                (Ok(_), Some(_)) => warnings.push(format!("{program} is {title}, and a recording probes one proxy; record it separately")),
-                (Err(error), _) if has_identifying_text(candidate, &binaries[0]) => {
-                    warnings.push(format!("{program} looks like {title}, but has no requests measured: {error}. USDT marks would survive any build"))
-                }
-                _ => {}
+            (Ok(_), _) if self.is_trying_any_server() => {
+                self.has_found_better = true;
+                return Err("a known proxy".into());
             }
-        }
-        self.notes.extend(found.as_ref().map_or(warnings, |found| found.notes.clone()));
-        found.map(|found| found.sites)
+            (Ok((Proxy { title, .. }, _)), _) => {
+                let note = format!(
+                    "{} is {title}, and a recording probes one proxy; record it separately",
+                    binaries[0].name
+                );
+                self.notes.insert(note.clone());
+                return Err(note);
+            }
+            (Err(_), Some(proxy)) if self.is_chosen_by_user() || proxy.follow_traffic => {
+                Build::of(proxy, binaries, means).map_err(|error| explain(&error, &binaries[0]))?
+            }
+            (Err(near_miss), _) => {
+                self.notes.extend(near_miss.map(|why| why.to_string()));
+                return Err("no known proxy".into());
+            }
+        };
+        self.notes.extend(build.notes.iter().cloned());
+        Ok(build)
     }
 
-    /// The traffic that the probes suffice for, if the proxy's async tasks could be followed at their socket calls.
-    pub fn expected_traffic(&self, programs: &Programs) -> Option<Traffic> {
-        let has_tasks = programs.has_tasks().load(SeqCst) != 0;
-        (has_tasks && self.may_follow_sockets(programs)).then_some(self.traffic)
+    /// The traffic that the probes suffice for, if other traffic would need other probes.
+    pub fn expected_traffic(&self) -> Option<Traffic> {
+        let first = self.first.as_ref()?;
+        first.depends_on_traffic.then_some(self.traffic)
     }
 
     /// Chooses each build's sites afresh, for other traffic. Call this while the probes are detached.
     pub fn expect(&mut self, programs: &Programs, routes: &mut Routes, traffic: Traffic) -> Result<()> {
-        self.traffic = traffic;
-        for (key, mut build) in std::mem::take(&mut self.builds) {
-            if let Ok(old) = build {
-                let new = self.register(programs, routes, old.usual_sites.clone(), old.task_id_offset)?;
-                let users = self.workers.values_mut().filter(|build| Rc::ptr_eq(build, &old));
-                users.for_each(|build| *build = new.clone());
-                build = Ok(new);
+        (self.traffic, self.first) = (traffic, None);
+        for (key, mut placement) in std::mem::take(&mut self.builds) {
+            if let Ok(old) = placement {
+                let new = self.register(programs, routes, old.build.clone())?;
+                let users = self.workers.values_mut().filter(|placement| Rc::ptr_eq(placement, &old));
+                users.for_each(|placement| *placement = new.clone());
+                placement = Ok(new);
             }
-            self.builds.insert(key, build);
+            self.builds.insert(key, placement);
         }
         Ok(())
+    }
+
+    fn all_sites(&self) -> impl Iterator<Item = &RegisteredSite> {
+        self.builds.values().flatten().flat_map(|placement| &placement.sites)
     }
 
     /// Charges each later hit of a uprobe this many times what it is charged now.
     pub fn scale_hit_cost(&mut self, programs: &Programs, routes: &mut Routes, factor: f64) {
         self.cost.hit_ns *= factor;
-        for RegisteredSite { site, index } in self.builds.values().flatten().flat_map(|build| &build.sites) {
+        for RegisteredSite { site, index } in self.all_sites() {
             let encoded = site_encoding::encode(site, &self.cost, |name| routes.fixed(programs, name));
             // The entry has been written before, so this can't fail.
             let _ = uprobes::write_site(programs, *index, &encoded);
         }
     }
 
-    fn may_follow_sockets(&self, programs: &Programs) -> bool {
-        programs.load_options.hooks.sockets && self.proxy.as_ref().is_some_and(|proxy| proxy.follow_sockets)
+    /// Whether the HTTP status of a response can be read.
+    pub fn reads_status(&self) -> bool {
+        self.workers.values().any(|placement| placement.build.reads_status())
     }
 
-    /// Whether any site reads the HTTP status of a response.
-    pub fn reads_status(&self) -> bool {
-        self.workers.values().flat_map(|build| &build.usual_sites).any(|site| site.status.is_some())
+    /// Whether some probe should be reached by every request.
+    pub fn has_site_on_every_request(&self) -> bool {
+        self.all_sites().any(|entry| entry.site.is_on_every_request)
     }
 
     /// Chooses how a build is probed, and writes its sites into the BPF map of sites, unless the same ones are
@@ -262,46 +298,28 @@ impl Probes {
         &mut self,
         programs: &Programs,
         routes: &mut Routes,
-        usual_sites: Vec<Site>,
-        task_id_offset: Option<i32>,
-    ) -> Result<Rc<Build>> {
-        // A stall is told from a busy spell by its samples, so those must show their request.
-        let shows_requests =
-            task_id_offset.is_some() || usual_sites.iter().any(|site| site.route_is_on_stack);
-        if programs.load_options.hooks.turns && shows_requests && self.stall_watch.is_none() {
-            self.stall_watch = Some(StallWatch::start(programs, task_id_offset.is_some())?);
+        build: Rc<Build>,
+    ) -> Result<Rc<Placement>> {
+        let Hooks { turns, mut means, .. } = programs.load_options.hooks;
+        if turns && build.shows_requests() && self.stall_watch.is_none() {
+            self.stall_watch = Some(StallWatch::start(programs, build.task_id_offset().is_some())?);
         }
-        let is_first = self.builds.values().flatten().next().is_none();
-        let may_follow_sockets = shows_requests
-            && self.may_follow_sockets(programs)
-            && (is_first || self.accounting == Accounting::Sockets);
-        let (accounting, sites) =
-            match may_follow_sockets.then(|| socket_sites(&usual_sites, self.traffic)).flatten() {
-                Some(sites) => (Accounting::Sockets, sites),
-                None => (Accounting::Uprobes, usual_sites.clone()),
-            };
-        let place = |site: &Site| (site.binary.id, site.file_offset);
-        let same = |build: &&Rc<Build>| {
-            build.sites.iter().map(|entry| place(&entry.site)).eq(sites.iter().map(place))
+        means.prefers_uprobes |= self.first.as_ref().is_some_and(|first| first.follower == Follower::Nothing);
+        let Method { accounting, follower, sites } = build.method(means, self.traffic);
+        let same = |known: &&Rc<Placement>| {
+            known.sites.len() == sites.len()
+                && known.sites.iter().zip(&sites).all(|(entry, site)| entry.site.is_at(site))
         };
         if let Some(known) = self.builds.values().flatten().find(same) {
             return Ok(known.clone());
-        }
-        if is_first {
-            self.accounting = accounting;
-            let reads_wire = task_id_offset.is_some()
-                && accounting == Accounting::Sockets
-                && self.traffic == Traffic::Plain;
-            programs.has_tasks().store(task_id_offset.is_some().into(), SeqCst);
-            programs.expected_traffic().store(self.traffic as u32, SeqCst);
-            programs.routes_from_reads().store(reads_wire.into(), SeqCst);
         }
         let mut registered = Vec::new();
         for site in sites {
             if site.route_is_on_stack {
                 programs.stack_route_site().store(self.sites_used, SeqCst);
             }
-            if site.single_stepped {
+            // A task is spawned once for each request at most, and the user can choose no other site for it.
+            if site.single_stepped && site.operands.is_none() {
                 let cost = crate::model::units::nanoseconds(self.cost.step_ns);
                 self.notes.insert(format!(
                     "`{}` has no cheap instruction to probe, so each call costs {cost} more",
@@ -313,7 +331,20 @@ impl Probes {
             registered.push(RegisteredSite { site, index: self.sites_used });
             self.sites_used += 1;
         }
-        Ok(Rc::new(Build { usual_sites, sites: registered, accounting, task_id_offset }))
+        let depends_on_traffic = build.depends_on_traffic(means);
+        let placement =
+            Rc::new(Placement { build, sites: registered, accounting, follower, depends_on_traffic });
+        if self.first.is_none() {
+            let reads_wire =
+                follower == Follower::Polls || follower == Follower::Tasks && self.traffic == Traffic::Plain;
+            programs.expected_traffic().store(self.traffic as u32, SeqCst);
+            programs.routes_from_reads().store((turns && reads_wire).into(), SeqCst);
+            let has_parser = placement.sites.iter().any(|entry| entry.site.actions == [Action::Start]);
+            programs.has_parser().store((follower == Follower::Polls && has_parser).into(), SeqCst);
+            programs.counts_unread().store((!self.is_trying_any_server()).into(), SeqCst);
+            self.first = Some(placement.clone());
+        }
+        Ok(placement)
     }
 }
 
@@ -324,7 +355,7 @@ pub fn abandon_requests(programs: &Programs, should_abandon: impl Fn(Pid) -> boo
     let keys: Vec<_> =
         keys.filter(|key| should_abandon(Pid(types::request_key::from_bytes(key).pid))).collect();
     let entries = keys.iter().filter_map(|key| Some(Plain::from_bytes(&table.lookup_and_delete(key).ok()??)));
-    // An entry that was never admitted only marks a connection whose next request is about to begin.
+    // An entry that was never admitted is no request, but a marker or an errand.
     entries
         .filter(|entry: &types::request| u32::from(entry.admission) != types::admission::ADMIT_NONE.0)
         .collect()

@@ -3,10 +3,11 @@
 
 use super::hooks::Hooks;
 use crate::host::{clock, kernel};
-use crate::model::{Accounting, EventId, Unsupported};
+use crate::model::{EventId, Unsupported};
+use crate::proxies::{Follower, Traffic};
 use anyhow::Result;
 use libbpf_rs::skel::{OpenSkel, Skel, SkelBuilder};
-use libbpf_rs::{ErrorKind, Link, MapCore, MapFlags, PrintLevel, ProgramMut};
+use libbpf_rs::{ErrorKind, Link, MapCore, MapFlags, PrintLevel, ProgramInput, ProgramMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Mutex;
@@ -56,6 +57,16 @@ pub struct LoadOptions {
     pub shards: u32,
 }
 
+/// `struct candidate` in `bpf/shared/totals.h`.
+#[repr(C)]
+pub struct SharedCandidate {
+    _hash: AtomicU32,
+    pub requests: AtomicU32,
+    pub cpu_ns: AtomicU64,
+    _name: [AtomicU8; size_of::<types::route_name>()],
+}
+const _: () = assert!(size_of::<SharedCandidate>() == size_of::<types::candidate>());
+
 pub struct Programs {
     pub skeleton: skeleton::CachelensSkel<'static>,
     pub load_options: LoadOptions,
@@ -69,10 +80,10 @@ pub struct Programs {
 
 /// Defines an accessor for each variable that the BPF programs read while they run.
 macro_rules! globals {
-    ($($name:ident),*) => {$(
-        pub fn $name(&self) -> &AtomicU32 {
+    ($atomic:ident: $($name:ident),*) => {$(
+        pub fn $name(&self) -> &$atomic {
             // SAFETY: the skeleton keeps `.bss` mapped, and Rust reaches this field only through this atomic.
-            unsafe { AtomicU32::from_ptr(&raw mut (*self.globals).$name) }
+            unsafe { $atomic::from_ptr(&raw mut (*self.globals).$name) }
         }
     )*};
 }
@@ -113,12 +124,15 @@ impl Programs {
         constants.cpu_count = cpus;
         constants.jiffy_ns = clock::jiffy_ns();
         constants.shard_count = shards;
+        constants.loads_nginx = hooks.means.own_follower;
+        constants.loads_exchanges = hooks.means.other_followers;
         constants.reads_running_time = kernel::reads_running_time();
 
         let columns = types::column::COLUMN_METERS.0 + options.meters;
         open.maps.cl_histograms.set_max_entries(2 * shards * options.routes * columns)?;
         open.maps.cl_sums.set_max_entries(2 * shards * options.routes)?;
         open.maps.cl_counters.set_max_entries(options.meters * cpus)?;
+        open.maps.cl_weights.set_max_entries(2 * options.routes)?;
         open.maps.cl_routes.set_max_entries(options.routes)?;
         open.maps.cl_requests.set_max_entries((cpus * 1024).clamp(1 << 14, 1 << 18))?;
         open.maps.cl_workers.set_max_entries((cpus * 32).clamp(1 << 10, 1 << 14))?;
@@ -137,16 +151,17 @@ impl Programs {
         open.progs.cl_site_multi.set_autoload(multi_attach);
         open.progs.cl_site.set_autoload(!multi_attach);
         open.progs.cl_arrival.set_autoload(hooks.arrivals);
-        open.progs.cl_arrival_move.set_autoload(hooks.sockets);
+        open.progs.cl_arrival_move.set_autoload(hooks.has_sockets());
         open.progs.cl_sleep.set_autoload(hooks.turns);
         open.progs.cl_tick.set_autoload(hooks.turns);
         open.progs.cl_task_read.set_autoload(hooks.turns);
-        open.progs.cl_switch_move.set_autoload(hooks.sockets);
-        open.progs.cl_read.set_autoload(hooks.sockets);
-        open.progs.cl_write.set_autoload(hooks.sockets);
-        open.progs.cl_close.set_autoload(hooks.sockets);
-        open.progs.cl_move_multi.set_autoload(hooks.sockets && multi_attach);
-        open.progs.cl_move.set_autoload(hooks.sockets && !multi_attach);
+        open.progs.cl_switch_move.set_autoload(hooks.has_sockets());
+        open.progs.cl_read.set_autoload(hooks.has_sockets());
+        open.progs.cl_write.set_autoload(hooks.has_sockets());
+        open.progs.cl_close.set_autoload(hooks.means.other_followers);
+        open.progs.cl_sweep.set_autoload(hooks.means.other_followers);
+        open.progs.cl_move_multi.set_autoload(hooks.has_sockets() && multi_attach);
+        open.progs.cl_move.set_autoload(hooks.has_sockets() && !multi_attach);
 
         let mut skeleton = open.load()?;
         let programs = &skeleton.progs;
@@ -160,8 +175,10 @@ impl Programs {
         Ok(Programs { skeleton, load_options: options, cpus, multi_attach, globals, _tracepoints })
     }
 
+    globals!(AtomicU64: quiet_since_ns, unnumbered_requests, unnumbered_cpu_ns, bar_ns);
+
     globals!(
-        active_meters,
+        AtomicU32: active_meters,
         rotation,
         routes_used,
         live_half,
@@ -177,7 +194,11 @@ impl Programs {
         rules_need_host,
         route_rule_count,
         hook_entry_ns,
-        has_tasks,
+        route_depth,
+        by_method,
+        by_host,
+        counts_unread,
+        has_parser,
         expected_traffic,
         traffic_seen,
         routes_from_reads
@@ -239,24 +260,48 @@ impl Programs {
         attach_all(self.load_options.hooks.arrivals.then_some(&self.skeleton.progs.cl_arrival))
     }
 
-    /// Attaches the programs on context switches and socket calls that this way of accounting uses.
-    pub fn hook_requests(&self, accounting: Accounting) -> Result<Vec<Link>> {
+    /// Attaches the programs on context switches and socket calls that this follower uses.
+    pub fn hook_requests(&self, follower: Follower) -> Result<Vec<Link>> {
         let programs = &self.skeleton.progs;
-        match accounting {
-            Accounting::Uprobes => {
+        match follower {
+            // A cache experiment's models are calibrated without the hook on reads.
+            Follower::Nothing if self.load_options.experiment_event.is_some() => {
+                attach_all([&programs.cl_switch])
+            }
+            Follower::Nothing => {
                 Ok(attach_all([&programs.cl_switch])?.into_iter().chain(self.hook_arrivals()?).collect())
             }
-            Accounting::Sockets => {
+            _ => {
                 let hooks = [
                     &programs.cl_switch_move,
                     &programs.cl_arrival_move,
                     &programs.cl_read,
                     &programs.cl_write,
                 ];
-                let has_tasks = self.has_tasks().load(SeqCst) != 0;
-                attach_all(hooks.into_iter().chain(has_tasks.then_some(&programs.cl_close)))
+                attach_all(
+                    hooks.into_iter().chain((follower != Follower::Nginx).then_some(&programs.cl_close)),
+                )
             }
         }
+    }
+
+    /// Ends the encrypted requests that were answered before this time, as `bpf/tls.h` explains.
+    pub fn sweep(&self, answered_before_ns: u64) {
+        if self.load_options.hooks.means.other_followers && self.has_seen(Traffic::Opaque) {
+            self.quiet_since_ns().store(answered_before_ns, SeqCst);
+            // The program takes no input, so running it can't fail.
+            let _ = self.skeleton.progs.cl_sweep.test_run(ProgramInput::default());
+        }
+    }
+
+    pub fn has_seen(&self, traffic: Traffic) -> bool {
+        self.traffic_seen().load(SeqCst) >> traffic as u32 & 1 != 0
+    }
+
+    /// The names that are waiting for a route's number.
+    pub fn candidates(&self) -> &[SharedCandidate] {
+        // SAFETY: the skeleton keeps `.bss` mapped, and the two types have one layout. Rust reaches only the atomics.
+        unsafe { &*(&raw const (*self.globals).candidates as *const [_] as *const [SharedCandidate]) }
     }
 
     /// Sets whether BPF measures the requests that start from now on, and how it counts them in flight.

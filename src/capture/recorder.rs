@@ -7,7 +7,7 @@
 use super::experiment::Experimenter;
 use super::session::{Options, Session};
 use crate::host::job_control::DeferredStop;
-use crate::model::{Batch, Meta, Steering, UNREADABLE_ROUTES, Window};
+use crate::model::{Accounting, Batch, Meta, Steering, UNREADABLE_ROUTES, Window};
 use crate::profiles::Profiles;
 use anyhow::{Result, ensure};
 use std::sync::Arc;
@@ -137,8 +137,10 @@ impl Recorder {
         };
         // A wrong offset for the request path shows from the first requests on. Paths that are unreadable
         // only later were sent that way by clients, so they are no reason to fail.
+        let uses_offsets =
+            matches!(self.session.probes.accounting(), Accounting::Uprobes | Accounting::Sockets);
         ensure!(
-            self.has_requests || !batch.windows.iter().any(Window::has_unreadable_routes),
+            self.has_requests || !uses_offsets || !batch.windows.iter().any(Window::has_unreadable_routes),
             UNREADABLE_ROUTES
         );
         self.has_requests |= batch.windows.iter().any(|window| window.requests_seen() > 0);

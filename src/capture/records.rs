@@ -54,6 +54,7 @@ plain!(
     turn,
     turn_record,
     proxy_process,
+    route_name,
     peer_key,
     peer_waits,
     lua_chunk_record

@@ -7,7 +7,9 @@ use super::records::RawSample;
 use super::stacks::{Stacks, fingerprint, lua_mode};
 use super::targets::Process;
 use crate::decode::{self, Fields};
-use crate::model::{Access, Batch, CpuId, EventId, Interner, Pid, RouteId, Sample, Stack, StackId, Tid};
+use crate::model::{
+    Access, Batch, CpuId, EventId, Interner, Pid, RouteId, Sample, Stack, StackId, Tid, Witness,
+};
 use crate::target::process;
 use std::collections::HashMap;
 
@@ -40,6 +42,8 @@ pub struct Samples {
     /// The samples that await the end of their span, which gives their route, by thread and span.
     waiting: HashMap<(Tid, u32), Vec<Sample>>,
     ready: Vec<Sample>,
+    /// How the samples' own routes have compared with those of their spans.
+    pub witness: Witness,
 }
 
 impl Samples {
@@ -132,6 +136,10 @@ impl Samples {
 
     pub fn span_ended(&mut self, tid: Tid, span: u32, route: Option<RouteId>) {
         let held = self.waiting.remove(&(tid, span)).unwrap_or_default();
+        for (own, charged) in held.iter().filter_map(|sample| sample.route.zip(route)) {
+            self.witness.samples_compared += 1;
+            self.witness.samples_differing += u64::from(own != charged);
+        }
         self.ready.extend(held.into_iter().map(|sample| Sample { route: route.or(sample.route), ..sample }));
     }
 

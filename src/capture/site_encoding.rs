@@ -48,7 +48,9 @@ pub fn encode(site: &Site, cost: &ProbeCost, fixed_route: impl FnOnce(&str) -> u
         protocol_offset: fields.protocol.unwrap_or(0),
         status_source: status.0,
         status_offset,
-        is_mark: site.operands.is_some().into(),
+        has_operands: site.operands.is_some().into(),
+        is_on_every_request: site.is_on_every_request.into(),
+        pad: 0,
         raw_path_offset: fields.raw_path.unwrap_or(0),
         operands: std::array::from_fn(|index| operands.get(index).map(encode_operand).unwrap_or_default()),
         cost_ns: cost.hit_ns.round() as u32,
@@ -86,5 +88,7 @@ fn action_bit(wanted: Action) -> action {
         Action::Accept => action::ACTION_ACCEPT,
         Action::Respond => action::ACTION_RESPOND,
         Action::Spawn => action::ACTION_SPAWN,
+        Action::Decrypt => action::ACTION_DECRYPT,
+        Action::Encrypt => action::ACTION_ENCRYPT,
     }
 }

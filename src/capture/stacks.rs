@@ -145,6 +145,13 @@ impl Stacks {
                     let first = frames.len();
                     self.symbols.push_user(&process.space, value, &mut frames);
                     frames[first..].reverse();
+                    let start_of = |address| process.space.find(address).map(|mapping| mapping.start);
+                    if first > 0
+                        && frames[first - 1..].iter().all(|place| self.symbols.is_nameless(place))
+                        && start_of(value) != start_of(untag(words[depth - 1]).1)
+                    {
+                        frames.splice(first..first, self.symbols.import_called_at(&process.space, value));
+                    }
                 }
             }
         }

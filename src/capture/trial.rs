@@ -1,7 +1,6 @@
 //! Finds out what a recording could measure on this host, by trying. `cachelens doctor` reports the result.
 
 use super::plan::EventOptions;
-use super::routes::RouteOptions;
 use super::session::{Options, Session, plan_events};
 use crate::host::Machine;
 use crate::model::{Event, Host};
@@ -26,8 +25,7 @@ pub struct ProbeTrial {
 
 pub fn trial(host: &Host, profiles: &Profiles) -> Result<Trial> {
     let (machine, wanted) = (Machine::this(), EventOptions::default());
-    let options =
-        Options { routes: RouteOptions { max_routes: 1, ..RouteOptions::default() }, ..Options::default() };
+    let options = Options::default();
     let session = Session::prepare(options, host, profiles);
     Ok(Trial {
         events: plan_events(&machine, profiles, &wanted)?.events,

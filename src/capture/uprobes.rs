@@ -34,7 +34,7 @@ pub fn attach(
     let progs = &programs.skeleton.progs;
     let (for_many, for_one) = match accounting {
         Accounting::Uprobes => (&progs.cl_site_multi, &progs.cl_site),
-        Accounting::Sockets => (&progs.cl_move_multi, &progs.cl_move),
+        _ => (&progs.cl_move_multi, &progs.cl_move),
     };
     if programs.multi_attach {
         let (offsets, cookies) =

@@ -3,10 +3,10 @@
 
 use super::output::{confirm, print, print_json, say};
 use crate::doctor::self_test::{self, EventResult, Verdict};
-use crate::doctor::{Diagnosis, diagnose, title};
+use crate::doctor::{Diagnosis, diagnose, target, title};
 use crate::host::{Machine, cpuinfo, kernel, planted};
-use crate::model::Host;
 use crate::model::units::{bytes, serde_name};
+use crate::model::{Host, Pid};
 use crate::profiles::Profiles;
 use crate::render::{Table, printable};
 use anyhow::{Context, Result};
@@ -19,13 +19,21 @@ const BUSY_CPU_SHARE: f64 = 0.25;
 
 /// Say what this host can measure, what it can't, and the fix
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  sudo cachelens doctor\n  sudo cachelens doctor --self-test")]
+#[command(
+    after_help = "Examples:\n  sudo cachelens doctor\n  sudo cachelens doctor -p 1234\n  sudo cachelens doctor --self-test"
+)]
 pub struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Also say what a recording of this process would give. Nothing is attached to it
+    #[arg(short, long)]
+    pid: Option<Pid>,
+    /// A folder with .build-id/ in it, for its debug files
+    #[arg(long, value_name = "DIR", requires = "pid")]
+    debug_dir: Vec<std::path::PathBuf>,
     /// Only name the event profile that another host would get, from a copy of its /proc/cpuinfo
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["json", "self_test"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["json", "self_test", "pid"])]
     cpuinfo: Option<std::path::PathBuf>,
     /// Also run planted workloads, and say whether each event reads what it should. Exits with 1 if one does not
     #[arg(long)]
@@ -60,7 +68,9 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<ExitCode> {
         return print(&format!("{}: {}\n", printable(&profile.name), printable(&profile.title)))
             .map(|()| ExitCode::SUCCESS);
     }
+    let of_target = args.pid.map(|pid| target::check(pid, &args.debug_dir, profiles)).transpose()?;
     let mut diagnosis = diagnose(profiles)?;
+    diagnosis.checks.extend(of_target.into_iter().flatten());
     diagnosis.self_test =
         args.self_test.then(|| run_self_test(&diagnosis.host, args.yes, profiles)).transpose()?;
     if args.json { print_json(&diagnosis) } else { show(&diagnosis) }?;

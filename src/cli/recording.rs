@@ -78,7 +78,8 @@ impl Written {
 /// Says that the probes are live. Scripts wait for this line, which starts with `recording`.
 fn announce(recorder: &Recorder, duration: Option<Duration>) {
     let Meta { program, proxy, budget, .. } = recorder.meta();
-    let requests = proxy.as_ref().map_or("stacks only".into(), |proxy| format!("{proxy} requests"));
+    let unknown = if recorder.session.is_on_trial() { "any HTTP requests" } else { "stacks only" };
+    let requests = proxy.as_ref().map_or(unknown.into(), |proxy| format!("{proxy} requests"));
     let until =
         duration.map_or("until it exits".into(), |time| format!("for {}", humantime::format_duration(time)));
     let budget = budget.map_or(String::new(), |budget| {

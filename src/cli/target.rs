@@ -30,7 +30,7 @@ pub struct TargetArgs {
     #[arg(last = true)]
     command: Vec<OsString>,
 
-    /// A proxy's profile. NGINX and Pingora are recognised without it
+    /// A proxy's profile. NGINX, Pingora and other HTTP servers are recognised without it
     #[arg(long, value_name = "NAME|FILE", conflicts_with = "request_start", help_heading = "Requests")]
     proxy: Option<String>,
     /// In any other program, the function whose call starts a request
@@ -39,12 +39,21 @@ pub struct TargetArgs {
     /// The function whose call, on the same thread, ends it
     #[arg(long, value_name = "SYMBOL", requires = "request_start", help_heading = "Requests")]
     request_end: Option<String>,
-    /// Routes beyond this many are counted as (other)
+    /// The cheapest routes beyond this many are counted as (other)
     #[arg(long, value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..=1024), help_heading = "Requests")]
     max_routes: u32,
-    /// Make a route of the requests that match [NAME=][METHOD ][HOST][/PATH]. `*` is any text in a segment, and the first match wins
+    /// Make a route of the requests that match [NAME=][METHOD ][HOST][/PATH]. `*` is any text in a segment, `:name` is any segment, and the first match wins
     #[arg(long, value_name = "RULE", value_parser = RouteRule::parse, conflicts_with = "request_start", help_heading = "Requests")]
     route: Vec<RouteRule>,
+    /// Name a route by this many segments of its path [default: 1, or 0 with --by-host]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..=16), conflicts_with = "request_start", help_heading = "Requests")]
+    depth: Option<u32>,
+    /// Make a route of each host name, and store those names
+    #[arg(long, conflicts_with = "request_start", help_heading = "Requests")]
+    by_host: bool,
+    /// Divide each route by its requests' method
+    #[arg(long, conflicts_with = "request_start", help_heading = "Requests")]
+    by_method: bool,
     /// Divide each route by the class of its responses' status
     #[arg(long, help_heading = "Requests")]
     by_status: bool,
@@ -71,7 +80,9 @@ impl TargetArgs {
             self.route.len(),
             RouteRule::MAX_RULES
         );
-        Ok(RouteOptions { max_routes: self.max_routes, rules: self.route.clone(), by_status: self.by_status })
+        let TargetArgs { max_routes, by_host, by_method, by_status, .. } = *self;
+        let depth = self.depth.unwrap_or(if by_host { 0 } else { 1 });
+        Ok(RouteOptions { max_routes, rules: self.route.clone(), depth, by_host, by_method, by_status })
     }
 
     /// Whether cachelens launches the target itself, from a command after `--`.

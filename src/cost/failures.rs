@@ -57,15 +57,18 @@ impl RouteTotals {
         let median_ns = Distribution::of(&self.times.wall_ns).map_or(ASSUMED_MEDIAN_NS, |wall| wall.p50);
         let overdue_share = ratio(self.overdue_requests(median_ns) as f64, ended + in_flight)?;
         let statuses = self.times.statuses;
-        // Requests that never ended have no status, but they have no error status either.
+        // Requests that never ended have no status, but they have no error status either. A few statuses, as of
+        // the plain requests among encrypted ones, say nothing of the rest.
         let share = |count: u64| match ended {
             0.0 => Some(0.0),
-            _ => Some(ratio(count as f64, statuses.read as f64)? * (1.0 - overdue_share)),
+            _ if (statuses.read as f64) < ended / 2.0 => None,
+            _ => Some(count as f64 / statuses.read as f64 * (1.0 - overdue_share)),
         };
+        let known_unanswered = || ratio(statuses.no_response as f64, ended + in_flight);
         Some(Failures {
             errors_4xx: share(statuses.client_errors),
             errors_5xx: share(statuses.server_errors),
-            unanswered: overdue_share + share(statuses.no_response).unwrap_or(0.0),
+            unanswered: overdue_share + share(statuses.no_response).or_else(known_unanswered).unwrap_or(0.0),
         })
     }
 

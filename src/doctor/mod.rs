@@ -1,7 +1,9 @@
 //! Runs the checks of `cachelens doctor`: finds out what this host can measure, what it can't, and how to fix
 //! each gap.
 
+mod check;
 pub mod self_test;
+pub mod target;
 
 use crate::capture::Resctrl;
 use crate::capture::{self, Trial};
@@ -11,28 +13,10 @@ use crate::model::units::nanoseconds;
 use crate::model::{Event, EventUse, Host, Unsupported};
 use crate::profiles::Profiles;
 use anyhow::Result;
+use check::Check;
 use schemars::JsonSchema;
 use self_test::EventResult;
 use serde::Serialize;
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
-pub enum State {
-    Ok,
-    Degraded,
-    Unavailable,
-}
-
-/// The result of checking one thing that cachelens needs from the host.
-#[derive(Serialize, JsonSchema)]
-pub struct Check {
-    pub name: String,
-    pub status: State,
-    /// What the check found or, if the feature is degraded or unavailable, the reason.
-    pub detail: String,
-    /// What the user can do about a degraded or unavailable feature.
-    pub fix: Option<String>,
-}
 
 #[derive(Serialize, JsonSchema)]
 pub struct Diagnosis {
@@ -45,24 +29,6 @@ pub struct Diagnosis {
     verified_instructions: Option<u32>,
     pub checks: Vec<Check>,
     pub self_test: Option<Vec<EventResult>>,
-}
-
-impl Check {
-    fn ok(name: &str, detail: impl Into<String>) -> Check {
-        Check { name: name.into(), status: State::Ok, detail: detail.into(), fix: None }
-    }
-
-    fn degraded(name: &str, why: Unsupported) -> Check {
-        Check { name: name.into(), status: State::Degraded, detail: why.cause, fix: why.fix }
-    }
-
-    fn unavailable(name: &str, why: Unsupported) -> Check {
-        Check { status: State::Unavailable, ..Check::degraded(name, why) }
-    }
-
-    fn from_result(name: &str, result: Result<(), Unsupported>, ok_detail: &str) -> Check {
-        result.map_or_else(|why| Check::unavailable(name, why), |()| Check::ok(name, ok_detail))
-    }
 }
 
 /// Checks that the host matches exactly one generation, which is a model of server that has a profile.

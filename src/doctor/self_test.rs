@@ -82,7 +82,7 @@ fn record(host: &Host, profiles: &Profiles) -> Result<Recording> {
         ]),
         wanted: EventOptions { count: vec!["page-faults".into()], ..EventOptions::default() },
         proxy: Some(Proxy::from_any(&[CHASE, LOOP, TOUCH], END)),
-        routes: RouteOptions { max_routes: 4, ..RouteOptions::default() },
+        routes: RouteOptions::plain(4),
         window: Some(WINDOW),
         ..Options::default()
     };

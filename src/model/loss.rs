@@ -42,7 +42,7 @@ impl Loss {
             Loss::RouteUnreadable => "requests in (other) because their path was unreadable",
             Loss::RouteTableFull => "requests in (other) because --max-routes was reached",
             Loss::RuleUndecided => {
-                "times that a --route rule was passed over, because the method or the host was unreadable"
+                "times that a route went without its rule, method or host, because the last two were unreadable"
             }
             Loss::UnprobedMicroseconds => "µs of CPU time that new workers used before their probes were in",
             Loss::PeerTableFull => "waits left out of the view by upstream peer",

@@ -67,6 +67,25 @@ pub enum Accounting {
     Uprobes,
     /// The proxy's memory is read at its socket calls, and uprobes mark only the steps that make none.
     Sockets,
+    /// An async runtime's tasks are followed by its tables, and requests start and end by the bytes on the sockets.
+    Tasks,
+    /// Only the bytes on the sockets are read, and the order of a thread's calls tells whose work is whose.
+    Traffic,
+}
+
+impl Accounting {
+    /// What the method is and what it can't tell, where a user may not expect that.
+    pub fn caveat(self) -> Option<&'static str> {
+        match self {
+            Accounting::Uprobes | Accounting::Sockets => None,
+            Accounting::Tasks => Some(
+                "requests were followed by tokio's tasks, with no symbols; that shows no status over HTTP/2, and no timer from any other wait",
+            ),
+            Accounting::Traffic => Some(
+                "requests were followed by their HTTP/1 traffic alone; a route's cost is estimated from the order of socket calls, and leaves out threads that make none",
+            ),
+        }
+    }
 }
 
 /// What a recording stands for, when it is the sum of many.
@@ -89,6 +108,16 @@ pub struct Budget {
 }
 
 impl Meta {
+    /// The `proxy` of a recording whose requests the user marked by naming two functions.
+    pub const CUSTOM_PROXY: &str = "custom";
+    /// The `proxy` of a recording of any other HTTP server.
+    pub const ANY_SERVER: &str = "http";
+
+    /// The name of the proxy, unless that could be any program.
+    pub fn known_proxy(&self) -> Option<&str> {
+        self.proxy.as_deref().filter(|name| ![Meta::CUSTOM_PROXY, Meta::ANY_SERVER].contains(name))
+    }
+
     /// Every name and value that recordings can be grouped by. The user's labels override facts about the
     /// host.
     pub fn all_labels(&self) -> BTreeMap<String, String> {

@@ -24,6 +24,7 @@ pub mod units;
 mod waits;
 mod watch;
 mod window;
+mod witness;
 
 pub use amount::{Amount, Dimension};
 pub use band::Band;
@@ -41,7 +42,7 @@ pub use loss::Loss;
 pub use memory::{Access, L3Traffic, Source, StallFormula};
 pub use meta::{Accounting, Budget, Event, EventUse, Merged, Meta};
 pub use outside::OutsideFigure;
-pub use recording::{Batch, Recording, Sample};
+pub use recording::{Batch, OTHER_ROUTE, Recording, STREAM_ROUTE, Sample};
 pub use route_rule::RouteRule;
 pub use stack::{Frame, FrameKind, Interner, Line, LuaMode, Place, Stack, Truncation};
 pub use stall::{Stall, StalledStack};
@@ -54,3 +55,4 @@ pub use watch::{
     WatchMeasurements, WatchedLine,
 };
 pub use window::{EstimatedOverhead, RouteWindow, Statuses, Window};
+pub use witness::Witness;

@@ -11,6 +11,11 @@ use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 use std::ops::{Index, IndexMut};
 
+/// The route of the requests that have none of their own.
+pub const OTHER_ROUTE: &str = "(other)";
+/// What a sample has in place of a route when it lands in work for a connection that is proxied as bare TCP or UDP.
+pub const STREAM_ROUTE: &str = "(stream)";
+
 /// One stack sample of one event.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sample {
@@ -58,6 +63,9 @@ pub struct Batch {
     /// The recording's metadata, which replaces that of any earlier batch.
     pub meta: Option<Meta>,
     pub routes: Vec<String>,
+    /// The routes that have lost their place to dearer ones. All that they have counted becomes part of `(other)`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub retired_routes: Vec<RouteId>,
     /// The names of threads.
     pub threads: Vec<String>,
     /// The names of the memory mappings that sampled data addresses fall in.
@@ -181,6 +189,7 @@ impl Recording {
             || !batch.stacks.iter().flat_map(|stack| &stack.frames).all(|&frame| in_range(frame.0, frames))
             || !batch.samples.iter().all(sample_ok)
             || !batch.windows.iter().all(window_ok)
+            || !batch.retired_routes.iter().all(|route| in_range(route.0, routes))
             || !batch.watched.iter().all(WatchedLine::is_sound)
             || !bins.all(|bin| in_range(bin.route.0, routes) && bin.requests > 0)
         {
@@ -191,6 +200,7 @@ impl Recording {
             self.meta = meta;
         }
         self.routes.extend(batch.routes);
+        batch.retired_routes.iter().for_each(|&route| self.routes[route] = OTHER_ROUTE.into());
         self.threads.extend(batch.threads);
         self.regions.extend(batch.regions);
         self.frames.extend(batch.frames);
@@ -222,6 +232,7 @@ impl Recording {
         Batch {
             meta: Some(self.meta),
             routes: self.routes,
+            retired_routes: Vec::new(),
             threads: self.threads,
             regions: self.regions,
             frames: self.frames,

@@ -11,6 +11,12 @@ pub struct RouteRule {
     pub path: String,
 }
 
+/// Whether a segment of a path is written as `:id` or `{id}`.
+fn is_placeholder(segment: &str) -> bool {
+    let name = segment.strip_prefix(':').or_else(|| segment.strip_prefix('{')?.strip_suffix('}'));
+    name.is_some_and(|name| !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || "_-".contains(c)))
+}
+
 impl RouteRule {
     /// The maximum number of rules, equal to `MAX_ROUTE_RULES` in `bpf/shared/limits.h`.
     pub const MAX_RULES: usize = 32;
@@ -32,6 +38,11 @@ impl RouteRule {
         };
         let url = url.strip_prefix("https://").or(url.strip_prefix("http://")).unwrap_or(url);
         let (host, path) = url.split_at(url.find('/').unwrap_or(url.len()));
+        let path = Vec::from_iter(
+            path.split('/').map(|segment| if is_placeholder(segment) { "*" } else { segment }),
+        )
+        .join("/");
+        let url = format!("{host}{path}");
         let mistakes = [
             (name.is_empty(), "the name before `=` is empty; give one"),
             (
@@ -40,7 +51,7 @@ impl RouteRule {
             ),
             (
                 url.contains(['^', '$', '(', '[', '{', '\\', '|']) || url.contains("**"),
-                "it is no regular expression; `*` stands for any text within one segment",
+                "it is no regular expression; `*` stands for any text within one segment, and `:name` for a whole one",
             ),
             (host.contains(':'), "hosts are matched without their port; leave it out"),
             (
@@ -51,12 +62,7 @@ impl RouteRule {
         if let Some((_, why)) = mistakes.iter().find(|(applies, _)| *applies) {
             return Err(why.to_string());
         }
-        Ok(RouteRule {
-            name: name.into(),
-            method: method.to_uppercase(),
-            host: host.to_lowercase(),
-            path: path.into(),
-        })
+        Ok(RouteRule { name: name.into(), method: method.to_uppercase(), host: host.to_lowercase(), path })
     }
 }
 
@@ -71,6 +77,7 @@ mod tests {
         };
         assert_eq!(parts("/api/*/items").unwrap(), "/api/*/items|||/api/*/items");
         assert_eq!(parts(" up = post https://*.Example.com/Files ").unwrap(), "up|POST|*.example.com|/Files");
+        assert_eq!(parts("/users/:id/{item_id}/a:b").unwrap(), "/users/:id/{item_id}/a:b|||/users/*/*/a:b");
         assert_eq!(parts("delete").unwrap(), "delete|DELETE||");
         assert!(
             ["", "=/a", "/a?b=1", "^/a", "a.example:80", "GET /a /b"].iter().all(|text| parts(text).is_err())

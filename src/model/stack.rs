@@ -150,21 +150,29 @@ pub struct Interner<T, Id = u32> {
     ids: HashMap<T, Id>,
     /// The values first seen since the last call of `take_new`.
     fresh: Vec<T>,
+    /// The number of ids that have been given out.
+    count: u32,
 }
 
 impl<T, Id> Default for Interner<T, Id> {
     fn default() -> Self {
-        Interner { ids: HashMap::new(), fresh: Vec::new() }
+        Interner { ids: HashMap::new(), fresh: Vec::new(), count: 0 }
     }
 }
 
 impl<T: Clone + Eq + Hash, Id: Copy + From<u32>> Interner<T, Id> {
     pub fn intern(&mut self, value: T) -> Id {
-        let next = Id::from(self.ids.len() as u32);
+        let next = Id::from(self.count);
         *self.ids.entry(value).or_insert_with_key(|value| {
             self.fresh.push(value.clone());
+            self.count += 1;
             next
         })
+    }
+
+    /// Returns the value's id, if it has one. The value will get a new id if it is seen again.
+    pub fn forget(&mut self, value: &T) -> Option<Id> {
+        self.ids.remove(value)
     }
 
     /// Returns the values first seen since the last call, in order of id.

@@ -7,7 +7,7 @@
 
 use super::{
     Blocker, Conditions, EventId, Histogram, L3Traffic, Loss, PeerWaits, RouteId, SlowRequest, Stall,
-    Unfinished, WorkerWindow,
+    Unfinished, Witness, WorkerWindow,
 };
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -63,6 +63,9 @@ pub struct Window {
     /// The waits for each upstream server, by its address.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub peers: BTreeMap<String, PeerWaits>,
+    /// What checks the accounting of requests. It is `None` where nothing did.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub witness: Option<Witness>,
 }
 
 impl Window {

@@ -12,9 +12,7 @@ mod syntax;
 pub use events::{EventDef, EventProfile, L3Events};
 pub use hosts::{Generation, Published, Sharing};
 pub use policies::{Limits, Policy, Rule, WHOLE_RUN};
-pub use proxies::{
-    Action, CUSTOM as CUSTOM_PROXY, Key, Probe, Proxy, RouteSource, StackPattern, StatusSource,
-};
+pub use proxies::{Action, CallEdge, Key, Probe, Proxy, RouteSource, StackPattern, StatusSource, Tasks};
 
 use crate::model::{CpuId, did_you_mean};
 use anyhow::{Context, Result, anyhow, bail, ensure};

@@ -3,10 +3,11 @@
 //! from its path, under which its costs are reported.
 
 use super::Profile;
+use crate::model::Meta;
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Proxy {
     #[serde(skip)]
@@ -15,17 +16,36 @@ pub struct Proxy {
     /// A string that identifies a binary as this proxy even if it is stripped, so that an error can name the
     /// proxy.
     pub marker: Option<String>,
-    /// The file names of shared libraries that may hold the proxy's functions.
+    /// How the file names start of the shared libraries that may hold the proxy's functions.
     #[serde(default)]
     pub libraries: Vec<String>,
     /// A pattern for the stacks that are in a TLS handshake, beside those with `handshake` in a function's
     /// name.
     pub handshake: Option<StackPattern>,
+    /// A pattern for the stacks that work on QUIC's packets.
+    pub quic: Option<StackPattern>,
+    /// Which of its async tasks serve requests, for a build that lacks the functions of `probes`.
+    pub tasks: Option<Tasks>,
+    /// Whether requests are followed by the bytes on the sockets alone. Such a profile needs no `probes`.
+    #[serde(default)]
+    pub follow_traffic: bool,
     /// Whether requests are followed at the proxy's socket calls where the kernel and the build allow it. Few
     /// of the `probes` are then attached, or none.
     #[serde(default)]
     pub follow_sockets: bool,
+    #[serde(default)]
     pub probes: Vec<Probe>,
+}
+
+/// Tells the kinds of tokio task apart by the path of the source file that each is written in. A path must have all the
+/// parts that are given.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tasks {
+    /// The task that serves one HTTP/2 stream.
+    pub stream: Vec<String>,
+    /// The task of a subrequest.
+    pub subrequest: Vec<String>,
 }
 
 /// A test on a stack, in which each string is a substring of a function's name.
@@ -46,6 +66,10 @@ pub struct Probe {
     /// The functions to probe. Every copy of each is probed, and at least one must exist.
     #[serde(default)]
     pub symbols: Vec<String>,
+    /// A string that names a function with no symbol, in place of `symbols`: the function is the one that uses it.
+    pub user_of: Option<String>,
+    /// If set, the probes go at every call of `symbols`, which may be imported, or where those calls return.
+    pub in_callers: Option<CallEdge>,
     /// If set, the probes go where `symbols` call this function, and not at their entries.
     pub at_call: Option<String>,
     /// If set, the probes go where the indirect calls in `symbols` return, and not at their entries.
@@ -60,6 +84,9 @@ pub struct Probe {
     pub route: RouteSource,
     /// Where a probe that ends a request, or sees its response, finds the response's HTTP status.
     pub status: Option<StatusSource>,
+    /// Whether every request reaches the probe, so that too few hits show a fault.
+    #[serde(default)]
+    pub on_every_request: bool,
     /// Whether a build may lack the function.
     #[serde(default)]
     pub optional: bool,
@@ -67,7 +94,19 @@ pub struct Probe {
     pub only_with: Option<String>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum CallEdge {
+    Before,
+    After,
+}
+
 impl Probe {
+    /// A probe of these actions alone, for a site that cachelens finds by itself.
+    pub fn doing(actions: &[Action], key: Key) -> Probe {
+        Probe { actions: actions.into(), key, ..Probe::default() }
+    }
+
     /// Where the route is, if this is a probe at which a request's route is read.
     pub fn route_to_read(&self) -> Option<&RouteSource> {
         (self.actions.contains(&Action::Start) || self.actions == [Action::Accept]).then_some(&self.route)
@@ -115,6 +154,12 @@ pub enum Action {
     Spawn,
     /// The running request sends a response, whose header the probe's key points to.
     Respond,
+    /// A TLS library is asked to fill the buffer in its second argument. No profile names this action or the next.
+    #[serde(skip)]
+    Decrypt,
+    /// A TLS library is asked to send what the buffer in its second argument holds.
+    #[serde(skip)]
+    Encrypt,
 }
 
 /// What identifies the request at a probe.
@@ -154,12 +199,17 @@ pub enum RouteSource {
 }
 
 /// The name of a profile that is built from functions named on the command line.
-pub const CUSTOM: &str = "custom";
+const CUSTOM: &str = Meta::CUSTOM_PROXY;
 
 impl Proxy {
     /// Whether the profile was built from functions that the user named. The target may then be any program.
     pub fn is_custom(&self) -> bool {
         self.name == CUSTOM
+    }
+
+    /// Whether a shared library with this file name may hold the proxy's functions.
+    pub fn may_use(&self, library: &str) -> bool {
+        self.libraries.iter().any(|start| library.starts_with(start))
     }
 
     /// A proxy whose requests are the time on one thread between the calls of two functions.
@@ -175,15 +225,7 @@ impl Proxy {
         } else {
             vec![probe(start, &[Action::Start]), probe(end, &[Action::End])]
         };
-        Proxy {
-            name: CUSTOM.into(),
-            title: "the program".into(),
-            marker: None,
-            libraries: Vec::new(),
-            handshake: None,
-            follow_sockets: false,
-            probes,
-        }
+        Proxy { name: CUSTOM.into(), title: "the program".into(), probes, ..Proxy::default() }
     }
 
     /// A proxy whose requests begin at a call of any function in `starts`, and finish at a call of `end`.
@@ -201,15 +243,20 @@ impl Profile for Proxy {
         self.name = name.into();
         for (action, word) in [(Action::Start, "start"), (Action::End, "end")] {
             ensure!(
-                self.probes.iter().any(|probe| probe.actions.contains(&action)),
+                self.follow_traffic || self.probes.iter().any(|probe| probe.actions.contains(&action)),
                 "no probe has the action `{word}`"
             );
         }
         for probe in &self.probes {
             let has = |action| probe.actions.contains(&action);
             ensure!(
-                probe.symbols.is_empty() == probe.mark.is_some() && !probe.actions.is_empty(),
-                "a probe needs actions, and either symbols or a mark"
+                [!probe.symbols.is_empty(), probe.mark.is_some(), probe.user_of.is_some()]
+                    .into_iter()
+                    .filter(|&is_given| is_given)
+                    .count()
+                    == 1
+                    && !probe.actions.is_empty(),
+                "a probe needs actions, and either symbols or a mark or `user_of`"
             );
             ensure!(
                 probe.actions.len() == 1

@@ -4,20 +4,48 @@
 //! the instructions to probe, each with its actions. What a profile can't say, because it changes from build
 //! to build, is read from the binary by that program's implementation of `ProgramSupport`.
 
+mod build;
 pub mod luajit;
 mod marks;
 pub mod nginx;
 mod pingora;
 mod search;
 mod site;
+mod tls;
 
-pub use search::{find_sites, has_identifying_text};
+pub use build::{Build, Means, Method, recognise};
+pub use search::explain;
 pub use site::{Operand, OperandLocation, RequestFields, Route, Site, Status};
 
-use crate::profiles::Probe;
+use crate::profiles::{Probe, Proxy};
 use crate::target::{Binary, ElfAddress};
 use anyhow::Result;
 use std::rc::Rc;
+
+/// What tells whose work a socket call is. The order is that of `enum follower` in `bpf/shared/settings.h`, which explains
+/// each.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Follower {
+    #[default]
+    Nothing,
+    Nginx,
+    Tasks,
+    Polls,
+    Connections,
+}
+
+/// What a proxy's async tasks show of it, with no symbols.
+#[derive(Default)]
+struct TaskSites {
+    /// The offset from a thread's pointer to the id of the task that the thread is running.
+    id_offset: Option<i32>,
+    /// The sites that show each poll of any task, and the life of each HTTP/2 stream.
+    for_requests: Vec<Site>,
+    /// The sites that show the life of each subrequest.
+    for_subrequests: Vec<Site>,
+    /// Whether the tasks of HTTP/2's streams were found.
+    has_streams: bool,
+}
 
 /// How much the socket calls of a proxy with async tasks show of its requests. Each kind needs more uprobes than the
 /// one before it, and the order is that of `enum traffic` in `bpf/shared/settings.h`.
@@ -36,8 +64,8 @@ const PROGRAMS: [&dyn ProgramSupport; 4] = [&nginx::Nginx, &pingora::Pingora, &l
 /// The support for one particular program. Every implementation is asked about every probe and binary, and
 /// ignores those that are not its own.
 trait ProgramSupport {
-    /// The sites of a probe that names something other than functions.
-    fn non_function_sites(&self, _binary: &Rc<Binary>, _probe: &Probe) -> Result<Vec<Site>> {
+    /// The sites of a probe that are not in the functions that it names, such as marks and inlined copies.
+    fn further_sites(&self, _binary: &Rc<Binary>, _probe: &Probe) -> Result<Vec<Site>> {
         Ok(Vec::new())
     }
 
@@ -52,9 +80,19 @@ trait ProgramSupport {
         None
     }
 
-    /// The offset from a thread's pointer to the id of the async task that the thread is running.
-    fn task_id_offset(&self, _executable: &Binary) -> Option<i32> {
+    /// What the executable's async tasks show, if the profile says that it has them.
+    fn task_sites(&self, _proxy: &Proxy, _executable: &Rc<Binary>) -> Option<TaskSites> {
         None
+    }
+
+    /// The sites at which a proxy with async tasks begins to parse an HTTP/1 request, found with no symbols.
+    fn parser_sites(&self, _executable: &Rc<Binary>) -> Vec<Site> {
+        Vec::new()
+    }
+
+    /// Whether BPF follows this executable's socket calls with code that is its alone.
+    fn has_own_follower(&self, _executable: &Binary) -> bool {
+        false
     }
 
     /// The layout of the interpreter in a binary, or the reason why its stacks can't be walked.
@@ -75,12 +113,7 @@ pub fn interpreter_in(binary: &Binary) -> Option<Result<luajit::Layout, String>>
     PROGRAMS.iter().find_map(|program| program.interpreter(binary))
 }
 
-/// The sites for following requests at their socket calls, or `None` if the build needs all of `sites`.
-pub fn socket_sites(sites: &[Site], traffic: Traffic) -> Option<Vec<Site>> {
-    PROGRAMS.iter().find_map(|program| program.socket_sites(sites, traffic))
-}
-
-/// Where a program's threads keep the id of their running async task, or `None` if that is not known.
-pub fn task_id_offset(executable: &Binary) -> Option<i32> {
-    PROGRAMS.iter().find_map(|program| program.task_id_offset(executable))
+/// Whether an executable needs `Follower::Nginx`, and none of the others.
+pub fn has_own_follower(executable: &Binary) -> bool {
+    PROGRAMS.iter().any(|program| program.has_own_follower(executable))
 }

@@ -4,6 +4,7 @@
 use crate::profiles::{Action, Key, Probe, RouteSource, StatusSource};
 use crate::target::{Binary, ElfAddress, FileOffset, prologue};
 use anyhow::{Context, Result};
+use iced_x86::Register;
 use std::rc::Rc;
 
 #[derive(Clone)]
@@ -22,8 +23,10 @@ pub struct Site {
     /// probe is attached.
     pub route_is_on_stack: bool,
     pub status: Option<Status>,
-    /// Where a USDT mark's arguments are, or `None` for a function, which follows the calling convention.
+    /// Where the arguments are, as a USDT mark's note gives them. It is `None` where the calling convention holds.
     pub operands: Option<Vec<Operand>>,
+    /// Whether every request reaches this site, or another of its probe.
+    pub is_on_every_request: bool,
 }
 
 /// Where a site finds its request's route. Each offset is from the first argument.
@@ -80,7 +83,27 @@ pub struct Operand {
     pub place: OperandLocation,
 }
 
+impl Operand {
+    /// A word in a register or, with a displacement, in the memory that the register points to.
+    pub(super) fn word(register: Register, displacement: Option<i64>) -> Option<Operand> {
+        use Register::*;
+        /// The order of the kernel's `struct pt_regs`, in which four other fields come before the stack pointer.
+        const SLOTS: [Register; 20] = [
+            R15, R14, R13, R12, RBP, RBX, R11, R10, R9, R8, RAX, RCX, RDX, RSI, RDI, RIP, RIP, RIP, RIP, RSP,
+        ];
+        let slot = SLOTS.iter().position(|&known| known == register && known != RIP)? as u16;
+        let place =
+            displacement.map_or(OperandLocation::Register(slot), |at| OperandLocation::Memory(slot, at));
+        Some(Operand { bytes: 8, place })
+    }
+}
+
 impl Site {
+    /// Whether the two sites are the same instruction.
+    pub fn is_at(&self, other: &Site) -> bool {
+        self.binary.id == other.binary.id && self.file_offset == other.file_offset
+    }
+
     /// Makes a site from a profile's probe. The route and the status are left as `None` if their offsets must
     /// be read from the binary.
     pub(super) fn new(
@@ -115,12 +138,14 @@ impl Site {
             route_is_on_stack: false,
             status,
             operands: None,
+            is_on_every_request: probe.on_every_request,
         })
     }
 
     /// How many leading arguments the probe reads at this site.
     pub(super) fn argument_count(&self) -> usize {
         match (&self.route, self.key, self.status) {
+            _ if matches!(self.actions[..], [Action::Decrypt | Action::Encrypt]) => 2,
             (Some(Route::RequestLine), ..) => 4,
             (Some(Route::Arguments), ..) => 3,
             (_, Key::Arg1, _) | (.., Some(Status::SecondArgument)) => 2,

@@ -5,7 +5,7 @@ use super::unwind::UnwindTable;
 use crate::model::Pid;
 use memmap2::Mmap;
 use object::read::elf::ElfFile64;
-use object::{Object, ObjectSegment};
+use object::{Object, ObjectSection, ObjectSegment};
 use rustix::fs::{MemfdFlags, memfd_create};
 use std::cell::OnceCell;
 use std::collections::HashMap;
@@ -121,6 +121,19 @@ impl Binary {
             let debug_file = self.debug_file.get().and_then(|found| found.as_ref()?.elf());
             self.elf().map(|elf| UnwindTable::build(&elf, debug_file.as_ref())).unwrap_or_default()
         })
+    }
+
+    /// Whether the binary or its debug file has a table of symbols, beyond those that it exports.
+    pub fn has_symbols(&self) -> bool {
+        self.debug_file.get().is_some_and(Option::is_some)
+            || self.elf().is_some_and(|elf| elf.symbol_table().is_some())
+    }
+
+    /// Whether most of the code has no unwind rules. Compiled code has a row for every few dozen bytes.
+    pub fn lacks_unwind_rules(&self) -> bool {
+        const MOST_BYTES_FOR_A_ROW: u64 = 3000;
+        let code_bytes = self.elf().and_then(|elf| Some(elf.section_by_name(".text")?.size())).unwrap_or(0);
+        code_bytes / MOST_BYTES_FOR_A_ROW > self.unwind_table().rows.len() as u64
     }
 
     pub fn build_id(&self) -> Option<&[u8]> {

@@ -4,9 +4,10 @@ use super::Binary;
 use super::address::ElfAddress;
 use crate::model::suggestion;
 use cpp_demangle::DemangleOptions;
-use iced_x86::{Decoder, DecoderOptions};
+use iced_x86::{Decoder, DecoderOptions, Instruction};
 use object::{Object, ObjectSymbol, SymbolKind};
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 #[derive(Clone, Copy)]
 pub struct Function<'n> {
@@ -15,7 +16,38 @@ pub struct Function<'n> {
     pub size: u64,
 }
 
+impl Function<'static> {
+    fn spanning(range: &Range<ElfAddress>) -> Function<'static> {
+        Function { name: "", address: range.start, size: range.end.since(range.start) }
+    }
+
+    /// Every function that has an unwind entry. They have no names.
+    pub fn all(binary: &Binary) -> impl Iterator<Item = Function<'static>> {
+        binary.unwind_table().functions.iter().map(Function::spanning)
+    }
+
+    /// The function whose unwind entry covers this address. It has no name.
+    pub fn at(binary: &Binary, address: ElfAddress) -> Option<Function<'static>> {
+        binary.unwind_table().function_at(address).map(Function::spanning)
+    }
+}
+
+/// The instructions of an x86-64 function. A function of any other machine has none.
+pub fn instructions<'b>(
+    binary: &'b Binary,
+    function: Function,
+) -> impl Iterator<Item = Instruction> + use<'b> {
+    let code = binary.read(function.address, function.size).filter(|_| binary.is_x86());
+    Decoder::with_ip(64, code.unwrap_or_default(), function.address.0, DecoderOptions::NONE).into_iter()
+}
+
+/// The functions that have symbols, in the binary itself or in its debug file if that has been found.
 fn functions(binary: &Binary) -> Vec<Function<'_>> {
+    let debug_file = binary.debug_file.get().and_then(Option::as_deref);
+    [binary].into_iter().chain(debug_file).flat_map(functions_in_file).collect()
+}
+
+fn functions_in_file(binary: &Binary) -> Vec<Function<'_>> {
     let Some(elf) = binary.elf() else { return Vec::new() };
     let defined = elf
         .symbols()
@@ -87,7 +119,7 @@ pub struct Call {
     pub address: ElfAddress,
     /// The address that the call returns to.
     pub next: ElfAddress,
-    /// The callee's address, or `None` for a call through a pointer.
+    /// The callee's address, or that of the fixed place which holds it. It is `None` for a call through any other pointer.
     pub target: Option<ElfAddress>,
 }
 
@@ -96,14 +128,15 @@ pub fn calls_in(binary: &Binary, function: Function) -> Vec<Call> {
     let code = binary.read(function.address, function.size).unwrap_or_default();
     let ElfAddress(start) = function.address;
     if binary.is_x86() {
-        let calls = Decoder::with_ip(64, code, start, DecoderOptions::NONE)
-            .into_iter()
+        let calls = instructions(binary, function)
             .filter(|instruction| instruction.is_call_near() || instruction.is_call_near_indirect());
         return calls
             .map(|instruction| Call {
                 address: ElfAddress(instruction.ip()),
                 next: ElfAddress(instruction.next_ip()),
-                target: instruction.is_call_near().then(|| ElfAddress(instruction.near_branch_target())),
+                target: (instruction.is_call_near().then(|| instruction.near_branch_target()))
+                    .or(instruction.is_ip_rel_memory_operand().then(|| instruction.ip_rel_memory_address()))
+                    .map(ElfAddress),
             })
             .collect();
     }
@@ -120,24 +153,6 @@ pub fn calls_in(binary: &Binary, function: Function) -> Vec<Call> {
         })
     };
     code.chunks_exact(4).map(bytemuck::pod_read_unaligned).zip(0..).filter_map(call).collect()
-}
-
-/// The x86-64 functions that may call the one at `callee` directly. They are found by their unwind entries, so
-/// they need no symbol, and have no name.
-pub fn callers_of(binary: &Binary, ElfAddress(callee): ElfAddress) -> Vec<Function<'static>> {
-    /// A direct call is this byte, and then the callee's distance from the next instruction.
-    const CALL: u8 = 0xe8;
-    let mentions_callee = |function: &Function| {
-        let code = binary.read(function.address, function.size).unwrap_or_default();
-        memchr::memchr_iter(CALL, code).any(|at| {
-            let next = function.address.0.wrapping_add(at as u64 + 5);
-            code[at + 1..].starts_with(&(callee.wrapping_sub(next) as u32).to_le_bytes())
-        })
-    };
-    let ranges = binary.unwind_table().functions.iter();
-    let functions =
-        ranges.map(|range| Function { name: "", address: range.start, size: range.end.since(range.start) });
-    functions.filter(mentions_callee).collect()
 }
 
 /// The error for a function that the binary lacks, with the nearest name that it has.

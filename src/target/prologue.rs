@@ -40,7 +40,7 @@ pub fn emulated_site(code: &[u8], arguments: usize, repeatable: bool) -> Option<
 
 /// Whether uprobes emulate the instruction. See `branch_setup_xol_ops` and `push_setup_xol_ops` in the
 /// kernel's `arch/x86/kernel/uprobes.c`.
-fn is_emulated(instruction: &Instruction) -> bool {
+pub fn is_emulated(instruction: &Instruction) -> bool {
     instruction.code() == Code::Push_r64
         || instruction.code() == Code::Nopd
         || instruction.is_jmp_short_or_near()

@@ -6,7 +6,7 @@ use super::{AddressSpace, Binary, FileOffset, plt};
 use crate::model::{Frame, FrameId, FrameKind, Interner, Place};
 use blazesym::symbolize::source::{Kernel, Source};
 use blazesym::symbolize::{Input, Symbolizer};
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 
 /// An instruction, identified in a way that is the same in every process.
@@ -21,6 +21,9 @@ pub struct Symbols {
     kernel: Symbolizer,
     /// The frames of each instruction that has been looked up.
     cache: HashMap<Location, Vec<Place>>,
+    /// The import that each call instruction goes to, of those that have been looked up.
+    imports_called: HashMap<Location, Option<Place>>,
+    nameless: HashSet<FrameId>,
     pub frames: Interner<Frame, FrameId>,
     /// Folders that are searched for debug files, before the target's and the host's `/usr/lib/debug`.
     pub debug_dirs: Vec<PathBuf>,
@@ -36,6 +39,8 @@ impl Default for Symbols {
             kernel: Symbolizer::builder().enable_auto_reload(false).build(),
             names_only: false,
             cache: HashMap::new(),
+            imports_called: HashMap::new(),
+            nameless: HashSet::new(),
             frames: Interner::default(),
             debug_dirs: Vec::new(),
             symbol_files: HashMap::new(),
@@ -65,6 +70,23 @@ impl Symbols {
         }));
     }
 
+    /// Whether a frame is native code that has no name.
+    pub fn is_nameless(&self, place: &Place) -> bool {
+        self.nameless.contains(&place.frame)
+    }
+
+    /// The frame of the import that the call at `address` went to. A library's function often ends by jumping to one
+    /// that it does not export, and then only its caller shows that it was called.
+    pub fn import_called_at(&mut self, space: &AddressSpace, address: u64) -> Option<Place> {
+        let mapping = space.find(address)?;
+        let (binary, offset) = (mapping.binary.as_ref()?, mapping.file_offset(address));
+        let find = || {
+            let name = plt::import_called_at(binary, binary.address_of(offset)?)?;
+            Some(self.frames.intern(Frame::new(FrameKind::Native, Some(name), &binary.name)).into())
+        };
+        *self.imports_called.entry(Location::File { binary: binary.id, offset }).or_insert_with(find)
+    }
+
     /// Pushes the function at `address`, and then those inlined into it there.
     pub fn push_user(&mut self, space: &AddressSpace, address: u64, stack: &mut Vec<Place>) {
         let nameless = |module: &str, offset| Frame { offset, ..Frame::new(FrameKind::Native, None, module) };
@@ -92,7 +114,9 @@ impl Symbols {
             };
             let Some(functions) = binary.address_of(offset).and_then(names_at) else {
                 let start = function_start(binary, offset).unwrap_or(offset);
-                return vec![self.frames.intern(nameless(&binary.name, Some(start.0))).into()];
+                let frame = self.frames.intern(nameless(&binary.name, Some(start.0)));
+                self.nameless.insert(frame);
+                return vec![frame.into()];
             };
             let place = |Named { name, file, line }| {
                 let frame = Frame { file, ..Frame::new(FrameKind::Native, Some(name), &binary.name) };

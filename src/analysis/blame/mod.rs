@@ -119,7 +119,7 @@ impl<'r> Blame<'r> {
         if let Some(KernelWork::Probe | KernelWork::Interrupt) = KernelWork::of(recording.frames_of(sample)) {
             return None;
         }
-        let (frames, proxy) = (Vec::from_iter(recording.frames_of(sample)), recording.meta.proxy.as_deref());
+        let (frames, proxy) = (Vec::from_iter(recording.frames_of(sample)), recording.meta.known_proxy());
         let depth = charged_depth(&frames, proxy)?;
         let blame = Blame {
             function: frames[depth],

@@ -191,7 +191,7 @@ impl Candidate {
         if let Some(policy) = policy {
             rules = verdict::apply(policy, sides, &observations, profiles);
             warnings.extend(rules.iter().filter_map(Ruling::misspelling));
-            rules.extend(soundness::objections(policy, sides, &runs));
+            rules.extend(soundness::objections(policy, sides, &runs, profiles));
             if baseline::is_in_doubt(sides) {
                 rules.iter_mut().for_each(|ruling| ruling.withhold(sides));
             }

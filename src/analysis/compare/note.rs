@@ -2,6 +2,7 @@
 
 use super::design::Basis;
 use super::pair::Role;
+use crate::analysis::reliability::Discrepancy;
 use crate::analysis::sentence::serialize_as_display;
 use crate::model::Damage;
 use crate::model::units::percent;
@@ -63,6 +64,10 @@ pub enum Note {
     Damaged {
         file: String,
         damage: Damage,
+    },
+    Unreliable {
+        file: String,
+        why: Discrepancy,
     },
     NothingAnswered {
         file: String,
@@ -137,6 +142,7 @@ impl fmt::Display for Note {
                 Some(unit) => write!(f, "the figures are in `{unit}`; give the limit a unit of that kind"),
             },
             Note::Damaged { file, damage } => write!(f, "{file}: {damage}; copy or record it again"),
+            Note::Unreliable { file, why } => write!(f, "the figures in {file} are unreliable: {why}"),
             Note::NothingAnswered { file } => write!(f, "no request was answered in {file}"),
             Note::RouteHung { route, requests } => {
                 write!(

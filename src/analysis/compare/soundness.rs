@@ -1,13 +1,14 @@
 //! Finds faults in the data that no rule would notice, because the rules see only what is left: a damaged
-//! file, a run in which nothing was answered, or a route that one side lacks. Each keeps a policy from
+//! file, a recording that failed its own check, a run in which nothing was answered, or a route that one side lacks. Each keeps a policy from
 //! passing.
 
 use super::note::Note;
 use super::pair::{Pair, Role};
 use super::recorded::Runs;
 use super::{Key, Ruling, Side, Verdict};
+use crate::analysis::reliability::discrepancies;
 use crate::model::Totals;
-use crate::profiles::Policy;
+use crate::profiles::{Policy, Profiles};
 use std::collections::BTreeSet;
 
 /// The most routes that one note lists, so that it stays a sentence.
@@ -24,6 +25,17 @@ fn damaged_files(side: &Side) -> impl Iterator<Item = Ruling> {
     side.recordings.iter().filter_map(|recording| {
         let why = Note::Damaged { file: recording.file.clone(), damage: recording.damage? };
         Some(objection("files", Verdict::Inconclusive, why))
+    })
+}
+
+fn unreliable_runs(runs: &Runs, role: Role, profiles: &Profiles) -> impl Iterator<Item = Ruling> {
+    runs.sides[role].iter().filter_map(|run| {
+        let why = discrepancies(run.recording, &run.whole, profiles)?.into_iter().next()?;
+        Some(objection(
+            "runs",
+            Verdict::Inconclusive,
+            Note::Unreliable { file: run.recording.file.clone(), why },
+        ))
     })
 }
 
@@ -59,12 +71,13 @@ fn lacking_routes<'n>(
         .then(|| objection("routes", Verdict::Inconclusive, Note::RoutesLacking { side, routes, share }))
 }
 
-pub fn objections(policy: &Policy, sides: Pair<&Side>, runs: &Runs) -> Vec<Ruling> {
+pub fn objections(policy: &Policy, sides: Pair<&Side>, runs: &Runs, profiles: &Profiles) -> Vec<Ruling> {
     let outside_routes = sides
         .map(|side| side.figures.iter().filter_map(|figure| figure.route.as_ref()).collect::<BTreeSet<_>>());
     let mut found = Vec::from_iter(hung_routes(runs).take(MAX_ROUTES_NAMED));
     for role in [Role::Candidate, Role::Baseline] {
         found.extend(damaged_files(sides[role]).chain(silent_runs(runs, role)));
+        found.extend(unreliable_runs(runs, role, profiles));
         let lacking = runs.routes_only_on(role.other());
         let share = lacking.values().sum();
         if share > policy.max_unshared() {

@@ -6,7 +6,7 @@ mod search;
 #[cfg(test)]
 mod tests;
 
-use crate::model::{Estimate, Recording};
+use crate::model::{Estimate, Meta, Recording};
 use schemars::JsonSchema;
 use search::{Fleet, Thresholds};
 use serde::Serialize;
@@ -68,7 +68,8 @@ impl Outliers {
     pub fn among(hosts: &[Recording], least_ratio: f64) -> Outliers {
         let mut peer_sets = BTreeMap::<_, Vec<&Recording>>::new();
         for host in hosts.iter().filter(|host| host.meta.experiment.is_none()) {
-            let proxy = host.meta.proxy.as_ref().unwrap_or(&host.meta.program);
+            let proxy = host.meta.proxy.as_ref().filter(|name| *name != Meta::ANY_SERVER);
+            let proxy = proxy.unwrap_or(&host.meta.program);
             let generation = host.meta.host.generation.as_ref().unwrap_or(&host.meta.host.cpu);
             peer_sets.entry((proxy, generation)).or_default().push(host);
         }

@@ -87,11 +87,17 @@ impl Instruments {
         let mut window = self.ledger.take_tallies(programs, cost);
         window.l3 = self.l3.take();
         window.peers = peers::take(programs);
+        // What a drained number's last requests cost is among the costs that are taken next.
+        let drained = routes.find_drained(programs);
         // The histograms are double-buffered, and the last window must drain both halves.
         for _ in 0..if is_last { 2 } else { 1 } {
             for (kernel_id, costs) in self.ledger.take_routes(programs) {
                 window.routes.entry(routes.index(programs, kernel_id)).or_default().merge(&costs);
+                routes.note_cost(kernel_id, costs.cpu_ns.sum().saturating_sub(costs.probe_ns));
             }
+        }
+        if !is_last {
+            routes.make_room(programs, &drained);
         }
         if !window.routes.is_empty() {
             window.workers = self.workers.take(programs, self.ledger.has_run_delay);

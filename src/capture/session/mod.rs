@@ -3,9 +3,10 @@
 //!
 //! `setup` loads and starts the session, `receiving` handles records from BPF as they come, `probing`
 //! attaches and detaches the request probes, and `window` turns each window (about a second of measurements)
-//! into a batch for the file. `traffic` fits the probes to the proxy's protocols, and `instruments` holds what is read
+//! into a batch for the file. `traffic` fits the probes to the proxy's protocols, `any_server` tries an unknown program, and `instruments` holds what is read
 //! once in each window.
 
+mod any_server;
 mod instruments;
 mod probing;
 mod receiving;
@@ -30,8 +31,9 @@ use super::targets::Targets;
 use crate::host::clock::now_ns;
 use crate::host::privilege::{self, Capability};
 use crate::model::units::figure;
-use crate::model::{Budget, Loss, Meta, Pid, Tid};
+use crate::model::{Accounting, Budget, Loss, Meta, Pid, Tid};
 use crate::profiles::Proxy;
+use crate::proxies::Traffic;
 use crate::target::{HeldCommand, Selection};
 use anyhow::Result;
 use instruments::Instruments;
@@ -83,6 +85,10 @@ pub struct Session {
     program: String,
     /// Whether any measured request has ended.
     served: bool,
+    /// Whether any request's route has been unreadable.
+    has_unreadable_routes: bool,
+    /// The count of probe hits when the target began to be tried as any HTTP server, if it has.
+    hits_before_trial: Option<u64>,
     /// The threads on which a measured request has ended.
     pub(super) serving_threads: BTreeSet<Tid>,
     pub(super) started_ns: u64,
@@ -152,7 +158,7 @@ impl Session {
     /// proxy's stacks do not show their request, and nor do its reads.
     fn routes_need_probes(&self) -> bool {
         let ways = [self.programs.stack_route_site(), self.programs.routes_from_reads()];
-        self.probes.proxy.is_some() && ways.iter().all(|way| way.load(SeqCst) == 0)
+        self.probes.proxy.is_some() && !self.is_on_trial() && ways.iter().all(|way| way.load(SeqCst) == 0)
     }
 
     /// Makes `wait` return as soon as standard input is readable.
@@ -192,19 +198,37 @@ impl Session {
         Some(format!("{loss}, to keep within the budget; raise it with --budget {enough}%"))
     }
 
+    /// What this way of following requests can't tell, in general and of the traffic so far.
+    fn limits_of(&self, accounting: Accounting) -> impl Iterator<Item = &'static str> {
+        let is_by_bytes = matches!(accounting, Accounting::Tasks | Accounting::Traffic);
+        let has_unread = is_by_bytes && self.has_unreadable_routes && self.programs.has_seen(Traffic::Opaque);
+        let misses_streams = accounting == Accounting::Traffic && self.programs.has_seen(Traffic::Hidden);
+        [
+            has_unread.then_some(
+                "some encrypted requests are in (other), since their text could not be read; a debug file or USDT marks would name them",
+            ),
+            misses_streams.then_some("its HTTP/2 requests are not measured; USDT marks would show them"),
+            accounting.caveat(),
+        ]
+        .into_iter()
+        .flatten()
+    }
+
     /// Fills in the parts of the recording's metadata that the session knows.
     pub fn describe(&self, meta: &mut Meta) {
         meta.program = self.program.clone();
-        meta.proxy = self.probes.proxy.as_ref().map(|proxy| proxy.name.clone());
+        meta.proxy =
+            self.probes.proxy.as_ref().filter(|_| !self.is_on_trial()).map(|proxy| proxy.name.clone());
+        meta.accounting = meta.proxy.as_ref().map(|_| self.probes.accounting()).unwrap_or_default();
         meta.probe_hit_ns = meta.proxy.is_some().then_some(self.probes.cost.hit_ns);
         self.instruments.describe(meta);
-        meta.notes = self.probes.notes.iter().chain(&self.targets.tables.notes).cloned().collect();
+        meta.notes = self.limits_of(meta.accounting).map(Into::into).collect();
+        meta.notes.extend(self.probes.notes.iter().chain(&self.targets.tables.notes).cloned());
         meta.notes.extend(self.needed_share.map(|share| {
             format!("the budget is too small to go on measuring requests at this load; raise it with --budget {}%", whole_percent_above(share))
         }));
         meta.budget =
             self.governor.as_ref().map(|governor| governor.budget).filter(|_| !self.is_experiment());
-        meta.accounting = self.probes.accounting;
         let watch = self.probes.stall_watch.as_ref();
         meta.watches_stalls = watch.is_some_and(|watch| watch.turns.shortfall.is_none());
         let shortfall = watch.and_then(|watch| watch.turns.shortfall);

@@ -267,11 +267,12 @@ impl Session {
         self.programs.probe_epoch().fetch_add(1, SeqCst);
         self.probes.detach_all(&self.programs);
         self.samplers.set_bursting(false);
+        self.programs.sweep(u64::MAX);
         let in_flight_requests = abandon_requests(&self.programs, |_| true);
         let now = now_ns();
         for request in in_flight_requests {
             if withdrawn_ns.is_some() || self.governor.is_none() && now - request.start_ns < LONG_WAIT_NS {
-                self.window.lose(Loss::NoEnd, 1);
+                self.window.cut_off(1);
             } else {
                 self.probing.note_latency(request.route, now - request.start_ns);
                 self.count_unfinished(&request, now);

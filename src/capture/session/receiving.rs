@@ -24,6 +24,7 @@ impl Session {
 
     /// Like `wait`, but returns the records that belong to a cache experiment.
     pub(in crate::capture) fn wait_for_records(&mut self, timeout: Duration) -> Vec<Record> {
+        self.end_trial_if_failed();
         self.keep_up_with_traffic();
         let mut timeout = timeout.min(self.govern());
         if self.targets.any_runs_lua() {

@@ -25,7 +25,7 @@ use crate::host::clock::{now_ns, process_cpu_ns, thread_cpu_ns};
 use crate::host::{Machine, kernel};
 use crate::model::{Host, Pid};
 use crate::profiles::{Profiles, Proxy};
-use crate::target::{HeldCommand, Selection, process};
+use crate::target::{HeldCommand, Selection, debug_file, process};
 use anyhow::{Result, bail, ensure};
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::SeqCst;
@@ -43,6 +43,18 @@ pub fn plan_events(machine: &Machine, profiles: &Profiles, wanted: &EventOptions
     let try_open =
         |attrs: &[Attr]| counters::open_group(attrs, cpu).map(drop).map_err(|error| perf::explain(&error));
     Plan::make(machine, profiles, wanted, &try_open)
+}
+
+/// Chooses which of the kernel's hooks a recording loads its programs for.
+fn hooks_for(options: &Options, in_proxy: bool) -> Hooks {
+    let mut hooks = Hooks::of_this_kernel().narrowed_to(&options.selection);
+    // A cache experiment's models are calibrated with uprobes, and it stalls the workers itself.
+    let is_experiment = options.wanted.experiment;
+    hooks.turns &= in_proxy && !is_experiment;
+    hooks.means.prefers_uprobes = is_experiment;
+    hooks.means.own_follower &= in_proxy && !options.uprobes_only && !is_experiment;
+    hooks.means.other_followers &= in_proxy && !options.uprobes_only;
+    hooks
 }
 
 impl Session {
@@ -64,10 +76,7 @@ impl Session {
         let unwind_rows = tables::rows_for(&options.selection);
         let route_slots = options.routes.most_named() + 1;
         let in_proxy = !options.proxy.as_ref().is_some_and(Proxy::is_custom);
-        // A cache experiment's models are calibrated with uprobes, and it stalls the workers itself.
-        let mut hooks =
-            if in_proxy && !options.wanted.experiment { Hooks::of_this_kernel() } else { Hooks::default() };
-        hooks.sockets &= !options.uprobes_only;
+        let hooks = hooks_for(&options, in_proxy);
         let shards = ledger::shard_count(host);
         let mut programs =
             Programs::load(counters::load_options(&plan, route_slots, unwind_rows, hooks, shards))?;
@@ -113,6 +122,8 @@ impl Session {
             command,
             program: String::new(),
             served: false,
+            has_unreadable_routes: false,
+            hits_before_trial: None,
             serving_threads: BTreeSet::new(),
             started_ns: 0,
             window: OpenWindow::default(),
@@ -131,6 +142,7 @@ impl Session {
     /// Finds the target and starts measuring it. Returns once the probes are live.
     pub fn start(&mut self) -> Result<()> {
         let why_not_proxy = self.adopt_target()?;
+        self.try_as_any_server();
         self.look_at_traffic()?;
         self.instruments.ledger.take_tallies(&self.programs, &self.probes.cost);
         self.forget_calibration();
@@ -156,7 +168,10 @@ impl Session {
             self.program = path.file_name().unwrap_or_default().to_string_lossy().into();
             self.targets.adopt(&self.programs, pid);
             return match self.targets.binaries.open(&path, &self.program) {
-                Some(binary) => self.probes.identify(&self.programs, &mut self.routes, pid, &[binary]),
+                Some(binary) => {
+                    debug_file::find(&binary, &self.targets.tables.debug_dirs, "");
+                    self.probes.identify(&self.programs, &mut self.routes, pid, &[binary])
+                }
                 None => Ok(Some(format!("{} is not an ELF program", self.program))),
             };
         }

@@ -4,7 +4,7 @@ use super::Session;
 use crate::capture::probes::abandon_requests;
 use crate::capture::programs::types::admission;
 use crate::capture::stall_watch::StallWatch;
-use crate::model::{Accounting, Loss};
+use crate::model::Accounting;
 use crate::proxies::Traffic;
 use anyhow::Result;
 use std::sync::atomic::Ordering::SeqCst;
@@ -22,16 +22,14 @@ pub fn assumed(has_budget: bool) -> Traffic {
 
 impl Session {
     fn most_demanding_seen(&self) -> Option<Traffic> {
-        let seen = self.programs.traffic_seen().load(SeqCst);
         [Traffic::Hidden, Traffic::Opaque, Traffic::Plain]
             .into_iter()
-            .find(|&kind| seen >> kind as u32 & 1 != 0)
+            .find(|&kind| self.programs.has_seen(kind))
     }
 
     /// Probes the proxy for a moment without measuring, and chooses the uprobes for the traffic that shows.
     pub(super) fn look_at_traffic(&mut self) -> Result<()> {
-        let Some(assumed) = self.probes.expected_traffic(&self.programs).filter(|_| self.command.is_none())
-        else {
+        let Some(assumed) = self.probes.expected_traffic().filter(|_| self.command.is_none()) else {
             return Ok(());
         };
         self.probes.expect(&self.programs, &mut self.routes, Traffic::Plain)?;
@@ -60,19 +58,20 @@ impl Session {
 
     /// Changes the uprobes if traffic has come that they can't follow.
     pub(super) fn keep_up_with_traffic(&mut self) {
-        let expected = self.probes.expected_traffic(&self.programs);
+        if self.probes.accounting() == Accounting::Tasks && self.most_demanding_seen() > Some(Traffic::Plain)
+        {
+            self.programs.routes_from_reads().store(0, SeqCst);
+        }
+        let expected = self.probes.expected_traffic();
         let Some(traffic) =
             self.most_demanding_seen().filter(|&seen| expected.is_some_and(|known| seen > known))
         else {
             return;
         };
-        if self.probes.accounting == Accounting::Uprobes {
-            return;
-        }
         let was_attached = self.probing.attached;
         // The requests in flight are lost to us, but their clients are not left waiting.
         self.programs.admit(admission::ADMIT_NONE);
-        self.window.lose(Loss::NoEnd, abandon_requests(&self.programs, |_| true).len() as u64);
+        self.window.cut_off(abandon_requests(&self.programs, |_| true).len() as u64);
         self.detach_all();
         self.probes.links.wait_until_closed();
         let note = match self.probes.expect(&self.programs, &mut self.routes, traffic) {

@@ -11,7 +11,7 @@ use crate::capture::programs::types::tally;
 use crate::capture::slowest;
 use crate::host::clock::{now_ns, process_cpu_ns};
 use crate::host::{CpuTicks, Machine};
-use crate::model::{Batch, Loss, Pid, Quantities, RouteId, SlowRequest, Stall, Unfinished, Window};
+use crate::model::{Batch, Loss, Pid, Quantities, RouteId, SlowRequest, Stall, Unfinished, Window, Witness};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -63,6 +63,8 @@ pub struct OpenWindow {
     /// The part of our own CPU time that went on symbolising samples.
     pub own_sampling_ns: u64,
     losses: BTreeMap<Loss, u64>,
+    /// The requests that were dropped in mid-course.
+    cut_off: u64,
     pub exited: BTreeSet<Pid>,
     pub slowest: Vec<SlowRequest>,
     pub stalls: Vec<Stall>,
@@ -82,6 +84,12 @@ impl OpenWindow {
         if count > 0 {
             *self.losses.entry(loss).or_default() += count;
         }
+    }
+
+    /// Counts requests that were seen to start, and are dropped as the probes come out.
+    pub fn cut_off(&mut self, requests: u64) {
+        self.lose(Loss::NoEnd, requests);
+        self.cut_off += requests;
     }
 
     /// Divides the closed window's overhead into probing, sampling and the rest.
@@ -144,6 +152,10 @@ impl Session {
         // Children are followed as they fork. Finding other processes that now match the selection means
         // reading all of /proc, so a run with a budget does that only in every tenth window.
         self.windows_closed += 1;
+        // A server that has just been launched may take some time to listen.
+        if self.windows_closed.is_power_of_two() {
+            self.try_as_any_server();
+        }
         if self.selection.can_gain_processes()
             && (self.governor.is_none()
                 || self.windows_closed.is_multiple_of(10)
@@ -169,6 +181,9 @@ impl Session {
     fn take_batch(&mut self, last: bool) -> (Batch, Bill) {
         self.count_admitted(true);
         let end_ns = now_ns();
+        if self.probing.attached {
+            self.programs.sweep(end_ns - self.window_ns);
+        }
         let target_cpu_ns = Some(self.targets.take_cpu_ns());
         let counted = self.instruments.take_window(&self.programs, &mut self.routes, &self.probes.cost, last);
         let mut window = Window { target_cpu_ns, ..counted };
@@ -185,6 +200,12 @@ impl Session {
 
         let open = std::mem::replace(&mut self.window, OpenWindow::new(end_ns));
         open.losses.iter().for_each(|(&loss, count)| *window.losses.entry(loss).or_default() += count);
+        self.has_unreadable_routes |= window.losses.contains_key(&Loss::RouteUnreadable);
+        let from_samples = Witness { cut_off: open.cut_off, ..std::mem::take(&mut self.samples.witness) };
+        window.witness = window.witness.filter(|_| self.probes.proxy.is_some()).map(|mut tallied| {
+            tallied.every_request_hits.take_if(|_| !self.probes.has_site_on_every_request());
+            tallied.plus(from_samples)
+        });
         window.start_ns = open.start_ns - self.started_ns;
         window.duration_ns = end_ns - open.start_ns;
         window.conditions = self.instruments.sensors.take(window.duration_ns);
@@ -217,7 +238,9 @@ impl Session {
         let waited_until_ns =
             if last || !self.probing.attached { u64::MAX } else { end_ns - self.started_ns };
         let batch = self.samples.take(waited_until_ns);
-        (Batch { routes: self.routes.names.take_new(), windows: vec![window], last, ..batch }, bill)
+        let (routes, retired_routes) =
+            (self.routes.names.take_new(), std::mem::take(&mut self.routes.retired));
+        (Batch { routes, retired_routes, windows: vec![window], last, ..batch }, bill)
     }
 
     /// Counts as unfinished the requests that were in flight in a process that exited in this window. Their

@@ -39,7 +39,7 @@ const X86_REGISTERS: [&str; 20] = [
 pub struct Marks;
 
 impl ProgramSupport for Marks {
-    fn non_function_sites(&self, binary: &Rc<Binary>, probe: &Probe) -> Result<Vec<Site>> {
+    fn further_sites(&self, binary: &Rc<Binary>, probe: &Probe) -> Result<Vec<Site>> {
         let Some(mark) = &probe.mark else { return Ok(Vec::new()) };
         let site = |(elf_address, operands): (ElfAddress, Vec<Operand>)| {
             let site = site_at(binary, probe, mark, elf_address)?;

@@ -2,10 +2,9 @@
 //! configure flags.
 
 use crate::proxies::site::RequestFields;
+use crate::target::relocated::Relocated;
 use crate::target::{Binary, ElfAddress};
 use iced_x86::{Decoder, DecoderOptions, Register};
-use object::{Object, ObjectSection};
-use std::collections::HashMap;
 
 /// A generous bound on the size of `ngx_http_request_t`. A larger number is not an offset of a field.
 const MAX_REQUEST_BYTES: u64 = 4096;
@@ -76,22 +75,12 @@ fn read_variable_entry(
     name: &str,
     read: impl Fn(ElfAddress, u64) -> Option<u32>,
 ) -> Option<u32> {
-    let elf = binary.elf()?;
-    let data = elf.section_by_name(".data")?;
-    let relocations = elf.dynamic_relocations().into_iter().flatten();
-    let relocated: HashMap<u64, u64> =
-        relocations.map(|(address, relocation)| (address, relocation.addend() as u64)).collect();
-    let word = |address: u64| match relocated.get(&address) {
-        Some(&value) => Some(value),
-        None => Some(u64::from_le_bytes(binary.read(ElfAddress(address), 8)?.try_into().ok()?)),
-    };
-    let name_with_nul = [name.as_bytes(), b"\0"].concat();
+    let (data, name_with_nul) = (Relocated::of(binary), [name.as_bytes(), b"\0"].concat());
     let offset_in = |entry: u64| {
-        let field = |index: u64| word(entry.checked_add(index * 8)?);
-        let name_matches = field(0)? == name.len() as u64
-            && binary.read(ElfAddress(field(1)?), name_with_nul.len() as u64)? == name_with_nul;
-        read(ElfAddress(field(3).filter(|&getter| name_matches && getter != 0)?), field(4)?)
+        (data.word(entry)? == name.len() as u64).then_some(())?;
+        let [_, text, _, getter, argument] = data.words(entry)?;
+        let name_matches = binary.read(ElfAddress(text), name_with_nul.len() as u64)? == name_with_nul;
+        (name_matches && getter != 0).then(|| read(ElfAddress(getter), argument))?
     };
-    let size = data.data().ok()?.len() as u64;
-    (data.address()..data.address().checked_add(size)?).step_by(8).find_map(offset_in)
+    data.addresses_in(".data").find_map(offset_in)
 }

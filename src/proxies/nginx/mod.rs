@@ -1,6 +1,7 @@
 //! Supports NGINX: completes each site, or probed instruction, with the offsets at which this build keeps a
 //! request's path and status. `bpf/proxies/nginx.h` uses the same offsets to find a sampled stack's request.
 
+mod inlined;
 pub mod layout;
 mod sockets;
 
@@ -9,10 +10,21 @@ use super::{ProgramSupport, Traffic};
 use crate::profiles::{Probe, RouteSource, StatusSource};
 use crate::target::Binary;
 use anyhow::{Context, Result, ensure};
+use object::{Object, ObjectSection};
+use std::rc::Rc;
 
 pub struct Nginx;
 
 impl ProgramSupport for Nginx {
+    fn further_sites(&self, binary: &Rc<Binary>, probe: &Probe) -> Result<Vec<Site>> {
+        inlined::sites(binary, probe)
+    }
+
+    fn has_own_follower(&self, executable: &Binary) -> bool {
+        let symbols = executable.elf().and_then(|elf| elf.section_by_name(".dynstr")?.data().ok());
+        symbols.is_some_and(|names| memchr::memmem::find(names, b"\0ngx_http_process_request\0").is_some())
+    }
+
     fn fill_in_offsets(&self, site: &mut Site, probe: &Probe) -> Result<()> {
         if probe.status == Some(StatusSource::Nginx) {
             site.status = layout::status_offset(&site.binary).map(Status::Field);

@@ -5,8 +5,8 @@ use crate::profiles::{Action, Key, Probe};
 use crate::proxies::search::sites_in;
 use crate::proxies::site::{Route, Site};
 use crate::target::Binary;
-use crate::target::functions::{Function, callers_of, calls_in, copies_of};
-use iced_x86::{Decoder, DecoderOptions};
+use crate::target::functions::{Function, calls_in, copies_of, instructions};
+use crate::target::references::referrers;
 use std::rc::Rc;
 
 /// The offsets of a connection's log and of that log's context, which `bpf/proxies/nginx_layout.h` assumes.
@@ -43,6 +43,8 @@ pub fn sites(usual: &[Site]) -> Option<Vec<Site>> {
         sites.extend(find(Action::End, "ngx_http_v2_close_stream", Some("ngx_http_free_request"))?);
     }
     sites.extend(stream_starts);
+    let accepts_session = usual.iter().filter(|site| site.symbol == "ngx_stream_init_connection");
+    sites.extend(accepts_session.map(|site| Site { actions: vec![Action::Accept], ..site.clone() }));
     let with_offsets =
         |site| Site { route: start.route.clone(), route_is_on_stack: true, status: Some(status), ..site };
     Some(sites.into_iter().map(with_offsets).collect())
@@ -55,9 +57,8 @@ fn function<'n>(binary: &Binary, names: &'n [String]) -> Option<Function<'n>> {
 /// Whether the function that frees a request finds the log's context where BPF will look for it.
 fn has_usual_logs(binary: &Binary) -> bool {
     let names = ["ngx_http_free_request".into()];
-    let code = function(binary, &names).and_then(|found| binary.read(found.address, found.size));
-    let code = Decoder::new(64, code.filter(|_| binary.is_x86()).unwrap_or_default(), DecoderOptions::NONE);
-    let offsets: Vec<u64> = code.into_iter().map(|instruction| instruction.memory_displacement64()).collect();
+    let code = function(binary, &names).into_iter().flat_map(|found| instructions(binary, found));
+    let offsets: Vec<u64> = code.map(|instruction| instruction.memory_displacement64()).collect();
     LOG_OFFSETS.iter().all(|offset| offsets.contains(offset))
 }
 
@@ -68,7 +69,7 @@ fn stream_starts(binary: &Rc<Binary>, start: &Site) -> Option<Vec<Site>> {
     let parser_names = ["ngx_http_parse_request_line".into(), "ngx_http_parse_header_line".into()];
     let parsers = copies_of(binary, &parser_names);
     let mut sites = Vec::new();
-    for caller in callers_of(binary, process) {
+    for caller in referrers(binary, &[process]) {
         let calls = calls_in(binary, caller);
         if calls.iter().any(|call| call.target.is_some_and(|target| parsers.contains_key(&target))) {
             continue;

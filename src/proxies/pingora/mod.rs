@@ -1,15 +1,19 @@
 //! Supports Pingora: reads from its machine code where it keeps a response's status and an HTTP/2
 //! request's path, since the Rust compiler chooses the layout afresh for each build.
 
+mod parser;
 mod sockets;
+mod tasks;
+mod tokio;
 
 use super::site::{Route, Site, Status};
-use super::{ProgramSupport, Traffic};
-use crate::profiles::{Action, Probe, RouteSource, StatusSource};
+use super::{ProgramSupport, TaskSites, Traffic};
+use crate::profiles::{Action, Probe, Proxy, RouteSource, StatusSource};
 use crate::target::Binary;
 use crate::target::functions::copies_of;
 use anyhow::{Context, Result};
 use iced_x86::{Decoder, DecoderOptions, Mnemonic, OpKind, Register};
+use std::rc::Rc;
 
 pub struct Pingora;
 
@@ -41,24 +45,12 @@ impl ProgramSupport for Pingora {
         sockets::sites(sites, traffic)
     }
 
-    /// `TaskIdGuard::enter` takes the address of tokio's thread-local context, and stores the id in it.
-    fn task_id_offset(&self, executable: &Binary) -> Option<i32> {
-        executable.is_x86().then_some(())?;
-        let names = ["tokio::runtime::task::core::TaskIdGuard::enter".into()];
-        let (address, function) = copies_of(executable, &names).pop_first()?;
-        let mut code =
-            Decoder::new(64, executable.read(address, function.size)?, DecoderOptions::NONE).into_iter();
-        code.find(|instruction| instruction.memory_segment() == Register::FS)?;
-        let context = code.next().filter(|instruction| instruction.mnemonic() == Mnemonic::Lea)?;
-        let store = code.find(|instruction| {
-            instruction.mnemonic() == Mnemonic::Mov
-                && instruction.op0_kind() == OpKind::Memory
-                && instruction.memory_size().size() == 8
-                && instruction.memory_base() != Register::RSP
-        })?;
-        let offset = context.memory_displacement32().wrapping_add(store.memory_displacement32()) as i32;
-        // An executable's thread-local data lies just below the thread's pointer.
-        (offset < 0).then_some(offset)
+    fn task_sites(&self, proxy: &Proxy, executable: &Rc<Binary>) -> Option<TaskSites> {
+        Some(tasks::sites(proxy.tasks.as_ref()?, executable))
+    }
+
+    fn parser_sites(&self, executable: &Rc<Binary>) -> Vec<Site> {
+        parser::sites(executable)
     }
 }
 

@@ -22,6 +22,8 @@ pub fn work_name(work: &Work) -> &str {
     match work {
         Work::Route(name) => name,
         Work::Handshakes => "TLS handshakes",
+        Work::Streams => "TCP and UDP streams",
+        Work::Quic => "QUIC packets",
         Work::Collection => "garbage collection",
         Work::Rest => "the rest",
     }

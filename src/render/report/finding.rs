@@ -22,6 +22,7 @@ pub fn findings(group: &Group, report: &Report) -> Vec<String> {
     let name = shorten(super::name(group, &report.groups));
     let stall = stall(group, report);
     let sentences = [
+        describe_unreliable(&name, group, report),
         group.sensitivity.as_ref().map(|sensitivity| describe_cache(&name, sensitivity)),
         stall.filter(|stall| stall.culprit.is_some()).map(describe_stalls),
         Some(describe_cpu(&name, group)),
@@ -31,6 +32,12 @@ pub fn findings(group: &Group, report: &Report) -> Vec<String> {
         describe_waiting(group),
     ];
     sentences.into_iter().flatten().collect()
+}
+
+/// Says why the figures by route can't be trusted, if any of the group's recordings failed its own check.
+fn describe_unreliable(name: &str, group: &Group, report: &Report) -> Option<String> {
+    let why = group.recordings.iter().find_map(|&index| report.recordings[index].discrepancies.first())?;
+    Some(format!("The figures by route for {name} are unreliable: {why}."))
 }
 
 /// The group's longest stall. A cache experiment stalls requests itself, so its recordings are left out.

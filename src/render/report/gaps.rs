@@ -149,6 +149,9 @@ fn describe_overhead(cpu: &CpuAccount) -> Option<String> {
 fn sentences(report: &RecordingReport) -> Vec<String> {
     let mut lines: Vec<String> =
         report.damage.iter().map(|why| format!("The end of the file is missing: {why}.")).collect();
+    lines.extend(
+        report.discrepancies.iter().map(|why| format!("The figures by route are unreliable: {why}.")),
+    );
     lines.extend(describe_unavailable(unavailable_events(report)).into_iter().map(|line| line + "."));
     for event in &report.events {
         let name = &event.name;

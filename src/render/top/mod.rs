@@ -240,8 +240,9 @@ fn cpu_parts(live: &Live) -> Option<String> {
     parts.iter().any(|part| part.work != Work::Rest).then_some(line)
 }
 
-fn stall_warning(live: &Live) -> Option<String> {
-    live.stalls.as_ref().map(|stalls| printable(&describe_stalls(stalls)))
+fn warning(live: &Live) -> Option<String> {
+    let doubt = live.discrepancy.as_ref().map(|why| format!("These figures are unreliable: {why}."));
+    doubt.or(live.stalls.as_ref().map(|stalls| printable(&describe_stalls(stalls))))
 }
 
 /// Formats one refresh as plain text, for output that is not a terminal.
@@ -249,7 +250,7 @@ pub fn plain(live: &Live, choices: &Choices) -> String {
     let (rows, table) = (choices.routes(live), choices.table(live));
     let mut text = heading(live) + "\n";
     text.extend(cpu_parts(live).map(|line| line + "\n"));
-    text.extend(stall_warning(live).map(|line| line + "\n"));
+    text.extend(warning(live).map(|line| line + "\n"));
     if !table.is_empty() {
         text += &table.to_string();
     }

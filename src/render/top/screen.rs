@@ -1,6 +1,6 @@
 //! Draws the live view of `cachelens top` with ratatui, on a terminal of any size.
 
-use super::{Choices, Page, cpu_parts, details, heading, stall_warning};
+use super::{Choices, Page, cpu_parts, details, heading, warning};
 use crate::analysis::Live;
 use crate::render::{Table, printable};
 use clap::ValueEnum;
@@ -70,7 +70,7 @@ pub fn draw(frame: &mut Frame, live: &Live, choices: &Choices) {
     let (rows, main_table) = (choices.routes(live), choices.table(live));
     let selected = choices.selected(&rows);
     let is_routes = choices.page == Page::Routes;
-    let warning = stall_warning(live).or(live.meta.notes.last().map(|note| printable(note)));
+    let warning = warning(live).or(live.meta.notes.last().map(|note| printable(note)));
     let parts = cpu_parts(live).unwrap_or_default();
     let parts_height = Span::raw(&parts).width().div_ceil(frame.area().width.max(1).into()).min(2) as u16;
     let [heading_area, parts_area, tabs_area, warning_area, body, footer_area] = Layout::vertical(

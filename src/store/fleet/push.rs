@@ -74,8 +74,7 @@ pub(super) fn unpack(text: &str) -> Result<Recording> {
 
 fn recording_row(recording: &Recording, store_whole_file: bool) -> Result<RecordingRow<'_>> {
     let (meta, host) = (&recording.meta, &recording.meta.host);
-    let program = Some(&meta.program)
-        .filter(|_| meta.proxy.as_deref().is_none_or(|proxy| proxy == crate::profiles::CUSTOM_PROXY));
+    let program = meta.known_proxy().is_none().then_some(&meta.program);
     let hardware = host.generation.is_none().then_some((&host.cpu, &host.microarchitecture));
     let (label_names, label_values) = meta.all_labels().into_iter().unzip();
     Ok(RecordingRow {
