@@ -19,7 +19,7 @@ crate::scenarios! {
 fn another_nginx_is_exact(desk: &Desk) -> Result<()> {
     let preload = Workload::build("preload")?;
     let wrapper = vec!["env".into(), format!("LD_PRELOAD={}", preload.path.display())];
-    let setup = Setup { program: Some(other_build("sbin/nginx")), wrapper, ..secure(Kind::BareNginx) };
+    let setup = Setup { program: Some(other_build("conda/sbin/nginx")), wrapper, ..secure(Kind::BareNginx) };
     exact_over_tls_and_http2(desk, setup.clone(), "", "nginx")?;
     let server = setup.start()?;
     let report = desk.watch(&server.pid(), "--by-status --route mine=*.example/ping", || {
@@ -31,7 +31,7 @@ fn another_nginx_is_exact(desk: &Desk) -> Result<()> {
 
 fn another_luajit_is_exact_and_named(desk: &Desk) -> Result<()> {
     let wrapper =
-        vec!["env".into(), format!("LD_PRELOAD={}", other_build("lib/libluajit-5.1.so.2").display())];
+        vec!["env".into(), format!("LD_PRELOAD={}", other_build("conda/lib/libluajit-5.1.so.2").display())];
     exact_over_tls_and_http2(desk, Setup { wrapper: wrapper.clone(), ..secure(Kind::Fl1) }, "", "nginx")?;
     let server = Setup { wrapper, ..Setup::new(Kind::Fl1, 1, Cpus::Last) }.start()?;
     let maps = std::fs::read_to_string(format!("/proc/{}/maps", server.pid()))?;

@@ -22,14 +22,18 @@ mod lua;
 mod manual;
 mod names;
 mod needs;
+mod nginx_builds;
 mod outputs;
+mod reliability;
 mod requests;
 mod resctrl;
 mod routes;
 mod sensitivity;
+mod servers;
 mod sockets;
 mod stacks;
 mod stalls;
+mod stripped;
 mod support;
 mod tasks;
 mod top;
@@ -91,6 +95,10 @@ fn main() {
         waits::ALL,
         routes::ALL,
         builds::ALL,
+        nginx_builds::ALL,
+        stripped::ALL,
+        servers::ALL,
+        reliability::ALL,
         containers::ALL,
         domains::ALL,
         faults::ALL,

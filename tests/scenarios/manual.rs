@@ -81,6 +81,7 @@ fn its_commands_run(desk: &Desk) -> Result<()> {
         for line in commands(&page)? {
             let line = (line
                 .replace("--name nginx", &format!("-p {}", server.pid()))
+                .replace("-p 1234", &format!("-p {}", server.pid()))
                 .replace(" -d 30s", "")
                 .replace("/var/lib/cachelens", "kept"))
             .replace("https://ch1.example:8443", &shards[0].url())

@@ -1,6 +1,6 @@
 //! What a scenario needs from the machine.
 
-use lab::{Kind, on_path};
+use lab::{Kind, Other, on_path};
 use std::path::Path;
 
 #[derive(Clone, Copy)]
@@ -35,6 +35,11 @@ pub enum Need {
     X86,
     OtherBuilds,
     Lto,
+    NginxBuilds,
+    OlderPingora,
+    PublicPingora,
+    OtherServers,
+    StreamModule,
     Compiler,
     Lld,
     Namespaces,
@@ -84,12 +89,34 @@ impl Need {
                 (on_path("h2load").is_some() && on_path("openssl").is_some(), "needs h2load and openssl")
             }
             Need::OtherBuilds => (
-                other_build("sbin/nginx").exists(),
+                other_build("conda/sbin/nginx").exists(),
                 "needs other builds of NGINX and LuaJIT; run `cargo xtask builds`",
             ),
             Need::Lto => (
                 lab::target_dir().join("lto/fl2").exists(),
                 "needs Pingora built with LTO; run `cargo xtask builds`",
+            ),
+            Need::NginxBuilds => (
+                other_build("nginx/openresty").exists(),
+                "needs NGINX built in other ways; run `cargo xtask builds`",
+            ),
+            Need::OlderPingora => (
+                other_build("older/release/pingora-with-rustls").exists(),
+                "needs older releases of Pingora; run `cargo xtask builds`",
+            ),
+            Need::PublicPingora => (
+                Other::Aralez.program().is_some(),
+                "needs a public proxy on Pingora; run `cargo xtask builds`",
+            ),
+            Need::OtherServers => (
+                [Other::Haproxy, Other::Varnish, Other::Caddy]
+                    .iter()
+                    .all(|server| server.program().is_some()),
+                "needs HAProxy, Varnish and Caddy, which `cargo xtask test` unpacks",
+            ),
+            Need::StreamModule => (
+                Path::new("/usr/lib/nginx/modules/ngx_stream_module.so").exists(),
+                "needs NGINX's stream module",
             ),
             Need::Compiler => (on_path("clang").is_some(), "needs clang"),
             Need::Lld => (on_path("clang").is_some() && on_path("ld.lld").is_some(), "needs clang and lld"),

@@ -1,7 +1,7 @@
 //! Following Pingora's requests at its socket calls, which cachelens does once it has seen that the traffic allows it.
 
 use crate::support::{Desk, assert_faults, counts, number, route};
-use crate::traffic::secure;
+use crate::traffic::{assert_counts, secure};
 use anyhow::{Context, Result};
 use lab::{Cpus, Kind, Load, Protocol, Server, Setup, h2load};
 use serde_json::Value;
@@ -24,7 +24,7 @@ crate::scenarios! {
 const BACKGROUND: &str = "/background";
 
 /// The report on every request that `traffic` sends, to a proxy that was serving others as the recording began.
-fn watch_live(
+pub fn watch_live(
     desk: &Desk,
     server: &Server,
     protocol: Protocol,
@@ -48,10 +48,7 @@ fn plain_requests_are_exact_on_four_threads(desk: &Desk) -> Result<()> {
         Load::run(&server, &routes, 2).map(|all| client = all)
     })?;
     assert_eq!(report["accounting"], "sockets");
-    for (name, in_flight) in routes {
-        let extra = number(&route(&report, name)?["requests"]) - client[name] as f64;
-        assert!((0.0..=in_flight.into()).contains(&extra), "{name}: {extra} over {client:?}");
-    }
+    assert_counts(&report, &routes, &client)?;
     assert_faults(&report, "/faults", 37.0).and(assert_faults(&report, "/ping", 0.0))?;
     let cpu_ns = |name| route(&report, name).map(|found| number(&found["cpu_ns"]["mean"]));
     // A yield in the midst of the dear route's work must not pass the rest of it to the cheap one.

@@ -1,8 +1,9 @@
 //! Traffic as it really comes, against the client's counts and planted page faults.
 
 use crate::support::{Desk, assert_faults, counts, number, route};
-use anyhow::{Context, Result};
-use lab::{Cpus, Kind, Server, Setup, h2load};
+use anyhow::{Context, Result, ensure};
+use lab::{Cpus, Kind, Load, Server, Setup, h2load};
+use serde_json::Value;
 use std::io::Write;
 
 crate::scenarios! {
@@ -16,6 +17,45 @@ crate::scenarios! {
 
 pub fn secure(kind: Kind) -> Setup {
     Setup { tls: Some(lab::Key::Ecdsa), ..Setup::new(kind, 2, Cpus::Any) }
+}
+
+/// Checks every request of a plain load against wrk's counts and the planted faults, and returns the report.
+pub fn exact_under_wrk(desk: &Desk, server: &Server, flags: &str) -> Result<Value> {
+    let (report, client) = counted_under_wrk(desk, server, flags)?;
+    // A request that wrk abandons as it stops may never reach its faults.
+    let (planted, answered) = (route(&report, "/faults")?, client["/faults"] as f64);
+    let (faults, requests) = (&planted["counters"]["page-faults"], number(&planted["requests"]));
+    let all = (number(&faults["mean"]) * requests).round();
+    ensure!(
+        faults["p50"] == 37.0 && (37.0 * answered..37.5 * requests).contains(&all),
+        "{faults} for {answered} of {requests}"
+    );
+    assert_faults(&report, "/ping", 0.0)?;
+    Ok(report)
+}
+
+/// Checks the counts of a plain load, and returns the report with wrk's own counts.
+pub fn counted_under_wrk(desk: &Desk, server: &Server, flags: &str) -> Result<(Value, lab::Totals)> {
+    let (routes, mut client) = ([("/api", 8), ("/faults", 8), ("/ping", 8)], lab::Totals::new());
+    Load::run(server, &routes, 1)?;
+    let report =
+        desk.watch(&server.pid(), flags, || Load::run(server, &routes, 2).map(|all| client = all))?;
+    assert_counts(&report, &routes, &client)?;
+    Ok((report, client))
+}
+
+/// wrk leaves out the requests that are in flight when it stops, of which each connection has one.
+pub fn assert_counts(report: &Value, routes: &[(&str, u32)], client: &lab::Totals) -> Result<()> {
+    for &(name, connections) in routes {
+        let extra = number(&route(report, name)?["requests"]) - client[name] as f64;
+        ensure!(
+            (0.0..=connections.into()).contains(&extra),
+            "{name}: {extra} over {client:?}, {}",
+            report["losses"]
+        );
+    }
+    ensure!(report["reliable"] == true, "{}", report["discrepancies"]);
+    Ok(())
 }
 
 pub fn exact_over_tls_and_http2(desk: &Desk, setup: Setup, flags: &str, proxy: &str) -> Result<()> {
@@ -38,7 +78,11 @@ pub fn exact_over_tls_and_http2(desk: &Desk, setup: Setup, flags: &str, proxy: &
         assert!(!leaves_shared_work || number(&report["cpu"]["unattributed_ns"]) > 0.0, "{}", report["cpu"]);
         assert!(!report.to_string().contains("secret"));
         let api = route(&report, "/api")?;
-        assert!(api["errors_5xx"] == 0.0 && api["unanswered"] == 0.0, "{protocol}: {api}");
+        // Tasks show a status only through a TLS library, and never over HTTP/2.
+        let has_no_errors =
+            api["errors_5xx"] == 0.0 || report["accounting"] == "tasks" && api["errors_5xx"].is_null();
+        assert!(has_no_errors && api["unanswered"] == 0.0, "{protocol}: {api}");
+        assert_eq!(report["reliable"], true, "{protocol}: {}", report["discrepancies"]);
     }
     Ok(())
 }

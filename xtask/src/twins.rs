@@ -25,7 +25,12 @@ impl Twins {
             let (program, tls) = (Some(dir.join(name)), Some(Key::Ecdsa));
             Setup { program, tls, ..Setup::new(kind, workers, Cpus::Last) }.start()
         };
-        Ok(Twins { servers: [twin("first")?, twin("second")?], protocol: Protocol::Http1 })
+        Ok(Twins::of([twin("first")?, twin("second")?]))
+    }
+
+    /// The two servers must have the last CPU.
+    pub fn of(servers: [Server; 2]) -> Twins {
+        Twins { servers, protocol: Protocol::Http1 }
     }
 
     pub fn both(&self) -> &[Server; 2] {

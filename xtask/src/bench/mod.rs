@@ -19,6 +19,7 @@ pub const CHECKS: &[Check] = &[
     ("overhead", overhead::by_twins),
     ("nginx-rivals", overhead::nginx_beside_rivals),
     ("pingora-rivals", overhead::pingora_beside_rivals),
+    ("shipped", overhead::with_no_symbols),
     ("neighbour", neighbours::measure),
     ("workers", overhead::with_many_workers),
     ("workers-footprint", footprint::with_many_workers),

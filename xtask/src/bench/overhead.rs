@@ -6,7 +6,7 @@ use crate::shell::command;
 use crate::twins::{ToolClock, Twins};
 use crate::verdicts::{number, spread};
 use anyhow::{Context, Result};
-use lab::{Cpus, Kind, Load, Protocol, Recorder, Running, Server};
+use lab::{Cpus, Kind, Load, Other, Protocol, Recorder, Running, Server, Setup};
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 use std::time::{Duration, Instant};
@@ -208,6 +208,21 @@ pub fn nginx_beside_rivals(bench: &mut Bench) -> Result<()> {
 
 pub fn pingora_beside_rivals(bench: &mut Bench) -> Result<()> {
     packages::ensure(&[RIVALS]).and_then(|()| every_request(bench, Kind::Fl2))
+}
+
+/// Prints what it costs to measure every request of a server that is followed with no symbols.
+pub fn with_no_symbols(bench: &mut Bench) -> Result<()> {
+    let program = bench.dir.join("stripped");
+    lab::strip(&Kind::Fl2.program().context("the proxy is not built")?, &program)?;
+    let pingora = || Setup { program: Some(program.clone()), ..Setup::new(Kind::Fl2, 1, Cpus::Last) }.start();
+    let haproxy = || Other::Haproxy.start(1, Cpus::Last);
+    for (name, servers) in [("stripped fl2", [pingora()?, pingora()?]), ("HAProxy", [haproxy()?, haproxy()?])]
+    {
+        let [low, median, high] =
+            spread(&ratios(bench, &Twins::of(servers), Kind::Fl2, TYPICAL, Tool::EveryRequest)?);
+        println!("     {name}, /api: {median:.3} (runs {low:.3} to {high:.3})");
+    }
+    Ok(())
 }
 
 /// Checks that measuring a request costs about the same with many workers as with one.

@@ -2,36 +2,60 @@
 
 use super::{Bench, number};
 use anyhow::{Context, Result};
-use lab::{Cpus, Kind, Load, Recorder, Server, Turns};
+use lab::{Cpus, Kind, Load, Other, Recorder, Server, Setup, Turns};
 use std::time::Duration;
 
 /// Each route, with its connections.
-const ROUTES: [(&str, u32); 4] = [("/ping", 16), ("/api", 4), ("/static", 4), ("/slow", 64)];
+const ROUTES: &[(&str, u32)] = &[("/ping", 16), ("/api", 4), ("/static", 4), ("/slow", 64)];
 const PAIRS: usize = 10;
 /// A shared host's speed drifts by tens of per cent within a second, so the two sides of a pair take many short turns.
 const TURNS: usize = 20;
 const TURN: Duration = Duration::from_millis(80);
 
 pub fn nginx(bench: &mut Bench) -> Result<()> {
-    compare(bench, Kind::Fl1)
+    compare(bench, "fl1", &Server::start(Kind::Fl1, 1, Cpus::Last)?, ROUTES, PAIRS)
 }
 
 pub fn pingora(bench: &mut Bench) -> Result<()> {
-    compare(bench, Kind::Fl2)
+    compare(bench, "fl2", &Server::start(Kind::Fl2, 1, Cpus::Last)?, ROUTES, PAIRS)
 }
 
-fn compare(bench: &mut Bench, kind: Kind) -> Result<()> {
-    let server = Server::start(kind, 1, Cpus::Last)?;
-    Load::run(&server, &ROUTES, 2)?;
-    let mut ratios = ROUTES.map(|_| Vec::new());
+/// Checks the servers that are followed with no symbols.
+pub fn shipped(bench: &mut Bench) -> Result<()> {
+    const FEWER_PAIRS: usize = 3;
+    let program = bench.dir.join("stripped");
+    lab::strip(&Kind::Fl2.program().context("the proxy is not built")?, &program)?;
+    let server = Setup { program: Some(program), ..Setup::new(Kind::Fl2, 1, Cpus::Last) }.start()?;
+    compare(bench, "stripped fl2", &server, &ROUTES[..2], FEWER_PAIRS)?;
+    for other in [Other::Haproxy, Other::Varnish, Other::Caddy] {
+        compare(
+            bench,
+            &format!("{other:?}"),
+            &other.start(1, Cpus::Last)?,
+            &[("/cheap", 8), ("/dear", 4)],
+            FEWER_PAIRS,
+        )?;
+    }
+    Ok(())
+}
+
+fn compare(
+    bench: &mut Bench,
+    title: &str,
+    server: &Server,
+    routes: &[(&str, u32)],
+    pairs: usize,
+) -> Result<()> {
+    Load::run(server, routes, 2)?;
+    let mut ratios = vec![Vec::new(); routes.len()];
     let (mut mixing, mut totals) = (Vec::new(), Vec::new());
-    for _ in 0..PAIRS {
+    for _ in 0..pairs {
         let mut alone =
-            ROUTES.iter().map(|route| Turns::new(&server, &[*route])).collect::<Result<Vec<_>>>()?;
-        let (mut probed, mut unprobed) = (Turns::new(&server, &ROUTES)?, Turns::new(&server, &ROUTES)?);
+            routes.iter().map(|route| Turns::new(server, &[*route])).collect::<Result<Vec<_>>>()?;
+        let (mut probed, mut unprobed) = (Turns::new(server, routes)?, Turns::new(server, routes)?);
         let flags = ["record", "--budget", "off", "-F", "1", "-d", "5m", "-p", &server.pid()];
         // The recording starts on a proxy that is serving, as it would on a live host.
-        let earlier_load = Load::start(&server, &[("/earlier", 1)], 60)?;
+        let earlier_load = Load::start(server, &[("/earlier", 1)], 60)?;
         let mut recorder = Recorder::start(&mut bench.product.capture(&flags, &bench.file))?;
         earlier_load.stop()?;
         for _ in 0..TURNS {
@@ -43,7 +67,7 @@ fn compare(bench: &mut Bench, kind: Kind) -> Result<()> {
         recorder.stop()?;
         let (report, (mixed_ns, counts)) = (bench.product.read(&bench.file)?, unprobed.finish()?);
         let (mut apart_ns, mut charged_ns) = (0.0, 0.0);
-        for (((name, _), alone), ratios) in ROUTES.into_iter().zip(alone).zip(&mut ratios) {
+        for ((&(name, _), alone), ratios) in routes.iter().zip(alone).zip(&mut ratios) {
             let mut routes = report["routes"].as_array().into_iter().flatten();
             let measured = routes.find(|route| route["route"] == name).context("a route was not measured")?;
             let net_ns = number(measured, "/cpu_ns/mean")? - number(measured, "/probe_ns")?;
@@ -56,11 +80,11 @@ fn compare(bench: &mut Bench, kind: Kind) -> Result<()> {
         mixing.push(mixed_ns / apart_ns);
         totals.push(charged_ns / mixed_ns);
     }
-    for ((route, _), ratios) in ROUTES.iter().zip(&ratios) {
-        bench.verdicts.median(&format!("{} {route}, mixed over alone", kind.name()), ratios, 0.9..=1.1);
+    for ((route, _), ratios) in routes.iter().zip(&ratios) {
+        bench.verdicts.median(&format!("{title} {route}, mixed over alone"), ratios, 0.9..=1.1);
     }
     bench.verdicts.median(
-        &format!("{} charged over the scheduler's count for the same mix, unprobed", kind.name()),
+        &format!("{title} charged over the scheduler's count for the same mix, unprobed"),
         &totals,
         0.8..=1.2,
     );
