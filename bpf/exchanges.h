@@ -170,13 +170,14 @@ static __always_inline void begin_slice(struct thread *t)
 		t->batch.count = slice->plaintext = 0;
 	if ((move->kind == MOVE_WRITE && !move->is_upstream) || move->kind == MOVE_POLL)
 		slice->status = slice->has_read_request = 0;
-	if (!follows_connections(t))
+	if (follows_connections(t)) {
+		if (has_data)
+			join_batch(&t->batch, move->context, move->is_upstream);
+		slice->is_unclaimed = !t->batch.count;
+	} else {
 		/* A task that has read from its upstream goes to the back of the queue, and does most of its work later. */
 		slice->is_unclaimed = leaves_span_unclaimed(move->kind) || move->is_upstream;
-	else if (has_data)
-		join_batch(&t->batch, move->context, move->is_upstream);
-	if (follows_connections(t))
-		slice->is_unclaimed = !t->batch.count;
+	}
 	slice->context = t->current_key = move->context;
 	slice->owner.key = 0;
 	/* Without polls, a task's span may run on into the work of others once the task has gone elsewhere. */
@@ -237,46 +238,4 @@ __noinline int follow_exchange(struct thread *t)
 	note_dealings(t, next);
 	begin_slice(t);
 	return 0;
-}
-
-/* Adds its side and its bytes to the move of a socket call, and its context unless that is a task. */
-static __always_inline void describe_exchange_call(struct thread *t, struct task_struct *thread, struct sock *sk)
-{
-	struct next_move *move = &t->slice.move;
-	struct tcp_sock *tcp = bpf_skc_to_tcp_sock(sk);
-	struct connection *connection;
-
-	move->is_upstream = !is_accepted(sk);
-	move->is_first = tcp && (move->kind == MOVE_READ ? tcp->bytes_received : tcp->bytes_sent) == move->result;
-	move->fills_socket = sk->sk_socket->flags & SOCK_NOSPACE;
-	move->bytes.length = move->record.length = 0;
-	if (move->result < 0 && move->result != -EAGAIN && move->result != -EINTR)
-		move->kind = MOVE_CLOSE; /* A connection that has been reset passes no hook when it is closed. */
-	if (follows_connections(t))
-		move->context = move->socket;
-	else if (move->is_upstream || !move->context)
-		return;
-	if (!tcp && !move->is_upstream && t->slice.follower == FOLLOW_TASKS)
-		note_traffic(TRAFFIC_HIDDEN); /* Nor does a Unix socket. */
-	if (move->result > 0 && reads_wire(t)) {
-		move->bytes = first_bytes_of_call(thread, move->result);
-		move->vector = move->bytes.length < move->result ? vector_of_call(thread) : 0;
-	}
-	if (move->is_upstream) {
-		bool is_question = move->kind == MOVE_WRITE && move->result > 0;
-
-		/* A question starts with the first write after an answer. Only TCP counts the bytes that tell. */
-		connection = is_question && tcp ? connection_state(sk) : NULL;
-		if (tcp && connection) {
-			is_question = connection->request_turn != tcp->bytes_received + 1;
-			connection->request_turn = tcp->bytes_received + 1;
-		}
-		describe_upstream_call(t, is_question);
-	} else if (tcp && move->kind == MOVE_READ && move->bytes.length && t->slice.follower != FOLLOW_TASKS &&
-		   is_tls_record(word_at(move->bytes.address))) {
-		note_traffic(TRAFFIC_OPAQUE);
-		connection = READ_ONCE(has_parser) ? NULL : connection_state(sk);
-		if (connection)
-			find_request_record(move, connection, tcp->bytes_sent);
-	}
 }

@@ -1,21 +1,15 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * Reads a request's route from the target's memory. A route is a class of requests: the first --route rule that
- * matches, or else the first segments of the path, and either may be divided by method and by host. A site is a
- * probed instruction.
+ * Reads from the target's memory what decides a request's route, which is its class of requests. A site is a probed
+ * instruction.
  */
 #pragma once
 
-#include "route_numbers.h"
+#include "route_names.h"
 
 #define ROUTE_INCOMPLETE (-1) /* too little of the request has arrived to tell its route */
 #define MAX_SITES 4096 /* sites over all builds of the target; a generous bound, since each is small */
 #define MAX_PATH_BYTES (1 << 20) /* a greater length is taken for a misread field, not a real path */
-
-u32 route_depth; /* the segments of the path that name a route */
-u32 by_method; /* whether a route's name starts with the method */
-u32 by_host; /* whether a route's name has the host before its path */
-u32 rules_need_host; /* whether any --route rule has a host pattern */
 
 /* The sites, indexed by the uprobe's attach cookie. */
 struct {
@@ -24,17 +18,6 @@ struct {
 	__type(key, u32);
 	__type(value, struct site);
 } cl_sites SEC(".maps");
-
-static __always_inline bool needs_host(void)
-{
-	return READ_ONCE(by_host) || READ_ONCE(rules_need_host);
-}
-
-/* Whether a route depends on more of a request than the first segment of its path. */
-static __always_inline bool needs_whole_line(void)
-{
-	return READ_ONCE(route_rule_count) || READ_ONCE(route_depth) != 1 || READ_ONCE(by_host) || READ_ONCE(by_method);
-}
 
 static __always_inline bool read_text(u8 *to, u64 address, u64 length, u64 max_length)
 {
@@ -92,79 +75,12 @@ __noinline int seek_byte(struct route_scratch *s, u32 length, u8 wanted)
 	return false;
 }
 
-static __always_inline void append_to_name(struct route_scratch *s, u8 c)
-{
-	u64 at = READ_ONCE(s->name_length);
-
-	barrier_var(at);
-	if (at < ROUTE_BYTES) {
-		s->name.text[at] = c;
-		s->name_length = at + 1;
-	}
-}
-
-/* Starts `name` afresh, with the method and the host if routes are divided by them. */
-__noinline int begin_name(struct route_scratch *s)
-{
-	if (!s)
-		return 0;
-	__builtin_memset(&s->name, 0, sizeof(s->name));
-	s->name_length = 0;
-	if (READ_ONCE(by_method) && s->method) {
-		for (u32 i = 0; i < 8 && (u8)(s->method >> 8 * i); i++)
-			append_to_name(s, s->method >> 8 * i);
-		append_to_name(s, ' ');
-	}
-	for (u32 i = 0; i < ROUTE_BYTES && READ_ONCE(by_host) && text_byte(s, i, true); i++)
-		append_to_name(s, text_byte(s, i, true));
-	if ((READ_ONCE(by_method) && !s->method) || (READ_ONCE(by_host) && !s->host[0]))
-		tally(TALLY_RULE_UNDECIDED, 1);
-	return 0;
-}
-
-/* Adds the first segments of the path, from `path_at`, to `name`. Returns false if the text ran out first. */
-__noinline int append_segments(struct route_scratch *s)
-{
-	if (!s)
-		return false;
-	s->segments = 0;
-	for (u32 i = 0; i < ROUTE_BYTES; i++) {
-		u32 at = READ_ONCE(s->path_at) + i;
-		u8 c = text_byte(s, at, false);
-
-		if (!c)
-			return at < s->length;
-		if (c == '/' && ++READ_ONCE(s->segments) > READ_ONCE(route_depth))
-			return true;
-		append_to_name(s, c);
-	}
-	return true;
-}
-
 static __always_inline s32 tally_unreadable(struct route_scratch *s)
 {
 	if (s)
 		s->unnumbered = 0;
 	tally(TALLY_ROUTE_UNREADABLE, 1);
 	return ROUTE_OTHER;
-}
-
-/* Returns the route of the path in `line`, which holds either the whole path or as much as fits. */
-__noinline int route_of_path(struct route_scratch *s)
-{
-	int route;
-
-	if (!s)
-		return ROUTE_OTHER;
-	route = READ_ONCE(route_rule_count) ? route_by_rules(s) : -1;
-	if (route >= 0 && !READ_ONCE(by_method) && !READ_ONCE(by_host))
-		return route;
-	begin_name(s);
-	if (route >= 0)
-		s->name.parent = route;
-	else
-		append_segments(s);
-	return number_of_route(s);
 }
 
 /*

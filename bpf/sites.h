@@ -178,7 +178,7 @@ __noinline int hold_around_shared_work(struct thread *t, u32 actions)
 	holding = t->holding;
 	if (holding == HOLDING_INSIDE) {
 		if (actions & ACTION_LEAVE_SHARED) {
-			charge_span(t, NULL);
+			begin_span(t, SHARED_SPAN);
 			__builtin_memset(&t->span_cost, 0, sizeof(t->span_cost));
 		}
 		t->span = t->held_span;

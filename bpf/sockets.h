@@ -11,6 +11,7 @@
 #pragma once
 
 #include "arrivals.h"
+#include "exchange_calls.h"
 #include "proxies/nginx_sockets.h"
 #include "proxies/pingora_sockets.h"
 #include "sleeps.h"

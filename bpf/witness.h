@@ -11,9 +11,12 @@
 /* A shorter TLS record holds an alert, or HTTP/2's flow control. */
 #define SHORTEST_COUNTED_RECORD 50
 
-/* What is known of a client's connection. The kernel frees it with the socket. */
+/* What is known of a connection. The kernel frees it with the socket. */
 struct connection {
-	/* Each of these is one more than the bytes that had been sent when a turn was last counted, or last began a request. */
+	/*
+	 * Each of these is one more than the bytes that had been sent when a turn was last counted, or last began a request.
+	 * On an upstream's connection the second counts the bytes that had been received when the last question began.
+	 */
 	u64 counted_turn;
 	u64 request_turn;
 	u64 phase; /* the `enum tls_phase` of `tls.h` */

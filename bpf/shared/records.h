@@ -106,8 +106,10 @@ struct span_record {
 	u32 kind;
 	u32 tid;
 	u32 span;
-	s32 route; /* -1 if the span belongs to no request */
+	s32 route; /* -1 if the span belongs to no request, or SHARED_SPAN */
 };
+/* In place of a route, for work that several requests share, whichever of them a sample of it shows. */
+#define SHARED_SPAN (-2)
 
 /* Names a chunk, which is Lua's unit of loaded source. It comes before the first sample that has its id. */
 struct lua_chunk_record {

@@ -20,7 +20,7 @@ const MIN_SHARE_OF_PLAIN: f64 = 0.8;
 const MIN_SHARE_OF_ENCRYPTED: f64 = 0.5;
 /// The fewest hits for each request of a probe that all should reach. One slice may serve several pipelined requests.
 const MIN_SHARE_OF_HITS: f64 = 0.5;
-/// The most samples that may be charged to another route than their stack shows.
+/// The most samples that may go uncharged to the route that their stack shows.
 const MAX_DIFFERING_SHARE: f64 = 0.2;
 /// The factor by which the charged time may depart from the scheduler's. Some kernels leave interrupts out of theirs.
 const MAX_TIME_FACTOR: f64 = 2.0;
@@ -61,7 +61,7 @@ impl fmt::Display for Discrepancy {
             Discrepancy::WrongRequests { share } => {
                 write!(
                     f,
-                    "{} of samples were charged to another route than their stacks show",
+                    "{} of samples were not charged to the route that their stacks show",
                     percent(share)
                 )
             }

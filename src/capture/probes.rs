@@ -4,41 +4,25 @@
 //! gets one is called a site. Where requests can be followed at their socket calls, hooks in the kernel take the
 //! place of most sites.
 
+use super::calibrate;
 use super::hooks::Hooks;
 use super::links::Links;
+use super::placement::Placement;
 use super::probe_cost::ProbeCost;
 use super::programs::{Programs, types};
 use super::records::Plain;
 use super::routes::Routes;
 use super::stall_watch::StallWatch;
-use super::uprobes::{self, LinkCloser};
-use super::{calibrate, site_encoding};
-use crate::model::{Accounting, Pid, Unsupported};
+use super::uprobes::LinkCloser;
+use crate::model::{Accounting, Pid};
 use crate::profiles::{Action, Proxy};
-use crate::proxies::{Build, Follower, Method, Site, Traffic, explain, recognise};
+use crate::proxies::{Build, Follower, Traffic, explain, recognise};
 use crate::target::Binary;
 use anyhow::Result;
 use libbpf_rs::{MapCore, MapFlags};
 use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
-
-/// A probe site, with its index in the BPF map of sites.
-struct RegisteredSite {
-    site: Site,
-    index: u32,
-}
-
-/// How one build of the proxy is probed.
-struct Placement {
-    build: Rc<Build>,
-    /// The probe sites, in order of binary.
-    sites: Vec<RegisteredSite>,
-    accounting: Accounting,
-    follower: Follower,
-    /// Whether other traffic would need other sites.
-    depends_on_traffic: bool,
-}
 
 pub struct Probes {
     /// The proxy that the user chose, or else the first of `candidates` to be found.
@@ -103,7 +87,7 @@ impl Probes {
     }
 
     pub fn accounting(&self) -> Accounting {
-        self.first.as_ref().map(|first| first.accounting).unwrap_or_default()
+        self.first.as_ref().map(|first| first.method.accounting).unwrap_or_default()
     }
 
     /// Whether the target was found to be no known proxy, and is being tried as any HTTP server.
@@ -160,8 +144,8 @@ impl Probes {
     fn tell_bpf(&self, programs: &Programs, pid: Pid, is_followed: bool) {
         let Some(placement) = self.workers.get(&pid) else { return };
         let process = types::proxy_process {
-            follower: if is_followed { placement.follower } else { Follower::Nothing } as u32,
-            nginx_site: placement.sites.first().map_or(0, |first| first.index),
+            follower: if is_followed { placement.method.follower } else { Follower::Nothing } as u32,
+            nginx_site: placement.first_index,
             task_id_offset: placement.build.task_id_offset().unwrap_or(0),
         };
         let filter = programs.proxy_filter();
@@ -177,22 +161,9 @@ impl Probes {
         else {
             return Ok(());
         };
-        self.links.ensure_host_wide(|| programs.hook_requests(first.follower))?;
-        let mut links = Vec::new();
-        for sites in placement.sites.chunk_by(|a, b| a.site.binary.id == b.site.binary.id) {
-            let places: Vec<_> = sites
-                .iter()
-                .map(|entry| uprobes::ProbePoint { offset: entry.site.file_offset, site: entry.index })
-                .collect();
-            let attached =
-                uprobes::attach(programs, placement.accounting, pid, &sites[0].site.binary.path(), &places);
-            links
-                .extend(attached.map_err(|error| {
-                    Unsupported::because(format!("can't probe process {pid}: {error:#}"))
-                })?);
-        }
-        self.links.insert(pid, links);
-        if placement.follower != Follower::Nothing {
+        self.links.ensure_host_wide(|| programs.hook_requests(first.method.follower))?;
+        self.links.insert(pid, placement.attach(programs, pid)?);
+        if placement.method.follower != Follower::Nothing {
             self.tell_bpf(programs, pid, true);
             self.followed.push(pid);
         }
@@ -268,17 +239,12 @@ impl Probes {
         Ok(())
     }
 
-    fn all_sites(&self) -> impl Iterator<Item = &RegisteredSite> {
-        self.builds.values().flatten().flat_map(|placement| &placement.sites)
-    }
-
     /// Charges each later hit of a uprobe this many times what it is charged now.
     pub fn scale_hit_cost(&mut self, programs: &Programs, routes: &mut Routes, factor: f64) {
         self.cost.hit_ns *= factor;
-        for RegisteredSite { site, index } in self.all_sites() {
-            let encoded = site_encoding::encode(site, &self.cost, |name| routes.fixed(programs, name));
-            // The entry has been written before, so this can't fail.
-            let _ = uprobes::write_site(programs, *index, &encoded);
+        for placement in self.builds.values().flatten() {
+            // The entries have been written before, so this can't fail.
+            let _ = placement.write(programs, routes, &self.cost);
         }
     }
 
@@ -289,7 +255,11 @@ impl Probes {
 
     /// Whether some probe should be reached by every request.
     pub fn has_site_on_every_request(&self) -> bool {
-        self.all_sites().any(|entry| entry.site.is_on_every_request)
+        self.builds
+            .values()
+            .flatten()
+            .flat_map(|placement| &placement.method.sites)
+            .any(|site| site.is_on_every_request)
     }
 
     /// Chooses how a build is probed, and writes its sites into the BPF map of sites, unless the same ones are
@@ -304,59 +274,28 @@ impl Probes {
         if turns && build.shows_requests() && self.stall_watch.is_none() {
             self.stall_watch = Some(StallWatch::start(programs, build.task_id_offset().is_some())?);
         }
-        means.prefers_uprobes |= self.first.as_ref().is_some_and(|first| first.follower == Follower::Nothing);
-        let Method { accounting, follower, sites } = build.method(means, self.traffic);
-        let same = |known: &&Rc<Placement>| {
-            known.sites.len() == sites.len()
-                && known.sites.iter().zip(&sites).all(|(entry, site)| entry.site.is_at(site))
-        };
-        if let Some(known) = self.builds.values().flatten().find(same) {
+        means.prefers_uprobes |=
+            self.first.as_ref().is_some_and(|first| first.method.follower == Follower::Nothing);
+        let method = build.method(means, self.traffic);
+        if let Some(known) = self.builds.values().flatten().find(|known| known.has_sites(&method.sites)) {
             return Ok(known.clone());
         }
-        let mut registered = Vec::new();
-        for site in sites {
-            if site.route_is_on_stack {
-                programs.stack_route_site().store(self.sites_used, SeqCst);
-            }
-            // A task is spawned once for each request at most, and the user can choose no other site for it.
-            if site.single_stepped && site.operands.is_none() {
-                let cost = crate::model::units::nanoseconds(self.cost.step_ns);
-                self.notes.insert(format!(
-                    "`{}` has no cheap instruction to probe, so each call costs {cost} more",
-                    site.symbol
-                ));
-            }
-            let encoded = site_encoding::encode(&site, &self.cost, |name| routes.fixed(programs, name));
-            uprobes::write_site(programs, self.sites_used, &encoded)?;
-            registered.push(RegisteredSite { site, index: self.sites_used });
-            self.sites_used += 1;
-        }
-        let depends_on_traffic = build.depends_on_traffic(means);
+        let (follower, depends_on_traffic) = (method.follower, build.depends_on_traffic(means));
         let placement =
-            Rc::new(Placement { build, sites: registered, accounting, follower, depends_on_traffic });
+            Rc::new(Placement { build, method, first_index: self.sites_used, depends_on_traffic });
+        placement.write(programs, routes, &self.cost)?;
+        self.sites_used += placement.method.sites.len() as u32;
+        self.notes.extend(placement.warnings(&self.cost));
         if self.first.is_none() {
             let reads_wire =
                 follower == Follower::Polls || follower == Follower::Tasks && self.traffic == Traffic::Plain;
             programs.expected_traffic().store(self.traffic as u32, SeqCst);
             programs.routes_from_reads().store((turns && reads_wire).into(), SeqCst);
-            let has_parser = placement.sites.iter().any(|entry| entry.site.actions == [Action::Start]);
+            let has_parser = placement.method.sites.iter().any(|site| site.actions == [Action::Start]);
             programs.has_parser().store((follower == Follower::Polls && has_parser).into(), SeqCst);
             programs.counts_unread().store((!self.is_trying_any_server()).into(), SeqCst);
             self.first = Some(placement.clone());
         }
         Ok(placement)
     }
-}
-
-/// Removes and returns the in-flight requests of the processes for which `should_abandon` is true.
-pub fn abandon_requests(programs: &Programs, should_abandon: impl Fn(Pid) -> bool) -> Vec<types::request> {
-    let table = &programs.skeleton.maps.cl_requests;
-    let keys = table.keys().take(table.max_entries() as usize);
-    let keys: Vec<_> =
-        keys.filter(|key| should_abandon(Pid(types::request_key::from_bytes(key).pid))).collect();
-    let entries = keys.iter().filter_map(|key| Some(Plain::from_bytes(&table.lookup_and_delete(key).ok()??)));
-    // An entry that was never admitted is no request, but a marker or an errand.
-    entries
-        .filter(|entry: &types::request| u32::from(entry.admission) != types::admission::ADMIT_NONE.0)
-        .collect()
 }

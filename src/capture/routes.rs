@@ -3,6 +3,7 @@
 //! A route is a class of requests whose costs are added up together, usually by path. BPF numbers routes as
 //! it meets them, and a recording numbers only those that it uses.
 
+use super::in_flight::routes_in_flight;
 use super::programs::{Programs, types};
 use super::records::Plain;
 use super::standings::Standings;
@@ -169,11 +170,7 @@ impl Routes {
 
     /// Returns the numbers that were taken back and that no request in flight carries any more.
     pub fn find_drained(&self, programs: &Programs) -> Vec<u32> {
-        let table = &programs.skeleton.maps.cl_requests;
-        let keys = table.keys().take(if self.draining.is_empty() { 0 } else { table.max_entries() as usize });
-        let accounts = keys.filter_map(|key| table.lookup(&key, MapFlags::ANY).ok().flatten());
-        let accounts = accounts.map(|bytes| types::request::from_bytes(&bytes));
-        let carried: BTreeSet<u32> = accounts.map(|account| account.route).collect();
+        let carried = if self.draining.is_empty() { BTreeSet::new() } else { routes_in_flight(programs) };
         self.draining.iter().copied().filter(|id| !carried.contains(id)).collect()
     }
 

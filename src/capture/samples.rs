@@ -134,12 +134,18 @@ impl Samples {
         threads.into_iter().for_each(|tid| self.woke(tid, time_ns));
     }
 
+    /// Compares the routes that a span's samples found for themselves with the route that the span was charged to.
+    /// Samples that found `exempt` are left out.
+    pub fn check_span(&mut self, tid: Tid, span: u32, charged: Option<RouteId>, exempt: Option<RouteId>) {
+        let held = self.waiting.get(&(tid, span)).into_iter().flatten();
+        for sample in held.filter(|sample| sample.route.is_some() && sample.route != exempt) {
+            self.witness.samples_compared += 1;
+            self.witness.samples_differing += u64::from(sample.route != charged);
+        }
+    }
+
     pub fn span_ended(&mut self, tid: Tid, span: u32, route: Option<RouteId>) {
         let held = self.waiting.remove(&(tid, span)).unwrap_or_default();
-        for (own, charged) in held.iter().filter_map(|sample| sample.route.zip(route)) {
-            self.witness.samples_compared += 1;
-            self.witness.samples_differing += u64::from(own != charged);
-        }
         self.ready.extend(held.into_iter().map(|sample| Sample { route: route.or(sample.route), ..sample }));
     }
 

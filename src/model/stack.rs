@@ -170,6 +170,10 @@ impl<T: Clone + Eq + Hash, Id: Copy + From<u32>> Interner<T, Id> {
         })
     }
 
+    pub fn get(&self, value: &T) -> Option<Id> {
+        self.ids.get(value).copied()
+    }
+
     /// Returns the value's id, if it has one. The value will get a new id if it is seen again.
     pub fn forget(&mut self, value: &T) -> Option<Id> {
         self.ids.remove(value)

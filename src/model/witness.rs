@@ -16,9 +16,9 @@ pub struct Witness {
     pub cut_off: u64,
     /// The hits of the probes that every request should reach. It is `None` where there are no such probes.
     pub every_request_hits: Option<u64>,
-    /// The samples whose route was both found on their stack and given by the accounting.
+    /// The samples that found their route by themselves, in spans that the accounting should have charged.
     pub samples_compared: u64,
-    /// Those of them in which the two routes differed.
+    /// Those of them whose span was charged to another route, or to none.
     pub samples_differing: u64,
 }
 

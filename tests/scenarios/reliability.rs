@@ -43,7 +43,7 @@ fn a_broken_site_makes_the_report_unreliable(desk: &Desk) -> Result<()> {
             "--budget off",
             "every request should reach",
         ),
-        ("ngx_http_run_posted_requests", "ngx_http_send_special", "--budget off -F 999", "another route"),
+        ("ngx_http_run_posted_requests", "ngx_http_send_special", "--budget off -F 999", "their stacks show"),
     ] {
         desk.write("mine.toml", profile.replace(&format!("[\"{function}\"]"), &format!("[\"{wrong}\"]")))?;
         record("a.clens", flags)?;

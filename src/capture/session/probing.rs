@@ -8,7 +8,7 @@
 use super::Session;
 use super::window::TargetClock;
 use crate::capture::governor::{Decision, ProbeStatus, SHORTEST_ADMISSION_NS};
-use crate::capture::probes::abandon_requests;
+use crate::capture::in_flight::abandon_requests;
 use crate::capture::programs::types::{self, admission, tally};
 use crate::host::clock::{now_ns, process_cpu_ns, thread_cpu_ns};
 use crate::model::{Loss, Pid};

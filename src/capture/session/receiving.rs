@@ -7,9 +7,12 @@ use crate::capture::stacks;
 use crate::capture::stalls::{Activity, Glimpse};
 use crate::capture::targets::Process;
 use crate::host::clock::thread_cpu_ns;
-use crate::model::{EventId, Pid, RouteId, Tid};
+use crate::model::{EventId, Pid, RouteId, STREAM_ROUTE, Tid};
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+/// `SHARED_SPAN` in `bpf/shared/records.h`.
+const SHARED_SPAN: i32 = -2;
 /// How often the ring is read while the target runs Lua. Inlined calls, and functions with no source file, are
 /// named from the target's memory, which must be read before it is reused.
 const LUA_POLL_PERIOD: Duration = Duration::from_millis(100);
@@ -71,6 +74,10 @@ impl Session {
             Record::LuaChunk { id, name } => self.samples.names.lua.chunks.learn(id, &name),
             Record::Span(span) => {
                 let route = u32::try_from(span.route).ok().map(|id| self.routes.index(&self.programs, id));
+                if route.is_some() || span.route != SHARED_SPAN && self.charges_all_that_stacks_show() {
+                    let stream = self.routes.names.get(&STREAM_ROUTE.into());
+                    self.samples.check_span(Tid(span.tid), span.span, route, stream);
+                }
                 self.samples.span_ended(Tid(span.tid), span.span, route);
             }
             Record::Slow(raw) => {
@@ -98,6 +105,11 @@ impl Session {
             Record::Request(_) | Record::Ran { .. } | Record::Touch(_) => return Some(record),
         }
         None
+    }
+
+    /// Whether a span should have been charged if a sample's stack shows a request in it. A burst admits only some.
+    fn charges_all_that_stacks_show(&self) -> bool {
+        self.governor.is_none() && self.programs.stack_route_site().load(SeqCst) != 0
     }
 
     /// `cpu_ns` is all the CPU time that the process used, or 0 if that is not known.

@@ -1,7 +1,7 @@
 //! Gives a proxy with async tasks as few uprobes as its traffic allows, and more once other traffic comes.
 
 use super::Session;
-use crate::capture::probes::abandon_requests;
+use crate::capture::in_flight::abandon_requests;
 use crate::capture::programs::types::admission;
 use crate::capture::stall_watch::StallWatch;
 use crate::model::Accounting;

@@ -6,7 +6,7 @@
 
 use super::Session;
 use crate::capture::governor::Bill;
-use crate::capture::probes::abandon_requests;
+use crate::capture::in_flight::abandon_requests;
 use crate::capture::programs::types::tally;
 use crate::capture::slowest;
 use crate::host::clock::{now_ns, process_cpu_ns};
