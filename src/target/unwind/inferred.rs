@@ -6,7 +6,8 @@
 use super::rule::{BP, Cfa, Place, Rule, SP};
 use crate::target::ElfAddress;
 use iced_x86::{
-    Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, OpAccess, Register,
+    Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess,
+    Register,
 };
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -69,6 +70,75 @@ impl Frame {
     }
 }
 
+/// One search of the code from some functions' entries.
+#[derive(Default)]
+struct Search {
+    /// The entries, to which the search adds each function that is called or pointed to.
+    entries: BTreeSet<u64>,
+    rules: BTreeMap<u64, (Range<ElfAddress>, Rule)>,
+}
+
+impl Search {
+    fn run<Decoded: Iterator<Item = Instruction>>(&mut self, decode_from: impl Fn(u64) -> Decoded) {
+        let mut factory = InstructionInfoFactory::new();
+        let mut unvisited = Vec::from_iter(self.entries.iter().copied());
+        let (mut branches, mut returns) = (Vec::new(), Vec::new());
+        self.rules.clear();
+        // A call may never return, and then what follows it is another path's or another function's. So those go first.
+        while let Some((start, mut frame)) = (unvisited.pop().map(|entry| (entry, Frame::AT_ENTRY)))
+            .or_else(|| branches.pop())
+            .or_else(|| returns.pop())
+        {
+            for instruction in decode_from(start) {
+                let is_new = !self.rules.contains_key(&instruction.ip()) && !instruction.is_invalid();
+                let Some(rule) = frame.rule().filter(|_| is_new) else { break };
+                self.rules.insert(
+                    instruction.ip(),
+                    (ElfAddress::range(instruction.ip(), instruction.next_ip()), rule),
+                );
+                frame = frame.after(&instruction, &mut factory);
+                let target = instruction.near_branch_target();
+                let mut add_entry =
+                    |address| unvisited.extend(self.entries.insert(address).then_some(address));
+                match instruction.flow_control() {
+                    // A function may be reached only through a pointer.
+                    FlowControl::Next
+                        if instruction.code() == Code::Lea_r64_m
+                            && instruction.is_ip_rel_memory_operand() =>
+                    {
+                        add_entry(instruction.ip_rel_memory_address())
+                    }
+                    FlowControl::Next => {}
+                    FlowControl::Call if instruction.code() == Code::Syscall => {}
+                    FlowControl::Call | FlowControl::IndirectCall => {
+                        add_entry(target);
+                        let next =
+                            decode_from(instruction.next_ip()).find(|next| next.mnemonic() != Mnemonic::Nop);
+                        if !next.is_some_and(|next| may_start_function(&instruction, &next)) {
+                            returns.push((instruction.next_ip(), frame));
+                        }
+                        break;
+                    }
+                    FlowControl::ConditionalBranch => branches.push((target, frame)),
+                    FlowControl::UnconditionalBranch => {
+                        branches.push((target, frame));
+                        break;
+                    }
+                    _ => break,
+                }
+            }
+        }
+    }
+}
+
+/// Whether the code after a call looks like the next function, as it is when the call never returns: it is aligned, and
+/// either has been padded to that or starts by saving a register.
+fn may_start_function(call: &Instruction, next: &Instruction) -> bool {
+    const FUNCTION_ALIGNMENT: u64 = 16;
+    next.ip().is_multiple_of(FUNCTION_ALIGNMENT)
+        && (next.ip() != call.next_ip() || next.code() == Code::Push_r64)
+}
+
 /// The rules of the code that can be reached from `entries`. `code` is a section that starts at `base`, and `is_described`
 /// tells which of its addresses have a rule already.
 pub(super) fn rules(
@@ -81,47 +151,11 @@ pub(super) fn rules(
         let rest = code.get(address.wrapping_sub(base) as usize..).filter(|_| !is_described(address));
         Decoder::with_ip(64, rest.unwrap_or_default(), address, DecoderOptions::NONE).into_iter()
     };
-    let mut entries = BTreeSet::from_iter(entries);
-    let mut unvisited = Vec::from_iter(entries.iter().copied());
-    let (mut found, mut factory) = (BTreeMap::new(), InstructionInfoFactory::new());
-    let (mut branches, mut returns) = (Vec::new(), Vec::new());
-    // A call may never return, and then what follows it is another path's or another function's. So those go first.
-    while let Some((start, mut frame)) = (unvisited.pop().map(|entry| (entry, Frame::AT_ENTRY)))
-        .or_else(|| branches.pop())
-        .or_else(|| returns.pop())
-    {
-        for instruction in decode_from(start) {
-            let is_new = !found.contains_key(&instruction.ip()) && !instruction.is_invalid();
-            let Some(rule) = frame.rule().filter(|_| is_new) else { break };
-            found
-                .insert(instruction.ip(), (ElfAddress::range(instruction.ip(), instruction.next_ip()), rule));
-            frame = frame.after(&instruction, &mut factory);
-            let target = instruction.near_branch_target();
-            match instruction.flow_control() {
-                // A function may be reached only through a pointer.
-                FlowControl::Next
-                    if instruction.code() == Code::Lea_r64_m && instruction.is_ip_rel_memory_operand() =>
-                {
-                    let address = instruction.ip_rel_memory_address();
-                    unvisited.extend(entries.insert(address).then_some(address));
-                }
-                FlowControl::Next => {}
-                FlowControl::Call if instruction.code() == Code::Syscall => {}
-                FlowControl::Call | FlowControl::IndirectCall => {
-                    unvisited.extend(entries.insert(target).then_some(target));
-                    returns.push((instruction.next_ip(), frame));
-                    break;
-                }
-                FlowControl::ConditionalBranch => branches.push((target, frame)),
-                FlowControl::UnconditionalBranch => {
-                    branches.push((target, frame));
-                    break;
-                }
-                _ => break,
-            }
-        }
-    }
-    found.into_values().collect()
+    let mut search = Search { entries: entries.collect(), ..Search::default() };
+    // The first search may run on into a function before it has learnt that one starts there.
+    search.run(decode_from);
+    search.run(decode_from);
+    search.rules.into_values().collect()
 }
 
 #[cfg(test)]
