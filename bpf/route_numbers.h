@@ -84,13 +84,20 @@ static __always_inline u64 earning_cost_ns(void)
 	return REQUESTS_TO_EARN_A_NUMBER * unnumbered_cpu_ns / (unnumbered_requests ?: 1);
 }
 
+/* Recurring earns one of the first half of the reserved numbers. The rest are for names that cost a route's share. */
+static __always_inline bool has_room_for_recurring(void)
+{
+	return READ_ONCE(routes_used) < route_cap - reserved_numbers() / 2;
+}
+
 /*
  * Makes a candidate of the name that was just refused a number, and returns its hash. It displaces only a name that
- * has shown nothing so far.
+ * has not recurred. If that one was dear, as an interrupt can make any request look, the new name must itself recur.
  */
 __noinline int enter_candidate(struct route_scratch *s)
 {
 	struct candidate *slot;
+	bool recurs;
 	u32 hash;
 
 	if (!s || !s->unnumbered)
@@ -98,18 +105,22 @@ __noinline int enter_candidate(struct route_scratch *s)
 	hash = s->unnumbered;
 	s->unnumbered = 0;
 	slot = &candidates[hash % CANDIDATE_SLOTS];
-	if (slot->hash != hash && slot->requests <= 1 && slot->cpu_ns <= earning_cost_ns()) {
-		slot->hash = slot->requests = slot->cpu_ns = 0;
+	if (slot->hash == hash)
+		return hash;
+	recurs = slot->rival_hash == hash && has_room_for_recurring();
+	slot->rival_hash = hash;
+	if (slot->requests <= 1 && (recurs || slot->cpu_ns <= earning_cost_ns())) {
+		slot->hash = slot->rival_hash = slot->cpu_ns = 0;
+		slot->requests = recurs;
 		slot->name = s->name;
 		slot->hash = hash;
 	}
 	return hash;
 }
 
-/* Recurring earns one of the first half of the reserved numbers. The rest are for names that cost a route's share. */
 static __always_inline bool has_earned_number(struct candidate *slot)
 {
-	if (slot->requests >= REQUESTS_TO_EARN_A_NUMBER && READ_ONCE(routes_used) < route_cap - reserved_numbers() / 2)
+	if (slot->requests >= REQUESTS_TO_EARN_A_NUMBER && has_room_for_recurring())
 		return true;
 	return slot->requests > 1 && slot->cpu_ns >= earning_cost_ns() && slot->cpu_ns * route_cap >= unnumbered_cpu_ns &&
 	       slot->cpu_ns >= bar_ns;

@@ -55,6 +55,7 @@ struct candidate {
 	u32 hash; /* 0 if the slot is free */
 	u32 requests;
 	u64 cpu_ns;
+	u64 rival_hash; /* of the last other name that wanted the slot */
 	struct route_name name;
 };
 

@@ -63,6 +63,7 @@ pub struct SharedCandidate {
     _hash: AtomicU32,
     pub requests: AtomicU32,
     pub cpu_ns: AtomicU64,
+    _rival_hash: AtomicU64,
     _name: [AtomicU8; size_of::<types::route_name>()],
 }
 const _: () = assert!(size_of::<SharedCandidate>() == size_of::<types::candidate>());
