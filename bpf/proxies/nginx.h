@@ -10,6 +10,7 @@
 #include "nginx_layout.h"
 
 #define SAVED_REGISTERS 6 /* the callee-saved registers of the x86-64 System V ABI */
+#define STARTUP_FRAMES 4 /* the outermost frames of any build: the C library's, main's and the process cycle's */
 /* In every build, the 64 bytes from here in ngx_connection_t hold its serial number and its count of requests. */
 #define CONNECTION_COUNTERS 176
 #define NOT_A_REQUEST (-2) /* in place of a route; -1 is a request that has no path, such as a Lua timer's */
@@ -62,12 +63,34 @@ __noinline int route_of_frame(struct walk *w, u64 sp)
 	return NOT_A_REQUEST;
 }
 
+/*
+ * Returns how many of the outermost frames serve no request: those down to the event loop's. They saved their registers
+ * at start-up, and a request may since have been put where one of those points.
+ */
+__noinline int frames_around_requests(struct walk *w)
+{
+	struct task_struct *task = bpf_get_current_task_btf();
+	u64 code = BPF_CORE_READ(task, mm, start_code);
+	u32 index = READ_ONCE(stack_route_site);
+	struct site *site = bpf_map_lookup_elem(&cl_sites, &index);
+
+	for (u32 i = STARTUP_FRAMES + 1; w && site && i <= OUTER_FRAMES && i < READ_ONCE(w->depth); i++) {
+		u64 pc = word_at(w->outer_sp[(READ_ONCE(w->depth) - i) % OUTER_FRAMES] - 8);
+
+		if (pc - code - site->event_loop_offset < site->event_loop_bytes)
+			return i;
+	}
+	return STARTUP_FRAMES;
+}
+
 /* Searches from the outermost frame in, because inner frames hold leftovers from other requests. */
 __noinline int route_on_stack(struct walk *w)
 {
-	/* The four outermost frames are skipped: they are the C library's, main's and the process cycle's. */
-	for (u32 i = 5; w && i <= OUTER_FRAMES && i < READ_ONCE(w->depth); i++) {
-		int route = route_of_frame(w, w->outer_sp[(READ_ONCE(w->depth) - i) % OUTER_FRAMES]);
+	u32 skipped = frames_around_requests(w);
+
+	for (u32 i = STARTUP_FRAMES + 1; w && i <= OUTER_FRAMES && i < READ_ONCE(w->depth); i++) {
+		u64 sp = w->outer_sp[(READ_ONCE(w->depth) - i) % OUTER_FRAMES];
+		int route = i > skipped ? route_of_frame(w, sp) : NOT_A_REQUEST;
 
 		if (route != NOT_A_REQUEST)
 			return route;

@@ -85,6 +85,8 @@ struct site {
 	u32 step_ns; /* the cost of single-stepping the instruction, paid after the BPF program returns */
 	u32 has_operands; /* whether `operands` locates the arguments, as for a USDT mark */
 	u32 is_on_every_request; /* whether every request should reach the site, or another with this flag */
+	u32 event_loop_offset; /* of the function that runs the event loop, from the start of the executable's code */
+	u32 event_loop_bytes;
 	u32 pad;
 	u32 raw_path_offset; /* the offset of the path as the client sent it, which no rewrite changes */
 	struct operand operands[MARK_ARGUMENTS];

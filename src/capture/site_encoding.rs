@@ -50,6 +50,8 @@ pub fn encode(site: &Site, cost: &ProbeCost, fixed_route: impl FnOnce(&str) -> u
         status_offset,
         has_operands: site.operands.is_some().into(),
         is_on_every_request: site.is_on_every_request.into(),
+        event_loop_offset: site.event_loop.start,
+        event_loop_bytes: site.event_loop.len() as u32,
         pad: 0,
         raw_path_offset: fields.raw_path.unwrap_or(0),
         operands: std::array::from_fn(|index| operands.get(index).map(encode_operand).unwrap_or_default()),

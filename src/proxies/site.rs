@@ -5,6 +5,7 @@ use crate::profiles::{Action, Key, Probe, RouteSource, StatusSource};
 use crate::target::{Binary, ElfAddress, FileOffset, prologue};
 use anyhow::{Context, Result};
 use iced_x86::Register;
+use std::ops::Range;
 use std::rc::Rc;
 
 #[derive(Clone)]
@@ -22,6 +23,9 @@ pub struct Site {
     /// Whether sampled stacks hold a pointer to their request, so that a sample can find its route while no
     /// probe is attached.
     pub route_is_on_stack: bool,
+    /// The function that runs the event loop, as offsets from the start of the executable's code. The search of a
+    /// stack for its request starts below that. It is empty if that is not known.
+    pub event_loop: Range<u32>,
     pub status: Option<Status>,
     /// Where the arguments are, as a USDT mark's note gives them. It is `None` where the calling convention holds.
     pub operands: Option<Vec<Operand>>,
@@ -136,6 +140,7 @@ impl Site {
             key: probe.key,
             route,
             route_is_on_stack: false,
+            event_loop: 0..0,
             status,
             operands: None,
             is_on_every_request: probe.on_every_request,

@@ -163,6 +163,11 @@ impl Binary {
         segment.offset.checked_add(elf_address.checked_sub(segment.address)?).map(FileOffset)
     }
 
+    /// The address of the first executable segment, which is what the kernel calls a process's `start_code`.
+    pub fn code_start(&self) -> Option<ElfAddress> {
+        self.segments.iter().find(|segment| segment.executable).map(|segment| ElfAddress(segment.address))
+    }
+
     /// Up to `length` bytes of the file, from an ELF address.
     pub fn read(&self, elf_address: ElfAddress, length: u64) -> Option<&[u8]> {
         let rest = self.bytes.get(self.offset_of(elf_address)?.0 as usize..)?;

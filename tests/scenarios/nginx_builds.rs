@@ -59,7 +59,8 @@ fn exact_both_ways(desk: &Desk, setup: Setup) -> Result<()> {
         Load::warm_up(&server, (setup.kind == Kind::Fl1).into())?;
         exact_under_wrk(desk, &server, flags).context(flags)?;
         connections_are_handled(desk, &server, flags)?;
-        exact_over_tls_and_http2(desk, setup.clone(), flags, "nginx").context(flags)?;
+        // The recording needs enough samples to hold their stacks against its accounting.
+        exact_over_tls_and_http2(desk, setup.clone(), &format!("-F 999 {flags}"), "nginx").context(flags)?;
     }
     Ok(())
 }

@@ -9,11 +9,21 @@ use super::site::{Route, Site, Status};
 use super::{ProgramSupport, Traffic};
 use crate::profiles::{Probe, RouteSource, StatusSource};
 use crate::target::Binary;
+use crate::target::functions::copies_of;
 use anyhow::{Context, Result, ensure};
 use object::{Object, ObjectSection};
+use std::ops::Range;
 use std::rc::Rc;
 
 pub struct Nginx;
+
+/// The offsets of the event loop's function from the start of the executable's code.
+fn event_loop(binary: &Binary) -> Option<Range<u32>> {
+    let names = ["ngx_process_events_and_timers".into()];
+    let function = copies_of(binary, &names).into_values().next()?;
+    let start = u32::try_from(function.address.0.checked_sub(binary.code_start()?.0)?).ok()?;
+    Some(start..start.checked_add(function.size.try_into().ok()?)?)
+}
 
 impl ProgramSupport for Nginx {
     fn further_sites(&self, binary: &Rc<Binary>, probe: &Probe) -> Result<Vec<Site>> {
@@ -38,6 +48,7 @@ impl ProgramSupport for Nginx {
         };
         site.route = Some(Route::Fields(layout::request_fields(&site.binary, path)));
         site.route_is_on_stack = true;
+        site.event_loop = event_loop(&site.binary).unwrap_or_default();
         Ok(())
     }
 

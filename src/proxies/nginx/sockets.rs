@@ -45,8 +45,13 @@ pub fn sites(usual: &[Site]) -> Option<Vec<Site>> {
     sites.extend(stream_starts);
     let accepts_session = usual.iter().filter(|site| site.symbol == "ngx_stream_init_connection");
     sites.extend(accepts_session.map(|site| Site { actions: vec![Action::Accept], ..site.clone() }));
-    let with_offsets =
-        |site| Site { route: start.route.clone(), route_is_on_stack: true, status: Some(status), ..site };
+    let with_offsets = |site| Site {
+        route: start.route.clone(),
+        route_is_on_stack: true,
+        event_loop: start.event_loop.clone(),
+        status: Some(status),
+        ..site
+    };
     Some(sites.into_iter().map(with_offsets).collect())
 }
 
