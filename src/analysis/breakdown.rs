@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 /// nine points.
 const MIN_SAMPLES_FOR_SHARES: u64 = 30;
 /// Requests that were probed for this share of the time give better shares than samples do.
-const MOSTLY_PROBED: f64 = 0.9;
+pub(super) const MOSTLY_PROBED: f64 = 0.9;
 
 /// What CPU time is spent on.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -4,7 +4,7 @@
 //! A probe in the wrong place fails silently, and its figures look like any others. Each limit here is a judgement, set
 //! well outside what the working builds of `cargo xtask builds` give, and well inside what their broken ones do.
 
-use super::breakdown::{Classifier, Work};
+use super::breakdown::{Classifier, MOSTLY_PROBED, Work};
 use super::sentence::serialize_as_display;
 use super::statistics::ratio;
 use crate::model::units::percent;
@@ -26,8 +26,7 @@ const MAX_DIFFERING_SHARE: f64 = 0.2;
 const MAX_TIME_FACTOR: f64 = 2.0;
 /// The least share of its CPU time that a server must spend on requests, where only its traffic is followed.
 const MIN_SHARE_BY_TRAFFIC: f64 = 0.1;
-/// Times are compared only if the probes were in for this share of the recording, and the target used this much CPU.
-const MOSTLY_PROBED: f64 = 0.9;
+/// Times are compared only if the target used this much CPU.
 const MIN_CPU_NS: f64 = 200e6;
 
 /// One way in which the accounting disagrees with a witness.

@@ -9,7 +9,7 @@ use super::site::{Route, Site, Status};
 use super::{ProgramSupport, Traffic};
 use crate::profiles::{Probe, RouteSource, StatusSource};
 use crate::target::Binary;
-use crate::target::functions::copies_of;
+use crate::target::functions::{Function, copies_of};
 use anyhow::{Context, Result, ensure};
 use object::{Object, ObjectSection};
 use std::ops::Range;
@@ -17,10 +17,15 @@ use std::rc::Rc;
 
 pub struct Nginx;
 
+/// The first function with one of these names.
+fn function<'n>(binary: &Binary, names: &'n [String]) -> Option<Function<'n>> {
+    copies_of(binary, names).into_values().next()
+}
+
 /// The offsets of the event loop's function from the start of the executable's code.
 fn event_loop(binary: &Binary) -> Option<Range<u32>> {
     let names = ["ngx_process_events_and_timers".into()];
-    let function = copies_of(binary, &names).into_values().next()?;
+    let function = function(binary, &names)?;
     let start = u32::try_from(function.address.0.checked_sub(binary.code_start()?.0)?).ok()?;
     Some(start..start.checked_add(function.size.try_into().ok()?)?)
 }

@@ -1,11 +1,12 @@
 //! Finds the few instructions to probe when NGINX's requests are followed at their socket calls: those where a
 //! worker turns to other work without such a call. `bpf/proxies/nginx_sockets.h` says what each one means.
 
+use super::function;
 use crate::profiles::{Action, Key, Probe};
 use crate::proxies::search::sites_in;
 use crate::proxies::site::{Route, Site};
 use crate::target::Binary;
-use crate::target::functions::{Function, calls_in, copies_of, instructions};
+use crate::target::functions::{calls_in, copies_of, instructions};
 use crate::target::references::referrers;
 use std::rc::Rc;
 
@@ -53,10 +54,6 @@ pub fn sites(usual: &[Site]) -> Option<Vec<Site>> {
         ..site
     };
     Some(sites.into_iter().map(with_offsets).collect())
-}
-
-fn function<'n>(binary: &Binary, names: &'n [String]) -> Option<Function<'n>> {
-    copies_of(binary, names).into_values().next()
 }
 
 /// Whether the function that frees a request finds the log's context where BPF will look for it.
