@@ -9,7 +9,7 @@ use super::curve::{Bracket, CostCurve, Fit, Fits, Knot, Measured, Response, mono
 use super::recovery::{Tally, tallies_of};
 use super::rounds::Rounds;
 use crate::analysis::statistics::{Weighted, median, ratio, ratio_at_base_weights, resample};
-use crate::model::{Estimate, Observation, Recording, Step};
+use crate::model::{Estimate, Gauge, Observation, Recording, Step, Totals};
 use std::collections::{BTreeMap, BTreeSet};
 
 /// A step with fewer requests than this is left out, because its mean cost would be mostly noise.
@@ -18,9 +18,6 @@ const MIN_REQUESTS: f64 = 8.0;
 const LEVELLED_RATIO: f64 = 1.05;
 /// The assumed time of a miss, about 350 cycles, because this method does not time one.
 const ASSUMED_MISS_NS: f64 = 100.0;
-/// A process that occupies this share of its full allocation is taken to have filled it, and might use more.
-/// The share is below 1 because other processes compete for the same ways.
-const FULL_OCCUPANCY_SHARE: f64 = 0.9;
 
 /// The requests that were served under one allocation of L3.
 struct Level<'r> {
@@ -28,7 +25,6 @@ struct Level<'r> {
     /// The process's L2 plus the L3 that it really occupied. Other processes compete for the same ways, so
     /// the occupancy may be less than the allocation.
     cache_bytes: f64,
-    l2_bytes: f64,
     routes: BTreeMap<&'r str, Tally>,
 }
 
@@ -114,20 +110,31 @@ fn fit<'r>(cycles: &[&Cycle<'r>]) -> Option<Fit<'r>> {
     })
 }
 
+/// The L2 and L3 that a step's threads really had. The threads of a core split its L2, as they do in a
+/// projection. Where occupancy can't be read, they are taken to hold an even share of what was allowed among
+/// the busy CPUs of their domain.
+fn cache_held(step: &Step, recording: &Recording, utilisation: f64) -> f64 {
+    let (host, threads) = (&recording.meta.host, f64::from(step.threads.max(1)));
+    let threads_per_core = host.threads.zip(host.cores).map_or(1, |(all, cores)| all.div_ceil(cores.max(1)));
+    let l2_bytes = host.l2_bytes.unwrap_or(0) as f64 * threads / f64::from(threads_per_core.max(1));
+    let busy_cpus = utilisation * host.l3_domains.first().map_or(0, |domain| domain.cpus.len()) as f64;
+    let even_share = step.full_bytes as f64 * threads / busy_cpus.max(threads);
+    l2_bytes + step.occupied_bytes.map_or(even_share, |bytes| bytes as f64).min(step.allowed_bytes as f64)
+}
+
 /// Fits a curve to the recordings' steps. Counts the used cycles and the rejected steps in `rounds`, whether
 /// or not a curve fits.
 pub fn measure<'r>(recordings: &[&'r Recording], rounds: &mut Rounds) -> Option<Measured<'r>> {
     let mut cycles = BTreeMap::<_, Cycle>::new();
     for (index, recording) in recordings.iter().enumerate() {
+        let utilisation = Totals::of(recording).gauge(Gauge::Utilisation).unwrap_or(1.0);
         for observation in &recording.observations {
             let Observation::Step(step) = observation else { continue };
             let mut routes = BTreeMap::<_, Tally>::new();
             step.bins
                 .iter()
                 .for_each(|bin| routes.entry(recording.routes[bin.route].as_str()).or_default().add(bin));
-            let l2_bytes = recording.meta.host.l2_bytes.unwrap_or(0) as f64 * f64::from(step.threads.max(1));
-            let held = step.occupied_bytes.unwrap_or(u64::MAX).min(step.allowed_bytes);
-            let level = Level { step, cache_bytes: l2_bytes + held as f64, l2_bytes, routes };
+            let level = Level { step, cache_bytes: cache_held(step, recording, utilisation), routes };
             if !step.settled {
                 rounds.unsettled += 1;
             } else if level.sum(None, |tally| Some(tally.requests)) < Some(MIN_REQUESTS) {
@@ -145,14 +152,16 @@ pub fn measure<'r>(recordings: &[&'r Recording], rounds: &mut Rounds) -> Option<
     let median_at_full = |field: fn(&Level) -> Option<f64>| {
         median(cycles.iter().filter_map(|cycle| field(cycle.values().next_back()?)))
     };
-    let held_share =
-        median_at_full(|full| ratio(full.step.occupied_bytes? as f64, full.step.full_bytes as f64));
-    let cache = median_at_full(|full| Some(full.l2_bytes + full.step.full_bytes as f64))?;
+    // A worker among many holds a small part of its domain, whatever its mask allows, so a low occupancy does
+    // not show that it has all that it needs. Only a cost that fell, and then stayed level as it held more, does.
+    let cache = median_at_full(|full| Some(full.cache_bytes))?;
+    let best = fit(&cycles.iter().collect::<Vec<_>>())?;
+    let fits_host = best.all.cold_ratio > LEVELLED_RATIO && best.working_set.most < cache;
     Some(Measured {
-        fits: Fits { best: fit(&cycles.iter().collect::<Vec<_>>())?, resampled: resample(&cycles, fit) },
+        fits: Fits { best, resampled: resample(&cycles, fit) },
         sizes: Sizes::default(),
         bounded: true,
-        fits_host: held_share.is_some_and(|share| share < FULL_OCCUPANCY_SHARE),
+        fits_host,
         best_case_ratio: None,
         threads: median_at_full(|full| Some(full.step.threads.max(1).into()))?.round(),
         host_cache: Some(Estimate::new(cache, cache, cache)),

@@ -114,6 +114,12 @@ impl RequestTrace {
         }
     }
 
+    /// Hands over the requests that have ended so far, and goes on tracing.
+    pub fn take_so_far(&mut self, session: &Session) -> Traced {
+        session.programs.experiment_pid().store(self.traced.pid.0, SeqCst);
+        Traced { requests: std::mem::take(&mut self.traced.requests), ..Traced::default() }
+    }
+
     pub fn end(mut self, session: &mut Session) -> Traced {
         session.programs.experiment_pid().store(0, SeqCst);
         self.collect(session);
@@ -186,6 +192,10 @@ impl Subject {
     /// Updates the subject's placement and its worst latency after a round, which paused it for `pause_ns`.
     pub fn note_round(&mut self, traced: &Traced, pause_ns: u64) {
         self.update_placement(traced);
+        self.note_latency(traced, pause_ns);
+    }
+
+    pub fn note_latency(&mut self, traced: &Traced, pause_ns: u64) {
         self.latency.worst_ns = self.latency.worst_ns.max(traced.p99_ns()).max(Some(pause_ns));
     }
 

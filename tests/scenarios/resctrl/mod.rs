@@ -18,13 +18,19 @@ crate::scenarios! {
     a_kill_at_any_step_leaves_the_allocation_as_it_was: [Root, Fuse],
     a_later_run_restores_what_a_dead_watchdog_could_not: [Root, Fuse],
     what_resctrl_refuses_is_explained_and_changes_nothing: [Root, Fuse],
+    latency_is_watched_while_occupancy_settles: [Root, Fuse, Speed],
 }
 
 /// A target that is already in a monitor group of a control group with limits of its own.
-fn placed(desk: &Desk, mut tree: Resctrl) -> Result<(Running, Resctrl)> {
+fn placed(desk: &Desk, tree: Resctrl) -> Result<(Running, Resctrl)> {
+    placed_with_cost(desk, tree, "15")
+}
+
+/// A request takes `micros`, times the byte in the file `dial`.
+fn placed_with_cost(desk: &Desk, mut tree: Resctrl, micros: &str) -> Result<(Running, Resctrl)> {
     desk.write("dial", [1])?;
     let target =
-        Workload::build("requests")?.start(&["dialled", "15", &desk.path("dial").to_string_lossy()])?;
+        Workload::build("requests")?.start(&["dialled", micros, &desk.path("dial").to_string_lossy()])?;
     let (cache, id) = (if tree.cdp { "L3DATA" } else { "L3" }, tree.domains[0]);
     tree.make("proxy").unwrap();
     tree.groups.get_mut("proxy").unwrap().monitor_groups.push("worker".into());
@@ -57,7 +63,8 @@ fn fewer_ways_give_the_planted_slowdown_on_amd_and_on_intel_with_cdp(desk: &Desk
         let mounted = Mounted::new(&desk.path("tree"), before.clone(), move |tree| {
             dial.write_at(&[if tree.ways_of(pid) < 4 { 8 } else { 1 }], 0).unwrap();
             let bandwidth = tree.groups[&tree.tasks[&pid].0].schemata[&("MB".into(), tree.domains[0])];
-            note.send((tree.ways_of(pid), bandwidth)).unwrap();
+            let elsewhere = tree.ways_in(tree.domains[tree.domains.len() - 1], pid);
+            note.send((tree.ways_of(pid), (bandwidth, elsewhere))).unwrap();
         })?;
         let (flags, method) = match (amd, is_watched) {
             (true, _) => ("-d 14s --method resctrl", "resctrl"),
@@ -67,8 +74,9 @@ fn fewer_ways_give_the_planted_slowdown_on_amd_and_on_intel_with_cdp(desk: &Desk
         Recorder::start(&mut experiment(desk, &target, flags))?.finish()?;
         assert_eq!((mounted.now(), journals(desk)), (before, 0));
 
-        let (mut ways, bandwidths): (Vec<_>, Vec<_>) = noted.try_iter().unzip();
-        assert!(bandwidths.iter().all(|&share| share == 50), "{bandwidths:?}");
+        // The limit on bandwidth, and the ways of a domain in which nothing is timed, stay as they were.
+        let (mut ways, others): (Vec<_>, Vec<_>) = noted.try_iter().unzip();
+        assert!(others.iter().all(|&other| other == (50, 16)), "{others:?}");
         ways.sort();
         ways.dedup();
         assert_eq!(ways, [0, 1, 2, 4, 8][usize::from(!amd)..]);
@@ -78,6 +86,8 @@ fn fewer_ways_give_the_planted_slowdown_on_amd_and_on_intel_with_cdp(desk: &Desk
             number(&found["cold_ratio"]["value"]) > 3.0 && found["functions"][0]["name"].is_string(),
             "{found}"
         );
+        let held_bytes = number(&found["host_cache_bytes"]["value"]);
+        assert!(held_bytes < (rules::MOST_HELD_BYTES + 2 * rules::WAY_BYTES) as f64, "{found}");
         let gen13 = crate::support::find(&found["generations"], "name", "gen13")?;
         let is_large = number(&found["working_set_bytes"]["value"]) >= (4 * rules::WAY_BYTES) as f64;
         if is_watched {
@@ -155,5 +165,20 @@ fn what_resctrl_refuses_is_explained_and_changes_nothing(desk: &Desk) -> Result<
     lab::output(&mut experiment(desk, &target, "-d 3s --method resctrl"))?;
     let found = desk.report("a.clens")?["sensitivity"].take();
     assert!(found["status"] == "inconclusive" && found["reason"].to_string().contains("settle"), "{found}");
+    Ok(())
+}
+
+/// Occupancy never settles here, so every request that a narrow mask slows is served while cachelens waits for it.
+fn latency_is_watched_while_occupancy_settles(desk: &Desk) -> Result<()> {
+    let (target, tree) = placed_with_cost(desk, Resctrl::new(true, false), "1000")?;
+    let before = Resctrl { stuck: true, ..tree };
+    let (pid, dial) = (target.pid(), std::fs::File::options().write(true).open(desk.path("dial"))?);
+    let mounted = Mounted::new(&desk.path("tree"), before.clone(), move |tree| {
+        dial.write_at(&[if tree.ways_of(pid) < 6 { 255 } else { 1 }], 0).unwrap();
+    })?;
+    let said = Recorder::start(&mut experiment(desk, &target, "-d 30s --method resctrl --max-latency 100ms"))?.finish()?;
+    let found = desk.report("a.clens")?["sensitivity"].take();
+    assert!(said.contains("--max-latency") && found["rounds"]["unsettled"] == 0, "{said}{found}");
+    assert_eq!((mounted.now(), journals(desk)), (before, 0));
     Ok(())
 }

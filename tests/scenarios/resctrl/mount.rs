@@ -101,7 +101,8 @@ impl Filesystem for Server {
         }
     }
 
-    fn open(&mut self, _: &Request, _: u64, _: i32, reply: ReplyOpen) {
+    fn open(&mut self, _: &Request, inode: u64, _: i32, reply: ReplyOpen) {
+        self.tree.lock().unwrap().age(&self.paths[inode as usize - 1]);
         reply.opened(0, fuser::consts::FOPEN_DIRECT_IO);
     }
 

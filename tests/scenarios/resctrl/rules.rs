@@ -5,11 +5,15 @@ use std::fs;
 
 pub const WAY_BYTES: u64 = 2 << 20;
 const ALL_WAYS: u64 = 0xffff;
+/// What a group holds of a domain at most, whatever its mask allows, since its neighbours fill the same ways.
+pub const MOST_HELD_BYTES: u64 = 6 * WAY_BYTES;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Group {
     /// The allocation for each resource and domain.
     pub schemata: BTreeMap<(String, u32), u64>,
+    /// The bytes that the group holds in each domain.
+    occupancy: BTreeMap<u32, u64>,
     pub exclusive: bool,
     pub cpus: String,
     pub monitor_groups: Vec<String>,
@@ -78,10 +82,14 @@ impl Resctrl {
         if self.cdp { &["L3CODE", "L3DATA"] } else { &["L3"] }
     }
 
-    /// The cache ways that a task's data may use, in the first domain.
+    /// The cache ways that a task's data may use, in the domain where it has the fewest.
     pub fn ways_of(&self, tid: u32) -> u32 {
+        self.domains.iter().map(|&id| self.ways_in(id, tid)).min().unwrap_or(0)
+    }
+
+    pub fn ways_in(&self, domain: u32, tid: u32) -> u32 {
         let group = &self.groups[self.tasks.get(&tid).map_or("", |place| &place.0)];
-        group.schemata[&(self.caches()[usize::from(self.cdp)].into(), self.domains[0])].count_ones()
+        group.schemata[&(self.caches()[usize::from(self.cdp)].into(), domain)].count_ones()
     }
 
     fn table(&self, group: &Group, cache: fn(u64) -> String) -> String {
@@ -154,11 +162,23 @@ impl Resctrl {
                 Some(Node::Folder(self.domains.iter().map(|id| format!("mon_L3_{id:02}")).collect()))
             }
             ["mon_data", id] if domain(id).is_some() => folder(&["llc_occupancy"]),
-            ["mon_data", id, "llc_occupancy"] => {
-                let ways = group.schemata[&(self.caches()[0].into(), domain(id)?)].count_ones();
-                file(&(u64::from(if self.stuck { 16 } else { ways.min(6) }) * WAY_BYTES).to_string())
-            }
+            ["mon_data", id, "llc_occupancy"] => file(&group.occupancy[&domain(id)?].to_string()),
             _ => None,
+        }
+    }
+
+    /// Lets time pass, if `path` is a counter of occupancy. A narrower mask evicts nothing: the group's lines leave
+    /// only as its neighbours fill the ways, and they come back only as it misses.
+    pub fn age(&mut self, path: &str) {
+        let (name, rest) = self.split(path);
+        if rest.last() != Some(&"llc_occupancy") || self.stuck {
+            return;
+        }
+        let cache = self.caches()[0];
+        let Some(Group { schemata, occupancy, .. }) = self.groups.get_mut(name) else { return };
+        for (&id, held) in occupancy {
+            let allowed = u64::from(schemata[&(cache.into(), id)].count_ones()) * WAY_BYTES;
+            *held = (*held + 2 * allowed.min(MOST_HELD_BYTES)) / 3;
         }
     }
 
@@ -171,6 +191,7 @@ impl Resctrl {
         let mut group = Group::default();
         for &id in &self.domains {
             group.schemata.insert(("MB".into(), id), 100);
+            group.occupancy.insert(id, MOST_HELD_BYTES);
             for &cache in self.caches() {
                 let key = (cache.to_owned(), id);
                 let taken = self

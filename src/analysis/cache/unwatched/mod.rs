@@ -173,7 +173,7 @@ fn add_figures(result: &mut Sensitivity, measured: Measured, profiles: &Profiles
 fn finding_of(method: Method, measured: &Measured, cold: Estimate, size: Estimate) -> Option<Finding> {
     let missing = measured.fits.best.missing_share;
     // A flat curve from resctrl is the same for a process that needs no L3 and for one that overflows it.
-    let may_overflow = method == Method::Resctrl && missing.is_none() && !measured.fits_host;
+    let may_overflow = method == Method::Resctrl && missing.is_none();
     if missing >= Some(MISSING_SHARE) {
         Some(Finding::AlreadyMissing)
     } else if method == Method::Evict && measured.bounded && size.high <= TRIVIAL_BYTES {

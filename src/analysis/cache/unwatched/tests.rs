@@ -174,9 +174,10 @@ fn failed_evictions_and_short_runs_are_inconclusive() {
 
 /// Analyses a resctrl experiment in which `/a` costs `slowdown` times as much below 4 MiB of L3, and `/b`
 /// never changes. The mix of routes and the host's speed both drift.
-fn analyse_resctrl(slowdown: f64, occupied_mib: u64) -> Sensitivity {
+fn analyse_resctrl(slowdown: f64, occupied_mib: u64, threads_per_core: u32) -> Sensitivity {
     let mut recording = blank(Method::Resctrl);
-    recording.meta.host.l2_bytes = Some(1 << 20);
+    let host = &mut recording.meta.host;
+    (host.l2_bytes, host.cores, host.threads) = (Some(1 << 20), Some(16), Some(16 * threads_per_core));
     for (cycle, mib) in (1..6).flat_map(|cycle| [0, 2, 4, 32].map(|mib| (cycle, mib))) {
         let bin = |route, requests: u32, ratio: f64| {
             let cpu_ns = (f64::from(requests * (9 + cycle)) * 1000.0 * ratio) as u64;
@@ -200,14 +201,26 @@ fn analyse_resctrl(slowdown: f64, occupied_mib: u64) -> Sensitivity {
 
 #[test]
 fn steps_give_each_route_its_own_cost_at_an_equal_mix() {
-    let found = analyse_resctrl(3.0, 8);
+    let found = analyse_resctrl(3.0, 8, 1);
     let gen13 =
         |generations| generation_cost(generations, "gen13", Sharing::Private).cost_ratio.unwrap().value;
     let of = |route| gen13(&found.routes.iter().find(|found| found.route == route).unwrap().generations);
     assert_eq!([gen13(&found.generations), of("/a"), of("/b")], [2.0, 3.0, 1.0]);
     assert_eq!(found.working_set_bytes, Some(Estimate::new(5.0 * MIB, 3.0 * MIB, 5.0 * MIB)));
-    assert_eq!(
-        (analyse_resctrl(1.0, 8).finding, analyse_resctrl(1.0, 32).finding),
-        (Some(Finding::Insensitive), None)
-    );
+}
+
+#[test]
+fn a_worker_among_many_says_nothing_of_more_cache_than_it_held() {
+    let found = analyse_resctrl(1.0, 2, 2);
+    assert_eq!((found.finding, found.host_cache_bytes.map(|cache| cache.value)), (None, Some(2.5 * MIB)));
+    let gen12 = generation_cost(&found.generations, "gen12", Sharing::Private);
+    assert!(gen12.basis == Basis::Bound && gen12.cost_ratio.unwrap().low < 0.5, "{gen12:?}");
+}
+
+#[test]
+fn a_host_projected_onto_itself_costs_the_same() {
+    // A thread of Gen 13 has half of a core's L2, and holds 1 MiB of its domain.
+    let found = analyse_resctrl(3.0, 1, 2);
+    let gen13 = generation_cost(&found.generations, "gen13", Sharing::Private);
+    assert_eq!((gen13.basis, gen13.cost_ratio.unwrap().value), (Basis::Projected, 1.0));
 }

@@ -16,7 +16,7 @@ use crate::model::{Batch, Experiment, Host, L3Domain, Method, Observation, Pid, 
 use crate::target::process;
 use anyhow::{Context, Result, ensure};
 use journal::{Guard, Journal};
-use schemata::Schemata;
+use schemata::{Schemata, WayLimit};
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -109,7 +109,7 @@ impl ConfinedProcess {
         let guard = Guard::new(Journal { tree: tree.clone(), group: group.clone(), home, monitor_groups })?;
         fs::create_dir(tree.root.join(&group)).map_err(|error| tree.refused("make a group", &error))?;
         let confined = ConfinedProcess { pid: placement.pid, guard, original, original_bytes };
-        confined.limit_ways(u32::MAX)?;
+        confined.limit_ways(None)?;
         for tid in threads {
             match tree.write(&group, "tasks", &format!("{tid}\n")) {
                 Err(error) if error.raw_os_error() != Some(libc::ESRCH) => {
@@ -121,27 +121,29 @@ impl ConfinedProcess {
         Ok(confined)
     }
 
-    /// Narrows the original allocation to at most `ways` ways of L3.
-    fn limit_ways(&self, ways: u32) -> Result<()> {
+    /// Narrows the original allocation, or with `None` restores it.
+    fn limit_ways(&self, limit: Option<WayLimit>) -> Result<()> {
         let Journal { tree, group, .. } = &self.guard.journal;
-        let written = tree.write(group, "schemata", &self.original.with_ways(ways));
+        let written = tree.write(group, "schemata", &self.original.limited(limit));
         Ok(written.map_err(|error| tree.refused("set the allocation", &error))?)
     }
 
     /// Waits until occupancy is steady within the allocation, because a mask limits only new lines. Returns
     /// the last occupancy, and whether it settled. Where occupancy can't be read, a fixed wait counts as
-    /// settled.
+    /// settled. `wait` returns whether to go on.
     fn settle(
         &self,
         domain: u32,
         allowed_bytes: u64,
         slack_bytes: u64,
-        mut wait: impl FnMut(u64),
+        mut wait: impl FnMut(u64) -> bool,
     ) -> (Option<u64>, bool) {
         let Journal { tree, group, .. } = &self.guard.journal;
         let (start_ns, mut previous) = (now_ns(), None);
         loop {
-            wait(SETTLE_POLL_NS);
+            if !wait(SETTLE_POLL_NS) {
+                return (previous, false);
+            }
             let occupancy = tree.occupancy(group, domain);
             let waited_ns = now_ns() - start_ns;
             let steady = occupancy.zip(previous).is_some_and(|(occupancy, previous): (u64, u64)| {
@@ -215,12 +217,19 @@ impl Disturbance for Allocations {
         let way_bytes = full_bytes / u64::from(all_ways);
         let allowed_bytes = if ways == all_ways { full_bytes } else { way_bytes * u64::from(ways) };
 
-        confined.limit_ways(if ways == all_ways { u32::MAX } else { ways })?;
+        confined.limit_ways((ways < all_ways).then_some(WayLimit { domain: domain.id, ways }))?;
+        // The narrower mask slows the process from now on, so its latency is watched while it settles too.
+        let mut settling = RequestTrace::begin(session, placement.pid);
         let wait = |ns| {
-            std::thread::sleep(Duration::from_nanos(ns));
-            session.wait(Duration::ZERO);
+            settling.wait(session, ns);
+            self.subject.note_latency(&settling.take_so_far(session), 0);
+            !self.subject.latency.reached_limit()
         };
         let (occupied_bytes, settled) = confined.settle(domain.id, allowed_bytes, way_bytes / 4, wait);
+        settling.end(session);
+        if self.subject.latency.reached_limit() {
+            return confined.limit_ways(None);
+        }
         let mut trace = RequestTrace::begin(session, placement.pid);
         let start_ns = now_ns();
         trace.wait(
@@ -271,7 +280,7 @@ impl Disturbance for Allocations {
     }
 
     fn rest(&mut self) -> Result<()> {
-        self.confined.as_ref().map_or(Ok(()), |confined| confined.limit_ways(u32::MAX))
+        self.confined.as_ref().map_or(Ok(()), |confined| confined.limit_ways(None))
     }
 
     fn finish(&mut self) -> Result<()> {

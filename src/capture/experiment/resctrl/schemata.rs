@@ -7,6 +7,14 @@ use std::collections::BTreeMap;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Schemata(BTreeMap<String, BTreeMap<u32, String>>);
 
+/// The most ways of L3 in one domain. A mask applies wherever a thread of its group runs, so narrowing every
+/// domain would slow all of a many-threaded process, while only one domain is timed.
+#[derive(Clone, Copy)]
+pub struct WayLimit {
+    pub domain: u32,
+    pub ways: u32,
+}
+
 fn is_l3(resource: &str) -> bool {
     ["L3", "L3CODE", "L3DATA"].contains(&resource)
 }
@@ -48,11 +56,13 @@ impl Schemata {
         u64::from_str_radix(self.0.get("L3").or(self.0.get("L3DATA"))?.get(&domain)?, radix).ok()
     }
 
-    /// The text of this allocation with at most `ways` of its L3 ways in each domain, and all else as it is.
-    pub fn with_ways(&self, ways: u32) -> String {
+    /// The text of this allocation under `limit`, with all else as it is.
+    pub fn limited(&self, limit: Option<WayLimit>) -> String {
         let line = |(resource, domains): (&String, &BTreeMap<u32, String>)| {
-            let pair = |(id, value): (&u32, &String)| match u64::from_str_radix(value, 16) {
-                Ok(mask) if is_l3(resource) => format!("{id}={:x}", narrow(mask, ways)),
+            let pair = |(&id, value): (&u32, &String)| match (u64::from_str_radix(value, 16), limit) {
+                (Ok(mask), Some(WayLimit { domain, ways })) if is_l3(resource) && id == domain => {
+                    format!("{id}={:x}", narrow(mask, ways))
+                }
                 _ => format!("{id}={value}"),
             };
             format!("{resource}:{}\n", domains.iter().map(pair).collect::<Vec<_>>().join(";"))
@@ -67,10 +77,11 @@ mod tests {
     use proptest::prelude::*;
 
     #[test]
-    fn cdp_padding_and_gaps_in_ids_survive() {
+    fn one_domain_is_narrowed_whatever_the_padding_and_the_gaps_in_ids() {
         let actual =
             Schemata::parse("    MB:0=2048;4=  64\nL3CODE:0=ffff;4=0ff0\nL3DATA:0=ffff;4=00f0\n").unwrap();
-        assert_eq!(actual.with_ways(2), "L3CODE:0=3;4=30\nL3DATA:0=3;4=30\nMB:0=2048;4=64\n");
+        let narrowed = actual.limited(Some(WayLimit { domain: 4, ways: 2 }));
+        assert_eq!(narrowed, "L3CODE:0=ffff;4=30\nL3DATA:0=ffff;4=30\nMB:0=2048;4=64\n");
         assert_eq!((actual.l3(4, 16), actual.l3(1, 16)), (Some(0xf0), None));
     }
 
