@@ -36,3 +36,4 @@ EXPORT(struct, span_record);
 EXPORT(struct, process_record);
 EXPORT(struct, request_record);
 EXPORT(struct, touch_record);
+EXPORT(struct, tick_record);

@@ -5,7 +5,7 @@
  *
  * A timer tick that lands in the target times reads of a few of the target's lines, on the same CPU. A quick
  * read came from a cache. The same tick counts the cache line of the instruction that it interrupted, because
- * a watchpoint sees no instruction fetch.
+ * a watchpoint sees no instruction fetch, and may report its registers, which show the lines that cost most time.
  */
 #pragma once
 
@@ -20,6 +20,8 @@
 u32 cache_hit_ns;
 /* The one process whose code is counted. Other processes may have the same code at other addresses. */
 u32 code_pid;
+/* One tick in this many is reported, or none if it is 0. */
+u32 tick_stride;
 /* The counts of cache lines that hold code: user code at index 0, and kernel code at index 1. */
 struct code_lines code_lines[2];
 struct survey_ticks survey_ticks;
@@ -140,11 +142,25 @@ __noinline int is_in_string_instruction(u64 ip)
 	return false;
 }
 
+static __noinline int report_tick(u64 ip)
+{
+#if defined(__TARGET_ARCH_x86)
+	struct task_struct *task = bpf_get_current_task_btf();
+	struct tick_record record = { .kind = RECORD_TICK, .tid = thread_id(task), .ip = ip };
+
+	if (!bpf_probe_read_kernel(record.registers, sizeof(record.registers), (void *)bpf_task_pt_regs(task)) &&
+	    !bpf_probe_read_user(record.code, sizeof(record.code), (void *)(ip - sizeof(record.code))))
+		emit_or_tally(&record, sizeof(record), false);
+#endif
+	return 0;
+}
+
 SEC("perf_event")
 int cl_survey(struct bpf_perf_event_data *ctx)
 {
 	struct task_struct *task = bpf_get_current_task_btf();
 	u32 pid = process_id(task), *slot = bpf_map_lookup_elem(&cl_surveyed, &pid);
+	u32 stride = READ_ONCE(tick_stride);
 	u64 start_ns, handler_ns;
 
 	if (task->pid)
@@ -154,6 +170,8 @@ int cl_survey(struct bpf_perf_event_data *ctx)
 	start_ns = bpf_ktime_get_ns();
 	if (pid == READ_ONCE(code_pid))
 		count_code_line(ctx->regs.ip);
+	if (stride && !(ctx->regs.ip >> 63) && bpf_get_prandom_u32() % stride == 0)
+		report_tick(ctx->regs.ip);
 	for (u32 i = 0; i < READS_PER_TICK; i++)
 		survey_next_line(*slot);
 	handler_ns = bpf_ktime_get_ns() - start_ns;

@@ -44,9 +44,12 @@ static __noinline bool touches_new_line(u32 kernel_tid, u64 line)
 
 static __noinline int send_touch(u64 address, u64 running_ns, u64 sample_ns, u64 start_ns)
 {
-	struct touch_record record = { .kind = RECORD_TOUCH, .tid = thread_id(bpf_get_current_task_btf()),
-				       .address = address, .running_ns = running_ns, .sample_ns = sample_ns };
+	struct task_struct *task = bpf_get_current_task_btf();
+	struct touch_record record = { .kind = RECORD_TOUCH, .tid = thread_id(task), .address = address,
+				       .running_ns = running_ns, .sample_ns = sample_ns };
+	struct registers *user = (void *)bpf_task_pt_regs(task);
 
+	bpf_probe_read_kernel(&record.stack_pointer, sizeof(record.stack_pointer), &user->sp);
 	record.handler_ns = bpf_ktime_get_ns() - start_ns;
 	emit_or_tally(&record, sizeof(record), false);
 	return 0;

@@ -24,6 +24,7 @@ enum record_kind {
 	RECORD_BLOCKED, /* A `struct sample_record` of a worker as it blocks in the midst of a turn. */
 	RECORD_LINGERING, /* A `struct sample_record` of a worker whose turn is growing long. */
 	RECORD_LONG_TURN,
+	RECORD_TICK,
 };
 
 /* What a sample knows of a memory access. A field that the kernel left unset is 0. */
@@ -210,6 +211,16 @@ struct touch_record {
 	u64 running_ns; /* the thread's CPU time since the watchpoint was set */
 	u64 handler_ns; /* the CPU time that the BPF handler then added */
 	u64 sample_ns; /* the timestamp of the sample that holds this access's stack, or 0 */
+	u64 stack_pointer; /* the thread's, in user space */
+};
+
+/* A tick of the survey's timer in user code, from which the address that the code had just used can be worked out. */
+struct tick_record {
+	u32 kind;
+	u32 tid;
+	u64 ip;
+	u64 registers[15]; /* the general registers, as they begin `struct pt_regs` */
+	u8 code[32]; /* the bytes before `ip` */
 };
 
 /* A survey times reads of some of a process's cache lines, once each per pass, to see which are cached. */

@@ -4,6 +4,7 @@ use super::breakdown::{Breakdown, Work};
 use super::cache::Sensitivity;
 use super::costs::{self, RouteCost};
 use super::functions::{self, FunctionCost};
+use super::load::{LoadPoint, Traffic};
 use super::memory::{Accesses, Loads, Region};
 use super::pool::Pool;
 use super::profile::{Filter, Profile};
@@ -44,6 +45,9 @@ pub struct Group {
     pub regions: Vec<Region>,
     /// How cost depends on the cache available. It is null without a cache experiment.
     pub sensitivity: Option<Sensitivity>,
+    /// The latency that these requests are projected to have on the same host, at each utilisation. It is empty if
+    /// too few were timed.
+    pub load: Vec<LoadPoint>,
     #[serde(skip)]
     pub breakdown: Breakdown,
     /// The sum of the group's ordinary recordings, if it has any, and then those of its experiments.
@@ -168,6 +172,7 @@ impl Group {
             routes: costs::by_route(&cost_sources, &totals),
             breakdown: Breakdown::of(&cost_sources, &totals, profiles),
             sensitivity: Sensitivity::of(&all, profiles),
+            load: Traffic::of(&all).as_ref().map_or_else(Vec::new, Traffic::as_recorded),
             cost_recordings: if members.undisturbed.is_empty() {
                 members.indices.clone()
             } else {

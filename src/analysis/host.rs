@@ -2,7 +2,7 @@
 //! It also summarises the memory benchmarks of `cachelens host --measure`, and the sensors' readings.
 
 use super::statistics::{mean_interval, median};
-use crate::model::{Amount, Conditions, Estimate, Host, MemoryBench, Recording};
+use crate::model::{Amount, Conditions, Estimate, Host, LoadedLatency, MemoryBench, Recording};
 use crate::profiles::Profiles;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -94,6 +94,8 @@ pub struct Memory {
     /// Bytes a second on all `threads`, for each of the STREAM benchmark's loops.
     pub bandwidth: BTreeMap<String, Estimate>,
     pub threads: u32,
+    /// The latency of a load from memory as the other threads read faster. It is empty on a host with one CPU.
+    pub loaded_latency: Vec<LoadedLatency>,
 }
 
 /// The latency of a dependent load in a buffer of one size.
@@ -146,6 +148,7 @@ impl Memory {
             numa_latency_ns: bench.numa.iter().map(|(&from, row)| (from, median_estimates(row))).collect(),
             bandwidth: median_estimates(&bench.bandwidth),
             threads: bench.threads,
+            loaded_latency: bench.loaded.clone(),
             cache_bytes,
             ladder,
         }

@@ -16,6 +16,7 @@ mod host;
 mod interrupts;
 mod latency;
 mod live;
+pub mod load;
 mod memory;
 pub mod outliers;
 mod peers;
@@ -31,7 +32,10 @@ mod workers;
 
 pub use blame::{Culprit, Hotspot};
 pub use breakdown::{CpuPart, Work};
-pub use cache::{Basis, Finding, GenerationCost, MissCostSource, Sensitivity, WatchProgress, WatchSummary};
+pub use cache::{
+    Basis, ContendedLine, DataCost, Finding, GenerationCost, MissCostSource, Sensitivity, WatchProgress,
+    WatchSummary, answers,
+};
 pub use costs::RouteCost;
 pub use coverage::CpuAccount;
 pub use coverage::EventStatus;

@@ -6,17 +6,22 @@
 use super::profile::Filter;
 use crate::cost;
 use crate::model::{
-    Access, Event, EventId, Frame, FrameId, Interner, LuaMode, Merged, Meta, Recording, RouteId, Sample,
-    Stack, StackId, Totals,
+    Access, Event, EventId, EventUse, Frame, FrameId, Interner, LuaMode, Merged, Meta, Recording, RouteId,
+    Sample, Stack, StackId, Totals,
 };
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::hash::Hash;
+
+/// The most miss curves of ordinary recordings that are kept. Each is kept whole, and this many leave little noise.
+const MAX_CURVES: usize = 100;
 
 #[derive(Default)]
 pub struct Pool {
     sum: Option<Sum>,
     /// The recordings of cache experiments, which are kept whole because their analysis needs every round.
     experiments: Vec<Recording>,
+    /// Copies of the last ordinary recordings that took the miss curve, as experiments.
+    curves: VecDeque<Recording>,
 }
 
 impl Pool {
@@ -26,11 +31,13 @@ impl Pool {
             Some(_) => self.experiments.push(recording.clone()),
             None => self.sum.get_or_insert_with(|| Sum::new(&recording.meta)).add(recording, filter),
         }
+        self.curves.extend(recording.curve_as_experiment());
+        self.curves.drain(..self.curves.len().saturating_sub(MAX_CURVES));
     }
 
     /// The sum of the ordinary recordings, if there were any, and then the experiments.
     pub fn into_recordings(self) -> Vec<Recording> {
-        self.sum.map(Sum::into_recording).into_iter().chain(self.experiments).collect()
+        self.sum.map(Sum::into_recording).into_iter().chain(self.experiments).chain(self.curves).collect()
     }
 }
 
@@ -69,7 +76,7 @@ fn renumber<T: Clone + Eq + Hash, Id: Copy + From<u32>>(table: &[T], into: &mut 
 impl Sum {
     fn new(first: &Meta) -> Sum {
         Sum {
-            meta: first.clone(),
+            meta: Meta { watching: None, ..first.clone() },
             merged: Merged { served: Some(0.0), ..Merged::default() },
             ..Sum::default()
         }
@@ -102,7 +109,10 @@ impl Sum {
             self.stacks.intern(Stack { frames, ..stack.clone() })
         };
         let stacks: Vec<_> = recording.stacks.iter().map(renumber_stack).collect();
-        for sample in recording.samples.iter().filter(|sample| filter.admits(recording, sample)) {
+        let is_wanted = |sample: &&Sample| {
+            recording.event_of(sample).usage != EventUse::Experiment && filter.admits(recording, sample)
+        };
+        for sample in recording.samples.iter().filter(is_wanted) {
             self.add_sample(Sample {
                 event: events[sample.event.0 as usize],
                 stack: stacks[sample.stack.0 as usize],

@@ -77,6 +77,9 @@ pub struct RecordingReport {
     pub domains: Vec<Domain>,
     /// How cost depends on the cache available. It is null without a cache experiment.
     pub sensitivity: Option<Sensitivity>,
+    /// Whether the recording is of a cache experiment, which disturbs its costs.
+    #[serde(skip)]
+    pub is_experiment: bool,
 }
 
 impl RecordingReport {
@@ -100,6 +103,7 @@ impl RecordingReport {
             accounting: meta.proxy.is_some().then_some(meta.accounting),
             heatmap: latency::heatmap(recording),
             merged: meta.merged,
+            is_experiment: meta.experiment.is_some(),
             id: meta.id,
             file: recording.file.clone(),
             started_unix_ns: meta.started_unix_ns,

@@ -132,6 +132,18 @@ pub fn interpolate(points: impl IntoIterator<Item = (f64, f64)>, x: f64) -> Opti
     None
 }
 
+/// The least positive number in `within` for which `holds`, to a part in a million or so. It must hold for every
+/// larger one too.
+pub fn bisect(within: std::ops::Range<f64>, holds: impl Fn(f64) -> bool) -> f64 {
+    const HALVINGS: usize = 24;
+    let (mut low, mut high) = (within.start, within.end);
+    for _ in 0..HALVINGS {
+        let middle = (low * high).sqrt();
+        *if holds(middle) { &mut high } else { &mut low } = middle;
+    }
+    high
+}
+
 /// Fits a non-increasing series by weighted isotonic regression, pooling adjacent violators.
 pub fn isotonic_decreasing(values: impl IntoIterator<Item = Weighted>) -> Vec<f64> {
     let mut pools: Vec<(Weighted, usize)> = Vec::new();

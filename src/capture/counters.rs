@@ -44,6 +44,7 @@ pub fn load_options(plan: &Plan, routes: u32, unwind_rows: u32, hooks: Hooks, sh
         unwind_rows,
         hooks,
         shards,
+        cache_work: plan.cache_work,
         off_cpu_event: plan
             .samplers
             .iter()

@@ -46,9 +46,10 @@ mod uprobes;
 mod workers;
 
 pub use experiment::{
-    Allocations, Disturbance, Evictions, Experimenter, Resctrl, Watcher, check_watchpoints, journal,
+    Allocations, Allowance, Disturbance, Evictions, Experimenter, Resctrl, Watcher, check_watchpoints,
+    journal,
 };
-pub use plan::{EventOptions, Rate};
+pub use plan::{CacheWork, EventOptions, Rate};
 pub use preview::{Following, preview};
 pub use recorder::{Recorder, Step};
 pub use routes::RouteOptions;

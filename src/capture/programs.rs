@@ -2,6 +2,7 @@
 //! where they are declared, in `bpf/`.
 
 use super::hooks::Hooks;
+use super::plan::CacheWork;
 use crate::host::{clock, kernel};
 use crate::model::{EventId, Unsupported};
 use crate::proxies::{Follower, Traffic};
@@ -51,6 +52,7 @@ pub struct LoadOptions {
     pub off_cpu_event: Option<EventId>,
     /// The cache experiment's sampling event. The experiment's programs are loaded only if there is one.
     pub experiment_event: Option<EventId>,
+    pub cache_work: CacheWork,
     /// The hooks whose programs are loaded.
     pub hooks: Hooks,
     /// The number of copies of what requests and samples write.
@@ -189,6 +191,7 @@ impl Programs {
         admitting,
         cache_hit_ns,
         code_pid,
+        tick_stride,
         fill_meter,
         stack_route_site,
         by_status,
@@ -266,7 +269,7 @@ impl Programs {
         let programs = &self.skeleton.progs;
         match follower {
             // A cache experiment's models are calibrated without the hook on reads.
-            Follower::Nothing if self.load_options.experiment_event.is_some() => {
+            Follower::Nothing if self.load_options.cache_work == CacheWork::Experiment => {
                 attach_all([&programs.cl_switch])
             }
             Follower::Nothing => {

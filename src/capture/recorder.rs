@@ -99,6 +99,9 @@ impl Recorder {
     /// Stops the process as Ctrl-Z does, and returns once it is continued. The probes are taken out first,
     /// since a stopped process could not take them out to keep within its overhead budget.
     pub fn suspend(&mut self) {
+        if let Some(experimenter) = &mut self.experimenter {
+            experimenter.pause(&mut self.session, &mut self.findings);
+        }
         self.session.without_probes(|| self.deferred_stop.iter().for_each(DeferredStop::stop_now));
     }
 
@@ -108,11 +111,8 @@ impl Recorder {
         self.session.probes.links.set_away(false);
         self.session.recover_from_stall();
         if self.deferred_stop.as_ref().is_some_and(DeferredStop::is_pending) {
-            match self.experimenter {
-                // An experiment has changes to the host to undo. The process stops once it has ended.
-                Some(_) => self.stop(),
-                None => self.suspend(),
-            }
+            // An experiment has changes to the host to undo. The process stops once it has ended.
+            if self.session.is_experiment() { self.stop() } else { self.suspend() }
         }
         let step = self.step();
         self.session.probes.links.set_away(true);
@@ -157,7 +157,7 @@ impl Recorder {
         matches!(self.state, State::Stopping)
             || self.interrupted.load(SeqCst)
             || self.session.is_over()
-            || self.experimenter.as_ref().is_some_and(is_done)
+            || self.session.is_experiment() && self.experimenter.as_ref().is_some_and(is_done)
     }
 
     /// Ends the experiment and closes the last window. If the experiment can't undo a change to the host, the
@@ -172,6 +172,11 @@ impl Recorder {
 
     fn update_meta(&mut self) {
         self.session.describe(&mut self.meta);
-        self.meta.experiment = self.experimenter.as_ref().map(Experimenter::describe);
+        let experiment = self.experimenter.as_ref().map(Experimenter::describe);
+        if self.session.is_experiment() {
+            self.meta.experiment = experiment;
+        } else {
+            self.meta.watching = experiment.and_then(|experiment| experiment.watching);
+        }
     }
 }

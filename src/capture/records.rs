@@ -43,6 +43,7 @@ plain!(
     site,
     survey,
     touch_record,
+    tick_record,
     slow_record,
     request,
     worker,
@@ -84,8 +85,8 @@ impl RawSample {
 /// `Blocked` and `Lingering` are a worker's stack as it blocks and as it runs for long, and `LongTurn` ends a
 /// stretch that may hold a stall.
 ///
-/// Three kinds come only during a cache experiment: `Request` when a request ends, `Ran` when a target thread
-/// is switched onto a CPU, and `Touch` when a watchpoint fires.
+/// Four kinds come only during a cache experiment: `Request` when a request ends, `Ran` when a target thread
+/// is switched onto a CPU, `Touch` when a watchpoint fires, and `Tick` from the survey's timer.
 pub enum Record {
     Sample(Box<RawSample>),
     Blocked(Box<RawSample>),
@@ -101,6 +102,7 @@ pub enum Record {
     Slow(Box<types::slow_record>),
     Ran { cpu: u32, time_ns: u64 },
     Touch(types::touch_record),
+    Tick(Box<types::tick_record>),
 }
 
 pub(super) fn parse(bytes: &[u8]) -> Option<Record> {
@@ -131,6 +133,7 @@ pub(super) fn parse(bytes: &[u8]) -> Option<Record> {
         Kind::RECORD_SLOW => Record::Slow(Box::new(Plain::from_bytes(bytes))),
         Kind::RECORD_SWITCHED_IN => Record::Ran { cpu: request().cpu, time_ns: request().end_ns },
         Kind::RECORD_TOUCH => Record::Touch(Plain::from_bytes(bytes)),
+        Kind::RECORD_TICK => Record::Tick(Box::new(Plain::from_bytes(bytes))),
         _ => return None,
     })
 }

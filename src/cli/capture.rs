@@ -3,10 +3,12 @@
 
 use super::output::warn;
 use super::target::TargetArgs;
-use crate::capture::{EventOptions, Experimenter, Options, Rate, Recorder};
+use crate::capture::{
+    Allowance, CacheWork, EventOptions, Experimenter, Options, Rate, Recorder, Watcher, check_watchpoints,
+};
 use crate::host::{Machine, kernel};
 use crate::model::units::key;
-use crate::model::{Budget, Host, Meta, Setting, did_you_mean};
+use crate::model::{Budget, Host, Meta, Method, Setting, did_you_mean};
 use crate::profiles::Profiles;
 use anyhow::Result;
 use clap::value_parser;
@@ -103,13 +105,42 @@ impl BudgetArgs {
     pub const FOR_PROBES: BudgetArgs = BudgetArgs { budget: None };
 }
 
+/// The flag with which an ordinary recording takes the miss curve too.
+#[derive(clap::Args)]
+pub struct CurveArgs {
+    /// Take the miss curve too, with debug registers and half of the budget. It pauses nothing, and needs minutes or many workers
+    #[arg(long)]
+    miss_curve: bool,
+}
+
+impl CurveArgs {
+    /// The watch that the flag asks for, if it does.
+    pub fn watch(&self, budget: &BudgetArgs, target: &TargetArgs) -> Result<Option<Experimenter>> {
+        if !self.miss_curve {
+            return Ok(None);
+        }
+        kernel::check_host(&Machine::this())?;
+        check_watchpoints(target.selection().processes()?)
+            .map_err(|why| why.within("can't take the miss curve"))?;
+        let allowance = match budget.budget.unwrap_or(Limit::Share(DEFAULT_BUDGET)) {
+            Limit::Share(share) => {
+                Allowance { share: CacheWork::MissCurve.share_of_budget() * share, is_of_budget: true }
+            }
+            Limit::Off => Allowance { share: f64::INFINITY, is_of_budget: false },
+        };
+        Ok(Some(Experimenter::new(Method::Watch, Ok(Watcher::new(allowance)?), None)))
+    }
+}
+
 /// The settings of a recording that each command decides for itself, beside the shared flags.
 pub struct Purpose<'a> {
     /// The overhead budget's flag, or `None` to record with no budget.
     pub budget: Option<&'a BudgetArgs>,
     pub duration: Option<Duration>,
-    /// The cache experiment to run during the recording, if any.
+    /// What watches the target's memory or takes its cache away during the recording, if anything does.
     pub experimenter: Option<Experimenter>,
+    /// Whether the recording is an experiment's alone, so that its costs are not to be relied on.
+    pub is_experiment: bool,
 }
 
 /// Returns a flag that is set when any of these signals arrives.
@@ -145,11 +176,15 @@ impl CaptureArgs {
             sample: split_events(&self.event),
             count: split_events(&self.count),
             rate,
-            experiment: purpose.experimenter.is_some(),
+            cache_work: match purpose.experimenter {
+                None => CacheWork::Nothing,
+                Some(_) if purpose.is_experiment => CacheWork::Experiment,
+                Some(_) => CacheWork::MissCurve,
+            },
         };
         let budget = purpose.budget.and_then(|args| match args.budget {
             None => {
-                let covers_sampling = !wanted.chooses_sampling() && !wanted.experiment;
+                let covers_sampling = !wanted.chooses_sampling() && !purpose.is_experiment;
                 Some(Budget { share: DEFAULT_BUDGET, covers_sampling })
             }
             Some(Limit::Share(share)) => Some(Budget { share, covers_sampling: true }),

@@ -6,7 +6,7 @@ use super::inputs::Inputs;
 use super::output::{save, warn};
 use crate::analysis::{Extent, Filter, Pool, Profile, Scale, Weight};
 use crate::model::units::percent;
-use crate::model::{Pid, Recording};
+use crate::model::{Event, Pid, Recording};
 use crate::render::flamegraph::{self, Layout};
 use crate::render::pprof;
 use anyhow::{Context, Result, bail, ensure};
@@ -90,9 +90,16 @@ fn gather(inputs: Inputs, filter: &Filter) -> Result<(Vec<Recording>, Extent)> {
     let (mut pool, mut extent) = (Pool::default(), Extent::default());
     inputs.visit(|recording| {
         pool.add(recording, filter);
-        extent.add(recording, filter);
+        if !recording.is_copy() {
+            extent.add(recording, filter);
+        }
     })?;
-    Ok((pool.into_recordings(), extent))
+    let mut recordings = pool.into_recordings();
+    // A copy has the samples of a miss curve to itself, and its other samples are in the sum already.
+    recordings.retain(|recording| {
+        !recording.is_copy() || filter.event.as_deref() == Some(Event::CACHE_SENSITIVITY)
+    });
+    Ok((recordings, extent))
 }
 
 impl DrawArgs {

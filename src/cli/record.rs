@@ -1,6 +1,6 @@
 //! Implements `cachelens record`, which profiles a program into one recording file.
 
-use super::capture::{BudgetArgs, Purpose, parse_duration};
+use super::capture::{BudgetArgs, CurveArgs, Purpose, parse_duration};
 use super::recording::RecordingArgs;
 use crate::host::Machine;
 use crate::profiles::Profiles;
@@ -13,6 +13,7 @@ const DEFAULT_DURATION: Duration = Duration::from_secs(30);
 const EXAMPLES: &str = "Examples:
   cachelens record --name nginx
   cachelens record -p 1234 --budget off --count page-faults --label build=v2 -o v2.clens
+  cachelens record --name nginx --miss-curve -d 5m
   cachelens record --request-start handle --request-end reply -o app.clens -- ./app
 
 SIGUSR1 detaches the request probes, or attaches them again.";
@@ -27,12 +28,15 @@ pub struct Args {
     #[command(flatten)]
     budget: BudgetArgs,
     #[command(flatten)]
+    curve: CurveArgs,
+    #[command(flatten)]
     recording: RecordingArgs,
 }
 
 pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     let duration =
         args.duration.or((!args.recording.capture.target.is_command()).then_some(DEFAULT_DURATION));
-    let purpose = Purpose { budget: Some(&args.budget), duration, experimenter: None };
+    let experimenter = args.curve.watch(&args.budget, &args.recording.capture.target)?;
+    let purpose = Purpose { budget: Some(&args.budget), duration, experimenter, is_experiment: false };
     args.recording.record(Machine::this().describe(profiles), purpose, profiles)
 }

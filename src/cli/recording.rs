@@ -6,7 +6,7 @@ use super::output::{Warnings, print_document, progress, say, say_document, warn}
 use super::watch_feedback::WatchFeedback;
 use crate::analysis::Report;
 use crate::capture::{Experimenter, Recorder, Step};
-use crate::host::privilege::capabilities_to_write_in;
+use crate::host::privilege::{capabilities_to_open_events, capabilities_to_write_in};
 use crate::model::units::{figure, nanoseconds};
 use crate::model::{Batch, Host, IDLE_PROXY, Meta, Window};
 use crate::profiles::Profiles;
@@ -114,7 +114,7 @@ impl RecordingArgs {
     /// Records, and then prints the recording's report.
     pub fn record(&self, host: Host, purpose: Purpose, profiles: &Profiles) -> Result<()> {
         // A command that `record` launches keeps standard output to itself, for a pipe to read.
-        let is_output_taken = self.capture.target.is_command() && purpose.experimenter.is_none();
+        let is_output_taken = self.capture.target.is_command() && !purpose.is_experiment;
         let path = self.record_to_file(host, purpose, profiles)?;
         // The recording is made, so a file that has since been moved away must not turn that into a failure.
         let recordings = store::read_all(&[path]).inspect_err(|error| warn(&format!("no report: {error:#}")));
@@ -145,7 +145,10 @@ impl RecordingArgs {
         let mut writer = named_writer.map_or_else(|| Writer::create(&output, self.force), Ok)?;
         // A cache experiment keeps its privileges, to go on changing scheduling and cache allocation.
         if recorder.meta().experiment.is_none() {
-            recorder.session.drop_privileges(capabilities_to_write_in(output.parent()))?;
+            let to_watch = if feedback.is_some() { capabilities_to_open_events() } else { &[] };
+            recorder
+                .session
+                .drop_privileges(&[capabilities_to_write_in(output.parent()), to_watch].concat())?;
         }
         writer.write(&first_batch)?;
         feedback.iter_mut().for_each(|feedback| feedback.review(&first_batch, &mut recorder));

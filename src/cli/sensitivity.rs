@@ -9,7 +9,8 @@ use super::capture::{BudgetArgs, Limit, Purpose, parse_duration, parse_limit};
 use super::output::{confirm, say, warn};
 use super::recording::RecordingArgs;
 use crate::capture::{
-    Allocations, Disturbance, Evictions, Experimenter, Resctrl, Watcher, check_watchpoints, journal,
+    Allocations, Allowance, Disturbance, Evictions, Experimenter, Resctrl, Watcher, check_watchpoints,
+    journal,
 };
 use crate::host::{Machine, kernel};
 use crate::model::units::{bytes, parse_size, percent};
@@ -169,7 +170,10 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     kernel::check_host(&Machine::this())?;
     let host = Machine::this().describe(profiles);
     let watcher = match check_watchpoints(pids) {
-        Ok(()) => Ok(Watcher::new(args.max_overhead - PROBES_AND_SAMPLING_SHARE)?),
+        Ok(()) => Ok(Watcher::new(Allowance {
+            share: args.max_overhead - PROBES_AND_SAMPLING_SHARE,
+            is_of_budget: false,
+        })?),
         Err(why) => {
             // Whoever chose `watch` has not agreed to any pause.
             ensure!(
@@ -188,6 +192,11 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     let (method, disturbance) = choose_method(&args, &host, watcher.is_ok())?;
     let experimenter = Experimenter::new(method, watcher, disturbance);
     let budget = experimenter.watches().then_some(&BudgetArgs::FOR_PROBES);
-    let purpose = Purpose { budget, duration: Some(args.duration), experimenter: Some(experimenter) };
+    let purpose = Purpose {
+        budget,
+        duration: Some(args.duration),
+        experimenter: Some(experimenter),
+        is_experiment: true,
+    };
     args.recording.record(host, purpose, profiles)
 }

@@ -12,6 +12,8 @@ use crate::profiles::Profiles;
 /// The factor by which the time watched must grow before the analysis runs again. A run's number of analyses
 /// is then logarithmic in its length, and an estimate lags the data by about a tenth at most.
 const REANALYSIS_GROWTH: f64 = 1.1;
+/// The same factor in an ordinary recording, where each analysis counts against the budget and none ends the run.
+const BUDGETED_REANALYSIS_GROWTH: f64 = 2.0;
 
 pub struct WatchFeedback<'p> {
     profiles: &'p Profiles,
@@ -37,10 +39,12 @@ impl<'p> WatchFeedback<'p> {
         let (frames, stacks, samples) = Default::default();
         let was_appended = self.so_far.append(Batch { frames, stacks, samples, ..batch.clone() }).is_ok();
         let watched_ns: f64 = self.so_far.watched.iter().map(|line| line.watched_ns as f64).sum();
-        let has_grown = watched_ns > REANALYSIS_GROWTH * self.analysed_ns;
+        let is_experiment = self.so_far.meta.experiment.is_some();
+        let growth = if is_experiment { REANALYSIS_GROWTH } else { BUDGETED_REANALYSIS_GROWTH };
+        let has_grown = watched_ns > growth * self.analysed_ns;
         // Once the curve is precise, the run waits only for enough rounds of taking cache away to time a
         // miss. Every batch is then analysed, so that the run ends promptly.
-        if was_appended && (has_grown || self.progress.steering.is_precise) {
+        if was_appended && (has_grown || is_experiment && self.progress.steering.is_precise) {
             self.progress = WatchProgress::of(&self.so_far, self.profiles);
             self.analysed_ns = watched_ns;
             recorder.steer(self.progress.steering);

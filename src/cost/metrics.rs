@@ -51,6 +51,10 @@ pub const RATIOS: &[Metric] = &[
 ];
 
 pub const CPU_TIME: &str = "cpu_ns";
+/// A request's CPU time and its misses on a host generation, as projected from a miss curve.
+pub const PROJECTED_CPU_TIME: &str = "projected_cpu_ns";
+pub const PROJECTED_MISSES: &str = "projected_misses";
+pub const WORKING_SET: &str = "working_set_bytes";
 pub const THROUGHPUT: &str = "throughput";
 /// The start of each latency metric's name. A percentile's name follows, as in `latency_p99`.
 pub const LATENCY_PREFIX: &str = "latency_";
@@ -113,10 +117,11 @@ pub struct Percentile {
     pub beyond: f64,
 }
 
+pub const P99: Percentile = Percentile { name: "p99", beyond: 0.01 };
 pub const PERCENTILES: [Percentile; 5] = [
     Percentile { name: "p50", beyond: 0.5 },
     Percentile { name: "p90", beyond: 0.1 },
-    Percentile { name: "p99", beyond: 0.01 },
+    P99,
     Percentile { name: "p99.9", beyond: 1e-3 },
     Percentile { name: "p99.99", beyond: 1e-4 },
 ];

@@ -1,9 +1,9 @@
-//! Times this host's memory: latency by size, latency by NUMA node, and bandwidth.
+//! Times this host's memory: latency by size, latency by NUMA node, bandwidth, and latency against bandwidth.
 
 use super::chase::{Chase, LINE, huge_pages};
 use super::clock::thread_cpu_ns;
 use super::scheduling::{allowed_cpus, bind_to_node, pin_to};
-use super::{Machine, bandwidth, cpuinfo, topology};
+use super::{Machine, bandwidth, cpuinfo, loaded_latency, topology};
 use crate::model::units::bytes;
 use crate::model::{Host, MemoryBench, Unsupported};
 use anyhow::{Context, Result, ensure};
@@ -85,5 +85,7 @@ pub fn run(machine: &Machine, host: &Host, progress: impl Fn(&str)) -> Result<Me
     bench.threads = cpus.len() as u32;
     bench.array_bytes = size_beyond_cache(host.l3_bytes());
     bench.bandwidth = bandwidth::measure(&cpus, bench.array_bytes as usize, REPEATS)?;
+    progress("latency against bandwidth");
+    bench.loaded = loaded_latency::measure(&cpus, largest as usize, bench.array_bytes as usize)?;
     Ok(bench)
 }

@@ -9,6 +9,7 @@ pub mod event_spec;
 mod hsmp;
 pub mod job_control;
 pub mod kernel;
+mod loaded_latency;
 pub mod measure;
 pub mod planted;
 pub mod privilege;

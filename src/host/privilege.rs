@@ -26,17 +26,18 @@ pub fn capabilities_to_write_in(folder: Option<&Path>) -> &'static [Capability] 
     if is_ours { &[] } else { &[Capability::CAP_DAC_OVERRIDE, Capability::CAP_FOWNER] }
 }
 
-/// The capabilities with which the next recording reads the kernel's symbols again, and opens its events.
-pub fn capabilities_to_restart() -> &'static [Capability] {
+/// The capabilities beyond `NEEDED` with which perf events can still be opened.
+pub fn capabilities_to_open_events() -> &'static [Capability] {
     let paranoid = Machine::this()
         .read("proc/sys/kernel/perf_event_paranoid")
         .and_then(|level| level.parse::<i32>().ok());
     // Debian's kernels have a level above 2, at which opening an event takes CAP_SYS_ADMIN.
-    if paranoid > Some(2) {
-        &[Capability::CAP_SYSLOG, Capability::CAP_SYS_ADMIN]
-    } else {
-        &[Capability::CAP_SYSLOG]
-    }
+    if paranoid > Some(2) { &[Capability::CAP_SYS_ADMIN] } else { &[] }
+}
+
+/// The capabilities with which the next recording reads the kernel's symbols again, and opens its events.
+pub fn capabilities_to_restart() -> Vec<Capability> {
+    [&[Capability::CAP_SYSLOG], capabilities_to_open_events()].concat()
 }
 
 /// Gives up all capabilities but those in `NEEDED` and `extra`, because a target's untrusted files and memory

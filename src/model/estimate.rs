@@ -16,4 +16,14 @@ impl Estimate {
     pub fn new(value: f64, low: f64, high: f64) -> Estimate {
         Estimate { value, low: low.min(value), high: high.max(value) }
     }
+
+    /// Applies a function that never falls to the value and to each end.
+    pub fn map(self, rising: impl Fn(f64) -> f64) -> Estimate {
+        Estimate::new(rising(self.value), rising(self.low), rising(self.high))
+    }
+
+    /// `amount` over this estimate.
+    pub fn dividing(self, amount: f64) -> Estimate {
+        Estimate::new(amount / self.value, amount / self.high, amount / self.low)
+    }
 }

@@ -37,12 +37,16 @@ pub struct Experiment {
     /// `watching` are `None`.
     #[serde(default)]
     pub watch_refused: Option<String>,
+    /// Whether this is a copy of an ordinary recording, which is kept for its miss curve while its costs and its
+    /// samples are added up with others'. This field is never written to a file.
+    #[serde(skip)]
+    pub is_copy: bool,
 }
 
 impl Experiment {
     pub fn new(method: Method) -> Experiment {
         let latency = Latency::default();
-        Experiment { method, sweep_bytes: 0, latency, watching: None, watch_refused: None }
+        Experiment { method, sweep_bytes: 0, latency, watching: None, watch_refused: None, is_copy: false }
     }
 }
 

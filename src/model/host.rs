@@ -124,6 +124,17 @@ pub struct MemoryBench {
     pub threads: u32,
     /// The size of each STREAM array.
     pub array_bytes: u64,
+    /// The latency of a load from memory as the other CPUs read faster, starting with them idle.
+    #[serde(default)]
+    pub loaded: Vec<LoadedLatency>,
+}
+
+/// One point of the curve of latency against bandwidth.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct LoadedLatency {
+    /// The bandwidth that the whole host was using.
+    pub bytes_per_second: f64,
+    pub latency_ns: f64,
 }
 
 /// CPUs that share one L3 cache.

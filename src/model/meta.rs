@@ -3,7 +3,7 @@
 //!
 //! The field names are the file format: add a field with `#[serde(default)]`, and never rename one.
 
-use super::{EventId, Experiment, Host, MemoryBench, StallFormula, Unsupported};
+use super::{EventId, Experiment, Host, MemoryBench, StallFormula, Unsupported, WatchMeasurements};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -26,6 +26,9 @@ pub struct Meta {
     /// The calibrated cost of one probe hit.
     pub probe_hit_ns: Option<f64>,
     pub experiment: Option<Experiment>,
+    /// What watchpoints measured in an ordinary recording, which they did not disturb.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub watching: Option<WatchMeasurements>,
     pub memory_stalls: Option<StallFormula>,
     /// The unit in which the PMU counts the latency of L3 misses.
     pub l3_latency_unit: Option<String>,

@@ -4,6 +4,7 @@
 mod amount;
 mod band;
 mod damage;
+mod data_kind;
 mod error;
 mod estimate;
 mod experiment;
@@ -29,13 +30,14 @@ mod witness;
 pub use amount::{Amount, Dimension};
 pub use band::Band;
 pub use damage::Damage;
+pub use data_kind::DataKind;
 pub use error::{IDLE_PROXY, UNREADABLE_ROUTES, Unsupported, did_you_mean, suggestion};
 pub use estimate::Estimate;
 pub use experiment::{
     Bin, Canary, Experiment, Footprint, Latency, Method, Observation, Rejection, Round, Rung, Step,
 };
 pub use histogram::Histogram;
-pub use host::{Conditions, CpuId, Host, L3Domain, MemoryBench, NumaNode, Setting};
+pub use host::{Conditions, CpuId, Host, L3Domain, LoadedLatency, MemoryBench, NumaNode, Setting};
 pub use ids::{EventId, FrameId, Pid, RouteId, StackId, Tid};
 pub use latency::{SlowRequest, Unfinished, WorkerWindow};
 pub use loss::Loss;
@@ -52,7 +54,7 @@ pub use totals::{
 pub use waits::{Blocker, PeerWaits};
 pub use watch::{
     CodeLines, LINE_BYTES, MissTimes, SURVEY_PASSES, Steering, Stratum, WATCHED_WORDS, WORDS_IN_LINE,
-    WatchMeasurements, WatchedLine,
+    WatchMeasurements, WatchedLine, Writer, WrittenLine,
 };
 pub use window::{EstimatedOverhead, RouteWindow, Statuses, Window};
 pub use witness::Witness;

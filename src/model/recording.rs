@@ -4,8 +4,8 @@
 //! The field names are the file format: add a field with `#[serde(default)]`, and never rename one.
 
 use super::{
-    Access, Damage, Event, EventId, Frame, FrameId, LuaMode, Meta, Observation, Pid, Round, RouteId,
-    RouteWindow, SlowRequest, Stack, StackId, Stall, Tid, TotalsByLoad, WatchedLine, Window,
+    Access, Damage, Event, EventId, Experiment, Frame, FrameId, LuaMode, Meta, Method, Observation, Pid,
+    Round, RouteId, RouteWindow, SlowRequest, Stack, StackId, Stall, Tid, TotalsByLoad, WatchedLine, Window,
 };
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
@@ -86,7 +86,9 @@ pub struct Batch {
 
 impl Batch {
     /// Returns this batch with the experiment results of `findings` in place of its own.
-    pub fn with_findings(self, findings: Batch) -> Batch {
+    pub fn with_findings(mut self, findings: Batch) -> Batch {
+        let is_disturbed = !findings.rounds.is_empty() || !findings.observations.is_empty();
+        self.windows.iter_mut().for_each(|window| window.is_disturbed = is_disturbed);
         Batch {
             rounds: findings.rounds,
             observations: findings.observations,
@@ -244,6 +246,18 @@ impl Recording {
             watched: self.watched,
             last: true,
         }
+    }
+
+    /// If this is an ordinary recording that took the miss curve too, a copy that reads as an experiment's.
+    pub fn curve_as_experiment(&self) -> Option<Recording> {
+        let watching = Some(self.meta.watching.clone()?);
+        let experiment = Some(Experiment { watching, is_copy: true, ..Experiment::new(Method::Watch) });
+        Some(Recording { meta: Meta { experiment, watching: None, ..self.meta.clone() }, ..self.clone() })
+    }
+
+    /// Whether `curve_as_experiment` made this recording.
+    pub fn is_copy(&self) -> bool {
+        self.meta.experiment.as_ref().is_some_and(|experiment| experiment.is_copy)
     }
 
     pub fn event_of(&self, sample: &Sample) -> &Event {

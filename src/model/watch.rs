@@ -6,6 +6,7 @@
 //!
 //! The field names are the file format: add a field with `#[serde(default)]`, and never rename one.
 
+use super::DataKind;
 use super::ids::Tid;
 use serde::{Deserialize, Serialize};
 
@@ -70,9 +71,27 @@ pub struct WatchedLine {
     pub touches_ns: Vec<u64>,
     /// The `time_ns` of the sample that holds the stack of the first touch.
     pub sample_ns: Option<u64>,
+    /// What the first word that was touched belongs to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub data: Option<DataKind>,
+    /// Whether another worker touched the same copy of that word. It is `None` if no other was watched for it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub is_shared: Option<bool>,
 }
 
 impl WatchedLine {
+    /// A line that is yet to be watched, for `watched_ns`.
+    pub fn untouched(
+        tid: Tid,
+        stratum: Stratum,
+        hits: u8,
+        strata_bytes: [u64; Stratum::COUNT],
+        watched_ns: u64,
+    ) -> WatchedLine {
+        let (touches_ns, sample_ns, data, is_shared) = Default::default();
+        WatchedLine { tid, stratum, hits, strata_bytes, watched_ns, touches_ns, sample_ns, data, is_shared }
+    }
+
     /// Whether a real watch could have produced these touches. A damaged file may hold anything.
     pub fn is_sound(&self) -> bool {
         self.touches_ns.len() <= WATCHED_WORDS && self.touches_ns.is_sorted()
@@ -91,6 +110,27 @@ pub struct WatchMeasurements {
     pub unlisted_bytes: u64,
     /// The time for which the watch was paused, to stay within its limit on overhead.
     pub rested_ns: u64,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub written_lines: Vec<WrittenLine>,
+}
+
+/// A cache line that two workers were seen to write.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct WrittenLine {
+    pub data: Option<DataKind>,
+    /// The share of the target's CPU time that went on instructions which use the line.
+    pub time_share: f32,
+    pub writers: Vec<Writer>,
+    /// Whether the two wrote the same word. If not, they only happen to be in one line, which is false sharing.
+    pub is_same_word: bool,
+}
+
+/// A thread's first write to a line.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Writer {
+    pub tid: Tid,
+    /// The `time_ns` of the sample that holds the stack of the write.
+    pub sample_ns: Option<u64>,
 }
 
 /// What a miss to memory adds to a load on this host, at the two extremes.

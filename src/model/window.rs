@@ -66,6 +66,9 @@ pub struct Window {
     /// What checks the accounting of requests. It is `None` where nothing did.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub witness: Option<Witness>,
+    /// Whether an experiment took cache from the target in this window.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_disturbed: bool,
 }
 
 impl Window {

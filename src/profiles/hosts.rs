@@ -2,11 +2,13 @@
 //! onto which a measured cost can be projected.
 
 use super::Profile;
+use super::memory::{CurvePoint, MemorySystem};
 use crate::model::units::{bytes, parse_size};
 use crate::model::{Setting, did_you_mean};
 use anyhow::{Result, bail, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -15,9 +17,10 @@ use std::ops::Range;
 const POSSIBLE_CACHE_BYTES: Range<u64> = 64 << 10..64 << 30;
 const POSSIBLE_GHZ: Range<f64> = 0.1..20.0;
 const POSSIBLE_WATTS: Range<f64> = 3.0..20e3;
+pub(super) const POSSIBLE_GB_PER_S: Range<f64> = 1.0..100e3;
 
 /// A value from a host profile, with a citation.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Figure<T> {
     pub value: T,
@@ -26,6 +29,13 @@ pub struct Figure<T> {
     /// Whether the value is an assumption that no source confirms.
     #[serde(default)]
     unconfirmed: bool,
+}
+
+impl<T> Figure<T> {
+    /// A value that the user gave on the command line, which needs no source.
+    pub(super) fn given(value: T) -> Figure<T> {
+        Figure { value, source: String::new(), unconfirmed: false }
+    }
 }
 
 /// A number of bytes, which a profile writes like `32 MB`.
@@ -42,7 +52,7 @@ impl TryFrom<String> for Size {
 }
 
 /// One model of server. An L3 domain is a set of cores that share an L3 cache.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Generation {
     #[serde(skip)]
@@ -56,21 +66,41 @@ pub struct Generation {
     /// Words that the CPU's model name holds, in this order.
     pub cpu: Figure<String>,
     pub cores: Figure<u32>,
+    /// The hardware threads, each of which runs one of the proxy's workers.
     pub threads: Figure<u32>,
-    l2_per_core: Option<Figure<Size>>,
+    /// How fast a thread runs apart from its misses, over one of the recorded host. `None` is as fast.
+    #[serde(skip)]
+    pub speed: Option<f64>,
+    pub(super) l2_per_core: Option<Figure<Size>>,
     l3_total: Option<Figure<Size>>,
-    l3_per_domain: Option<Figure<Size>>,
-    cores_per_domain: Option<Figure<u32>>,
+    pub(super) l3_per_domain: Option<Figure<Size>>,
+    pub(super) cores_per_domain: Option<Figure<u32>>,
     base_ghz: Option<Figure<f64>>,
     boost_ghz: Option<Figure<f64>>,
-    tdp_watts: Option<Figure<f64>>,
+    pub(super) tdp_watts: Option<Figure<f64>>,
+    /// The peak bandwidth of all the memory channels.
+    pub(super) memory_gb_per_s: Option<Figure<f64>>,
+    /// The latency of a load at each bandwidth, as `host --measure` gives it.
+    pub(super) loaded_latency: Option<Figure<Vec<CurvePoint>>>,
     /// The expected value of each firmware or kernel setting, or `same as` and the name of another setting.
     #[serde(default)]
     expected: BTreeMap<String, Figure<String>>,
     /// The figures that others published, by what was measured.
     #[serde(default)]
-    published: BTreeMap<String, Figure<String>>,
+    pub(super) published: BTreeMap<String, Figure<String>>,
     sources: BTreeMap<String, String>,
+}
+
+/// One L3 domain, as the proxy uses it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Domain {
+    /// The size of each core's L2.
+    pub l2_bytes: f64,
+    pub l3_bytes: f64,
+    /// The mean number of workers that share the L3.
+    pub workers: f64,
+    /// The mean number of workers that share an L2 which is in use.
+    pub workers_per_core: f64,
 }
 
 /// A published figure about a generation, as its source gave it. Reports only quote it, and no model is
@@ -85,12 +115,16 @@ pub struct Published {
     pub source: String,
 }
 
-/// Whether each thread has hot data of its own, or all threads read the same.
+/// How much of their hot data a host's threads are taken to share.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Sharing {
+    /// Each thread has its own.
     Private,
+    /// All threads read the same.
     Shared,
+    /// They share what the recorded workers were seen to.
+    Measured,
 }
 
 impl Generation {
@@ -104,17 +138,42 @@ impl Generation {
         self.predecessor.as_ref().is_some_and(|name| name.trim().eq_ignore_ascii_case(&other.name))
     }
 
-    /// The bytes of L2 and L3 that one thread can use when every hardware thread is busy.
-    pub fn cache_bytes(&self, sharing: Sharing) -> Option<u64> {
-        let l2 = self.l2_per_core.as_ref()?.value.0;
-        let l3 = self.l3_per_domain.as_ref()?.value.0;
-        let threads_per_core = u64::from(self.threads.value.div_ceil(self.cores.value));
-        Some(match sharing {
-            Sharing::Private => {
-                (l2 + l3 / u64::from(self.cores_per_domain.as_ref()?.value)) / threads_per_core
-            }
-            Sharing::Shared => l2 + l3,
+    /// The caches of one L3 domain, and the proxy's workers in it. They are spread evenly over its cores.
+    pub fn domain(&self) -> Option<Domain> {
+        let cores = f64::from(self.cores_per_domain.as_ref()?.value);
+        let workers = f64::from(self.threads.value) * cores / f64::from(self.cores.value);
+        Some(Domain {
+            l2_bytes: self.l2_per_core.as_ref()?.value.0 as f64,
+            l3_bytes: self.l3_per_domain.as_ref()?.value.0 as f64,
+            workers: workers.max(1.0),
+            workers_per_core: (workers / cores).max(1.0),
         })
+    }
+
+    /// The bytes of L2 and L3 that one thread can use when every worker is busy, if they share nothing or all.
+    pub fn cache_bytes(&self, sharing: Sharing) -> Option<u64> {
+        let Domain { l2_bytes, l3_bytes, workers, workers_per_core } = self.domain()?;
+        match sharing {
+            Sharing::Private => Some((l2_bytes / workers_per_core + l3_bytes / workers) as u64),
+            Sharing::Shared => Some((l2_bytes + l3_bytes) as u64),
+            Sharing::Measured => None,
+        }
+    }
+
+    /// How a thread's cache compares with one's on another generation. Measured sharing is judged as if private.
+    pub fn compare_cache(&self, other: &Generation, sharing: Sharing) -> Ordering {
+        let sharing = if sharing == Sharing::Measured { Sharing::Private } else { sharing };
+        self.cache_bytes(sharing).cmp(&other.cache_bytes(sharing))
+    }
+
+    /// How the latency of this host's memory rises with the bandwidth in use, if the profile says enough.
+    pub fn memory(&self) -> Option<MemorySystem> {
+        let measured = self.loaded_latency.as_ref().and_then(|curve| MemorySystem::measured(&curve.value));
+        measured.or(self.memory_gb_per_s.as_ref().map(|peak| MemorySystem::with_peak(peak.value)))
+    }
+
+    pub fn watts(&self) -> Option<f64> {
+        self.tdp_watts.as_ref().map(|watts| watts.value)
     }
 
     pub fn published(&self) -> impl Iterator<Item = Published> {
@@ -150,69 +209,6 @@ impl Generation {
             .iter()
             .map(|(name, figure)| (name.as_str(), entry(self, Some(figure), String::clone)));
         hardware.into_iter().chain(settings).filter_map(|(name, found)| Some((name, found?))).collect()
-    }
-
-    /// Parses the hypothetical host of `--what-if`, such as `cores=256,l2=1MB,l3=512MB`. The keys `threads`,
-    /// `l3-domains` and `name` are optional.
-    pub fn what_if(text: &str) -> Result<Generation, String> {
-        const KEYS: [&str; 6] = ["name", "cores", "threads", "l2", "l3", "l3-domains"];
-        const EXAMPLE: &str = "like cores=256,l2=1MB,l3=512MB";
-        let mut given = BTreeMap::new();
-        for pair in text.split(',').filter(|pair| !pair.trim().is_empty()) {
-            let (key, value) =
-                pair.split_once('=').ok_or(format!("write `{pair}` as KEY=VALUE, {EXAMPLE}"))?;
-            let key = key.trim().to_lowercase().replace('_', "-");
-            if !KEYS.contains(&key.as_str()) {
-                return Err(format!("unknown key `{key}`; {}", did_you_mean(&key, KEYS)));
-            } else if given.insert(key.clone(), value.trim()).is_some() {
-                return Err(format!("`{key}` is given twice; keep one"));
-            }
-        }
-        let required =
-            |key: &str| given.get(key).copied().ok_or(format!("`{key}` is missing; write it {EXAMPLE}"));
-        let count = |key: &str, default: Option<u32>| match (required(key), default) {
-            (Err(_), Some(default)) => Ok(default),
-            (text, _) => text?
-                .parse()
-                .ok()
-                .filter(|count| (1..1 << 16).contains(count))
-                .ok_or(format!("`{key}` must be a whole number above 0")),
-        };
-        let size = |key: &str| match parse_size(required(key)?)? {
-            1..1024 => Err(format!("`{key}` is under 1 KiB; give its unit, {EXAMPLE}")),
-            bytes => Ok(bytes.min(1 << 50)),
-        };
-        let cores = count("cores", None)?;
-        let domains = count("l3-domains", Some(1))?;
-        let threads = count("threads", Some(2 * cores))?;
-        let l2 = size("l2")?;
-        let l3 = size("l3")?;
-        if threads < cores || cores % domains != 0 {
-            return Err("each core needs a thread, and each L3 domain as many cores as the next".into());
-        }
-        fn figure<T>(value: T) -> Figure<T> {
-            Figure { value, source: String::new(), unconfirmed: false }
-        }
-        let name = given.get("name").filter(|name| !name.is_empty()).unwrap_or(&"what-if").to_string();
-        Ok(Generation {
-            title: name.clone(),
-            name,
-            is_what_if: true,
-            predecessor: None,
-            cpu: figure(String::new()),
-            cores: figure(cores),
-            threads: figure(threads),
-            l2_per_core: Some(figure(Size(l2))),
-            l3_total: Some(figure(Size(l3))),
-            l3_per_domain: Some(figure(Size(l3 / u64::from(domains)))),
-            cores_per_domain: Some(figure(cores / domains)),
-            base_ghz: None,
-            boost_ghz: None,
-            tdp_watts: None,
-            expected: BTreeMap::new(),
-            published: BTreeMap::new(),
-            sources: BTreeMap::new(),
-        })
     }
 
     /// Refuses figures that no server could have, which nearly always come from a wrong unit.
@@ -254,6 +250,14 @@ impl Generation {
             watts.is_none_or(|watts| POSSIBLE_WATTS.contains(&watts)),
             "no CPU has that `tdp_watts`; give it in watts"
         );
+        ensure!(
+            self.memory_gb_per_s.as_ref().is_none_or(|peak| POSSIBLE_GB_PER_S.contains(&peak.value)),
+            "no host has that `memory_gb_per_s`; give it in GB/s, like 460.8"
+        );
+        ensure!(
+            self.loaded_latency.as_ref().is_none_or(|curve| MemorySystem::measured(&curve.value).is_some()),
+            "`loaded_latency` needs two or more points, each with its `gb_per_s` and `ns`"
+        );
         Ok(())
     }
 
@@ -273,11 +277,12 @@ impl Profile for Generation {
         ensure!(counts.iter().flatten().all(|count| count.value > 0), "cores and threads must be at least 1");
         ensure!(!self.cpu.value.trim().is_empty(), "`cpu` must name the CPU, like \"EPYC 9965\"");
         let sizes = [&self.l2_per_core, &self.l3_total, &self.l3_per_domain];
-        let rates = [&self.base_ghz, &self.boost_ghz, &self.tdp_watts];
+        let rates = [&self.base_ghz, &self.boost_ghz, &self.tdp_watts, &self.memory_gb_per_s];
         let cited = (counts.into_iter().flatten().map(|figure| &figure.source))
             .chain(sizes.into_iter().flatten().map(|figure| &figure.source))
             .chain(rates.into_iter().flatten().map(|figure| &figure.source))
             .chain(self.published.values().chain(self.expected.values()).map(|figure| &figure.source))
+            .chain(self.loaded_latency.iter().map(|figure| &figure.source))
             .chain([&self.cpu.source]);
         let compared = self.expected.values().filter_map(|figure| figure.value.strip_prefix("same as "));
         for name in self.expected.keys().map(String::as_str).chain(compared) {
@@ -300,23 +305,6 @@ mod tests {
     use crate::profiles::Profiles;
 
     #[test]
-    fn a_what_if_host_is_typed_loosely_and_checked() {
-        let host = Generation::what_if("Cores=192, l2=1 mb,L3=384MiB,l3_domains=12,").unwrap();
-        assert_eq!(
-            [Sharing::Private, Sharing::Shared].map(|sharing| host.cache_bytes(sharing)),
-            [Some(3 << 19), Some(33 << 20)]
-        );
-        for (text, why) in [
-            ("cors=1", "`cores`?"),
-            ("cores=2,l2=1MB", "`l3` is missing"),
-            ("cores=0", "above 0"),
-            ("cores=2,l2=1,l3=1MB", "unit"),
-        ] {
-            assert!(Generation::what_if(text).unwrap_err().contains(why), "{text}");
-        }
-    }
-
-    #[test]
     fn an_impossible_host_is_refused() {
         for (right, wrong, why) in [
             ("\"384 MB\"", "\"1024\"", "give its unit"),
@@ -325,6 +313,12 @@ mod tests {
             ("value = 384", "value = 96", "can't have 96 threads"),
             ("value = 16", "value = 256", "over `cores`"),
             ("value = 500", "value = 0.5", "in watts"),
+            ("614.4", "614400000000", "in GB/s"),
+            (
+                "tdp_watts",
+                "loaded_latency = { value = [], source = 'assumed' }\ntdp_watts",
+                "two or more points",
+            ),
         ] {
             let text = include_str!("../../profiles/hosts/gen13.toml").replace(right, wrong);
             let error = crate::profiles::parse::<Generation>("a.toml".as_ref(), text.as_bytes()).unwrap_err();

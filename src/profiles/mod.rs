@@ -5,16 +5,20 @@
 mod events;
 mod hosts;
 mod limits;
+mod memory;
 mod policies;
 mod proxies;
 mod syntax;
+mod what_if;
 
 pub use events::{EventDef, EventProfile, L3Events};
-pub use hosts::{Generation, Published, Sharing};
+pub use hosts::{Domain, Generation, Published, Sharing};
+pub use memory::MemorySystem;
 pub use policies::{Limits, Policy, Rule, WHOLE_RUN};
 pub use proxies::{Action, CallEdge, Key, Probe, Proxy, RouteSource, StackPattern, StatusSource, Tasks};
+pub use what_if::WhatIf;
 
-use crate::model::{CpuId, did_you_mean};
+use crate::model::{CpuId, LoadedLatency, did_you_mean};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use include_dir::{Dir, include_dir};
 use serde::de::DeserializeOwned;
@@ -38,6 +42,8 @@ trait Profile: DeserializeOwned {
 
 pub struct Profiles {
     pub generations: Vec<Generation>,
+    /// The p99 latency within which a generation's requests are counted, if the user gave one.
+    pub latency_limit_ns: Option<f64>,
     pub proxies: Vec<Proxy>,
     events: Vec<EventProfile>,
     policies: Vec<Policy>,
@@ -56,6 +62,7 @@ impl Profiles {
         }
         let profiles = Profiles {
             generations: load_kind(overrides)?,
+            latency_limit_ns: None,
             proxies: load_kind(overrides)?,
             events: load_kind(overrides)?,
             policies: load_kind(overrides)?,
@@ -78,6 +85,27 @@ impl Profiles {
                 )
             },
         )
+    }
+
+    /// The generation that a fleet is taken to be moving to, which is the one with the most threads.
+    pub fn densest_generation(&self) -> Option<&Generation> {
+        let with_caches = self.generations.iter().filter(|generation| generation.domain().is_some());
+        with_caches.max_by_key(|generation| (generation.threads.value, !generation.is_what_if))
+    }
+
+    /// Gives a generation the curve of latency against bandwidth that was measured on one of its hosts.
+    pub fn set_loaded_latency(&mut self, name: &str, measured: &[LoadedLatency]) -> Result<()> {
+        let (name, curve) =
+            (self.generation(name)?.name.clone(), Vec::from_iter(measured.iter().map(Into::into)));
+        ensure!(
+            MemorySystem::measured(&curve).is_some(),
+            "it has no curve of latency against bandwidth; make one with `cachelens host --measure -o FILE`, on two CPUs or more"
+        );
+        let generation = self.generations.iter_mut().find(|generation| generation.name == name);
+        generation
+            .into_iter()
+            .for_each(|found| found.loaded_latency = Some(hosts::Figure::given(curve.clone())));
+        Ok(())
     }
 
     /// The proxy profile with this name, or else the one in the file at this path.

@@ -39,6 +39,8 @@ pub struct Rule {
     /// The name of the range of CPU utilisation that the rule covers, or `WHOLE_RUN`. `None` means each range
     /// in which a side ran.
     pub band: Option<String>,
+    /// The host generation that a projected metric is for. `None` means the one with the most threads.
+    pub generation: Option<String>,
     min: Option<Limit>,
     max: Option<Limit>,
     at_least: Option<AbsoluteLimit>,

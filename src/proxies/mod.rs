@@ -15,10 +15,12 @@ mod tls;
 
 pub use build::{Build, Means, Method, recognise};
 pub use search::explain;
-pub use site::{Operand, OperandLocation, RequestFields, Route, Site, Status};
+pub use site::{Operand, OperandLocation, PT_REGS_ORDER, RequestFields, Route, Site, Status};
 
+use crate::model::DataKind;
 use crate::profiles::{Probe, Proxy};
-use crate::target::{Binary, ElfAddress};
+use crate::target::heap::Block;
+use crate::target::{Binary, ElfAddress, Mapping, Memory};
 use anyhow::Result;
 use std::rc::Rc;
 
@@ -99,6 +101,16 @@ trait ProgramSupport {
     fn interpreter(&self, _binary: &Binary) -> Option<Result<luajit::Layout, String>> {
         None
     }
+
+    /// What a block of the heap holds, if it is one of this program's own structures.
+    fn kind_of_block(&self, _block: &Block, _memory: &Memory) -> Option<DataKind> {
+        None
+    }
+
+    /// What a mapping of shared memory holds, if it is one of this program's own.
+    fn kind_of_shared_memory(&self, _mapping: &Mapping, _memory: &Memory) -> Option<DataKind> {
+        None
+    }
 }
 
 /// Makes the site at an address, and lets each known program add the offsets that it reads from the binary.
@@ -111,6 +123,18 @@ fn site_at(binary: &Rc<Binary>, probe: &Probe, symbol: &str, elf_address: ElfAdd
 /// The layout of the interpreter in a binary, or `None` if it has none that we know.
 pub fn interpreter_in(binary: &Binary) -> Option<Result<luajit::Layout, String>> {
     PROGRAMS.iter().find_map(|program| program.interpreter(binary))
+}
+
+/// What a block of the heap holds, as nearly as can be told.
+pub fn kind_of_block(block: &Block, memory: &Memory) -> DataKind {
+    let known = PROGRAMS.iter().find_map(|program| program.kind_of_block(block, memory));
+    known.unwrap_or(DataKind::Heap { most_bytes: Some(block.size_class()) })
+}
+
+/// What a mapping of shared memory holds, as nearly as can be told.
+pub fn kind_of_shared_memory(mapping: &Mapping, memory: &Memory) -> DataKind {
+    let known = PROGRAMS.iter().find_map(|program| program.kind_of_shared_memory(mapping, memory));
+    known.unwrap_or(DataKind::SharedMemory)
 }
 
 /// Whether an executable needs `Follower::Nginx`, and none of the others.

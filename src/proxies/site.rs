@@ -71,6 +71,12 @@ pub enum Status {
     Responded,
 }
 
+/// The order of the kernel's `struct pt_regs` on x86-64, in which four other fields come before the stack pointer.
+pub const PT_REGS_ORDER: [Register; 20] = {
+    use Register::*;
+    [R15, R14, R13, R12, RBP, RBX, R11, R10, R9, R8, RAX, RCX, RDX, RSI, RDI, RIP, RIP, RIP, RIP, RSP]
+};
+
 /// Where a USDT mark's argument is. A register is given by its index in the kernel's `struct pt_regs`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum OperandLocation {
@@ -90,12 +96,8 @@ pub struct Operand {
 impl Operand {
     /// A word in a register or, with a displacement, in the memory that the register points to.
     pub(super) fn word(register: Register, displacement: Option<i64>) -> Option<Operand> {
-        use Register::*;
-        /// The order of the kernel's `struct pt_regs`, in which four other fields come before the stack pointer.
-        const SLOTS: [Register; 20] = [
-            R15, R14, R13, R12, RBP, RBX, R11, R10, R9, R8, RAX, RCX, RDX, RSI, RDI, RIP, RIP, RIP, RIP, RSP,
-        ];
-        let slot = SLOTS.iter().position(|&known| known == register && known != RIP)? as u16;
+        let slot =
+            PT_REGS_ORDER.iter().position(|&known| known == register && known != Register::RIP)? as u16;
         let place =
             displacement.map_or(OperandLocation::Register(slot), |at| OperandLocation::Memory(slot, at));
         Some(Operand { bytes: 8, place })

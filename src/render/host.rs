@@ -6,7 +6,7 @@ use super::words::with_range;
 use crate::analysis::statistics::mean;
 use crate::analysis::{Departure, HostReport, Memory, RecordingReport};
 use crate::model::units::{bytes, figure, nanoseconds};
-use crate::model::{Conditions, Host};
+use crate::model::{Conditions, Host, LoadedLatency};
 use std::collections::{BTreeMap, BTreeSet};
 
 /// The most characters in a bar or a sparkline: half of an 80-column terminal, which leaves room for figures.
@@ -74,7 +74,7 @@ fn bar(share: f64) -> String {
 }
 
 /// The tables of the memory benchmarks: load latency by size of data (the ladder), load latency between NUMA
-/// nodes, and the bandwidth of each benchmark kernel.
+/// nodes, the bandwidth of each benchmark kernel, and load latency against bandwidth.
 pub fn memory_blocks(memory: &Memory) -> Vec<Block> {
     let slowest = memory.ladder.iter().fold(0.0, |most, step| step.latency_ns.value.max(most));
     let mut ladder = Table::new(&[], &["over", "a load"]).and(&[""]);
@@ -118,7 +118,7 @@ pub fn memory_blocks(memory: &Memory) -> Vec<Block> {
             bar(estimate.value / fastest),
         ]);
     }
-    vec![
+    [
         Block::new("Latency ladder", ladder, &notes),
         Block::new(
             "Latency by NUMA node",
@@ -127,6 +127,21 @@ pub fn memory_blocks(memory: &Memory) -> Vec<Block> {
         ),
         Block::of_table(&format!("Bandwidth on {} threads", memory.threads), bandwidth),
     ]
+    .into_iter()
+    .chain(loaded_latency_block(memory))
+    .collect()
+}
+
+fn loaded_latency_block(memory: &Memory) -> Option<Block> {
+    let slowest_ns = memory.loaded_latency.iter().map(|point| point.latency_ns).reduce(f64::max)?;
+    let mut table = Table::new(&[], &["GB/s", "a load"]).and(&[""]);
+    for point in &memory.loaded_latency {
+        let LoadedLatency { bytes_per_second, latency_ns } = *point;
+        table.push([figure(bytes_per_second / 1e9), nanoseconds(latency_ns), bar(latency_ns / slowest_ns)]);
+    }
+    let note =
+        "With `-o FILE`, `report --memory FILE` projects this generation's cost under load from this curve.";
+    Some(Block::new("Latency against the bandwidth in use", table, &[note]))
 }
 
 fn latency_chart(memory: &Memory) -> Option<Chart> {

@@ -30,6 +30,12 @@ impl Mapping {
         FileOffset((address - self.start).wrapping_add(self.offset))
     }
 
+    /// Whether this is memory that processes share, with no file on a disk behind it.
+    pub fn is_shared_memory(&self) -> bool {
+        let starts = ["/dev/zero", "/dev/shm/", "/SYSV", "/memfd:", "[anon_shmem"];
+        self.shared && starts.iter().any(|start| self.path.starts_with(start))
+    }
+
     /// The name under which frames in this mapping are shown.
     pub fn module(&self) -> &str {
         if self.path.is_empty() { "[anonymous]" } else { process::base_name(&self.path) }
@@ -90,11 +96,8 @@ impl AddressSpace {
         };
         let path = mapping.path.trim_end_matches(" (deleted)");
         let size = bytes((mapping.end - mapping.start) as f64);
-        let in_memory = ["/dev/zero", "/dev/shm/", "/SYSV", "/memfd:", "[anon_shmem"]
-            .iter()
-            .any(|start| path.starts_with(start));
         match path {
-            _ if mapping.shared && in_memory => format!("shared memory {path} ({size})"),
+            _ if mapping.is_shared_memory() => format!("shared memory {path} ({size})"),
             "" | "//anon" => format!("anonymous {:#x} ({size})", mapping.start),
             _ if path.starts_with('[') => path.trim_matches(['[', ']']).into(),
             _ => format!("file {path}"),

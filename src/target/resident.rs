@@ -9,6 +9,10 @@ use std::os::unix::fs::FileExt;
 
 /// The bit of a `pagemap` entry that says that the page is in RAM.
 const PAGE_PRESENT: u64 = 1 << 63;
+/// The bit that says that no other process maps the page.
+const PAGE_EXCLUSIVE: u64 = 1 << 56;
+/// The bits that hold the number of the page's frame. They read as 0 without `CAP_SYS_ADMIN`.
+const PAGE_FRAME: u64 = (1 << 55) - 1;
 /// The entries of `pagemap` that are read at once, which bounds the buffer at 128 KiB.
 const PAGES_IN_A_READ: u64 = 1 << 14;
 /// A sparse mapping beyond this size is not listed. `pagemap` has an entry for every page, resident or not,
@@ -24,6 +28,29 @@ pub struct Resident {
     pub runs: Vec<Range<u64>>,
     /// Resident memory that is left out, because its mapping is too large and sparse to list.
     pub unlisted_bytes: u64,
+}
+
+impl Resident {
+    /// The range of resident pages that holds an address.
+    pub fn run_at(&self, address: u64) -> Option<&Range<u64>> {
+        self.runs.get(self.runs.partition_point(|run| run.end <= address)).filter(|run| run.start <= address)
+    }
+}
+
+/// Whether two processes have one copy of what is at an address: a page of shared memory or of a file, or one
+/// that neither has written since their fork. Where frames are hidden, it is enough that each shares its page
+/// with some process. Returns `None` if either has gone.
+pub fn is_one_copy(pids: [Pid; 2], address: u64) -> Option<bool> {
+    let entry = |pid| {
+        let (pagemap, mut bytes) = (File::open(format!("{}/pagemap", live_dir(pid)?)).ok()?, [0; 8]);
+        pagemap.read_exact_at(&mut bytes, address / rustix::param::page_size() as u64 * 8).ok()?;
+        Some(u64::from_ne_bytes(bytes) & (PAGE_PRESENT | PAGE_EXCLUSIVE | PAGE_FRAME))
+    };
+    if pids[0] == pids[1] {
+        return Some(true);
+    }
+    let (first, second) = (entry(pids[0])?, entry(pids[1])?);
+    Some(first == second && first & !PAGE_FRAME == PAGE_PRESENT)
 }
 
 /// A mapping of ordinary, readable memory that has resident pages.

@@ -87,11 +87,16 @@ impl Culprits {
         })
     }
 
+    /// Every function, heaviest first.
+    pub fn by_weight(&self) -> Vec<Culprit> {
+        let mut all: Vec<_> = self.all().collect();
+        all.sort_by(|a, b| b.share.total_cmp(&a.share));
+        all
+    }
+
     /// The functions that have at least `MIN_SAMPLES`, heaviest first.
     pub fn ranked(&self) -> Vec<Culprit> {
-        let mut ranked: Vec<_> = self.all().filter(|culprit| culprit.samples >= MIN_SAMPLES).collect();
-        ranked.sort_by(|a, b| b.share.total_cmp(&a.share));
-        ranked
+        self.by_weight().into_iter().filter(|culprit| culprit.samples >= MIN_SAMPLES).collect()
     }
 
     /// The function with the most weight, however few its samples. It suits samples that are all of one event.

@@ -15,10 +15,11 @@ mod rounds;
 mod unwatched;
 mod watched;
 
-pub use projection::{Basis, GenerationCost};
-pub use watched::{MissCostSource, WatchProgress};
+pub use projection::{Basis, GenerationCost, answers};
+pub use watched::{ContendedLine, DataCost, MissCostSource, Target, WatchProgress};
 
 use crate::analysis::blame::Blame;
+use crate::analysis::load::Traffic;
 use crate::model::{Estimate, Experiment, Latency, Method, Recording, Sample, WatchMeasurements};
 use crate::profiles::Profiles;
 use doubt::Doubt;
@@ -174,6 +175,16 @@ pub struct Sensitivity {
     /// null unless cache was taken away.
     pub cold_ratio: Option<Estimate>,
     pub working_set_bytes: Option<Estimate>,
+    /// The part of the working set that one thread alone reuses. It is null unless two busy workers were watched.
+    pub private_bytes: Option<Estimate>,
+    /// The part of the working set of which several threads reuse one copy.
+    pub shared_bytes: Option<Estimate>,
+    /// The generation with the most threads, for which `data` is ranked. It is null unless lines were watched.
+    pub target: Option<Target>,
+    /// The kinds of data, with those that cause the most misses on `target` first.
+    pub data: Vec<DataCost>,
+    /// The lines that several workers write, with those that take the most time first.
+    pub contended_lines: Vec<ContendedLine>,
     /// What the watchpoints found. It is null unless lines were watched.
     pub watch: Option<WatchSummary>,
     pub sizes: Sizes,
@@ -238,7 +249,10 @@ fn watchings<'r>(recordings: &[&'r Recording]) -> impl Iterator<Item = &'r Watch
 impl Sensitivity {
     /// Pools the recordings of the best kind of experiment present: watched lines, or else resctrl, or else
     /// eviction. Returns `None` if there was no experiment.
-    pub fn of(recordings: &[&Recording], profiles: &Profiles) -> Option<Sensitivity> {
+    pub fn of(all: &[&Recording], profiles: &Profiles) -> Option<Sensitivity> {
+        let copies: Vec<Recording> =
+            all.iter().filter_map(|recording| recording.curve_as_experiment()).collect();
+        let recordings = Vec::from_iter(all.iter().copied().chain(&copies));
         let rank = |recording: &Recording| {
             let experiment = recording.meta.experiment.as_ref()?;
             let is_watched = experiment.watching.is_some();
@@ -256,6 +270,11 @@ impl Sensitivity {
             finding: None,
             cold_ratio: None,
             working_set_bytes: None,
+            private_bytes: None,
+            shared_bytes: None,
+            target: None,
+            data: Vec::new(),
+            contended_lines: Vec::new(),
             watch: None,
             sizes: Sizes::default(),
             host_cache_bytes: None,
@@ -275,7 +294,7 @@ impl Sensitivity {
             caveats: Vec::new(),
         };
         match first.watching {
-            Some(_) => watched::describe(&mut result, &recordings, profiles),
+            Some(_) => watched::describe(&mut result, &recordings, Traffic::of(all).as_ref(), profiles),
             None => unwatched::describe(&mut result, &recordings, gains.kernel_share(), profiles),
         }
         if result.status == Status::Inconclusive {

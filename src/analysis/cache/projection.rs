@@ -1,13 +1,14 @@
 //! Projects a request's cost onto each host generation, by reading a curve of cost against cache size at the
 //! cache that one thread has on that generation.
 
+use crate::analysis::load::{Capacity, LoadPoint};
 use crate::model::Estimate;
 use crate::profiles::{Generation, Sharing};
 use schemars::JsonSchema;
 use serde::Serialize;
 
 pub const ASSUMPTIONS: [&str; 4] = [
-    "Only the amount of cache changes: each thread keeps the clock, IPC and memory latency that it had here",
+    "Each thread keeps the clock, IPC and idle memory latency that it had here, unless --what-if says otherwise",
     "Every thread of the host is busy with the same traffic, and the threads of a core split its cache evenly",
     "Caches keep what was used most recently, and L3 holds what L2 evicts",
     "Requests per host count only the CPU time of requests, at full utilisation",
@@ -30,11 +31,14 @@ pub struct GenerationCost {
     #[serde(skip)]
     pub is_what_if: bool,
     pub sharing: Sharing,
-    /// The cache that one thread has on this generation, with this sharing.
+    /// The cache that one thread has on this generation, with this sharing. Where that was measured, it is the thread's
+    /// even share and the shared data in the other threads' shares.
     pub cache_bytes: u64,
     /// Whether a figure behind `cache_bytes` is unconfirmed.
     pub unconfirmed: bool,
     pub threads: u32,
+    /// The rated power (TDP) of the CPUs, or of the proxy's share of them, if the profile gives it.
+    pub watts: Option<f64>,
     pub basis: Basis,
     /// A request's CPU time on this generation over its CPU time as recorded.
     pub cost_ratio: Option<Estimate>,
@@ -49,6 +53,26 @@ pub struct GenerationCost {
     /// The ratio that a recording on that generation shows, at the same mix of routes. It includes any change
     /// of clock and IPC.
     pub measured_ratio: Option<f64>,
+    /// Cost and latency at each utilisation. Only all routes together have them, and only in each generation's one
+    /// answer: its `measured` row, or if there is none its `private` one.
+    pub load: Vec<LoadPoint>,
+    /// What the host serves within a limit on latency. It is null where `load` is empty.
+    pub capacity: Option<Capacity>,
+}
+
+/// The sharing of the rows that are each generation's one answer.
+pub fn answer_sharing(costs: &[GenerationCost]) -> Sharing {
+    if costs.iter().any(|cost| cost.sharing == Sharing::Measured) {
+        Sharing::Measured
+    } else {
+        Sharing::Private
+    }
+}
+
+/// Each generation's one answer.
+pub fn answers(costs: &[GenerationCost]) -> impl Iterator<Item = &GenerationCost> {
+    let sharing = answer_sharing(costs);
+    costs.iter().filter(move |cost| cost.sharing == sharing)
 }
 
 /// One generation's cost over that of the generation named here. The interval leaves out the errors that the
@@ -62,6 +86,7 @@ pub struct RelativeCost {
 
 /// The cost and the misses that a curve gives for one cache size.
 pub struct Projected {
+    pub cache_bytes: u64,
     pub cost_ratio: Option<Estimate>,
     pub misses_per_request: Option<Estimate>,
     /// Why the cost is only a bound.
@@ -70,10 +95,12 @@ pub struct Projected {
 
 /// A curve of cost against one thread's cache, for all requests or for one route's.
 pub trait Projector {
-    fn at(&self, sharing: Sharing, cache_bytes: f64) -> Projected;
+    /// Returns `None` if the generation's caches, or the sharing, are not known.
+    fn on(&self, generation: &Generation, sharing: Sharing) -> Option<Projected>;
 
-    /// The cost with one amount of cache over the cost with another, where the curve can give that.
-    fn relative_cost(&self, cache_bytes: f64, base_bytes: f64) -> Option<Estimate>;
+    /// The cost on one generation over the cost on another, where the curve can give that.
+    fn relative_cost(&self, generation: &Generation, base: &Generation, sharing: Sharing)
+    -> Option<Estimate>;
 
     /// The CPU time of a request as recorded.
     fn warm_ns(&self) -> Option<f64>;
@@ -81,15 +108,12 @@ pub trait Projector {
 
 pub fn project(curve: &impl Projector, generations: &[Generation]) -> Vec<GenerationCost> {
     let cost_on = |generation: &Generation, sharing| {
-        let cache_bytes = generation.cache_bytes(sharing)?;
         let threads = generation.threads.value;
-        let Projected { cost_ratio, misses_per_request, reason } = curve.at(sharing, cache_bytes as f64);
-        let rate = |(ratio, warm_ns): (Estimate, f64)| {
-            let at = |ratio: f64| f64::from(threads) * 1e9 / (warm_ns * ratio);
-            Estimate::new(at(ratio.value), at(ratio.high), at(ratio.low))
-        };
+        let Projected { cache_bytes, cost_ratio, misses_per_request, reason } =
+            curve.on(generation, sharing)?;
+        let rate = |(ratio, warm_ns): (Estimate, f64)| ratio.dividing(f64::from(threads) * 1e9 / warm_ns);
         let relative_to = |base: &Generation| {
-            let cost_ratio = curve.relative_cost(cache_bytes as f64, base.cache_bytes(sharing)? as f64)?;
+            let cost_ratio = curve.relative_cost(generation, base, sharing)?;
             Some(RelativeCost { name: base.name.clone(), title: base.title.clone(), cost_ratio })
         };
         Some(GenerationCost {
@@ -100,6 +124,7 @@ pub fn project(curve: &impl Projector, generations: &[Generation]) -> Vec<Genera
             cache_bytes,
             unconfirmed: generation.cache_unconfirmed(),
             threads,
+            watts: generation.watts(),
             basis: if reason.is_some() { Basis::Bound } else { Basis::Projected },
             cost_ratio,
             misses_per_request,
@@ -107,12 +132,14 @@ pub fn project(curve: &impl Projector, generations: &[Generation]) -> Vec<Genera
             reason,
             requests_per_second: cost_ratio.zip(curve.warm_ns()).map(rate),
             measured_ratio: None,
+            load: Vec::new(),
+            capacity: None,
         })
     };
     generations
         .iter()
         .flat_map(|generation| {
-            [Sharing::Private, Sharing::Shared].map(|sharing| cost_on(generation, sharing))
+            [Sharing::Private, Sharing::Shared, Sharing::Measured].map(|sharing| cost_on(generation, sharing))
         })
         .flatten()
         .collect()

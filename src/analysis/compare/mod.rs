@@ -10,6 +10,7 @@ mod caution;
 mod changes;
 mod checks;
 mod design;
+mod experiments;
 mod mix;
 mod notation;
 mod note;
@@ -54,7 +55,8 @@ pub struct Key {
     /// The range of the host's CPU utilisation that the figure covers, or null for the whole run.
     #[schemars(with = "Option<String>")]
     pub band: Option<Band>,
-    /// What else a spreadsheet's rows were measured under, such as `connections=100`.
+    /// What else a spreadsheet's rows were measured under, such as `connections=100`. For a projection
+    /// it names the host, as in `generation=gen13`.
     pub condition: Option<String>,
     /// Whether the figure comes from a CSV file. Such figures are never compared with recorded ones.
     pub outside: bool,
@@ -173,7 +175,7 @@ impl Candidate {
         let runs = Runs::of(sides, policy.map_or_else(Band::standard, Policy::bands));
         let mut observations = Observations::new();
         runs.observe(&mut observations);
-        recorded::observe_experiments(sides, profiles, &mut observations);
+        experiments::observe(sides, policy, profiles, &mut observations)?;
         outside::observe(sides, &mut observations)?;
         if checks::mixes_tsc_and_pmu(&runs) {
             observations.retain(|key, _| key.outside || key.name != Event::CYCLES);

@@ -9,11 +9,9 @@ use super::pair::{Pair, Role};
 use super::{Key, Observations, Series, Side};
 use crate::analysis::interrupts::Interrupted;
 use crate::analysis::statistics::mean_and_standard_error;
-use crate::analysis::{Memory, Sensitivity};
 use crate::cost::Failures;
 use crate::cost::metrics::{THROUGHPUT, recorded_unit};
-use crate::model::{Band, Estimate, Recording, RouteTotals, RouteWindow, Totals};
-use crate::profiles::Profiles;
+use crate::model::{Band, Recording, RouteTotals, RouteWindow, Totals};
 use std::collections::{BTreeMap, BTreeSet};
 
 /// A band is compared only if it holds more than this share of either side's requests, so that a brief spell
@@ -55,7 +53,7 @@ pub struct Runs<'r> {
 
 /// Gives each run its host and its pair. If every run has a `pair` label, that pairs them. Otherwise runs
 /// that took turns are paired.
-fn origins(sides: &Pair<Vec<&Recording>>) -> Pair<Vec<Origin>> {
+pub fn origins(sides: &Pair<Vec<&Recording>>) -> Pair<Vec<Origin>> {
     let by_time = pair_by_time(
         &sides.map(|side| side.iter().map(|recording| recording.meta.started_unix_ns).collect()),
     );
@@ -134,7 +132,7 @@ fn figures(totals: &Totals, side: &Totals, scope: &Scope) -> BTreeMap<Key, f64> 
 
 /// Adds the figures of one kind of recording to `into`. `run_counts` is the number of such recordings on each
 /// side, all of which should have each figure that is not within a band.
-fn add_series(found: Observations, run_counts: Pair<usize>, into: &mut Observations) {
+pub fn add_series(found: Observations, run_counts: Pair<usize>, into: &mut Observations) {
     for (key, series) in found {
         let missing =
             Pair::from_fn(
@@ -241,46 +239,5 @@ impl<'r> Runs<'r> {
         let timed = found.iter_mut().filter(|(key, _)| !Failures::NAMES.contains(&key.name.as_str()));
         timed.for_each(|(_, series)| series.log_bias = log_bias);
         add_series(found, self.sides.map(Vec::len), into);
-    }
-}
-
-/// The results of `cachelens sensitivity` and `cachelens host --measure`, which have intervals of their own.
-fn experiment_results(recording: &Recording, profiles: &Profiles) -> Vec<(Key, Estimate)> {
-    let key = |name: &str, route| Key { route, name: name.into(), ..Key::default() };
-    let mut results = Vec::new();
-    if let Some(bench) = &recording.meta.memory {
-        let figures = Memory::of(bench, &recording.meta.host).figures();
-        results.extend(figures.into_iter().map(|(name, estimate)| (key(&name, None), estimate)));
-    }
-    if let Some(found) = Sensitivity::of(&[recording], profiles) {
-        results.extend(found.cold_ratio.map(|ratio| (key("cold_ratio", None), ratio)));
-        results.extend(found.working_set_bytes.map(|size| (key("working_set_bytes", None), size)));
-        for route in found.routes {
-            results.extend(route.cold_ratio.map(|ratio| (key("cold_ratio", Some(route.route)), ratio)));
-        }
-    }
-    results
-}
-
-/// Adds the results of memory benchmarks and cache experiments. A run is paired only with a run of its own
-/// kind.
-pub fn observe_experiments(sides: Pair<&Side>, profiles: &Profiles, into: &mut Observations) {
-    let kinds: [fn(&&Recording) -> bool; 2] =
-        [|run| run.meta.memory.is_some(), |run| run.meta.experiment.is_some()];
-    for is_of_kind in kinds {
-        let recordings = sides.map(|side| side.recordings.iter().copied().filter(is_of_kind).collect());
-        let origins = origins(&recordings);
-        let mut found = Observations::new();
-        for role in Role::BOTH {
-            for (recording, origin) in recordings[role].iter().zip(&origins[role]) {
-                for (key, Estimate { value, low, high }) in experiment_results(recording, profiles) {
-                    // A 95% interval is about four standard errors wide.
-                    let error = Some((high - low) / 4.0);
-                    let observation = Observation { origin: origin.clone(), value, error };
-                    found.entry(key).or_default().runs[role].push(observation);
-                }
-            }
-        }
-        add_series(found, recordings.map(Vec::len), into);
     }
 }

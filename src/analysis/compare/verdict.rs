@@ -6,11 +6,12 @@
 
 use super::checks::host_departures;
 use super::design::{Basis, Difference, Observation};
+use super::experiments::{condition_on, generation_of};
 use super::note::Note;
 use super::pair::{Pair, Role};
 use super::{Key, Metric, Observations, OptionalInterval, Ruling, Series, Side, Verdict};
 use crate::cost::Failures;
-use crate::cost::metrics::{LATENCY_PREFIX, RATIOS};
+use crate::cost::metrics::{LATENCY_PREFIX, PROJECTED_CPU_TIME, PROJECTED_MISSES, RATIOS, WORKING_SET};
 use crate::model::units::key;
 use crate::model::{Amount, Band, Dimension, suggestion};
 use crate::profiles::{Limits, Policy, Profiles, Rule, WHOLE_RUN};
@@ -229,7 +230,8 @@ fn why_unmeasured(rule: &Rule, observations: &Observations, profiles: &Profiles)
         .event_names()
         .into_iter()
         .chain(RATIOS.iter().map(|ratio| ratio.name))
-        .chain(Failures::NAMES);
+        .chain(Failures::NAMES)
+        .chain([PROJECTED_CPU_TIME, PROJECTED_MISSES, WORKING_SET]);
     match (named().next(), &rule.route) {
         (None, _) if is_percentile && has_recorded_latency => Note::TooFewRequestsForPercentile,
         // A real metric's name is no misspelling, however like another it is.
@@ -271,7 +273,9 @@ pub fn apply(
 ) -> Vec<Ruling> {
     let mut rulings = Vec::new();
     for rule in &policy.rules {
-        let covered: Vec<_> = observations.iter().filter(|(figure, _)| covers(rule, figure)).collect();
+        let host = generation_of(rule, profiles).ok().flatten().map(condition_on);
+        let is_covered = |figure: &Key| covers(rule, figure) && (host.is_none() || figure.condition == host);
+        let covered: Vec<_> = observations.iter().filter(|(figure, _)| is_covered(figure)).collect();
         for limits in &rule.limits {
             let test = Test { rule, limits, min_runs: policy.min_runs };
             if !covered.is_empty() {

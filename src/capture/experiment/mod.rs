@@ -12,7 +12,7 @@ mod watch;
 
 pub use evict::Evictions;
 pub use resctrl::{Allocations, Resctrl, journal};
-pub use watch::{Watcher, check_watchpoints};
+pub use watch::{Allowance, Watcher, check_watchpoints};
 
 use super::session::Session;
 use crate::host::clock::now_ns;
@@ -134,10 +134,15 @@ impl Experimenter {
         }
     }
 
+    /// Removes the watchpoints until the next step.
+    pub fn pause(&mut self, session: &mut Session, batch: &mut Batch) {
+        self.watcher.iter_mut().for_each(|watcher| watcher.pause(session, batch));
+    }
+
     /// Removes the watchpoints, and undoes the disturbance's changes to the host.
     pub fn finish(&mut self, session: &mut Session, batch: &mut Batch) -> Result<()> {
         if let Ok(watcher) = &mut self.watcher {
-            watcher.pause(session, batch);
+            watcher.finish(session, batch);
         }
         self.disturbance.as_mut().map_or(Ok(()), |disturbance| disturbance.finish())
     }

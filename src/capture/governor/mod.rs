@@ -132,6 +132,8 @@ struct PastBill {
 
 pub struct Governor {
     pub budget: Budget,
+    /// The part of the budget that is kept for watchpoints, which pace themselves.
+    pub reserved: f64,
     /// The planned end of the recording, or infinity.
     end_ns: f64,
     /// The unspent budget at the last window's end. A negative balance is a debt.
@@ -158,6 +160,7 @@ impl Governor {
     pub fn new(budget: Budget, end_ns: f64, random: fastrand::Rng) -> Governor {
         Governor {
             budget,
+            reserved: 0.0,
             end_ns,
             balance_ns: 0.0,
             at_window_end: ProbeStatus::default(),
@@ -192,7 +195,7 @@ impl Governor {
 
     /// The rate at which the target's work earns us budget.
     pub fn income(&self) -> f64 {
-        SPENDABLE_SHARE * self.budget.share * self.load
+        SPENDABLE_SHARE * (1.0 - self.reserved) * self.budget.share * self.load
     }
 
     /// The part of what sampling cost that counts against the budget.
@@ -232,8 +235,9 @@ impl Governor {
     pub fn needed_share(&self) -> Option<f64> {
         let baseline =
             self.baseline_rate(self.slowdown, true).filter(|_| self.bills.len() >= 3 && self.load > 0.0)?;
-        (self.spare() * HORIZON_NS < MIN_SPEND_NS)
-            .then_some((2.0 * baseline + MIN_SPEND_NS / BURST_INTERVAL_NS) / self.load)
+        (self.spare() * HORIZON_NS < MIN_SPEND_NS).then_some(
+            (2.0 * baseline + MIN_SPEND_NS / BURST_INTERVAL_NS) / self.load / (1.0 - self.reserved),
+        )
     }
 
     /// Books a window's costs against the budget. If `sampling_part` is given, it also picks the least

@@ -29,14 +29,31 @@ pub enum Rate {
     Period(u64),
 }
 
+/// What a recording does to learn how the target depends on cache.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum CacheWork {
+    #[default]
+    Nothing,
+    /// Watchpoints take the miss curve, within the budget of an ordinary recording.
+    MissCurve,
+    /// An experiment has the recording to itself, and may disturb the target.
+    Experiment,
+}
+
+impl CacheWork {
+    /// The part of a recording's budget that the watchpoints have. The rest keeps requests measured and stacks sampled.
+    pub fn share_of_budget(self) -> f64 {
+        if self == CacheWork::MissCurve { 0.5 } else { 0.0 }
+    }
+}
+
 /// The events and the sampling rate that the user asked for, beside the defaults.
 #[derive(Clone, Default)]
 pub struct EventOptions {
     pub sample: Vec<String>,
     pub count: Vec<String>,
     pub rate: Option<Rate>,
-    /// Whether to add the events that a cache experiment uses.
-    pub experiment: bool,
+    pub cache_work: CacheWork,
 }
 
 impl EventOptions {
@@ -73,6 +90,7 @@ pub struct Group {
 /// The perf events to open for a recording.
 #[derive(Default)]
 pub struct Plan {
+    pub cache_work: CacheWork,
     /// Every event that was asked for, available or not, indexed by `EventId`.
     pub events: Vec<Event>,
     pub samplers: Vec<Sampler>,
@@ -138,10 +156,12 @@ impl Plan {
         let user_named_events = !wanted.sample.is_empty();
         let sampled =
             distinct(Event::CPU_TIME, if user_named_events { &wanted.sample } else { &profile.sample }, &[]);
-        let fills = (wanted.experiment && profile.events.contains_key(Event::L3_FILLS))
-            .then(|| Event::L3_FILLS.to_owned());
+        let fills = (wanted.cache_work == CacheWork::Experiment
+            && profile.events.contains_key(Event::L3_FILLS))
+        .then(|| Event::L3_FILLS.to_owned());
         let counted = distinct(Event::CYCLES, &[fills.as_slice(), &profile.count].concat(), &wanted.count);
-        let max_sampled = MAX_SAMPLERS - usize::from(wanted.experiment);
+        let has_cache_work = wanted.cache_work != CacheWork::Nothing;
+        let max_sampled = MAX_SAMPLERS - usize::from(has_cache_work);
         ensure!(sampled.len() <= max_sampled, "too many -e events; the most is {}", max_sampled - 1);
         ensure!(
             counted.len() <= MAX_COUNTERS,
@@ -161,13 +181,13 @@ impl Plan {
             });
             planner.add_sampler(name, rate)?;
         }
-        if wanted.experiment {
+        if has_cache_work {
             planner.add_experiment_sampler();
         }
         let counters = counted.iter().map(|name| planner.counter(name)).collect::<Result<Vec<_>>>()?;
         planner.add_groups(counters.into_iter().flatten().collect());
         let EventProfile { memory_stalls, l3_domains, .. } = planner.profile;
-        Ok(Plan { memory_stalls, l3_domains, ..planner.plan })
+        Ok(Plan { memory_stalls, l3_domains, cache_work: wanted.cache_work, ..planner.plan })
     }
 
     /// The number of the meter that best counts the lines fetched from beyond L3. Meters are the quantities

@@ -96,7 +96,7 @@ fn zen_4_and_5_keep_cycles_and_alternate_the_rest() {
 
 #[test]
 fn an_experiment_on_zen_5_counts_fills_in_every_window() {
-    let wanted = EventOptions { experiment: true, ..EventOptions::default() };
+    let wanted = EventOptions { cache_work: CacheWork::Experiment, ..EventOptions::default() };
     let plan = plan_with(&x86("AuthenticAMD", 0x1a, 0x11), AMD, &wanted, &|_| Ok(()));
     let (group, counter) = plan.counters().nth(plan.fill_meter().unwrap() as usize - 1).unwrap();
     assert_eq!((plan.events[counter.event].name.as_str(), group.is_multiplexed), (Event::L3_FILLS, false));

@@ -18,7 +18,7 @@ pub use setup::plan_events;
 
 use super::contention::Contention;
 use super::governor::Governor;
-use super::plan::EventOptions;
+use super::plan::{CacheWork, EventOptions};
 use super::probes::Probes;
 use super::programs::Programs;
 use super::records::Record;
@@ -34,7 +34,7 @@ use crate::model::units::figure;
 use crate::model::{Accounting, Budget, Loss, Meta, Pid, Tid};
 use crate::profiles::Proxy;
 use crate::proxies::Traffic;
-use crate::target::{HeldCommand, Selection};
+use crate::target::{AddressSpace, HeldCommand, Selection};
 use anyhow::Result;
 use instruments::Instruments;
 use probing::Probing;
@@ -118,8 +118,8 @@ fn whole_percent_above(share: f64) -> String {
 
 impl Session {
     /// Whether a cache experiment runs. The budget then leaves out the experiment's own work.
-    fn is_experiment(&self) -> bool {
-        self.programs.load_options.experiment_event.is_some()
+    pub(super) fn is_experiment(&self) -> bool {
+        self.programs.load_options.cache_work == CacheWork::Experiment
     }
 
     /// The processes that have request probes, or all of the target's if none has.
@@ -133,6 +133,19 @@ impl Session {
     /// programs.
     pub(super) fn charge_interrupts(&mut self, ns: f64) {
         self.window.interrupts_ns += ns as u64;
+    }
+
+    /// Notes what watchpoints have cost the target and our own process. They keep to a part of the budget of their
+    /// own, so the governor is not billed for them.
+    pub(super) fn note_watch_cost(&mut self, target_ns: f64, own_ns: f64) {
+        self.window.watch_ns += target_ns as u64;
+        self.window.own_watch_ns += own_ns as u64;
+    }
+
+    /// The mappings of a process, which are read again if they lack this address.
+    pub(super) fn mappings_with(&mut self, pid: Pid, address: u64) -> Option<&AddressSpace> {
+        self.targets.find_mapping(pid, Some(address));
+        Some(&self.targets.process(pid)?.space)
     }
 
     fn splits_by_status(&self) -> bool {

@@ -340,6 +340,18 @@ impl Session {
         self.probing.held_by_experiment = false;
     }
 
+    /// Makes way for watchpoints, which would slow the requests that a burst times. Returns false while a burst is
+    /// short or waits for its first traffic. A longer one is ended, since a large budget may pay for it for ever.
+    pub(in crate::capture) fn try_to_end_burst(&mut self) -> bool {
+        if self.probing.attached && self.probes.proxy.is_some() {
+            if !self.probing.has_traffic || self.is_in_burst() {
+                return false;
+            }
+            self.drain_and_detach();
+        }
+        true
+    }
+
     /// Waits for the requests in flight before detaching, so that they are not counted as unfinished.
     fn drain_and_detach(&mut self) {
         self.programs.admit(admission::ADMIT_NONE);

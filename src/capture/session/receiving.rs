@@ -102,7 +102,9 @@ impl Session {
                 self.examine_or_count_loss(pid);
             }
             Record::Exit { pid, cpu_ns } => self.note_exit(pid, cpu_ns),
-            Record::Request(_) | Record::Ran { .. } | Record::Touch(_) => return Some(record),
+            Record::Request(_) | Record::Ran { .. } | Record::Touch(_) | Record::Tick(_) => {
+                return Some(record);
+            }
         }
         None
     }

@@ -9,7 +9,7 @@ use crate::capture::contention::Contention;
 use crate::capture::governor::Governor;
 use crate::capture::hooks::Hooks;
 use crate::capture::perf::{self, Attr};
-use crate::capture::plan::{EventOptions, Plan};
+use crate::capture::plan::{CacheWork, EventOptions, Plan};
 use crate::capture::probes::Probes;
 use crate::capture::programs::Programs;
 use crate::capture::records::Record;
@@ -49,7 +49,7 @@ pub fn plan_events(machine: &Machine, profiles: &Profiles, wanted: &EventOptions
 fn hooks_for(options: &Options, in_proxy: bool) -> Hooks {
     let mut hooks = Hooks::of_this_kernel().narrowed_to(&options.selection);
     // A cache experiment's models are calibrated with uprobes, and it stalls the workers itself.
-    let is_experiment = options.wanted.experiment;
+    let is_experiment = options.wanted.cache_work == CacheWork::Experiment;
     hooks.turns &= in_proxy && !is_experiment;
     hooks.means.prefers_uprobes = is_experiment;
     hooks.means.own_follower &= in_proxy && !options.uprobes_only && !is_experiment;
@@ -95,6 +95,10 @@ impl Session {
         samples.names.symbols.load_kernel();
         let end_ns = options.duration.map_or(f64::INFINITY, |time| time.as_nanos() as f64);
         let may_slow_sampling = options.budget.is_some() && !options.wanted.chooses_sampling();
+        let mut governor = options.budget.map(|budget| Governor::new(budget, end_ns, fastrand::Rng::new()));
+        governor
+            .iter_mut()
+            .for_each(|governor| governor.reserved = options.wanted.cache_work.share_of_budget());
         Ok(Session {
             targets,
             probes: Probes::new(
@@ -130,7 +134,7 @@ impl Session {
             window_ns: options.window.unwrap_or(DEFAULT_WINDOW).as_nanos() as u64,
             windows_closed: 0,
             probing: Probing::default(),
-            governor: options.budget.map(|budget| Governor::new(budget, end_ns, fastrand::Rng::new())),
+            governor,
             may_slow_sampling,
             needed_share: None,
             routes_from_reads_until_ns: 0,

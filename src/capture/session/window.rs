@@ -58,6 +58,10 @@ pub struct OpenWindow {
     pub attaching_ns: u64,
     /// The time that the target lost to a cache experiment's interrupts.
     pub interrupts_ns: u64,
+    /// The part of the cost of interrupts and of the sampling programs that went on watchpoints.
+    pub watch_ns: u64,
+    /// The part of our own CPU time that went on them.
+    pub own_watch_ns: u64,
     /// The part of our own CPU time that went on attaching and detaching.
     pub own_attaching_ns: u64,
     /// The part of our own CPU time that went on symbolising samples.
@@ -102,10 +106,12 @@ impl OpenWindow {
                 + indirect.switches_ns
                 + indirect.attaching_ns
                 + self.own_attaching_ns) as f64,
-            sampling_ns: (window.sampling_ns + indirect.interrupts_ns + self.own_sampling_ns) as f64,
+            sampling_ns: (window.sampling_ns + indirect.interrupts_ns + self.own_sampling_ns)
+                .saturating_sub(self.watch_ns) as f64,
             stall_watch_ns: indirect.stall_watch_ns as f64,
             other_ns: (window.own_cpu_ns.unwrap_or(0) + indirect.stall_watch_ns)
-                .saturating_sub(self.own_attaching_ns + self.own_sampling_ns) as f64,
+                .saturating_sub(self.own_attaching_ns + self.own_sampling_ns + self.own_watch_ns)
+                as f64,
         }
     }
 }
@@ -225,6 +231,8 @@ impl Session {
         let mut bill = open.bill(&window);
         if self.is_experiment() {
             bill.other_ns = 0.0;
+        }
+        if self.programs.load_options.experiment_event.is_some() {
             self.serving_threads.extend(window.workers.iter().map(|worker| worker.tid));
         }
         window.slowest = slowest::choose(open.slowest);

@@ -7,9 +7,10 @@
 mod sender;
 mod serve;
 
-use super::capture::{BudgetArgs, CaptureArgs, Purpose, parse_duration, signal_flag};
+use super::capture::{BudgetArgs, CaptureArgs, CurveArgs, Purpose, parse_duration, signal_flag};
 use super::fleet::server::AccessArgs;
 use super::output::{Warnings, say, warn};
+use super::watch_feedback::WatchFeedback;
 use crate::capture::Step;
 use crate::host::Machine;
 use crate::host::kernel::check_host;
@@ -48,6 +49,8 @@ pub struct Args {
     listen: SocketAddr,
     #[command(flatten)]
     budget: BudgetArgs,
+    #[command(flatten)]
+    curve: CurveArgs,
     #[command(flatten)]
     capture: CaptureArgs,
     /// Send each recording to this ClickHouse server
@@ -97,15 +100,23 @@ impl Agent<'_> {
     /// restarted proxy gets a recording with fresh metadata.
     fn record(&mut self, path: &Path) -> Result<()> {
         let (args, host) = (self.args, Machine::this().describe(self.profiles));
-        let purpose = Purpose { budget: Some(&args.budget), duration: Some(args.rotate), experimenter: None };
+        let experimenter = args.curve.watch(&args.budget, &args.capture.target)?;
+        let mut feedback = experimenter.is_some().then(|| WatchFeedback::new(self.profiles));
+        let purpose = Purpose {
+            budget: Some(&args.budget),
+            duration: Some(args.rotate),
+            experimenter,
+            is_experiment: false,
+        };
         let mut recorder = args.capture.prepare(host, purpose, self.stop.clone(), self.profiles)?;
         let mut writer = Writer::create_own(path, false)?;
         let mut route_names = Vec::new();
         let first_batch = recorder.start()?;
         recorder.session.drop_privileges(
-            &[capabilities_to_write_in(Some(&args.dir)), capabilities_to_restart()].concat(),
+            &[capabilities_to_write_in(Some(&args.dir)), &capabilities_to_restart()].concat(),
         )?;
         writer.write(&first_batch)?;
+        feedback.iter_mut().for_each(|feedback| feedback.review(&first_batch, &mut recorder));
         say(&format!("recording {} into {}", recorder.meta().program, path.with_extension("").display()));
         loop {
             if recorder.session.process_count() == 0 || self.archive.is_too_large(path) {
@@ -123,6 +134,7 @@ impl Agent<'_> {
             });
             writer.write(&batch)?;
             writer.keep()?;
+            feedback.iter_mut().for_each(|feedback| feedback.review(&batch, &mut recorder));
             self.publish(recorder.session.process_count(), Some(path));
             recorder.meta().notes.iter().for_each(|note| self.warnings.warn_once(note));
         }

@@ -148,7 +148,12 @@ fn run_interactive(feed: &mut Feed, choices: &mut Choices, profiles: &Profiles) 
 pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     let interrupted = signal_flag(&[SIGINT, SIGTERM, SIGHUP, SIGQUIT])?;
     progress("attaching");
-    let purpose = Purpose { budget: Some(&args.budget), duration: args.duration, experimenter: None };
+    let purpose = Purpose {
+        budget: Some(&args.budget),
+        duration: args.duration,
+        experimenter: None,
+        is_experiment: false,
+    };
     let mut recorder =
         args.capture.prepare(Machine::this().describe(profiles), purpose, interrupted, profiles)?;
     recorder.start()?;

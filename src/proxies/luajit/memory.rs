@@ -1,17 +1,11 @@
-//! Reads LuaJIT's structures from a target's memory, through `/proc` and without stopping the target.
+//! Reads LuaJIT's structures from a target's memory.
 
-use crate::model::Pid;
-use crate::target::process;
-use std::fs::File;
-use std::os::unix::fs::FileExt;
-
-/// A process's `/proc/PID/mem`, or `None` if the process had gone before that could be opened.
-pub struct Memory(Option<File>);
+pub use crate::target::Memory;
 
 /// The type of a garbage-collected object, in its header.
 pub const OBJECT_TYPE: Field = Field::new(9, 1);
 /// The `OBJECT_TYPE` of a string, which is `~LJ_TSTR` in LuaJIT's `lj_obj.h`.
-const TYPE_STRING: u64 = 4;
+pub const TYPE_STRING: u64 = 4;
 /// A `GCstr` has its length in its header, and its text after that.
 const STRING_LENGTH: Field = Field::new(20, 4);
 const STRING_HEADER_BYTES: u64 = 24;
@@ -38,23 +32,21 @@ impl Field {
     }
 }
 
-impl Memory {
-    pub fn open(pid: Pid) -> Memory {
-        Memory(process::live_dir(pid).and_then(|dir| File::open(format!("{dir}/mem")).ok()))
-    }
-
-    pub fn read(&self, address: u64, length: u64) -> Option<Vec<u8>> {
-        let mut bytes = vec![0; length as usize];
-        self.0.as_ref()?.read_exact_at(&mut bytes, address).ok().map(|()| bytes)
-    }
-
+/// Reads LuaJIT's own kinds of value.
+pub trait LuaMemory {
     /// Reads a field of the structure at this address.
-    pub fn field(&self, address: u64, field: Field) -> Option<u64> {
+    fn field(&self, address: u64, field: Field) -> Option<u64>;
+
+    /// The text of the `GCstr` at this address. A long one is cut.
+    fn string(&self, address: u64) -> Option<String>;
+}
+
+impl LuaMemory for Memory {
+    fn field(&self, address: u64, field: Field) -> Option<u64> {
         Field::new(0, field.bytes).of(&self.read(address.checked_add(field.offset)?, field.bytes)?)
     }
 
-    /// The text of the `GCstr` at this address. A long one is cut.
-    pub fn string(&self, address: u64) -> Option<String> {
+    fn string(&self, address: u64) -> Option<String> {
         let length = self
             .field(address, STRING_LENGTH)
             .filter(|_| self.field(address, OBJECT_TYPE) == Some(TYPE_STRING))?;

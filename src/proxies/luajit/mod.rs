@@ -5,6 +5,7 @@ mod definition;
 mod layout;
 mod memory;
 mod names;
+mod objects;
 mod prototype;
 mod source;
 mod trace;
@@ -13,8 +14,9 @@ pub use definition::Callee;
 pub use layout::{INTERPRETER_FRAME_BYTES, Layout};
 
 use super::ProgramSupport;
-use crate::model::{Frame, FrameId, FrameKind, Interner, LuaMode, Pid, Place};
-use crate::target::Binary;
+use crate::model::{DataKind, Frame, FrameId, FrameKind, Interner, LuaMode, Pid, Place};
+use crate::target::heap::Block;
+use crate::target::{Binary, Memory};
 use definition::Chunks;
 use names::{Call, LuaNames, Sighting};
 use prototype::INSTRUCTION_BYTES;
@@ -31,6 +33,10 @@ impl ProgramSupport for LuaJit {
     fn interpreter(&self, binary: &Binary) -> Option<Result<Layout, String>> {
         let explain = |why| format!("{} has native stacks only, with no Lua frames: {why}", binary.name);
         layout::find(binary, binary.unwind_table()).map(|found| found.map_err(explain))
+    }
+
+    fn kind_of_block(&self, block: &Block, memory: &Memory) -> Option<DataKind> {
+        objects::kind_of(block, memory)
     }
 }
 

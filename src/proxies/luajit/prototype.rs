@@ -1,7 +1,7 @@
 //! Reads a Lua function's prototype (its bytecode, constants and debug data) from the target, and finds the
 //! names by which the bytecode refers to the functions that it calls.
 
-use super::memory::{Field, Memory, OBJECT_TYPE};
+use super::memory::{Field, LuaMemory, Memory, OBJECT_TYPE};
 use crate::model::Line;
 
 /// The fields of `GCproto`, in LuaJIT's `lj_obj.h`. The bytecode follows its header.

@@ -1,7 +1,7 @@
 //! Finds the calls that a trace, a piece of JIT-compiled code, has inlined. They are read from the trace's
 //! snapshots, which describe Lua's stack at each exit. The layouts are those of LuaJIT's `lj_jit.h`.
 
-use super::memory::{Field, Memory};
+use super::memory::{Field, LuaMemory, Memory};
 
 /// The fields of the table of traces, in `jit_State`.
 const TRACES: Field = Field::new(0, 8);

@@ -1,15 +1,18 @@
 //! Supports NGINX: completes each site, or probed instruction, with the offsets at which this build keeps a
 //! request's path and status. `bpf/proxies/nginx.h` uses the same offsets to find a sampled stack's request.
 
+mod data;
 mod inlined;
 pub mod layout;
 mod sockets;
 
 use super::site::{Route, Site, Status};
 use super::{ProgramSupport, Traffic};
+use crate::model::DataKind;
 use crate::profiles::{Probe, RouteSource, StatusSource};
-use crate::target::Binary;
 use crate::target::functions::{Function, copies_of};
+use crate::target::heap::Block;
+use crate::target::{Binary, Mapping, Memory};
 use anyhow::{Context, Result, ensure};
 use object::{Object, ObjectSection};
 use std::ops::Range;
@@ -59,6 +62,14 @@ impl ProgramSupport for Nginx {
 
     fn socket_sites(&self, sites: &[Site], _: Traffic) -> Option<Vec<Site>> {
         sockets::sites(sites)
+    }
+
+    fn kind_of_block(&self, block: &Block, memory: &Memory) -> Option<DataKind> {
+        data::pool(block, memory)
+    }
+
+    fn kind_of_shared_memory(&self, mapping: &Mapping, memory: &Memory) -> Option<DataKind> {
+        data::zone(mapping, memory)
     }
 }
 

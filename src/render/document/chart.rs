@@ -5,6 +5,9 @@ use super::Tone;
 use crate::render::printable;
 use serde::Serialize;
 
+/// The first digits of round numbers.
+const ROUND_DIGITS: [f64; 3] = [1.0, 2.0, 5.0];
+
 #[derive(Clone, Copy, Serialize)]
 pub struct Point {
     pub x: f64,
@@ -24,6 +27,17 @@ pub struct Axis {
     min: f64,
     max: f64,
     ticks: Vec<Tick>,
+}
+
+/// The round number (1, 2 or 5 times a power of ten) that divides `span` into six steps or fewer.
+fn round_step(span: f64) -> f64 {
+    let min_step = span / 6.0;
+    let decade = 10f64.powf(min_step.log10().floor());
+    ROUND_DIGITS
+        .map(|digit| digit * decade)
+        .into_iter()
+        .find(|&step| step >= min_step)
+        .unwrap_or(10.0 * decade)
 }
 
 impl Axis {
@@ -52,6 +66,19 @@ impl Axis {
         let inside = values.into_iter().filter(|value| self.contains(*value));
         self.ticks = inside.map(|at| Tick { at, label: printable(&label(at)) }).collect();
         self
+    }
+
+    /// Labels round numbers: even steps of them on a linear axis, and 1, 2 and 5 in each decade on a logarithmic one.
+    pub fn with_round_ticks(self, label: impl Fn(f64) -> String) -> Axis {
+        let (min, step) = (self.min, round_step(self.max - self.min));
+        if self.is_logarithmic {
+            self.with_ticks(
+                (0..20).flat_map(|power| ROUND_DIGITS.map(|digit| digit * 10f64.powi(power))),
+                label,
+            )
+        } else {
+            self.with_ticks((0..8).map(|steps| ((min / step).floor() + f64::from(steps)) * step), label)
+        }
     }
 
     /// Labels the whole powers of `base`.

@@ -1,7 +1,7 @@
 //! Lays out the report that fits one screen: the findings, the cost on each generation, the dearest routes,
-//! the code to blame, what to keep in mind, and the next command to run.
+//! the data or the code to blame, what to keep in mind, and the next command to run.
 
-use super::{cache, cpu, finding, gaps, with_findings};
+use super::{cache, cpu, data, finding, gaps, load, with_findings};
 use crate::analysis::{Group, Report, Work, WorstStalls};
 use crate::render::document::{Block, Document, Part};
 use crate::render::words::shorten;
@@ -14,6 +14,8 @@ const LINES_FOR_SEVERAL: usize = 54;
 const MAX_ROWS: usize = 5;
 /// The fewest generations, which leaves room for the variants of the newest and for its predecessor.
 const MIN_GENERATIONS: usize = 4;
+/// The most generations whose figures under load are listed, which leaves room for the variants of the newest.
+const MAX_LOADED_GENERATIONS: usize = 3;
 /// A function with this share of all the CPU time is the next thing to look into. The value is a judgement.
 const DOMINANT_SHARE: f64 = 0.25;
 
@@ -32,11 +34,18 @@ fn with_rows(report: &Report, rows: usize) -> Document {
     let mut document = with_findings(report, if is_alone { rows.max(2) } else { 1 });
     document.width = Some(COLUMNS);
     let mut blocks = cache::generations_overview(&report.groups, rows.max(MIN_GENERATIONS));
+    if let [Group { sensitivity: Some(found), .. }] = &report.groups[..] {
+        blocks.extend(Some(load::overview(found, rows.min(MAX_LOADED_GENERATIONS))).filter(Block::has_rows));
+    }
     for group in &report.groups {
         let name = if group.generation.is_some() { &group.title } else { super::name(group, &report.groups) };
         blocks.extend(cpu::parts_block(group, &format!("CPU time of {}", shorten(name)), rows));
         let breakdown = &group.breakdown;
-        let for_cache = group.sensitivity.as_ref().map(|found| cache::culprits_block(found, rows));
+        // The table of data names functions too, so it stands in for the table of code.
+        let for_cache = group.sensitivity.as_ref().map(|found| match found.data.is_empty() {
+            true => cache::culprits_block(found, rows),
+            false => data::brief_block(found, rows),
+        });
         let for_cpu = || {
             let block = cpu::culprits_block("Code to blame", &breakdown.culprits, breakdown.samples, rows);
             (breakdown.samples > 0).then_some(block)

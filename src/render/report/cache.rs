@@ -6,28 +6,16 @@
 //! CPU time with its cache taken away, over its usual CPU time.
 
 use super::cpu::blame_table;
-use crate::analysis::{Basis, GenerationCost, Group, MissCostSource, Sensitivity, WatchSummary};
+use super::hosts::{marked_title, newest};
+use super::{data, load};
+use crate::analysis::{Basis, GenerationCost, Group, MissCostSource, Sensitivity, WatchSummary, answers};
 use crate::model::Method;
-use crate::model::units::{bytes, count, nanoseconds};
+use crate::model::units::{bytes, count, nanoseconds, serde_name};
 use crate::profiles::{Published, Sharing};
 use crate::render::document::{Block, Table};
 use crate::render::words::{ABSENT, elide, size, times, whole_percent, with_range};
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
-
-/// Keeps the projections which assume that each thread's hot data is its own, and not shared with others.
-pub(super) fn with_private_data(generations: &[GenerationCost]) -> impl Iterator<Item = &GenerationCost> {
-    generations.iter().filter(|cost| cost.sharing == Sharing::Private)
-}
-
-/// The projections for private data on the hosts of `--what-if`, and then on the `count` generations with the
-/// most threads, which are taken to be the newest.
-pub(super) fn newest(generations: &[GenerationCost], count: usize) -> Vec<&GenerationCost> {
-    let mut hosts = Vec::from_iter(with_private_data(generations));
-    hosts.sort_by_key(|host| Reverse((host.is_what_if, host.threads)));
-    hosts.truncate(count + hosts.iter().filter(|host| host.is_what_if).count());
-    hosts
-}
 
 fn cost_cell(cost: &GenerationCost) -> String {
     match (cost.basis, cost.cost_ratio) {
@@ -38,18 +26,50 @@ fn cost_cell(cost: &GenerationCost) -> String {
 }
 
 pub fn blocks(sensitivity: &Sensitivity) -> Vec<Block> {
-    let tables =
-        [generations_block(sensitivity), routes_block(sensitivity), culprits_block(sensitivity, usize::MAX)];
+    let tables = [
+        generations_block(sensitivity),
+        load::generations_block(sensitivity),
+        routes_block(sensitivity),
+        data::full_block(sensitivity),
+        data::contention_block(sensitivity),
+        culprits_block(sensitivity, usize::MAX),
+    ];
     let tables = tables.into_iter().filter(Block::has_rows);
     [Block::of_notes("Cache sensitivity", &experiment_notes(sensitivity))].into_iter().chain(tables).collect()
 }
 
-fn marked_title(cost: &GenerationCost) -> String {
-    format!("{}{}", cost.title, if cost.unconfirmed { " *" } else { "" })
+/// The overview of a lone group. Where sharing was not measured, its last column says how much that could help.
+fn overview_of_one(hosts: &[&GenerationCost], costs: &[GenerationCost]) -> Table {
+    let head = ["thread's cache", "over this host", "over its predecessor", "over host, if shared"];
+    let mut table = Table::new(&["generation"], &head);
+    for host in hosts {
+        let if_shared = costs.iter().find(|cost| cost.name == host.name && cost.sharing == Sharing::Shared);
+        let cells = [
+            Some(bytes(host.cache_bytes as f64)),
+            Some(cost_cell(host)),
+            host.over_predecessor.as_ref().map(|over| times(over.cost_ratio)),
+            if_shared.filter(|_| host.sharing == Sharing::Private).map(cost_cell),
+        ];
+        table.push_named(&marked_title(host), cells.map(Option::unwrap_or_default));
+    }
+    table
+}
+
+fn overview_note(hosts: &[&GenerationCost], all: &[&[GenerationCost]]) -> String {
+    let measured =
+        all.iter().filter(|costs| answers(costs).any(|cost| cost.sharing == Sharing::Measured)).count();
+    let sharing = match measured {
+        0 => "if threads share no data",
+        _ if measured == all.len() => "with sharing as measured",
+        _ => "with any sharing measured",
+    };
+    let footnote =
+        if hosts.iter().any(|host| host.unconfirmed) { " * has an unconfirmed cache size." } else { "" };
+    format!("Modelled, {sharing}. Ranges are 95% intervals.{footnote}")
 }
 
 /// A small table of the projected cost on each generation, with a column for each group. A lone group also
-/// gets its cost over each predecessor, and its cost if its threads share their data.
+/// gets its cost over each predecessor.
 pub fn generations_overview(all: &[Group], max_rows: usize) -> Vec<Block> {
     /// More columns than this would not fit a terminal.
     const MAX_GROUPS: usize = 3;
@@ -57,38 +77,20 @@ pub fn generations_overview(all: &[Group], max_rows: usize) -> Vec<Block> {
         all.iter().filter_map(|group| Some((group, &group.sensitivity.as_ref()?.generations[..])));
     let projections: Vec<_> = projections.filter(|(_, costs)| !costs.is_empty()).collect();
     let block = |groups: &[(&Group, &[GenerationCost])]| {
-        let is_alone = all.len() == 1;
-        let names = groups.iter().map(|(group, _)| elide(super::name(group, all), 60 / groups.len()));
-        let head = match is_alone {
-            true => {
-                ["over this host", "over its predecessor", "over host, if shared"].map(String::from).into()
-            }
-            false => Vec::from_iter(names),
-        };
-        let mut table = Table::new(&["generation"], &[&["thread's cache".into()], &head[..]].concat());
         let hosts = newest(groups[0].1, max_rows);
-        for host in &hosts {
-            let cost_in = |costs: &[GenerationCost], sharing| {
-                costs.iter().find(|cost| cost.name == host.name && cost.sharing == sharing).map(cost_cell)
-            };
-            let mut cells = vec![Some(bytes(host.cache_bytes as f64))];
-            cells.extend(groups.iter().map(|(_, costs)| cost_in(costs, Sharing::Private)));
-            if is_alone {
-                cells.push(Some(
-                    host.over_predecessor.as_ref().map_or(String::new(), |over| times(over.cost_ratio)),
-                ));
-                cells.push(cost_in(groups[0].1, Sharing::Shared));
-            }
-            table.push_named(&marked_title(host), cells);
-        }
-        let footnote =
-            if hosts.iter().any(|host| host.unconfirmed) { " * has an unconfirmed cache size." } else { "" };
-        let note = format!("Modelled, if threads share no data. Ranges are 95% intervals.{footnote}");
-        let title = if is_alone {
-            "Projected CPU time of a request"
+        let (title, table) = if all.len() == 1 {
+            ("Projected CPU time of a request", overview_of_one(&hosts, groups[0].1))
         } else {
-            "Projected CPU time of a request, over that as recorded"
+            let names = groups.iter().map(|(group, _)| elide(super::name(group, all), 70 / groups.len()));
+            let mut table = Table::new(&["generation"], &Vec::from_iter(names));
+            for host in &hosts {
+                let cells =
+                    groups.iter().map(|(_, costs)| answers(costs).find(|cost| cost.name == host.name));
+                table.push_named(&marked_title(host), cells.map(|cost| cost.map(cost_cell)));
+            }
+            ("Projected CPU time of a request, over that as recorded", table)
         };
+        let note = overview_note(&hosts, &Vec::from_iter(groups.iter().map(|(_, costs)| *costs)));
         Block::new(title, table.without_empty_columns(), &[note])
     };
     projections.chunks(MAX_GROUPS).map(block).collect()
@@ -120,14 +122,15 @@ fn generations_block(sensitivity: &Sensitivity) -> Block {
     let (head, cells): (Vec<&str>, Vec<Cell>) = all_columns.into_iter().filter(has_values).unzip();
     let mut table = Table::new(&["generation", "hot data"], &head);
     let mut costs: Vec<_> = sensitivity.generations.iter().collect();
-    costs.sort_by_key(|cost| (cost.sharing != Sharing::Private, Reverse(cost.threads)));
+    costs.sort_by_key(|cost| {
+        (cost.sharing != Sharing::Measured, cost.sharing == Sharing::Shared, Reverse(cost.threads))
+    });
     for cost in costs {
-        let sharing = if cost.sharing == Sharing::Private { "private" } else { "shared" };
         let figures = cells.iter().map(|cell| cell(cost).unwrap_or(ABSENT.into()));
-        table.push([marked_title(cost), sharing.into()].into_iter().chain(figures));
+        table.push([marked_title(cost), serde_name(cost.sharing)].into_iter().chain(figures));
     }
     let measured = sensitivity.generations.iter().any(|cost| cost.measured_ratio.is_some());
-    let mut notes = vec!["Cache is one thread's L2 and L3, if its hot data is its own or shared by all. * rests on an unconfirmed figure.".into()];
+    let mut notes = vec!["Cache is one thread's L2 and L3, if its hot data is shared as measured, is its own, or is shared by all. * rests on an unconfirmed figure.".into()];
     notes.extend(sensitivity.watch.as_ref().map(|_| {
         "Cost is a request's CPU time over that on this host. Misses are for a request, and come from the miss curve: none was counted.".into()
     }));
@@ -147,7 +150,7 @@ fn routes_block(sensitivity: &Sensitivity) -> Block {
     /// Each generation is a wide column, so more than this would not fit a terminal.
     const MAX_GENERATIONS: usize = 3;
     let mut hosts: Vec<_> =
-        with_private_data(&sensitivity.generations).filter(|cost| cost.basis == Basis::Projected).collect();
+        answers(&sensitivity.generations).filter(|cost| cost.basis == Basis::Projected).collect();
     hosts.sort_by_key(|cost| Reverse(cost.threads));
     let mut sizes = BTreeSet::new();
     hosts.retain(|cost| sizes.insert(cost.cache_bytes) && sizes.len() <= MAX_GENERATIONS);
@@ -157,7 +160,7 @@ fn routes_block(sensitivity: &Sensitivity) -> Block {
     let mut table = Table::new(&["route"], &head);
     for route in &sensitivity.routes {
         let cost_on = |host: &&GenerationCost| {
-            with_private_data(&route.generations).find(|cost| cost.name == host.name).map(cost_cell)
+            answers(&route.generations).find(|cost| cost.name == host.name).map(cost_cell)
         };
         let cold = cold_head.map(|_| route.cold_ratio.map(times));
         let cpu = [Some(nanoseconds(route.warm_cpu_ns))];
@@ -167,7 +170,7 @@ fn routes_block(sensitivity: &Sensitivity) -> Block {
         "Projected cost of each route",
         table,
         &[
-            "For private data, under this mix of routes. A route that was too rare in the experiment is left out.",
+            "With data shared as in the overview, under this mix of routes. A route that was too rare in the experiment is left out.",
         ],
     )
 }
@@ -216,6 +219,9 @@ fn experiment_notes(sensitivity: &Sensitivity) -> Vec<String> {
             sensitivity.cold_ratio.map_or(String::new(), |cold| format!("Cold ratio {}. ", times(cold)));
         lines.push(format!("{cold}Working set {}. Intervals are 95%.", size(working_set)));
     }
+    lines.extend(sensitivity.private_bytes.zip(sensitivity.shared_bytes).map(|(private, shared)| {
+        format!("A thread has {} of it to itself, and shares {}.", size(private), size(shared))
+    }));
     lines.extend(sensitivity.watch.iter().flat_map(watch_notes));
     let sizes = [
         (sensitivity.sizes.by_time, "time"),

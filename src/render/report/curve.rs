@@ -1,10 +1,11 @@
 //! Draws the chart of a request's CPU cost against the cache that one thread has. A marker shows the cache
 //! per thread of each generation (model of server).
 
-use super::cache::newest;
-use crate::analysis::{Group, Sensitivity};
+use super::hosts::newest;
+use crate::analysis::{GenerationCost, Group, Sensitivity};
 use crate::model::Estimate;
 use crate::model::units::{bytes, figure};
+use crate::profiles::Sharing;
 use crate::render::document::{Axis, Chart, Point, Series};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,24 +14,11 @@ const CAPTION: &str = "The horizontal axis is one thread's L2 and L3. 1× is the
     recorded, and a band is a 95% interval. Each generation is marked at what a thread gets if it shares no data.";
 const HEIGHT_PX: u32 = 300;
 
-/// The round number (1, 2 or 5 times a power of ten) that divides `span` into six steps or fewer.
-fn round_step(span: f64) -> f64 {
-    let min_step = span / 6.0;
-    let decade = 10f64.powf(min_step.log10().floor());
-    [1.0, 2.0, 5.0]
-        .map(|digit| digit * decade)
-        .into_iter()
-        .find(|&step| step >= min_step)
-        .unwrap_or(10.0 * decade)
-}
-
 fn cost_axis(ratios: impl Iterator<Item = Estimate> + Clone) -> Axis {
     let bottom = ratios.clone().map(|ratio| ratio.low).fold(1.0, f64::min);
     // A very wide confidence band runs off the top, so that it does not flatten the curve.
     let top = 1.05 * ratios.map(|ratio| ratio.high.min(1.5 * ratio.value)).fold(1.2, f64::max);
-    let step = round_step(top - bottom);
-    let ticks = (0..8).map(|steps| ((bottom / step).floor() + f64::from(steps)) * step);
-    Axis::linear(bottom - 0.04 * (top - bottom), top).with_ticks(ticks, |ratio| format!("{}×", figure(ratio)))
+    Axis::linear(bottom - 0.04 * (top - bottom), top).with_round_ticks(|ratio| format!("{}×", figure(ratio)))
 }
 
 fn series(name: &str, sensitivity: &Sensitivity) -> Series {
@@ -55,8 +43,12 @@ pub fn chart(groups: &[Group], max_generations: usize) -> Option<Chart> {
         .collect();
     let points = curves.iter().flat_map(|(_, sensitivity)| &sensitivity.curve);
     let mut titles_by_size = BTreeMap::<u64, BTreeSet<&str>>::new();
-    for cost in curves.iter().flat_map(|(_, sensitivity)| newest(&sensitivity.generations, max_generations)) {
-        titles_by_size.entry(cost.cache_bytes).or_default().insert(&cost.title);
+    for (_, Sensitivity { generations, .. }) in &curves {
+        let shown = newest(generations, max_generations);
+        let is_shown = |cost: &&GenerationCost| shown.iter().any(|host| host.name == cost.name);
+        for cost in generations.iter().filter(|cost| cost.sharing == Sharing::Private).filter(is_shown) {
+            titles_by_size.entry(cost.cache_bytes).or_default().insert(&cost.title);
+        }
     }
     let sizes = points.clone().map(|point| point.cache_bytes).chain(titles_by_size.keys().copied());
     // The axis runs on past the last marker, to leave room for its label.

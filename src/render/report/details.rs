@@ -1,6 +1,6 @@
 //! Lays out every figure of a report: the groups side by side, and then a section for each.
 
-use super::{cache, cpu, gaps, latency, samples};
+use super::{cache, cpu, gaps, latency, load, samples};
 use crate::analysis::{Group, Report, RouteCost};
 use crate::model::Event;
 use crate::model::units::{count, nanoseconds, percent, serde_name};
@@ -33,6 +33,7 @@ fn parts(group: &Group, report: &Report) -> Vec<Part> {
     parts.extend(request_cost_block(group, report).map(Part::Block));
     parts.extend(group.sensitivity.iter().flat_map(cache::blocks).map(Part::Block));
     parts.extend(latency::blocks(group, report).into_iter().map(Part::Block));
+    parts.extend(load::recorded_host_block(group).map(Part::Block));
     parts.extend(report.cost_recordings(group).filter_map(latency::heatmap).map(Part::Heatmap));
     parts.extend(samples::blocks(group, report).into_iter().map(Part::Block));
     parts.extend(recordings().flat_map(host::of_recording).map(Part::Block));
@@ -94,7 +95,7 @@ fn request_cost_block(group: &Group, report: &Report) -> Option<Block> {
         "Interrupts are the part of CPU that samples found in interrupts and softirqs.",
     ];
     notes.extend(stolen.as_deref());
-    if report.cost_recordings(group).any(|recording| recording.sensitivity.is_some()) {
+    if report.cost_recordings(group).any(|recording| recording.is_experiment) {
         notes.push(
             "These costs include the experiment's disturbance. `cachelens record` gives them without it.",
         );

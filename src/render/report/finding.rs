@@ -4,13 +4,13 @@
 //! The working set comes from the watch (hardware watchpoints on sampled cache lines) if one ran, and
 //! otherwise from timing requests after their cache was taken away.
 
-use super::cache::with_private_data;
 use super::cpu::{clear_leader, describe_culprit, work_name};
+use super::data::{describe_contention, describe_remedy};
 use super::latency::diagnosis;
 use super::waits::{describe_slow_peer, describe_stalls};
-use crate::analysis::{Basis, Bottleneck, Finding, GenerationCost, Group, Report, Sensitivity};
+use crate::analysis::{Basis, Bottleneck, Finding, GenerationCost, Group, Report, Sensitivity, answers};
 use crate::analysis::{SlowPeer, Work, WorstStalls};
-use crate::model::units::{bytes, nanoseconds, percent};
+use crate::model::units::{bytes, nanoseconds, percent, ratio};
 use crate::model::{Estimate, Method};
 use crate::render::words::{shorten, times, whole_percent};
 
@@ -24,12 +24,14 @@ pub fn findings(group: &Group, report: &Report) -> Vec<String> {
     let sentences = [
         describe_unreliable(&name, group, report),
         group.sensitivity.as_ref().map(|sensitivity| describe_cache(&name, sensitivity)),
+        group.sensitivity.as_ref().and_then(describe_remedy),
+        group.sensitivity.as_ref().and_then(describe_contention),
         stall.filter(|stall| stall.culprit.is_some()).map(describe_stalls),
         Some(describe_cpu(&name, group)),
         stall.filter(|stall| stall.culprit.is_none()).map(describe_stalls),
         describe_failures(group),
         report.cost_recordings(group).find_map(|found| SlowPeer::among(&found.peers)).map(describe_slow_peer),
-        describe_waiting(group),
+        describe_waiting(group, report),
     ];
     sentences.into_iter().flatten().collect()
 }
@@ -42,7 +44,7 @@ fn describe_unreliable(name: &str, group: &Group, report: &Report) -> Option<Str
 
 /// The group's longest stall. A cache experiment stalls requests itself, so its recordings are left out.
 pub fn stall<'r>(group: &Group, report: &'r Report) -> Option<&'r WorstStalls> {
-    let undisturbed = report.cost_recordings(group).filter(|recording| recording.sensitivity.is_none());
+    let undisturbed = report.cost_recordings(group).filter(|recording| !recording.is_experiment);
     undisturbed.filter_map(|recording| recording.worst_stalls.as_ref()).max_by_key(|stall| stall.longest_ns)
 }
 
@@ -99,9 +101,10 @@ fn describe_failures(group: &Group) -> Option<String> {
 }
 
 /// Says why the slowest route is slow, unless that is its own computing, which the CPU time already shows.
-fn describe_waiting(group: &Group) -> Option<String> {
+fn describe_waiting(group: &Group, report: &Report) -> Option<String> {
     let slowest = group.routes.iter().max_by(|a, b| a.wall_ns.mean.total_cmp(&b.wall_ns.mean))?;
-    let is_shown = group.sensitivity.is_none() && slowest.bottleneck != Some(Bottleneck::Computing);
+    let is_shown = report.cost_recordings(group).all(|recording| !recording.is_experiment)
+        && slowest.bottleneck != Some(Bottleneck::Computing);
     diagnosis(slowest, group.breakdown.culprits_of(&slowest.route)).filter(|_| is_shown)
 }
 
@@ -121,7 +124,7 @@ fn describe_cache(name: &str, sensitivity: &Sensitivity) -> String {
 
 /// The projection for the server generation with the most threads, taken to be the one that a fleet moves to.
 fn densest_generation(generations: &[GenerationCost]) -> Option<&GenerationCost> {
-    with_private_data(generations).max_by_key(|cost| cost.threads)
+    answers(generations).max_by_key(|cost| (cost.threads, !cost.is_what_if))
 }
 
 fn already_missing_clause(sensitivity: &Sensitivity) -> String {
@@ -151,7 +154,10 @@ fn clause_from_watch(sensitivity: &Sensitivity, working_set: Estimate) -> String
             if is_range { format!("from {:.2}× to {:.2}×", ratio.low, ratio.high) } else { times(ratio) };
         Some(format!(", and on {} is projected to cost {cost} what it does on {base}", host.title))
     });
-    format!("reuses {size} in each thread{finding}{}", forecast.unwrap_or_default())
+    let shared = sensitivity.shared_bytes.and_then(|shared| ratio(shared.value, working_set.value));
+    let shared =
+        shared.map_or(String::new(), |share| format!(", {} of it shared", whole_percent(share.min(1.0))));
+    format!("reuses {size} in each thread{shared}{finding}{}", forecast.unwrap_or_default())
 }
 
 fn clause_from_timing(sensitivity: &Sensitivity, working_set: Estimate, cold_ratio: Estimate) -> String {

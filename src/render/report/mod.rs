@@ -5,10 +5,13 @@ mod brief;
 mod cache;
 pub(super) mod cpu;
 mod curve;
+mod data;
 mod details;
 mod finding;
 mod gaps;
+mod hosts;
 pub(super) mod latency;
+mod load;
 mod page;
 mod samples;
 #[cfg(test)]

@@ -1,7 +1,7 @@
-//! Lays out the report as an HTML page: the findings and one chart, then each group's routes, code and
+//! Lays out the report as an HTML page: the findings and their charts, then each group's data, routes, code and
 //! flamegraph, and then the rest, folded away.
 
-use super::{cache, cpu, curve, details, gaps, with_findings};
+use super::{cache, cpu, curve, data, details, gaps, load, with_findings};
 use crate::analysis::{Culprit, Group, Report, Work};
 use crate::render::document::{Block, Chooser, Part, Section};
 use crate::render::flamegraph::{self, Layout};
@@ -19,10 +19,18 @@ pub fn html(report: &Report) -> Result<String> {
     document
         .parts
         .extend(cache::generations_overview(&report.groups, MAX_GENERATIONS).into_iter().map(Part::Block));
+    document.parts.extend(load::chart(&report.groups).map(Part::Chart));
     for group in &report.groups {
-        let mut parts = Vec::from_iter(chooser(group)?.map(Part::Chooser));
-        let for_cache = group.sensitivity.as_ref().map(|found| cache::culprits_block(found, MAX_FUNCTIONS));
-        parts.extend(for_cache.filter(Block::has_rows).map(Part::Block));
+        let for_cache = group.sensitivity.iter().flat_map(|found| {
+            [
+                load::overview(found, MAX_GENERATIONS),
+                data::brief_block(found, MAX_FUNCTIONS),
+                data::contention_block(found),
+                cache::culprits_block(found, MAX_FUNCTIONS),
+            ]
+        });
+        let mut parts = Vec::from_iter(for_cache.filter(Block::has_rows).map(Part::Block));
+        parts.extend(chooser(group)?.map(Part::Chooser));
         document.sections.push(Section::new(&group.title, parts));
         let graphs = group.other_profiles().into_iter();
         let graphs =

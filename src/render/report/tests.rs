@@ -17,7 +17,7 @@ proptest! {
 
     #[test]
     fn one_recording_fits_one_screen_whatever_its_names(
-        which in 0..4usize,
+        which in 0..6usize,
         name in "[a-z 日\\x1b]{1,200}",
         routes in 1..40u32,
         has_experiment: bool,

@@ -39,8 +39,8 @@ struct RecordingRow<'r> {
     label_names: Vec<String>,
     label_values: Vec<String>,
     meta: String,
-    /// The whole file in base64, for an experiment or `host --measure`, whose results can't be added up. The
-    /// string is empty for any other recording.
+    /// The whole file in base64, if it has results that can't be added up: an experiment, a miss curve or those of
+    /// `host --measure`. The string is empty for any other recording.
     whole: String,
 }
 
@@ -126,8 +126,9 @@ impl Fleet {
                 shard: stable_hash(&meta.id) as u32,
                 attempt: stable_hash(&crate::model::Meta::fresh().id),
             };
-            let store_whole_file = meta.experiment.is_some() || meta.memory.is_some();
-            if !store_whole_file {
+            let adds_up = meta.experiment.is_none() && meta.memory.is_none();
+            let store_whole_file = !adds_up || meta.watching.is_some();
+            if adds_up {
                 let (samples, stacks) = samples::to_rows(recording);
                 append(&mut rows.stacks, &stamp, stacks)?;
                 append(&mut rows.samples, &stamp, samples)?;

@@ -57,7 +57,7 @@ pub enum Grain {
 struct Unit {
     /// The unit's id, which is a hash of what its recordings have in common.
     unit: u64,
-    /// The number of the unit's recordings that are added up, which leaves out those stored whole.
+    /// The number of the unit's recordings that are added up, which leaves out experiments and memory benchmarks.
     summed: u64,
     hosts: usize,
     /// The metadata of the unit's newest recording, as JSON.
@@ -124,9 +124,13 @@ impl<'f> Query<'f> {
     }
 
     fn units(&self) -> Result<Vec<Unit>> {
-        let columns = "unit, countIf(whole = '') AS summed, uniqExact(host) AS hosts, argMax(meta, (whole = '', started, id)) AS newest, \
-             toUInt64(max(toUInt32(started)) - min(toUInt32(started))) AS span_s";
-        self.select(columns, "recordings", "GROUP BY unit")
+        // An ordinary recording is added up even if it is also stored whole, for its miss curve.
+        let adds_up = r#"position(meta, '"experiment":{') = 0 AND position(meta, '"memory":{') = 0"#;
+        let columns = format!(
+            "unit, countIf({adds_up}) AS summed, uniqExact(host) AS hosts, argMax(meta, ({adds_up}, started, id)) AS newest, \
+             toUInt64(max(toUInt32(started)) - min(toUInt32(started))) AS span_s"
+        );
+        self.select(&columns, "recordings", "GROUP BY unit")
     }
 
     /// The summed rows of the table `sums`, by unit.
@@ -221,7 +225,8 @@ impl<'f> Query<'f> {
             .iter()
             .take(MAX_WHOLE_FILES)
             .rev()
-            .map(|row| push::unpack(&row.whole))
+            // The costs of an ordinary recording are in the sums already, so only its miss curve is wanted.
+            .map(|row| push::unpack(&row.whole).map(|whole| whole.curve_as_experiment().unwrap_or(whole)))
             .collect::<Result<Vec<_>>>()?;
         if let Some(first) = recordings.first_mut().filter(|_| rows.len() > MAX_WHOLE_FILES) {
             first.meta.notes.push(format!(
@@ -246,6 +251,7 @@ fn merged_recording(unit: &Unit, by: Option<&str>) -> Result<Recording> {
         meta.host.name = format!("{} hosts", unit.hosts);
         meta.host.settings = BTreeMap::new();
     }
+    meta.watching = None;
     meta.merged = Some(Merged { recordings: unit.summed, hosts: unit.hosts, served: None });
     Ok(Recording { file: format!("{} recordings", unit.summed), meta, ..Recording::default() })
 }

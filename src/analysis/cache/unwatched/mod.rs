@@ -19,7 +19,7 @@ use super::{
 };
 use crate::model::units::bytes;
 use crate::model::{Estimate, Method, Observation, Recording};
-use crate::profiles::{Profiles, Sharing};
+use crate::profiles::{Generation, Profiles, Sharing};
 
 /// The points of the reported curve. At three to a doubling, they span a factor of 32 in cache size.
 const CURVE_POINTS: i32 = 16;
@@ -34,14 +34,15 @@ struct Scope<'m> {
 }
 
 impl Projector for Scope<'_> {
-    fn at(&self, sharing: Sharing, cache_bytes: f64) -> Projected {
+    fn on(&self, generation: &Generation, sharing: Sharing) -> Option<Projected> {
+        let cache_bytes = generation.cache_bytes(sharing)?;
         // The curve covers the data of all the disturbed threads, so private caches are added together.
         let cache_count = if sharing == Sharing::Private { self.measured.threads } else { 1.0 };
-        let (cost_ratio, reason) = cost(self.measured, self.route, cache_count * cache_bytes);
-        Projected { cost_ratio, misses_per_request: None, reason }
+        let (cost_ratio, reason) = cost(self.measured, self.route, cache_count * cache_bytes as f64);
+        Some(Projected { cache_bytes, cost_ratio, misses_per_request: None, reason })
     }
 
-    fn relative_cost(&self, _: f64, _: f64) -> Option<Estimate> {
+    fn relative_cost(&self, _: &Generation, _: &Generation, _: Sharing) -> Option<Estimate> {
         None
     }
 

@@ -26,7 +26,22 @@ fn is_near(touch: &Touch, ns: f64) -> bool {
 }
 
 /// Each route's share of the misses, indexed as `Evidence::routes` is and then by time step of the footprint.
-pub struct RouteShares(Vec<Vec<Share>>);
+#[derive(Clone)]
+pub struct ShareTable(Vec<Vec<Share>>);
+
+/// The routes' shares of all misses, and of those of private and of shared data.
+pub struct RouteShares {
+    pub all: ShareTable,
+    pub private: ShareTable,
+    pub shared: ShareTable,
+}
+
+/// A touch with the index of its route, or else with a weight for each route that it may be of.
+struct RoutedTouch<'t> {
+    touch: &'t Touch<'t>,
+    route: Option<usize>,
+    likely: &'t BTreeMap<usize, f64>,
+}
 
 /// Counts of the samples whose route is known, for each route index, by whole stack and by leaf function.
 #[derive(Default)]
@@ -42,7 +57,8 @@ impl RouteShares {
     pub fn of<'r>(recordings: &[&'r Recording], evidence: &Evidence<'r>) -> RouteShares {
         let Evidence { routes, touches, .. } = evidence;
         if routes.len() == 1 {
-            return RouteShares(vec![vec![Share { value: 1.0, error: 0.0 }; TIMES_NS.len()]]);
+            let all = ShareTable(vec![vec![Share { value: 1.0, error: 0.0 }; TIMES_NS.len()]]);
+            return RouteShares { private: all.clone(), shared: all.clone(), all };
         }
         let indices: HashMap<&str, usize> = routes.iter().map(|route| route.name.as_str()).zip(0..).collect();
         let route_of = |recording: &Recording, sample| indices.get(recording.route_of(sample)?).copied();
@@ -69,18 +85,34 @@ impl RouteShares {
         };
         let routed: Vec<_> = touches
             .iter()
-            .map(|touch| (touch, route_of(touch.recording, touch.sample), likely_routes(touch)))
+            .map(|touch| RoutedTouch {
+                touch,
+                route: route_of(touch.recording, touch.sample),
+                likely: likely_routes(touch),
+            })
             .collect();
+        let without = |is_shared: Option<bool>| {
+            let wanted = routed
+                .iter()
+                .filter(|routed| is_shared.is_none() || routed.touch.line.is_shared != is_shared);
+            ShareTable::of(&Vec::from_iter(wanted), &by_time)
+        };
+        RouteShares { all: without(None), private: without(Some(true)), shared: without(Some(false)) }
+    }
+}
 
-        let mut shares = vec![Vec::new(); routes.len()];
+impl ShareTable {
+    /// `by_time` has every route's share of the CPU time, which stands in where there is no touch.
+    fn of(routed: &[&RoutedTouch], by_time: &BTreeMap<usize, f64>) -> ShareTable {
+        let mut shares = vec![Vec::new(); by_time.len()];
         for &ns in TIMES_NS.iter() {
-            let near = || routed.iter().filter(|(touch, ..)| is_near(touch, ns));
-            let (mut bytes, mut inferred_bytes) = (vec![0.0; routes.len()], 0.0);
+            let near = || routed.iter().filter(|routed| is_near(routed.touch, ns));
+            let (mut bytes, mut inferred_bytes) = (vec![0.0; by_time.len()], 0.0);
             let spread = |bytes: &mut [f64], amount: f64, over: &BTreeMap<usize, f64>| {
                 let all: f64 = over.values().sum();
                 over.iter().for_each(|(&route, weight)| bytes[route] += amount * weight / all);
             };
-            for (touch, route, likely) in near() {
+            for RoutedTouch { touch, route, likely } in near() {
                 match route {
                     Some(route) => bytes[*route] += touch.bytes,
                     None => {
@@ -90,17 +122,17 @@ impl RouteShares {
                 }
             }
             if near().next().is_none() {
-                spread(&mut bytes, 1.0, &by_time);
+                spread(&mut bytes, 1.0, by_time);
             }
             let all = bytes.iter().sum::<f64>();
-            let count = effective_count(near().map(|(touch, ..)| touch.bytes));
+            let count = effective_count(near().map(|routed| routed.touch.bytes));
             let observations = 1.0 / (1.0 / count + (inferred_bytes / all).powi(2) / INFERRED_OBSERVATIONS);
             shares
                 .iter_mut()
                 .zip(bytes)
                 .for_each(|(route_shares, bytes)| route_shares.push(Share::of(bytes / all, observations)));
         }
-        RouteShares(shares)
+        ShareTable(shares)
     }
 
     /// A route's share of the misses in a cache that a thread fills in this much CPU time.

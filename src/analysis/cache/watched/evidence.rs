@@ -4,6 +4,7 @@
 
 use super::miss_curve::code_bytes;
 use super::missing_code::MissingCode;
+use super::parts::Parts;
 use super::sample::LineSample;
 use super::touch::{self, Touch};
 use crate::analysis::cache::curve::Fits;
@@ -37,6 +38,10 @@ pub struct Evidence<'r> {
     pub sample: LineSample,
     /// The first touches for which a stack was recorded.
     pub touches: Vec<Touch<'r>>,
+    /// The touched lines, by their kind of data and by their sharing.
+    pub parts: Parts<'r>,
+    /// The mean number of CPUs that the target kept busy.
+    pub busy_cpus: f64,
     /// The functions that miss on this host, whose CPU time caps the cost of a miss.
     pub missing_code: Option<MissingCode>,
     pub miss_times: MissTimes,
@@ -146,7 +151,8 @@ impl<'r> Evidence<'r> {
     pub fn of(recordings: &[&'r Recording], timing: Option<Timing<'r>>) -> Option<Evidence<'r>> {
         let lines: Vec<&WatchedLine> = recordings.iter().flat_map(|recording| &recording.watched).collect();
         let median_of = |field: fn(&WatchMeasurements) -> f64| median(watchings(recordings).map(field));
-        let costs = costs::by_route(recordings, &Totals::of_all(recordings));
+        let totals = Totals::of_all(recordings);
+        let costs = costs::by_route(recordings, &totals);
         let mut routes = timing.as_ref().map_or_else(|| routes_of(&costs), Timing::routes);
         routes.retain(|route| route.share > 0.0 && route.cpu_ns > 0.0);
         routes.sort_by(|a, b| (b.share * b.cpu_ns).total_cmp(&(a.share * a.cpu_ns)));
@@ -156,6 +162,12 @@ impl<'r> Evidence<'r> {
         let touches = touch::touches(recordings, &sample);
         Some(Evidence {
             missing_code: MissingCode::of(recordings, &touches),
+            parts: Parts::of(&lines, &sample, &touches),
+            busy_cpus: totals
+                .quantities
+                .target_alone_ns()
+                .and_then(|ns| ratio(ns, totals.duration_ns()))
+                .unwrap_or(0.0),
             sample,
             touches,
             miss_times: MissTimes { dependent_ns, streamed_ns: streamed_ns.clamp(0.1, dependent_ns) },

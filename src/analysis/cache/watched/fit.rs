@@ -160,9 +160,14 @@ impl Fit {
         }
     }
 
+    /// The best fit to `observed` with these components, each moved or dropped as need be. None is added.
+    pub fn adjusted(&self, observed: &[Observed]) -> Fit {
+        self.resized(observed).refined(observed)
+    }
+
     /// The best fit to `observed` that a greedy search reaches from this fit's components.
     pub fn refitted(&self, observed: &[Observed]) -> Fit {
-        let mut fit = self.resized(observed).refined(observed);
+        let mut fit = self.adjusted(observed);
         while fit.components.len() < MAX_COMPONENTS {
             let steps = (0..(observed.len() + 2 * COARSE_STEPS).min(TIMES_NS.len())).step_by(COARSE_STEPS);
             let added = steps.flat_map(|step| [AccessPattern::Random(step), AccessPattern::Cycle(step)]);
@@ -186,7 +191,8 @@ impl Fit {
         Fit::sized(self.components.clone(), observed)
     }
 
-    pub fn footprint(&self, steps: usize) -> Footprint {
+    /// The bytes that each step adds.
+    pub fn growth(&self) -> impl Iterator<Item = f64> {
         let in_step = |step: usize| -> f64 {
             self.components
                 .iter()
@@ -194,6 +200,10 @@ impl Fit {
                 .map(|(component, bytes)| bytes * component.shares()[step])
                 .sum()
         };
-        Footprint::from_growth((0..steps).map(in_step))
+        (0..TIMES_NS.len()).map(in_step)
+    }
+
+    pub fn footprint(&self, steps: usize) -> Footprint {
+        Footprint::from_growth(self.growth().take(steps))
     }
 }

@@ -52,6 +52,13 @@ impl Footprint {
         Footprint(self.0.iter().zip(&other.0).map(|(own, more)| own + more).collect())
     }
 
+    /// The footprint of some of this data. `share` gives its share of the bytes that each step adds.
+    pub fn part(&self, share: impl Fn(usize) -> f64) -> Footprint {
+        Footprint::from_growth(
+            (0..self.steps()).map(|step| share(step) * (self.0[step] - self.start_bytes(step))),
+        )
+    }
+
     pub fn scaled(&self, factor: f64) -> Footprint {
         Footprint(self.0.iter().map(|bytes| bytes * factor).collect())
     }
@@ -80,6 +87,10 @@ impl Footprint {
     /// How fast the footprint grows in a step, in bytes for each nanosecond.
     pub fn slope(&self, step: usize) -> f64 {
         ((self.0[step] - self.start_bytes(step)) / step_length_ns(step)).max(0.0)
+    }
+
+    pub fn last_slope(&self) -> f64 {
+        self.slope(self.steps() - 1)
     }
 
     /// The bytes touched in this much CPU time. Beyond its last step, the footprint stays level.

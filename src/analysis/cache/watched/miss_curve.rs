@@ -43,14 +43,10 @@ impl MissCurve {
             None => {
                 let left =
                     (self.resident_bytes - cache_bytes) / (self.resident_bytes - self.footprint.end_bytes());
-                self.last_slope() * left.powf(self.tail_exponent)
+                self.footprint.last_slope() * left.powf(self.tail_exponent)
             }
         };
         slope / LINE_BYTES as f64
-    }
-
-    fn last_slope(&self) -> f64 {
-        self.footprint.slope(self.footprint.steps() - 1)
     }
 
     /// The least cache with which the misses that more cache would remove are negligible.
@@ -61,7 +57,7 @@ impl MissCurve {
             Some(step) => Knee { bytes: footprint.start_bytes(step), ns: step_start_ns(step) },
             None => {
                 let beyond_bytes = (self.resident_bytes - footprint.end_bytes()).max(0.0);
-                let fallen = 1.0 - (level / self.last_slope()).powf(1.0 / self.tail_exponent);
+                let fallen = 1.0 - (level / self.footprint.last_slope()).powf(1.0 / self.tail_exponent);
                 Knee { bytes: footprint.end_bytes() + fallen * beyond_bytes, ns: footprint.end_ns() }
             }
         }

@@ -26,7 +26,7 @@ pub struct MissingCode {
 impl MissingCode {
     /// Returns `None` with too few CPU samples, or no misses.
     pub fn of(recordings: &[&Recording], touches: &[Touch]) -> Option<MissingCode> {
-        let missed = || touches.iter().filter(|touch| touch.stratum != Stratum::Cached);
+        let missed = || touches.iter().filter(|touch| touch.line.stratum != Stratum::Cached);
         let mut counts = HashMap::<&Frame, usize>::new();
         for function in missed().filter_map(Touch::function) {
             *counts.entry(function).or_default() += 1;

@@ -6,7 +6,11 @@
 //! computed in many Monte Carlo *draws*, which give its interval. `docs/sensitivity.md` follows one example
 //! through these steps.
 
+mod biases;
 mod blame;
+mod contention;
+mod data;
+mod domain;
 mod evidence;
 mod fit;
 mod footprint;
@@ -14,32 +18,38 @@ mod miss_cost;
 mod miss_curve;
 mod missing_code;
 mod model;
+mod parts;
 mod recapture;
 mod sample;
+mod scope;
 mod steering;
 mod stratum;
 #[cfg(test)]
 mod tests;
 mod touch;
+mod under_load;
 mod words;
 
+pub use contention::ContendedLine;
+pub use data::{DataCost, Target};
 pub use miss_cost::MissCostSource;
 pub use steering::WatchProgress;
 
 use super::doubt::Doubt;
-use super::projection::{self, Projected, Projector};
+use super::projection;
 use super::{
-    DependentSample, Finding, FootprintPoint, Point, RouteSensitivity, Sensitivity, Status, WatchSummary,
+    DependentSample, Finding, FootprintPoint, RouteSensitivity, Sensitivity, Status, WatchSummary,
     experiments, watchings,
 };
+use crate::analysis::load::Traffic;
 use crate::model::units::bytes;
 use crate::model::{Estimate, Method, Observation, Recording};
-use crate::profiles::{Profiles, Sharing};
+use crate::profiles::{Generation, Profiles};
 use blame::RouteShares;
 use evidence::{Evidence, Timing};
 use footprint::TIMES_NS;
-use miss_curve::{MAX_CACHE_BYTES, MIN_CACHE_BYTES};
-use model::{Draw, Model, SURELY_SMALL_BYTES};
+use model::{Model, SURELY_SMALL_BYTES};
+use scope::{Composed, Scope};
 
 /// The fewest watched lines that give an answer. The value is a judgement: with fewer, the bootstrap's
 /// intervals are themselves unreliable.
@@ -52,100 +62,17 @@ const SURELY_LARGE_BYTES: f64 = 8.0 * 1024.0 * 1024.0;
 /// A working set is vague if its interval spans this factor, which is more than the whole range of a thread's
 /// cache across the host generations.
 const VAGUE_SIZE_FACTOR: f64 = SURELY_LARGE_BYTES / SURELY_SMALL_BYTES;
-/// The reported curve's points for each doubling of cache size. The footprint has the same resolution in
-/// time.
-const CURVE_POINTS_IN_A_DOUBLING: f64 = 4.0;
 /// A route's curve has one point in this many, since there can be a thousand routes.
 const ROUTE_CURVE_STRIDE: usize = 2;
 
-/// The figures for all requests, or for one route's.
-struct Scope<'m> {
-    model: &'m Model,
-    evidence: &'m Evidence<'m>,
-    /// The route's index in `evidence.routes`, with every route's share of the misses. `None` means all
-    /// requests.
-    route: Option<(usize, &'m RouteShares)>,
-    /// Whether the watch saw too little to say at what size the misses end.
-    size_is_vague: bool,
-}
-
-impl Scope<'_> {
-    /// This route's miss rate over the whole program's, in a cache of this size. It is 1 for all requests.
-    fn relative_miss_rate(&self, draw: &Draw, cache_bytes: f64) -> f64 {
-        let Some(((index, shares), all_ns)) = self.route.zip(self.evidence.request_ns()) else { return 1.0 };
-        let route = &self.evidence.routes[index];
-        let filled_ns = draw.curve.footprint.ns_to(cache_bytes);
-        shares.at(index, filled_ns).moved_by(draw.route_share_errors())
-            / (route.share * route.cpu_ns / all_ns)
-    }
-
-    fn miss_rate(&self, draw: &Draw, cache_bytes: f64) -> f64 {
-        draw.miss_rate(cache_bytes) * self.relative_miss_rate(draw, draw.usable_bytes(cache_bytes))
-    }
-
-    fn cost_ratio(&self, draw: &Draw, cache_bytes: f64) -> f64 {
-        if self.route.is_none() {
-            return draw.cost_ratio(cache_bytes);
-        }
-        draw.cost_of(
-            self.miss_rate(draw, cache_bytes)
-                - draw.host_miss_rate * self.relative_miss_rate(draw, draw.host_bytes),
-        )
-    }
-
-    /// Converts a rate for each nanosecond of CPU time into a count for each request.
-    fn per_request(&self, rate: impl Fn(&Draw) -> f64) -> Option<Estimate> {
-        let request_ns = self.warm_ns()?;
-        Some(self.model.mean(|draw| rate(draw) * request_ns * draw.request_time_bias()))
-    }
-
-    fn point(&self, cache_bytes: f64) -> Point {
-        Point {
-            cache_bytes: cache_bytes as u64,
-            cost_ratio: self.model.mean(|draw| self.cost_ratio(draw, cache_bytes)),
-            misses_per_request: self.per_request(|draw| self.miss_rate(draw, cache_bytes)),
-        }
-    }
-
-    fn curve(&self, step: usize) -> Vec<Point> {
-        let sizes =
-            (0..).step_by(step).map(|n| MIN_CACHE_BYTES * (n as f64 / CURVE_POINTS_IN_A_DOUBLING).exp2());
-        sizes.take_while(|&bytes| bytes <= MAX_CACHE_BYTES).map(|bytes| self.point(bytes)).collect()
-    }
-}
-
-impl Projector for Scope<'_> {
-    /// The curve is one thread's, so sharing only decides how much cache that thread has.
-    fn at(&self, _: Sharing, cache_bytes: f64) -> Projected {
-        let Point { cost_ratio, misses_per_request, .. } = self.point(cache_bytes);
-        Projected { cost_ratio: Some(cost_ratio), misses_per_request, reason: None }
-    }
-
-    fn relative_cost(&self, cache_bytes: f64, base_bytes: f64) -> Option<Estimate> {
-        let cost = |bytes| self.model.mean(|draw| self.cost_ratio(draw, bytes)).value;
-        let paired =
-            self.model.mean(|draw| self.cost_ratio(draw, cache_bytes) / self.cost_ratio(draw, base_bytes));
-        let (mut low, mut high) = (paired.low, paired.high);
-        // With a vague working set, every miss of the smaller cache may be gone in the larger one, however
-        // few of the draws say so. The interval is widened to allow for that.
-        let most_over_largest_cache = |bytes| {
-            self.model.mean(|draw| self.cost_ratio(draw, bytes) / self.cost_ratio(draw, MAX_CACHE_BYTES)).high
-        };
-        if self.size_is_vague && cache_bytes < base_bytes {
-            high = high.max(most_over_largest_cache(cache_bytes));
-        } else if self.size_is_vague && cache_bytes > base_bytes {
-            low = low.min(1.0 / most_over_largest_cache(base_bytes));
-        }
-        Some(Estimate::new(cost(cache_bytes) / cost(base_bytes), low, high))
-    }
-
-    fn warm_ns(&self) -> Option<f64> {
-        self.route.map_or(self.evidence.request_ns(), |(index, _)| Some(self.evidence.routes[index].cpu_ns))
-    }
-}
-
-/// Fills in `result` from recordings that were all watched.
-pub(super) fn describe(result: &mut Sensitivity, recordings: &[&Recording], profiles: &Profiles) {
+/// Fills in `result` from recordings that were all watched. `traffic` is for the projections under load.
+pub(super) fn describe(
+    result: &mut Sensitivity,
+    recordings: &[&Recording],
+    traffic: Option<&Traffic>,
+    profiles: &Profiles,
+) {
+    result.contended_lines = contention::lines(recordings);
     let timing = Timing::of(recordings, &mut result.rounds);
     let has_steps =
         |recording: &&Recording| recording.observations.iter().any(|o| matches!(o, Observation::Step(_)));
@@ -166,9 +93,25 @@ pub(super) fn describe(result: &mut Sensitivity, recordings: &[&Recording], prof
     if result.reason.is_some() {
         return;
     }
-    add_figures(result, recordings, &evidence, &model, working_set, profiles);
+    // A single touch in a huge stratum can outweigh all the others, so touches count by their effective
+    // number.
+    let size_is_vague = working_set.high > VAGUE_SIZE_FACTOR * working_set.low
+        || evidence.sample.effective_touches < MIN_TOUCHED as f64;
+    let composed = &Composed::of(&model, &profiles.generations);
+    let all = Scope { model: &model, evidence: &evidence, composed, route: None, size_is_vague };
+    result.status = Status::Measured;
+    result.working_set_bytes = Some(working_set);
+    add_figures(result, recordings, all, profiles);
+    if let Some(traffic) = traffic {
+        let recorded =
+            recordings[0].meta.host.generation.as_ref().and_then(|name| profiles.generation(name).ok());
+        under_load::add_to(&mut result.generations, &all, traffic, recorded, profiles);
+    }
     let was_disturbed = experiments(recordings).any(|experiment| experiment.latency.limit_ns.is_some());
     result.caveats = caveats(&evidence, &model, doubt.filter(|_| was_disturbed), profiles);
+    result.caveats.extend((traffic.is_none() && evidence.request_ns().is_some()).then(|| {
+        "Too few undisturbed requests were timed to project latency; add a recording from `cachelens record`.".into()
+    }));
 }
 
 /// Why the watched lines give no size that can be relied on.
@@ -185,26 +128,20 @@ fn size_doubt(evidence: &Evidence, model: &Model, working_set: Estimate) -> Opti
     }
 }
 
-fn add_figures(
-    result: &mut Sensitivity,
-    recordings: &[&Recording],
-    evidence: &Evidence,
-    model: &Model,
-    working_set: Estimate,
-    profiles: &Profiles,
-) {
-    result.status = Status::Measured;
-    result.working_set_bytes = Some(working_set);
-    // A single touch in a huge stratum can outweigh all the others, so touches count by their effective
-    // number.
-    let size_is_vague = working_set.high > VAGUE_SIZE_FACTOR * working_set.low
-        || evidence.sample.effective_touches < MIN_TOUCHED as f64;
-    let all = Scope { model, evidence, route: None, size_is_vague };
+fn add_figures(result: &mut Sensitivity, recordings: &[&Recording], all: Scope, profiles: &Profiles) {
+    let Scope { model, evidence, .. } = all;
     let cold_ratios = evidence.timing.as_ref().map(Timing::cold_ratios).unwrap_or_default();
     result.cold_ratio = cold_ratios.get(&None).copied();
     result.curve = all.curve(1);
     result.generations = projection::project(&all, &profiles.generations);
     result.assumptions = projection::ASSUMPTIONS.into();
+    if evidence.parts.knows_sharing() {
+        result.private_bytes = Some(model.median(|draw| draw.working_set.bytes - draw.shared_bytes));
+        result.shared_bytes = Some(model.median(|draw| draw.shared_bytes));
+    }
+    if let Some((target, data)) = data::rank(&all, profiles) {
+        (result.target, result.data) = (Some(target), data);
+    }
 
     let shares = RouteShares::of(recordings, evidence);
     for (index, route) in evidence.routes.iter().enumerate() {
@@ -265,6 +202,18 @@ fn caveats(
         caveats.push(format!(
             "It was still touching new lines after {seen}, when the longest watches ended. Beyond that the curve is extrapolated."
         ));
+    }
+    if !evidence.parts.knows_sharing() && evidence.parts.kinds.iter().any(|kind| kind.data.is_some()) {
+        caveats.push(
+            "Sharing was not measured, which takes two busy workers, so all data counts as private.".into(),
+        );
+    }
+    let runs_alone = |host: &Generation| host.domain().is_some_and(|domain| domain.workers_per_core < 2.0);
+    if profiles.generations.iter().any(|host| host.is_what_if && host.speed.is_none() && runs_alone(host)) {
+        caveats.push(
+            "A thread that has a core to itself runs faster, which is not modelled; give that as ipc=."
+                .into(),
+        );
     }
     if evidence.timing.is_none() && model.source() == MissCostSource::Latency {
         caveats.push(match rounds_doubt {

@@ -5,133 +5,27 @@
 //! figure's value comes from those draws as they are. Its interval comes from the same draws with a random
 //! amount of each of the method's biases added. A ratio of two figures is taken within each draw, so common
 //! errors cancel.
-//!
-//! The *footprint* is the distinct bytes that a thread touches in a given CPU time. The *survey* times reads
-//! of sampled lines, to find which are in this host's cache. A bias range that names no source is a
-//! judgement. The `nginx-sizes`, `proxy-misses` and `contention` checks of `cargo xtask validate` test the
-//! resulting intervals.
 
+use super::biases::{
+    Biases, EVICTION_BIAS, SMALL_SAMPLE_TOUCHES, STALL_BIAS, TIME_BIAS, log_uniform, log_uniform_around_one,
+};
+use super::domain::{Fill, Workers};
 use super::evidence::{Evidence, Timing};
 use super::footprint::Footprint;
 use super::miss_cost::{self, LIKELY_MAX_MISS_TIME_SHARE, MAX_MISS_TIME_SHARE, MissCostSource};
 use super::miss_curve::{Knee, MissCurve};
+use super::parts::{Shares, Split};
 use super::sample::Resampled;
 use crate::analysis::cache::curve::CostCurve;
 use crate::analysis::cache::recovery::{self, Progress};
-use crate::analysis::statistics::{interval, median, ratio, resample, standard_normal};
+use crate::analysis::statistics::{interval, median, ratio, resample};
 use crate::model::{Estimate, LINE_BYTES};
-use std::ops::Range;
 
 /// The CPU time assumed for a request where none was measured, about that of a proxy's request. The model
 /// takes the code to run again this often.
 const ASSUMED_REQUEST_NS: f64 = 100e3;
 /// A working set of this size fits in a thread's share of cache on Gen 13, which is 1.5 MiB.
 pub const SURELY_SMALL_BYTES: f64 = 1024.0 * 1024.0;
-
-/// Multiplies the data's size. The correction for a line's unwatched words errs by up to an eighth, which a
-/// test in `words` checks, and prefetchers fill some lines that are never touched.
-const SIZE_BIAS: Range<f64> = 0.89..1.18;
-/// A bootstrap understates the error of a small sample. The extra error in the logarithm of a size has a
-/// standard deviation of this number over the effective number of touches, and of 1 at most. The value comes
-/// from the scatter of the known sizes that `cargo xtask validate` measures.
-const SMALL_SAMPLE_TOUCHES: f64 = 10.0;
-/// Multiplies the code's size, which is Chao's estimate from timer samples and so only a lower bound.
-const CODE_BIAS: Range<f64> = 1.0..2.5;
-/// The kernel's data can't be watched. It is taken to be up to this many times the kernel's code.
-const MAX_KERNEL_DATA: f64 = 1.5;
-/// The shapes of the miss curve beyond the footprint that was measured: from a scan whose misses stay level,
-/// to misses that end almost at once.
-const TAIL_EXPONENTS: Range<f64> = 0.1..100.0;
-/// Multiplies a cache's size. A real cache acts as a smaller LRU one through conflicts, and as a slightly
-/// larger one by resisting scans.
-const USABLE_CACHE: Range<f64> = 0.8..1.1;
-/// The survey catches this host's misses at only one point of the curve, and more often too few than too
-/// many. This multiplies the odds of a miss, so that no draw has more misses than touches.
-const HOST_MISS_BIAS: Range<f64> = 0.8..1.5;
-/// The most lines that the survey wrongly finds outside the cache, for each that it finds inside, as when a
-/// busy host slows a read. Such a host has given 0.15 for a chase that fits in its L2.
-const MAX_FALSE_MISSES: f64 = 0.2;
-/// Multiplies a measured time, which under probes and on a host whose speed drifts is good to about a fifth.
-const TIME_BIAS: Range<f64> = 0.8..1.25;
-/// Multiplies the cost of a miss from evictions, which is an average over all the evicted lines, code and
-/// page tables among them. The lines that a smaller cache loses may be prefetched ones, which cost a third of
-/// that average in the scan of `cargo xtask validate contention`.
-const EVICTION_BIAS: Range<f64> = 0.3..TIME_BIAS.end;
-/// Multiplies the cost of a miss from stall counts. They include waits for L2 and L3, so they read high.
-const STALL_BIAS: Range<f64> = 0.4..1.1;
-
-/// One draw's value for each systematic error of the method.
-#[derive(Clone, Copy)]
-struct Biases {
-    size: f64,
-    /// The error that the bootstrap leaves out of a small sample, in standard deviations.
-    small_sample_error: f64,
-    code: f64,
-    kernel_data: f64,
-    tail_exponent: f64,
-    usable_cache: f64,
-    host_misses: f64,
-    /// The lines that the survey wrongly found outside the cache, for each that it found inside.
-    false_misses: f64,
-    request_time: f64,
-    /// The quantile of the cost of a miss within its range, from 0 to 1. `None` gives the likeliest cost.
-    miss_cost: Option<f64>,
-    /// The error of each route's share of the misses, in standard errors.
-    route_share: f64,
-    /// Whether to add the data that could be in use although no watchpoint saw it touched.
-    adds_overlooked: bool,
-}
-
-/// The value at this quantile of a log-uniform distribution over `range`.
-fn log_uniform(range: &Range<f64>, quantile: f64) -> f64 {
-    range.start * (range.end / range.start).powf(quantile)
-}
-
-/// Like `log_uniform`, but with the median at 1, so that a long tail on one side does not thin the other.
-fn log_uniform_around_one(range: &Range<f64>, quantile: f64) -> f64 {
-    if quantile < 0.5 {
-        log_uniform(&(range.start..1.0), 2.0 * quantile)
-    } else {
-        log_uniform(&(1.0..range.end), 2.0 * quantile - 1.0)
-    }
-}
-
-impl Biases {
-    const NONE: Biases = Biases {
-        size: 1.0,
-        small_sample_error: 0.0,
-        code: 1.0,
-        kernel_data: 0.0,
-        tail_exponent: 1.0,
-        usable_cache: 1.0,
-        host_misses: 1.0,
-        false_misses: 0.0,
-        request_time: 1.0,
-        miss_cost: None,
-        route_share: 0.0,
-        adds_overlooked: false,
-    };
-
-    fn draw(random: &mut fastrand::Rng) -> Biases {
-        let (size, small_sample_error) = (log_uniform(&SIZE_BIAS, random.f64()), standard_normal(random));
-        let [code, kernel_data, tail, usable_cache, survey] = std::array::from_fn(|_| random.f64());
-        Biases {
-            size,
-            small_sample_error,
-            code: log_uniform(&CODE_BIAS, code),
-            kernel_data: MAX_KERNEL_DATA * kernel_data,
-            tail_exponent: log_uniform(&TAIL_EXPONENTS, tail),
-            usable_cache: log_uniform(&USABLE_CACHE, usable_cache),
-            host_misses: log_uniform(&HOST_MISS_BIAS, survey),
-            // Only the half of the draws in which the survey reads highest have false misses.
-            false_misses: MAX_FALSE_MISSES * (1.0 - 2.0 * survey).max(0.0),
-            request_time: log_uniform(&TIME_BIAS, random.f64()),
-            miss_cost: Some(random.f64()),
-            route_share: standard_normal(random),
-            adds_overlooked: true,
-        }
-    }
-}
 
 /// What one bootstrap resample of the evictions or resctrl cycles shows.
 enum ResampledTiming {
@@ -144,10 +38,22 @@ enum ResampledTiming {
 
 /// One Monte Carlo draw: a miss curve and a cost of a miss, from one resample and one set of biases.
 pub struct Draw {
+    /// The draw's place in `Model::all`.
+    pub index: usize,
     /// The miss curve of data and code together.
     pub curve: MissCurve,
     pub working_set: Knee,
     pub code_bytes: f64,
+    /// The part of the working set that several workers use.
+    pub shared_bytes: f64,
+    /// The footprint of `curve`, and its parts: each of `Parts::kinds`, and the code.
+    pub whole: Split,
+    pub kinds: Vec<Split>,
+    pub code: Split,
+    /// The working set of the data that was seen, over its footprint where that set ends. It is above 1 where the
+    /// set is extrapolated.
+    extrapolation: f64,
+    pub request_ns: f64,
     /// The bytes of the program that this host kept in cache.
     pub host_bytes: f64,
     /// The lines that the program missed on this host in each nanosecond of CPU time.
@@ -161,7 +67,13 @@ pub struct Draw {
 }
 
 impl Draw {
-    fn new(evidence: &Evidence, lines: &Resampled, timed: &ResampledTiming, biases: Biases) -> Draw {
+    fn new(
+        evidence: &Evidence,
+        lines: &Resampled,
+        shares: &Shares,
+        timed: &ResampledTiming,
+        biases: Biases,
+    ) -> Draw {
         let request_ns = evidence.request_ns().unwrap_or(ASSUMED_REQUEST_NS) * biases.request_time;
         let curve_of = |footprint, more_bytes: f64| MissCurve {
             footprint,
@@ -178,9 +90,11 @@ impl Draw {
         // Every request runs the code and touches the kernel's data again.
         let code_bytes = biases.code * evidence.user_code_bytes
             + (biases.code + biases.kernel_data) * evidence.kernel_code_bytes;
-        let code = Footprint::from_fn(data.footprint.steps(), |ns| code_bytes * (ns / request_ns).min(1.0));
+        let run_by_each_request =
+            |bytes: f64| Footprint::from_fn(data.footprint.steps(), |ns| bytes * (ns / request_ns).min(1.0));
         let overlooked = lines.overlooked.scaled(f64::from(biases.adds_overlooked));
-        let curve = curve_of(data.footprint.plus(&code).plus(&overlooked), code_bytes);
+        let curve =
+            curve_of(data.footprint.plus(&run_by_each_request(code_bytes)).plus(&overlooked), code_bytes);
         let overlooked_bytes =
             overlooked.bytes_at(knee.ns).max(lines.overlooked_bytes * f64::from(biases.adds_overlooked));
         let working_set = Knee { bytes: knee.bytes + code_bytes + overlooked_bytes, ..knee };
@@ -196,7 +110,29 @@ impl Draw {
         let host_miss_rate =
             ratio(missed, missed + hit).unwrap_or(0.0) * touched / kept_ns / LINE_BYTES as f64;
 
+        // Workers share their code, and not the kernel's data.
+        let knows_sharing = evidence.parts.knows_sharing();
+        let kernel_data_bytes = biases.kernel_data * evidence.kernel_code_bytes;
+        let shared_code_bytes = if knows_sharing { code_bytes - kernel_data_bytes } else { 0.0 };
+        let code = Split {
+            private: run_by_each_request(code_bytes - shared_code_bytes),
+            shared: run_by_each_request(shared_code_bytes),
+        };
+        let less_shared = if knows_sharing { biases.less_shared(evidence.parts.answers) } else { 0.0 };
+        let kinds: Vec<_> =
+            shares.split(&data.footprint).iter().map(|kind| kind.with_less_shared(less_shared)).collect();
+        let shared = kinds.iter().fold(code.shared.clone(), |all, kind| all.plus(&kind.shared));
+        let extrapolation = ratio(knee.bytes, data.footprint.bytes_at(knee.ns)).unwrap_or(1.0);
+
         let mut draw = Draw {
+            index: 0,
+            shared_bytes: shared_code_bytes
+                + extrapolation * kinds.iter().map(|kind| kind.shared.bytes_at(knee.ns)).sum::<f64>(),
+            whole: Split { private: curve.footprint.plus(&shared.scaled(-1.0)), shared },
+            kinds,
+            code,
+            extrapolation,
+            request_ns,
             curve,
             working_set,
             code_bytes,
@@ -247,14 +183,31 @@ impl Draw {
         });
     }
 
-    /// The size of an ideal LRU cache that misses as often as a real cache of this size.
-    pub fn usable_bytes(&self, cache_bytes: f64) -> f64 {
-        cache_bytes * self.biases.usable_cache
+    /// The lines that a thread misses in each nanosecond of CPU time as recorded, with this cache to itself.
+    pub fn miss_rate(&self, cache_bytes: f64) -> f64 {
+        self.curve.at(cache_bytes * self.biases.usable_cache)
     }
 
-    /// Lines missed for each nanosecond of CPU time as recorded.
-    pub fn miss_rate(&self, cache_bytes: f64) -> f64 {
-        self.curve.at(self.usable_bytes(cache_bytes))
+    /// The state of a cache that one thread has to itself.
+    pub fn fill_alone(&self, cache_bytes: f64) -> Fill {
+        let even_bytes = cache_bytes * self.biases.usable_cache;
+        let (miss_rate, ns) = (self.curve.at(even_bytes), self.curve.footprint.ns_to(even_bytes));
+        Fill { miss_rate, shared_share: 0.0, ns, workers: 1.0, even_bytes, thread_bytes: cache_bytes }
+    }
+
+    /// Workers that each have this data, which is `whole` or a variation on it.
+    pub fn workers_with<'d>(&'d self, data: &'d Split) -> Workers<'d> {
+        Workers { data, curve: &self.curve, usable_share: self.biases.usable_cache }
+    }
+
+    /// The bytes of the working set that are of one of `kinds`.
+    pub fn bytes_of(&self, kind: &Split) -> f64 {
+        self.extrapolation * kind.bytes_at(self.working_set.ns)
+    }
+
+    /// The factor by which this draw scales the bandwidth that misses use.
+    pub fn bandwidth_bias(&self) -> f64 {
+        self.biases.bandwidth
     }
 
     /// The factor by which this draw scales a request's measured CPU time.
@@ -272,10 +225,10 @@ impl Draw {
         (1.0 + self.miss_ns * extra_rate).max(1.0 - MAX_MISS_TIME_SHARE)
     }
 
-    /// The cost with a cache of this size, relative to the recording. Within the sizes that resctrl timed,
+    /// The cost with a cache in this state, relative to the recording. Within the sizes that resctrl timed,
     /// the measured ratio is used. Below the smallest of them, the modelled extra misses are added to it.
-    pub fn cost_ratio(&self, cache_bytes: f64) -> f64 {
-        let rate = self.miss_rate(cache_bytes);
+    pub fn cost_ratio(&self, fill: &Fill) -> f64 {
+        let Fill { miss_rate: rate, thread_bytes: cache_bytes, .. } = *fill;
         match self.steps.as_ref().filter(|_| cache_bytes < self.host_bytes) {
             Some(steps) => {
                 let below_steps = (rate - self.miss_rate(steps.knots[0].bytes)).max(0.0);
@@ -315,26 +268,30 @@ impl Model {
 
     /// A quicker model of the miss curve alone, whose intervals hold only what a longer run would narrow.
     pub fn of_noise(evidence: &Evidence) -> Model {
-        Model::from_draws(evidence, &[], 40, |_| Biases { adds_overlooked: true, ..Biases::NONE })
+        Model::from_draws(evidence, &[], 40, |_, _| Biases { adds_overlooked: true, ..Biases::NONE })
     }
 
     fn from_draws(
         evidence: &Evidence,
         timed: &[ResampledTiming],
         draws: usize,
-        biases: impl Fn(&mut fastrand::Rng) -> Biases,
+        biases: impl Fn(&mut fastrand::Rng, &mut fastrand::Rng) -> Biases,
     ) -> Model {
-        let mut random = fastrand::Rng::with_seed(1);
+        let [mut random, mut of_host] = [1, 2].map(fastrand::Rng::with_seed);
         let mut timed = timed.iter().cycle();
-        let pair = |_| {
+        let pair = |index: usize| {
             let lines = evidence.sample.resample(&mut random);
             let timed = timed.next().unwrap_or(&ResampledTiming::Nothing);
-            let [noise_only, with_biases] =
-                [Biases::NONE, biases(&mut random)].map(|biases| Draw::new(evidence, &lines, timed, biases));
-            (noise_only, with_biases)
+            let shares = evidence.parts.resample(&mut of_host);
+            let draw = |index, biases| Draw { index, ..Draw::new(evidence, &lines, &shares, timed, biases) };
+            (draw(index, Biases::NONE), draw(draws + index, biases(&mut random, &mut of_host)))
         };
         let (noise_only, with_biases) = (0..draws).map(pair).unzip();
         Model { noise_only, with_biases }
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Draw> {
+        self.noise_only.iter().chain(&self.with_biases)
     }
 
     /// The median over the draws, for a figure whose draws can have a long tail, as a size's can.

@@ -32,6 +32,11 @@ const SIGNIFICANCE_LEVEL: f64 = 0.05;
 /// The bytes that each stratum adds in each step.
 type Growth = [Vec<f64>; Stratum::COUNT];
 
+/// A line's weight in the Bayesian bootstrap, which is random with a mean of 1.
+pub fn bootstrap_weight(random: &mut fastrand::Rng) -> f64 {
+    -(1.0 - random.f64()).ln()
+}
+
 pub struct LineSample {
     strata: [StratumSample; Stratum::COUNT],
     /// For each step, the number of watches of any stratum that lasted through it.
@@ -138,9 +143,14 @@ impl LineSample {
         observed
     }
 
-    /// Resamples by the Bayesian bootstrap, which gives each line a random weight with a mean of 1.
+    /// For each step, the touches that a byte which is first touched then is expected to give.
+    pub fn touches_per_byte(&self) -> Vec<f64> {
+        self.observed(&self.growth(|| 1.0)).iter().map(|seen| seen.touches_per_byte).collect()
+    }
+
+    /// Resamples the lines by the Bayesian bootstrap.
     pub fn resample(&self, random: &mut fastrand::Rng) -> Resampled {
-        let growth = self.growth(|| -(1.0 - random.f64()).ln());
+        let growth = self.growth(|| bootstrap_weight(random));
         let observed = self.observed(&growth);
         let steps = (self.watches.len() + EXTRAPOLATED_STEPS).min(TIMES_NS.len());
         let without_cached =

@@ -6,7 +6,7 @@
 use super::evidence::{Evidence, Timing};
 use super::miss_cost::MissCostSource;
 use super::miss_curve::MIN_CACHE_BYTES;
-use super::model::Model;
+use super::model::{Model, SURELY_SMALL_BYTES};
 use crate::analysis::cache::rounds::Rounds;
 use crate::analysis::statistics::quantile;
 use crate::model::{Estimate, Recording, Steering};
@@ -20,6 +20,10 @@ const MIN_TOUCHED: usize = 100;
 /// The working set is precise once the high end of its interval is within this factor of the low end. That
 /// interval leaves out the biases that no run can remove.
 const PRECISE_SIZE_FACTOR: f64 = 1.25;
+/// The private and the shared data are precise once their margin of error is within this share of the smaller of
+/// the two, or within this share of the working set.
+const PRECISE_SHARE_OF_PART: f64 = 0.15;
+const PRECISE_SHARE_OF_WHOLE: f64 = 0.04;
 /// A host generation's miss rate is precise once its margin of error is within this share of the rate.
 const PRECISE_SHARE_OF_RATE: f64 = 0.25;
 /// A miss rate is also precise once its margin is within this share of the rate with the smallest cache.
@@ -45,7 +49,11 @@ pub(super) fn is_precise(evidence: &Evidence, noise: &Model, profiles: &Profiles
         (rate.high - rate.low) / 2.0
             <= (PRECISE_SHARE_OF_RATE * rate.value).max(PRECISE_SHARE_OF_PEAK * peak_rate).max(negligible)
     };
+    let shared = noise.median(|draw| draw.shared_bytes / draw.working_set.bytes.max(1.0));
+    let shared_margin =
+        (PRECISE_SHARE_OF_PART * shared.value.min(1.0 - shared.value)).max(PRECISE_SHARE_OF_WHOLE);
     evidence.lines.len() >= MIN_LINES
+        && ((shared.high - shared.low) / 2.0 <= shared_margin || size.high <= SURELY_SMALL_BYTES)
         && size.high <= (PRECISE_SIZE_FACTOR * size.low).max(MIN_CACHE_BYTES)
         && profiles.generations.iter().filter_map(|host| host.cache_bytes(Sharing::Private)).all(is_known)
         // An extrapolated size is narrow only because the resident memory caps it.
@@ -55,7 +63,8 @@ pub(super) fn is_precise(evidence: &Evidence, noise: &Model, profiles: &Profiles
 
 impl WatchProgress {
     pub fn of(recording: &Recording, profiles: &Profiles) -> WatchProgress {
-        let recordings = [recording];
+        let copy = recording.curve_as_experiment();
+        let recordings = [copy.as_ref().unwrap_or(recording)];
         let has_rounds = Timing::of(&recordings, &mut Rounds::default()).is_some();
         let Some(evidence) = Evidence::of(&recordings, None) else {
             return WatchProgress::default();

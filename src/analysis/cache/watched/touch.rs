@@ -3,7 +3,7 @@
 
 use super::sample::LineSample;
 use crate::analysis::blame::leaf;
-use crate::model::{EventUse, Frame, Recording, Sample, Stratum};
+use crate::model::{EventUse, Frame, Recording, Sample, Tid, WatchedLine};
 use std::collections::HashMap;
 
 /// The fewest touches for which misses are attributed to a function. Fewer could be chance.
@@ -13,8 +13,7 @@ pub const MIN_TOUCHES: usize = 5;
 pub struct Touch<'r> {
     pub recording: &'r Recording,
     pub sample: &'r Sample,
-    /// The line's sampling group, by how often timed reads found it in cache.
-    pub stratum: Stratum,
+    pub line: &'r WatchedLine,
     /// The thread's CPU time from setting the watchpoint to the touch.
     pub waited_ns: f64,
     /// The memory that the line stands for in the sample.
@@ -27,22 +26,21 @@ impl<'r> Touch<'r> {
     }
 }
 
+/// The samples that watchpoints took, by their thread and their time.
+pub fn watch_samples(recording: &Recording) -> HashMap<(Tid, u64), &Sample> {
+    let samples =
+        recording.samples.iter().filter(|sample| recording.event_of(sample).usage == EventUse::Experiment);
+    samples.map(|sample| ((sample.tid, sample.time_ns), sample)).collect()
+}
+
 pub fn touches<'r>(recordings: &[&'r Recording], lines: &LineSample) -> Vec<Touch<'r>> {
     let mut touches = Vec::new();
     for &recording in recordings {
-        let is_touch = |sample: &&Sample| recording.event_of(sample).usage == EventUse::Experiment;
-        let samples = recording.samples.iter().filter(is_touch);
-        let samples: HashMap<_, _> = samples.map(|sample| ((sample.tid, sample.time_ns), sample)).collect();
+        let samples = watch_samples(recording);
         touches.extend(recording.watched.iter().filter_map(|line| {
             let sample = samples.get(&(line.tid, line.sample_ns?))?;
             let bytes = lines.bytes_of_touch(line)?;
-            Some(Touch {
-                recording,
-                sample,
-                stratum: line.stratum,
-                waited_ns: line.touches_ns[0] as f64,
-                bytes,
-            })
+            Some(Touch { recording, sample, line, waited_ns: line.touches_ns[0] as f64, bytes })
         }));
     }
     touches

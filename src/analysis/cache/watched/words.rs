@@ -57,6 +57,12 @@ pub fn touched(seen: &ByWordsFired) -> f64 {
     with_unseen(&by_words_used).iter().sum()
 }
 
+/// The mean share of a touched line's words that are in use. Each has the same chance of a watchpoint.
+pub fn used_share(seen: &ByWordsFired) -> f64 {
+    let fired: f64 = seen.iter().enumerate().map(|(words, amount)| words as f64 * amount).sum();
+    fired / WATCHED_WORDS as f64 / touched(seen)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -76,6 +82,8 @@ mod tests {
             let mut by_words_used = [0.0; WORDS_IN_LINE];
             by_words_used[used] = 1.0;
             assert!((found(&by_words_used) - 1.0).abs() < 0.05, "{used}: {}", found(&by_words_used));
+            let words = used_share(&CHANCES[used]) * WORDS_IN_LINE as f64;
+            assert!((words / (used + 1) as f64 - 1.0).abs() < 0.06, "{used}: {words}");
         }
     }
 

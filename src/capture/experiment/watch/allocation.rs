@@ -9,7 +9,7 @@ use crate::model::{Stratum, WatchedLine};
 /// Moving the watchpoints interrupts the thread for up to 100 µs. This keeps that a small part of a watch.
 const SHORTEST_WATCH_NS: f64 = 5e6;
 /// A longer watch would leave too few lines in a run.
-const LONGEST_WATCH_NS: f64 = 1e9;
+pub const LONGEST_WATCH_NS: f64 = 1e9;
 /// Some watches last at least this long, however small the working set seems. Otherwise data that is reused
 /// quickly could hide data that is reused slowly.
 const MIN_LONG_WATCH_NS: f64 = 80e6;
@@ -75,6 +75,10 @@ impl Allocation {
         self.reuse_ns = reuse_ns
             .clamp(self.reuse_ns / 1.5, 3.0 * self.reuse_ns)
             .clamp(SHORTEST_WATCH_NS, LONGEST_WATCH_NS);
+    }
+
+    pub fn reuse_ns(&self) -> u64 {
+        self.reuse_ns as u64
     }
 
     pub fn note_outcome(&mut self, line: &WatchedLine) {

@@ -5,26 +5,30 @@
 //! strata by how often they were in cache. Most watches then go to the strata that look hot. The watcher
 //! rests for as much of the run as keeps its overhead within a limit.
 
+mod agenda;
 mod allocation;
 mod busy;
 mod cohort;
+mod naming;
 mod pace;
 mod registers;
+mod sharing;
 mod survey;
 mod thread;
+mod writes;
 
+pub use pace::Allowance;
 pub use registers::check_watchpoints;
 
 use crate::capture::programs::{MAX_WATCHED_THREADS, types};
 use crate::capture::records::Record;
 use crate::capture::session::Session;
 use crate::host::chase::miss_times;
-use crate::host::clock::now_ns;
-use crate::model::{Batch, CodeLines, IDLE_PROXY, Pid, Tid, WatchMeasurements, WatchedLine};
-use allocation::Allocation;
+use crate::host::clock::{now_ns, thread_cpu_ns};
+use crate::model::{Batch, CodeLines, IDLE_PROXY, Pid, Tid, WatchMeasurements};
+use agenda::{Agenda, Owner, Purpose};
 use anyhow::{Result, ensure};
 use busy::{BusyThreads, Thread};
-use cohort::Candidate;
 use pace::Pace;
 use registers::{refused, string_penalty};
 use std::collections::btree_map::{BTreeMap, Entry};
@@ -62,14 +66,13 @@ const CACHE_HIT_SHARE: f32 = 0.35;
 
 /// Runs the surveys and the watches of all busy threads.
 pub struct Watcher {
-    threads: BTreeMap<Tid, WatchedThread>,
+    threads: BTreeMap<Tid, WatchedThread<Purpose>>,
     /// The survey of each busy process.
     surveys: BTreeMap<Pid, Survey>,
     /// The survey's timers, which are closed while the watcher rests or is paused.
     survey_timers: Option<SurveyTimers>,
     busy: BusyThreads,
-    /// Chooses the stratum and the length of each watch.
-    allocation: Allocation,
+    agenda: Agenda,
     /// Decides when to rest.
     pace: Pace,
     next_thread_scan_ns: u64,
@@ -79,15 +82,15 @@ pub struct Watcher {
 }
 
 impl Watcher {
-    /// `limit` is the most that watching may add to the target's CPU time, as a share of that time.
-    pub fn new(limit: f64) -> Result<Watcher> {
+    pub fn new(allowance: Allowance) -> Result<Watcher> {
+        let allowance = Allowance { share: TARGET_SHARE_OF_LIMIT * allowance.share, ..allowance };
         Ok(Watcher {
             threads: BTreeMap::new(),
             surveys: BTreeMap::new(),
             survey_timers: None,
             busy: BusyThreads::default(),
-            allocation: Allocation::new(),
-            pace: Pace::new(TARGET_SHARE_OF_LIMIT * limit, string_penalty()?),
+            agenda: Agenda::new(),
+            pace: Pace::new(allowance, string_penalty()?),
             next_thread_scan_ns: 0,
             next_survey_ns: 0,
             summary: WatchMeasurements { miss_times: miss_times()?, ..WatchMeasurements::default() },
@@ -96,32 +99,41 @@ impl Watcher {
     }
 
     pub(super) fn describe(&self) -> WatchMeasurements {
-        WatchMeasurements { rested_ns: self.pace.rested_ns(), ..self.summary.clone() }
+        let written_lines = self.agenda.writes.written_lines(self.pace.ticks());
+        WatchMeasurements { rested_ns: self.pace.rested_ns(), written_lines, ..self.summary.clone() }
     }
 
     /// Fits the length of later watches to `reuse_ns`, the CPU time in which a thread touches its working
     /// set.
     pub(super) fn aim_at(&mut self, reuse_ns: f64) {
-        self.allocation.aim_at(reuse_ns);
+        self.agenda.allocation.aim_at(reuse_ns);
     }
 
     /// Watches or rests briefly, and adds the lines whose watches have ended to `batch`.
     pub(super) fn step(&mut self, session: &mut Session, batch: &mut Batch) -> Result<()> {
         let start_ns = now_ns();
-        if self.pace.is_resting() && self.threads.values().all(|thread| thread.due_ns().is_none()) {
+        let must_rest =
+            self.pace.is_resting() || self.pace.allowance.is_of_budget && !session.try_to_end_burst();
+        if must_rest && self.threads.values().all(|thread| thread.due_ns().is_none()) {
             self.survey_timers = None;
             session.wait(REST_STEP);
             self.pace.rested_for(now_ns() - start_ns);
         } else {
+            let (own_ns, cost_ns) = (thread_cpu_ns(), self.pace.target_cost_ns());
             self.watch(session, batch)?;
             let ticks = session.programs.survey_ticks();
             session.charge_interrupts(self.pace.count_ticks(ticks, session.probes.cost.interrupt_ns));
+            if self.pace.allowance.is_of_budget {
+                let own_ns = (thread_cpu_ns() - own_ns) as f64;
+                self.pace.charge_own(own_ns);
+                session.note_watch_cost(self.pace.target_cost_ns() - cost_ns, own_ns);
+            }
             self.pace.watched_for(now_ns() - start_ns);
         }
         Ok(())
     }
 
-    /// Gives each free thread a line to watch, sleeps briefly, and ends the watches that are done.
+    /// Gives each free thread something to watch, sleeps briefly, and ends the watches that are done.
     fn watch(&mut self, session: &mut Session, batch: &mut Batch) -> Result<()> {
         if self.survey_timers.is_none() {
             let hit_ns = CACHE_HIT_SHARE * self.summary.miss_times.dependent_ns;
@@ -129,77 +141,91 @@ impl Watcher {
             self.survey_timers = Some(SurveyTimers::start(&session.programs)?);
         }
         if now_ns() >= self.next_thread_scan_ns {
-            self.follow_busy_threads(session)?;
+            self.follow_busy_threads(session, batch)?;
         }
         if now_ns() >= self.next_survey_ns {
             self.advance_surveys(session)?;
         }
         if !self.pace.is_resting() {
-            self.begin_lines(session)?;
+            self.begin_watches(session)?;
         }
 
         let due_ns = self.threads.values().filter_map(WatchedThread::due_ns).min().unwrap_or(u64::MAX);
         let sleep_ns = due_ns.saturating_sub(now_ns()).min(LONGEST_SLEEP_NS);
-        self.note_touches(session.wait_for_records(Duration::from_nanos(sleep_ns)));
+        // Only `wait_for_records` may begin a burst.
+        let wait =
+            if self.pace.allowance.is_of_budget { Session::receive } else { Session::wait_for_records };
+        self.note_records(wait(session, Duration::from_nanos(sleep_ns)));
         let done = self.threads.iter_mut().filter_map(|(&tid, thread)| thread.is_done().then_some(tid));
         let done: Vec<Tid> = done.collect();
-        self.end_lines(session, &done, batch);
+        self.end_watches(session, &done, batch);
         Ok(())
     }
 
     /// Cuts every watch short and stops the survey, until the next step.
     pub(super) fn pause(&mut self, session: &mut Session, batch: &mut Batch) {
         self.survey_timers = None;
-        self.end_lines(session, &self.threads.keys().copied().collect::<Vec<_>>(), batch);
+        self.end_watches(session, &self.threads.keys().copied().collect::<Vec<_>>(), batch);
     }
 
-    fn note_touches(&mut self, records: Vec<Record>) {
+    /// Ends every watch, and adds to `batch` the lines that were still waiting to learn of their sharing.
+    pub(super) fn finish(&mut self, session: &mut Session, batch: &mut Batch) {
+        self.pause(session, batch);
+        batch.watched.extend(self.agenda.questions.abandon(|_| false));
+    }
+
+    fn note_records(&mut self, records: Vec<Record>) {
         for record in records {
-            if let Record::Touch(touch) = record
-                && let Some(thread) = self.threads.get_mut(&Tid(touch.tid))
-            {
-                thread.note_touch(touch);
+            match record {
+                Record::Touch(touch) => self
+                    .threads
+                    .get_mut(&Tid(touch.tid))
+                    .into_iter()
+                    .for_each(|thread| thread.note_touch(touch)),
+                Record::Tick(tick) => {
+                    let tid = Tid(tick.tid);
+                    let Some(thread) = self.threads.get(&tid) else { continue };
+                    self.agenda.writes.note_tick(&tick, Thread { pid: thread.pid, tid }, self.pace.ticks());
+                }
+                _ => {}
             }
         }
     }
 
-    /// Ends these threads' watches, accounts for their cost, and adds their lines to `batch`.
-    fn end_lines(&mut self, session: &mut Session, tids: &[Tid], batch: &mut Batch) {
+    /// Ends these threads' watches, accounts for their cost, and adds the lines that are complete to `batch`.
+    fn end_watches(&mut self, session: &mut Session, tids: &[Tid], batch: &mut Batch) {
         if tids.is_empty() {
             return;
         }
         tids.iter().for_each(|tid| self.threads.get_mut(tid).into_iter().for_each(WatchedThread::release));
-        self.note_touches(session.receive(Duration::ZERO));
+        self.note_records(session.receive(Duration::ZERO));
         let interrupt_ns = (WATCHPOINT_INTERRUPT_SHARE * session.probes.cost.interrupt_ns) as u64;
         let cost = WatchCost { interrupt_ns, slowdown: self.pace.slowdown() };
-        for tid in tids {
-            let finished =
-                self.threads.get_mut(tid).and_then(|thread| thread.finish(cost, session.started_ns));
-            let Some(Finished { line, interrupts_ns, handler_ns }) = finished else { continue };
+        for &tid in tids {
+            let Some(watched) = self.threads.get_mut(&tid) else { continue };
+            let thread = Thread { pid: watched.pid, tid };
+            let finished = watched.finish(cost, session.started_ns).zip(self.surveys.get(&thread.pid));
+            let Some((Finished { purpose, seen, interrupts_ns, handler_ns }, survey)) = finished else {
+                continue;
+            };
             // The session has counted the handler's time already, as sampling.
             session.charge_interrupts(interrupts_ns as f64);
             self.pace.charge_interrupts((interrupts_ns + handler_ns) as f64);
-            self.allocation.note_outcome(&line);
-            batch.watched.push(line);
+            let others = self.threads.iter().filter(|(other, _)| **other != tid);
+            let peers: Vec<_> = others.map(|(&tid, other)| Thread { pid: other.pid, tid }).collect();
+            let owner = Owner { thread, resident: &survey.resident, peers: &peers };
+            batch.watched.extend(self.agenda.file(purpose, &seen, owner, session));
         }
     }
 
     /// Starts a watch on each thread that has none, once its process has been surveyed.
-    fn begin_lines(&mut self, session: &Session) -> Result<()> {
+    fn begin_watches(&mut self, session: &Session) -> Result<()> {
         let program = session.programs.skeleton.progs.cl_touch.as_fd();
         let mut failures = Vec::new();
         for (&tid, thread) in self.threads.iter_mut().filter(|(_, thread)| thread.due_ns().is_none()) {
-            let Some(strata) = self.surveys.get(&thread.pid).and_then(|survey| survey.strata.as_ref()) else {
-                continue;
-            };
-            let (strata_bytes, random) = (strata.bytes(), &mut self.random);
-            let Some(stratum) = self.allocation.pick_stratum(strata_bytes, random) else { continue };
-            let Some(Candidate { address, hits, .. }) = strata.pick(stratum, random) else { continue };
-            let watched_ns = self.allocation.pick_length_ns(random);
-            let touches_ns = Vec::new();
-            let line =
-                WatchedLine { tid, stratum, hits, strata_bytes, watched_ns, touches_ns, sample_ns: None };
-            failures.extend(thread.begin(address, line, program, random).err().map(|error| (tid, error)));
+            let strata = self.surveys.get(&thread.pid).and_then(|survey| survey.strata.as_ref());
+            let Some(watch) = self.agenda.next_for(tid, strata) else { continue };
+            failures.extend(thread.begin(watch, program).err().map(|error| (tid, error)));
         }
         // A thread that has exited or lost its registers is left out until the busy threads are next listed.
         for (tid, error) in failures {
@@ -211,17 +237,22 @@ impl Watcher {
     }
 
     /// Lists the busy threads, and opens or closes registers and surveys to match.
-    fn follow_busy_threads(&mut self, session: &Session) -> Result<()> {
+    fn follow_busy_threads(&mut self, session: &mut Session, batch: &mut Batch) -> Result<()> {
         let mut busy = self.busy.since_last_call(&session.serving_processes(), &session.serving_threads);
         busy.truncate(MAX_WATCHED_THREADS as usize);
         self.next_thread_scan_ns =
             now_ns() + if busy.is_empty() { IDLE_THREAD_SCAN_NS } else { BUSY_THREAD_SCAN_NS };
         let has_worked = self.summary.threads > 0 || session.has_served() || session.probes.proxy.is_none();
-        ensure!(has_worked || !busy.is_empty() || session.elapsed_ns() < IDLE_LIMIT_NS, IDLE_PROXY);
+        let may_wait = !session.is_experiment() || session.elapsed_ns() < IDLE_LIMIT_NS;
+        ensure!(has_worked || !busy.is_empty() || may_wait, IDLE_PROXY);
         let Some(busiest) = busy.first() else { return Ok(()) };
         let _ = session.programs.code_pid().compare_exchange(0, busiest.pid.0, SeqCst, SeqCst);
 
-        self.threads.retain(|tid, _| busy.iter().any(|thread| thread.tid == *tid));
+        let is_still_busy = |tid: Tid| busy.iter().any(|thread| thread.tid == tid);
+        let idle: Vec<Tid> = self.threads.keys().copied().filter(|&tid| !is_still_busy(tid)).collect();
+        self.end_watches(session, &idle, batch);
+        self.threads.retain(|&tid, _| is_still_busy(tid));
+        batch.watched.extend(self.agenda.questions.abandon(is_still_busy));
         let is_busy = |pid: &Pid| busy.iter().any(|thread| thread.pid == *pid);
         self.surveys
             .iter()
@@ -241,6 +272,7 @@ impl Watcher {
                 self.surveys.insert(pid, Survey::new(pid, slot.unwrap_or_default()));
             }
         }
+        session.programs.tick_stride().store(self.agenda.writes.choose_stride(self.threads.len()), SeqCst);
         self.summary.threads = self.summary.threads.max(self.threads.len() as u32);
         Ok(())
     }

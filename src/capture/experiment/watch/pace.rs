@@ -12,9 +12,18 @@ use crate::capture::programs::types::survey_ticks;
 /// value would follow the limit more closely, and stop and start more often.
 const HYSTERESIS_NS: f64 = 300e6;
 
-pub struct Pace {
+/// How much the watch may cost.
+#[derive(Clone, Copy)]
+pub struct Allowance {
     /// The most that the watch may add, as a share of the target's CPU time.
-    limit: f64,
+    pub share: f64,
+    /// Whether that is part of a recording's budget. Our own CPU time then counts too, and at least half of the
+    /// time is left to the bursts in which requests are probed.
+    pub is_of_budget: bool,
+}
+
+pub struct Pace {
+    pub allowance: Allowance,
     /// The share of a string instruction's time that a watchpoint accounts for.
     string_penalty: f64,
     /// BPF's totals for the timer ticks that landed in the target: their number, how many were in string
@@ -22,22 +31,39 @@ pub struct Pace {
     ticks: survey_ticks,
     /// The time that the watchpoints' and the timers' interrupts have taken.
     interrupts_ns: f64,
+    own_ns: f64,
     watched_ns: f64,
     rested_ns: f64,
     is_resting: bool,
 }
 
 impl Pace {
-    pub fn new(limit: f64, string_penalty: f64) -> Pace {
+    pub fn new(allowance: Allowance, string_penalty: f64) -> Pace {
         Pace {
-            limit,
+            allowance,
             string_penalty,
             ticks: Default::default(),
             interrupts_ns: 0.0,
+            own_ns: 0.0,
             watched_ns: 0.0,
             rested_ns: 0.0,
             is_resting: false,
         }
+    }
+
+    /// Counts our own process's CPU time, which only a budget covers.
+    pub fn charge_own(&mut self, ns: f64) {
+        self.own_ns += ns;
+    }
+
+    /// What the watch has cost the target so far.
+    pub fn target_cost_ns(&self) -> f64 {
+        self.interrupts_ns + self.ticks.handler_ns as f64 + self.string_delay_ns()
+    }
+
+    /// The ticks of the survey's timer that have landed in the target.
+    pub fn ticks(&self) -> u64 {
+        self.ticks.count
     }
 
     pub fn charge_interrupts(&mut self, ns: f64) {
@@ -71,10 +97,12 @@ impl Pace {
 
     /// The further rest that would bring the overhead of the whole run so far down to the limit.
     fn rest_owed_ns(&self) -> f64 {
-        let cost =
-            self.share_of_time(self.interrupts_ns + self.ticks.handler_ns as f64 + self.string_delay_ns());
+        let in_target = self.share_of_time(self.target_cost_ns());
+        let cost = in_target + self.share_of_time(self.own_ns);
         // What the watch adds is measured against the time that is left for the target's own work.
-        self.watched_ns * (cost / self.limit - (1.0 - cost)) - self.rested_ns
+        let rest_share = cost / self.allowance.share - (1.0 - in_target);
+        let least_share = if self.allowance.is_of_budget { 1.0 } else { f64::NEG_INFINITY };
+        self.watched_ns * rest_share.max(least_share) - self.rested_ns
     }
 
     pub fn watched_for(&mut self, ns: u64) {
@@ -103,7 +131,8 @@ mod tests {
 
     /// The overhead over a minute, for a target that loses `string_share` of its time while it is watched.
     fn overhead(limit: f64, string_share: f64) -> f64 {
-        let (mut pace, mut ticks, mut added_ns) = (Pace::new(limit, 1.0), survey_ticks::default(), 0.0);
+        let (mut pace, mut ticks, mut added_ns) =
+            (Pace::new(Allowance { share: limit, is_of_budget: false }, 1.0), survey_ticks::default(), 0.0);
         let steps = 60_000_000_000 / TICK_NS;
         for _ in 0..steps {
             if pace.is_resting() {

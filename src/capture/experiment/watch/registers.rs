@@ -14,6 +14,13 @@ pub const WORD_BYTES: u64 = 8;
 /// The thread ID by which `perf_event_open` means the calling thread.
 const CALLING_THREAD: Tid = Tid(0);
 
+/// The accesses that make a watchpoint fire.
+#[derive(Clone, Copy)]
+pub enum Trigger {
+    ReadOrWrite,
+    Write,
+}
+
 pub struct Registers {
     tid: Tid,
     /// These are declared before `leader` so that they drop first. A watchpoint that outlived its leader
@@ -51,20 +58,24 @@ impl Registers {
         Ok(Registers { tid, watchpoints: Vec::new(), leader, baseline: Activity::default() })
     }
 
-    /// Sets a watchpoint on each word. Each fires once and runs `program`, at the next read or write of its
+    /// Sets a watchpoint on each word. Each fires once and runs `program`, at the next access to its
     /// word by the thread or by the kernel on its behalf.
     ///
     /// The events are new each time. Linux does not restart one that has reached its limit and is then moved.
-    pub fn watch(&mut self, words: [u64; WATCHED_WORDS], program: Option<BorrowedFd>) -> io::Result<()> {
-        let open = |address| {
+    pub fn watch(&mut self, words: &[u64], trigger: Trigger, program: Option<BorrowedFd>) -> io::Result<()> {
+        let accesses = match trigger {
+            Trigger::ReadOrWrite => sys::HW_BREAKPOINT_RW,
+            Trigger::Write => sys::HW_BREAKPOINT_W,
+        };
+        let open = |&address| {
             let mut attr = disabled_attr(sys::PERF_TYPE_BREAKPOINT);
-            (attr.bp_type, attr.sample_period) = (sys::HW_BREAKPOINT_RW, 1);
+            (attr.bp_type, attr.sample_period) = (accesses, 1);
             (attr.config1, attr.config2) = (address, WORD_BYTES);
             let watchpoint = PerfEvent::on_thread(attr, self.tid, Some(&self.leader))?;
             program.map_or(Ok(()), |program| watchpoint.set_program(program))?;
             watchpoint.enable_once().and(Ok(watchpoint))
         };
-        self.watchpoints = words.into_iter().map(open).collect::<io::Result<_>>()?;
+        self.watchpoints = words.iter().map(open).collect::<io::Result<_>>()?;
         self.leader.set_enabled(true);
         Ok(())
     }
@@ -105,7 +116,7 @@ pub fn string_penalty() -> io::Result<f64> {
     };
     let mut fastest_ns = || (0..9).map(|_| clear_ns()).min().unwrap_or(0) as f64;
     let (unwatched_ns, mut own) = (fastest_ns(), Registers::open(CALLING_THREAD)?);
-    own.watch(unused.each_ref().map(|word| std::ptr::from_ref(word) as u64), None)?;
+    own.watch(&unused.each_ref().map(|word| std::ptr::from_ref(word) as u64), Trigger::ReadOrWrite, None)?;
     Ok((1.0 - unwatched_ns / fastest_ns().max(1.0)).max(0.0))
 }
 
@@ -132,7 +143,10 @@ pub fn refused(error: &io::Error) -> Unsupported {
 pub fn check_watchpoints(pids: impl IntoIterator<Item = Pid>) -> Result<(), Unsupported> {
     let mut words = [0u64; WATCHED_WORDS];
     let addresses = words.each_ref().map(|word| std::ptr::from_ref(word) as u64);
-    let watch = |tid| Registers::open(tid).and_then(|mut open| open.watch(addresses, None).and(Ok(open)));
+    let watch = |tid| {
+        Registers::open(tid)
+            .and_then(|mut open| open.watch(&addresses, Trigger::ReadOrWrite, None).and(Ok(open)))
+    };
 
     let own = watch(CALLING_THREAD).map_err(|error| refused(&error))?;
     // SAFETY: each pointer comes from a reference. The writes are volatile so that each word gets its own.

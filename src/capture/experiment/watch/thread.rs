@@ -1,17 +1,17 @@
-//! Watches one cache line at a time on one thread, and decides when each watch is over.
+//! Watches up to four words at a time on one thread, and decides when each watch is over.
 //!
 //! A touch is the first access to a watched word. Its time is measured in the thread's CPU time, and
 //! corrected for the delay that watching causes.
 
-use super::registers::{Registers, WORD_BYTES};
+use super::registers::{Registers, Trigger};
 use crate::capture::programs::types::touch_record;
 use crate::host::clock::now_ns;
-use crate::model::{Pid, Tid, WATCHED_WORDS, WORDS_IN_LINE, WatchedLine};
+use crate::model::{Pid, Tid, WATCHED_WORDS};
 use std::io;
 use std::os::fd::BorrowedFd;
 
 /// The most wall time by which a watch may outlast its planned length. Without it, a thread that has all but
-/// stopped running would never finish its line.
+/// stopped running would never finish its watch.
 const MAX_OVERRUN_NS: u64 = 3_000_000_000;
 /// Reading a thread's CPU time interrupts it, so the wait is stretched by this factor to make a second
 /// reading rare.
@@ -36,19 +36,47 @@ pub struct WatchCost {
     pub slowdown: f64,
 }
 
-/// A line whose watch is over, and what the watch cost its thread.
-pub struct Finished {
-    pub line: WatchedLine,
+/// A watch that is to be made. `Purpose` is what its caller needs in order to use the result.
+pub struct Watch<Purpose> {
+    pub purpose: Purpose,
+    /// The addresses of the words to watch.
+    pub words: Vec<u64>,
+    pub trigger: Trigger,
+    /// The thread's CPU time for which to watch.
+    pub planned_ns: u64,
+}
+
+pub struct Touch {
+    pub address: u64,
+    /// The thread's CPU time from the start of the watch.
+    pub after_ns: u64,
+    pub stack_pointer: u64,
+}
+
+/// What a watch saw, with the times that it would have had if it cost nothing.
+pub struct Seen {
+    pub watched_ns: u64,
+    /// Whether the watch ended before its time, with words that had not been touched.
+    pub was_cut_short: bool,
+    /// The first touch of each word that was touched, earliest first.
+    pub touches: Vec<Touch>,
+    /// The `time_ns` of the sample that holds the stack of the first touch.
+    pub sample_ns: Option<u64>,
+}
+
+/// A watch that is over, and what it cost its thread.
+pub struct Finished<Purpose> {
+    pub purpose: Purpose,
+    pub seen: Seen,
     pub interrupts_ns: u64,
     /// The time in the BPF program that handled the touches.
     pub handler_ns: u64,
 }
 
-struct InProgress {
-    /// The result so far. `watched_ns` is the planned length until `release`, and `touches_ns` is empty.
-    line: WatchedLine,
-    /// The addresses of the watched words.
-    words: [u64; WATCHED_WORDS],
+struct InProgress<Purpose> {
+    watch: Watch<Purpose>,
+    /// The planned length of the watch until `release`, and then the length that it had.
+    watched_ns: u64,
     touches: Vec<touch_record>,
     started_ns: u64,
     /// When to check whether the thread has run for the planned time.
@@ -56,39 +84,39 @@ struct InProgress {
     switches: u64,
 }
 
-pub struct WatchedThread {
+impl<Purpose> InProgress<Purpose> {
+    fn have_all_fired(&self) -> bool {
+        self.touches.len() == self.watch.words.len()
+    }
+}
+
+pub struct WatchedThread<Purpose> {
     pub pid: Pid,
     registers: Registers,
     /// A moving average of the share of the time for which the thread is on a CPU.
     cpu_share: f64,
-    current: Option<InProgress>,
+    current: Option<InProgress<Purpose>>,
 }
 
-impl WatchedThread {
-    pub fn open(pid: Pid, tid: Tid) -> io::Result<WatchedThread> {
+impl<Purpose> WatchedThread<Purpose> {
+    pub fn open(pid: Pid, tid: Tid) -> io::Result<Self> {
         Ok(WatchedThread { pid, registers: Registers::open(tid)?, cpu_share: 1.0, current: None })
     }
 
-    /// When the watch should next be checked, or `None` if no line is being watched.
+    /// When the watch should next be checked, or `None` if nothing is being watched.
     pub fn due_ns(&self) -> Option<u64> {
         self.current.as_ref().map(|current| current.due_ns)
     }
 
-    /// Watches a random half of the words at `address`, for the `watched_ns` of `line`.
-    pub fn begin(
-        &mut self,
-        address: u64,
-        line: WatchedLine,
-        program: BorrowedFd,
-        random: &mut fastrand::Rng,
-    ) -> io::Result<()> {
-        let mut all: [u64; WORDS_IN_LINE] = std::array::from_fn(|index| address + index as u64 * WORD_BYTES);
-        random.shuffle(&mut all);
-        let words = std::array::from_fn(|index| all[index]);
-        self.registers.watch(words, Some(program))?;
-        let started_ns = now_ns();
-        let due_ns = started_ns + self.wall_ns(line.watched_ns);
-        self.current = Some(InProgress { line, words, touches: Vec::new(), started_ns, due_ns, switches: 0 });
+    pub fn begin(&mut self, mut watch: Watch<Purpose>, program: BorrowedFd) -> io::Result<()> {
+        // A word that was listed twice would fire only once, and the watch would never end early.
+        watch.words.sort_unstable();
+        watch.words.dedup();
+        self.registers.watch(&watch.words, watch.trigger, Some(program))?;
+        let (started_ns, watched_ns) = (now_ns(), watch.planned_ns);
+        let due_ns = started_ns + self.wall_ns(watched_ns);
+        self.current =
+            Some(InProgress { watch, watched_ns, touches: Vec::new(), started_ns, due_ns, switches: 0 });
         Ok(())
     }
 
@@ -101,19 +129,19 @@ impl WatchedThread {
     /// switches its watchpoint off.
     pub fn note_touch(&mut self, touch: touch_record) {
         if let Some(current) = &mut self.current
-            && current.words.contains(&touch.address)
+            && current.watch.words.contains(&touch.address)
             && current.touches.iter().all(|earlier| earlier.address != touch.address)
         {
             current.touches.push(touch);
         }
     }
 
-    /// Whether the line has been watched for as long as was planned, or all of its watchpoints have fired.
+    /// Whether the words have been watched for as long as was planned, or all of the watchpoints have fired.
     pub fn is_done(&mut self) -> bool {
         let Some(current) = &self.current else { return false };
-        let (now, planned_ns) = (now_ns(), current.line.watched_ns);
-        if current.touches.len() == WATCHED_WORDS || now < current.due_ns {
-            return current.touches.len() == WATCHED_WORDS;
+        let (now, planned_ns) = (now_ns(), current.watch.planned_ns);
+        if current.have_all_fired() || now < current.due_ns {
+            return current.have_all_fired();
         }
         let watched_ns = self.registers.activity().cpu_ns;
         let waited_ns = now - current.started_ns;
@@ -128,27 +156,35 @@ impl WatchedThread {
         if let Some(current) = &mut self.current {
             let activity = self.registers.release();
             current.switches = activity.switches;
-            // A line whose words have all fired would have shown nothing more in the rest of its time.
-            if current.touches.len() < WATCHED_WORDS {
-                current.line.watched_ns = current.line.watched_ns.min(activity.cpu_ns);
+            // A watch whose words have all fired would have shown nothing more in the rest of its time.
+            if !current.have_all_fired() {
+                current.watched_ns = current.watched_ns.min(activity.cpu_ns);
             }
         }
     }
 
-    /// Returns the line, with the times that it would have had if the watch cost nothing. `origin_ns` is the
-    /// recording's start.
-    pub fn finish(&mut self, cost: WatchCost, origin_ns: u64) -> Option<Finished> {
-        let InProgress { line, touches, switches, .. } = self.current.take()?;
+    /// `origin_ns` is the recording's start.
+    pub fn finish(&mut self, cost: WatchCost, origin_ns: u64) -> Option<Finished<Purpose>> {
+        let InProgress { watch, watched_ns, touches, switches, .. } = self.current.take()?;
         let at_full_speed = |ns: u64| (ns as f64 * (1.0 - cost.slowdown)) as u64;
-        let within_watch = undisturbed_times(&touches, INTERRUPTS_PER_TOUCH * cost.interrupt_ns)
-            .into_iter()
-            .filter(|&ns| ns <= line.watched_ns);
-        let touches_ns: Vec<u64> = within_watch.map(at_full_speed).collect();
+        let times = undisturbed_times(&touches, INTERRUPTS_PER_TOUCH * cost.interrupt_ns);
+        let within_watch = touches.iter().zip(times).filter(|&(_, ns)| ns <= watched_ns);
+        let undisturbed = |(touch, ns): (&touch_record, u64)| Touch {
+            address: touch.address,
+            after_ns: at_full_speed(ns),
+            stack_pointer: touch.stack_pointer,
+        };
+        let seen_touches: Vec<Touch> = within_watch.map(undisturbed).collect();
         let sample_ns = touches.first().and_then(|first| first.sample_ns.checked_sub(origin_ns));
-        let sample_ns = sample_ns.filter(|_| !touches_ns.is_empty());
         let interrupts = INTERRUPTS_PER_LINE + INTERRUPTS_PER_TOUCH * touches.len() as u64 + switches;
         Some(Finished {
-            line: WatchedLine { sample_ns, touches_ns, watched_ns: at_full_speed(line.watched_ns), ..line },
+            purpose: watch.purpose,
+            seen: Seen {
+                watched_ns: at_full_speed(watched_ns),
+                was_cut_short: watched_ns < watch.planned_ns,
+                sample_ns: sample_ns.filter(|_| !seen_touches.is_empty()),
+                touches: seen_touches,
+            },
             interrupts_ns: interrupts * cost.interrupt_ns,
             handler_ns: touches.iter().map(|touch| touch.handler_ns).sum(),
         })

@@ -4,6 +4,8 @@
 //! line beforehand, and sorts the lines into *strata* by their *hits*, the reads that found the line in
 //! cache.
 
+mod whole_host;
+
 use super::*;
 use crate::analysis::GenerationCost;
 use crate::model::{
@@ -11,6 +13,7 @@ use crate::model::{
     Round, RouteId, SURVEY_PASSES, Sample, Stack, StackId, Stratum, Tid, WATCHED_WORDS, WORDS_IN_LINE,
     WatchMeasurements, WatchedLine,
 };
+use crate::profiles::Sharing;
 use proptest::prelude::*;
 use statrs::distribution::{Binomial, Discrete};
 
@@ -91,13 +94,8 @@ impl Program {
             watched_words.iter().filter(|&&word| word < self.words_in_use && is_hot && wait_ns < watched_ns);
         let touches_ns = fired.map(|_| wait_ns as u64).collect();
         WatchedLine {
-            tid: Tid(1),
-            stratum,
-            hits,
-            strata_bytes,
-            watched_ns: watched_ns as u64,
             touches_ns,
-            sample_ns: None,
+            ..WatchedLine::untouched(Tid(1), stratum, hits, strata_bytes, watched_ns as u64)
         }
     }
 
