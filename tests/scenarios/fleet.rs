@@ -51,7 +51,7 @@ pub fn assert_same_report(desk: &Desk, files: &str, server: &str, flags: &str) -
     Ok(ours)
 }
 
-/// Two builds on three hosts, an experiment, and an import.
+/// Two builds on three hosts, an experiment, an ordinary recording with a miss curve, and an import.
 fn record_a_fleet(desk: &Desk) -> Result<()> {
     let server = Server::start(Kind::Fl1, 1, Cpus::Any)?;
     let _load = Load::start(&server, &[("/api", 2), ("/faults", 1), ("/slow", 2)], 120)?;
@@ -74,6 +74,7 @@ fn record_a_fleet(desk: &Desk) -> Result<()> {
         recorder.finish()?;
     }
     std::fs::copy(fixture("v1-nginx.clens"), desk.path("files/experiment.clens"))?;
+    std::fs::copy(fixture("v1-curve.clens"), desk.path("files/curve.clens"))?;
     desk.write("stacks.folded", "app;main;it's\\ \"quoted\" 3\n")?;
     desk.run("import stacks.folded -o files/import.clens").map(drop)
 }

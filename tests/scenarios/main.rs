@@ -40,6 +40,7 @@ mod top;
 mod traffic;
 mod waits;
 mod watch;
+mod whole_host;
 
 use libtest_mimic::{Arguments, Completion, Trial};
 use needs::Need;
@@ -106,6 +107,7 @@ fn main() {
         resctrl::ALL,
         sensitivity::ALL,
         watch::ALL,
+        whole_host::ALL,
     ];
     let trials = all.into_iter().flatten().map(|scenario| {
         Trial::ignorable_test(scenario.name.trim_start_matches("scenarios::"), || {

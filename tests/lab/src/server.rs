@@ -109,6 +109,7 @@ impl Setup {
                 fs::write(dir.path().join("proxy.lua"), include_str!("../fl1/proxy.lua"))?;
                 fs::write(dir.path().join("planted.lua"), include_str!("../fl1/planted.lua"))?;
                 fs::write(dir.path().join("hot.lua"), include_str!("../fl1/hot.lua"))?;
+                fs::write(dir.path().join("mix.lua"), include_str!("../fl1/mix.lua"))?;
                 let http = fill(include_str!("../fl1/http.conf"))
                     .replace("@REGRESSION@", &self.regression.to_string());
                 self.nginx(

@@ -176,7 +176,9 @@ fn latency_is_watched_while_occupancy_settles(desk: &Desk) -> Result<()> {
     let mounted = Mounted::new(&desk.path("tree"), before.clone(), move |tree| {
         dial.write_at(&[if tree.ways_of(pid) < 6 { 255 } else { 1 }], 0).unwrap();
     })?;
-    let said = Recorder::start(&mut experiment(desk, &target, "-d 30s --method resctrl --max-latency 100ms"))?.finish()?;
+    let said =
+        Recorder::start(&mut experiment(desk, &target, "-d 30s --method resctrl --max-latency 100ms"))?
+            .finish()?;
     let found = desk.report("a.clens")?["sensitivity"].take();
     assert!(said.contains("--max-latency") && found["rounds"]["unsettled"] == 0, "{said}{found}");
     assert_eq!((mounted.now(), journals(desk)), (before, 0));

@@ -6,6 +6,7 @@ mod broken_builds;
 mod budget;
 mod gate;
 mod installs;
+mod load;
 mod open_loop;
 mod reloads;
 mod requests;
@@ -28,6 +29,10 @@ pub const CHECKS: &[Check] = &[
     ("program-misses", sensitivity::misses::programs),
     ("contention", sensitivity::costs::contention),
     ("generations", sensitivity::costs::generations),
+    ("sharing", sensitivity::sharing::check),
+    ("data", sensitivity::data::check),
+    ("load", load::check),
+    ("growth", sensitivity::growth::check),
     ("watch-overhead", sensitivity::harm::overhead),
     ("watch-killed", sensitivity::harm::killed),
     ("arithmetic", sensitivity::findings::arithmetic),

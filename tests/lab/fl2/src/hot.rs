@@ -34,7 +34,7 @@ static PLANTED: OnceLock<Planted> = OnceLock::new();
 static REQUESTS: AtomicUsize = AtomicUsize::new(0);
 
 /// The finaliser of SplitMix64.
-fn mix(mut x: usize) -> usize {
+pub fn mix(mut x: usize) -> usize {
     x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
     x ^ x >> 31

@@ -4,6 +4,7 @@
 
 mod hot;
 mod marks;
+mod mix;
 mod planted;
 mod rules;
 
@@ -81,6 +82,10 @@ impl ProxyHttp for Proxy {
             "/hot" | "/tenants" => {
                 hot::serve(path == "/tenants");
                 return reply(session, 200, Bytes::from_static(b"hot\n")).await;
+            }
+            "/mix" => {
+                mix::serve();
+                return reply(session, 200, Bytes::from_static(b"mix\n")).await;
             }
             _ => {}
         }

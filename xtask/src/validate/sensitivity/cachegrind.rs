@@ -53,21 +53,24 @@ impl Simulation {
     }
 }
 
-/// Returns the misses of a request in each of `CACHES`. `run` is given a length of 1 and then of 3, so that
-/// the misses of starting up cancel in the difference.
-pub fn misses_per_request(run: impl Fn(&Simulation, u32) -> Result<Counts> + Sync) -> Result<Vec<f64>> {
-    let counts = |cache, length| {
+/// Returns the misses of a request in one cache. `run` is given a length of 1 and then of 3, so that the misses of
+/// starting up cancel in the difference.
+pub fn misses_in(cache: Cache, run: impl Fn(&Simulation, u32) -> Result<Counts>) -> Result<f64> {
+    let counts = |length| {
         // NGINX's worker drops root before it writes there.
         let dir = tempfile::Builder::new().tempdir()?;
         fs::set_permissions(&dir, PermissionsExt::from_mode(0o777))?;
         run(&Simulation { cache, dir }, length)
     };
-    let steady = |cache| {
-        let (short, long) = (counts(cache, 1)?, counts(cache, 3)?);
-        Ok((long.misses - short.misses) / (long.requests - short.requests))
-    };
+    let (short, long) = (counts(1)?, counts(3)?);
+    Ok((long.misses - short.misses) / (long.requests - short.requests))
+}
+
+/// Returns the misses of a request in each of `CACHES`.
+pub fn misses_per_request(run: impl Fn(&Simulation, u32) -> Result<Counts> + Sync) -> Result<Vec<f64>> {
     std::thread::scope(|scope| {
-        let runs = CACHES.map(|cache| scope.spawn(move || steady(cache)));
+        let run = &run;
+        let runs = CACHES.map(|cache| scope.spawn(move || misses_in(cache, run)));
         runs.into_iter().map(|run| run.join().expect("it does not panic")).collect()
     })
 }

@@ -35,15 +35,22 @@ fn ratios(name: &str, runs: &[Run], simulated: &[f64]) -> Vec<Option<f64>> {
     ratios
 }
 
-fn simulate_proxy(kind: Kind, hot: Hot, simulation: &Simulation, length: u32) -> Result<Counts> {
-    let mut server = Setup { wrapper: simulation.wrapper(), ..Setup::new(kind, 1, Cpus::Any) }.start()?;
-    hot.plant(&server)?;
+pub fn simulate_proxy(
+    setup: &Setup,
+    hot: Option<Hot>,
+    route: &str,
+    simulation: &Simulation,
+    length: u32,
+) -> Result<Counts> {
+    let mut server =
+        Setup { wrapper: [&setup.wrapper[..], &simulation.wrapper()].concat(), ..setup.clone() }.start()?;
+    hot.map(|hot| hot.plant(&server)).transpose()?;
     let mut requests = 0;
     while requests < length * WARMING_REQUESTS {
-        requests += Load::run(&server, Hot::ROUTE, 2)?["/hot"] as u32;
+        requests += Load::run(&server, &[(route, 8)], 2)?[route] as u32;
     }
     // At SIGINT, NGINX kills a worker that is slow to exit, and its counts are lost.
-    server.process.signal(if kind == Kind::Fl1 { libc::SIGQUIT } else { libc::SIGINT });
+    server.process.signal(if setup.kind == Kind::Fl1 { libc::SIGQUIT } else { libc::SIGINT });
     server.process.wait(Duration::from_secs(60))?;
     Ok(Counts { misses: simulation.misses()?, requests: requests.into() })
 }
@@ -52,8 +59,10 @@ pub fn proxies(bench: &mut Bench) -> Result<()> {
     packages::ensure(&[&["valgrind"]])?;
     let mut all = Vec::new();
     for (kind, hot) in PROXIES.into_iter().flat_map(|kind| SHAPES.map(|hot| (kind, hot))) {
-        let simulated =
-            cachegrind::misses_per_request(|cache, length| simulate_proxy(kind, hot, cache, length))?;
+        let setup = Setup::new(kind, 1, Cpus::Any);
+        let simulated = cachegrind::misses_per_request(|cache, length| {
+            simulate_proxy(&setup, Some(hot), "/hot", cache, length)
+        })?;
         let once = |turn: usize| Planted::start(kind, hot)?.run_saturated(bench, &turn.to_string(), WATCH);
         let runs = (0..RUNS).map(once).collect::<Result<Vec<_>>>()?;
         all.extend(ratios(&format!("{}, {hot}", kind.name()), &runs, &simulated));

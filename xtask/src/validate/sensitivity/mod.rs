@@ -2,16 +2,21 @@
 
 mod cachegrind;
 pub mod costs;
+pub mod data;
 pub mod findings;
+pub mod growth;
 pub mod harm;
+mod lru;
 pub mod misses;
 mod programs;
+pub mod sharing;
 pub mod sizes;
 
 use crate::checks::Bench;
 use anyhow::Result;
-use lab::{Cpus, Hot, Kind, Load, Server};
+use lab::{Cpus, Hot, Kind, Load, Part, Server, Setup};
 use serde_json::Value;
+use std::path::PathBuf;
 
 const PROXIES: [Kind; 2] = [Kind::Fl1, Kind::Fl2];
 const MIB: f64 = 1024.0 * 1024.0;
@@ -28,9 +33,27 @@ struct Run(Value);
 impl Run {
     /// The recording is kept under `name`, so that a miss can be looked into.
     fn of(bench: &Bench, name: &str, pid: u32, flags: &[&str]) -> Result<Run> {
-        let file = bench.dir.join(format!("{}.clens", name.to_lowercase().replace(' ', "-")));
+        let file = Run::file(bench, name);
         lab::output(bench.product.capture(&["sensitivity", "-p", &pid.to_string()], &file).args(flags))?;
         Ok(Run(bench.product.read(&file)?))
+    }
+
+    fn file(bench: &Bench, name: &str) -> PathBuf {
+        bench.dir.join(format!("{}.clens", name.to_lowercase().replace(' ', "-")))
+    }
+
+    /// A run on a new proxy that serves these parts, with all of its workers on one CPU.
+    fn of_mix(
+        bench: &Bench,
+        name: &str,
+        kind: Kind,
+        workers: usize,
+        parts: &[Part],
+        flags: &[&str],
+    ) -> Result<Run> {
+        let server = Setup::with_mix(kind, workers, Cpus::Last, parts).start()?;
+        let _load = Load::start(&server, Part::ROUTE, LOAD_SECONDS)?;
+        Run::of(bench, name, server.process.pid(), flags)
     }
 
     fn found(&self) -> &Value {

@@ -1,5 +1,7 @@
 //! The lab, profiled from end to end or left up for trying things by hand.
 
+mod table;
+
 use crate::product::{self, Product};
 use crate::shell::{self, heading};
 use anyhow::{Result, ensure};
@@ -26,14 +28,21 @@ pub fn run() -> Result<()> {
     shell::run(
         product.as_user(&["report"]).current_dir(&dir).args(files.iter().filter_map(|file| file.file_name())),
     )?;
-    println!("\n{verdict}\nThe pages are report.html and compare.html, in {}.", dir.display());
+    println!("\n{verdict}");
+    heading("Gen 13's candidates, projected for the stand-ins and as published");
+    table::print(&serde_json::from_str(&lab::output(product.as_user(&["report", "--json"]).args(&files))?)?)?;
+    println!(
+        "\nThe chart of latency against load is in report.html. That and compare.html are in {}.",
+        dir.display()
+    );
     Ok(())
 }
 
 /// Records one proxy's costs and its cache sensitivity, prints what each shows, and returns the two files.
 fn profile(product: &Product, dir: &Path, kind: Kind, title: &str) -> Result<Vec<PathBuf>> {
     heading(&format!("Profiling the {title}"));
-    let server = Server::start(kind, 1, Cpus::Last)?;
+    // It takes two workers to measure what they share.
+    let server = Server::start(kind, 2, Cpus::Last)?;
     Load::run(&server, TRAFFIC, 1)?;
     let _load = Load::start(&server, TRAFFIC, 120)?;
     let flags = ["-p", &server.pid(), "--count", "page-faults", "--label", &format!("lab={title}")];

@@ -1,0 +1,83 @@
+//! The private and the shared sizes of two workers against planted ones, and the misses of many against a simulation.
+
+use super::{BRIEF_WATCH, MIB, Run, WATCH, lru};
+use crate::checks::Bench;
+use anyhow::Result;
+use lab::{Data, Kind, Part};
+use serde_json::Value;
+
+const RUNS: usize = 4;
+/// Each case has a private part and then a shared one. They differ in size and in how soon a line is reused.
+const CASES: [(Kind, [Part; 2]); 3] = [
+    (Kind::Fl2, [Part::new(Data::Private, 2.0, 600), Part::new(Data::Shared, 3.0, 600)]),
+    (Kind::Fl1, [Part::new(Data::Private, 3.0, 400), Part::new(Data::Shared, 2.0, 400)]),
+    (Kind::Fl1, [Part::new(Data::Private, 2.0, 500), Part::new(Data::Forked, 4.0, 500)]),
+];
+/// The simulated domains have these numbers of workers.
+const WORKERS: [usize; 2] = [16, 32];
+/// They have this much L3, which is half of Gen 13's so that sixteen workers miss too, and next to no L2.
+const L3_MIB: f64 = 16.0;
+
+fn sizes(run: &Run, end: &str) -> [f64; 2] {
+    ["private", "shared"].map(|part| run.number(&format!("/{part}_bytes/{end}")))
+}
+
+fn composed_misses(bench: &Bench, name: &str, workers: usize) -> Result<Option<f64>> {
+    let host = format!("name=simulated,cores={workers},threads={workers},l2=1KB,l3={L3_MIB}MB");
+    let said = lab::output(
+        bench.product.as_user(&["report", "--json", "--what-if", &host]).arg(Run::file(bench, name)),
+    )?;
+    let report: Value = serde_json::from_str(&said)?;
+    let mut rows = report["recordings"][0]["sensitivity"]["generations"].as_array().into_iter().flatten();
+    let row = rows.find(|row| row["name"] == "simulated" && row["sharing"] == "measured");
+    Ok(row.and_then(|row| row["misses_per_request"]["value"].as_f64()))
+}
+
+pub fn check(bench: &mut Bench) -> Result<()> {
+    let (mut increases, mut held, mut misses) = (Vec::new(), Vec::new(), Vec::new());
+    for (kind, parts) in CASES {
+        let case = format!("{} {:?}", kind.name(), parts[1].data);
+        // The control does the same work on one line of each part. The proxy's own data is then too small to split.
+        let control = Run::of_mix(
+            bench,
+            &format!("{case} control"),
+            kind,
+            2,
+            &parts.map(|part| Part { mib: 0.001, ..part }),
+            BRIEF_WATCH,
+        )?;
+        let code_bytes = control.number("/watch/code_bytes/value");
+        let own = [control.size("value") - code_bytes, code_bytes];
+        let truths = [0, 1].map(|index| parts[index].bytes());
+        let simulated = WORKERS.map(|workers| {
+            lru::misses_per_request(&parts, workers, L3_MIB * MIB - workers as f64 * own[0] - own[1])
+        });
+        println!(
+            "     {case}: the proxy's own data and code are {:.2?} MiB; simulated misses {simulated:.0?}",
+            own.map(|bytes| bytes / MIB)
+        );
+        for turn in 0..RUNS {
+            let name = format!("{case} {turn}");
+            let run = Run::of_mix(bench, &name, kind, 2, &parts, WATCH)?;
+            let [value, low, high] = ["value", "low", "high"].map(|end| sizes(&run, end));
+            let found = [0, 1].map(|index| (value[index] - own[index]) / truths[index]);
+            held.extend(
+                [0, 1].map(|index| (low[index]..=high[index]).contains(&(own[index] + truths[index]))),
+            );
+            let composed = |(workers, truth): (usize, f64)| {
+                Ok(composed_misses(bench, &name, workers)?.map(|ours| ours / truth))
+            };
+            let composed = WORKERS.into_iter().zip(simulated).map(composed).collect::<Result<Vec<_>>>()?;
+            println!(
+                "     {name}: private and shared {found:.2?} of the truth, misses {composed:.2?}, in {:.0} s",
+                run.seconds()
+            );
+            increases.extend(found.map(Some));
+            misses.extend(composed);
+        }
+    }
+    bench.verdicts.nine_in_ten("private and shared sizes over the planted ones", increases, 0.8..=1.2);
+    bench.verdicts.mostly("the interval holds the planted size", held);
+    bench.verdicts.nine_in_ten("composed misses over an LRU simulation's", misses, 0.85..=1.15);
+    Ok(())
+}
