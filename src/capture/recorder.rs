@@ -130,7 +130,10 @@ impl Recorder {
             self.session.close_window()
         } else {
             match &mut self.experimenter {
-                Some(experimenter) => experimenter.step(&mut self.session, &mut self.findings)?,
+                Some(experimenter) => match experimenter.step(&mut self.session, &mut self.findings) {
+                    Err(error) if !self.session.is_experiment() => self.give_up_curve(&error),
+                    stepped => stepped?,
+                },
                 None => self.session.wait(time_left.min(self.session.window_left())),
             }
             return Ok(Step::Waited);
@@ -148,6 +151,15 @@ impl Recorder {
         self.update_meta();
         let meta = (self.meta != before).then(|| self.meta.clone());
         Ok(Step::Closed(Box::new(Batch { meta, ..batch.with_findings(std::mem::take(&mut self.findings)) })))
+    }
+
+    /// Goes on with an ordinary recording whose watchpoints have failed, as when a debugger takes the registers.
+    fn give_up_curve(&mut self, why: &anyhow::Error) {
+        if let Some(mut experimenter) = self.experimenter.take() {
+            // With nothing to undo, this can't fail.
+            let _ = experimenter.finish(&mut self.session, &mut self.findings);
+            self.session.probes.notes.insert(format!("the miss curve stopped early, because {why:#}"));
+        }
     }
 
     fn should_stop(&self) -> bool {
@@ -175,8 +187,8 @@ impl Recorder {
         let experiment = self.experimenter.as_ref().map(Experimenter::describe);
         if self.session.is_experiment() {
             self.meta.experiment = experiment;
-        } else {
-            self.meta.watching = experiment.and_then(|experiment| experiment.watching);
+        } else if let Some(experiment) = experiment {
+            self.meta.watching = experiment.watching;
         }
     }
 }

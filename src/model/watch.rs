@@ -74,7 +74,8 @@ pub struct WatchedLine {
     /// What the first word that was touched belongs to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub data: Option<DataKind>,
-    /// Whether another worker touched the same copy of that word. It is `None` if no other was watched for it.
+    /// Whether another worker touched the same copy of that word and, if it was a thread of the same process, did not
+    /// write it. It is `None` if no other was watched for it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub is_shared: Option<bool>,
 }

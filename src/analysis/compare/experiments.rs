@@ -5,11 +5,11 @@ use super::design::Observation;
 use super::pair::{Pair, Role};
 use super::recorded::{add_series, origins};
 use super::{Key, Observations, Side};
-use crate::analysis::{Memory, Sensitivity, answers};
+use crate::analysis::{Memory, Sensitivity};
 use crate::cost::metrics::{PROJECTED_CPU_TIME, PROJECTED_MISSES, WORKING_SET};
 use crate::model::units::key;
 use crate::model::{Estimate, Recording};
-use crate::profiles::{Generation, Policy, Profiles, Rule};
+use crate::profiles::{Generation, Policy, Profiles, Rule, Sharing};
 use anyhow::{Context, Result, ensure};
 
 /// The generation that a rule's metric is projected onto, or `None` if the metric is no projection.
@@ -35,8 +35,9 @@ fn key_of(name: &str) -> Key {
     Key { name: name.into(), ..Key::default() }
 }
 
-fn projections(found: &Sensitivity, generation: &Generation) -> Vec<(Key, Estimate)> {
-    let Some(cost) = answers(&found.generations).find(|cost| cost.name == generation.name) else {
+fn projections(found: &Sensitivity, generation: &Generation, sharing: Sharing) -> Vec<(Key, Estimate)> {
+    let mut rows = found.generations.iter();
+    let Some(cost) = rows.find(|cost| cost.name == generation.name && cost.sharing == sharing) else {
         return Vec::new();
     };
     // A bound is no figure to pass a build on.
@@ -51,27 +52,50 @@ fn projections(found: &Sensitivity, generation: &Generation) -> Vec<(Key, Estima
         .collect()
 }
 
-fn results(recording: &Recording, generations: &[&Generation], profiles: &Profiles) -> Vec<(Key, Estimate)> {
-    let mut results = Vec::new();
-    if let Some(bench) = &recording.meta.memory {
-        let figures = Memory::of(bench, &recording.meta.host).figures();
-        results.extend(figures.into_iter().map(|(name, estimate)| (key_of(&name), estimate)));
-    }
-    if let Some(found) = Sensitivity::of(&[recording], profiles) {
-        results.extend(found.cold_ratio.map(|ratio| (key_of("cold_ratio"), ratio)));
-        results.extend(found.working_set_bytes.map(|size| (key_of(WORKING_SET), size)));
-        results.extend(generations.iter().flat_map(|generation| projections(&found, generation)));
-        for route in found.routes {
-            let key = Key { route: Some(route.route), ..key_of("cold_ratio") };
-            results.extend(route.cold_ratio.map(|ratio| (key, ratio)));
-        }
+fn curve_results(found: &Sensitivity, generations: &[&Generation], sharing: Sharing) -> Vec<(Key, Estimate)> {
+    let mut results = Vec::from_iter(found.cold_ratio.map(|ratio| (key_of("cold_ratio"), ratio)));
+    results.extend(found.working_set_bytes.map(|size| (key_of(WORKING_SET), size)));
+    results.extend(generations.iter().flat_map(|generation| projections(found, generation, sharing)));
+    for route in &found.routes {
+        let key = Key { route: Some(route.route.clone()), ..key_of("cold_ratio") };
+        results.extend(route.cold_ratio.map(|ratio| (key, ratio)));
     }
     results
 }
 
-/// Adds the results of memory benchmarks and miss curves. A run is paired only with a run of its own kind. Costs are
-/// projected onto the generation with the most threads, and onto any that the policy names.
-pub fn observe(
+/// Adds the results of one kind of recording, so that a run is paired only with a run of its own kind.
+fn add_results(
+    recordings: &Pair<Vec<&Recording>>,
+    results: &Pair<Vec<Vec<(Key, Estimate)>>>,
+    into: &mut Observations,
+) {
+    let (origins, mut found) = (origins(recordings), Observations::new());
+    for role in Role::BOTH {
+        for (of_run, origin) in results[role].iter().zip(&origins[role]) {
+            for (key, Estimate { value, low, high }) in of_run {
+                // A 95% interval is about four standard errors wide.
+                let observation =
+                    Observation { origin: origin.clone(), value: *value, error: Some((high - low) / 4.0) };
+                found.entry(key.clone()).or_default().runs[role].push(observation);
+            }
+        }
+    }
+    add_series(found, recordings.map(Vec::len), into);
+}
+
+pub fn observe_memory(sides: Pair<&Side>, into: &mut Observations) {
+    let benchmarks = sides.map(|side| {
+        side.recordings.iter().copied().filter(|run| run.meta.memory.is_some()).collect::<Vec<_>>()
+    });
+    let figures = |run: &&Recording| {
+        let all = run.meta.memory.iter().flat_map(|bench| Memory::of(bench, &run.meta.host).figures());
+        all.map(|(name, estimate)| (key_of(&name), estimate)).collect()
+    };
+    add_results(&benchmarks, &benchmarks.map(|side| side.iter().map(figures).collect()), into);
+}
+
+/// Costs are projected onto the generation with the most threads, and onto any that the policy names.
+pub fn observe_curves(
     sides: Pair<&Side>,
     policy: Option<&Policy>,
     profiles: &Profiles,
@@ -82,23 +106,20 @@ pub fn observe(
         let is_new = |named: &&Generation| generations.iter().all(|known| known.name != named.name);
         generations.extend(generation_of(rule, profiles)?.filter(is_new));
     }
-    let kinds: [fn(&&Recording) -> bool; 2] =
-        [|run| run.meta.memory.is_some(), |run| run.meta.experiment.is_some() || run.meta.watching.is_some()];
-    for is_of_kind in kinds {
-        let recordings = sides.map(|side| side.recordings.iter().copied().filter(is_of_kind).collect());
-        let origins = origins(&recordings);
-        let mut found = Observations::new();
-        for role in Role::BOTH {
-            for (recording, origin) in recordings[role].iter().zip(&origins[role]) {
-                for (key, Estimate { value, low, high }) in results(recording, &generations, profiles) {
-                    // A 95% interval is about four standard errors wide.
-                    let error = Some((high - low) / 4.0);
-                    let observation = Observation { origin: origin.clone(), value, error };
-                    found.entry(key).or_default().runs[role].push(observation);
-                }
-            }
-        }
-        add_series(found, recordings.map(Vec::len), into);
+    let (mut runs, mut curves) = (Pair::<Vec<_>>::default(), Pair::<Vec<_>>::default());
+    for role in Role::BOTH {
+        (runs[role], curves[role]) = sides[role]
+            .recordings
+            .iter()
+            .filter_map(|&run| Some((run, Sensitivity::of(&[run], profiles)?)))
+            .unzip();
     }
+    // A run that did not measure sharing counts all as private, so it can be set only against others that do the same.
+    let lacks_sharing = |found: &Sensitivity| !found.generations.is_empty() && found.shared_bytes.is_none();
+    let sharing =
+        if curves.iter().flatten().any(lacks_sharing) { Sharing::Private } else { Sharing::Measured };
+    let results =
+        curves.map(|side| side.iter().map(|found| curve_results(found, &generations, sharing)).collect());
+    add_results(&runs, &results, into);
     Ok(())
 }

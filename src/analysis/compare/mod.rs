@@ -175,7 +175,8 @@ impl Candidate {
         let runs = Runs::of(sides, policy.map_or_else(Band::standard, Policy::bands));
         let mut observations = Observations::new();
         runs.observe(&mut observations);
-        experiments::observe(sides, policy, profiles, &mut observations)?;
+        experiments::observe_memory(sides, &mut observations);
+        experiments::observe_curves(sides, policy, profiles, &mut observations)?;
         outside::observe(sides, &mut observations)?;
         if checks::mixes_tsc_and_pmu(&runs) {
             observations.retain(|key, _| key.outside || key.name != Event::CYCLES);

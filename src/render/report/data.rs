@@ -5,6 +5,8 @@ use crate::model::units::{bytes, count, percent};
 use crate::render::document::{Block, Table};
 use crate::render::words::{shorten, size, times, whole_percent, with_range};
 
+/// A kind of data is in the short table from this share of the bytes or of the misses.
+const NOTABLE_SHARE: f64 = 0.03;
 /// Contention is a finding from this share of the CPU time. The full report lists all of it.
 const NOTABLE_CONTENTION: f64 = 0.01;
 /// A thread uses this little of a line, or less, when packing the data is worth suggesting.
@@ -22,7 +24,12 @@ fn title(sensitivity: &Sensitivity) -> String {
 /// The few kinds that matter most, in columns that fit a screen.
 pub fn brief_block(sensitivity: &Sensitivity, max_rows: usize) -> Block {
     let mut table = Table::new(&["data"], &["size", "shared", "misses", "line used"]).and(&["touched by"]);
-    for kind in sensitivity.data.iter().take(max_rows) {
+    let all_bytes = sensitivity.working_set_bytes.map_or(0.0, |size| size.value);
+    let is_notable = |kind: &&DataCost| {
+        kind.bytes.value >= NOTABLE_SHARE * all_bytes
+            || kind.miss_share.is_some_and(|share| share.value >= NOTABLE_SHARE)
+    };
+    for kind in sensitivity.data.iter().filter(is_notable).take(max_rows) {
         let figures = [
             Some(bytes(kind.bytes.value)),
             kind.shared_share.map(whole_percent),
@@ -55,8 +62,9 @@ pub fn full_block(sensitivity: &Sensitivity) -> Block {
     Block::new(&title(sensitivity), table, &[note])
 }
 
+/// The first two of these functions. The JSON has the rest.
 fn functions(names: &[String]) -> String {
-    Vec::from_iter(names.iter().map(|name| shorten(name))).join(", ")
+    Vec::from_iter(names.iter().take(2).map(|name| shorten(name))).join(", ")
 }
 
 pub fn contention_block(sensitivity: &Sensitivity) -> Block {

@@ -31,7 +31,7 @@ pub struct Part {
 }
 
 impl Part {
-    pub const ROUTE: &[(&str, u32)] = &[("/mix", 32)];
+    pub const ROUTE: &[(&str, u32)] = &[("/mix", 16)];
 
     pub const fn new(data: Data, mib: f64, look_ups: u32) -> Part {
         Part { data, mib, look_ups }

@@ -40,7 +40,7 @@ pub const EVICTION_BIAS: Range<f64> = 0.3..TIME_BIAS.end;
 /// Multiplies the cost of a miss from stall counts. They include waits for L2 and L3, so they read high.
 pub const STALL_BIAS: Range<f64> = 0.4..1.1;
 /// The most data that is judged wrongly, as a share of the private or of the shared. A peer may not touch a shared
-/// word in time, and a connection's own data looks shared if its task moves between threads.
+/// word in time, and what a connection only reads looks shared if its task moves between threads.
 const MAX_MISJUDGED_SHARING: f64 = 0.05;
 /// Multiplies the bandwidth that misses use. Fewer or more lines may be written back, and prefetchers, the network
 /// and other programs add to it.

@@ -7,7 +7,7 @@ use super::allocation::{Allocation, LONGEST_WATCH_NS};
 use super::busy::Thread;
 use super::cohort::{Candidate, Strata};
 use super::naming::{Namer, Word};
-use super::registers::{Trigger, WORD_BYTES};
+use super::registers::{WORD_BYTES, Watchpoint};
 use super::sharing::{Question, Questions};
 use super::thread::{Seen, Watch};
 use super::writes::{self, Writes};
@@ -55,12 +55,11 @@ impl Agenda {
             Some(Watch {
                 planned_ns: lengths_ns.max()?.min(LONGEST_WATCH_NS as u64),
                 words: questions.iter().map(|question| question.word).collect(),
-                trigger: Trigger::ReadOrWrite,
                 purpose: Purpose::Sharing(questions),
             })
         } else if let Some((line, words)) = self.writes.take_for(tid) {
-            let purpose = Purpose::Writes(line);
-            Some(Watch { purpose, words, trigger: Trigger::Write, planned_ns: writes::WATCH_NS })
+            let words = words.into_iter().map(Watchpoint::on_write).collect();
+            Some(Watch { purpose: Purpose::Writes(line), words, planned_ns: writes::WATCH_NS })
         } else {
             self.sampled_line(tid, strata?)
         }
@@ -75,8 +74,7 @@ impl Agenda {
         let all_words = (address..).step_by(WORD_BYTES as usize).take(WORDS_IN_LINE);
         Some(Watch {
             purpose: Purpose::Footprint(WatchedLine::untouched(tid, stratum, hits, strata_bytes, planned_ns)),
-            words: random.choose_multiple(all_words, WATCHED_WORDS),
-            trigger: Trigger::ReadOrWrite,
+            words: random.choose_multiple(all_words.map(Watchpoint::on_access), WATCHED_WORDS),
             planned_ns,
         })
     }
@@ -109,11 +107,7 @@ impl Agenda {
                     &mut self.random,
                 ))
             }
-            Purpose::Sharing(questions) if seen.was_cut_short => {
-                self.questions.put_back(tid, questions);
-                Vec::new()
-            }
-            Purpose::Sharing(questions) => questions.into_iter().map(|asked| asked.answered(seen)).collect(),
+            Purpose::Sharing(questions) => self.questions.answer(tid, questions, seen),
             Purpose::Writes(line) => {
                 let data = self.name_first_touch(seen, &owner, session);
                 self.writes.note_watch(line, tid, seen, data);

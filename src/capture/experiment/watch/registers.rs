@@ -15,10 +15,28 @@ pub const WORD_BYTES: u64 = 8;
 const CALLING_THREAD: Tid = Tid(0);
 
 /// The accesses that make a watchpoint fire.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Trigger {
     ReadOrWrite,
     Write,
+}
+
+/// What one debug register is set to.
+#[derive(Clone, Copy)]
+pub struct Watchpoint {
+    /// The address of the word.
+    pub address: u64,
+    pub trigger: Trigger,
+}
+
+impl Watchpoint {
+    pub fn on_access(address: u64) -> Watchpoint {
+        Watchpoint { address, trigger: Trigger::ReadOrWrite }
+    }
+
+    pub fn on_write(address: u64) -> Watchpoint {
+        Watchpoint { address, trigger: Trigger::Write }
+    }
 }
 
 pub struct Registers {
@@ -58,16 +76,14 @@ impl Registers {
         Ok(Registers { tid, watchpoints: Vec::new(), leader, baseline: Activity::default() })
     }
 
-    /// Sets a watchpoint on each word. Each fires once and runs `program`, at the next access to its
+    /// Sets the watchpoints. Each fires once and runs `program`, at the next access to its
     /// word by the thread or by the kernel on its behalf.
     ///
     /// The events are new each time. Linux does not restart one that has reached its limit and is then moved.
-    pub fn watch(&mut self, words: &[u64], trigger: Trigger, program: Option<BorrowedFd>) -> io::Result<()> {
-        let accesses = match trigger {
-            Trigger::ReadOrWrite => sys::HW_BREAKPOINT_RW,
-            Trigger::Write => sys::HW_BREAKPOINT_W,
-        };
-        let open = |&address| {
+    pub fn watch(&mut self, wanted: &[Watchpoint], program: Option<BorrowedFd>) -> io::Result<()> {
+        let open = |&Watchpoint { address, trigger }| {
+            let accesses =
+                if trigger == Trigger::Write { sys::HW_BREAKPOINT_W } else { sys::HW_BREAKPOINT_RW };
             let mut attr = disabled_attr(sys::PERF_TYPE_BREAKPOINT);
             (attr.bp_type, attr.sample_period) = (accesses, 1);
             (attr.config1, attr.config2) = (address, WORD_BYTES);
@@ -75,7 +91,7 @@ impl Registers {
             program.map_or(Ok(()), |program| watchpoint.set_program(program))?;
             watchpoint.enable_once().and(Ok(watchpoint))
         };
-        self.watchpoints = words.iter().map(open).collect::<io::Result<_>>()?;
+        self.watchpoints = wanted.iter().map(open).collect::<io::Result<_>>()?;
         self.leader.set_enabled(true);
         Ok(())
     }
@@ -99,6 +115,10 @@ impl Registers {
     }
 }
 
+fn on_own_word(word: &u64) -> Watchpoint {
+    Watchpoint::on_access(std::ptr::from_ref(word) as u64)
+}
+
 /// Measures the share of the time of a long `rep stosb` that is due to a watchpoint on unrelated memory.
 #[cfg(target_arch = "x86_64")]
 pub fn string_penalty() -> io::Result<f64> {
@@ -116,7 +136,7 @@ pub fn string_penalty() -> io::Result<f64> {
     };
     let mut fastest_ns = || (0..9).map(|_| clear_ns()).min().unwrap_or(0) as f64;
     let (unwatched_ns, mut own) = (fastest_ns(), Registers::open(CALLING_THREAD)?);
-    own.watch(&unused.each_ref().map(|word| std::ptr::from_ref(word) as u64), Trigger::ReadOrWrite, None)?;
+    own.watch(&unused.each_ref().map(on_own_word), None)?;
     Ok((1.0 - unwatched_ns / fastest_ns().max(1.0)).max(0.0))
 }
 
@@ -142,11 +162,8 @@ pub fn refused(error: &io::Error) -> Unsupported {
 /// Whether watchpoints fire on this host, and whether any thread of these processes has its registers free.
 pub fn check_watchpoints(pids: impl IntoIterator<Item = Pid>) -> Result<(), Unsupported> {
     let mut words = [0u64; WATCHED_WORDS];
-    let addresses = words.each_ref().map(|word| std::ptr::from_ref(word) as u64);
-    let watch = |tid| {
-        Registers::open(tid)
-            .and_then(|mut open| open.watch(&addresses, Trigger::ReadOrWrite, None).and(Ok(open)))
-    };
+    let wanted = words.each_ref().map(on_own_word);
+    let watch = |tid| Registers::open(tid).and_then(|mut open| open.watch(&wanted, None).and(Ok(open)));
 
     let own = watch(CALLING_THREAD).map_err(|error| refused(&error))?;
     // SAFETY: each pointer comes from a reference. The writes are volatile so that each word gets its own.

@@ -3,8 +3,13 @@
 //! Two processes that have their own copies of a page share nothing in it. Otherwise the word that was touched is
 //! watched again on a peer, which is another worker. One register is enough for that, so a peer is asked about four
 //! lines at once.
+//!
+//! A word that a second thread of the same process uses is then watched for that thread's writes, and counts as
+//! private if there is one. Such a word is mostly a connection's own, whose task moves between threads. More workers
+//! serve more connections, so they do not share one copy of that.
 
 use super::busy::Thread;
+use super::registers::{Trigger, Watchpoint};
 use super::thread::Seen;
 use crate::host::clock::now_ns;
 use crate::model::{Tid, WATCHED_WORDS, WatchedLine};
@@ -21,7 +26,9 @@ const LONGEST_DELAY_NS: u64 = 2_000_000_000;
 /// A line that waits for a peer's answer.
 pub struct Question {
     line: WatchedLine,
-    pub word: u64,
+    pub word: Watchpoint,
+    /// Whether the line's own worker and the peer are threads of one process.
+    is_of_one_process: bool,
     asked_ns: u64,
 }
 
@@ -30,11 +37,6 @@ impl Question {
     /// `reuse_ns` is the time in which a thread touches its working set.
     pub fn watch_ns(&self, reuse_ns: u64) -> u64 {
         reuse_ns.max(WAIT_FACTOR * self.line.touches_ns[0])
-    }
-
-    pub fn answered(self, seen: &Seen) -> WatchedLine {
-        let is_shared = seen.touches.iter().any(|touch| touch.address == self.word);
-        WatchedLine { is_shared: Some(is_shared), ..self.line }
     }
 }
 
@@ -60,7 +62,13 @@ impl Questions {
         };
         match is_one_copy([own.pid, peer.pid], word) {
             Some(true) => {
-                self.0.entry(peer.tid).or_default().push(Question { line, word, asked_ns: now_ns() });
+                let (word, is_of_one_process) = (Watchpoint::on_access(word), own.pid == peer.pid);
+                self.0.entry(peer.tid).or_default().push(Question {
+                    line,
+                    word,
+                    is_of_one_process,
+                    asked_ns: now_ns(),
+                });
                 None
             }
             is_shared => Some(WatchedLine { is_shared, ..line }),
@@ -74,10 +82,27 @@ impl Questions {
         is_due.then(|| asked.drain(..asked.len().min(WATCHED_WORDS)).collect())
     }
 
-    /// Takes back questions whose watch was cut short. To keep only the answers that had come by then would
-    /// overstate the sharing.
-    pub fn put_back(&mut self, tid: Tid, questions: Vec<Question>) {
-        self.0.entry(tid).or_default().splice(..0, questions);
+    /// Takes what a peer's watch saw, and returns the lines that are now settled.
+    pub fn answer(&mut self, peer: Tid, questions: Vec<Question>, seen: &Seen) -> Vec<WatchedLine> {
+        let waiting = self.0.entry(peer).or_default();
+        // To keep the answers that had come before a watch was cut short would favour the words that fire.
+        if seen.was_cut_short {
+            waiting.splice(..0, questions);
+            return Vec::new();
+        }
+        let settled = |question: Question| {
+            let has_fired = seen.touches.iter().any(|touch| touch.address == question.word.address);
+            let is_shared = match question.word.trigger {
+                Trigger::ReadOrWrite if has_fired && question.is_of_one_process => {
+                    waiting.push(Question { word: Watchpoint::on_write(question.word.address), ..question });
+                    return None;
+                }
+                Trigger::ReadOrWrite => has_fired,
+                Trigger::Write => !has_fired,
+            };
+            Some(WatchedLine { is_shared: Some(is_shared), ..question.line })
+        };
+        questions.into_iter().filter_map(settled).collect()
     }
 
     /// Gives up on the peers that are no longer watched, and returns their lines with no answer.

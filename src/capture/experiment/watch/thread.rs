@@ -3,7 +3,7 @@
 //! A touch is the first access to a watched word. Its time is measured in the thread's CPU time, and
 //! corrected for the delay that watching causes.
 
-use super::registers::{Registers, Trigger};
+use super::registers::{Registers, Watchpoint};
 use crate::capture::programs::types::touch_record;
 use crate::host::clock::now_ns;
 use crate::model::{Pid, Tid, WATCHED_WORDS};
@@ -39,9 +39,7 @@ pub struct WatchCost {
 /// A watch that is to be made. `Purpose` is what its caller needs in order to use the result.
 pub struct Watch<Purpose> {
     pub purpose: Purpose,
-    /// The addresses of the words to watch.
-    pub words: Vec<u64>,
-    pub trigger: Trigger,
+    pub words: Vec<Watchpoint>,
     /// The thread's CPU time for which to watch.
     pub planned_ns: u64,
 }
@@ -110,9 +108,9 @@ impl<Purpose> WatchedThread<Purpose> {
 
     pub fn begin(&mut self, mut watch: Watch<Purpose>, program: BorrowedFd) -> io::Result<()> {
         // A word that was listed twice would fire only once, and the watch would never end early.
-        watch.words.sort_unstable();
-        watch.words.dedup();
-        self.registers.watch(&watch.words, watch.trigger, Some(program))?;
+        watch.words.sort_unstable_by_key(|word| word.address);
+        watch.words.dedup_by_key(|word| word.address);
+        self.registers.watch(&watch.words, Some(program))?;
         let (started_ns, watched_ns) = (now_ns(), watch.planned_ns);
         let due_ns = started_ns + self.wall_ns(watched_ns);
         self.current =
@@ -129,7 +127,7 @@ impl<Purpose> WatchedThread<Purpose> {
     /// switches its watchpoint off.
     pub fn note_touch(&mut self, touch: touch_record) {
         if let Some(current) = &mut self.current
-            && current.watch.words.contains(&touch.address)
+            && current.watch.words.iter().any(|word| word.address == touch.address)
             && current.touches.iter().all(|earlier| earlier.address != touch.address)
         {
             current.touches.push(touch);

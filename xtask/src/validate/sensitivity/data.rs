@@ -1,8 +1,8 @@
 //! The ranking of three planted kinds of data, and what halving the first is foretold to give against cachegrind.
 
+use super::Run;
 use super::cachegrind::{self, CACHES};
 use super::misses::simulate_proxy;
-use super::{Run, WATCH};
 use crate::checks::Bench;
 use crate::packages;
 use crate::validate::RUNS;
@@ -59,7 +59,7 @@ pub fn check(bench: &mut Bench) -> Result<()> {
             simulate_proxy(&halved, None, Part::ROUTE[0].0, cache, length)
         })?;
         for turn in 0..RUNS {
-            let run = Run::of_mix(bench, &format!("{} kinds {turn}", kind.name()), kind, 1, &parts, WATCH)?;
+            let run = Run::of_mix(bench, &format!("{} kinds {turn}", kind.name()), kind, 1, &parts)?;
             let ranked = [0, 1, 2].map(|rank| &run.found()["data"][rank]);
             let has = |text: &Value, words| text.as_str().is_some_and(|text| text.contains(words));
             in_order

@@ -24,6 +24,8 @@ const WATCH: &[&str] = &["--method", "watch", "-d", "60s"];
 const AUTO: &[&str] = &["--yes", "-d", "60s"];
 /// Small sizes are touched more often, so they need less time for the same precision.
 const BRIEF_WATCH: &[&str] = &["--method", "watch", "-d", "30s"];
+/// Dividing a working set takes more touches than sizing it, so the watch does not rest.
+const TIRELESS_WATCH: &[&str] = &["--method", "watch", "--max-overhead", "off", "-d", "60s"];
 /// The load must outlast the longest run.
 const LOAD_SECONDS: u64 = 120;
 
@@ -43,17 +45,10 @@ impl Run {
     }
 
     /// A run on a new proxy that serves these parts, with all of its workers on one CPU.
-    fn of_mix(
-        bench: &Bench,
-        name: &str,
-        kind: Kind,
-        workers: usize,
-        parts: &[Part],
-        flags: &[&str],
-    ) -> Result<Run> {
+    fn of_mix(bench: &Bench, name: &str, kind: Kind, workers: usize, parts: &[Part]) -> Result<Run> {
         let server = Setup::with_mix(kind, workers, Cpus::Last, parts).start()?;
         let _load = Load::start(&server, Part::ROUTE, LOAD_SECONDS)?;
-        Run::of(bench, name, server.process.pid(), flags)
+        Run::of(bench, name, server.process.pid(), TIRELESS_WATCH)
     }
 
     fn found(&self) -> &Value {

@@ -1,29 +1,30 @@
 //! The private and the shared sizes of two workers against planted ones, and the misses of many against a simulation.
 
-use super::{BRIEF_WATCH, MIB, Run, WATCH, lru};
+use super::{MIB, Run, lru};
 use crate::checks::Bench;
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use lab::{Data, Kind, Part};
 use serde_json::Value;
 
 const RUNS: usize = 4;
 /// Each case has a private part and then a shared one. They differ in size and in how soon a line is reused.
 const CASES: [(Kind, [Part; 2]); 3] = [
-    (Kind::Fl2, [Part::new(Data::Private, 2.0, 600), Part::new(Data::Shared, 3.0, 600)]),
-    (Kind::Fl1, [Part::new(Data::Private, 3.0, 400), Part::new(Data::Shared, 2.0, 400)]),
+    (Kind::Fl2, [Part::new(Data::Private, 3.0, 600), Part::new(Data::Shared, 2.0, 600)]),
+    (Kind::Fl1, [Part::new(Data::Private, 3.0, 400), Part::new(Data::Shared, 3.0, 400)]),
     (Kind::Fl1, [Part::new(Data::Private, 2.0, 500), Part::new(Data::Forked, 4.0, 500)]),
 ];
 /// The simulated domains have these numbers of workers.
 const WORKERS: [usize; 2] = [16, 32];
-/// They have this much L3, which is half of Gen 13's so that sixteen workers miss too, and next to no L2.
-const L3_MIB: f64 = 16.0;
+/// For each worker they have this much L3, which is a thread's share of cache on Gen 13, and next to no L2.
+const MIB_EACH: f64 = 1.5;
 
 fn sizes(run: &Run, end: &str) -> [f64; 2] {
     ["private", "shared"].map(|part| run.number(&format!("/{part}_bytes/{end}")))
 }
 
 fn composed_misses(bench: &Bench, name: &str, workers: usize) -> Result<Option<f64>> {
-    let host = format!("name=simulated,cores={workers},threads={workers},l2=1KB,l3={L3_MIB}MB");
+    let host =
+        format!("name=simulated,cores={workers},threads={workers},l2=1KB,l3={}MB", workers as f64 * MIB_EACH);
     let said = lab::output(
         bench.product.as_user(&["report", "--json", "--what-if", &host]).arg(Run::file(bench, name)),
     )?;
@@ -37,28 +38,32 @@ pub fn check(bench: &mut Bench) -> Result<()> {
     let (mut increases, mut held, mut misses) = (Vec::new(), Vec::new(), Vec::new());
     for (kind, parts) in CASES {
         let case = format!("{} {:?}", kind.name(), parts[1].data);
-        // The control does the same work on one line of each part. The proxy's own data is then too small to split.
+        // The control does the same work on one line of each part.
         let control = Run::of_mix(
             bench,
             &format!("{case} control"),
             kind,
             2,
             &parts.map(|part| Part { mib: 0.001, ..part }),
-            BRIEF_WATCH,
         )?;
-        let code_bytes = control.number("/watch/code_bytes/value");
-        let own = [control.size("value") - code_bytes, code_bytes];
+        let own = sizes(&control, "value");
+        ensure!(
+            own[0].is_finite(),
+            "the control of {case} measured no sharing: {}",
+            control.found()["reason"]
+        );
         let truths = [0, 1].map(|index| parts[index].bytes());
+        // The proxy's own data is reused far sooner than the planted, so it only takes room.
         let simulated = WORKERS.map(|workers| {
-            lru::misses_per_request(&parts, workers, L3_MIB * MIB - workers as f64 * own[0] - own[1])
+            lru::misses_per_request(&parts, workers, workers as f64 * (MIB_EACH * MIB - own[0]) - own[1])
         });
         println!(
-            "     {case}: the proxy's own data and code are {:.2?} MiB; simulated misses {simulated:.0?}",
+            "     {case}: the proxy's own private and shared data are {:.2?} MiB; simulated misses {simulated:.0?}",
             own.map(|bytes| bytes / MIB)
         );
         for turn in 0..RUNS {
             let name = format!("{case} {turn}");
-            let run = Run::of_mix(bench, &name, kind, 2, &parts, WATCH)?;
+            let run = Run::of_mix(bench, &name, kind, 2, &parts)?;
             let [value, low, high] = ["value", "low", "high"].map(|end| sizes(&run, end));
             let found = [0, 1].map(|index| (value[index] - own[index]) / truths[index]);
             held.extend(
