@@ -111,6 +111,10 @@ pub struct WatchMeasurements {
     pub unlisted_bytes: u64,
     /// The time for which the watch was paused, to stay within its limit on overhead.
     pub rested_ns: u64,
+    /// The share of the target's CPU time over the whole run that watchpoints added, by slowing string instructions.
+    /// The lines' times leave that out, and the requests' times do not.
+    #[serde(default)]
+    pub slowdown: f32,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub written_lines: Vec<WrittenLine>,
 }

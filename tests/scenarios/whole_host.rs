@@ -53,9 +53,22 @@ fn assert_kind(kind: &Value, function: &str, is_shared: bool) {
     assert!(is_sized && has_sharing && kind["functions"][0].to_string().contains(function), "{kind}");
 }
 
+/// Only x86-64's instructions are decoded, to find the lines that ticks point at.
+fn assert_contended(found: &Value, name: &str, function: &str, is_false_sharing: bool) -> Result<()> {
+    if cfg!(target_arch = "x86_64") {
+        let line = find(&found["contended_lines"], "name", name)?;
+        assert!(
+            line["functions"].to_string().contains(function) && line["is_false_sharing"] == is_false_sharing,
+            "{line}"
+        );
+    }
+    Ok(())
+}
+
 fn nginx_workers_share_their_zone_and_not_their_tables(desk: &Desk) -> Result<()> {
     let parts = [Data::Tables, Data::Shared, Data::Forked].map(|data| Part::new(data, 2.0, 400));
-    let found = watch(desk, Kind::Fl1, &parts)?;
+    let found = watch(desk, Kind::Fl1, &[&parts[..], &[Part::new(Data::Counter, 0.0, 200)]].concat())?;
+    assert_contended(&found, "shared zone planted", "count_in_zone", false)?;
     assert_kind(kind(&found, "Lua tables")?, "read_tables", false);
     assert_kind(kind(&found, "shared zone planted")?, "read_array", true);
     assert_kind(kind(&found, "Lua cdata")?, "read_array", true);
@@ -71,17 +84,13 @@ fn pingora_threads_share_their_blocks_and_contend_for_a_counter(desk: &Desk) -> 
         Part::new(Data::Private, 2.0, 800),
         Part::new(Data::Blocks, 2.0, 800),
         Part::new(Data::Counter, 0.0, 1000),
+        Part::new(Data::Neighbours, 0.0, 1000),
     ];
     let found = watch(desk, Kind::Fl2, &parts)?;
     assert_kind(kind(&found, "up to 2 MiB")?, "read_array", false);
     assert_kind(kind(&found, "up to 4 KiB")?, "read_blocks", true);
-    let line = &found["contended_lines"][0];
-    assert!(
-        line["name"] == "static fl2::mix::COUNTER" && line["functions"].to_string().contains("count"),
-        "{line}"
-    );
-    assert_eq!(line["is_false_sharing"], false);
-    Ok(())
+    assert_contended(&found, "static fl2::mix::COUNTER", "count", false)?;
+    assert_contended(&found, "static fl2::mix::NEIGHBOURS", "count", true)
 }
 
 fn ordinary_recordings_take_the_curve_and_merge_it(desk: &Desk) -> Result<()> {

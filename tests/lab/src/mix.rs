@@ -20,6 +20,8 @@ pub enum Data {
     Static,
     /// One counter, to which every worker adds in place of each look-up.
     Counter,
+    /// In Pingora, a counter for each thread, all in one cache line.
+    Neighbours,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -125,13 +125,14 @@ impl<'r> Timing<'r> {
     }
 }
 
-fn routes_of(costs: &[RouteCost]) -> Vec<Route> {
+/// `slowdown` is the share of the requests' time that watchpoints added.
+fn routes_of(costs: &[RouteCost], slowdown: f64) -> Vec<Route> {
     let all: f64 = costs.iter().map(|cost| cost.request_rate).sum();
     let route = |cost: &RouteCost| {
         Some(Route {
             name: cost.route.clone(),
             share: ratio(cost.request_rate, all)?,
-            cpu_ns: cost.net_cpu_ns(),
+            cpu_ns: (1.0 - slowdown) * cost.net_cpu_ns(),
         })
     };
     costs.iter().filter_map(route).collect()
@@ -153,7 +154,8 @@ impl<'r> Evidence<'r> {
         let median_of = |field: fn(&WatchMeasurements) -> f64| median(watchings(recordings).map(field));
         let totals = Totals::of_all(recordings);
         let costs = costs::by_route(recordings, &totals);
-        let mut routes = timing.as_ref().map_or_else(|| routes_of(&costs), Timing::routes);
+        let slowdown = median_of(|watching| watching.slowdown.clamp(0.0, 1.0).into())?;
+        let mut routes = timing.as_ref().map_or_else(|| routes_of(&costs, slowdown), Timing::routes);
         routes.retain(|route| route.share > 0.0 && route.cpu_ns > 0.0);
         routes.sort_by(|a, b| (b.share * b.cpu_ns).total_cmp(&(a.share * a.cpu_ns)));
         let dependent_ns = median_of(|watching| watching.miss_times.dependent_ns.into())?.max(1.0) as f32;

@@ -50,6 +50,8 @@ const SURVEY_POLL_NS: u64 = 100_000_000;
 const LONGEST_SLEEP_NS: u64 = 8_000_000;
 /// How long one step sleeps while the watcher rests. The caller can do nothing else meanwhile.
 const REST_STEP: Duration = Duration::from_millis(50);
+/// Each wake-up counts against a budget, so an ordinary recording rests in longer steps.
+const BUDGETED_REST_STEP: Duration = Duration::from_millis(250);
 /// A proxy that has done no work this long into the recording is reported as idle. A longer wait would suit
 /// slower traffic, and delay the error.
 const IDLE_LIMIT_NS: u64 = 3_000_000_000;
@@ -100,7 +102,8 @@ impl Watcher {
 
     pub(super) fn describe(&self) -> WatchMeasurements {
         let written_lines = self.agenda.writes.written_lines(self.pace.ticks());
-        WatchMeasurements { rested_ns: self.pace.rested_ns(), written_lines, ..self.summary.clone() }
+        let (rested_ns, slowdown) = (self.pace.rested_ns(), self.pace.slowdown_of_requests() as f32);
+        WatchMeasurements { rested_ns, slowdown, written_lines, ..self.summary.clone() }
     }
 
     /// Fits the length of later watches to `reuse_ns`, the CPU time in which a thread touches its working
@@ -116,7 +119,8 @@ impl Watcher {
             self.pace.is_resting() || self.pace.allowance.is_of_budget && !session.try_to_end_burst();
         if must_rest && self.threads.values().all(|thread| thread.due_ns().is_none()) {
             self.survey_timers = None;
-            session.wait(REST_STEP);
+            let step = if self.pace.allowance.is_of_budget { BUDGETED_REST_STEP } else { REST_STEP };
+            session.wait(step.min(session.window_left()));
             self.pace.rested_for(now_ns() - start_ns);
         } else {
             let (own_ns, cost_ns) = (thread_cpu_ns(), self.pace.target_cost_ns());

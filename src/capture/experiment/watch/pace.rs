@@ -7,6 +7,7 @@
 
 use super::survey::TICK_NS;
 use crate::capture::programs::types::survey_ticks;
+use crate::model::units::ratio;
 
 /// The hysteresis: watching stops once this much rest is owed, and resumes with this much to spare. A smaller
 /// value would follow the limit more closely, and stop and start more often.
@@ -93,6 +94,12 @@ impl Pace {
     /// The share of a watched thread's CPU time that it would not have spent unwatched, outside interrupts.
     pub fn slowdown(&self) -> f64 {
         self.share_of_time(self.string_delay_ns())
+    }
+
+    /// The same as a share of all the time, watched or not. It is 0 if no request is timed during a watch.
+    pub fn slowdown_of_requests(&self) -> f64 {
+        let watched_share = ratio(self.watched_ns, self.watched_ns + self.rested_ns);
+        watched_share.filter(|_| !self.allowance.is_of_budget).map_or(0.0, |share| share * self.slowdown())
     }
 
     /// The further rest that would bring the overhead of the whole run so far down to the limit.

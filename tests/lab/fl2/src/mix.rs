@@ -23,7 +23,12 @@ enum Data {
     Static,
     /// A request adds to one counter, in place of each look-up.
     Counter,
+    /// The same, with a counter for each thread, all in one cache line.
+    Neighbours,
 }
+
+#[repr(align(64))]
+struct Neighbours([AtomicUsize; WORDS_IN_LINE]);
 
 struct Part {
     data: Data,
@@ -35,8 +40,11 @@ static PARTS: LazyLock<Vec<Part>> =
     LazyLock::new(|| std::env::var("MIX").unwrap_or_default().split(',').filter_map(Part::plant).collect());
 static TABLE: [AtomicUsize; 1 << 17] = [const { AtomicUsize::new(0) }; 1 << 17];
 static COUNTER: AtomicUsize = AtomicUsize::new(0);
+static NEIGHBOURS: Neighbours = Neighbours([const { AtomicUsize::new(0) }; WORDS_IN_LINE]);
+static THREADS: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
+    static THREAD: usize = THREADS.fetch_add(1, Relaxed);
     static PRIVATE: OnceCell<Vec<usize>> = const { OnceCell::new() };
     static STATE: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
 }
@@ -62,6 +70,7 @@ impl Part {
                 Data::Static
             }
             "counter" => Data::Counter,
+            "neighbours" => Data::Neighbours,
             _ => return None,
         };
         Some(Part { data, lines, look_ups: look_ups.parse().ok()? })
@@ -89,8 +98,8 @@ impl Part {
     }
 
     #[inline(never)]
-    fn count(&self, state: usize) -> usize {
-        (0..self.look_ups).for_each(|_| _ = COUNTER.fetch_add(1, Relaxed));
+    fn count(&self, state: usize, counter: &AtomicUsize) -> usize {
+        (0..self.look_ups).for_each(|_| _ = counter.fetch_add(1, Relaxed));
         state
     }
 
@@ -102,7 +111,10 @@ impl Part {
             Data::Shared(words) => self.read_array(state, words),
             Data::Blocks(blocks) => self.read_blocks(state, blocks),
             Data::Static => self.read_static(state),
-            Data::Counter => self.count(state),
+            Data::Counter => self.count(state, &COUNTER),
+            Data::Neighbours => {
+                self.count(state, &NEIGHBOURS.0[THREAD.with(|number| number % WORDS_IN_LINE)])
+            }
         }
     }
 }

@@ -74,7 +74,8 @@ pub fn check(bench: &mut Bench) -> Result<()> {
             };
             let composed = WORKERS.into_iter().zip(simulated).map(composed).collect::<Result<Vec<_>>>()?;
             println!(
-                "     {name}: private and shared {found:.2?} of the truth, misses {composed:.2?}, in {:.0} s",
+                "     {name}: private and shared {found:.2?} of the truth, misses {:.2?}, in {:.0} s",
+                Vec::from_iter(composed.iter().flatten()),
                 run.seconds()
             );
             increases.extend(found.map(Some));
