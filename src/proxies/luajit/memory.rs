@@ -7,7 +7,7 @@ pub const OBJECT_TYPE: Field = Field::new(9, 1);
 /// The `OBJECT_TYPE` of a string, which is `~LJ_TSTR` in LuaJIT's `lj_obj.h`.
 pub const TYPE_STRING: u64 = 4;
 /// A `GCstr` has its length in its header, and its text after that.
-const STRING_LENGTH: Field = Field::new(20, 4);
+pub const STRING_LENGTH: Field = Field::new(20, 4);
 const STRING_HEADER_BYTES: u64 = 24;
 /// The most that is read of a string. Names and paths are short, but a chunk's name can be its whole source.
 /// BPF's `lua_chunk_record` holds as many, so that both cut a long name alike.
