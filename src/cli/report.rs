@@ -66,7 +66,7 @@ fn use_measured_memory(path: &Path, profiles: &mut Profiles) -> Result<()> {
         .host
         .generation
         .context("its host is of no known generation; measure again with --generation")?;
-    profiles.set_loaded_latency(&generation, &meta.memory.unwrap_or_default().loaded)
+    profiles.set_loaded_latency(&generation, &meta.memory.unwrap_or_default())
 }
 
 impl ReportArgs {

@@ -66,6 +66,21 @@ impl MemorySystem {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::MemoryBench;
+    use crate::profiles::Profiles;
+
+    #[test]
+    fn only_the_curve_of_a_whole_host_replaces_a_generations_own() {
+        let point =
+            |gb_per_s: f64, latency_ns| LoadedLatency { bytes_per_second: 1e9 * gb_per_s, latency_ns };
+        let (loaded, mut profiles) =
+            (vec![point(1.0, 120.0), point(400.0, 600.0)], Profiles::load(None).unwrap());
+        let on = |threads| MemoryBench { threads, loaded: loaded.clone(), ..MemoryBench::default() };
+        let refusal = profiles.set_loaded_latency("gen13", &on(2)).unwrap_err().to_string();
+        assert!(refusal.contains("on 2 CPUs, and gen13 has 192 cores"), "{refusal}");
+        profiles.set_loaded_latency("gen13", &on(384)).unwrap();
+        assert_eq!(profiles.generation("gen13").unwrap().memory().unwrap().sustained_gb_per_s, 400.0);
+    }
 
     #[test]
     fn a_measured_curve_is_followed_in_any_order_and_ends_where_it_was_measured_to() {

@@ -18,7 +18,7 @@ pub use policies::{Limits, Policy, Rule, WHOLE_RUN};
 pub use proxies::{Action, CallEdge, Key, Probe, Proxy, RouteSource, StackPattern, StatusSource, Tasks};
 pub use what_if::WhatIf;
 
-use crate::model::{CpuId, LoadedLatency, did_you_mean};
+use crate::model::{CpuId, MemoryBench, did_you_mean};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use include_dir::{Dir, include_dir};
 use serde::de::DeserializeOwned;
@@ -94,12 +94,19 @@ impl Profiles {
     }
 
     /// Gives a generation the curve of latency against bandwidth that was measured on one of its hosts.
-    pub fn set_loaded_latency(&mut self, name: &str, measured: &[LoadedLatency]) -> Result<()> {
-        let (name, curve) =
-            (self.generation(name)?.name.clone(), Vec::from_iter(measured.iter().map(Into::into)));
+    pub fn set_loaded_latency(&mut self, name: &str, measured: &MemoryBench) -> Result<()> {
+        let Generation { name, cores, .. } = self.generation(name)?.clone();
+        let curve = Vec::from_iter(measured.loaded.iter().map(Into::into));
         ensure!(
             MemorySystem::measured(&curve).is_some(),
             "it has no curve of latency against bandwidth; make one with `cachelens host --measure -o FILE`, on two CPUs or more"
+        );
+        // The curve's end is taken for the most that the host sustains, which fewer CPUs may not reach.
+        ensure!(
+            measured.threads >= cores.value,
+            "it was measured on {} CPUs, and {name} has {} cores; measure on the whole of such a host",
+            measured.threads,
+            cores.value
         );
         let generation = self.generations.iter_mut().find(|generation| generation.name == name);
         generation

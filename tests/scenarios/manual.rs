@@ -15,8 +15,8 @@ crate::scenarios! {
 const TUTORIAL: &str = "docs/tutorial.md";
 /// These build or install, which `cargo xtask validate installs` checks.
 const NOT_RUN: [&str; 5] = ["cargo ", "sudo install ", "sudo dpkg ", "sudo systemctl ", "sudoedit "];
-/// What a host with no PMU, or an experiment of a few seconds, may rightly answer.
-const EXCUSES: [&str; 2] = ["no hardware PMU", "no function clearly gained"];
+/// What a small host with no PMU, or an experiment of a few seconds, may rightly answer.
+const EXCUSES: [&str; 3] = ["no hardware PMU", "gen13 has 192 cores", "no function clearly gained"];
 
 fn pages() -> Result<Vec<PathBuf>> {
     let mut pages: Vec<_> =
