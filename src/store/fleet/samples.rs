@@ -76,7 +76,10 @@ pub fn to_rows(recording: &Recording) -> (Vec<SampleRow>, Vec<StackRow>) {
     };
     let mut stacks = recording.stacks.iter().map(text).collect::<Vec<_>>();
     let mut sums = BTreeMap::<_, (u64, f64)>::new();
-    for sample in &recording.samples {
+    // The stacks that watchpoints took belong to a miss curve, which is read from the whole file.
+    for sample in
+        recording.samples.iter().filter(|sample| recording.event_of(sample).usage != EventUse::Experiment)
+    {
         let access = sample.access.unwrap_or_default();
         let kind = SampleKey {
             event: recording.event_of(sample).name.clone(),
