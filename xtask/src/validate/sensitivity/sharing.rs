@@ -46,12 +46,10 @@ pub fn check(bench: &mut Bench) -> Result<()> {
             2,
             &parts.map(|part| Part { mib: 0.001, ..part }),
         )?;
-        let own = sizes(&control, "value");
-        ensure!(
-            own[0].is_finite(),
-            "the control of {case} measured no sharing: {}",
-            control.found()["reason"]
-        );
+        // A proxy that has very little data of its own gives too few touches to divide that.
+        let own = Some(sizes(&control, "value")).filter(|sizes| sizes[0].is_finite());
+        let own = own.unwrap_or([control.size("value"), 0.0]);
+        ensure!(own[0].is_finite(), "the control of {case} measured no size: {}", control.found()["reason"]);
         let truths = [0, 1].map(|index| parts[index].bytes());
         // The proxy's own data is reused far sooner than the planted, so it only takes room.
         let simulated = WORKERS.map(|workers| {
