@@ -25,7 +25,7 @@ const PRECISE_SIZE_FACTOR: f64 = 1.25;
 const PRECISE_SHARE_OF_PART: f64 = 0.15;
 const PRECISE_SHARE_OF_WHOLE: f64 = 0.04;
 /// A host generation's miss rate is precise once its margin of error is within this share of the rate.
-const PRECISE_SHARE_OF_RATE: f64 = 0.25;
+const PRECISE_SHARE_OF_RATE: f64 = 0.15;
 /// A miss rate is also precise once its margin is within this share of the rate with the smallest cache.
 const PRECISE_SHARE_OF_PEAK: f64 = 0.06;
 /// A miss rate is also precise once its margin is worth under this share of the CPU time, at full latency.
