@@ -1,13 +1,13 @@
 //! Adds recordings up one at a time, so that a folder of any size can be analysed in flat memory.
 //!
 //! The sum is itself a recording. It has totals in place of windows, and one sample for all those that differ
-//! only in time, thread id, CPU or data address.
+//! only in time, thread id, CPU, instruction or data address.
 
 use super::profile::Filter;
 use crate::cost;
 use crate::model::{
-    Access, Event, EventId, EventUse, Frame, FrameId, Interner, LuaMode, Merged, Meta, Recording, RouteId,
-    Sample, Stack, StackId, Totals,
+    Access, BinaryBuild, Event, EventId, EventUse, Frame, FrameId, Interner, LuaMode, Merged, Meta,
+    Recording, RouteId, Sample, Stack, StackId, Totals,
 };
 use std::collections::{HashMap, VecDeque};
 use std::hash::Hash;
@@ -61,6 +61,7 @@ struct Sum {
     routes: Interner<String, RouteId>,
     threads: Interner<String>,
     regions: Interner<String>,
+    binaries: Interner<BinaryBuild>,
     frames: Interner<Frame, FrameId>,
     stacks: Interner<Stack, StackId>,
     samples: Vec<Sample>,
@@ -103,10 +104,16 @@ impl Sum {
         let routes = renumber(&recording.routes, &mut self.routes);
         let threads = renumber(&recording.threads, &mut self.threads);
         let regions = renumber(&recording.regions, &mut self.regions);
+        renumber(&recording.binaries, &mut self.binaries);
         let frames = renumber(&recording.frames, &mut self.frames);
         let renumber_stack = |stack: &Stack| {
             let frames = stack.frames.iter().map(|frame| frames[frame.0 as usize]).collect();
-            self.stacks.intern(Stack { frames, ..stack.clone() })
+            self.stacks.intern(Stack {
+                frames,
+                cut: stack.cut,
+                lines: stack.lines.clone(),
+                instructions: Vec::new(),
+            })
         };
         let stacks: Vec<_> = recording.stacks.iter().map(renumber_stack).collect();
         let is_wanted = |sample: &&Sample| {
@@ -145,6 +152,7 @@ impl Sum {
             routes: self.routes.take_new(),
             threads: self.threads.take_new(),
             regions: self.regions.take_new(),
+            binaries: self.binaries.take_new(),
             frames: self.frames.take_new(),
             stacks: self.stacks.take_new(),
             samples: self.samples,

@@ -160,10 +160,9 @@ impl Samples {
         Batch {
             threads: self.threads.take_new(),
             regions: self.regions.take_new(),
-            frames: self.names.symbols.frames.take_new(),
             stacks: self.stacks.take_new(),
             samples: std::mem::take(&mut self.ready),
-            ..Batch::default()
+            ..self.names.symbols.take_new()
         }
     }
 }

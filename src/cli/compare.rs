@@ -2,7 +2,7 @@
 //! and the others are candidates. The gate judges each candidate by a policy's limits, and sets the exit
 //! status.
 
-use super::inputs::read_recordings;
+use super::inputs::{SymbolArgs, read_recordings};
 use super::output::{print_document, print_json, save, warn};
 use super::{FAILED, INCONCLUSIVE};
 use crate::analysis::compare::{Comparison, ProfileChange, Side, Verdict};
@@ -50,6 +50,8 @@ pub struct Args {
     power: Option<PathBuf>,
     #[command(flatten)]
     gate: GateArgs,
+    #[command(flatten)]
+    symbols: SymbolArgs,
 }
 
 #[derive(clap::Args)]
@@ -78,7 +80,7 @@ struct Inputs {
 }
 
 impl Inputs {
-    fn read(paths: &[PathBuf], label: Option<&str>) -> Result<Inputs> {
+    fn read(paths: &[PathBuf], label: Option<&str>, symbols: &SymbolArgs) -> Result<Inputs> {
         let (outside_paths, recording_paths): (Vec<_>, Vec<_>) =
             paths.iter().cloned().partition(|path| outside::is_outside(path) && !store::is_recording(path));
         let mut figures = Vec::new();
@@ -87,7 +89,7 @@ impl Inputs {
             contents.remarks.iter().for_each(|remark| warn(&format!("{}: {remark}", path.display())));
             figures.extend(contents.figures);
         }
-        Ok(Inputs { recordings: read_recordings(&recording_paths)?, figures })
+        Ok(Inputs { recordings: read_recordings(&recording_paths, symbols)?, figures })
     }
 
     fn side(&self, name: &str) -> Side<'_> {
@@ -121,8 +123,8 @@ impl Args {
 pub fn run(mut args: Args, profiles: &Profiles) -> Result<ExitCode> {
     let [baseline_name, candidate_name] = args.assign_sides()?;
     let (policy, label) = (args.gate.policy(profiles)?, args.by.as_deref());
-    let mut baseline_inputs = Inputs::read(&args.baseline, label)?;
-    let mut other_inputs = Inputs::read(&[args.files, args.candidate].concat(), label)?;
+    let mut baseline_inputs = Inputs::read(&args.baseline, label, &args.symbols)?;
+    let mut other_inputs = Inputs::read(&[args.files, args.candidate].concat(), label, &args.symbols)?;
     if let Some(path) = &args.power {
         let log = PowerLog::read(path)?;
         if log.assumes_utc {

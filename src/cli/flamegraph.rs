@@ -2,7 +2,7 @@
 //! for pprof.
 
 use super::capture::parse_duration;
-use super::inputs::Inputs;
+use super::inputs::{Inputs, SymbolArgs};
 use super::output::{save, warn};
 use crate::analysis::{Extent, Filter, Pool, Profile, Scale, Weight};
 use crate::model::units::percent;
@@ -31,6 +31,8 @@ pub struct Args {
     /// Colour each frame by its change from this baseline, per request
     #[arg(long, value_name = "BASE")]
     diff: Vec<PathBuf>,
+    #[command(flatten)]
+    symbols: SymbolArgs,
     #[command(flatten)]
     drawn: DrawArgs,
     /// Only these processes
@@ -80,9 +82,9 @@ pub fn run(args: Args) -> Result<()> {
     let from_ns = args.from.map_or(0, nanoseconds);
     let to_ns = args.to.map(nanoseconds);
     ensure!(to_ns.is_none_or(|to_ns| from_ns < to_ns), "--from is not before --to; swap them");
-    let base = (!args.diff.is_empty()).then_some(Inputs::Paths(&args.diff));
+    let base = (!args.diff.is_empty()).then_some(Inputs::Paths(&args.diff, &args.symbols));
     let filter = Filter { pids: args.pid, from_ns, to_ns, ..Filter::default() };
-    args.drawn.draw(Inputs::Paths(&args.files), base, filter)
+    args.drawn.draw(Inputs::Paths(&args.files, &args.symbols), base, filter)
 }
 
 /// Adds up the samples that `filter` admits, and the requests and time that they stand for.

@@ -2,15 +2,41 @@
 
 use super::output::{progress, warn};
 use crate::model::Recording;
-use crate::store;
+use crate::store::{self, Namer};
 use anyhow::Result;
 use std::collections::HashSet;
 use std::path::PathBuf;
 
+/// The flag that says where to find names for code that was recorded without them.
+#[derive(clap::Args)]
+pub struct SymbolArgs {
+    /// Name stripped code from the debug files or unstripped binaries in this folder. The servers in $DEBUGINFOD_URLS are asked too
+    #[arg(long, value_name = "DIR")]
+    debug_dir: Vec<PathBuf>,
+}
+
+impl SymbolArgs {
+    pub fn namer(&self) -> Result<Namer> {
+        Namer::new(&self.debug_dir)
+    }
+}
+
+/// Warns if a recording is damaged, and names its stripped code if the user has said where debug files are.
+fn prepare(recording: &mut Recording, namer: &mut Namer) {
+    if let Some(why) = &recording.damage {
+        warn(&format!("{}: {why}; using its first {} windows", recording.file, recording.windows.len()));
+    }
+    if namer.is_asked_for() {
+        progress("looking for debug files");
+        namer.name(recording);
+        namer.warnings.drain(..).for_each(|warning| warn(&warning));
+    }
+}
+
 /// Where the recordings of a report or a flamegraph come from.
 pub enum Inputs<'a> {
     /// Files, and folders of `*.clens` files.
-    Paths(&'a [PathBuf]),
+    Paths(&'a [PathBuf], &'a SymbolArgs),
     /// Recordings that ClickHouse has added up.
     Fetched(&'a [Recording]),
 }
@@ -20,8 +46,8 @@ impl Inputs<'_> {
     /// with a warning, unless it has no others, and their names are returned.
     pub fn visit(self, mut visit: impl FnMut(&Recording)) -> Result<Vec<String>> {
         let (mut seen, mut unreadable) = (HashSet::new(), Vec::new());
-        let paths = match self {
-            Inputs::Paths(paths) => paths,
+        let (paths, mut namer) = match self {
+            Inputs::Paths(paths, symbols) => (paths, symbols.namer()?),
             Inputs::Fetched(recordings) => {
                 recordings.iter().for_each(visit);
                 return Ok(unreadable);
@@ -32,8 +58,8 @@ impl Inputs<'_> {
             for file in &files {
                 progress(&format!("reading {}", file.display()));
                 match store::read(file) {
-                    Ok(recording) if seen.insert(recording.meta.id.clone()) => {
-                        warn_of_damage(&recording);
+                    Ok(mut recording) if seen.insert(recording.meta.id.clone()) => {
+                        prepare(&mut recording, &mut namer);
                         visit(&recording);
                     }
                     Ok(_) => {}
@@ -54,16 +80,10 @@ impl Inputs<'_> {
 }
 
 /// Reads all of the recordings at once, and fails if any is unreadable. A comparison must miss no run.
-pub fn read_recordings(paths: &[PathBuf]) -> Result<Vec<Recording>> {
+pub fn read_recordings(paths: &[PathBuf], symbols: &SymbolArgs) -> Result<Vec<Recording>> {
     progress("reading the recordings");
-    let recordings = store::read_all(paths)?;
-    recordings.iter().for_each(warn_of_damage);
+    let (mut namer, mut recordings) = (symbols.namer()?, store::read_all(paths)?);
+    recordings.iter_mut().for_each(|recording| prepare(recording, &mut namer));
     progress("analysing");
     Ok(recordings)
-}
-
-fn warn_of_damage(recording: &Recording) {
-    if let Some(why) = &recording.damage {
-        warn(&format!("{}: {why}; using its first {} windows", recording.file, recording.windows.len()));
-    }
 }

@@ -18,8 +18,8 @@ mod report;
 mod restore;
 #[cfg(test)]
 mod schemas;
-
 mod sensitivity;
+mod symbolize;
 mod target;
 mod top;
 mod watch_feedback;
@@ -67,6 +67,7 @@ enum Command {
     Agent(agent::Args),
     Fleet(fleet::Args),
     Import(import::Args),
+    Symbolize(symbolize::Args),
     Restore(restore::Args),
     Completions(manual::CompletionsArgs),
     Man(manual::ManArgs),
@@ -87,6 +88,7 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
         Command::Report(args) => report::run(args, profiles),
         Command::Flamegraph(args) => flamegraph::run(args),
         Command::Import(args) => import::run(args, &profiles),
+        Command::Symbolize(args) => symbolize::run(args),
         Command::Top(args) => top::run(args, &profiles),
         Command::Completions(args) => manual::completions(args),
         Command::Man(_) => manual::man(),

@@ -1,7 +1,7 @@
 //! Implements `cachelens report`, which analyses recordings and prints the result as text, JSON or HTML.
 
 use super::capture::parse_duration;
-use super::inputs::Inputs;
+use super::inputs::{Inputs, SymbolArgs};
 use super::output::{print_document, print_json, save};
 use crate::analysis::{Report, ReportBuilder};
 use crate::model::did_you_mean;
@@ -29,6 +29,8 @@ pub struct Args {
     files: Vec<PathBuf>,
     #[command(flatten)]
     shown: ReportArgs,
+    #[command(flatten)]
+    symbols: SymbolArgs,
 }
 
 #[derive(clap::Args)]
@@ -57,7 +59,7 @@ pub struct ReportArgs {
 }
 
 pub fn run(args: Args, profiles: Profiles) -> Result<()> {
-    args.shown.show(Inputs::Paths(&args.files), profiles)
+    args.shown.show(Inputs::Paths(&args.files, &args.symbols), profiles)
 }
 
 fn use_measured_memory(path: &Path, profiles: &mut Profiles) -> Result<()> {

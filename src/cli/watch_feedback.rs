@@ -36,8 +36,9 @@ impl<'p> WatchFeedback<'p> {
 
     /// Adds a batch that has just been written and, if an analysis is due, gives the recorder new estimates.
     pub fn review(&mut self, batch: &Batch, recorder: &mut Recorder) {
-        let (frames, stacks, samples) = Default::default();
-        let was_appended = self.so_far.append(Batch { frames, stacks, samples, ..batch.clone() }).is_ok();
+        let (instructions, frames, stacks, samples) = Default::default();
+        let was_appended =
+            self.so_far.append(Batch { instructions, frames, stacks, samples, ..batch.clone() }).is_ok();
         let watched_ns: f64 = self.so_far.watched.iter().map(|line| line.watched_ns as f64).sum();
         let is_experiment = self.so_far.meta.experiment.is_some();
         let growth = if is_experiment { REANALYSIS_GROWTH } else { BUDGETED_REANALYSIS_GROWTH };

@@ -82,7 +82,7 @@ pub fn check(pid: Pid, debug_dirs: &[PathBuf], profiles: &Profiles) -> Result<Ve
             "target's names",
             Unsupported::new(
                 format!("{} is stripped, so only the functions that it exports are named", found.program),
-                "install its debug package, or pass --debug-dir",
+                "install its debug package, or name the recording later with `cachelens symbolize`",
             ),
         ),
     });

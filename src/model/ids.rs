@@ -47,6 +47,10 @@ ids! {
     StackId;
     /// A frame's index in a recording's `frames`.
     FrameId;
+    /// A binary's index in a recording's `binaries`.
+    BinaryId;
+    /// An instruction's index in a recording's `instructions`.
+    InstructionId;
 }
 
 impl Pid {

@@ -11,6 +11,7 @@ mod experiment;
 mod histogram;
 mod host;
 mod ids;
+mod instruction;
 mod latency;
 mod loss;
 mod memory;
@@ -38,7 +39,8 @@ pub use experiment::{
 };
 pub use histogram::Histogram;
 pub use host::{Conditions, CpuId, Host, L3Domain, LoadedLatency, MemoryBench, NumaNode, Setting};
-pub use ids::{EventId, FrameId, Pid, RouteId, StackId, Tid};
+pub use ids::{BinaryId, EventId, FrameId, InstructionId, Pid, RouteId, StackId, Tid};
+pub use instruction::{BinaryBuild, Instruction};
 pub use latency::{SlowRequest, Unfinished, WorkerWindow};
 pub use loss::Loss;
 pub use memory::{Access, L3Traffic, Source, StallFormula};

@@ -4,8 +4,9 @@
 //! The field names are the file format: add a field with `#[serde(default)]`, and never rename one.
 
 use super::{
-    Access, Damage, Event, EventId, Experiment, Frame, FrameId, LuaMode, Meta, Method, Observation, Pid,
-    Round, RouteId, RouteWindow, SlowRequest, Stack, StackId, Stall, Tid, TotalsByLoad, WatchedLine, Window,
+    Access, BinaryBuild, BinaryId, Damage, Event, EventId, Experiment, Frame, FrameId, Instruction,
+    InstructionId, LuaMode, Meta, Method, Observation, Pid, Round, RouteId, RouteWindow, SlowRequest, Stack,
+    StackId, Stall, Tid, TotalsByLoad, WatchedLine, Window,
 };
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
@@ -70,6 +71,11 @@ pub struct Batch {
     pub threads: Vec<String>,
     /// The names of the memory mappings that sampled data addresses fall in.
     pub regions: Vec<String>,
+    /// The binaries that stacks ran through, of those that have a build id.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub binaries: Vec<BinaryBuild>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub instructions: Vec<Instruction>,
     pub frames: Vec<Frame>,
     pub stacks: Vec<Stack>,
     pub windows: Vec<Window>,
@@ -119,6 +125,7 @@ macro_rules! index_by_id {
 
 index_by_id!(RouteId => Vec<String>, RouteId => [String], EventId => Vec<Event>, EventId => [Event]);
 index_by_id!(StackId => Vec<Stack>, FrameId => Vec<Frame>);
+index_by_id!(BinaryId => Vec<BinaryBuild>, InstructionId => Vec<Instruction>);
 
 /// All of a file's batches joined together, with every index checked to be in range. The lists have the same
 /// meanings as those of `Batch`.
@@ -130,6 +137,8 @@ pub struct Recording {
     pub routes: Vec<String>,
     pub threads: Vec<String>,
     pub regions: Vec<String>,
+    pub binaries: Vec<BinaryBuild>,
+    pub instructions: Vec<Instruction>,
     pub frames: Vec<Frame>,
     pub stacks: Vec<Stack>,
     pub windows: Vec<Window>,
@@ -150,10 +159,16 @@ impl Recording {
         let routes = self.routes.len() + batch.routes.len();
         let threads = self.threads.len() + batch.threads.len();
         let regions = self.regions.len() + batch.regions.len();
+        let binaries = self.binaries.len() + batch.binaries.len();
+        let instructions = self.instructions.len() + batch.instructions.len();
         let frames = self.frames.len() + batch.frames.len();
         let stacks = self.stacks.len() + batch.stacks.len();
         let in_range = |index: u32, limit: usize| (index as usize) < limit;
 
+        let stack_ok = |stack: &Stack| {
+            stack.frames.iter().all(|frame| in_range(frame.0, frames))
+                && stack.instructions.iter().flatten().all(|id| in_range(id.0, instructions))
+        };
         let sample_ok = |sample: &Sample| {
             in_range(sample.stack.0, stacks)
                 && in_range(sample.event.0, events)
@@ -188,7 +203,9 @@ impl Recording {
             batch.rounds.iter().flat_map(|round| round.interrupted.iter().chain(&round.recovery));
         let mut bins = round_bins.chain(step_bins);
         if events < self.meta.events.len()
-            || !batch.stacks.iter().flat_map(|stack| &stack.frames).all(|&frame| in_range(frame.0, frames))
+            || !batch.binaries.iter().all(BinaryBuild::is_sound)
+            || !batch.instructions.iter().all(|instruction| in_range(instruction.binary.0, binaries))
+            || !batch.stacks.iter().all(stack_ok)
             || !batch.samples.iter().all(sample_ok)
             || !batch.windows.iter().all(window_ok)
             || !batch.retired_routes.iter().all(|route| in_range(route.0, routes))
@@ -205,6 +222,8 @@ impl Recording {
         batch.retired_routes.iter().for_each(|&route| self.routes[route] = OTHER_ROUTE.into());
         self.threads.extend(batch.threads);
         self.regions.extend(batch.regions);
+        self.binaries.extend(batch.binaries);
+        self.instructions.extend(batch.instructions);
         self.frames.extend(batch.frames);
         self.stacks.extend(batch.stacks);
         self.windows.extend(batch.windows);
@@ -237,6 +256,8 @@ impl Recording {
             retired_routes: Vec::new(),
             threads: self.threads,
             regions: self.regions,
+            binaries: self.binaries,
+            instructions: self.instructions,
             frames: self.frames,
             stacks: self.stacks,
             windows: self.windows,

@@ -1,6 +1,6 @@
 //! Defines call stacks and their frames, and the interner that lets a recording store each of them once.
 
-use super::ids::FrameId;
+use super::ids::{FrameId, InstructionId};
 use super::units::serde_name;
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
@@ -116,11 +116,13 @@ pub type Line = std::num::NonZeroU32;
 pub struct Place {
     pub frame: FrameId,
     pub line: Option<Line>,
+    /// The instruction, where it had no debug data and some may be found later.
+    pub instruction: Option<InstructionId>,
 }
 
 impl From<FrameId> for Place {
     fn from(frame: FrameId) -> Place {
-        Place { frame, line: None }
+        Place { frame, line: None, instruction: None }
     }
 }
 
@@ -133,15 +135,37 @@ pub struct Stack {
     /// The line that each of `frames` was running. The list ends with the last line that is known.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub lines: Vec<Option<Line>>,
+    /// The instruction of each of `frames` that had no debug data. The list ends with the last such frame.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub instructions: Vec<Option<InstructionId>>,
+}
+
+/// Collects the values up to the last one that is present.
+fn until_last_present<T>(values: impl Iterator<Item = Option<T>>) -> Vec<Option<T>> {
+    let mut values: Vec<_> = values.collect();
+    values.truncate(values.iter().rposition(Option::is_some).map_or(0, |last| last + 1));
+    values
 }
 
 impl Stack {
     /// Makes a stack of these places, which are given root first.
     pub fn new(places: impl IntoIterator<Item = impl Into<Place>>, cut: Option<Truncation>) -> Stack {
-        let (frames, mut lines): (_, Vec<_>) =
-            places.into_iter().map(Into::into).map(|Place { frame, line }| (frame, line)).unzip();
-        lines.truncate(lines.iter().rposition(Option::is_some).map_or(0, |last| last + 1));
-        Stack { frames, cut, lines }
+        let places: Vec<Place> = places.into_iter().map(Into::into).collect();
+        Stack {
+            frames: places.iter().map(|place| place.frame).collect(),
+            cut,
+            lines: until_last_present(places.iter().map(|place| place.line)),
+            instructions: until_last_present(places.iter().map(|place| place.instruction)),
+        }
+    }
+
+    /// The stack's places, root first.
+    pub fn places(&self) -> impl Iterator<Item = Place> {
+        self.frames.iter().enumerate().map(|(depth, &frame)| Place {
+            frame,
+            line: self.lines.get(depth).copied().flatten(),
+            instruction: self.instructions.get(depth).copied().flatten(),
+        })
     }
 }
 

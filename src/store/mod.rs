@@ -1,21 +1,26 @@
-//! Stores recordings, in files and in ClickHouse, and imports other tools' data.
+//! Stores recordings, in files and in ClickHouse. Imports other tools' data, and names code after the fact.
 //!
 //! A recording file is a magic number, a version, and a series of checksummed chunks. Each chunk is one
 //! `Batch` as zstd-compressed MessagePack. `docs/recording.md` describes the format.
 
 mod archive;
 mod bulk;
+mod debuginfod;
 pub mod fleet;
 #[cfg(test)]
 mod fuzz;
+mod http;
 mod import;
+mod naming;
 pub mod outside;
 mod reader;
 pub mod spool;
 mod writer;
 
 pub use archive::Archive;
+pub use http::is_transient;
 pub use import::import;
+pub use naming::Namer;
 pub use reader::{is_recording, list, read, read_all};
 pub use writer::Writer;
 

@@ -6,6 +6,7 @@ use crate::model::{Batch, Recording};
 use anyhow::{Context, Result, anyhow, ensure};
 use std::fs::{self, File, OpenOptions};
 use std::io::{ErrorKind, Write};
+use std::mem::take;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use zstd::bulk::Compressor;
@@ -16,6 +17,8 @@ const COMPRESSION_LEVEL: i32 = 6;
 /// A second of a large host can take this many bytes or more. It gets zstd's quickest level.
 const LARGE_SECOND_BYTES: usize = 1 << 20;
 const QUICK_LEVEL: i32 = 1;
+/// The stacks or the samples in one chunk of a recording that is written all at once. The deepest stacks fill half a chunk.
+const ITEMS_PER_CHUNK: usize = 5000;
 
 /// Appends chunks to a new file. Dropping the writer removes the file, unless `keep` was called.
 pub struct Writer {
@@ -65,6 +68,24 @@ impl Writer {
         let chunk = encode_chunk(&mut self.compressor, self.chunks, batch)?;
         self.chunks += 1;
         self.append(&chunk)
+    }
+
+    /// Writes a whole recording, in chunks that stay well under the format's limit.
+    pub fn write_all(&mut self, recording: Recording) -> Result<()> {
+        let last = recording.damage.is_none();
+        let mut rest = recording.into_batch();
+        let (stacks, samples, windows) =
+            (take(&mut rest.stacks), take(&mut rest.samples), take(&mut rest.windows));
+        self.write(&Batch { last: false, ..rest })?;
+        let empty = Batch::default;
+        let stacks = stacks.chunks(ITEMS_PER_CHUNK).map(|part| Batch { stacks: part.into(), ..empty() });
+        let samples = samples.chunks(ITEMS_PER_CHUNK).map(|part| Batch { samples: part.into(), ..empty() });
+        let windows = windows.into_iter().map(|window| Batch { windows: vec![window], ..empty() });
+        stacks
+            .chain(samples)
+            .chain(windows)
+            .chain([Batch { last, ..empty() }])
+            .try_for_each(|batch| self.write(&batch))
     }
 
     /// Encodes a whole recording as the bytes of a file with one chunk.

@@ -2,7 +2,7 @@
 
 use super::address::{ElfAddress, FileOffset};
 use super::unwind::UnwindTable;
-use crate::model::Pid;
+use crate::model::{BinaryBuild, Pid};
 use memmap2::Mmap;
 use object::read::elf::ElfFile64;
 use object::{Object, ObjectSection, ObjectSegment};
@@ -138,6 +138,12 @@ impl Binary {
 
     pub fn build_id(&self) -> Option<&[u8]> {
         self.elf()?.build_id().ok()?
+    }
+
+    /// The binary's name and build id, if it has one.
+    pub fn build(&self) -> Option<BinaryBuild> {
+        Some(BinaryBuild { name: self.name.clone(), build_id: hex::encode(self.build_id()?) })
+            .filter(BinaryBuild::is_sound)
     }
 
     pub fn address_of(&self, FileOffset(file_offset): FileOffset) -> Option<ElfAddress> {

@@ -21,8 +21,8 @@ pub fn find<'b>(binary: &'b Binary, dirs: &[PathBuf], root: &str) -> Option<&'b 
 }
 
 /// Finds a debug file by its build ID: in `dirs`, then under the target's `root`, and then on the host.
-fn by_build_id(id: &[u8], dirs: &[PathBuf], root: &str) -> Option<Rc<Binary>> {
-    let hex: String = id.iter().map(|byte| format!("{byte:02x}")).collect();
+pub fn by_build_id(id: &[u8], dirs: &[PathBuf], root: &str) -> Option<Rc<Binary>> {
+    let hex = hex::encode(id);
     let (head, tail) = hex.split_at_checked(2)?;
     let standard_dirs = [root, ""].map(|root| PathBuf::from(format!("{root}{SYSTEM_DEBUG_DIR}")));
     let open =
@@ -49,4 +49,19 @@ pub fn supplement(file: &Binary, dirs: &[PathBuf], root: &str) -> Option<Rc<Bina
     let open = |root| Binaries::default().open(format!("{root}{}", path.display()).as_ref(), &file.name);
     let by_path = || [root, ""].into_iter().filter_map(open).find(|found| found.build_id() == Some(id));
     by_build_id(id, dirs, root).or_else(by_path)
+}
+
+/// The build ID of the file of shared DWARF that this one refers to, if it refers to one.
+pub fn supplement_id(file: &Binary) -> Option<&[u8]> {
+    Some(file.elf()?.gnu_debugaltlink().ok()??.1)
+}
+
+/// Finds, among the files that are directly in `dirs`, the one with this build ID that has DWARF, or else symbols.
+pub fn among_files(id: &[u8], dirs: &[PathBuf]) -> Option<Rc<Binary>> {
+    let entries = dirs.iter().flat_map(std::fs::read_dir).flatten().flatten();
+    let files = entries.filter_map(|entry| Binaries::default().open(&entry.path(), ""));
+    let has_dwarf = |file: &Rc<Binary>| file.elf().is_some_and(|elf| elf.has_debug_symbols());
+    let is_wanted =
+        |file: &Rc<Binary>| file.build_id() == Some(id) && (file.has_symbols() || has_dwarf(file));
+    files.filter(is_wanted).max_by_key(has_dwarf)
 }

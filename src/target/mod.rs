@@ -34,4 +34,5 @@ pub use listening::listens_on_tcp;
 pub use maps::{AddressSpace, Mapping};
 pub use memory::Memory;
 pub use selection::Selection;
+pub use symbol_file::SymbolFile;
 pub use symbols::Symbols;

@@ -2,11 +2,10 @@
 //! debug packages have it. blazesym does not follow references into that file, and so finds no name for a
 //! function that is described there.
 
+use super::Binary;
 use super::address::ElfAddress;
-use super::{Binary, debug_file};
-use crate::model::Line;
+use crate::model::{Frame, FrameId, FrameKind, Interner, Line, Place};
 use addr2line::Loader;
-use std::path::PathBuf;
 use std::rc::Rc;
 
 pub struct SharedDwarf {
@@ -22,10 +21,17 @@ pub struct Named {
     pub line: Option<Line>,
 }
 
+impl Named {
+    /// The place in a stack of this function of `module`.
+    pub fn place(self, module: &str, frames: &mut Interner<Frame, FrameId>) -> Place {
+        let frame = Frame { file: self.file, ..Frame::new(FrameKind::Native, Some(self.name), module) };
+        Place { frame: frames.intern(frame), line: self.line, instruction: None }
+    }
+}
+
 impl SharedDwarf {
-    /// Returns `None` unless the file's DWARF refers to a shared file that can be found.
-    pub fn open(file: &Binary, dirs: &[PathBuf], root: &str) -> Option<SharedDwarf> {
-        let supplement = debug_file::supplement(file, dirs, root)?;
+    /// `supplement` is the shared file that the DWARF of `file` refers to.
+    pub fn open(file: &Binary, supplement: Rc<Binary>) -> Option<SharedDwarf> {
         let loader = Loader::new_with_sup(file.path(), Some(supplement.path())).ok()?;
         Some(SharedDwarf { loader, _supplement: supplement })
     }

@@ -39,14 +39,21 @@ impl SymbolFile {
     /// searched first, and `root` is the target's root folder.
     pub fn open(binary: &Rc<Binary>, dirs: &[PathBuf], root: &str, names_only: bool) -> SymbolFile {
         let file = debug_file::find(binary, dirs, root).unwrap_or(binary).clone();
-        let opened = SymbolFile {
-            path: path_beside_package(&file, root).unwrap_or(file.path()),
-            shared_dwarf: if names_only { None } else { SharedDwarf::open(&file, dirs, root) },
-            file,
-            symbolizer: Symbolizer::builder().enable_auto_reload(false).build(),
-        };
+        let supplement = if names_only { None } else { debug_file::supplement(&file, dirs, root) };
+        let path = path_beside_package(&file, root).unwrap_or(file.path());
+        let opened = SymbolFile { path, ..SymbolFile::of(file, supplement) };
         opened.names_at(binary.unwind_table().first_address(), names_only);
         opened
+    }
+
+    /// `supplement` is the file of shared DWARF that `file` refers to, if it refers to one.
+    pub fn of(file: Rc<Binary>, supplement: Option<Rc<Binary>>) -> SymbolFile {
+        SymbolFile {
+            path: file.path(),
+            shared_dwarf: supplement.and_then(|supplement| SharedDwarf::open(&file, supplement)),
+            file,
+            symbolizer: Symbolizer::builder().enable_auto_reload(false).build(),
+        }
     }
 
     fn look_up(&self, address: ElfAddress, debug_syms: bool) -> Option<Sym<'_>> {

@@ -2,8 +2,10 @@
 
 use super::shared_dwarf::Named;
 use super::symbol_file::SymbolFile;
-use super::{AddressSpace, Binary, FileOffset, plt};
-use crate::model::{Frame, FrameId, FrameKind, Interner, Place};
+use super::{AddressSpace, Binary, ElfAddress, FileOffset, plt};
+use crate::model::{
+    Batch, BinaryBuild, BinaryId, Frame, FrameId, FrameKind, Instruction, InstructionId, Interner, Place,
+};
 use blazesym::symbolize::source::{Kernel, Source};
 use blazesym::symbolize::{Input, Symbolizer};
 use std::collections::{HashMap, HashSet};
@@ -25,6 +27,8 @@ pub struct Symbols {
     imports_called: HashMap<Location, Option<Place>>,
     nameless: HashSet<FrameId>,
     pub frames: Interner<Frame, FrameId>,
+    binaries: Interner<BinaryBuild, BinaryId>,
+    instructions: Interner<Instruction, InstructionId>,
     /// Folders that are searched for debug files, before the target's and the host's `/usr/lib/debug`.
     pub debug_dirs: Vec<PathBuf>,
     /// Whether to leave DWARF unread, and so inlined functions unnamed.
@@ -42,6 +46,8 @@ impl Default for Symbols {
             imports_called: HashMap::new(),
             nameless: HashSet::new(),
             frames: Interner::default(),
+            binaries: Interner::default(),
+            instructions: Interner::default(),
             debug_dirs: Vec::new(),
             symbol_files: HashMap::new(),
         }
@@ -60,6 +66,16 @@ impl Symbols {
         for binary in space.binaries().filter(|binary| binary.name != "[vdso]") {
             let open = || SymbolFile::open(binary, &self.debug_dirs, &space.root, self.names_only);
             self.symbol_files.entry(binary.id).or_insert_with(open);
+        }
+    }
+
+    /// A batch of the frames, binaries and instructions that are new since the last call.
+    pub fn take_new(&mut self) -> Batch {
+        Batch {
+            frames: self.frames.take_new(),
+            binaries: self.binaries.take_new(),
+            instructions: self.instructions.take_new(),
+            ..Batch::default()
         }
     }
 
@@ -112,17 +128,25 @@ impl Symbols {
                     Some(vec![Named { name: plt::stub_name(binary, address)?, file: None, line: None }])
                 })
             };
-            let Some(functions) = binary.address_of(offset).and_then(names_at) else {
-                let start = function_start(binary, offset).unwrap_or(offset);
-                let frame = self.frames.intern(nameless(&binary.name, Some(start.0)));
-                self.nameless.insert(frame);
-                return vec![frame.into()];
+            let (address, build) = (binary.address_of(offset), binary.build());
+            let build = build.map(|build| self.binaries.intern(build));
+            let mut places: Vec<Place> = match address.and_then(names_at) {
+                Some(functions) => {
+                    functions.into_iter().map(|named| named.place(&binary.name, &mut self.frames)).collect()
+                }
+                None => {
+                    let start = function_start(binary, offset).unwrap_or(offset);
+                    let frame = self.frames.intern(nameless(&binary.name, Some(start.0)));
+                    self.nameless.insert(frame);
+                    vec![frame.into()]
+                }
             };
-            let place = |Named { name, file, line }| {
-                let frame = Frame { file, ..Frame::new(FrameKind::Native, Some(name), &binary.name) };
-                Place { frame: self.frames.intern(frame), line }
-            };
-            functions.into_iter().map(place).collect()
+            if let ([Place { line: None, instruction, .. }], Some(binary), Some(ElfAddress(address))) =
+                (&mut places[..], build, address)
+            {
+                *instruction = Some(self.instructions.intern(Instruction { binary, address }));
+            }
+            places
         }));
     }
 }

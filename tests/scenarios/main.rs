@@ -65,6 +65,8 @@ macro_rules! scenarios {
 }
 
 fn main() {
+    // SAFETY: no other thread has started. Some distributions set this for every user, and no scenario may ask their servers.
+    unsafe { std::env::remove_var("DEBUGINFOD_URLS") };
     let mut arguments = Arguments::from_args();
     // The scenarios run one at a time, because each loads the machine and one's evictions would spoil
     // another's.

@@ -1,13 +1,17 @@
 //! Names and stacks, for each way in which a toolchain stores debug data and unwind rules.
 
-use crate::support::{Desk, counts};
+use crate::support::{Desk, Folded, counts, fixture};
 use anyhow::{Context, Result};
 use lab::{Cpus, Key, Kind, Setup};
 use std::collections::BTreeSet;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
 use std::process::Command;
 
 crate::scenarios! {
     every_form_of_debug_data_gives_the_same_names: [Root, Compiler, Binutils, Dwz],
+    a_stripped_recording_is_named_later_as_it_would_have_been: [Root, Compiler, Binutils, Dwz],
+    a_server_that_fails_or_lies_names_nothing: [Root, Compiler, Binutils],
     fedoras_compressed_symbol_table_names_a_stripped_program: [Root, Compiler, Binutils],
     stacks_are_whole_in_a_storm_of_handshakes: [Root, Nginx, H2load, Speed],
     a_cpp_method_can_start_a_request: [Root, Compiler],
@@ -37,15 +41,75 @@ fn every_form_of_debug_data_gives_the_same_names(desk: &Desk) -> Result<()> {
     ] {
         build(desk, script)?;
         desk.run("record -F 999 --force -o a.clens -- ./names")?;
-        let stacks = desk.folded("a.clens")?;
-        let callers: BTreeSet<_> = (stacks.0.iter())
-            .filter_map(|(stack, _)| match &stack[..] {
-                [.., main, caller, leaf] if main == "main" && leaf.contains("inlined_loop") => Some(caller),
-                _ => None,
-            })
-            .collect();
-        let has = |part: &str| callers.iter().any(|caller| caller.contains(part));
-        assert!(callers.len() == 5 && has("Reader::serve") && has("in_two_parts"), "{script}: {stacks:?}");
+        assert_named(&desk.folded("a.clens")?, script);
+    }
+    Ok(())
+}
+
+/// Asserts that the loop which is inlined in five functions is named under each.
+fn assert_named(stacks: &Folded, case: &str) {
+    let callers: BTreeSet<_> = (stacks.0.iter())
+        .filter_map(|(stack, _)| match &stack[..] {
+            [.., main, caller, leaf] if main == "main" && leaf.contains("inlined_loop") => Some(caller),
+            _ => None,
+        })
+        .collect();
+    let has = |part: &str| callers.iter().any(|caller| caller.contains(part));
+    assert!(callers.len() == 5 && has("Reader::serve") && has("in_two_parts"), "{case}: {stacks:?}");
+}
+
+fn a_stripped_recording_is_named_later_as_it_would_have_been(desk: &Desk) -> Result<()> {
+    for script in [
+        "$CXX -g -o names; cp names debug/unstripped",
+        "$CXX -g -no-pie -o names; objcopy --only-keep-debug names debug/any; strip -o debug/stripped names",
+        "$CXX -g -o names; cp names names2; dwz -m debug/common -M /gone names names2; cp names debug",
+    ] {
+        build(desk, &format!("rm -rf debug; mkdir debug; {script}; strip names"))?;
+        desk.run("record -F 999 --force -o a.clens -- ./names")?;
+        std::fs::remove_file(desk.path("names"))?;
+        let (stripped, named) = (desk.folded("a.clens")?, desk.folded("a.clens --debug-dir debug")?);
+        assert_eq!((stripped.weight("Reader::serve"), stripped.weight("")), (0.0, named.weight("")));
+        assert_named(&named, script);
+
+        desk.run("symbolize a.clens --debug-dir debug --force -o a.clens")?;
+        assert_eq!(desk.folded("a.clens")?.0, named.0);
+        assert!(desk.run("report a.clens")?.contains("names.cc:"), "{script}");
+    }
+    desk.fails("report a.clens --debug-dir a.clens", 2, &["not a folder"])?;
+    desk.fails(&format!("symbolize {} -o b.clens", fixture("v1-nginx.clens")), 2, &["no build ids"])
+}
+
+/// Starts a server that gives every request the same answer, and returns its URL.
+fn serve(answer: Vec<u8>) -> Result<String> {
+    let listener = TcpListener::bind("127.0.0.1:0")?;
+    let url = format!("http://user:hunter2@{}", listener.local_addr()?);
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            BufReader::new(&stream).lines().map_while(Result::ok).find(String::is_empty);
+            let _ = stream.write_all(&answer);
+        }
+    });
+    Ok(url)
+}
+
+fn a_server_that_fails_or_lies_names_nothing(desk: &Desk) -> Result<()> {
+    build(desk, "$CXX -g -O1 -o names.other; $CXX -o names; strip names")?;
+    desk.run("record -F 999 -o a.clens -- ./names")?;
+    let stripped = desk.folded("a.clens")?;
+    let other_build =
+        [b"HTTP/1.0 200 OK\r\n\r\n".to_vec(), std::fs::read(desk.path("names.other"))?].concat();
+    for (url, words) in [
+        (serve(other_build)?, "not of the build"),
+        (serve(b"HTTP/1.0 503 Busy\r\n\r\n".into())?, "503"),
+        (format!("http://{}", lab::free_address()?), "refused"),
+    ] {
+        let done = desk.command("flamegraph a.clens -o b.folded").env("DEBUGINFOD_URLS", url).output()?;
+        let said = String::from_utf8_lossy(&done.stderr);
+        assert!(
+            done.status.success() && said.matches(words).count() == 1 && !said.contains("hunter2"),
+            "{said}"
+        );
+        assert_eq!(Folded::parse(&desk.read("b.folded")?)?.weight("names+0x"), stripped.weight("names+0x"));
     }
     Ok(())
 }

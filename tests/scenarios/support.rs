@@ -35,6 +35,7 @@ impl Desk {
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(CACHELENS);
         command.current_dir(self.0.path()).args(line.split_whitespace());
+        command.env("DEBUGINFOD_CACHE_PATH", self.path("downloaded"));
         if lab::is_emulated() {
             // Starting takes seconds of a guest's only CPU, and several times as long if the load gets an
             // equal share.

@@ -136,6 +136,7 @@ impl FrameNamer {
         let place = |(&call, caller)| Place {
             frame: names.frame(call, caller, &mut self.chunks, interner),
             line: names.line(call, &mut self.chunks),
+            instruction: None,
         };
         entry.calls.iter().zip(callers).map(place).collect()
     }

@@ -12,7 +12,7 @@ mod samples;
 mod schema;
 mod sums;
 
-pub use client::{Client, Credentials, is_transient};
+pub use client::{Client, Credentials};
 pub use parcel::{Backoff, Parcel};
 pub use push::Pushed;
 pub use query::{Grain, Selection};
@@ -20,7 +20,7 @@ pub use schema::{Fleet, expire, init};
 
 /// Quotes a string for SQL. The string is written in hexadecimal, so that it can't inject any syntax.
 fn literal(text: &str) -> String {
-    format!("unhex('{}')", text.bytes().map(|byte| format!("{byte:02x}")).collect::<String>())
+    format!("unhex('{}')", hex::encode(text))
 }
 
 /// The columns that begin every row of every table.

@@ -95,7 +95,7 @@ pub fn init(client: &Client, database: &str, cluster: Option<&str>) -> Result<()
         ensure!(
             !members.is_empty(),
             "{} knows no cluster `{name}`; define it under <remote_servers>",
-            client.url
+            client.url()
         );
     }
     client.execute(&format!("CREATE DATABASE IF NOT EXISTS `{database}`"))?;

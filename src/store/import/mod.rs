@@ -88,12 +88,11 @@ impl Builder<'_> {
             meta: Some(self.meta.clone()),
             threads: self.threads.take_new(),
             regions: self.regions.take_new(),
-            frames: self.symbols.frames.take_new(),
             stacks: self.stacks.take_new(),
             samples: std::mem::take(&mut self.samples),
             windows: last.then(|| self.window.clone()).into_iter().collect(),
             last,
-            ..Batch::default()
+            ..self.symbols.take_new()
         })
     }
 }
