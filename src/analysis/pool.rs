@@ -1,7 +1,7 @@
 //! Adds recordings up one at a time, so that a folder of any size can be analysed in flat memory.
 //!
 //! The sum is itself a recording. It has totals in place of windows, and one sample for all those that differ
-//! only in time, thread id, CPU, instruction or data address.
+//! only in time, thread id, CPU, container, instruction or data address.
 
 use super::profile::Filter;
 use crate::cost;
@@ -130,6 +130,7 @@ impl Sum {
                     region: access.region.map(|region| regions[region as usize]),
                     ..access
                 }),
+                container: None,
                 ..*sample
             });
         }

@@ -10,7 +10,7 @@ use super::peers::{self, Peer};
 use super::reliability::{Discrepancy, discrepancies};
 use super::stall::{StallReport, Stalls, WorstStalls};
 use super::workers::{self, Domain, Worker};
-use crate::model::{Accounting, Host, LuaMode, Merged, Recording, Totals};
+use crate::model::{Accounting, Container, Host, LuaMode, Merged, Recording, Totals};
 use crate::profiles::Profiles;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -42,6 +42,8 @@ pub struct RecordingReport {
     #[schemars(with = "Vec<String>")]
     pub discrepancies: Vec<Discrepancy>,
     pub labels: BTreeMap<String, String>,
+    /// The containers that the target's processes ran in.
+    pub containers: Vec<Container>,
     /// The share of the time for which requests were probed.
     pub measured_share: f64,
     pub events: Vec<EventReport>,
@@ -115,6 +117,7 @@ impl RecordingReport {
             program: meta.program,
             proxy: meta.proxy,
             labels: meta.labels,
+            containers: meta.containers,
             measured_share: totals.measured_share(),
             events: coverage::events(recording, &totals),
             stacks: coverage::stacks(recording),

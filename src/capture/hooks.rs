@@ -37,7 +37,8 @@ impl Hooks {
     /// Leaves out the followers that none of the selected processes needs, since verifying them is a large part of
     /// starting. A selection that may come to hold any program keeps all.
     pub fn narrowed_to(mut self, selection: &Selection) -> Hooks {
-        let is_settled = matches!(selection, Selection::Pids(_) | Selection::Name(_));
+        let is_settled =
+            matches!(selection, Selection::Pids(_) | Selection::Name(_) | Selection::Containers(_));
         let (mut binaries, pids) =
             (Binaries::default(), is_settled.then(|| selection.processes().ok()).flatten());
         let executables = pids.into_iter().flatten().filter_map(|pid| binaries.executable(pid));

@@ -94,6 +94,7 @@ impl Samples {
             cpu: Some(head.cpu),
             route,
             lua: lua_mode(raw, process),
+            container: process.container,
             others: 0,
             event: EventId(head.event),
             period: head.period,

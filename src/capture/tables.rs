@@ -69,7 +69,9 @@ pub fn rows_for(selection: &Selection) -> u32 {
     let pids = match selection {
         Selection::Command(_) => return 3 * SPARE_ROWS as u32,
         Selection::All | Selection::Cgroup(_) => return MAX_ROWS as u32,
-        Selection::Pids(_) | Selection::Name(_) => selection.processes().unwrap_or_default(),
+        Selection::Pids(_) | Selection::Name(_) | Selection::Containers(_) => {
+            selection.processes().unwrap_or_default()
+        }
     };
     let (mut binaries, mut sizes) = (Binaries::default(), HashMap::new());
     for space in pids.into_iter().filter_map(|pid| AddressSpace::read(pid, &mut binaries)) {

@@ -4,8 +4,8 @@
 use super::programs::Programs;
 use super::tables::{Code, Tables};
 use crate::host::clock::{now_ns, process_cpu_ns};
-use crate::model::Pid;
-use crate::target::{AddressSpace, Binaries, Binary};
+use crate::model::{Container, ContainerId, Meta, Pid};
+use crate::target::{AddressSpace, Binaries, Binary, Containers};
 use libbpf_rs::{MapCore, MapFlags};
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -14,6 +14,7 @@ use std::rc::Rc;
 pub struct Process {
     pub space: AddressSpace,
     pub code: Code,
+    pub container: Option<ContainerId>,
     /// The process's number of executable pages, as of the sample for which `space` was read.
     code_pages: u64,
     /// The process's CPU clock when its time was last taken.
@@ -39,12 +40,34 @@ pub struct Targets {
     pub binaries: Binaries,
     /// The CPU time of exited processes that `take_cpu_ns` has not yet returned.
     exited_cpu_ns: u64,
+    /// The containers that any of the processes has run in.
+    containers: Vec<Container>,
+    /// Whether any of the processes has run outside a container.
+    has_host_process: bool,
 }
 
 impl Targets {
     pub fn new(programs: &Programs) -> anyhow::Result<Targets> {
-        let (processes, binaries) = Default::default();
-        Ok(Targets { tables: Tables::new(programs)?, processes, binaries, exited_cpu_ns: 0 })
+        let (processes, binaries, containers) = Default::default();
+        let tables = Tables::new(programs)?;
+        Ok(Targets { tables, processes, binaries, exited_cpu_ns: 0, containers, has_host_process: false })
+    }
+
+    /// Notes which container a process is in. A runtime moves a process into its container before it calls `exec`.
+    fn find_container(&mut self, pid: Pid) {
+        let found = Containers::default().of(pid);
+        self.has_host_process |= found.is_none();
+        let Some((found, process)) = found.zip(self.processes.get_mut(&pid)) else { return };
+        let index = self.containers.iter().position(|known| known.id == found.id).unwrap_or_else(|| {
+            self.containers.push(found);
+            self.containers.len() - 1
+        });
+        process.container = Some(ContainerId(index as u32));
+    }
+
+    pub fn describe(&self, meta: &mut Meta) {
+        meta.containers = self.containers.clone();
+        meta.is_contained = !self.has_host_process && !self.containers.is_empty();
     }
 
     /// Reads the mappings, and gives the unwinder the tables for them. Returns false for a process that has
@@ -94,7 +117,9 @@ impl Targets {
         // BPF reports only an exit that comes after the update above. An earlier exit makes `reload` fail.
         self.processes
             .insert(pid, Process { counted_cpu_ns: process_cpu_ns(pid).unwrap_or(0), ..Process::default() });
-        if !self.reload(programs, pid) {
+        if self.reload(programs, pid) {
+            self.find_container(pid);
+        } else {
             self.processes.remove(&pid);
             let _ = table.delete(&pid.to_key());
         }
@@ -103,19 +128,22 @@ impl Targets {
 
     /// Adds a child. The child may exit before its mappings can be read, so it starts with its parent's.
     pub fn forked(&mut self, pid: Pid, parent: Pid) {
-        let (space, code) = self
+        let (space, code, container) = self
             .processes
             .get(&parent)
-            .map(|parent| (parent.space.clone(), parent.code.clone()))
+            .map(|parent| (parent.space.clone(), parent.code.clone(), parent.container))
             .unwrap_or_default();
-        self.processes.entry(pid).or_insert(Process { space, code, ..Process::default() });
+        self.processes.entry(pid).or_insert(Process { space, code, container, ..Process::default() });
     }
 
     /// Reads a process's mappings afresh after it has called `exec`.
     pub fn executed(&mut self, programs: &Programs, pid: Pid) {
         let process = self.processes.entry(pid).or_default();
-        *process = Process { counted_cpu_ns: process.counted_cpu_ns, ..Process::default() };
-        self.reload(programs, pid);
+        let Process { counted_cpu_ns, container, .. } = *process;
+        *process = Process { counted_cpu_ns, container, ..Process::default() };
+        if self.reload(programs, pid) && container.is_none() {
+            self.find_container(pid);
+        }
     }
 
     pub fn exited(&mut self, pid: Pid, cpu_ns: u64) {

@@ -53,6 +53,9 @@ pub struct DescriptionArgs {
     /// A label to keep with the recording
     #[arg(long, value_name = "K=V", value_parser = parse_label)]
     label: Vec<(String, String)>,
+    /// The host's name, where this process has another, as in a pod
+    #[arg(long, value_name = "NAME")]
+    host_name: Option<String>,
     /// The host's generation, where its CPU does not tell
     #[arg(long, value_name = "NAME")]
     generation: Option<String>,
@@ -67,6 +70,7 @@ impl DescriptionArgs {
         if let Some(name) = &self.generation {
             host.generation = Some(profiles.generation(name)?.name.clone());
         }
+        host.name = self.host_name.clone().unwrap_or(host.name);
         host.settings.extend(self.setting.iter().cloned());
         Ok(Meta { host, labels: self.label.iter().cloned().collect(), ..Meta::fresh() })
     }

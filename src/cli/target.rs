@@ -4,7 +4,7 @@
 use crate::capture::RouteOptions;
 use crate::model::{Pid, RouteRule};
 use crate::profiles::{Profiles, Proxy};
-use crate::target::Selection;
+use crate::target::{ContainerChoice, Selection};
 use anyhow::{Result, ensure};
 use clap::ArgGroup;
 use std::ffi::OsString;
@@ -12,7 +12,8 @@ use std::path::PathBuf;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Target (with all its threads and children)")]
-#[command(group(ArgGroup::new("target").required(true).args(["pid", "name", "cgroup", "all", "command"])))]
+#[command(group(ArgGroup::new("target").required(true).multiple(true).args(["pid", "name", "cgroup", "pod", "container", "all", "command"])))]
+#[command(group(ArgGroup::new("alone").args(["pid", "name", "cgroup", "all", "command"]).conflicts_with_all(["pod", "container"])))]
 pub struct TargetArgs {
     /// These processes
     #[arg(short, long, value_delimiter = ',', value_name = "PID[,PID]")]
@@ -23,6 +24,12 @@ pub struct TargetArgs {
     /// The processes in this cgroup
     #[arg(long, value_name = "PATH")]
     cgroup: Option<PathBuf>,
+    /// The containers of this host's Kubernetes pods that match. `*` is any text
+    #[arg(long, value_name = "[NAMESPACE/]POD")]
+    pod: Option<String>,
+    /// The containers with this name in their pod, or the one whose id starts so. It narrows --pod
+    #[arg(long, value_name = "NAME|ID")]
+    container: Option<String>,
     /// Every process
     #[arg(short, long)]
     all: bool,
@@ -67,6 +74,10 @@ impl TargetArgs {
         match (&self.name, &self.cgroup) {
             (Some(name), _) => Selection::Name(name.clone()),
             (_, Some(path)) => Selection::Cgroup(path.clone()),
+            _ if self.pod.is_some() || self.container.is_some() => Selection::Containers(ContainerChoice {
+                pod: self.pod.clone(),
+                container: self.container.clone(),
+            }),
             _ if self.all => Selection::All,
             _ if self.pid.is_empty() => Selection::Command(self.command.clone()),
             _ => Selection::Pids(self.pid.clone()),

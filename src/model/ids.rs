@@ -47,6 +47,8 @@ ids! {
     StackId;
     /// A frame's index in a recording's `frames`.
     FrameId;
+    /// A container's index in the `containers` of a recording's metadata.
+    ContainerId;
     /// A binary's index in a recording's `binaries`.
     BinaryId;
     /// An instruction's index in a recording's `instructions`.

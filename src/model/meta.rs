@@ -3,7 +3,9 @@
 //!
 //! The field names are the file format: add a field with `#[serde(default)]`, and never rename one.
 
-use super::{EventId, Experiment, Host, MemoryBench, StallFormula, Unsupported, WatchMeasurements};
+use super::{
+    Container, EventId, Experiment, Host, MemoryBench, StallFormula, Unsupported, WatchMeasurements,
+};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -56,6 +58,12 @@ pub struct Meta {
     /// Whether every stall of a worker was looked for, so that a recording with none had none.
     #[serde(default)]
     pub watches_stalls: bool,
+    /// The containers that the target's processes ran in. A `ContainerId` is an index into this list.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub containers: Vec<Container>,
+    /// Whether every one of the target's processes ran in one of `containers`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_contained: bool,
     /// What was added up, if this recording is the sum of many. This field is never written to a file.
     #[serde(skip)]
     pub merged: Option<Merged>,
@@ -121,6 +129,15 @@ impl Meta {
         self.proxy.as_deref().filter(|name| ![Meta::CUSTOM_PROXY, Meta::ANY_SERVER].contains(name))
     }
 
+    /// The labels that all the target's processes have from their containers.
+    fn container_labels(&self) -> Vec<(&str, &str)> {
+        let mut labels = self.containers.first().map(Container::labels).unwrap_or_default();
+        labels.retain(|label| {
+            self.is_contained && self.containers.iter().all(|other| other.labels().contains(label))
+        });
+        labels
+    }
+
     /// Every name and value that recordings can be grouped by. The user's labels override facts about the
     /// host.
     pub fn all_labels(&self) -> BTreeMap<String, String> {
@@ -131,6 +148,7 @@ impl Meta {
         ];
         let mut all = self.host.facts();
         all.extend(known.into_iter().filter_map(|(name, value)| Some((name.into(), value?.clone()))));
+        all.extend(self.container_labels().into_iter().map(|(name, value)| (name.into(), value.into())));
         all.extend(self.labels.iter().map(|(name, value)| (super::units::key(name), value.clone())));
         all
     }

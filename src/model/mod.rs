@@ -3,6 +3,7 @@
 
 mod amount;
 mod band;
+mod container;
 mod damage;
 mod data_kind;
 mod error;
@@ -30,6 +31,7 @@ mod witness;
 
 pub use amount::{Amount, Dimension};
 pub use band::Band;
+pub use container::{Container, KubernetesNames};
 pub use damage::Damage;
 pub use data_kind::DataKind;
 pub use error::{IDLE_PROXY, UNREADABLE_ROUTES, Unsupported, did_you_mean, suggestion};
@@ -39,7 +41,7 @@ pub use experiment::{
 };
 pub use histogram::Histogram;
 pub use host::{Conditions, CpuId, Host, L3Domain, LoadedLatency, MemoryBench, NumaNode, Setting};
-pub use ids::{BinaryId, EventId, FrameId, InstructionId, Pid, RouteId, StackId, Tid};
+pub use ids::{BinaryId, ContainerId, EventId, FrameId, InstructionId, Pid, RouteId, StackId, Tid};
 pub use instruction::{BinaryBuild, Instruction};
 pub use latency::{SlowRequest, Unfinished, WorkerWindow};
 pub use loss::Loss;

@@ -4,9 +4,9 @@
 //! The field names are the file format: add a field with `#[serde(default)]`, and never rename one.
 
 use super::{
-    Access, BinaryBuild, BinaryId, Damage, Event, EventId, Experiment, Frame, FrameId, Instruction,
-    InstructionId, LuaMode, Meta, Method, Observation, Pid, Round, RouteId, RouteWindow, SlowRequest, Stack,
-    StackId, Stall, Tid, TotalsByLoad, WatchedLine, Window,
+    Access, BinaryBuild, BinaryId, ContainerId, Damage, Event, EventId, Experiment, Frame, FrameId,
+    Instruction, InstructionId, LuaMode, Meta, Method, Observation, Pid, Round, RouteId, RouteWindow,
+    SlowRequest, Stack, StackId, Stall, Tid, TotalsByLoad, WatchedLine, Window,
 };
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
@@ -37,6 +37,8 @@ pub struct Sample {
     pub access: Option<Access>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lua: Option<LuaMode>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub container: Option<ContainerId>,
     /// The number of other samples that were merged into this one, whose periods `period` includes. This
     /// field is never written to a file.
     #[serde(skip)]

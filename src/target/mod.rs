@@ -4,6 +4,7 @@
 mod address;
 mod binary;
 mod command;
+mod container;
 pub mod dataflow;
 pub mod debug_file;
 pub mod functions;
@@ -30,6 +31,7 @@ mod witnesses;
 pub use address::{ElfAddress, FileOffset};
 pub use binary::{Binaries, Binary};
 pub use command::HeldCommand;
+pub use container::{ContainerChoice, Containers};
 pub use listening::listens_on_tcp;
 pub use maps::{AddressSpace, Mapping};
 pub use memory::Memory;

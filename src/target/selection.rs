@@ -1,7 +1,8 @@
 //! Resolves the user's choice of target, such as a name or a cgroup, to a set of processes.
 
+use super::container::{ContainerChoice, Containers, LOG_LINKS};
 use super::process;
-use crate::model::{Pid, suggestion};
+use crate::model::{Container, KubernetesNames, Pid, did_you_mean, suggestion};
 use anyhow::{Context, Result, ensure};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
@@ -13,6 +14,7 @@ pub enum Selection {
     Pids(Vec<Pid>),
     Name(String),
     Cgroup(PathBuf),
+    Containers(ContainerChoice),
     All,
     Command(Vec<OsString>),
 }
@@ -26,7 +28,7 @@ impl Default for Selection {
 impl Selection {
     /// Whether a process can come to match the selection without being forked from one that already does.
     pub fn can_gain_processes(&self) -> bool {
-        matches!(self, Selection::Name(_) | Selection::Cgroup(_) | Selection::All)
+        matches!(self, Selection::Name(_) | Selection::Cgroup(_) | Selection::Containers(_) | Selection::All)
     }
 
     /// The processes that match now, with their descendants. A command has none until it starts.
@@ -57,6 +59,17 @@ impl Selection {
                     .unwrap_or("`ps -e` lists the names".into());
                 ensure!(!selected.is_empty(), "no process is named `{name}`; {hint}");
             }
+            Selection::Containers(choice) => {
+                let containers = Containers::default();
+                let contained: Vec<_> =
+                    live.keys().filter_map(|&pid| Some((pid, containers.of(pid)?))).collect();
+                selected
+                    .extend(contained.iter().filter(|(_, found)| choice.admits(found)).map(|(pid, _)| pid));
+                ensure!(
+                    !selected.is_empty(),
+                    why_no_container(choice, contained.iter().map(|(_, found)| found))
+                );
+            }
             Selection::Cgroup(path) => {
                 let under_mount = Path::new("/sys/fs/cgroup").join(path.strip_prefix("/").unwrap_or(path));
                 let dir = [path, &under_mount].into_iter().find(|dir| dir.join("cgroup.procs").is_file());
@@ -81,6 +94,35 @@ impl Selection {
                 return Ok(selected);
             }
             selected.extend(children);
+        }
+    }
+}
+
+/// The error for a choice that none of the running containers meets.
+fn why_no_container<'c>(
+    choice: &ContainerChoice,
+    running: impl Iterator<Item = &'c Container> + Clone,
+) -> String {
+    let names: Vec<&KubernetesNames> =
+        running.clone().filter_map(|found| found.kubernetes.as_ref()).collect();
+    let only_pod = ContainerChoice { container: None, ..choice.clone() };
+    let in_pod: Vec<_> =
+        running.clone().filter(|found| only_pod.admits(found)).flat_map(Container::labels).collect();
+    match &choice.pod {
+        _ if running.count() == 0 => {
+            "no process is in a container; in a pod, set hostPID to see the host's".into()
+        }
+        Some(_) if names.is_empty() => {
+            format!("no container has a pod's name in {LOG_LINKS}; in a pod, mount the host's folder there")
+        }
+        Some(pod) if in_pod.is_empty() => {
+            let known = names.iter().map(|names| format!("{}/{}", names.namespace, names.pod));
+            format!("no pod on this host matches `{pod}`; {}", did_you_mean(pod, known))
+        }
+        _ => {
+            let typed = choice.container.as_deref().unwrap_or_default();
+            let known = in_pod.iter().filter(|(label, _)| *label == "container").map(|(_, name)| name);
+            format!("no container matches `{typed}`; {}", did_you_mean(typed, known))
         }
     }
 }

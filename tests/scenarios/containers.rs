@@ -1,6 +1,6 @@
 //! Targets as they are deployed: in other namespaces, with replaced files, and without full root.
 
-use crate::support::{CACHELENS, Desk, assert_faults, counts, until};
+use crate::support::{CACHELENS, Desk, assert_faults, counts, fails, until};
 use anyhow::{Context, Result};
 use lab::{Cpus, Kind, Load, Recorder, Running, Server, Setup, Workload};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -10,6 +10,7 @@ crate::scenarios! {
     a_proxy_in_other_namespaces_is_exact: [Root, Nginx, Namespaces],
     a_profiler_inside_a_namespace_sees_beside_and_below_it: [Root, Compiler, Namespaces],
     one_path_names_two_programs_in_two_namespaces: [Root, Compiler, Namespaces],
+    targets_are_chosen_and_labelled_by_pod_and_container: [Root, Compiler, Namespaces],
     a_deleted_or_replaced_binary_is_exact: [Root, Pingora],
     two_recorders_at_once_are_both_exact: [Root, Nginx],
     the_documented_capabilities_are_enough: [Root, Nginx, MultiAttach],
@@ -87,6 +88,45 @@ fn one_path_names_two_programs_in_two_namespaces(desk: &Desk) -> Result<()> {
         assert!(desk.folded(&format!("a.clens -p {}", target.pid()))?.share(name) > 0.9, "{name}");
     }
     Ok(())
+}
+
+/// A command that runs in a mount namespace of its own, where each process seems to be in the container that a kubelet
+/// would call `POD_NAMESPACE_CONTAINER`. Its container's id is its process id, padded with zeros.
+pub fn among_pods(desk: &Desk, processes: &[(u32, &str)], line: &str) -> Command {
+    let mut script = "mount -t tmpfs none /var/log; mkdir /var/log/containers".to_owned();
+    for (pid, names) in processes {
+        script += &format!(
+            "; echo 0::/kubepods.slice/cri-containerd-{pid:064}.scope >/var/log/{pid}; mount --bind /var/log/{pid} /proc/{pid}/cgroup
+            touch /var/log/containers/{names}-{pid:064}.log"
+        );
+    }
+    desk.after("unshare -m", &script, line)
+}
+
+fn targets_are_chosen_and_labelled_by_pod_and_container(desk: &Desk) -> Result<()> {
+    let start = |name: &str| Workload::build_with("hazards", &[&format!("-DSPIN={name}")])?.start(&["spin"]);
+    let (proxy, sidecar) = (start("proxy_spin")?, start("sidecar_spin")?);
+    let pods = [(proxy.pid(), "edge-1_lab_proxy"), (sidecar.pid(), "edge-1_lab_sidecar")];
+    let record = |choice: &str| {
+        among_pods(desk, &pods, &format!("record -F 499 -d 500ms --force -o a.clens {choice}"))
+    };
+    let label = |name: &str| {
+        anyhow::Ok(desk.json(&format!("report --json a.clens --by {name}"))?["groups"][0]["label"].take())
+    };
+
+    lab::output(&mut record("--pod 'lab/edge-*' --container proxy --host-name node7"))?;
+    assert!(desk.folded("a.clens")?.share("proxy_spin") > 0.9);
+    assert_eq!([label("pod")?, label("container")?, label("host")?], ["edge-1", "proxy", "node7"]);
+
+    lab::output(&mut record("--pod lab/edge-1"))?;
+    let stacks = desk.folded("a.clens")?;
+    assert!(stacks.share("proxy_spin") > 0.2 && stacks.share("sidecar_spin") > 0.2, "{stacks:?}");
+    assert!(label("namespace")? == "lab" && label("container").is_err());
+    assert_eq!(desk.report("a.clens")?["containers"].as_array().map(Vec::len), Some(2));
+
+    fails(&mut record("--pod lab/edge-2"), 2, &["did you mean `lab/edge-1`"])?;
+    fails(&mut record("--pod lab/edge-1 --container proxi"), 2, &["did you mean `proxy`"])?;
+    fails(&mut record("--pod lab/edge-1 --name none"), 2, &["cannot be used with"])
 }
 
 fn a_deleted_or_replaced_binary_is_exact(desk: &Desk) -> Result<()> {

@@ -235,6 +235,7 @@ impl Session {
         meta.accounting = meta.proxy.as_ref().map(|_| self.probes.accounting()).unwrap_or_default();
         meta.probe_hit_ns = meta.proxy.is_some().then_some(self.probes.cost.hit_ns);
         self.instruments.describe(meta);
+        self.targets.describe(meta);
         meta.notes = self.limits_of(meta.accounting).map(Into::into).collect();
         meta.notes.extend(self.probes.notes.iter().chain(&self.targets.tables.notes).cloned());
         meta.notes.extend(self.needed_share.map(|share| {

@@ -154,7 +154,7 @@ impl Agent<'_> {
 pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     ensure!(
         !args.capture.target.is_command(),
-        "the agent follows a proxy that something else starts; choose it with --name or --cgroup"
+        "the agent follows a proxy that something else starts; choose it with --name, --cgroup or --pod"
     );
     let selection = args.capture.target.selection();
     args.capture.check(profiles)?;
@@ -185,7 +185,7 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     while !agent.stop.load(SeqCst) {
         agent.publish(0, None);
         if let Err(absent) = selection.processes() {
-            // A name or a cgroup can match a new process later, but a list of pids never will.
+            // A name, a cgroup or a pod can match a new process later, but a list of pids never will.
             if !selection.can_gain_processes() {
                 ensure!(has_recorded, absent);
                 break;

@@ -251,6 +251,10 @@ fn merged_recording(unit: &Unit, by: Option<&str>) -> Result<Recording> {
         meta.host.name = format!("{} hosts", unit.hosts);
         meta.host.settings = BTreeMap::new();
     }
+    if unit.summed > 1 {
+        meta.labels.extend(by.and_then(|by| meta.all_labels().remove_entry(&key(by))));
+        meta.containers.clear();
+    }
     meta.watching = None;
     meta.merged = Some(Merged { recordings: unit.summed, hosts: unit.hosts, served: None });
     Ok(Recording { file: format!("{} recordings", unit.summed), meta, ..Recording::default() })
