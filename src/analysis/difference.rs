@@ -37,6 +37,16 @@ pub struct Extent {
     all_requests_ns: f64,
     /// The samples of each event in the time range, whatever their route or thread.
     samples: BTreeMap<String, SampleCounts>,
+    /// The earliest start of the time range in any recording.
+    start_unix_ns: Option<u64>,
+}
+
+/// When a profile was taken. For several recordings it is the first one's start and the sum of their durations, as when
+/// pprof merges profiles.
+#[derive(Clone, Copy)]
+pub struct TimeRange {
+    pub start_unix_ns: u64,
+    pub duration_ns: u64,
 }
 
 #[derive(Default)]
@@ -62,8 +72,27 @@ fn split_at_range(recording: &Recording, filter: &Filter) -> Vec<(f64, Totals)> 
     recording.windows.chunk_by(|a, b| share(a) == share(b)).map(part).collect()
 }
 
+impl TimeRange {
+    pub fn of(recording: &Recording, filter: &Filter) -> TimeRange {
+        let mut extent = Extent::default();
+        extent.add(recording, filter);
+        extent.time_range()
+    }
+}
+
 impl Extent {
+    pub fn time_range(&self) -> TimeRange {
+        TimeRange {
+            start_unix_ns: self.start_unix_ns.unwrap_or(0),
+            duration_ns: self.duration_ns().unwrap_or(0.0).round() as u64,
+        }
+    }
+
     pub fn add(&mut self, recording: &Recording, filter: &Filter) {
+        let earlier_ns = recording.meta.merged.map_or(0, |merged| merged.earlier_ns);
+        let start_ns =
+            recording.meta.started_unix_ns.saturating_sub(earlier_ns).saturating_add(filter.from_ns);
+        self.start_unix_ns = Some(self.start_unix_ns.map_or(start_ns, |known| known.min(start_ns)));
         for (share, totals) in split_at_range(recording, filter) {
             self.quantities.add_share_of(&totals.quantities, share);
             for (event, &count) in &totals.dropped_samples {

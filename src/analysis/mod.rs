@@ -39,7 +39,7 @@ pub use cache::{
 pub use costs::RouteCost;
 pub use coverage::CpuAccount;
 pub use coverage::EventStatus;
-pub use difference::{Extent, NormalisedBy, Scale};
+pub use difference::{Extent, NormalisedBy, Scale, TimeRange};
 pub use functions::FunctionCost;
 pub use group::Group;
 pub use host::{Departure, HostReport, Memory};

@@ -1,7 +1,9 @@
-//! Adds one event's samples up by stack, to make the profile that a flamegraph or a pprof file shows.
+//! Adds one event's samples up by stack, to make the profile that a flamegraph or an export shows.
 
 use super::cache::cache_dependent_samples;
-use crate::model::{Event, EventUse, Frame, Pid, Recording, Sample, Truncation, did_you_mean};
+use crate::model::{
+    Container, Event, EventUse, Frame, Line, Pid, Recording, Sample, Truncation, did_you_mean,
+};
 use anyhow::{Result, bail, ensure};
 use std::collections::BTreeMap;
 
@@ -26,14 +28,19 @@ impl Filter {
         time_ns >= self.from_ns && self.to_ns.is_none_or(|to_ns| time_ns < to_ns)
     }
 
-    pub(super) fn admits(&self, recording: &Recording, sample: &Sample) -> bool {
+    /// Whether a request passes all the conditions but that on its thread.
+    pub fn admits_request(&self, route: Option<&str>, pid: Pid, time_ns: u64) -> bool {
+        self.route.as_deref().is_none_or(|wanted| route == Some(wanted))
+            && (self.pids.is_empty() || self.pids.contains(&pid))
+            && self.covers(time_ns)
+    }
+
+    pub fn admits(&self, recording: &Recording, sample: &Sample) -> bool {
         let is_thread = |wanted: &String| {
             *wanted == recording.threads[sample.thread as usize] || wanted.parse() == Ok(sample.tid)
         };
-        self.route.as_deref().is_none_or(|wanted| recording.route_of(sample) == Some(wanted))
+        self.admits_request(recording.route_of(sample), sample.pid, sample.time_ns)
             && self.thread.as_ref().is_none_or(is_thread)
-            && (self.pids.is_empty() || self.pids.contains(&sample.pid))
-            && self.covers(sample.time_ns)
     }
 }
 
@@ -45,13 +52,17 @@ pub enum Weight {
     Latency,
 }
 
-/// The samples that share a thread name, a route and a stack.
+/// The samples that share a container, a thread name, a route and a stack.
 #[derive(Debug)]
 pub struct Trace<'r> {
+    pub recording: &'r Recording,
+    pub container: Option<&'r Container>,
     pub thread: &'r str,
     pub route: Option<&'r str>,
     /// The frames, root first.
     pub frames: Vec<&'r Frame>,
+    /// The line that each frame was running. The list ends with the last line that is known.
+    pub lines: &'r [Option<Line>],
     /// Why the stack ends before its thread's entry point, if it does.
     pub cut: Option<Truncation>,
     pub samples: u64,
@@ -178,14 +189,19 @@ fn by_stack<'r>(
 ) -> Vec<Trace<'r>> {
     let mut traces = BTreeMap::new();
     for (sample, weight) in weighted {
-        let trace = traces.entry((sample.stack, sample.thread, sample.route)).or_insert_with(|| Trace {
-            thread: &recording.threads[sample.thread as usize],
-            route: recording.route_of(sample),
-            frames: recording.frames_of(sample).collect(),
-            cut: recording.stacks[sample.stack].cut,
-            samples: 0,
-            weight: 0,
-        });
+        let trace = traces
+            .entry((sample.stack, sample.thread, sample.route, sample.container))
+            .or_insert_with(|| Trace {
+                recording,
+                container: recording.container_of(sample),
+                lines: &recording.stacks[sample.stack].lines,
+                thread: &recording.threads[sample.thread as usize],
+                route: recording.route_of(sample),
+                frames: recording.frames_of(sample).collect(),
+                cut: recording.stacks[sample.stack].cut,
+                samples: 0,
+                weight: 0,
+            });
         trace.samples += sample.count();
         trace.weight = trace.weight.saturating_add(weight);
     }

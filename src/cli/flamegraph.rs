@@ -1,16 +1,16 @@
 //! Implements `cachelens flamegraph`, which writes the stacks of recordings as an SVG, as folded stacks or
-//! for pprof.
+//! in another profiler's format.
 
 use super::capture::parse_duration;
 use super::inputs::{Inputs, SymbolArgs};
 use super::output::{save, warn};
-use crate::analysis::{Extent, Filter, Pool, Profile, Scale, Weight};
+use crate::analysis::{Extent, Filter, Pool, Profile, Scale, TimeRange, Weight};
 use crate::model::units::percent;
-use crate::model::{Event, Pid, Recording};
+use crate::model::{Event, EventUse, Pid, Recording};
+use crate::render::export::{self, firefox, otlp::Otlp, pprof};
 use crate::render::flamegraph::{self, Layout};
-use crate::render::pprof;
-use anyhow::{Context, Result, bail, ensure};
-use std::path::PathBuf;
+use anyhow::{Context, Result, ensure};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 /// The share of dropped samples that gets a warning, because it could visibly change a box's width.
@@ -19,7 +19,8 @@ const EXAMPLES: &str = "Examples:
   cachelens flamegraph nginx.clens -o cpu.svg
   cachelens flamegraph nginx.clens -e l3-misses --route /api -o misses.folded
   cachelens flamegraph cache.clens -e cache-sensitivity -o gained.svg
-  cachelens flamegraph new.clens --diff old.clens -o change.svg";
+  cachelens flamegraph new.clens --diff old.clens -o change.svg
+  cachelens flamegraph nginx.clens -o timeline.json.gz";
 
 /// Draw a flamegraph, or write its stacks for another tool
 #[derive(clap::Args)]
@@ -48,7 +49,7 @@ pub struct Args {
 
 #[derive(clap::Args)]
 pub struct DrawArgs {
-    /// Its ending picks the format: .svg, .folded or .pb.gz (pprof)
+    /// Its ending picks the format: .svg, .folded, .pb.gz (pprof), .otlp (OpenTelemetry), or .json or .json.gz (Firefox Profiler)
     #[arg(short, long, value_name = "OUT", default_value = "flamegraph.svg")]
     output: PathBuf,
     /// The sampled event to draw [default: CPU time]
@@ -104,55 +105,116 @@ fn gather(inputs: Inputs, filter: &Filter) -> Result<(Vec<Recording>, Extent)> {
     Ok((recordings, extent))
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Format {
+    Svg,
+    Folded,
+    Pprof,
+    Otlp,
+    Firefox,
+    FirefoxCompressed,
+}
+
+impl Format {
+    const ENDINGS: [(&str, Format); 7] = [
+        (".svg", Format::Svg),
+        (".folded", Format::Folded),
+        (".pb.gz", Format::Pprof),
+        (".pprof", Format::Pprof),
+        (".otlp", Format::Otlp),
+        (".json", Format::Firefox),
+        (".json.gz", Format::FirefoxCompressed),
+    ];
+
+    fn of(path: &Path) -> Result<Format> {
+        let name = path.to_string_lossy().to_lowercase();
+        let found = Format::ENDINGS.into_iter().find(|(ending, _)| name.ends_with(ending));
+        found.map(|(_, format)| format).with_context(|| {
+            format!(
+                "can't tell the format of {}; end its name in .svg, .folded, .pb.gz, .otlp or .json.gz",
+                path.display()
+            )
+        })
+    }
+}
+
+/// Each recording keeps its own time and attributes. One with no matching sample is left out, unless all are.
+fn to_otlp(inputs: Inputs, filter: &Filter) -> Result<Vec<u8>> {
+    let (mut otlp, mut why_empty) = (Otlp::default(), anyhow::anyhow!("there is no recording"));
+    inputs.visit(|recording| match Profile::new(&[recording], filter) {
+        // The CPU samples of a copy are in the fleet's sum already.
+        Ok(profile) if recording.is_copy() && profile.event.usage != EventUse::Experiment => {}
+        Ok(profile) => otlp.add(&recording.meta, &profile, TimeRange::of(recording, filter)),
+        Err(error) => why_empty = error,
+    })?;
+    otlp.finish().ok_or(why_empty)
+}
+
+fn to_firefox(inputs: Inputs, filter: &Filter) -> Result<Vec<u8>> {
+    let mut recordings = Vec::new();
+    inputs.visit(|recording| recordings.push(recording.clone()))?;
+    let event = Profile::new(&Vec::from_iter(&recordings), filter)?.event;
+    ensure!(
+        event.usage == EventUse::Sampled && filter.weight != Some(Weight::Latency),
+        "a timeline shows samples as they were taken, so it can't weigh them by cache or latency; write an .svg"
+    );
+    firefox::export(&recordings, event, filter)
+}
+
+/// Adds the recordings up into one profile, and writes that as a picture, as folded stacks or for pprof.
+fn to_sum(
+    format: Format,
+    inputs: Inputs,
+    base_inputs: Option<Inputs>,
+    filter: &Filter,
+    inverted: bool,
+) -> Result<Vec<u8>> {
+    let (recordings, extent) = gather(inputs, filter)?;
+    let base_parts = base_inputs.map(|inputs| gather(inputs, filter)).transpose()?;
+    let profile = Profile::new(&Vec::from_iter(&recordings), filter)?;
+    let dropped = 1.0 - extent.kept_share(&profile);
+    if dropped >= NOTABLY_DROPPED {
+        warn(&format!("{} of the samples were dropped; record fewer with -F or -c", percent(dropped)));
+    }
+    let base_filter =
+        Filter { event: Some(profile.event.name.clone()), weight: Some(profile.by), ..filter.clone() };
+    let base = base_parts.as_ref().map(|(recordings, base_extent)| {
+        Profile::new(&Vec::from_iter(recordings), &base_filter).map(|base| (base, base_extent))
+    });
+    let base = base.transpose().context("in the baseline")?;
+    let baseline = base.as_ref().map(|(base, base_extent)| flamegraph::Baseline {
+        profile: base,
+        scale: Scale::new(base, base_extent, &profile, &extent),
+    });
+    let layout = Layout { inverted, baseline };
+    let title = [Some(&recordings[0].meta.program), filter.route.as_ref(), filter.thread.as_ref()];
+    let title = title.into_iter().flatten().cloned().collect::<Vec<_>>().join(" ");
+    Ok(match format {
+        Format::Svg => flamegraph::svg(&profile, &title, &layout)?.into(),
+        Format::Folded => flamegraph::folded(&profile, &layout).into(),
+        _ => pprof::export(&profile, extent.time_range())?,
+    })
+}
+
 impl DrawArgs {
     /// Writes the flamegraph of `inputs`, as a difference from `base_inputs` if there are any.
     /// `other_filters` supplies the filters that are not among these flags.
     pub fn draw(self, inputs: Inputs, base_inputs: Option<Inputs>, other_filters: Filter) -> Result<()> {
-        let filter = Filter {
-            event: self.event,
-            route: self.route,
-            weight: self.weight,
-            thread: self.thread,
-            ..other_filters
+        let DrawArgs { output, event, weight, inverted, route, thread } = self;
+        let (format, filter) =
+            (Format::of(&output)?, Filter { event, route, weight, thread, ..other_filters });
+        ensure!(
+            matches!(format, Format::Svg | Format::Folded) || base_inputs.is_none() && !inverted,
+            "this format holds one plain profile; export each side, and compare or invert them in the viewer, as with `go tool pprof -diff_base`"
+        );
+        let bytes = match format {
+            Format::Svg | Format::Folded | Format::Pprof => {
+                to_sum(format, inputs, base_inputs, &filter, inverted)?
+            }
+            Format::Otlp => to_otlp(inputs, &filter)?,
+            Format::Firefox => to_firefox(inputs, &filter)?,
+            Format::FirefoxCompressed => export::gzip(&to_firefox(inputs, &filter)?)?,
         };
-        let (recordings, extent) = gather(inputs, &filter)?;
-        let base_parts = base_inputs.map(|inputs| gather(inputs, &filter)).transpose()?;
-        let profile = Profile::new(&Vec::from_iter(&recordings), &filter)?;
-        let dropped = 1.0 - extent.kept_share(&profile);
-        if dropped >= NOTABLY_DROPPED {
-            warn(&format!("{} of the samples were dropped; record fewer with -F or -c", percent(dropped)));
-        }
-        let base_filter =
-            Filter { event: Some(profile.event.name.clone()), weight: Some(profile.by), ..filter.clone() };
-        let base = base_parts.as_ref().map(|(recordings, base_extent)| {
-            Profile::new(&Vec::from_iter(recordings), &base_filter).map(|base| (base, base_extent))
-        });
-        let base = base.transpose().context("in the baseline")?;
-        let baseline = base.as_ref().map(|(base, base_extent)| flamegraph::Baseline {
-            profile: base,
-            scale: Scale::new(base, base_extent, &profile, &extent),
-        });
-        let layout = Layout { inverted: self.inverted, baseline };
-
-        let title = [Some(&recordings[0].meta.program), filter.route.as_ref(), filter.thread.as_ref()];
-        let title = title.into_iter().flatten().cloned().collect::<Vec<_>>().join(" ");
-        let name = self.output.to_string_lossy().to_lowercase();
-        let bytes = if name.ends_with(".svg") {
-            flamegraph::svg(&profile, &title, &layout)?.into()
-        } else if name.ends_with(".folded") {
-            flamegraph::folded(&profile, &layout).into()
-        } else if name.ends_with(".pb.gz") || name.ends_with(".pprof") {
-            ensure!(
-                base.is_none() && !self.inverted,
-                "pprof holds one plain profile; export each, and use `go tool pprof -diff_base`"
-            );
-            pprof::export(&profile)?
-        } else {
-            bail!(
-                "can't tell the format of {}; end its name in .svg, .folded or .pb.gz",
-                self.output.display()
-            );
-        };
-        save(&self.output, &bytes)
+        save(&output, &bytes)
     }
 }

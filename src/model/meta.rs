@@ -106,6 +106,9 @@ pub struct Merged {
     pub hosts: usize,
     /// The number of requests served, extrapolated in each recording from the part that was probed.
     pub served: Option<f64>,
+    /// How long before the recording that gave the metadata the first one began.
+    #[serde(skip)]
+    pub earlier_ns: u64,
 }
 
 /// The limit on the overhead of cachelens.

@@ -4,9 +4,9 @@
 //! The field names are the file format: add a field with `#[serde(default)]`, and never rename one.
 
 use super::{
-    Access, BinaryBuild, BinaryId, ContainerId, Damage, Event, EventId, Experiment, Frame, FrameId,
-    Instruction, InstructionId, LuaMode, Meta, Method, Observation, Pid, Round, RouteId, RouteWindow,
-    SlowRequest, Stack, StackId, Stall, Tid, TotalsByLoad, WatchedLine, Window,
+    Access, BinaryBuild, BinaryId, Container, ContainerId, Damage, Event, EventId, Experiment, Frame,
+    FrameId, Instruction, InstructionId, LuaMode, Meta, Method, Observation, Pid, Round, RouteId,
+    RouteWindow, SlowRequest, Stack, StackId, Stall, Tid, TotalsByLoad, WatchedLine, Window,
 };
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
@@ -309,6 +309,10 @@ impl Recording {
     /// The frames of the sample's stack, root first.
     pub fn frames_of(&self, sample: &Sample) -> impl DoubleEndedIterator<Item = &Frame> + Clone + use<'_> {
         self.stacks[sample.stack].frames.iter().map(|&frame| &self.frames[frame])
+    }
+
+    pub fn container_of(&self, sample: &Sample) -> Option<&Container> {
+        self.meta.containers.get(sample.container?.0 as usize)
     }
 
     pub fn route_of(&self, sample: &Sample) -> Option<&str> {

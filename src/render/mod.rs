@@ -6,11 +6,11 @@
 
 pub mod compare;
 mod document;
+pub mod export;
 pub mod flamegraph;
 pub mod host;
 pub mod junit;
 pub mod outliers;
-pub mod pprof;
 pub mod prometheus;
 pub mod report;
 mod text;

@@ -1,8 +1,9 @@
 //! Filters, differences, waits and exports.
 
-use crate::support::{Desk, fixture};
-use anyhow::Result;
+use crate::support::{Desk, fixture, number};
+use anyhow::{Context, Result};
 use lab::{Cpus, Kind, Load, Server, Workload};
+use serde_json::Value;
 use std::process::Command;
 
 crate::scenarios! {
@@ -10,6 +11,8 @@ crate::scenarios! {
     a_difference_is_per_request: [Root, Nginx],
     filters_pick_threads_processes_and_times: [Root],
     pprof_reads_the_export_with_the_same_total: [Go],
+    pprof_shows_the_time_the_period_the_build_and_the_lines: [Root, Go, Binutils],
+    a_timeline_has_every_sample_and_the_slowest_requests: [Root, Nginx],
     hostile_names_stay_text_in_every_format: [Go, Browser],
 }
 
@@ -78,6 +81,62 @@ fn pprof_reads_the_export_with_the_same_total(desk: &Desk) -> Result<()> {
         );
     }
     Ok(())
+}
+
+fn pprof_shows_the_time_the_period_the_build_and_the_lines(desk: &Desk) -> Result<()> {
+    let workload = Workload::build("stacks")?;
+    let target = workload.start(&["split"])?;
+    let date = |format: &str| anyhow::Ok(lab::output(Command::new("date").arg(format))?.trim().to_owned());
+    let before = date("+%F %T")?;
+    desk.run(&format!("record -F 500 -d 1500ms -p {} -o a.clens", target.pid()))?;
+    let after = date("+%F %T")?;
+    desk.run("flamegraph a.clens --from 200ms --to 1200ms -o a.pb.gz")?;
+
+    let raw = pprof(desk, &["-raw"])?;
+    let time = raw.lines().find_map(|line| line.strip_prefix("Time: ")?.get(..19)).context("no time")?;
+    assert!((before.as_str()..=after.as_str()).contains(&time), "{time} is not from {before} to {after}");
+    let notes = lab::output(Command::new("readelf").arg("-n").arg(&workload.path))?;
+    let build_id =
+        notes.split("Build ID: ").nth(1).and_then(|rest| rest.lines().next()).context("no build id")?;
+    for words in
+        ["PeriodType: cpu nanoseconds\nPeriod: 2000000\n", "Duration: 1s\n", &format!(" stacks {build_id} ")]
+    {
+        assert!(raw.contains(words), "{words}: {raw}");
+    }
+    let source = std::fs::read_to_string(lab::repository().join("tests/workloads/stacks.c"))?;
+    let top = pprof(desk, &["-top", "-lines", "-cum"])?;
+    let line_of_main =
+        top.lines().find(|line| line.contains(" main ")).and_then(|line| line.rsplit_once("stacks.c:"));
+    let number: usize = line_of_main.with_context(|| top.clone())?.1.trim().parse()?;
+    assert!(source.lines().nth(number - 1).is_some_and(|line| line.contains("three_parts")), "{top}");
+    Ok(())
+}
+
+fn a_timeline_has_every_sample_and_the_slowest_requests(desk: &Desk) -> Result<()> {
+    let server = Server::start(Kind::Fl1, 1, Cpus::Last)?;
+    let _load = Load::start(&server, &[("/api", 2), ("/slow", 1)], 120)?;
+    desk.run(&format!("record --budget off -F 500 -d 1s -p {} -o a.clens", server.pid()))?;
+    let column = |table: &Value, name: &str| table[name].as_array().cloned().unwrap_or_default();
+    for (filter, has_slow) in [("", true), ("--route /api", false)] {
+        desk.run(&format!("flamegraph a.clens {filter} -o a.json"))?;
+        let timeline: Value = serde_json::from_str(&desk.read("a.json")?)?;
+        let (mut weight, mut longest_ms) = (0.0, 0.0f64);
+        for thread in column(&timeline, "threads") {
+            weight += column(&thread["samples"], "weight").iter().map(number).sum::<f64>();
+            let times = column(&thread["markers"], "startTime")
+                .into_iter()
+                .zip(column(&thread["markers"], "endTime"));
+            let routes =
+                column(&thread["markers"], "data").into_iter().map(|data| number(&data["route"]) as usize);
+            let slow = times.zip(routes).filter(|(_, route)| thread["stringArray"][route] == "/slow");
+            longest_ms =
+                slow.map(|((start, end), _)| number(&end) - number(&start)).fold(longest_ms, f64::max);
+        }
+        let total_ns = weight * number(&timeline["meta"]["interval"]) * 1e6;
+        assert_eq!(total_ns, desk.folded(&format!("a.clens {filter}"))?.weight(""));
+        assert_eq!(longest_ms >= 19.0, has_slow, "{longest_ms}");
+    }
+    desk.fails("flamegraph a.clens --inverted -o a.json.gz", 2, &["one plain profile"])
 }
 
 fn hostile_names_stay_text_in_every_format(desk: &Desk) -> Result<()> {

@@ -256,7 +256,12 @@ fn merged_recording(unit: &Unit, by: Option<&str>) -> Result<Recording> {
         meta.containers.clear();
     }
     meta.watching = None;
-    meta.merged = Some(Merged { recordings: unit.summed, hosts: unit.hosts, served: None });
+    meta.merged = Some(Merged {
+        recordings: unit.summed,
+        hosts: unit.hosts,
+        served: None,
+        earlier_ns: unit.span_s.saturating_mul(1_000_000_000),
+    });
     Ok(Recording { file: format!("{} recordings", unit.summed), meta, ..Recording::default() })
 }
 

@@ -321,7 +321,7 @@ mod tests {
     fn a_real_recordings_rows_give_its_totals_back() {
         let file = crate::store::reader::parse(&include_bytes!("../../../tests/fixtures/v1-nginx.clens")[..])
             .unwrap();
-        let merged = Some(Merged { recordings: 1, hosts: 1, served: None });
+        let merged = Some(Merged { recordings: 1, hosts: 1, ..Merged::default() });
         let mut summed = Recording { meta: Meta { merged, ..file.meta.clone() }, ..Recording::default() };
         restore(to_rows(&file), &mut summed).unwrap();
         let [sent, restored] = [&file, &summed].map(Totals::of);
