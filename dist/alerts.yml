@@ -14,6 +14,23 @@ groups:
         annotations:
           summary: "{{ $labels.route }} takes over 25% more CPU time than a day ago. Run `cachelens fleet compare --by build`."
 
+      # These two need --miss-curve. Each fires only once the whole interval is past its threshold.
+      - alert: CachelensWorkingSetGrew
+        expr: |
+          cachelens_working_set_bytes{estimate="low"}
+            > ignoring (estimate) cachelens_working_set_bytes{estimate="high"} offset 1d
+        for: 1h
+        labels: { severity: info }
+        annotations:
+          summary: "The proxy on {{ $labels.instance }} reuses more data than a day ago. `cachelens report` on its recordings names the data."
+
+      - alert: CachelensOutgrowsGeneration
+        expr: cachelens_projected_cost_ratio{estimate="low"} > 1.25
+        for: 1h
+        labels: { severity: info }
+        annotations:
+          summary: "The proxy on {{ $labels.instance }} is projected to cost over 25% more on {{ $labels.onto }}."
+
       - alert: CachelensAgentDown
         expr: up{job="cachelens"} == 0
         for: 10m
@@ -26,7 +43,7 @@ groups:
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: "The agent on {{ $labels.instance }} finds no proxy. Check its --name."
+          summary: "The agent on {{ $labels.instance }} finds no proxy. Check its --name or --pod."
 
       # An idle proxy uses so little that any cost is a large share of it.
       - alert: CachelensOverBudget
@@ -50,7 +67,7 @@ groups:
         for: 30m
         labels: { severity: warning }
         annotations:
-          summary: "Recordings on {{ $labels.instance }} are waiting for ClickHouse. Its log has the reason."
+          summary: "Recordings on {{ $labels.instance }} are waiting to be sent. The agent's log has the reason."
 
       - alert: CachelensDroppedRecordings
         expr: increase(cachelens_dropped_recordings_total[1h]) > 0

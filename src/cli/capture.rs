@@ -114,7 +114,7 @@ impl BudgetArgs {
 pub struct CurveArgs {
     /// Take the miss curve too, with debug registers and half of the budget. It pauses nothing, and needs minutes or many workers
     #[arg(long)]
-    miss_curve: bool,
+    pub miss_curve: bool,
 }
 
 impl CurveArgs {

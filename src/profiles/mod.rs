@@ -40,6 +40,7 @@ trait Profile: DeserializeOwned {
     fn finish(&mut self, name: &str) -> Result<()>;
 }
 
+#[derive(Clone)]
 pub struct Profiles {
     pub generations: Vec<Generation>,
     /// The p99 latency within which a generation's requests are counted, if the user gave one.

@@ -1,5 +1,5 @@
 //! Manages the folder in which the long-running agent keeps its recordings. The oldest are removed to stay
-//! under a size cap. The spool, a subfolder, has a hard link to each one not yet sent to ClickHouse.
+//! under a size cap. Each place that they are sent to has a spool, a subfolder with a hard link to each one that it lacks.
 
 use super::spool::{Spool, create_private_folder, files_with_suffix};
 use crate::model::Damage;
@@ -23,7 +23,7 @@ pub struct Archive {
     cap_bytes: u64,
     /// The finished recordings, oldest first.
     finished: VecDeque<FinishedFile>,
-    pub spool: Option<Spool>,
+    pub spools: Vec<Spool>,
     /// The number of recordings that the cap removed before they were sent.
     pub dropped_unsent: u64,
     /// Why each unfinished recording that was kept unread could not be read. The agent takes these to report.
@@ -34,7 +34,7 @@ pub struct Archive {
 
 impl Archive {
     /// Opens and locks the folder, and recovers any recording that a killed agent left unfinished.
-    pub fn open(folder: &Path, cap_bytes: u64, use_spool: bool) -> Result<Archive> {
+    pub fn open(folder: &Path, cap_bytes: u64, spool_names: &[&str]) -> Result<Archive> {
         create_private_folder(folder)?;
         let lock = File::open(folder).with_context(|| format!("can't open {}", folder.display()))?;
         if flock(&lock, FlockOperation::NonBlockingLockExclusive).is_err() {
@@ -45,14 +45,14 @@ impl Archive {
                 file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(PREFIX.as_bytes()))
             })
         };
-        let spool = use_spool.then(|| Spool::open(&folder.join("unsent"))).transpose()?;
+        let spools = spool_names.iter().map(|name| Spool::open(&folder.join(name))).collect::<Result<_>>()?;
         let finished =
             agent_files(".clens").map(|file| FinishedFile { bytes: file_size(&file), file }).collect();
         let mut archive = Archive {
             folder: folder.into(),
             cap_bytes,
             finished,
-            spool,
+            spools,
             dropped_unsent: 0,
             unreadable: Vec::new(),
             _lock: lock,
@@ -89,13 +89,13 @@ impl Archive {
         Ok(())
     }
 
-    /// Syncs a completed recording, links it into the spool, and gives it its final name.
+    /// Syncs a completed recording, links it into the spools, and gives it its final name.
     pub fn finish(&mut self, partial: &Path) -> Result<()> {
         let final_path = partial.with_extension("");
         let finish = || {
             File::open(partial)?.sync_all()?;
             // The link comes first, so that no kill can leave a recording that will never be sent.
-            if let Some(link) = self.spool_link(&final_path).filter(|link| !link.exists()) {
+            for link in self.spool_links(&final_path).filter(|link| !link.exists()) {
                 fs::hard_link(partial, link)?;
             }
             fs::rename(partial, &final_path)
@@ -105,9 +105,9 @@ impl Archive {
         Ok(())
     }
 
-    /// The path of a recording's link in the spool, if there is a spool.
-    fn spool_link(&self, file: &Path) -> Option<PathBuf> {
-        Some(self.spool.as_ref()?.path_of(file.file_name()?))
+    /// The path of a recording's link in each spool.
+    fn spool_links(&self, file: &Path) -> impl Iterator<Item = PathBuf> {
+        self.spools.iter().filter_map(|spool| Some(spool.path_of(file.file_name()?)))
     }
 
     /// Whether the recording in progress should end because it has a quarter of the cap. The rest of the cap
@@ -124,8 +124,8 @@ impl Archive {
         while let Some(FinishedFile { file, bytes }) =
             (used > self.cap_bytes).then(|| self.finished.pop_front()).flatten()
         {
-            self.dropped_unsent +=
-                u64::from(self.spool_link(&file).is_some_and(|link| fs::remove_file(link).is_ok()));
+            let links_removed = self.spool_links(&file).filter(|link| fs::remove_file(link).is_ok()).count();
+            self.dropped_unsent += u64::from(links_removed > 0);
             let _ = fs::remove_file(file);
             used -= bytes;
         }
@@ -148,9 +148,9 @@ mod tests {
             |version: u32| [&crate::store::MAGIC[..], &version.to_le_bytes(), b"\x09"].concat();
         fs::write(dir.path().join("agent-later.clens.partial"), with_version(99)).unwrap();
         fs::write(dir.path().join("agent-killed.clens.partial"), with_version(1)).unwrap();
-        let archive = Archive::open(dir.path(), 250, true).unwrap();
+        let archive = Archive::open(dir.path(), 250, &["unsent"]).unwrap();
         assert!(matches!(&archive.unreadable[..], [why] if format!("{why:#}").contains("version 99")));
-        assert_eq!(archive.spool.unwrap().files(), [dir.path().join("unsent/agent-later.clens")]);
+        assert_eq!(archive.spools[0].files(), [dir.path().join("unsent/agent-later.clens")]);
         assert!(files_with_suffix(dir.path(), PARTIAL_EXTENSION).is_empty());
     }
 
@@ -158,8 +158,8 @@ mod tests {
     fn the_cap_takes_the_oldest_and_nothing_of_the_users() {
         let dir = tempfile::tempdir().unwrap();
         fs::write(dir.path().join("a-users.clens"), [0; 500]).unwrap();
-        let mut archive = Archive::open(dir.path(), 250, true).unwrap();
-        assert!(Archive::open(dir.path(), 250, true).is_err());
+        let mut archive = Archive::open(dir.path(), 250, &["unsent"]).unwrap();
+        assert!(Archive::open(dir.path(), 250, &["unsent"]).is_err());
         for number in 0..4 {
             let partial = dir.path().join(format!("agent-{number}.clens.partial"));
             fs::write(&partial, [0; 100]).unwrap();

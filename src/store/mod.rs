@@ -5,6 +5,7 @@
 
 mod archive;
 mod bulk;
+mod collector;
 mod debuginfod;
 pub mod fleet;
 #[cfg(test)]
@@ -18,6 +19,7 @@ pub mod spool;
 mod writer;
 
 pub use archive::Archive;
+pub use collector::Collector;
 pub use http::is_transient;
 pub use import::import;
 pub use naming::Namer;

@@ -1,4 +1,4 @@
-//! Manages a spool: a folder of recordings that are waiting to be sent to ClickHouse.
+//! Manages a spool: a folder of recordings that are waiting to be sent to a server.
 
 use anyhow::{Context, Result};
 use std::fs;

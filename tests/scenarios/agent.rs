@@ -3,13 +3,13 @@
 use crate::fleet::{assert_same_report, init, rows};
 use crate::support::{Desk, until};
 use anyhow::{Context, Result};
-use lab::{Cpus, Kind, Load, Running, Server, Setup, Shard, free_address, unpacked};
+use lab::{Cpus, Hot, Kind, Load, Running, Server, Setup, Shape, Shard, free_address, unpacked};
 use serde_json::Value;
 use std::net::SocketAddr;
 use std::process::{Command, Stdio};
 
 crate::scenarios! {
-    prometheus_scrapes_it_and_each_query_has_data: [Root, Nginx, Prometheus],
+    prometheus_scrapes_it_and_each_query_has_data: [Root, Nginx, Prometheus, Watchpoints],
     it_follows_a_restart_and_keeps_under_its_cap: [Root, Nginx],
     it_spools_while_the_server_is_away_and_survives_kill_9: [Root, Nginx, ClickHouse],
 }
@@ -26,9 +26,10 @@ fn shipped(name: &str) -> std::path::PathBuf {
 
 fn prometheus_scrapes_it_and_each_query_has_data(desk: &Desk) -> Result<()> {
     let (server, address, web) = (Server::start(Kind::Fl1, 1, Cpus::Any)?, free_address()?, free_address()?);
-    let _load = Load::start(&server, &[("/api", 2), ("/a%22%5C", 1)], 120)?;
+    let planted = Hot::new(Shape::Chase, 1.0).plant(&server)?;
+    let _load = Load::start(&server, &[("/hot", 4), ("/a%22%5C", 1)], 120)?;
     let _agent = desk.start(&format!(
-        "agent -p {} --dir kept --listen {address} --budget 30% --count page-faults",
+        "agent -p {} --dir kept --listen {address} --budget 60% --count page-faults --miss-curve --rotate 6s",
         server.pid()
     ))?;
     let config = format!(
@@ -66,11 +67,17 @@ fn prometheus_scrapes_it_and_each_query_has_data(desk: &Desk) -> Result<()> {
         };
         until(&query, has_data)?;
     }
+    let size = |end: &str| metric(address, &format!("working_set_bytes{{estimate=\"{end}\"}}"));
+    assert!(
+        size("low") < Some(1.5 * planted) && size("high") > Some(planted),
+        "{:?}",
+        ["low", "high"].map(size)
+    );
     desk.write("metrics", lab::get(address, "localhost", "/metrics")?.body)?;
     lab::output(promtool().args(["check", "metrics"]).stdin(std::fs::File::open(desk.path("metrics"))?))?;
     assert!(
         desk.read("metrics")?.contains(r#"route="/a\"\\""#)
-            && !desk.read("metrics")?.contains("total{route=\"/api\",event=\"l3-misses\"} 0\n")
+            && !desk.read("metrics")?.contains("total{route=\"/hot\",event=\"l3-misses\"} 0\n")
     );
     Ok(())
 }
@@ -83,7 +90,7 @@ fn it_follows_a_restart_and_keeps_under_its_cap(desk: &Desk) -> Result<()> {
     let server = setup.start()?;
     desk.write("kept/mine.clens", "not the agent's")?;
     let agent = desk.start(&format!(
-        "agent --name {name} --dir kept --listen {address} --budget off -F 1999 --max-disk 64KiB"
+        "agent --name {name} --dir kept --listen {address} --budget off -F 1999 --max-disk 64KiB --route-expiry 4s"
     ))?;
     desk.fails(
         &format!("agent --name {name} --dir kept --listen {}", free_address()?),
@@ -108,6 +115,9 @@ fn it_follows_a_restart_and_keeps_under_its_cap(desk: &Desk) -> Result<()> {
     };
     let first = files().map(|file| file.path()).min().context("no recording")?;
     until("the new proxy's requests", || metric(address, r#"requests_total{route="/api"}"#) > Some(0.0))?;
+    until("the quiet route's series to end", || {
+        metric(address, r#"requests_total{route="/ping"}"#).is_none()
+    })?;
     until("the oldest file to go", || !first.exists())?;
     agent.stop()?;
     assert!(

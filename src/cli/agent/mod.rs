@@ -1,9 +1,10 @@
 //! Implements `cachelens agent`, which records continuously into a folder, serves Prometheus metrics and
-//! sends finished recordings to ClickHouse.
+//! sends finished recordings to ClickHouse and to an OpenTelemetry collector.
 //!
 //! Capture starts afresh for each recording, so that unwind tables, routes and the calibration of the probes'
 //! cost never grow stale.
 
+mod curves;
 mod sender;
 mod serve;
 
@@ -18,20 +19,22 @@ use crate::host::privilege::{self, Capability, capabilities_to_restart, capabili
 use crate::model::units::parse_size;
 use crate::profiles::Profiles;
 use crate::render::prometheus::Metrics;
-use crate::store::{Archive, Writer};
+use crate::store::{Archive, Collector, Writer};
 use anyhow::{Context, Result, ensure};
+use sender::Destination;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use std::net::{SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 const EXAMPLES: &str = "Examples:
   cachelens agent --name nginx --dir /var/lib/cachelens
-  cachelens agent --name nginx --dir /var/lib/cachelens --label site=ams --url https://clickhouse.example:8443";
+  cachelens agent --name nginx --dir /var/lib/cachelens --label site=ams --url https://clickhouse.example:8443
+  cachelens agent --pod 'edge/proxy-*' --dir /var/lib/cachelens --miss-curve --rotate 1m --otlp http://localhost:4318";
 
-/// Record without end and within the budget, serve Prometheus metrics, and send recordings to ClickHouse
+/// Record without end and within the budget, serve Prometheus metrics, and send recordings to ClickHouse or by OTLP
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -47,6 +50,12 @@ pub struct Args {
     /// Where to serve /metrics
     #[arg(long, value_name = "ADDRESS:PORT", default_value = "127.0.0.1:9464")]
     listen: SocketAddr,
+    /// End a route's series once it has had no request for this long
+    #[arg(long, value_name = "TIME", default_value = "15m", value_parser = parse_duration)]
+    route_expiry: Duration,
+    /// Send each recording's profiles to this OpenTelemetry collector, by OTLP over HTTP. It takes --ca-file and $OTEL_EXPORTER_OTLP_HEADERS
+    #[arg(long, value_name = "URL")]
+    otlp: Option<String>,
     #[command(flatten)]
     budget: BudgetArgs,
     #[command(flatten)]
@@ -60,11 +69,27 @@ pub struct Args {
     access: AccessArgs,
 }
 
+impl Args {
+    fn destinations(&self) -> Result<Vec<Destination>> {
+        let mut all = Vec::new();
+        if let Some(url) = &self.url {
+            all.push(Destination::ClickHouse {
+                client: self.access.client(url)?,
+                database: self.access.database.clone(),
+            });
+        }
+        if let Some(url) = &self.otlp {
+            all.push(Destination::Collector(Collector::new(url, self.access.ca_file.as_deref())?));
+        }
+        Ok(all)
+    }
+}
+
 fn parse_disk_cap(text: &str) -> Result<u64, String> {
     Some(parse_size(text)?).filter(|&bytes| bytes >= 64 << 10).ok_or("give 64 KiB or more, like 500MB".into())
 }
 
-/// The metrics, which the recorder and the sender update and the server reads.
+/// The metrics, which the recorder and the other threads update and the server reads.
 #[derive(Clone)]
 pub struct SharedMetrics(Arc<Mutex<Metrics>>);
 
@@ -77,7 +102,7 @@ impl SharedMetrics {
 struct Agent<'a> {
     args: &'a Args,
     profiles: &'a Profiles,
-    /// The folder of recordings, with its spool of those that are still to be sent.
+    /// The folder of recordings, with its spools of those that are still to be sent.
     archive: Archive,
     shared: SharedMetrics,
     stop: Arc<AtomicBool>,
@@ -89,7 +114,9 @@ impl Agent<'_> {
     fn publish(&mut self, processes: usize, partial: Option<&Path>) {
         self.archive.unreadable.drain(..).for_each(|why| warn(&format!("{why:#}; it is kept as it is")));
         let disk_bytes = self.archive.trim(partial);
-        self.shared.update(|Metrics { status, .. }| {
+        self.shared.update(|metrics| {
+            metrics.end_routes_quiet_for(self.args.route_expiry, Instant::now());
+            let status = &mut metrics.status;
             status.processes = processes;
             status.disk_bytes = disk_bytes;
             status.dropped_unsent = self.archive.dropped_unsent;
@@ -134,7 +161,8 @@ impl Agent<'_> {
             route_names.extend(batch.routes.iter().cloned());
             self.shared.update(|metrics| {
                 metrics.describe(recorder.meta());
-                batch.windows.iter().for_each(|window| metrics.add(window, &route_names));
+                batch.windows.iter().for_each(|window| metrics.add(window, &route_names, Instant::now()));
+                batch.retired_routes.iter().for_each(|&route| metrics.end_route(&route_names[route]));
             });
             writer.write(&batch)?;
             writer.keep()?;
@@ -159,26 +187,35 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
     let selection = args.capture.target.selection();
     args.capture.check(profiles)?;
     check_host(&Machine::this())?;
-    let client = args.url.as_deref().map(|url| args.access.client(url)).transpose()?;
+    let destinations = args.destinations()?;
     let listener = TcpListener::bind(args.listen)
         .with_context(|| format!("can't listen on {}; choose another --listen", args.listen))?;
-    let archive = Archive::open(&args.dir, args.max_disk, client.is_some())?;
+    let spool_names: Vec<_> = destinations.iter().map(Destination::spool_name).collect();
+    let archive = Archive::open(&args.dir, args.max_disk, &spool_names)?;
     let shared =
         SharedMetrics(Arc::new(Metrics::new(args.capture.target.routes()?.most_named() as usize).into()));
     let stop = signal_flag(&[SIGINT, SIGTERM, SIGHUP])?;
     say(&format!("serving http://{}/metrics", listener.local_addr()?));
 
-    let (notify_finished, finished) = mpsc::sync_channel(1);
     let write_capabilities = capabilities_to_write_in(Some(&args.dir));
     let served_metrics = shared.clone();
     spawn_unprivileged(&[], move || {
         serve::serve_forever(listener, || served_metrics.update(|metrics| metrics.text()))
     });
-    if let Some((client, spool)) = client.zip(archive.spool.clone()) {
-        let (database, shared) = (args.access.database.clone(), shared.clone());
+    let start_sender = |(destination, spool)| {
+        let ((notify, finished), shared) = (mpsc::sync_channel(1), shared.clone());
         spawn_unprivileged(write_capabilities, move || {
-            sender::send_forever(client, database, spool, finished, shared)
+            sender::send_forever(destination, spool, finished, shared)
         });
+        notify
+    };
+    let senders: Vec<_> = destinations.into_iter().zip(archive.spools.clone()).map(start_sender).collect();
+    let (curves, finished) = mpsc::channel();
+    if args.curve.miss_curve {
+        let (profiles, shared) = (profiles.clone(), shared.clone());
+        spawn_unprivileged(write_capabilities, move || curves::analyse_forever(finished, profiles, shared));
+    } else {
+        drop(finished);
     }
     let mut agent = Agent { args: &args, profiles, archive, shared, stop, warnings: Warnings::default() };
     let mut has_recorded = false;
@@ -190,13 +227,17 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
                 ensure!(has_recorded, absent);
                 break;
             }
+            agent.shared.update(|metrics| metrics.sensitivity = None);
             agent.warnings.warn_once(&format!("waiting for the target: {absent:#}"));
             agent.sleep_unless_stopped(1);
             continue;
         }
         let path = agent.archive.next_path();
         match agent.record(&path).and_then(|()| agent.archive.finish(&path)) {
-            Ok(()) => has_recorded = true,
+            Ok(()) => {
+                has_recorded = true;
+                let _ = curves.send(path.with_extension(""));
+            }
             Err(error) if !has_recorded && selection.processes().is_ok() => return Err(error),
             // A full disk or a restarting proxy may be temporary, so the agent tries again. If the proxy is
             // still there it waits first, because starting a capture costs too much to do in a tight loop.
@@ -206,10 +247,12 @@ pub fn run(args: Args, profiles: &Profiles) -> Result<()> {
                 agent.sleep_unless_stopped(if selection.processes().is_ok() { 30 } else { 0 });
             }
         }
-        let _ = notify_finished.try_send(());
+        for sender in &senders {
+            let _ = sender.try_send(());
+        }
     }
-    // The sender gets five seconds to finish. Anything still unsent is sent when the agent next starts.
-    let is_sending = || agent.archive.spool.as_ref().is_some_and(|spool| !spool.files().is_empty());
+    // The senders get five seconds to finish. Anything still unsent is sent when the agent next starts.
+    let is_sending = || agent.archive.spools.iter().any(|spool| !spool.files().is_empty());
     (0..50).take_while(|_| is_sending()).for_each(|_| std::thread::sleep(Duration::from_millis(100)));
     Ok(())
 }

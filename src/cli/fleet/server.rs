@@ -17,7 +17,7 @@ pub struct AccessArgs {
     credentials: Option<PathBuf>,
     /// The certificates to trust, in place of the system's
     #[arg(long, value_name = "FILE")]
-    ca_file: Option<PathBuf>,
+    pub ca_file: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]

@@ -1,14 +1,19 @@
 //! Keeps the agent's running totals, and writes them in Prometheus's text format. A window, about a second of
-//! a recording, is added at a time. Cardinality is bounded: routes are capped, and every other label takes
-//! its values from a fixed list.
+//! a recording, is added at a time. Cardinality is bounded: routes are capped, containers are those
+//! of one recording, and every other label takes its values from a fixed list.
+
+mod curve;
+mod exposition;
 
 use super::printable;
+use crate::analysis::Sensitivity;
 use crate::cost::metrics::RATIOS;
 use crate::cost::{Failures, Ratios};
-use crate::model::{EventUse, Histogram, Loss, Meta, Quantity, RouteTotals, Totals, Window};
+use crate::model::{EventUse, Loss, Meta, Quantity, RouteTotals, Totals, Window};
+use exposition::{Exposition, TimeHistogram};
 use std::collections::BTreeMap;
-use std::fmt::Write;
 use std::ops::RangeInclusive;
+use std::time::{Duration, Instant};
 
 /// The label that all routes beyond the cap share.
 const OVERFLOW_ROUTE: &str = "(other)";
@@ -33,6 +38,7 @@ struct Route {
     events: BTreeMap<String, EventSum>,
     /// The counter ratios, such as IPC, of the last window in which a request was timed.
     ratios: Option<Ratios>,
+    last_seen: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -40,26 +46,6 @@ struct EventSum {
     /// The events counted, without the probes' share.
     events: f64,
     requests: f64,
-}
-
-#[derive(Default)]
-struct TimeHistogram {
-    /// The number of requests for each value of floor(log2(nanoseconds)).
-    counts: BTreeMap<u32, u64>,
-    sum_ns: f64,
-}
-
-impl TimeHistogram {
-    fn add(&mut self, added: &Histogram) {
-        for (ns, count) in added.buckets() {
-            *self.counts.entry((ns as u64).max(1).ilog2()).or_default() += count;
-        }
-        self.sum_ns += added.sum() as f64;
-    }
-
-    fn count_below(&self, power: u32) -> f64 {
-        self.counts.range(..power).map(|(_, &count)| count).sum::<u64>() as f64
-    }
 }
 
 impl Route {
@@ -90,8 +76,8 @@ pub struct Status {
     /// The number of processes being profiled.
     pub processes: usize,
     pub disk_bytes: u64,
-    /// The recordings that are waiting to be sent to ClickHouse.
-    pub unsent: usize,
+    /// The number of recordings that are waiting to be sent, by their destination.
+    pub unsent: BTreeMap<&'static str, usize>,
     /// The recordings that the disk cap removed before they were sent.
     pub dropped_unsent: u64,
     pub push_failures: u64,
@@ -100,6 +86,8 @@ pub struct Status {
 #[derive(Default)]
 pub struct Metrics {
     pub status: Status,
+    /// What the miss curves of the latest recordings say, if they took any.
+    pub sensitivity: Option<Sensitivity>,
     max_routes: usize,
     meta: Meta,
     routes: BTreeMap<String, Route>,
@@ -111,51 +99,6 @@ pub struct Metrics {
     target_ns: f64,
     overhead_ns: f64,
     startup_ns: f64,
-}
-
-/// A response being written: the text so far, and the name of the metric family whose samples come next.
-#[derive(Default)]
-struct Exposition {
-    text: String,
-    family: String,
-}
-
-impl Exposition {
-    /// Begins a counter if the name ends in `_total`, and otherwise a gauge.
-    fn family(&mut self, name: &str, help: &str) -> &mut Exposition {
-        self.family_of_type(name, help, if name.ends_with("_total") { "counter" } else { "gauge" })
-    }
-
-    fn family_of_type(&mut self, name: &str, help: &str, kind: &str) -> &mut Exposition {
-        self.family = format!("cachelens_{name}");
-        let _ = writeln!(self.text, "# HELP {0} {help}\n# TYPE {0} {kind}", self.family);
-        self
-    }
-
-    fn sample(&mut self, labels: &[(&str, &str)], value: f64) {
-        self.sample_of_part("", labels, value);
-    }
-
-    /// `suffix` names a part of a histogram, such as `_sum`.
-    fn sample_of_part(&mut self, suffix: &str, labels: &[(&str, &str)], value: f64) {
-        let pair = |(name, value): &(&str, &str)| {
-            format!("{name}=\"{}\"", printable(value).replace('\\', "\\\\").replace('"', "\\\""))
-        };
-        let pairs: Vec<String> = labels.iter().map(pair).collect();
-        let labels = if pairs.is_empty() { String::new() } else { format!("{{{}}}", pairs.join(",")) };
-        let _ = writeln!(self.text, "{}{suffix}{labels} {value}", self.family);
-    }
-
-    fn histogram(&mut self, route: &str, times: &TimeHistogram, powers: RangeInclusive<u32>) {
-        for power in powers {
-            let bound = ((1u64 << power) as f64 / 1e9).to_string();
-            self.sample_of_part("_bucket", &[("route", route), ("le", &bound)], times.count_below(power));
-        }
-        let count = times.count_below(u64::BITS);
-        self.sample_of_part("_bucket", &[("route", route), ("le", "+Inf")], count);
-        self.sample_of_part("_sum", &[("route", route)], times.sum_ns / 1e9);
-        self.sample_of_part("_count", &[("route", route)], count);
-    }
 }
 
 impl Metrics {
@@ -173,16 +116,15 @@ impl Metrics {
 
     /// Adds one window. `route_names`, indexed by route id, belong to the recording last passed to
     /// `describe`.
-    pub fn add(&mut self, window: &Window, route_names: &[String]) {
+    pub fn add(&mut self, window: &Window, route_names: &[String], now: Instant) {
         let totals = Totals::of_windows(&self.meta, route_names, [window]);
         for (name, added) in &totals.routes {
             let name = printable(name);
             let named_routes = self.routes.len() - usize::from(self.routes.contains_key(OVERFLOW_ROUTE));
             let has_room = self.routes.contains_key(&name) || named_routes < self.max_routes;
-            self.routes
-                .entry(if has_room { name } else { OVERFLOW_ROUTE.into() })
-                .or_default()
-                .add(added, &totals);
+            let route = self.routes.entry(if has_room { name } else { OVERFLOW_ROUTE.into() }).or_default();
+            route.add(added, &totals);
+            route.last_seen = Some(now);
         }
         totals.losses.iter().for_each(|(&loss, count)| *self.losses.entry(loss).or_default() += count);
         self.dropped_samples += totals.dropped_samples.values().sum::<u64>();
@@ -191,11 +133,21 @@ impl Metrics {
         self.overhead_ns += totals.quantities.overhead_ns().unwrap_or(0.0);
     }
 
+    /// Ends a route's series, which makes room for another's. If the route comes back, its counters start from zero.
+    pub fn end_route(&mut self, name: &str) {
+        self.routes.remove(&printable(name));
+    }
+
+    pub fn end_routes_quiet_for(&mut self, time: Duration, now: Instant) {
+        self.routes.retain(|_, route| route.last_seen.is_some_and(|seen| now - seen < time));
+    }
+
     pub fn text(&self) -> String {
         let mut out = Exposition::default();
         self.write_agent(&mut out);
         self.write_requests(&mut out);
         self.write_events(&mut out);
+        self.sensitivity.iter().for_each(|found| curve::write(&mut out, found));
         out.text
     }
 
@@ -209,6 +161,17 @@ impl Metrics {
         out.family("info", "What is being recorded.").sample(&info_labels, 1.0);
         out.family("target_processes", "The target's processes. It is 0 while the proxy is away.")
             .sample(&[], status.processes as f64);
+        // Prometheus gives `pod` and the like the values of the agent's own container.
+        out.family("target_container_info", "The containers that the target runs in.");
+        for container in meta.containers.iter().filter(|_| status.processes > 0) {
+            let names: Vec<_> = container
+                .labels()
+                .into_iter()
+                .map(|(name, value)| (format!("target_{name}"), value))
+                .collect();
+            let labels = names.iter().map(|(name, value)| (name.as_str(), *value));
+            out.sample(&Vec::from_iter(labels.chain([("target_container_id", container.id.as_str())])), 1.0);
+        }
         out.family("losses_total", "Lost data, by kind.");
         self.losses.iter().for_each(|(loss, &count)| out.sample(&[("kind", &loss.name())], count as f64));
         out.family("dropped_samples_total", "Samples that did not fit the ring buffer.")
@@ -226,8 +189,11 @@ impl Metrics {
         meta.budget.iter().for_each(|budget| out.sample(&[], budget.share));
         out.family("disk_bytes", "The size of the recordings that are kept.")
             .sample(&[], status.disk_bytes as f64);
-        out.family("unsent_recordings", "Recordings that wait for ClickHouse.")
-            .sample(&[], status.unsent as f64);
+        out.family(
+            "unsent_recordings",
+            "Recordings that wait for ClickHouse, plus those that wait for the collector.",
+        )
+        .sample(&[], status.unsent.values().sum::<usize>() as f64);
         out.family("dropped_recordings_total", "Recordings that the disk cap removed before they were sent.")
             .sample(&[], status.dropped_unsent as f64);
         out.family("push_failures_total", "Tries at sending that failed.")
@@ -303,7 +269,7 @@ impl Metrics {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{RouteId, RouteWindow, Statuses};
+    use crate::model::{Histogram, RouteId, RouteWindow, Statuses};
 
     #[test]
     fn failures_are_counted_and_unread_statuses_have_no_series() {
@@ -315,10 +281,26 @@ mod tests {
         });
         let window = Window { routes: (0..).map(RouteId).zip(routes).collect(), ..Window::default() };
         let mut metrics = Metrics::new(2);
-        metrics.add(&window, &["/read".into(), "/unread".into()]);
+        metrics.add(&window, &["/read".into(), "/unread".into()], Instant::now());
         let text = metrics.text();
         assert!(text.contains(r#"failed_requests_total{route="/read",kind="errors_5xx"} 3"#), "{text}");
         assert!(!text.contains(r#"{route="/unread",kind="errors"#), "{text}");
+    }
+
+    #[test]
+    fn a_quiet_route_gives_up_its_series_to_a_new_one() {
+        let routes = [(RouteId(0), RouteWindow { requests: 1, ..RouteWindow::default() })].into();
+        let (window, start, mut metrics) =
+            (Window { routes, ..Window::default() }, Instant::now(), Metrics::new(2));
+        let mut routes_after = |name: &str, minute: u64| {
+            let now = start + Duration::from_secs(60 * minute);
+            metrics.end_routes_quiet_for(Duration::from_secs(600), now);
+            metrics.add(&window, &[name.into()], now);
+            Vec::from_iter(metrics.routes.keys().cloned()).join(" ")
+        };
+        let seen = [("/old", 0), ("/busy", 1), ("/new", 2), ("/busy", 9), ("/new", 13)];
+        let expected = ["/old", "/busy /old", "(other) /busy /old", "(other) /busy /old", "/busy /new"];
+        assert_eq!(seen.map(|(name, minute)| routes_after(name, minute)), expected);
     }
 
     #[test]
@@ -329,7 +311,9 @@ mod tests {
             ..Window::default()
         };
         let mut metrics = Metrics::new(1);
-        ["/a\"\\\n", "/b", "/c"].iter().for_each(|name| metrics.add(&window, &[name.to_string()]));
+        ["/a\"\\\n", "/b", "/c"]
+            .iter()
+            .for_each(|name| metrics.add(&window, &[name.to_string()], Instant::now()));
         let text = metrics.text();
         for line in [
             r#"cachelens_request_cpu_seconds_bucket{route="/a\"\\\\n",le="0.000004096"} 1"#,
