@@ -4,7 +4,7 @@
 use crate::analysis::{Filter, Profile, Report};
 use crate::capture::replay::Replay;
 use crate::host::clock::thread_cpu_ns;
-use crate::model::{Batch, RouteId, Sample, Window};
+use crate::model::{Batch, Interner, RouteId, Sample, Stack, Window};
 use crate::profiles::Profiles;
 use crate::render::{self, flamegraph};
 use crate::store::{Writer, read, read_all};
@@ -67,10 +67,10 @@ pub fn hot_paths(file: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Writes a recording for each host of a simulated fleet in which one vendor's hosts are 7% slower. Every
-/// host gets a copy of the samples and stacks of the recording at `real`.
+/// Writes a recording for each host of a simulated fleet in which one vendor's hosts are 7% slower. Each
+/// host gets its own random tenth of the samples of the recording at `real`.
 pub fn simulate_fleet(hosts: usize, real: &Path, dir: &Path) -> Result<()> {
-    let real = read(real)?;
+    let (real, mut random) = (read(real)?, fastrand::Rng::with_seed(1));
     for (number, mut host) in crate::simulation::fleet(hosts, 1, 1.07).into_iter().enumerate() {
         let route_count = host.routes.len() as u32;
         let with_valid_route = |sample: &Sample| Sample {
@@ -79,10 +79,19 @@ pub fn simulate_fleet(hosts: usize, real: &Path, dir: &Path) -> Result<()> {
         };
         host.meta.events = real.meta.events.clone();
         host.frames = real.frames.clone();
-        host.stacks = real.stacks.clone();
         host.threads = real.threads.clone();
         host.regions = real.regions.clone();
-        host.samples = real.samples.iter().map(with_valid_route).collect();
+        host.samples = random
+            .choose_multiple(&real.samples, real.samples.len() / 10)
+            .into_iter()
+            .map(with_valid_route)
+            .collect();
+        let mut stacks = Interner::default();
+        for sample in &mut host.samples {
+            sample.stack =
+                stacks.intern(Stack { instructions: Vec::new(), ..real.stacks[sample.stack].clone() });
+        }
+        host.stacks = stacks.take_new();
         std::fs::write(dir.join(format!("{number}.clens")), Writer::whole(host)?)?;
     }
     Ok(())

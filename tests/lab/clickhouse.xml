@@ -1,9 +1,11 @@
-<!-- One shard of the lab's cluster. The lab fills in each @NAME@. -->
+<!-- One server of the lab's cluster. The lab fills in each @NAME@. -->
 <yandex>
     <listen_host>127.0.0.1</listen_host>
     <http_port>@HTTP@</http_port>
     <https_port>@HTTPS@</https_port>
     <tcp_port>@TCP@</tcp_port>
+    <interserver_http_host>127.0.0.1</interserver_http_host>
+    <interserver_http_port>@INTERSERVER@</interserver_http_port>
     <path>@DIR@/data/</path>
     <tmp_path>@DIR@/tmp/</tmp_path>
     <logger><level>warning</level><console>1</console></logger>
@@ -16,12 +18,20 @@
             <verificationMode>none</verificationMode>
         </server>
     </openSSL>
-    <remote_servers><lab>@SHARDS@</lab></remote_servers>
+    <remote_servers><lab>@SHARDS@</lab><mirrored>@MIRRORED@</mirrored></remote_servers>
+    <macros><shard>@SHARD@</shard><replica>@TCP@</replica></macros>
+    @ZOOKEEPER@
     <users_config>config.xml</users_config>
-    <profiles><default/></profiles>
+    <profiles>
+        <default/>
+        <reader><readonly>1</readonly></reader>
+        <limited><readonly>1</readonly><max_rows_to_read>2</max_rows_to_read></limited>
+    </profiles>
     <quotas><default/></quotas>
     <users>
         <default><password/><networks><ip>127.0.0.1</ip></networks><profile>default</profile><quota>default</quota></default>
         <pusher><password>@PASSWORD@</password><networks><ip>127.0.0.1</ip></networks><profile>default</profile><quota>default</quota></pusher>
+        <reader><password/><networks><ip>127.0.0.1</ip></networks><profile>reader</profile><quota>default</quota></reader>
+        <limited><password/><networks><ip>127.0.0.1</ip></networks><profile>limited</profile><quota>default</quota></limited>
     </users>
 </yandex>

@@ -1,10 +1,10 @@
 //! The fleet's commands against real ClickHouse servers, held to what the same files give.
 
-use crate::support::{Desk, fails, find, fixture, number, until};
+use crate::support::{Desk, Folded, fails, find, fixture, number, until};
 use anyhow::{Result, ensure};
 use lab::{Cpus, Kind, Load, Recorder, Running, Server, Shard};
 use serde_json::Value;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
 crate::scenarios! {
@@ -14,6 +14,9 @@ crate::scenarios! {
     a_kill_in_mid_push_loses_nothing_and_repeats_nothing: [ClickHouse],
     the_spool_waits_for_the_server_and_old_days_expire: [ClickHouse],
     tls_and_credentials_work_and_are_never_shown: [ClickHouse],
+    the_first_releases_tables_open_whole_for_a_read_only_user: [ClickHouse],
+    a_report_on_13_000_groups_fits_in_a_query: [ClickHouse],
+    replicas_with_no_zookeeper_get_a_warning: [ClickHouse],
 }
 
 const NASTY: &str = r#"it's "a\b\'); DROP TABLE x--"#;
@@ -230,6 +233,81 @@ fn the_spool_waits_for_the_server_and_old_days_expire(desk: &Desk) -> Result<()>
     assert_eq!(rows(&shards, "cachelens.recordings"), 2);
     shards[0].ask("INSERT INTO cachelens.schema_version VALUES (2, '')")?;
     desk.fails(&format!("fleet push files {server}"), 2, &["version 2", "upgrade"])
+}
+
+/// The statements that make the tables and the rows which the first release made from the files in `v1-fleet`.
+pub fn first_releases_tables(database: &str) -> Result<Vec<String>> {
+    let dump = lab::output(Command::new("gzip").arg("-dc").arg(fixture("v1-fleet/tables.sql.gz")))?;
+    Ok(dump.lines().map(|sql| sql.replacen(" cachelens", &format!(" {database}"), 1)).collect())
+}
+
+/// Asserts that the server gives the report and the stacks of the files in `v1-fleet`.
+pub fn assert_holds_first_releases_files(desk: &Desk, server: &str) -> Result<()> {
+    let (files, server) = (fixture("v1-fleet"), format!("{server} --where origin=v1"));
+    let ours = desk.json(&format!("report --json {files}"))?;
+    assert_same("", &ours["groups"], &desk.json(&format!("fleet report --json {server}"))?["groups"]);
+    desk.run(&format!("flamegraph {files} -o files.folded"))?;
+    desk.run(&format!("fleet flamegraph {server} -o fleet.folded"))?;
+    ensure!(desk.read("fleet.folded")? == desk.read("files.folded")?, "the stacks differ");
+    Ok(())
+}
+
+fn the_first_releases_tables_open_whole_for_a_read_only_user(desk: &Desk) -> Result<()> {
+    let shards = Shard::cluster(1)?;
+    first_releases_tables("cachelens")?.iter().try_for_each(|sql| shards[0].ask(sql).map(drop))?;
+    let server = format!("--url {}", shards[0].url());
+    desk.write("reader", "reader:").and(desk.write("limited", "limited:"))?;
+    assert_holds_first_releases_files(desk, &format!("{server} --credentials reader"))?;
+    desk.run(&format!("fleet outliers {server} --credentials reader"))?;
+
+    let push = format!("fleet push {} {server}", fixture("v1-nginx.clens"));
+    desk.fails(&format!("{push} --credentials reader"), 2, &["Code: 164", "readonly mode"])?;
+    desk.fails(&format!("fleet report {server} --credentials limited"), 2, &["Code: 158", "a shorter time"])?;
+    desk.run(&format!("fleet init {server}")).and(desk.run(&push))?;
+    assert_holds_first_releases_files(desk, &server)
+}
+
+/// A query that listed each group would pass the server's `max_query_size` at about 12,000.
+fn a_report_on_13_000_groups_fits_in_a_query(desk: &Desk) -> Result<()> {
+    let shards = Shard::cluster(1)?;
+    let server = init(desk, &shards, "cachelens")?;
+    desk.write("stacks.folded", "app;main 3\n")?;
+    desk.run("import stacks.folded -o a.clens").and(desk.run(&format!("fleet push a.clens {server}")))?;
+    for (table, columns) in [
+        (
+            "recordings",
+            "toString(n), started, windows, host, toString(n), label_names, label_values, meta, whole",
+        ),
+        ("sums", "level, route, name, detail, value, weight, buckets, counts"),
+        ("samples", "event, route, thread, stack, lua, source, latency, region, samples, period"),
+    ] {
+        let table = format!("cachelens.{table}_local");
+        shards[0].ask(&format!(
+            "INSERT INTO {table} SELECT day, shard, n, {columns} FROM {table} ARRAY JOIN range(12999) AS n"
+        ))?;
+    }
+    desk.run(&format!("fleet flamegraph {server} -o all.folded"))?;
+    assert_eq!(Folded::parse(&desk.read("all.folded")?)?.weight("main"), 3.0 * 13_000.0);
+    Ok(())
+}
+
+/// What a command that must succeed writes to standard error.
+pub fn warnings(desk: &Desk, line: &str) -> Result<String> {
+    let done = desk.command(line).output()?;
+    let said = String::from_utf8_lossy(&done.stderr).into_owned();
+    ensure!(done.status.success(), "{line}: {said}");
+    Ok(said)
+}
+
+fn replicas_with_no_zookeeper_get_a_warning(desk: &Desk) -> Result<()> {
+    let replicas = Shard::replicated(1, 2, None)?;
+    let server = format!("--url {}", replicas[0].url());
+    let said =
+        warnings(desk, &format!("fleet init --cluster mirrored {server} --url {}", replicas[1].url()))?;
+    assert_eq!(said.matches("has no <zookeeper>").count(), 2, "{said}");
+    desk.run(&format!("fleet push {} {server}", fixture("v1-fleet")))?;
+    assert!(warnings(desk, &format!("fleet report {server}"))?.contains("may be left out"));
+    Ok(())
 }
 
 fn tls_and_credentials_work_and_are_never_shown(desk: &Desk) -> Result<()> {

@@ -9,7 +9,7 @@ pub mod server;
 use super::capture::{parse_duration, parse_label};
 use super::compare::{GateArgs, take_baseline};
 use super::inputs::Inputs;
-use super::output::{print_document, print_json, progress, save, say};
+use super::output::{print_document, print_json, progress, save, say, warn};
 use super::{flamegraph, report};
 use crate::analysis::compare::Side;
 use crate::analysis::outliers::Outliers;
@@ -39,7 +39,7 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// Make the tables. It is safe to run again
+    /// Make the tables, replicated where the cluster has replicas. It is safe to run again, and migrates tables that are not
     #[command(
         after_help = "Examples:\n  cachelens fleet init --cluster edge --url https://a.example:8443 --url https://b.example:8443"
     )]
@@ -194,17 +194,23 @@ impl SelectionArgs {
             labels: self.labels.clone(),
             by: by.map(Into::into),
         };
-        self.server.open()?.fetch(&selection, grain)
+        let fetched = self.server.open()?.fetch(&selection, grain)?;
+        fetched.shortfall.iter().for_each(|why| warn(why));
+        Ok(fetched.recordings)
     }
 }
 
 pub fn run(args: Args, profiles: Profiles) -> Result<ExitCode> {
     match args.command {
-        Command::Init { cluster, servers } => servers.url.iter().try_for_each(|url| {
-            fleet::init(&servers.access.client(url)?, &servers.access.database, cluster.as_deref())?;
-            say(&format!("{url} has the tables"));
+        Command::Init { cluster, servers } => {
+            let clients = servers.url.iter().map(|url| servers.access.client(url)).collect::<Result<_>>()?;
+            progress("making the tables");
+            fleet::init(clients, &servers.access.database, cluster.as_deref())?
+                .iter()
+                .for_each(|why| warn(why));
+            servers.url.iter().for_each(|url| say(&format!("{url} has the tables")));
             Ok(())
-        }),
+        }
         Command::Expire { keep, servers } => servers.url.iter().try_for_each(|url| {
             let days = fleet::expire(
                 &Fleet::open(servers.access.client(url)?, &servers.access.database)?,

@@ -8,15 +8,18 @@ mod client;
 mod parcel;
 mod push;
 mod query;
+mod replication;
 mod samples;
 mod schema;
+mod setup;
 mod sums;
 
 pub use client::{Client, Credentials};
 pub use parcel::{Backoff, Parcel};
 pub use push::Pushed;
 pub use query::{Grain, Selection};
-pub use schema::{Fleet, expire, init};
+pub use schema::{Fleet, expire};
+pub use setup::init;
 
 /// Quotes a string for SQL. The string is written in hexadecimal, so that it can't inject any syntax.
 fn literal(text: &str) -> String {

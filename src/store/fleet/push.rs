@@ -141,8 +141,13 @@ impl Fleet {
         let Rows { stacks, samples, sums, recordings: recording_rows } = rows;
         let tables =
             [("stacks", stacks), ("samples", samples), ("sums", sums), ("recordings", recording_rows)];
+        // Each insert makes a part. A server that can gathers those of many hosts into one, and answers once it is written.
+        let can_gather = sent > 0
+            && self.client.finds("SELECT name FROM system.settings WHERE name = 'wait_for_async_insert'")?;
+        let settings = if can_gather { " SETTINGS async_insert = 1, wait_for_async_insert = 1" } else { "" };
         for (table, rows) in tables.iter().filter(|(_, rows)| !rows.is_empty()) {
-            self.client.insert(&format!("INSERT INTO {} FORMAT JSONEachRow", self.table(table)), rows)?;
+            self.client
+                .insert(&format!("INSERT INTO {}{settings} FORMAT JSONEachRow", self.table(table)), rows)?;
         }
         Ok(Pushed { new: sent, known: recordings.len() - sent })
     }

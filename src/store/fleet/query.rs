@@ -5,6 +5,8 @@
 //! benchmarks can't be added up, so they are stored and fetched as whole files. A side is one of the groups
 //! that a comparison sets against each other.
 
+use super::client::{summed_map, wide};
+use super::replication::Replication;
 use super::samples::{self, SampleKey, SampleRow, StackRow};
 use super::sums::{self, Sum};
 use super::{Fleet, day, literal, push};
@@ -25,6 +27,8 @@ const MAX_SEPARATE_RUNS: u64 = 200;
 const PERIODS_PER_SIDE: u64 = 20;
 /// The most units on each side of a comparison whose stack samples are fetched.
 const MAX_UNITS_WITH_STACKS: usize = 32;
+/// The most units that a query names. This many take a sixth of ClickHouse's default `max_query_size`.
+const MAX_NAMED_UNITS: usize = 2048;
 
 /// Which recordings a query covers, and how they are grouped.
 #[derive(Clone, Default)]
@@ -52,23 +56,38 @@ pub enum Grain {
     HostCosts,
 }
 
+/// The answer to a query.
+pub struct Fetched {
+    pub recordings: Vec<Recording>,
+    /// Why the answer may lack some of what was pushed.
+    pub shortfall: Option<String>,
+}
+
 /// A summary of the recordings in one unit.
 #[derive(Deserialize)]
 struct Unit {
     /// The unit's id, which is a hash of what its recordings have in common.
+    #[serde(deserialize_with = "wide")]
     unit: u64,
     /// The number of the unit's recordings that are added up, which leaves out experiments and memory benchmarks.
+    #[serde(deserialize_with = "wide")]
     summed: u64,
+    /// The number of those that have any window, and so any row in the table `sums`.
+    #[serde(deserialize_with = "wide")]
+    with_sums: u64,
+    #[serde(deserialize_with = "wide")]
     hosts: usize,
     /// The metadata of the unit's newest recording, as JSON.
     newest: String,
     /// The seconds from the start of the unit's first recording to the start of its last.
+    #[serde(deserialize_with = "wide")]
     span_s: u64,
 }
 
 /// A row of a query's result, with the id of the unit that it belongs to.
 #[derive(Deserialize)]
 struct InUnit<T> {
+    #[serde(deserialize_with = "wide")]
     unit: u64,
     #[serde(flatten)]
     row: T,
@@ -127,7 +146,8 @@ impl<'f> Query<'f> {
         // An ordinary recording is added up even if it is also stored whole, for its miss curve.
         let adds_up = r#"position(meta, '"experiment":{') = 0 AND position(meta, '"memory":{') = 0"#;
         let columns = format!(
-            "unit, countIf({adds_up}) AS summed, uniqExact(host) AS hosts, argMax(meta, ({adds_up}, started, id)) AS newest, \
+            "unit, countIf({adds_up}) AS summed, countIf({adds_up} AND windows > 0) AS with_sums, uniqExact(host) AS hosts, \
+             argMax(meta, ({adds_up}, started, id)) AS newest, \
              toUInt64(max(toUInt32(started)) - min(toUInt32(started))) AS span_s"
         );
         self.select(&columns, "recordings", "GROUP BY unit")
@@ -137,6 +157,7 @@ impl<'f> Query<'f> {
     fn sums(&self, grain: Grain) -> Result<HashMap<u64, Vec<Sum>>> {
         #[derive(Deserialize)]
         struct Row {
+            #[serde(deserialize_with = "wide")]
             unit: u64,
             level: i8,
             route: String,
@@ -144,7 +165,7 @@ impl<'f> Query<'f> {
             detail: String,
             total: f64,
             over: f64,
-            #[serde(default)]
+            #[serde(default, deserialize_with = "summed_map")]
             histogram: (Vec<u16>, Vec<u64>),
         }
         let (histogram, filter_clause) = match grain {
@@ -173,11 +194,27 @@ impl<'f> Query<'f> {
         Ok(all)
     }
 
+    /// The number of the units' recordings whose sums are not on the replicas that answer. Each table is replicated on
+    /// its own, so a replica may have a recording's other rows before those.
+    fn count_unarrived(&self, units: &[Unit]) -> Result<u64> {
+        #[derive(Deserialize)]
+        struct Row {
+            #[serde(deserialize_with = "wide")]
+            arrived: u64,
+        }
+        let rows: Vec<Row> = self.select("uniqExact(attempt) AS arrived", "sums", "AND name = 'duration'")?;
+        let expected: u64 = units.iter().map(|unit| unit.with_sums).sum();
+        Ok(expected.saturating_sub(rows.first().map_or(0, |row| row.arrived)))
+    }
+
     /// Fetches the stack samples of each unit, and adds them to the recording that is paired with the unit's
     /// id.
     fn add_samples(&self, recordings: &mut [(u64, &mut Recording)]) -> Result<()> {
         let units: Vec<_> = recordings.iter().map(|(unit, _)| unit.to_string()).collect();
-        let filter_clause = format!("AND unit IN ({})", units.join(", "));
+        // Only a report has more units than the limit, and it wants the samples of all.
+        let is_listed = units.len() <= MAX_NAMED_UNITS;
+        let filter_clause =
+            if is_listed { format!("AND unit IN ({})", units.join(", ")) } else { String::new() };
         let keys = format!("unit, {}", SampleKey::COLUMNS);
         let mut rows = HashMap::<_, Vec<SampleRow>>::new();
         for InUnit { unit, row } in self.select(
@@ -280,7 +317,7 @@ fn comparison_unit_key(sides: &[Unit]) -> String {
 
 impl Fleet {
     /// Returns one recording for each unit of the selection, and any that are stored whole, oldest first.
-    pub fn fetch(&self, selection: &Selection, grain: Grain) -> Result<Vec<Recording>> {
+    pub fn fetch(&self, selection: &Selection, grain: Grain) -> Result<Fetched> {
         let mut query = Query::new(self, selection, if grain == Grain::HostCosts { "host" } else { "''" });
         let mut units = query.units()?;
         ensure!(
@@ -291,6 +328,15 @@ impl Fleet {
             query = Query::new(self, selection, &comparison_unit_key(&units));
             units = query.units()?;
         }
+        let shortfall = match self.replication()? {
+            Replication::NotNeeded => None,
+            Replication::Lacking => Some(
+                "the cluster has replicas and these tables are not replicated, so recordings may be left out; run `cachelens fleet init` on every server".into(),
+            ),
+            Replication::Working => Some(query.count_unarrived(&units)?).filter(|&count| count > 0).map(|count| {
+                format!("the costs of {count} recordings are left out, because a replica has yet to fetch them; ask again")
+            }),
+        };
         let (mut sums, by) = (query.sums(grain)?, selection.by.as_deref());
         let restore = |unit: &Unit| {
             let mut recording = merged_recording(unit, by)?;
@@ -317,6 +363,7 @@ impl Fleet {
         let mut all: Vec<_> = recordings.into_iter().map(|(_, recording)| recording).collect();
         all.extend(if grain == Grain::HostCosts { Vec::new() } else { query.whole_recordings()? });
         all.sort_by_key(|recording| recording.meta.started_unix_ns);
-        Ok(all)
+        all.iter_mut().for_each(|recording| recording.meta.notes.extend(shortfall.clone()));
+        Ok(Fetched { recordings: all, shortfall })
     }
 }

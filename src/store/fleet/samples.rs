@@ -1,6 +1,7 @@
 //! Converts a recording's stack samples into rows of the ClickHouse tables `samples` and `stacks`, which the
 //! server can add up across recordings, and converts the summed rows back into samples.
 
+use super::client::wide;
 use super::stable_hash;
 use super::sums::intern_route;
 use crate::model::units::serde_name;
@@ -22,11 +23,13 @@ pub struct SampleKey {
     route: String,
     thread: String,
     /// The hash of the stack, which is its key in the table `stacks`.
+    #[serde(deserialize_with = "wide")]
     stack: u64,
     /// What the LuaJIT VM was doing.
     lua: String,
     /// The level of cache or memory that served the sampled load.
     source: String,
+    #[serde(deserialize_with = "wide")]
     latency: i64,
     /// The name of the mapping that holds the sampled data address.
     region: String,
@@ -42,7 +45,7 @@ impl SampleKey {
 pub struct SampleRow {
     #[serde(flatten)]
     kind: SampleKey,
-    #[serde(alias = "all_samples")]
+    #[serde(alias = "all_samples", deserialize_with = "wide")]
     samples: u64,
     #[serde(alias = "all_periods")]
     period: f64,
@@ -52,6 +55,7 @@ pub struct SampleRow {
 #[derive(Serialize, Deserialize)]
 pub struct StackRow {
     /// The hash of `frames`.
+    #[serde(deserialize_with = "wide")]
     pub stack: u64,
     /// `StoredStack`, as JSON.
     #[serde(alias = "text")]

@@ -1,7 +1,7 @@
-//! A ClickHouse cluster named `lab`, on loopback.
+//! A ClickHouse cluster named `lab`, on loopback. The cluster `mirrored` is the same without `internal_replication`.
 
 use crate::server::certify;
-use crate::{Cpus, Running, exchange, free_address, unpacked};
+use crate::{Cpus, Running, ZooKeeper, exchange, free_address, unpacked};
 use anyhow::{Context, Result, ensure};
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -9,6 +9,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 use tempfile::TempDir;
 
+/// A server, which is a shard or one replica of it.
 pub struct Shard {
     process: Option<Running>,
     pub address: SocketAddr,
@@ -17,7 +18,7 @@ pub struct Shard {
 }
 
 impl Shard {
-    /// The password of the user `pusher`. The user `default` has none.
+    /// The password of the user `pusher`. The users `default`, `reader` and `limited` have none.
     pub const PASSWORD: &str = "lab:pass word";
 
     pub fn program() -> Option<PathBuf> {
@@ -25,16 +26,30 @@ impl Shard {
     }
 
     pub fn cluster(shards: usize) -> Result<Vec<Shard>> {
-        let ports = (0..shards)
+        Shard::replicated(shards, 1, None)
+    }
+
+    /// Returns the first shard's replicas, and then the next one's.
+    pub fn replicated(shards: usize, replicas: usize, zookeeper: Option<&ZooKeeper>) -> Result<Vec<Shard>> {
+        let ports = (0..shards * replicas)
             .map(|_| free_address().map(|address| address.port().to_string()))
             .collect::<Result<Vec<_>>>()?;
-        let members: String = ports
-            .iter()
-            .map(|port| {
-                format!("<shard><replica><host>127.0.0.1</host><port>{port}</port></replica></shard>")
-            })
-            .collect();
-        let start = |port: &String| {
+        let members = |is_internal: bool| {
+            let replica = |port| format!("<replica><host>127.0.0.1</host><port>{port}</port></replica>");
+            let shard = |ports: &[String]| {
+                let replicas: String = ports.iter().map(String::clone).map(replica).collect();
+                format!("<shard><internal_replication>{is_internal}</internal_replication>{replicas}</shard>")
+            };
+            ports.chunks(replicas).map(shard).collect::<String>()
+        };
+        let zookeeper = zookeeper.map_or(String::new(), |ZooKeeper { address, .. }| {
+            format!(
+                "<zookeeper><node><host>{}</host><port>{}</port></node></zookeeper>",
+                address.ip(),
+                address.port()
+            )
+        });
+        let start = |(index, port): (usize, &String)| {
             let dir = tempfile::Builder::new().prefix("cachelens-clickhouse-").tempdir()?;
             let mut shard = Shard {
                 process: None,
@@ -47,12 +62,16 @@ impl Shard {
                 .replace("@HTTPS@", &shard.secure.port().to_string())
                 .replace("@TCP@", port)
                 .replace("@DIR@", &shard.dir.path().to_string_lossy())
-                .replace("@SHARDS@", &members)
+                .replace("@INTERSERVER@", &free_address()?.port().to_string())
+                .replace("@SHARDS@", &members(true))
+                .replace("@MIRRORED@", &members(false))
+                .replace("@SHARD@", &(index / replicas).to_string())
+                .replace("@ZOOKEEPER@", &zookeeper)
                 .replace("@PASSWORD@", Shard::PASSWORD);
             std::fs::write(shard.dir.path().join("config.xml"), config)?;
             shard.start().map(|()| shard)
         };
-        ports.iter().map(start).collect()
+        ports.iter().enumerate().map(start).collect()
     }
 
     /// Starts the server, or starts it again after `kill`.

@@ -16,6 +16,7 @@ mod recorder;
 mod server;
 mod turns;
 mod workload;
+mod zookeeper;
 
 pub use clickhouse::Shard;
 pub use debugger::DebugRegisters;
@@ -30,6 +31,7 @@ pub use recorder::Recorder;
 pub use server::{Key, Kind, Server, Setup, free_address};
 pub use turns::Turns;
 pub use workload::Workload;
+pub use zookeeper::ZooKeeper;
 
 use std::path::{Path, PathBuf};
 

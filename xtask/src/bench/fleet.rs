@@ -16,11 +16,11 @@ const RECORDINGS_A_DAY: f64 = 288.0;
 pub fn measure(bench: &mut Bench) -> Result<()> {
     packages::unpack_servers()?;
     {
-        // The recording gets as many samples as five minutes of one core give at 12 Hz.
+        // A tenth of the samples is as many as five minutes of one core give at 12 Hz.
         let server = Server::start(Kind::Fl1, 1, Cpus::Last)?;
         let _load = Load::start(&server, super::MIXED, 60)?;
         lab::output(&mut bench.product.capture(
-            &["record", "--budget", "off", "-F", "720", "-d", "5s", "-p", &server.pid()],
+            &["record", "--budget", "off", "-F", "2400", "-d", "15s", "-p", &server.pid()],
             &bench.file,
         ))?;
     }
