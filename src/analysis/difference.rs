@@ -1,5 +1,5 @@
-//! Puts the two profiles of a differential flamegraph on one scale, so that more traffic does not read as
-//! more cost.
+//! Finds the requests and the time that a profile stands for. From those it puts the two profiles of a differential
+//! flamegraph on one scale, so that more traffic does not read as more cost.
 
 use super::profile::{Filter, Profile};
 use super::statistics::ratio;
@@ -72,15 +72,13 @@ fn split_at_range(recording: &Recording, filter: &Filter) -> Vec<(f64, Totals)> 
     recording.windows.chunk_by(|a, b| share(a) == share(b)).map(part).collect()
 }
 
-impl TimeRange {
-    pub fn of(recording: &Recording, filter: &Filter) -> TimeRange {
-        let mut extent = Extent::default();
-        extent.add(recording, filter);
-        extent.time_range()
-    }
-}
-
 impl Extent {
+    pub fn of<'r>(recordings: impl IntoIterator<Item = &'r Recording>, filter: &Filter) -> Extent {
+        let mut extent = Extent::default();
+        recordings.into_iter().for_each(|recording| extent.add(recording, filter));
+        extent
+    }
+
     pub fn time_range(&self) -> TimeRange {
         TimeRange {
             start_unix_ns: self.start_unix_ns.unwrap_or(0),

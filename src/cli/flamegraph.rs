@@ -4,7 +4,7 @@
 use super::capture::parse_duration;
 use super::inputs::{Inputs, SymbolArgs};
 use super::output::{save, warn};
-use crate::analysis::{Extent, Filter, Pool, Profile, Scale, TimeRange, Weight};
+use crate::analysis::{Extent, Filter, Pool, Profile, Scale, Weight};
 use crate::model::units::percent;
 use crate::model::{Event, EventUse, Pid, Recording};
 use crate::render::export::{self, firefox, otlp::Otlp, pprof};
@@ -138,27 +138,41 @@ impl Format {
     }
 }
 
+fn warn_if_dropped(kept_share: f64) {
+    let dropped = 1.0 - kept_share;
+    if dropped >= NOTABLY_DROPPED {
+        warn(&format!("{} of the samples were dropped; record fewer with -F or -c", percent(dropped)));
+    }
+}
+
 /// Each recording keeps its own time and attributes. One with no matching sample is left out, unless all are.
 fn to_otlp(inputs: Inputs, filter: &Filter) -> Result<Vec<u8>> {
     let (mut otlp, mut why_empty) = (Otlp::default(), anyhow::anyhow!("there is no recording"));
+    let mut least_kept = 1.0;
     inputs.visit(|recording| match Profile::new(&[recording], filter) {
         // The CPU samples of a copy are in the fleet's sum already.
         Ok(profile) if recording.is_copy() && profile.event.usage != EventUse::Experiment => {}
-        Ok(profile) => otlp.add(&recording.meta, &profile, TimeRange::of(recording, filter)),
+        Ok(profile) => {
+            let extent = Extent::of([recording], filter);
+            least_kept = extent.kept_share(&profile).min(least_kept);
+            otlp.add(&recording.meta, &profile, extent.time_range());
+        }
         Err(error) => why_empty = error,
     })?;
+    warn_if_dropped(least_kept);
     otlp.finish().ok_or(why_empty)
 }
 
 fn to_firefox(inputs: Inputs, filter: &Filter) -> Result<Vec<u8>> {
     let mut recordings = Vec::new();
     inputs.visit(|recording| recordings.push(recording.clone()))?;
-    let event = Profile::new(&Vec::from_iter(&recordings), filter)?.event;
+    let profile = Profile::new(&Vec::from_iter(&recordings), filter)?;
     ensure!(
-        event.usage == EventUse::Sampled && filter.weight != Some(Weight::Latency),
+        profile.event.usage == EventUse::Sampled && filter.weight != Some(Weight::Latency),
         "a timeline shows samples as they were taken, so it can't weigh them by cache or latency; write an .svg"
     );
-    firefox::export(&recordings, event, filter)
+    warn_if_dropped(Extent::of(&recordings, filter).kept_share(&profile));
+    firefox::export(&recordings, profile.event, filter)
 }
 
 /// Adds the recordings up into one profile, and writes that as a picture, as folded stacks or for pprof.
@@ -172,10 +186,7 @@ fn to_sum(
     let (recordings, extent) = gather(inputs, filter)?;
     let base_parts = base_inputs.map(|inputs| gather(inputs, filter)).transpose()?;
     let profile = Profile::new(&Vec::from_iter(&recordings), filter)?;
-    let dropped = 1.0 - extent.kept_share(&profile);
-    if dropped >= NOTABLY_DROPPED {
-        warn(&format!("{} of the samples were dropped; record fewer with -F or -c", percent(dropped)));
-    }
+    warn_if_dropped(extent.kept_share(&profile));
     let base_filter =
         Filter { event: Some(profile.event.name.clone()), weight: Some(profile.by), ..filter.clone() };
     let base = base_parts.as_ref().map(|(recordings, base_extent)| {

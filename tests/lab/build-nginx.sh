@@ -1,7 +1,8 @@
 #!/bin/sh
 # Builds Debian's source of NGINX in several ways, and leaves each program stripped, as FOLDER/NAME.
-# Usage: build-nginx.sh FOLDER
+# Usage: build-nginx.sh FOLDER [NAME]
 set -eu
+only=${2:-}
 mkdir -p "$1/sources"
 cd "$1/sources"
 
@@ -29,7 +30,9 @@ fetch() {
 build() {
     name=$1 compiler=$2 flags=$3
     shift 3
-    [ ! -e "../$name" ] || return 0
+    if [ -e "../$name" ] || [ "${only:-$name}" != "$name" ]; then
+        return 0
+    fi
     echo "Building $name"
     (
         cd "$source"
@@ -45,7 +48,8 @@ build() {
 source=later
 build quic gcc -O2 --with-http_ssl_module --with-http_v3_module
 source=nginx
-build gcc-O3 gcc -O3 --with-http_ssl_module
+build gcc-O3 gcc "-O3 -g" --with-http_ssl_module
+[ "$only" != gcc-O3 ] || exit 0
 build clang-O2 clang -O2 --with-http_ssl_module
 build gcc-lto gcc "-O2 -flto" --with-http_ssl_module
 # Debian leaves crypt out of musl, and NGINX needs it only for passwords.

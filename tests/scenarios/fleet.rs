@@ -55,7 +55,7 @@ pub fn assert_same_report(desk: &Desk, files: &str, server: &str, flags: &str) -
 }
 
 /// Two builds on three hosts, an experiment, an ordinary recording with a miss curve, and an import.
-fn record_a_fleet(desk: &Desk) -> Result<()> {
+pub fn record_a_fleet(desk: &Desk) -> Result<()> {
     let server = Server::start(Kind::Fl1, 1, Cpus::Any)?;
     let _load = Load::start(&server, &[("/api", 2), ("/faults", 1), ("/slow", 2)], 120)?;
     std::fs::create_dir(desk.path("files"))?;

@@ -18,6 +18,7 @@ mod hazards;
 mod host;
 mod import;
 mod incidents;
+mod integrations;
 mod lua;
 mod manual;
 mod names;
@@ -110,6 +111,10 @@ fn main() {
         sensitivity::ALL,
         watch::ALL,
         whole_host::ALL,
+        integrations::debuginfod::ALL,
+        integrations::kubernetes::ALL,
+        integrations::otlp::ALL,
+        integrations::replicas::ALL,
     ];
     let trials = all.into_iter().flatten().map(|scenario| {
         Trial::ignorable_test(scenario.name.trim_start_matches("scenarios::"), || {

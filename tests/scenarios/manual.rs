@@ -13,8 +13,9 @@ crate::scenarios! {
 }
 
 const TUTORIAL: &str = "docs/tutorial.md";
-/// These build or install, which `cargo xtask validate installs` checks.
-const NOT_RUN: [&str; 5] = ["cargo ", "sudo install ", "sudo dpkg ", "sudo systemctl ", "sudoedit "];
+/// These build or install, which `cargo xtask integrations` checks.
+const NOT_RUN: [&str; 7] =
+    ["cargo ", "podman ", "kubectl ", "sudo install ", "sudo dpkg ", "sudo systemctl ", "sudoedit "];
 /// What a small host with no PMU, or an experiment of a few seconds, may rightly answer.
 const EXCUSES: [&str; 3] = ["no hardware PMU", "gen13 has 192 cores", "no function clearly gained"];
 

@@ -46,6 +46,7 @@ pub enum Need {
     Watchpoints,
     Caches,
     Speed,
+    Integrations,
 }
 
 impl Need {
@@ -145,6 +146,10 @@ impl Need {
             Need::Watchpoints => (lab::DebugRegisters::take(0).count() >= 4, "needs four debug registers"),
             Need::Caches => (!lab::is_emulated(), "needs a real CPU's caches, which an emulator lacks"),
             Need::Speed => (!lab::is_emulated(), "needs the speed of a real CPU"),
+            Need::Integrations => (
+                std::env::var_os(lab::INTEGRATIONS).is_some(),
+                "is slow, so only `cargo xtask integrations` runs it",
+            ),
             Need::Go => (on_path("go").is_some(), "needs go, for pprof"),
             Need::Binutils => (on_path("objcopy").is_some(), "needs objcopy"),
             Need::Dwz => (on_path("dwz").is_some(), "needs dwz"),

@@ -4,28 +4,27 @@ use crate::packages;
 use crate::shell::{self, cargo, command, heading};
 use anyhow::{Context, Result};
 
-/// A later NGINX with other configure flags, and a later LuaJIT, from conda-forge.
-fn fetch() -> Result<()> {
-    let prefix = lab::target_dir().join("builds/conda");
-    if prefix.join("sbin/nginx").exists() {
+/// Installs packages from conda-forge in a folder under `target`, unless that has the file `proof` already.
+pub fn from_conda(folder: &str, packages: &[&str], proof: &str) -> Result<()> {
+    let prefix = lab::target_dir().join(folder);
+    if prefix.join(proof).exists() {
         return Ok(());
     }
-    heading("Fetching other builds of NGINX and LuaJIT");
-    let installer =
-        lab::on_path("micromamba").context("the other builds come from conda-forge; install micromamba")?;
+    heading(&format!("Fetching {}", packages.join(", ")));
+    let installer = lab::on_path("micromamba").context("these come from conda-forge; install micromamba")?;
+    let create = ["create", "-qy", "--override-channels", "-c", "conda-forge", "-p"];
+    shell::run(command(installer).args(create).arg(prefix).args(packages))
+}
+
+pub fn fetch_current_clickhouse() -> Result<()> {
+    if lab::has_embedded_clickhouse() {
+        return Ok(());
+    }
+    heading("Fetching a current ClickHouse");
     shell::run(
-        command(installer)
-            .args([
-                "create",
-                "-qy",
-                "--override-channels",
-                "-c",
-                "conda-forge",
-                "nginx>=1.29",
-                "luajit-openresty",
-                "-p",
-            ])
-            .arg(prefix),
+        command("python3")
+            .args(["-m", "pip", "install", "-q", "chdb", "--target"])
+            .arg(lab::target_dir().join("chdb")),
     )
 }
 
@@ -49,11 +48,7 @@ pub fn run() -> Result<()> {
     build_pingoras()?;
     heading("Building NGINX in six ways");
     shell::run(command("tests/lab/build-nginx.sh").arg(lab::target_dir().join("builds/nginx")))?;
-    fetch()?;
-    heading("Fetching a current ClickHouse");
-    shell::run(
-        command("python3")
-            .args(["-m", "pip", "install", "-q", "chdb", "--target"])
-            .arg(lab::target_dir().join("chdb")),
-    )
+    // This NGINX has other configure flags too.
+    from_conda("builds/conda", &["nginx>=1.29", "luajit-openresty"], "sbin/nginx")?;
+    fetch_current_clickhouse()
 }

@@ -1,4 +1,4 @@
-//! A static binary, and a Debian package of it, in `target/dist`.
+//! A static binary in `target/dist`, with a Debian package of it and what a container image is built from.
 
 use crate::packages;
 use crate::shell::{self, cargo, command, heading};
@@ -13,8 +13,12 @@ This binary also holds the GNU C Library (LGPL-2.1 or later), libelf (LGPL-3.0 o
 
 ";
 
-/// Builds the binary and the package, and returns their paths.
-pub fn run() -> Result<[PathBuf; 2]> {
+pub struct Built {
+    pub binary: PathBuf,
+    pub package: PathBuf,
+}
+
+pub fn run() -> Result<Built> {
     packages::ensure(&[packages::BUILD])?;
     heading("Building a static binary");
     let (processor, out) = (std::env::consts::ARCH, lab::target_dir().join("dist"));
@@ -36,12 +40,16 @@ pub fn run() -> Result<[PathBuf; 2]> {
     fs::create_dir_all(&out)?;
     let binary = out.join("cachelens");
     fs::copy(lab::target_dir().join(target).join("release/cachelens"), &binary)?;
+    fs::write(
+        out.join("copyright"),
+        NOTICE.to_owned() + &fs::read_to_string(lab::repository().join("LICENSE-MIT"))?,
+    )?;
+    fs::copy(lab::repository().join("dist/Containerfile"), out.join("Containerfile"))?;
     let package = package(&binary, &out)?;
     println!("{}\n{}", binary.display(), package.display());
-    Ok([binary, package])
+    Ok(Built { binary, package })
 }
 
-/// Builds the .deb, which neither enables nor starts the agent, since only the operator knows its target.
 fn package(binary: &Path, out: &Path) -> Result<PathBuf> {
     heading("Packaging it");
     let (root, printed) =
@@ -62,13 +70,16 @@ fn package(binary: &Path, out: &Path) -> Result<PathBuf> {
     let files = [
         ("DEBIAN/control", control.into_bytes(), 0o644),
         ("DEBIAN/conffiles", b"/etc/default/cachelens\n".into(), 0o644),
+        ("DEBIAN/postinst", source("dist/deb/postinst")?, 0o755),
+        ("DEBIAN/prerm", source("dist/deb/prerm")?, 0o755),
+        ("DEBIAN/postrm", source("dist/deb/postrm")?, 0o755),
         ("usr/bin/cachelens", fs::read(binary)?, 0o755),
         // The operator may put a password in this file.
-        ("etc/default/cachelens", source("dist/default")?, 0o600),
-        ("lib/systemd/system/cachelens.service", source("dist/cachelens.service")?, 0o644),
+        ("etc/default/cachelens", source("dist/deb/default")?, 0o600),
+        ("lib/systemd/system/cachelens.service", source("dist/deb/cachelens.service")?, 0o644),
         ("usr/share/cachelens/alerts.yml", source("dist/alerts.yml")?, 0o644),
         ("usr/share/cachelens/dashboard.json", source("dist/dashboard.json")?, 0o644),
-        ("usr/share/doc/cachelens/copyright", [NOTICE.as_bytes(), &source("LICENSE-MIT")?].concat(), 0o644),
+        ("usr/share/doc/cachelens/copyright", fs::read(out.join("copyright"))?, 0o644),
         ("usr/share/man/man1/cachelens.1", printed(&["man"])?, 0o644),
         ("usr/share/bash-completion/completions/cachelens", printed(&["completions", "bash"])?, 0o644),
         ("usr/share/zsh/vendor-completions/_cachelens", printed(&["completions", "zsh"])?, 0o644),

@@ -6,6 +6,7 @@ mod builds;
 mod checks;
 mod demo;
 mod dist;
+mod integrations;
 mod packages;
 mod product;
 mod shell;
@@ -24,6 +25,7 @@ const USAGE: &str = "Usage: cargo xtask TASK
   lab                run the lab's proxies until Ctrl-C
   test [FILTER]      run the linters and the tests
   builds             make the other builds of the proxies that some tests need
+  integrations [CHECK]…  try the product with other systems: servers, guest and installs
   bench [CHECK]…     measure overhead, speed and memory, beside perf and bpftrace
   vm [GUEST]… [-- FILTER]…  run the scenarios in QEMU, on 6.1, 6.12 and arm64
   validate [CHECK]…  check accuracy against planted answers and outside witnesses";
@@ -36,6 +38,7 @@ fn main() -> ExitCode {
         ["builds"] => builds::run(),
         ["demo"] => demo::run(),
         ["dist"] => dist::run().map(drop),
+        ["integrations", ref chosen @ ..] => integrations::run(chosen),
         ["lab"] => demo::leave_lab_up(),
         ["test", ref filter @ ..] => test::run(filter),
         ["vm", ref words @ ..] => vm::run(words),

@@ -94,17 +94,22 @@ pub fn unpack_servers() -> Result<()> {
     const SERVERS: [&str; 5] = ["caddy", "clickhouse-server", "haproxy", "prometheus", "varnish"];
     const LIBRARIES: &[&str] =
         &["clickhouse-common", "libjemalloc2", "liblua5.3-0", "libopentracing-c-wrapper0", "libvarnishapi3"];
-    const SCRIPT: &str = r#"mkdir -p "$0.partial"; cd "$0.partial"
-apt-get download -qq "$@" || { apt-get update -qq; apt-get download -qq "$@"; }
-for file in *.deb; do dpkg-deb -x "$file" . && rm "$file"; done
-rm -rf "$0"; mv "$0.partial" "$0""#;
-    let dir = lab::target_dir().join("servers");
     if lab::on_path("apt-get").is_none() {
         return Ok(());
     }
     ensure(&[LIBRARIES])?;
-    if SERVERS.iter().all(|server| dir.join("usr/share/doc").join(server).exists()) {
+    unpack("servers", &SERVERS)
+}
+
+/// Unpacks packages in a folder under `target`, unless it has them.
+pub fn unpack(folder: &str, packages: &[&str]) -> Result<()> {
+    const SCRIPT: &str = r#"mkdir -p "$0.partial"; cd "$0.partial"
+apt-get download -qq "$@" || { apt-get update -qq; apt-get download -qq "$@"; }
+for file in *.deb; do dpkg-deb -x "$file" . && rm "$file"; done
+rm -rf "$0"; mv "$0.partial" "$0""#;
+    let dir = lab::target_dir().join(folder);
+    if packages.iter().all(|package| dir.join("usr/share/doc").join(package).exists()) {
         return Ok(());
     }
-    lab::output(command("sh").args(["-ec", SCRIPT]).arg(dir).args(SERVERS)).map(drop)
+    lab::output(command("sh").args(["-ec", SCRIPT]).arg(dir).args(packages)).map(drop)
 }

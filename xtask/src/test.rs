@@ -79,7 +79,9 @@ fn quick_lints() -> Result<()> {
     shell::run(&mut cargo(&["fmt", "--all", "--check"]))?;
     shell::run(&mut cargo(&["fmt", "--all", "--check", "--manifest-path", "tests/lab/older/Cargo.toml"]))?;
     shell::run(command("luacheck").args(["--quiet", "tests"]))?;
-    shell::run(command("shellcheck").args([".ci/run", "tests/lab/build-nginx.sh"]))?;
+    shell::run(command("sh").args(["-c", "shellcheck .ci/run tests/lab/*.sh dist/deb/p*"]))?;
+    let unformatted = lab::output(command("gofmt").args(["-l", "tests/lab/collector"]))?;
+    ensure!(unformatted.is_empty(), "gofmt would change {unformatted}");
     // The build compiles bpf/ with the same flags.
     shell::run(command("sh").args(["-c", "clang -fsyntax-only -Wall -Werror tests/workloads/*.c*"]))?;
 

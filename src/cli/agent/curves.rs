@@ -17,8 +17,8 @@ const MAX_RECORDINGS: usize = 12;
 /// Updates the metrics each time that `finished` brings the path of a recording.
 pub fn analyse_forever(finished: Receiver<PathBuf>, profiles: Profiles, shared: SharedMetrics) {
     let mut newest_first = VecDeque::new();
-    for file in finished {
-        newest_first.push_front(file);
+    for file in &finished {
+        std::iter::once(file).chain(finished.try_iter()).for_each(|file| newest_first.push_front(file));
         newest_first.truncate(MAX_RECORDINGS);
         let mut pooled: Vec<Recording> = Vec::new();
         // The cap on the folder may have removed the older files.

@@ -2,7 +2,7 @@
 //! in a spool folder, and are removed from it once the server has them.
 
 use super::SharedMetrics;
-use crate::analysis::{Filter, Profile, TimeRange};
+use crate::analysis::{Extent, Filter, Profile};
 use crate::cli::output::{say, warn};
 use crate::model::{EventUse, Recording};
 use crate::render::export::otlp::Otlp;
@@ -25,7 +25,7 @@ fn profiles_of(recording: &Recording) -> Option<Vec<u8>> {
     for event in recording.meta.events.iter().filter(|event| event.usage == EventUse::Sampled) {
         let filter = Filter { event: Some(event.name.clone()), ..Filter::default() };
         if let Ok(profile) = Profile::new(&[recording], &filter) {
-            otlp.add(&recording.meta, &profile, TimeRange::of(recording, &filter));
+            otlp.add(&recording.meta, &profile, Extent::of([recording], &filter).time_range());
         }
     }
     otlp.finish()

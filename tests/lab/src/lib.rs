@@ -35,6 +35,9 @@ pub use zookeeper::ZooKeeper;
 
 use std::path::{Path, PathBuf};
 
+/// The variable by which `cargo xtask integrations` asks for its scenarios.
+pub const INTEGRATIONS: &str = "LAB_INTEGRATIONS";
+
 pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("the lab is two folders down")
 }

@@ -5,7 +5,6 @@ mod binaries;
 mod broken_builds;
 mod budget;
 mod gate;
-mod installs;
 mod load;
 mod open_loop;
 mod reloads;
@@ -47,6 +46,5 @@ pub const CHECKS: &[Check] = &[
     ("stalls", stalls::listed),
     ("stall-latency", stalls::latency),
     ("binaries", binaries::check),
-    ("installs", installs::check),
     ("bandwidth", bandwidth::compare),
 ];

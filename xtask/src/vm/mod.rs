@@ -27,7 +27,8 @@ const GUESTS: [(&str, &str, &str); 3] = [
 /// With a thread for each of two CPUs, QEMU can run a breakpoint that the guest's kernel has already patched
 /// out, and it panics. Two CPUs on one thread wait long for each other's interrupts, so the guest has one.
 /// Its clock counts 4 ns for each instruction, so that a slow or busy host does not make scenarios time out.
-const X86_MACHINE: &str = "qemu-system-x86_64 -accel tcg -cpu max -smp 1 -icount shift=2,sleep=off";
+/// Without the features that are slowest to emulate, a run takes a fifth less time.
+const X86_MACHINE: &str = "qemu-system-x86_64 -accel tcg -cpu max,-erms,-fsrm,-la57,-smap,-pku,-xsave,-avx,-avx2 -smp 1 -icount shift=2,sleep=off";
 /// Counting instructions makes the PMU exact, and the guest's clock one nanosecond for each.
 const ARM_MACHINE: &str =
     "qemu-system-aarch64 -M virt -accel tcg -cpu cortex-a72 -smp 1 -icount shift=0,sleep=off";
@@ -69,7 +70,8 @@ pub fn run(words: &[&str]) -> Result<()> {
         }
         let script =
             format!("{}=/workloads {} --color never {filters}", Workload::PREBUILT, scenarios.display());
-        if !boot(arm, &archive.kernel(kernel)?, &image.pack(&script)?)? {
+        let machine = if arm { ARM_MACHINE } else { X86_MACHINE };
+        if !boot(machine, &archive.kernel(kernel)?, &image.pack(&script)?, "", &[])? {
             failed.push(name);
         }
     }
@@ -129,20 +131,27 @@ fn fill_for_arm(image: &Image, archive: &Archive) -> Result<PathBuf> {
     Ok(scenarios)
 }
 
-/// Boots a guest, prints its console, and returns whether its script succeeded.
-fn boot(arm: bool, kernel: &Path, initramfs: &Path) -> Result<bool> {
-    let (machine, console) = if arm { (ARM_MACHINE, "ttyAMA0") } else { (X86_MACHINE, "ttyS0") };
+/// Boots a guest on a QEMU machine, prints its console, and returns whether its script succeeded.
+pub fn boot(
+    machine: &str,
+    kernel: &Path,
+    initramfs: &Path,
+    kernel_flags: &str,
+    disks: &[PathBuf],
+) -> Result<bool> {
+    let console = if machine.contains("aarch64") { "ttyAMA0" } else { "ttyS0" };
     let mut qemu = command("timeout");
-    qemu.args(["--foreground", "3h"]).args(machine.split(' ')).args([
-        "-m",
-        "3G",
-        "-nic",
-        "none",
-        "-nographic",
-        "-no-reboot",
-    ]);
+    qemu.args(["--foreground", "3h"])
+        .args(machine.split(' '))
+        .args("-m 3G -nic none -nographic -no-reboot".split(' '));
+    for disk in disks {
+        qemu.arg("-drive").arg(format!("file={},format=raw,if=virtio,snapshot=on", disk.display()));
+    }
     qemu.arg("-kernel").arg(kernel).arg("-initrd").arg(initramfs);
-    qemu.args(["-append", &format!("console={console} quiet loglevel=1 panic=-1 mitigations=off")]);
+    qemu.args([
+        "-append",
+        &format!("console={console} quiet loglevel=1 panic=-1 mitigations=off {kernel_flags}"),
+    ]);
     let mut guest = Running::start(qemu.stdout(Stdio::piped()), Cpus::Any, libc::SIGTERM)?;
     let mut passed = false;
     for line in BufReader::new(guest.child.stdout.take().context("QEMU has no output")?).split(b'\n') {
