@@ -1,6 +1,7 @@
 //! Wraps `perf_event_open(2)` and its ioctls, and turns their errors into advice for the user.
 
 use crate::host::event_spec::Encoding;
+use crate::host::{Machine, privilege};
 use crate::model::{Tid, Unsupported};
 use perf_event_open_sys::bindings as sys;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -124,7 +125,7 @@ pub fn explain(error: &io::Error) -> Unsupported {
         libc::ENOENT | libc::ENODEV => Unsupported::because("this host's PMU does not have the event"),
         libc::EOPNOTSUPP => Unsupported::because("this host's PMU can't use the event in this way"),
         libc::EBUSY => Unsupported::new("the PMU is taken by another program", "stop other profilers"),
-        libc::EACCES | libc::EPERM => Unsupported::new("opening it needs privileges", "run with sudo"),
+        libc::EACCES | libc::EPERM => privilege::why_events_are_refused(&Machine::this()),
         libc::EMFILE => out_of_descriptors(),
         _ => Unsupported::because(format!("the kernel refused the event: {error}")),
     }
