@@ -75,7 +75,7 @@ spec:
                 - CHECKPOINT_RESTORE
                 - SYSLOG
                 # From Linux 6.10, and where kernel.perf_event_paranoid is 2 or less, take this out and set
-                # `allowPrivilegeEscalation: false`.
+                # `allowPrivilegeEscalation: false`. The seccomp profile must then allow bpf and perf_event_open without it.
                 - SYS_ADMIN
           volumeMounts:
             - name: recordings

@@ -64,6 +64,7 @@ try_package() {
 
 # Takes the words after `podman run`. NGINX runs in a container of the guest's own files, with the link that a kubelet makes.
 try_image() {
+    check "D-Bus starts, for crun" systemctl start dbus
     check "the image builds" podman build -t localhost/cachelens /mnt/image
     mkdir -p /srv/root /var/log/containers
     mount --bind / /srv/root
@@ -85,7 +86,10 @@ if [[ $release != 6.1.* ]]; then
     sysctl -q kernel.perf_event_paranoid=2
     mkdir -p /etc/systemd/system/cachelens.service.d
     printf '[Service]\nCapabilityBoundingSet=~CAP_SYS_ADMIN\n' >/etc/systemd/system/cachelens.service.d/less.conf
-    words=${words/--cap-add=SYS_ADMIN/--security-opt=no-new-privileges}
+    # Podman's default profile allows these two calls only with CAP_SYS_ADMIN.
+    jq '(.syscalls[].names -= ["bpf", "perf_event_open"]) | .syscalls += [{names: ["bpf", "perf_event_open"], action: "SCMP_ACT_ALLOW"}]' \
+        /usr/share/containers/seccomp.json >/tmp/seccomp.json
+    words=${words/--cap-add=SYS_ADMIN/--security-opt=no-new-privileges --security-opt=seccomp=/tmp/seccomp.json}
 fi
 systemd-run --quiet -p CPUQuota=15% -p Restart=always -p RestartSec=2 -p RuntimeMaxSec=600 wrk -t1 -c1 -d600 http://127.0.0.1/
 try_package

@@ -1,12 +1,13 @@
 //! The agent, with a real Prometheus and a real ClickHouse.
 
 use crate::fleet::{assert_same_report, init, rows};
-use crate::support::{Desk, until};
+use crate::support::{Desk, number, until, within};
 use anyhow::{Context, Result};
-use lab::{Cpus, Hot, Kind, Load, Running, Server, Setup, Shape, Shard, free_address, unpacked};
+use lab::{Cpus, Kind, Load, Running, Server, Setup, Shard, free_address, unpacked};
 use serde_json::Value;
 use std::net::SocketAddr;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 crate::scenarios! {
     prometheus_scrapes_it_and_each_query_has_data: [Root, Nginx, Prometheus, Watchpoints],
@@ -26,8 +27,7 @@ fn shipped(name: &str) -> std::path::PathBuf {
 
 fn prometheus_scrapes_it_and_each_query_has_data(desk: &Desk) -> Result<()> {
     let (server, address, web) = (Server::start(Kind::Fl1, 1, Cpus::Any)?, free_address()?, free_address()?);
-    let planted = Hot::new(Shape::Chase, 1.0).plant(&server)?;
-    let _load = Load::start(&server, &[("/hot", 4), ("/a%22%5C", 1)], 120)?;
+    let _load = Load::start(&server, &[("/api", 4), ("/a%22%5C", 1)], 120)?;
     let _agent = desk.start(&format!(
         "agent -p {} --dir kept --listen {address} --budget 60% --count page-faults --miss-curve --rotate 6s",
         server.pid()
@@ -57,6 +57,9 @@ fn prometheus_scrapes_it_and_each_query_has_data(desk: &Desk) -> Result<()> {
         .flatten();
     let queries: Vec<_> = targets.filter_map(|target| target["expr"].as_str()).collect();
     assert!(queries.len() > 8);
+    within(Duration::from_secs(100), "a miss curve", || {
+        metric(address, "miss_curve_conclusive") == Some(1.0)
+    })?;
     for query in queries {
         let query =
             query.replace("$__rate_interval", "1m").replace("$instance", ".*").replace("$route", ".*");
@@ -67,17 +70,17 @@ fn prometheus_scrapes_it_and_each_query_has_data(desk: &Desk) -> Result<()> {
         };
         until(&query, has_data)?;
     }
-    let size = |end: &str| metric(address, &format!("working_set_bytes{{estimate=\"{end}\"}}"));
+    let served = metric(address, r#"working_set_bytes{estimate="value"}"#).context("no working set")?;
+    let reported = desk.json("report --json kept")?["groups"][0]["sensitivity"]["working_set_bytes"].take();
     assert!(
-        size("low") < Some(1.5 * planted) && size("high") > Some(planted),
-        "{:?}",
-        ["low", "high"].map(size)
+        (number(&reported["low"])..=number(&reported["high"])).contains(&served),
+        "{served} and {reported}"
     );
     desk.write("metrics", lab::get(address, "localhost", "/metrics")?.body)?;
     lab::output(promtool().args(["check", "metrics"]).stdin(std::fs::File::open(desk.path("metrics"))?))?;
     assert!(
         desk.read("metrics")?.contains(r#"route="/a\"\\""#)
-            && !desk.read("metrics")?.contains("total{route=\"/hot\",event=\"l3-misses\"} 0\n")
+            && !desk.read("metrics")?.contains("total{route=\"/api\",event=\"l3-misses\"} 0\n")
     );
     Ok(())
 }

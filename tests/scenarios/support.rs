@@ -144,9 +144,13 @@ pub fn number(value: &Value) -> f64 {
 }
 
 pub fn until(what: &str, done: impl Fn() -> bool) -> Result<()> {
+    within(Duration::from_secs(30), what, done)
+}
+
+pub fn within(limit: Duration, what: &str, done: impl Fn() -> bool) -> Result<()> {
     let start = Instant::now();
     while !done() {
-        ensure!(start.elapsed() < Duration::from_secs(30) * lab::slowness(), "gave up waiting for {what}");
+        ensure!(start.elapsed() < limit * lab::slowness(), "gave up waiting for {what}");
         std::thread::sleep(Duration::from_millis(5));
     }
     Ok(())
