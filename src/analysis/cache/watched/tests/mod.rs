@@ -350,6 +350,6 @@ fn a_survey_that_finds_nothing_leaves_a_large_heap_in_doubt() {
 fn a_watch_goes_on_while_its_size_is_extrapolated() {
     let profiles = Profiles::load(None).unwrap();
     let scan = Program { hot_bytes: 64.0 * MIB, cold_bytes: MIB, scans: true, ..POINTER_CHASE };
-    let stops = |periods| WatchProgress::of(&scan.watch(6000, periods, 1), &profiles).steering.is_precise;
+    let stops = |periods| WatchProgress::of(&scan.watch(17_000, periods, 1), &profiles).steering.is_precise;
     assert_eq!([stops(0.3), stops(4.0)], [false, true]);
 }
