@@ -155,14 +155,17 @@ fn two_recorders_at_once_are_both_exact(desk: &Desk) -> Result<()> {
 
 /// The capabilities are those that `docs/privileges.md` lists.
 fn the_documented_capabilities_are_enough(desk: &Desk) -> Result<()> {
-    const CAPABILITIES: &str = "+bpf,+perfmon,+sys_ptrace,+dac_read_search,+checkpoint_restore,+syslog";
     const USER: u32 = 54_321;
+    let paranoid: i32 = std::fs::read_to_string("/proc/sys/kernel/perf_event_paranoid")?.trim().parse()?;
+    let admin = if paranoid > 2 { ",+sys_admin" } else { "" };
+    let capabilities =
+        format!("+bpf,+perfmon,+sys_ptrace,+dac_read_search,+checkpoint_restore,+syslog{admin}");
     let server = Server::start(Kind::Fl1, 1, Cpus::Any)?;
     Load::warm_up(&server, 1)?;
     std::os::unix::fs::chown(desk.path(""), Some(USER), None)?;
     std::fs::copy(CACHELENS, desk.path("cachelens"))?;
     let flags = format!(
-        "--reuid {USER} --regid {USER} --clear-groups --inh-caps {CAPABILITIES} --ambient-caps {CAPABILITIES}"
+        "--reuid {USER} --regid {USER} --clear-groups --inh-caps {capabilities} --ambient-caps {capabilities}"
     );
     let line = format!(
         "{flags} ./cachelens record --budget off --count page-faults -F 1999 -p {} -o a.clens",

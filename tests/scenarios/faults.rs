@@ -324,7 +324,7 @@ fn an_exit_that_a_full_buffer_hid_still_ends_the_recording(desk: &Desk) -> Resul
 
 fn descriptor_limits_are_met_or_named(desk: &Desk) -> Result<()> {
     let server = Server::start(Kind::Fl2, 1, Cpus::Any)?;
-    let _load = Load::start(&server, &[("/api", 2)], 60)?;
+    let _load = Load::start(&server, &[("/api", 2)], 600)?;
     let line = format!(
         "record --names-only --budget off -d {}ms -p {} -o a.clens",
         500 * lab::slowness(),

@@ -1,7 +1,7 @@
 //! Routes whose cost is known in advance, for checking the profiler.
 
 use std::hint::black_box;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 const PAGE: usize = 4096;
 
@@ -72,11 +72,18 @@ pub async fn split() -> u64 {
 
 const STALL: Duration = Duration::from_millis(30);
 
-/// Keeps its thread running for 30 ms.
+fn thread_cpu_time() -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the call writes only to the local that it is given.
+    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+/// Keeps its thread running for 30 ms, however long other processes have its CPU meanwhile.
 #[inline(never)]
 pub fn rebuild_index() -> u64 {
-    let (start, mut x) = (Instant::now(), 1);
-    while start.elapsed() < STALL {
+    let (start, mut x) = (thread_cpu_time(), 1);
+    while thread_cpu_time() - start < STALL {
         x = churn(x, 50_000);
     }
     x
