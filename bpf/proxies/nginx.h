@@ -21,10 +21,27 @@
  */
 u32 stack_route_site;
 
+/* Whether a value could point into the heap: it is aligned to 8 bytes, in user space, and over 1 MiB from the stack. */
+static __always_inline bool may_be_on_heap(struct walk *w, u64 address)
+{
+	return !(address & 7) && address >= 1 << 16 && !(address >> 47) && address - w->sp + (1 << 20) >= 2 << 20;
+}
+
+/* Whether a live session of the stream module is at this address. Its connection's `data` points back to it. */
+static __always_inline bool is_session(struct walk *w, u64 address)
+{
+	u64 head[2];
+
+	return may_be_on_heap(w, address) && !bpf_probe_read_user(head, sizeof(head), (void *)address) &&
+	       (u32)head[0] == SESSION_SIGNATURE && word_at(head[1]) == address;
+}
+
 /*
  * Returns the route of `request`, and names the request in the sample, if it is a live one. A live request's
  * connection has a `data` that points to the request itself, or to another request such as its subrequest.
- * A session of the stream module starts in the same way.
+ *
+ * A session of the stream module gives STREAM_ROUTE, and so does either of its connections, whose first field is
+ * `data`. The module's relay loop keeps only the connections in registers.
  */
 __noinline int route_of_request(struct walk *w, u64 request)
 {
@@ -32,15 +49,11 @@ __noinline int route_of_request(struct walk *w, u64 request)
 	u64 head[2], counters[8], connection_data;
 	struct site *site;
 
-	/* A request is on the heap: aligned to 8 bytes, in user space, and over 1 MiB from the stack. */
-	if (!w || request & 7 || request < 1 << 16 || request >> 47 || request - w->sp + (1 << 20) < 2 << 20)
+	if (!w || !may_be_on_heap(w, request) || bpf_probe_read_user(head, sizeof(head), (void *)request))
 		return NOT_A_REQUEST;
-	if (bpf_probe_read_user(head, sizeof(head), (void *)request) ||
-	    ((u32)head[0] != REQUEST_SIGNATURE && (u32)head[0] != SESSION_SIGNATURE))
-		return NOT_A_REQUEST;
+	if ((u32)head[0] != REQUEST_SIGNATURE)
+		return is_session(w, (u32)head[0] == SESSION_SIGNATURE ? request : head[0]) ? STREAM_ROUTE : NOT_A_REQUEST;
 	connection_data = word_at(head[1]);
-	if ((u32)head[0] == SESSION_SIGNATURE)
-		return connection_data == request ? STREAM_ROUTE : NOT_A_REQUEST;
 	if (connection_data != request && (u32)word_at(connection_data) != REQUEST_SIGNATURE)
 		return NOT_A_REQUEST;
 	bpf_probe_read_user(counters, sizeof(counters), (void *)head[1] + CONNECTION_COUNTERS);

@@ -106,7 +106,7 @@ fn openresty_with_a_static_luajit_is_exact_and_named(desk: &Desk) -> Result<()> 
     Ok(())
 }
 
-/// Checks that other work takes a row with this name, and leaves the cost of `/ping` near to what it is alone.
+/// Checks that other work takes the first row, with this name, and leaves the cost of `/ping` near to what it is alone.
 fn is_set_apart(desk: &Desk, server: &Server, flags: &str, row: &str, work: impl Fn() + Sync) -> Result<()> {
     let ping = || Load::with_pause(server, &[("/ping", 4)], 2, Some(1))?.finish().map(drop);
     let mean_ns = |report| route(&report, "/ping").map(|found| number(&found["cpu_ns"]["mean"]));
@@ -118,7 +118,9 @@ fn is_set_apart(desk: &Desk, server: &Server, flags: &str, row: &str, work: impl
         })
     })?;
     let (text, cpu) = (desk.run("report a.clens")?, &report["cpu"]);
-    ensure!(text.contains(row) && report["reliable"] == true, "{flags}: {text}");
+    let first_row = text.lines().skip_while(|line| !line.contains("spent on")).nth(1);
+    ensure!(first_row.is_some_and(|line| line.contains(row)), "{flags}: {text}");
+    ensure!(report["reliable"] == true, "{flags}: {text}");
     ensure!(number(&cpu["requests_ns"]) < 0.4 * number(&cpu["target_ns"]), "{flags}: {cpu}");
     assert_faults(&report, "/ping", 0.0)?;
     let beside_ns = mean_ns(report)?;
