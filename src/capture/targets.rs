@@ -5,7 +5,7 @@ use super::programs::Programs;
 use super::tables::{Code, Tables};
 use crate::host::clock::{now_ns, process_cpu_ns};
 use crate::model::{Container, ContainerId, Meta, Pid};
-use crate::target::{AddressSpace, Binaries, Binary, Containers};
+use crate::target::{AddressSpace, Binaries, Binary, Containers, container};
 use libbpf_rs::{MapCore, MapFlags};
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -55,11 +55,11 @@ impl Targets {
 
     /// Notes which container a process is in. A runtime moves a process into its container before it calls `exec`.
     fn find_container(&mut self, pid: Pid) {
-        let found = Containers::default().of(pid);
-        self.has_host_process |= found.is_none();
-        let Some((found, process)) = found.zip(self.processes.get_mut(&pid)) else { return };
-        let index = self.containers.iter().position(|known| known.id == found.id).unwrap_or_else(|| {
-            self.containers.push(found);
+        let id = container::id_of(pid);
+        self.has_host_process |= id.is_none();
+        let Some((id, process)) = id.zip(self.processes.get_mut(&pid)) else { return };
+        let index = self.containers.iter().position(|known| known.id == id).unwrap_or_else(|| {
+            self.containers.push(Containers::default().named(id));
             self.containers.len() - 1
         });
         process.container = Some(ContainerId(index as u32));

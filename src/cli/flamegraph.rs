@@ -155,7 +155,7 @@ fn to_otlp(inputs: Inputs, filter: &Filter) -> Result<Vec<u8>> {
         Ok(profile) => {
             let extent = Extent::of([recording], filter);
             least_kept = extent.kept_share(&profile).min(least_kept);
-            otlp.add(&recording.meta, &profile, extent.time_range());
+            otlp.add(&profile, extent.time_range());
         }
         Err(error) => why_empty = error,
     })?;

@@ -95,6 +95,11 @@ impl Truncation {
         serde_name(self)
     }
 
+    /// The text of the frame that stands for the missing ones.
+    pub fn label(self) -> String {
+        format!("[cut: {}]", self.name())
+    }
+
     /// The reason in words.
     pub fn meaning(self) -> &'static str {
         match self {

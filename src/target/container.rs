@@ -24,6 +24,11 @@ fn id_in_cgroups(text: &str) -> Option<&str> {
     folders.flat_map(|folder| folder.split(['-', '.', ':'])).find(|word| is_id(word))
 }
 
+/// The id of the container that a process runs in.
+pub fn id_of(pid: Pid) -> Option<String> {
+    id_in_cgroups(&process::read(&format!("/proc/{pid}/cgroup"))?).map(String::from)
+}
+
 /// Parses `POD_NAMESPACE_CONTAINER-ID.log`. None of the names can hold an underscore.
 fn parse_link(name: &str) -> Option<(String, KubernetesNames)> {
     let (names, id) = name.strip_suffix(".log")?.rsplit_once('-')?;
@@ -43,8 +48,11 @@ pub struct Containers(std::cell::OnceCell<HashMap<String, KubernetesNames>>);
 
 impl Containers {
     pub fn of(&self, pid: Pid) -> Option<Container> {
-        let id = id_in_cgroups(&process::read(&format!("/proc/{pid}/cgroup"))?)?.to_owned();
-        Some(Container { kubernetes: self.0.get_or_init(kubelet_names).get(&id).cloned(), id })
+        id_of(pid).map(|id| self.named(id))
+    }
+
+    pub fn named(&self, id: String) -> Container {
+        Container { kubernetes: self.0.get_or_init(kubelet_names).get(&id).cloned(), id }
     }
 }
 

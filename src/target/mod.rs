@@ -4,7 +4,7 @@
 mod address;
 mod binary;
 mod command;
-mod container;
+pub mod container;
 pub mod dataflow;
 pub mod debug_file;
 pub mod functions;

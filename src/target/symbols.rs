@@ -28,6 +28,8 @@ pub struct Symbols {
     nameless: HashSet<FrameId>,
     pub frames: Interner<Frame, FrameId>,
     binaries: Interner<BinaryBuild, BinaryId>,
+    /// The recording's number for each binary that has a build id, by the binary's ID.
+    builds: HashMap<u32, Option<BinaryId>>,
     instructions: Interner<Instruction, InstructionId>,
     /// Folders that are searched for debug files, before the target's and the host's `/usr/lib/debug`.
     pub debug_dirs: Vec<PathBuf>,
@@ -47,6 +49,7 @@ impl Default for Symbols {
             nameless: HashSet::new(),
             frames: Interner::default(),
             binaries: Interner::default(),
+            builds: HashMap::new(),
             instructions: Interner::default(),
             debug_dirs: Vec::new(),
             symbol_files: HashMap::new(),
@@ -128,8 +131,9 @@ impl Symbols {
                     Some(vec![Named { name: plt::stub_name(binary, address)?, file: None, line: None }])
                 })
             };
-            let (address, build) = (binary.address_of(offset), binary.build());
-            let build = build.map(|build| self.binaries.intern(build));
+            let address = binary.address_of(offset);
+            let number_build = || Some(self.binaries.intern(binary.build()?));
+            let build = *self.builds.entry(binary.id).or_insert_with(number_build);
             let mut places: Vec<Place> = match address.and_then(names_at) {
                 Some(functions) => {
                     functions.into_iter().map(|named| named.place(&binary.name, &mut self.frames)).collect()

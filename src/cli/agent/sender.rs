@@ -25,7 +25,7 @@ fn profiles_of(recording: &Recording) -> Option<Vec<u8>> {
     for event in recording.meta.events.iter().filter(|event| event.usage == EventUse::Sampled) {
         let filter = Filter { event: Some(event.name.clone()), ..Filter::default() };
         if let Ok(profile) = Profile::new(&[recording], &filter) {
-            otlp.add(&recording.meta, &profile, Extent::of([recording], &filter).time_range());
+            otlp.add(&profile, Extent::of([recording], &filter).time_range());
         }
     }
     otlp.finish()

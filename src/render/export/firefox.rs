@@ -90,7 +90,7 @@ impl Timeline<'_> {
     fn stack(&mut self, thread: ThreadHandle, sample: &Sample) -> Option<StackHandle> {
         let recording = self.recording;
         let route = recording.route_of(sample).map(|route| format!("[route: {route}]"));
-        let cut = recording.stacks[sample.stack].cut.map(|cut| format!("[cut: {}]", cut.name()));
+        let cut = recording.stacks[sample.stack].cut.map(|cut| cut.label());
         let roots = route.into_iter().chain(cut).map(|label| (label, CategoryHandle::OTHER));
         let frames = recording.frames_of(sample).map(|frame| (frame.label(), self.categories[&frame.kind]));
         let frames: Vec<_> = (roots.chain(frames))

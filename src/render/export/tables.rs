@@ -106,7 +106,7 @@ impl Tables {
             locations.push(self.locations.intern(location));
         }
         if let Some(cut) = trace.cut {
-            let line = self.line(&format!("[cut: {}]", cut.name()), "", 0);
+            let line = self.line(&cut.label(), "", 0);
             locations.push(self.locations.intern(Location { line, ..Location::default() }));
         }
         locations

@@ -70,7 +70,7 @@ fn fold(profile: &Profile, layout: &Layout) -> Folded {
     let stack_of = |trace: &Trace| {
         let name = |text: &str, kind| Name { text: printable(text), kind };
         let mut names = vec![name(trace.thread, None)];
-        names.extend(trace.cut.map(|cut| name(&format!("[cut: {}]", cut.name()), None)));
+        names.extend(trace.cut.map(|cut| name(&cut.label(), None)));
         names.extend(trace.frames.iter().map(|frame| name(&label(frame), Some(frame.kind))));
         if layout.inverted {
             names.reverse();

@@ -6,7 +6,7 @@ mod messages;
 use super::Measure;
 use super::tables::{Tables, table};
 use crate::analysis::{Profile, TimeRange, Trace};
-use crate::model::{Container, FrameKind, Interner, Meta};
+use crate::model::{FrameKind, Interner};
 use crate::render::printable;
 use messages::{Attribute, KeyValue, Request, ResourceProfiles, Stack, Text};
 use prost::Message;
@@ -30,7 +30,8 @@ impl Default for Otlp {
 }
 
 /// The user's labels override the rest, so `--label service.name=edge` names the service.
-fn resource(meta: &Meta, container: Option<&Container>) -> Resource {
+fn resource(trace: &Trace) -> Resource {
+    let (meta, container) = (&trace.recording.meta, trace.container);
     let names = container.and_then(|container| container.kubernetes.as_ref());
     let known = [
         ("service.name", Some(&meta.program)),
@@ -65,19 +66,20 @@ impl Otlp {
     }
 
     /// Adds the profile of one recording.
-    pub fn add(&mut self, meta: &Meta, profile: &Profile, time: TimeRange) {
+    pub fn add(&mut self, profile: &Profile, time: TimeRange) {
         // Traces that differ only in their instructions are one sample here.
-        let mut by_container = BTreeMap::<_, BTreeMap<_, u64>>::new();
+        let mut by_container = BTreeMap::new();
         for trace in &profile.traces {
-            *by_container.entry(trace.container).or_default().entry(self.identity(trace)).or_default() +=
-                trace.weight;
+            let unseen = || (resource(trace), BTreeMap::<_, u64>::new());
+            let (_, weights) = by_container.entry(trace.container).or_insert_with(unseen);
+            *weights.entry(self.identity(trace)).or_default() += trace.weight;
         }
         let measure = Measure::of(profile);
         let sample_type = self.tables.value_type(measure.name, measure.unit);
-        for (container, weights) in by_container {
+        for (resource, weights) in by_container.into_values() {
             let sample =
                 |((stack, attributes), weight)| messages::Sample { stack, attributes, values: vec![weight] };
-            self.profiles.entry(resource(meta, container)).or_default().push(messages::Profile {
+            self.profiles.entry(resource).or_default().push(messages::Profile {
                 sample_type: sample_type.clone(),
                 samples: weights.into_iter().map(sample).collect(),
                 time_unix_nano: time.start_unix_ns,
