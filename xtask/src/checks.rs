@@ -17,14 +17,20 @@ pub struct Bench {
     pub verdicts: Verdicts,
 }
 
-pub fn run(task: &str, checks: &[Check], chosen: &[&str]) -> Result<()> {
-    let names: Vec<_> = checks.iter().map(|check| check.0).collect();
+/// The checks that have one of the chosen names, or all if none is chosen.
+pub fn choose<F: Copy>(checks: &[(&'static str, F)], chosen: &[&str]) -> Result<Vec<(&'static str, F)>> {
+    let names = Vec::from_iter(checks.iter().map(|&(name, _)| name));
     ensure!(chosen.iter().all(|name| names.contains(name)), "the checks are: {}", names.join(" "));
+    Ok(checks.iter().copied().filter(|(name, _)| chosen.is_empty() || chosen.contains(name)).collect())
+}
+
+pub fn run(task: &str, checks: &[Check], chosen: &[&str]) -> Result<()> {
+    let checks = choose(checks, chosen)?;
     ensure!(lab::is_root(), "this task signals and inspects the profiler, so run it as root");
     let (product, dir) = (Product::build()?, lab::target_dir().join(task));
     std::fs::create_dir_all(&dir)?;
     let mut bench = Bench { product, file: dir.join("last.clens"), dir, verdicts: Verdicts::default() };
-    for (name, check) in checks.iter().filter(|check| chosen.is_empty() || chosen.contains(&check.0)) {
+    for (name, check) in checks {
         heading(name);
         check(&mut bench)?;
     }

@@ -1,5 +1,6 @@
 //! Overhead, speed and memory.
 
+mod coverage;
 mod fleet;
 mod folder;
 mod footprint;
@@ -10,12 +11,18 @@ mod stacks;
 use crate::checks::{Bench, Check};
 use crate::shell::{self, cargo};
 use anyhow::Result;
+use lab::Kind;
 
+const PROXIES: [Kind; 2] = [Kind::Fl1, Kind::Fl2];
+/// Each load lists its routes, with the connections that ask for each.
+const CHEAPEST: &[(&str, u32)] = &[("/ping", 16)];
+const TYPICAL: &[(&str, u32)] = &[("/api", 8)];
 const MIXED: &[(&str, u32)] = &[("/api", 8), ("/static", 2), ("/ping", 1), ("/slow", 8)];
 
 pub const CHECKS: &[Check] = &[
     ("stacks", stacks::compare),
     ("account", overhead::by_account),
+    ("coverage", coverage::beside_first_release),
     ("overhead", overhead::by_twins),
     ("nginx-rivals", overhead::nginx_beside_rivals),
     ("pingora-rivals", overhead::pingora_beside_rivals),

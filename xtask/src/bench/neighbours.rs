@@ -1,6 +1,6 @@
 //! What the hooks that measure every request cost other programs, since they run for the whole host.
 
-use super::overhead::CHEAPEST;
+use super::CHEAPEST;
 use crate::checks::Bench;
 use crate::shell::command;
 use anyhow::Result;

@@ -1,5 +1,6 @@
 //! What each tool costs a proxy.
 
+use super::{CHEAPEST, PROXIES, TYPICAL};
 use crate::checks::Bench;
 use crate::packages;
 use crate::shell::command;
@@ -11,12 +12,9 @@ use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-pub const CHEAPEST: &[(&str, u32)] = &[("/ping", 16)];
-const TYPICAL: &[(&str, u32)] = &[("/api", 8)];
 /// The workers of NGINX and the threads of Pingora on the largest host in `profiles/hosts`.
 pub const LARGEST: [(Kind, usize); 2] = [(Kind::Fl1, 190), (Kind::Fl2, 384)];
 const RIVALS: &[&str] = &["linux-perf", "bpftrace"];
-const PROXIES: [Kind; 2] = [Kind::Fl1, Kind::Fl2];
 
 #[derive(Clone, Copy, Debug)]
 enum Tool {

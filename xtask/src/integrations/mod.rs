@@ -4,7 +4,7 @@ mod guest;
 mod installs;
 
 use crate::shell::{self, command, heading};
-use crate::{builds, packages, product};
+use crate::{builds, checks, packages, product};
 use anyhow::{Result, ensure};
 
 type Check = (&'static str, fn() -> Result<()>);
@@ -22,14 +22,10 @@ const SERVER_PACKAGES: &[&str] = &[
 ];
 
 pub fn run(chosen: &[&str]) -> Result<()> {
-    let names = CHECKS.map(|check| check.0);
-    ensure!(chosen.iter().all(|name| names.contains(name)), "the checks are: {}", names.join(" "));
+    let checks = checks::choose(&CHECKS, chosen)?;
     ensure!(lab::is_root(), "this task records processes and builds a guest's disk, so run it as root");
     packages::ensure(&[packages::BUILD, packages::LAB])?;
-    CHECKS
-        .iter()
-        .filter(|check| chosen.is_empty() || chosen.contains(&check.0))
-        .try_for_each(|check| check.1())
+    checks.iter().try_for_each(|(_, check)| check())
 }
 
 fn fetch_kubernetes() -> Result<()> {
