@@ -15,6 +15,8 @@ crate::scenarios! {
     a_fresh_perf_recording_has_names_in_each_form: [Root, Perf],
     a_groups_members_get_perfs_totals: [Root, Perf],
     dwarf_call_graphs_are_said_to_be_left_out: [Root, Perf],
+    deferred_call_chains_join_their_samples: [],
+    a_weight_is_found_after_branch_counters: [],
     folded_stacks_come_back_unchanged: [],
     a_damaged_capture_never_panics: [Captures],
     foreign_input_is_refused_and_leaves_no_file: [],
@@ -129,6 +131,83 @@ fn dwarf_call_graphs_are_said_to_be_left_out(desk: &Desk) -> Result<()> {
     lab::output(Command::new("perf").args(record.split(' ')).current_dir(desk.path("")))?;
     let notes = import(desk, &desk.path("perf.data"))?["notes"].to_string();
     assert!(notes.contains("callers in user code are left out") && notes.contains("perf script"), "{notes}");
+    Ok(())
+}
+
+/// A `perf.data` in the pipe format, made by hand, for what the installed perf is too old to write.
+struct PerfPipe(Vec<u8>);
+
+impl PerfPipe {
+    const MMAP: u64 = 1;
+    const SAMPLE: u64 = 9;
+    const CALLCHAIN_DEFERRED: u64 = 22;
+    const HEADER_ATTR: u64 = 64;
+    /// The process and thread ids, which share a word. Both are 7.
+    const TASK: u64 = 7 << 32 | 7;
+
+    /// Starts a file with one software event. Its samples hold an address, `TASK`, and then `more_fields`.
+    fn new(more_fields: u64, branch_sample_type: u64) -> Self {
+        const SAMPLE_IP_AND_TID: u64 = 0b11;
+        let mut attribute = [0; 16];
+        // The first word holds the event's type and the attribute's size, and the third its period.
+        attribute[..4].copy_from_slice(&[128 << 32 | 1, 0, 1, SAMPLE_IP_AND_TID | more_fields]);
+        attribute[9] = branch_sample_type;
+        PerfPipe([*b"PERFILE2", 16u64.to_le_bytes()].concat()).with(Self::HEADER_ATTR, &attribute)
+    }
+
+    fn with(mut self, record_type: u64, body: &[u64]) -> Self {
+        const MISC_USER: u64 = 2;
+        let header = (8 + size_of_val(body) as u64) << 48 | MISC_USER << 32 | record_type;
+        self.0.extend([header].iter().chain(body).flat_map(|word| word.to_le_bytes()));
+        self
+    }
+
+    /// Maps a page of code at `start`.
+    fn with_code(self, start: u64, path: &[u8; 8]) -> Self {
+        self.with(Self::MMAP, &[Self::TASK, start, 0x1000, 0, u64::from_le_bytes(*path)])
+    }
+}
+
+fn deferred_call_chains_join_their_samples(desk: &Desk) -> Result<()> {
+    const SAMPLE_CALLCHAIN: u64 = 1 << 5;
+    let (kernel, deferred, in_kernel) = (-128i64 as u64, -640i64 as u64, 0xffff_ffff_8100_0000);
+    let sample = |cookie| [in_kernel, PerfPipe::TASK, 4, kernel, in_kernel, deferred, cookie];
+    let file = PerfPipe::new(SAMPLE_CALLCHAIN, 0)
+        .with_code(0x1000, b"/caller\0")
+        .with_code(0x2000, b"/callee\0")
+        .with(PerfPipe::SAMPLE, &sample(1))
+        .with(PerfPipe::SAMPLE, &sample(2))
+        .with(PerfPipe::SAMPLE, &sample(1))
+        .with(PerfPipe::CALLCHAIN_DEFERRED, &[1, 2, 0x2010, 0x1010]);
+    desk.write("perf.data", file.0)?;
+    import(desk, &desk.path("perf.data"))?;
+    let folded = desk.folded("a.clens")?;
+    let weight_of = |modules: &[&str]| {
+        // A stack's first frame is its thread.
+        folded.weight_where(|stack| {
+            stack.len() == modules.len() + 1
+                && stack[1..].iter().zip(modules).all(|(frame, module)| frame.contains(module))
+        })
+    };
+    assert_eq!(
+        (weight_of(&["caller", "callee", "kernel"]), weight_of(&["kernel"])),
+        (2.0, 1.0),
+        "{:?}",
+        folded.0
+    );
+    Ok(())
+}
+
+fn a_weight_is_found_after_branch_counters(desk: &Desk) -> Result<()> {
+    let (branch_stack, weight, data_source) = (1 << 11, 1 << 14, 1 << 15);
+    let (any_branch, counters, load) = (1 << 3, 1 << 19, 1 << 1);
+    // Each of two branches has three words, and then each has a word of counters.
+    let branches = [2, 0x1010, 0x1020, 0, 0x1030, 0x1040, 0, 5, 6];
+    let file = PerfPipe::new(branch_stack | weight | data_source, any_branch | counters)
+        .with(PerfPipe::SAMPLE, &[&[0x1010, PerfPipe::TASK], &branches[..], &[240, load]].concat());
+    desk.write("perf.data", file.0)?;
+    import(desk, &desk.path("perf.data"))?;
+    assert_eq!(desk.folded("a.clens --weight latency")?.weight(""), 240.0);
     Ok(())
 }
 

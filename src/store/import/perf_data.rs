@@ -2,7 +2,7 @@
 //! to learn each process's address space, and symbolises the samples against that.
 
 use super::Builder;
-use super::perf_sample::{self, Count, PerfSample};
+use super::perf_sample::{self, Count, NewerFields, PerfSample};
 use crate::decode::{self, Fields};
 use crate::host::Machine;
 use crate::model::{Access, CpuId, EventId, Frame, FrameKind, Pid, Sample, Tid};
@@ -14,7 +14,7 @@ use linux_perf_data::linux_perf_event_reader::{
     SamplingPolicy,
 };
 use linux_perf_data::{AttributeDescription, PerfFile, PerfFileReader, PerfFileRecord};
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::panic::{self, AssertUnwindSafe};
@@ -23,6 +23,8 @@ use std::panic::{self, AssertUnwindSafe};
 const CONTEXT_KERNEL: u64 = -128i64 as u64;
 /// `PERF_CONTEXT_MAX`. Any entry of a call chain at or above this value is a marker, and not an address.
 const FIRST_CONTEXT: u64 = -4095i64 as u64;
+/// `PERF_RECORD_CALLCHAIN_DEFERRED`, from Linux 6.19.
+const CALLCHAIN_DEFERRED: RecordType = RecordType(22);
 const DAMAGED: &str = "it is damaged or cut short; check it with `perf report`, or copy it again";
 
 const CALLERS_LEFT_OUT: &str = "the callers in user code are left out, because `--call-graph dwarf` stores them \
@@ -39,6 +41,16 @@ struct Attribute {
     ids: Vec<u64>,
     /// Whether child threads inherit the event. Each then has a running total of its own under the same id.
     is_inherited: bool,
+}
+
+/// A sample with what its place in the file says about it.
+struct Taken {
+    sample: PerfSample,
+    /// The index of its `Attribute`.
+    attribute: usize,
+    in_kernel: bool,
+    /// The events that it stands for, each with its period.
+    periods: Vec<(EventId, u64)>,
 }
 
 /// The state of the recorded machine, as the records so far describe it.
@@ -59,8 +71,9 @@ struct Replay {
     /// Whether the running kernel is at the recorded address, so that `/proc/kallsyms` can name kernel
     /// frames.
     same_kernel: bool,
-    /// Whether each running total in a sample is followed by a count of lost samples.
-    counts_lost: bool,
+    newer_fields: NewerFields,
+    /// The samples that wait for the user part of their call chain, by its cookie.
+    waiting: BTreeMap<u64, Vec<Taken>>,
 }
 
 fn text(data: &RawData) -> String {
@@ -82,28 +95,31 @@ fn replay(mut input: BufReader<File>, profiles: &Profiles, builder: &mut Builder
         .fill_buf()?
         .get(8..16)
         .is_some_and(|size| size == 16u64.to_le_bytes() || size == 16u64.to_be_bytes());
-    let counts_lost = counts_lost(input.fill_buf()?, is_pipe_format).unwrap_or(false);
+    let newer_fields =
+        NewerFields::of(first_attribute(input.fill_buf()?, is_pipe_format).unwrap_or_default());
     let reader =
         if is_pipe_format { PerfFileReader::parse_pipe(input) } else { PerfFileReader::parse_file(input) };
     let PerfFileReader { mut perf_file, mut record_iter } = reader.map_err(|_| anyhow!(DAMAGED))?;
-    let mut replay = Replay { counts_lost, ..Replay::new(&perf_file, profiles, builder) };
+    let mut replay = Replay { newer_fields, ..Replay::new(&perf_file, profiles, builder) };
     while let Some(record) = record_iter.next_record(&mut perf_file).map_err(|_| anyhow!(DAMAGED))? {
         if let PerfFileRecord::EventRecord { attr_index, record } = record {
             replay.record(attr_index, &record, builder)?;
         }
     }
-    Ok(())
+    // A sample whose user part was lost keeps the part that it has.
+    let unfinished = std::mem::take(&mut replay.waiting);
+    unfinished.into_values().flatten().try_for_each(|taken| replay.add(taken, builder))
 }
 
-/// Whether the first event's `read_format` has `PERF_FORMAT_LOST`, as it does from Linux 6.0. The
-/// `linux_perf_data` crate drops that bit, so it is read from the start of the file.
-fn counts_lost(head: &[u8], is_pipe_format: bool) -> Option<bool> {
-    const READ_FORMAT_OFFSET: usize = 32;
-    const FORMAT_LOST: u64 = 1 << 4;
-    let word_at = |offset: usize| Some(u64::from_le_bytes(*head.get(offset..)?.first_chunk()?));
+/// The start of the file, from the first event's `perf_event_attr` on.
+fn first_attribute(head: &[u8], is_pipe_format: bool) -> Option<&[u8]> {
     // At byte 24 a pipe has the first attribute itself, and a file has its offset.
-    let attribute = if is_pipe_format { 24 } else { usize::try_from(word_at(24)?).ok()? };
-    Some(word_at(attribute.checked_add(READ_FORMAT_OFFSET)?)? & FORMAT_LOST != 0)
+    let rest = head.get(24..)?;
+    if is_pipe_format {
+        Some(rest)
+    } else {
+        head.get(usize::try_from(u64::from_le_bytes(*rest.first_chunk()?)).ok()?..)
+    }
 }
 
 /// Reads `AuthenticAMD,25,17,1`, or the same with dashes and a hexadecimal model.
@@ -151,14 +167,10 @@ impl Replay {
 
     fn record(&mut self, attribute: usize, record: &RawEventRecord, builder: &mut Builder) -> Result<()> {
         if record.record_type == RecordType::SAMPLE {
-            let body = record.data.as_slice();
-            let sample = perf_sample::parse(&body, &record.parse_info, self.counts_lost).context(DAMAGED)?;
-            return self.sample(
-                attribute,
-                &sample,
-                CpuMode::from_misc(record.misc) == CpuMode::Kernel,
-                builder,
-            );
+            return self.take_sample(attribute, record, builder);
+        }
+        if record.record_type == CALLCHAIN_DEFERRED {
+            return self.complete_samples(record, builder);
         }
         let mapping = |start: u64, length: u64, offset, executable, shared, path| Mapping {
             inode: None,
@@ -255,17 +267,38 @@ impl Replay {
         sample.counts.iter().filter_map(rise).collect()
     }
 
-    fn sample(
+    /// Adds a sample to the recording, or holds it back if the rest of its call chain is yet to come.
+    fn take_sample(
         &mut self,
         attribute: usize,
-        sample: &PerfSample,
-        mut in_kernel: bool,
+        record: &RawEventRecord,
         builder: &mut Builder,
     ) -> Result<()> {
+        let sample = perf_sample::parse(&record.data.as_slice(), &record.parse_info, self.newer_fields)
+            .context(DAMAGED)?;
+        let in_kernel = CpuMode::from_misc(record.misc) == CpuMode::Kernel;
+        let taken = Taken { periods: self.periods(attribute, &sample), sample, attribute, in_kernel };
+        let Some(cookie) = taken.sample.cookie else { return self.add(taken, builder) };
+        self.waiting.entry(cookie).or_default().push(taken);
+        Ok(())
+    }
+
+    /// Gives a deferred call chain to the samples that wait for it, and adds them to the recording.
+    fn complete_samples(&mut self, record: &RawEventRecord, builder: &mut Builder) -> Result<()> {
+        let deferred =
+            perf_sample::parse_deferred(&record.data.as_slice(), &record.parse_info).context(DAMAGED)?;
+        for mut taken in self.waiting.remove(&deferred.cookie).unwrap_or_default() {
+            taken.sample.chain.extend(&deferred.chain);
+            self.add(taken, builder)?;
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, taken: Taken, builder: &mut Builder) -> Result<()> {
+        let Taken { sample, attribute, mut in_kernel, periods } = taken;
         if sample.has_stack_copy && builder.meta.notes.is_empty() {
             builder.meta.notes.push(CALLERS_LEFT_OUT.into());
         }
-        let periods = self.periods(attribute, sample);
         let attribute = &self.attributes[attribute];
         let space = self.address_spaces.entry(sample.pid).or_default();
         let has_chain = sample.chain.iter().any(|&address| address < FIRST_CONTEXT);
@@ -287,9 +320,9 @@ impl Replay {
                 false => builder.symbols.push_user(space, address, &mut frames),
             }
         }
-        let &PerfSample { pid, tid, time_ns, cpu, address, weight, data_source, .. } = sample;
+        let PerfSample { pid, tid, time_ns, cpu, address, weight, data_source, .. } = sample;
         let access = decode::access(
-            &Fields { address, weight, data_source, ibs: sample.raw.filter(|_| attribute.ibs) },
+            &Fields { address, weight, data_source, ibs: sample.raw.as_deref().filter(|_| attribute.ibs) },
             &self.cpu,
         );
         let access = access.map(|access| Access {

@@ -1,13 +1,17 @@
-//! Parses the body of a `PERF_RECORD_SAMPLE`, as perf_event_open(2) lays it out. The parser in the
-//! `linux_perf_data` crate drops the weight and the data source, which memory profiles need.
+//! Parses the body of a `PERF_RECORD_SAMPLE`, as perf_event_open(2) lays it out, and the record that may
+//! complete its call chain. The parser in the `linux_perf_data` crate drops the weight and the data source,
+//! which memory profiles need.
 
 use crate::model::{Pid, Tid};
 use linux_perf_data::linux_perf_event_reader::{
     BranchSampleFormat, Endianness, RecordParseInfo, SampleFormat,
 };
 
+/// `PERF_CONTEXT_USER_DEFERRED`, the marker that ends a call chain whose user part comes in a later record.
+const CONTEXT_USER_DEFERRED: u64 = -640i64 as u64;
+
 #[derive(Default)]
-pub struct PerfSample<'r> {
+pub struct PerfSample {
     pub ip: u64,
     pub pid: Pid,
     pub tid: Tid,
@@ -21,7 +25,9 @@ pub struct PerfSample<'r> {
     pub has_stack_copy: bool,
     /// The call chain, leaf first, with its `PERF_CONTEXT_*` markers.
     pub chain: Vec<u64>,
-    pub raw: Option<&'r [u8]>,
+    /// The cookie of the `DeferredChain` that holds the rest of the call chain, if there is to be one.
+    pub cookie: Option<u64>,
+    pub raw: Option<Vec<u8>>,
     pub weight: u32,
     pub data_source: u64,
 }
@@ -32,12 +38,51 @@ pub struct Count {
     pub total: u64,
 }
 
+/// The user part of a call chain, which the kernel can put off until the thread returns to user space.
+pub struct DeferredChain {
+    /// The kernel's id for one stay of one thread in the kernel. Each sample of that stay has it too.
+    pub cookie: u64,
+    /// The addresses, leaf first.
+    pub chain: Vec<u64>,
+}
+
+/// The parts of a sample's layout that the `linux_perf_data` crate does not know of.
+#[derive(Clone, Copy, Default)]
+pub struct NewerFields {
+    /// Whether each running total is followed by a count of lost samples, as it is from Linux 6.0.
+    lost_counts: bool,
+    /// Whether the branch stack is followed by a word of counters for each branch.
+    branch_counters: bool,
+}
+
+impl NewerFields {
+    /// Reads them from the bytes of a little-endian `perf_event_attr`.
+    pub fn of(attribute: &[u8]) -> NewerFields {
+        const READ_FORMAT_OFFSET: usize = 32;
+        const FORMAT_LOST: u64 = 1 << 4;
+        const BRANCH_SAMPLE_TYPE_OFFSET: usize = 72;
+        const BRANCH_COUNTERS: u64 = 1 << 19;
+        let has = |offset: usize, flag: u64| {
+            let word = attribute.get(offset..).and_then(<[u8]>::first_chunk);
+            word.is_some_and(|word| u64::from_le_bytes(*word) & flag != 0)
+        };
+        NewerFields {
+            lost_counts: has(READ_FORMAT_OFFSET, FORMAT_LOST),
+            branch_counters: has(BRANCH_SAMPLE_TYPE_OFFSET, BRANCH_COUNTERS),
+        }
+    }
+}
+
 struct Cursor<'r> {
     rest: &'r [u8],
     big_endian: bool,
 }
 
 impl<'r> Cursor<'r> {
+    fn new(body: &'r [u8], info: &RecordParseInfo) -> Self {
+        Cursor { rest: body, big_endian: info.endian == Endianness::BigEndian }
+    }
+
     fn bytes(&mut self, count: u64) -> Option<&'r [u8]> {
         self.rest.split_off(..usize::try_from(count).ok()?)
     }
@@ -56,12 +101,22 @@ impl<'r> Cursor<'r> {
     fn skip(&mut self, words: u64) -> Option<()> {
         self.bytes(words.checked_mul(8)?).map(drop)
     }
+
+    /// Reads a call chain: its length, and then that many addresses.
+    fn chain(&mut self) -> Option<Vec<u64>> {
+        (0..self.number(8)?).map(|_| self.number(8)).collect()
+    }
 }
 
-/// Parses a sample, or returns `None` if the record is shorter than its format says. `counts_lost` is
-/// whether `read_format` has `PERF_FORMAT_LOST`, which `info` does not keep.
-pub fn parse<'r>(body: &'r [u8], info: &RecordParseInfo, counts_lost: bool) -> Option<PerfSample<'r>> {
-    let mut cursor = Cursor { rest: body, big_endian: info.endian == Endianness::BigEndian };
+/// Parses a `PERF_RECORD_CALLCHAIN_DEFERRED`, or returns `None` if it is cut short.
+pub fn parse_deferred(body: &[u8], info: &RecordParseInfo) -> Option<DeferredChain> {
+    let mut cursor = Cursor::new(body, info);
+    Some(DeferredChain { cookie: cursor.number(8)?, chain: cursor.chain()? })
+}
+
+/// Parses a sample, or returns `None` if the record is shorter than its format says.
+pub fn parse(body: &[u8], info: &RecordParseInfo, newer: NewerFields) -> Option<PerfSample> {
+    let mut cursor = Cursor::new(body, info);
     let has = |field| info.sample_format.intersects(field);
     cursor.field(has(SampleFormat::IDENTIFIER), 8)?;
     let mut sample = PerfSample {
@@ -87,21 +142,23 @@ pub fn parse<'r>(body: &'r [u8], info: &RecordParseInfo, counts_lost: bool) -> O
             let total = cursor.number(8)?;
             cursor.skip(if is_group { 0 } else { times })?;
             let id = cursor.field(bit(2) == 1, 8)?;
-            cursor.skip(counts_lost.into())?;
+            cursor.skip(newer.lost_counts.into())?;
             sample.counts.extend((bit(2) == 1).then_some(Count { id, total }));
         }
     }
-    sample.chain = (0..cursor.field(has(SampleFormat::CALLCHAIN), 8)?)
-        .map(|_| cursor.number(8))
-        .collect::<Option<_>>()?;
+    if has(SampleFormat::CALLCHAIN) {
+        sample.chain = cursor.chain()?;
+    }
+    if let [.., CONTEXT_USER_DEFERRED, _] = sample.chain[..] {
+        sample.cookie = sample.chain.pop();
+    }
     if has(SampleFormat::RAW) {
-        sample.raw = Some(cursor.number(4).and_then(|size| cursor.bytes(size))?);
+        sample.raw = Some(cursor.number(4).and_then(|size| cursor.bytes(size))?.to_vec());
     }
     if has(SampleFormat::BRANCH_STACK) {
         let indexed = info.branch_sample_format.contains(BranchSampleFormat::HW_INDEX);
-        cursor
-            .number(8)
-            .and_then(|branches| cursor.skip(branches.checked_mul(3)?.checked_add(indexed.into())?))?;
+        let (branches, words_each) = (cursor.number(8)?, 3 + u64::from(newer.branch_counters));
+        cursor.skip(branches.checked_mul(words_each)?.checked_add(indexed.into())?)?;
     }
     if cursor.field(has(SampleFormat::REGS_USER), 8)? != 0 {
         cursor.skip(info.user_regs_count.into())?;
