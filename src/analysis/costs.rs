@@ -107,7 +107,7 @@ impl RouteCost {
             bottleneck: split
                 .map(|split| Bottleneck::of(split, &mean.ratios, totals.quantities.runnable_share())),
             functions: Vec::new(),
-            probe_ns: ratio(times.probe_ns as f64, times.requests as f64)?,
+            probe_ns: ratio(times.probe_ns as f64, times.cpu_ns.count() as f64)?,
             interrupt_ns: None,
             stolen_ns: totals.quantities.stolen_share().map(|share| share * mean.cpu_ns),
             cycles: counted(Event::CYCLES).map(|each| Cycles { each, source }),
@@ -214,6 +214,18 @@ mod tests {
         let found = &pooled(&[&recording("cpu-cycles", &[10, 10, 10]), &recording("cpu-cycles", &[50])]);
         assert_eq!(found.cpu_ns, Distribution { mean: 20.0, p50: 10.0, p99: 50.0 });
         assert_eq!((found.request_rate, found.net_cpu_ns(), found.net("cycles")), (4.0, 16.0, Some(18.0)));
+    }
+
+    /// A probe that is preempted between two histograms can leave a request in only one of them.
+    #[test]
+    fn the_probes_part_and_the_rest_add_up_when_a_request_has_only_its_wall_time() {
+        let mut torn = recording("cpu-cycles", &[10, 30]);
+        torn.windows[0].routes.values_mut().for_each(|route| {
+            route.requests += 1;
+            route.wall_ns = Histogram::from_iter([10, 20, 30]);
+        });
+        let found = pooled(&[&torn]);
+        assert_eq!((found.cpu_ns.mean, found.probe_ns, found.net_cpu_ns()), (20.0, 4.0, 16.0));
     }
 
     #[test]
