@@ -39,6 +39,9 @@ enum { FUNCTION_HEAD = 1, FUNCTION_BYTECODE = 4 };
 enum { TRACE_CODE_BYTES = 84, TRACE_CODE = 88, TRACE_STACK_BYTES = 102 };
 /* The VM moves the stack pointer this far below the C frame before it enters a trace. */
 #define TRACE_FRAME_BYTES 16
+/* A trace's own use of the stack is a multiple of the first. Few traces use more than the second. */
+#define TRACE_STACK_ALIGNMENT 16
+#define SEARCHED_TRACE_STACK_BYTES 256
 
 /* In GCproto, the pointer to the chunk's name is this far before the bytecode. The lines follow it. */
 #define CHUNK_BEFORE_BYTECODE 40
@@ -96,6 +99,22 @@ __noinline int lua_enter_running(struct walk *w, u64 global, u64 reach)
 		return false;
 	w->sp = cframe;
 	return true;
+}
+
+/*
+ * Enters the running lua_State by searching for its C frame above a trace's frame. This serves until a sample has
+ * shown the global state, for a trace that has called C code, which may have replaced DISPATCH.
+ */
+__noinline int lua_enter_above_trace(struct walk *w)
+{
+	if (!w)
+		return false;
+	for (u32 used = 0; used <= SEARCHED_TRACE_STACK_BYTES; used += TRACE_STACK_ALIGNMENT) {
+		if (lua_enter(w, word_at(w->sp + used + TRACE_FRAME_BYTES + CFRAME_STATE)) &&
+		    lua_enter_running(w, w->lua.global, MAX_BYTES_BELOW_CFRAME))
+			return true;
+	}
+	return false;
 }
 
 /* Reads the chunk's name in the GCstr at `string` into `lua.chunk`, and sends it if it is new. */
@@ -252,6 +271,7 @@ __noinline int lua_unwind(struct walk *w, bool compiled)
 	if (!w->lua.vm_entries &&
 	    (lua_enter_running(w, last_global, reach) ||
 	     lua_enter_running(w, w->lua.dispatch_register - w->lua.layout.dispatch, reach) ||
+	     (compiled && !last_global && lua_enter_above_trace(w)) ||
 	     (!compiled && lua_enter(w, state) && lua_enter_running(w, w->lua.global, reach)))) {
 		lua_find_base(w, compiled);
 	} else if (compiled) {

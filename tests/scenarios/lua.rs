@@ -9,6 +9,7 @@ crate::scenarios! {
     shares_agree_with_luajits_own_profiler: [Root, Luajit, LuaProfiler],
     a_coroutine_hangs_under_its_resumer: [Root, Luajit],
     stripped_bytecode_is_named_by_its_callers: [Root, Luajit],
+    c_that_a_trace_calls_has_its_caller_from_the_first_sample: [Root, Luajit],
     vms_that_come_and_go_keep_their_own_names: [Root, Nginx],
     nginx_samples_carry_their_route_with_and_without_probes: [Root, Nginx],
     a_page_fault_graph_names_the_lua_function: [Root, Nginx],
@@ -81,6 +82,24 @@ fn stripped_bytecode_is_named_by_its_callers(desk: &Desk) -> Result<()> {
     desk.run(&format!("record -F 499 -d 500ms -o a.clens -p {}", target.pid()))?;
     let stacks = desk.folded("a.clens")?;
     assert!(stacks.share_under(&["main (caller.lua:0)", "weigh (shipped"]) > 0.9, "{stacks:?}");
+    Ok(())
+}
+
+/// Nearly all the time is deep in C, which has replaced the register that leads to the VM. The last arguments go on
+/// the stack, and so make the trace's frame larger.
+fn c_that_a_trace_calls_has_its_caller_from_the_first_sample(desk: &Desk) -> Result<()> {
+    let script = r#"
+        local ffi = require("ffi")
+        ffi.cdef("int snprintf(char *, size_t, const char *, double, int, int, int, int, int, int);")
+        local text = ffi.new("char[9000]")
+        local function format() for i = 1, 1e9 do ffi.C.snprintf(text, 9000, "%.8000f", 1e-300, i, i, i, i, i, i) end end
+        format()"#;
+    desk.write("caller.lua", script)?;
+    let mut luajit = std::process::Command::new("luajit");
+    let target = lab::Running::start(luajit.arg(desk.path("caller.lua")), Cpus::Last, libc::SIGKILL)?;
+    desk.run(&format!("record -F 199 -d 500ms -o a.clens -p {}", target.pid()))?;
+    let stacks = desk.folded("a.clens")?;
+    assert!(stacks.share_under(&["main (caller.lua:0)", "format (caller.lua"]) > 0.95, "{stacks:?}");
     Ok(())
 }
 
