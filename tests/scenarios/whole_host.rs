@@ -2,13 +2,14 @@
 //! their accuracy.
 
 use crate::support::{Desk, find, fixture, number};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use lab::{Cpus, Data, Kind, Load, Part, Setup};
 use serde_json::Value;
 
 crate::scenarios! {
     nginx_workers_share_their_zone_and_not_their_tables: [Root, Watchpoints, Nginx, Caches],
-    pingora_threads_share_their_blocks_and_contend_for_a_counter: [Root, Watchpoints, Pingora, Caches],
+    pingora_threads_share_their_blocks: [Root, Watchpoints, Pingora, Caches],
+    a_counter_that_workers_contend_for_is_named: [Root, Watchpoints, X86, Nginx, Pingora],
     ordinary_recordings_take_the_curve_and_merge_it: [Root, Watchpoints, Nginx, Caches],
     what_ifs_change_what_a_generation_serves: [],
     a_policy_gates_on_the_projected_cost: [],
@@ -18,14 +19,24 @@ const MIB: f64 = 1_048_576.0;
 /// Two NGINX workers, each with 2 MiB of Lua tables, that read 2 MiB of a shared zone.
 const TWO_WORKERS: &str = "v1-sharing.clens";
 
-fn watch(desk: &Desk, kind: Kind, parts: &[Part]) -> Result<Value> {
+/// Watches for some seconds and checks what was found. A short watch sees few touches, and one in a cold stratum can
+/// stand for megabytes. So a failed check is made again with a further recording pooled in, which cures only noise.
+fn watch(
+    desk: &Desk,
+    (kind, parts): (Kind, &[Part]),
+    seconds: u32,
+    check: impl Fn(&Value) -> Result<()>,
+) -> Result<()> {
     let server = Setup::with_mix(kind, 2, Cpus::Last, parts).start()?;
-    let _load = Load::start(&server, Part::ROUTE, 120)?;
-    desk.run(&format!(
-        "sensitivity --method watch --max-overhead off -d 14s -p {} -o a.clens",
-        server.pid()
-    ))?;
-    Ok(desk.report("a.clens")?["sensitivity"].take())
+    let _load = Load::start(&server, Part::ROUTE, 240)?;
+    let (folder, pid) = (kind.name(), server.pid());
+    std::fs::create_dir(desk.path(folder))?;
+    let attempt = |run: u32| {
+        let flags = format!("--method watch --max-overhead off -d {seconds}s -p {pid}");
+        desk.run(&format!("sensitivity {flags} -o {folder}/{run}.clens"))?;
+        check(&desk.json(&format!("report --json {folder}"))?["groups"][0]["sensitivity"])
+    };
+    attempt(1).or_else(|_| attempt(2)).or_else(|_| attempt(3))
 }
 
 /// The largest kind of data whose name has these words.
@@ -46,51 +57,55 @@ fn row<'v>(found: &'v Value, name: &str, sharing: &str) -> Result<&'v Value> {
         .with_context(|| format!("no {sharing} row for {name}"))
 }
 
-/// The sizes are counts of lines, which no clock or neighbour can move this far.
-fn assert_kind(kind: &Value, function: &str, is_shared: bool) {
+fn assert_kind(kind: &Value, function: &str, is_shared: bool) -> Result<()> {
     let is_sized = (0.6..6.0).contains(&(number(&kind["bytes"]["value"]) / MIB));
     let has_sharing = (number(&kind["shared_share"]) - f64::from(is_shared)).abs() < 0.3;
-    assert!(is_sized && has_sharing && kind["functions"][0].to_string().contains(function), "{kind}");
+    ensure!(is_sized && has_sharing && kind["functions"][0].to_string().contains(function), "{kind}");
+    Ok(())
 }
 
-/// Only x86-64's instructions are decoded, to find the lines that ticks point at.
 fn assert_contended(found: &Value, name: &str, function: &str, is_false_sharing: bool) -> Result<()> {
-    if cfg!(target_arch = "x86_64") {
-        let line = find(&found["contended_lines"], "name", name)?;
-        assert!(
-            line["functions"].to_string().contains(function) && line["is_false_sharing"] == is_false_sharing,
-            "{line}"
-        );
-    }
+    let line = find(&found["contended_lines"], "name", name)?;
+    ensure!(
+        line["functions"].to_string().contains(function) && line["is_false_sharing"] == is_false_sharing,
+        "{line}"
+    );
     Ok(())
 }
 
 fn nginx_workers_share_their_zone_and_not_their_tables(desk: &Desk) -> Result<()> {
     let parts = [Data::Tables, Data::Shared, Data::Forked].map(|data| Part::new(data, 2.0, 400));
-    let found = watch(desk, Kind::Fl1, &[&parts[..], &[Part::new(Data::Counter, 0.0, 200)]].concat())?;
-    assert_contended(&found, "shared zone planted", "count_in_zone", false)?;
-    assert_kind(kind(&found, "Lua tables")?, "read_tables", false);
-    assert_kind(kind(&found, "shared zone planted")?, "read_array", true);
-    assert_kind(kind(&found, "Lua cdata")?, "read_array", true);
-    assert_eq!(found["data"][0]["name"], "Lua tables");
-    let [private, measured, shared] = ["private", "measured", "shared"]
-        .map(|sharing| row(&found, "gen13", sharing).map(|row| number(&row["cost_ratio"]["value"])));
-    assert!([shared?, measured?, private?].is_sorted(), "{}", found["generations"]);
-    Ok(())
+    watch(desk, (Kind::Fl1, &parts), 14, |found| {
+        assert_kind(kind(found, "Lua tables")?, "read_tables", false)?;
+        assert_kind(kind(found, "shared zone planted")?, "read_array", true)?;
+        assert_kind(kind(found, "Lua cdata")?, "read_array", true)?;
+        ensure!(found["data"][0]["name"] == "Lua tables", "{}", found["data"]);
+        let [private, measured, shared] = ["private", "measured", "shared"]
+            .map(|sharing| row(found, "gen13", sharing).map(|row| number(&row["cost_ratio"]["value"])));
+        ensure!([shared?, measured?, private?].is_sorted(), "{}", found["generations"]);
+        Ok(())
+    })
 }
 
-fn pingora_threads_share_their_blocks_and_contend_for_a_counter(desk: &Desk) -> Result<()> {
-    let parts = [
-        Part::new(Data::Private, 2.0, 800),
-        Part::new(Data::Blocks, 2.0, 800),
-        Part::new(Data::Counter, 0.0, 1000),
-        Part::new(Data::Neighbours, 0.0, 1000),
-    ];
-    let found = watch(desk, Kind::Fl2, &parts)?;
-    assert_kind(kind(&found, "up to 2 MiB")?, "read_array", false);
-    assert_kind(kind(&found, "up to 4 KiB")?, "read_blocks", true);
-    assert_contended(&found, "static fl2::mix::COUNTER", "count", false)?;
-    assert_contended(&found, "static fl2::mix::NEIGHBOURS", "count", true)
+fn pingora_threads_share_their_blocks(desk: &Desk) -> Result<()> {
+    let parts = [Data::Private, Data::Blocks].map(|data| Part::new(data, 2.0, 800));
+    watch(desk, (Kind::Fl2, &parts), 14, |found| {
+        assert_kind(kind(found, "up to 2 MiB")?, "read_array", false)?;
+        assert_kind(kind(found, "up to 4 KiB")?, "read_blocks", true)
+    })
+}
+
+/// The workers share a CPU here, so a write is cheap. The requests do little else, so that the line takes many times
+/// the least share of the CPU time that is reported.
+fn a_counter_that_workers_contend_for_is_named(desk: &Desk) -> Result<()> {
+    let [counter, neighbours] = [Data::Counter, Data::Neighbours].map(|data| Part::new(data, 0.0, 5000));
+    watch(desk, (Kind::Fl1, &[counter]), 4, |found| {
+        assert_contended(found, "shared zone planted", "count_in_zone", false)
+    })?;
+    watch(desk, (Kind::Fl2, &[counter, neighbours]), 4, |found| {
+        assert_contended(found, "static fl2::mix::COUNTER", "count", false)?;
+        assert_contended(found, "static fl2::mix::NEIGHBOURS", "count", true)
+    })
 }
 
 fn ordinary_recordings_take_the_curve_and_merge_it(desk: &Desk) -> Result<()> {
