@@ -18,6 +18,9 @@ const BUDGET_SHARE: f64 = 0.5;
 const FLOOR_RATE: f64 = 0.002;
 /// The hooks come out after this many windows in a row over their limit, so that a brief spell does not end them.
 const WINDOWS_OVER_LIMIT: u32 = 3;
+/// The hook on reads gets no such grace at this many times the limit, which is the whole budget. A busy proxy makes
+/// it that dear for good, and a short recording could never pay for the wait.
+const READS_OUT_AT_ONCE: f64 = 1.0 / BUDGET_SHARE;
 /// They are tried again after this many windows, since their cost can't be known while they are out.
 const WINDOWS_OF_REST: u32 = 60;
 
@@ -31,12 +34,15 @@ enum Pace {
 impl Pace {
     const FRESH: Pace = Pace::Watching { windows_over_limit: 0 };
 
-    /// The pace after a window in which the hooks cost `cost_rate`, and the budget earned `income`.
-    fn next(self, cost_rate: f64, income: f64) -> Pace {
+    /// The pace after a window in which the hooks cost `cost_rate`, and the budget earned `income`. They come out
+    /// at once if they cost over `out_at_once` times their limit.
+    fn next(self, cost_rate: f64, income: f64, out_at_once: f64) -> Pace {
         let limit = (BUDGET_SHARE * income).max(FLOOR_RATE);
         match self {
             Pace::Watching { .. } if cost_rate <= limit => Pace::FRESH,
-            Pace::Watching { windows_over_limit } if windows_over_limit + 1 < WINDOWS_OVER_LIMIT => {
+            Pace::Watching { windows_over_limit }
+                if windows_over_limit + 1 < WINDOWS_OVER_LIMIT && cost_rate <= out_at_once * limit =>
+            {
                 Pace::Watching { windows_over_limit: windows_over_limit + 1 }
             }
             Pace::Watching { .. } => Pace::Resting { windows: 0, cost_rate },
@@ -53,6 +59,8 @@ pub struct PacedHooks {
     attach: fn(&Programs) -> Result<Vec<Link>>,
     links: Vec<Link>,
     pace: Pace,
+    /// The multiple of their limit at which the hooks come out after one window.
+    out_at_once: f64,
     /// When the hooks last went in.
     pub since_ns: u64,
     /// How many times larger the budget would have had to be, if the hooks have ever come out.
@@ -60,18 +68,23 @@ pub struct PacedHooks {
 }
 
 impl PacedHooks {
-    fn start(programs: &Programs, attach: fn(&Programs) -> Result<Vec<Link>>) -> Result<PacedHooks> {
+    fn start(
+        programs: &Programs,
+        attach: fn(&Programs) -> Result<Vec<Link>>,
+        out_at_once: f64,
+    ) -> Result<PacedHooks> {
         Ok(PacedHooks {
             attach,
             links: attach(programs)?,
             pace: Pace::FRESH,
+            out_at_once,
             since_ns: now_ns(),
             shortfall: None,
         })
     }
 
     fn keep_within_budget(&mut self, programs: &Programs, cost_rate: f64, income: f64) {
-        self.pace = self.pace.next(cost_rate, income);
+        self.pace = self.pace.next(cost_rate, income, self.out_at_once);
         match (self.pace, self.links.is_empty()) {
             (Pace::Resting { cost_rate, .. }, false) => {
                 self.links.clear();
@@ -95,8 +108,10 @@ pub struct StallWatch {
 
 impl StallWatch {
     pub fn start(programs: &Programs, has_tasks: bool) -> Result<StallWatch> {
-        let reads = has_tasks.then(|| PacedHooks::start(programs, Programs::hook_task_reads)).transpose()?;
-        Ok(StallWatch { turns: PacedHooks::start(programs, Programs::hook_turns)?, reads })
+        let reads = has_tasks
+            .then(|| PacedHooks::start(programs, Programs::hook_task_reads, READS_OUT_AT_ONCE))
+            .transpose()?;
+        Ok(StallWatch { turns: PacedHooks::start(programs, Programs::hook_turns, f64::INFINITY)?, reads })
     }
 
     /// Starts watching a process that has one worker, which is its main thread. The threads of an async runtime
@@ -133,16 +148,18 @@ mod tests {
     use super::*;
 
     /// The number of windows for which the hooks are in, of 120 at this cost and income.
-    fn windows_watched(cost_rate: f64, income: f64) -> usize {
-        let next = |pace: &Pace| Some(pace.next(cost_rate, income));
+    fn windows_watched(cost_rate: f64, income: f64, out_at_once: f64) -> usize {
+        let next = |pace: &Pace| Some(pace.next(cost_rate, income, out_at_once));
         let paces = std::iter::successors(Some(Pace::FRESH), next).take(120);
         paces.filter(|pace| matches!(pace, Pace::Watching { .. })).count()
     }
 
     #[test]
     fn the_hooks_rest_only_where_they_would_break_the_budget() {
-        assert_eq!([windows_watched(0.004, 0.01), windows_watched(0.001, 0.0)], [120, 120]);
-        assert_eq!(windows_watched(0.05, 0.01), 6);
-        assert_eq!(Pace::Resting { windows: 0, cost_rate: 0.05 }.next(0.0, 0.2), Pace::FRESH);
+        let cases = [(0.004, 0.01), (0.001, 0.0), (0.008, 0.01), (0.05, 0.01)];
+        let watched =
+            |out_at_once| cases.map(|(cost_rate, income)| windows_watched(cost_rate, income, out_at_once));
+        assert_eq!([f64::INFINITY, READS_OUT_AT_ONCE].map(watched), [[120, 120, 6, 6], [120, 120, 6, 2]]);
+        assert_eq!(Pace::Resting { windows: 0, cost_rate: 0.05 }.next(0.0, 0.2, f64::INFINITY), Pace::FRESH);
     }
 }

@@ -157,7 +157,7 @@ pub fn by_twins(bench: &mut Bench) -> Result<()> {
         let twins = Twins::start(kind, 1, &bench.dir)?;
         let found =
             twins.ratios(CHEAPEST, 10, SECONDS, |twin| watch(bench, Tool::Default, kind, twin, SECONDS))?;
-        bench.verdicts.interval(&format!("{}, the default mode", kind.name()), &found, Some(1.02));
+        bench.verdicts.interval(&format!("{}, the default mode", kind.name()), &found, Some(1.01));
     }
     Ok(())
 }
