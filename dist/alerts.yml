@@ -55,6 +55,14 @@ groups:
         annotations:
           summary: "The agent on {{ $labels.instance }} costs over twice its budget. Take out any -F, -c or -e."
 
+      # The check begins afresh with each recording, and needs some requests before it can fail.
+      - alert: CachelensUnreliable
+        expr: avg_over_time(cachelens_accounting_discrepancies[15m]) > 0.5
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "The figures by route on {{ $labels.instance }} are unreliable. `cachelens report` on its recordings says why."
+
       - alert: CachelensLosingData
         expr: rate(cachelens_losses_total{kind=~"ring-full|request-table-full|process-table-full|process-not-probed|route-unreadable"}[15m]) > 0
         for: 30m

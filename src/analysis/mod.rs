@@ -50,6 +50,7 @@ pub use peers::SlowPeer;
 pub use pool::Pool;
 pub use profile::{Filter, Profile, Trace, Weight};
 pub use recording::RecordingReport;
+pub use reliability::Counts;
 pub use report::{Report, ReportBuilder};
 pub use stall::{StallReport, WorstStalls};
 pub use workers::Worker;

@@ -8,7 +8,7 @@ use super::breakdown::{Classifier, MOSTLY_PROBED, Work};
 use super::sentence::serialize_as_display;
 use super::statistics::ratio;
 use crate::model::units::percent;
-use crate::model::{Accounting, Loss, Quantity, Recording, RouteTotals, Sample, Totals, Witness};
+use crate::model::{Accounting, Loss, Quantity, Recording, Sample, Totals, Witness};
 use crate::profiles::Profiles;
 use std::fmt;
 
@@ -111,35 +111,60 @@ impl SampledShares {
     }
 }
 
-fn in_counts(witness: Witness, totals: &Totals, has_streams: bool) -> [Option<Discrepancy>; 4] {
-    let sum = |count: fn(&RouteTotals) -> u64| totals.routes.values().map(count).fold(0, u64::saturating_add);
-    let ended = sum(|route| route.times.requests);
-    let seen =
-        sum(|route| route.times.untimed.saturating_add(route.outlasted.requests)).saturating_add(ended);
-    let begun = seen.saturating_add(witness.cut_off);
-    let falls_short = |found: u64, expected: u64, share: f64| {
-        expected >= MIN_COUNT && (found as f64) < share * expected as f64
-    };
-    let lost = |loss| totals.losses.get(&loss).copied().unwrap_or(0);
-    // The requests in flight as the probes go in have no start. They are about as many as are cut off at the end.
-    let at_edges = witness.cut_off.saturating_add(sum(|route| route.outlasted.requests)).saturating_mul(3);
-    let unpaired = lost(Loss::NoStart).saturating_add(lost(Loss::NoEnd));
-    let (sent, turns) = (witness.request_lines, witness.encrypted_turns);
-    // A stream that is passed on unread may well be HTTP, so the sockets are then no witness.
-    let missed = (falls_short(begun, sent, MIN_SHARE_OF_PLAIN)
-        .then_some(Discrepancy::MissedRequests { seen, sent }))
-    .or(falls_short(begun, turns, MIN_SHARE_OF_ENCRYPTED)
-        .then_some(Discrepancy::MissedEncrypted { seen, turns }));
-    let differing = ratio(witness.samples_differing as f64, witness.samples_compared as f64);
-    [
-        missed.filter(|_| !has_streams),
-        (unpaired.saturating_sub(at_edges) > MIN_COUNT.max(ended / 4))
-            .then_some(Discrepancy::Unpaired { seen: ended, unpaired }),
-        (witness.every_request_hits.filter(|&hits| falls_short(hits, ended, MIN_SHARE_OF_HITS)))
-            .map(|hits| Discrepancy::SilentProbe { seen: ended, hits }),
-        (differing.filter(|&share| witness.samples_compared >= MIN_COUNT && share > MAX_DIFFERING_SHARE))
-            .map(|share| Discrepancy::WrongRequests { share }),
-    ]
+/// The accounting's counts of requests beside its witnesses'. They add up over windows, so the agent can check a
+/// recording as it goes without keeping it.
+#[derive(Default)]
+pub struct Counts {
+    witness: Option<Witness>,
+    ended: u64,
+    untimed: u64,
+    outlasted: u64,
+    /// The requests that had only a start or only an end.
+    unpaired: u64,
+    /// Whether the proxy passes streams on unread. They may well be HTTP, so the sockets are then no witness.
+    pub has_streams: bool,
+}
+
+impl Counts {
+    /// Adds some windows' totals, and what the witnesses saw in them.
+    pub fn add(&mut self, witness: Option<Witness>, totals: &Totals) {
+        self.witness = self.witness.into_iter().chain(witness).reduce(Witness::plus);
+        for route in totals.routes.values() {
+            self.ended = self.ended.saturating_add(route.times.requests);
+            self.untimed = self.untimed.saturating_add(route.times.untimed);
+            self.outlasted = self.outlasted.saturating_add(route.outlasted.requests);
+        }
+        let lost = [Loss::NoStart, Loss::NoEnd].iter().filter_map(|loss| totals.losses.get(loss).copied());
+        self.unpaired = lost.fold(self.unpaired, u64::saturating_add);
+    }
+
+    /// Returns `None` if there has been no witness.
+    pub fn discrepancies(&self) -> Option<Vec<Discrepancy>> {
+        let (witness, &Counts { ended, untimed, outlasted, unpaired, .. }) = (self.witness?, self);
+        let seen = ended.saturating_add(untimed).saturating_add(outlasted);
+        let begun = seen.saturating_add(witness.cut_off);
+        let falls_short = |found: u64, expected: u64, share: f64| {
+            expected >= MIN_COUNT && (found as f64) < share * expected as f64
+        };
+        // The requests in flight as the probes go in have no start. They are about as many as are cut off at the end.
+        let at_edges = witness.cut_off.saturating_add(outlasted).saturating_mul(3);
+        let (sent, turns) = (witness.request_lines, witness.encrypted_turns);
+        let missed = (falls_short(begun, sent, MIN_SHARE_OF_PLAIN)
+            .then_some(Discrepancy::MissedRequests { seen, sent }))
+        .or(falls_short(begun, turns, MIN_SHARE_OF_ENCRYPTED)
+            .then_some(Discrepancy::MissedEncrypted { seen, turns }));
+        let differing = ratio(witness.samples_differing as f64, witness.samples_compared as f64);
+        let found = [
+            missed.filter(|_| !self.has_streams),
+            (unpaired.saturating_sub(at_edges) > MIN_COUNT.max(ended / 4))
+                .then_some(Discrepancy::Unpaired { seen: ended, unpaired }),
+            (witness.every_request_hits.filter(|&hits| falls_short(hits, ended, MIN_SHARE_OF_HITS)))
+                .map(|hits| Discrepancy::SilentProbe { seen: ended, hits }),
+            (differing.filter(|&share| witness.samples_compared >= MIN_COUNT && share > MAX_DIFFERING_SHARE))
+                .map(|share| Discrepancy::WrongRequests { share }),
+        ];
+        Some(found.into_iter().flatten().collect())
+    }
 }
 
 fn in_time(recording: &Recording, totals: &Totals, sampled: &SampledShares) -> Option<Discrepancy> {
@@ -170,10 +195,9 @@ pub fn discrepancies(
     let witness = recording.windows.iter().filter_map(|window| window.witness).reduce(Witness::plus)?;
     recording.meta.proxy.as_ref()?;
     let sampled = SampledShares::of(recording, profiles);
-    let found = in_counts(witness, totals, sampled.has_streams)
-        .into_iter()
-        .chain([in_time(recording, totals, &sampled)]);
-    Some(found.flatten().collect())
+    let mut counts = Counts { has_streams: sampled.has_streams, ..Counts::default() };
+    counts.add(Some(witness), totals);
+    Some(counts.discrepancies()?.into_iter().chain(in_time(recording, totals, &sampled)).collect())
 }
 
 #[cfg(test)]

@@ -159,11 +159,8 @@ impl Agent<'_> {
                 Step::Ended => return Ok(()),
             };
             route_names.extend(batch.routes.iter().cloned());
-            self.shared.update(|metrics| {
-                metrics.describe(recorder.meta());
-                batch.windows.iter().for_each(|window| metrics.add(window, &route_names, Instant::now()));
-                batch.retired_routes.iter().for_each(|&route| metrics.end_route(&route_names[route]));
-            });
+            self.shared
+                .update(|metrics| metrics.add_batch(&batch, recorder.meta(), &route_names, Instant::now()));
             writer.write(&batch)?;
             writer.keep()?;
             feedback.iter_mut().for_each(|feedback| feedback.review(&batch, &mut recorder));

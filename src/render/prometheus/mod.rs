@@ -6,10 +6,12 @@ mod curve;
 mod exposition;
 
 use super::printable;
-use crate::analysis::Sensitivity;
+use crate::analysis::{Counts, Sensitivity};
 use crate::cost::metrics::RATIOS;
 use crate::cost::{Failures, Ratios};
-use crate::model::{EventUse, Loss, Meta, Quantity, RouteTotals, Totals, Window};
+use crate::model::{
+    Batch, EventUse, Loss, Meta, Quantity, RouteTotals, STREAM_ROUTE, Sample, Totals, Window,
+};
 use exposition::{Exposition, TimeHistogram};
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -90,6 +92,8 @@ pub struct Metrics {
     pub sensitivity: Option<Sensitivity>,
     max_routes: usize,
     meta: Meta,
+    /// The current recording's counts, for the check of its accounting.
+    counts: Counts,
     routes: BTreeMap<String, Route>,
     losses: BTreeMap<Loss, u64>,
     dropped_samples: u64,
@@ -106,18 +110,25 @@ impl Metrics {
         Metrics { max_routes, ..Metrics::default() }
     }
 
-    /// Takes the current recording's metadata, and counts its start-up cost if the recording is new.
-    pub fn describe(&mut self, meta: &Meta) {
+    /// Adds a batch of the recording that has this metadata. `route_names` are indexed by its route ids.
+    pub fn add_batch(&mut self, batch: &Batch, meta: &Meta, route_names: &[String], now: Instant) {
         if self.meta.id != meta.id {
             self.startup_ns += meta.startup_cpu_ns.unwrap_or(0) as f64;
+            self.counts = Counts::default();
         }
         self.meta = meta.clone();
+        let is_of_stream = |sample: &Sample| sample.route.is_some_and(|id| route_names[id] == STREAM_ROUTE);
+        self.counts.has_streams |= batch.samples.iter().any(is_of_stream);
+        batch.windows.iter().for_each(|window| self.add(window, route_names, now));
+        // A retired route's series end, which makes room for another's.
+        for &route in &batch.retired_routes {
+            self.routes.remove(&printable(&route_names[route]));
+        }
     }
 
-    /// Adds one window. `route_names`, indexed by route id, belong to the recording last passed to
-    /// `describe`.
-    pub fn add(&mut self, window: &Window, route_names: &[String], now: Instant) {
+    fn add(&mut self, window: &Window, route_names: &[String], now: Instant) {
         let totals = Totals::of_windows(&self.meta, route_names, [window]);
+        self.counts.add(window.witness, &totals);
         for (name, added) in &totals.routes {
             let name = printable(name);
             let named_routes = self.routes.len() - usize::from(self.routes.contains_key(OVERFLOW_ROUTE));
@@ -133,11 +144,7 @@ impl Metrics {
         self.overhead_ns += totals.quantities.overhead_ns().unwrap_or(0.0);
     }
 
-    /// Ends a route's series, which makes room for another's. If the route comes back, its counters start from zero.
-    pub fn end_route(&mut self, name: &str) {
-        self.routes.remove(&printable(name));
-    }
-
+    /// If a route comes back after this, its counters start from zero.
     pub fn end_routes_quiet_for(&mut self, time: Duration, now: Instant) {
         self.routes.retain(|_, route| route.last_seen.is_some_and(|seen| now - seen < time));
     }
@@ -203,6 +210,11 @@ impl Metrics {
     fn write_requests(&self, out: &mut Exposition) {
         let routes = &self.routes;
         out.family("routes", "Routes with series of their own.").sample(&[], routes.len() as f64);
+        let help = "The checks of its counts that the current recording fails. Above 0, the figures by route are unreliable.";
+        out.family("accounting_discrepancies", help);
+        if let Some(found) = self.counts.discrepancies().filter(|_| self.meta.proxy.is_some()) {
+            out.sample(&[], found.len() as f64);
+        }
         out.family("probed_seconds_total", "The time for which requests were probed.")
             .sample(&[], self.probed_ns / 1e9);
         let help = "Requests that began while the probes were in. Over probed_seconds_total, it is the proxy's rate.";
@@ -269,7 +281,7 @@ impl Metrics {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{Histogram, RouteId, RouteWindow, Statuses};
+    use crate::model::{Histogram, RouteId, RouteWindow, Statuses, Witness};
 
     #[test]
     fn failures_are_counted_and_unread_statuses_have_no_series() {
@@ -285,6 +297,25 @@ mod tests {
         let text = metrics.text();
         assert!(text.contains(r#"failed_requests_total{route="/read",kind="errors_5xx"} 3"#), "{text}");
         assert!(!text.contains(r#"{route="/unread",kind="errors"#), "{text}");
+    }
+
+    #[test]
+    fn missed_requests_add_up_to_a_discrepancy_until_the_next_recording() {
+        let window = Window {
+            routes: [(RouteId(0), RouteWindow { requests: 10, ..RouteWindow::default() })].into(),
+            witness: Some(Witness { request_lines: 30, ..Witness::default() }),
+            ..Window::default()
+        };
+        let (batch, mut metrics) = (Batch { windows: vec![window], ..Batch::default() }, Metrics::new(1));
+        let found = [("first", Some("any")), ("first", Some("any")), ("next", Some("any")), ("next", None)]
+            .map(|(id, proxy)| {
+                let meta = Meta { id: id.into(), proxy: proxy.map(Into::into), ..Meta::default() };
+                metrics.add_batch(&batch, &meta, &["/a".into()], Instant::now());
+                let text = metrics.text();
+                text.lines()
+                    .find_map(|line| line.strip_prefix("cachelens_accounting_discrepancies ")?.parse().ok())
+            });
+        assert_eq!(found, [Some(0), Some(1), Some(0), None::<u32>]);
     }
 
     #[test]
