@@ -20,6 +20,7 @@ const RUNS: usize = 5;
 pub const CHECKS: &[Check] = &[
     ("nginx-cpu", requests::nginx),
     ("pingora-cpu", requests::pingora),
+    ("unmixed-cpu", requests::unmixed),
     ("shipped-cpu", requests::shipped),
     ("nginx-sizes", sensitivity::sizes::nginx),
     ("pingora-sizes", sensitivity::sizes::pingora),
