@@ -11,12 +11,12 @@ const COLUMNS: [(&str, &str, &str); 4] = [
     ("FL1", "nginx", "gen13"),
     ("FL2", "pingora", "gen13"),
 ];
-/// Each row has its name as published, and the place of its figure at a utilisation. Cloudflare does not say which
+/// Each row has its name as published, and the key of its figure at a utilisation. Cloudflare does not say which
 /// percentile its latency is.
 const ROWS: [(&str, f64, &str); 3] = [
-    ("throughput", 0.85, "/requests_per_second/value"),
-    ("latency at low utilisation", 0.3, "/p50_ns/value"),
-    ("latency at high utilisation", 0.85, "/p50_ns/value"),
+    ("throughput", 0.85, "requests_per_second"),
+    ("latency at low utilisation", 0.3, "p50_ns"),
+    ("latency at high utilisation", 0.85, "p50_ns"),
 ];
 
 fn items(list: &Value) -> impl Iterator<Item = &Value> {
@@ -30,32 +30,38 @@ fn answer<'r>(report: &'r Value, proxy: &str, generation: &str) -> Option<&'r Va
         .find(|row| row["name"] == generation && items(&row["load"]).next().is_some())
 }
 
-fn at_load(row: &Value, utilisation: f64, pointer: &str) -> Option<f64> {
-    items(&row["load"]).find(|point| point["utilisation"] == utilisation)?.pointer(pointer)?.as_f64()
+/// `part` is `value`, or an end of its interval: `low` or `high`.
+fn at_load(row: &Value, utilisation: f64, key: &str, part: &str) -> Option<f64> {
+    items(&row["load"]).find(|point| point["utilisation"] == utilisation)?[key][part].as_f64()
 }
 
 fn print_row(name: &str, cells: impl Iterator<Item = String>) {
-    println!("  {name:<40}{}", cells.map(|cell| format!("{cell:>14}")).collect::<String>());
+    println!("  {name:<30}{}", cells.map(|cell| format!("{cell:>17}")).collect::<String>());
 }
 
 /// Prints the table from the JSON of a report on both stand-ins.
 pub fn print(report: &Value) -> Result<()> {
     let base =
         answer(report, COLUMNS[0].1, BASELINE).context("the NGINX stand-in has no projection under load")?;
-    let print_projected = |name: &str, figure: &dyn Fn(&Value) -> Option<f64>| {
-        let change = |(_, proxy, generation)| {
-            Some(100.0 * (figure(answer(report, proxy, generation)?)? / figure(base)? - 1.0))
+    let print_projected = |name: &str, figure: &dyn Fn(&Value, &str) -> Option<f64>| {
+        let change = |(_, proxy, generation), part, part_of_base| {
+            let ratio = figure(answer(report, proxy, generation)?, part)? / figure(base, part_of_base)?;
+            Some(format!("{:+.0}%", 100.0 * (ratio - 1.0)))
         };
-        let cells = COLUMNS
-            .into_iter()
-            .map(change)
-            .map(|change| change.map_or("n/a".into(), |change| format!("{change:+.0}%")));
-        print_row(&format!("{name}, projected"), cells);
+        let range = |column| {
+            Some(format!("{} to {}", change(column, "low", "high")?, change(column, "high", "low")?))
+        };
+        let print_cells = |name, cells: [Option<String>; 4]| {
+            print_row(name, cells.into_iter().map(|cell| cell.unwrap_or("n/a".into())));
+        };
+        println!("  {name}");
+        print_cells("  projected", COLUMNS.map(|column| change(column, "value", "value")));
+        print_cells("  the intervals allow", COLUMNS.map(range));
     };
     print_row("against FL1 on Gen 12", COLUMNS.iter().map(|(stand_in, ..)| stand_in.to_string()));
     print_row("", COLUMNS.iter().map(|(.., generation)| generation.to_string()));
-    for (name, utilisation, pointer) in ROWS {
-        print_projected(name, &|row| at_load(row, utilisation, pointer));
+    for (name, utilisation, key) in ROWS {
+        print_projected(name, &|row, part| at_load(row, utilisation, key, part));
         let published = |(stand_in, _, generation): (&str, &str, &str)| {
             let is_it = |entry: &&Value| {
                 entry["generation"] == generation
@@ -71,11 +77,13 @@ pub fn print(report: &Value) -> Result<()> {
         };
         print_row("  published", COLUMNS.into_iter().map(published));
     }
-    let per_watt = |row: &Value| Some(at_load(row, ROWS[0].1, ROWS[0].2)? / row["watts"].as_f64()?);
+    let per_watt =
+        |row: &Value, part: &str| Some(at_load(row, ROWS[0].1, ROWS[0].2, part)? / row["watts"].as_f64()?);
     print_projected("throughput per watt", &per_watt);
     println!(
         "  The projections are of the lab's stand-ins, at equal clock and IPC, and their latency is the median. The published\n  \
-         figures are of Cloudflare's own proxies, on real hosts. Nothing is fitted to them. report.html has the intervals."
+         figures are of Cloudflare's own proxies, on real hosts. Nothing is fitted to them. A range sets the opposite ends\n  \
+         of two intervals against each other. Where it is wide, expect another run to give another figure."
     );
     Ok(())
 }
