@@ -27,16 +27,22 @@ fn watch(
     seconds: u32,
     check: impl Fn(&Value) -> Result<()>,
 ) -> Result<()> {
+    const MOST_RECORDINGS: u32 = 3;
     let server = Setup::with_mix(kind, 2, Cpus::Last, parts).start()?;
     let _load = Load::start(&server, Part::ROUTE, 240)?;
     let (folder, pid) = (kind.name(), server.pid());
     std::fs::create_dir(desk.path(folder))?;
-    let attempt = |run: u32| {
+    let pool_another = |run: u32| {
         let flags = format!("--method watch --max-overhead off -d {seconds}s -p {pid}");
         desk.run(&format!("sensitivity {flags} -o {folder}/{run}.clens"))?;
-        check(&desk.json(&format!("report --json {folder}"))?["groups"][0]["sensitivity"])
+        anyhow::Ok(desk.json(&format!("report --json {folder}"))?["groups"][0]["sensitivity"].take())
     };
-    attempt(1).or_else(|_| attempt(2)).or_else(|_| attempt(3))
+    for run in 1..MOST_RECORDINGS {
+        if check(&pool_another(run)?).is_ok() {
+            return Ok(());
+        }
+    }
+    check(&pool_another(MOST_RECORDINGS)?)
 }
 
 /// The largest kind of data whose name has these words.
