@@ -72,6 +72,12 @@ fn size_of_block(header: u64) -> Option<u64> {
     Some(header & !FLAGS).filter(|size| POSSIBLE_SIZES.contains(size))
 }
 
+/// The address and the value of each word in `bytes`, which were read from `start`.
+fn words_from(start: u64, bytes: &[u8]) -> impl DoubleEndedIterator<Item = (u64, u64)> {
+    let words = bytes.chunks_exact(WORD_BYTES as usize).enumerate();
+    words.map(move |(index, word)| (start + index as u64 * WORD_BYTES, bytemuck::pod_read_unaligned(word)))
+}
+
 impl Heap<'_> {
     fn word(self, address: u64) -> Option<u64> {
         self.resident.run_at(address)?;
@@ -122,16 +128,29 @@ impl Heap<'_> {
         true
     }
 
+    /// Whether the word at `at` only seems to head a large block. A short text reads as a size of megabytes, and in a
+    /// dense heap such a leap often lands on a true header. The text's small neighbours then lie inside the block.
+    fn is_among_small_blocks(self, at: u64, header: u64) -> bool {
+        let start = at + WORD_BYTES;
+        let is_doubtful = header >= NEAR_BYTES
+            && self.format_if_mapped(at, header).is_none()
+            && self.resident.run_at(start).is_some_and(|run| start + PAGE_BYTES <= run.end);
+        let Some(first_page) = is_doubtful.then(|| self.memory.read(start, PAGE_BYTES)).flatten() else {
+            return false;
+        };
+        words_from(start, &first_page)
+            .any(|(at, word)| word < PAGE_BYTES && self.block_after(at, word).is_some())
+    }
+
     /// Searches `within`, from its end backwards, for the header of the block that holds `address`.
     fn search(self, within: Range<u64>, address: u64) -> Option<Block> {
         let (mut end, mut piece_bytes, mut false_headers) = (within.end, PAGE_BYTES, 0);
         while end > within.start {
             let start = end.saturating_sub(piece_bytes).max(within.start);
             let piece = self.memory.read(start, end - start)?;
-            for (index, word) in piece.chunks_exact(WORD_BYTES as usize).enumerate().rev() {
-                let (at, header) = (start + index as u64 * WORD_BYTES, bytemuck::pod_read_unaligned(word));
+            for (at, header) in words_from(start, &piece).rev() {
                 if size_of_block(header).is_some_and(|size| at + size > address) {
-                    match self.block_after(at, header) {
+                    match self.block_after(at, header).filter(|_| !self.is_among_small_blocks(at, header)) {
                         None if false_headers < MAX_FALSE_HEADERS => false_headers += 1,
                         found => return found,
                     }
@@ -191,10 +210,26 @@ mod tests {
     use crate::target::resident;
 
     #[test]
+    fn a_text_that_reads_as_a_size_is_no_header() {
+        // Each block is in Lea's format and has five words. The first holds a text that reads as 3 MiB.
+        let header = 5 * WORD_BYTES + IN_USE_OR_MAPPED + PREVIOUS_IN_USE;
+        let (mut words, text) = ([header, 0, 0, 0, 0].repeat(100_000), u64::from_le_bytes(*b"300\0\0\0\0\0"));
+        words[2] = text;
+        assert_eq!(words[2 + (text / WORD_BYTES) as usize], header, "that far on, there is a true header");
+
+        let start = std::hint::black_box(&words).as_ptr() as u64;
+        let (memory, resident) = (Memory::open(Pid::own()), resident::list(Pid::own()).unwrap());
+        let heap = Heap { memory: &memory, resident: &resident };
+        let found = BlockFinder::default().block_at(heap, start + 3 * WORD_BYTES);
+        assert_eq!(found.map(|block| block.addresses), Some(start + WORD_BYTES..start + 5 * WORD_BYTES));
+    }
+
+    #[test]
     fn nearly_every_block_of_glibc_is_found_from_inside_it_and_none_wrongly() {
         let mut random = fastrand::Rng::with_seed(1);
         let mut fill = |bytes: usize| Vec::from_iter((0..bytes).map(|_| random.alphabetic() as u8));
-        let sizes = [24, 100, 1000, 50_000].repeat(50).into_iter().chain([3 << 20, 64]);
+        // The last blocks are followed by the search's own buffers, so it takes several large ones to confirm one.
+        let sizes = [24, 100, 1000, 50_000].repeat(50).into_iter().chain([3 << 20; CONFIRMING_HEADERS + 2]);
         let blocks: Vec<Vec<u8>> = sizes.map(&mut fill).collect();
         let (memory, resident) = (Memory::open(Pid::own()), resident::list(Pid::own()).unwrap());
         let (heap, mut finder) = (Heap { memory: &memory, resident: &resident }, BlockFinder::default());
