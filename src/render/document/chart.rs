@@ -68,10 +68,11 @@ impl Axis {
         self
     }
 
-    /// Labels round numbers: even steps of them on a linear axis, and 1, 2 and 5 in each decade on a logarithmic one.
+    /// Labels 1, 2 and 5 in each decade of a logarithmic axis. A linear axis gets even steps of round numbers, and so
+    /// does a logarithmic one that spans under a decade, which could have too few of those to be read.
     pub fn with_round_ticks(self, label: impl Fn(f64) -> String) -> Axis {
         let (min, step) = (self.min, round_step(self.max - self.min));
-        if self.is_logarithmic {
+        if self.is_logarithmic && self.max >= 10.0 * min {
             self.with_ticks(
                 (0..20).flat_map(|power| ROUND_DIGITS.map(|digit| digit * 10f64.powi(power))),
                 label,
@@ -173,5 +174,18 @@ mod tests {
             [0.0, 0.0, 50.0, 100.0]
         );
         assert!(Axis::logarithmic([2.0, 2.0].into_iter()).is_none());
+    }
+
+    #[test]
+    fn an_axis_of_any_span_has_three_labels_or_more() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..1000 {
+            let min = 10f64.powf(9.0 * random.f64());
+            let max = min * 10f64.powf(0.01 + 3.0 * random.f64().powi(2));
+            for axis in [Axis::linear(min, max), Axis::logarithmic([min, max].into_iter()).unwrap()] {
+                let labels = axis.with_round_ticks(|value| value.to_string()).ticks.len();
+                assert!(labels >= 2, "{labels} from {min} to {max}");
+            }
+        }
     }
 }
