@@ -16,20 +16,25 @@ crate::scenarios! {
     lto_is_exact: [Root, Nginx, H2load, NginxBuilds],
     musl_is_exact_and_its_stacks_are_whole: [Root, Nginx, NginxBuilds],
     openresty_with_a_static_luajit_is_exact_and_named: [Root, Nginx, H2load, NginxBuilds],
-    streams_have_a_row_of_their_own: [Root, Nginx, H2load, StreamModule, X86, Speed],
+    streams_have_a_row_of_their_own: [Root, Nginx, Compiler, StreamModule, X86, Speed],
     quic_has_a_row_of_its_own: [Root, Nginx, H2load, NginxBuilds, SocketHooks],
 }
 
 /// The flags for each way of following requests.
 const BOTH_WAYS: [&str; 2] = ["", "--uprobes"];
 
-/// A build with no Lua, into which `compiler`'s build of the planted faults is loaded.
-fn with_planted_faults(desk: &Desk, program: &str, compiler: &str) -> Result<Setup> {
+/// The command that runs a program with `compiler`'s build of the planted faults loaded into it.
+fn planting_faults(desk: &Desk, compiler: &str) -> Result<Vec<String>> {
     Workload::compile(compiler, "preload", &[], &desk.path("preload.so"))?;
+    Ok(vec!["env".into(), format!("LD_PRELOAD={}", desk.path("preload.so").display())])
+}
+
+/// One of the builds with no Lua, with the planted faults.
+fn with_planted_faults(desk: &Desk, program: &str, compiler: &str) -> Result<Setup> {
     Ok(Setup {
         program: Some(other_build(program)),
         has_static_modules: true,
-        wrapper: vec!["env".into(), format!("LD_PRELOAD={}", desk.path("preload.so").display())],
+        wrapper: planting_faults(desk, compiler)?,
         ..secure(Kind::BareNginx)
     })
 }
@@ -106,15 +111,15 @@ fn openresty_with_a_static_luajit_is_exact_and_named(desk: &Desk) -> Result<()> 
     Ok(())
 }
 
-/// Checks that other work takes the first row, with this name, and leaves the cost of `/ping` near to what it is alone.
+/// Checks that other work takes the first row, with this name, and that `/ping` is charged none of its planted faults.
 fn is_set_apart(desk: &Desk, server: &Server, flags: &str, row: &str, work: impl Fn() + Sync) -> Result<()> {
-    let ping = || Load::with_pause(server, &[("/ping", 4)], 2, Some(1))?.finish().map(drop);
-    let mean_ns = |report| route(&report, "/ping").map(|found| number(&found["cpu_ns"]["mean"]));
-    let alone_ns = mean_ns(desk.watch(&server.pid(), flags, ping)?)?;
+    // A new worker takes faults of its own, as it first writes the pages that it has from the fork.
+    Load::run(server, &[("/ping", 4)], 1)?;
+    let faults_before = server.process.minor_faults();
     let report = desk.watch(&server.pid(), &format!("-F 499 {flags}"), || {
         std::thread::scope(|scope| {
             scope.spawn(&work);
-            ping()
+            Load::with_pause(server, &[("/ping", 4)], 2, Some(1))?.finish().map(drop)
         })
     })?;
     let (text, cpu) = (desk.run("report a.clens")?, &report["cpu"]);
@@ -122,18 +127,19 @@ fn is_set_apart(desk: &Desk, server: &Server, flags: &str, row: &str, work: impl
     ensure!(first_row.is_some_and(|line| line.contains(row)), "{flags}: {text}");
     ensure!(report["reliable"] == true, "{flags}: {text}");
     ensure!(number(&cpu["requests_ns"]) < 0.4 * number(&cpu["target_ns"]), "{flags}: {cpu}");
-    assert_faults(&report, "/ping", 0.0)?;
-    let beside_ns = mean_ns(report)?;
+
+    let planted = server.process.minor_faults() - faults_before;
     ensure!(
-        beside_ns < 2.0 * alone_ns,
-        "{flags}: {beside_ns} ns beside the other work, and {alone_ns} alone"
+        planted as f64 > number(&route(&report, "/ping")?["requests"]),
+        "only {planted} faults were planted"
     );
-    Ok(())
+    assert_faults(&report, "/ping", 0.0)
 }
 
 fn streams_have_a_row_of_their_own(desk: &Desk) -> Result<()> {
-    let stream = lab::free_address()?;
-    let server = Setup { stream: Some(stream), ..Setup::new(Kind::BareNginx, 1, Cpus::Last) }.start()?;
+    let (stream, wrapper) = (lab::free_address()?, planting_faults(desk, "clang")?);
+    let server =
+        Setup { stream: Some(stream), wrapper, ..Setup::new(Kind::BareNginx, 1, Cpus::Last) }.start()?;
     let download = || {
         drop(lab::output(Command::new("wrk").args([
             "-t1",

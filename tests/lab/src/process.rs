@@ -102,6 +102,16 @@ impl Running {
             .collect()
     }
 
+    /// The kernel's count of the family's minor page faults.
+    pub fn minor_faults(&self) -> u64 {
+        let of = |pid: u32| {
+            let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+            // The count is the eighth field after the name, which may itself have spaces and brackets.
+            stat.rsplit_once(')')?.1.split_whitespace().nth(7)?.parse::<u64>().ok()
+        };
+        self.family().into_iter().filter_map(of).sum()
+    }
+
     /// The scheduler's account of the family's CPU time.
     pub fn cpu_ns(&self) -> u64 {
         let of = |pid: u32| {
