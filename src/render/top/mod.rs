@@ -111,9 +111,14 @@ impl Row<'_> {
             let (cpu, wall) = (nanoseconds(outlasted.cpu_ns), nanoseconds(ns));
             format!("{} requests for {} outlasted a burst, having run for {cpu} of {wall}. A larger budget waits longer.", outlasted.requests, self.name)
         });
-        outlasted_note
-            .or_else(|| diagnosis(self.cost?, live.breakdown.culprits_of(self.name)))
-            .map(|text| printable(&text))
+        let timed_note = || {
+            let cost = self.cost?;
+            let long_queue = cost.queue_ns.filter(|&ns| ns > cost.wall_ns.mean);
+            let queue_note =
+                long_queue.map(|ns| format!(" It first queues in its socket for {}.", nanoseconds(ns)));
+            Some(diagnosis(cost, live.breakdown.culprits_of(self.name))? + &queue_note.unwrap_or_default())
+        };
+        outlasted_note.or_else(timed_note).map(|text| printable(&text))
     }
 }
 
@@ -151,9 +156,17 @@ impl Choices {
         rows
     }
 
-    /// Returns the index of the selected route in `rows`, or 0 if it is not there.
+    /// Returns the index in `rows` of the route that is explained below the table. Until the user picks one, that is
+    /// the first. But a quick route has a high p99 too if it queues behind a slow one, so in that order it is the route
+    /// that is slowest once its worker has read it.
     pub fn selected(&self, rows: &[Row]) -> usize {
-        rows.iter().position(|row| Some(row.name) == self.route.as_deref()).unwrap_or(0)
+        let picked = rows.iter().position(|row| Some(row.name) == self.route.as_deref());
+        let own_p99_ns = |&index: &usize| {
+            let row = &rows[index];
+            row.p99_lower_bound_ns().or(row.cost.map(|cost| cost.wall_ns.p99)).unwrap_or(0.0) as u64
+        };
+        let slowest = (0..rows.len()).rev().max_by_key(own_p99_ns).filter(|_| self.sort == Sort::P99);
+        picked.or(slowest).unwrap_or(0)
     }
 
     fn table(&self, live: &Live) -> Table {
@@ -255,10 +268,32 @@ pub fn plain(live: &Live, choices: &Choices) -> String {
         text += &table.to_string();
     }
     if choices.page == Page::Routes {
-        text.extend(rows.first().and_then(|row| row.diagnosis(live)).map(|line| format!("  {line}\n")));
-        text.extend(
-            details(live, rows.first()).iter().filter(|table| !table.is_empty()).map(Table::to_string),
-        );
+        let explained = rows.get(choices.selected(&rows));
+        text.extend(explained.and_then(|row| row.diagnosis(live)).map(|line| format!("  {line}\n")));
+        text.extend(details(live, explained).iter().filter(|table| !table.is_empty()).map(Table::to_string));
     }
     text + "\n"
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_route_that_others_queue_behind_is_explained() {
+        let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/v1-nginx.clens");
+        let recording = crate::store::read_all(&[fixture.into()]).unwrap().remove(0);
+        let mut live = Live::of(&recording, &crate::profiles::Profiles::load(None).unwrap());
+        let [mut quick, mut slow] = [live.routes[0].clone(), live.routes[0].clone()];
+        (slow.route, slow.wall_ns.p99) = ("/slow".into(), 3e9);
+        (quick.route, quick.queue_ns, quick.client_ns) = ("/quick".into(), Some(4e9), Some(quick.wall_ns));
+        quick.client_ns.as_mut().unwrap().p99 = 6e9;
+        live.routes = vec![slow, quick];
+
+        let mut choices = Choices::default();
+        let rows = choices.routes(&live);
+        assert_eq!([rows[0].name, rows[choices.selected(&rows)].name], ["/quick", "/slow"]);
+        choices.route = Some("/quick".into());
+        assert_eq!(choices.selected(&rows), 0);
+    }
 }
