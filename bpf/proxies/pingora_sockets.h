@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * Says what a uprobe's hit means while Pingora is followed at its socket calls. `exchanges.h` follows the moves.
+ * Says what a uprobe's hit means while Pingora is followed at its socket calls. Most hits are moves: steps, like a read or
+ * a write, at which a thread may turn from one request to another. A move's context is the id of the task that makes it.
  *
  * A build with symbols has its sleeps and yields probed, after which a task runs again with no socket call. Plain HTTP/1
  * then causes no trap, and under TLS uprobes add each request's start, status and end. Any other build has each poll of
@@ -42,7 +43,7 @@ static __always_inline bool describe_task_hit(struct thread *t, struct task_stru
 		else if (site->has_operands)
 			spawn_stream(t, move->context, t->arguments[0]);
 		else
-			note_traffic(TRAFFIC_HIDDEN);
+			note_traffic(TRAFFIC_HIDDEN); /* The sockets can't show these streams, so they need other probes. */
 		return false;
 	}
 	if (site->actions & ACTION_RESPOND) {

@@ -99,7 +99,7 @@ impl<'r> Profile<'r> {
         let mut traces = Vec::new();
         // In the profile of a cache experiment, a sample weighs the part of its CPU time that depends on
         // cache.
-        let gains = (event.usage == EventUse::Experiment).then(|| {
+        let cache_dependent = (event.usage == EventUse::Experiment).then(|| {
             cache_dependent_samples(recordings, |recording, sample| filter.admits(recording, sample))
         });
         for &recording in recordings {
@@ -113,16 +113,16 @@ impl<'r> Profile<'r> {
                     .and_then(|access| access.latency)
                     .map_or(0, |cycles| sample.count().saturating_mul(cycles.into())),
             };
-            traces.extend(match &gains {
+            traces.extend(match &cache_dependent {
                 None => by_stack(
                     recording,
                     recording.samples.iter().filter(wanted).map(|sample| (sample, weight(sample))),
                 ),
-                Some(gains) => {
-                    let in_recording = gains.iter().filter(|gain| std::ptr::eq(gain.recording, recording));
+                Some(parts) => {
+                    let in_recording = parts.iter().filter(|part| std::ptr::eq(part.recording, recording));
                     by_stack(
                         recording,
-                        in_recording.map(|gain| (gain.sample, gain.ns as u64)).filter(|&(_, ns)| ns > 0),
+                        in_recording.map(|part| (part.sample, part.ns as u64)).filter(|&(_, ns)| ns > 0),
                     )
                 }
             });
@@ -144,7 +144,7 @@ impl<'r> Profile<'r> {
             );
         }
         ensure!(
-            gains.is_none() || !traces.is_empty(),
+            cache_dependent.is_none() || !traces.is_empty(),
             "no function clearly gained time; run the experiment for longer, or filter less"
         );
         ensure!(

@@ -7,7 +7,7 @@ use crate::model::units::ratio;
 use crate::model::{Histogram, Recording, RouteTotals, Totals};
 use std::collections::BTreeMap;
 
-/// Requests whose times are within this share of a doubling are merged. Their mean is kept exactly.
+/// Each doubling of time is divided into this many classes. A class keeps its requests' mean exactly.
 const CLASSES_IN_A_DOUBLING: f64 = 16.0;
 /// Times below this are all in one class.
 const SHORTEST_NS: f64 = 1e3;

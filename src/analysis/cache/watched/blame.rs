@@ -91,6 +91,7 @@ impl RouteShares {
                 likely: likely_routes(touch),
             })
             .collect();
+        // A line whose sharing is unknown counts as private and as shared, so each table only leaves the other kind out.
         let without = |is_shared: Option<bool>| {
             let wanted = routed
                 .iter()
@@ -142,7 +143,7 @@ impl ShareTable {
 }
 
 /// The touches that would miss in a cache of half the working set. Each comes with the nanoseconds of misses
-/// that it stands for in a second of CPU time.
+/// that it stands for in a second of CPU time. Figures of the model are medians over its Monte Carlo draws.
 pub fn missed_touches<'t, 'r>(touches: &'t [Touch<'r>], model: &Model) -> Vec<(&'t Touch<'r>, f64)> {
     let half_bytes = model.median(|draw| (draw.working_set.bytes + draw.code_bytes) / 2.0).value;
     let ns = model.median(|draw| draw.curve.footprint.ns_to(half_bytes)).value.max(TIMES_NS[0]);
