@@ -177,7 +177,7 @@ mod tests {
     }
 
     #[test]
-    fn an_axis_of_any_span_has_three_labels_or_more() {
+    fn an_axis_of_any_span_has_two_labels_or_more() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..1000 {
             let min = 10f64.powf(9.0 * random.f64());
