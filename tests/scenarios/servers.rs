@@ -37,7 +37,13 @@ fn has_routes(desk: &Desk, other: Other, program: &str) -> Result<()> {
             [&report["program"], &report["proxy"], &report["accounting"]],
             [program, "http", "traffic"]
         );
-        assert_eq!(counts(&report).len(), ROUTES.len(), "{:?}", counts(&report));
+        assert_eq!(
+            counts(&report).len(),
+            ROUTES.len(),
+            "{protocol:?}: {:?} {}",
+            counts(&report),
+            report["losses"]
+        );
         let checked = assert_counts(&report, &ROUTES, &client).and(assert_dearer(&report, "/dear", "/cheap"));
         checked.with_context(|| format!("{protocol:?}"))?;
         ensure!(protocol != Protocol::Http1 || route(&report, "/cheap")?["errors_5xx"] == 0.0);
