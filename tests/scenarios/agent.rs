@@ -10,7 +10,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 crate::scenarios! {
-    prometheus_scrapes_it_and_each_query_has_data: [Root, Nginx, Prometheus, Watchpoints],
+    prometheus_scrapes_it_and_each_query_has_data: [Alone, Root, Nginx, Prometheus, Watchpoints],
     it_follows_a_restart_and_keeps_under_its_cap: [Root, Nginx],
     it_spools_while_the_server_is_away_and_survives_kill_9: [Root, Nginx, ClickHouse],
 }

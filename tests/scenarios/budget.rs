@@ -5,12 +5,12 @@ use anyhow::Result;
 use lab::{Cpus, Kind, Load, Server, Workload};
 
 crate::scenarios! {
-    bursts_measure_a_share_and_wait_for_slow_requests: [Root, Pingora, Speed],
-    the_first_burst_waits_for_traffic: [Root, Nginx, Speed],
-    the_first_burst_probes_few_of_many_workers: [Root, Nginx, Speed],
-    requests_that_outlast_a_burst_are_counted: [Root, Nginx],
-    too_small_a_budget_says_so: [Root, Nginx],
-    slowed_samples_still_add_up_to_the_cpu_time: [Root],
+    bursts_measure_a_share_and_wait_for_slow_requests: [Alone, Root, Pingora, Speed],
+    the_first_burst_waits_for_traffic: [Alone, Root, Nginx, Speed],
+    the_first_burst_probes_few_of_many_workers: [Alone, Root, Nginx, Speed],
+    requests_that_outlast_a_burst_are_counted: [Alone, Root, Nginx],
+    too_small_a_budget_says_so: [Alone, Root, Nginx],
+    slowed_samples_still_add_up_to_the_cpu_time: [Alone, Root],
     a_budget_is_a_percentage: [],
 }
 

@@ -8,12 +8,12 @@ use lab::{Cpus, Kind, Load, Server, Setup, Workload};
 use std::process::Command;
 
 crate::scenarios! {
-    another_nginx_is_exact: [Root, Nginx, H2load, OtherBuilds],
-    another_luajit_is_exact_and_named: [Root, Nginx, H2load, OtherBuilds],
-    pingora_with_lto_is_exact: [Root, Pingora, H2load, Lto],
+    another_nginx_is_exact: [Alone, Root, Nginx, H2load, OtherBuilds],
+    another_luajit_is_exact_and_named: [Alone, Root, Nginx, H2load, OtherBuilds],
+    pingora_with_lto_is_exact: [Alone, Root, Pingora, H2load, Lto],
     stripped_pingora_is_exact_by_its_marks: [Root, Pingora, H2load, Binutils],
     marks_in_c_give_routes_and_statuses: [Root, Compiler],
-    a_wrong_offset_is_an_error: [Root, Nginx],
+    a_wrong_offset_is_an_error: [Alone, Root, Nginx],
 }
 
 fn another_nginx_is_exact(desk: &Desk) -> Result<()> {

@@ -14,10 +14,10 @@ crate::scenarios! {
     a_slow_fabric_clock_is_flagged: [],
     labels_stay_text_in_every_format: [],
     mistakes_are_named: [],
-    a_planted_regression_fails_and_is_named: [Root, Nginx, Speed],
+    a_planted_regression_fails_and_is_named: [Alone, Root, Nginx, Speed],
     every_output_says_what_a_verdict_rests_on: [],
-    wrks_own_output_fails_a_route_that_gives_errors: [Nginx],
-    a_build_that_gives_errors_or_hangs_fails: [Root, Nginx],
+    wrks_own_output_fails_a_route_that_gives_errors: [Alone, Nginx],
+    a_build_that_gives_errors_or_hangs_fails: [Alone, Root, Nginx],
 }
 
 /// The exit status, and the JSON.

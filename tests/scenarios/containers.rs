@@ -8,7 +8,7 @@ use std::process::Command;
 
 crate::scenarios! {
     a_proxy_in_other_namespaces_is_exact: [Root, Nginx, Namespaces],
-    a_profiler_inside_a_namespace_sees_beside_and_below_it: [Root, Compiler, Namespaces],
+    a_profiler_inside_a_namespace_sees_beside_and_below_it: [Alone, Root, Compiler, Namespaces],
     one_path_names_two_programs_in_two_namespaces: [Root, Compiler, Namespaces],
     targets_are_chosen_and_labelled_by_pod_and_container: [Root, Compiler, Namespaces],
     a_deleted_or_replaced_binary_is_exact: [Root, Pingora],

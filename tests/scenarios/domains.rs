@@ -8,8 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 crate::scenarios! {
-    no_cache_line_is_written_from_two_domains: [Root, Pingora, Namespaces, TwoCpus, Caches],
-    records_from_two_rings_are_all_read: [Root, Nginx, Namespaces, TwoCpus, Caches],
+    no_cache_line_is_written_from_two_domains: [Alone, Root, Pingora, Namespaces, TwoCpus, Caches],
+    records_from_two_rings_are_all_read: [Alone, Root, Nginx, Namespaces, TwoCpus, Caches],
 }
 
 const CACHE_LINE_BYTES: usize = 64;

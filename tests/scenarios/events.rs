@@ -6,12 +6,12 @@ use lab::Workload;
 
 crate::scenarios! {
     each_real_cpuinfo_picks_its_profile: [Captures],
-    stand_in_events_run_from_attach_to_html: [Root],
-    the_self_test_checks_each_event_that_it_can: [Root, NoPmu],
-    the_self_test_fails_an_event_that_reads_wrongly: [Root, NoPmu],
-    pmu_cycle_samples_show_a_planted_split: [Root, Pmu],
-    pmu_instructions_are_charged_within_two_per_cent: [Root, Pmu],
-    pmu_counters_take_turns_when_too_many_are_asked_for: [Root, Pmu],
+    stand_in_events_run_from_attach_to_html: [Alone, Root],
+    the_self_test_checks_each_event_that_it_can: [Alone, Root, NoPmu],
+    the_self_test_fails_an_event_that_reads_wrongly: [Alone, Root, NoPmu],
+    pmu_cycle_samples_show_a_planted_split: [Alone, Root, Pmu],
+    pmu_instructions_are_charged_within_two_per_cent: [Alone, Root, Pmu],
+    pmu_counters_take_turns_when_too_many_are_asked_for: [Alone, Root, Pmu],
 }
 
 fn each_real_cpuinfo_picks_its_profile(desk: &Desk) -> Result<()> {

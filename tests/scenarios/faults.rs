@@ -14,16 +14,16 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 crate::scenarios! {
-    ten_reloads_and_an_upgrade_fail_no_request: [Root, Nginx],
-    kill_9_at_any_moment_leaves_no_trace: [Root, Nginx, Bpftool, Realtime],
+    ten_reloads_and_an_upgrade_fail_no_request: [Alone, Root, Nginx],
+    kill_9_at_any_moment_leaves_no_trace: [Alone, Root, Nginx, Bpftool, Realtime],
     ctrl_z_takes_the_probes_out_until_the_job_resumes: [Root, Nginx],
     blocked_output_takes_the_probes_out_and_sigterm_still_ends_it: [Root, Nginx],
     requests_that_die_with_their_worker_are_unanswered: [Root, Nginx],
     a_full_disk_keeps_what_was_written: [Root, Nginx, Namespaces],
-    a_stopped_profiler_counts_what_it_dropped: [Root, Speed],
-    an_exit_that_a_full_buffer_hid_still_ends_the_recording: [Root],
+    a_stopped_profiler_counts_what_it_dropped: [Alone, Root, Speed],
+    an_exit_that_a_full_buffer_hid_still_ends_the_recording: [Alone, Root],
     descriptor_limits_are_met_or_named: [Root, Pingora],
-    a_rate_above_the_kernels_limit_is_clamped: [Root],
+    a_rate_above_the_kernels_limit_is_clamped: [Alone, Root],
 }
 
 /// Masters that have left their parent, and so are not ended with it.

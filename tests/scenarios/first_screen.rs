@@ -5,10 +5,10 @@ use anyhow::{Context, Result, ensure};
 use lab::{Cpus, Key, Kind, Load, Server, Setup};
 
 crate::scenarios! {
-    a_deploy_is_traced_to_its_function_and_its_regex: [Root, Nginx, TwoCpus],
-    a_storm_of_handshakes_makes_the_headline: [Root, Nginx, TwoCpus],
-    a_rare_stall_is_named_with_its_function: [Root, Nginx, TwoCpus, X86],
-    only_code_of_the_proxys_own_is_blamed: [Root, Pingora, TwoCpus],
+    a_deploy_is_traced_to_its_function_and_its_regex: [Alone, Root, Nginx, TwoCpus],
+    a_storm_of_handshakes_makes_the_headline: [Alone, Root, Nginx, TwoCpus],
+    a_rare_stall_is_named_with_its_function: [Alone, Root, Nginx, TwoCpus, X86],
+    only_code_of_the_proxys_own_is_blamed: [Alone, Root, Pingora, TwoCpus],
     colour_is_for_terminals_and_yields_to_no_color: [Script],
 }
 

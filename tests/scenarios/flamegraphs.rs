@@ -7,9 +7,9 @@ use serde_json::Value;
 use std::process::Command;
 
 crate::scenarios! {
-    off_cpu_time_shows_a_planted_split: [Root],
-    a_difference_is_per_request: [Root, Nginx],
-    filters_pick_threads_processes_and_times: [Root],
+    off_cpu_time_shows_a_planted_split: [Alone, Root],
+    a_difference_is_per_request: [Alone, Root, Nginx],
+    filters_pick_threads_processes_and_times: [Alone, Root],
     pprof_reads_the_export_with_the_same_total: [Go],
     pprof_shows_the_time_the_period_the_build_and_the_lines: [Root, Go, Binutils],
     a_timeline_has_every_sample_and_the_slowest_requests: [Root, Nginx],

@@ -6,13 +6,13 @@ use lab::{Cpus, Running, Workload};
 use std::process::Command;
 
 crate::scenarios! {
-    short_processes_are_named_and_forgotten: [Root],
-    a_process_outlives_its_parent_and_its_main_thread: [Root],
-    a_swapped_library_never_takes_anothers_names: [Root, Compiler],
+    short_processes_are_named_and_forgotten: [Alone, Root],
+    a_process_outlives_its_parent_and_its_main_thread: [Alone, Root],
+    a_swapped_library_never_takes_anothers_names: [Alone, Root, Compiler],
     every_linker_and_kind_of_executable_is_translated: [Root, Lld],
     stripped_code_does_not_take_its_neighbours_name: [Root, Compiler],
     large_frames_and_callbacks_are_crossed: [Root],
-    thousands_of_paths_never_swap_leaves: [Root],
+    thousands_of_paths_never_swap_leaves: [Alone, Root],
     two_events_keep_their_own_weights: [Root, Compiler],
     lua_frames_survive_each_state_of_the_vm: [Root, Luajit],
 }

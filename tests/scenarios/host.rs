@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 crate::scenarios! {
     public_topologies_are_read_rightly: [Captures],
     a_9965_is_gen13_and_departs_without_smt: [],
-    measurements_are_stored_and_compared: [Caches],
+    measurements_are_stored_and_compared: [Alone, Caches],
 }
 
 #[derive(Default)]

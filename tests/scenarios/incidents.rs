@@ -6,9 +6,9 @@ use lab::{Cpus, Kind, Load, Server, Workload};
 use serde_json::Value;
 
 crate::scenarios! {
-    a_slow_origin_is_blocked: [Root, Pingora, TwoCpus],
-    a_hog_on_the_workers_cpu_is_waiting_for_a_cpu: [Root, Pingora, TwoCpus],
-    a_hot_lua_loop_is_computing_in_its_function: [Root, Nginx, TwoCpus],
+    a_slow_origin_is_blocked: [Alone, Root, Pingora, TwoCpus],
+    a_hog_on_the_workers_cpu_is_waiting_for_a_cpu: [Alone, Root, Pingora, TwoCpus],
+    a_hot_lua_loop_is_computing_in_its_function: [Alone, Root, Nginx, TwoCpus],
 }
 
 /// What `top` last said of the slowest route, and the report, both in the default mode.

@@ -5,13 +5,13 @@ use anyhow::Result;
 use lab::{Cpus, Kind, Load, Server};
 
 crate::scenarios! {
-    a_planted_split_shows_compiled_and_interpreted: [Root, Luajit],
-    shares_agree_with_luajits_own_profiler: [Root, Luajit, LuaProfiler],
+    a_planted_split_shows_compiled_and_interpreted: [Alone, Root, Luajit],
+    shares_agree_with_luajits_own_profiler: [Alone, Root, Luajit, LuaProfiler],
     a_coroutine_hangs_under_its_resumer: [Root, Luajit],
     stripped_bytecode_is_named_by_its_callers: [Root, Luajit],
-    c_that_a_trace_calls_has_its_caller_from_the_first_sample: [Root, Luajit],
-    vms_that_come_and_go_keep_their_own_names: [Root, Nginx],
-    nginx_samples_carry_their_route_with_and_without_probes: [Root, Nginx],
+    c_that_a_trace_calls_has_its_caller_from_the_first_sample: [Alone, Root, Luajit],
+    vms_that_come_and_go_keep_their_own_names: [Alone, Root, Nginx],
+    nginx_samples_carry_their_route_with_and_without_probes: [Alone, Root, Nginx],
     a_page_fault_graph_names_the_lua_function: [Root, Nginx],
 }
 

@@ -43,14 +43,33 @@ mod waits;
 mod watch;
 mod whole_host;
 
-use libtest_mimic::{Arguments, Completion, Trial};
+use libtest_mimic::{Arguments, Completion, Conclusion, Trial};
 use needs::Need;
+use std::process::Command;
 use support::Desk;
 
+/// How many scenarios run at once, of those that need not be alone. The lab pins its processes to two CPUs, which
+/// three keep busy.
+const SIDE_BY_SIDE: usize = 3;
+
 pub struct Scenario {
-    name: &'static str,
+    path: &'static str,
     needs: &'static [Need],
     run: fn(&Desk) -> anyhow::Result<()>,
+}
+
+impl Scenario {
+    fn name(&self) -> &'static str {
+        self.path.trim_start_matches("scenarios::")
+    }
+
+    /// Threads would not do: one's fork can hold open a program that another has just written, which then can't start.
+    fn run_in_child(&self) -> anyhow::Result<()> {
+        let mut child = Command::new(std::env::current_exe()?);
+        let done = child.args(["--test-threads", "1", "--quiet", "--exact", self.name()]).output()?;
+        anyhow::ensure!(done.status.success(), "{}", String::from_utf8_lossy(&done.stderr).trim());
+        Ok(())
+    }
 }
 
 /// Lists a module's scenarios, each with its needs.
@@ -58,7 +77,7 @@ pub struct Scenario {
 macro_rules! scenarios {
     ($($name:ident: [$($need:ident),*]),* $(,)?) => {
         pub const ALL: &[$crate::Scenario] = &[$($crate::Scenario {
-            name: concat!(module_path!(), "::", stringify!($name)),
+            path: concat!(module_path!(), "::", stringify!($name)),
             needs: &[$($crate::needs::Need::$need),*],
             run: $name,
         }),*];
@@ -68,11 +87,9 @@ macro_rules! scenarios {
 fn main() {
     // SAFETY: no other thread has started. Some distributions set this for every user, and no scenario may ask their servers.
     unsafe { std::env::remove_var("DEBUGINFOD_URLS") };
-    let mut arguments = Arguments::from_args();
-    // The scenarios run one at a time, because each loads the machine and one's evictions would spoil
-    // another's.
-    arguments.test_threads = Some(1);
     let all = [
+        // The longest comes first, so that others run beside it.
+        manual::ALL,
         browser::ALL,
         budget::ALL,
         first_screen::ALL,
@@ -91,7 +108,6 @@ fn main() {
         requests::ALL,
         agent::ALL,
         fleet::ALL,
-        manual::ALL,
         traffic::ALL,
         sockets::ALL,
         tasks::ALL,
@@ -116,17 +132,26 @@ fn main() {
         integrations::otlp::ALL,
         integrations::replicas::ALL,
     ];
-    let trials = all.into_iter().flatten().map(|scenario| {
-        Trial::ignorable_test(scenario.name.trim_start_matches("scenarios::"), || {
+    let (alone, sharing): (Vec<_>, Vec<_>) =
+        all.into_iter().flatten().partition(|scenario| scenario.needs.contains(&Need::Alone));
+    let arguments = Arguments::from_args();
+    let usual = if Need::TwoCpus.unmet().is_none() { SIDE_BY_SIDE } else { 1 };
+    let conclusions =
+        [run(&arguments, alone, 1), run(&arguments, sharing, arguments.test_threads.unwrap_or(usual))];
+    conclusions.iter().for_each(Conclusion::exit_if_failed);
+}
+
+fn run(arguments: &Arguments, scenarios: Vec<&'static Scenario>, at_once: usize) -> Conclusion {
+    let trials = scenarios.into_iter().map(|scenario| {
+        Trial::ignorable_test(scenario.name(), move || {
             if let Some(reason) = scenario.needs.iter().find_map(|need| need.unmet()) {
                 return Ok(Completion::ignored_with(reason));
             }
+            let outcome = if at_once == 1 { (scenario.run)(&Desk::new()?) } else { scenario.run_in_child() };
             // The harness lists errors only at the end, which in a guest is a long way off.
-            (scenario.run)(&Desk::new()?)
-                .map_err(|error| format!("{error:#}"))
-                .inspect_err(|error| eprintln!("\n{error}"))?;
+            outcome.map_err(|error| format!("{error:#}")).inspect_err(|error| eprintln!("\n{error}"))?;
             Ok(Completion::Completed)
         })
     });
-    libtest_mimic::run(&arguments, trials.collect()).exit();
+    libtest_mimic::run(&Arguments { test_threads: Some(at_once), ..arguments.clone() }, trials.collect())
 }

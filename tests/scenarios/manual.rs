@@ -8,7 +8,7 @@ use std::process::Command;
 
 crate::scenarios! {
     its_commands_run: [Root, Nginx, Realtime, ClickHouse],
-    its_tutorial_runs_and_shows_what_it_says: [Root, Nginx, Curl, TwoCpus, Watchpoints],
+    its_tutorial_runs_and_shows_what_it_says: [Alone, Root, Nginx, Curl, TwoCpus, Watchpoints],
     its_links_lead_somewhere: [],
 }
 

@@ -13,7 +13,7 @@ crate::scenarios! {
     a_stripped_recording_is_named_later_as_it_would_have_been: [Root, Compiler, Binutils, Dwz],
     a_server_that_fails_or_lies_names_nothing: [Root, Compiler, Binutils],
     fedoras_compressed_symbol_table_names_a_stripped_program: [Root, Compiler, Binutils],
-    stacks_are_whole_in_a_storm_of_handshakes: [Root, Nginx, H2load, Speed],
+    stacks_are_whole_in_a_storm_of_handshakes: [Alone, Root, Nginx, H2load, Speed],
     a_cpp_method_can_start_a_request: [Root, Compiler],
 }
 

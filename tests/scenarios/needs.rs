@@ -3,8 +3,10 @@
 use lab::{Kind, Other, on_path};
 use std::path::Path;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Need {
+    /// No other scenario may run beside it, because it checks times, shares of time or the state of the whole machine.
+    Alone,
     Root,
     Nginx,
     Pingora,
@@ -54,6 +56,7 @@ impl Need {
     pub fn unmet(self) -> Option<&'static str> {
         let has_lab = || on_path("nginx").is_some() && on_path("wrk").is_some();
         let (met, reason) = match self {
+            Need::Alone => return None,
             Need::Root => (lab::is_root(), "needs root"),
             Need::Nginx => (has_lab(), "needs nginx and wrk"),
             Need::Pingora => (

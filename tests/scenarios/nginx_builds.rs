@@ -11,13 +11,13 @@ use std::process::Command;
 use std::time::Duration;
 
 crate::scenarios! {
-    gcc_o3_is_exact: [Root, Nginx, H2load, NginxBuilds],
-    clang_is_exact: [Root, Nginx, H2load, NginxBuilds],
-    lto_is_exact: [Root, Nginx, H2load, NginxBuilds],
-    musl_is_exact_and_its_stacks_are_whole: [Root, Nginx, NginxBuilds],
-    openresty_with_a_static_luajit_is_exact_and_named: [Root, Nginx, H2load, NginxBuilds],
-    streams_have_a_row_of_their_own: [Root, Nginx, Compiler, StreamModule, X86, Speed],
-    quic_has_a_row_of_its_own: [Root, Nginx, H2load, NginxBuilds, SocketHooks],
+    gcc_o3_is_exact: [Alone, Root, Nginx, H2load, NginxBuilds],
+    clang_is_exact: [Alone, Root, Nginx, H2load, NginxBuilds],
+    lto_is_exact: [Alone, Root, Nginx, H2load, NginxBuilds],
+    musl_is_exact_and_its_stacks_are_whole: [Alone, Root, Nginx, NginxBuilds],
+    openresty_with_a_static_luajit_is_exact_and_named: [Alone, Root, Nginx, H2load, NginxBuilds],
+    streams_have_a_row_of_their_own: [Alone, Root, Nginx, Compiler, StreamModule, X86, Speed],
+    quic_has_a_row_of_its_own: [Alone, Root, Nginx, H2load, NginxBuilds, SocketHooks],
 }
 
 /// The flags for each way of following requests.

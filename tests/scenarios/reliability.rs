@@ -5,8 +5,8 @@ use anyhow::{Result, ensure};
 use lab::{Cpus, Kind, Load, Other, Server};
 
 crate::scenarios! {
-    a_broken_site_makes_the_report_unreliable: [Root, Nginx, X86, Speed],
-    functions_that_mark_no_request_are_found_out: [Root, Nginx, H2load, OtherServers, X86],
+    a_broken_site_makes_the_report_unreliable: [Alone, Root, Nginx, X86, Speed],
+    functions_that_mark_no_request_are_found_out: [Alone, Root, Nginx, H2load, OtherServers, X86],
 }
 
 fn assert_unreliable(desk: &Desk, why: &str) -> Result<()> {

@@ -13,8 +13,8 @@ crate::scenarios! {
     rules_match_by_prefix_pattern_host_and_method: [Root, Pingora, H2load],
     statuses_divide_a_route: [Root, Pingora],
     flags_group_by_host_method_depth_and_placeholder: [Root, Pingora],
-    a_dear_tenant_among_a_thousand_is_the_first_row: [Root, Nginx, Speed],
-    a_dear_route_takes_the_row_of_a_cheap_one: [Root, Nginx, Speed],
+    a_dear_tenant_among_a_thousand_is_the_first_row: [Alone, Root, Nginx, Speed],
+    a_dear_route_takes_the_row_of_a_cheap_one: [Alone, Root, Nginx, Speed],
     a_million_distinct_paths_leave_room_for_a_busy_route: [Root, Compiler],
 }
 

@@ -5,13 +5,13 @@ use anyhow::Result;
 use lab::{Cpus, DebugRegisters, Running, Workload};
 
 crate::scenarios! {
-    a_chase_gives_a_curve_that_falls_with_cache: [Root, Realtime, Watchpoints, Caches],
-    too_short_a_run_or_too_weak_an_evictor_is_inconclusive: [Root, Realtime],
-    passing_the_latency_limit_stops_the_experiment: [Root, Realtime],
-    a_target_that_is_not_pinned_is_followed: [Root, Realtime, Caches],
-    a_fill_counter_reaches_the_sizes_where_no_register_is_free: [Root, Realtime, Caches],
-    auto_times_a_miss_with_few_pauses: [Root, Realtime, Watchpoints, Caches],
-    a_recording_from_another_generation_is_shown_beside_the_projection: [Root, Realtime, Caches],
+    a_chase_gives_a_curve_that_falls_with_cache: [Alone, Root, Realtime, Watchpoints, Caches],
+    too_short_a_run_or_too_weak_an_evictor_is_inconclusive: [Alone, Root, Realtime],
+    passing_the_latency_limit_stops_the_experiment: [Alone, Root, Realtime],
+    a_target_that_is_not_pinned_is_followed: [Alone, Root, Realtime, Caches],
+    a_fill_counter_reaches_the_sizes_where_no_register_is_free: [Alone, Root, Realtime, Caches],
+    auto_times_a_miss_with_few_pauses: [Alone, Root, Realtime, Watchpoints, Caches],
+    a_recording_from_another_generation_is_shown_beside_the_projection: [Alone, Root, Realtime, Caches],
 }
 
 fn chase() -> Result<Running> {

@@ -9,12 +9,12 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 
 crate::scenarios! {
-    haproxy_has_routes_with_no_flags: [Root, Nginx, H2load, OtherServers, SocketHooks],
-    varnish_has_routes_with_no_flags: [Root, Nginx, H2load, OtherServers, SocketHooks],
-    caddy_has_routes_with_no_flags: [Root, Nginx, H2load, OtherServers, SocketHooks],
-    an_async_service_can_be_followed_by_its_traffic: [Root, Pingora, SocketHooks, Speed],
-    http2_is_said_to_be_missing: [Root, Nginx, H2load, OtherServers, SocketHooks],
-    a_server_of_something_else_keeps_stacks_only: [Root, Compiler, SocketHooks],
+    haproxy_has_routes_with_no_flags: [Alone, Root, Nginx, H2load, OtherServers, SocketHooks],
+    varnish_has_routes_with_no_flags: [Alone, Root, Nginx, H2load, OtherServers, SocketHooks],
+    caddy_has_routes_with_no_flags: [Alone, Root, Nginx, H2load, OtherServers, SocketHooks],
+    an_async_service_can_be_followed_by_its_traffic: [Alone, Root, Pingora, SocketHooks, Speed],
+    http2_is_said_to_be_missing: [Alone, Root, Nginx, H2load, OtherServers, SocketHooks],
+    a_server_of_something_else_keeps_stacks_only: [Alone, Root, Compiler, SocketHooks],
 }
 
 const ROUTES: [(&str, u32); 2] = [("/cheap", 8), ("/dear", 4)];

@@ -8,7 +8,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 
 crate::scenarios! {
-    a_kept_alive_request_causes_no_trap: [Root, Nginx, SocketHooks, Speed],
+    a_kept_alive_request_causes_no_trap: [Alone, Root, Nginx, SocketHooks, Speed],
     both_ways_agree_on_odd_requests: [Root, Nginx, SocketHooks],
     uprobes_are_exact_too: [Root, Nginx, H2load, SocketHooks],
 }

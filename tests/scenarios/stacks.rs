@@ -7,15 +7,15 @@ use std::process::Command;
 
 crate::scenarios! {
     the_programs_use_under_half_of_the_verifiers_limit: [Root],
-    c_shows_a_planted_split: [Root],
+    c_shows_a_planted_split: [Alone, Root],
     three_hundred_frames_are_whole_and_a_thousand_are_marked: [Root],
-    signals_the_vdso_the_kernel_and_threads_are_crossed: [Root],
-    a_library_loaded_later_is_unwound: [Root],
+    signals_the_vdso_the_kernel_and_threads_are_crossed: [Alone, Root],
+    a_library_loaded_later_is_unwound: [Alone, Root],
     stripped_code_is_an_offset_until_its_debug_file_is_given: [Root, Binutils],
     nginx_stacks_are_whole_with_the_compiler_on: [Root, Nginx],
     nginx_stacks_are_whole_with_the_compiler_off: [Root, Nginx],
     pingora_stacks_are_whole: [Root, Pingora],
-    async_rust_shows_a_planted_split_on_its_route: [Root, Pingora, Speed],
+    async_rust_shows_a_planted_split_on_its_route: [Alone, Root, Pingora, Speed],
 }
 
 const MIXED: &[(&str, u32)] = &[("/ping", 4), ("/api", 4), ("/static", 4), ("/slow", 8), ("/split", 1)];

@@ -7,11 +7,11 @@ use serde_json::Value;
 use std::time::Duration;
 
 crate::scenarios! {
-    every_stall_of_nginx_is_listed: [Root, Nginx, X86],
-    every_stall_of_pingora_is_listed: [Root, Pingora, X86],
-    a_timers_stall_has_a_stack_and_no_route: [Root, Nginx, X86],
-    idle_threads_have_no_stalls: [Root, Pingora, X86, Speed],
-    a_crowd_of_quick_requests_is_no_stall: [Root, Pingora, X86, Speed],
+    every_stall_of_nginx_is_listed: [Alone, Root, Nginx, X86],
+    every_stall_of_pingora_is_listed: [Alone, Root, Pingora, X86],
+    a_timers_stall_has_a_stack_and_no_route: [Alone, Root, Nginx, X86],
+    idle_threads_have_no_stalls: [Alone, Root, Pingora, X86, Speed],
+    a_crowd_of_quick_requests_is_no_stall: [Alone, Root, Pingora, X86, Speed],
 }
 
 fn stalls_in<'r>(report: &'r Value, function: &str) -> Vec<&'r Value> {

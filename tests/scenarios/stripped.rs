@@ -11,13 +11,13 @@ use std::process::Command;
 
 crate::scenarios! {
     with_no_symbols_it_is_exact: [Root, Pingora, H2load, Binutils, SocketHooks, Speed],
-    with_lto_it_is_exact: [Root, Pingora, H2load, Binutils, SocketHooks, Lto],
-    release_0_6_with_rustls_is_exact: [Root, Nginx, H2load, Binutils, SocketHooks, OlderPingora],
-    release_0_4_with_boringssl_is_exact: [Root, Nginx, H2load, Binutils, SocketHooks, OlderPingora],
-    a_subrequest_is_charged_to_its_parent: [Root, Pingora, H2load, Binutils, SocketHooks, Speed],
+    with_lto_it_is_exact: [Alone, Root, Pingora, H2load, Binutils, SocketHooks, Lto],
+    release_0_6_with_rustls_is_exact: [Alone, Root, Nginx, H2load, Binutils, SocketHooks, OlderPingora],
+    release_0_4_with_boringssl_is_exact: [Alone, Root, Nginx, H2load, Binutils, SocketHooks, OlderPingora],
+    a_subrequest_is_charged_to_its_parent: [Alone, Root, Pingora, H2load, Binutils, SocketHooks, Speed],
     a_debug_file_gives_the_probes_their_places: [Root, Pingora, H2load, Binutils, SocketHooks, Speed],
-    the_default_budget_names_its_routes: [Root, Pingora, H2load, Binutils, SocketHooks, Speed],
-    a_public_proxy_has_counts_and_a_miss_curve: [Root, Nginx, H2load, SocketHooks, Watchpoints, PublicPingora],
+    the_default_budget_names_its_routes: [Alone, Root, Pingora, H2load, Binutils, SocketHooks, Speed],
+    a_public_proxy_has_counts_and_a_miss_curve: [Alone, Root, Nginx, H2load, SocketHooks, Watchpoints, PublicPingora],
 }
 
 fn lab_program() -> Result<PathBuf> {

@@ -10,14 +10,14 @@ use std::net::TcpStream;
 use std::time::Duration;
 
 crate::scenarios! {
-    plain_requests_are_exact_on_four_threads: [Root, Pingora, SocketHooks, Speed],
-    tls_requests_are_exact_on_four_threads: [Root, Pingora, SocketHooks, H2load, Speed],
-    every_kind_of_response_ends_its_request: [Root, Pingora, SocketHooks, Speed],
-    new_kinds_of_traffic_bring_the_uprobes_back: [Root, Pingora, SocketHooks, H2load, Speed],
-    the_first_burst_goes_on_with_the_new_uprobes: [Root, Pingora, SocketHooks, H2load, Speed],
-    samples_find_their_route_between_bursts: [Root, Pingora, SocketHooks, Speed],
-    a_body_never_names_a_route: [Root, Pingora, SocketHooks, Speed],
-    a_task_is_blocked_on_what_it_awaits: [Root, Pingora, SocketHooks, Speed],
+    plain_requests_are_exact_on_four_threads: [Alone, Root, Pingora, SocketHooks, Speed],
+    tls_requests_are_exact_on_four_threads: [Alone, Root, Pingora, SocketHooks, H2load, Speed],
+    every_kind_of_response_ends_its_request: [Alone, Root, Pingora, SocketHooks, Speed],
+    new_kinds_of_traffic_bring_the_uprobes_back: [Alone, Root, Pingora, SocketHooks, H2load, Speed],
+    the_first_burst_goes_on_with_the_new_uprobes: [Alone, Root, Pingora, SocketHooks, H2load, Speed],
+    samples_find_their_route_between_bursts: [Alone, Root, Pingora, SocketHooks, Speed],
+    a_body_never_names_a_route: [Alone, Root, Pingora, SocketHooks, Speed],
+    a_task_is_blocked_on_what_it_awaits: [Alone, Root, Pingora, SocketHooks, Speed],
 }
 
 /// The route of the traffic that cachelens sees as it starts.

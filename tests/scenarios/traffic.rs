@@ -9,9 +9,9 @@ use std::io::Write;
 crate::scenarios! {
     nginx_is_exact_over_tls_and_http2: [Root, Nginx, H2load],
     pingora_is_exact_over_tls_and_http2: [Root, Pingora, H2load],
-    handshakes_are_connection_work: [Root, Pingora, H2load],
+    handshakes_are_connection_work: [Alone, Root, Pingora, H2load],
     lua_detours_are_charged_to_their_request_and_timers_to_none: [Root, Nginx, H2load],
-    pipelined_large_and_aborted_requests_count_once: [Root, Pingora, H2load],
+    pipelined_large_and_aborted_requests_count_once: [Alone, Root, Pingora, H2load],
     unwinding_through_the_probes_harms_no_worker: [Root, Pingora],
 }
 

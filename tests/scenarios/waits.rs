@@ -9,9 +9,9 @@ use std::net::{TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
 crate::scenarios! {
-    time_in_the_sockets_queue_is_counted: [Root, Pingora],
-    each_cause_of_blocking_has_its_name: [Root, Nginx, SocketHooks],
-    the_slow_one_of_two_peers_is_named: [Root, Nginx, SocketHooks, Speed],
+    time_in_the_sockets_queue_is_counted: [Alone, Root, Pingora],
+    each_cause_of_blocking_has_its_name: [Alone, Root, Nginx, SocketHooks],
+    the_slow_one_of_two_peers_is_named: [Alone, Root, Nginx, SocketHooks, Speed],
 }
 
 fn send(stream: &mut TcpStream, path: &str) -> Result<()> {

@@ -6,11 +6,11 @@ use lab::{Cpus, DebugRegisters, Hot, Kind, Load, Running, Server, Shape, Workloa
 use serde_json::Value;
 
 crate::scenarios! {
-    it_needs_no_consent_and_gives_every_generation_a_figure: [Root, Watchpoints, Caches],
-    each_route_gets_its_own_misses_in_both_proxies: [Root, Watchpoints, Pingora, Caches],
-    every_busy_worker_lends_its_registers: [Root, Watchpoints, Nginx, Speed],
-    kill_9_leaves_every_register_free: [Root, Watchpoints],
-    with_the_registers_taken_it_says_so_and_falls_back: [Root, Watchpoints, Realtime],
+    it_needs_no_consent_and_gives_every_generation_a_figure: [Alone, Root, Watchpoints, Caches],
+    each_route_gets_its_own_misses_in_both_proxies: [Alone, Root, Watchpoints, Pingora, Caches],
+    every_busy_worker_lends_its_registers: [Alone, Root, Watchpoints, Nginx, Speed],
+    kill_9_leaves_every_register_free: [Alone, Root, Watchpoints],
+    with_the_registers_taken_it_says_so_and_falls_back: [Alone, Root, Watchpoints, Realtime],
     an_overhead_too_small_for_the_probes_is_refused: [],
 }
 

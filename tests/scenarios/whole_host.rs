@@ -7,10 +7,10 @@ use lab::{Cpus, Data, Kind, Load, Part, Setup};
 use serde_json::Value;
 
 crate::scenarios! {
-    nginx_workers_share_their_zone_and_not_their_tables: [Root, Watchpoints, Nginx, Caches],
-    pingora_threads_share_their_blocks: [Root, Watchpoints, Pingora, Caches],
-    a_counter_that_workers_contend_for_is_named: [Root, Watchpoints, X86, Nginx, Pingora],
-    ordinary_recordings_take_the_curve_and_merge_it: [Root, Watchpoints, Nginx, Caches],
+    nginx_workers_share_their_zone_and_not_their_tables: [Alone, Root, Watchpoints, Nginx, Caches],
+    pingora_threads_share_their_blocks: [Alone, Root, Watchpoints, Pingora, Caches],
+    a_counter_that_workers_contend_for_is_named: [Alone, Root, Watchpoints, X86, Nginx, Pingora],
+    ordinary_recordings_take_the_curve_and_merge_it: [Alone, Root, Watchpoints, Nginx, Caches],
     what_ifs_change_what_a_generation_serves: [],
     a_policy_gates_on_the_projected_cost: [],
 }

@@ -7,7 +7,7 @@ use lab::{Cpus, Kind, Load, Setup};
 use std::process::Command;
 
 crate::scenarios! {
-    it_names_a_stripped_nginx_with_its_source_lines: [Integrations, Root, Nginx, Namespaces, Go],
+    it_names_a_stripped_nginx_with_its_source_lines: [Alone, Integrations, Root, Nginx, Namespaces, Go],
 }
 
 /// debuginfod listens on every address, so it and its client get a network namespace that has only loopback.

@@ -7,7 +7,7 @@ use lab::free_address;
 use std::process::Command;
 
 crate::scenarios! {
-    the_api_server_accepts_the_manifest: [Integrations],
+    the_api_server_accepts_the_manifest: [Alone, Integrations],
 }
 
 fn the_api_server_accepts_the_manifest(desk: &Desk) -> Result<()> {

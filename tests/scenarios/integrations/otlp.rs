@@ -10,8 +10,8 @@ use std::collections::BTreeMap;
 use std::process::Command;
 
 crate::scenarios! {
-    the_receiver_reads_a_file_with_the_same_stacks: [Integrations, Root, Nginx, Namespaces, Curl],
-    the_agent_sends_each_recording_once_the_collector_is_up: [Integrations, Root, Nginx],
+    the_receiver_reads_a_file_with_the_same_stacks: [Alone, Integrations, Root, Nginx, Namespaces, Curl],
+    the_agent_sends_each_recording_once_the_collector_is_up: [Alone, Integrations, Root, Nginx],
 }
 
 fn received(desk: &Desk) -> Vec<Value> {

@@ -9,9 +9,9 @@ use anyhow::Result;
 use lab::{Shard, ZooKeeper};
 
 crate::scenarios! {
-    with_any_replica_stopped_the_totals_are_the_same: [Integrations, Root, Nginx, Namespaces, ClickHouse],
-    the_first_releases_tables_are_migrated_with_each_row_once: [Integrations, ClickHouse],
-    a_replica_that_is_behind_is_reported: [Integrations, ClickHouse],
+    with_any_replica_stopped_the_totals_are_the_same: [Alone, Integrations, Root, Nginx, Namespaces, ClickHouse],
+    the_first_releases_tables_are_migrated_with_each_row_once: [Alone, Integrations, ClickHouse],
+    a_replica_that_is_behind_is_reported: [Alone, Integrations, ClickHouse],
 }
 
 const TABLES: [&str; 4] = ["recordings", "sums", "samples", "stacks"];

@@ -14,11 +14,11 @@ use std::sync::mpsc::channel;
 use std::time::Duration;
 
 crate::scenarios! {
-    fewer_ways_give_the_planted_slowdown_on_amd_and_on_intel_with_cdp: [Root, Fuse, Watchpoints, Speed],
+    fewer_ways_give_the_planted_slowdown_on_amd_and_on_intel_with_cdp: [Alone, Root, Fuse, Watchpoints, Speed],
     a_kill_at_any_step_leaves_the_allocation_as_it_was: [Root, Fuse],
     a_later_run_restores_what_a_dead_watchdog_could_not: [Root, Fuse],
-    what_resctrl_refuses_is_explained_and_changes_nothing: [Root, Fuse],
-    latency_is_watched_while_occupancy_settles: [Root, Fuse, Speed],
+    what_resctrl_refuses_is_explained_and_changes_nothing: [Alone, Root, Fuse],
+    latency_is_watched_while_occupancy_settles: [Alone, Root, Fuse, Speed],
 }
 
 /// A target that is already in a monitor group of a control group with limits of its own.
