@@ -8,15 +8,28 @@ use std::process::Output;
 
 pub fn run(filter: &[&str]) -> Result<()> {
     packages::ensure(&[packages::BUILD])?;
-    // Installing mostly waits, so the longest build goes on beside it unless there is someone to ask first.
-    let early = (!std::io::stdin().is_terminal()).then(|| std::thread::spawn(product::build_lab));
-    let installed = install();
-    early.map(|build| build.join().expect("it does not panic")).transpose().and(installed)?;
-    if filter.is_empty() {
-        quick_lints()?;
+    // Installing mostly waits, and each build leaves a CPU idle at times, so the lab is built beside both. If there is
+    // someone to ask about packages, they are asked before any build prints.
+    let is_attended = std::io::stdin().is_terminal();
+    if is_attended {
+        install()?;
     }
-    product::build_lab()?;
-    let program = product::build_scenarios(|_| {})?.scenarios;
+    let program = std::thread::scope(|scope| {
+        let lab = scope.spawn(product::build_lab);
+        if !is_attended {
+            install()?;
+        }
+        if filter.is_empty() {
+            lint_sources()?;
+        }
+        let programs = product::build_scenarios(|_| {})?;
+        lab.join().expect("it does not panic").map(|()| programs.scenarios)
+    })?;
+    if filter.is_empty() {
+        lint_lab()?;
+        // Linting leaves unoptimised programs in the place of the lab's.
+        product::build_lab()?;
+    }
     let mut scenarios = command(&program);
     if !lab::is_root() && shell::run(command("sudo").arg("-v")).is_ok() {
         scenarios = command("sudo");
@@ -37,7 +50,7 @@ pub fn run(filter: &[&str]) -> Result<()> {
     })
 }
 
-/// The scenarios run one at a time and mostly wait. These jobs take only a CPU that nothing else wants.
+/// The scenarios that run alone often wait. These jobs take only a CPU that nothing else wants.
 fn run_when_idle(filter: &[&str]) -> Result<Vec<Output>> {
     let mut jobs = Vec::new();
     if filter.is_empty() {
@@ -69,7 +82,7 @@ fn install() -> Result<()> {
     Ok(())
 }
 
-fn quick_lints() -> Result<()> {
+fn lint_sources() -> Result<()> {
     heading("Linting");
     for (task, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
         if lab::output(&mut cargo(&[task, "--version"])).is_err() {
@@ -83,10 +96,11 @@ fn quick_lints() -> Result<()> {
     let unformatted = lab::output(command("gofmt").args(["-l", "tests/lab/collector"]))?;
     ensure!(unformatted.is_empty(), "gofmt would change {unformatted}");
     // The build compiles bpf/ with the same flags.
-    shell::run(command("sh").args(["-c", "clang -fsyntax-only -Wall -Werror tests/workloads/*.c*"]))?;
+    shell::run(command("sh").args(["-c", "clang -fsyntax-only -Wall -Werror tests/workloads/*.c*"]))
+}
 
-    // `cargo clippy` would go through all of Pingora again. This lints against the libraries that are already
-    // built.
+/// `cargo clippy` would go through all of Pingora again. This lints against the libraries that are already built.
+fn lint_lab() -> Result<()> {
     for program in ["fl2", "plain"] {
         let mut rustc = cargo(&[
             "rustc",
