@@ -109,7 +109,8 @@ fn every_kind_of_response_ends_its_request(desk: &Desk) -> Result<()> {
         ("/throws", 1),
         ("/unchanged", 1),
     ];
-    assert_eq!((counts(&report), &report["accounting"]), (expected.into(), &"sockets".into()));
+    assert_eq!(counts(&report), expected, "{} {} {}", report["outlasted"], report["losses"], report["notes"]);
+    assert_eq!(report["accounting"], "sockets");
     for (name, failure) in [("/refused", "errors_4xx"), ("/stuck", "unanswered"), ("/throws", "unanswered")] {
         assert_eq!(route(&report, name)?[failure], 1.0, "{name}");
     }
