@@ -5,7 +5,9 @@
  * A thread's running time is cut into spans, and each span is charged to exactly one request or to none. A
  * request is found by a key that the proxy keeps for the request's whole life (a connection, a task), so its
  * account follows it from thread to thread. Under an overhead budget, requests are measured only for short
- * periods, called bursts.
+ * periods, called bursts, and a request's admission says in which part of one it began.
+ *
+ * Some accounts are no request: an errand is work for another request, its owner, and a marker only labels a key.
  */
 #pragma once
 
@@ -57,6 +59,7 @@ __noinline int charge_span(struct thread *t, struct request *request)
 		u64 middle_ns = t->waits.span_end_ns - t->span_cost.value[0] / 2;
 
 		add_cost(&request->cost, &t->span_cost);
+		/* The age is in units of 1024 ns, so that the product does not overflow. */
 		if (middle_ns > request->start_ns)
 			request->age_weighted_cpu += t->span_cost.value[0] * ((middle_ns - request->start_ns) >> 10);
 		request->waiting_ns += waited_ns(&t->waits, request->last_ns);
@@ -116,7 +119,10 @@ __noinline int count_if_untimed(u32 route)
 	return true;
 }
 
-/* Gives a request the route that the thread has just read. */
+/*
+ * Gives a request the route that the thread has just read. A name that the table of routes had no room for becomes a
+ * candidate, which may later take the place of a cheaper route.
+ */
 static __always_inline void set_route(struct thread *t, struct request *request, u32 route)
 {
 	request->route = route;

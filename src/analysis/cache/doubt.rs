@@ -1,7 +1,8 @@
 //! Lists the reasons for which a cache experiment can be inconclusive, each with its message to the user.
 //!
 //! A *round* is one eviction, or one cycle through resctrl's allocations. The *canary* is a buffer of the
-//! profiler's own, which is timed after each eviction to show that the eviction worked.
+//! profiler's own, which is timed after each eviction to show that the eviction worked. A cache line is
+//! *watched* while hardware watchpoints wait for the target to touch it.
 
 use crate::analysis::sentence::serialize_as_display;
 use crate::model::Estimate;

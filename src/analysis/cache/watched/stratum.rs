@@ -1,12 +1,12 @@
 //! Estimates the bytes of one stratum that are first touched in each time step.
 //!
 //! A *stratum* is a group of cache lines that are about equally likely to be in use. A *watch* sets
-//! watchpoints on four of one line's eight words, and a word *fires* when it is first touched. A *step* is an
-//! interval of `TIMES_NS`.
+//! watchpoints on four of one line's eight words, and a word *fires* when it is first touched. A *step* is one
+//! of a fixed series of intervals of CPU time, counted from the start of a watch.
 //!
 //! The method is survival analysis. A line's state is the number of its words that have fired, and a watch
 //! that ends is censored. The Aalen-Johansen estimator gives the share of lines in each state at each time,
-//! and `words` turns that into the share touched.
+//! and the module `words` adds the lines that were touched only in unwatched words.
 
 use super::footprint::step_at;
 use super::miss_curve::NEGLIGIBLE_RATE;
@@ -18,7 +18,7 @@ use crate::model::{LINE_BYTES, Stratum, WATCHED_WORDS, WatchedLine};
 /// Less would have made few misses on any host.
 const MIN_OVERLOOKED_SHARE: f64 = 1.0 / 16.0;
 
-/// One watched line, in steps of `TIMES_NS`.
+/// What happened to one watched line, step by step.
 struct History {
     /// The number of steps that the watch lasted through.
     steps: usize,
