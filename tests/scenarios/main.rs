@@ -63,12 +63,14 @@ impl Scenario {
         self.path.trim_start_matches("scenarios::")
     }
 
+    fn run_here(&self) -> anyhow::Result<()> {
+        (self.run)(&Desk::new()?)
+    }
+
     /// Threads would not do: one's fork can hold open a program that another has just written, which then can't start.
     fn run_in_child(&self) -> anyhow::Result<()> {
         let mut child = Command::new(std::env::current_exe()?);
-        let done = child.args(["--test-threads", "1", "--quiet", "--exact", self.name()]).output()?;
-        anyhow::ensure!(done.status.success(), "{}", String::from_utf8_lossy(&done.stderr).trim());
-        Ok(())
+        lab::output(child.args(["--test-threads", "1", "--quiet", "--exact", self.name()])).map(drop)
     }
 }
 
@@ -147,7 +149,7 @@ fn run(arguments: &Arguments, scenarios: Vec<&'static Scenario>, at_once: usize)
             if let Some(reason) = scenario.needs.iter().find_map(|need| need.unmet()) {
                 return Ok(Completion::ignored_with(reason));
             }
-            let outcome = if at_once == 1 { (scenario.run)(&Desk::new()?) } else { scenario.run_in_child() };
+            let outcome = if at_once == 1 { scenario.run_here() } else { scenario.run_in_child() };
             // The harness lists errors only at the end, which in a guest is a long way off.
             outcome.map_err(|error| format!("{error:#}")).inspect_err(|error| eprintln!("\n{error}"))?;
             Ok(Completion::Completed)
