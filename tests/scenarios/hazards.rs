@@ -13,7 +13,7 @@ crate::scenarios! {
     stripped_code_does_not_take_its_neighbours_name: [Root, Compiler],
     large_frames_and_callbacks_are_crossed: [Root],
     thousands_of_paths_never_swap_leaves: [Alone, Root],
-    two_events_keep_their_own_weights: [Root, Compiler],
+    two_events_keep_their_own_weights: [Alone, Root, Compiler],
     lua_frames_survive_each_state_of_the_vm: [Root, Luajit],
 }
 
@@ -110,6 +110,8 @@ fn thousands_of_paths_never_swap_leaves(desk: &Desk) -> Result<()> {
     Ok(())
 }
 
+/// The workload takes 370,000 faults, which are ten periods. A CPU's sampler counts every process's faults towards
+/// its period, so a neighbour that faults would move samples into the workload and out of it.
 fn two_events_keep_their_own_weights(desk: &Desk) -> Result<()> {
     let workload = Workload::build("marked")?;
     let mut record = desk.command(&format!(

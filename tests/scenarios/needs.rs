@@ -5,7 +5,8 @@ use std::path::Path;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Need {
-    /// No other scenario may run beside it, because it checks times, shares of time or the state of the whole machine.
+    /// No other scenario may run beside it, because it checks times, shares of time, a number of samples or the state
+    /// of the whole machine.
     Alone,
     Root,
     Nginx,
