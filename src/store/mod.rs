@@ -1,4 +1,5 @@
-//! Stores recordings, in files and in ClickHouse. Imports other tools' data, and names code after the fact.
+//! Stores recordings, in files and in ClickHouse. Imports other tools' data, and symbolises stripped code
+//! from debug files after it was recorded.
 //!
 //! A recording file is a magic number, a version, and a series of checksummed chunks. Each chunk is one
 //! `Batch` as zstd-compressed MessagePack. `docs/recording.md` describes the format.

@@ -1,4 +1,4 @@
-//! Names a recording's stripped code after the fact, from debug files that were not on the recorded host.
+//! Symbolises a finished recording's stripped code, from debug files that were not on the recorded host.
 
 use super::debuginfod::Debuginfod;
 use crate::model::{
@@ -15,7 +15,7 @@ pub struct Namer {
     debuginfod: Option<Debuginfod>,
     /// The debug file of each build id that has been looked for.
     files: HashMap<String, Option<SymbolFile>>,
-    /// What has gone wrong without stopping the work. The command takes these to show.
+    /// The errors that did not stop the work, for the caller to show.
     pub warnings: Vec<String>,
 }
 
@@ -82,7 +82,8 @@ impl Namer {
             };
             let mut places: Vec<Place> =
                 functions.into_iter().map(|function| function.place(&binary.name, &mut frames)).collect();
-            // A file with only symbols leaves the line for a better one to give.
+            // A file with symbols but no DWARF gives no source line. The instruction is then kept, so that a
+            // fuller debug file can supply the line later.
             if let [Place { line: None, instruction, .. }] = &mut places[..] {
                 *instruction = Some(id);
             }

@@ -14,10 +14,12 @@ use zstd::bulk::Compressor;
 /// The zstd level. The value is a judgement: a higher level gives smaller files, but its CPU time counts as
 /// the profiler's overhead.
 const COMPRESSION_LEVEL: i32 = 6;
-/// A second of a large host can take this many bytes or more. It gets zstd's quickest level.
+/// A chunk that holds one second's data and is at least this large, as on a host with many CPUs, is
+/// compressed at `QUICK_LEVEL` to save CPU time.
 const LARGE_SECOND_BYTES: usize = 1 << 20;
 const QUICK_LEVEL: i32 = 1;
-/// The stacks or the samples in one chunk of a recording that is written all at once. The deepest stacks fill half a chunk.
+/// The number of stacks or of samples in each chunk that `write_all` writes. This many of the deepest stacks
+/// fill half of `MAX_CHUNK_BYTES`.
 const ITEMS_PER_CHUNK: usize = 5000;
 
 /// Appends chunks to a new file. Dropping the writer removes the file, unless `keep` was called.

@@ -1,5 +1,5 @@
 //! Starts a command in two steps: it is forked at once, so that its PID is known, and executes only when the
-//! probes are ready for it.
+//! profiler is ready for it.
 
 use crate::model::Pid;
 use anyhow::{Context, Result, bail};

@@ -17,8 +17,8 @@ fn is_id(text: &str) -> bool {
     text.len() == ID_DIGITS && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-/// The id of the innermost container in the text of `/proc/PID/cgroup`. conmon's cgroup is named for the container that
-/// it watches from outside.
+/// The id of the innermost container in the text of `/proc/PID/cgroup`. The cgroup of conmon, the monitor
+/// that Podman and CRI-O run outside each container, has the container's id too and is skipped.
 fn id_in_cgroups(text: &str) -> Option<&str> {
     let folders = text.lines().flat_map(|line| line.rsplit('/')).filter(|folder| !folder.contains("conmon"));
     folders.flat_map(|folder| folder.split(['-', '.', ':'])).find(|word| is_id(word))

@@ -1,7 +1,8 @@
-//! Follows two kinds of pointer through an x86-64 function: one that it was given, and the thread's own.
+//! Follows two kinds of pointer through an x86-64 function: one that it was given as an argument, and the
+//! thread pointer (the FS base), from which thread-local variables are addressed.
 //!
-//! The code is read once, in order of address, and each place keeps what the first branch to it knew. That is enough for
-//! a compiler's code, which keeps such a pointer in one register or one slot of the stack.
+//! The code is read once, in order of address, and a branch target takes the register values of the first
+//! branch to it. That is enough for compiled code, which keeps such a pointer in one register or stack slot.
 
 use super::functions::{Function, instructions};
 use super::relocated::Relocated;
@@ -20,7 +21,7 @@ pub enum Value {
     Constant(i64),
     /// The pointer that is followed, plus this offset.
     Given(i64),
-    /// The thread's pointer, plus this offset.
+    /// The thread pointer, plus this offset.
     ThreadLocal(i64),
 }
 
@@ -49,6 +50,7 @@ impl Registers {
         registers
     }
 
+    /// Whether an argument register holds the pointer that is followed, at any offset.
     pub fn pass_given_pointer(&self) -> bool {
         ARGUMENT_REGISTERS.iter().any(|&register| matches!(self.get(register), Value::Given(_)))
     }
@@ -105,7 +107,7 @@ pub fn trace(binary: &Binary, data: &Relocated, entry: ElfAddress, mut registers
         let operand = |index| match (instruction.op_kind(index), address) {
             (OpKind::Register, _) => registers.get(instruction.op_register(index)),
             (OpKind::NearBranch64, _) => Value::Constant(instruction.near_branch_target() as i64),
-            // The first word at the thread's pointer is that pointer.
+            // The x86-64 ABI stores the thread pointer itself at `fs:0`.
             (OpKind::Memory, Value::ThreadLocal(0)) => address,
             (OpKind::Memory, Value::Constant(at)) => {
                 data.word(at as u64).map_or(Value::Unknown, |word| Value::Constant(word as i64))

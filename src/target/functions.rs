@@ -119,7 +119,8 @@ pub struct Call {
     pub address: ElfAddress,
     /// The address that the call returns to.
     pub next: ElfAddress,
-    /// The callee's address, or that of the fixed place which holds it. It is `None` for a call through any other pointer.
+    /// The callee's address or, for a RIP-relative indirect call, that of the slot which holds it. It is
+    /// `None` for any other indirect call.
     pub target: Option<ElfAddress>,
 }
 

@@ -1,9 +1,9 @@
 //! Finds the allocated block that holds an address, in the heaps that put a header before each block.
 //!
-//! glibc's `malloc` and LuaJIT's allocator both descend from Doug Lea's. The word before a block holds its size
-//! and some flags, and the next block follows at once. So the search goes back from the address to a word that
-//! could be its header, and accepts that if it leads on through several more. It needs none of the allocator's own
-//! state, which changes while it is read.
+//! glibc's `malloc` and LuaJIT's allocator both descend from Doug Lea's. The word before a block holds its
+//! size and some flags, and the next block follows at once. So the search goes back from the address to a
+//! word that could be its header, and accepts that if several valid headers follow it. The search needs none
+//! of the allocator's own state, which changes while it is read.
 
 use super::Memory;
 use super::resident::Resident;
@@ -16,19 +16,21 @@ const PAGE_BYTES: u64 = 4096;
 /// The low bits of a header, which are flags.
 const FLAGS: u64 = 7;
 const PREVIOUS_IN_USE: u64 = 1;
-/// In Lea's format this flag marks a block that is in use. In both it marks one with a mapping to itself.
+/// In Lea's format this flag marks a block that is in use. In both formats, as the only flag set, it can mark
+/// a block that has a mapping to itself.
 const IN_USE_OR_MAPPED: u64 = 2;
 /// The bytes that Lea's format keeps at the end of such a mapping.
 const MAPPING_FOOTER_BYTES: u64 = 32;
 /// A larger number is a pointer or a pair of fields, and not a size.
 const POSSIBLE_SIZES: Range<u64> = 32..1 << 32;
-/// The headers that must follow one for it to be believed. Other data passes each test now and then.
+/// The number of valid headers that must follow a candidate, since other data sometimes passes for a header.
 const CONFIRMING_HEADERS: usize = 4;
 /// The search always goes back this far. By default, a larger block gets a mapping to itself.
 const NEAR_BYTES: u64 = 128 << 10;
 /// The search goes back this far at most, so a larger block has no size.
 const FAR_BYTES: u64 = 16 << 20;
-/// What all the searches beyond `NEAR_BYTES` may read. Reading takes the target's cache, as well as our time.
+/// The most that all the searches beyond `NEAR_BYTES` may read together. Reading evicts the target's data
+/// from the CPU's caches, as well as costing time.
 const FAR_ALLOWANCE_BYTES: u64 = 128 << 20;
 /// A search is given up after this many false headers, as in an array of integers. Each takes a system call.
 const MAX_FALSE_HEADERS: usize = 256;
@@ -90,7 +92,7 @@ impl Heap<'_> {
         let format = if header & IN_USE_OR_MAPPED == 0 { Format::Glibc } else { Format::Lea };
         let format = self
             .format_if_mapped(at, header)
-            .or_else(|| self.leads_on(at, header, format).then_some(format))?;
+            .or_else(|| self.starts_header_chain(at, header, format).then_some(format))?;
         Some(Block { addresses: at + WORD_BYTES..at + size, format })
     }
 
@@ -106,7 +108,7 @@ impl Heap<'_> {
     }
 
     /// Whether headers of this format follow one another from `at`.
-    fn leads_on(self, mut at: u64, mut header: u64, format: Format) -> bool {
+    fn starts_header_chain(self, mut at: u64, mut header: u64, format: Format) -> bool {
         for confirmed in 0..CONFIRMING_HEADERS {
             let Some(size) = size_of_block(header) else { return false };
             at += size;
@@ -128,8 +130,9 @@ impl Heap<'_> {
         true
     }
 
-    /// Whether the word at `at` only seems to head a large block. A short text reads as a size of megabytes, and in a
-    /// dense heap such a leap often lands on a true header. The text's small neighbours then lie inside the block.
+    /// Whether the word at `at` only seems to head a large block. A short string reads as a size of
+    /// megabytes, and in a dense heap a true header often lies that far on. The mistake shows when the
+    /// supposed block's first page holds the headers of small blocks.
     fn is_among_small_blocks(self, at: u64, header: u64) -> bool {
         let start = at + WORD_BYTES;
         let is_doubtful = header >= NEAR_BYTES

@@ -33,7 +33,8 @@ fn slot_of(binary: &Binary, stub: &Range<u64>) -> Option<u64> {
         let mut code = Decoder::with_ip(64, code, stub.start, DecoderOptions::NONE).into_iter();
         return Some(code.find(|instruction| instruction.is_jmp_near_indirect())?.ip_rel_memory_address());
     }
-    // An arm64 stub starts with `adrp x16`, which has a distance in pages, and `ldr x17`, which has one in words.
+    // An arm64 stub starts with `adrp x16`, which gives the slot's page relative to the stub's, and `ldr
+    // x17`, which gives the slot's offset within that page in 8-byte words.
     let [adrp, ldr]: [u32; 2] = bytemuck::pod_read_unaligned(code.get(..8)?);
     let pages = i64::from(((adrp >> 5 << 13) as i32 >> 11) | (adrp >> 29 & 3) as i32);
     let page = (stub.start & !0xfff).wrapping_add_signed(pages << 12);

@@ -1,15 +1,15 @@
-//! Finds the functions that call or mention something, in a binary that need have no symbols for them. They are known by
-//! their unwind entries, and have no names.
+//! Finds the functions that call a given function or refer to a given address, even in a stripped binary.
+//! They are found by their `.eh_frame` or `.debug_frame` entries, and so have no names.
 
 use super::functions::{Call, Function, calls_in, copies_of};
 use super::{Binary, ElfAddress, plt};
 use object::{Object, ObjectKind, ObjectSection};
 
-/// The functions whose code may hold one of these addresses, as the target of a call or as an operand. On arm64 that is
-/// every function.
+/// The functions whose code may hold one of these addresses, as the target of a call or as an operand. Only
+/// x86-64 code is searched, so on arm64 every function is returned.
 pub fn referrers(binary: &Binary, targets: &[ElfAddress]) -> Vec<Function<'static>> {
-    /// A distance from the next instruction follows the opcode of a direct call, and the second byte of an indirect one.
-    /// It comes one byte later after the opcode of `lea`.
+    /// The bytes that come before a 32-bit displacement from the next instruction: the opcode of a direct
+    /// call, the ModRM byte of an indirect one, and the opcode of `lea`, which has a ModRM byte in between.
     const CALL: u8 = 0xe8;
     const INDIRECT_CALL: u8 = 0x15;
     const LEA: u8 = 0x8d;
@@ -43,7 +43,7 @@ pub fn calls_of(binary: &Binary, names: &[String]) -> Vec<(Function<'static>, Ca
     all.filter(|(_, call)| call.target.is_some_and(|target| targets.contains(&target))).collect()
 }
 
-/// The x86-64 functions that use this C string, as one does that logs it.
+/// The x86-64 functions that refer to this C string, such as a log message.
 pub fn users_of_text(binary: &Binary, text: &str) -> Vec<Function<'static>> {
     let elf = binary.elf().filter(|_| binary.is_x86());
     let Some(section) = elf.as_ref().and_then(|elf| elf.section_by_name(".rodata")) else {

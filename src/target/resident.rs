@@ -11,7 +11,7 @@ use std::os::unix::fs::FileExt;
 const PAGE_PRESENT: u64 = 1 << 63;
 /// The bit that says that no other process maps the page.
 const PAGE_EXCLUSIVE: u64 = 1 << 56;
-/// The bits that hold the number of the page's frame. They read as 0 without `CAP_SYS_ADMIN`.
+/// The bits that hold the physical page frame number. They read as 0 without `CAP_SYS_ADMIN`.
 const PAGE_FRAME: u64 = (1 << 55) - 1;
 /// The entries of `pagemap` that are read at once, which bounds the buffer at 128 KiB.
 const PAGES_IN_A_READ: u64 = 1 << 14;
@@ -38,8 +38,8 @@ impl Resident {
 }
 
 /// Whether two processes have one copy of what is at an address: a page of shared memory or of a file, or one
-/// that neither has written since their fork. Where frames are hidden, it is enough that each shares its page
-/// with some process. Returns `None` if either has gone.
+/// that neither has written since their fork. Where page frame numbers read as 0, it is enough that each
+/// shares its page with some process. Returns `None` if either has gone.
 pub fn is_one_copy(pids: [Pid; 2], address: u64) -> Option<bool> {
     let entry = |pid| {
         let (pagemap, mut bytes) = (File::open(format!("{}/pagemap", live_dir(pid)?)).ok()?, [0; 8]);

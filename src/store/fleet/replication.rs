@@ -60,7 +60,8 @@ impl Fleet {
         Ok(if TABLES.iter().all(is_done) { Replication::Working } else { Replication::Lacking })
     }
 
-    /// What this server's configuration lacks for replicated tables. It fails if ZooKeeper is configured and away.
+    /// What this server's configuration lacks for replicated tables. The check fails if ZooKeeper is
+    /// configured but can't be reached.
     pub(super) fn obstacle_to_replication(&self) -> Result<Option<&'static str>> {
         if !self.engines("system")?.contains_key("zookeeper") {
             return Ok(Some("has no <zookeeper>"));
@@ -87,8 +88,8 @@ impl Fleet {
         self.client.execute(&table.create_stored(&local, Some(&replica)))
     }
 
-    /// Copies the rows of the old table that the replicated one lacks. A day's rows are gathered in a third table and then
-    /// attached at once, so that a copy which breaks off leaves no push in part.
+    /// Copies the rows of the old table that the replicated one lacks. A day's rows are gathered in a staging
+    /// table and attached at once, so that an interrupted copy never leaves only some of one push's rows.
     fn copy_missing_rows(&self, table: &Table) -> Result<()> {
         let (old, new) = (self.qualified(&unreplicated(table)), self.local(table.name));
         let (staging, identity) = (self.qualified(&format!("{}_staging", table.name)), table.identity);
@@ -112,8 +113,9 @@ impl Fleet {
     }
 }
 
-/// Finishes the migration of every table that `create_replicated` has set aside. As in a push, `recordings` is filled last.
-/// The old tables are dropped only once all are copied, since while one is there a query says that it may be incomplete.
+/// Finishes the migration of every table that `create_replicated` has renamed. As in a push (an agent's
+/// upload), `recordings` is filled last. The old tables are dropped only once all are copied, since while one
+/// remains a query warns that its answer may be incomplete.
 pub(super) fn move_rows(servers: &[Fleet]) -> Result<()> {
     let mut moved = Vec::new();
     for table in TABLES.iter().rev() {

@@ -80,7 +80,8 @@ pub fn to_rows(recording: &Recording) -> (Vec<SampleRow>, Vec<StackRow>) {
     };
     let mut stacks = recording.stacks.iter().map(text).collect::<Vec<_>>();
     let mut sums = BTreeMap::<_, (u64, f64)>::new();
-    // The stacks that watchpoints took belong to a miss curve, which is read from the whole file.
+    // Samples that hardware watchpoints took are left out. They belong to the cache miss curve, which is read
+    // from the stored file and not from these rows.
     for sample in
         recording.samples.iter().filter(|sample| recording.event_of(sample).usage != EventUse::Experiment)
     {

@@ -6,7 +6,8 @@ use serde::Deserialize;
 
 /// The version of the tables' layout, which the table `schema_version` records.
 pub(super) const VERSION: u32 = 1;
-/// The columns that begin every table: the partition key, the sharding key, and the id of the push attempt.
+/// The columns that begin every table: the partition key, the sharding key, and an id that is new for each
+/// attempt to push (upload) a recording.
 const COMMON_COLUMNS: &str = "day Date, shard UInt32, attempt UInt64";
 
 pub(super) struct Table {

@@ -6,7 +6,7 @@ use super::{Client, Fleet, literal};
 use anyhow::{Result, bail, ensure};
 
 impl Fleet {
-    /// Makes the database and its table of versions. Returns whether that has a version already.
+    /// Makes the database and its table `schema_version`. Returns whether that table already had a row.
     fn create_database(&self) -> Result<bool> {
         let (Fleet { client, database, .. }, cluster) = (self, self.cluster.as_deref().unwrap_or_default());
         ensure!(
@@ -35,7 +35,8 @@ impl Fleet {
         }
     }
 
-    /// Makes this server's tables, replicated if they should and can be. Returns why they can't, if they should.
+    /// Makes this server's tables, which are replicated if the cluster has replicas. Returns a warning if the
+    /// server's configuration prevents that replication.
     fn create_tables(&self) -> Result<Option<String>> {
         let has_version = self.create_database()?;
         let has_replicas = self.replication()? != Replication::NotNeeded;

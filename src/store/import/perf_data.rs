@@ -43,7 +43,7 @@ struct Attribute {
     is_inherited: bool,
 }
 
-/// A sample with what its place in the file says about it.
+/// A parsed sample, with what its record's header and the earlier records say about it.
 struct Taken {
     sample: PerfSample,
     /// The index of its `Attribute`.
@@ -111,7 +111,7 @@ fn replay(mut input: BufReader<File>, profiles: &Profiles, builder: &mut Builder
     unfinished.into_values().flatten().try_for_each(|taken| replay.add(taken, builder))
 }
 
-/// The start of the file, from the first event's `perf_event_attr` on.
+/// The bytes of `head`, which is the start of the file, from the first event's `perf_event_attr` on.
 fn first_attribute(head: &[u8], is_pipe_format: bool) -> Option<&[u8]> {
     // At byte 24 a pipe has the first attribute itself, and a file has its offset.
     let rest = head.get(24..)?;

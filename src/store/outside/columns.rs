@@ -51,7 +51,7 @@ impl Heading {
             .unwrap_or("")
     }
 
-    /// The product's own name for the metric.
+    /// The name that cachelens uses for the metric.
     fn canonical_name(&self) -> &str {
         match self.name.as_str() {
             "rps" | "req/s" | "requests/s" | "requests/sec" | "request_rate" => THROUGHPUT,

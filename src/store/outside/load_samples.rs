@@ -77,9 +77,10 @@ impl Format {
         let count = latencies_ms.len();
         // A Unix time has ten digits in seconds, and three more for each finer unit.
         let ticks_a_second = 1e3f64.powf(((first.log10() - 9.0) / 3.0).floor().max(0.0));
-        // Whole seconds hide up to a second of the run. Finer times hide the gap after the last request.
-        let hidden = if ticks_a_second == 1.0 { 1.0 } else { (last - first) / (count as f64 - 1.0) };
-        let seconds = (last - first + hidden) / ticks_a_second;
+        // The run lasted longer than `last - first`. A second is added where times are in whole seconds, and
+        // otherwise the mean gap between requests.
+        let extra = if ticks_a_second == 1.0 { 1.0 } else { (last - first) / (count as f64 - 1.0) };
+        let seconds = (last - first + extra) / ticks_a_second;
         ensure!(seconds > 0.0, "its requests all have one time, so they give no rate; run it for longer");
 
         let mut run = LoadTest {

@@ -1,4 +1,4 @@
-//! Holds what a load generator saw in one run, under the names that policies use.
+//! Holds what a load generator saw in one run, under the metric names that a comparison's limits use.
 
 use crate::cost::metrics::{LATENCY_PREFIX, THROUGHPUT};
 use crate::model::{Amount, OutsideFigure};

@@ -66,7 +66,7 @@ fn drop_summary_rows(rows: &mut Vec<Row>, columns: &Columns) -> Option<String> {
         }
         let values: BTreeSet<Vec<String>> =
             rows.iter().map(|row| words(&row.cells[column]).collect()).collect();
-        // Beside its summary words, such a cell may only name the rows that it sums up.
+        // Any other words in a summary's cell must be another row's label, as in `Average (old)`.
         let lines_with = |is_summary: fn(&str) -> bool| {
             let is_summary_row = |row: &&Row| {
                 let (found, rest): (Vec<_>, Vec<_>) =
@@ -161,7 +161,8 @@ fn entries(sheet: &Sheet, columns: &Columns, file: &str) -> Result<Vec<Entry>> {
 /// Divides counts of requests and of failures by their run's duration, where the table gives one, so that a
 /// longer run does not read as a faster one. Returns a remark if it divided any.
 fn turn_counts_into_rates(entries: &mut [Entry]) -> Option<String> {
-    // The figures of one run have equal labels, and are each the same repeat of their metric.
+    // A run is identified by its labels and a repeat number: the nth figure of each metric with those labels
+    // belongs to the nth run.
     let mut repeats = BTreeMap::<_, usize>::new();
     let mut run_of = |figure: &OutsideFigure| {
         let labels = (figure.labels.clone(), figure.route.clone(), figure.band.clone());

@@ -17,7 +17,7 @@ use std::ops::Range;
 struct Frame {
     /// The distance from the stack pointer up to the canonical frame address (CFA), unless that is not constant.
     depth: Option<i32>,
-    /// The same for the frame pointer, while it is one.
+    /// The distance from rbp up to the CFA, while rbp serves as the frame pointer.
     frame_depth: Option<i32>,
     saved_bp: Place,
 }
@@ -84,7 +84,8 @@ impl Search {
         let mut unvisited = Vec::from_iter(self.entries.iter().copied());
         let (mut branches, mut returns) = (Vec::new(), Vec::new());
         self.rules.clear();
-        // A call may never return, and then what follows it is another path's or another function's. So those go first.
+        // A call may never return, and the code after it then belongs to another path or function. So
+        // function entries and branch targets are followed before return addresses.
         while let Some((start, mut frame)) = (unvisited.pop().map(|entry| (entry, Frame::AT_ENTRY)))
             .or_else(|| branches.pop())
             .or_else(|| returns.pop())
@@ -164,7 +165,7 @@ mod tests {
     use crate::target::Binaries;
     use object::{Object, ObjectSection, ObjectSymbol};
 
-    /// The compiler's own rules are the witness, in a library that has them.
+    /// The C library has the compiler's own rules, against which the inferred ones are checked.
     #[test]
     #[cfg_attr(not(target_arch = "x86_64"), ignore = "rules are inferred only on x86-64")]
     fn inferred_rules_agree_with_the_compilers() {

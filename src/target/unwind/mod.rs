@@ -50,7 +50,7 @@ impl UnwindTable {
             let bases = BaseAddresses::default().set_eh_frame(section.address());
             read_entries(&frames, &bases, &mut ranges, &mut functions);
         }
-        // lld describes no PLT, and arm64's vDSO does not describe its signal trampoline.
+        // lld writes no unwind entries for the PLT, and arm64's vDSO has none for its signal trampoline.
         let stubs = [".plt", ".plt.got", ".plt.sec", ".iplt"]
             .into_iter()
             .filter_map(|name| elf.section_by_name(name));
@@ -70,7 +70,7 @@ impl UnwindTable {
                 Rule::only(Cfa::Signal),
             )
         });
-        // Nor does musl describe a program's entry, which makes its one call within this many bytes.
+        // musl does not describe a program's entry point, which makes its one call within this many bytes.
         const ENTRY_BYTES: u64 = 23;
         let entry = ElfAddress::range(elf.entry(), elf.entry().saturating_add(ENTRY_BYTES));
         let entry = (elf.entry() != 0 && !IS_ARM64).then_some((entry, Rule::only(Cfa::Outermost)));

@@ -1,12 +1,13 @@
-//! Holds our names and unwind rules against outside witnesses, over whole binaries. `cargo xtask validate
-//! binaries` runs this, and judges the lines that it prints.
+//! Checks our function names and unwind rules, over whole binaries, against witnesses: independent
+//! implementations, which are binutils' addr2line and gimli's evaluator. `cargo xtask validate binaries` runs
+//! this test, and judges the lines that it prints.
 
 mod names;
 mod rules;
 
 use super::{Binaries, debug_file};
 
-/// The share of the cases in which we agree with a witness. The first few others are printed.
+/// Counts the cases in which we agree with a witness. The first few disagreements are printed.
 #[derive(Default)]
 struct Agreement {
     agreed: usize,

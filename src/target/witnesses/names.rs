@@ -1,4 +1,4 @@
-//! Compares our names with those of binutils' addr2line.
+//! Compares the function names that we give to addresses with those that binutils' addr2line gives.
 
 use super::Agreement;
 use crate::target::symbol_file::SymbolFile;
