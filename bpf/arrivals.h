@@ -27,7 +27,10 @@ static __always_inline u64 last_data_ns(struct tcp_sock *tcp)
 	return fine_ns > coarse_ns + 2ULL * jiffy_ns ? coarse_ns : fine_ns;
 }
 
-/* Charges a run of a hook's program to the thread's running span, given the part of the run that was timed. */
+/*
+ * Charges a run of a hook's program to the thread's running span (its time between two probe hits), given the
+ * part of the run that was timed.
+ */
 static __always_inline void charge_run(struct thread *t, u64 timed_ns)
 {
 	u64 run_ns = COST_OF_A_WORKERS_RUN * READ_ONCE(hook_entry_ns) + timed_ns;

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * Divides a span among the requests that a server has read for in a row.
+ * Divides a span (a thread's time between two probe hits) among a batch: the requests that a server has read
+ * for in a row.
  *
  * Some servers read every ready socket first, and only then do the work of all those requests, with no call in between.
  * Each request gets a share by its route's weight, which is the mean of that route's past shares. As the mix of routes

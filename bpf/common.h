@@ -26,8 +26,8 @@
 const volatile u32 pid_namespace;
 
 /*
- * What requests and samples write has a copy, or shard, for each L3 domain, so that no cache line and no lock
- * passes between domains. This is the number of shards.
+ * The data that probes and samplers write has a copy, or shard, for each L3 domain, so that no cache line and
+ * no lock passes between domains. This is the number of shards.
  */
 const volatile u32 shard_count = 1;
 /* The shard of each CPU. */

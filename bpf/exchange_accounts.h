@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * Opens and ends the accounts of the requests that `exchanges.h` follows. Any thread may take up such a request at any
- * time, so its account stays in the table of requests.
+ * Opens and ends the accounts of the requests that `exchanges.h` follows. An account holds what a request has
+ * cost so far. Any thread may take up such a request at any time, so its account stays in the table of
+ * requests.
  */
 #pragma once
 
@@ -65,7 +66,7 @@ static __always_inline void give_route(struct thread *t, struct request *request
 		drop_account(t, request, key);
 }
 
-/* Marks the connection with this key as one whose exchanges are not requests. */
+/* Marks the connection with this key as multiplexed, as by HTTP/2, so that its reads start no requests. */
 __noinline int mark_multiplexed(struct thread *t, u64 key)
 {
 	struct request *account = t ? find_request(t, key) : NULL;

@@ -1,17 +1,23 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* Describes a socket call as a move for `exchanges.h` to follow, from what only the kernel's socket can tell. */
+/*
+ * Describes a socket call for `exchanges.h`, from what only the kernel's socket can tell. The result is a
+ * move: a step at which a thread may turn to another request. Its context is that request's key.
+ */
 #pragma once
 
 #include "exchanges.h"
 
-/* Whether the move starts a question to an upstream server, as the first write after an answer does. */
+/*
+ * Whether the move starts a question (a request) to an upstream server, as the first write after an answer
+ * does.
+ */
 static __always_inline bool starts_question(struct next_move *move, struct sock *sk, struct tcp_sock *tcp)
 {
 	struct connection *connection;
 
 	if (move->kind != MOVE_WRITE || move->result <= 0)
 		return false;
-	/* Only TCP counts the bytes that tell. */
+	/* Only TCP counts the bytes received, so any other socket's write is taken for a new question. */
 	connection = tcp ? connection_state(sk) : NULL;
 	if (!tcp || !connection)
 		return true;
@@ -51,7 +57,7 @@ static __always_inline void describe_exchange_call(struct thread *t, struct task
 	else if (move->is_upstream || !move->context)
 		return;
 	if (!tcp && t->slice.follower == FOLLOW_TASKS)
-		note_traffic(TRAFFIC_HIDDEN); /* Nor does a Unix socket. */
+		note_traffic(TRAFFIC_HIDDEN); /* A Unix socket's close passes no hook. */
 	if (move->result > 0 && reads_wire(t)) {
 		move->bytes = first_bytes_of_call(thread, move->result);
 		move->vector = move->bytes.length < move->result ? vector_of_call(thread) : 0;

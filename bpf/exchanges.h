@@ -1,6 +1,8 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * Follows a thread from move to move, in any server but NGINX. `sockets.h` explains moves.
+ * Follows a thread from move to move, in any server but NGINX. A move is a socket call, a sleep or a uprobe's
+ * hit, and a span is the time between two moves. An account holds a request's costs, and a question is what
+ * it sends upstream.
  *
  * Each move has a context, which is the key of its request: the async task that makes the move, or else the client's
  * socket. Requests start and end by the bytes that pass, or at uprobes.
@@ -32,7 +34,7 @@ static __always_inline void note_client_data(struct thread *t, struct request *a
 		expect_question(t, move->context, &move->bytes);
 }
 
-/* Notes what a move says of the dealings of its context, which has this account or none, with client and upstream. */
+/* Notes what the move sent to or received from the client or the upstream. `account` may be NULL. */
 __noinline int note_dealings(struct thread *t, struct request *account)
 {
 	struct next_move *move;

@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * Holds what is the same for every proxy that is followed at its socket calls: which moves claim a span, and what a
- * move says of a request's waits. `sockets.h` explains moves.
+ * Holds what is the same for every proxy that is followed at its socket calls: which moves claim a span, and
+ * what a move says of a request's waits. A move is a socket call, a sleep or a uprobe's hit. A span is the
+ * time between two moves, and a move claims it by having it charged to the move's own request.
  */
 #pragma once
 
@@ -27,8 +28,8 @@ static __always_inline u64 slept_ns(struct thread *t)
 }
 
 /*
- * Divides the time between the request's last span and this slice into being blocked, and being ready while the worker
- * was not.
+ * Divides the time from the request's last span until the worker took it up again into time blocked and time
+ * ready to run.
  */
 static __always_inline void divide_wait(struct thread *t, struct request *request, u32 blocker)
 {

@@ -89,24 +89,26 @@ static __always_inline s32 tally_unreadable(struct route_scratch *s)
  */
 __noinline int needs_decoding(struct route_scratch *s)
 {
-	u32 matters = true;
+	u32 segment_matters = true;
 
 	for (u32 i = 1; s && i < LINE_BYTES && i < READ_ONCE(s->length); i++) {
 		u8 before = s->line[i - 1], c = s->line[i];
 
 		if (c == '?')
 			break;
-		if ((before == '/' && c == '.') || (matters && (c == '%' || (before == '/' && c == '/'))))
+		if ((before == '/' && c == '.') ||
+		    (segment_matters && (c == '%' || (before == '/' && c == '/'))))
 			return true;
 		if (c == '/')
-			matters = needs_whole_line();
+			segment_matters = needs_whole_line();
 	}
 	return false;
 }
 
 /*
- * Reads the first path of a request whose strings are each a length and a pointer. The decoded path changes as
- * the request is rewritten or redirected, so where it has moved, the client's own text is read if that will do.
+ * Reads the original path of a request whose strings are each a length and a pointer. The decoded path
+ * changes as the request is rewritten or redirected, so where it has moved, the client's own text is read if
+ * that will do.
  */
 static __always_inline bool read_first_path(struct route_scratch *s, struct site *site, u64 request)
 {

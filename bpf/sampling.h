@@ -20,7 +20,10 @@
 /* The index of the event that samples threads as they leave their CPU. */
 const volatile u32 off_cpu_event = MAX_SAMPLERS;
 
-/* Perf-event programs never nest on a CPU, so they share a buffer. One may interrupt a sample of a turn. */
+/*
+ * Perf-event programs never nest on a CPU, so they share a buffer. One may interrupt the stall detector in
+ * `turns.h`, which therefore has its own.
+ */
 enum scratch { SCRATCH_FOR_EVENTS, SCRATCH_FOR_TURNS, SCRATCHES };
 
 struct {
@@ -41,7 +44,10 @@ struct {
 	__type(value, u32);
 } cl_asleep SEC(".maps");
 
-/* The turn of each thread that runs an event loop, which `turns.h` keeps. The threads of a pool are meant to block. */
+/*
+ * The turn (the time since it last made progress) of each thread that runs an event loop, which `turns.h`
+ * keeps. The threads of a pool have none, since they are meant to block.
+ */
 struct {
 	__uint(type, BPF_MAP_TYPE_TASK_STORAGE);
 	__uint(map_flags, BPF_F_NO_PREALLOC);

@@ -1,8 +1,9 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * Defines the state with which `sockets.h` follows one worker. A slice is a stretch of the worker's time for one
- * context: the log context of an NGINX connection, the id of an async task, or a client's socket. Each address is in the
- * target, unless it is a socket's.
+ * Defines the state with which `sockets.h` follows one worker. A slice is a stretch of the worker's time for
+ * one context: the log context of an NGINX connection, the id of an async task, or a client's socket. A span
+ * is the time between two of the worker's moves, which `enum move` lists. Each address is in the target,
+ * unless it is a socket's.
  */
 #pragma once
 

@@ -2,9 +2,10 @@
 /*
  * Follows requests from the kernel's side, at the socket calls that a proxy makes anyway.
  *
- * A worker's moves cut its time into spans: its reads and writes of sockets, its rests, and the few steps that only a
- * uprobe can show. Work follows a read, so the span after a read belongs to the read's request. Work also leads up to
- * a write, so a write claims the span before it, unless that span began with a read.
+ * A worker's moves cut its time into spans: its reads and writes of sockets, its idle sleeps (rests), and the
+ * few steps that only a uprobe can show. Work follows a read, so the span after a read belongs to the read's
+ * request. Work also leads up to a write, so a write claims the span before it, unless that span began with a
+ * read.
  *
  * This file has the hooks. What a move means for a request is in `proxies/` and `exchanges.h`.
  */

@@ -135,7 +135,10 @@ struct {
 #define PROXY_FILTER_SLOTS 4096
 u8 proxy_filter[PROXY_FILTER_SLOTS];
 
-/* By perf's samples, a hook's way in to a worker's state costs about this many of the runs that are turned away. */
+/*
+ * By perf's samples, a hook's run that looks up a worker's state costs about this many times as much as one
+ * that `proxy_filter` turns away.
+ */
 #define COST_OF_A_WORKERS_RUN 2
 
 /* In a PID namespace user space does not know the kernel's ids, so every thread passes. */
@@ -153,7 +156,10 @@ static __always_inline struct thread *probed_thread(struct task_struct *task)
 /* Starts a thread's first span of an epoch, and forgets all that it was doing in an earlier one. */
 static __always_inline void begin_epoch(struct thread *t, struct task_struct *task, u32 epoch)
 {
-	/* Between bursts the sched_switch program is detached too, so the thread may still seem off-CPU. */
+	/*
+	 * Between bursts of probing the sched_switch program is detached too, so the thread may still seem
+	 * off-CPU.
+	 */
 	t->meters.switches += t->meters.switches & 1;
 	t->meters.failed_at_switch = t->meters.failed_at_last = 0;
 	waits_reset(&t->waits, task, meters_advance(&t->meters, &t->span_cost));

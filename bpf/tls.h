@@ -5,9 +5,10 @@
  * A request starts with the first record of data that a client sends after the server's last write. Nothing shows which
  * write ends the response, so the account stays open until the next request or the close, or until `sweep.h` ends it.
  *
- * The request's text is read at a later move, once the server has decrypted it. It is then in the buffer that SSL_read
- * was given, if that function is probed. Otherwise it may be where the record was, since most libraries decrypt in place.
- * Where the server's parser has been found, a request starts there instead, with its text at hand.
+ * The request's text is read at a later move (a socket call, a sleep or a uprobe's hit), once the server has
+ * decrypted it. It is then in the buffer that SSL_read was given, if that function is probed. Otherwise it
+ * may be where the record was, since most libraries decrypt in place. Where the server's parser has been
+ * found, a request starts there instead, with its text at hand.
  */
 #pragma once
 
@@ -67,7 +68,10 @@ __noinline int find_request_record(struct next_move *move, struct connection *co
 	return 0;
 }
 
-/* Notes a read from a client, whose open account `request` is, if it has one. Returns whether a request began. */
+/*
+ * Notes a read from a client. `request` is the connection's open account, or NULL. Returns whether a request
+ * began.
+ */
 __noinline int read_encrypted(struct thread *t, struct request *request)
 {
 	struct next_move *move;
@@ -145,7 +149,10 @@ __noinline int read_decrypted_route(struct thread *t, u64 key)
 	return true;
 }
 
-/* Notes a write to a client. A burst does not wait for a request that has been answered, since its end may never show. */
+/*
+ * Notes a write to a client. A burst of probing does not wait for a request that has been answered, since its
+ * end may never show.
+ */
 static __always_inline void write_encrypted(struct thread *t, struct request *request)
 {
 	request->status = request->status ?: t->slice.status;

@@ -7,7 +7,7 @@
  * task. A turn is sampled where it blocks, and as it grows long. Only long turns are reported,
  * and user space tells from their samples whether one request held the worker.
  *
- * A running worker is looked at from the kernel's own timer tick, so the watch adds no interrupt. Its running time
+ * A running worker is looked at from the kernel's own timer tick, so this adds no interrupt. Its running time
  * is the scheduler's count, which may lag by one tick.
  */
 #pragma once

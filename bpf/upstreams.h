@@ -2,9 +2,9 @@
 /*
  * Finds which request a server is asking its upstream for, where nothing but the sockets can tell.
  *
- * A proxy usually passes on the method and the target as they came, so a question is matched by those. Requests that
- * agree in them may change places, and they are of one route unless routes are divided by host. A question that matches
- * none goes to the request that its thread last began.
+ * A proxy usually passes on the method and the target as they came, so a question (a request to the upstream)
+ * is matched by those. Requests that agree in them may change places, and they are of one route unless routes
+ * are divided by host. A question that matches none goes to the request that its thread last began.
  */
 #pragma once
 
@@ -83,8 +83,9 @@ static __always_inline struct owner take_asker(struct thread *t)
 }
 
 /*
- * Sets the context of a move on an upstream's socket. That is the request that the last question was for or, if that
- * has ended, the socket's own account, which passes its cost on to the request's route.
+ * Sets the context of a call on an upstream's socket, which says whom to charge. That is the request that the
+ * last question was for or, if that has ended, the socket's own account, which passes its cost on to the
+ * request's route.
  */
 __noinline int describe_upstream_call(struct thread *t, bool is_new_turn)
 {

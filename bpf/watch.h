@@ -20,7 +20,10 @@ struct {
 	__type(value, u64);
 } cl_touched SEC(".maps");
 
-/* These three are functions of their own so that their locals take none of the 512 bytes that a sample's stack may. */
+/*
+ * The next three are not inlined, which keeps their locals out of the 512 bytes of BPF stack that taking a
+ * sample needs.
+ */
 
 /* A per-thread event runs only while its thread is on a CPU, so its running time is CPU time. */
 static __noinline u64 event_running_ns(struct bpf_perf_event_data *ctx)

@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* Starts and ends plain HTTP/1 requests by the bytes that a server reads from its clients and writes to them. */
+/*
+ * Starts and ends plain HTTP/1 requests by the bytes that a server reads from its clients and writes to them.
+ * A move is the socket call or uprobe hit that is being handled, and an account holds a request's costs.
+ */
 #pragma once
 
 #include "exchange_accounts.h"

@@ -39,7 +39,7 @@ enum { FUNCTION_HEAD = 1, FUNCTION_BYTECODE = 4 };
 enum { TRACE_CODE_BYTES = 84, TRACE_CODE = 88, TRACE_STACK_BYTES = 102 };
 /* The VM moves the stack pointer this far below the C frame before it enters a trace. */
 #define TRACE_FRAME_BYTES 16
-/* A trace's own use of the stack is a multiple of the first. Few traces use more than the second. */
+/* A trace (JIT-compiled Lua) uses the stack in multiples of 16 bytes, and few use more than 256. */
 #define TRACE_STACK_ALIGNMENT 16
 #define SEARCHED_TRACE_STACK_BYTES 256
 

@@ -1,11 +1,11 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * Keeps the account of the request on the connection that an NGINX worker is serving.
+ * Keeps the account (the costs so far) of the request on the connection that an NGINX worker is serving.
  *
- * Nothing announces that a request has begun or ended. Instead the connection's log context is looked at after
- * each of the worker's moves, and the account is opened or closed to match. While the worker stays with one
- * connection the account is the thread's `request`, so a request that is served in one go never reaches the
- * table of requests.
+ * Nothing announces that a request has begun or ended. Instead the connection's log context is looked at
+ * after each of the worker's moves (socket calls, sleeps and uprobe hits), and the account is opened or
+ * closed to match. While the worker stays with one connection the account is the thread's `request`, so a
+ * request that is served in one go never reaches the table of requests.
  */
 #pragma once
 
@@ -42,8 +42,9 @@ static __always_inline bool is_measuring(struct thread *t)
 }
 
 /*
- * Admits the request that a read may have brought, and counts it as in flight. The request shows only at the next
- * move, and one that first computes for long would otherwise be left out of the burst in which it arrived.
+ * Admits the request that a read may have brought, and counts it as in flight. The request shows only at the
+ * next move, and one that first computes for long would otherwise be left out of the burst (the short period
+ * of probing) in which it arrived.
  */
 static __always_inline void reserve_admission(struct slice *slice)
 {

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * Follows an NGINX worker from move to move, so that an HTTP/1 request causes no trap. `sockets.h` explains moves.
+ * Follows an NGINX worker from move to move, so that an HTTP/1 request causes no trap. A move is a socket
+ * call, a sleep or a uprobe's hit, and a span is the time between two moves.
  *
  * Uprobes add only the moves that make no socket call, which are timers, new and closed connections, and the streams
  * of HTTP/2. Each move names a client's connection, whose request is then read from the worker's memory.
@@ -32,7 +33,10 @@ __noinline int turn_to_connection(struct thread *t, u64 time_ns)
 	return 0;
 }
 
-/* Whether the move that was just looked at is QUIC's or the stream module's. A session is its connection's log context. */
+/*
+ * Whether the move that was just looked at is QUIC's or the stream module's. For the latter, the log context
+ * is the session itself.
+ */
 static __always_inline bool is_other_protocol(struct slice *slice)
 {
 	return slice->move.is_datagram || (u32)slice->seen.connection == SESSION_SIGNATURE;

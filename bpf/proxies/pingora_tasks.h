@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * Follows the tokio tasks that Pingora spawns for a request: an HTTP/2 stream's, which is a request of its own, and a
- * subrequest's, which works for its parent. User space finds the sites by tokio's tables, so they need no symbols.
+ * Follows the tokio tasks that Pingora spawns for a request: an HTTP/2 stream's, which is a request of its
+ * own, and a subrequest's, which works for its parent. User space finds the sites (the probed instructions)
+ * by tokio's vtables, so they need no symbols.
  */
 #pragma once
 

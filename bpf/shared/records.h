@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * Defines the records that BPF sends through its ring buffers. A span is a thread's time between two probe hits, and is
- * charged to one request or to none. A route is a class of requests.
+ * Defines the records that BPF sends through its ring buffers. A span is a thread's time between two probe
+ * hits, and is charged to one request or to none. A route is a class of requests. A turn is a stretch in
+ * which a worker makes no progress for its clients.
  */
 #pragma once
 
@@ -133,7 +134,7 @@ struct task_ids {
 	u64 lowest; /* the lowest id of a task that has made a move, such as a socket call, or 0 if none has */
 };
 
-/* A worker's running turn, which `turns.h` explains. User space makes the entry of a worker that runs no tasks. */
+/* A worker's running turn. User space makes the entry of a worker that runs no tasks. */
 struct turn {
 	u64 runtime_at_start; /* the thread's total CPU time */
 	u64 delay_at_start; /* the thread's total time on a run queue */

@@ -110,9 +110,9 @@ struct proxy_process {
 };
 
 /*
- * How much the socket calls of a proxy with async tasks show of its requests. PLAIN is HTTP/1 that can be read there.
- * OPAQUE is encrypted, so uprobes must say where a request starts and ends. HIDDEN requests, such as HTTP/2's, make
- * no socket calls of their own.
+ * How much the socket calls of a proxy other than NGINX show of its requests. PLAIN is HTTP/1 that can be
+ * read there. OPAQUE is encrypted, so uprobes must say where a request starts and ends. HIDDEN requests, such
+ * as HTTP/2's, make no socket calls of their own.
  */
 enum traffic { TRAFFIC_PLAIN, TRAFFIC_OPAQUE, TRAFFIC_HIDDEN };
 

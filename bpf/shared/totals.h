@@ -98,7 +98,7 @@ struct peer_waits {
 	u64 connections;
 	u64 connecting_ns;
 	u64 answers;
-	u64 first_byte_ns; /* from the last write of each question to the arrival of its answer */
+	u64 first_byte_ns; /* from the last write of each request to the arrival of its answer */
 };
 
 /*
