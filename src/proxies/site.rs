@@ -23,8 +23,8 @@ pub struct Site {
     /// Whether sampled stacks hold a pointer to their request, so that a sample can find its route while no
     /// probe is attached.
     pub route_is_on_stack: bool,
-    /// The function that runs the event loop, as offsets from the start of the executable's code. The search of a
-    /// stack for its request starts below that. It is empty if that is not known.
+    /// The function that runs the event loop, as offsets from the start of the executable's code. The search
+    /// of a stack for its request starts below that function. The range is empty if it is not known.
     pub event_loop: Range<u32>,
     pub status: Option<Status>,
     /// Where the arguments are, as a USDT mark's note gives them. It is `None` where the calling convention holds.
@@ -40,7 +40,8 @@ pub enum Route {
     Named(String),
     /// The first argument points to a request structure, such as NGINX's.
     Fields(RequestFields),
-    /// The second and third arguments are the address and the length of an HTTP/1 request.
+    /// The second and third arguments are the address and the length of an HTTP/1 request, or the third and
+    /// fourth if Rust passes a pointer for the result first.
     RequestLine,
     /// The offsets of the URI's path and authority, in either order. Each is a pointer and then a length.
     UriSlices([u32; 2]),

@@ -6,14 +6,14 @@ use crate::profiles::{Action, Key, Probe};
 use crate::target::Binary;
 use std::rc::Rc;
 
-/// Each action's public functions, and then the function behind them. OpenSSL 3 has that one's name among its error
-/// messages, so it can be found where the library is linked in and stripped.
+/// Each action's public functions, and then the internal function that they call. OpenSSL 3 has the internal
+/// name among its error messages, so it can be found where the library is linked in and stripped.
 const FUNCTIONS: [(Action, [&str; 2], &str); 2] = [
     (Action::Decrypt, ["SSL_read", "SSL_read_ex"], "ssl_read_internal"),
     (Action::Encrypt, ["SSL_write", "SSL_write_ex"], "ssl_write_internal"),
 ];
 
-/// The sites in each of the binaries that has both kinds.
+/// The instructions to probe, in each binary that has functions both to read and to write.
 pub fn sites(binaries: &[Rc<Binary>]) -> Vec<Site> {
     let in_binary = |binary| {
         let [reads, writes] = FUNCTIONS.map(|(action, public, internal)| {

@@ -1,5 +1,6 @@
 //! Manages the folder in which the long-running agent keeps its recordings. The oldest are removed to stay
-//! under a size cap. Each place that they are sent to has a spool, a subfolder with a hard link to each one that it lacks.
+//! under a size cap. Each destination has a spool: a subfolder with a hard link to each recording that has
+//! yet to be sent there.
 
 use super::spool::{Spool, create_private_folder, files_with_suffix};
 use crate::model::Damage;
@@ -26,7 +27,7 @@ pub struct Archive {
     pub spools: Vec<Spool>,
     /// The number of recordings that the cap removed before they were sent.
     pub dropped_unsent: u64,
-    /// Why each unfinished recording that was kept unread could not be read. The agent takes these to report.
+    /// The error for each unfinished recording that was kept but could not be read. The agent reports these.
     pub unreadable: Vec<anyhow::Error>,
     /// The open folder, whose `flock` keeps a second agent out.
     _lock: File,

@@ -63,8 +63,8 @@ impl Collector {
         })
     }
 
-    /// Sends a request. If the collector rejects the profiles themselves, which must not be sent again, this returns its
-    /// reason. After an error they can be.
+    /// Sends an export request. Returns the collector's reason if it rejects the profiles themselves, which
+    /// must then not be sent again. After an `Err`, the request may be retried.
     pub fn send(&self, request: &[u8]) -> Result<Option<String>> {
         let response = self.server.post(PATH, &self.headers, &[request])?;
         let (status, body) = (response.status(), http::start_of_body(response));

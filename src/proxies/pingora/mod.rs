@@ -1,5 +1,5 @@
-//! Supports Pingora: reads from its machine code where it keeps a response's status and an HTTP/2
-//! request's path, since the Rust compiler chooses the layout afresh for each build.
+//! Supports Pingora: reads from its machine code where it keeps a response's status and an HTTP/2 request's
+//! path, since the Rust compiler chooses the layout afresh for each build. A site is an instruction to probe.
 
 mod parser;
 mod sockets;
@@ -54,8 +54,8 @@ impl ProgramSupport for Pingora {
     }
 }
 
-/// The offset of the status in `ResponseHeader`, on x86-64. `get_reason_phrase` moves `self` by that much,
-/// and asks the status for its usual phrase.
+/// The offset of the status in `ResponseHeader`, on x86-64. `get_reason_phrase` adds that offset to `self`,
+/// to ask the status for its usual phrase.
 ///
 /// Returns `None` too for a build that lacks the function at which HTTP/2 responses are probed, since they
 /// would all seem unanswered.

@@ -11,7 +11,7 @@ use crate::target::{Binary, ElfAddress};
 use iced_x86::{Code, Instruction, Mnemonic};
 use std::rc::Rc;
 
-/// The instructions from the check to the second comparison, with some to spare.
+/// The number of instructions from the length check to the second comparison, with some to spare.
 const PATTERN_LENGTH: usize = 16;
 
 fn compares_with(instruction: &Instruction, value: u8) -> bool {
@@ -19,7 +19,8 @@ fn compares_with(instruction: &Instruction, value: u8) -> bool {
         && instruction.try_immediate(1).is_ok_and(|found| found == u64::from(value))
 }
 
-/// The site is the branch after the check, where one register has the text's address and another its length.
+/// Returns the site (the instruction to probe) if `code` starts with the parser's pattern. The site is the
+/// branch after the length check, where one register has the text's address and another its length.
 fn site_in(binary: &Rc<Binary>, code: &[Instruction]) -> Option<Site> {
     let [check, branch, load, rest @ ..] = code else { return None };
     let is_parser = compares_with(check, 4)

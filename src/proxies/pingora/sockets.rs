@@ -1,5 +1,5 @@
-//! Finds the few instructions to probe when Pingora's requests are followed at their socket calls.
-//! `bpf/proxies/pingora_sockets.h` says what each one means.
+//! Finds the few sites (instructions to probe) that are needed when Pingora's requests are followed at their
+//! socket calls. `bpf/proxies/pingora_sockets.h` handles their hits.
 
 use crate::profiles::{Action, Key, Probe};
 use crate::proxies::Traffic;
@@ -21,12 +21,13 @@ pub fn sites(usual: &[Site], traffic: Traffic) -> Option<Vec<Site>> {
     let starts =
         those_for(Action::Start, Key::Current).filter(|found| found[0].route == Some(Route::RequestLine))?;
     let binary = starts[0].binary.clone();
-    let marks = [starts, those_for(Action::Respond, Key::Arg0)?, those_for(Action::End, Key::Current)?];
-    // Only an HTTP/2 stream is accepted, so a hit there shows that the traffic needs more.
+    let stages = [starts, those_for(Action::Respond, Key::Arg0)?, those_for(Action::End, Key::Current)?];
+    // `Accept` is hit only for an HTTP/2 stream, so a hit shows that the traffic needs all the usual sites.
     let mut sites = those_for(Action::Accept, Key::Current)?;
     match traffic {
         Traffic::Plain => {}
-        Traffic::Opaque => sites.extend(marks.concat()),
+        // HTTP/1 under TLS can't be read at the socket, so its start, response and end are probed.
+        Traffic::Opaque => sites.extend(stages.concat()),
         Traffic::Hidden => return None,
     }
     for (action, function) in PAUSES {

@@ -1,5 +1,5 @@
-//! Finds the instructions to probe in Pingora's async tasks, with no symbols. `bpf/proxies/pingora_sockets.h` says what
-//! each one means.
+//! Finds the sites (instructions to probe) in Pingora's async tasks, in an executable with no symbols.
+//! `bpf/proxies/pingora_sockets.h` handles their hits.
 
 use super::tokio::{Runtime, TaskKind};
 use crate::profiles::{Action, Key, Probe, Tasks};
@@ -28,8 +28,9 @@ pub fn sites(tasks: &Tasks, binary: &Rc<Binary>) -> TaskSites {
         let kinds = runtime.kinds.iter().zip(&files).filter(|(_, files)| files.iter().any(is_wanted));
         Vec::from_iter(kinds.map(|(kind, _)| kind))
     };
-    // Returns nothing unless the tasks are seen to be spawned, since that is what opens their accounts.
-    let whole_lives = |kinds: &[&TaskKind], spawning: Action| {
+    // Gives the sites at which tasks of these kinds are spawned, polled and freed. It gives none unless a
+    // spawn is found, since a task's accounting starts there.
+    let lifecycle_sites = |kinds: &[&TaskKind], spawning: Action| {
         let spawn_sites = runtime.spawns(kinds).into_iter().filter_map(|spawn| {
             let site =
                 Site::new(binary, &Probe::doing(&[spawning], Key::Current), "a task's spawn", spawn.address)
@@ -51,11 +52,11 @@ pub fn sites(tasks: &Tasks, binary: &Rc<Binary>) -> TaskSites {
     let streams = kinds_in(&tasks.stream);
     let mut subrequests = kinds_in(&tasks.subrequest);
     subrequests.retain(|kind| streams.iter().all(|stream| stream.poll != kind.poll));
-    let mut for_requests = whole_lives(&streams, Action::Accept);
+    let mut for_requests = lifecycle_sites(&streams, Action::Accept);
     let has_streams = !for_requests.is_empty();
     for_requests.extend(
         runtime.kinds.iter().filter_map(|kind| function_site(binary, kind, Action::Resume, kind.poll)),
     );
-    let for_subrequests = whole_lives(&subrequests, Action::Spawn);
+    let for_subrequests = lifecycle_sites(&subrequests, Action::Spawn);
     TaskSites { id_offset: runtime.id_offset(), for_requests, for_subrequests, has_streams }
 }

@@ -1,7 +1,7 @@
 //! Finds tokio's kinds of task in an x86-64 executable that has no symbols.
 //!
-//! Each kind has a static table of functions. They are called through the table, so no compiler inlines them away, and
-//! each takes the task's address. What else is needed is read from their code.
+//! Each kind has a static table of functions, its vtable. They are called through the table, so no compiler
+//! inlines them away, and each takes the task's address. Other facts are read from their code.
 
 use crate::proxies::site::Operand;
 use crate::target::dataflow::{Registers, Step, Value, trace};
@@ -33,7 +33,7 @@ pub struct TaskKind {
 pub struct Spawn {
     pub address: ElfAddress,
     pub id: Operand,
-    /// Whether the kernel emulates the instruction.
+    /// Whether the kernel emulates the instruction, which spares each hit a single step.
     pub is_cheap: bool,
 }
 
@@ -68,7 +68,8 @@ impl<'b> Runtime<'b> {
         Runtime { binary, data, kinds }
     }
 
-    /// Goes through one of a table's functions, and through those of its callees that `enters` admits.
+    /// Follows the register values through one of a table's functions, and through each callee whose
+    /// arguments `enters` accepts. There is a step for each instruction.
     fn steps_from(&self, entry: ElfAddress, enters: impl Fn(&Registers) -> bool) -> Vec<Step> {
         let (mut all, mut seen) = (Vec::new(), BTreeSet::new());
         let mut calls = vec![(entry, Registers::given_first_argument())];
@@ -88,7 +89,8 @@ impl<'b> Runtime<'b> {
 
     /// The offset from a thread's pointer to the id of the task that it is running.
     ///
-    /// Dropping a task's output sets that id, in the nearest store to a thread-local. The kinds of task vote.
+    /// Dropping a task's output sets that id, in the nearest store to a thread-local. The offset is read from
+    /// several kinds of task, and is returned only if most of them agree.
     pub fn id_offset(&self) -> Option<i32> {
         let stored_offset = |step: &Step| match (step.address, step.instruction.mnemonic()) {
             (Value::ThreadLocal(offset @ ..0), Mnemonic::Mov)
@@ -149,7 +151,8 @@ impl<'b> Runtime<'b> {
     }
 }
 
-/// Finds where the code that starts by taking a table's address has written both that and the id into the new task.
+/// `code` starts by taking a table's address. This finds an instruction to probe after both that address and
+/// the id have been written into the new task.
 fn spawn_after(code: &[Instruction], id_offset: u32) -> Option<Spawn> {
     /// Filling in a task takes few instructions, apart from copying the future.
     const MAX_INSTRUCTIONS: usize = 200;

@@ -33,9 +33,9 @@ fn route_times<'m>(metrics: &[&'m Metric]) -> Vec<(&'m str, &'m Metric)> {
     routes
 }
 
-/// Names the route and the functions that got dearest, if a route surely did. Runs too short to give a route
-/// an interval will do if some function surely got dearer. New functions are named in preference to their
-/// callers.
+/// Names the route and the functions whose CPU time rose most, if a route's 95% interval shows a rise. Where
+/// the runs are too short to give an interval, a rise counts if some function also rose. New functions are
+/// named in preference to their callers.
 pub fn summary(candidate: &Candidate, metrics: &[&Metric]) -> Option<String> {
     let dearer = candidate.causes.iter().filter(|cause| cause.change_ns.value > 0.0);
     let is_dearer = |metric: &Metric| match metric.ratio.low {

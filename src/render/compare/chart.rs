@@ -7,6 +7,7 @@ use crate::model::units::figure;
 use crate::render::document::{Axis, Chart, Point, Series, Tone};
 use std::cmp::Reverse;
 
+/// The ratios that may label the axis, in order of preference. One too near an earlier label is left out.
 const TICKS: [f64; 13] = [1.0, 2.0, 0.5, 4.0, 0.25, 10.0, 0.1, 1.5, 0.75, 1.25, 1.1, 0.9, 100.0];
 /// The share of the axis that a tick's label takes on a narrow screen.
 const LABEL_SHARE: f64 = 0.17;
@@ -74,7 +75,8 @@ fn rows(candidate: &Candidate, metrics: &[&Metric]) -> Vec<Row> {
     of_rules.chain(of_metrics).take(MAX_ROWS).collect()
 }
 
-/// A logarithmic axis, off which runs a rise from zero, or an interval that is wider than a factor of two.
+/// Makes a logarithmic axis for the rows' ratios and limits. It does not stretch to hold a rise from zero, or
+/// an interval's end that is more than a factor of two from its estimate.
 fn ratio_axis(rows: &[Row]) -> Option<Axis> {
     let shown = rows.iter().filter(|row| row.ratio.value != Metric::FROM_ZERO).flat_map(|row| {
         let ends = row.interval_ends().map(|end| end.max(row.ratio.value / 2.0).min(2.0 * row.ratio.value));

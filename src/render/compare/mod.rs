@@ -2,7 +2,7 @@
 //! the baseline, and the functions and host settings that differ.
 //!
 //! An outside figure is one that was read from a CSV file and not from a recording. A band is a range of the
-//! host's CPU utilisation.
+//! host's CPU utilisation. A ruling is the result of checking one rule.
 
 mod changes;
 mod chart;
@@ -89,7 +89,7 @@ pub fn describe_departures(candidate: &Candidate) -> Vec<String> {
     candidate.departures.iter().map(describe).collect()
 }
 
-/// The sentence that a verdict needs if nobody chose the baseline.
+/// Says which side is the baseline, if the user did not choose it.
 pub fn describe_default_baseline(comparison: &Comparison) -> Option<String> {
     comparison.baseline_is_default.then(|| {
         format!("The baseline is {} because it came first; --against chooses it.", comparison.baseline)

@@ -24,9 +24,9 @@ pub struct Document {
     pub parts: Vec<Part>,
     /// Titled groups of parts, drawn after `parts`.
     pub sections: Vec<Section>,
-    /// The sections that are drawn last. A page folds them away.
+    /// The sections that are drawn last. In HTML they start collapsed.
     pub details: Vec<Section>,
-    /// The columns of a terminal that the text must fit, if it must.
+    /// The width in columns that terminal text must fit, or `None` for no limit.
     pub width: Option<usize>,
 }
 

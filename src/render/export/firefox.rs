@@ -1,4 +1,5 @@
-//! Exports a timeline for the Firefox Profiler: each thread's samples, with its slowest requests and its stalls as markers.
+//! Exports a timeline for the Firefox Profiler: each thread's samples, with markers for its slowest requests
+//! and its stalls, in which one request held the thread while others waited.
 //!
 //! A sample's route is the root of its stack, so that the call tree divides by route.
 
@@ -63,7 +64,7 @@ struct Timeline<'a> {
     profile: &'a mut Profile,
     recording: &'a Recording,
     categories: &'a HashMap<FrameKind, CategoryHandle>,
-    /// The recording's start, since the earliest recording began.
+    /// The time from the start of the earliest recording to the start of this one.
     offset_ns: u64,
     processes: HashMap<Pid, ProcessHandle>,
     threads: HashMap<(Pid, Tid), ThreadHandle>,
@@ -74,7 +75,7 @@ impl Timeline<'_> {
         Timestamp::from_nanos_since_reference(self.offset_ns.saturating_add(since_start_ns))
     }
 
-    /// A thread takes `name` if it is new.
+    /// Finds the thread, or adds it with `name` if it is new.
     fn thread(&mut self, pid: Pid, tid: Tid, name: &str) -> ThreadHandle {
         let (start, program) = (self.time(0), printable(&self.recording.meta.program));
         let process =
@@ -116,7 +117,7 @@ impl Timeline<'_> {
     fn add_marker(&mut self, marker: Marker, filter: &Filter) {
         let Marker { name, pid, tid, route, start_ns, duration_ns, detail } = marker;
         let route = route.map(|route| self.recording.routes[route].as_str());
-        // A thread that the filter chooses by its name is known by its samples.
+        // Only samples have a thread's name, so under a filter by name the thread must already have a sample.
         let is_shown = filter.thread.is_none() || self.threads.contains_key(&(pid, tid));
         if is_shown && filter.admits_request(route, pid, start_ns) {
             let thread = self.thread(pid, tid, &self.recording.meta.program);

@@ -91,7 +91,8 @@ impl Tables {
         Line { function: self.functions.intern(function), number }
     }
 
-    /// The locations of a trace's frames, leaf first. A truncated stack gets a root that says why it ends early.
+    /// The locations of the stack that a trace's samples share, leaf first. A truncated stack gets a root
+    /// that says why it ends early.
     pub fn stack(&mut self, trace: &Trace) -> Vec<u32> {
         let mut locations = Vec::new();
         for (depth, frame) in trace.frames.iter().enumerate().rev() {

@@ -32,13 +32,15 @@ impl<'f> Difference<'f> {
         Difference { boxes, names_in_baseline: in_baseline.flat_map(|(stack, _)| stack).collect() }
     }
 
-    /// The change of the box at the end of this path. Its colour is deepest where the whole box is gain.
+    /// The change of the box at the end of this path. Its colour deepens as its ratio to the baseline moves
+    /// away from 1.
     pub fn change(&self, path: &[Name]) -> Change {
         let Weights { before, after } = self.boxes[path];
         if path.last().is_some_and(|name| !self.names_in_baseline.contains(name)) {
             return Change { suffix: " [new]".into(), colour: NEW };
         }
-        // The colour follows from the rounded figure, because boxes with the same text share a colour.
+        // The colour follows from the rounded figure, because boxes with the same text share a colour. Adding
+        // 0.0 turns -0 into 0.
         let percent = (100.0 * (after as f64 / before - 1.0)).round() + 0.0;
         let ratio = 1.0 + percent / 100.0;
         let paleness = (90.0 + 150.0 * ratio.min(1.0 / ratio)) as u8;

@@ -57,7 +57,8 @@ impl Weights {
 type Folded = BTreeMap<Vec<Name>, Weights>;
 
 fn fold(profile: &Profile, layout: &Layout) -> Folded {
-    // An edit moves the Lua functions below it, so one that has gone from its line is sought by its name.
+    // A Lua function's label includes its line, which an edit can change. A baseline label that the profile
+    // lacks is therefore matched without its line.
     let frames = profile.traces.iter().flat_map(|trace| &trace.frames);
     let lua: HashSet<&Frame> = frames.filter(|frame| frame.kind == FrameKind::Lua).copied().collect();
     let labels: BTreeMap<_, _> =
@@ -198,7 +199,7 @@ pub fn embed(profile: &Profile, layout: &Layout) -> Result<Flamegraph> {
     let svg = draw(profile, layout, options)?;
     let svg = &svg[svg.find("<svg").unwrap_or(0)..];
     let height = svg.split("height=\"").nth(1).and_then(|rest| rest.split('"').next()?.parse().ok());
-    // A frame that is hidden has no width to fit text to, so its script waits until it is shown.
+    // A hidden iframe has no width to fit text to, so the SVG's script is patched to wait until it is shown.
     let fit_to_width = "update_for_width_change = function() {";
     let wait = "if (!svg.width.baseVal.value) return requestAnimationFrame(update_for_width_change);";
     let svg = svg

@@ -1,4 +1,5 @@
-//! Writes what the miss curve says: the working set, and a request's projected cost on each host generation.
+//! Writes the metrics that come from the miss curve (a request's misses against the size of the cache): the
+//! working set, and a request's projected cost on each generation (model of server).
 
 use super::exposition::Exposition;
 use crate::analysis::{Basis, Sensitivity, answers};

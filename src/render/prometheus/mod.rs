@@ -120,7 +120,7 @@ impl Metrics {
         let is_of_stream = |sample: &Sample| sample.route.is_some_and(|id| route_names[id] == STREAM_ROUTE);
         self.counts.has_streams |= batch.samples.iter().any(is_of_stream);
         batch.windows.iter().for_each(|window| self.add(window, route_names, now));
-        // A retired route's series end, which makes room for another's.
+        // A route is retired when it loses its place to a dearer one. Its series end, to make room.
         for &route in &batch.retired_routes {
             self.routes.remove(&printable(&route_names[route]));
         }
@@ -144,7 +144,8 @@ impl Metrics {
         self.overhead_ns += totals.quantities.overhead_ns().unwrap_or(0.0);
     }
 
-    /// If a route comes back after this, its counters start from zero.
+    /// Drops the series of each route that has not been seen for `time`. If it returns, its counters start
+    /// from zero.
     pub fn end_routes_quiet_for(&mut self, time: Duration, now: Instant) {
         self.routes.retain(|_, route| route.last_seen.is_some_and(|seen| now - seen < time));
     }
@@ -168,7 +169,7 @@ impl Metrics {
         out.family("info", "What is being recorded.").sample(&info_labels, 1.0);
         out.family("target_processes", "The target's processes. It is 0 while the proxy is away.")
             .sample(&[], status.processes as f64);
-        // Prometheus gives `pod` and the like the values of the agent's own container.
+        // The labels get a prefix, because Prometheus sets `pod` and the like from the agent's own container.
         out.family("target_container_info", "The containers that the target runs in.");
         for container in meta.containers.iter().filter(|_| status.processes > 0) {
             let names: Vec<_> = container

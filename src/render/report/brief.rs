@@ -1,5 +1,6 @@
-//! Lays out the report that fits one screen: the findings, the cost on each generation, the dearest routes,
-//! the data or the code to blame, what to keep in mind, and the next command to run.
+//! Lays out the report that fits one screen: the findings, the cost on each generation (model of server), the
+//! dearest routes, the data or the code to blame, what to keep in mind, and the next command to run. A group
+//! is the recordings of one proxy on one generation.
 
 use super::{cache, cpu, data, finding, gaps, load, with_findings};
 use crate::analysis::{Group, Report, Work, WorstStalls};

@@ -1,4 +1,5 @@
-//! Lays out where the CPU time goes, as parts that sum to 100%, and the code to blame for it.
+//! Lays out where the CPU time goes, as parts that sum to 100%, and the code to blame for it. A culprit is a
+//! function, counted with the library and kernel code that it calls.
 
 use crate::analysis::{Bottleneck, CpuPart, Culprit, Group, Hotspot, RouteCost, Work};
 use crate::model::Event;
@@ -126,7 +127,7 @@ pub fn culprit_table(culprits: &[Culprit], max_rows: usize) -> Table {
     )
 }
 
-/// The functions to blame among so many samples, or else the reason why none is named.
+/// Tabulates the culprits, which were found in `samples` samples, or else says why none is named.
 pub fn culprits_block(title: &str, culprits: &[Culprit], samples: u64, max_rows: usize) -> Block {
     let note = match culprits {
         [] => format!(

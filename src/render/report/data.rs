@@ -1,15 +1,16 @@
-//! Lays out the data to blame for a generation's misses, and the lines that several workers write.
+//! Lays out the kinds of data to blame for the cache misses on a generation (model of server), and the cache
+//! lines that several workers write.
 
 use crate::analysis::{ContendedLine, DataCost, Sensitivity};
 use crate::model::units::{bytes, count, percent};
 use crate::render::document::{Block, Table};
 use crate::render::words::{shorten, size, times, whole_percent, with_range};
 
-/// A kind of data is in the short table from this share of the bytes or of the misses.
+/// The least share of the bytes, or of the misses, that puts a kind of data in the short table.
 const NOTABLE_SHARE: f64 = 0.03;
-/// Contention is a finding from this share of the CPU time. The full report lists all of it.
+/// The least share of the CPU time that makes contention a finding. The full report lists all of it.
 const NOTABLE_CONTENTION: f64 = 0.01;
-/// A thread uses this little of a line, or less, when packing the data is worth suggesting.
+/// Packing the data is suggested if a thread uses no more than this share of each cache line.
 const SPARSE_SHARE: f64 = 0.4;
 
 fn title(sensitivity: &Sensitivity) -> String {
@@ -80,7 +81,8 @@ pub fn contention_block(sensitivity: &Sensitivity) -> Block {
     Block::new("Lines that several workers write", table, &[note])
 }
 
-/// Says what would make the working set fit the target generation, unless it does.
+/// Says what would make the working set fit the target generation (the one with the most threads), unless it
+/// fits already.
 pub fn describe_remedy(sensitivity: &Sensitivity) -> Option<String> {
     let target = sensitivity.target.as_ref()?;
     let fits = format!("It would fit {} at about {}", target.title, bytes(target.fits_at_bytes?.value));

@@ -14,7 +14,7 @@ use crate::model::units::{bytes, nanoseconds, percent, ratio};
 use crate::model::{Estimate, Method};
 use crate::render::words::{shorten, times, whole_percent};
 
-/// Failed requests are a finding from this share of a route's requests. The full report lists every one.
+/// The least share of a route's requests whose failure is a finding. The full report lists every failure.
 const NOTABLE_FAILURES: f64 = 0.01;
 
 /// The group's findings, most important first. There is at least one.
@@ -42,7 +42,8 @@ fn describe_unreliable(name: &str, group: &Group, report: &Report) -> Option<Str
     Some(format!("The figures by route for {name} are unreliable: {why}."))
 }
 
-/// The group's longest stall. A cache experiment stalls requests itself, so its recordings are left out.
+/// The group's longest stall, in which one request held its worker while others waited. A cache experiment
+/// stalls requests itself, so its recordings are left out.
 pub fn stall<'r>(group: &Group, report: &'r Report) -> Option<&'r WorstStalls> {
     let undisturbed = report.cost_recordings(group).filter(|recording| !recording.is_experiment);
     undisturbed.filter_map(|recording| recording.worst_stalls.as_ref()).max_by_key(|stall| stall.longest_ns)

@@ -85,7 +85,7 @@ fn summarise_coverage(report: &RecordingReport) -> Option<String> {
 
 /// The few things that a reader of the findings must know. Beyond `max_warnings`, warnings are only counted.
 pub fn cautions(report: &Report, max_warnings: usize) -> Vec<String> {
-    /// Two lines of a terminal.
+    /// A warning of this width fits two lines of a terminal.
     const MAX_WARNING_WIDTH: usize = 180;
     let recordings = report.recordings.iter();
     let experiments = report.groups.iter().filter_map(|group| group.sensitivity.as_ref());

@@ -3,8 +3,8 @@
 use crate::analysis::{GenerationCost, answers};
 use std::cmp::Reverse;
 
-/// The answers for the hosts of `--what-if`, and then on the `count` generations with the
-/// most threads, which are taken to be the newest.
+/// Returns one projection for each host that `--what-if` describes, and then for each of the `count`
+/// generations (models of server) with the most threads, which are taken to be the newest.
 pub fn newest(generations: &[GenerationCost], count: usize) -> Vec<&GenerationCost> {
     let mut hosts = Vec::from_iter(answers(generations));
     hosts.sort_by_key(|host| Reverse((host.is_what_if, host.threads)));

@@ -1,4 +1,5 @@
-//! Lays out latency and throughput against load, on each generation and on the recorded host.
+//! Lays out latency and throughput against load, on each generation (model of server) and on the recorded
+//! host. A generation's predecessor is the one that it replaces.
 
 use super::hosts::{marked_title, newest};
 use crate::analysis::load::{HIGH_UTILISATION, LOW_UTILISATION, LoadPoint, MIDDLE_UTILISATION, RelativeLoad};
@@ -21,7 +22,7 @@ fn relative_at(host: &GenerationCost, utilisation: f64) -> Option<&RelativeLoad>
     at(&host.load, utilisation)?.over_predecessor.as_ref()
 }
 
-/// The figures by which a generation is chosen, over those of its predecessor.
+/// Tabulates each generation's throughput, throughput per watt and p99, as ratios to its predecessor's.
 pub fn overview(sensitivity: &Sensitivity, max_rows: usize) -> Block {
     let [low, high] =
         [LOW_UTILISATION, HIGH_UTILISATION].map(|share| format!("p99 at {}", whole_percent(share)));

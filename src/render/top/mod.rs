@@ -156,9 +156,10 @@ impl Choices {
         rows
     }
 
-    /// Returns the index in `rows` of the route that is explained below the table. Until the user picks one, that is
-    /// the first. But a quick route has a high p99 too if it queues behind a slow one, so in that order it is the route
-    /// that is slowest once its worker has read it.
+    /// Returns the index in `rows` of the route that is explained below the table: the user's pick, or else
+    /// the first. When the rows are sorted by p99, the default is instead the route that is slowest without
+    /// its time in the socket's queue, because a quick route that queues behind a slow one has a high p99
+    /// too.
     pub fn selected(&self, rows: &[Row]) -> usize {
         let picked = rows.iter().position(|row| Some(row.name) == self.route.as_deref());
         let own_p99_ns = |&index: &usize| {

@@ -15,7 +15,7 @@ const USAGE: Usage = Usage {
     credentials: "put credentials in a file, and name it with --credentials",
 };
 
-/// ClickHouse's codes for errors that pass without anyone's help, or once a server is back.
+/// ClickHouse's codes for transient errors, which clear by themselves or once a server is back.
 const TRANSIENT_ERROR_CODES: [u32; 16] = [
     3,    // UNEXPECTED_END_OF_FILE, as when a shard dies in mid-answer.
     32,   // ATTEMPT_TO_READ_AFTER_EOF

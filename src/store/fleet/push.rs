@@ -141,7 +141,8 @@ impl Fleet {
         let Rows { stacks, samples, sums, recordings: recording_rows } = rows;
         let tables =
             [("stacks", stacks), ("samples", samples), ("sums", sums), ("recordings", recording_rows)];
-        // Each insert makes a part. A server that can gathers those of many hosts into one, and answers once it is written.
+        // Each insert makes a data part on disk. A server with asynchronous inserts gathers those of many
+        // hosts into one part, and answers once that is written.
         let can_gather = sent > 0
             && self.client.finds("SELECT name FROM system.settings WHERE name = 'wait_for_async_insert'")?;
         let settings = if can_gather { " SETTINGS async_insert = 1, wait_for_async_insert = 1" } else { "" };

@@ -72,7 +72,7 @@ struct Unit {
     /// The number of the unit's recordings that are added up, which leaves out experiments and memory benchmarks.
     #[serde(deserialize_with = "wide")]
     summed: u64,
-    /// The number of those that have any window, and so any row in the table `sums`.
+    /// The number of those that have a window (about a second of totals), and so rows in the table `sums`.
     #[serde(deserialize_with = "wide")]
     with_sums: u64,
     #[serde(deserialize_with = "wide")]

@@ -15,7 +15,7 @@ use std::collections::BTreeMap;
 /// A resource's attributes, by their keys.
 type Resource = BTreeMap<String, String>;
 
-/// A request that is being built.
+/// An export request that is being built.
 pub struct Otlp {
     tables: Tables,
     attributes: Interner<Attribute>,
@@ -29,7 +29,8 @@ impl Default for Otlp {
     }
 }
 
-/// The user's labels override the rest, so `--label service.name=edge` names the service.
+/// The attributes of the resource that a trace (a set of samples with one stack) belongs to. The user's
+/// labels override the rest, so `--label service.name=edge` names the service.
 fn resource(trace: &Trace) -> Resource {
     let (meta, container) = (&trace.recording.meta, trace.container);
     let names = container.and_then(|container| container.kubernetes.as_ref());
