@@ -152,8 +152,9 @@ pub fn measure<'r>(recordings: &[&'r Recording], rounds: &mut Rounds) -> Option<
     let median_at_full = |field: fn(&Level) -> Option<f64>| {
         median(cycles.iter().filter_map(|cycle| field(cycle.values().next_back()?)))
     };
-    // A worker among many holds a small part of its domain, whatever its mask allows, so a low occupancy does
-    // not show that it has all that it needs. Only a cost that fell, and then stayed level as it held more, does.
+    // A worker among many holds a small part of its L3 domain, whatever its mask allows, so a low occupancy
+    // does not show that its data fits. The data fits only if the cost fell, and then stayed level as the
+    // occupancy grew.
     let cache = median_at_full(|full| Some(full.cache_bytes))?;
     let best = fit(&cycles.iter().collect::<Vec<_>>())?;
     let fits_host = best.all.cold_ratio > LEVELLED_RATIO && best.working_set.most < cache;

@@ -60,7 +60,8 @@ pub struct GenerationCost {
     pub capacity: Option<Capacity>,
 }
 
-/// The sharing of the rows that are each generation's one answer.
+/// Which of a generation's rows is reported as its result: the one with measured sharing, or if there is none
+/// the one that takes all data as private.
 pub fn answer_sharing(costs: &[GenerationCost]) -> Sharing {
     if costs.iter().any(|cost| cost.sharing == Sharing::Measured) {
         Sharing::Measured
@@ -69,7 +70,7 @@ pub fn answer_sharing(costs: &[GenerationCost]) -> Sharing {
     }
 }
 
-/// Each generation's one answer.
+/// One row for each generation, as `answer_sharing` chooses it.
 pub fn answers(costs: &[GenerationCost]) -> impl Iterator<Item = &GenerationCost> {
     let sharing = answer_sharing(costs);
     costs.iter().filter(move |cost| cost.sharing == sharing)

@@ -1,4 +1,5 @@
-//! Notices when the side that became the baseline by coming first is, by its name, the candidate.
+//! Notices when a comparison's two sides may be the wrong way round: the baseline was taken because it came
+//! first, but its name suggests the candidate.
 
 use super::Side;
 use super::pair::Pair;

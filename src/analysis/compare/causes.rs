@@ -1,4 +1,5 @@
-//! Finds the functions that explain a change in CPU time. Each is counted with all that it calls.
+//! Finds the functions that explain a change in CPU time between the two sides, the baseline and the
+//! candidate. Each function is counted with all that it calls.
 //!
 //! Counted so, every caller of a dearer function is dearer too. A function is therefore left out if one
 //! callee explains nearly all of its change, unless it is where new code begins.
@@ -19,9 +20,9 @@ const MAX_CALLEES: usize = 2;
 /// A change must be this many times its sampling error. It is more than the usual two, because hundreds of
 /// functions are tried.
 const MIN_STANDARD_ERRORS: f64 = 3.0;
-/// A callee explains a function's change if it has this share of it, and is worth naming from the second
-/// share. Both are judgements.
+/// A callee explains a function's change if it has this share of the change. The value is a judgement.
 const EXPLAINING_SHARE: f64 = 0.75;
+/// A callee is listed if it has this share of the function's change. The value is a judgement.
 const NOTABLE_SHARE: f64 = 0.15;
 
 /// A function whose time changed. Times are in nanoseconds for a request, and include the function's callees.
@@ -51,7 +52,7 @@ pub struct CalleeChange {
 enum Callee {
     /// A function of the program's own, by the name that it has in every build.
     Own(String),
-    /// A library's or the kernel's work, in words.
+    /// A description of work that a library or the kernel did.
     Foreign(String),
 }
 

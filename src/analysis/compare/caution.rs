@@ -49,7 +49,7 @@ pub enum Caution {
     OnlySomeQueueTimes,
     /// Some runs followed requests with uprobes, and some at their socket calls.
     DifferentAccounting,
-    /// The candidate has fewer runs than the baseline. These are their numbers.
+    /// The candidate has fewer runs than the baseline. The pair holds each side's number of runs.
     FewerRuns(Pair<usize>),
     /// The names suggest that the side called `likely` was meant to be the baseline.
     BaselineInDoubt {

@@ -1,5 +1,6 @@
-//! Takes the figures that have intervals of their own from each recording: those of `cachelens host --measure`, and
-//! those of a miss curve, with its projections onto host generations.
+//! Takes the figures that have intervals of their own from each recording of the two sides, the baseline and
+//! the candidate: those of `cachelens host --measure`, and those of a miss curve, with its projections onto
+//! host generations.
 
 use super::design::Observation;
 use super::pair::{Pair, Role};
@@ -40,7 +41,7 @@ fn projections(found: &Sensitivity, generation: &Generation, sharing: Sharing) -
     let Some(cost) = rows.find(|cost| cost.name == generation.name && cost.sharing == sharing) else {
         return Vec::new();
     };
-    // A bound is no figure to pass a build on.
+    // A cost that is only a bound has a `reason`. It is left out, so that no rule can pass on it.
     let rate = cost.requests_per_second.filter(|_| cost.reason.is_none());
     let cpu_ns = rate.map(|rate| rate.dividing(1e9 * f64::from(cost.threads)));
     let figure = |(name, estimate): (_, Option<Estimate>)| {
@@ -114,7 +115,8 @@ pub fn observe_curves(
             .filter_map(|&run| Some((run, Sensitivity::of(&[run], profiles)?)))
             .unzip();
     }
-    // A run that did not measure sharing counts all as private, so it can be set only against others that do the same.
+    // A run that did not measure sharing counts all its data as private. If there is one, every run is
+    // compared on that assumption.
     let lacks_sharing = |found: &Sensitivity| !found.generations.is_empty() && found.shared_bytes.is_none();
     let sharing =
         if curves.iter().flatten().any(lacks_sharing) { Sharing::Private } else { Sharing::Measured };

@@ -64,8 +64,8 @@ impl Reweighted<'_> {
     }
 
     /// The percentiles of latency. A request that was still in flight when probing paused ("outlasted")
-    /// counts with the mean time that such requests had taken by then, which is a lower bound. `with_queue` adds the
-    /// time in the socket's queue.
+    /// counts with the mean time that such requests had taken by then, which is a lower bound. `with_queue`
+    /// adds the time in the socket's queue.
     pub fn latencies(&self, with_queue: bool) -> Figures {
         let observed =
             |route: &RouteTotals| times(route, with_queue).count() as f64 + route.outlasted.requests as f64;

@@ -50,7 +50,7 @@ pub enum Note {
         host: String,
     },
     BaselineIsZero,
-    /// The candidate's value is under the rule's `ignore_below`, which this is.
+    /// The candidate's value is under the rule's `ignore_below`, which `value` and `unit` give.
     TooSmallToMatter {
         value: f64,
         unit: String,

@@ -1,9 +1,9 @@
 //! Lists the method's systematic errors, and draws a random amount of each.
 //!
-//! The *footprint* is the distinct bytes that a thread touches in a given CPU time. The *survey* times reads
-//! of sampled lines, to find which are in this host's cache. A range that names no source is a judgement. The
-//! `nginx-sizes`, `proxy-misses`, `contention` and `sharing` checks of `cargo xtask validate` test the resulting
-//! intervals.
+//! A *draw* is one Monte Carlo trial. The *footprint* is the distinct bytes that a thread touches in a given
+//! CPU time. The *survey* times reads of sampled lines, to find which are in this host's cache. A range that
+//! names no source is a judgement. The `nginx-sizes`, `proxy-misses`, `contention` and `sharing` checks of
+//! `cargo xtask validate` test the resulting intervals.
 
 use crate::analysis::statistics::standard_normal;
 use std::ops::Range;
@@ -29,7 +29,7 @@ const USABLE_CACHE: Range<f64> = 0.8..1.1;
 /// many. This multiplies the odds of a miss, so that no draw has more misses than touches.
 const HOST_MISS_BIAS: Range<f64> = 0.8..1.5;
 /// The most lines that the survey wrongly finds outside the cache, for each that it finds inside, as when a
-/// busy host slows a read. Such a host has given 0.15 for a chase that fits in its L2.
+/// busy host slows a read. Such a host has given 0.15 for a pointer chase that fits in its L2.
 const MAX_FALSE_MISSES: f64 = 0.2;
 /// Multiplies a measured time, which under probes and on a host whose speed drifts is good to about a fifth.
 pub const TIME_BIAS: Range<f64> = 0.8..1.25;
@@ -39,11 +39,12 @@ pub const TIME_BIAS: Range<f64> = 0.8..1.25;
 pub const EVICTION_BIAS: Range<f64> = 0.3..TIME_BIAS.end;
 /// Multiplies the cost of a miss from stall counts. They include waits for L2 and L3, so they read high.
 pub const STALL_BIAS: Range<f64> = 0.4..1.1;
-/// The most data that is judged wrongly, as a share of the private or of the shared. A peer may not touch a shared
-/// word in time, and what a connection only reads looks shared if its task moves between threads.
+/// The largest share of the private, or of the shared, data that is mistaken for the other. A second worker
+/// may not touch a shared word while it is watched, and what a connection only reads looks shared if its task
+/// moves between threads.
 const MAX_MISJUDGED_SHARING: f64 = 0.05;
-/// Multiplies the bandwidth that misses use. Fewer or more lines may be written back, and prefetchers, the network
-/// and other programs add to it.
+/// Multiplies the bandwidth that misses use. Fewer or more lines may be written back, and prefetchers, the
+/// network and other programs add to it.
 const BANDWIDTH_BIAS: Range<f64> = 0.75..2.0;
 
 /// One draw's value for each systematic error of the method.
@@ -103,8 +104,9 @@ impl Biases {
         bandwidth: 1.0,
     };
 
-    /// `of_host` gives the errors that only a whole host's figures have, so that a lone thread's do not move with them.
-    pub fn draw(random: &mut fastrand::Rng, of_host: &mut fastrand::Rng) -> Biases {
+    /// The errors in sharing and in bandwidth come from `host_random`, a separate generator, so that drawing
+    /// them does not change the figures of a lone thread.
+    pub fn draw(random: &mut fastrand::Rng, host_random: &mut fastrand::Rng) -> Biases {
         let (size, small_sample_error) = (log_uniform(&SIZE_BIAS, random.f64()), standard_normal(random));
         let [code, kernel_data, tail, usable_cache, survey] = std::array::from_fn(|_| random.f64());
         Biases {
@@ -121,15 +123,15 @@ impl Biases {
             miss_cost: Some(random.f64()),
             route_share: standard_normal(random),
             adds_overlooked: true,
-            sharing: 2.0 * of_host.f64() - 1.0,
-            bandwidth: log_uniform_around_one(&BANDWIDTH_BIAS, of_host.f64()),
+            sharing: 2.0 * host_random.f64() - 1.0,
+            bandwidth: log_uniform_around_one(&BANDWIDTH_BIAS, host_random.f64()),
         }
     }
 
-    /// The share of the shared data that this draw makes private, or if negative the other way round. `answers` is
-    /// the effective number of lines whose sharing is known. By the rule of three, a part that none of n lines was
-    /// in may still be 3/n of the whole.
-    pub fn less_shared(&self, answers: f64) -> f64 {
-        self.sharing * (MAX_MISJUDGED_SHARING + 3.0 / answers).min(1.0)
+    /// The share of the shared data that this draw makes private, or if negative the other way round.
+    /// `known_lines` is the effective number of lines whose sharing is known. By the rule of three, a part
+    /// that none of n lines was in may still be 3/n of the whole.
+    pub fn less_shared(&self, known_lines: f64) -> f64 {
+        self.sharing * (MAX_MISJUDGED_SHARING + 3.0 / known_lines).min(1.0)
     }
 }

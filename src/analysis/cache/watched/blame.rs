@@ -91,7 +91,8 @@ impl RouteShares {
                 likely: likely_routes(touch),
             })
             .collect();
-        // A line whose sharing is unknown counts as private and as shared, so each table only leaves the other kind out.
+        // A line whose sharing is unknown counts in both tables, so the private one leaves out only the lines
+        // that are known to be shared, and the reverse.
         let without = |is_shared: Option<bool>| {
             let wanted = routed
                 .iter()

@@ -1,5 +1,5 @@
-//! Lists the cache lines that several workers write. Each write takes the line from the others' caches, however
-//! large those are.
+//! Lists the cache lines that several workers write. Each write takes the line from the others' caches,
+//! however large those are.
 
 use super::touch::watch_samples;
 use crate::analysis::blame::Blame;

@@ -1,4 +1,8 @@
-//! Ranks the kinds of data by the misses that each causes on one generation, and works out what halving it would give.
+//! Ranks the kinds of data, such as Lua tables, by the misses that each causes on one host generation, and
+//! works out what halving each would save.
+//!
+//! Every figure is computed in each Monte Carlo *draw* of the model. A `Fill` is the state of a full cache in
+//! one draw, as one worker sees it.
 
 use super::domain::Fill;
 use super::miss_curve::NEGLIGIBLE_RATE;
@@ -12,8 +16,8 @@ use crate::profiles::{Generation, Profiles};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-/// A generation must cost this much more than its predecessor, as a share of the recorded cost, for a share of that
-/// loss to mean anything.
+/// The share of a loss that halving recovers is reported only if the loss is at least this. The *loss* is a
+/// generation's cost less its predecessor's, as a share of the recorded cost.
 const NOTABLE_LOSS: f64 = 0.02;
 
 /// One kind of data, and what it costs on the target generation.
@@ -129,8 +133,8 @@ impl Ranking<'_> {
     }
 }
 
-/// The target generation, and each kind's cost on it with the most misses first. If there are none, the largest
-/// comes first. A recording that named no data has no kinds.
+/// The target generation, and each kind's cost on it. Kinds are ordered by their misses, most first, and then
+/// by size. The list is empty if the recording identified no kind of data.
 pub fn rank(all: &Scope, profiles: &Profiles) -> Option<(Target, Vec<DataCost>)> {
     let generation = profiles.densest_generation()?;
     let base = profiles.generations.iter().find(|base| generation.replaces(base));

@@ -1,9 +1,11 @@
-//! Composes the workers of an L3 domain, and the threads of a core, into the misses of one of them.
+//! Works out one worker's misses when it shares an L3 with the other workers of its domain, and an L2 with
+//! the other threads of its core.
 //!
-//! The footprints of programs that share a cache add at equal times (Xiang and others, "HOTL", ASPLOS 2013). While
-//! one of n workers runs for a time t, so do the others. Together they touch n times its private footprint of t, and
-//! the shared footprint of n times t. An nth of that is a footprint like a lone thread's, to be read at an nth of
-//! the cache.
+//! A *footprint* is the distinct bytes touched in a given CPU time, on a grid of time *steps*. The footprints
+//! of programs that share a cache add at equal times (Xiang and others, "HOTL", ASPLOS 2013). While one of n
+//! workers runs for a time t, so do the others. Together they touch n times its private footprint of t, and
+//! the shared footprint of n times t. An nth of that is a footprint like a lone thread's, to be read at an
+//! nth of the cache.
 
 use super::footprint::{Footprint, step_at};
 use super::miss_curve::MissCurve;
@@ -28,7 +30,7 @@ pub struct Fill {
     pub thread_bytes: f64,
 }
 
-/// The data of the workers of one draw.
+/// The data that each worker has, in one Monte Carlo draw of the model.
 pub struct Workers<'w> {
     pub data: &'w Split,
     /// A lone thread's curve, which says how the data goes on beyond the end of its footprint.
@@ -38,13 +40,15 @@ pub struct Workers<'w> {
 }
 
 impl Workers<'_> {
-    /// The resident memory over the bytes that the footprint reaches.
+    /// The factor by which the footprint could still grow: the resident memory over the footprint's last
+    /// size.
     fn room(&self) -> f64 {
         ratio(self.curve.resident_bytes, self.curve.footprint.end_bytes()).map_or(1.0, |room| room.max(1.0))
     }
 
-    /// The shared bytes that are touched in a time. Many workers soon pass the end of one's footprint. Beyond that,
-    /// new lines are taken to come as fast as they did there, until the data's share of the resident memory is used.
+    /// The shared bytes that are touched in `ns`. The summed time of many workers soon passes the end of the
+    /// measured footprint. Beyond that end, new lines are taken to come as fast as they did there, until the
+    /// data's share of the resident memory is used.
     fn shared_bytes(&self, shared: &Footprint, ns: f64) -> f64 {
         let beyond_bytes = shared.last_slope() * (ns - shared.end_ns()).max(0.0);
         (shared.bytes_at(ns) + beyond_bytes).min(self.room() * shared.end_bytes())
@@ -58,8 +62,8 @@ impl Workers<'_> {
         Split { private: part.private.clone(), shared }
     }
 
-    /// L3 holds what L2 evicts, so the two add. But each core's L2 has its own copy of shared data, and all those
-    /// copies count once.
+    /// One worker's even share of the L2 and L3. L3 holds what L2 evicts, so the two add. But each core's L2
+    /// has its own copy of shared data, and all those copies count once.
     fn even_bytes(&self, domain: &Domain) -> f64 {
         let Domain { l2_bytes, l3_bytes, workers, workers_per_core } = *domain;
         let in_core = self.per_worker(self.data, workers_per_core);

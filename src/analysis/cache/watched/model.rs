@@ -46,12 +46,13 @@ pub struct Draw {
     pub code_bytes: f64,
     /// The part of the working set that several workers use.
     pub shared_bytes: f64,
-    /// The footprint of `curve`, and its parts: each of `Parts::kinds`, and the code.
+    /// The footprint (distinct bytes touched against CPU time) of `curve`, and its parts: each of
+    /// `Parts::kinds`, and the code.
     pub whole: Split,
     pub kinds: Vec<Split>,
     pub code: Split,
-    /// The working set of the data that was seen, over its footprint where that set ends. It is above 1 where the
-    /// set is extrapolated.
+    /// The working set of the data that watchpoints saw, over that data's footprint at the working set's
+    /// time. It is above 1 where the working set lies beyond the measured footprint.
     extrapolation: f64,
     pub request_ns: f64,
     /// The bytes of the program that this host kept in cache.
@@ -99,8 +100,9 @@ impl Draw {
             overlooked.bytes_at(knee.ns).max(lines.overlooked_bytes * f64::from(biases.adds_overlooked));
         let working_set = Knee { bytes: knee.bytes + code_bytes + overlooked_bytes, ..knee };
 
-        // The lines that the survey found outside the cache are the ones that this host misses, at the rate
-        // at which they are touched. That rate is read over half of the time for which the host keeps a line.
+        // The survey timed reads of sampled lines. Those that it found outside the cache are the ones that
+        // this host misses, at the rate at which they are touched. That rate is read over half of the time
+        // for which the host keeps a line.
         let reuse_ns = knee.ns.max(request_ns);
         let cached_bytes = (all.bytes_at(reuse_ns) - uncached.bytes_at(reuse_ns)).max(0.0) * biases.size;
         let kept_ns = data.footprint.ns_to(cached_bytes).max(request_ns) / 2.0;

@@ -1,8 +1,10 @@
-//! Divides the footprint by the kind of data, and into what one worker alone uses and what several do.
+//! Divides the footprint (distinct bytes touched against CPU time) by the kind of data, and into what one
+//! worker alone uses and what several do.
 //!
-//! Each touch says what it was of, and whether another worker uses that too. A footprint is fitted to each part's
-//! touches, so that it keeps its own reuse time. Those fits say only how the whole's growth at each time is divided,
-//! since the whole is the better known. So the parts add up to it.
+//! A *touch* is the first access to a cache line that had watchpoints. It records the line's kind, and
+//! whether another worker uses it too. A footprint is fitted to each part's touches, so that each part keeps
+//! its own reuse time. The whole footprint is better known than any part, so those fits only divide its
+//! growth in each time *step*, and the parts add up to the whole.
 
 use super::fit::{Fit, Observed};
 use super::footprint::{Footprint, TIMES_NS, step_at};
@@ -15,10 +17,11 @@ use crate::model::{DataKind, WatchedLine};
 use std::collections::{BTreeMap, HashMap};
 
 /// Sharing counts as measured if it is known for at least this many touches, and for half of all.
-const MIN_ANSWERS: usize = 10;
-/// The most kinds that are told apart. The lightest beyond that go together.
+const MIN_KNOWN_LINES: usize = 10;
+/// The most kinds that are told apart. Beyond that, those with the fewest touches are merged.
 const MAX_KINDS: usize = 12;
-/// Each part is taken to add this share of its size in every step, so that a step in which no fit grows is divided by size.
+/// Each part is taken to add this share of its size in every step, so that a step in which no fit grows is
+/// divided by size.
 const LEAST_GROWTH_SHARE: f64 = 1e-9;
 /// A function is listed with a kind if it makes this share of the kind's touches.
 const NOTABLE_FUNCTION_SHARE: f64 = 0.1;
@@ -52,7 +55,8 @@ impl Split {
     }
 }
 
-/// What tells one kind of data from another. Blocks of the heap are also told apart by the function that touches them.
+/// What tells one kind of data from another. Blocks of the heap are also told apart by the function that
+/// touches them.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Identity<'r> {
     data: Option<&'r DataKind>,
@@ -75,7 +79,8 @@ pub struct Kind<'r> {
     members: Vec<Member<'r>>,
     /// The bytes of `members`, by the number of their watched words that fired.
     seen: ByWordsFired,
-    /// The bytes that were touched over those in `seen`, since a watch misses the lines whose other words are used.
+    /// The bytes that were touched over those in `seen`. Watchpoints cover only some of a line's words, and
+    /// so miss the lines that are touched only in the others.
     unseen_factor: f64,
 }
 
@@ -116,8 +121,8 @@ fn coarsen_rare<'r>(members: &mut [Member<'r>], coarser: impl Fn(&Identity<'r>) 
 
 pub struct Parts<'r> {
     pub kinds: Vec<Kind<'r>>,
-    /// The shared part of the lines whose sharing is known, which is taken for the others too. It is `None` if too
-    /// few are known, and everything then counts as private.
+    /// Of the lines whose sharing is known, the share by bytes that are shared. It is assumed for the other
+    /// lines too. It is `None` if too few are known, and everything then counts as private.
     shared_share: Option<f64>,
     /// The effective number of the lines whose sharing is known.
     pub answers: f64,
@@ -151,7 +156,7 @@ impl<'r> Parts<'r> {
         let shared_bytes =
             known().filter(|member| member.line.is_shared == Some(true)).map(|member| member.bytes).sum();
         let shared_share = ratio(shared_bytes, known().map(|member| member.bytes).sum())
-            .filter(|_| known().count() >= MIN_ANSWERS.max(members.len() / 2));
+            .filter(|_| known().count() >= MIN_KNOWN_LINES.max(members.len() / 2));
         let answers = effective_count(known().map(|member| member.bytes));
         let mut by_identity = BTreeMap::<_, Vec<Member>>::new();
         members
@@ -170,7 +175,8 @@ impl<'r> Parts<'r> {
         parts
     }
 
-    /// The touches of a kind's private and of its shared part. `line_weight` gives each line's bootstrap weight.
+    /// The touches of a kind's private and of its shared part. `line_weight` gives each line's bootstrap
+    /// weight.
     fn observed(&self, kind: &Kind, mut line_weight: impl FnMut() -> f64) -> [Vec<Observed>; 2] {
         let untouched =
             self.touches_per_byte.iter().map(|&touches_per_byte| Observed { bytes: 0.0, touches_per_byte });

@@ -1,4 +1,8 @@
 //! Reads the cost and the misses of all requests, or of one route's, off the model, for any cache.
+//!
+//! Every figure is computed in each Monte Carlo *draw* of the model. A `Fill` is the state of a full cache in
+//! one draw, as one worker sees it. A *composed* cache is one that all the workers of an L3 domain fill
+//! together.
 
 use super::blame::RouteShares;
 use super::domain::Fill;
@@ -36,7 +40,7 @@ impl<'p> Composed<'p> {
 enum Cache<'c> {
     /// A thread has this many bytes to itself.
     Alone(f64),
-    /// The workers fill the cache together, in each draw in this way.
+    /// The workers fill the cache together. There is one `Fill` for each draw.
     Composed(&'c [Fill]),
 }
 
@@ -49,7 +53,7 @@ pub struct Scope<'m> {
     /// The route's index in `evidence.routes`, with every route's share of the misses. `None` means all
     /// requests.
     pub route: Option<(usize, &'m RouteShares)>,
-    /// Whether the watch saw too little to say at what size the misses end.
+    /// Whether the watchpoints saw too little to say at what size the misses end.
     pub size_is_vague: bool,
 }
 
@@ -67,8 +71,8 @@ impl<'m> Scope<'m> {
         }
     }
 
-    /// The rate of this scope's misses, in a nanosecond of its own CPU time, over the whole program's. `share` gives
-    /// a route's share of the misses.
+    /// The rate of this scope's misses, in a nanosecond of its own CPU time, over the whole program's.
+    /// `share` gives a route's share of the misses.
     fn relative_rate(&self, share: impl Fn(&RouteShares, usize) -> f64) -> f64 {
         let Some(((index, shares), all_ns)) = self.route.zip(self.evidence.request_ns()) else { return 1.0 };
         let route = &self.evidence.routes[index];
@@ -130,22 +134,22 @@ impl<'m> Scope<'m> {
         }
     }
 
-    /// The figures in a cache that the workers fill together, in each draw in this way.
+    /// The figures in a cache that the workers fill together, given one `Fill` for each draw.
     pub fn in_composed(&self, fills: &[Fill]) -> Point {
         self.point(Cache::Composed(fills))
     }
 
-    pub fn curve(&self, step: usize) -> Vec<Point> {
+    pub fn curve(&self, stride: usize) -> Vec<Point> {
         let sizes =
-            (0..).step_by(step).map(|n| MIN_CACHE_BYTES * (n as f64 / CURVE_POINTS_IN_A_DOUBLING).exp2());
+            (0..).step_by(stride).map(|n| MIN_CACHE_BYTES * (n as f64 / CURVE_POINTS_IN_A_DOUBLING).exp2());
         sizes
             .take_while(|&bytes| bytes <= MAX_CACHE_BYTES)
             .map(|bytes| self.point(Cache::Alone(bytes)))
             .collect()
     }
 
-    /// One cost over another, taken within each draw. `cache` says how the first one's cache compares with the
-    /// other's.
+    /// One cost over another, taken within each draw. `cache` says how the first one's cache compares with
+    /// the other's.
     pub fn relative(
         &self,
         cost: impl Fn(&Draw) -> f64,

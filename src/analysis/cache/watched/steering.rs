@@ -20,9 +20,10 @@ const MIN_TOUCHED: usize = 100;
 /// The working set is precise once the high end of its interval is within this factor of the low end. That
 /// interval leaves out the biases that no run can remove.
 const PRECISE_SIZE_FACTOR: f64 = 1.25;
-/// The private and the shared data are precise once their margin of error is within this share of the smaller of
-/// the two, or within this share of the working set.
+/// The split into private and shared data is precise once its margin of error is within this share of the
+/// smaller part.
 const PRECISE_SHARE_OF_PART: f64 = 0.15;
+/// The split is also precise once its margin is within this share of the working set.
 const PRECISE_SHARE_OF_WHOLE: f64 = 0.04;
 /// A host generation's miss rate is precise once its margin of error is within this share of the rate.
 const PRECISE_SHARE_OF_RATE: f64 = 0.15;

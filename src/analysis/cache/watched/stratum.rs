@@ -1,8 +1,8 @@
 //! Estimates the bytes of one stratum that are first touched in each time step.
 //!
 //! A *stratum* is a group of cache lines that are about equally likely to be in use. A *watch* sets
-//! watchpoints on four of one line's eight words, and a word *fires* when it is first touched. A *step* is one
-//! of a fixed series of intervals of CPU time, counted from the start of a watch.
+//! watchpoints on four of one line's eight words, and a word *fires* when it is first touched. A *step* is
+//! one of a fixed series of intervals of CPU time, counted from the start of a watch.
 //!
 //! The method is survival analysis. A line's state is the number of its words that have fired, and a watch
 //! that ends is censored. The Aalen-Johansen estimator gives the share of lines in each state at each time,

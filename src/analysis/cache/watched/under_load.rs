@@ -1,7 +1,9 @@
 //! Projects each generation's cost, latency and throughput as its utilisation rises.
 //!
-//! A worker that is busy for less of the time still has its share of the cache, since the others slow down alike. So
-//! its misses stay the same. But misses use bandwidth, and the bandwidth in use makes each miss dearer.
+//! A worker that is busy for less of the time still has its share of the cache, since the others slow down
+//! alike. So its misses stay the same. But misses use memory bandwidth, and the bandwidth in use makes each
+//! miss dearer. Every figure is computed in each Monte Carlo *draw* of the model, and a *level* is an index
+//! into `LEVELS`, the utilisations that are projected.
 
 use super::domain::Fill;
 use super::miss_cost::MAX_MISS_TIME_SHARE;
@@ -13,13 +15,13 @@ use crate::analysis::statistics::bisect;
 use crate::model::{Estimate, LINE_BYTES};
 use crate::profiles::{Generation, MemorySystem, Profiles, Sharing};
 
-/// The bytes that a miss moves: its line, and for about one miss in three a dirty line that is written back. That
-/// share is a judgement, whose error is in `BANDWIDTH_BIAS`.
+/// The bytes that a miss moves: its line, and for about one miss in three a dirty line that is written back.
+/// That share is a judgement, whose error is in `BANDWIDTH_BIAS`.
 const BYTES_FOR_A_MISS: f64 = 1.3 * LINE_BYTES as f64;
-/// The most that a saturated memory is taken to stretch a request.
+/// The largest factor by which saturated memory is taken to raise a request's cost. It bounds the bisection.
 const MAX_STRETCH: f64 = 1e3;
-/// The most that the recorded host's own load is taken to have added to its misses. Its bandwidth is modelled too,
-/// and could come out at more than it sustains.
+/// The largest factor by which the recorded host's own load is taken to have slowed its misses. That host's
+/// bandwidth in use is modelled too, and could come out at more than the host sustains.
 const MAX_RECORDED_SLOWDOWN: f64 = 3.0;
 
 /// One generation, with its cache in each draw.
@@ -43,7 +45,8 @@ impl Host<'_> {
         gb_per_s(draw, self.fills[draw.index].miss_rate / cost_ratio, busy_cpus)
     }
 
-    /// The cost at which the bandwidth that requests use, and the time that their misses take, agree.
+    /// A request's cost ratio at this utilisation, found as a fixed point: the cost sets the bandwidth in
+    /// use, which sets the time that misses take, which sets the cost.
     fn cost_ratio(&self, draw: &Draw, utilisation: f64) -> f64 {
         let fill = &self.fills[draw.index];
         let idle = draw.cost_ratio(fill);
@@ -94,8 +97,8 @@ impl Host<'_> {
     }
 }
 
-/// Adds the figures under load to each generation's one answer among `costs`. `recorded` is the recorded host's
-/// generation.
+/// Adds the figures under load to the row of `costs` that is reported for each generation. `recorded` is the
+/// recorded host's generation.
 pub fn add_to(
     costs: &mut [GenerationCost],
     all: &Scope,

@@ -1,5 +1,5 @@
-//! Tests sharing, the ranking of data and the figures under load, on simulated workers that make random look-ups in
-//! several parts of their data.
+//! Tests sharing, the ranking of data and the figures under load, on simulated workers that make random
+//! look-ups in several parts of their data.
 
 use super::*;
 use crate::analysis::answers;
