@@ -41,16 +41,16 @@ pub fn user_address(raw: &RawSample) -> Option<u64> {
     words.find(|(kind, _)| [tag::TAG_NATIVE, tag::TAG_LUA_VM].contains(kind)).map(|(_, address)| address)
 }
 
-/// What LuaJIT was doing at the sample, or `None` outside its VM. A trace that calls a regex through the FFI
-/// leaves the VM's state as it was, so that case is told by the address.
+/// What LuaJIT was doing at the sample, or `None` outside its VM. A trace (compiled Lua) that calls a regex
+/// through the FFI leaves the VM's state as it was, so that case is told by the address.
 pub fn lua_mode(raw: &RawSample, process: &Process) -> Option<LuaMode> {
     let in_regex = || user_address(raw).is_some_and(|address| process.space.is_compiled_regex(address));
     (raw.head.lua_global != 0)
         .then(|| if in_regex() { LuaMode::C } else { luajit::mode(raw.head.lua_vmstate) })
 }
 
-/// A hash of all that a sample's named stack depends on. It is `None` for a stack through Lua, whose names also depend
-/// on the target's memory.
+/// A hash of all that a sample's named stack depends on. It is `None` for a stack through Lua, whose names
+/// also depend on the target's memory.
 pub fn fingerprint(raw: &RawSample, process: &Process) -> Option<u64> {
     let head = &raw.head;
     let user_words = raw.frames.iter().skip(head.kernel_frames as usize);
@@ -70,8 +70,8 @@ impl Stacks {
     /// Names a sample's frames, root first.
     pub fn name(&mut self, raw: &RawSample, process: &Process) -> Stack {
         let (kernel, user) = raw.frames.split_at((raw.head.kernel_frames as usize).min(raw.frames.len()));
-        // An IBS interrupt comes well after the operation that it reports, by when the kernel is running other code.
-        // So only the operation's own address is kept, and only if that is the kernel's.
+        // An IBS interrupt comes well after the operation that it reports, by when the kernel is running
+        // other code. So only the operation's own address is kept, and only if that is the kernel's.
         let is_of_kernel =
             kernel.first().is_some_and(|address| address >> 63 == 1) && raw.head.precise_ip == 0;
         let kernel = if raw.head.memory.ibs_bytes > 0 { &kernel[..is_of_kernel.into()] } else { kernel };
@@ -146,6 +146,8 @@ impl Stacks {
                     self.symbols.push_user(&process.space, value, &mut frames);
                     frames[first..].reverse();
                     let start_of = |address| process.space.find(address).map(|mapping| mapping.start);
+                    // Where a nameless frame called nameless code in another mapping, the import that it
+                    // called is the only name to be had.
                     if first > 0
                         && frames[first - 1..].iter().all(|place| self.symbols.is_nameless(place))
                         && start_of(value) != start_of(untag(words[depth - 1]).1)

@@ -1,7 +1,9 @@
 //! Attaches the hooks that watch for stalls, and takes them out while the overhead budget can't pay for them.
 //!
-//! The hooks run at every context switch of the host, so their cost follows the whole host's work and not the
-//! target's. A window is about a second of a recording, and rates are CPU time for each unit of time.
+//! A stall is one request's holding its worker while others wait. The hooks time each turn: a stretch in
+//! which a worker makes no progress for its clients. They run at every context switch of the host, so their
+//! cost follows the whole host's work and not the target's. A window is about a second of a recording. Rates
+//! are CPU time for each unit of time, and the income is the rate that the budget allows.
 
 use super::programs::{Programs, types};
 use super::records::Plain;
@@ -13,15 +15,15 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 /// The share of the budget that the hooks may take. The rest keeps sampling and bursts of probing alive.
 const BUDGET_SHARE: f64 = 0.5;
-/// The hooks may always have this rate. A nearly idle target earns less than cachelens's own process costs, so
-/// giving up the watch would not bring it within the budget.
+/// The hooks may always cost this rate. A nearly idle target's income is less than cachelens's own process
+/// costs, so detaching the hooks would not bring the overhead within the budget.
 const FLOOR_RATE: f64 = 0.002;
 /// The hooks come out after this many windows in a row over their limit, so that a brief spell does not end them.
 const WINDOWS_OVER_LIMIT: u32 = 3;
-/// The hook on reads gets no such grace at this many times the limit, which is the whole budget. A busy proxy makes
-/// it that dear for good, and a short recording could never pay for the wait.
+/// The hook on reads comes out after one window at this many times its limit, which is the whole budget. On a
+/// busy proxy that cost persists, and a short recording could never make up for more such windows.
 const READS_OUT_AT_ONCE: f64 = 1.0 / BUDGET_SHARE;
-/// They are tried again after this many windows, since their cost can't be known while they are out.
+/// Detached hooks are tried again after this many windows, since their cost can't be known meanwhile.
 const WINDOWS_OF_REST: u32 = 60;
 
 /// Decides in which windows the hooks are in.

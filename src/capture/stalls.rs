@@ -122,7 +122,8 @@ fn weigh(glimpses: &[Glimpse], turn: &turn_record) -> Vec<(Glimpse, u64)> {
 /// Adds up consecutive samples of one request.
 fn stall_of(run: &[(Glimpse, u64)]) -> Stall {
     let first = run[0].0;
-    // One sample may be of a quick request, or of a paused machine. Outside requests, two samples in a row may well be of different work, such as two handshakes.
+    // One sample may be of a quick request, or of a paused machine. Outside requests, two samples in a row
+    // may well be of different work, such as two handshakes.
     let ran_for_long = first.request != 0 && run.len() > 1;
     let mut stall = Stall {
         seen_ns: first.time_ns,

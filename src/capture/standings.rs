@@ -1,5 +1,7 @@
-//! Decides which routes lose their numbers, when more names want one than there are. `bpf/route_numbers.h` adds up what
-//! each waiting name, or candidate, costs, and gives out the numbers that come free.
+//! Decides which routes (classes of requests) are evicted when there are too many to measure separately.
+//!
+//! BPF has a fixed stock of route numbers, each of which selects a set of histograms. A name with no number
+//! is a candidate. `bpf/route_numbers.h` adds up each candidate's CPU time, and gives out the freed numbers.
 
 use super::programs::Programs;
 use std::collections::BTreeMap;
@@ -7,24 +9,25 @@ use std::sync::atomic::Ordering::Relaxed;
 
 /// A candidate must cost this many times as much as the route that it displaces, so that equals don't take turns.
 const LEAD: u64 = 2;
-/// Each cost loses this fraction in each window that had requests, so that the standings follow a change of traffic.
-const FADING_DIVISOR: u64 = 16;
-/// The most routes that fall in one window. A recording keeps each fallen name, so this bounds its growth.
-const MAX_FALLING: usize = 8;
+/// Each cost decays by one part in this many in each window (about a second) that had requests, so that the
+/// ranking follows a change of traffic.
+const DECAY_DIVISOR: u64 = 16;
+/// The most routes evicted in one window. A recording keeps each evicted name, so this bounds its growth.
+const MAX_EVICTED: usize = 8;
 
 /// What each route has lately cost, by BPF's number for it.
 #[derive(Default)]
 pub struct Standings {
     cpu_ns: BTreeMap<u32, u64>,
-    has_news: bool,
+    has_new_costs: bool,
 }
 
-/// Pairs the cheapest routes with the dearest candidates, for as long as the candidate has its lead. Returns each route
-/// that loses, with the cost of the candidate that beat it.
+/// Pairs the cheapest routes with the dearest candidates, for as long as the candidate costs over `LEAD`
+/// times as much. Returns each route that loses, with the cost of the candidate that beat it.
 fn losers(mut routes: Vec<(u32, u64)>, mut candidates_ns: Vec<u64>) -> Vec<(u32, u64)> {
     routes.sort_by_key(|&(_, ns)| ns);
     candidates_ns.sort_by(|a, b| b.cmp(a));
-    let pairs = routes.into_iter().zip(candidates_ns).take(MAX_FALLING);
+    let pairs = routes.into_iter().zip(candidates_ns).take(MAX_EVICTED);
     pairs
         .take_while(|&((_, ns), rival_ns)| rival_ns / LEAD > ns)
         .map(|((id, _), rival_ns)| (id, rival_ns))
@@ -34,39 +37,41 @@ fn losers(mut routes: Vec<(u32, u64)>, mut candidates_ns: Vec<u64>) -> Vec<(u32,
 impl Standings {
     pub fn add(&mut self, id: u32, cpu_ns: u64) {
         *self.cpu_ns.entry(id).or_default() += cpu_ns;
-        self.has_news = true;
+        self.has_new_costs = true;
     }
 
-    /// Returns the routes that fall, of those that `may_fall`, and makes every cost fade.
-    pub fn end_window(&mut self, programs: &Programs, may_fall: impl Fn(u32) -> bool) -> Vec<u32> {
-        if !std::mem::take(&mut self.has_news) {
+    /// Returns the routes to evict, of those that `may_evict` allows, and decays every cost.
+    pub fn end_window(&mut self, programs: &Programs, may_evict: impl Fn(u32) -> bool) -> Vec<u32> {
+        if !std::mem::take(&mut self.has_new_costs) {
             return Vec::new();
         }
-        let faded = |value: u64| value - value / FADING_DIVISOR;
-        let routes = (0..programs.load_options.routes).filter(|&id| may_fall(id));
+        let decayed = |value: u64| value - value / DECAY_DIVISOR;
+        let routes = (0..programs.load_options.routes).filter(|&id| may_evict(id));
         let routes = routes.map(|id| (id, self.cpu_ns.get(&id).copied().unwrap_or(0))).collect();
-        self.cpu_ns.values_mut().for_each(|ns| *ns = faded(*ns));
+        self.cpu_ns.values_mut().for_each(|ns| *ns = decayed(*ns));
         let all_ns = programs.unnumbered_cpu_ns().load(Relaxed);
         if all_ns == 0 {
             return Vec::new();
         }
-        // BPF gives a number only to a name that has recurred, and has cost a route's share.
+        // BPF gives a number only to a name that has recurred, and has cost at least the total of all
+        // unnumbered requests over the number of routes.
         let deserving = programs.candidates().iter().filter(|candidate| candidate.requests.load(Relaxed) > 1);
         let costs = deserving.map(|candidate| candidate.cpu_ns.load(Relaxed));
-        let fallen = losers(
+        let losing = losers(
             routes,
             costs.filter(|&ns| ns >= all_ns / u64::from(programs.load_options.routes)).collect(),
         );
-        if let Some(&(_, least_ns)) = fallen.last() {
+        // A candidate must have cost `bar_ns` to get a freed number.
+        if let Some(&(_, least_ns)) = losing.last() {
             programs.bar_ns().store(least_ns, Relaxed);
         }
         let totals = [programs.unnumbered_cpu_ns(), programs.unnumbered_requests(), programs.bar_ns()];
         for value in programs.candidates().iter().map(|candidate| &candidate.cpu_ns).chain(totals) {
-            value.store(faded(value.load(Relaxed)), Relaxed);
+            value.store(decayed(value.load(Relaxed)), Relaxed);
         }
-        // Whichever name gets a fallen route's number starts with what it has cost so far.
-        self.cpu_ns.extend(fallen.iter().copied());
-        fallen.into_iter().map(|(id, _)| id).collect()
+        // Whichever name gets an evicted route's number starts with what it has cost so far.
+        self.cpu_ns.extend(losing.iter().copied());
+        losing.into_iter().map(|(id, _)| id).collect()
     }
 }
 

@@ -118,7 +118,7 @@ pub struct CurveArgs {
 }
 
 impl CurveArgs {
-    /// The watch that the flag asks for, if it does.
+    /// With `--miss-curve`, sets up the hardware watchpoints on sampled cache lines that measure the curve.
     pub fn watch(&self, budget: &BudgetArgs, target: &TargetArgs) -> Result<Option<Experimenter>> {
         if !self.miss_curve {
             return Ok(None);
@@ -143,7 +143,7 @@ pub struct Purpose<'a> {
     pub duration: Option<Duration>,
     /// What watches the target's memory or takes its cache away during the recording, if anything does.
     pub experimenter: Option<Experimenter>,
-    /// Whether the recording is an experiment's alone, so that its costs are not to be relied on.
+    /// Whether the recording is made only for a cache experiment, so that its request costs are unreliable.
     pub is_experiment: bool,
 }
 

@@ -98,7 +98,8 @@ fn gather(inputs: Inputs, filter: &Filter) -> Result<(Vec<Recording>, Extent)> {
         }
     })?;
     let mut recordings = pool.into_recordings();
-    // A copy has the samples of a miss curve to itself, and its other samples are in the sum already.
+    // The pool and fleet queries keep copies of single recordings for their miss curves. Only a copy's
+    // cache-sensitivity samples count, since its others are in the sum already.
     recordings.retain(|recording| {
         !recording.is_copy() || filter.event.as_deref() == Some(Event::CACHE_SENSITIVITY)
     });
@@ -145,12 +146,12 @@ fn warn_if_dropped(kept_share: f64) {
     }
 }
 
-/// Each recording keeps its own time and attributes. One with no matching sample is left out, unless all are.
+/// Exports an OTLP profile for each recording that has a matching sample, and fails if none has.
 fn to_otlp(inputs: Inputs, filter: &Filter) -> Result<Vec<u8>> {
     let (mut otlp, mut why_empty) = (Otlp::default(), anyhow::anyhow!("there is no recording"));
     let mut least_kept = 1.0;
     inputs.visit(|recording| match Profile::new(&[recording], filter) {
-        // The CPU samples of a copy are in the fleet's sum already.
+        // A copy that a fleet query returned for its miss curve has its CPU samples in the sums already.
         Ok(profile) if recording.is_copy() && profile.event.usage != EventUse::Experiment => {}
         Ok(profile) => {
             let extent = Extent::of([recording], filter);

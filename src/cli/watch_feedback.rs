@@ -1,7 +1,8 @@
-//! Analyses a cache experiment while it runs, and feeds the estimates back to the recorder. They steer the
-//! watch (hardware watchpoints on sampled cache lines), and end it once the miss curve is precise.
+//! Analyses the miss curve while it is being recorded, and feeds the estimates back to the recorder. They
+//! steer the watch (hardware watchpoints on sampled cache lines), and end an experiment once the curve is
+//! precise.
 //!
-//! The command has to carry them, because the `capture` module may not import `analysis`.
+//! This is in `cli` because the `capture` module may not import `analysis`.
 
 use crate::analysis::WatchProgress;
 use crate::capture::Recorder;

@@ -11,8 +11,8 @@ use serde::Serialize;
 /// on average, this many times their route's median. Requests that were merely in progress have waited for
 /// about the median or less.
 const OVERDUE_FACTOR: f64 = 10.0;
-/// The median that is assumed for a route on which no request ended, which makes a second overdue. A burst
-/// can be too short for a route that is slow and healthy.
+/// The median that is assumed for a route on which no request ended, so that a wait of a second is overdue.
+/// The probes may be attached too briefly to see a request end on a route that is slow and healthy.
 const ASSUMED_MEDIAN_NS: f64 = 100e6;
 
 /// The shares of the requests that failed in each way.

@@ -7,9 +7,10 @@ use crate::profiles::Profiles;
 use anyhow::Result;
 use std::path::PathBuf;
 
+/// The fix for what can't be measured without USDT probes in the proxy's own source.
 const MARKS: &str = "add the USDT marks of the manual's page on proxies";
 
-fn how(accounting: Accounting) -> &'static str {
+fn describe(accounting: Accounting) -> &'static str {
     match accounting {
         Accounting::Uprobes => "followed with uprobes",
         Accounting::Sockets => "followed at its sockets",
@@ -19,7 +20,7 @@ fn how(accounting: Accounting) -> &'static str {
 }
 
 fn check_requests(program: &str, found: Following) -> Vec<Check> {
-    let detail = format!("{} ({program}), {}", found.title, how(found.accounting));
+    let detail = format!("{} ({program}), {}", found.title, describe(found.accounting));
     let either = |name, works: bool, detail: &str, cause: &str, fix: &str| match works {
         true => Check::ok(name, detail),
         false => Check::degraded(name, Unsupported::new(cause, fix)),
@@ -34,7 +35,7 @@ fn check_requests(program: &str, found: Following) -> Vec<Check> {
             "give its debug file, or add the USDT marks",
         ),
         match found.for_http2 {
-            Some(accounting) => Check::ok("target's HTTP/2", how(accounting)),
+            Some(accounting) => Check::ok("target's HTTP/2", describe(accounting)),
             None => {
                 Check::unavailable("target's HTTP/2", Unsupported::new("its streams are not measured", MARKS))
             }

@@ -60,13 +60,14 @@ pub fn miss_times() -> io::Result<MissTimes> {
     let added_ns = |chase: &Chase, lap: fn(&Chase) -> f32| {
         let mut tries = [0.0; TRIES].map(|_: f32| {
             chase.flush();
+            // The first lap misses every cache, and the second hits.
             lap(chase) - lap(chase)
         });
         tries.sort_by(f32::total_cmp);
         // The lower quartile is used, because whatever else the host does can only add to a miss.
         tries[TRIES / 4].max(0.0)
     };
-    // Lines that lie apart are not brought in by each other's misses.
+    // The lines are spread out so that a miss on one does not prefetch another.
     let dependent_ns = added_ns(&Chase::spread(BYTES / 2, 5)?, Chase::lap);
     Ok(MissTimes { dependent_ns, streamed_ns: added_ns(&Chase::new(BYTES)?, Chase::scan).min(dependent_ns) })
 }

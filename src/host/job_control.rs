@@ -35,7 +35,7 @@ impl DeferredStop {
     pub fn stop_now(&self) {
         let deferring_handler = set_handler(self.previous_handler);
         IS_STOP_PENDING.store(false, SeqCst);
-        // SAFETY: it takes no pointer.
+        // SAFETY: `raise` takes no pointer.
         unsafe { libc::raise(libc::SIGTSTP) };
         set_handler(deferring_handler);
     }

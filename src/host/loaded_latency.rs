@@ -45,7 +45,7 @@ fn read_until_stopped(memory: &mut [u8], duty_percent: &AtomicUsize, progress: &
 }
 
 /// Times dependent loads in `chase_bytes` on the last of `cpus`, while the others read `read_bytes` between them.
-/// The curve is empty if there is no other.
+/// The curve is empty if there is only one CPU.
 pub fn measure(cpus: &[u32], chase_bytes: usize, read_bytes: usize) -> io::Result<Vec<LoadedLatency>> {
     let [readers @ .., timer] = cpus else { return Ok(Vec::new()) };
     if readers.is_empty() {

@@ -1,4 +1,7 @@
 //! Gives a proxy with async tasks as few uprobes as its traffic allows, and more once other traffic comes.
+//!
+//! `Plain` traffic is readable HTTP/1, `Opaque` is HTTP/1 under TLS, and `Hidden` makes no socket calls of
+//! its own, as in HTTP/2. Each kind needs more uprobes than the one before it.
 
 use super::Session;
 use crate::capture::in_flight::abandon_requests;
@@ -15,7 +18,8 @@ use std::time::Duration;
 const FIRST_LOOK: Duration = Duration::from_millis(50);
 
 /// The traffic to expect of a proxy that has shown none. Adding uprobes takes some milliseconds, in which requests
-/// are missed. That does a burst no harm, but a recording with no budget promises exact counts.
+/// are missed. A recording with an overhead budget probes only in short bursts anyway, but one with no budget
+/// promises exact counts.
 pub fn assumed(has_budget: bool) -> Traffic {
     if has_budget { Traffic::Plain } else { Traffic::Hidden }
 }
@@ -43,7 +47,8 @@ impl Session {
         self.probes.expect(&self.programs, &mut self.routes, traffic)
     }
 
-    /// Notes that samples have had their routes from reads so far, and ends that if reads are not being noted.
+    /// While BPF's `routes_from_reads` is set, a sample takes its route from its task's last read. This notes
+    /// how long that has held, and clears the flag once the hook on reads has been detached for its cost.
     pub(super) fn check_routes_from_reads(&mut self) {
         if self.programs.routes_from_reads().load(SeqCst) == 0 {
             return;

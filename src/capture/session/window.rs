@@ -60,14 +60,14 @@ pub struct OpenWindow {
     pub interrupts_ns: u64,
     /// The part of the cost of interrupts and of the sampling programs that went on watchpoints.
     pub watch_ns: u64,
-    /// The part of our own CPU time that went on them.
+    /// The part of our own CPU time that went on watchpoints.
     pub own_watch_ns: u64,
     /// The part of our own CPU time that went on attaching and detaching.
     pub own_attaching_ns: u64,
     /// The part of our own CPU time that went on symbolising samples.
     pub own_sampling_ns: u64,
     losses: BTreeMap<Loss, u64>,
-    /// The requests that were dropped in mid-course.
+    /// The requests that were still in flight when the probes were detached, and so were dropped.
     cut_off: u64,
     pub exited: BTreeSet<Pid>,
     pub slowest: Vec<SlowRequest>,
@@ -134,9 +134,9 @@ impl Session {
         let now = self.probe_status();
         let adjusts_sampling = self.may_slow_sampling && !self.is_experiment();
         if let Some(governor) = &mut self.governor {
-            let part =
+            let share =
                 if self.probes.proxy.is_some() { SAMPLING_SHARE_BESIDE_PROBES } else { SAMPLING_SHARE_ALONE };
-            governor.settle(bill, now, adjusts_sampling.then_some(part));
+            governor.settle(bill, now, adjusts_sampling.then_some(share));
             self.samplers.slow_down(governor.slowdown);
             if let Some(watch) = &mut self.probes.stall_watch {
                 watch.keep_within_budget(
@@ -149,7 +149,7 @@ impl Session {
         }
         self.check_routes_from_reads();
         let charged_ns = self.programs.tally(tally::TALLY_PROBE_NS.0) as f64;
-        // An experiment compares requests of different rounds, so their probes must be charged alike.
+        // A cache experiment compares requests from different times, so the cost of a hit must not change.
         if let Some(factor) = self.contention.correction(charged_ns).filter(|_| !self.is_experiment()) {
             self.probes.scale_hit_cost(&self.programs, &mut self.routes, factor);
         }
@@ -207,6 +207,7 @@ impl Session {
         let open = std::mem::replace(&mut self.window, OpenWindow::new(end_ns));
         open.losses.iter().for_each(|(&loss, count)| *window.losses.entry(loss).or_default() += count);
         self.has_unreadable_routes |= window.losses.contains_key(&Loss::RouteUnreadable);
+        // The witness holds independent counts, against which the accounting of requests is checked.
         let from_samples = Witness { cut_off: open.cut_off, ..std::mem::take(&mut self.samples.witness) };
         window.witness = window.witness.filter(|_| self.probes.proxy.is_some()).map(|mut tallied| {
             tallied.every_request_hits.take_if(|_| !self.probes.has_site_on_every_request());
@@ -241,8 +242,9 @@ impl Session {
         if last {
             self.samples.wake_all(end_ns - self.started_ns);
         }
-        // While the probes are detached no sample can learn which request it belongs to, so none waits. Otherwise
-        // a wait is counted only up to when the ring was read, since what has ended it may have come since.
+        // A sample is held until BPF says which request it belongs to, or until it times out. While the
+        // probes are detached no answer can come, so all are released. Otherwise the timeout runs only to
+        // `end_ns`, since a later answer may still be unread in the ring buffer.
         let waited_until_ns =
             if last || !self.probing.attached { u64::MAX } else { end_ns - self.started_ns };
         let batch = self.samples.take(waited_until_ns);

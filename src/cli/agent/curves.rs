@@ -9,8 +9,9 @@ use std::collections::VecDeque;
 use std::path::PathBuf;
 use std::sync::mpsc::Receiver;
 
-/// The newest recordings are pooled until they have this many watched lines, or until there are `MAX_RECORDINGS`. Both are
-/// judgements: more would narrow the intervals, and show a new build later.
+/// The newest recordings are pooled until watchpoints have sampled this many cache lines in them, or until
+/// there are `MAX_RECORDINGS`. Both are judgements: more would narrow the confidence intervals, and show a
+/// new build later.
 const ENOUGH_LINES: usize = 3000;
 const MAX_RECORDINGS: usize = 12;
 

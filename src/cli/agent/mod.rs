@@ -127,7 +127,7 @@ impl Agent<'_> {
     /// restarted proxy gets a recording with fresh metadata.
     fn record(&mut self, path: &Path) -> Result<()> {
         let (args, host) = (self.args, Machine::this().describe(self.profiles));
-        // A debugger that holds the registers for a while must not stop the recordings.
+        // A debugger that holds the debug registers for a while must not stop the recordings.
         let experimenter = args.curve.watch(&args.budget, &args.capture.target).unwrap_or_else(|why| {
             self.warnings.warn_once(&format!("{why:#}"));
             None

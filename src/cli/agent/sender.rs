@@ -1,5 +1,5 @@
-//! Sends the agent's finished recordings to ClickHouse or to an OpenTelemetry collector, on a thread for each. They wait
-//! in a spool folder, and are removed from it once the server has them.
+//! Sends the agent's finished recordings to ClickHouse or to an OpenTelemetry collector, on a thread for
+//! each. They wait in a spool folder, and are removed from it once the server has them.
 
 use super::SharedMetrics;
 use crate::analysis::{Extent, Filter, Profile};
@@ -19,7 +19,7 @@ pub enum Destination {
     Collector(Collector),
 }
 
-/// A request with a profile for each event that has samples, or `None` if none has.
+/// An OTLP request with a profile for each event that has samples, or `None` if none has.
 fn profiles_of(recording: &Recording) -> Option<Vec<u8>> {
     let mut otlp = Otlp::default();
     for event in recording.meta.events.iter().filter(|event| event.usage == EventUse::Sampled) {
@@ -39,7 +39,7 @@ impl Destination {
         }
     }
 
-    /// The name of its spool, in the agent's folder.
+    /// The name of this destination's spool, in the agent's folder.
     pub fn spool_name(&self) -> &'static str {
         match self {
             Destination::ClickHouse { .. } => "unsent",
@@ -47,7 +47,7 @@ impl Destination {
         }
     }
 
-    /// Reads the recordings to send next. A collector can't tell a repeat, so it gets them one at a time.
+    /// Reads the recordings to send next. A collector can't detect duplicates, so it gets one at a time.
     fn next_parcel(&self, files: &[PathBuf]) -> Parcel {
         match self {
             Destination::ClickHouse { .. } => Parcel::read(files),
@@ -71,10 +71,10 @@ impl Destination {
     }
 }
 
-/// Sends the spooled recordings, a parcel (one push's worth) at a time. `finished` gets a message for each new recording,
-/// and the loop ends when that channel is closed and the spool is empty. Even an error that looks permanent is retried,
-/// since an operator may fix its cause. A file that can't be read stays in the spool, for a later release or another user
-/// to send.
+/// Sends the spooled recordings, a parcel (one push's worth) at a time. `finished` gets a message for each
+/// new recording, and the loop ends when that channel is closed and the spool is empty. Even an error that
+/// looks permanent is retried, since an operator may fix its cause. A file that can't be read stays in the
+/// spool, for a later release or another user to send.
 pub fn send_forever(destination: Destination, spool: Spool, finished: Receiver<()>, shared: SharedMetrics) {
     let (mut backoff, mut last_error) = (Backoff::new(), None);
     let mut unreadable = BTreeSet::new();
