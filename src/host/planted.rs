@@ -55,7 +55,7 @@ fn count_down(rounds: u64) {
 /// Repeats the three workloads for `duration`.
 pub fn run(chase_bytes: usize, duration: Duration) -> std::io::Result<()> {
     let (chase, mut offset) = (Chase::new(chase_bytes)?, 0);
-    // Building the chase left part of it in cache, which this is meant to displace.
+    // Building the chase left part of it in cache. Filling another buffer is meant to evict that part.
     drop(small_pages(chase_bytes / 4)?);
     let start = Instant::now();
     while start.elapsed() < duration {

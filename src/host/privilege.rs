@@ -27,8 +27,8 @@ pub fn capabilities_to_write_in(folder: Option<&Path>) -> &'static [Capability] 
     if is_ours { &[] } else { &[Capability::CAP_DAC_OVERRIDE, Capability::CAP_FOWNER] }
 }
 
-/// Whether `kernel.perf_event_paranoid` is above 2. Debian's kernels have such a level, at which opening an event takes
-/// CAP_SYS_ADMIN.
+/// Whether `kernel.perf_event_paranoid` is above 2. Debian's kernels have such a level, at which opening an
+/// event takes CAP_SYS_ADMIN.
 fn is_paranoid(machine: &Machine) -> bool {
     machine.read("proc/sys/kernel/perf_event_paranoid").and_then(|level| level.parse::<i32>().ok()) > Some(2)
 }
@@ -38,7 +38,8 @@ pub fn capabilities_to_open_events() -> &'static [Capability] {
     if is_paranoid(&Machine::this()) { &[Capability::CAP_SYS_ADMIN] } else { &[] }
 }
 
-/// Why the kernel did not permit a perf event. A service or a container may have the capabilities and still be refused.
+/// Why the kernel did not permit a perf event. A service or a container may have the capabilities and still
+/// be refused.
 pub fn why_events_are_refused(machine: &Machine) -> Unsupported {
     if super::kernel::check_privilege(machine).is_err() {
         Unsupported::new("opening it needs privileges", "run with sudo")

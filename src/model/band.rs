@@ -12,7 +12,7 @@ pub struct Band {
 }
 
 impl Band {
-    /// A fleet's totals are stored for steps of utilisation of this size, so a band must end on one.
+    /// A fleet's totals are stored in steps of this much utilisation, so a band must start and end on one.
     pub const STEP_PERCENT: u8 = 5;
 
     pub fn new(name: &str, percent: Range<u8>) -> Band {

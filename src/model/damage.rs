@@ -12,7 +12,7 @@ pub enum Damage {
     Undecodable,
     /// The first chunk does not hold the recording's metadata.
     NoDescription,
-    /// An index in the chunk is beyond the table that it refers to.
+    /// The chunk has an index beyond the table that it refers to, or an impossible value.
     DanglingIndex,
     /// The file would take far more memory than its size justifies, as a decompression bomb does.
     TooBulky,

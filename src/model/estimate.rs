@@ -17,12 +17,12 @@ impl Estimate {
         Estimate { value, low: low.min(value), high: high.max(value) }
     }
 
-    /// Applies a function that never falls to the value and to each end.
+    /// Applies a non-decreasing function to the value and to each end of the interval.
     pub fn map(self, rising: impl Fn(f64) -> f64) -> Estimate {
         Estimate::new(rising(self.value), rising(self.low), rising(self.high))
     }
 
-    /// `amount` over this estimate.
+    /// `amount` divided by this estimate.
     pub fn dividing(self, amount: f64) -> Estimate {
         Estimate::new(amount / self.value, amount / self.high, amount / self.low)
     }

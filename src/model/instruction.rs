@@ -13,7 +13,7 @@ pub struct BinaryBuild {
 }
 
 impl BinaryBuild {
-    /// Whether the build id is one that a linker could have given. It becomes part of paths and URLs.
+    /// Whether the build id is one that a linker could have given. The id becomes part of paths and URLs.
     pub fn is_sound(&self) -> bool {
         (4..=128).contains(&self.build_id.len()) && self.build_id.bytes().all(|byte| byte.is_ascii_hexdigit())
     }
@@ -23,6 +23,6 @@ impl BinaryBuild {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Instruction {
     pub binary: BinaryId,
-    /// The address that the linker gave it. A debug file has these, and none of the binary's file offsets.
+    /// The instruction's ELF virtual address. A debug file has these, and none of the binary's file offsets.
     pub address: u64,
 }

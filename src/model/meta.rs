@@ -28,7 +28,7 @@ pub struct Meta {
     /// The calibrated cost of one probe hit.
     pub probe_hit_ns: Option<f64>,
     pub experiment: Option<Experiment>,
-    /// What watchpoints measured in an ordinary recording, which they did not disturb.
+    /// What hardware watchpoints measured of the working set, in a recording that is not an experiment.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub watching: Option<WatchMeasurements>,
     pub memory_stalls: Option<StallFormula>,
@@ -47,7 +47,7 @@ pub struct Meta {
     /// the target's stacks do not show their request.
     #[serde(default)]
     pub routes_need_probes: bool,
-    /// Where routes need probes, the time at the recording's start for which they did not yet.
+    /// If `routes_need_probes` is set, how long from the start samples still had routes without the probes.
     #[serde(default)]
     pub routes_without_probes_until_ns: u64,
     /// The results of `host --measure`.
@@ -55,7 +55,8 @@ pub struct Meta {
     pub memory: Option<MemoryBench>,
     #[serde(default)]
     pub accounting: Accounting,
-    /// Whether every stall of a worker was looked for, so that a recording with none had none.
+    /// Whether every stall (one request holding up its worker) was looked for, so that a recording which
+    /// lists none had none.
     #[serde(default)]
     pub watches_stalls: bool,
     /// The containers that the target's processes ran in. A `ContainerId` is an index into this list.
@@ -85,7 +86,7 @@ pub enum Accounting {
 }
 
 impl Accounting {
-    /// What the method is and what it can't tell, where a user may not expect that.
+    /// A note on how requests were followed and what that can't show, for the methods with such limits.
     pub fn caveat(self) -> Option<&'static str> {
         match self {
             Accounting::Uprobes | Accounting::Sockets => None,
@@ -106,7 +107,7 @@ pub struct Merged {
     pub hosts: usize,
     /// The number of requests served, extrapolated in each recording from the part that was probed.
     pub served: Option<f64>,
-    /// How long before the recording that gave the metadata the first one began.
+    /// How much earlier than `Meta::started_unix_ns` the first of the recordings began.
     #[serde(skip)]
     pub earlier_ns: u64,
 }

@@ -66,7 +66,8 @@ pub struct Batch {
     /// The recording's metadata, which replaces that of any earlier batch.
     pub meta: Option<Meta>,
     pub routes: Vec<String>,
-    /// The routes that have lost their place to dearer ones. All that they have counted becomes part of `(other)`.
+    /// The routes that gave up their place in the full route table to costlier ones. All their counts become
+    /// part of `(other)`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub retired_routes: Vec<RouteId>,
     /// The names of threads.
@@ -271,7 +272,8 @@ impl Recording {
         }
     }
 
-    /// If this is an ordinary recording that took the miss curve too, a copy that reads as an experiment's.
+    /// If this ordinary recording also measured the miss curve with watchpoints, returns a copy that is
+    /// labelled as an experiment.
     pub fn curve_as_experiment(&self) -> Option<Recording> {
         let watching = Some(self.meta.watching.clone()?);
         let experiment = Some(Experiment { watching, is_copy: true, ..Experiment::new(Method::Watch) });

@@ -40,7 +40,7 @@ pub struct PeerWaits {
     pub connecting_ns: u64,
     /// The waits for an answer, among them those that ended in a timeout.
     pub answers: u64,
-    /// The time from the last write of each question to the first byte of its answer, summed.
+    /// The time from the last write of each upstream request to the first byte of its answer, summed.
     pub first_byte_ns: u64,
 }
 

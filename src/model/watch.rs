@@ -74,8 +74,8 @@ pub struct WatchedLine {
     /// What the first word that was touched belongs to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub data: Option<DataKind>,
-    /// Whether another worker touched the same copy of that word and, if it was a thread of the same process, did not
-    /// write it. It is `None` if no other was watched for it.
+    /// Whether the first word touched is shared: another worker touched the same copy of it and, if that
+    /// worker is a thread of the same process, did not write it. It is `None` if no other worker was watched.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub is_shared: Option<bool>,
 }
@@ -126,7 +126,7 @@ pub struct WrittenLine {
     /// The share of the target's CPU time that went on instructions which use the line.
     pub time_share: f32,
     pub writers: Vec<Writer>,
-    /// Whether the two wrote the same word. If not, they only happen to be in one line, which is false sharing.
+    /// Whether the two workers wrote the same word. Writing different words of one line is false sharing.
     pub is_same_word: bool,
 }
 

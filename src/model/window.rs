@@ -58,12 +58,13 @@ pub struct Window {
     pub workers: Vec<WorkerWindow>,
     #[serde(default)]
     pub conditions: Conditions,
+    /// The times that one request held its worker for so long that the others waited.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub stalls: Vec<Stall>,
     /// The waits for each upstream server, by its address.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub peers: BTreeMap<String, PeerWaits>,
-    /// What checks the accounting of requests. It is `None` where nothing did.
+    /// Independent counts against which the accounting of requests is checked, or `None` if none were taken.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub witness: Option<Witness>,
     /// Whether an experiment took cache from the target in this window.

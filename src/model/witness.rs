@@ -1,5 +1,6 @@
-//! Defines the counts by which a recording checks its own accounting of requests. Each comes from another source than
-//! the accounting does.
+//! Defines the witness: counts from independent sources, against which a recording checks its accounting of
+//! requests. That accounting charges each span (a thread's running time between two probe hits) to a request,
+//! and so to a route (a class of requests).
 //!
 //! The field names are the file format: add a field with `#[serde(default)]`, and never rename one.
 
@@ -10,13 +11,13 @@ use serde::{Deserialize, Serialize};
 pub struct Witness {
     /// The reads from clients that began with an HTTP/1 request, while requests were being measured.
     pub request_lines: u64,
-    /// The times that a client then sent enough under TLS to be a request, after an answer.
+    /// The times that a TLS client sent enough to be a request after an answer, while requests were measured.
     pub encrypted_turns: u64,
-    /// The requests that were seen to start, and were dropped in mid-course as the probes came out.
+    /// The requests that were seen to start, and were dropped unfinished when the probes were detached.
     pub cut_off: u64,
     /// The hits of the probes that every request should reach. It is `None` where there are no such probes.
     pub every_request_hits: Option<u64>,
-    /// The samples that found their route by themselves, in spans that the accounting should have charged.
+    /// The samples that read their route without the probes, in spans that should have been charged.
     pub samples_compared: u64,
     /// Those of them whose span was charged to another route, or to none.
     pub samples_differing: u64,

@@ -68,7 +68,7 @@ pub struct Generation {
     pub cores: Figure<u32>,
     /// The hardware threads, each of which runs one of the proxy's workers.
     pub threads: Figure<u32>,
-    /// How fast a thread runs apart from its misses, over one of the recorded host. `None` is as fast.
+    /// A thread's speed apart from its cache misses, as a ratio to the recorded host's. `None` means 1.
     #[serde(skip)]
     pub speed: Option<f64>,
     pub(super) l2_per_core: Option<Figure<Size>>,
@@ -138,7 +138,7 @@ impl Generation {
         self.predecessor.as_ref().is_some_and(|name| name.trim().eq_ignore_ascii_case(&other.name))
     }
 
-    /// The caches of one L3 domain, and the proxy's workers in it. They are spread evenly over its cores.
+    /// The caches of one L3 domain, and the proxy's workers in it, which are spread evenly over its cores.
     pub fn domain(&self) -> Option<Domain> {
         let cores = f64::from(self.cores_per_domain.as_ref()?.value);
         let workers = f64::from(self.threads.value) * cores / f64::from(self.cores.value);
@@ -150,7 +150,8 @@ impl Generation {
         })
     }
 
-    /// The bytes of L2 and L3 that one thread can use when every worker is busy, if they share nothing or all.
+    /// The bytes of L2 and L3 that one thread can use when every worker is busy. It is `None` for
+    /// `Sharing::Measured`, or if the profile does not give the caches.
     pub fn cache_bytes(&self, sharing: Sharing) -> Option<u64> {
         let Domain { l2_bytes, l3_bytes, workers, workers_per_core } = self.domain()?;
         match sharing {
@@ -160,7 +161,7 @@ impl Generation {
         }
     }
 
-    /// How a thread's cache compares with one's on another generation. Measured sharing is judged as if private.
+    /// Compares the cache per thread with another generation's. Measured sharing is treated as private.
     pub fn compare_cache(&self, other: &Generation, sharing: Sharing) -> Ordering {
         let sharing = if sharing == Sharing::Measured { Sharing::Private } else { sharing };
         self.cache_bytes(sharing).cmp(&other.cache_bytes(sharing))

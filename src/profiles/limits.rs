@@ -1,4 +1,5 @@
-//! Parses the limits in a policy's rules, and the ranges of its bands, as people type them.
+//! Parses the limits in a pass/fail policy's rules, and its bands (ranges of CPU utilisation), as people type
+//! them. A rule compares a candidate run with a baseline.
 
 use crate::model::{Amount, Band, Dimension};
 use serde::Deserialize;

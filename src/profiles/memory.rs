@@ -1,13 +1,13 @@
-//! Describes a host's memory by how much dearer a miss becomes as more of the bandwidth is used.
+//! Models a host's loaded latency: how the latency of a cache miss rises with the memory bandwidth in use.
 
 use crate::model::LoadedLatency;
 use serde::Deserialize;
 
-/// The share of the channels' peak bandwidth that a host is taken to sustain, where no curve was measured. Refresh
-/// and the turns between reading and writing take the rest. This value and the next are judgements.
+/// The share of the channels' peak bandwidth that a host is taken to sustain, where no curve was measured.
+/// DRAM refresh and read/write turnarounds take the rest. This value and the next are judgements.
 const SUSTAINED_SHARE: f64 = 0.75;
-/// The time that a miss waits, over its idle latency, when half of the sustained bandwidth is in use. The wait is
-/// taken to grow as in any queue, so latency doubles at four fifths.
+/// A miss's queueing delay, as a share of its idle latency, when half of the sustained bandwidth is in use.
+/// The delay grows as u / (1 - u) at utilisation u, so latency doubles at four fifths.
 const WAIT_AT_HALF: f64 = 0.25;
 
 /// One point of a measured curve, as a profile writes it.

@@ -47,7 +47,8 @@ pub struct Rule {
     at_most: Option<AbsoluteLimit>,
     /// The candidate's value below which any ratio passes. A rare event's ratio is mostly noise.
     pub ignore_below: Option<AbsoluteLimit>,
-    /// The keys `min` to `at_most`, sorted into limits on the ratio and on the candidate's own value.
+    /// The values of `min`, `max`, `at_least` and `at_most`, sorted into limits on the ratio and on the
+    /// candidate's own value.
     #[serde(skip)]
     pub limits: Vec<Limits>,
     /// Whether the policy can't pass unless this rule's metric was measured.

@@ -16,7 +16,7 @@ pub struct Proxy {
     /// A string that identifies a binary as this proxy even if it is stripped, so that an error can name the
     /// proxy.
     pub marker: Option<String>,
-    /// How the file names start of the shared libraries that may hold the proxy's functions.
+    /// The prefixes of the file names of the shared libraries that may hold the proxy's functions.
     #[serde(default)]
     pub libraries: Vec<String>,
     /// A pattern for the stacks that are in a TLS handshake, beside those with `handshake` in a function's
@@ -24,7 +24,7 @@ pub struct Proxy {
     pub handshake: Option<StackPattern>,
     /// A pattern for the stacks that work on QUIC's packets.
     pub quic: Option<StackPattern>,
-    /// Which of its async tasks serve requests, for a build that lacks the functions of `probes`.
+    /// Which of the proxy's async tasks serve requests, for a build that lacks the functions of `probes`.
     pub tasks: Option<Tasks>,
     /// Whether requests are followed by the bytes on the sockets alone. Such a profile needs no `probes`.
     #[serde(default)]
@@ -66,7 +66,7 @@ pub struct Probe {
     /// The functions to probe. Every copy of each is probed, and at least one must exist.
     #[serde(default)]
     pub symbols: Vec<String>,
-    /// A string that names a function with no symbol, in place of `symbols`: the function is the one that uses it.
+    /// In place of `symbols`, a string literal that identifies a function with no symbol: the one using it.
     pub user_of: Option<String>,
     /// If set, the probes go at every call of `symbols`, which may be imported, or where those calls return.
     pub in_callers: Option<CallEdge>,
@@ -102,7 +102,7 @@ pub enum CallEdge {
 }
 
 impl Probe {
-    /// A probe of these actions alone, for a site that cachelens finds by itself.
+    /// A probe with only these actions, for an instruction that cachelens finds without a profile.
     pub fn doing(actions: &[Action], key: Key) -> Probe {
         Probe { actions: actions.into(), key, ..Probe::default() }
     }
@@ -140,7 +140,7 @@ pub enum Action {
     Poll,
     /// With `Start` or `Resume`: the work since the thread's previous probe was this request's too.
     Backdate,
-    /// With `End`: the request is also charged for the rest of the thread's current slice of work.
+    /// With `End`: the request is also charged for the thread's work up to the next switch of request.
     Linger,
     /// With `Start` or `End`: the probe is also reached when there is no request to start or end.
     Tentative,

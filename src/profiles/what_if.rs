@@ -1,6 +1,7 @@
-//! Parses the hosts of `--what-if`: one that has no profile, or a generation that is run in another way.
+//! Parses the hosts of `--what-if`: one that has no profile, or a known server generation with other
+//! settings. An L3 domain is a set of cores that share an L3 cache.
 //!
-//! Each becomes a `Generation` that describes only what the proxy has of the host.
+//! Each host becomes a `Generation` that describes only the cores and cache that the proxy may use.
 
 use super::Profiles;
 use super::hosts::{Figure, Generation, POSSIBLE_GB_PER_S, Size};
@@ -85,7 +86,7 @@ impl WhatIf {
         Ok(host)
     }
 
-    /// A copy of a generation, which is compared with that generation as it is.
+    /// A copy of `base` for the other keys to change. Reports compare it with the unchanged `base`.
     fn copy_of(&self, base: &Generation) -> Result<Generation> {
         if let Some(key) = HARDWARE_KEYS.iter().find(|key| self.0.contains_key(**key)) {
             bail!("`{key}` describes a host that has no profile; leave out either it or `base`");

@@ -1,4 +1,6 @@
 //! Finds what one build of a proxy offers for following its requests, and chooses among the ways.
+//!
+//! A site is an instruction to probe. A follower is BPF code that tells which request a socket call is for.
 
 use super::search::{find_sites, has_identifying_text};
 use super::site::Site;
@@ -12,9 +14,9 @@ use std::rc::Rc;
 /// What the host and the user allow.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Means {
-    /// Whether the socket calls of a build that has a follower of its own can be followed.
+    /// Whether a build that has a follower of its own, as NGINX does, can be followed at its socket calls.
     pub own_follower: bool,
-    /// Whether those of any other build can.
+    /// Whether any other build can be followed at its socket calls.
     pub other_followers: bool,
     /// Whether uprobes are used wherever they suffice.
     pub prefers_uprobes: bool,
@@ -32,7 +34,7 @@ pub struct Build {
     /// The sites of the proxy's profile. There are none if the build can't be followed by them.
     named: Vec<Site>,
     tasks: TaskSites,
-    /// The sites that show what an encrypted connection carries, which are looked for only if there are no `named` ones.
+    /// The sites that show an encrypted connection's plaintext. They are looked for only if `named` is empty.
     tls: Vec<Site>,
     follows_sockets: bool,
     follows_http2: bool,
@@ -40,7 +42,7 @@ pub struct Build {
     pub notes: Vec<String>,
 }
 
-/// The sites in a TLS library, with the parser's in place of those on its reads if the parser is found.
+/// The sites in a TLS library. If the proxy's HTTP/1 parser is found, its sites replace those on TLS reads.
 fn plaintext_sites(binaries: &[Rc<Binary>], has_tasks: bool) -> Vec<Site> {
     let programs = PROGRAMS.iter().filter(|_| has_tasks);
     let mut sites: Vec<_> = programs.flat_map(|program| program.parser_sites(&binaries[0])).collect();
@@ -90,7 +92,8 @@ impl Build {
         self.tasks.id_offset
     }
 
-    /// Whether a sample shows which request it is in, without which a stall can't be told from a busy spell.
+    /// Whether a sample shows which request it is in. Without that, one request that stalls its worker can't
+    /// be told from many short ones.
     pub fn shows_requests(&self) -> bool {
         self.tasks.id_offset.is_some() || self.named.iter().any(|site| site.route_is_on_stack)
     }
@@ -109,7 +112,7 @@ impl Build {
         !self.named.is_empty() || !self.tls.is_empty()
     }
 
-    /// Whether other traffic would need other sites.
+    /// Whether the sites to probe depend on the kind of traffic: plain HTTP/1, TLS or HTTP/2.
     pub fn depends_on_traffic(&self, means: Means) -> bool {
         self.tasks.id_offset.is_some() && self.method(means, Traffic::Plain).follower == Follower::Tasks
     }
@@ -150,7 +153,7 @@ pub fn recognise<'p>(
     for proxy in known.iter().filter(|proxy| !proxy.follow_traffic) {
         let libraries = binaries[1..].iter().filter(|library| proxy.may_use(&library.name));
         match Build::of(proxy, &Vec::from_iter(binaries[..1].iter().chain(libraries).cloned()), means) {
-            // Marks show more than tasks do, so the other profiles come first.
+            // USDT marks show more than async tasks do, so a profile whose sites are found is preferred.
             Ok(build) if build.named.is_empty() => by_tasks = Some((proxy, build)),
             Ok(build) => return Ok((proxy, build)),
             Err(error) if has_identifying_text(proxy, &binaries[0]) => {

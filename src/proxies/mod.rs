@@ -24,8 +24,9 @@ use crate::target::{Binary, ElfAddress, Mapping, Memory};
 use anyhow::Result;
 use std::rc::Rc;
 
-/// What tells whose work a socket call is. The order is that of `enum follower` in `bpf/shared/settings.h`, which explains
-/// each.
+/// How BPF tells which request a socket call is for: not at all, by NGINX's structures, by the running async
+/// task (`Polls` also probes each run of a task), or by the socket alone. The order is that of
+/// `enum follower` in `bpf/shared/settings.h`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Follower {
     #[default]
@@ -36,7 +37,7 @@ pub enum Follower {
     Connections,
 }
 
-/// What a proxy's async tasks show of it, with no symbols.
+/// What can be found of a proxy's async tasks in a binary with no symbols.
 #[derive(Default)]
 struct TaskSites {
     /// The offset from a thread's pointer to the id of the task that the thread is running.
@@ -92,7 +93,7 @@ trait ProgramSupport {
         Vec::new()
     }
 
-    /// Whether BPF follows this executable's socket calls with code that is its alone.
+    /// Whether BPF has code that is specific to this executable for following its socket calls.
     fn has_own_follower(&self, _executable: &Binary) -> bool {
         false
     }

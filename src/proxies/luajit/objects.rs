@@ -1,7 +1,7 @@
 //! Tells which kind of Lua object a block of LuaJIT's heap is.
 //!
-//! A garbage-collected object starts with a pointer to the next one, and has its type in the byte after next. The
-//! other blocks are mostly arrays of tagged values: the parts of tables, and stacks.
+//! A garbage-collected object starts with a pointer to the next one, and has its type at offset 9. The other
+//! blocks are mostly arrays of tagged values: the parts of tables, and stacks.
 
 use super::memory::{OBJECT_TYPE, STRING_LENGTH, TYPE_STRING};
 use crate::model::DataKind;
@@ -25,6 +25,7 @@ const MIN_STRING_TABLE_BYTES: u64 = 2048;
 const SMALL_BLOCK_BYTES: u64 = 96;
 
 pub fn kind_of(block: &Block, memory: &Memory) -> Option<DataKind> {
+    // LuaJIT's allocator keeps Doug Lea's format of block header, unlike glibc's.
     (block.format == Format::Lea).then_some(())?;
     let (words, block_bytes): ([u64; 3], _) = (memory.words(block.addresses.start)?, block.bytes());
     let is_pointer = |word: u64| word >> POINTER_BITS == 0;
@@ -57,7 +58,7 @@ pub fn kind_of(block: &Block, memory: &Memory) -> Option<DataKind> {
         TYPE_TRACE => DataKind::LuaTraces,
         TYPE_CDATA | TYPE_USERDATA => DataKind::LuaCdata,
         TYPE_TABLE => DataKind::LuaTables,
-        // The number 0 has no tag.
+        // The number 0 is stored as all zero bits, with no tag, so this is taken for an array of zeros.
         _ if words == [0; 3] => DataKind::LuaTables,
         _ => return None,
     })

@@ -5,7 +5,8 @@ use crate::target::heap::Block;
 use crate::target::{Mapping, Memory};
 use std::ffi::CStr;
 
-/// The words of `ngx_slab_pool_t`, which starts each zone. Its length differs between versions and is less than this.
+/// The 8-byte words that are read of `ngx_slab_pool_t`, which starts each zone. The struct's size differs
+/// between versions, and is less than this.
 const SLAB_HEADER_WORDS: usize = 32;
 /// The most that is read of a zone's description.
 const MAX_DESCRIPTION_BYTES: u64 = 256;
@@ -19,7 +20,8 @@ pub fn pool(block: &Block, memory: &Memory) -> Option<DataKind> {
     (ends_with_block && free > block.addresses.start && free <= end).then_some(DataKind::Pools)
 }
 
-/// A zone's header points to the words that NGINX adds to its log's messages, such as ` in limit_req zone "one"`.
+/// Names a zone. Its header points to the text that NGINX adds to log messages, such as
+/// ` in limit_req zone "one"`.
 pub fn zone(mapping: &Mapping, memory: &Memory) -> Option<DataKind> {
     let name_at = |address: u64| {
         let text = memory.read(address, MAX_DESCRIPTION_BYTES.min(mapping.end - address))?;

@@ -1,5 +1,6 @@
-//! Finds the copies that an x86-64 compiler has inlined of three small functions, which start a request or end a slice
-//! of its work. NGINX exports each all the same, so a probe there attaches, and is then seldom or never reached.
+//! Finds the copies that an x86-64 compiler has inlined of three small functions, which start a request or
+//! end a stretch of its work. NGINX still exports each, so a probe there attaches but is seldom or never
+//! reached. Each copy becomes a site, an instruction to probe.
 
 use crate::profiles::Probe;
 use crate::proxies::site::{Operand, Site};
@@ -14,7 +15,8 @@ use std::rc::Rc;
 const PROCESS: &str = "ngx_http_process_request";
 const RUN_POSTED: &str = "ngx_http_run_posted_requests";
 const CLOSE: &str = "ngx_http_close_connection";
-/// The most instructions between the two that mark a copy.
+/// The most instructions from a copy's test of the `destroyed` bit to its read of the posted requests. Twice
+/// as many are searched before the call that ends a copy of the other two functions.
 const MAX_DISTANCE: usize = 6;
 
 /// What the exported `ngx_http_run_posted_requests` shows of this build.
@@ -55,7 +57,8 @@ fn exported(binary: &Binary, name: &str) -> Option<Function<'static>> {
     Function::at(binary, *copies_of(binary, &[name.into()]).first_key_value()?.0)
 }
 
-/// A copy of the loop tests the bit, branches, and then reads the list. The site is the branch.
+/// Finds the copies of `ngx_http_run_posted_requests`. Each tests the `destroyed` bit, branches, and then
+/// reads the list of posted requests. The site is the branch.
 fn posted_loops(binary: &Rc<Binary>, pattern: &Pattern, probe: &Probe) -> Result<Vec<Site>> {
     let original = exported(binary, RUN_POSTED).map(|function| function.address);
     let offset_bytes = (pattern.posted_offset as u32).to_le_bytes();
@@ -80,8 +83,8 @@ fn posted_loops(binary: &Rc<Binary>, pattern: &Pattern, probe: &Probe) -> Result
     Ok(sites)
 }
 
-/// The sites at the calls of `callee` that end a copy of the function `name`, and pass on its argument. `is_copy` is given
-/// the instructions before a call, nearest first.
+/// The sites at the calls of `callee` that end a copy of the function `name`, and pass on its argument.
+/// `is_copy` is given the instructions before a call, nearest first.
 fn last_calls(
     binary: &Rc<Binary>,
     probe: &Probe,

@@ -1,5 +1,6 @@
-//! Finds the few instructions to probe when NGINX's requests are followed at their socket calls: those where a
-//! worker turns to other work without such a call. `bpf/proxies/nginx_sockets.h` says what each one means.
+//! Finds the few sites (instructions to probe) that are needed when NGINX's requests are followed at their
+//! socket calls: those where a worker turns to other work without such a call. `bpf/proxies/nginx_sockets.h`
+//! says what each one means.
 
 use super::function;
 use crate::profiles::{Action, Key, Probe};
