@@ -1,5 +1,5 @@
-//! Finds the requests and the time that a profile stands for. From those it puts the two profiles of a differential
-//! flamegraph on one scale, so that more traffic does not read as more cost.
+//! Finds the requests and the time that a profile stands for. From those it puts the two profiles of a
+//! differential flamegraph on one scale, so that more traffic does not read as more cost.
 
 use super::profile::{Filter, Profile};
 use super::statistics::ratio;
@@ -33,7 +33,7 @@ pub struct Extent {
     quantities: Quantities,
     /// Whether the filtered samples of any recording stand for every request that was served.
     samples_all_requests: bool,
-    /// Otherwise, the time for which they do.
+    /// Where `samples_all_requests` is false, the time for which samples still stood for every request.
     all_requests_ns: f64,
     /// The samples of each event in the time range, whatever their route or thread.
     samples: BTreeMap<String, SampleCounts>,
@@ -41,8 +41,8 @@ pub struct Extent {
     start_unix_ns: Option<u64>,
 }
 
-/// When a profile was taken. For several recordings it is the first one's start and the sum of their durations, as when
-/// pprof merges profiles.
+/// When a profile was taken. For several recordings it is the first one's start and the sum of their
+/// durations, as when pprof merges profiles.
 #[derive(Clone, Copy)]
 pub struct TimeRange {
     pub start_unix_ns: u64,
@@ -123,6 +123,7 @@ impl Extent {
         counts.map_or(1.0, |counts| counts.kept / (counts.kept + counts.dropped))
     }
 
+    /// The number of requests that the filtered samples stand for.
     fn requests(&self) -> Option<f64> {
         let served = self.quantities.scale_up(self.begun_requests);
         let untimed = served

@@ -79,7 +79,8 @@ impl Members {
     }
 }
 
-/// Those of a group's sources that its costs come from: the undisturbed one, or else all.
+/// The recordings that a group's costs come from. A cache experiment disturbs costs, so this is the sum of
+/// the ordinary recordings if there is one, and otherwise all the experiments.
 fn cost_sources(sources: &[Recording]) -> Vec<&Recording> {
     let count = if sources[0].meta.experiment.is_none() { 1 } else { sources.len() };
     sources[..count].iter().collect()

@@ -1,14 +1,16 @@
-//! Estimates how much of a request's CPU time went on interrupts and softirqs, from the samples that landed in them.
+//! Estimates how much of a request's CPU time went on interrupts and softirqs, from the samples that landed
+//! in them.
 //!
-//! Timing them would take two more BPF programs for each interrupt of the host. A timer can't sample code that has
-//! masked interrupts, so a handler's own time shows only in the softirq or the code that follows it.
+//! Timing them would take two more BPF programs for each interrupt of the host. A timer can't sample code
+//! that has masked interrupts, so a handler's own time shows only in the softirq or the code that follows it.
 
 use super::blame::{Interruption, is_in_probe};
 use super::statistics::ratio;
 use crate::model::{FrameKind, Recording, Sample};
 use std::collections::BTreeMap;
 
-/// The fewest samples from which a share is taken. With 100, a share of a tenth has a standard error of three points.
+/// The fewest samples from which a share is taken. With 100, a share of a tenth has a standard error of three
+/// points.
 const MIN_SAMPLES: u64 = 100;
 
 /// Some samples' CPU time, with the parts that went on interrupts.
@@ -16,9 +18,11 @@ const MIN_SAMPLES: u64 = 100;
 pub struct Interrupted {
     samples: u64,
     all_ns: f64,
+    /// The time in interrupts from a device or another CPU.
     from_outside_ns: f64,
+    /// The time in softirqs that the thread's own call set off, as a send over loopback does.
     in_own_call_ns: f64,
-    /// The time in kernel code that has no names, in which an interrupt can't be told.
+    /// The time in kernel code that has no names, where an interrupt can't be recognised.
     unnamed_ns: f64,
 }
 
@@ -62,7 +66,7 @@ impl Interrupted {
         Interrupted::grouped(recordings, |_, _| ()).remove(&()).unwrap_or_default()
     }
 
-    /// Returns `None` if the samples are too few, or if over a hundredth of them can't be told.
+    /// Returns `None` if the samples are too few, or if over 1% of their time is in unnamed kernel code.
     fn share_of(&self, ns: f64) -> Option<f64> {
         ratio(ns, self.all_ns)
             .filter(|_| self.samples >= MIN_SAMPLES && self.unnamed_ns <= 0.01 * self.all_ns)

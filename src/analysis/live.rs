@@ -30,7 +30,7 @@ pub struct Live {
     /// The requests that were still in flight when their burst ended.
     pub outlasted: Vec<Outlasted>,
     pub breakdown: Breakdown,
-    /// The first way in which the accounting of requests disagrees with a witness.
+    /// The first way in which the accounting of requests disagrees with an independent measurement.
     pub discrepancy: Option<Discrepancy>,
     pub slowest: Vec<Slow>,
     pub stalls: Option<WorstStalls>,

@@ -1,7 +1,7 @@
 //! Adds recordings up one at a time, so that a folder of any size can be analysed in flat memory.
 //!
-//! The sum is itself a recording. It has totals in place of windows, and one sample for all those that differ
-//! only in time, thread id, CPU, container, instruction or data address.
+//! The sum is itself a recording. It has totals in place of one-second windows, and one sample for all those
+//! that differ only in time, process, thread id, CPU, container, instruction or data address.
 
 use super::profile::Filter;
 use crate::cost;
@@ -12,15 +12,16 @@ use crate::model::{
 use std::collections::{HashMap, VecDeque};
 use std::hash::Hash;
 
-/// The most miss curves of ordinary recordings that are kept. Each is kept whole, and this many leave little noise.
+/// The most miss curves (misses against cache size) of ordinary recordings that are kept. Each is kept whole,
+/// and this many leave little noise.
 const MAX_CURVES: usize = 100;
 
 #[derive(Default)]
 pub struct Pool {
     sum: Option<Sum>,
-    /// The recordings of cache experiments, which are kept whole because their analysis needs every round.
+    /// The recordings of cache experiments, which are kept whole because their analysis needs every trial.
     experiments: Vec<Recording>,
-    /// Copies of the last ordinary recordings that took the miss curve, as experiments.
+    /// Copies of the last ordinary recordings that also measured a miss curve, marked as experiments.
     curves: VecDeque<Recording>,
 }
 
@@ -35,7 +36,7 @@ impl Pool {
         self.curves.drain(..self.curves.len().saturating_sub(MAX_CURVES));
     }
 
-    /// The sum of the ordinary recordings, if there were any, and then the experiments.
+    /// The sum of the ordinary recordings, if there were any, then the experiments, and then `curves`.
     pub fn into_recordings(self) -> Vec<Recording> {
         self.sum.map(Sum::into_recording).into_iter().chain(self.experiments).chain(self.curves).collect()
     }

@@ -1,8 +1,9 @@
-//! Checks a recording's accounting of requests against what did not come from it: the traffic on the sockets, the
-//! scheduler's CPU time, and the samples' stacks.
+//! Checks a recording's accounting of requests against independent measurements, called witnesses: the
+//! traffic on the sockets, the scheduler's CPU time, and the samples' stacks.
 //!
-//! A probe in the wrong place fails silently, and its figures look like any others. Each limit here is a judgement, set
-//! well outside what the working builds of `cargo xtask builds` give, and well inside what their broken ones do.
+//! A probe in the wrong place fails silently, and its figures look like any others. Each limit here is a
+//! judgement, set well outside what the working builds of `cargo xtask builds` give, and well inside what
+//! their broken ones do.
 
 use super::breakdown::{Classifier, MOSTLY_PROBED, Work};
 use super::sentence::serialize_as_display;
@@ -12,17 +13,21 @@ use crate::model::{Accounting, Loss, Quantity, Recording, Sample, Totals, Witnes
 use crate::profiles::Profiles;
 use std::fmt;
 
-/// Fewer requests or samples than this show nothing.
+/// A check needs at least this many requests or samples.
 const MIN_COUNT: u64 = 50;
-/// The least share of the plain requests on the sockets that must be seen. A server refuses a few before they start.
+/// The least share of the plain-text requests on the sockets that the probes must see. A server refuses a few
+/// before they start.
 const MIN_SHARE_OF_PLAIN: f64 = 0.8;
-/// The same for encrypted turns, not all of which are requests.
+/// The same share for encrypted turns, in which a client sends enough under TLS, after an answer, to be a
+/// request. Not all of them are requests.
 const MIN_SHARE_OF_ENCRYPTED: f64 = 0.5;
-/// The fewest hits for each request of a probe that all should reach. One slice may serve several pipelined requests.
+/// The fewest hits per request for a probe that every request should reach. One hit may serve several
+/// pipelined requests.
 const MIN_SHARE_OF_HITS: f64 = 0.5;
-/// The most samples that may go uncharged to the route that their stack shows.
+/// The largest share of samples whose time may be charged elsewhere than to the route that their stack shows.
 const MAX_DIFFERING_SHARE: f64 = 0.2;
-/// The factor by which the charged time may depart from the scheduler's. Some kernels leave interrupts out of theirs.
+/// The factor by which the charged time may depart from the scheduler's. Some kernels leave interrupts out of
+/// theirs.
 const MAX_TIME_FACTOR: f64 = 2.0;
 /// The least share of its CPU time that a server must spend on requests, where only its traffic is followed.
 const MIN_SHARE_BY_TRAFFIC: f64 = 0.1;
@@ -111,8 +116,8 @@ impl SampledShares {
     }
 }
 
-/// The accounting's counts of requests beside its witnesses'. They add up over windows, so the agent can check a
-/// recording as it goes without keeping it.
+/// The accounting's counts of requests beside its witnesses'. They add up over windows, so the agent can
+/// check a recording as it goes without keeping it.
 #[derive(Default)]
 pub struct Counts {
     witness: Option<Witness>,
@@ -126,7 +131,7 @@ pub struct Counts {
 }
 
 impl Counts {
-    /// Adds some windows' totals, and what the witnesses saw in them.
+    /// Adds the totals of some windows (about a second each), and what the witnesses saw in them.
     pub fn add(&mut self, witness: Option<Witness>, totals: &Totals) {
         self.witness = self.witness.into_iter().chain(witness).reduce(Witness::plus);
         for route in totals.routes.values() {
@@ -146,7 +151,8 @@ impl Counts {
         let falls_short = |found: u64, expected: u64, share: f64| {
             expected >= MIN_COUNT && (found as f64) < share * expected as f64
         };
-        // The requests in flight as the probes go in have no start. They are about as many as are cut off at the end.
+        // The requests in flight as the probes go in have no start. They are about as many as are cut off
+        // when the probes come out.
         let at_edges = witness.cut_off.saturating_add(outlasted).saturating_mul(3);
         let (sent, turns) = (witness.request_lines, witness.encrypted_turns);
         let missed = (falls_short(begun, sent, MIN_SHARE_OF_PLAIN)
@@ -167,7 +173,8 @@ impl Counts {
     }
 }
 
-fn in_time(recording: &Recording, totals: &Totals, sampled: &SampledShares) -> Option<Discrepancy> {
+/// Compares the CPU time that was charged to requests with the scheduler's count.
+fn check_cpu_time(recording: &Recording, totals: &Totals, sampled: &SampledShares) -> Option<Discrepancy> {
     let quantities = &totals.quantities;
     let is_whole = totals.measured_share() >= MOSTLY_PROBED
         && totals.routes.values().all(|route| route.outlasted.requests == 0);
@@ -186,7 +193,8 @@ fn in_time(recording: &Recording, totals: &Totals, sampled: &SampledShares) -> O
     }
 }
 
-/// Returns `None` for a recording that has no witness, as one from an older release or a fleet's sum has none.
+/// Returns `None` for a recording that has no witness, as one from an older release or a fleet's sum has
+/// none.
 pub fn discrepancies(
     recording: &Recording,
     totals: &Totals,
@@ -197,7 +205,7 @@ pub fn discrepancies(
     let sampled = SampledShares::of(recording, profiles);
     let mut counts = Counts { has_streams: sampled.has_streams, ..Counts::default() };
     counts.add(Some(witness), totals);
-    Some(counts.discrepancies()?.into_iter().chain(in_time(recording, totals, &sampled)).collect())
+    Some(counts.discrepancies()?.into_iter().chain(check_cpu_time(recording, totals, &sampled)).collect())
 }
 
 #[cfg(test)]
@@ -205,7 +213,8 @@ mod tests {
     use super::*;
     use crate::model::{Histogram, Meta, RouteId, RouteWindow, Window};
 
-    /// The discrepancies of a second in which 1,000 requests were charged half of the CPU time, after `change`.
+    /// The discrepancies of a second in which 1,000 requests were charged half of the CPU time, after
+    /// `change`.
     fn found(change: impl FnOnce(&mut Window, &mut Witness)) -> Option<Vec<Discrepancy>> {
         let time = Histogram::from_iter([500_000; 1000]);
         let route =

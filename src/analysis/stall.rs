@@ -10,8 +10,8 @@ use std::collections::BTreeSet;
 
 /// A timed request stalls its worker if it runs for this long, which a client can notice.
 const MIN_STALL_NS: u64 = 10_000_000;
-/// A stall is a finding if it lasts this many times as long as the mean request runs. Otherwise such requests are
-/// simply the program's work. The value is a judgement.
+/// A stall stands out if it lasts this many times as long as the mean request runs. Otherwise such requests
+/// are simply the program's work. The value is a judgement.
 const MIN_TIMES_THE_MEAN: f64 = 10.0;
 /// The most stalls that are listed, which are the longest. Each carries a whole stack.
 const MAX_LISTED: usize = 200;
@@ -99,8 +99,8 @@ impl Stalls {
     }
 }
 
-/// Makes a stall of a timed request that ran for long. That is all that a recording has where stalls were not
-/// watched for.
+/// Treats a timed request with a long CPU time as a stall. This is the fallback for a recording that did not
+/// look for every stall.
 fn of_timed_request(
     recording: &Recording,
     request: &SlowRequest,
@@ -121,7 +121,8 @@ fn of_timed_request(
         route: Some(request.route),
         running_ns,
         blocked_ns: 0,
-        // A virtual machine's pause counts as CPU time too. However long it is, the timer fires only once.
+        // A virtual machine's pause counts as CPU time too, and yields one timer sample however long it is.
+        // So a lone sample gets no blame.
         stacks: if stacks.len() > 1 { stacks } else { Vec::new() },
     })
 }

@@ -125,7 +125,8 @@ pub fn measure(
         hit_ns: busy_hit_ns.clamp(bare_hit_ns, MAX_COLD_HIT_FACTOR * bare_hit_ns),
         bare_hit_ns,
         step_ns,
-        // Where a hook can't be timed, it gets the estimate for another thread's context switch.
+        // A hook that can't be timed gets a seventh of a hit, the estimate for the program that runs on
+        // another thread's context switch.
         hook_ns: hook_ns(programs).unwrap_or(bare_hit_ns / 7.0),
         interrupt_ns: interrupt_ns()?,
         counted: counted.collect(),
@@ -189,10 +190,11 @@ fn interrupt_ns() -> Result<f64> {
     Ok(COLD_CACHE_FACTOR * PERIOD_NS as f64 * shares[shares.len() / 2].max(0.0))
 }
 
-/// The cost of one run of a hook that finds nothing to do, from reading a loopback connection with and without it.
+/// The cost of one run of a hook (a BPF program on a kernel tracepoint) that finds nothing to do, from
+/// reading a loopback connection with and without it.
 ///
-/// A shared host's speed drifts by more than a hook costs, so the reads are timed against those of a Unix socket,
-/// which do much the same work and have no hook.
+/// A shared host's speed drifts by more than a hook costs, so the reads are timed against those of a Unix
+/// socket, which do much the same work and have no hook.
 fn hook_ns(programs: &Programs) -> Result<f64> {
     const READS: usize = 50;
     /// A loopback connection that takes this long is being dropped.

@@ -1,11 +1,13 @@
-//! Checks the calibrated cost of a uprobe's hit against the timer samples that land in the target's own traps.
+//! Checks the calibrated cost of a uprobe's hit against the timer samples that land in the target's own
+//! traps.
 //!
-//! Calibration has one thread. Up to Linux 6.12 each hit takes a lock of its whole process, so in a target with many
-//! busy threads a hit can cost several times as much.
+//! Calibration has one thread. Up to Linux 6.12 each hit takes a lock of its whole process, so in a target
+//! with many busy threads a hit can cost several times as much.
 
-/// The samples for one check. Their count then has a standard error of a tenth.
+/// The number of samples that one check needs. Their count then has a standard error of a tenth.
 const SAMPLES_FOR_CHECK: u32 = 100;
-/// The cost is changed if the samples differ from it by more than this factor, which is three standard errors.
+/// The cost is changed if the samples differ from it by more than this factor, which is three standard
+/// errors.
 const TOLERANCE: f64 = 1.3;
 
 pub struct Contention {
@@ -13,7 +15,7 @@ pub struct Contention {
     factor: f64,
     samples: u32,
     sampled_ns: f64,
-    /// What all hits had been charged when the first of the samples was awaited.
+    /// The total cost that hits had been charged at the last check.
     charged_before_ns: f64,
 }
 
@@ -29,8 +31,8 @@ impl Contention {
         self.sampled_ns += period_ns as f64;
     }
 
-    /// Takes what all hits have been charged so far. If the samples disagree with that, returns the factor by which
-    /// to multiply the present cost of a hit.
+    /// `charged_ns` is the total cost that hits have been charged so far. If the samples disagree with it,
+    /// returns the factor by which to multiply the present cost of a hit.
     pub fn correction(&mut self, charged_ns: f64) -> Option<f64> {
         if self.samples < SAMPLES_FOR_CHECK {
             return None;
@@ -47,7 +49,8 @@ impl Contention {
 mod tests {
     use super::*;
 
-    /// The cost at which hits are charged after each of some seconds, given their true cost. It is calibrated as 1 µs.
+    /// The cost at which hits are charged after each of some seconds, given their true cost. It is calibrated
+    /// as 1 µs.
     fn charged_costs(true_costs_ns: &[f64]) -> Vec<f64> {
         const HITS: f64 = 1e6;
         const PERIOD_NS: u64 = 2_000_000;

@@ -20,8 +20,9 @@ const MIN_SHARE_IN_BAND: f64 = 0.1;
 /// A side surely lacks a route if it timed none of its requests, where the other side's mix would have given
 /// it this many. By the Poisson distribution, sampling alone does that once in 20,000 times.
 const MIN_EXPECTED_REQUESTS: f64 = 10.0;
-/// The factor by which a figure may differ between the two ways of following requests, which divide the event
-/// loop's time differently and cost the proxy different amounts. `docs/measurements.md` has the figures behind it.
+/// The factor by which a figure may differ between two ways of following requests (`Accounting`), which
+/// divide the event loop's time differently and cost the proxy different amounts. `docs/measurements.md` has
+/// the figures behind it.
 const ACCOUNTING_BIAS: f64 = 1.25;
 
 pub struct Run<'r> {
@@ -47,7 +48,7 @@ pub struct Runs<'r> {
     pub pooled: Pair<Totals>,
     /// The baseline's mix, over the routes that both sides have.
     pub mix: Mix,
-    /// The bands in which either side served a fair share of its requests.
+    /// The bands in which either side served over `MIN_SHARE_IN_BAND` of its requests.
     bands: Vec<Band>,
 }
 
@@ -172,8 +173,9 @@ impl<'r> Runs<'r> {
         ways.next().is_some_and(|first| ways.any(|other| other != first))
     }
 
-    /// The logarithm of the factor by which the sides' times differ for what their hosts took from them: stolen
-    /// time, and interrupts that the proxy had no part in. Each counts only where both sides know it.
+    /// The logarithm of the factor by which the sides' times may differ because of their hosts: time that a
+    /// hypervisor stole, and interrupts that the proxy had no part in. Each counts only if both sides
+    /// measured it.
     fn log_bias_of_hosts(&self) -> f64 {
         let interrupted = self.sides.map(|runs| {
             Interrupted::of(&Vec::from_iter(runs.iter().map(|run| run.recording))).share_from_outside()

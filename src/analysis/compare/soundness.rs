@@ -1,6 +1,6 @@
-//! Finds faults in the data that no rule would notice, because the rules see only what is left: a damaged
-//! file, a recording that failed its own check, a run in which nothing was answered, or a route that one side lacks. Each keeps a policy from
-//! passing.
+//! Finds faults in a comparison's data that a policy's rules would miss, since they see only what was
+//! measured: a damaged file, a recording that failed its own check, a run in which nothing was answered, or a
+//! route that one side lacks. Each keeps a policy from passing.
 
 use super::note::Note;
 use super::pair::{Pair, Role};
@@ -39,7 +39,8 @@ fn unreliable_runs(runs: &Runs, role: Role, profiles: &Profiles) -> impl Iterato
     })
 }
 
-/// A candidate that left its requests waiting has failed. Any other silent run may have had no traffic.
+/// Objects to each run that answered no request. A candidate that left requests waiting fails. Any other such
+/// run may have had no traffic, so it is inconclusive.
 fn silent_runs(runs: &Runs, role: Role) -> impl Iterator<Item = Ruling> {
     let is_silent = |totals: &Totals| totals.routes.values().all(|route| route.times.counted() == 0.0);
     runs.sides[role].iter().filter(move |run| is_silent(&run.whole)).map(move |run| {
@@ -50,8 +51,8 @@ fn silent_runs(runs: &Runs, role: Role) -> impl Iterator<Item = Ruling> {
     })
 }
 
-/// Finds the routes that the baseline answers and the candidate leaves waiting. A short burst of probing can't
-/// tell such a route from a slow one, but the baseline's latency can.
+/// Finds the routes that the baseline answers and the candidate leaves waiting. A short period of probing
+/// can't tell such a route from a slow one, but the baseline's latency can.
 fn hung_routes(runs: &Runs) -> impl Iterator<Item = Ruling> {
     runs.pooled[Role::Baseline].routes.iter().filter_map(|(route, healthy)| {
         let in_runs = runs.sides[Role::Candidate].iter().filter_map(|run| run.whole.routes.get(route));

@@ -1,5 +1,6 @@
 //! Tests comparisons and their verdicts on synthetic recordings whose true ratio is known. Side 0 is the
-//! baseline, and side 1 is the candidate.
+//! baseline, and side 1 is the candidate. A band is a range of the host's CPU utilisation, and a burst is a
+//! short period of probing.
 
 use super::*;
 use crate::analysis::statistics::standard_normal;

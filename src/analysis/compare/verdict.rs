@@ -22,7 +22,7 @@ const DEPARTURES: &str = "departures";
 /// Two runs are the fewest that show the variation from run to run.
 const DEFAULT_MIN_RUNS: usize = 2;
 
-/// One range of one rule, which is to be applied to each figure that the rule covers.
+/// One of a rule's sets of limits, which is applied to each figure that the rule covers.
 struct Test<'p> {
     rule: &'p Rule,
     limits: &'p Limits,
@@ -33,6 +33,7 @@ struct Test<'p> {
 struct Evidence {
     estimate: OptionalInterval,
     basis: Basis,
+    /// The number of runs, pairs of runs or hosts behind the estimate.
     units: usize,
     /// The estimate on the scale of its t interval, which for a ratio is logarithmic. It is `None` where a
     /// side is zero throughout.
@@ -162,7 +163,8 @@ impl Test<'_> {
     fn decide(&self, ruling: Ruling, evidence: Evidence) -> Ruling {
         let Evidence { estimate, basis, units, scaled, gap } = evidence;
         let (verdict, is_outside) = (self.verdict_on(estimate), ruling.key.outside);
-        // Published figures seldom have repeats, so they need none unless the policy asks.
+        // A lone figure from another tool is taken for a published one. Those seldom have repeats, so they
+        // need none unless the policy asks.
         let is_published = is_outside && basis == Basis::Single;
         let min_runs = self.min_runs.unwrap_or(if is_published { 1 } else { DEFAULT_MIN_RUNS });
         // A side with one host borrows the variance of the other side's hosts, so it counts as two units.

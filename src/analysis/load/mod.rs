@@ -1,7 +1,7 @@
 //! Projects latency against load, from the recorded requests' times and from what a request is to cost.
 //!
-//! *Utilisation* is the share of the time for which each worker is busy with requests. A request's latency is its
-//! wait for its worker, its CPU time and its time blocked. A *cost ratio* stretches the first two.
+//! *Utilisation* is the share of the time for which each worker is busy with requests. A request's latency is
+//! its wait for its worker, its CPU time and its time blocked. A *cost ratio* stretches the first two.
 
 mod queue;
 mod requests;
@@ -22,9 +22,9 @@ pub const HIGH_UTILISATION: f64 = 0.85;
 /// The levels of utilisation that are projected.
 pub const LEVELS: [f64; 11] =
     [0.1, 0.2, LOW_UTILISATION, 0.4, 0.5, MIDDLE_UTILISATION, 0.7, 0.8, HIGH_UTILISATION, 0.9, 0.95];
-/// Multiplies the wait at the two ends of an interval. It is shorter where workers steal each other's requests or
-/// serve several for one wake-up, and longer where requests come in bursts. The range is a judgement, which
-/// `cargo xtask validate load` tests.
+/// The factors on the modelled wait at the low and high ends of an interval. The real wait is shorter where
+/// workers steal each other's requests or serve several for one wake-up, and longer where requests come in
+/// bursts. The range is a judgement, which `cargo xtask validate load` tests.
 const WAIT_BIAS: Range<f64> = 0.5..2.0;
 const UNCHANGED: Estimate = Estimate { value: 1.0, low: 1.0, high: 1.0 };
 
@@ -136,7 +136,8 @@ impl Traffic {
         self.quantile_ns(level, 0.99, 1.0, 1.0)
     }
 
-    /// A quantile of latency where a request costs `over_base` times `base_cost`, over that where it costs `base_cost`.
+    /// The factor by which a quantile of latency changes when the cost ratio goes from `base_cost` to
+    /// `over_base` times that.
     pub fn relative_latency(
         &self,
         level: usize,

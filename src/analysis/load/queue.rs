@@ -1,13 +1,14 @@
 //! Works out how long a request waits for its worker, as an M/G/1 queue: requests arrive at random, and one
 //! worker serves them in order, each for a time drawn from the recorded ones.
 //!
-//! By the Pollaczek-Khinchine formula, the wait is a sum of a geometric number of *residuals*, where a residual is
-//! the time that is left of the request in service at a random moment. Panjer's recursion gives the distribution
-//! of such a sum on a grid. It needs no random numbers, and no assumption about the shape of the service times.
+//! By the Pollaczek-Khinchine formula, the wait is a sum of a geometric number of *residuals*, where a
+//! residual is the time that is left of the request in service at a random moment. Panjer's recursion gives
+//! the distribution of such a sum on a grid. It needs no random numbers, and no assumption about the shape of
+//! the service times.
 
 use crate::analysis::statistics::Weighted;
 
-/// The points of each grid. The recursion's time is quadratic in them.
+/// The number of points in each grid. The recursion's time is quadratic in it.
 const GRID_POINTS: usize = 256;
 /// The first grid has this many points for each mean service time.
 const POINTS_IN_A_SERVICE: f64 = 32.0;
@@ -15,7 +16,8 @@ const POINTS_IN_A_SERVICE: f64 = 32.0;
 const COARSENING: f64 = 8.0;
 /// The most grids, which together reach 260,000 mean service times.
 const MAX_GRIDS: usize = 6;
-/// No further grid is made once fewer than this share of the waits lie beyond, which is far less than a p99 notices.
+/// No further grid is made once fewer than this share of the waits lie beyond, which is far less than a p99
+/// notices.
 const NEGLIGIBLE_TAIL: f64 = 1e-4;
 
 /// The distribution of the wait at one utilisation.
@@ -24,10 +26,10 @@ pub struct Waits {
     points: Vec<(f64, f64)>,
 }
 
-/// The share of the residuals at each point of a grid. One that lies between two points is divided between them,
-/// so that the mean is right however coarse the grid is.
+/// The share of the residuals at each point of a grid. One that lies between two points is divided between
+/// them, so that the mean is right however coarse the grid is.
 fn residuals(services: &[Weighted], mean_ns: f64, step_ns: f64) -> Vec<f64> {
-    // This is the integral of the residuals' distribution function, whose second differences are those shares.
+    // This is the integral of the residuals' distribution function, whose second differences are the shares.
     let integral = |point: usize| {
         let ns = point as f64 * step_ns;
         let of_one =

@@ -57,7 +57,8 @@ fn of_route(route: &RouteTotals, share: f64) -> Option<impl Iterator<Item = Clas
     }))
 }
 
-/// The totals of the requests that no experiment disturbed. Ordinary recordings are used alone if there are any.
+/// The totals of the requests that no cache experiment disturbed. Ordinary recordings are used alone if there
+/// are any. Otherwise the experiments give their undisturbed windows, each about a second long.
 pub fn undisturbed(recordings: &[&Recording]) -> Totals {
     let ordinary: Vec<_> =
         recordings.iter().copied().filter(|found| found.meta.experiment.is_none()).collect();
@@ -74,7 +75,8 @@ pub fn undisturbed(recordings: &[&Recording]) -> Totals {
     Totals::pool(&Vec::from_iter(recordings.iter().map(quiet_part)))
 }
 
-/// The classes of all routes, with shares that add up to 1. Returns `None` if too few requests were timed for a p99.
+/// The classes of all routes, with shares that add up to 1. Returns `None` if too few requests were timed for
+/// a p99.
 pub fn classes(totals: &Totals) -> Option<Vec<Class>> {
     let timed = totals.routes.values().map(|route| route.times.cpu_ns.count() as f64).sum();
     P99.is_known_from(timed).then_some(())?;

@@ -1,3 +1,5 @@
+//! Tests the projection of latency against load, on a simulated queue and on synthetic recordings.
+
 use super::*;
 use crate::analysis::statistics::quantile;
 use crate::model::{Histogram, RouteId, RouteWindow, Window};
@@ -41,7 +43,8 @@ proptest! {
     }
 }
 
-/// Each request takes 100 µs, of which a fifth is the probes'. It is blocked for 1 ms, and waits 3 ms for its worker.
+/// Each request takes 100 µs, of which a fifth is the probes'. It is blocked for 1 ms, and waits 3 ms for its
+/// worker.
 fn recording(requests: u64) -> Recording {
     let each = |ns| Histogram::from_iter((0..requests).map(|_| ns));
     let route = RouteWindow {

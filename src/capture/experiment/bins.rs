@@ -1,7 +1,7 @@
 //! Sums traced requests into bins, to keep an experiment's records small.
 //!
-//! Costs change fastest just after an eviction, so the first requests get a bin each, and later ones share
-//! ever larger bins.
+//! Costs change fastest just after an eviction (which empties the target's caches), so the first requests get
+//! a bin each, and later ones share ever larger bins.
 
 use super::subject::Request;
 use crate::model::Bin;

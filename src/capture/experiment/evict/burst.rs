@@ -24,17 +24,18 @@ const BLOCK_BYTES: usize = 4 << 20;
 /// How many times each block is read, since some L3s protect hot lines from data that is read only once. The
 /// count starts low, to keep the pause short, and rises while the canary survives.
 const PASSES_PER_BLOCK: Range<usize> = 2..6;
-/// The laps of the canary before the sweep, which make it as hot as a proxy's hottest data. Each one
-/// lengthens the pause.
+/// The number of laps (one load of each line) of the canary before the sweep, which make it as hot as a
+/// proxy's hottest data. Each one lengthens the pause.
 const WARMING_LAPS: usize = 6;
 /// Each burst also times loads in a buffer of one size, a rung, to find how much cache the host really gives.
 /// The size starts here, at about that of an L2, and doubles with each burst until the loads miss.
 const FIRST_RUNG_BYTES: usize = 512 << 10;
-/// The share of the longest allowed pause after which a burst starts no further step. The rest is for the step
-/// in progress, which is one block or one lap and takes a few milliseconds at most.
+/// The share of the longest allowed pause after which a burst starts no further step. The rest is for the
+/// step in progress, which is one block or one lap and takes a few milliseconds at most.
 const WORKING_SHARE_OF_PAUSE: f64 = 0.8;
 
-/// The time after which a burst is abandoned. Each method returns `None`, and does no more, once it has passed.
+/// The time after which a burst is abandoned. Each method returns `None`, and does no more, once it has
+/// passed.
 #[derive(Clone, Copy)]
 struct Deadline {
     ns: u64,

@@ -1,6 +1,7 @@
 //! Empties the caches of one of the target's processes, and times its requests as the caches refill.
 //!
 //! A round is one eviction and the recovery after it. The pause in which the eviction runs is called a burst.
+//! A canary, which is a pointer chase of our own, shows by its misses whether the eviction worked.
 
 mod burst;
 mod seize;
