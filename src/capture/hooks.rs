@@ -1,5 +1,7 @@
-//! Says which of the kernel's tracepoints our programs can hook. A hook costs a small part of
-//! what a uprobe does, since it needs no trap, but it runs for every process on the host.
+//! Says which of the kernel's tracepoints our programs can hook. A hook costs a small part of what a uprobe
+//! does, since it needs no trap, but it runs for every process on the host. A follower is the BPF code that
+//! tells which request a socket call serves. NGINX has its own, and all other programs use the other
+//! followers.
 
 use crate::proxies::{Means, has_own_follower};
 use crate::target::{Binaries, Selection};
@@ -10,9 +12,10 @@ use libbpf_rs::btf::types::Typedef;
 pub struct Hooks {
     /// The hook on TCP reads, which tells how long data lay in its socket's queue, and counts what clients send.
     pub arrivals: bool,
-    /// The hooks on ticks, sleeps and reads, which find stalls. They know only x86-64's registers and system calls.
+    /// The hooks on ticks, sleeps and reads, which find stalls by timing turns: stretches in which a worker
+    /// makes no progress for its clients. They know only x86-64's registers and system calls.
     pub turns: bool,
-    /// Whose requests can be followed at the hooks on socket calls, which came with Linux 6.3.
+    /// Which followers can use the hooks on socket calls, which came with Linux 6.3.
     pub means: Means,
 }
 

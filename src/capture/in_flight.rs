@@ -25,7 +25,8 @@ pub fn abandon_requests(programs: &Programs, should_abandon: impl Fn(Pid) -> boo
     let keys: Vec<_> =
         keys(programs).filter(|key| should_abandon(Pid(types::request_key::from_bytes(key).pid))).collect();
     let entries = keys.iter().filter_map(|key| Some(Plain::from_bytes(&table.lookup_and_delete(key).ok()??)));
-    // An entry that was never admitted is no request, but a marker or an errand.
+    // An entry that was never admitted for measuring is no request. It marks a connection, or holds work done
+    // for another request, such as a subrequest.
     entries
         .filter(|entry: &types::request| u32::from(entry.admission) != types::admission::ADMIT_NONE.0)
         .collect()

@@ -1,9 +1,10 @@
 //! Drains the histograms and counters that the BPF programs fill, once for each window (about a second of a
 //! recording).
 //!
-//! Each route, or class of requests, has a row: some sums, histograms of latency, and then one histogram for each
-//! meter. A meter is a quantity charged to requests: first CPU time, then each perf counter. A tally is a per-CPU
-//! BPF counter of our own overhead or of lost data.
+//! Each route, or class of requests, has a row: some sums, histograms of latency, and then one histogram for
+//! each meter. A meter is a quantity charged to requests: first CPU time, then each perf counter. Each shard
+//! (the CPUs of an L3 domain) has its own copy of the rows. A tally is a per-CPU BPF counter, mostly of our
+//! own overhead or of lost data.
 
 use super::plan::{MAX_SAMPLERS, Plan};
 use super::probe_cost::ProbeCost;
@@ -195,7 +196,8 @@ impl Ledger {
         (0..routes_used).filter_map(take).collect()
     }
 
-    /// Returns a window that holds only the overhead and the losses tallied since the last call.
+    /// Returns a window that holds only what was tallied since the last call: the overhead, the losses, and
+    /// the `Witness` counts that cross-check the accounting of requests.
     pub fn take_tallies(&mut self, programs: &Programs, cost: &ProbeCost) -> Window {
         let mut tally_delta = |index| {
             let now = programs.tally(index);

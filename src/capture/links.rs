@@ -18,8 +18,8 @@ use std::time::Duration;
 
 /// How often the watchdog looks. Each wake-up counts against the overhead budget.
 const WATCHDOG_PERIOD: Duration = Duration::from_secs(1);
-/// The recording has stalled once the watchdog has seen the same absence this many times. Writing a batch and
-/// drawing it take well under a second.
+/// The recording has stalled once this many looks in a row find the recorder's thread still away in its
+/// caller's code. Writing a batch and drawing it take well under a second.
 const LOOKS_FOR_STALL: u32 = 3;
 
 #[derive(Default)]
@@ -27,7 +27,7 @@ struct Shared {
     by_process: HashMap<Pid, Vec<Link>>,
     /// The hooks on context switches and socket calls, which serve all the processes.
     host_wide: Option<Vec<Link>>,
-    /// While the recorder's thread is away in its caller's code, the times that the watchdog has seen that.
+    /// While the recorder's thread is away in its caller's code, how often the watchdog has found it so.
     looks_while_away: Option<u32>,
     /// When the watchdog closed the links, if the recorder has not yet been told.
     withdrawn_ns: Option<u64>,

@@ -18,7 +18,7 @@ pub struct Placement {
     pub method: Method,
     /// The index in the map of the first site. The others follow it.
     pub first_index: u32,
-    /// Whether other traffic would need other sites.
+    /// Whether another kind of traffic, such as TLS or HTTP/2, would need other sites.
     pub depends_on_traffic: bool,
 }
 

@@ -38,13 +38,14 @@ pub struct Probes {
     workers: HashMap<Pid, Rc<Placement>>,
     /// The processes whose requests BPF has been told to follow at their socket calls.
     followed: Vec<Pid>,
-    /// The hooks that watch for stalls, which stay attached between bursts.
+    /// The hooks that watch for stalls, which stay attached while the request probes are out.
     pub stall_watch: Option<StallWatch>,
     /// The first build that was found, which decides what hooks are attached. A later one may still need uprobes.
     first: Option<Rc<Placement>>,
     /// Whether a known proxy was found while the target was being tried as any HTTP server.
     pub has_found_better: bool,
-    /// The most demanding traffic that the sites of a proxy with async tasks are chosen for.
+    /// The kind of traffic (plain HTTP/1, encrypted, or HTTP/2) that the sites of a proxy with async tasks
+    /// are chosen for. Each kind needs more uprobes than the one before.
     traffic: Traffic,
     pub links: Links,
     /// Warnings for the user, which are stored with the recording.
@@ -95,8 +96,8 @@ impl Probes {
         !self.is_chosen_by_user() && self.proxy.as_ref().is_some_and(|proxy| proxy.follow_traffic)
     }
 
-    /// Forgets every process and build. From now on a process is taken for any HTTP server, or else is recognised anew.
-    /// Call this while the probes are detached.
+    /// Forgets every process and build. From now on a process is treated as a generic HTTP server if
+    /// `as_any_server` is set, and is otherwise recognised anew. Call this while the probes are detached.
     pub fn start_over(&mut self, programs: &Programs, as_any_server: bool) {
         Vec::from_iter(self.processes()).into_iter().for_each(|pid| self.forget(programs, pid));
         (self.builds, self.first, self.has_found_better) = Default::default();

@@ -55,11 +55,12 @@ pub struct LoadOptions {
     pub cache_work: CacheWork,
     /// The hooks whose programs are loaded.
     pub hooks: Hooks,
-    /// The number of copies of what requests and samples write.
+    /// The number of copies of the histograms and the ring buffer: one for each L3 domain, up to
+    /// `MAX_SHARDS`.
     pub shards: u32,
 }
 
-/// `struct candidate` in `bpf/shared/totals.h`.
+/// A route name that has no number yet, with its costs: `struct candidate` in `bpf/shared/totals.h`.
 #[repr(C)]
 pub struct SharedCandidate {
     _hash: AtomicU32,
@@ -210,7 +211,8 @@ impl Programs {
 
     arrays!(untimed_routes: AtomicU32, in_flight: AtomicU32, cpu_domains: AtomicU32, cpu_shards: AtomicU32, slowest: AtomicU64, proxy_filter: AtomicU8);
 
-    /// The number of unfinished requests that were admitted in this part of the burst.
+    /// The number of unfinished requests that began to be measured in this part of the burst (a period with
+    /// the request probes attached).
     pub fn requests_in_flight(&self, part: types::admission) -> u32 {
         let shards = self.in_flight().chunks(self.in_flight().len() / MAX_SHARDS);
         let sum = shards.fold(0, |sum: u32, shard| sum.wrapping_add(shard[part.0 as usize].load(SeqCst)));
@@ -254,7 +256,7 @@ impl Programs {
         attach_all([&self.skeleton.progs.cl_sleep, &self.skeleton.progs.cl_tick])
     }
 
-    /// Attaches the program that notes where async tasks read their requests to.
+    /// Attaches the program that notes the buffers into which async tasks read their requests.
     pub fn hook_task_reads(&self) -> Result<Vec<Link>> {
         attach_all([&self.skeleton.progs.cl_task_read])
     }
@@ -264,7 +266,8 @@ impl Programs {
         attach_all(self.load_options.hooks.arrivals.then_some(&self.skeleton.progs.cl_arrival))
     }
 
-    /// Attaches the programs on context switches and socket calls that this follower uses.
+    /// Attaches the programs on context switches and socket calls that `follower` uses. A follower is a way
+    /// to tell which request a socket call serves.
     pub fn hook_requests(&self, follower: Follower) -> Result<Vec<Link>> {
         let programs = &self.skeleton.progs;
         match follower {

@@ -81,12 +81,13 @@ impl RawSample {
 
 /// A parsed record. `Woke` ends the sleep of a thread that was sampled as it left its CPU. `Span` names the
 /// route (class of requests) that a sampled thread served between two probe hits. `Slow` is a request that is
-/// among its route's slowest. `LuaChunk` names a unit of Lua source that later samples refer to.
-/// `Blocked` and `Lingering` are a worker's stack as it blocks and as it runs for long, and `LongTurn` ends a
-/// stretch that may hold a stall.
+/// among its route's slowest. `LuaChunk` names a unit of Lua source that later samples refer to. `Blocked`
+/// and `Lingering` are a worker's stack as it blocks and as it runs for long, and `LongTurn` ends a long
+/// stretch in which a worker made no progress for its clients, and which may hold a stall.
 ///
 /// Four kinds come only during a cache experiment: `Request` when a request ends, `Ran` when a target thread
-/// is switched onto a CPU, `Touch` when a watchpoint fires, and `Tick` from the survey's timer.
+/// is switched onto a CPU, `Touch` when a watchpoint fires, and `Tick` from the timer that surveys which
+/// lines are in cache.
 pub enum Record {
     Sample(Box<RawSample>),
     Blocked(Box<RawSample>),

@@ -125,7 +125,7 @@ impl Replay {
         self.ring.iter().filter_map(|bytes| std::hint::black_box(parse(bytes))).count()
     }
 
-    /// Names the samples, and keeps the slowest requests.
+    /// Symbolises the samples, and keeps the slowest requests.
     pub fn receive(&mut self) -> (Batch, Window) {
         let mut slow = Vec::new();
         for record in self.ring.iter().filter_map(|bytes| parse(bytes)) {

@@ -1,7 +1,9 @@
 //! Names routes, and maps BPF's numbers for them to the recording's.
 //!
 //! A route is a class of requests whose costs are added up together, usually by path. BPF numbers routes as
-//! it meets them, and a recording numbers only those that it uses.
+//! it meets them, and a recording numbers only those that it uses. When BPF's numbers run out, cheap routes
+//! lose theirs to dearer ones. Such a number drains (waits until no request in flight carries it) before it
+//! is reused.
 
 use super::in_flight::routes_in_flight;
 use super::programs::{Programs, types};
@@ -23,7 +25,7 @@ const STREAM: u32 = MAX_NAMED_ROUTES + 1;
 pub struct RouteOptions {
     pub max_routes: u32,
     pub rules: Vec<RouteRule>,
-    /// The segments of the path that name a route which no rule does.
+    /// How many segments of the path name a route when no rule matches.
     pub depth: u32,
     pub by_host: bool,
     pub by_method: bool,
@@ -125,7 +127,7 @@ impl Routes {
         self.by_kernel_id.get(&kernel_id).map_or(OTHER_ROUTE, |route| &route.name)
     }
 
-    /// Puts a key of BPF's map into words.
+    /// The route name for a key of BPF's map.
     fn spell(&self, key: &types::route_name) -> String {
         let text = String::from_utf8_lossy(key.text.split(|&byte| byte == 0).next().unwrap_or_default());
         let parent = if key.parent == 0 { "" } else { self.name_of(key.parent.into()) };
@@ -157,7 +159,8 @@ impl Routes {
         self.names.intern(self.name_of(kernel_id).into())
     }
 
-    /// The number of the route that stands or falls with this one: itself, unless it is a class of status.
+    /// The parent's number if this route is a class of status, and otherwise its own. The routes of one
+    /// family lose their numbers together.
     fn family_of(&self, kernel_id: u32) -> u32 {
         let key = self.by_kernel_id.get(&kernel_id).and_then(|route| route.key);
         key.filter(|key| key.status_class != 0).map_or(kernel_id, |key| key.parent.into())
@@ -174,8 +177,9 @@ impl Routes {
         self.draining.iter().copied().filter(|id| !carried.contains(id)).collect()
     }
 
-    /// Lets BPF give out the `drained` numbers, and takes others back from routes that cost far less than those which are
-    /// waiting. Call this once the window's costs have been noted.
+    /// Lets BPF give out the `drained` numbers, and takes others back from routes that cost far less than the
+    /// names that are waiting for one. Call this once the costs of the window (about a second) have been
+    /// noted.
     pub fn make_room(&mut self, programs: &Programs, drained: &[u32]) {
         let maps = &programs.skeleton.maps;
         for id in drained {

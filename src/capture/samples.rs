@@ -42,7 +42,7 @@ pub struct Samples {
     /// The samples that await the end of their span, which gives their route, by thread and span.
     waiting: HashMap<(Tid, u32), Vec<Sample>>,
     ready: Vec<Sample>,
-    /// How the samples' own routes have compared with those of their spans.
+    /// A cross-check of the accounting: how often a sample's own route differed from its span's.
     pub witness: Witness,
 }
 

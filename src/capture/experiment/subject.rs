@@ -1,7 +1,7 @@
 //! Chooses the subject, which is the one process that an experiment disturbs, and traces its requests.
 //!
-//! Each round (one eviction, or one allocation of L3) needs to know where the subject runs and how often it
-//! serves a request. Both come from the trace of the round before.
+//! Each round (one eviction of its data from cache, or one allocation of L3) needs to know where the subject
+//! runs and how often it serves a request. Both come from the trace of the round before.
 
 use crate::capture::programs::types;
 use crate::capture::records::Record;
@@ -137,8 +137,8 @@ impl RequestTrace {
                     tid: Tid(raw.tid),
                     start_ns: raw.start_ns,
                     end_ns: raw.end_ns,
-                    // `moment` sums, over each stretch that the request ran, its CPU time multiplied by the
-                    // request's age in units of 1,024 ns.
+                    // `age_weighted_cpu` sums, over each stretch that the request ran, its CPU time
+                    // multiplied by the request's age in units of 1,024 ns.
                     centre_ns: raw.start_ns + ((raw.age_weighted_cpu / raw.cpu_ns.max(1)) << 10),
                     cpu_ns: raw.cpu_ns,
                     waiting_ns: raw.waiting_ns,

@@ -1,4 +1,5 @@
-//! Tests the governor against a simulated proxy, which advances a millisecond at a time.
+//! Tests the governor against a simulated proxy, which advances a millisecond at a time. A burst is one
+//! period with the request probes attached, and a quick one does not wait for slow routes.
 
 use super::*;
 use proptest::prelude::*;

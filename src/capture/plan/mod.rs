@@ -329,8 +329,8 @@ impl Planner<'_> {
 
     /// Groups the counters, each of which comes with whether it has a fixed hardware counter. If the PMU is
     /// too small for all, the fixed counters (or else the first counter) always count, and the rest are
-    /// multiplexed. Every round of an experiment needs its count of fills, so that stays too, unless it would leave
-    /// the rest no counter.
+    /// multiplexed. A cache experiment needs its count of L3 fills throughout, so that event always counts
+    /// too, unless it would leave the rest no counter.
     fn add_groups(&mut self, counters: Vec<(Counter, bool)>) {
         let watchdog = self.machine.read("proc/sys/kernel/nmi_watchdog").as_deref() == Some("1");
         let on_core = self.plan.samplers.iter().filter(|sampler| sampler.encoding.on_core);

@@ -1,4 +1,5 @@
-//! Tries a target that is no known proxy as any HTTP server, and gives that up if its traffic is something else.
+//! Tries to follow a target that is no known proxy as a generic HTTP server, at its socket calls.
+//! This trial is given up if the traffic is not HTTP.
 
 use super::Session;
 use crate::capture::programs::types::tally;
@@ -27,7 +28,8 @@ impl Session {
         }
     }
 
-    /// Begins the trial if nothing is being probed and some process listens. The whole host has too many that do.
+    /// Begins the trial if nothing is being probed and some process listens. A recording of the whole host
+    /// has no trial, since too many of its processes listen.
     pub(super) fn try_as_any_server(&mut self) {
         let may_try = self.probes.proxy.is_none()
             && self.hits_before_trial.is_none()

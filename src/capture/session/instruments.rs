@@ -87,7 +87,8 @@ impl Instruments {
         let mut window = self.ledger.take_tallies(programs, cost);
         window.l3 = self.l3.take();
         window.peers = peers::take(programs);
-        // What a drained number's last requests cost is among the costs that are taken next.
+        // Route numbers that are free for reuse are found first, so that the costs taken below include their
+        // last requests.
         let drained = routes.find_drained(programs);
         // The histograms are double-buffered, and the last window must drain both halves.
         for _ in 0..if is_last { 2 } else { 1 } {

@@ -3,8 +3,8 @@
 //!
 //! `setup` loads and starts the session, `receiving` handles records from BPF as they come, `probing`
 //! attaches and detaches the request probes, and `window` turns each window (about a second of measurements)
-//! into a batch for the file. `traffic` fits the probes to the proxy's protocols, `any_server` tries an unknown program, and `instruments` holds what is read
-//! once in each window.
+//! into a batch for the file. `traffic` fits the probes to the proxy's protocols, `any_server` tries an
+//! unknown program as an HTTP server, and `instruments` holds what is read once in each window.
 
 mod any_server;
 mod instruments;
@@ -103,7 +103,7 @@ pub struct Session {
     may_slow_sampling: bool,
     /// The budget that would be enough, once the present one has proved too small.
     needed_share: Option<f64>,
-    /// The end of the last window in which samples took their routes from their tasks' reads.
+    /// The end of the last window in which samples took their routes from what their async task last read.
     routes_from_reads_until_ns: u64,
     /// Our own CPU time from the start of `prepare` to the first window.
     startup_cpu_ns: Option<u64>,
@@ -111,7 +111,7 @@ pub struct Session {
     prepared_at_cpu_ns: u64,
 }
 
-/// A share as a budget that a user could type, without its per cent sign.
+/// Formats a share as a whole percentage, rounded up, without the per cent sign.
 fn whole_percent_above(share: f64) -> String {
     figure((share * 100.0).min(100.0).ceil())
 }

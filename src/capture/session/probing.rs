@@ -340,8 +340,9 @@ impl Session {
         self.probing.held_by_experiment = false;
     }
 
-    /// Makes way for watchpoints, which would slow the requests that a burst times. Returns false while a burst is
-    /// short or waits for its first traffic. A longer one is ended, since a large budget may pay for it for ever.
+    /// Makes way for watchpoints, which would slow the requests that a burst times. Returns false while a
+    /// burst has only just begun or waits for its first traffic. An older one is ended, since a large budget
+    /// may pay for it for ever.
     pub(in crate::capture) fn try_to_end_burst(&mut self) -> bool {
         if self.probing.attached && self.probes.proxy.is_some() {
             if !self.probing.has_traffic || self.is_in_burst() {

@@ -11,7 +11,8 @@ use crate::model::{EventId, Pid, RouteId, STREAM_ROUTE, Tid};
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-/// `SHARED_SPAN` in `bpf/shared/records.h`.
+/// Stands for the route of a span (a thread's time between two probe hits) whose work several requests share.
+/// It must equal `SHARED_SPAN` in `bpf/shared/records.h`.
 const SHARED_SPAN: i32 = -2;
 /// How often the ring is read while the target runs Lua. Inlined calls, and functions with no source file, are
 /// named from the target's memory, which must be read before it is reused.
@@ -109,7 +110,8 @@ impl Session {
         None
     }
 
-    /// Whether a span should have been charged if a sample's stack shows a request in it. A burst admits only some.
+    /// Whether a span should have been charged to a request if a sample's stack shows one. Under an overhead
+    /// budget, only some requests are measured.
     fn charges_all_that_stacks_show(&self) -> bool {
         self.governor.is_none() && self.programs.stack_route_site().load(SeqCst) != 0
     }
@@ -138,7 +140,8 @@ impl Session {
         }
         let access = self.samples.access(&sample);
         self.targets.find_mapping(pid, access.and_then(|access| access.address));
-        // `code_pages` leaves out code that is writable, as a compiled regex is.
+        // The kernel's count of code pages, by which `refresh` notices new mappings, leaves out writable code
+        // such as a compiled regex.
         self.targets.find_mapping(pid, stacks::user_address(&sample));
         if sample.head.request != 0 {
             self.stalls.note_serving(pid);

@@ -45,7 +45,8 @@ pub fn plan_events(machine: &Machine, profiles: &Profiles, wanted: &EventOptions
     Plan::make(machine, profiles, wanted, &try_open)
 }
 
-/// Chooses which of the kernel's hooks a recording loads its programs for.
+/// Chooses which of the kernel's hooks a recording loads its programs for. `in_proxy` is false if the user
+/// named the functions to probe, since the target may then be any program.
 fn hooks_for(options: &Options, in_proxy: bool) -> Hooks {
     let mut hooks = Hooks::of_this_kernel().narrowed_to(&options.selection);
     // A cache experiment's models are calibrated with uprobes, and it stalls the workers itself.

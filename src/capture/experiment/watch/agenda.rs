@@ -1,7 +1,8 @@
 //! Decides what each thread's debug registers are used for next, and files what they saw.
 //!
-//! Most watches are of sampled lines, which give the footprint. A line that was touched is then named, and another
-//! worker is asked whether it uses that too. A few watches are for writes to a line that seems contended.
+//! A watch is one period with watchpoints set. Most are of sampled cache lines, and give the footprint (the
+//! bytes touched in a given time). A touched line's data is then named, and another worker is watched to see
+//! whether it uses the line too. A few watches are for writes to a line that seems contended.
 
 use super::allocation::{Allocation, LONGEST_WATCH_NS};
 use super::busy::Thread;
@@ -48,7 +49,8 @@ impl Agenda {
         Agenda { allocation: Allocation::new(), questions, writes, namer, random: fastrand::Rng::new() }
     }
 
-    /// The next watch for a thread whose registers are free. `strata` are its process's, once that is surveyed.
+    /// The next watch for a thread whose registers are free. `strata` are its process's sampled lines,
+    /// grouped by how often timed reads found them in cache, or `None` until those reads are done.
     pub fn next_for(&mut self, tid: Tid, strata: Option<&Strata>) -> Option<Watch<Purpose>> {
         if let Some(questions) = self.questions.take_for(tid) {
             let lengths_ns = questions.iter().map(|question| question.watch_ns(self.allocation.reuse_ns()));
@@ -79,7 +81,7 @@ impl Agenda {
         })
     }
 
-    /// Files what a watch saw, and returns the lines of which all is now known.
+    /// Files what a watch saw, and returns the lines that need no further watch.
     pub fn file(
         &mut self,
         purpose: Purpose,

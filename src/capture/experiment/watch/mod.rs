@@ -156,7 +156,8 @@ impl Watcher {
 
         let due_ns = self.threads.values().filter_map(WatchedThread::due_ns).min().unwrap_or(u64::MAX);
         let sleep_ns = due_ns.saturating_sub(now_ns()).min(LONGEST_SLEEP_NS);
-        // Only `wait_for_records` may begin a burst.
+        // `wait_for_records` may begin a burst (a period with the request probes attached), whose requests
+        // the watchpoints would slow. `receive` never does.
         let wait =
             if self.pace.allowance.is_of_budget { Session::receive } else { Session::wait_for_records };
         self.note_records(wait(session, Duration::from_nanos(sleep_ns)));

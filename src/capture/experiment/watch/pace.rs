@@ -96,7 +96,7 @@ impl Pace {
         self.share_of_time(self.string_delay_ns())
     }
 
-    /// The same as a share of all the time, watched or not. It is 0 if no request is timed during a watch.
+    /// `slowdown` averaged over the whole run, watched or not. It is 0 if no request is timed during a watch.
     pub fn slowdown_of_requests(&self) -> f64 {
         let watched_share = ratio(self.watched_ns, self.watched_ns + self.rested_ns);
         watched_share.filter(|_| !self.allowance.is_of_budget).map_or(0.0, |share| share * self.slowdown())

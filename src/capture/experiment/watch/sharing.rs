@@ -1,12 +1,12 @@
 //! Finds whether each line that a worker touched is one that the other workers use too.
 //!
-//! Two processes that have their own copies of a page share nothing in it. Otherwise the word that was touched is
-//! watched again on a peer, which is another worker. One register is enough for that, so a peer is asked about four
-//! lines at once.
+//! Two processes that have their own copies of a page share nothing in it. Otherwise the word that was
+//! touched is watched again on a peer, which is another worker. One register is enough for that, so a peer is
+//! asked about four lines in one watch.
 //!
-//! A word that a second thread of the same process uses is then watched for that thread's writes, and counts as
-//! private if there is one. Such a word is mostly a connection's own, whose task moves between threads. More workers
-//! serve more connections, so they do not share one copy of that.
+//! A word that a second thread of the same process uses is then watched for that thread's writes, and counts
+//! as private if there is one. Such a word mostly belongs to a connection whose task moves between threads.
+//! More workers serve more connections, so that data grows with the workers as private data does.
 
 use super::busy::Thread;
 use super::registers::{Trigger, Watchpoint};
@@ -45,8 +45,8 @@ impl Question {
 pub struct Questions(BTreeMap<Tid, Vec<Question>>);
 
 impl Questions {
-    /// Asks one of `peers` about the word at which `own` first touched a line. Returns the line if that needs no
-    /// watch, or if there is no peer to ask.
+    /// Asks one of `peers` about the word at which `own` first touched a line. Returns the line at once if
+    /// the page's mapping settles the question, or if there is no peer to ask.
     pub fn ask(
         &mut self,
         line: WatchedLine,
@@ -85,7 +85,7 @@ impl Questions {
     /// Takes what a peer's watch saw, and returns the lines that are now settled.
     pub fn answer(&mut self, peer: Tid, questions: Vec<Question>, seen: &Seen) -> Vec<WatchedLine> {
         let waiting = self.0.entry(peer).or_default();
-        // To keep the answers that had come before a watch was cut short would favour the words that fire.
+        // A watch that was cut short is repeated whole. Keeping its answers would favour words that fire.
         if seen.was_cut_short {
             waiting.splice(..0, questions);
             return Vec::new();

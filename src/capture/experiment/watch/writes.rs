@@ -1,8 +1,8 @@
 //! Finds the cache lines that several workers write, and that cost them time.
 //!
-//! Such lines are far too few to meet among sampled ones. But a timer's tick lands just after the instruction that
-//! was slow, and the registers say which address that used. A line at which several workers' ticks point is a
-//! suspect, and is then watched for writes on two of them.
+//! Such lines are too rare for random sampling to find. But a timer's interrupt (a tick) lands just after a
+//! slow instruction, and the registers say which address the instruction used. A line at which several
+//! workers' ticks point is a suspect, and is then watched for writes on two of them.
 
 use super::busy::Thread;
 use super::registers::WORD_BYTES;
@@ -14,7 +14,8 @@ use crate::target::resident::is_one_copy;
 use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, OpKind, Register};
 use std::collections::{BTreeMap, HashMap};
 
-/// The CPU time for which each of the two workers is watched. A line that is written more seldom costs nothing.
+/// The CPU time for which each of the two workers is watched. A line that is written less often than that
+/// costs too little to matter.
 pub const WATCH_NS: u64 = 20_000_000;
 /// A line is a suspect from this many ticks, if they are also this share of all. A line that takes less of the
 /// CPU time is not worth changing.
@@ -27,7 +28,8 @@ const MAX_LINES: usize = 1 << 14;
 /// About this many threads' worth of ticks are reported, however many threads there are.
 const THREADS_REPORTED: usize = 4;
 
-/// The address that the instruction before a tick used, unless that was on the stack or was the thread's own.
+/// The address that the instruction before a tick used, unless it was relative to the stack pointer or
+/// thread-local.
 fn address_used(tick: &tick_record) -> Option<u64> {
     // Decoding that starts in the middle of an instruction nearly always falls into step within a few.
     let last_from = |start: usize| {
