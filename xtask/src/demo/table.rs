@@ -46,7 +46,8 @@ pub fn print(report: &Value) -> Result<()> {
     let print_projected = |name: &str, figure: &dyn Fn(&Value, &str) -> Option<f64>| {
         let change = |(_, proxy, generation), part, part_of_base| {
             let ratio = figure(answer(report, proxy, generation)?, part)? / figure(base, part_of_base)?;
-            Some(format!("{:+.0}%", 100.0 * (ratio - 1.0)))
+            // Adding zero turns a negative zero into a positive one.
+            Some(format!("{:+}%", (100.0 * (ratio - 1.0)).round() + 0.0))
         };
         let range = |column| {
             Some(format!("{} to {}", change(column, "low", "high")?, change(column, "high", "low")?))
