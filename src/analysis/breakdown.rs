@@ -13,7 +13,8 @@ use std::collections::BTreeMap;
 /// The fewest samples from which the shares of routes are taken. With 30, a share's standard error is at most
 /// nine points.
 const MIN_SAMPLES_FOR_SHARES: u64 = 30;
-/// Requests that were probed for this share of the time give better shares than samples do.
+/// Requests that were probed for this share of the time give better shares than samples do. The value is a
+/// judgement: a much lower one would let a few bursts of probing stand for the whole run.
 pub(super) const MOSTLY_PROBED: f64 = 0.9;
 
 /// What CPU time is spent on.

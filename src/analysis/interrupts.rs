@@ -12,6 +12,9 @@ use std::collections::BTreeMap;
 /// The fewest samples from which a share is taken. With 100, a share of a tenth has a standard error of three
 /// points.
 const MIN_SAMPLES: u64 = 100;
+/// The largest share of the time that may be in unnamed kernel code, any of which could be an interrupt. It
+/// is a round figure, which keeps the error from that cause within one point.
+const MAX_UNNAMED_SHARE: f64 = 0.01;
 
 /// Some samples' CPU time, with the parts that went on interrupts.
 #[derive(Clone, Copy, Debug, Default)]
@@ -66,10 +69,10 @@ impl Interrupted {
         Interrupted::grouped(recordings, |_, _| ()).remove(&()).unwrap_or_default()
     }
 
-    /// Returns `None` if the samples are too few, or if over 1% of their time is in unnamed kernel code.
+    /// Returns `None` if the samples are too few, or if too much of their time is in unnamed kernel code.
     fn share_of(&self, ns: f64) -> Option<f64> {
         ratio(ns, self.all_ns)
-            .filter(|_| self.samples >= MIN_SAMPLES && self.unnamed_ns <= 0.01 * self.all_ns)
+            .filter(|_| self.samples >= MIN_SAMPLES && self.unnamed_ns <= MAX_UNNAMED_SHARE * self.all_ns)
     }
 
     /// The share of the time that went on interrupts and softirqs of any cause.

@@ -24,6 +24,10 @@ const MEMORY_BOUND_MPKI: f64 = 10.0;
 /// Workers are short of CPU if they wait for one during this share of their running and runnable time. The
 /// value is a judgement: a lower one would blame other threads for ordinary preemption.
 const CPU_STARVED_SHARE: f64 = 0.25;
+/// A shortage of CPU is a route's bottleneck only if the route runs for at most this many times as long as it
+/// waits. The value is a judgement: a much higher one would blame other threads for a route that hardly
+/// waits.
+const MAX_RUNNING_OVER_WAITING: f64 = 2.0;
 
 /// Three parts of a request's time, in nanoseconds, which add up to the time from its start to its end.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
@@ -90,7 +94,9 @@ impl Bottleneck {
             .or(ratios.get(&L3_MPKI).map(|mpki| mpki >= MEMORY_BOUND_MPKI));
         if split.blocked_ns >= split.running_ns.max(split.waiting_ns) {
             Bottleneck::Blocked
-        } else if runnable_share >= Some(CPU_STARVED_SHARE) && 2.0 * split.waiting_ns >= split.running_ns {
+        } else if runnable_share >= Some(CPU_STARVED_SHARE)
+            && MAX_RUNNING_OVER_WAITING * split.waiting_ns >= split.running_ns
+        {
             Bottleneck::WaitingForCpu
         } else if split.waiting_ns > split.running_ns {
             Bottleneck::Queued

@@ -24,6 +24,12 @@ const MIN_SHARE_OF_ENCRYPTED: f64 = 0.5;
 /// The fewest hits per request for a probe that every request should reach. One hit may serve several
 /// pipelined requests.
 const MIN_SHARE_OF_HITS: f64 = 0.5;
+/// The unpaired starts and ends that are excused for each request in flight as the probes come out. About one
+/// is expected, and the rest is a margin chosen by judgement.
+const UNPAIRED_PER_EDGE_REQUEST: u64 = 3;
+/// Beyond those, one unpaired start or end is allowed for this many requests that ended. The value is a
+/// judgement: a much higher one would fail a recording for a few stray losses.
+const ENDED_PER_UNPAIRED: u64 = 4;
 /// The largest share of samples whose time may be charged elsewhere than to the route that their stack shows.
 const MAX_DIFFERING_SHARE: f64 = 0.2;
 /// The factor by which the charged time may depart from the scheduler's. Some kernels leave interrupts out of
@@ -153,7 +159,7 @@ impl Counts {
         };
         // The requests in flight as the probes go in have no start. They are about as many as are cut off
         // when the probes come out.
-        let at_edges = witness.cut_off.saturating_add(outlasted).saturating_mul(3);
+        let at_edges = witness.cut_off.saturating_add(outlasted).saturating_mul(UNPAIRED_PER_EDGE_REQUEST);
         let (sent, turns) = (witness.request_lines, witness.encrypted_turns);
         let missed = (falls_short(begun, sent, MIN_SHARE_OF_PLAIN)
             .then_some(Discrepancy::MissedRequests { seen, sent }))
@@ -162,7 +168,7 @@ impl Counts {
         let differing = ratio(witness.samples_differing as f64, witness.samples_compared as f64);
         let found = [
             missed.filter(|_| !self.has_streams),
-            (unpaired.saturating_sub(at_edges) > MIN_COUNT.max(ended / 4))
+            (unpaired.saturating_sub(at_edges) > MIN_COUNT.max(ended / ENDED_PER_UNPAIRED))
                 .then_some(Discrepancy::Unpaired { seen: ended, unpaired }),
             (witness.every_request_hits.filter(|&hits| falls_short(hits, ended, MIN_SHARE_OF_HITS)))
                 .map(|hits| Discrepancy::SilentProbe { seen: ended, hits }),

@@ -158,6 +158,7 @@ impl RouteWindow {
     /// The latencies with the time in the socket's queue, if that is known for nearly all the requests. A few
     /// always lack it, such as those that were read just before the probes went live.
     pub fn client_latency(&self) -> Option<&Histogram> {
+        // A round figure: with much less known, the rest could have quite different percentiles.
         const MIN_SHARE_KNOWN: f64 = 0.9;
         let known = self.client_ns.count();
         (known > 0 && known as f64 >= MIN_SHARE_KNOWN * self.requests as f64).then_some(&self.client_ns)

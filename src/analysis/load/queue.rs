@@ -10,7 +10,8 @@ use crate::analysis::statistics::Weighted;
 
 /// The number of points in each grid. The recursion's time is quadratic in it.
 const GRID_POINTS: usize = 256;
-/// The first grid has this many points for each mean service time.
+/// The first grid has this many points for each mean service time, and so spans eight such times. The number
+/// is a judgement: fewer would blur the short waits, and more would leave more waits to the coarser grids.
 const POINTS_IN_A_SERVICE: f64 = 32.0;
 /// Each further grid is this many times coarser, so that a rare long request does not blur the short waits.
 const COARSENING: f64 = 8.0;

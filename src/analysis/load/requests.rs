@@ -7,9 +7,11 @@ use crate::model::units::ratio;
 use crate::model::{Histogram, Recording, RouteTotals, Totals};
 use std::collections::BTreeMap;
 
-/// Each doubling of time is divided into this many classes. A class keeps its requests' mean exactly.
+/// Each doubling of time is divided into this many classes, each about 4% wide and keeping its requests' mean
+/// exactly. The number is a judgement: fewer would blur the percentiles, and more would slow the model.
 const CLASSES_IN_A_DOUBLING: f64 = 16.0;
-/// Times below this are all in one class.
+/// Times below this are all in one class. It is a round figure, far below a proxy's time for a request, and
+/// it keeps a time of zero out of the logarithm.
 const SHORTEST_NS: f64 = 1e3;
 
 /// Requests that take about the same times.

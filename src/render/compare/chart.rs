@@ -11,6 +11,9 @@ use std::cmp::Reverse;
 const TICKS: [f64; 13] = [1.0, 2.0, 0.5, 4.0, 0.25, 10.0, 0.1, 1.5, 0.75, 1.25, 1.1, 0.9, 100.0];
 /// The share of the axis that a tick's label takes on a narrow screen.
 const LABEL_SHARE: f64 = 0.17;
+/// The axis extends by this factor beyond the outermost ratios, so that no point lies on its edge. The value
+/// is a judgement, just large enough that the axis always spans the ticks at 0.9 and 1.1.
+const AXIS_MARGIN: f64 = 1.12;
 const ROW_HEIGHT_PX: u32 = 16;
 /// The most rows. The tables under the chart have the rest.
 const MAX_ROWS: usize = 12;
@@ -82,7 +85,8 @@ fn ratio_axis(rows: &[Row]) -> Option<Axis> {
         let ends = row.interval_ends().map(|end| end.max(row.ratio.value / 2.0).min(2.0 * row.ratio.value));
         ends.into_iter().chain(row.min).chain(row.max)
     });
-    let axis = Axis::logarithmic(shown.chain([1.0]).flat_map(|ratio| [ratio / 1.12, 1.12 * ratio]))?;
+    let axis =
+        Axis::logarithmic(shown.chain([1.0]).flat_map(|ratio| [ratio / AXIS_MARGIN, AXIS_MARGIN * ratio]))?;
     let mut ticks: Vec<f64> = Vec::new();
     for tick in TICKS.into_iter().filter(|&tick| axis.contains(tick)) {
         let is_apart =

@@ -15,6 +15,9 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 /// Private-use characters that carry `;` and `#` through inferno, for which they are syntax.
 const SEMICOLON: &str = "\u{e000}";
 const HASH: &str = "\u{e001}";
+/// Boxes narrower than this percentage of the graph are left out, which is one pixel in 2,000. The value is a
+/// judgement: a lower one would swell the SVG with boxes that show only on zooming in.
+const MIN_WIDTH_PERCENT: f64 = 0.05;
 
 /// How to lay a profile out.
 #[derive(Default)]
@@ -176,7 +179,7 @@ fn draw(profile: &Profile, layout: &Layout, options: Options) -> Result<String> 
     options.count_name = printable(unit(profile));
     options.palette_map = Some(&mut palette);
     options.text_truncate_direction = TextTruncateDirection::Right;
-    options.min_width = 0.05;
+    options.min_width = MIN_WIDTH_PERCENT;
     let mut svg = Vec::new();
     from_lines(&mut options, lines.iter().map(String::as_str), &mut svg)?;
     Ok(String::from_utf8(svg)?.replace(SEMICOLON, ";").replace(HASH, "#"))

@@ -8,8 +8,10 @@ use crate::render::document::{Block, Document, Part};
 use crate::render::words::shorten;
 
 const COLUMNS: usize = 100;
-/// The lines that the report of one group may take, and that of several.
+/// The lines that the report of one group may take, which is one screen by judgement.
 const LINES_FOR_ONE: usize = 40;
+/// The lines that the report of several groups may take. The value is a judgement: fewer would cut the rows
+/// of each table, and more would scroll the findings off a tall screen.
 const LINES_FOR_SEVERAL: usize = 54;
 /// The most routes, functions and cautions that are listed. There are fewer where the screen would overflow.
 const MAX_ROWS: usize = 5;

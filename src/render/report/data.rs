@@ -6,11 +6,14 @@ use crate::model::units::{bytes, count, percent};
 use crate::render::document::{Block, Table};
 use crate::render::words::{shorten, size, times, whole_percent, with_range};
 
-/// The least share of the bytes, or of the misses, that puts a kind of data in the short table.
+/// The least share of the bytes, or of the misses, that puts a kind of data in the short table. The value is
+/// a judgement: a lower one would spend the screen's few rows on data that is not worth shrinking.
 const NOTABLE_SHARE: f64 = 0.03;
-/// The least share of the CPU time that makes contention a finding. The full report lists all of it.
+/// The least share of the CPU time that makes contention a finding, though the full report lists all of it.
+/// It is a round figure, below which a cure would gain little.
 const NOTABLE_CONTENTION: f64 = 0.01;
-/// Packing the data is suggested if a thread uses no more than this share of each cache line.
+/// Packing the data is suggested if a thread uses no more than this share of each cache line. The value is a
+/// judgement, set a little under a half so that packing could at least halve the data.
 const SPARSE_SHARE: f64 = 0.4;
 
 fn title(sensitivity: &Sensitivity) -> String {

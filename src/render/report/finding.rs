@@ -14,7 +14,8 @@ use crate::model::units::{bytes, nanoseconds, percent, ratio};
 use crate::model::{Estimate, Method};
 use crate::render::words::{shorten, times, whole_percent};
 
-/// The least share of a route's requests whose failure is a finding. The full report lists every failure.
+/// The least share of a route's requests whose failure is a finding, though the full report lists every
+/// failure. It is a round figure, which keeps stray errors out of the findings.
 const NOTABLE_FAILURES: f64 = 0.01;
 
 /// The group's findings, most important first. There is at least one.

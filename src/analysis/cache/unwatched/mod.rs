@@ -23,6 +23,9 @@ use crate::profiles::{Generation, Profiles, Sharing};
 
 /// The points of the reported curve. At three to a doubling, they span a factor of 32 in cache size.
 const CURVE_POINTS: i32 = 16;
+/// The curve reaches at least this size, so that even a tiny working set's curve gets to a realistic cache.
+/// The value is a judgement, and equals the smallest cache on a curve from watchpoints.
+const MIN_CURVE_END_BYTES: f64 = 256.0 * 1024.0;
 /// The lowest cost ratio that more cache could give, if the method did not time it: an L3 hit of about 50
 /// cycles over a miss of about 350.
 const ASSUMED_BEST_CASE_RATIO: f64 = 50.0 / 350.0;
@@ -119,7 +122,7 @@ fn add_figures(result: &mut Sensitivity, measured: Measured, profiles: &Profiles
     let (fits, best) = (&measured.fits, &measured.fits.best);
     let cold = fits.cold_ratio(None)?;
     let size = fits.estimate(|fit, side| Some(fit.working_set[side]))?;
-    let largest = size.high.max(256.0 * 1024.0);
+    let largest = size.high.max(MIN_CURVE_END_BYTES);
     let sizes = (1 - CURVE_POINTS..=0).map(|step| (largest * 2f64.powf(f64::from(step) / 3.0)).ceil());
     // Below its smallest step, resctrl measured nothing.
     let sizes = sizes.filter(|&bytes| result.method == Method::Evict || bytes >= best.least_bytes);

@@ -24,6 +24,9 @@ const TIMING_UNDERCOUNT: f64 = 1.25;
 /// Raises the upper bound on the kernel's data, whose size comes only from timing and so leaves out
 /// prefetched lines. The factor is a judgement.
 const KERNEL_UNDERCOUNT: f64 = 2.0;
+/// The lower bound is at most this share of the estimate, since the two can come from different measures and
+/// could otherwise meet or cross. The value is a judgement.
+const MAX_LOWER_BOUND_SHARE: f64 = 0.9;
 
 /// The footprint after a number of requests, averaged over repeated surveys or page counts.
 #[derive(Clone, Copy)]
@@ -134,7 +137,7 @@ impl Footprints {
         let most = (user_most + kernel_most).max((TIMING_UNDERCOUNT * fetched).min(pages + kernel_most));
         let least =
             survey.map_or(least, |survey| least.max((survey.bytes - 2.0 * survey.error) / SURVEY_OVERCOUNT));
-        Bracket { least: least.min(0.9 * likeliest), likeliest, most: most.max(likeliest) }
+        Bracket { least: least.min(MAX_LOWER_BOUND_SHARE * likeliest), likeliest, most: most.max(likeliest) }
     }
 
     /// A lower bound on the lines that each request misses with nothing evicted. Returns `None` if all the

@@ -16,8 +16,9 @@ use crate::profiles::{Generation, Profiles};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-/// The share of a loss that halving recovers is reported only if the loss is at least this. The *loss* is a
-/// generation's cost less its predecessor's, as a share of the recorded cost.
+/// The least *loss* (a generation's cost less its predecessor's, as a share of the recorded cost) for which
+/// the share that halving recovers is reported. The value is a judgement: a share of a tiny loss is mostly
+/// noise.
 const NOTABLE_LOSS: f64 = 0.02;
 
 /// One kind of data, and what it costs on the target generation.

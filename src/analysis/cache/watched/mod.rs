@@ -62,6 +62,9 @@ const SURELY_LARGE_BYTES: f64 = 8.0 * 1024.0 * 1024.0;
 /// A working set is vague if its interval spans this factor, which is more than the whole range of a thread's
 /// cache across the host generations.
 const VAGUE_SIZE_FACTOR: f64 = SURELY_LARGE_BYTES / SURELY_SMALL_BYTES;
+/// A working set is in doubt unless it is this many times the memory that could not be sampled. It is a round
+/// figure, at which that memory could add at most a tenth to the size.
+const MIN_SIZE_OVER_UNLISTED: f64 = 10.0;
 /// A route's curve has one point in this many, since there can be a thousand routes.
 const ROUTE_CURVE_STRIDE: usize = 2;
 
@@ -121,7 +124,7 @@ fn size_doubt(evidence: &Evidence, model: &Model, working_set: Estimate) -> Opti
         Some(Doubt::TooFewTouches { touched, watched: evidence.lines.len() })
     } else if working_set.low < SURELY_SMALL_BYTES && working_set.high > SURELY_LARGE_BYTES {
         Some(Doubt::SizeUnknown { working_set_bytes: working_set })
-    } else if evidence.unlisted_bytes > working_set.value / 10.0 {
+    } else if evidence.unlisted_bytes > working_set.value / MIN_SIZE_OVER_UNLISTED {
         Some(Doubt::UnlistedMemory { size_bytes: evidence.unlisted_bytes })
     } else {
         None

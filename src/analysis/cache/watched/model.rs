@@ -26,6 +26,12 @@ use crate::model::{Estimate, LINE_BYTES};
 const ASSUMED_REQUEST_NS: f64 = 100e3;
 /// A working set of this size fits in a thread's share of cache on Gen 13, which is 1.5 MiB.
 pub const SURELY_SMALL_BYTES: f64 = 1024.0 * 1024.0;
+/// The draws of the full model, which leave five beyond each end of a 95% interval. The number is a
+/// judgement: more would steady the ends, and slow each report.
+const DRAWS: usize = 200;
+/// The draws of the quicker model, which is remade to steer a run as it goes. The number is a judgement,
+/// which favours speed and leaves just one draw beyond each end of a 95% interval.
+const NOISE_DRAWS: usize = 40;
 
 /// What one bootstrap resample of the evictions or resctrl cycles shows.
 enum ResampledTiming {
@@ -265,12 +271,12 @@ impl Model {
                 .collect(),
             None => Vec::new(),
         };
-        Model::from_draws(evidence, &timed, 200, Biases::draw)
+        Model::from_draws(evidence, &timed, DRAWS, Biases::draw)
     }
 
     /// A quicker model of the miss curve alone, whose intervals hold only what a longer run would narrow.
     pub fn of_noise(evidence: &Evidence) -> Model {
-        Model::from_draws(evidence, &[], 40, |_, _| Biases { adds_overlooked: true, ..Biases::NONE })
+        Model::from_draws(evidence, &[], NOISE_DRAWS, |_, _| Biases { adds_overlooked: true, ..Biases::NONE })
     }
 
     fn from_draws(

@@ -16,14 +16,17 @@ use crate::analysis::statistics::{effective_count, ratio};
 use crate::model::{DataKind, WatchedLine};
 use std::collections::{BTreeMap, HashMap};
 
-/// Sharing counts as measured if it is known for at least this many touches, and for half of all.
+/// Sharing counts as measured if it is known for at least this many touches, and for half of all. The value
+/// is a judgement: with fewer, a single line would move the shared share a long way.
 const MIN_KNOWN_LINES: usize = 10;
-/// The most kinds that are told apart. Beyond that, those with the fewest touches are merged.
+/// The most kinds that are told apart, beyond which those with the fewest touches are merged. The value is a
+/// judgement: more would lengthen the report with kinds that rest on few touches.
 const MAX_KINDS: usize = 12;
 /// Each part is taken to add this share of its size in every step, so that a step in which no fit grows is
 /// divided by size.
 const LEAST_GROWTH_SHARE: f64 = 1e-9;
-/// A function is listed with a kind if it makes this share of the kind's touches.
+/// A function is listed with a kind if it makes this share of the kind's touches. It is a round figure, which
+/// keeps the list to ten functions at most.
 const NOTABLE_FUNCTION_SHARE: f64 = 0.1;
 
 /// The footprint of some data, in two parts.

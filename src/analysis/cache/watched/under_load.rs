@@ -20,8 +20,9 @@ use crate::profiles::{Generation, MemorySystem, Profiles, Sharing};
 const BYTES_FOR_A_MISS: f64 = 1.3 * LINE_BYTES as f64;
 /// The largest factor by which saturated memory is taken to raise a request's cost. It bounds the bisection.
 const MAX_STRETCH: f64 = 1e3;
-/// The largest factor by which the recorded host's own load is taken to have slowed its misses. That host's
-/// bandwidth in use is modelled too, and could come out at more than the host sustains.
+/// The largest factor, chosen by judgement, by which the recorded host's own load is taken to have slowed its
+/// misses. That host's bandwidth in use is modelled too, and could come out at more than the host sustains,
+/// where an infinite slowdown would make every miss seem free.
 const MAX_RECORDED_SLOWDOWN: f64 = 3.0;
 
 /// One generation, with its cache in each draw.
