@@ -136,6 +136,9 @@ pub fn measure(
 /// Times a hit between stretches of a proxy's kind of work: parsing, look-ups and system calls. In a proxy, a
 /// hit finds its own code and data cold, and evicts the proxy's in turn, which can double its cost.
 fn hit_among_work_ns() -> Result<f64> {
+    /// The number of timings with the probes, and of timings without, chosen by judgement. More would steady
+    /// the quartiles, and lengthen every start.
+    const TIMINGS: usize = 61;
     let (sender, receiver) = UnixDatagram::pair()?;
     let (mut buffer, heap) = ([0; 8192], vec![1u8; 128 << 10]);
     let mut request = |probed: bool| {
@@ -159,7 +162,7 @@ fn hit_among_work_ns() -> Result<f64> {
         request(probed)
     };
     let (probed, unprobed): (Vec<_>, Vec<_>) =
-        (0..61).map(|_| (warm_request(true), warm_request(false))).unzip();
+        (0..TIMINGS).map(|_| (warm_request(true), warm_request(false))).unzip();
     // Being pre-empted on a busy host does not move the lower quartile.
     let lower_quartile = |mut times: Vec<i64>| {
         times.sort();
@@ -175,6 +178,9 @@ fn interrupt_ns() -> Result<f64> {
     /// At an ordinary rate an interrupt finds its code cold and evicts the target's, which is assumed to
     /// double its cost.
     const COLD_CACHE_FACTOR: f64 = 2.0;
+    /// The number of pairs of loops, which is odd so that one is the median. It is a judgement: more would
+    /// steady the median, and lengthen every start.
+    const LOOP_PAIRS: usize = 21;
     let timer = PerfEvent::own_timer(PERIOD_NS)
         .map_err(|error| perf::explain(&error).within("can't sample CPU time"))?;
     let spin = |timed: bool| {
@@ -185,7 +191,7 @@ fn interrupt_ns() -> Result<f64> {
         );
         (thread_cpu_ns() - before) as f64
     };
-    let mut shares = [(); 21].map(|()| 1.0 - spin(false) / spin(true));
+    let mut shares = [(); LOOP_PAIRS].map(|()| 1.0 - spin(false) / spin(true));
     shares.sort_by(f64::total_cmp);
     Ok(COLD_CACHE_FACTOR * PERIOD_NS as f64 * shares[shares.len() / 2].max(0.0))
 }

@@ -138,6 +138,8 @@ impl Programs {
         open.maps.cl_counters.set_max_entries(options.meters * cpus)?;
         open.maps.cl_weights.set_max_entries(2 * options.routes)?;
         open.maps.cl_routes.set_max_entries(options.routes)?;
+        // The next two sizes are generous round figures for each CPU, with a floor for small hosts and a cap
+        // on kernel memory. What does not fit is counted as a loss.
         open.maps.cl_requests.set_max_entries((cpus * 1024).clamp(1 << 14, 1 << 18))?;
         open.maps.cl_workers.set_max_entries((cpus * 32).clamp(1 << 10, 1 << 14))?;
         open.maps.cl_rows.set_max_entries(options.unwind_rows)?;
@@ -148,6 +150,8 @@ impl Programs {
         let if_experiment = |entries| if has_experiment { entries } else { 1 };
         open.maps.cl_surveys.set_max_entries(if_experiment(MAX_WATCHED_THREADS))?;
         open.maps.cl_surveyed.set_max_entries(if_experiment(MAX_WATCHED_THREADS))?;
+        // Entries are never deleted, so the factor, a round figure, leaves room for the watched threads to
+        // change. A thread that does not fit has its stack sampled at every touch, not once for each line.
         open.maps.cl_touched.set_max_entries(if_experiment(8 * MAX_WATCHED_THREADS))?;
         open.maps.cl_code.set_max_entries(if_experiment(MAX_CODE_LINES))?;
         open.progs.cl_survey.set_autoload(has_experiment);

@@ -17,6 +17,13 @@ use std::os::fd::{BorrowedFd, IntoRawFd};
 /// The timer's period during a burst. For some proxies a sample can be tied to its request only during a
 /// burst, so even the shortest burst, of 15 ms, must bring several samples.
 const BURST_PERIOD_NS: u64 = 2_000_000;
+/// Throttling is reported if at least this many samples were expected, and less than this share of them came.
+/// Both are round figures, which keep a few stray samples from raising the caveat.
+const MIN_EXPECTED_SAMPLES: u64 = 100;
+const MIN_ARRIVED_SHARE: f64 = 0.9;
+/// An event that ran for less than this share of the time is reported as multiplexed. It is a round figure: a
+/// shortfall of under 1% changes the totals too little to mention.
+const MIN_RUNNING_SHARE: f64 = 0.99;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
@@ -195,7 +202,7 @@ fn throttling_caveat(readings: &[CounterValue], overflows: u64, rate: Rate) -> O
     let Rate::Period(period) = rate else { return None };
     let expected: u64 = readings.iter().map(|reading| reading.value / period).sum();
     let share = overflows as f64 / expected as f64;
-    (expected >= 100 && share < 0.9)
+    (expected >= MIN_EXPECTED_SAMPLES && share < MIN_ARRIVED_SHARE)
         .then(|| format!("only {} of its samples arrived, so totals are low; raise -c", percent(share)))
 }
 
@@ -212,9 +219,8 @@ fn diagnose(readings: &[CounterValue], overflows: u64, rate: Rate) -> Result<Opt
             Err(Unsupported::because("the PMU counts it and never interrupts"))
         }
         0 => Err(Unsupported::new("it was too rare for one sample", "lower the period with -c")),
-        _ => {
-            Ok((share < 0.99).then(|| format!("multiplexed: it was sampled {} of the time", percent(share))))
-        }
+        _ => Ok((share < MIN_RUNNING_SHARE)
+            .then(|| format!("multiplexed: it was sampled {} of the time", percent(share)))),
     }
 }
 

@@ -15,15 +15,17 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 /// The share of the budget that the hooks may take. The rest keeps sampling and bursts of probing alive.
 const BUDGET_SHARE: f64 = 0.5;
-/// The hooks may always cost this rate. A nearly idle target's income is less than cachelens's own process
-/// costs, so detaching the hooks would not bring the overhead within the budget.
+/// The hooks may always cost this rate, 0.2% of a CPU, which is judged too little to matter. A nearly idle
+/// target's income is less than cachelens's own process costs, so detaching the hooks would not bring the
+/// overhead within the budget.
 const FLOOR_RATE: f64 = 0.002;
 /// The hooks come out after this many windows in a row over their limit, so that a brief spell does not end them.
 const WINDOWS_OVER_LIMIT: u32 = 3;
 /// The hook on reads comes out after one window at this many times its limit, which is the whole budget. On a
 /// busy proxy that cost persists, and a short recording could never make up for more such windows.
 const READS_OUT_AT_ONCE: f64 = 1.0 / BUDGET_SHARE;
-/// Detached hooks are tried again after this many windows, since their cost can't be known meanwhile.
+/// Detached hooks are tried again after this many windows, since their cost can't be known meanwhile. About a
+/// minute is a round figure: each failed try exceeds the limit, and each rest misses stalls.
 const WINDOWS_OF_REST: u32 = 60;
 
 /// Decides in which windows the hooks are in.

@@ -9,8 +9,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 /// A candidate must cost this many times as much as the route that it displaces, so that equals don't take turns.
 const LEAD: u64 = 2;
-/// Each cost decays by one part in this many in each window (about a second) that had requests, so that the
-/// ranking follows a change of traffic.
+/// Each cost decays by one part in this many in each window (about a second) that had requests, and so halves
+/// in about 11. The value is a judgement: faster decay would evict a route during a lull, and slower decay
+/// would lag a change of traffic.
 const DECAY_DIVISOR: u64 = 16;
 /// The most routes evicted in one window. A recording keeps each evicted name, so this bounds its growth.
 const MAX_EVICTED: usize = 8;

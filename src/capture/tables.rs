@@ -61,13 +61,16 @@ pub struct Tables {
 pub fn rows_for(selection: &Selection) -> u32 {
     /// The room for code that is loaded later, which takes 8 MiB.
     const SPARE_ROWS: u64 = 1 << 20;
+    /// A command has not started yet, so its binaries can't be measured. It gets 24 MiB, a judgement between
+    /// wasting kernel memory and leaving a large binary without rows.
+    const COMMAND_ROWS: u32 = 3 * SPARE_ROWS as u32;
     /// The cap, which holds the map to 64 MiB of kernel memory.
     const MAX_ROWS: u64 = 8 << 20;
     /// Half of the bytes that a row takes in `.eh_frame`, which leaves room for the target to be upgraded to
     /// a second build.
     const BYTES_PER_ROW: u64 = 3;
     let pids = match selection {
-        Selection::Command(_) => return 3 * SPARE_ROWS as u32,
+        Selection::Command(_) => return COMMAND_ROWS,
         Selection::All | Selection::Cgroup(_) => return MAX_ROWS as u32,
         Selection::Pids(_) | Selection::Name(_) | Selection::Containers(_) => {
             selection.processes().unwrap_or_default()

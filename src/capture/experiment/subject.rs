@@ -23,6 +23,9 @@ const IDLE_LIMIT_NS: u64 = 3_000_000_000;
 const TRIAL_TRACE_NS: u64 = 100_000_000;
 /// A trace stops collecting at about this many requests, which bounds its memory whatever their rate.
 const MAX_TRACED_REQUESTS: usize = 20_000;
+/// The longest sleep between two collections of a trace's records, chosen by judgement. Waking more often
+/// would disturb the cache, and much less often would let a busy target fill the ring buffer.
+const COLLECTION_INTERVAL: Duration = Duration::from_millis(40);
 
 /// One traced request of the subject.
 #[derive(Clone, Debug)]
@@ -106,7 +109,7 @@ impl RequestTrace {
     pub fn wait(&mut self, session: &mut Session, duration_ns: u64) {
         let deadline = now_ns() + duration_ns;
         while let Some(left) = deadline.checked_sub(now_ns()) {
-            std::thread::sleep(Duration::from_nanos(left).min(Duration::from_millis(40)));
+            std::thread::sleep(Duration::from_nanos(left).min(COLLECTION_INTERVAL));
             self.collect(session);
             if self.traced.requests.len() > MAX_TRACED_REQUESTS {
                 session.programs.experiment_pid().store(0, SeqCst);

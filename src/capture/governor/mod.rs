@@ -11,9 +11,9 @@
 //! A full burst waits for slow routes (classes of requests), so it is expensive and rare. It is paid off over
 //! time, and meanwhile quick bursts time the fast routes and only count the slow ones.
 //!
-//! The constants are design choices. `cargo xtask bench` checks that they keep the budget, and the
-//! `nginx-budget` and `pingora-budget` checks of `cargo xtask validate` that the bursts agree with probing
-//! every request.
+//! The constants and the factors in expressions are chosen by judgement. `cargo xtask bench` checks that they
+//! keep the budget, and the `nginx-budget` and `pingora-budget` checks of `cargo xtask validate` that the
+//! bursts agree with probing every request.
 
 use crate::model::Budget;
 use std::collections::VecDeque;
@@ -46,6 +46,9 @@ const POLL_NS: f64 = 15e6;
 const LONGEST_SLEEP_NS: f64 = 200e6;
 /// The factors by which sampling may be slowed.
 const SLOWDOWNS: [u64; 4] = [1, 2, 4, 8];
+/// Sampling speeds up only if it would then cost at most this share of its allowance. Nearer to 1 the rate
+/// would flap, and much lower it would stay slow needlessly.
+const SPEED_UP_SHARE: f64 = 0.8;
 /// The number of windows over which the median cost without probes is taken. With five, two unusual windows
 /// do not move the median far.
 const REMEMBERED_WINDOWS: usize = 5;
@@ -217,6 +220,7 @@ impl Governor {
 
     /// The rate at which budget for bursts accrues.
     fn spare(&self) -> f64 {
+        // Until a window has been settled, other costs are assumed to take half of the income.
         self.income() - self.baseline_rate(self.slowdown, true).unwrap_or(self.income() / 2.0)
     }
 
@@ -233,6 +237,8 @@ impl Governor {
 
     /// Returns a budget that would leave room for bursts, if the present budget leaves none.
     pub fn needed_share(&self) -> Option<f64> {
+        // Three windows are the fewest whose median ignores an unusual one. The suggested budget covers the
+        // baseline twice over, as a margin, and the least burst in each interval.
         let baseline =
             self.baseline_rate(self.slowdown, true).filter(|_| self.bills.len() >= 3 && self.load > 0.0)?;
         (self.spare() * HORIZON_NS < MIN_SPEND_NS).then_some(
@@ -252,11 +258,13 @@ impl Governor {
             // its traffic returns. So the debt is forgiven.
             net_ns = net_ns.max(0.0);
         }
+        // Savings are capped at a quarter of the horizon's income, so that a quiet spell can't pay for a long
+        // stretch over the budget.
         self.balance_ns = (self.balance_ns + net_ns - bill.probing_ns).min(self.income() * HORIZON_NS / 4.0);
         self.at_window_end = now;
         if let Some(part) = sampling_part {
-            // Speeding up needs a margin, or the rate would flap.
-            let allowed = |slowdown| part * self.income() * if slowdown < self.slowdown { 0.8 } else { 1.0 };
+            let allowed =
+                |slowdown| part * self.income() * if slowdown < self.slowdown { SPEED_UP_SHARE } else { 1.0 };
             let fits = |&slowdown: &u64| {
                 self.baseline_rate(slowdown, false).is_some_and(|rate| rate <= allowed(slowdown))
             };
@@ -304,6 +312,7 @@ impl Governor {
         let age_ns = now.now_ns - burst.began.now_ns;
         let spent_ns = now.probing_ns - burst.began.probing_ns;
         let min_spend_ns = MIN_SPEND_NS.max((1.0 + SPEND_OVER_ATTACHING) * burst.attaching_ns);
+        // Even without credit a burst may spend twice its minimum, since draining costs as much as admitting.
         let max_spend_ns = (self.credit(&now) + spent_ns).max(2.0 * min_spend_ns);
         let (next, order) = match burst.phase {
             // The first burst starts with the first traffic.
@@ -318,13 +327,17 @@ impl Governor {
             }
             Phase::Late => {
                 // Draining costs as much as admitting, so a burst admits for as long as its slowest requests
-                // take.
+                // take. It stops at a third of its limit, which leaves a third for draining and a third as a
+                // margin.
                 let is_too_short =
                     spent_ns < min_spend_ns || now.early_in_flight > 0 && spent_ns < max_spend_ns / 3.0;
                 // A full burst goes on while the budget allows. One that probes only some workers ends
                 // anyway, to give the others their turn.
                 let can_go_on = !burst.is_quick && burst.share >= 1.0 && self.balance(&now) > 0.0;
                 if is_too_short || can_go_on {
+                    // Waiting a quarter of the burst's age keeps both the wake-ups and the overshoot small.
+                    // The bounds, 5 to 50 ms, are below the usual waits because the probes cost time
+                    // meanwhile.
                     return Decision::Wait((age_ns / 4.0).clamp(POLL_NS / 3.0, LONGEST_SLEEP_NS / 4.0));
                 }
                 (Phase::Draining, Decision::Drain)
@@ -352,6 +365,8 @@ impl Governor {
 
     fn between_bursts(&self, now: &ProbeStatus) -> Decision {
         let (spare, debt_ns) = (self.spare(), self.debt(now));
+        // The credit asked for is capped at half of the horizon's spare budget, so that one very expensive
+        // burst does not rule out all later ones.
         let affords = |last: BurstCost| {
             self.credit(now) >= last.spent_ns.min(spare * HORIZON_NS / 2.0).max(MIN_SPEND_NS)
         };
@@ -366,6 +381,7 @@ impl Governor {
             return Decision::Wait(wait_ns.max(POLL_NS));
         }
         let reference = if last.with_all_workers_ns > 0.0 { last } else { self.last_full };
+        // Only half of any savings is counted, which leaves a margin if this burst costs more than the last.
         let affordable_ns = spare * BURST_INTERVAL_NS + self.balance(now).max(0.0) / 2.0;
         Decision::Attach { share: (affordable_ns / reference.with_all_workers_ns).min(1.0), is_quick }
     }

@@ -36,6 +36,12 @@ const LONG_WAIT_NS: u64 = 1_000_000_000;
 /// The first burst probes about this many of a busy proxy's workers. Attaching to one and detaching from it takes
 /// a few milliseconds, so more would use up the budget of a small host's first seconds.
 const FIRST_BURST_WORKERS: f64 = 4.0;
+/// The first burst probes every worker unless those few are less than this share of them. A half is a
+/// judgement: above it, choosing saves little and may miss the workers that have traffic.
+const MAX_FIRST_BURST_SHARE: f64 = 0.5;
+/// A burst switches to the faster timer only if the probed workers do more than this share of the work. A
+/// half is a judgement: the timer interrupts every worker, so below it most of the extra samples are wasted.
+const MIN_SHARE_FOR_BURST_TIMER: f64 = 0.5;
 
 /// The processes that one burst probes.
 pub struct ChosenWorkers {
@@ -153,7 +159,7 @@ impl Session {
     pub(super) fn choose_for_first_burst(&mut self) -> Option<ChosenWorkers> {
         let share = FIRST_BURST_WORKERS / self.probes.processes().count() as f64;
         self.targets.take_cpu_ns();
-        (self.governor.is_some() && !self.is_experiment() && share < 0.5)
+        (self.governor.is_some() && !self.is_experiment() && share < MAX_FIRST_BURST_SHARE)
             .then(|| self.choose(share))
             .flatten()
     }
@@ -227,7 +233,7 @@ impl Session {
         let outcomes = self.attach_chosen(chosen);
         let failed = outcomes.iter().filter(|outcome| outcome.is_err()).count();
         self.window.lose(Loss::ProcessNotProbed, failed as u64);
-        if self.governor.is_some() && self.routes_need_probes() && self.share() > 0.5 {
+        if self.governor.is_some() && self.routes_need_probes() && self.share() > MIN_SHARE_FOR_BURST_TIMER {
             self.samplers.set_bursting(true);
         }
         let own_ns = thread_cpu_ns() - before_ns;

@@ -33,6 +33,8 @@ pub struct TargetClock {
 impl TargetClock {
     /// The number of CPUs that the target has kept busy since `earlier`, once enough time has passed to tell.
     pub fn load_since(self, earlier: TargetClock) -> Option<f64> {
+        /// A round figure. Over a shorter time one request could pass for a steady load, and a much longer
+        /// one would leave the first burst without an estimate.
         const SHORTEST_NS: u64 = 5_000_000;
         let elapsed_ns = self.now_ns - earlier.now_ns;
         (elapsed_ns > SHORTEST_NS)

@@ -24,12 +24,21 @@ const BLOCK_BYTES: usize = 4 << 20;
 /// How many times each block is read, since some L3s protect hot lines from data that is read only once. The
 /// count starts low, to keep the pause short, and rises while the canary survives.
 const PASSES_PER_BLOCK: Range<usize> = 2..6;
+/// A pass is added after this many bursts in a row fail to prove an eviction. The count is a judgement: a
+/// pass is never taken back, so one noisy canary should not lengthen every later pause.
+const FAILURES_BEFORE_EXTRA_PASS: u32 = 3;
 /// The number of laps (one load of each line) of the canary before the sweep, which make it as hot as a
 /// proxy's hottest data. Each one lengthens the pause.
 const WARMING_LAPS: usize = 6;
 /// Each burst also times loads in a buffer of one size, a rung, to find how much cache the host really gives.
 /// The size starts here, at about that of an L2, and doubles with each burst until the loads miss.
 const FIRST_RUNG_BYTES: usize = 512 << 10;
+/// How many times the rung is read before it is timed, chosen by judgement. One read may not bring it into an
+/// L3 that protects hot lines, and each lengthens the pause.
+const RUNG_WARMING_READS: usize = 3;
+/// The number of loads that time the rung, a round figure. Fewer would give a noisier mean, and more would
+/// lengthen the pause.
+const RUNG_LOADS: u32 = 2000;
 /// The share of the longest allowed pause after which a burst starts no further step. The rest is for the
 /// step in progress, which is one block or one lap and takes a few milliseconds at most.
 const WORKING_SHARE_OF_PAUSE: f64 = 0.8;
@@ -113,8 +122,8 @@ impl Evictor {
     /// Times the rung and the flushed canary, and then makes the canary hot.
     fn warm_canary(&self, canary: &mut Canary, rung: &mut Rung, deadline: Deadline) -> Option<()> {
         let (chase, memory) = (&self.canaries[0], &self.memory[..self.rung_bytes]);
-        (0..3).try_for_each(|_| deadline.read_blocks(memory, 1))?;
-        rung.load_ns = random_loads(memory, 2000);
+        (0..RUNG_WARMING_READS).try_for_each(|_| deadline.read_blocks(memory, 1))?;
+        rung.load_ns = random_loads(memory, RUNG_LOADS);
         chase.flush();
         [canary.flushed] = deadline.laps(chase)?;
         canary.hot = deadline.laps::<WARMING_LAPS>(chase)?.into_iter().fold(f32::MAX, f32::min);
@@ -168,7 +177,9 @@ impl Evictor {
     /// miss.
     fn adapt(&mut self, burst: &Burst) {
         self.failures_in_a_row = if burst.canary.proves_eviction() { 0 } else { self.failures_in_a_row + 1 };
-        if self.failures_in_a_row == 3 && PASSES_PER_BLOCK.contains(&(self.passes + 1)) {
+        if self.failures_in_a_row == FAILURES_BEFORE_EXTRA_PASS
+            && PASSES_PER_BLOCK.contains(&(self.passes + 1))
+        {
             (self.passes, self.failures_in_a_row) = (self.passes + 1, 0);
         }
         let should_double =

@@ -38,6 +38,9 @@ const LONGEST_SLOW_ROUND_NS: u64 = 1_000_000_000;
 const SAMPLED_REQUESTS: u64 = 12;
 const SHORTEST_SAMPLING_NS: u64 = 1_500_000;
 const LONGEST_SAMPLING_NS: u64 = 20_000_000;
+/// Stacks are sampled this many times as long before an eviction as after it, since the warm state lasts. The
+/// factor is a judgement: a larger one steadies the baseline, and leaves time for fewer rounds.
+const WARM_SAMPLING_FACTOR: u64 = 3;
 
 /// Sampling stacks spoils a round's times, so only one round in this many samples them.
 const ROUNDS_PER_SAMPLED_ROUND: usize = 3;
@@ -127,7 +130,7 @@ impl Evictions {
             Some(start_ns..now_ns())
         };
         let warm_period = if is_sampled {
-            seize::on_cpus(cpus, |cpu| sample(cpu, 3 * sampling_ns))?.swap_remove(0)
+            seize::on_cpus(cpus, |cpu| sample(cpu, WARM_SAMPLING_FACTOR * sampling_ns))?.swap_remove(0)
         } else {
             None
         };

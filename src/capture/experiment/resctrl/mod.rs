@@ -28,6 +28,13 @@ const WAYS: [u32; 6] = [0, 1, 2, 4, 8, 12];
 /// How often L3 occupancy is read after a change of allocation. Two readings that agree count as settled, so
 /// they must be far enough apart for occupancy to move.
 const SETTLE_POLL_NS: u64 = 20_000_000;
+/// Two readings agree if they differ by at most 2% of the occupancy, or by a quarter of the slack if that is
+/// more. Both are judgements: a tighter test may never pass, and a looser one times a cache in mid-change.
+const OCCUPANCY_TOLERANCE_DIVISOR: u64 = 50;
+const SLACK_TOLERANCE_DIVISOR: u64 = 4;
+/// The slack, by which a settled occupancy may exceed the allocation, is a quarter of a way. That is a
+/// judgement, and keeps it well below the one way that separates the closest allocations.
+const WAY_SLACK_DIVISOR: u64 = 4;
 /// The longest wait for occupancy to settle. It keeps a step well within the watchdog's timeout of 10 s.
 const SETTLE_LIMIT_NS: u64 = 1_500_000_000;
 /// The fixed wait after a change of allocation, where occupancy can't be read. A longer wait would be surer
@@ -41,6 +48,9 @@ const LONGEST_STEP_NS: u64 = 400_000_000;
 /// How long stacks are sampled under the smallest and the full allocation: 200 samples on a busy CPU, at 10
 /// kHz.
 const STACK_SAMPLING_NS: u64 = 20_000_000;
+/// The tries for resctrl's lock, 100 ms apart. Two seconds is a round figure, meant to outlast another
+/// program's brief change without hanging on one that keeps the lock.
+const LOCK_TRIES: u32 = 20;
 
 /// The target process, while its threads are in our resctrl group.
 struct ConfinedProcess {
@@ -69,7 +79,7 @@ impl ConfinedProcess {
         // By convention, programs that change resctrl first lock its root folder.
         let root = File::open(&tree.root)?;
         ensure!(
-            (0..20).any(|_| journal::try_lock(&root) || {
+            (0..LOCK_TRIES).any(|_| journal::try_lock(&root) || {
                 std::thread::sleep(Duration::from_millis(100));
                 false
             }),
@@ -148,7 +158,9 @@ impl ConfinedProcess {
             let waited_ns = now_ns() - start_ns;
             let steady = occupancy.zip(previous).is_some_and(|(occupancy, previous): (u64, u64)| {
                 occupancy <= allowed_bytes + slack_bytes
-                    && occupancy.abs_diff(previous) <= (occupancy / 50).max(slack_bytes / 4)
+                    && occupancy.abs_diff(previous)
+                        <= (occupancy / OCCUPANCY_TOLERANCE_DIVISOR)
+                            .max(slack_bytes / SLACK_TOLERANCE_DIVISOR)
             });
             let waited_unmonitored = occupancy.is_none() && waited_ns > UNMONITORED_SETTLE_NS;
             if steady || waited_unmonitored || waited_ns > SETTLE_LIMIT_NS {
@@ -225,7 +237,8 @@ impl Disturbance for Allocations {
             self.subject.note_latency(&settling.take_so_far(session), 0);
             !self.subject.latency.reached_limit()
         };
-        let (occupied_bytes, settled) = confined.settle(domain.id, allowed_bytes, way_bytes / 4, wait);
+        let (occupied_bytes, settled) =
+            confined.settle(domain.id, allowed_bytes, way_bytes / WAY_SLACK_DIVISOR, wait);
         settling.end(session);
         if self.subject.latency.reached_limit() {
             return confined.limit_ways(None);

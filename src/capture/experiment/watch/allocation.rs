@@ -16,6 +16,19 @@ const MIN_LONG_WATCH_NS: f64 = 80e6;
 /// The reuse time that is assumed until the analysis estimates it. It lies well inside the range of watch
 /// lengths, so a few steps reach either end.
 const INITIAL_REUSE_NS: f64 = 40e6;
+/// The largest factors by which one step lowers and raises the reuse time, chosen by judgement. Falling is
+/// slower, because watches that are too short can't see the slow reuse that would correct them.
+const MAX_FALL_FACTOR: f64 = 1.5;
+const MAX_RISE_FACTOR: f64 = 3.0;
+/// The lengths of middling and long watches, as multiples of the reuse time. They are judgements that lie on
+/// either side of it, even after a watch's length is varied at random by a quarter.
+const MIDDLING_LENGTH_FACTOR: f64 = 0.65;
+const LONG_LENGTH_FACTOR: f64 = 1.5;
+/// The shares of the registers' time for short, middling and long watches, which add up to 1. They are
+/// judgements that give most to the middling watches, since those size the working set.
+const SHORT_SHARE: f64 = 0.2;
+const MIDDLING_SHARE: f64 = 0.55;
+const LONG_SHARE: f64 = 0.25;
 /// The share of the lines whose stratum is picked without regard to earlier results, so that no stratum is
 /// written off. A larger share would waste more watches on cold memory.
 const EXPLORATION_SHARE: f64 = 0.2;
@@ -73,7 +86,7 @@ impl Allocation {
     /// handful of touches.
     pub fn aim_at(&mut self, reuse_ns: f64) {
         self.reuse_ns = reuse_ns
-            .clamp(self.reuse_ns / 1.5, 3.0 * self.reuse_ns)
+            .clamp(self.reuse_ns / MAX_FALL_FACTOR, MAX_RISE_FACTOR * self.reuse_ns)
             .clamp(SHORTEST_WATCH_NS, LONGEST_WATCH_NS);
     }
 
@@ -110,11 +123,14 @@ impl Allocation {
         let short: Vec<f64> =
             halves.take_while(|&ns| ns > SHORTEST_WATCH_NS).chain([SHORTEST_WATCH_NS]).collect();
         let mut lengths: Vec<_> =
-            short.iter().map(|&ns| WatchLength { ns, share: 0.2 / short.len() as f64 }).collect();
-        lengths.push(WatchLength { ns: (0.65 * self.reuse_ns).max(SHORTEST_WATCH_NS), share: 0.55 });
+            short.iter().map(|&ns| WatchLength { ns, share: SHORT_SHARE / short.len() as f64 }).collect();
         lengths.push(WatchLength {
-            ns: (1.5 * self.reuse_ns).clamp(MIN_LONG_WATCH_NS, LONGEST_WATCH_NS),
-            share: 0.25,
+            ns: (MIDDLING_LENGTH_FACTOR * self.reuse_ns).max(SHORTEST_WATCH_NS),
+            share: MIDDLING_SHARE,
+        });
+        lengths.push(WatchLength {
+            ns: (LONG_LENGTH_FACTOR * self.reuse_ns).clamp(MIN_LONG_WATCH_NS, LONGEST_WATCH_NS),
+            share: LONG_SHARE,
         });
         lengths
     }

@@ -19,6 +19,9 @@ const WAIT_MARGIN: f64 = 1.05;
 /// The least share of a CPU that a thread is assumed to get, which bounds a wait at about 50 times the CPU
 /// time that remains.
 const MIN_CPU_SHARE: f64 = 0.02;
+/// Each reading moves the average share of a CPU by one part in this many of the difference. The value is a
+/// judgement: a smaller one lets one odd watch set the next wait, and a larger one lags a change of load.
+const CPU_SHARE_SMOOTHING: f64 = 4.0;
 /// The interrupts that one line costs its thread's CPU: to start, read and stop the group of perf events, and
 /// to close each watchpoint.
 const INTERRUPTS_PER_LINE: u64 = 3 + WATCHED_WORDS as u64;
@@ -143,7 +146,7 @@ impl<Purpose> WatchedThread<Purpose> {
         }
         let watched_ns = self.registers.activity().cpu_ns;
         let waited_ns = now - current.started_ns;
-        self.cpu_share += (watched_ns as f64 / waited_ns as f64 - self.cpu_share) / 4.0;
+        self.cpu_share += (watched_ns as f64 / waited_ns as f64 - self.cpu_share) / CPU_SHARE_SMOOTHING;
         let due_ns = now + self.wall_ns(planned_ns.saturating_sub(watched_ns));
         self.current.iter_mut().for_each(|current| current.due_ns = due_ns);
         watched_ns >= planned_ns || waited_ns > planned_ns + MAX_OVERRUN_NS

@@ -17,15 +17,19 @@ use std::collections::{BTreeMap, HashMap};
 /// The CPU time for which each of the two workers is watched. A line that is written less often than that
 /// costs too little to matter.
 pub const WATCH_NS: u64 = 20_000_000;
-/// A line is a suspect from this many ticks, if they are also this share of all. A line that takes less of the
-/// CPU time is not worth changing.
+/// A line is a suspect only from this many ticks. The count is a judgement: with fewer, chance ticks early in
+/// a run would use up the trials.
 const MIN_TICKS: u64 = 4;
+/// A suspect's ticks must also be this share of all. A line that takes less of the CPU time is not worth
+/// changing.
 const MIN_TIME_SHARE: f64 = 0.002;
 /// The most suspects that are tried in a recording. Most turn out to be only read.
 const MAX_TRIALS: usize = 64;
-/// The most lines whose ticks are counted. Beyond that, those with a single tick are forgotten.
+/// The most lines whose ticks are counted, a round figure that bounds memory. Beyond it, those with a single
+/// tick are forgotten, so a much smaller table would forget a line before its second tick.
 const MAX_LINES: usize = 1 << 14;
-/// About this many threads' worth of ticks are reported, however many threads there are.
+/// About this many threads' worth of ticks are reported, however many threads there are. The number is a
+/// judgement: more would find suspects sooner, but each reported tick must be decoded.
 const THREADS_REPORTED: usize = 4;
 
 /// The address that the instruction before a tick used, unless it was relative to the stack pointer or
