@@ -9,10 +9,16 @@
 
 /* The longest head of a response that is read, which is twice NGINX's default limit for an upstream's. */
 #define HEAD_BYTES 8192
-/* A head is searched in steps that each end at a line's end, or after this many words. */
+/*
+ * A head is searched in steps that each end at a line's end, or after this many 8-byte words. The value is a
+ * judgement: most lines take one step, and the verifier has only a short loop to check.
+ */
 #define WORDS_IN_STEP 16
+/* Enough for HEAD_BYTES in 128 lines, a round figure. The end of a head that needs more is not found. */
 #define MAX_STEPS 192
+/* The characters read of a Content-Length, spaces included. A round figure: 15 digits reach nearly 1 PB. */
 #define MAX_DIGITS 16
+/* A method and its space must fit in this many bytes. A round figure, twice what "OPTIONS " takes. */
 #define LONGEST_METHOD 16
 /* The most pieces of one write that are read. Varnish makes two of each field. */
 #define MAX_PIECES 256

@@ -6,6 +6,7 @@
 
 /*
  * The target processes, by id in the profiler's PID namespace. A process beyond the limit is tallied as lost.
+ * The limit is a round figure, meant to exceed a busy host's processes. Every entry is allocated in advance.
  */
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);

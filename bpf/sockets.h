@@ -17,7 +17,10 @@
 #include "proxies/pingora_sockets.h"
 #include "sleeps.h"
 
-/* A longer run of one of these programs was interrupted, and the rest of its time is not its cost. */
+/*
+ * A longer run of one of these programs was interrupted, and the rest of its time is not its cost. The value
+ * is a judgement, well above the 4 to 5 microseconds that hooks add to a request in docs/measurements.md.
+ */
 #define LONGEST_RUN_NS 20000
 
 /* The kinds of target that the programs are loaded for. The verifier skips the code of the other. */

@@ -120,7 +120,10 @@ struct {
 	__type(value, struct thread);
 } cl_threads SEC(".maps");
 
-/* The processes that run the proxy, by id in the profiler's PID namespace. */
+/*
+ * The processes that run the proxy, by id in the profiler's PID namespace. It is as large as `cl_targets`, so
+ * that adding a target can't fail.
+ */
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
 	__uint(max_entries, 16384);
@@ -130,7 +133,7 @@ struct {
 
 /*
  * A flag for each remainder of a proxy's process id. Our hooks run for every thread of the host, and this turns nearly
- * all the others away with one load.
+ * all the others away with one load. The size is a round figure: with 64 workers, about 1 in 64 others pass.
  */
 #define PROXY_FILTER_SLOTS 4096
 u8 proxy_filter[PROXY_FILTER_SLOTS];

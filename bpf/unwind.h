@@ -43,7 +43,10 @@ struct {
 	__type(value, struct rule);
 } cl_rules SEC(".maps");
 
-/* The code spaces. Each lists the executable mappings of one or more processes. */
+/*
+ * The code spaces. Each lists the executable mappings of one or more processes. There is room for one for
+ * each entry of `cl_targets`, and only those in use take memory.
+ */
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
 	__uint(map_flags, BPF_F_NO_PREALLOC);

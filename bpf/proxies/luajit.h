@@ -49,7 +49,10 @@ enum { TRACE_CODE_BYTES = 84, TRACE_CODE = 88, TRACE_STACK_BYTES = 102 };
 #define LINE_BITS 23
 #define LAST_LINE ((1 << LINE_BITS) - 1)
 
-/* The ids of the chunks that user space has been told of. Two that share a slot are told of again. */
+/*
+ * The ids of the chunks that user space has been told of. Two that share a slot are told of again, so the
+ * size, a round figure, only trades memory against repeated records.
+ */
 #define TOLD_CHUNK_SLOTS 4096
 static u32 told_chunks[TOLD_CHUNK_SLOTS];
 

@@ -57,6 +57,10 @@ __noinline int first_byte_of_slice(u64 address, u64 longest)
  */
 __noinline int find_uri(struct site *site, u64 task)
 {
+	/*
+	 * The bytes from the path's slice to the authority's. The http crate's `Authority` takes 32 bytes and
+	 * its `PathAndQuery` 40, which gives the first two. The rest are guesses at other orders of fields.
+	 */
 	const s32 distances[] = { -32, 40, -40, 32, 48 };
 
 	for (u32 i = 0; site && i < SEARCHED_WORDS; i++) {

@@ -57,6 +57,9 @@ pub fn miss_times() -> io::Result<MissTimes> {
     const BYTES: usize = 128 << 10;
     /// Enough repeats for a steady lower quartile. More would delay the start of a run.
     const TRIES: usize = 41;
+    /// One line in this many is used, so that a miss on one does not prefetch another. The value is a
+    /// judgement: an odd one uses every cache set, and a larger one needs more TLB entries.
+    const SPACING: usize = 5;
     let added_ns = |chase: &Chase, lap: fn(&Chase) -> f32| {
         let mut tries = [0.0; TRIES].map(|_: f32| {
             chase.flush();
@@ -67,8 +70,7 @@ pub fn miss_times() -> io::Result<MissTimes> {
         // The lower quartile is used, because whatever else the host does can only add to a miss.
         tries[TRIES / 4].max(0.0)
     };
-    // The lines are spread out so that a miss on one does not prefetch another.
-    let dependent_ns = added_ns(&Chase::spread(BYTES / 2, 5)?, Chase::lap);
+    let dependent_ns = added_ns(&Chase::spread(BYTES / 2, SPACING)?, Chase::lap);
     Ok(MissTimes { dependent_ns, streamed_ns: added_ns(&Chase::new(BYTES)?, Chase::scan).min(dependent_ns) })
 }
 

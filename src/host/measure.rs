@@ -12,6 +12,9 @@ use anyhow::{Context, Result, ensure};
 const REPEATS: usize = 7;
 /// The loads in one timing, which are enough to make the cost of reading the clock negligible.
 const LOADS_PER_TIMING: usize = 100_000;
+/// A buffer is warmed by two laps, or by this many loads if that is fewer. A round figure, which covers 64 MB
+/// of lines and spares a large buffer seconds of laps that would mostly miss anyway.
+const MAX_WARM_UP_LOADS: usize = 10 * LOADS_PER_TIMING;
 /// The smallest buffer that is timed, which fits in any L1 data cache.
 const SMALLEST_BYTES: u64 = 8 << 10;
 /// The least size that is taken to be beyond cache, because a guest's L3 may be advertised as less than it
@@ -37,7 +40,7 @@ fn latencies(cpu: u32, node: Option<u32>, size: u64) -> Result<Vec<f64>> {
         let mut memory = huge_pages(size as usize)?;
         node.map(|node| bind_to_node(&mut memory, node)).transpose()?;
         let chase = Chase::over(memory, 1);
-        let mut offset = chase.follow(0, (2 * size as usize / LINE).min(10 * LOADS_PER_TIMING));
+        let mut offset = chase.follow(0, (2 * size as usize / LINE).min(MAX_WARM_UP_LOADS));
         let mut time = || {
             let start = thread_cpu_ns();
             offset = chase.follow(offset, LOADS_PER_TIMING);

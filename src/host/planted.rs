@@ -9,9 +9,11 @@ use memmap2::{Advice, MmapMut};
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
-/// The dependent loads in one run of the pointer chase.
+/// The dependent loads in one run of the pointer chase. A round figure, large enough that the misses of the
+/// markers' probes are lost among the chase's own.
 pub const LOADS: usize = 20_000;
-/// The iterations in one run of the counting loop.
+/// The iterations in one run of the counting loop. A round figure, large enough that the markers' probes fit
+/// within the 2% by which the self-test lets the count of instructions differ.
 pub const ROUNDS: u64 = 2_000_000;
 /// Each iteration of the counting loop is a decrement and a branch.
 pub const INSTRUCTIONS_PER_ROUND: u64 = 2;
@@ -55,7 +57,8 @@ fn count_down(rounds: u64) {
 /// Repeats the three workloads for `duration`.
 pub fn run(chase_bytes: usize, duration: Duration) -> std::io::Result<()> {
     let (chase, mut offset) = (Chase::new(chase_bytes)?, 0);
-    // Building the chase left part of it in cache. Filling another buffer is meant to evict that part.
+    // Building the chase left part of it in cache. Filling another buffer is meant to evict that part. A
+    // quarter is a judgement: the self-test's chase aims at eight times the L3, which makes this twice.
     drop(small_pages(chase_bytes / 4)?);
     let start = Instant::now();
     while start.elapsed() < duration {

@@ -9,6 +9,12 @@ const BASE_ALLOWANCE_BYTES: u64 = 96 << 20;
 /// The further memory allowed for each compressed byte. A busy recording needs under 100, so the margin is
 /// tenfold.
 const ALLOWANCE_PER_FILE_BYTE: u64 = 1000;
+/// A shorter string is charged as a `String` that is kept. The value is a judgement: few fields have so short
+/// a name, and a higher one would overcharge real recordings for their field names.
+const MIN_FIELD_NAME_BYTES: u8 = 3;
+/// A map or array with more entries is charged as a large struct, such as `Window` or `Meta`. The value is a
+/// judgement: a lower one would overcharge the many small structs of a real recording.
+const MAX_SMALL_STRUCT_FIELDS: u8 = 12;
 /// The environment variable that lifts the limit.
 pub const TRUST_ENV_VAR: &str = "CACHELENS_TRUST";
 
@@ -41,11 +47,13 @@ fn decoded_bytes(mut raw: &[u8], limit: u64) -> u64 {
         let (skipped, cost) = match Marker::from_u8(first) {
             Marker::FixStr(0) => (0, 32),
             // Short strings are mostly the names of fields, which are not kept.
-            Marker::FixStr(bytes) => (bytes.into(), if bytes < 3 { 56 } else { 8 }),
+            Marker::FixStr(bytes) => (bytes.into(), if bytes < MIN_FIELD_NAME_BYTES { 56 } else { 8 }),
             Marker::Str8 | Marker::Bin8 => (prefixed_length(1), 56),
             Marker::Str16 | Marker::Bin16 => (prefixed_length(2), 56),
             Marker::Str32 | Marker::Bin32 => (prefixed_length(4), 56),
-            Marker::FixMap(fields) | Marker::FixArray(fields) => (0, if fields > 12 { 512 } else { 128 }),
+            Marker::FixMap(fields) | Marker::FixArray(fields) => {
+                (0, if fields > MAX_SMALL_STRUCT_FIELDS { 512 } else { 128 })
+            }
             Marker::Map16 | Marker::Array16 => (2, 512),
             Marker::Map32 | Marker::Array32 => (4, 512),
             Marker::U8 | Marker::I8 => (1, 8),

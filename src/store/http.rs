@@ -12,6 +12,12 @@ use ureq::http::{Response, Uri};
 use ureq::tls::{Certificate, PemItem, RootCerts, TlsConfig};
 use ureq::typestate::AgentScope;
 
+/// The wait for a connection. A round figure, which outlasts a few lost packets but soon reports a dead host.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// The limit on a whole post and its response. A round figure, which leaves time for a large body on a slow
+/// link, and still ends the wait for a server that hangs.
+const POST_TIMEOUT: Duration = Duration::from_secs(600);
+
 /// The error context that marks a server as unreachable or overloaded.
 #[derive(Debug)]
 pub struct Transient;
@@ -49,7 +55,7 @@ fn config(roots: &[Certificate<'static>]) -> ConfigBuilder<AgentScope> {
     ureq::Agent::config_builder()
         .tls_config(TlsConfig::builder().root_certs(RootCerts::new_with_certs(roots)).build())
         .http_status_as_error(false)
-        .timeout_connect(Some(Duration::from_secs(10)))
+        .timeout_connect(Some(CONNECT_TIMEOUT))
 }
 
 /// The settings of a client that downloads from anywhere, through redirects and the environment's proxy.
@@ -92,7 +98,7 @@ impl Server {
         let config = config(&if is_secure { root_certificates(ca_file)? } else { Vec::new() })
             .max_redirects(0)
             .proxy(None)
-            .timeout_global(Some(Duration::from_secs(600)));
+            .timeout_global(Some(POST_TIMEOUT));
         let (agent, url) = (config.build().into(), url.trim_end_matches('/').into());
         Ok(Server { agent, url, is_private: is_secure || is_local })
     }

@@ -15,7 +15,7 @@ use zstd::bulk::Compressor;
 /// the profiler's overhead.
 const COMPRESSION_LEVEL: i32 = 6;
 /// A chunk that holds one second's data and is at least this large, as on a host with many CPUs, is
-/// compressed at `QUICK_LEVEL` to save CPU time.
+/// compressed at `QUICK_LEVEL` to save CPU time. A round figure: a lower one gives larger files.
 const LARGE_SECOND_BYTES: usize = 1 << 20;
 const QUICK_LEVEL: i32 = 1;
 /// The number of stacks or of samples in each chunk that `write_all` writes. This many of the deepest stacks

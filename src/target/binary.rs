@@ -131,6 +131,8 @@ impl Binary {
 
     /// Whether most of the code has no unwind rules. Compiled code has a row for every few dozen bytes.
     pub fn lacks_unwind_rules(&self) -> bool {
+        /// Chosen by judgement, about a hundred times the usual spacing, so that a binary with only some
+        /// bare code is not reported.
         const MOST_BYTES_FOR_A_ROW: u64 = 3000;
         let code_bytes = self.elf().and_then(|elf| Some(elf.section_by_name(".text")?.size())).unwrap_or(0);
         code_bytes / MOST_BYTES_FOR_A_ROW > self.unwind_table().rows.len() as u64

@@ -13,6 +13,11 @@ use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 use std::time::Duration;
 
+/// After SIGTERM, a command gets one second to exit and be reaped, and is then left running. A round figure:
+/// a command that ignores the signal delays the profiler by this long.
+const EXIT_POLLS: i32 = 100;
+const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(10);
+
 /// A child process that waits for `release` before it executes its program.
 pub struct HeldCommand {
     pub pid: Pid,
@@ -83,11 +88,11 @@ impl Drop for HeldCommand {
             // SAFETY: the child is not reaped, so the PID is still its own.
             unsafe { libc::kill(self.pid.0 as i32, libc::SIGTERM) };
         }
-        for _ in 0..100 {
+        for _ in 0..EXIT_POLLS {
             if self.status().is_some() {
                 break;
             }
-            std::thread::sleep(Duration::from_millis(10));
+            std::thread::sleep(EXIT_POLL_INTERVAL);
         }
     }
 }

@@ -24,15 +24,18 @@ const MAPPING_FOOTER_BYTES: u64 = 32;
 /// A larger number is a pointer or a pair of fields, and not a size.
 const POSSIBLE_SIZES: Range<u64> = 32..1 << 32;
 /// The number of valid headers that must follow a candidate, since other data sometimes passes for a header.
+/// Chosen by judgement: fewer admit more false blocks, and more lose real ones near the end of a heap.
 const CONFIRMING_HEADERS: usize = 4;
 /// The search always goes back this far. By default, a larger block gets a mapping to itself.
 const NEAR_BYTES: u64 = 128 << 10;
-/// The search goes back this far at most, so a larger block has no size.
+/// The search goes back this far at most, so a larger block has no size. A round figure, which bounds
+/// what one fruitless search reads.
 const FAR_BYTES: u64 = 16 << 20;
 /// The most that all the searches beyond `NEAR_BYTES` may read together. Reading evicts the target's data
-/// from the CPU's caches, as well as costing time.
+/// from the CPU's caches, as well as costing time. A round figure: about eight searches of `FAR_BYTES`.
 const FAR_ALLOWANCE_BYTES: u64 = 128 << 20;
 /// A search is given up after this many false headers, as in an array of integers. Each takes a system call.
+/// A round figure: a lower one would leave more blocks that hold integers without a size.
 const MAX_FALSE_HEADERS: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -19,6 +19,9 @@ const LOCAL_NAMES: Field = Field::new(96, 8);
 const TYPE_PROTOTYPE: u64 = 7;
 /// A prototype that claims to be larger is taken for a misread, which bounds what one lookup copies.
 const MAX_PROTOTYPE_BYTES: u64 = 1 << 20;
+/// The most 4 KiB pages that are searched back from an instruction for its function's header. A round figure,
+/// which covers about 65,000 instructions and bounds the reads that a wrong address costs.
+const MAX_SEARCHED_PAGES: i32 = 64;
 
 /// An instruction is an opcode from `lj_bc.h`, and then the one-byte operands A, C and B. Operand D is C and
 /// B together.
@@ -52,8 +55,7 @@ impl Prototype {
     /// Reads the prototype that holds an instruction, by looking back for a function's header.
     pub fn containing(memory: &Memory, instruction: u64) -> Option<Prototype> {
         let mut end = instruction.checked_add(4)?;
-        // The search goes back one 4 KiB page at a time, through 256 KiB at most.
-        for _ in 0..64 {
+        for _ in 0..MAX_SEARCHED_PAGES {
             let start = end.checked_sub(1)? & !0xfff;
             let page = memory.read(start, end - start)?;
             let headers = page

@@ -8,7 +8,8 @@ use std::ffi::CStr;
 /// The 8-byte words that are read of `ngx_slab_pool_t`, which starts each zone. The struct's size differs
 /// between versions, and is less than this.
 const SLAB_HEADER_WORDS: usize = 32;
-/// The most that is read of a zone's description.
+/// The most that is read of a zone's description. A round figure, far above a usual name's length. A zone
+/// with a longer description goes unnamed.
 const MAX_DESCRIPTION_BYTES: u64 = 256;
 
 /// Each block of a pool starts with the address of its first free byte, and then that of its end.

@@ -17,6 +17,7 @@ const RUN_POSTED: &str = "ngx_http_run_posted_requests";
 const CLOSE: &str = "ngx_http_close_connection";
 /// The most instructions from a copy's test of the `destroyed` bit to its read of the posted requests. Twice
 /// as many are searched before the call that ends a copy of the other two functions.
+/// Chosen by judgement: fewer would miss copies that are spread out, and more could match other code.
 const MAX_DISTANCE: usize = 6;
 
 /// What the exported `ngx_http_run_posted_requests` shows of this build.

@@ -108,6 +108,7 @@ impl<'b> Runtime<'b> {
                 callees.flat_map(|(callee, registers)| trace(self.binary, &self.data, callee, registers));
             steps.iter().find_map(stored_offset).or_else(|| further.find_map(|step| stored_offset(&step)))
         };
+        /// Chosen by judgement: enough to outvote three misread kinds, without tracing the code of them all.
         const VOTERS: usize = 7;
         let mut votes = BTreeMap::<i32, usize>::new();
         self.kinds

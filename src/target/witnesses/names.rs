@@ -10,7 +10,8 @@ use std::path::Path;
 use std::process::Command;
 use std::rc::Rc;
 
-/// The distance between the addresses that are looked up in each function.
+/// The distance between the addresses that are looked up in each function. Chosen by judgement: a shorter
+/// one gives addr2line more work, and a longer one skips more short inlined calls.
 const STRIDE_BYTES: usize = 16;
 
 /// A symbol's demangled name, without the version of its interface or the suffix of a clone or a cold part.
