@@ -23,6 +23,7 @@ const MAX_UNITS_SUGGESTED: usize = 1000;
 pub struct Origin {
     pub host: String,
     /// A name shared by the baseline's run and the candidate's run that were made together or in turn.
+    /// The names give the order in which the pairs ran: shorter ones first, so that 9 comes before 10.
     pub pair: Option<String>,
 }
 
@@ -150,8 +151,12 @@ impl Difference {
     /// The mean of the paired differences. It needs a partner for at least three units in four.
     fn paired(means: &Pair<BTreeMap<&str, f64>>, basis: Basis) -> Option<Difference> {
         let Pair { baseline: base, candidate: new } = means;
+        let mut in_order: Vec<_> = base.iter().collect();
+        if basis == Basis::PairedRuns {
+            in_order.sort_by_key(|&(pair, _)| (pair.len(), pair));
+        }
         let differences: Vec<f64> =
-            base.iter().filter_map(|(key, value)| Some(new.get(key)? - value)).collect();
+            in_order.into_iter().filter_map(|(key, value)| Some(new.get(key)? - value)).collect();
         let units = Some(differences.len()).filter(|units| 4 * units >= 3 * base.len().max(new.len()))?;
         let mean = mean(&differences);
         let mut spread = Spread::of_mean(&differences)?;
@@ -246,4 +251,25 @@ pub fn pair_by_time(starts_ns: &Pair<Vec<u64>>) -> Option<Pair<Vec<Option<usize>
     }
     let most_runs = starts_ns.baseline.len().max(starts_ns.candidate.len());
     (pairs > 1 && 4 * pairs > 3 * most_runs).then_some(numbers)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbered_pairs_keep_their_order_without_padding() {
+        let interval = |label: fn(u32) -> String| {
+            let side = |drift: f64| {
+                let observe = |pair| Observation {
+                    origin: Origin { pair: Some(label(pair)), ..Origin::default() },
+                    value: drift * f64::from(pair),
+                    error: None,
+                };
+                (1..=24).map(observe).collect()
+            };
+            Difference::between(&Pair { baseline: side(0.0), candidate: side(1.0) }).unwrap().interval()
+        };
+        assert_eq!(interval(|pair| format!("run-{pair}")), interval(|pair| format!("run-{pair:02}")));
+    }
 }

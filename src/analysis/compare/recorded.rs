@@ -55,21 +55,29 @@ pub struct Runs<'r> {
 /// Gives each run its host and its pair. If every run has a `pair` label, that pairs them. Otherwise runs
 /// that took turns are paired.
 pub fn origins(sides: &Pair<Vec<&Recording>>) -> Pair<Vec<Origin>> {
-    let by_time = pair_by_time(
-        &sides.map(|side| side.iter().map(|recording| recording.meta.started_unix_ns).collect()),
-    );
-    let is_labelled = sides.iter().flatten().all(|recording| recording.meta.labels.contains_key("pair"));
+    let starts_ns = sides.map(|side| side.iter().map(|recording| recording.meta.started_unix_ns).collect());
+    let numbers = pair_by_label(sides).or_else(|| pair_by_time(&starts_ns));
     Pair::from_fn(|role| {
         let origin = |(index, recording): (usize, &&Recording)| Origin {
             host: recording.meta.host.name.clone(),
-            pair: match is_labelled {
-                true => recording.meta.labels.get("pair").cloned(),
-                // The padding makes the pairs sort in order of time.
-                false => by_time.as_ref().and_then(|numbers| Some(format!("{:09}", numbers[role][index]?))),
-            },
+            pair: numbers.as_ref().and_then(|numbers| Some(numbers[role][index]?.to_string())),
         };
         sides[role].iter().enumerate().map(origin).collect()
     })
+}
+
+/// Gives each run its pair's number, counting the `pair` labels in order of time. Returns `None` unless every
+/// run has such a label.
+fn pair_by_label(sides: &Pair<Vec<&Recording>>) -> Option<Pair<Vec<Option<usize>>>> {
+    let mut in_order: Vec<_> = sides.iter().flatten().collect();
+    in_order.sort_by_key(|recording| recording.meta.started_unix_ns);
+    let mut numbers = BTreeMap::new();
+    for recording in in_order {
+        let next = numbers.len();
+        numbers.entry(recording.meta.labels.get("pair")?).or_insert(next);
+    }
+    let number = |recording: &&Recording| numbers.get(recording.meta.labels.get("pair")?).copied();
+    Some(sides.map(|side| side.iter().map(number).collect()))
 }
 
 /// Cuts a recording into consecutive batches of its one-second windows, and adds each batch up. A recording

@@ -112,6 +112,24 @@ fn in_turns(pairs: usize, window: impl Fn(usize, usize) -> Window) -> [Vec<Recor
 }
 
 #[test]
+fn labels_on_pairs_leave_them_in_order_of_time() {
+    // The candidate drifts from pair to pair, which shows only if the pairs are taken in order.
+    let drifting = in_turns(24, |side, pair| window(0.5, &[(100, 1e5 + 2e3 * (side * pair) as f64)]));
+    let interval = |sides: &[Vec<Recording>; 2]| {
+        let found = compare(sides, None, &Profiles::load(None).unwrap());
+        overall(&found, "cpu_ns", None).map(|cpu| (cpu.basis, cpu.ratio.low, cpu.ratio.high)).unwrap()
+    };
+    // The second labels are in no order at all.
+    for step in [1, 7] {
+        let mut labelled = drifting.clone();
+        for (pair, run) in labelled.iter_mut().flat_map(|side| side.iter_mut().enumerate()) {
+            run.meta.labels.insert("pair".into(), (pair * step % 24).to_string());
+        }
+        assert_eq!(interval(&labelled), interval(&drifting), "{step}");
+    }
+}
+
+#[test]
 fn another_mix_of_routes_is_no_change() {
     let sides = in_turns(3, |side, _| window(0.5, &[([900, 100][side], 1e4), ([100, 180][side], 1e5)]));
     let found = compare(&sides, None, &Profiles::load(None).unwrap());
