@@ -195,6 +195,22 @@ mod tests {
     }
 
     #[test]
+    fn the_time_with_routes_is_counted_from_the_first_window_that_was_kept() {
+        let all_requests_ns = |until_ns| {
+            let mut recording = Recording {
+                meta: Meta { routes_without_probes_until_ns: until_ns, ..Meta::default() },
+                windows: vec![Window { start_ns: 3000, duration_ns: 1000, ..Window::default() }],
+                ..Recording::default()
+            };
+            recording.restart_at_first_window();
+            let mut extent = Extent::default();
+            extent.add(&recording, &Filter::default());
+            extent.all_requests_ns
+        };
+        assert_eq!([2000, 3400].map(all_requests_ns), [0.0, 400.0]);
+    }
+
+    #[test]
     fn a_baseline_that_dropped_half_its_samples_counts_double() {
         let [old, new] = [(50, 50), (100, 0)].map(|(kept, dropped)| {
             let dropped_samples = [(EventId(0), dropped)].into();

@@ -249,6 +249,8 @@ impl Recording {
         }
         self.meta.id = Meta::fresh().id;
         self.meta.started_unix_ns += from_ns;
+        self.meta.routes_without_probes_until_ns =
+            self.meta.routes_without_probes_until_ns.saturating_sub(from_ns);
     }
 
     /// Converts the whole recording into one batch, to be the only chunk of a new file.
