@@ -3,6 +3,8 @@
 //!
 //! The code is read once, in order of address, and a branch target takes the register values of the first
 //! branch to it. That is enough for compiled code, which keeps such a pointer in one register or stack slot.
+//! A slot keeps its last known value even when an unknown one is stored there, since that store may be on
+//! another path. So a pointer may be seen where there is none, and callers must allow for that.
 
 use super::functions::{Function, instructions};
 use super::relocated::Relocated;
@@ -76,7 +78,12 @@ impl Registers {
             return displacement;
         }
         let is_thread_local = instruction.memory_segment() == Register::FS;
-        let offset = self.get(instruction.memory_base()).plus(self.get(instruction.memory_index()));
+        let index = match (self.get(instruction.memory_index()), instruction.memory_index_scale()) {
+            (index, 1) => index,
+            (Value::Constant(index), scale) => Value::Constant(index.wrapping_mul(scale.into())),
+            _ => Value::Unknown,
+        };
+        let offset = self.get(instruction.memory_base()).plus(index);
         offset.plus(displacement).plus(if is_thread_local {
             Value::ThreadLocal(0)
         } else {
@@ -152,4 +159,19 @@ pub fn trace(binary: &Binary, data: &Relocated, entry: ElfAddress, mut registers
         Step { instruction, address, call }
     };
     instructions(binary, function).map(step).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use iced_x86::{Decoder, DecoderOptions};
+
+    #[test]
+    fn an_index_is_scaled() {
+        // mov 0x10(%rdi,%rcx,8), %rax
+        let instruction = Decoder::new(64, &[0x48, 0x8b, 0x44, 0xcf, 0x10], DecoderOptions::NONE).decode();
+        let mut registers = Registers::given_first_argument();
+        registers.set(Register::RCX, Value::Constant(3));
+        assert_eq!(registers.address(&instruction), Value::Given(0x28));
+    }
 }
