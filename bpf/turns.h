@@ -26,7 +26,7 @@
  * those at 99 Hz do. It can save up for SAVED_BLOCK_SAMPLES.
  */
 #define CPU_FOR_A_BLOCK_SAMPLE_NS 10000000ULL
-/* Chosen by judgement. Fewer would miss more of a burst of blocking calls, and more would make it dearer. */
+/* Chosen by judgement. Fewer would miss more of a series of blocking calls, and more would make it dearer. */
 #define SAVED_BLOCK_SAMPLES 16
 #define ALL_SAMPLED (~0ULL) /* the value of `sampled_blocked_ns` until a blocking call goes unsampled */
 

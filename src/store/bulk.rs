@@ -35,7 +35,8 @@ impl MemoryBudget {
 }
 
 /// Estimates the memory that this MessagePack takes once decoded, and stops counting just past `limit`. Each
-/// value is charged the size of the largest Rust type that it can become.
+/// value is charged the size of the largest Rust type that it can become, except a short string: a file of
+/// nothing but those can take five times the estimate.
 fn decoded_bytes(mut raw: &[u8], limit: u64) -> u64 {
     let mut total = raw.len() as u64;
     while let Some((&first, rest)) = raw.split_first().filter(|_| total <= limit) {
