@@ -128,6 +128,8 @@ fn two_events_keep_their_own_weights(desk: &Desk) -> Result<()> {
 }
 
 fn lua_frames_survive_each_state_of_the_vm(desk: &Desk) -> Result<()> {
+    // In an emulator, the share of the samples whose Lua stack can't be read varies widely over one second.
+    let seconds = if lab::is_emulated() { 8 } else { 1 };
     for (flag, state) in
         [("-joff", "helper"), ("-jon", "comparator"), ("-jon", "collector"), ("-jon", "flush")]
     {
@@ -137,7 +139,7 @@ fn lua_frames_survive_each_state_of_the_vm(desk: &Desk) -> Result<()> {
             Cpus::Last,
             libc::SIGKILL,
         )?;
-        desk.run(&format!("record -F 999 -d 1s --force -o a.clens -p {}", target.pid()))?;
+        desk.run(&format!("record -F 999 -d {seconds}s --force -o a.clens -p {}", target.pid()))?;
         let share = desk.folded("a.clens")?.share_under(&["main (states.lua:0)", "(states.lua:"]);
         eprint!("({state} {share:.3}) ");
         assert!(share > 0.9, "{state}");
